@@ -1,0 +1,116 @@
+use std::borrow::Cow;
+use std::fmt;
+
+use bytes::Bytes;
+
+use crate::field::{Field, Fields, Form};
+
+/// A valid CloudEvent. Cloning shares the bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Event {
+    pub(crate) fields: Bytes,
+    pub(crate) data: Option<Bytes>,
+    /// The data came as a JSON value with no `datacontenttype`.
+    pub(crate) implied_json: bool,
+    pub(crate) ttl: u8,
+}
+
+/// An attribute's value as filters and the JSON format see it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Value<'a> {
+    String(Cow<'a, str>),
+    Boolean(bool),
+    Integer(i32),
+}
+
+impl<'a> Value<'a> {
+    /// The canonical string of the CloudEvents type system.
+    pub fn into_text(self) -> Cow<'a, str> {
+        match self {
+            Self::String(text) => text,
+            Self::Boolean(true) => "true".into(),
+            Self::Boolean(false) => "false".into(),
+            Self::Integer(number) => number.to_string().into(),
+        }
+    }
+}
+
+impl Event {
+    pub fn get(&self, name: &str) -> Option<Value<'_>> {
+        self.fields().find(|field| field.is_attribute(name)).map(|field| field.value())
+    }
+
+    pub fn text(&self, name: &str) -> Option<Cow<'_, str>> {
+        self.get(name).map(Value::into_text)
+    }
+
+    pub fn id(&self) -> Cow<'_, str> {
+        self.text("id").unwrap_or_default()
+    }
+
+    /// Every attribute, in the order in which it was sent.
+    pub fn attributes(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
+        self.fields()
+            .filter(|field| field.form != Form::Context)
+            .map(|field| (field.name(), field.value()))
+    }
+
+    pub fn data(&self) -> Option<&Bytes> {
+        self.data.as_ref()
+    }
+
+    /// The `datacontenttype`, stated or implied.
+    pub fn content_type(&self) -> Option<Cow<'_, str>> {
+        self.text("datacontenttype").or(self.implied_json.then_some("application/json".into()))
+    }
+
+    /// Knative's `knativebrokerttl`: how many more channels the event may enter, this one
+    /// included. It is not among the attributes, since subscribers never see it.
+    pub fn ttl(&self) -> u8 {
+        self.ttl
+    }
+
+    #[must_use]
+    pub fn with_ttl(self, ttl: u8) -> Self {
+        Self { ttl, ..self }
+    }
+
+    /// Sets an extension, replacing any of that name. The name must be one that
+    /// [`check_extension_name`](crate::check_extension_name) accepts.
+    #[must_use]
+    pub fn with_extension(self, name: &str, text: &str) -> Self {
+        let added = Field { form: Form::Text, name: name.as_bytes(), bytes: text.as_bytes() };
+        let mut fields = Vec::with_capacity(self.fields.len() + name.len() + text.len() + 4);
+        for field in self.fields().filter(|field| !field.is_attribute(name)).chain([added]) {
+            field.write(&mut fields);
+        }
+        Self { fields: fields.into(), ..self }
+    }
+
+    /// Marks this event as a reply to `cause`: it takes over the loop guard, and the trace headers
+    /// that it does not set itself.
+    #[must_use]
+    pub fn caused_by(self, cause: &Event) -> Self {
+        let mut fields = self.fields.to_vec();
+        for inherited in cause.context() {
+            if !self.context().any(|own| own.name == inherited.name) {
+                inherited.write(&mut fields);
+            }
+        }
+        Self { fields: fields.into(), ttl: cause.ttl, ..self }
+    }
+
+    pub(crate) fn fields(&self) -> Fields<'_> {
+        Fields(&self.fields)
+    }
+
+    fn context(&self) -> impl Iterator<Item = Field<'_>> {
+        self.fields().filter(|field| field.form == Form::Context)
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.attributes()).entry(&"data", &self.data).finish()
+    }
+}

@@ -1,0 +1,150 @@
+//! The CloudEvents HTTP binding: binary, structured and batch modes.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::field::{Field, Form};
+use crate::{Draft, Event, InvalidEvent, json, percent};
+
+pub const STRUCTURED: &str = "application/cloudevents+json";
+pub const BATCH: &str = "application/cloudevents-batch+json";
+
+/// A batch copies its trace headers into every event, so their size multiplies.
+const MAX_BATCH_CONTEXT_BYTES: usize = 8 * 1024;
+
+/// How one event is written into a message.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Binary,
+    Structured,
+}
+
+/// Whether a response means to carry events, however badly.
+pub fn claims_event(headers: &HeaderMap) -> bool {
+    envelope_type(headers).is_some()
+        || headers.contains_key("ce-specversion")
+        || (headers.contains_key("ce-id") && headers.contains_key("ce-type"))
+}
+
+/// Reads the events of a request or response: one, or any number in batch mode.
+pub fn decode(headers: &HeaderMap, body: Bytes) -> Result<Vec<Event>, InvalidEvent> {
+    match envelope_type(headers).as_deref() {
+        None => Ok(vec![decode_binary(headers, body)?]),
+        Some(STRUCTURED) => Ok(vec![json::decode_onto(with_context(headers)?, &body)?]),
+        Some(BATCH) => {
+            let context = headers.iter().filter(|(name, _)| is_context(name.as_str()));
+            let size: usize = context.map(|(name, value)| name.as_str().len() + value.len()).sum();
+            if size > MAX_BATCH_CONTEXT_BYTES {
+                return Err(InvalidEvent::new(format!(
+                    "the trace headers of a batch may take {MAX_BATCH_CONTEXT_BYTES} bytes, \
+                     not {size}; shorten them or post the events singly"
+                )));
+            }
+            json::decode_batch_onto(|| with_context(headers), &body)
+        }
+        Some(other) => Err(InvalidEvent::new(format!(
+            "the event format {other:?} is not supported; use {STRUCTURED}, {BATCH} or binary mode"
+        ))),
+    }
+}
+
+fn envelope_type(headers: &HeaderMap) -> Option<String> {
+    let content_type = headers.get(CONTENT_TYPE)?.as_bytes();
+    is_envelope(content_type).then(|| json::essence(&String::from_utf8_lossy(content_type)))
+}
+
+fn is_envelope(content_type: &[u8]) -> bool {
+    const PREFIX: &[u8] = b"application/cloudevents";
+    content_type.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
+}
+
+fn decode_binary(headers: &HeaderMap, body: Bytes) -> Result<Event, InvalidEvent> {
+    let mut draft = with_context(headers)?;
+    for (name, value) in headers {
+        let attribute = match name.as_str().strip_prefix("ce-") {
+            Some("datacontenttype") if headers.contains_key(CONTENT_TYPE) => continue,
+            Some(attribute) => attribute,
+            None if name == CONTENT_TYPE => "datacontenttype",
+            None => continue,
+        };
+        draft.attribute(attribute, Form::Header, value.as_bytes())?;
+    }
+    if !body.is_empty() {
+        draft.data(body);
+    }
+    draft.finish().map_err(|mut error| {
+        let name = error.attribute.as_deref().unwrap_or_default();
+        error.cause +=
+            &format!("; set the ce-{name} header, or post a whole event as {STRUCTURED}");
+        error
+    })
+}
+
+fn with_context(headers: &HeaderMap) -> Result<Draft, InvalidEvent> {
+    let mut draft = Draft::default();
+    for (name, value) in headers.iter().filter(|(name, _)| is_context(name.as_str())) {
+        draft.context(name.as_str(), value.as_bytes())?;
+    }
+    Ok(draft)
+}
+
+/// The headers that Knative passes from producer to subscriber.
+fn is_context(name: &str) -> bool {
+    matches!(name, "traceparent" | "tracestate" | "baggage" | "b3" | "x-request-id")
+        || name.starts_with("x-b3-")
+        || name.starts_with("knative-")
+}
+
+/// Adds the event's headers to `headers` and returns the body.
+pub fn encode(event: &Event, format: Format, headers: &mut HeaderMap) -> Bytes {
+    // In binary mode such a content type would make the data pass for the event.
+    let nests_an_event = event
+        .fields()
+        .any(|field| field.is_attribute("datacontenttype") && is_envelope(field.bytes));
+    let binary = format == Format::Binary && !nests_an_event;
+    for field in event.fields().filter(|field| binary || field.form == Form::Context) {
+        if let Some((name, value)) = header_name(field).zip(header_value(event, field)) {
+            headers.append(name, value);
+        }
+    }
+    if !binary {
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(STRUCTURED));
+        return json::encode(event).into();
+    }
+    if event.implied_json {
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    }
+    event.data.clone().unwrap_or_default()
+}
+
+fn header_name(field: Field<'_>) -> Option<HeaderName> {
+    // The usual names are constants, which spares an allocation for each.
+    Some(match field.name {
+        name if field.form == Form::Context => HeaderName::from_bytes(name).ok()?,
+        b"datacontenttype" => CONTENT_TYPE,
+        b"specversion" => const { HeaderName::from_static("ce-specversion") },
+        b"id" => const { HeaderName::from_static("ce-id") },
+        b"source" => const { HeaderName::from_static("ce-source") },
+        b"type" => const { HeaderName::from_static("ce-type") },
+        b"time" => const { HeaderName::from_static("ce-time") },
+        b"subject" => const { HeaderName::from_static("ce-subject") },
+        b"knativearrivaltime" => const { HeaderName::from_static("ce-knativearrivaltime") },
+        name => HeaderName::from_bytes(&[b"ce-", name].concat()).ok()?,
+    })
+}
+
+fn header_value(event: &Event, field: Field<'_>) -> Option<HeaderValue> {
+    let bytes = match field.form {
+        Form::Text => percent::encode(field.bytes, field.is_verbatim()),
+        _ => Cow::Borrowed(field.bytes),
+    };
+    let bytes = match bytes {
+        Cow::Borrowed(bytes) => event.fields.slice_ref(bytes),
+        Cow::Owned(bytes) => bytes.into(),
+    };
+    HeaderValue::from_maybe_shared(bytes).ok()
+}

@@ -1,0 +1,217 @@
+//! The CloudEvents JSON format. `data` is never parsed into values, so its bytes stay as sent.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
+
+use crate::error::excerpt;
+use crate::{Draft, Event, InvalidEvent, MAX_ATTRIBUTES, Value};
+
+/// The most events in one batch.
+pub const MAX_BATCH_EVENTS: usize = 10_000;
+
+pub fn decode(json: &[u8]) -> Result<Event, InvalidEvent> {
+    decode_onto(Draft::default(), json)
+}
+
+/// Decodes a batch; one bad event refuses them all.
+pub fn decode_batch(json: &[u8]) -> Result<Vec<Event>, InvalidEvent> {
+    decode_batch_onto(|| Ok(Draft::default()), json)
+}
+
+pub(crate) fn decode_batch_onto(
+    start: impl Fn() -> Result<Draft, InvalidEvent>,
+    json: &[u8],
+) -> Result<Vec<Event>, InvalidEvent> {
+    let Batch(items) = parse(json, "a JSON batch of events")?;
+    let decode_item = |(index, item): (usize, &RawValue)| {
+        decode_onto(start()?, item.get().as_bytes())
+            .map_err(|error| InvalidEvent { index: Some(index), ..error })
+    };
+    items.into_iter().enumerate().map(decode_item).collect()
+}
+
+pub(crate) fn decode_onto(mut draft: Draft, json: &[u8]) -> Result<Event, InvalidEvent> {
+    let Members(members) = parse(json, "a JSON event")?;
+    let member = |wanted: &str| members.iter().find(|(name, _)| name == wanted).map(|m| m.1.get());
+    // Version 0.3 marks base64 data with an attribute instead of `data_base64`.
+    let legacy_base64 = member("specversion") == Some("\"0.3\"")
+        && member("datacontentencoding").is_some_and(|e| e.eq_ignore_ascii_case("\"base64\""));
+    let mut data: Option<(&str, &str)> = None;
+    for (name, raw) in &members {
+        match (name.as_str(), raw.get()) {
+            ("datacontentencoding", _) if legacy_base64 => {}
+            ("data", "null") if member("data_base64").is_some_and(|raw| raw != "null") => {}
+            (name, "null") if name != "data" => {}
+            (name @ ("data" | "data_base64"), raw) => {
+                if data.replace((name, raw)).is_some() {
+                    return Err(InvalidEvent::attribute(name, "repeats the data; send it once"));
+                }
+            }
+            (name, raw) => draft.value(&name.to_ascii_lowercase(), attribute_value(name, raw)?)?,
+        }
+    }
+    match data {
+        Some(("data", raw)) if !legacy_base64 => set_plain_data(&mut draft, raw)?,
+        Some((name, raw)) => {
+            let decoded = BASE64_STANDARD.decode(string(name, raw)?);
+            draft.data(decoded.map_err(|error| {
+                InvalidEvent::attribute(name, format!("is not valid base64: {error}"))
+            })?);
+        }
+        None => {}
+    }
+    draft.finish()
+}
+
+fn set_plain_data(draft: &mut Draft, raw: &str) -> Result<(), InvalidEvent> {
+    let content_type = draft.get("datacontenttype").map(|field| field.value().into_text());
+    match content_type.map(|media_type| is_json(&media_type)) {
+        Some(false) if raw == "null" => return Ok(()),
+        Some(false) if raw.starts_with('"') => {
+            draft.data(string("data", raw)?);
+            return Ok(());
+        }
+        Some(_) => {}
+        None => draft.imply_json(),
+    }
+    draft.data(raw.to_owned());
+    Ok(())
+}
+
+fn attribute_value(name: &str, raw: &str) -> Result<Value<'static>, InvalidEvent> {
+    match raw {
+        "true" | "false" => Ok(Value::Boolean(raw == "true")),
+        _ if raw.starts_with('"') => Ok(Value::String(string(name, raw)?.into())),
+        _ => raw.parse().map(Value::Integer).map_err(|_| {
+            let expected = "must be a string, a boolean or a 32-bit integer";
+            InvalidEvent::attribute(name, format!("{expected}, not {}", excerpt(raw)))
+        }),
+    }
+}
+
+fn string(name: &str, raw: &str) -> Result<String, InvalidEvent> {
+    serde_json::from_str(raw)
+        .map_err(|error| InvalidEvent::attribute(name, format!("is not a valid string: {error}")))
+}
+
+fn parse<'a, T: Deserialize<'a>>(json: &'a [u8], what: &str) -> Result<T, InvalidEvent> {
+    serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)).map_err(|e| {
+        let cause: String = e.to_string().chars().take(200).collect();
+        InvalidEvent::new(format!("the body is not {what}: {cause}"))
+    })
+}
+
+pub fn encode(event: &Event) -> Vec<u8> {
+    let mut out = Vec::with_capacity(event.stored_len() + 64);
+    let mut member = |name: &str, json: &[u8]| {
+        out.push(if out.is_empty() { b'{' } else { b',' });
+        // Names are letters and digits, so they need no escaping.
+        for part in [b"\"", name.as_bytes(), b"\":", json] {
+            out.extend_from_slice(part);
+        }
+    };
+    let quoted = |text: &str| serde_json::Value::from(text).to_string();
+    for (name, value) in event.attributes() {
+        match value {
+            Value::String(text) => member(name, quoted(&text).as_bytes()),
+            typed => member(name, typed.into_text().as_bytes()),
+        }
+    }
+    if let Some(data) = event.data() {
+        let media_type = event.content_type().unwrap_or_default();
+        let base64 = || quoted(&BASE64_STANDARD.encode(data));
+        match str::from_utf8(data) {
+            Ok(text) if is_json(&media_type) && serde_json::from_str::<&RawValue>(text).is_ok() => {
+                member("data", data);
+            }
+            Ok(text) if is_text(&media_type) => member("data", quoted(text).as_bytes()),
+            _ if event.text("specversion").as_deref() == Some("0.3") => {
+                if event.get("datacontentencoding").is_none() {
+                    member("datacontentencoding", b"\"base64\"");
+                }
+                member("data", base64().as_bytes());
+            }
+            _ => member("data_base64", base64().as_bytes()),
+        }
+    }
+    out.push(b'}');
+    out
+}
+
+/// The media type without its parameters, in lower case.
+pub(crate) fn essence(media_type: &str) -> String {
+    media_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
+}
+
+/// Whether data of this media type is a JSON value.
+pub fn is_json(media_type: &str) -> bool {
+    let essence = essence(media_type);
+    essence.ends_with("/json") || essence.ends_with("+json")
+}
+
+fn is_text(media_type: &str) -> bool {
+    let essence = essence(media_type);
+    !is_json(&essence) && (essence.starts_with("text/") || essence.ends_with("xml"))
+}
+
+/// An object's members in order, repeats included.
+struct Members<'a>(Vec<(String, &'a RawValue)>);
+
+struct Batch<'a>(Vec<&'a RawValue>);
+
+/// Collects a [`Members`] or a [`Batch`], and gives up as soon as it is too long.
+struct Bounded<T>(PhantomData<T>);
+
+impl<'de> Deserialize<'de> for Members<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Bounded::<Self>(PhantomData))
+    }
+}
+
+impl<'de> Visitor<'de> for Bounded<Members<'de>> {
+    type Value = Members<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object (an array needs application/cloudevents-batch+json)")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
+        let mut members = Vec::new();
+        while let Some(member) = map.next_entry()? {
+            if members.len() > MAX_ATTRIBUTES {
+                return Err(de::Error::custom(format!("more than {MAX_ATTRIBUTES} attributes")));
+            }
+            members.push(member);
+        }
+        Ok(Members(members))
+    }
+}
+
+impl<'de> Deserialize<'de> for Batch<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Bounded::<Self>(PhantomData))
+    }
+}
+
+impl<'de> Visitor<'de> for Bounded<Batch<'de>> {
+    type Value = Batch<'de>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an array (a single event needs application/cloudevents+json)")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Self::Value, A::Error> {
+        let mut items = Vec::new();
+        while let Some(item) = seq.next_element()? {
+            if items.len() == MAX_BATCH_EVENTS {
+                return Err(de::Error::custom(format!("more than {MAX_BATCH_EVENTS} events")));
+            }
+            items.push(item);
+        }
+        Ok(Batch(items))
+    }
+}

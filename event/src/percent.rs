@@ -1,0 +1,41 @@
+//! Percent-encoding of attribute headers. Most SDKs neither encode nor decode, so Leat escapes
+//! only what would not otherwise survive.
+
+use std::borrow::Cow;
+
+use percent_encoding::{percent_decode_str, percent_encode_byte};
+
+/// Decodes once. A stray `%` is kept, and so is text whose escapes do not spell UTF-8.
+pub(crate) fn decode(text: Cow<'_, str>) -> Cow<'_, str> {
+    if !text.contains('%') {
+        return text;
+    }
+    match percent_decode_str(&text).decode_utf8() {
+        Ok(Cow::Owned(decoded)) => Cow::Owned(decoded),
+        _ => text,
+    }
+}
+
+/// Makes `text` fit for a header. In `verbatim` text, existing escapes are meant as escapes.
+pub(crate) fn encode(text: &[u8], verbatim: bool) -> Cow<'_, [u8]> {
+    let needs_escape = |at: usize| match text[at] {
+        b'%' if !verbatim => {
+            text.get(at + 1..at + 3).is_some_and(|next| next.iter().all(u8::is_ascii_hexdigit))
+        }
+        // HTTP strips spaces from both ends of a value.
+        b' ' => at == 0 || at + 1 == text.len(),
+        byte => !byte.is_ascii_graphic(),
+    };
+    if !(0..text.len()).any(needs_escape) {
+        return Cow::Borrowed(text);
+    }
+    let mut out = Vec::with_capacity(text.len() + 16);
+    for (at, &byte) in text.iter().enumerate() {
+        if needs_escape(at) {
+            out.extend_from_slice(percent_encode_byte(byte).as_bytes());
+        } else {
+            out.push(byte);
+        }
+    }
+    Cow::Owned(out)
+}

@@ -1,0 +1,41 @@
+//! The encoding that channels store: `flags: u8, ttl: u8, length of fields: u32 LE`, the packed
+//! fields, then the data.
+
+use bytes::Bytes;
+
+use crate::Event;
+
+const HEADER_LEN: usize = 6;
+const HAS_DATA: u8 = 1;
+const IMPLIED_JSON: u8 = 2;
+
+impl Event {
+    pub fn stored_len(&self) -> usize {
+        HEADER_LEN + self.fields.len() + self.data.as_ref().map_or(0, Bytes::len)
+    }
+
+    pub fn write_stored(&self, out: &mut Vec<u8>) {
+        let flag = |set: bool, bit: u8| if set { bit } else { 0 };
+        out.push(flag(self.data.is_some(), HAS_DATA) | flag(self.implied_json, IMPLIED_JSON));
+        out.push(self.ttl);
+        out.extend_from_slice(&(self.fields.len() as u32).to_le_bytes());
+        out.extend_from_slice(&self.fields);
+        out.extend_from_slice(self.data.as_deref().unwrap_or_default());
+    }
+
+    /// Reads what [`write_stored`](Self::write_stored) wrote. The caller's checksum vouches for
+    /// the content; only the layout is checked here.
+    pub fn from_stored(stored: &[u8]) -> Option<Self> {
+        let (&[flags, ttl, ref fields_len @ ..], rest) =
+            stored.split_first_chunk::<HEADER_LEN>()?;
+        let fields_len = u32::from_le_bytes(*fields_len) as usize;
+        if fields_len > rest.len() {
+            return None;
+        }
+        // A copy, so that an event that is kept does not pin the page it was read from.
+        let mut rest = Bytes::copy_from_slice(rest);
+        let fields = rest.split_to(fields_len);
+        let data = (flags & HAS_DATA != 0).then_some(rest);
+        Some(Self { fields, data, implied_json: flags & IMPLIED_JSON != 0, ttl })
+    }
+}

@@ -1,0 +1,207 @@
+use ::http::{HeaderMap, HeaderName, HeaderValue};
+use bytes::Bytes;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::http::{self, Format};
+use crate::{Draft, Event, InvalidEvent, Value, json};
+
+const CORE: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
+
+fn from_json(members: &str) -> Result<Event, InvalidEvent> {
+    json::decode(format!("{{{CORE},{members}}}").as_bytes())
+}
+
+fn from_headers(extra: &[(&str, &[u8])], body: &[u8]) -> Result<Event, InvalidEvent> {
+    let core: [(&str, &[u8]); 4] =
+        [("ce-specversion", b"1.0"), ("ce-id", b"1"), ("ce-source", b"/s"), ("ce-type", b"t")];
+    let mut headers = HeaderMap::new();
+    for (name, value) in core.iter().chain(extra) {
+        let name = HeaderName::from_bytes(name.as_bytes()).unwrap();
+        headers.append(name, HeaderValue::from_bytes(value).unwrap());
+    }
+    http::decode(&headers, Bytes::copy_from_slice(body)).map(|mut events| events.remove(0))
+}
+
+fn encode(event: &Event, format: Format) -> (HeaderMap, Bytes) {
+    let mut headers = HeaderMap::new();
+    let body = http::encode(event, format, &mut headers);
+    (headers, body)
+}
+
+fn json_text(event: &Event) -> String {
+    String::from_utf8(json::encode(event)).unwrap()
+}
+
+#[test]
+fn json_data_and_attribute_text_are_kept_to_the_byte() {
+    let members = r#""time":"2026-01-01T10:00:00.100+02:00","n":7,"b":true,"data":{"z": 12345678901234567890123, "a":1.10}"#;
+    let event = from_json(members).unwrap();
+    assert_eq!(json_text(&event), format!("{{{CORE},{members}}}"));
+    let (headers, body) = encode(&event, Format::Binary);
+    assert_eq!(body, r#"{"z": 12345678901234567890123, "a":1.10}"#);
+    assert_eq!(headers["content-type"], "application/json");
+    assert_eq!(headers["ce-n"], "7");
+}
+
+#[test]
+fn the_content_type_decides_whether_a_string_keeps_its_quotes() {
+    let data = |members: &str| from_json(members).unwrap().data().cloned();
+    let json = r#""datacontenttype":"Application/X+JSON; charset=utf-8","data":"a""#;
+    assert_eq!(data(json).unwrap(), "\"a\"");
+    assert_eq!(data(r#""datacontenttype":"text/plain","data":"a\n""#).unwrap(), "a\n");
+    assert_eq!(data(r#""data":null"#).unwrap(), "null");
+    assert_eq!(data(r#""data":null,"data_base64":"AAE=""#).unwrap(), [0, 1].as_slice());
+    assert_eq!(data(r#""subject":null"#), None);
+}
+
+#[test]
+fn version_0_3_marks_base64_with_an_attribute() {
+    let text = r#"{"specversion":"0.3","id":"1","source":"/s","type":"t","datacontentencoding":"base64","data":"AP8="}"#;
+    let event = json::decode(text.as_bytes()).unwrap();
+    assert_eq!(event.data().unwrap(), [0, 255].as_slice());
+    assert_eq!(json_text(&event), text);
+}
+
+#[test]
+fn a_refusal_names_the_attribute() {
+    for (members, attribute) in [
+        (r#""time":"2026-01-01 10:00""#, "time"),
+        (r#""time":"2026-02-30T10:00:00Z""#, "time"),
+        (r#""time":"2026-02-01T10:00:00""#, "time"),
+        (r#""dataschema":"/relative""#, "dataschema"),
+        (r#""my-ext":"x""#, "my-ext"),
+        (r#""ext":{"a":1}"#, "ext"),
+        (r#""ext":4294967296"#, "ext"),
+        (r#""subject":5"#, "subject"),
+        (r#""id":"2""#, "id"),
+        (r#""data":1,"data_base64":"AA==""#, "data_base64"),
+        (r#""data_base64":"!""#, "data_base64"),
+        (r#""knativebrokerttl":0"#, "knativebrokerttl"),
+        (r#""datacontenttype":"a\r\nb: c""#, "datacontenttype"),
+        (&format!(r#""big":"{}""#, "x".repeat(70_000)), "big"),
+    ] {
+        assert_eq!(from_json(members).unwrap_err().attribute.as_deref(), Some(attribute));
+    }
+}
+
+#[test]
+fn a_bad_event_refuses_its_batch_by_index() {
+    let error = json::decode_batch(format!(r#"[{{{CORE}}},{{"id":"2"}}]"#).as_bytes()).unwrap_err();
+    assert_eq!((error.index, error.attribute.as_deref()), (Some(1), Some("specversion")));
+}
+
+#[test]
+fn header_bytes_are_relayed_untouched_and_read_decoded_once() {
+    let sent: [(&str, &[u8]); 5] = [
+        ("ce-subject", b"a%2520b"),
+        ("ce-pct", b"100%"),
+        ("ce-bad", b"%ff"),
+        ("ce-latin", b"caf\xe9"),
+        ("ce-dataschema", b"http://x/a%20b"),
+    ];
+    let event = from_headers(&sent, b"").unwrap();
+    let (headers, _) = encode(&event, Format::Binary);
+    for (name, bytes) in sent {
+        assert_eq!(headers[name].as_bytes(), bytes);
+    }
+    let read = ["subject", "pct", "bad", "dataschema"].map(|name| event.text(name).unwrap());
+    assert_eq!(read, ["a%20b", "100%", "%ff", "http://x/a%20b"]);
+}
+
+#[test]
+fn a_json_value_is_escaped_only_where_it_would_not_survive() {
+    let event = from_json(r#""subject":"a \"b\" 100% %41 é\n ""#).unwrap();
+    let (headers, _) = encode(&event, Format::Binary);
+    assert_eq!(headers["ce-subject"], "a \"b\" 100% %2541 %C3%A9%0A%20");
+}
+
+#[test]
+fn only_trace_headers_travel_with_the_event_and_on_to_its_reply() {
+    let extra: [(&str, &[u8]); 3] =
+        [("traceparent", b"00-1"), ("authorization", b"secret"), ("ce-knativebrokerttl", b"9")];
+    let cause = from_headers(&extra, b"").unwrap();
+    let reply = from_json(r#""a":1"#).unwrap().caused_by(&cause);
+    assert_eq!(reply.ttl(), 9);
+    for format in [Format::Binary, Format::Structured] {
+        let (headers, _) = encode(&reply, format);
+        assert_eq!(headers["traceparent"], "00-1");
+        assert!(!headers.contains_key("authorization"));
+        assert!(!headers.contains_key("ce-knativebrokerttl"));
+    }
+}
+
+#[test]
+fn an_event_that_carries_an_event_is_not_mistaken_for_it() {
+    let members = r#""datacontenttype":"application/cloudevents+json","data":{"id":"inner"}"#;
+    let event = from_json(members).unwrap();
+    let (headers, body) = encode(&event, Format::Binary);
+    assert_eq!(http::decode(&headers, body).unwrap(), [event]);
+}
+
+#[test]
+fn printing_escapes_terminal_controls() {
+    let event =
+        from_json(r#""subject":"\u001b[2J","datacontenttype":"text/plain","data":"a\u0007\nb""#);
+    let shown = event.unwrap().to_string();
+    assert!(shown.contains("subject: \\u{1b}[2J\n") && shown.ends_with("    a\\u{7}\n    b\n"));
+}
+
+fn any_event() -> impl Strategy<Value = Event> {
+    let value = prop_oneof![
+        "(?s)(.|%|%4|%41| ){0,8}".prop_map(|text| Value::String(text.into())),
+        any::<bool>().prop_map(Value::Boolean),
+        any::<i32>().prop_map(Value::Integer),
+    ];
+    let media_type = prop::sample::select(vec!["", "text/plain", "application/json", "image/png"]);
+    let data = prop_oneof![
+        prop::collection::vec(any::<u8>(), 1..40),
+        "\\PC{1,20}x".prop_map(String::into_bytes),
+        Just(br#"{"b": 1, "a": [1.0]}"#.to_vec()),
+    ];
+    let extensions = prop::collection::btree_map("x[a-z0-9]{0,6}", value, 0..5);
+    (extensions, media_type, prop::option::of(data)).prop_map(|(extensions, media_type, data)| {
+        let mut draft = Draft::new("id", "/source%20x", "type").unwrap();
+        draft.text("datacontenttype", media_type).unwrap();
+        for (name, value) in extensions {
+            draft.value(&name, value).unwrap();
+        }
+        data.into_iter().for_each(|data| draft.data(data));
+        draft.finish().unwrap()
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn the_stored_and_json_encodings_lose_nothing(event in any_event()) {
+        let mut stored = Vec::new();
+        event.write_stored(&mut stored);
+        prop_assert_eq!(stored.len(), event.stored_len());
+        prop_assert_eq!(&Event::from_stored(&stored).unwrap(), &event);
+        prop_assert_eq!(&json::decode(&json::encode(&event)).unwrap(), &event);
+    }
+
+    #[test]
+    fn binary_mode_keeps_every_text_and_the_data(event in any_event()) {
+        let (headers, body) = encode(&event, Format::Binary);
+        let decoded = http::decode(&headers, body).unwrap().remove(0);
+        prop_assert_eq!(decoded.data(), event.data());
+        prop_assert_eq!(decoded.attributes().count(), event.attributes().count());
+        for (name, value) in event.attributes() {
+            prop_assert_eq!(decoded.text(name), Some(value.into_text()));
+        }
+    }
+
+    #[test]
+    fn damaged_json_is_refused_or_read_but_never_garbled(
+        event in any_event(), at: prop::sample::Index, byte: u8,
+    ) {
+        let mut text = json::encode(&event);
+        *at.get_mut(&mut text) = byte;
+        if let Ok(read) = json::decode(&text) {
+            prop_assert_eq!(json::decode(&json::encode(&read)).unwrap().data().cloned(), read.data().cloned());
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! CloudEvents SQL 1.0.
+
+mod evaluate;
+mod functions;
+mod lexer;
+mod like;
+mod parser;
+pub(crate) mod syntax;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use leat_event::{Event, Value};
+use serde::{Deserialize, Serialize};
+
+use self::syntax::Node;
+
+/// The longest expression, in bytes.
+pub const MAX_LENGTH: usize = 16 * 1024;
+/// The deepest nesting of operators, calls and parentheses.
+pub const MAX_DEPTH: usize = 64;
+
+/// The error types of the specification.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    Parse,
+    Math,
+    Cast,
+    MissingAttribute,
+    MissingFunction,
+    FunctionEvaluation,
+}
+
+/// Why an expression does not compile.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message} at character {}", .at + 1)]
+pub struct SyntaxError {
+    pub kind: ErrorKind,
+    message: String,
+    at: usize,
+}
+
+impl SyntaxError {
+    fn new(at: usize, message: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Parse, message: message.into(), at }
+    }
+}
+
+/// A failed evaluation. CESQL is total, so even this has a value.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Fault<'a> {
+    pub kind: ErrorKind,
+    pub value: Value<'a>,
+    cause: &'static str,
+}
+
+/// A compiled expression. Clones share it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Expression(Arc<Compiled>);
+
+#[derive(Debug)]
+struct Compiled {
+    source: String,
+    root: Node,
+    mixes_operators: bool,
+    errors: AtomicU64,
+}
+
+impl Expression {
+    pub fn parse(source: &str) -> Result<Self, SyntaxError> {
+        if source.len() > MAX_LENGTH {
+            let message = format!("the expression passes the limit of {MAX_LENGTH} bytes");
+            return Err(SyntaxError::new(MAX_LENGTH, message));
+        }
+        let parser::Parsed { root, mixes_operators } = parser::parse(source)?;
+        let source = source.to_owned();
+        Ok(Self(Arc::new(Compiled { source, root, mixes_operators, errors: AtomicU64::new(0) })))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.0.source
+    }
+
+    /// Whether different ones of AND, OR and XOR meet without parentheses. They share one
+    /// precedence and group to the right, as in Knative, which is rarely what an author expects.
+    pub fn mixes_operators(&self) -> bool {
+        self.0.mixes_operators
+    }
+
+    /// Evaluates, stopping at the first error.
+    pub fn evaluate<'a>(&'a self, event: &'a Event) -> Result<Value<'a>, Fault<'a>> {
+        evaluate::evaluate(&self.0.root, event)
+    }
+
+    pub(crate) fn verdict<'a>(&'a self, event: &'a Event) -> Result<bool, Fault<'a>> {
+        match self.evaluate(event)? {
+            Value::Boolean(verdict) => Ok(verdict),
+            value => Err(Fault { kind: ErrorKind::Cast, value, cause: "the result is no boolean" }),
+        }
+    }
+
+    pub(crate) fn matches(&self, event: &Event) -> bool {
+        self.verdict(event).unwrap_or_else(|_| {
+            self.0.errors.fetch_add(1, Ordering::Relaxed);
+            false
+        })
+    }
+
+    pub(crate) fn errors(&self) -> u64 {
+        self.0.errors.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn root(&self) -> &Node {
+        &self.0.root
+    }
+}
+
+impl PartialEq for Expression {
+    fn eq(&self, other: &Self) -> bool {
+        self.source() == other.source()
+    }
+}
+
+impl TryFrom<String> for Expression {
+    type Error = SyntaxError;
+
+    fn try_from(source: String) -> Result<Self, SyntaxError> {
+        Self::parse(&source)
+    }
+}
+
+impl From<Expression> for String {
+    fn from(expression: Expression) -> Self {
+        expression.source().to_owned()
+    }
+}
+
+#[cfg(test)]
+mod tests;

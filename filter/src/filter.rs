@@ -1,0 +1,86 @@
+use std::fmt;
+
+use leat_event::Event;
+use serde::{Deserialize, Serialize};
+
+use crate::cesql::Expression;
+
+/// A compiled filter. Its serialised form is stored with a subscriber's backlog.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Filter {
+    /// Compares an attribute's canonical string; an absent attribute fails.
+    Compare {
+        attribute: String,
+        how: Comparison,
+        value: String,
+    },
+    Present(String),
+    All(Vec<Filter>),
+    Any(Vec<Filter>),
+    Not(Box<Filter>),
+    Cesql(Expression),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Comparison {
+    Exact,
+    Prefix,
+    Suffix,
+}
+
+impl Filter {
+    pub const EVERYTHING: Self = Self::All(Vec::new());
+    pub const NOTHING: Self = Self::Any(Vec::new());
+
+    pub fn matches(&self, event: &Event) -> bool {
+        match self {
+            Self::Compare { attribute, how, value } => {
+                event.text(attribute).is_some_and(|actual| match how {
+                    Comparison::Exact => actual == *value,
+                    Comparison::Prefix => actual.starts_with(value),
+                    Comparison::Suffix => actual.ends_with(value),
+                })
+            }
+            Self::Present(attribute) => event.get(attribute).is_some(),
+            Self::All(filters) => filters.iter().all(|filter| filter.matches(event)),
+            Self::Any(filters) => filters.iter().any(|filter| filter.matches(event)),
+            Self::Not(filter) => !filter.matches(event),
+            Self::Cesql(expression) => expression.matches(event),
+        }
+    }
+
+    /// How many events a CESQL clause has rejected through an error or a non-boolean result.
+    pub fn evaluation_errors(&self) -> u64 {
+        match self {
+            Self::Compare { .. } | Self::Present(_) => 0,
+            Self::All(filters) | Self::Any(filters) => {
+                filters.iter().map(Self::evaluation_errors).sum()
+            }
+            Self::Not(filter) => filter.evaluation_errors(),
+            Self::Cesql(expression) => expression.errors(),
+        }
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |filters: &[Self]| filters.iter().map(Self::to_string).collect::<Vec<_>>();
+        match self {
+            Self::Compare { attribute, how, value } => {
+                let dialect = match how {
+                    Comparison::Exact => "exact",
+                    Comparison::Prefix => "prefix",
+                    Comparison::Suffix => "suffix",
+                };
+                write!(f, "{dialect} {attribute}: {value:?}")
+            }
+            Self::Present(attribute) => write!(f, "{attribute} is present"),
+            Self::All(filters) => write!(f, "all [{}]", list(filters).join(", ")),
+            Self::Any(filters) => write!(f, "any [{}]", list(filters).join(", ")),
+            Self::Not(filter) => write!(f, "not ({filter})"),
+            Self::Cesql(expression) => write!(f, "cesql {}", expression.source()),
+        }
+    }
+}

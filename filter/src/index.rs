@@ -1,0 +1,100 @@
+//! Matches an event against many filters at a cost that follows those that match.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use leat_event::Event;
+
+use crate::guard::{self, Key};
+use crate::{Comparison, Filter};
+
+/// An immutable index over filters, each known by its place in the list that it was built from.
+///
+/// Look-ups only propose candidates; the filter itself always has the last word.
+#[derive(Debug, Default)]
+pub struct Index {
+    filters: Vec<Arc<Filter>>,
+    tables: Vec<Table>,
+    unguarded: Vec<usize>,
+}
+
+/// The filters guarded by one kind of comparison on one attribute.
+#[derive(Debug)]
+struct Table {
+    attribute: String,
+    how: Comparison,
+    /// The distinct byte lengths of the keys: the only prefixes or suffixes worth trying.
+    lengths: Vec<usize>,
+    candidates: HashMap<Box<str>, Vec<usize>>,
+}
+
+impl Index {
+    pub fn new(filters: Vec<Arc<Filter>>) -> Self {
+        let mut uses: HashMap<Key<'_>, usize> = HashMap::new();
+        for filter in &filters {
+            guard::of_filter(filter, &mut |key| {
+                *uses.entry(key).or_default() += 1;
+                0
+            });
+        }
+        let mut tables: HashMap<(&str, Comparison), Table> = HashMap::new();
+        let mut unguarded = Vec::new();
+        for (place, filter) in filters.iter().enumerate() {
+            let Some(keys) = guard::of_filter(filter, &mut |key| *uses.get(&key).unwrap_or(&0))
+            else {
+                unguarded.push(place);
+                continue;
+            };
+            for key in keys {
+                let table = tables.entry((key.attribute, key.how));
+                table.or_insert_with(|| Table::new(key)).insert(key.value, place);
+            }
+        }
+        let tables = tables.into_values().collect();
+        Self { filters, tables, unguarded }
+    }
+
+    /// Fills `places` with the filters that match, in ascending order.
+    pub fn matches(&self, event: &Event, places: &mut Vec<usize>) {
+        self.candidates(event, places);
+        places.retain(|&place| self.filters[place].matches(event));
+    }
+
+    pub(crate) fn candidates(&self, event: &Event, places: &mut Vec<usize>) {
+        places.clone_from(&self.unguarded);
+        for table in &self.tables {
+            table.propose(event, places);
+        }
+        places.sort_unstable();
+        places.dedup();
+    }
+}
+
+impl Table {
+    fn new(key: Key<'_>) -> Self {
+        let attribute = key.attribute.to_owned();
+        Self { attribute, how: key.how, lengths: Vec::new(), candidates: HashMap::new() }
+    }
+
+    fn insert(&mut self, value: &str, place: usize) {
+        if let Err(at) = self.lengths.binary_search(&value.len()) {
+            self.lengths.insert(at, value.len());
+        }
+        self.candidates.entry(value.into()).or_default().push(place);
+    }
+
+    fn propose(&self, event: &Event, places: &mut Vec<usize>) {
+        let Some(actual) = event.text(&self.attribute) else { return };
+        let mut look_up = |part: Option<&str>| {
+            places.extend(part.and_then(|part| self.candidates.get(part)).into_iter().flatten());
+        };
+        let lengths = self.lengths.iter().take_while(|&&length| length <= actual.len());
+        match self.how {
+            Comparison::Exact => look_up(Some(&actual)),
+            Comparison::Prefix => lengths.for_each(|&length| look_up(actual.get(..length))),
+            Comparison::Suffix => {
+                lengths.for_each(|&length| look_up(actual.get(actual.len() - length..)));
+            }
+        }
+    }
+}

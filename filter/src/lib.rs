@@ -1,0 +1,14 @@
+//! Trigger filters: Knative's dialects, CESQL, and an index over many filters.
+
+pub mod cesql;
+mod explain;
+mod filter;
+mod guard;
+mod index;
+
+pub use explain::Mismatch;
+pub use filter::{Comparison, Filter};
+pub use index::Index;
+
+#[cfg(test)]
+mod tests;
