@@ -1,0 +1,42 @@
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use leat_event::Event;
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, Position, SubscriberId};
+
+/// A full copy of an event that could not be delivered.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DeadLetter {
+    pub event: Event,
+    pub burial: Burial,
+}
+
+/// Whose delivery of which record was given up, and why.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Burial {
+    pub subscriber: SubscriberId,
+    pub position: Position,
+    pub stored_at: Timestamp,
+    pub buried_at: Timestamp,
+    pub attempts: u32,
+    pub failure: Arc<Failure>,
+}
+
+impl DeadLetter {
+    /// The stored form: the burial as one line of JSON, then the stored event.
+    pub(crate) fn to_stored(&self) -> Vec<u8> {
+        let mut stored = serde_json::json!(self.burial).to_string().into_bytes();
+        stored.push(b'\n');
+        self.event.write_stored(&mut stored);
+        stored
+    }
+
+    pub(crate) fn from_stored(stored: &[u8]) -> Option<Self> {
+        let mut parts = stored.splitn(2, |&byte| byte == b'\n');
+        let burial = serde_json::from_slice(parts.next()?).ok()?;
+        Some(Self { event: Event::from_stored(parts.next()?)?, burial })
+    }
+}

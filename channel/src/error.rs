@@ -1,0 +1,47 @@
+use std::io;
+
+use leat_platform::{FolderError, Stopped};
+
+use crate::SubscriberId;
+
+/// Why events were not stored.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum AppendError {
+    /// Trying again helps once the holder has caught up.
+    #[error(
+        "{limit}, and {}; try again later",
+        .holder.as_ref().map_or("no subscriber holds events back".into(), |holder| {
+            format!("{holder} holds the oldest undelivered event")
+        })
+    )]
+    Full { limit: &'static str, holder: Option<SubscriberId> },
+    /// Trying again never helps.
+    #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]
+    TooLarge { size: u64, limit: u64 },
+    /// Trying again helps once the storage is mended.
+    #[error(transparent)]
+    Unavailable(#[from] LogError),
+}
+
+/// The storage failed. The same call may succeed later.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct LogError(pub(crate) String);
+
+impl LogError {
+    pub(crate) fn io(action: &str, path: &std::path::Path, cause: &io::Error) -> Self {
+        Self(format!("cannot {action} {}: {cause}; check the disk", path.display()))
+    }
+}
+
+impl From<Stopped> for LogError {
+    fn from(_: Stopped) -> Self {
+        Self("the channel is closed".into())
+    }
+}
+
+impl From<FolderError> for LogError {
+    fn from(error: FolderError) -> Self {
+        Self(error.to_string())
+    }
+}

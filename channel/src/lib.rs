@@ -1,0 +1,17 @@
+//! A channel is a log: [`Log`] states the contract, and each backend keeps it.
+
+mod dead_letter;
+mod error;
+mod local;
+mod log;
+mod progress;
+mod recent;
+
+pub use dead_letter::{Burial, DeadLetter};
+pub use error::{AppendError, LogError};
+pub use local::{Limits, MemoryLog, SledLog};
+pub use log::{Log, Offset, Origin, Ownership, Page, Partition, Position, Record, SubscriberId};
+pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,41 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::{AppendError, Origin};
+
+pub(super) const QUOTA_REACHED: &str = "the channel's quota is used up";
+
+/// The bounds of one local channel.
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Bytes of events.
+    pub quota: u64,
+    /// Bytes of dead letters.
+    pub dead_letter_quota: u64,
+    /// How long settled events are kept, room permitting.
+    pub retention: Duration,
+}
+
+impl Limits {
+    /// How full the log may be once `size` bytes from `origin` are in it.
+    pub(super) fn ceiling(&self, origin: Origin, size: u64) -> Result<u64, AppendError> {
+        let limit = match origin {
+            Origin::Producer => self.quota / 5 * 4,
+            Origin::Internal => self.quota,
+        };
+        if size > limit { Err(AppendError::TooLarge { size, limit }) } else { Ok(limit) }
+    }
+
+    pub(super) fn check_dead_letters(&self, bytes: u64) -> Result<(), AppendError> {
+        if bytes > self.dead_letter_quota {
+            return Err(AppendError::Full { limit: "the dead-letter queue is full", holder: None });
+        }
+        Ok(())
+    }
+
+    /// Settled events stored up to this time have expired.
+    pub(super) fn expiry(&self) -> Timestamp {
+        Timestamp::now().checked_sub(self.retention).unwrap_or(Timestamp::MIN)
+    }
+}

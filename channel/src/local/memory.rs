@@ -1,0 +1,147 @@
+//! The in-memory backend: bounded like the others, and gone when the process ends.
+
+use std::collections::HashSet;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use leat_event::Event;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+
+use super::Limits;
+use super::ledger::{Hold, Ledger};
+use super::limits::QUOTA_REACHED;
+use crate::recent::{Recent, weight};
+use crate::{
+    AppendError, Checkpoint, DeadLetter, Log, LogError, Offset, Origin, Ownership, Page, Parked,
+    Partition, Position, Record, SubscriberId,
+};
+
+#[derive(Debug)]
+pub struct MemoryLog {
+    limits: Limits,
+    state: Mutex<State>,
+    end: watch::Sender<Offset>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    records: Recent,
+    ledger: Ledger,
+    /// The ledger's hold, kept so that an append need not visit every subscriber.
+    hold: Hold,
+    dead_letters: Vec<DeadLetter>,
+    buried: HashSet<(SubscriberId, Offset)>,
+    dead_letter_bytes: u64,
+}
+
+impl MemoryLog {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, state: Mutex::default(), end: watch::Sender::new(0) }
+    }
+
+    fn move_hold<T>(&self, change: impl FnOnce(&mut Ledger, Offset) -> T) -> Result<T, LogError> {
+        let state = &mut *self.state.lock();
+        let result = change(&mut state.ledger, state.records.end());
+        state.hold = state.ledger.hold();
+        Ok(result)
+    }
+}
+
+#[async_trait]
+impl Log for MemoryLog {
+    async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
+        let size = events.iter().map(weight).sum();
+        let room = self.limits.ceiling(origin, size)? - size;
+        let State { records, hold, .. } = &mut *self.state.lock();
+        records.drop_while(|oldest, bytes| bytes > room && hold.is_at_least(oldest.offset + 1));
+        if records.bytes() > room {
+            return Err(hold.refusal(QUOTA_REACHED, records.end()));
+        }
+        let stored_at = Timestamp::now();
+        for event in events {
+            records.push(Record { offset: records.end(), stored_at, event });
+        }
+        self.end.send_replace(records.end());
+        Ok(())
+    }
+
+    async fn end(&self, _: Partition) -> Result<Offset, LogError> {
+        Ok(*self.end.borrow())
+    }
+
+    async fn wait_for(&self, position: Position) {
+        let _ = self.end.subscribe().wait_for(|&end| end > position.offset).await;
+    }
+
+    async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
+        Ok(self.state.lock().records.page(from.offset, max_records))
+    }
+
+    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        self.move_hold(|ledger, end| ledger.subscribe(id, end))
+    }
+
+    async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        self.move_hold(|ledger, _| drop(ledger.accounts.remove(id)))
+    }
+
+    async fn checkpoint(&self, _: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
+        self.move_hold(|ledger, _| all.into_iter().for_each(|one| ledger.checkpoint(one)))
+    }
+
+    async fn save_rules(
+        &self,
+        id: &SubscriberId,
+        _: Partition,
+        rules: String,
+    ) -> Result<(), LogError> {
+        self.state.lock().ledger.set_rules(id, rules);
+        Ok(())
+    }
+
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
+        self.state.lock().ledger.park(id, at.offset, parked);
+        Ok(())
+    }
+
+    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
+        let mut state = self.state.lock();
+        let delivery = (letter.burial.subscriber.clone(), letter.burial.position.offset);
+        if !state.buried.contains(&delivery) {
+            let failure =
+                letter.burial.failure.message.len() + letter.burial.failure.response.len();
+            let bytes = state.dead_letter_bytes + weight(&letter.event) + failure as u64;
+            self.limits.check_dead_letters(bytes)?;
+            state.dead_letter_bytes = bytes;
+            state.buried.insert(delivery);
+            state.dead_letters.push(letter);
+        }
+        Ok(())
+    }
+
+    async fn dead_letters(
+        &self,
+        after: Option<u64>,
+        max: usize,
+    ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+        let state = self.state.lock();
+        let numbered =
+            (0..).zip(&state.dead_letters).skip_while(|(number, _)| Some(*number) <= after);
+        Ok(numbered.take(max).map(|(number, letter)| (number, letter.clone())).collect())
+    }
+
+    async fn trim(&self) -> Result<(), LogError> {
+        let expiry = self.limits.expiry();
+        let State { records, hold, .. } = &mut *self.state.lock();
+        records.drop_while(|old, _| old.stored_at <= expiry && hold.is_at_least(old.offset + 1));
+        Ok(())
+    }
+
+    async fn close(&self) {}
+
+    async fn destroy(&self) -> Result<(), LogError> {
+        self.state.lock().records.drop_while(|_, _| true);
+        self.move_hold(|ledger, _| ledger.accounts.clear())
+    }
+}

@@ -1,0 +1,10 @@
+//! The backends that live in this process. Each has one partition.
+
+mod ledger;
+mod limits;
+mod memory;
+mod sled;
+
+pub use self::sled::SledLog;
+pub use limits::Limits;
+pub use memory::MemoryLog;

@@ -1,0 +1,147 @@
+//! The thread that admits, writes and trims events.
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use leat_event::Event;
+use leat_platform::Repeats;
+use tokio::sync::oneshot;
+
+use super::Shared;
+use super::segment_writer::SegmentWriter;
+use crate::local::Limits;
+use crate::local::limits::QUOTA_REACHED;
+use crate::recent::{Recent, weight};
+use crate::{AppendError, LogError, Origin, Record};
+
+const RECENT_BYTES: u64 = 2 * 1024 * 1024;
+/// Producers are refused when the disk has less than this free.
+const DISK_RESERVE: u64 = 256 * 1024 * 1024;
+const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// A quiet log starts a new segment this many times in each retention period, so that it expires.
+const ROLLS_PER_RETENTION: u32 = 24;
+
+#[derive(Debug)]
+pub(super) enum EventJob {
+    Append { events: Vec<Event>, origin: Origin, done: oneshot::Sender<Result<(), AppendError>> },
+    Trim(oneshot::Sender<Result<(), LogError>>),
+}
+
+#[derive(Debug)]
+pub(super) struct EventWriter {
+    segments: SegmentWriter,
+    limits: Limits,
+    shared: Arc<Shared>,
+    /// When the disk was last seen to have room.
+    disk_checked: Option<Instant>,
+    rolled: Instant,
+    failures: Repeats,
+}
+
+impl EventWriter {
+    pub fn new(segments: SegmentWriter, limits: Limits, shared: Arc<Shared>) -> Self {
+        *shared.recent.lock() = Recent::starting_at(segments.end());
+        shared.end.send_replace(segments.end());
+        let (rolled, failures) = (Instant::now(), Repeats::default());
+        Self { segments, limits, shared, disk_checked: None, rolled, failures }
+    }
+
+    pub fn run(&mut self, jobs: Vec<EventJob>) {
+        let stored_at =
+            Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
+        let (mut records, mut waiting) =
+            (Vec::with_capacity(jobs.len()), Vec::with_capacity(jobs.len()));
+        for job in jobs {
+            match job {
+                EventJob::Trim(done) => drop(done.send(self.trim().map_err(|e| self.failed(&e)))),
+                EventJob::Append { events, origin, done } => {
+                    if let Err(refusal) = self.make_room(events.iter().map(weight).sum(), origin) {
+                        let _ = done.send(Err(refusal));
+                        continue;
+                    }
+                    for event in events {
+                        let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
+                        records.push(Record { offset, stored_at, event });
+                    }
+                    waiting.push(done);
+                }
+            }
+        }
+        let result = self.segments.commit();
+        match &result {
+            Ok(()) => self.publish(records),
+            Err(error) => {
+                if let Some(times) = self.failures.note() {
+                    tracing::error!(%error, times, "refusing events; delivery goes on");
+                }
+            }
+        }
+        for done in waiting {
+            let _ = done.send(result.clone().map_err(AppendError::from));
+        }
+    }
+
+    fn publish(&self, records: Vec<Record>) {
+        if records.is_empty() {
+            return;
+        }
+        let mut recent = self.shared.recent.lock();
+        records.into_iter().for_each(|record| recent.push(record));
+        recent.drop_while(|_, bytes| bytes > RECENT_BYTES);
+        drop(recent);
+        self.shared.end.send_replace(self.segments.end());
+    }
+
+    /// Settled events give way, oldest first, until `size` bytes fit.
+    fn make_room(&mut self, size: u64, origin: Origin) -> Result<(), AppendError> {
+        let room = self.limits.ceiling(origin, size)? - size;
+        loop {
+            let limit = if self.segments.bytes() > room {
+                QUOTA_REACHED
+            } else if origin == Origin::Producer
+                && self.disk_is_low().map_err(|e| self.failed(&e))?
+            {
+                "the disk has under 256 MiB free"
+            } else {
+                return Ok(());
+            };
+            if !self.remove_settled(Timestamp::MAX).map_err(|e| self.failed(&e))? {
+                return Err(self.shared.hold.lock().refusal(limit, self.segments.end()));
+            }
+        }
+    }
+
+    fn disk_is_low(&mut self) -> io::Result<bool> {
+        if self.disk_checked.is_none_or(|at| at.elapsed() >= DISK_CHECK_INTERVAL) {
+            let reader = self.segments.reader();
+            if reader.files.free_space(&reader.folder)? < DISK_RESERVE {
+                return Ok(true);
+            }
+            self.disk_checked = Some(Instant::now());
+        }
+        Ok(false)
+    }
+
+    fn trim(&mut self) -> io::Result<()> {
+        self.shared.recent.lock().drop_while(|_, _| true);
+        if self.rolled.elapsed() >= self.limits.retention / ROLLS_PER_RETENTION {
+            self.segments.roll()?;
+            self.rolled = Instant::now();
+        }
+        while self.remove_settled(self.limits.expiry())? {}
+        Ok(())
+    }
+
+    fn remove_settled(&mut self, written_until: Timestamp) -> io::Result<bool> {
+        let hold = self.shared.hold.lock().clone();
+        self.segments.remove_oldest(|segment| {
+            segment.last_write <= written_until && hold.is_at_least(segment.offsets.end)
+        })
+    }
+
+    fn failed(&self, cause: &io::Error) -> LogError {
+        LogError::io("make room in", &self.segments.reader().folder, cause)
+    }
+}

@@ -1,0 +1,212 @@
+//! The durable local backend.
+//!
+//! ```text
+//! format.json    the format version, and the salt of the checksums
+//! events/        segment files of events, deleted whole once settled
+//! dead-letters/  segment files of dead letters
+//! state/         sled: progress, parked deliveries, the index of dead letters
+//! damaged/       bytes that failed their checksum, kept for inspection
+//! ```
+//!
+//! One thread writes events and another writes state, so a failing subscriber's bookkeeping never
+//! stands in a producer's way. Both serve all waiting callers with one sync.
+//!
+//! Invariants:
+//! - A reader sees only records that are synced.
+//! - Events are trimmed only below progress that is synced.
+//! - An offset that saved progress has passed is never given out again.
+
+mod accounts;
+mod dead_letters;
+mod event_writer;
+mod frame;
+mod segment_reader;
+mod segment_writer;
+mod state_writer;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_event::Event;
+use leat_platform::files::Files;
+use leat_platform::{Folder, Worker, unblock};
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+
+use self::event_writer::{EventJob, EventWriter};
+use self::segment_reader::SegmentReader;
+use self::segment_writer::SegmentWriter;
+use self::state_writer::{Change, StateJob, StateWriter};
+use super::Limits;
+use super::ledger::Hold;
+use crate::recent::Recent;
+use crate::{
+    AppendError, Checkpoint, DeadLetter, Log, LogError, Offset, Origin, Ownership, Page, Parked,
+    Partition, Position, Record, SubscriberId,
+};
+
+const FORMAT_VERSION: u32 = 1;
+const EVENTS: &str = "events";
+const DEAD_LETTERS: &str = "dead-letters";
+
+#[derive(Debug)]
+pub struct SledLog {
+    path: PathBuf,
+    shared: Arc<Shared>,
+    events: Arc<SegmentReader>,
+    dead_letters: Arc<SegmentReader>,
+    event_writer: Worker<EventJob>,
+    state_writer: Worker<StateJob>,
+    folder: Mutex<Option<Folder>>,
+}
+
+/// What the two writers tell each other and the readers.
+#[derive(Debug, Default)]
+struct Shared {
+    end: watch::Sender<Offset>,
+    /// Spares a reader that keeps up the trip to the disk.
+    recent: Mutex<Recent>,
+    hold: Mutex<Hold>,
+}
+
+impl SledLog {
+    /// Opens the log in the folder `path`, creating or recovering it.
+    pub async fn open(path: PathBuf, limits: Limits, files: impl Files) -> Result<Self, LogError> {
+        unblock(move || Self::recover(path, limits, Arc::new(files))).await?
+    }
+
+    fn recover(path: PathBuf, limits: Limits, files: Arc<dyn Files>) -> Result<Self, LogError> {
+        let folder = Folder::open(&path, FORMAT_VERSION)?;
+        let failed = |cause| LogError::io("open", &path, &cause);
+        let segments = |name: &str, quota: u64, first_unused: Offset| {
+            let reader = SegmentReader::new(files.clone(), path.join(name), folder.salt());
+            SegmentWriter::recover(Arc::new(reader), quota, first_unused).map_err(failed)
+        };
+        let shared = Arc::new(Shared::default());
+        let letters = segments(DEAD_LETTERS, limits.dead_letter_quota, 0)?;
+        let dead_letters = letters.reader();
+        let mut state =
+            StateWriter::open(&path, letters, limits, shared.clone()).map_err(failed)?;
+        let segments = segments(EVENTS, limits.quota, state.horizon())?;
+        let events = segments.reader();
+        let mut writer = EventWriter::new(segments, limits, shared.clone());
+        Ok(Self {
+            event_writer: Worker::spawn("leat-events", move |jobs| writer.run(jobs))
+                .map_err(failed)?,
+            state_writer: Worker::spawn("leat-state", move |jobs| state.run(jobs))
+                .map_err(failed)?,
+            path,
+            shared,
+            events,
+            dead_letters,
+            folder: Mutex::new(Some(folder)),
+        })
+    }
+
+    async fn change(&self, change: Change) -> Result<(), LogError> {
+        self.state_writer.ask(|done| StateJob::Change(change, done)).await?
+    }
+}
+
+#[async_trait]
+impl Log for SledLog {
+    async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
+        let stored = self.event_writer.ask(|done| EventJob::Append { events, origin, done });
+        stored.await.map_err(LogError::from)?
+    }
+
+    async fn end(&self, _: Partition) -> Result<Offset, LogError> {
+        Ok(*self.shared.end.borrow())
+    }
+
+    async fn wait_for(&self, position: Position) {
+        let _ = self.shared.end.subscribe().wait_for(|&end| end > position.offset).await;
+    }
+
+    async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
+        if let recent = self.shared.recent.lock()
+            && from.offset >= recent.start()
+        {
+            return Ok(recent.page(from.offset, max_records));
+        }
+        let events = self.events.clone();
+        let (records, next) = unblock(move || {
+            events.read(from.offset, max_records, |frame| {
+                let event = Event::from_stored(frame.payload)?;
+                Some(Record { offset: frame.offset, stored_at: frame.time, event })
+            })
+        })
+        .await??;
+        Ok(Page { records, next })
+    }
+
+    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        self.state_writer.ask(|done| StateJob::Subscribe(id.clone(), done)).await?
+    }
+
+    async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        self.change(Change::Unsubscribe(id.clone())).await
+    }
+
+    async fn checkpoint(&self, _: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
+        self.change(Change::Checkpoint(all)).await
+    }
+
+    async fn save_rules(
+        &self,
+        id: &SubscriberId,
+        _: Partition,
+        rules: String,
+    ) -> Result<(), LogError> {
+        self.change(Change::Rules(id.clone(), rules)).await
+    }
+
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
+        self.change(Change::Park(id.clone(), at.offset, parked)).await
+    }
+
+    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
+        let buried = self.state_writer.ask(|done| StateJob::Bury(letter, done));
+        buried.await.map_err(LogError::from)?
+    }
+
+    async fn dead_letters(
+        &self,
+        after: Option<u64>,
+        max: usize,
+    ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+        let segments = self.dead_letters.clone();
+        unblock(move || dead_letters::list(&segments, after, max)).await?
+    }
+
+    async fn trim(&self) -> Result<(), LogError> {
+        self.event_writer.ask(EventJob::Trim).await?
+    }
+
+    async fn close(&self) {
+        self.event_writer.stop().await;
+        self.state_writer.stop().await;
+        self.folder.lock().take();
+    }
+
+    async fn destroy(&self) -> Result<(), LogError> {
+        self.change(Change::UnsubscribeAll).await?;
+        self.close().await;
+        let has_letters = self.dead_letters.bytes() > 0;
+        let doomed = if has_letters { self.path.join(EVENTS) } else { self.path.clone() };
+        unblock(move || remove(&doomed).map_err(|cause| LogError::io("delete", &doomed, &cause)))
+            .await?
+    }
+}
+
+/// Renames first, so that a crash cannot leave half a folder under its old name.
+fn remove(folder: &Path) -> std::io::Result<()> {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let trash = folder.with_file_name(format!(".{name}"));
+    if trash.exists() {
+        std::fs::remove_dir_all(&trash)?;
+    }
+    std::fs::rename(folder, &trash)?;
+    std::fs::remove_dir_all(trash)
+}

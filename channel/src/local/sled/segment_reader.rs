@@ -1,0 +1,208 @@
+//! Reads a folder of segment files. Each is named after its first offset and holds frames back to
+//! back. Every call that touches a file blocks.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use leat_platform::files::Files;
+use parking_lot::Mutex;
+
+use super::frame::{Frame, HEADER_LEN, Header};
+use crate::recent::PAGE_BYTES;
+use crate::{LogError, Offset};
+
+/// How far apart, in bytes, the remembered places of a segment lie.
+const LANDMARK_SPACING: u64 = 64 * 1024;
+
+#[derive(Debug)]
+pub(super) struct SegmentReader {
+    pub files: Arc<dyn Files>,
+    pub folder: PathBuf,
+    pub salt: u32,
+    /// Oldest first. The writer appends to the last.
+    pub segments: Mutex<VecDeque<Segment>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Segment {
+    pub offsets: Range<Offset>,
+    /// The bytes that are synced.
+    pub len: u64,
+    pub last_write: Timestamp,
+    /// Offsets with their places in the file, noted by whoever passes, so no index is stored.
+    pub landmarks: Vec<(Offset, u64)>,
+}
+
+impl Segment {
+    pub fn note_landmark(&mut self, offset: Offset, position: u64) {
+        if position >= self.landmarks.last().map_or(0, |last| last.1) + LANDMARK_SPACING {
+            self.landmarks.push((offset, position));
+        }
+    }
+}
+
+impl SegmentReader {
+    pub fn new(files: Arc<dyn Files>, folder: PathBuf, salt: u32) -> Self {
+        Self { files, folder, salt, segments: Mutex::default() }
+    }
+
+    pub fn path(&self, base: Offset) -> PathBuf {
+        self.folder.join(format!("{base:020}.log"))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.segments.lock().iter().map(|segment| segment.len).sum()
+    }
+
+    /// Decodes a page of records from one segment, and says where to read on.
+    pub fn read<T>(
+        &self,
+        from: Offset,
+        max_records: usize,
+        decode: impl Fn(Frame<'_>) -> Option<T>,
+    ) -> Result<(Vec<T>, Offset), LogError> {
+        let Some((offsets, bytes)) = self.locate(from) else { return Ok((Vec::new(), from)) };
+        let (mut records, mut size, mut next) = (Vec::new(), 0, offsets.end);
+        let read_ahead = if max_records == 1 { LANDMARK_SPACING } else { PAGE_BYTES / 2 };
+        let walked = self.walk(offsets.start, bytes, from, read_ahead, |frame, _| {
+            let (offset, len) = (frame.offset, frame.payload.len() as u64);
+            records.extend(decode(frame));
+            size += len;
+            if records.len() < max_records && size < PAGE_BYTES {
+                return ControlFlow::Continue(());
+            }
+            next = offset + 1;
+            ControlFlow::Break(())
+        });
+        match walked {
+            Ok(()) => Ok((records, next)),
+            // The segment was trimmed meanwhile, which leaves a gap like any other.
+            Err(_) if self.locate(from).is_none_or(|now| now.0.start != offsets.start) => {
+                Ok((Vec::new(), offsets.end))
+            }
+            Err(cause) => Err(LogError::io("read", &self.path(offsets.start), &cause)),
+        }
+    }
+
+    /// The segment that holds `from` or follows it, and the part of its file to search.
+    fn locate(&self, from: Offset) -> Option<(Range<Offset>, Range<u64>)> {
+        let segments = self.segments.lock();
+        let segment = segments.get(segments.partition_point(|s| s.offsets.end <= from))?;
+        let passed = segment.landmarks.partition_point(|&(offset, _)| offset <= from);
+        let start = segment.landmarks[..passed].last().map_or(0, |&(_, position)| position);
+        Some((segment.offsets.clone(), start..segment.len))
+    }
+
+    /// Visits the intact frames within `bytes` from offset `from` on, each with the place where it
+    /// ends. Whatever else lies there is set aside.
+    pub fn walk(
+        &self,
+        base: Offset,
+        bytes: Range<u64>,
+        from: Offset,
+        read_ahead: u64,
+        mut visit: impl FnMut(Frame<'_>, u64) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let (path, end) = (self.path(base), bytes.end);
+        let mut window =
+            Window { reader: self, path, end, read_ahead, start: 0, bytes: Vec::new() };
+        let (mut position, mut sound_until) = (bytes.start, bytes.start);
+        let mut next_landmark = position + LANDMARK_SPACING;
+        while let head = window.at(position, HEADER_LEN)?
+            && head.len() >= HEADER_LEN
+        {
+            let Some(header) = Header::parse(head, self.salt) else {
+                position += 1;
+                continue;
+            };
+            let start = position;
+            position += header.frame_len() as u64;
+            if start >= next_landmark {
+                next_landmark = start + LANDMARK_SPACING;
+                self.note_landmark(base, header.offset, start);
+            }
+            if header.offset < from {
+                sound_until = position;
+            } else if let Some(frame) =
+                header.frame(window.at(start, header.frame_len())?, self.salt)
+            {
+                self.set_aside(base, sound_until..start);
+                sound_until = position;
+                if visit(frame, position).is_break() {
+                    return Ok(());
+                }
+            }
+        }
+        self.set_aside(base, sound_until..end);
+        Ok(())
+    }
+
+    fn note_landmark(&self, base: Offset, offset: Offset, position: u64) {
+        let mut segments = self.segments.lock();
+        if let Ok(index) = segments.binary_search_by_key(&base, |segment| segment.offsets.start) {
+            segments[index].note_landmark(offset, position);
+        }
+    }
+
+    /// Copies damaged bytes out and reports them, once. Reading goes on even if that fails.
+    fn set_aside(&self, base: Offset, bytes: Range<u64>) {
+        if bytes.is_empty() {
+            return;
+        }
+        let (segment, len) = (self.path(base), bytes.end - bytes.start);
+        let folder = self.folder.with_file_name("damaged");
+        let kind = self.folder.file_name().unwrap_or_default().to_string_lossy();
+        let name = format!("{kind}-{base}-at-{}-for-{len}", bytes.start);
+        let copy = || -> io::Result<bool> {
+            if self.files.list(&folder)?.iter().any(|entry| entry.name == name) {
+                return Ok(false);
+            }
+            let damaged = self.files.read(&segment, bytes.start, len as usize)?;
+            let mut file = self.files.open(&folder.join(&name))?;
+            file.write(0, &damaged).and_then(|()| file.sync()).map(|()| true)
+        };
+        let segment = segment.display();
+        match copy() {
+            Ok(false) => {}
+            Ok(true) => tracing::warn!(
+                %segment, bytes = len, copy = %folder.join(&name).display(),
+                "skipped bytes that fail their checksum; at the end of the log after a crash they \
+                 are an unacknowledged write, otherwise check the disk"
+            ),
+            Err(error) => {
+                tracing::error!(%segment, bytes = len, %error, "cannot set damaged bytes aside");
+            }
+        }
+    }
+}
+
+/// A buffered view of a file up to `end`.
+struct Window<'a> {
+    reader: &'a SegmentReader,
+    path: PathBuf,
+    end: u64,
+    read_ahead: u64,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Window<'_> {
+    /// The bytes from `position` on: at least `wanted`, unless the file ends first.
+    fn at(&mut self, position: u64, wanted: usize) -> io::Result<&[u8]> {
+        let left = self.end.saturating_sub(position);
+        let wanted = left.min(wanted as u64);
+        if wanted == 0 {
+            return Ok(&[]);
+        }
+        if position + wanted > self.start + self.bytes.len() as u64 {
+            let len = left.min(wanted.max(self.read_ahead));
+            self.bytes = self.reader.files.read(&self.path, position, len as usize)?;
+            self.start = position;
+        }
+        Ok(&self.bytes[(position - self.start) as usize..])
+    }
+}

@@ -1,0 +1,115 @@
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use leat_event::Event;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{AppendError, Checkpoint, DeadLetter, LogError, Parked, Resume};
+
+pub type Partition = u32;
+
+/// Grows within a partition, and may have gaps.
+pub type Offset = u64;
+
+/// Names a subscriber within its channel, such as `trigger/orders`.
+pub type SubscriberId = Arc<str>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Position {
+    pub partition: Partition,
+    pub offset: Offset,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    pub offset: Offset,
+    pub stored_at: Timestamp,
+    pub event: Event,
+}
+
+/// Every record from the offset that was asked for up to `next`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Page {
+    pub records: Vec<Record>,
+    /// Where to read on. It equals the offset asked for only at the end of the log, so a page
+    /// without records may just be a gap.
+    pub next: Offset,
+}
+
+/// Who appends. Producers are refused before the log is full, so that the replies and hops that
+/// let it drain still find room.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Producer,
+    Internal,
+}
+
+/// A change in the partitions for which this process delivers to a subscriber.
+#[derive(Debug)]
+pub enum Ownership {
+    Gained(Partition, Resume),
+    /// Stop at once, and send the last checkpoint.
+    Lost(Partition, oneshot::Sender<Checkpoint>),
+}
+
+/// An ordered store of events, with what each subscriber has done with them.
+///
+/// "Durable" means as durable as the backend's events are. A call that changes something may take
+/// effect although it fails or is cancelled.
+#[async_trait]
+pub trait Log: Debug + Send + Sync {
+    /// Stores the events in order. On success they are durable, and only then can they be read.
+    async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError>;
+
+    /// An offset beyond every event whose append has returned, and not beyond any later one.
+    async fn end(&self, partition: Partition) -> Result<Offset, LogError>;
+
+    /// Returns once a read from `position` would move on.
+    async fn wait_for(&self, position: Position);
+
+    /// Reads up to `max_records`, and fewer where they are large. It does not wait for new ones.
+    async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError>;
+
+    /// Starts a subscriber at the end of the log, or finds it where it was. Its start is durable
+    /// on return, and from then on nothing that it has not settled is trimmed.
+    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError>;
+
+    /// Forgets a subscriber and its backlog. Its dead letters stay.
+    async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError>;
+
+    /// Saves progress durably. Checkpoints of unknown subscribers are ignored.
+    async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError>;
+
+    /// Durably keeps a text that says which events are the subscriber's; see [`Resume::rules`].
+    async fn save_rules(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        rules: String,
+    ) -> Result<(), LogError>;
+
+    /// Durably parks a delivery, or updates it, until a checkpoint releases it.
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
+
+    /// Durably adds to the dead-letter queue. Burying the same delivery again changes nothing.
+    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError>;
+
+    /// Up to `max` dead letters, oldest first, each with a number to continue `after`.
+    async fn dead_letters(
+        &self,
+        after: Option<u64>,
+        max: usize,
+    ) -> Result<Vec<(u64, DeadLetter)>, LogError>;
+
+    /// Drops settled events that are older than the retention, and idle caches.
+    async fn trim(&self) -> Result<(), LogError>;
+
+    /// Finishes the writes under way and lets go of the storage.
+    async fn close(&self);
+
+    /// Closes the log, and deletes its events and subscribers. Dead letters stay.
+    async fn destroy(&self) -> Result<(), LogError>;
+}

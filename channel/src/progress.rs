@@ -1,0 +1,71 @@
+//! What a subscriber has done: a read position, and the exceptions below it. The serialised forms
+//! are part of the stored format.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{Offset, SubscriberId};
+
+/// Every event below `next` is settled, unless it is in flight or parked.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Progress {
+    pub next: Offset,
+    pub in_flight: Vec<Offset>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub subscriber: SubscriberId,
+    pub progress: Progress,
+    /// Parked deliveries that have been settled since the last checkpoint.
+    pub released: Vec<Offset>,
+}
+
+/// Where a subscriber goes on in one partition.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Resume {
+    pub progress: Progress,
+    /// These may lie at or beyond `progress.next`, since parking does not wait for a checkpoint.
+    pub parked: Vec<(Offset, Parked)>,
+    /// The most deliveries that can be parked or in flight at once.
+    pub parked_limit: usize,
+    /// What was last given to [`Log::save_rules`](crate::Log::save_rules).
+    pub rules: Option<String>,
+}
+
+/// A failed delivery that waits for its next step.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Parked {
+    pub stage: Stage,
+    /// Attempts spent on the subscriber.
+    pub attempts: u32,
+    /// The subscriber's last failure.
+    pub failure: Arc<Failure>,
+    pub parked_at: Timestamp,
+    pub due: Timestamp,
+}
+
+/// Where a parked event goes next.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Stage {
+    Subscriber,
+    DeadLetterSink { attempts: u32 },
+    DeadLetterQueue,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Failure {
+    /// The address that failed.
+    pub destination: String,
+    /// The HTTP status, if there was a response.
+    pub status: Option<u16>,
+    pub message: String,
+    /// The start of the response's body, in base64.
+    pub response: String,
+}

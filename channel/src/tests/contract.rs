@@ -1,0 +1,274 @@
+//! What every backend must do.
+
+use leat_platform::files::Disk;
+
+use super::*;
+
+/// A backend under test.
+pub(super) trait Backend: Sized {
+    async fn new(limits: Limits) -> Self;
+
+    fn log(&self) -> Arc<dyn Log>;
+
+    /// Forgets whatever the backend would forget in a restart that keeps its events.
+    async fn restart(&mut self) {}
+}
+
+struct Memory(Arc<MemoryLog>);
+
+impl Backend for Memory {
+    async fn new(limits: Limits) -> Self {
+        Self(Arc::new(MemoryLog::new(limits)))
+    }
+
+    fn log(&self) -> Arc<dyn Log> {
+        self.0.clone()
+    }
+}
+
+pub(super) struct Sled {
+    pub dir: tempfile::TempDir,
+    limits: Limits,
+    log: Arc<SledLog>,
+}
+
+impl Backend for Sled {
+    async fn new(limits: Limits) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let log = Arc::new(SledLog::open(dir.path().join("log"), limits, Disk).await.unwrap());
+        Self { dir, limits, log }
+    }
+
+    fn log(&self) -> Arc<dyn Log> {
+        self.log.clone()
+    }
+
+    async fn restart(&mut self) {
+        self.log.close().await;
+        let reopened = SledLog::open(self.dir.path().join("log"), self.limits, Disk);
+        self.log = Arc::new(reopened.await.unwrap());
+    }
+}
+
+macro_rules! cases {
+    ($module:ident, $backend:ty, [$($case:ident),* $(,)?]) => {
+        mod $module {
+            use super::*;
+            $(#[tokio::test] async fn $case() { super::$case::<$backend>().await })*
+        }
+    };
+}
+
+macro_rules! contract {
+    ($module:ident, $backend:ty) => {
+        cases!(
+            $module,
+            $backend,
+            [
+                events_read_back_in_order_from_any_offset,
+                concurrent_batches_stay_whole,
+                a_waiting_reader_wakes_on_append,
+                a_new_subscriber_starts_at_the_end_and_keeps_its_place,
+                progress_and_parked_deliveries_come_back,
+                a_checkpoint_moves_only_those_it_names,
+                a_delivery_is_buried_once,
+            ]
+        );
+    };
+}
+
+/// Backends that enforce [`Limits`] themselves.
+macro_rules! local_contract {
+    ($module:ident, $backend:ty) => {
+        cases!(
+            $module,
+            $backend,
+            [
+                a_full_log_refuses_producers_first_and_names_the_holder,
+                only_settled_events_expire,
+                a_full_dead_letter_queue_refuses,
+                rules_stay_until_their_subscriber_goes,
+            ]
+        );
+    };
+}
+
+contract!(memory, Memory);
+contract!(sled, Sled);
+local_contract!(memory_limits, Memory);
+local_contract!(sled_limits, Sled);
+
+async fn events_read_back_in_order_from_any_offset<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    backend.log().append((0..700).map(event).collect(), Origin::Producer).await.unwrap();
+    backend.restart().await;
+    let log = backend.log();
+    append(&*log, 700..705).await;
+    let records = read_all(&*log, 0).await;
+    assert_eq!(numbers(&records), Vec::from_iter(0..705));
+    for index in [650, 0, 333, 699, 704] {
+        let page = log.read(at(records[index].offset), 1).await.unwrap();
+        assert_eq!(page.records, [records[index].clone()]);
+        assert_eq!(page.records[0].event, event(index as u64));
+    }
+    let end = log.end(0).await.unwrap();
+    assert_eq!(log.read(at(end), 10).await.unwrap(), Page { records: Vec::new(), next: end });
+}
+
+async fn concurrent_batches_stay_whole<B: Backend>() {
+    let backend = B::new(ROOMY).await;
+    let mut appends = tokio::task::JoinSet::new();
+    for batch in 0..50 {
+        let (log, events) = (backend.log(), (batch * 3..batch * 3 + 3).map(event).collect());
+        appends.spawn(async move { log.append(events, Origin::Producer).await.unwrap() });
+    }
+    appends.join_all().await;
+    let mut read = numbers(&read_all(&*backend.log(), 0).await);
+    assert!(read.chunks(3).all(|batch| batch == [batch[0], batch[0] + 1, batch[0] + 2]));
+    read.sort_unstable();
+    assert_eq!(read, Vec::from_iter(0..150));
+}
+
+async fn a_waiting_reader_wakes_on_append<B: Backend>() {
+    let backend = B::new(ROOMY).await;
+    let log = backend.log();
+    let reader = async {
+        log.wait_for(at(0)).await;
+        log.read(at(0), 10).await.unwrap().records
+    };
+    let (records, ()) = tokio::join!(reader, append(&*log, 7..8));
+    assert_eq!(numbers(&records), [7]);
+}
+
+async fn a_new_subscriber_starts_at_the_end_and_keeps_its_place<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    append(&*backend.log(), 0..3).await;
+    let start = resume(&*backend.log(), "a").await.progress.next;
+    append(&*backend.log(), 3..5).await;
+    backend.restart().await;
+    let log = backend.log();
+    assert_eq!(resume(&*log, "a").await.progress.next, start);
+    assert_eq!(numbers(&read_all(&*log, start).await), [3, 4]);
+}
+
+async fn progress_and_parked_deliveries_come_back<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    let log = backend.log();
+    resume(&*log, "a").await;
+    append(&*log, 0..10).await;
+    for (offset, attempts) in [(1, 1), (2, 1), (2, 2), (9, 1)] {
+        log.park(&"a".into(), at(offset), parked(attempts)).await.unwrap();
+    }
+    log.checkpoint(0, vec![checkpoint("a", 8, &[5], &[1])]).await.unwrap();
+    backend.restart().await;
+    let resumed = resume(&*backend.log(), "a").await;
+    assert_eq!(resumed.progress, Progress { next: 8, in_flight: vec![5] });
+    assert_eq!(resumed.parked, [(2, parked(2)), (9, parked(1))]);
+}
+
+async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    let log = backend.log();
+    resume(&*log, "a").await;
+    resume(&*log, "b").await;
+    append(&*log, 0..6).await;
+    let both = vec![checkpoint("a", 2, &[], &[]), checkpoint("b", 2, &[], &[])];
+    log.checkpoint(0, both).await.unwrap();
+    backend.restart().await;
+    let log = backend.log();
+    resume(&*log, "a").await;
+    let with_stranger = vec![checkpoint("a", 4, &[], &[]), checkpoint("c", 1, &[], &[])];
+    log.checkpoint(0, with_stranger).await.unwrap();
+    backend.restart().await;
+    for (id, next) in [("a", 4), ("b", 2), ("c", 6)] {
+        assert_eq!(resume(&*backend.log(), id).await.progress.next, next, "{id}");
+    }
+}
+
+async fn a_delivery_is_buried_once<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    for number in [0, 1, 0] {
+        backend.log().bury(letter(number)).await.unwrap();
+    }
+    backend.restart().await;
+    let log = backend.log();
+    log.bury(letter(1)).await.unwrap();
+    let first = log.dead_letters(None, 1).await.unwrap();
+    let rest = log.dead_letters(Some(first[0].0), 10).await.unwrap();
+    let letters: Vec<_> = first.into_iter().chain(rest).map(|(_, letter)| letter).collect();
+    assert_eq!(letters, [letter(0), letter(1)]);
+}
+
+async fn fill(log: &dyn Log, origin: Origin) -> (u64, AppendError) {
+    for accepted in 0..1000 {
+        if let Err(refusal) = log.append(vec![event(accepted)], origin).await {
+            return (accepted, refusal);
+        }
+    }
+    panic!("the quota never took effect");
+}
+
+async fn a_full_log_refuses_producers_first_and_names_the_holder<B: Backend>() {
+    let backend = B::new(Limits { quota: 100_000, ..ROOMY }).await;
+    let log = backend.log();
+    resume(&*log, "fast").await;
+    resume(&*log, "slow").await;
+    append(&*log, 0..1).await;
+    log.checkpoint(0, vec![checkpoint("fast", 1, &[], &[])]).await.unwrap();
+
+    let (accepted, refusal) = fill(&*log, Origin::Producer).await;
+    assert!((60..80).contains(&accepted), "{accepted}");
+    assert!(refusal.to_string().contains("slow holds"), "{refusal}");
+    let (more, _) = fill(&*log, Origin::Internal).await;
+    assert!((15..22).contains(&more), "{more}");
+    assert_eq!(read_all(&*log, 0).await.len() as u64, 1 + accepted + more);
+
+    let end = log.end(0).await.unwrap();
+    let settled = vec![checkpoint("fast", end, &[], &[]), checkpoint("slow", end, &[], &[])];
+    log.checkpoint(0, settled).await.unwrap();
+    assert!(fill(&*log, Origin::Producer).await.0 >= accepted);
+    let oversized = log.append((0..200).map(event).collect(), Origin::Producer).await;
+    assert!(matches!(oversized, Err(AppendError::TooLarge { .. })));
+}
+
+async fn only_settled_events_expire<B: Backend>() {
+    let mut backend = B::new(Limits { retention: Duration::ZERO, ..ROOMY }).await;
+    let log = backend.log();
+    resume(&*log, "a").await;
+    for number in 0..4 {
+        append(&*log, number..number + 1).await;
+        log.trim().await.unwrap();
+    }
+    log.park(&"a".into(), at(1), parked(1)).await.unwrap();
+    for (in_flight, released, kept) in
+        [(&[2][..], &[][..], &[1, 2, 3][..]), (&[2], &[1], &[2, 3]), (&[], &[], &[])]
+    {
+        log.checkpoint(0, vec![checkpoint("a", 4, in_flight, released)]).await.unwrap();
+        log.trim().await.unwrap();
+        assert_eq!(numbers(&read_all(&*log, 0).await), kept);
+    }
+    log.unsubscribe(&"a".into()).await.unwrap();
+    backend.restart().await;
+    assert_eq!(backend.log().end(0).await.unwrap(), 4);
+}
+
+async fn a_full_dead_letter_queue_refuses<B: Backend>() {
+    let backend = B::new(Limits { dead_letter_quota: 2000, ..ROOMY }).await;
+    backend.log().bury(letter(0)).await.unwrap();
+    assert!(matches!(backend.log().bury(letter(1)).await, Err(AppendError::Full { .. })));
+}
+
+async fn rules_stay_until_their_subscriber_goes<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    append(&*backend.log(), 0..2).await;
+    backend.log().save_rules(&"a".into(), 0, "rules".into()).await.unwrap();
+    backend.log().park(&"a".into(), at(0), parked(1)).await.unwrap();
+    backend.restart().await;
+    assert_eq!(resume(&*backend.log(), "a").await.rules.as_deref(), Some("rules"));
+    backend.log().unsubscribe(&"a".into()).await.unwrap();
+    resume(&*backend.log(), "a").await;
+    backend.restart().await;
+    let anew = resume(&*backend.log(), "a").await;
+    assert_eq!((anew.progress.next, anew.parked.len(), anew.rules), (2, 0, None));
+}

@@ -1,0 +1,82 @@
+mod contract;
+mod sled;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_event::{Draft, Event};
+
+use crate::*;
+
+const ROOMY: Limits =
+    Limits { quota: 1 << 30, dead_letter_quota: 1 << 20, retention: Duration::from_secs(3600) };
+
+fn event(number: u64) -> Event {
+    let mut draft = Draft::new(&number.to_string(), "/test", "numbered").unwrap();
+    draft.data(vec![b'x'; 1000]);
+    draft.finish().unwrap()
+}
+
+fn at(offset: Offset) -> Position {
+    Position { partition: 0, offset }
+}
+
+fn numbers(records: &[Record]) -> Vec<u64> {
+    records.iter().map(|record| record.event.id().parse().unwrap()).collect()
+}
+
+fn parked(attempts: u32) -> Parked {
+    let failure = Failure {
+        destination: "http://sink/".into(),
+        status: Some(503),
+        message: "503 Service Unavailable".into(),
+        response: "YnVzeQ==".into(),
+    };
+    let parked_at = Timestamp::from_second(1_800_000_000).unwrap();
+    let due = parked_at + Duration::from_secs(5);
+    Parked { stage: Stage::Subscriber, attempts, failure: Arc::new(failure), parked_at, due }
+}
+
+fn letter(number: u64) -> DeadLetter {
+    let Parked { failure, parked_at, due, .. } = parked(0);
+    let burial = Burial {
+        subscriber: "a".into(),
+        position: at(number),
+        stored_at: parked_at,
+        buried_at: due,
+        attempts: 4,
+        failure,
+    };
+    DeadLetter { event: event(number), burial }
+}
+
+async fn append(log: &dyn Log, numbers: std::ops::Range<u64>) {
+    for number in numbers {
+        log.append(vec![event(number)], Origin::Producer).await.unwrap();
+    }
+}
+
+async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
+    let (mut records, end) = (Vec::new(), log.end(0).await.unwrap());
+    while from < end {
+        log.wait_for(at(from)).await;
+        let page = log.read(at(from), 100).await.unwrap();
+        assert!(page.next > from);
+        records.extend(page.records);
+        from = page.next;
+    }
+    records
+}
+
+async fn resume(log: &dyn Log, id: &str) -> Resume {
+    match log.subscribe(&id.into()).await.unwrap().recv().await {
+        Some(Ownership::Gained(0, resume)) => resume,
+        other => panic!("expected to gain the partition, got {other:?}"),
+    }
+}
+
+fn checkpoint(id: &str, next: Offset, in_flight: &[Offset], released: &[Offset]) -> Checkpoint {
+    let progress = Progress { next, in_flight: in_flight.to_vec() };
+    Checkpoint { subscriber: id.into(), progress, released: released.to_vec() }
+}

@@ -1,0 +1,162 @@
+//! What the sled backend does about damage and failing disks.
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{fs, io};
+
+use leat_platform::files::{Disk, Entry, Files, WritableFile};
+
+use super::contract::{Backend, Sled};
+use super::*;
+
+fn first_segment(backend: &Sled) -> PathBuf {
+    backend.dir.path().join("log/events/00000000000000000000.log")
+}
+
+async fn damage(backend: &mut Sled, harm: impl FnOnce(&mut Vec<u8>)) {
+    backend.log().close().await;
+    let mut bytes = fs::read(first_segment(backend)).unwrap();
+    harm(&mut bytes);
+    fs::write(first_segment(backend), bytes).unwrap();
+    backend.restart().await;
+}
+
+#[tokio::test]
+async fn a_torn_tail_is_dropped_and_the_log_goes_on() {
+    for lost_bytes in [1, 500, 1070] {
+        let mut backend = Sled::new(ROOMY).await;
+        append(&*backend.log(), 0..3).await;
+        damage(&mut backend, |bytes| bytes.truncate(bytes.len() - lost_bytes)).await;
+        append(&*backend.log(), 3..4).await;
+        backend.restart().await;
+        assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 1, 3]);
+    }
+}
+
+#[tokio::test]
+async fn a_flipped_byte_costs_one_record_which_is_set_aside() {
+    for place_in_record in [0, 5, 9, 27, 28, 600] {
+        let mut backend = Sled::new(ROOMY).await;
+        append(&*backend.log(), 0..3).await;
+        let record_len = fs::metadata(first_segment(&backend)).unwrap().len() / 3;
+        damage(&mut backend, |bytes| bytes[record_len as usize + place_in_record] ^= 1).await;
+        assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 2]);
+        let copies = Disk.list(&backend.dir.path().join("log/damaged")).unwrap();
+        assert_eq!(copies.iter().map(|copy| copy.len).collect::<Vec<_>>(), [record_len]);
+    }
+}
+
+#[tokio::test]
+async fn an_offset_that_progress_has_passed_is_not_used_again() {
+    let mut backend = Sled::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    append(&*backend.log(), 0..5).await;
+    backend.log().checkpoint(0, vec![checkpoint("a", 5, &[], &[])]).await.unwrap();
+    damage(&mut backend, |bytes| bytes.truncate(1500)).await;
+    append(&*backend.log(), 5..6).await;
+    assert_eq!(numbers(&read_all(&*backend.log(), 5).await), [5]);
+    assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 5]);
+}
+
+#[tokio::test]
+async fn a_second_opener_is_refused() {
+    let backend = Sled::new(ROOMY).await;
+    let error = SledLog::open(backend.dir.path().join("log"), ROOMY, Disk).await.unwrap_err();
+    assert!(error.to_string().contains("in use by another Leat"), "{error}");
+}
+
+#[tokio::test]
+async fn destroying_keeps_only_dead_letters() {
+    let mut backend = Sled::new(ROOMY).await;
+    backend.log().destroy().await.unwrap();
+    assert_eq!(fs::read_dir(backend.dir.path()).unwrap().count(), 0);
+
+    backend.restart().await;
+    resume(&*backend.log(), "a").await;
+    append(&*backend.log(), 0..2).await;
+    backend.log().bury(letter(0)).await.unwrap();
+    backend.log().destroy().await.unwrap();
+    backend.restart().await;
+    assert_eq!(read_all(&*backend.log(), 0).await, []);
+    assert_eq!(backend.log().dead_letters(None, 10).await.unwrap().len(), 1);
+}
+
+#[derive(Debug, Clone, Default)]
+struct FailingDisk {
+    syncs_fail: Arc<AtomicBool>,
+    nearly_full: Arc<AtomicBool>,
+}
+
+#[derive(Debug)]
+struct FailingFile(Box<dyn WritableFile>, FailingDisk);
+
+impl Files for FailingDisk {
+    fn list(&self, folder: &Path) -> io::Result<Vec<Entry>> {
+        Disk.list(folder)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Box<dyn WritableFile>> {
+        Ok(Box::new(FailingFile(Disk.open(path)?, self.clone())))
+    }
+
+    fn read(&self, path: &Path, position: u64, len: usize) -> io::Result<Vec<u8>> {
+        Disk.read(path, position, len)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        Disk.remove(path)
+    }
+
+    fn free_space(&self, _: &Path) -> io::Result<u64> {
+        Ok(if self.nearly_full.load(SeqCst) { 1 << 20 } else { 1 << 40 })
+    }
+}
+
+impl WritableFile for FailingFile {
+    fn write(&mut self, position: u64, bytes: &[u8]) -> io::Result<()> {
+        self.0.write(position, bytes)
+    }
+
+    fn truncate(&mut self, len: u64) -> io::Result<()> {
+        self.0.truncate(len)
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        if self.1.syncs_fail.load(SeqCst) {
+            Err(io::Error::other("bad sector"))
+        } else {
+            self.0.sync()
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_failed_sync_refuses_events_until_the_disk_is_mended() {
+    let (dir, disk) = (tempfile::tempdir().unwrap(), FailingDisk::default());
+    let log = SledLog::open(dir.path().into(), ROOMY, disk.clone()).await.unwrap();
+    append(&log, 0..2).await;
+    disk.syncs_fail.store(true, SeqCst);
+    for _ in 0..2 {
+        let refusal = log.append(vec![event(8), event(9)], Origin::Producer).await.unwrap_err();
+        assert!(refusal.to_string().contains("bad sector"), "{refusal}");
+    }
+    assert_eq!(numbers(&read_all(&log, 0).await), [0, 1]);
+    disk.syncs_fail.store(false, SeqCst);
+    append(&log, 2..3).await;
+    log.close().await;
+    let log = SledLog::open(dir.path().into(), ROOMY, Disk).await.unwrap();
+    assert_eq!(numbers(&read_all(&log, 0).await), [0, 1, 2]);
+}
+
+#[tokio::test]
+async fn a_nearly_full_disk_refuses_producers_but_not_replies() {
+    let (dir, disk) = (tempfile::tempdir().unwrap(), FailingDisk::default());
+    disk.nearly_full.store(true, SeqCst);
+    let log = SledLog::open(dir.path().into(), ROOMY, disk.clone()).await.unwrap();
+    let refusal = log.append(vec![event(0)], Origin::Producer).await.unwrap_err();
+    assert!(refusal.to_string().contains("under 256 MiB"), "{refusal}");
+    log.append(vec![event(1)], Origin::Internal).await.unwrap();
+    disk.nearly_full.store(false, SeqCst);
+    append(&log, 2..3).await;
+    assert_eq!(numbers(&read_all(&log, 0).await), [1, 2]);
+}

@@ -1,0 +1,94 @@
+//! A folder of stored data: private, locked to one process, and marked with its format version.
+
+use std::fs::{File, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::files;
+
+#[derive(Debug, thiserror::Error)]
+pub enum FolderError {
+    #[error("{} is in use by another Leat; stop that one, or choose another --data-dir", .0.display())]
+    Locked(PathBuf),
+    #[error(
+        "{} has format version {found}, and this Leat reads up to {supported}; run a newer Leat",
+        .path.display()
+    )]
+    TooNew { path: PathBuf, found: u32, supported: u32 },
+    #[error("cannot use {}: {cause}; check its permissions and the disk", .path.display())]
+    Io { path: PathBuf, cause: io::Error },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Format {
+    version: u32,
+    #[serde(default)]
+    salt: u32,
+}
+
+/// Holds the lock until it is dropped.
+#[derive(Debug)]
+pub struct Folder {
+    path: PathBuf,
+    salt: u32,
+    _lock: File,
+}
+
+impl Folder {
+    /// Opens or creates the folder. One of a newer version is refused untouched. Blocks.
+    pub fn open(path: &Path, version: u32) -> Result<Self, FolderError> {
+        let failed = |cause| FolderError::Io { path: path.to_owned(), cause };
+        files::create_private_dir(path).map_err(failed)?;
+        let lock = File::open(path).map_err(failed)?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => FolderError::Locked(path.to_owned()),
+            TryLockError::Error(cause) => failed(cause),
+        })?;
+        let marker = path.join("format.json");
+        let format = read_or_create(&marker, version)
+            .map_err(|cause| FolderError::Io { path: marker, cause })?;
+        if format.version > version {
+            let (path, found) = (path.to_owned(), format.version);
+            return Err(FolderError::TooNew { path, found, supported: version });
+        }
+        Ok(Self { path: path.to_owned(), salt: format.salt, _lock: lock })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// A random number that lasts as long as the folder. Checksums start from it, so that no
+    /// sender can forge one.
+    pub fn salt(&self) -> u32 {
+        self.salt
+    }
+}
+
+fn read_or_create(marker: &Path, version: u32) -> io::Result<Format> {
+    if !marker.try_exists()? {
+        let format = Format { version, salt: RandomState::new().hash_one(marker) as u32 };
+        files::replace_private(marker, &serde_json::to_vec(&format)?)?;
+    }
+    Ok(serde_json::from_slice(&std::fs::read(marker)?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_has_one_holder_and_refuses_older_readers() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("a/b");
+        let first = Folder::open(&path, 2).unwrap();
+        assert!(matches!(Folder::open(&path, 2), Err(FolderError::Locked(_))));
+        let salt = first.salt();
+        drop(first);
+        assert!(matches!(Folder::open(&path, 1), Err(FolderError::TooNew { found: 2, .. })));
+        assert_eq!(Folder::open(&path, 2).unwrap().salt(), salt);
+    }
+}

@@ -1,0 +1,93 @@
+//! The accept loop of every listener: HTTP/1.1 and HTTP/2, with or without TLS.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use crate::Repeats;
+
+/// Further connections wait in the kernel's queue.
+const MAX_CONNECTIONS: u32 = 10_000;
+/// For a handshake or a request's headers; it also ends idle HTTP/1.1 connections. Longer than
+/// the 90 s for which Go's client keeps them, so that the client closes first.
+const PATIENCE: Duration = Duration::from_secs(120);
+const MAX_HEADER_BYTES: usize = 128 * 1024;
+
+/// Serves until `stop`, then returns once the requests under way are answered.
+pub async fn serve(
+    listener: TcpListener,
+    router: Router,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    stop: CancellationToken,
+) {
+    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    // Turns handlers into routes once, not for each request.
+    let router: Router = router.with_state(());
+    let failures = Repeats::default();
+    let accept = async {
+        while let Ok(slot) = slots.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    // A token of its own, so that connections do not contend for one lock.
+                    let served = connect(stream, router.clone(), tls.clone(), stop.child_token());
+                    tokio::spawn(async move { (served.await, slot) });
+                }
+                Err(error) => {
+                    if let Some(times) = failures.note() {
+                        tracing::warn!(%error, times, "cannot accept a connection; see `ulimit -n`");
+                    }
+                    tokio::time::sleep(Duration::from_millis(50)).await;
+                }
+            }
+        }
+    };
+    stop.run_until_cancelled(accept).await;
+    drop(listener);
+    let _ = slots.acquire_many(MAX_CONNECTIONS).await;
+}
+
+async fn connect(
+    stream: TcpStream,
+    router: Router,
+    tls: Option<Arc<rustls::ServerConfig>>,
+    stop: CancellationToken,
+) -> Option<()> {
+    stream.set_nodelay(true).ok()?;
+    // hyper's own timer starts only once it has seen which protocol the peer speaks.
+    stop.run_until_cancelled(timeout(PATIENCE, stream.readable())).await?.ok()?.ok()?;
+    let Some(tls) = tls else { return converse(stream, router, stop).await };
+    let handshake = timeout(PATIENCE, TlsAcceptor::from(tls).accept(stream));
+    let stream = stop.run_until_cancelled(handshake).await?.ok()?.ok()?;
+    converse(stream, router, stop).await
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    router: Router,
+    stop: CancellationToken,
+) -> Option<()> {
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    builder.http1().max_buf_size(MAX_HEADER_BYTES);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
+    builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
+    let service = TowerToHyperService::new(router);
+    let mut connection =
+        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    if let Some(ended) = stop.run_until_cancelled(connection.as_mut()).await {
+        return ended.ok();
+    }
+    connection.as_mut().graceful_shutdown();
+    connection.await.ok()
+}

@@ -1,0 +1,28 @@
+//! What Leat needs of the machine. Nothing here knows about events or resources.
+
+mod backoff;
+mod database;
+pub mod files;
+mod folder;
+pub mod http_server;
+mod repeats;
+mod worker;
+
+pub use self::backoff::Backoff;
+pub use database::{Batch, Database};
+pub use folder::{Folder, FolderError};
+pub use repeats::Repeats;
+pub use worker::{Stopped, Worker};
+
+/// Runs blocking work off the async runtime.
+pub async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Stopped> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Stopped)
+}
+
+/// An error and its causes on one line.
+pub fn error_chain(error: &(dyn std::error::Error + 'static)) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}
