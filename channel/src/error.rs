@@ -26,9 +26,13 @@ pub enum AppendError {
 /// The storage failed. The same call may succeed later.
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("{0}")]
-pub struct LogError(pub(crate) String);
+pub struct LogError(String);
 
 impl LogError {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self(message.into())
+    }
+
     pub(crate) fn io(action: &str, path: &std::path::Path, cause: &io::Error) -> Self {
         Self(format!("cannot {action} {}: {cause}; check the disk", path.display()))
     }

@@ -1,0 +1,219 @@
+//! A log with its subscribers: the one mechanism behind Brokers and Channels.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use leat_channel::{AppendError, Log, LogError, Origin, SubscriberId};
+use leat_dispatcher::{Reachability, Route, Subscriber};
+use leat_event::Event;
+use leat_filter::Filter;
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::routing::{Feeds, Member};
+
+const TRIM_INTERVAL: Duration = Duration::from_secs(10);
+const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Debug, Clone)]
+pub struct ChannelOptions {
+    /// Names the channel in messages.
+    pub label: String,
+    /// Whether events get `knativearrivaltime`, as on a Broker.
+    pub stamps_arrival: bool,
+    /// Whether its events end with the process.
+    pub volatile: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SubscribeError {
+    #[error(transparent)]
+    Log(#[from] LogError),
+    #[error("the backlog already spans {0} earlier filters; this one applies once it has drained")]
+    TooManyFilters(usize),
+}
+
+/// Events that a subscriber has yet to settle.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Backlog {
+    pub events: u64,
+    /// Counting stopped early, so there may be more.
+    pub partial: bool,
+}
+
+#[derive(Debug)]
+pub struct Channel {
+    log: Arc<dyn Log>,
+    options: ChannelOptions,
+    admits_producers: AtomicBool,
+    feeds: Arc<Feeds>,
+    members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
+    trimmer: AbortOnDropHandle<()>,
+}
+
+impl Channel {
+    pub(crate) fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
+        Arc::new(Self {
+            trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
+            feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
+            log,
+            options,
+            admits_producers: AtomicBool::new(true),
+            members: Mutex::default(),
+        })
+    }
+
+    pub fn label(&self) -> &str {
+        &self.options.label
+    }
+
+    pub fn admits_producers(&self) -> bool {
+        self.admits_producers.load(Ordering::Relaxed)
+    }
+
+    /// While producers are turned away, replies and internal hops still enter.
+    pub fn admit_producers(&self, admit: bool) {
+        self.admits_producers.store(admit, Ordering::Relaxed);
+    }
+
+    pub(crate) async fn append(
+        &self,
+        mut events: Vec<Event>,
+        origin: Origin,
+    ) -> Result<(), AppendError> {
+        if self.options.stamps_arrival {
+            let now = Timestamp::now().to_string();
+            let stamp = |event: Event| event.with_extension("knativearrivaltime", &now);
+            events = events.into_iter().map(stamp).collect();
+        }
+        self.log.append(events, origin).await
+    }
+
+    /// Adds or updates a subscriber. On success every later event that matches will reach it;
+    /// earlier ones keep the filter under which they arrived. Calls for one `id` must not overlap.
+    pub async fn subscribe(
+        &self,
+        id: &SubscriberId,
+        filter: Filter,
+        route: Route,
+    ) -> Result<(), SubscribeError> {
+        let member = match self.member(id) {
+            Some(member) => {
+                member.subscriber.set_route(route);
+                member
+            }
+            None => {
+                let label = format!("{id} of {}", self.options.label);
+                let subscriber = Subscriber::new(id.clone(), label, self.log.clone(), route);
+                let member = Member::join(self.feeds.clone(), subscriber, filter.clone()).await?;
+                self.members.lock().insert(id.clone(), member.clone());
+                member
+            }
+        };
+        member.set_filter(filter).await
+    }
+
+    /// Removes a subscriber and discards its backlog.
+    pub async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        let member = self.members.lock().remove(id);
+        if let Some(member) = member {
+            member.leave().await;
+        }
+        self.log.unsubscribe(id).await
+    }
+
+    pub fn subscribers(&self) -> Vec<SubscriberId> {
+        self.members.lock().keys().cloned().collect()
+    }
+
+    pub fn reachability(&self, id: &SubscriberId) -> Reachability {
+        self.member(id).map(|member| member.subscriber.reachability()).unwrap_or_default()
+    }
+
+    /// Counts by reading the log, so it takes a moment and stops early on a long one.
+    pub async fn backlog(&self, id: &SubscriberId) -> Result<Backlog, LogError> {
+        let feeds = self.feeds.all();
+        let parts = try_join_all(feeds.iter().map(|feed| feed.backlog(id))).await?;
+        Ok(parts.into_iter().sum())
+    }
+
+    /// Whether the subscriber has settled every event that is its own so far.
+    pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
+        let feeds = self.feeds.all();
+        let parts = try_join_all(feeds.iter().map(|feed| feed.is_drained(id))).await?;
+        Ok(self.member(id).is_some() && parts.into_iter().all(|drained| drained))
+    }
+
+    /// A number that grows with every append.
+    pub async fn watermark(&self) -> Result<u64, LogError> {
+        let feeds = self.feeds.all();
+        Ok(try_join_all(feeds.iter().map(|feed| feed.end())).await?.into_iter().sum())
+    }
+
+    pub(crate) async fn finish_deliveries(&self) {
+        if self.options.volatile {
+            for id in self.subscribers() {
+                // What is left now is lost, so a subscriber gets it for as long as it takes it.
+                while !matches!(self.reachability(&id), Reachability::Failing(_))
+                    && !self.is_drained(&id).await.unwrap_or(true)
+                {
+                    tokio::time::sleep(DRAIN_POLL_INTERVAL).await;
+                }
+            }
+        }
+        join_all(self.feeds.all().iter().map(|feed| feed.finish_deliveries())).await;
+    }
+
+    pub(crate) async fn close(&self) -> Result<(), LogError> {
+        self.halt().await;
+        if self.options.volatile {
+            for id in self.subscribers() {
+                if let Backlog { events: events @ 1.., .. } = self.backlog(&id).await? {
+                    let channel = self.label();
+                    tracing::warn!(channel, subscriber = &*id, events, "in-memory events are lost");
+                }
+            }
+        }
+        let saved = join_all(self.feeds.all().iter().map(|feed| feed.checkpoint())).await;
+        self.members.lock().clear();
+        self.log.close().await;
+        saved.into_iter().collect()
+    }
+
+    pub(crate) async fn destroy(&self) -> Result<(), LogError> {
+        self.halt().await;
+        self.members.lock().clear();
+        self.log.destroy().await
+    }
+
+    async fn halt(&self) {
+        self.trimmer.abort();
+        self.feeds.halt().await;
+    }
+
+    fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
+        self.members.lock().get(id).cloned()
+    }
+}
+
+impl std::iter::Sum for Backlog {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |total, part| Self {
+            events: total.events + part.events,
+            partial: total.partial || part.partial,
+        })
+    }
+}
+
+async fn trim(log: Arc<dyn Log>, channel: String) {
+    loop {
+        tokio::time::sleep(TRIM_INTERVAL).await;
+        if let Err(error) = log.trim().await {
+            tracing::warn!(channel, %error, "cannot drop expired events");
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What stands behind an address, and how a delivery reaches it without leaving the process.
+
+use std::sync::{Arc, Weak};
+
+use async_trait::async_trait;
+use dashmap::DashMap;
+use leat_channel::{AppendError, LogError, Origin};
+use leat_dispatcher::{Outcome, Prospect, Request, Target};
+use leat_event::Event;
+
+use crate::{Channel, Printer};
+
+/// By their path on the main listener.
+pub(crate) type Endpoints = DashMap<String, Endpoint>;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Endpoint {
+    Channel(Arc<Channel>),
+    Printer(Arc<Printer>),
+}
+
+impl Endpoint {
+    pub async fn accept(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
+        match self {
+            Self::Channel(channel) => channel.append(events, origin).await,
+            Self::Printer(printer) => printer.print(&events).await.map_err(|error| {
+                LogError::new(format!("cannot write to standard output: {error}")).into()
+            }),
+        }
+    }
+}
+
+/// Looks its endpoint up for each delivery, so either may come and go without the other.
+#[derive(Debug)]
+pub(crate) struct Hop {
+    pub endpoints: Weak<Endpoints>,
+    pub path: String,
+    pub url: String,
+}
+
+#[async_trait]
+impl Target for Hop {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
+        let Some(endpoint) = endpoint else {
+            return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
+        };
+        let ttl = request.event.ttl().saturating_sub(1);
+        if ttl == 0 && matches!(endpoint, Endpoint::Channel(_)) {
+            let message = "knativebrokerttl is used up; break the loop with a filter";
+            return Outcome::failed(self, message, Prospect::Loop);
+        }
+        match endpoint.accept(vec![request.event.clone().with_ttl(ttl)], Origin::Internal).await {
+            Ok(()) => Outcome::Accepted(Vec::new()),
+            Err(error @ AppendError::TooLarge { .. }) => {
+                Outcome::failed(self, error.to_string(), Prospect::Hopeless)
+            }
+            Err(error) => Outcome::failed(self, error.to_string(), Prospect::Retry(None)),
+        }
+    }
+
+    fn address(&self) -> &str {
+        &self.url
+    }
+}

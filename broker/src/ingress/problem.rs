@@ -1,0 +1,68 @@
+use axum::http::StatusCode;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::response::{IntoResponse, Response};
+use leat_channel::AppendError;
+use leat_event::InvalidEvent;
+use serde_json::json;
+
+/// A refusal, sent as `application/problem+json` (RFC 9457).
+#[derive(Debug)]
+pub struct Problem {
+    pub status: StatusCode,
+    pub detail: String,
+    attribute: Option<String>,
+    index: Option<usize>,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
+        Self { status, detail: detail.into(), attribute: None, index: None }
+    }
+
+    pub(super) fn unknown_address(path: &str) -> Self {
+        let detail = format!(
+            "nothing takes events at {path:?}; a Broker listens at /<namespace>/<name>, anything \
+             else at its status.address.url"
+        );
+        Self::new(StatusCode::NOT_FOUND, detail)
+    }
+
+    pub(super) fn not_stored(channel: &str, error: &AppendError) -> Self {
+        let status = match error {
+            AppendError::Full { .. } => StatusCode::TOO_MANY_REQUESTS,
+            AppendError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, format!("{channel} cannot take the event: {error}"))
+    }
+}
+
+impl From<InvalidEvent> for Problem {
+    fn from(error: InvalidEvent) -> Self {
+        let detail = error.to_string();
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            detail,
+            attribute: error.attribute,
+            index: error.index,
+        }
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Self { status, detail, attribute, index } = self;
+        let mut body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "detail": detail});
+        if let Some(attribute) = attribute {
+            body["attribute"] = attribute.into();
+        }
+        if let Some(index) = index {
+            body["index"] = index.into();
+        }
+        let passes =
+            matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        let retry_after = passes.then_some([(RETRY_AFTER, "1")]);
+        (status, retry_after, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n"))
+            .into_response()
+    }
+}

@@ -1,0 +1,91 @@
+//! Turns a request into events, within bounds on its size, its time and the memory of all requests.
+
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_ENCODING;
+use http_body_util::BodyExt;
+use leat_event::Event;
+use leat_platform::unblock;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+use super::Problem;
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
+/// Parsing a larger body could hold up the runtime for over a millisecond.
+const INLINE_DECODE_BYTES: usize = 256 * 1024;
+
+#[derive(Debug)]
+pub struct EventReader {
+    max_body_bytes: usize,
+    memory: Semaphore,
+}
+
+/// The body's share of the memory, to be held until its events are stored.
+type Memory<'a> = Option<SemaphorePermit<'a>>;
+
+impl EventReader {
+    pub fn new(max_body_bytes: usize) -> Self {
+        Self { max_body_bytes, memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)) }
+    }
+
+    pub async fn read(&self, request: Request) -> Result<(Vec<Event>, Memory<'_>), Problem> {
+        let (head, body) = request.into_parts();
+        if let Some(encoding) =
+            head.headers.get(CONTENT_ENCODING).filter(|name| *name != "identity")
+        {
+            let detail = format!("Content-Encoding {encoding:?} is not supported; send it plain");
+            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail));
+        }
+        let (body, memory) = timeout(BODY_TIMEOUT, self.collect(body)).await.map_err(|_| {
+            let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+            Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
+        })??;
+        let is_small = body.len() <= INLINE_DECODE_BYTES;
+        let decode = move || leat_event::http::decode(&head.headers, body.into());
+        let events = if is_small {
+            decode()
+        } else {
+            let stopping = |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "Leat is stopping");
+            unblock(decode).await.map_err(stopping)?
+        };
+        Ok((events?, memory))
+    }
+
+    async fn collect(&self, mut body: Body) -> Result<(Vec<u8>, Memory<'_>), Problem> {
+        let announced = body.size_hint().lower();
+        self.check_size(announced)?;
+        let mut bytes = Vec::with_capacity((announced as usize).min(INLINE_DECODE_BYTES));
+        let mut memory: Memory<'_> = None;
+        while let Some(frame) = body.frame().await {
+            let broken =
+                |e| Problem::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}"));
+            let data = frame.map_err(broken)?.into_data().unwrap_or_default();
+            self.check_size((bytes.len() + data.len()) as u64)?;
+            let share = self.memory.try_acquire_many(data.len() as u32).map_err(|_| {
+                let detail = "too many large requests are under way; try again later";
+                Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+            })?;
+            match &mut memory {
+                Some(held) => held.merge(share),
+                None => memory = Some(share),
+            }
+            bytes.extend_from_slice(&data);
+        }
+        bytes.shrink_to_fit();
+        Ok((bytes, memory))
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), Problem> {
+        let limit = self.max_body_bytes;
+        if size > limit as u64 {
+            let detail = format!("the body passes the limit of {limit} bytes; see --max-body-size");
+            return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail));
+        }
+        Ok(())
+    }
+}

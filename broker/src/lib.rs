@@ -1,0 +1,18 @@
+//! The data plane: ingress, and routing from channels to their subscribers.
+//!
+//! It is handed plain configuration and never asks for any, so traffic follows the last good rules
+//! whatever becomes of the control plane.
+
+mod channel;
+mod endpoint;
+pub mod ingress;
+mod plane;
+mod printer;
+mod routing;
+
+pub use channel::{Backlog, Channel, ChannelOptions, SubscribeError};
+pub use plane::DataPlane;
+pub use printer::Printer;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,69 @@
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use leat_channel::{Log, LogError};
+use leat_dispatcher::Target;
+
+use crate::endpoint::{Endpoint, Endpoints, Hop};
+use crate::{Channel, ChannelOptions, Printer};
+
+/// Every live endpoint, by its path on the main listener. Clones share them.
+#[derive(Debug, Clone, Default)]
+pub struct DataPlane {
+    endpoints: Arc<Endpoints>,
+}
+
+impl DataPlane {
+    /// Starts taking events at `path`, which must be free.
+    pub fn add_channel(
+        &self,
+        path: &str,
+        log: Arc<dyn Log>,
+        options: ChannelOptions,
+    ) -> Arc<Channel> {
+        let channel = Channel::start(log, options);
+        self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel.clone()));
+        channel
+    }
+
+    pub fn add_printer(&self, path: &str, printer: Printer) {
+        self.endpoints.insert(path.to_owned(), Endpoint::Printer(Arc::new(printer)));
+    }
+
+    pub fn channel(&self, path: &str) -> Option<Arc<Channel>> {
+        match self.endpoint(path)? {
+            Endpoint::Channel(channel) => Some(channel),
+            Endpoint::Printer(_) => None,
+        }
+    }
+
+    /// Removes an endpoint. A channel's events and subscribers are deleted with it.
+    pub async fn remove(&self, path: &str) -> Result<(), LogError> {
+        match self.endpoints.remove(path) {
+            Some((_, Endpoint::Channel(channel))) => channel.destroy().await,
+            _ => Ok(()),
+        }
+    }
+
+    /// A target that delivers to `path` by a function call. `url` names it in messages.
+    pub fn target(&self, path: &str, url: &str) -> Arc<dyn Target> {
+        let endpoints = Arc::downgrade(&self.endpoints);
+        Arc::new(Hop { endpoints, path: path.to_owned(), url: url.to_owned() })
+    }
+
+    /// Lets deliveries finish until `give_up` returns, then saves progress and closes every log.
+    pub async fn shut_down(&self, give_up: impl Future<Output = ()>) -> Result<(), LogError> {
+        let paths: Vec<String> = self.endpoints.iter().map(|entry| entry.key().clone()).collect();
+        let channels: Vec<_> = paths.iter().filter_map(|path| self.channel(path)).collect();
+        // Every log stays open meanwhile, since a reply may be bound for any of them.
+        tokio::select! {
+            _ = join_all(channels.iter().map(|channel| channel.finish_deliveries())) => {}
+            () = give_up => tracing::warn!("deliveries were cut short and will be repeated"),
+        }
+        join_all(channels.iter().map(|channel| channel.close())).await.into_iter().collect()
+    }
+
+    pub(crate) fn endpoint(&self, path: &str) -> Option<Endpoint> {
+        Some(self.endpoints.get(path)?.clone())
+    }
+}

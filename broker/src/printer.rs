@@ -1,0 +1,34 @@
+use std::io::{self, Write};
+
+use leat_event::Event;
+use leat_platform::unblock;
+use tokio::sync::Mutex;
+
+/// Callers queue here, so a stalled terminal holds one blocking thread at most.
+static TURN: Mutex<()> = Mutex::const_new(());
+
+/// Prints events to standard output.
+#[derive(Debug, Clone)]
+pub enum Printer {
+    /// For people, under this heading.
+    Text(String),
+    JsonLines,
+}
+
+impl Printer {
+    pub async fn print(&self, events: &[Event]) -> io::Result<()> {
+        let mut text = Vec::new();
+        for event in events {
+            match self {
+                Self::Text(heading) => write!(text, "{heading}\n{event}")?,
+                // In JSON a line break can only be white space between tokens.
+                Self::JsonLines => text.extend(
+                    leat_event::json::encode(event).into_iter().filter(|b| !b"\r\n".contains(b)),
+                ),
+            }
+            text.push(b'\n');
+        }
+        let _turn = TURN.lock().await;
+        unblock(move || io::stdout().write_all(&text)).await.map_err(io::Error::other)?
+    }
+}

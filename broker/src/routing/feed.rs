@@ -1,0 +1,275 @@
+//! The tasks around one partition: its shared reader, the readers of subscribers that are behind,
+//! and its checkpoints.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use leat_channel::{
+    Checkpoint, Log, LogError, Offset, Page, Partition, Position, Resume, SubscriberId,
+};
+use leat_dispatcher::{Lane, Subscriber};
+use leat_filter::Filter;
+use leat_platform::{Backoff, Repeats};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore};
+use tokio::task::yield_now;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::rules::Rules;
+use super::seats::{Seat, Seats};
+use crate::{Backlog, SubscribeError};
+
+const PAGE_RECORDS: usize = 256;
+/// A crash repeats the deliveries of about this long.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
+/// How many subscribers may hold a page of their backlog in memory at once.
+const CONCURRENT_CATCH_UPS: usize = 4;
+const MAX_COUNTED_PAGES: usize = 1000;
+
+#[derive(Debug)]
+pub(crate) struct Feed {
+    log: Arc<dyn Log>,
+    channel: String,
+    partition: Partition,
+    seats: Mutex<Seats>,
+    progressed: Arc<Notify>,
+    /// Keeps checkpoints in order.
+    checkpointing: tokio::sync::Mutex<()>,
+    catch_ups: Semaphore,
+    troubles: Repeats,
+    halted: CancellationToken,
+}
+
+impl Feed {
+    pub(super) fn start(
+        log: Arc<dyn Log>,
+        channel: String,
+        start: Position,
+        halted: CancellationToken,
+    ) -> Arc<Self> {
+        let feed = Arc::new(Self {
+            log,
+            channel,
+            partition: start.partition,
+            seats: Mutex::new(Seats::new(start.offset)),
+            progressed: Arc::default(),
+            checkpointing: tokio::sync::Mutex::default(),
+            catch_ups: Semaphore::new(CONCURRENT_CATCH_UPS),
+            troubles: Repeats::default(),
+            halted: halted.clone(),
+        });
+        tokio::spawn(halted.clone().run_until_cancelled_owned(feed.clone().follow()));
+        tokio::spawn(halted.run_until_cancelled_owned(feed.clone().keep_saving()));
+        feed
+    }
+
+    /// Starts a subscriber's lane under its stored rules, or else under `filter`.
+    pub(super) fn seat(
+        self: &Arc<Self>,
+        subscriber: &Arc<Subscriber>,
+        resume: Resume,
+        filter: Arc<Filter>,
+    ) {
+        let saved_rules = resume.rules.as_deref().and_then(|json| {
+            let unreadable = |error: &serde_json::Error| self.report("read a stored filter", error);
+            serde_json::from_str::<Rules>(json).inspect_err(unreadable).ok()
+        });
+        let (id, next) = (subscriber.id(), resume.progress.next);
+        let mut seats = self.seats.lock();
+        if self.halted.is_cancelled() {
+            return;
+        }
+        let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
+        let seat = Seat {
+            lane: Arc::new(lane),
+            rules: saved_rules.clone().unwrap_or_else(|| Rules::new(filter)),
+            saved_rules,
+            saved_next: next,
+            offered: next,
+            catching_up: Some(self.catch_up(id)),
+        };
+        seats.insert(id.clone(), seat);
+    }
+
+    /// Ends a subscriber's lane, and returns how far it came.
+    pub(super) async fn unseat(&self, id: &SubscriberId) -> Option<Checkpoint> {
+        let _in_order = self.checkpointing.lock().await;
+        let (seat, head) = {
+            let mut seats = self.seats.lock();
+            (seats.remove(id)?, seats.head)
+        };
+        seat.lane.abandon();
+        seat.lane.stopped().await;
+        Some(seat.checkpoint(head))
+    }
+
+    /// Applies `filter` to events that arrive from now on, durably.
+    pub(super) async fn set_filter(
+        self: &Arc<Self>,
+        id: &SubscriberId,
+        filter: &Arc<Filter>,
+    ) -> Result<(), SubscribeError> {
+        if self.seats.lock().get(id).is_some_and(|seat| seat.rules.current() != filter) {
+            let end = self.end().await?;
+            let mut seats = self.seats.lock();
+            let head = seats.head;
+            if let Some(seat) = seats.get_mut(id) {
+                seat.offered = seat.unread(head);
+                seat.rules.change(filter.clone(), end.max(seat.offered), seat.saved_next)?;
+                seat.catching_up.get_or_insert_with(|| self.catch_up(id));
+            }
+            seats.reindex();
+        }
+        let unsaved = |seat: &&Seat| seat.saved_rules.as_ref() != Some(&seat.rules);
+        let rules = self.seats.lock().get(id).filter(unsaved).map(|seat| seat.rules.clone());
+        if let Some(rules) = rules {
+            self.log.save_rules(id, self.partition, serde_json::json!(rules).to_string()).await?;
+            if let Some(seat) = self.seats.lock().get_mut(id) {
+                seat.saved_rules = Some(rules);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn end(&self) -> Result<Offset, LogError> {
+        self.log.end(self.partition).await
+    }
+
+    pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
+        let end = self.end().await?;
+        let seats = self.seats.lock();
+        Ok(seats.get(id).is_none_or(|seat| {
+            let is_closed = **seat.rules.current() == Filter::NOTHING;
+            let last = if is_closed { seat.rules.since() } else { end };
+            seat.lane.unsettled() == 0 && seat.unread(seats.head) >= last
+        }))
+    }
+
+    pub async fn backlog(&self, id: &SubscriberId) -> Result<Backlog, LogError> {
+        let end = self.end().await?;
+        let (mut events, mut next, rules) = {
+            let seats = self.seats.lock();
+            let Some(seat) = seats.get(id) else { return Ok(Backlog::default()) };
+            (seat.lane.unsettled(), seat.unread(seats.head), seat.rules.clone())
+        };
+        for _ in 0..MAX_COUNTED_PAGES {
+            if next >= end {
+                break;
+            }
+            let page = self.log.read(self.at(next), PAGE_RECORDS).await?;
+            events += page.records.iter().filter(|record| rules.admit(record)).count();
+            next = page.next;
+            yield_now().await;
+        }
+        Ok(Backlog { events: events as u64, partial: next < end })
+    }
+
+    pub async fn checkpoint(&self) -> Result<(), LogError> {
+        let _in_order = self.checkpointing.lock().await;
+        let all: Vec<Checkpoint> = {
+            let seats = self.seats.lock();
+            seats.iter().map(|seat| seat.checkpoint(seats.head)).collect()
+        };
+        let summary = |c: &Checkpoint| (c.subscriber.clone(), c.progress.next, c.released.len());
+        let saved: Vec<_> = all.iter().map(summary).collect();
+        self.log.checkpoint(self.partition, all).await?;
+        let mut seats = self.seats.lock();
+        for (id, next, released) in saved {
+            if let Some(seat) = seats.get_mut(&id) {
+                seat.saved_next = next;
+                seat.lane.checkpoint_saved(released);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn finish_deliveries(&self) {
+        self.end_lanes(Lane::stop).await;
+    }
+
+    pub(super) async fn end_lanes(&self, end: fn(&Lane)) {
+        let lanes: Vec<_> = self.seats.lock().iter().map(|seat| seat.lane.clone()).collect();
+        lanes.iter().for_each(|lane| end(lane));
+        join_all(lanes.iter().map(|lane| lane.stopped())).await;
+    }
+
+    async fn follow(self: Arc<Self>) {
+        loop {
+            let head = self.seats.lock().head;
+            self.log.wait_for(self.at(head)).await;
+            let page = self.read(head).await;
+            self.seats.lock().route(&page, |id| self.catch_up(id));
+            self.progressed.notify_one();
+            // Lanes get a turn before the next page, so a burst does not push them out.
+            yield_now().await;
+        }
+    }
+
+    fn catch_up(self: &Arc<Self>, id: &SubscriberId) -> AbortOnDropHandle<()> {
+        let (feed, id) = (self.clone(), id.clone());
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            feed.halted.run_until_cancelled(feed.read_until_rejoined(&id)).await;
+        }))
+    }
+
+    async fn read_until_rejoined(&self, id: &SubscriberId) {
+        while let Some((lane, from)) = self.rejoin_or_locate(id) {
+            lane.room().await;
+            self.log.wait_for(self.at(from)).await;
+            let turn = self.catch_ups.acquire().await;
+            let page = self.read(from).await;
+            if let Some(seat) = self.seats.lock().get_mut(id).filter(|seat| seat.offered == from) {
+                seat.take(&page);
+            }
+            drop((page, turn));
+            self.progressed.notify_one();
+            yield_now().await;
+        }
+    }
+
+    /// Where the subscriber reads next, unless it can go back to the shared reader.
+    fn rejoin_or_locate(&self, id: &SubscriberId) -> Option<(Arc<Lane>, Offset)> {
+        let mut seats = self.seats.lock();
+        let head = seats.head;
+        let seat = seats.get_mut(id)?;
+        if seat.may_follow(head) {
+            seat.catching_up = None;
+            return None;
+        }
+        Some((seat.lane.clone(), seat.offered))
+    }
+
+    async fn read(&self, from: Offset) -> Page {
+        let mut backoff = None;
+        loop {
+            match self.log.read(self.at(from), PAGE_RECORDS).await {
+                Ok(page) => return page,
+                Err(error) => self.report("read events", &error),
+            }
+            backoff.get_or_insert_with(Backoff::default).wait().await;
+        }
+    }
+
+    async fn keep_saving(self: Arc<Self>) {
+        loop {
+            self.progressed.notified().await;
+            tokio::time::sleep(CHECKPOINT_INTERVAL).await;
+            if let Err(error) = self.checkpoint().await {
+                self.report("save progress", &error);
+                self.progressed.notify_one();
+            }
+        }
+    }
+
+    fn at(&self, offset: Offset) -> Position {
+        Position { partition: self.partition, offset }
+    }
+
+    fn report(&self, action: &str, error: &dyn std::error::Error) {
+        if let Some(times) = self.troubles.note() {
+            tracing::error!(channel = self.channel, %error, times, "cannot {action}");
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Gets each record to the lanes of the subscribers that want it.
+//!
+//! Each partition has one [`Feed`](feed::Feed), which reads every record once and matches it
+//! through an index. A subscriber whose lane is full drops out, reads by itself at its own pace,
+//! and rejoins; it slows nobody, and its backlog stays in the log.
+
+mod feed;
+mod feeds;
+mod member;
+mod rules;
+mod seats;
+
+pub(crate) use feeds::Feeds;
+pub(crate) use member::Member;

@@ -1,0 +1,60 @@
+//! Which filter applies to which part of the log.
+//!
+//! An event is judged by the filter that was in force when it arrived, so changing a filter takes
+//! nothing out of a backlog. A subscriber that drains is one whose last filter matches nothing.
+
+use std::sync::Arc;
+
+use leat_channel::{Offset, Record};
+use leat_filter::Filter;
+use serde::{Deserialize, Serialize};
+
+use crate::SubscribeError;
+
+const MAX_EARLIER: usize = 32;
+
+/// The serialised form is part of the stored format.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Rules {
+    /// Oldest first, each with the offset at which it gave way to the next.
+    earlier: Vec<(Arc<Filter>, Offset)>,
+    current: Arc<Filter>,
+}
+
+impl Rules {
+    pub fn new(current: Arc<Filter>) -> Self {
+        Self { earlier: Vec::new(), current }
+    }
+
+    pub fn current(&self) -> &Arc<Filter> {
+        &self.current
+    }
+
+    /// Where the current filter begins.
+    pub fn since(&self) -> Offset {
+        self.earlier.last().map_or(0, |(_, until)| *until)
+    }
+
+    pub fn admit(&self, record: &Record) -> bool {
+        let earlier = self.earlier.iter().find(|(_, until)| record.offset < *until);
+        earlier.map_or(&self.current, |(filter, _)| filter).matches(&record.event)
+    }
+
+    /// Applies `filter` from `boundary` on. Nothing below `saved` will ever be judged again.
+    pub fn change(
+        &mut self,
+        filter: Arc<Filter>,
+        boundary: Offset,
+        saved: Offset,
+    ) -> Result<(), SubscribeError> {
+        self.earlier.retain(|(_, until)| *until > saved);
+        if boundary > self.since().max(saved) {
+            if self.earlier.len() >= MAX_EARLIER && *filter != Filter::NOTHING {
+                return Err(SubscribeError::TooManyFilters(self.earlier.len()));
+            }
+            self.earlier.push((self.current.clone(), boundary));
+        }
+        self.current = filter;
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! The routing state of one partition. Nothing here waits.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use leat_channel::{Checkpoint, Offset, Page, SubscriberId};
+use leat_dispatcher::Lane;
+use leat_filter::Index;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::rules::Rules;
+
+#[derive(Debug)]
+pub(super) struct Seats {
+    /// The shared reader has routed everything below this.
+    pub head: Offset,
+    seats: IndexMap<SubscriberId, Seat>,
+    /// Over the seats' current filters, in their order; built when it is next needed.
+    index: Option<Index>,
+}
+
+#[derive(Debug)]
+pub(super) struct Seat {
+    pub lane: Arc<Lane>,
+    pub rules: Rules,
+    /// The rules as the log has them.
+    pub saved_rules: Option<Rules>,
+    /// The read position as the log has it.
+    pub saved_next: Offset,
+    /// Everything of its own below this was offered to the lane.
+    pub offered: Offset,
+    /// The task that reads for it while it is not with the shared reader.
+    pub catching_up: Option<AbortOnDropHandle<()>>,
+}
+
+impl Seat {
+    /// A seat with the shared reader moves along with it at no cost.
+    pub fn unread(&self, head: Offset) -> Offset {
+        if self.catching_up.is_some() { self.offered } else { self.offered.max(head) }
+    }
+
+    pub fn checkpoint(&self, head: Offset) -> Checkpoint {
+        self.lane.checkpoint(self.unread(head))
+    }
+
+    /// Offers what its own reader has read, as far as the lane takes it.
+    pub fn take(&mut self, page: &Page) {
+        let mut wanted = page.records.iter().filter(|record| self.rules.admit(record));
+        let refused = wanted.find(|record| !self.lane.offer(record));
+        self.offered = refused.map_or(page.next, |record| record.offset);
+    }
+
+    /// The shared reader knows only current filters, and never goes back.
+    pub fn may_follow(&self, head: Offset) -> bool {
+        self.offered >= head.max(self.rules.since())
+    }
+}
+
+impl Seats {
+    pub fn new(head: Offset) -> Self {
+        Self { head, seats: IndexMap::new(), index: None }
+    }
+
+    pub fn get(&self, id: &SubscriberId) -> Option<&Seat> {
+        self.seats.get(id)
+    }
+
+    /// Whoever changes the seat's rules must call [`reindex`](Self::reindex).
+    pub fn get_mut(&mut self, id: &SubscriberId) -> Option<&mut Seat> {
+        self.seats.get_mut(id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Seat> {
+        self.seats.values()
+    }
+
+    pub fn insert(&mut self, id: SubscriberId, seat: Seat) {
+        self.seats.insert(id, seat);
+        self.reindex();
+    }
+
+    pub fn remove(&mut self, id: &SubscriberId) -> Option<Seat> {
+        self.reindex();
+        self.seats.swap_remove(id)
+    }
+
+    pub fn reindex(&mut self) {
+        self.index = None;
+    }
+
+    /// Offers each record to the seats that follow and want it. One whose lane is full gets a
+    /// reader of its own from `catch_up`.
+    pub fn route(
+        &mut self,
+        page: &Page,
+        catch_up: impl Fn(&SubscriberId) -> AbortOnDropHandle<()>,
+    ) {
+        let index = self.index.get_or_insert_with(|| {
+            Index::new(self.seats.values().map(|seat| seat.rules.current().clone()).collect())
+        });
+        let mut places = Vec::new();
+        for record in &page.records {
+            index.matches(&record.event, &mut places);
+            for &place in &places {
+                if let Some((id, seat)) = self.seats.get_index_mut(place)
+                    && seat.catching_up.is_none()
+                    && record.offset >= seat.offered
+                    && !seat.lane.offer(record)
+                {
+                    seat.offered = record.offset;
+                    seat.catching_up = Some(catch_up(id));
+                }
+            }
+        }
+        self.head = page.next;
+    }
+}

@@ -1,0 +1,140 @@
+//! Routing over a memory log, on a paused clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::http::HeaderValue;
+use leat_channel::{Limits, MemoryLog, Origin};
+use leat_dispatcher::{Outcome, Policy, Request, Route, Target, Unresolved};
+use leat_event::Draft;
+use leat_filter::{Comparison, Filter};
+use parking_lot::Mutex;
+
+use crate::{Channel, ChannelOptions, DataPlane};
+
+#[derive(Debug, Default)]
+struct Sink {
+    delay: Duration,
+    ids: Mutex<Vec<u64>>,
+}
+
+#[async_trait]
+impl Target for Sink {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        tokio::time::sleep(self.delay).await;
+        self.ids.lock().push(request.event.id().parse().unwrap());
+        Outcome::Accepted(Vec::new())
+    }
+
+    fn address(&self) -> &str {
+        "test://sink"
+    }
+}
+
+impl Sink {
+    fn sorted(&self) -> Vec<u64> {
+        let mut ids = self.ids.lock().clone();
+        ids.sort_unstable();
+        ids
+    }
+}
+
+fn new_log() -> Arc<MemoryLog> {
+    Arc::new(MemoryLog::new(Limits {
+        quota: 1 << 24,
+        dead_letter_quota: 0,
+        retention: Duration::ZERO,
+    }))
+}
+
+fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
+    let options = ChannelOptions { label: "test".into(), stamps_arrival: false, volatile: false };
+    plane.add_channel("/test", log.clone(), options)
+}
+
+fn to(subscriber: Arc<dyn Target>) -> Route {
+    let namespace = HeaderValue::from_static("default");
+    let policy = Policy::default();
+    Route { subscriber, reply: None, dead_letter_sink: None, policy, concurrency: 8, namespace }
+}
+
+fn nowhere() -> Route {
+    to(Arc::new(Unresolved("absent".into())))
+}
+
+fn of_type(kind: &str) -> Filter {
+    Filter::Compare { attribute: "type".into(), how: Comparison::Exact, value: kind.into() }
+}
+
+async fn post(channel: &Channel, numbers: std::ops::Range<u64>) {
+    let event = |n: u64| Draft::new(&n.to_string(), "/s", ["even", "odd"][n as usize % 2]).unwrap();
+    let events = numbers.map(|number| event(number).finish().unwrap()).collect();
+    channel.append(events, Origin::Producer).await.unwrap();
+}
+
+async fn pass(seconds: u64) {
+    tokio::time::sleep(Duration::from_secs(seconds)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_subscriber_delays_nobody_and_gets_each_event_once() {
+    let channel = open(&DataPlane::default(), &new_log());
+    let fast = Arc::new(Sink::default());
+    let slow = Arc::new(Sink { delay: Duration::from_secs(1), ..Sink::default() });
+    channel.subscribe(&"fast".into(), Filter::EVERYTHING, to(fast.clone())).await.unwrap();
+    channel.subscribe(&"slow".into(), of_type("odd"), to(slow.clone())).await.unwrap();
+    for round in 0..3 {
+        post(&channel, round * 3000..(round + 1) * 3000).await;
+        pass(1).await;
+        assert_eq!(fast.sorted(), Vec::from_iter(0..(round + 1) * 3000));
+        assert!(!channel.is_drained(&"slow".into()).await.unwrap());
+        pass(100 + round * 200).await;
+    }
+    assert_eq!(slow.sorted(), Vec::from_iter((1..9000).step_by(2)));
+    assert!(channel.is_drained(&"slow".into()).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
+    let (log, id) = (new_log(), "s".into());
+    for (round, filter) in (0..).zip([of_type("even"), of_type("odd"), Filter::NOTHING]) {
+        let plane = DataPlane::default();
+        let channel = open(&plane, &log);
+        channel.subscribe(&id, filter, nowhere()).await.unwrap();
+        post(&channel, round * 2000..(round + 1) * 2000).await;
+        pass(20).await;
+        plane.shut_down(std::future::pending()).await.unwrap();
+    }
+    let (channel, sink) = (open(&DataPlane::default(), &log), Arc::new(Sink::default()));
+    channel.subscribe(&id, Filter::NOTHING, nowhere()).await.unwrap();
+    assert_eq!(channel.backlog(&id).await.unwrap().events, 2000);
+    channel.subscribe(&id, Filter::NOTHING, to(sink.clone())).await.unwrap();
+    pass(5).await;
+    assert_eq!(sink.sorted(), Vec::from_iter((0..2000).step_by(2).chain((2001..4000).step_by(2))));
+    assert!(channel.is_drained(&id).await.unwrap());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_filter_change_splits_the_log_exactly_even_ahead_of_the_reader() {
+    let (channel, sink, id) =
+        (open(&DataPlane::default(), &new_log()), Arc::new(Sink::default()), "s".into());
+    channel.subscribe(&id, of_type("even"), to(sink.clone())).await.unwrap();
+    pass(1).await;
+    post(&channel, 0..4).await;
+    channel.subscribe(&id, of_type("odd"), to(sink.clone())).await.unwrap();
+    post(&channel, 4..8).await;
+    pass(1).await;
+    assert_eq!(sink.sorted(), [0, 2, 5, 7]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscriber_that_matches_nothing_holds_nothing() {
+    let log = new_log();
+    let channel = open(&DataPlane::default(), &log);
+    channel.subscribe(&"s".into(), of_type("other"), nowhere()).await.unwrap();
+    post(&channel, 0..100).await;
+    pass(20).await;
+    let start = leat_channel::Position { partition: 0, offset: 0 };
+    assert_eq!(leat_channel::Log::read(&*log, start, 10).await.unwrap().records, []);
+}

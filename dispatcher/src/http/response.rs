@@ -1,0 +1,80 @@
+//! Reads a sink's answer, within bounds.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::header::RETRY_AFTER;
+use http::response::Parts;
+use http::{HeaderMap, StatusCode};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use leat_event::Event;
+use tokio::time::timeout;
+
+use crate::Prospect;
+
+/// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
+const EXCERPT_BYTES: usize = 768;
+/// A body that is no reply is read only to save its connection, which is worth this much.
+const SKIM_BYTES: usize = 64 * 1024;
+const SKIM_TIME: Duration = Duration::from_millis(250);
+
+/// Returns the start of the body, and whether its end was reached.
+pub(super) async fn skim(mut body: Incoming) -> (Vec<u8>, bool) {
+    let mut excerpt = Vec::new();
+    if body.is_end_stream() {
+        return (excerpt, true);
+    }
+    let read = async {
+        let mut seen = 0;
+        while seen <= SKIM_BYTES {
+            let Some(frame) = body.frame().await else { return true };
+            let Ok(frame) = frame else { break };
+            let data = frame.into_data().unwrap_or_default();
+            seen += data.len();
+            excerpt.extend(data.iter().take(EXCERPT_BYTES - excerpt.len()));
+        }
+        false
+    };
+    let complete = timeout(SKIM_TIME, read).await.unwrap_or(false);
+    (excerpt, complete)
+}
+
+pub(super) async fn replies(
+    headers: &HeaderMap,
+    body: Incoming,
+    limit: usize,
+) -> Result<Vec<Event>, String> {
+    let body = Limited::new(body, limit).collect().await.map_err(|error| {
+        if error.is::<LengthLimitError>() {
+            format!("the reply passes the limit of {limit} bytes; see --max-body-size")
+        } else {
+            format!("the reply broke off: {error}")
+        }
+    })?;
+    // A copy, so that the stored event does not pin the connection's buffer.
+    leat_event::http::decode(headers, Bytes::copy_from_slice(&body.to_bytes()))
+        .map_err(|error| format!("the reply is not a valid event: {error}"))
+}
+
+/// Knative's table of the statuses that are worth another try.
+pub(super) fn prospect(head: &Parts) -> Prospect {
+    match head.status {
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            Prospect::Retry(retry_after(&head.headers))
+        }
+        StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::CONFLICT => {
+            Prospect::Retry(None)
+        }
+        status if status.as_u16() >= 500 => Prospect::Retry(None),
+        _ => Prospect::Hopeless,
+    }
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?;
+    match text.parse() {
+        Ok(seconds) => Some(Duration::from_secs(seconds)),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),
+    }
+}

@@ -1,0 +1,143 @@
+//! Posts an event to a URL, and judges the answer.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, LOCATION};
+use http::response::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
+use http_body_util::Full;
+use leat_channel::Failure;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
+use url::{Position, Url};
+
+use super::connector::SendError;
+use super::pool::Pool;
+use super::response;
+use crate::{Outcome, Prospect, Request, Target};
+
+const MAX_REDIRECTS: usize = 5;
+const PREFER: HeaderName = HeaderName::from_static("prefer");
+const NAMESPACE: HeaderName = HeaderName::from_static("kn-namespace");
+/// `url` leaves these in a path or query, and `http` may refuse them.
+const UNSAFE_IN_PATH: &AsciiSet = &CONTROLS.add(b'`').add(b'^').add(b'\\');
+
+#[derive(Debug)]
+pub(super) struct HttpTarget {
+    /// Without its credentials.
+    url: Url,
+    path: Uri,
+    host: Option<HeaderValue>,
+    authorization: Option<HeaderValue>,
+    pool: Arc<Pool>,
+    max_reply_bytes: usize,
+}
+
+impl HttpTarget {
+    pub fn new(url: &Url, pool: Arc<Pool>, max_reply_bytes: usize) -> Self {
+        let authorization = (!url.username().is_empty() || url.password().is_some()).then(|| {
+            let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+            format!(
+                "Basic {}",
+                BASE64_STANDARD.encode(percent_decode_str(&pair).collect::<Vec<_>>())
+            )
+        });
+        let mut authorization = authorization.and_then(|value| HeaderValue::try_from(value).ok());
+        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
+        let mut url = url.clone();
+        let _ = (url.set_password(None), url.set_username(""));
+        let host = url[Position::BeforeHost..Position::AfterPort].parse().ok();
+        Self { path: path_of(&url), url, host, authorization, pool, max_reply_bytes }
+    }
+
+    fn encode(&self, path: &Uri, request: Request<'_>) -> http::Request<Full<Bytes>> {
+        let mut headers = HeaderMap::with_capacity(12);
+        headers.extend(self.host.clone().map(|host| (HOST, host)));
+        headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let body = leat_event::http::encode(request.event, request.format, &mut headers);
+        if body.is_empty() {
+            // hyper would leave it out, and some servers insist on it for a POST.
+            headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
+        }
+        if request.wants_reply {
+            headers.insert(PREFER, HeaderValue::from_static("reply"));
+        }
+        headers.insert(NAMESPACE, request.namespace.clone());
+        let mut message = http::Request::new(Full::new(body));
+        *message.method_mut() = Method::POST;
+        *message.uri_mut() = path.clone();
+        *message.headers_mut() = headers;
+        message
+    }
+
+    /// Only 307 and 308 keep the event, and only this origin was meant to have it.
+    fn redirect(&self, from: &Uri, head: &Parts) -> Option<Uri> {
+        if !matches!(head.status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
+            return None;
+        }
+        let location = head.headers.get(LOCATION)?.to_str().ok()?;
+        let to = self.url.join(&from.to_string()).ok()?.join(location).ok()?;
+        (to.origin() == self.url.origin()).then(|| path_of(&to))
+    }
+
+    fn refusal(&self, head: &Parts, excerpt: &[u8]) -> Outcome {
+        let mut message = format!("answered {}", head.status);
+        if head.status.is_redirection() {
+            message += "; only a few 307 or 308 redirects within one origin are followed";
+        }
+        let failure = Failure {
+            destination: self.address().to_owned(),
+            status: Some(head.status.as_u16()),
+            message,
+            response: BASE64_STANDARD.encode(excerpt),
+        };
+        Outcome::Failed(failure, response::prospect(head))
+    }
+}
+
+#[async_trait]
+impl Target for HttpTarget {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        let retry = |message: String| Outcome::failed(self, message, Prospect::Retry(None));
+        let (mut redirected, mut redirects) = (None, 0);
+        loop {
+            let path = redirected.as_ref().unwrap_or(&self.path);
+            let (answer, connection) = match self.pool.send(|| self.encode(path, request)).await {
+                Ok(sent) => sent,
+                Err(SendError::Unresolved(why)) => return Outcome::Unavailable(why),
+                Err(SendError::Failed(message)) => return retry(message),
+            };
+            let (head, body) = answer.into_parts();
+            let accepted = head.status.is_success();
+            if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
+                let replies =
+                    Box::pin(response::replies(&head.headers, body, self.max_reply_bytes));
+                let replies = replies.await.inspect(|_| self.pool.keep(connection));
+                return replies.map_or_else(retry, Outcome::Accepted);
+            }
+            let (excerpt, complete) = response::skim(body).await;
+            if complete {
+                self.pool.keep(connection);
+            }
+            if accepted {
+                return Outcome::Accepted(Vec::new());
+            }
+            match self.redirect(path, &head).filter(|_| redirects < MAX_REDIRECTS) {
+                Some(to) => (redirected, redirects) = (Some(to), redirects + 1),
+                None => return self.refusal(&head, &excerpt),
+            }
+        }
+    }
+
+    fn address(&self) -> &str {
+        self.url.as_str()
+    }
+}
+
+fn path_of(url: &Url) -> Uri {
+    let path =
+        utf8_percent_encode(&url[Position::BeforePath..Position::AfterQuery], UNSAFE_IN_PATH);
+    path.to_string().parse().unwrap_or_default()
+}

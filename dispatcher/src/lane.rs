@@ -1,0 +1,108 @@
+use std::sync::Arc;
+
+use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, Resume};
+use tokio::sync::Notify;
+use tokio::task::AbortHandle;
+use tokio_util::sync::CancellationToken;
+
+use crate::Subscriber;
+use crate::delivery::Courier;
+use crate::mailbox::Mailbox;
+use crate::scheduler::Scheduler;
+
+/// One subscriber's deliveries from one partition. Dropping it abandons them without a verdict,
+/// so they are made again.
+#[derive(Debug)]
+pub struct Lane {
+    subscriber: Arc<Subscriber>,
+    mailbox: Arc<Mailbox>,
+    stopping: CancellationToken,
+    stopped: CancellationToken,
+    task: AbortHandle,
+}
+
+impl Lane {
+    /// Takes up what `resume` left unsettled. `progressed` is told when a checkpoint would differ.
+    pub fn start(
+        subscriber: Arc<Subscriber>,
+        partition: Partition,
+        resume: Resume,
+        progressed: Arc<Notify>,
+    ) -> Self {
+        let mailbox = Arc::new(Mailbox::default());
+        let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
+        let scheduler = Scheduler::new(mailbox.clone(), resume, progressed);
+        let courier =
+            Courier { subscriber: subscriber.clone(), partition, stopping: stopping.clone() };
+        let ended = stopped.clone().drop_guard();
+        let task = tokio::spawn(async move {
+            scheduler.run(&courier).await;
+            drop(ended);
+        });
+        Self { subscriber, mailbox, stopping, stopped, task: task.abort_handle() }
+    }
+
+    /// Queues a record unless the lane is full. Records must come in the order of their offsets.
+    pub fn offer(&self, record: &Record) -> bool {
+        let mut state = self.mailbox.state.lock();
+        if state.is_full() {
+            return false;
+        }
+        state.push(record.clone());
+        drop(state);
+        self.mailbox.arrived.notify_one();
+        true
+    }
+
+    /// Returns once the queue is at most half full.
+    pub async fn room(&self) {
+        while !self.mailbox.state.lock().is_half_empty() {
+            self.mailbox.half_empty.notified().await;
+        }
+    }
+
+    /// The lane's progress, given that it was offered all its records below `unread`.
+    pub fn checkpoint(&self, unread: Offset) -> Checkpoint {
+        let state = self.mailbox.state.lock();
+        let next = state.first_queued().unwrap_or(unread);
+        let progress = Progress { next, in_flight: state.in_flight.iter().copied().collect() };
+        Checkpoint {
+            subscriber: self.subscriber.id.clone(),
+            progress,
+            released: state.released.clone(),
+        }
+    }
+
+    /// Notes that the last checkpoint, which released that many deliveries, is durable.
+    pub fn checkpoint_saved(&self, released: usize) {
+        let pending = &mut self.mailbox.state.lock().released;
+        pending.drain(..released.min(pending.len()));
+    }
+
+    /// How many of the records that it has taken are not settled.
+    pub fn unsettled(&self) -> usize {
+        let state = self.mailbox.state.lock();
+        state.queued() + state.in_flight.len() + state.parked
+    }
+
+    /// Starts no more deliveries; those under way go on.
+    pub fn stop(&self) {
+        self.stopping.cancel();
+    }
+
+    /// Gives up the deliveries under way too.
+    pub fn abandon(&self) {
+        self.task.abort();
+    }
+
+    /// After [`stop`](Self::stop) or [`abandon`](Self::abandon), returns once nothing runs.
+    pub async fn stopped(&self) {
+        self.stopped.cancelled().await;
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.abandon();
+    }
+}

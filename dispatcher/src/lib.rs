@@ -1,0 +1,22 @@
+//! Delivers one subscriber's events: pace, retries, replies and dead letters.
+//!
+//! A [`Subscriber`] has a [`Lane`] for each partition that this process owns. Someone else decides
+//! which records enter a lane; the lane sees each of them through to a durable verdict.
+
+mod delivery;
+mod http;
+mod lane;
+mod mailbox;
+mod policy;
+mod scheduler;
+mod subscriber;
+mod target;
+
+pub use self::http::HttpClient;
+pub use lane::Lane;
+pub use policy::{BackoffPolicy, Policy};
+pub use subscriber::{DEFAULT_CONCURRENCY, Reachability, Route, Subscriber};
+pub use target::{Outcome, Prospect, Request, Target, Unresolved};
+
+#[cfg(test)]
+mod tests;

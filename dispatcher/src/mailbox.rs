@@ -1,0 +1,58 @@
+//! A lane's unsettled work, under one lock so that a checkpoint sees each record in exactly one
+//! place: queued, in flight, parked, or released.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use leat_channel::{Offset, Record};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+const QUEUE_RECORDS: usize = 512;
+const QUEUE_BYTES: usize = 1024 * 1024;
+
+#[derive(Debug, Default)]
+pub(crate) struct Mailbox {
+    pub state: Mutex<Unsettled>,
+    pub arrived: Notify,
+    pub half_empty: Notify,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Unsettled {
+    queue: VecDeque<Record>,
+    queued_bytes: usize,
+    /// Started, and neither settled nor durably parked.
+    pub in_flight: BTreeSet<Offset>,
+    pub parked: usize,
+    /// Settled, but parked in the log until a checkpoint says otherwise.
+    pub released: Vec<Offset>,
+}
+
+impl Unsettled {
+    pub fn push(&mut self, record: Record) {
+        self.queued_bytes += record.event.stored_len();
+        self.queue.push_back(record);
+    }
+
+    pub fn pop(&mut self) -> Option<Record> {
+        let record = self.queue.pop_front()?;
+        self.queued_bytes -= record.event.stored_len();
+        Some(record)
+    }
+
+    pub fn first_queued(&self) -> Option<Offset> {
+        self.queue.front().map(|record| record.offset)
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.queue.len() >= QUEUE_RECORDS || self.queued_bytes >= QUEUE_BYTES
+    }
+
+    pub fn is_half_empty(&self) -> bool {
+        self.queue.len() <= QUEUE_RECORDS / 2 && self.queued_bytes <= QUEUE_BYTES / 2
+    }
+}

@@ -1,0 +1,158 @@
+//! Decides which delivery of a lane runs next, and books each verdict.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use jiff::Timestamp;
+use leat_channel::{Offset, Parked, Resume};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until};
+
+use crate::delivery::{Courier, Job, Verdict};
+use crate::mailbox::{Mailbox, Unsettled};
+
+/// Parked events stay in memory up to this many bytes; the others are read again when due.
+const KEPT_BYTES: usize = 512 * 1024;
+
+pub(crate) struct Scheduler {
+    mailbox: Arc<Mailbox>,
+    progressed: Arc<Notify>,
+    waiting: BTreeMap<(Instant, Offset), Job>,
+    kept_bytes: usize,
+    /// Parked after the last checkpoint of an earlier run, so the log will offer them again.
+    already_taken: BTreeSet<Offset>,
+    parked_limit: usize,
+    /// Retries and new events take turns, so that neither starves the other.
+    retry_first: bool,
+}
+
+impl Scheduler {
+    pub fn new(mailbox: Arc<Mailbox>, resume: Resume, progressed: Arc<Notify>) -> Self {
+        let Resume { progress, parked, parked_limit, .. } = resume;
+        let mut taken: BTreeSet<Offset> = parked.iter().map(|(offset, _)| *offset).collect();
+        let cut_short: BTreeSet<Offset> =
+            progress.in_flight.into_iter().filter(|offset| !taken.contains(offset)).collect();
+        let (now, mut waiting) = (Instant::now(), BTreeMap::new());
+        for &offset in &cut_short {
+            waiting.insert((now, offset), Job { offset, record: None, parked: None });
+        }
+        for (offset, parked) in parked {
+            let due = now + remaining(&parked);
+            waiting.insert((due, offset), Job { offset, record: None, parked: Some(parked) });
+        }
+        let mut state = mailbox.state.lock();
+        (state.parked, state.in_flight) = (taken.len(), cut_short);
+        drop(state);
+        let already_taken = taken.split_off(&progress.next);
+        Self {
+            mailbox,
+            progressed,
+            waiting,
+            kept_bytes: 0,
+            already_taken,
+            parked_limit,
+            retry_first: true,
+        }
+    }
+
+    pub async fn run(mut self, courier: &Courier) {
+        let mailbox = self.mailbox.clone();
+        let mut running = FuturesUnordered::new();
+        let mut current = courier.subscriber.current.subscribe();
+        let mut stopping = pin!(courier.stopping.cancelled());
+        loop {
+            let concurrency = current.borrow_and_update().route.concurrency;
+            {
+                let mut state = mailbox.state.lock();
+                while running.len() < concurrency
+                    && let Some(job) = self.next_job(&mut state)
+                {
+                    running.push(courier.step(job));
+                }
+                if state.is_half_empty() {
+                    mailbox.half_empty.notify_one();
+                }
+            }
+            let has_slot = running.len() < concurrency;
+            let due = self.waiting.first_key_value().map(|((due, _), _)| *due).filter(|_| has_slot);
+            tokio::select! {
+                biased;
+                () = &mut stopping => break,
+                Some(done) = running.next() => {
+                    self.book(done);
+                    while let Some(Some(done)) = running.next().now_or_never() {
+                        self.book(done);
+                    }
+                }
+                () = mailbox.arrived.notified(), if has_slot => {}
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
+                _ = current.changed() => {}
+            }
+        }
+        while let Some(done) = running.next().await {
+            self.book(done);
+        }
+    }
+
+    fn next_job(&mut self, state: &mut Unsettled) -> Option<Job> {
+        let job = if self.retry_first {
+            self.next_due().or_else(|| self.next_new(state))
+        } else {
+            self.next_new(state).or_else(|| self.next_due())
+        }?;
+        self.retry_first = job.parked.is_none();
+        Some(job)
+    }
+
+    fn next_due(&mut self) -> Option<Job> {
+        let job =
+            self.waiting.first_entry().filter(|first| first.key().0 <= Instant::now())?.remove();
+        self.kept_bytes -= job.kept_bytes();
+        Some(job)
+    }
+
+    fn next_new(&mut self, state: &mut Unsettled) -> Option<Job> {
+        // Whatever is in flight may have to be parked, so it counts toward the bound.
+        if state.parked + state.in_flight.len() >= self.parked_limit {
+            return None;
+        }
+        let mut queued = std::iter::from_fn(|| state.pop());
+        let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
+        state.in_flight.insert(record.offset);
+        Some(Job { offset: record.offset, record: Some(record), parked: None })
+    }
+
+    fn book(&mut self, (offset, verdict): (Offset, Verdict)) {
+        let mut state = self.mailbox.state.lock();
+        match verdict {
+            Verdict::None => return,
+            Verdict::Settled => {
+                if !state.in_flight.remove(&offset) {
+                    state.parked -= 1;
+                    state.released.push(offset);
+                }
+            }
+            Verdict::Parked { mut job, delay } => {
+                if state.in_flight.remove(&offset) {
+                    state.parked += 1;
+                }
+                if self.kept_bytes + job.kept_bytes() > KEPT_BYTES {
+                    job.record = None;
+                }
+                self.kept_bytes += job.kept_bytes();
+                self.waiting.insert((Instant::now() + delay, offset), *job);
+            }
+        }
+        self.progressed.notify_one();
+    }
+}
+
+/// Never more than the whole delay, in case the clock was set back.
+fn remaining(parked: &Parked) -> Duration {
+    let from = Timestamp::now().max(parked.parked_at);
+    parked.due.duration_since(from).try_into().unwrap_or_default()
+}

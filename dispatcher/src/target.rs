@@ -1,0 +1,72 @@
+use std::fmt::Debug;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::HeaderValue;
+use leat_channel::Failure;
+use leat_event::Event;
+use leat_event::http::Format;
+
+/// Somewhere that events go: an HTTP address, or a part of Leat itself.
+#[async_trait]
+pub trait Target: Debug + Send + Sync {
+    /// Makes one attempt. It may be cancelled at any point.
+    async fn deliver(&self, request: Request<'_>) -> Outcome;
+
+    /// The address for logs and dead letters. It holds no secret.
+    fn address(&self) -> &str;
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Request<'a> {
+    pub event: &'a Event,
+    pub format: Format,
+    /// Whether events in the response are read; otherwise they are ignored.
+    pub wants_reply: bool,
+    pub namespace: &'a HeaderValue,
+}
+
+#[derive(Debug)]
+pub enum Outcome {
+    /// The target has the event, and replied with these.
+    Accepted(Vec<Event>),
+    Failed(Failure, Prospect),
+    /// There is nowhere to send yet, for the reason given. No attempt is spent.
+    Unavailable(String),
+}
+
+/// What trying again would bring.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Prospect {
+    /// It may work, though not before the delay that the target asked for.
+    Retry(Option<Duration>),
+    Hopeless,
+    /// The event has gone round a loop, so it must not enter another channel either.
+    Loop,
+}
+
+impl Outcome {
+    /// A failure without an HTTP response.
+    pub fn failed(target: &dyn Target, message: impl Into<String>, prospect: Prospect) -> Self {
+        let (destination, message) = (target.address().to_owned(), message.into());
+        Self::Failed(
+            Failure { destination, status: None, message, response: String::new() },
+            prospect,
+        )
+    }
+}
+
+/// Stands in for a reference that leads nowhere yet, and says why.
+#[derive(Debug)]
+pub struct Unresolved(pub String);
+
+#[async_trait]
+impl Target for Unresolved {
+    async fn deliver(&self, _: Request<'_>) -> Outcome {
+        Outcome::Unavailable(self.0.clone())
+    }
+
+    fn address(&self) -> &str {
+        ""
+    }
+}

@@ -1,0 +1,222 @@
+//! A lane over a memory log and scripted targets, on a paused clock.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ::http::HeaderValue;
+use async_trait::async_trait;
+use leat_channel::{Limits, Log, MemoryLog, Origin, Ownership, Position, Progress, Resume};
+use leat_event::{Draft, Event};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::*;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, Copy)]
+enum Answer {
+    Accept,
+    Reply,
+    Fail(Prospect),
+    Hang,
+}
+
+const RETRY: Answer = Answer::Fail(Prospect::Retry(None));
+
+#[derive(Debug)]
+struct Sink {
+    script: fn(&Event) -> Answer,
+    started: Instant,
+    seen: Mutex<Vec<(Duration, Event)>>,
+}
+
+#[async_trait]
+impl Target for Sink {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        self.seen.lock().push((self.started.elapsed(), request.event.clone()));
+        match (self.script)(request.event) {
+            Answer::Accept => Outcome::Accepted(Vec::new()),
+            Answer::Reply => Outcome::Accepted(vec![event(99)]),
+            Answer::Fail(prospect) => Outcome::failed(self, "no", prospect),
+            Answer::Hang => std::future::pending().await,
+        }
+    }
+
+    fn address(&self) -> &str {
+        "test://sink"
+    }
+}
+
+impl Sink {
+    fn new(script: fn(&Event) -> Answer) -> Arc<Self> {
+        Arc::new(Self { script, started: Instant::now(), seen: Mutex::default() })
+    }
+
+    fn ids(&self) -> Vec<u64> {
+        self.seen.lock().iter().map(|(_, event)| event.id().parse().unwrap()).collect()
+    }
+}
+
+fn event(number: u64) -> Event {
+    Draft::new(&number.to_string(), "/test", "t").unwrap().finish().unwrap()
+}
+
+fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
+    Route {
+        subscriber,
+        reply: None,
+        dead_letter_sink: None,
+        policy: Policy { retry, backoff_delay: Duration::from_secs(1), ..Policy::default() },
+        concurrency: 4,
+        namespace: HeaderValue::from_static("default"),
+    }
+}
+
+struct Rig {
+    log: Arc<MemoryLog>,
+    subscriber: Arc<Subscriber>,
+    events: u64,
+}
+
+impl Rig {
+    async fn new(route: Route, events: u64, dead_letter_quota: u64) -> Self {
+        let log = Arc::new(MemoryLog::new(Limits {
+            quota: 1 << 20,
+            dead_letter_quota,
+            retention: MINUTE,
+        }));
+        log.subscribe(&"s".into()).await.unwrap();
+        log.append((0..events).map(event).collect(), Origin::Producer).await.unwrap();
+        Self {
+            subscriber: Subscriber::new("s".into(), "s".into(), log.clone(), route),
+            log,
+            events,
+        }
+    }
+
+    async fn resume(&self) -> Resume {
+        match self.log.subscribe(&"s".into()).await.unwrap().recv().await {
+            Some(Ownership::Gained(_, resume)) => resume,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// Starts a lane where the log says, as a restart would.
+    async fn lane(&self, parked_limit: usize) -> Lane {
+        let resume = Resume { parked_limit, ..self.resume().await };
+        let from = Position { partition: 0, offset: resume.progress.next };
+        let lane = Lane::start(self.subscriber.clone(), 0, resume, Arc::default());
+        for record in self.log.read(from, 500).await.unwrap().records {
+            assert!(lane.offer(&record));
+        }
+        lane
+    }
+
+    async fn save(&self, lane: &Lane) {
+        self.log.checkpoint(0, vec![lane.checkpoint(self.events)]).await.unwrap();
+    }
+
+    async fn dead_attempts(&self) -> Vec<u32> {
+        let letters = self.log.dead_letters(None, 100).await.unwrap();
+        letters.iter().map(|(_, letter)| letter.burial.attempts).collect()
+    }
+}
+
+async fn run(route: Route, events: u64) -> (Rig, Lane) {
+    let rig = Rig::new(route, events, 1 << 20).await;
+    let lane = rig.lane(100).await;
+    sleep(MINUTE).await;
+    (rig, lane)
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_back_off_and_end_in_the_queue() {
+    let sink = Sink::new(|_| RETRY);
+    let (rig, lane) = run(route(sink.clone(), 3), 1).await;
+    let seconds: Vec<_> = sink.seen.lock().iter().map(|(at, _)| at.as_secs()).collect();
+    assert_eq!(seconds, [0, 1, 3, 7]);
+    assert_eq!(rig.dead_attempts().await, [4]);
+    assert_eq!((lane.unsettled(), lane.checkpoint(1).released), (0, vec![0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_before_any_checkpoint_keeps_the_count() {
+    let sink = Sink::new(|_| RETRY);
+    let rig = Rig::new(route(sink.clone(), 3), 1, 1 << 20).await;
+    for lifetime in [0.5, 1.5, 60.0] {
+        let _lane = rig.lane(100).await;
+        sleep(Duration::from_secs_f64(lifetime)).await;
+    }
+    assert_eq!((sink.ids().len(), rig.dead_attempts().await), (4, vec![4]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hung_delivery_blocks_nothing_and_alone_is_repeated_after_a_restart() {
+    let sink = Sink::new(|event| if event.id() == "1" { Answer::Hang } else { Answer::Accept });
+    let (rig, lane) = run(route(sink.clone(), 3), 50).await;
+    assert_eq!(lane.checkpoint(50).progress, Progress { next: 50, in_flight: vec![1] });
+    rig.save(&lane).await;
+    drop(lane);
+    let _lane = rig.lane(100).await;
+    sleep(MINUTE).await;
+    assert_eq!(sink.ids(), (0..50).chain([1]).collect::<Vec<_>>());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_window_is_bounded_and_a_timeout_is_a_failed_attempt() {
+    let sink = Sink::new(|_| Answer::Hang);
+    let (rig, _lane) = run(route(sink.clone(), 0), 10).await;
+    assert_eq!(sink.ids(), [0, 1, 2, 3]);
+    sleep(31 * MINUTE).await;
+    assert_eq!(rig.dead_attempts().await, [1; 10]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn at_the_parked_bound_only_retries_run() {
+    let sink = Sink::new(|_| RETRY);
+    let rig = Rig::new(route(sink.clone(), 100), 20, 1 << 20).await;
+    let _lane = rig.lane(6).await;
+    sleep(MINUTE).await;
+    assert_eq!(rig.resume().await.parked.len(), 6);
+    assert_eq!((sink.ids().len(), sink.ids().into_iter().max()), (6 * 6, Some(5)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_an_address_spends_no_attempt() {
+    let (rig, lane) = run(route(Arc::new(Unresolved("gone".into())), 0), 10).await;
+    assert_eq!(rig.subscriber.reachability(), Reachability::Failing("gone".into()));
+    let sink = Sink::new(|_| Answer::Accept);
+    rig.subscriber.set_route(route(sink.clone(), 0));
+    sleep(Duration::from_millis(1)).await;
+    assert_eq!((sink.ids().len(), lane.unsettled(), rig.dead_attempts().await), (10, 0, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_dead_letter_sink_is_retried_and_then_passed_over() {
+    let (sink, dead) = (Sink::new(|_| Answer::Fail(Prospect::Hopeless)), Sink::new(|_| RETRY));
+    let route = Route { dead_letter_sink: Some(dead.clone()), ..route(sink.clone(), 2) };
+    let (rig, _lane) = run(route, 1).await;
+    assert_eq!((sink.ids().len(), dead.ids().len()), (1, 3));
+    assert_eq!(dead.seen.lock()[0].1.text("knativeerrorcode").unwrap(), "500");
+    assert_eq!(rig.log.dead_letters(None, 9).await.unwrap()[0].1.event, event(0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_event_stays_parked_while_the_queue_is_full() {
+    let sink = Sink::new(|_| RETRY);
+    let rig = Rig::new(route(sink.clone(), 0), 1, 0).await;
+    let lane = rig.lane(100).await;
+    sleep(MINUTE).await;
+    rig.save(&lane).await;
+    assert_eq!((sink.ids().len(), rig.resume().await.parked.len()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reply_that_cannot_be_forwarded_fails_its_cause() {
+    let (sink, onward) = (Sink::new(|_| Answer::Reply), Sink::new(|_| RETRY));
+    let (rig, _lane) =
+        run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
+    assert_eq!((sink.ids(), onward.ids()), (vec![0, 0], vec![99, 99]));
+    assert_eq!(rig.dead_attempts().await, [2]);
+}
