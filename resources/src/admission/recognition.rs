@@ -1,0 +1,77 @@
+//! Which kind a document is. A slip or a missing Knative feature must never pass for a document
+//! that is merely none of Leat's business.
+
+use serde_json::Value;
+
+use crate::kind::split_api_version;
+use crate::report::nearest;
+use crate::{Kind, Problem, Severity, did_you_mean, kinds};
+
+#[derive(Debug)]
+pub enum Recognition {
+    Known(&'static Kind),
+    /// With a warning the document is skipped; an error stops everything.
+    Other(Problem),
+}
+
+pub fn recognise(document: &Value) -> Recognition {
+    let other = |severity, path: &str, message| {
+        Recognition::Other(Problem { severity, path: path.into(), message })
+    };
+    let text = |field: &str| document.get(field).and_then(Value::as_str).unwrap_or_default();
+    let (api_version, name) = (text("apiVersion"), text("kind"));
+    let (group, version) = split_api_version(api_version);
+    let is_ours = ["knative.dev", "leat.dev"].iter().any(|domain| group.ends_with(domain));
+    if name.is_empty() && is_ours {
+        return other(Severity::Error, "kind", format!("is required for {api_version:?}"));
+    }
+    if name.is_empty() {
+        return other(Severity::Warning, "", "skipped a document that has no kind".into());
+    }
+    if let Some(kind) =
+        Kind::find(api_version, name).filter(|kind| kind.versions.contains(&version))
+    {
+        return match controller_of(document) {
+            Some(owner) => other(
+                Severity::Warning,
+                "",
+                format!("skipped this {name}: its {owner} makes what it needs"),
+            ),
+            None => Recognition::Known(kind),
+        };
+    }
+    let could_be_meant = |kind: &&Kind| {
+        kind.name == name && (group.is_empty() || is_ours || nearest(group, [kind.group]).is_some())
+    };
+    let is_future = name == "Service" && group == "serving.knative.dev";
+    if let Some(kind) = kinds::ALL.iter().copied().find(could_be_meant).filter(|_| !is_future) {
+        let message =
+            format!("expected {:?} for a {name}, found {api_version:?}", kind.api_version());
+        return other(Severity::Error, "apiVersion", message);
+    }
+    let siblings = kinds::ALL.iter().filter(|kind| kind.group == group).map(|kind| kind.name);
+    let is_slip =
+        |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &name.to_lowercase()) <= 2;
+    if name.len() < 100 && siblings.clone().any(is_slip) {
+        other(
+            Severity::Error,
+            "kind",
+            format!("unknown kind {name:?}; {}", did_you_mean(name, siblings)),
+        )
+    } else if is_ours {
+        let message = format!(
+            "Leat does not support {name:?} of {api_version:?}; remove it to run without it"
+        );
+        other(Severity::Error, "kind", message)
+    } else {
+        other(Severity::Warning, "kind", format!("skipped {name:?}, which means nothing to Leat"))
+    }
+}
+
+/// An export also holds what Knative's controllers made, such as a Subscription for each Trigger.
+fn controller_of(document: &Value) -> Option<&str> {
+    document.pointer("/metadata/ownerReferences")?.as_array()?.iter().find_map(|owner| {
+        let kind = Kind::find(owner["apiVersion"].as_str()?, owner["kind"].as_str()?)?;
+        (owner["controller"] == true && !kind.group.is_empty()).then_some(kind.name)
+    })
+}

@@ -1,0 +1,18 @@
+//! Parts that several kinds share.
+
+mod delivery;
+mod destination;
+mod duration;
+mod filters;
+pub(crate) mod names;
+mod schedule;
+mod selector;
+pub mod settings;
+
+pub use delivery::{BackoffPolicy, Delivery, Format};
+pub use destination::{Destination, Reference};
+pub use duration::IsoDuration;
+pub(crate) use filters::{FilterSpec, compile_attributes, compile_filters};
+pub use schedule::Schedule;
+pub use selector::Selector;
+pub use settings::Backend;

@@ -1,0 +1,93 @@
+//! Leat's own settings. They are annotations, so a manifest stays valid on Knative.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::report::nearest;
+use crate::{FieldPath, Object, Report, did_you_mean};
+
+const PREFIX: &str = "leat.dev/";
+pub const CHANNEL: &str = "leat.dev/channel";
+pub const MAX_CONCURRENCY: &str = "leat.dev/max-concurrency";
+
+const HIGHEST_CONCURRENCY: usize = 4096;
+
+type Check = fn(&str) -> Result<(), String>;
+
+const SETTINGS: [(&str, Check); 2] = [
+    (CHANNEL, |text| text.parse::<Backend>().map(drop)),
+    (MAX_CONCURRENCY, |text| parse_concurrency(text).map(drop)),
+];
+
+/// Where a channel keeps its events.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Backend {
+    Memory,
+    #[default]
+    Sled,
+}
+
+const BACKENDS: [(&str, Backend); 2] = [("memory", Backend::Memory), ("sled", Backend::Sled)];
+
+impl FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = BACKENDS.iter().find(|(name, _)| *name == text).map(|(_, backend)| *backend);
+        let names = BACKENDS.map(|(name, _)| name);
+        found.ok_or_else(|| format!("unknown channel {text:?}; {}", did_you_mean(text, names)))
+    }
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(
+            BACKENDS.iter().find(|(_, backend)| backend == self).map_or("", |(name, _)| name),
+        )
+    }
+}
+
+impl Object {
+    /// The backend that its annotation asks for.
+    pub fn chosen_backend(&self) -> Option<Backend> {
+        self.annotation(CHANNEL)?.parse().ok()
+    }
+
+    /// The backend that holds its events, once it has one.
+    pub fn backend_in_use(&self) -> Option<Backend> {
+        self.status.fields.get("annotations")?.get(CHANNEL)?.as_str()?.parse().ok()
+    }
+
+    pub fn max_concurrency(&self) -> Option<usize> {
+        parse_concurrency(self.annotation(MAX_CONCURRENCY)?).ok()
+    }
+}
+
+fn parse_concurrency(text: &str) -> Result<usize, String> {
+    let number =
+        text.trim().parse().ok().filter(|number| (1..=HIGHEST_CONCURRENCY).contains(number));
+    number.ok_or_else(|| {
+        format!("expected a whole number from 1 to {HIGHEST_CONCURRENCY}, found {text:?}")
+    })
+}
+
+pub(crate) fn check(object: &Object, report: &mut Report) {
+    let kind = object.kind;
+    for (name, value) in &object.metadata.annotations {
+        let Some(word) = name.strip_prefix(PREFIX) else { continue };
+        let problem = match SETTINGS.iter().find(|(known, _)| known == name) {
+            Some((_, check)) if kind.settings.contains(&name.as_str()) => check(value).err(),
+            Some(_) => Some(format!("does not apply to a {}; remove it", kind.name)),
+            None => Some(match nearest(word, SETTINGS.map(|(known, _)| &known[PREFIX.len()..])) {
+                Some(meant) => format!("unknown setting; did you mean \"{PREFIX}{meant}\"?"),
+                None if kind.settings.is_empty() => {
+                    format!("unknown setting; a {} has none", kind.name)
+                }
+                None => format!("unknown setting; expected one of: {}", kind.settings.join(", ")),
+            }),
+        };
+        if let Some(message) = problem {
+            report.error(FieldPath::annotation(name), message);
+        }
+    }
+}

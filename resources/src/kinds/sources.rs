@@ -1,0 +1,210 @@
+//! `sources.knative.dev`: what makes events by itself.
+
+use std::collections::BTreeMap;
+
+use leat_event::Draft;
+use leat_filter::Filter;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::core::decode_base64;
+use crate::admission::structure::MEANS_NOTHING;
+use crate::fields::{Destination, FilterSpec, Schedule, Selector, compile_filters};
+use crate::kind::spec_schema;
+use crate::{Column, Context, FieldPath, Kind, Object, Report};
+
+const GROUP: &str = "sources.knative.dev";
+
+/// What every source has.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SourceSpec {
+    pub sink: Destination,
+    pub ce_overrides: Overrides,
+}
+
+/// Changes to every event that the source sends.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Overrides {
+    /// Extension attributes to add or replace.
+    pub extensions: BTreeMap<String, String>,
+}
+
+impl SourceSpec {
+    fn check(&self, report: &mut Report) {
+        self.sink.check("spec.sink".into(), report);
+        let mut trial = Draft::default();
+        for (name, value) in &self.ce_overrides.extensions {
+            let lowercase = name.to_ascii_lowercase();
+            let added = leat_event::check_extension_name(&lowercase)
+                .and_then(|()| trial.text(&lowercase, value));
+            if let Err(error) = added {
+                report
+                    .error(FieldPath::from("spec.ceOverrides.extensions").field(name), error.cause);
+            }
+        }
+    }
+}
+
+pub static PING_SOURCE: Kind = Kind {
+    group: GROUP,
+    versions: &["v1", "v1beta2"],
+    name: "PingSource",
+    plural: "pingsources",
+    columns: &[
+        Column::SINK,
+        Column::new("Schedule", |o| o.text("spec.schedule").into()),
+        Column::AGE,
+        Column::READY,
+        Column::REASON,
+    ],
+    content_schema: spec_schema::<PingSpec>,
+    admit: admit_ping,
+    ..Kind::USUAL
+};
+
+/// Sends an event on a schedule.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PingSpec {
+    /// Five cron fields, six with seconds first, or a name such as @hourly; each minute unless given.
+    pub schedule: String,
+    /// An IANA time zone; UTC unless given.
+    pub timezone: String,
+    /// The media type of the data.
+    pub content_type: String,
+    /// The data, as text.
+    data: String,
+    /// The data, in base64.
+    data_base64: String,
+    #[serde(flatten)]
+    pub source: SourceSpec,
+}
+
+impl PingSpec {
+    pub fn data(&self) -> Vec<u8> {
+        let decoded = decode_base64(&self.data_base64).filter(|bytes| !bytes.is_empty());
+        decoded.unwrap_or_else(|| self.data.clone().into_bytes())
+    }
+}
+
+fn admit_ping(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+    object.default_spec("schedule", "* * * * *");
+    let (spec, path): (PingSpec, _) = (object.spec(), FieldPath::spec());
+    spec.source.check(report);
+    match Schedule::parse(&spec.schedule, &spec.timezone) {
+        Ok(schedule) if schedule.after(jiff::Timestamp::now()).is_none() => {
+            report.warn(path.field("schedule"), "names no date that exists, so it never fires");
+        }
+        Ok(_) => {}
+        Err((field, message)) => report.error(path.field(field), message),
+    }
+    if let Err(error) = Draft::default().text("datacontenttype", &spec.content_type) {
+        report.error(path.field("contentType"), error.cause);
+    }
+    let data = spec.data();
+    let path = path.field(if spec.data_base64.is_empty() { "data" } else { "dataBase64" });
+    if !spec.data.is_empty() && !spec.data_base64.is_empty() {
+        report.error(path, "cannot stand beside spec.data; remove one");
+    } else if decode_base64(&spec.data_base64).is_none() {
+        report.error(path, "expected base64; plain text goes in spec.data");
+    } else if spec.content_type == "application/json"
+        && !data.is_empty()
+        && let Err(error) = serde_json::from_slice::<serde_json::Value>(&data)
+    {
+        report.error(path, format!("is not the JSON that contentType promises: {error}"));
+    }
+}
+
+pub static API_SERVER_SOURCE: Kind = Kind {
+    group: GROUP,
+    name: "ApiServerSource",
+    plural: "apiserversources",
+    columns: &[Column::SINK, Column::AGE, Column::READY, Column::REASON],
+    content_schema: spec_schema::<ApiServerSpec>,
+    admit: admit_api_server,
+    ..Kind::USUAL
+};
+
+/// Sends an event whenever one of Leat's own resources is added, updated or deleted.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ApiServerSpec {
+    /// What to watch.
+    pub resources: Vec<Watched>,
+    /// Reference (the default) sends the resource's name; Resource sends all but a Secret's data.
+    pub mode: Mode,
+    /// Only resources whose controller is of this kind.
+    pub owner: Option<TypeName>,
+    /// The namespaces to watch; the source's own unless given.
+    pub namespace_selector: Option<Selector>,
+    /// Filters on the events, as in a Trigger.
+    filters: Vec<FilterSpec>,
+    /// Ignored.
+    service_account_name: String,
+    #[serde(flatten)]
+    pub source: SourceSpec,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+pub enum Mode {
+    #[default]
+    Reference,
+    Resource,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct TypeName {
+    pub api_version: String,
+    pub kind: String,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Watched {
+    #[serde(flatten)]
+    pub name: TypeName,
+    pub selector: Selector,
+}
+
+impl TypeName {
+    pub fn find(&self) -> Option<&'static Kind> {
+        Kind::find(&self.api_version, &self.kind)
+    }
+
+    fn check(&self, path: &FieldPath, report: &mut Report) {
+        report.require(path.field("apiVersion"), &self.api_version);
+        report.require(path.field("kind"), &self.kind);
+    }
+}
+
+impl ApiServerSpec {
+    pub fn filter(&self) -> Filter {
+        compile_filters(&self.filters, &FieldPath::default(), &mut Report::default())
+    }
+}
+
+fn admit_api_server(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+    object.default_spec("mode", "Reference");
+    let (spec, path): (ApiServerSpec, _) = (object.spec(), FieldPath::spec());
+    spec.source.check(report);
+    if spec.resources.is_empty() {
+        report.error(path.field("resources"), "needs at least one kind to watch");
+    }
+    for (index, watched) in spec.resources.iter().enumerate() {
+        let path = path.field("resources").index(index);
+        watched.name.check(&path, report);
+        watched.selector.check(&path.field("selector"), report);
+        if watched.name.find().is_none() && !watched.name.kind.is_empty() {
+            report.warn(path.field("kind"), "is no kind of Leat's, so it never sends an event");
+        }
+    }
+    spec.owner.iter().for_each(|owner| owner.check(&path.field("owner"), report));
+    spec.namespace_selector.iter().for_each(|s| s.check(&path.field("namespaceSelector"), report));
+    compile_filters(&spec.filters, &path.field("filters"), report);
+    if !spec.service_account_name.is_empty() {
+        report.warn(path.field("serviceAccountName"), MEANS_NOTHING);
+    }
+}

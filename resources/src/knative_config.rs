@@ -1,0 +1,196 @@
+//! The ConfigMaps with which Knative itself is configured.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::admission::structure;
+use crate::fields::{Backend, Delivery};
+use crate::kind::schema_of;
+use crate::kinds::messaging::ChannelTemplate;
+use crate::kinds::{CONFIG_MAP, eventing};
+use crate::{FieldPath, Key, Object, Report};
+
+const NAMESPACE: &str = "knative-eventing";
+const BROKER_DEFAULTS: (&str, &str) = ("config-br-defaults", "default-br-config");
+const CHANNEL_DEFAULTS: (&str, &str) = ("default-ch-webhook", "default-ch-config");
+/// The ConfigMap that Knative's installer supplies for `spec.config`, and the key in any such one.
+const BROKER_CHANNEL: (&str, &str) = ("config-br-default-channel", "channel-template-spec");
+
+/// What applies where a resource does not say.
+#[derive(Debug, Clone, Default)]
+pub struct Defaults {
+    pub backend: Backend,
+    brokers: Value,
+    channels: Value,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct Scoped<T: Default> {
+    cluster_default: Option<T>,
+    namespace_defaults: BTreeMap<String, T>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct BrokerDefault {
+    broker_class: String,
+    broker_classes: BTreeMap<String, ClassDefault>,
+    #[serde(flatten)]
+    own: ClassDefault,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct ClassDefault {
+    api_version: String,
+    kind: String,
+    name: String,
+    namespace: String,
+    delivery: Option<Delivery>,
+}
+
+impl Defaults {
+    /// `config_map` finds one by its key.
+    pub fn new<'a>(backend: Backend, config_map: impl Fn(&Key) -> Option<&'a Object>) -> Self {
+        let find = |name: &str| config_map(&Key::new(&CONFIG_MAP, NAMESPACE, name));
+        let ignored = &mut Report::default();
+        let brokers = find(BROKER_DEFAULTS.0)
+            .map(|map| read::<Scoped<BrokerDefault>>(map, BROKER_DEFAULTS.1, ignored));
+        let channels = find(CHANNEL_DEFAULTS.0)
+            .map(|map| read::<Scoped<ChannelTemplate>>(map, CHANNEL_DEFAULTS.1, ignored));
+        Self {
+            backend,
+            brokers: brokers.unwrap_or_default().0,
+            channels: channels.unwrap_or_default().0,
+        }
+    }
+
+    pub(crate) fn broker_class(&self, namespace: &str) -> &str {
+        let mut classes =
+            scopes(&self.brokers, namespace).filter_map(|scope| scope["brokerClass"].as_str());
+        classes.next().unwrap_or(eventing::CHANNEL_BASED_CLASS)
+    }
+
+    /// The `spec.config` and `spec.delivery` of a Broker that has none.
+    pub(crate) fn broker_spec(&self, namespace: &str, class: &str) -> (Option<Value>, Value) {
+        let inherited = self.broker_class(namespace);
+        let for_class = scopes(&self.brokers, namespace).filter_map(|scope| {
+            let is_own = scope["brokerClass"].as_str().unwrap_or(inherited) == class;
+            scope["brokerClasses"].get(class).or(is_own.then_some(scope))
+        });
+        let config =
+            for_class.clone().filter_map(Value::as_object).find(|found| found.contains_key("name"));
+        let config = config.map(|found| {
+            let names = ["apiVersion", "kind", "name", "namespace"];
+            found.clone().into_iter().filter(|(field, _)| names.contains(&field.as_str())).collect()
+        });
+        let shipped =
+            || json!({"retry": 10, "backoffPolicy": "exponential", "backoffDelay": "PT0.2S"});
+        let delivery = for_class.filter_map(|found| found.get("delivery")).next();
+        (config.map(Value::Object), delivery.cloned().unwrap_or_else(shipped))
+    }
+
+    pub(crate) fn channel_template(&self, namespace: &str) -> Option<&Value> {
+        scopes(&self.channels, namespace).next()
+    }
+}
+
+/// What is said for the namespace, then what is said for all.
+fn scopes<'a>(
+    config: &'a Value,
+    namespace: &str,
+) -> impl Iterator<Item = &'a Value> + Clone + use<'a> {
+    [config["namespaceDefaults"].get(namespace), config.get("clusterDefault")].into_iter().flatten()
+}
+
+/// Whether Leat stands in for this ConfigMap when it is absent, as Knative's installer would.
+pub fn is_shipped(key: &Key) -> bool {
+    key.kind == &CONFIG_MAP && key.namespace == NAMESPACE && key.name == BROKER_CHANNEL.0
+}
+
+/// The channel template in a ConfigMap that a Broker's `spec.config` names.
+pub fn broker_channel(config_map: &Object) -> Result<ChannelTemplate, String> {
+    let (_, template) =
+        read::<ChannelTemplate>(config_map, BROKER_CHANNEL.1, &mut Report::default());
+    match template.backend() {
+        Some(_) => Ok(template),
+        None => Err(format!(
+            "{} needs a {:?} that names a kind of channel",
+            config_map.key(),
+            BROKER_CHANNEL.1
+        )),
+    }
+}
+
+/// Checks the keys that Leat reads, and warns of Knative's others.
+pub(crate) fn check(config_map: &Object, report: &mut Report) {
+    let Some(data) = config_map.get("data").and_then(Value::as_object) else { return };
+    let (namespace, name) =
+        (config_map.metadata.namespace.as_str(), config_map.metadata.name.as_str());
+    let is_knative = matches!(namespace, NAMESPACE | "knative-serving")
+        && (name.starts_with("config-") || name == CHANNEL_DEFAULTS.0);
+    for key in data.keys().map(String::as_str) {
+        let (path, mut inner) = (FieldPath::from("data").field(key), Report::default());
+        let root = FieldPath::default();
+        if is_knative && (name, key) == BROKER_DEFAULTS {
+            for (path, scope) in
+                read::<Scoped<BrokerDefault>>(config_map, key, &mut inner).1.entries()
+            {
+                Delivery::check(scope.own.delivery.as_ref(), &path, &mut inner);
+                for (class, own) in &scope.broker_classes {
+                    Delivery::check(
+                        own.delivery.as_ref(),
+                        &path.field("brokerClasses").field(class),
+                        &mut inner,
+                    );
+                }
+            }
+        } else if is_knative && (name, key) == CHANNEL_DEFAULTS {
+            for (path, template) in
+                read::<Scoped<ChannelTemplate>>(config_map, key, &mut inner).1.entries()
+            {
+                template.check(&path, &mut inner);
+            }
+        } else if key == BROKER_CHANNEL.1 {
+            read::<ChannelTemplate>(config_map, key, &mut inner).1.check(&root, &mut inner);
+        } else if is_knative && !key.starts_with('_') {
+            inner.warn(root, "Leat ignores this key");
+        }
+        report.nest(&path, inner);
+    }
+}
+
+impl<T: Default> Scoped<T> {
+    fn entries(self) -> impl Iterator<Item = (FieldPath, T)> {
+        let namespaced = self.namespace_defaults.into_iter();
+        let namespaced = namespaced
+            .map(|(name, scope)| (FieldPath::from("namespaceDefaults").field(&name), scope));
+        self.cluster_default
+            .map(|scope| ("clusterDefault".into(), scope))
+            .into_iter()
+            .chain(namespaced)
+    }
+}
+
+/// Reads the YAML that a key holds, as checked JSON and as its type.
+fn read<T: DeserializeOwned + JsonSchema + Default>(
+    config_map: &Object,
+    key: &str,
+    report: &mut Report,
+) -> (Value, T) {
+    let yaml = config_map.get("data").and_then(|data| data[key].as_str()).unwrap_or("{}");
+    let mut value = serde_saphyr::from_str(yaml).unwrap_or_else(|error: serde_saphyr::Error| {
+        report
+            .error(FieldPath::default(), format!("is not valid YAML: {}", error.without_snippet()));
+        report.explain(FieldPath::default());
+        json!({})
+    });
+    structure::check(&mut value, &schema_of::<T>(), false, report);
+    let typed = T::deserialize(&value).unwrap_or_default();
+    (value, typed)
+}

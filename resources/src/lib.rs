@@ -1,0 +1,22 @@
+//! Knative's kinds: their types, defaults, validation and conditions. Nothing here does I/O.
+//!
+//! A resource is kept as the JSON that was written, in an [`Object`]. Its Rust type supplies the
+//! schema that the JSON is checked against, and is read from it when someone needs the values.
+
+mod admission;
+pub mod fields;
+mod kind;
+pub mod kinds;
+pub mod knative_config;
+mod object;
+mod report;
+mod status;
+
+pub use admission::{Context, Recognition, admit, recognise};
+pub use kind::{Column, Kind};
+pub use object::{Key, Metadata, Object, OwnerReference};
+pub use report::{FieldPath, Problem, Report, Severity, did_you_mean};
+pub use status::{Condition, Status, Truth, Verdict};
+
+#[cfg(test)]
+mod tests;
