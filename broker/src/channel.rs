@@ -12,6 +12,7 @@ use leat_dispatcher::{Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
 use parking_lot::Mutex;
+use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::routing::{Feeds, Member};
@@ -50,6 +51,8 @@ pub struct Channel {
     log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
+    /// Every append holds it for reading, so that sealing waits for those under way.
+    sealed: RwLock<bool>,
     feeds: Arc<Feeds>,
     members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
     trimmer: AbortOnDropHandle<()>,
@@ -63,6 +66,7 @@ impl Channel {
             log,
             options,
             admits_producers: AtomicBool::new(true),
+            sealed: RwLock::new(false),
             members: Mutex::default(),
         })
     }
@@ -80,11 +84,16 @@ impl Channel {
         self.admits_producers.store(admit, Ordering::Relaxed);
     }
 
-    pub(crate) async fn append(
-        &self,
-        mut events: Vec<Event>,
-        origin: Origin,
-    ) -> Result<(), AppendError> {
+    /// A sealed channel takes nothing, so once it is drained it stays so.
+    pub async fn seal(&self, sealed: bool) {
+        *self.sealed.write().await = sealed;
+    }
+
+    pub async fn append(&self, mut events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
+        let sealed = self.sealed.read().await;
+        if *sealed {
+            return Err(AppendError::Closed);
+        }
         if self.options.stamps_arrival {
             let now = Timestamp::now().to_string();
             let stamp = |event: Event| event.with_extension("knativearrivaltime", &now);
@@ -148,12 +157,6 @@ impl Channel {
         Ok(self.member(id).is_some() && parts.into_iter().all(|drained| drained))
     }
 
-    /// A number that grows with every append.
-    pub async fn watermark(&self) -> Result<u64, LogError> {
-        let feeds = self.feeds.all();
-        Ok(try_join_all(feeds.iter().map(|feed| feed.end())).await?.into_iter().sum())
-    }
-
     pub(crate) async fn finish_deliveries(&self) {
         if self.options.volatile {
             for id in self.subscribers() {
@@ -191,6 +194,7 @@ impl Channel {
     }
 
     async fn halt(&self) {
+        self.seal(true).await;
         self.trimmer.abort();
         self.feeds.halt().await;
     }

@@ -52,6 +52,7 @@ impl Target for Hop {
         }
         match endpoint.accept(vec![request.event.clone().with_ttl(ttl)], Origin::Internal).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
+            Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
             Err(error @ AppendError::TooLarge { .. }) => {
                 Outcome::failed(self, error.to_string(), Prospect::Hopeless)
             }

@@ -18,6 +18,9 @@ pub enum AppendError {
     /// Trying again never helps.
     #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]
     TooLarge { size: u64, limit: u64 },
+    /// Trying again helps if something else takes its place.
+    #[error("it is being removed or stopped")]
+    Closed,
     /// Trying again helps once the storage is mended.
     #[error(transparent)]
     Unavailable(#[from] LogError),

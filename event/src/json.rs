@@ -143,7 +143,7 @@ pub fn encode(event: &Event) -> Vec<u8> {
 }
 
 /// The media type without its parameters, in lower case.
-pub(crate) fn essence(media_type: &str) -> String {
+pub fn essence(media_type: &str) -> String {
     media_type.split(';').next().unwrap_or_default().trim().to_ascii_lowercase()
 }
 

@@ -31,7 +31,7 @@ impl Problem {
         let status = match error {
             AppendError::Full { .. } => StatusCode::TOO_MANY_REQUESTS,
             AppendError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
-            AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
+            AppendError::Closed | AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, format!("{channel} cannot take the event: {error}"))
     }

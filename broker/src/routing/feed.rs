@@ -133,7 +133,7 @@ impl Feed {
         Ok(())
     }
 
-    pub async fn end(&self) -> Result<Offset, LogError> {
+    async fn end(&self) -> Result<Offset, LogError> {
         self.log.end(self.partition).await
     }
 

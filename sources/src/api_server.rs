@@ -1,0 +1,63 @@
+//! ApiServerSource: the event that tells of a change to a resource.
+
+use jiff::Timestamp;
+use leat_event::{Draft, Event, InvalidEvent};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Add,
+    Update,
+    Delete,
+}
+
+#[derive(Debug)]
+pub struct Notice<'a> {
+    pub action: Action,
+    pub api_version: &'a str,
+    pub kind: &'a str,
+    pub plural: &'a str,
+    pub namespace: &'a str,
+    pub name: &'a str,
+    /// The whole resource, if that is to be sent and not just a reference.
+    pub resource: Option<Value>,
+}
+
+pub fn event_type(action: Action, whole: bool) -> String {
+    let action = match action {
+        Action::Add => "add",
+        Action::Update => "update",
+        Action::Delete => "delete",
+    };
+    format!("dev.knative.apiserver.{}.{action}", if whole { "resource" } else { "ref" })
+}
+
+impl Notice<'_> {
+    /// `source` is the address of the API.
+    pub fn into_event(self, source: &str) -> Result<Event, InvalidEvent> {
+        let Self { action, api_version, kind, plural, namespace, name, resource } = self;
+        let mut draft = Draft::new(
+            &Uuid::new_v4().to_string(),
+            source,
+            &event_type(action, resource.is_some()),
+        )?;
+        for (attribute, text) in [
+            (
+                "subject",
+                format!("/apis/{api_version}/namespaces/{namespace}/{plural}/{name}").as_str(),
+            ),
+            ("time", &Timestamp::now().to_string()),
+            ("datacontenttype", "application/json"),
+            ("kind", kind),
+            ("apiversion", api_version),
+            ("name", name),
+            ("namespace", namespace),
+        ] {
+            draft.text(attribute, text)?;
+        }
+        let reference = || json!({"apiVersion": api_version, "kind": kind, "name": name, "namespace": namespace});
+        draft.data(resource.unwrap_or_else(reference).to_string());
+        draft.finish()
+    }
+}

@@ -1,0 +1,48 @@
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use leat_broker::Channel;
+use leat_channel::Origin;
+use leat_event::{Event, InvalidEvent};
+use leat_filter::Filter;
+use leat_platform::Repeats;
+
+/// A source's private channel, whose one subscriber is its sink.
+#[derive(Debug)]
+pub struct Outbox {
+    channel: Arc<Channel>,
+    /// Knative's `ceOverrides`.
+    extensions: BTreeMap<String, String>,
+    filter: Filter,
+    refusals: Repeats,
+}
+
+impl Outbox {
+    pub fn new(
+        channel: Arc<Channel>,
+        extensions: BTreeMap<String, String>,
+        filter: Filter,
+    ) -> Self {
+        Self { channel, extensions, filter, refusals: Repeats::default() }
+    }
+
+    /// A source has no producer to push back on, so what does not fit is reported and dropped.
+    pub async fn send(&self, event: Result<Event, InvalidEvent>) {
+        let stored = match event {
+            Ok(event) if !self.filter.matches(&event) => return,
+            Ok(event) => {
+                let extend = |event: Event, (name, value): (&String, &String)| {
+                    event.with_extension(&name.to_ascii_lowercase(), value)
+                };
+                let event = self.extensions.iter().fold(event, extend);
+                self.channel.append(vec![event], Origin::Internal).await.map_err(|e| e.to_string())
+            }
+            Err(invalid) => Err(invalid.to_string()),
+        };
+        if let Err(error) = stored
+            && let Some(times) = self.refusals.note()
+        {
+            tracing::error!(source = self.channel.label(), error, times, "dropped an event");
+        }
+    }
+}
