@@ -1,0 +1,14 @@
+//! The control plane: it turns resources into plain configuration and hands that to the data plane.
+//!
+//! ```text
+//! manifests ─┐
+//!            ├─▶ store ─▶ reconcilers ─(plan)─▶ data plane
+//! API ───────┘     ▲           │
+//!                  └── status ─┘
+//! ```
+
+pub mod api;
+pub mod manifests;
+pub mod plan;
+pub mod reconcile;
+pub mod store;

@@ -1,0 +1,109 @@
+//! How Leat's own endpoints are named from outside.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::str::FromStr;
+
+use leat_resources::Key;
+use leat_resources::kinds::messaging::backend_of;
+use leat_resources::kinds::{self, BROKER, LOG_SINK};
+use url::{Host, Url};
+
+#[derive(Debug, Clone)]
+pub struct Addresses {
+    /// The main listener.
+    pub listen: SocketAddr,
+    /// What clients know the main listener as, if that is something else.
+    pub external_url: Option<Url>,
+    pub overrides: Vec<Override>,
+}
+
+/// Gives a Service an address: `NAME[.NAMESPACE]=URL`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Override {
+    name: String,
+    /// `None` stands for every namespace.
+    namespace: Option<String>,
+    url: Url,
+}
+
+impl FromStr for Override {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let expected =
+            || "expected NAME[.NAMESPACE]=URL, such as orders=http://127.0.0.1:9000".to_owned();
+        let (service, url) =
+            text.split_once('=').filter(|(service, _)| !service.is_empty()).ok_or_else(expected)?;
+        let url = Url::parse(url)
+            .ok()
+            .filter(|url| matches!(url.scheme(), "http" | "https"))
+            .ok_or_else(expected)?;
+        let mut parts = service.split('.').map(str::to_owned);
+        Ok(Self { name: parts.next().unwrap_or_default(), namespace: parts.next(), url })
+    }
+}
+
+impl Addresses {
+    /// An address at which this machine reaches a listener.
+    pub fn reachable(listener: SocketAddr) -> SocketAddr {
+        let ip =
+            if listener.ip().is_unspecified() { Ipv4Addr::LOCALHOST.into() } else { listener.ip() };
+        SocketAddr::new(ip, listener.port())
+    }
+
+    /// Where producers reach the endpoint of a Broker, a backing channel or a LogSink.
+    pub fn url_of(&self, endpoint: &Key) -> String {
+        self.base() + &path_of(endpoint)
+    }
+
+    pub(super) fn overridden(&self, namespace: &str, name: &str) -> Option<&Url> {
+        let applies = |o: &&Override| {
+            o.name == name && o.namespace.as_ref().is_none_or(|own| own == namespace)
+        };
+        self.overrides.iter().filter(applies).max_by_key(|o| o.namespace.is_some()).map(|o| &o.url)
+    }
+
+    /// The endpoint that `url` leads to, if it leads back to this server.
+    pub(super) fn endpoint_at(&self, url: &Url) -> Option<Key> {
+        let ip = match url.host()? {
+            Host::Domain("localhost") => Some(IpAddr::from(Ipv4Addr::LOCALHOST)),
+            Host::Domain(_) => None,
+            Host::Ipv4(ip) => Some(ip.into()),
+            Host::Ipv6(ip) => Some(ip.into()),
+        };
+        let address = ip.zip(url.port_or_known_default()).map(SocketAddr::from);
+        if address == Some(Self::reachable(self.listen)) {
+            return endpoint_of(url.path());
+        }
+        endpoint_of(url[..url::Position::AfterPath].strip_prefix(&self.base())?)
+    }
+
+    fn base(&self) -> String {
+        match &self.external_url {
+            Some(url) => url.as_str().trim_end_matches('/').to_owned(),
+            None => format!("http://{}", Self::reachable(self.listen)),
+        }
+    }
+}
+
+/// An endpoint's path on the main listener.
+pub(crate) fn path_of(endpoint: &Key) -> String {
+    let Key { kind, namespace, name } = endpoint;
+    if *kind == &BROKER {
+        format!("/{namespace}/{name}")
+    } else {
+        format!("/{}/{namespace}/{name}", kind.plural)
+    }
+}
+
+pub(super) fn endpoint_of(path: &str) -> Option<Key> {
+    match path.trim_end_matches('/').split('/').collect::<Vec<_>>()[..] {
+        ["", namespace, name] => Some(Key::new(&BROKER, namespace, name)),
+        ["", plural, namespace, name] => {
+            let kind = kinds::ALL.iter().find(|kind| kind.plural == plural)?;
+            (*kind == &LOG_SINK || backend_of(kind).is_some())
+                .then(|| Key::new(kind, namespace, name))
+        }
+        _ => None,
+    }
+}

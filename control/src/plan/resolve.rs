@@ -1,0 +1,146 @@
+//! Where a Destination leads.
+
+use leat_resources::fields::{Destination, Reference};
+use leat_resources::kinds::core::ServiceSpec;
+use leat_resources::kinds::messaging::BACKING_KINDS;
+use leat_resources::kinds::{LOG_SINK, SERVICE};
+use leat_resources::{Key, Object};
+use url::{Position, Url};
+
+use super::addresses::endpoint_of;
+use super::{Addresses, Lookup, entry_of};
+
+const BROKER_HOSTS: [&str; 2] = ["broker-ingress", "kafka-broker-ingress"];
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Address {
+    /// One of Leat's own endpoints, reached by a function call.
+    Internal {
+        endpoint: Key,
+        url: String,
+    },
+    External {
+        url: Url,
+        ca_certs: Option<String>,
+    },
+}
+
+/// An error says why there is no address yet.
+pub(crate) type Resolved = Result<Address, String>;
+
+impl Address {
+    /// Without a password, so that it is fit for a status.
+    pub fn shown(&self) -> String {
+        match self {
+            Self::Internal { url, .. } => url.clone(),
+            Self::External { url, .. } => {
+                format!("{}://{}", url.scheme(), &url[Position::BeforeHost..])
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Resolver<'a> {
+    pub lookup: &'a dyn Lookup,
+    pub addresses: &'a Addresses,
+}
+
+impl Resolver<'_> {
+    /// `from` is the resource that names the destination.
+    pub fn resolve(&self, destination: &Destination, from: &Object) -> Resolved {
+        let uri = destination.uri.as_deref().unwrap_or_default();
+        let url = match &destination.reference {
+            Some(reference) => {
+                let base = self.url_of(reference, destination.ca_certs.is_some(), from)?;
+                Url::parse(&base).and_then(|base| base.join(uri))
+            }
+            None => Url::parse(uri),
+        };
+        let url = url.map_err(|error| format!("{uri:?} makes no valid URL: {error}"))?;
+        let url = self.replace_service(&url).unwrap_or(url);
+        let Some(endpoint) = self.addresses.endpoint_at(&url).or_else(|| self.endpoint_named(&url))
+        else {
+            return Ok(Address::External { url, ca_certs: destination.ca_certs.clone() });
+        };
+        // A reference has vouched for its endpoint, which its reconciler may yet have to make.
+        if destination.reference.is_none() || !uri.is_empty() {
+            self.find(&endpoint, from)?;
+        }
+        Ok(Address::Internal { url: self.addresses.url_of(&endpoint), endpoint })
+    }
+
+    fn url_of(&self, reference: &Reference, secure: bool, from: &Object) -> Result<String, String> {
+        let (namespace, name) = (reference.namespace_or(&from.metadata.namespace), &reference.name);
+        let key = reference.key(namespace);
+        if let Some(url) =
+            self.addresses.overridden(namespace, name).filter(|_| reference.kind == SERVICE.name)
+        {
+            return Ok(url.to_string());
+        }
+        match key {
+            Some(key) if key.kind == &SERVICE => Ok(format!(
+                "http{}://{name}.{namespace}.svc.cluster.local",
+                if secure { "s" } else { "" }
+            )),
+            Some(key) => {
+                let entry = entry_of(&*self.find(&key, from)?);
+                Ok(self
+                    .addresses
+                    .url_of(&entry.ok_or_else(|| format!("{key} has no address to send to"))?))
+            }
+            None if reference.kind == SERVICE.name => Err(format!(
+                "Leat does not run the Service {namespace}/{name}; start it yourself, and pass \
+                 --resolve {name}.{namespace}=http://HOST:PORT"
+            )),
+            None => Err(format!(
+                "Leat has no kind {:?} of {:?}; correct the reference, or give a uri",
+                reference.kind,
+                reference.api_version()
+            )),
+        }
+    }
+
+    /// What drains toward removal is there only for others that do.
+    fn find(&self, key: &Key, from: &Object) -> Result<std::sync::Arc<Object>, String> {
+        let found = self.lookup.get(key).filter(|found| from.is_retiring() || !found.is_retiring());
+        found.ok_or_else(|| format!("{key} does not exist; events wait until it does"))
+    }
+
+    /// Puts what `--resolve` or an ExternalName Service says in place of a cluster name.
+    fn replace_service(&self, url: &Url) -> Option<Url> {
+        let (name, namespace) = cluster_name(url)?;
+        let rest = &url[Position::BeforePath..];
+        if let Some(base) = self.addresses.overridden(namespace, name) {
+            let joined = format!("{}{rest}", base[..Position::AfterPath].trim_end_matches('/'));
+            return if rest == "/" { Some(base.clone()) } else { joined.parse().ok() };
+        }
+        let service = self.lookup.get(&Key::new(&SERVICE, namespace, name))?;
+        let authority = service.spec::<ServiceSpec>().external_authority()?;
+        let mut replaced: Url = format!("{}://{authority}{rest}", url.scheme()).parse().ok()?;
+        replaced.set_port(url.port().or(replaced.port())).ok()?;
+        Some(replaced)
+    }
+
+    /// The endpoint that has this address in a Knative cluster.
+    fn endpoint_named(&self, url: &Url) -> Option<Key> {
+        let (name, namespace) = cluster_name(url)?;
+        if namespace == "knative-eventing" && BROKER_HOSTS.contains(&name) {
+            return endpoint_of(url.path());
+        }
+        let exists = |key: &Key| self.lookup.get(key).is_some();
+        match name.strip_suffix("-kn-channel") {
+            Some(channel) => BACKING_KINDS
+                .iter()
+                .map(|(kind, _)| Key::new(kind, namespace, channel))
+                .find(exists),
+            None => Some(Key::new(&LOG_SINK, namespace, name)).filter(exists),
+        }
+    }
+}
+
+/// The name and namespace in `<name>.<namespace>.svc[.cluster.local]`.
+fn cluster_name(url: &Url) -> Option<(&str, &str)> {
+    let host = url.domain()?.trim_end_matches('.');
+    host.strip_suffix(".cluster.local").unwrap_or(host).strip_suffix(".svc")?.rsplit_once('.')
+}

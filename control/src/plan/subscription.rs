@@ -1,0 +1,110 @@
+//! A Trigger is a Subscription with a filter, whose reply goes back to its Broker.
+
+use std::sync::Arc;
+
+use leat_channel::SubscriberId;
+use leat_dispatcher::{BackoffPolicy, DEFAULT_CONCURRENCY, Policy};
+use leat_event::http::Format;
+use leat_filter::Filter;
+use leat_resources::fields::{self, Delivery, IsoDuration};
+use leat_resources::kinds::eventing::TriggerSpec;
+use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
+use leat_resources::kinds::{BROKER, TRIGGER};
+use leat_resources::{Key, Object};
+
+use super::{Address, Resolved, Resolver, entry_of};
+
+/// All that the data plane needs to serve a Trigger or a Subscription.
+#[derive(Debug)]
+pub(crate) struct SubscriptionPlan {
+    /// The Broker or channel that it names, if that exists.
+    pub parent: Option<Arc<Object>>,
+    /// The resource that holds the parent's events, if that exists.
+    pub channel: Option<Arc<Object>>,
+    pub filter: Filter,
+    pub subscriber: Resolved,
+    pub reply: Option<Resolved>,
+    pub dead_letter_sink: Option<Resolved>,
+    pub policy: Policy,
+    pub concurrency: usize,
+}
+
+/// The Broker of a Trigger or the channel of a Subscription; `None` for any other kind.
+pub(crate) fn parent_of(object: &Object) -> Option<Key> {
+    let namespace = &object.metadata.namespace;
+    if object.kind == &TRIGGER {
+        return Some(Key::new(&BROKER, namespace, object.text("spec.broker")));
+    }
+    object.spec::<SubscriptionSpec>().channel.key(namespace)
+}
+
+pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
+    format!("{}/{}", object.kind.singular(), object.metadata.name).into()
+}
+
+impl SubscriptionPlan {
+    pub fn of(object: &Object, resolver: Resolver<'_>) -> Self {
+        let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
+        let channel =
+            parent.as_deref().and_then(entry_of).and_then(|key| resolver.lookup.get(&key));
+        let (mut filter, subscriber, reply, own) = if object.kind == &TRIGGER {
+            let spec: TriggerSpec = object.spec();
+            let back = |endpoint| {
+                Ok(Address::Internal { url: resolver.addresses.url_of(&endpoint), endpoint })
+            };
+            (spec.filter(), spec.subscriber, parent_of(object).map(back), spec.delivery)
+        } else {
+            let spec: SubscriptionSpec = object.spec();
+            let reply = spec.reply.filter(|reply| !reply.is_empty());
+            let reply = reply.map(|reply| resolver.resolve(&reply, object));
+            (Filter::EVERYTHING, spec.subscriber, reply, spec.delivery)
+        };
+        // Where the channel goes too, only replies still arrive, and those are part of the backlog.
+        if object.is_retiring() && !channel.as_ref().is_some_and(|channel| channel.is_retiring()) {
+            filter = Filter::NOTHING;
+        }
+        let inherited = channel.as_ref().and_then(|channel| channel.spec::<BackingSpec>().delivery);
+        let given = [(own, Some(object)), (inherited, channel.as_deref())];
+        let mut given = given.iter().filter_map(|(delivery, by)| {
+            delivery.as_ref().filter(|delivery| **delivery != Delivery::default()).zip(*by)
+        });
+        let policy =
+            given.clone().next().map_or_else(Policy::default, |(delivery, _)| policy(delivery));
+        let dead_letter_sink = given.find_map(|(delivery, by)| {
+            let by = if object.is_retiring() { object } else { by };
+            Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
+        });
+        Self {
+            subscriber: resolver.resolve(&subscriber, object),
+            concurrency: object.max_concurrency().unwrap_or(DEFAULT_CONCURRENCY),
+            parent,
+            channel,
+            filter,
+            reply,
+            dead_letter_sink,
+            policy,
+        }
+    }
+}
+
+fn policy(delivery: &Delivery) -> Policy {
+    let usual = Policy::default();
+    let or = |given: &Option<IsoDuration>, usual| {
+        given.as_ref().and_then(IsoDuration::get).unwrap_or(usual)
+    };
+    Policy {
+        retry: delivery.retry.unwrap_or(0),
+        backoff_policy: match delivery.backoff_policy {
+            Some(fields::BackoffPolicy::Linear) => BackoffPolicy::Linear,
+            Some(fields::BackoffPolicy::Exponential) | None => BackoffPolicy::Exponential,
+        },
+        backoff_delay: or(&delivery.backoff_delay, usual.backoff_delay),
+        backoff_max: or(&delivery.backoff_max, usual.backoff_max),
+        timeout: or(&delivery.timeout, usual.timeout),
+        retry_after_max: or(&delivery.retry_after_max, usual.retry_after_max),
+        format: match delivery.format {
+            Some(fields::Format::Json) => Format::Structured,
+            Some(fields::Format::Binary) | None => Format::Binary,
+        },
+    }
+}

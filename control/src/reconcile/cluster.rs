@@ -1,0 +1,144 @@
+//! All that reconcilers may ask of the resource store.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::{Key, Kind, Object, Status, Truth};
+
+use crate::plan::Lookup;
+use crate::store::{Applier, Change, Expired, Store, StoreError, Transaction};
+
+/// Narrow enough for a Kubernetes API server to stand behind it. Reads come from a cache.
+#[async_trait]
+pub trait Cluster: Lookup + Send + Sync {
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>>;
+
+    fn revision(&self) -> u64;
+
+    /// Waits until there are changes after `revision`.
+    async fn changes_after(&self, revision: u64) -> Result<Vec<Arc<Change>>, Expired>;
+
+    /// Deleted resources that are yet to be cleaned up after, as with a finalizer.
+    fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>>;
+
+    async fn forget(&self, deleted: Arc<Object>) -> Result<(), StoreError>;
+
+    /// Records an Event for each condition that takes a turn. Does nothing if the resource is gone.
+    async fn set_status(&self, object: Arc<Object>, status: Status) -> Result<(), StoreError>;
+
+    /// Makes these the owner's children. Those that it had besides begin to drain.
+    async fn set_children(
+        &self,
+        owner: Arc<Object>,
+        children: Vec<Object>,
+    ) -> Result<(), StoreError>;
+
+    /// Deletes these together, unless one is no longer draining. Says whether it did.
+    async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError>;
+}
+
+impl Lookup for Store {
+    fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        Self::get(self, key)
+    }
+}
+
+#[async_trait]
+impl Cluster for Store {
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        Self::list(self, kind, namespace).0
+    }
+
+    fn revision(&self) -> u64 {
+        Self::revision(self)
+    }
+
+    async fn changes_after(&self, revision: u64) -> Result<Vec<Arc<Change>>, Expired> {
+        Self::changes_after(self, revision).await
+    }
+
+    fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
+        Self::deleted(self, kind, key)
+    }
+
+    async fn forget(&self, deleted: Arc<Object>) -> Result<(), StoreError> {
+        let forget = move |transaction: &mut Transaction<'_>| {
+            transaction.forget(&deleted);
+            Ok(())
+        };
+        self.write(forget).await
+    }
+
+    async fn set_status(&self, object: Arc<Object>, status: Status) -> Result<(), StoreError> {
+        let set = move |transaction: &mut Transaction<'_>| {
+            if let Some(current) = transaction.current(&object) {
+                record_turns(transaction, &current, &status);
+                transaction.set_status(&current, status);
+            }
+            Ok(())
+        };
+        self.write(set).await
+    }
+
+    async fn set_children(
+        &self,
+        owner: Arc<Object>,
+        children: Vec<Object>,
+    ) -> Result<(), StoreError> {
+        let set = move |transaction: &mut Transaction<'_>| {
+            if transaction.current(&owner).is_none_or(|owner| owner.is_retiring()) {
+                return Ok(());
+            }
+            for child in &children {
+                let key = child.key();
+                if transaction.get(&key).is_some_and(|present| !present.is_owned_by(&owner)) {
+                    return Err(StoreError::Refused(format!(
+                        "{key} exists, and is not its own; rename one"
+                    )));
+                }
+                transaction.apply(&key, child.to_json(), Applier::Owner)?;
+                transaction.set_retiring(&key, false);
+            }
+            for present in transaction.children(&owner) {
+                let is_made = present.metadata.owner_references.contains(&owner.as_owner());
+                if is_made && !children.iter().any(|child| child.key() == present.key()) {
+                    transaction.set_retiring(&present.key(), true);
+                }
+            }
+            Ok(())
+        };
+        self.write(set).await
+    }
+
+    async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError> {
+        let remove = move |transaction: &mut Transaction<'_>| {
+            let present: Vec<_> =
+                objects.iter().filter_map(|object| transaction.current(object)).collect();
+            let all_retiring = present.iter().all(|object| object.is_retiring());
+            for object in present.iter().filter(|_| all_retiring) {
+                // What it owns drains in its own right, so nothing is taken along.
+                transaction.delete(&object.key(), true)?;
+            }
+            Ok(all_retiring)
+        };
+        self.write(remove).await
+    }
+}
+
+/// Ready is news either way; an informational condition only when it goes bad.
+fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
+    for condition in &status.conditions {
+        let (now, name) = (&condition.verdict, condition.name.as_str());
+        let before = object.status.condition(name).map(|before| &before.verdict);
+        if before.is_some_and(|before| (before.status, &before.reason) == (now.status, &now.reason))
+        {
+            continue;
+        }
+        if name == "Ready" && now.is_true() {
+            transaction.record(object, false, name, &format!("{} is ready", object.key()));
+        } else if name == "Ready" || (!condition.severity.is_empty() && now.status == Truth::False)
+        {
+            transaction.record(object, now.status == Truth::False, &now.reason, &now.message);
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Runs one reconciler: watches, queues, writes status, and survives its panics.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use leat_platform::Backoff;
+use leat_resources::{Key, Object, Status, Truth, Verdict};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::pass::Dependencies;
+use super::queue::Queue;
+use super::{Cluster, Pass, Reconciler};
+use crate::store::Change;
+
+/// Passes mostly wait for syncs, and the more wait together, the fewer syncs there are.
+const CONCURRENT_PASSES: usize = 512;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_DOWNTIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(super) struct Controller {
+    reconciler: Arc<dyn Reconciler>,
+    cluster: Arc<dyn Cluster>,
+    caught_up: watch::Sender<Option<u64>>,
+}
+
+impl Controller {
+    pub fn new(reconciler: Arc<dyn Reconciler>, cluster: Arc<dyn Cluster>) -> Self {
+        Self { reconciler, cluster, caught_up: watch::Sender::new(None) }
+    }
+
+    pub fn caught_up(&self) -> watch::Receiver<Option<u64>> {
+        self.caught_up.subscribe()
+    }
+
+    pub async fn supervise(self) {
+        let kind = self.reconciler.kind();
+        let mut backoff = Backoff::new(Duration::from_millis(500), LONGEST_DOWNTIME);
+        loop {
+            let (started, mut task) = (Instant::now(), JoinSet::new());
+            task.spawn(self.clone().run());
+            task.join_next().await;
+            tracing::error!(
+                kind = kind.name,
+                "the reconciler panicked and will restart; traffic goes on"
+            );
+            self.caught_up.send_replace(Some(u64::MAX));
+            let down = Verdict::unknown(
+                "ReconcilerDown",
+                format!("the {} reconciler is restarting; see the log", kind.name),
+            );
+            join_all(self.cluster.list(kind, None).into_iter().map(|object| {
+                let mut status = object.status.clone();
+                status.conditions.iter_mut().for_each(|condition| condition.verdict = down.clone());
+                status.mark("Reconciling", down.clone());
+                self.publish(object, status)
+            }))
+            .await;
+            if started.elapsed() > LONGEST_DOWNTIME {
+                backoff.reset();
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Returns only after a panic, once the work that was queued beside it is done.
+    async fn run(self) {
+        let (kind, dependencies) = (self.reconciler.kind(), Arc::<Mutex<Dependencies>>::default());
+        let (mut queue, mut passes, mut panicked) = (Queue::default(), JoinSet::new(), false);
+        let mut revision = self.enqueue_all(&mut queue);
+        let mut poll = tokio::time::interval_at(Instant::now() + POLL_INTERVAL, POLL_INTERVAL);
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            while passes.len() < CONCURRENT_PASSES
+                && let Some(key) = queue.start()
+            {
+                let pass = Pass::new(key.clone(), self.cluster.clone(), dependencies.clone());
+                passes.spawn(self.clone().pass(key, pass));
+            }
+            if passes.is_empty() {
+                if panicked {
+                    return;
+                }
+                self.caught_up.send_replace(Some(revision));
+            }
+            tokio::select! {
+                Some(ended) = passes.join_next() => match ended {
+                    Ok((key, retry)) => queue.finish(key, retry),
+                    Err(_) => panicked = true,
+                },
+                changes = self.cluster.changes_after(revision), if !panicked => {
+                    let Ok(changes) = changes else {
+                        revision = self.enqueue_all(&mut queue);
+                        continue;
+                    };
+                    for change in changes {
+                        revision = change.revision;
+                        if change.key.kind == kind && change.status_only().is_none() {
+                            queue.add(Arc::new(change.key.clone()));
+                        }
+                        let dependencies = dependencies.lock();
+                        let mut readers = dependencies.readers_of(&change.key).peekable();
+                        if readers.peek().is_some() && concerns_others(&change) {
+                            readers.for_each(|reader| queue.add(reader.clone()));
+                        }
+                    }
+                }
+                _ = poll.tick(), if !panicked => {
+                    queue.add_due_retries();
+                    let all = self.cluster.list(kind, None);
+                    let stale = all.iter().filter(|object| self.reconciler.is_stale(object, &*self.cluster));
+                    stale.for_each(|object| queue.add(Arc::new(object.key())));
+                }
+            }
+        }
+    }
+
+    /// Returns the revision to watch from.
+    fn enqueue_all(&self, queue: &mut Queue) -> u64 {
+        let (kind, revision) = (self.reconciler.kind(), self.cluster.revision());
+        for object in self.cluster.deleted(kind, None).iter().chain(&self.cluster.list(kind, None))
+        {
+            queue.add(Arc::new(object.key()));
+        }
+        revision
+    }
+
+    /// Says whether the key needs another pass.
+    async fn pass(self, key: Arc<Key>, pass: Pass) -> (Arc<Key>, bool) {
+        // Read first: if this is a new resource of an old name, the old one is then surely listed.
+        let mut object = self.cluster.get(&key);
+        let result = async {
+            for deleted in self.cluster.deleted(key.kind, Some(&key)) {
+                object.take_if(|object| object.metadata.uid == deleted.metadata.uid);
+                self.reconciler.clean_up(&deleted, &pass).await?;
+                self.cluster.forget(deleted).await.map_err(|error| error.to_string())?;
+            }
+            let Some(object) = object else {
+                pass.forget_reads();
+                return Ok(());
+            };
+            let mut status = self.reconciler.reconcile(&object, &pass).await;
+            if object.is_retiring() {
+                let message = "it is no longer declared, and goes once its backlog is delivered";
+                status.inform("Draining", Verdict::new(Truth::True, "Removed", message));
+            }
+            self.publish(object, status).await
+        };
+        let failed = result
+            .await
+            .inspect_err(|error| tracing::warn!(resource = %key, error, "cannot reconcile"))
+            .is_err();
+        (key, failed || pass.wants_retry())
+    }
+
+    async fn publish(&self, object: Arc<Object>, mut status: Status) -> Result<(), String> {
+        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
+        status.conclude(object.metadata.generation, &object.status, now);
+        if status == object.status {
+            return Ok(());
+        }
+        if let Some(ready) = status
+            .ready()
+            .filter(|ready| ready.status == Truth::False && Some(*ready) != object.status.ready())
+        {
+            tracing::warn!(resource = %object.key(), reason = ready.reason, why = ready.message, "not ready");
+        }
+        self.cluster.set_status(object, status).await.map_err(|error| error.to_string())
+    }
+}
+
+/// Of another resource's status, only its readiness is read.
+fn concerns_others(change: &Change) -> bool {
+    change.status_only().is_none_or(|(before, after)| {
+        let (before, after) = (&before.status, &after.status);
+        before.ready() != after.ready() || before.observed_generation != after.observed_generation
+    })
+}

@@ -1,0 +1,66 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::fields::settings::CHANNEL;
+use leat_resources::kinds::{BROKER, TRIGGER};
+use leat_resources::{Kind, Object, Status, Verdict};
+use serde_json::json;
+
+use super::{addressable, report_own_dead_letter_sink};
+use crate::plan::broker_backend;
+use crate::reconcile::{Pass, Reconciler, Runtime};
+
+/// The status is rewritten whenever a Trigger changes, so it must stay small.
+const LISTED_TRIGGERS: usize = 100;
+
+pub(super) struct Broker(pub Arc<Runtime>);
+
+#[async_trait]
+impl Reconciler for Broker {
+    fn kind(&self) -> &'static Kind {
+        &BROKER
+    }
+
+    async fn reconcile(&self, broker: &Arc<Object>, pass: &Pass) -> Status {
+        let runtime = &self.0;
+        let asked = broker_backend(broker, pass);
+        let wanted = asked.clone().map(|asked| asked.unwrap_or(runtime.settings.default_backend));
+        // Once it holds events it keeps its backend, whatever becomes of the defaults.
+        let backend = broker.backend_in_use().map_or(wanted.clone(), Ok);
+        let mut open = Verdict::of(&backend, "ChannelTemplateFailed");
+        if let Ok(backend) = backend {
+            let channel = runtime.open_channel(&broker.key(), backend).await;
+            channel.iter().for_each(|channel| channel.admit_producers(!broker.is_retiring()));
+            open = pass.verdict(&channel, "ChannelFailure");
+        }
+
+        let mut status = addressable(broker, runtime, &open);
+        for condition in ["TriggerChannelReady", "IngressReady", "FilterReady"] {
+            status.mark(condition, open.clone());
+        }
+        if let Ok(backend) = backend {
+            status.set("annotations", json!({CHANNEL: backend.to_string()}));
+            if let Some(wanted) = wanted.ok().filter(|wanted| *wanted != backend) {
+                let message = format!(
+                    "it stays on {backend}; to move it to {wanted}, delete it and make it again"
+                );
+                status.inform("ChannelAsConfigured", Verdict::failed("BackendIsFixed", message));
+            }
+        }
+        report_own_dead_letter_sink(&mut status, broker, runtime, pass);
+        list_triggers(&mut status, broker, pass);
+        status
+    }
+
+    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+        self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
+    }
+}
+
+fn list_triggers(status: &mut Status, broker: &Object, pass: &Pass) {
+    let mut triggers = pass.list(&TRIGGER, Some(&broker.metadata.namespace));
+    triggers.retain(|trigger| trigger.text("spec.broker") == broker.metadata.name);
+    let names = triggers.iter().take(LISTED_TRIGGERS).map(|trigger| trigger.metadata.name.as_str());
+    status.set("triggers", names.collect::<Vec<_>>());
+    status.set("triggerCount", triggers.len());
+}

@@ -1,0 +1,30 @@
+//! A Channel makes one backing channel from its template, and speaks for it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::kinds::CHANNEL;
+use leat_resources::{Kind, Object, Status};
+
+use super::flow::{Part, make_parts};
+use super::{addressable, report_own_dead_letter_sink};
+use crate::reconcile::{Pass, Reconciler, Runtime};
+
+pub(super) struct Channel(pub Arc<Runtime>);
+
+#[async_trait]
+impl Reconciler for Channel {
+    fn kind(&self) -> &'static Kind {
+        &CHANNEL
+    }
+
+    async fn reconcile(&self, channel: &Arc<Object>, pass: &Pass) -> Status {
+        let parts = make_parts(channel, pass).await;
+        let ready = Part::all_ready(parts.iter(), "ChannelFailure");
+        let mut status = addressable(channel, &self.0, &ready);
+        status.mark("BackingChannelReady", ready);
+        status.set("channel", parts.first().map(Part::reference));
+        report_own_dead_letter_sink(&mut status, channel, &self.0, pass);
+        status
+    }
+}

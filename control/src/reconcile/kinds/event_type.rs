@@ -1,0 +1,33 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::kinds::EVENT_TYPE;
+use leat_resources::kinds::eventing::EventTypeSpec;
+use leat_resources::{Kind, Object, Status, Verdict};
+
+use crate::plan::Lookup;
+use crate::reconcile::{Pass, Reconciler};
+
+pub(super) struct EventType;
+
+#[async_trait]
+impl Reconciler for EventType {
+    fn kind(&self) -> &'static Kind {
+        &EVENT_TYPE
+    }
+
+    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+        let missing = object.spec::<EventTypeSpec>().reference.filter(|reference| {
+            reference.key(&object.metadata.namespace).is_none_or(|key| pass.get(&key).is_none())
+        });
+        let verdict = missing.map_or(Verdict::TRUE, |reference| {
+            Verdict::failed(
+                "ResourceDoesNotExist",
+                format!("{:?} {} does not exist", reference.kind, reference.name),
+            )
+        });
+        let mut status = Status::default();
+        status.mark("ReferenceExists", verdict);
+        status
+    }
+}

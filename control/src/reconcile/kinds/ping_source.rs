@@ -1,0 +1,47 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_filter::Filter;
+use leat_resources::fields::Schedule;
+use leat_resources::kinds::PING_SOURCE;
+use leat_resources::kinds::sources::PingSpec;
+use leat_resources::{Kind, Object, Status, Verdict};
+use leat_sources::Outbox;
+use leat_sources::ping::{EVENT_TYPE, Ping};
+use serde_json::json;
+
+use super::source::Sources;
+use crate::reconcile::{Pass, Reconciler};
+
+pub(super) struct PingSource(pub Sources);
+
+#[async_trait]
+impl Reconciler for PingSource {
+    fn kind(&self) -> &'static Kind {
+        &PING_SOURCE
+    }
+
+    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+        let spec: PingSpec = object.spec();
+        let (mut status, channel) = self.0.connect(object, &spec.source, pass).await;
+        let source = Ping::source_of(&object.metadata.namespace, &object.metadata.name);
+        status.set("ceAttributes", json!([{"type": EVENT_TYPE, "source": source}]));
+        match (Schedule::parse(&spec.schedule, &spec.timezone), channel) {
+            (Ok(schedule), Some(channel)) => self.0.keep_running(object, || {
+                let ping =
+                    Ping { source, data: spec.data().into(), content_type: spec.content_type };
+                let outbox =
+                    Outbox::new(channel, spec.source.ce_overrides.extensions, Filter::EVERYTHING);
+                ping.run(move |time| schedule.after(time), outbox)
+            }),
+            (Ok(_), None) => {}
+            // Admission passed it, but a time zone can leave the machine's database.
+            (Err((_, why)), _) => status.mark("Deployed", Verdict::failed("InvalidSchedule", why)),
+        }
+        status
+    }
+
+    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+        self.0.remove(deleted).await
+    }
+}

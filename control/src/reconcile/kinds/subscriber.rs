@@ -1,0 +1,156 @@
+//! Trigger and Subscription: the same work, reported in the words of each.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_dispatcher::{Reachability, Route};
+use leat_resources::kinds::TRIGGER;
+use leat_resources::kinds::eventing::dependency;
+use leat_resources::{Kind, Object, Status, Verdict};
+use serde_json::{Map, Value};
+
+use super::{report_dead_letter_sink, without_oidc};
+use crate::plan::{Lookup, SubscriptionPlan, parent_of, subscriber_id};
+use crate::reconcile::runtime::channel_of;
+use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+
+const REACHABLE: &str = "SubscriberReachable";
+
+pub(super) struct Subscriber {
+    pub kind: &'static Kind,
+    pub runtime: Arc<Runtime>,
+}
+
+#[async_trait]
+impl Reconciler for Subscriber {
+    fn kind(&self) -> &'static Kind {
+        self.kind
+    }
+
+    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+        let plan = SubscriptionPlan::of(object, self.runtime.resolver(pass));
+        let is_trigger = self.kind == &TRIGGER;
+        let missing = if is_trigger { "BrokerDoesNotExist" } else { "ChannelReferenceFailed" };
+        // Read before subscribing: Ready must not rest on a channel that was replaced since.
+        let parent = parent_of(object).map_or(Verdict::TRUE, |key| pass.readiness(&key, missing));
+        let subscribed = self.subscribe(object, &plan, pass).await;
+        let mut status = if is_trigger {
+            trigger_status(object, &plan, [parent, subscribed], pass)
+        } else {
+            subscription_status(&plan, [parent, subscribed])
+        };
+        status.mark("OIDCIdentityCreated", without_oidc());
+        status.inform(REACHABLE, self.reachability(object, pass));
+        status
+    }
+
+    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+        let Some(endpoint) = channel_of(deleted, pass) else { return Ok(()) };
+        match self.runtime.channel(&endpoint) {
+            Some(channel) => {
+                channel.unsubscribe(&subscriber_id(deleted)).await.map_err(|e| e.to_string())
+            }
+            None if self.runtime.has_folder(&endpoint).await => {
+                Err(format!("{endpoint} is not open, and may still hold its place"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
+        let reported = object.status.condition(REACHABLE).map(|condition| &condition.verdict);
+        reported != Some(&self.reachability(object, cluster))
+    }
+}
+
+impl Subscriber {
+    /// Subscribes even with a target unresolved, so that events wait for it.
+    async fn subscribe(&self, object: &Object, plan: &SubscriptionPlan, pass: &Pass) -> Verdict {
+        let runtime = &self.runtime;
+        let Some(channel) =
+            plan.channel.as_ref().and_then(|channel| runtime.channel(&channel.key()))
+        else {
+            if plan.parent.is_some() {
+                pass.retry();
+            }
+            return Verdict::unknown("NotSubscribed", "there is no open channel to subscribe to");
+        };
+        let route = Route {
+            reply: plan.reply.as_ref().map(|reply| runtime.target(reply)),
+            dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
+            policy: plan.policy.clone(),
+            concurrency: plan.concurrency,
+            ..runtime.route(&plan.subscriber, &object.metadata.namespace)
+        };
+        pass.verdict(
+            &channel.subscribe(&subscriber_id(object), plan.filter.clone(), route).await,
+            "NotSubscribed",
+        )
+    }
+
+    fn reachability(&self, object: &Object, lookup: &dyn Lookup) -> Verdict {
+        let channel =
+            channel_of(object, lookup).and_then(|endpoint| self.runtime.channel(&endpoint));
+        match channel
+            .map(|channel| channel.reachability(&subscriber_id(object)))
+            .unwrap_or_default()
+        {
+            Reachability::Untried => {
+                Verdict::unknown("NoDeliveryYet", "nothing has been sent to it yet")
+            }
+            Reachability::Reachable => Verdict::TRUE,
+            Reachability::Failing(why) => Verdict::failed("DeliveryFailed", why),
+        }
+    }
+}
+
+fn trigger_status(
+    trigger: &Object,
+    plan: &SubscriptionPlan,
+    [broker, subscribed]: [Verdict; 2],
+    pass: &Pass,
+) -> Status {
+    let mut status = Status::default();
+    status.mark("BrokerReady", broker);
+    status.mark(
+        "SubscriberResolved",
+        Verdict::of(&plan.subscriber, "Unable to get the Subscriber's URI"),
+    );
+    if let Ok(address) = &plan.subscriber {
+        status.set("subscriberUri", address.shown());
+    }
+    report_dead_letter_sink(&mut status, plan.dead_letter_sink.as_ref());
+    status.mark("SubscriptionReady", subscribed);
+    let dependency = dependency(trigger).map_or(Verdict::TRUE, |reference| {
+        let missing = "DependencyDoesNotExist";
+        let unknown_kind =
+            || Verdict::failed(missing, format!("Leat has no kind {:?}", reference.kind));
+        reference
+            .key(&trigger.metadata.namespace)
+            .map_or_else(unknown_kind, |key| pass.readiness(&key, missing))
+    });
+    status.mark("DependencyReady", dependency);
+    status
+}
+
+fn subscription_status(plan: &SubscriptionPlan, [channel, subscribed]: [Verdict; 2]) -> Status {
+    let mut resolved = if plan.parent.is_some() { Verdict::TRUE } else { channel.clone() };
+    let mut physical = Map::new();
+    for (field, reason, target) in [
+        ("subscriberUri", "SubscriberResolveFailed", Some(&plan.subscriber)),
+        ("replyUri", "ReplyResolveFailed", plan.reply.as_ref()),
+        ("deadLetterSinkUri", "DeadLetterSinkResolveFailed", plan.dead_letter_sink.as_ref()),
+    ] {
+        match target {
+            Some(Ok(address)) => drop(physical.insert(field.to_owned(), address.shown().into())),
+            Some(Err(why)) if resolved.is_true() => resolved = Verdict::failed(reason, why),
+            _ => {}
+        }
+    }
+    let mut status = Status::default();
+    status.mark("ReferencesResolved", resolved);
+    status.mark("ChannelReady", channel);
+    status.mark("AddedToChannel", subscribed);
+    status.set("physicalSubscription", Value::Object(physical));
+    status
+}

@@ -1,0 +1,118 @@
+//! One reconciliation's view of the cluster, which remembers what was read.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use leat_resources::{Key, Kind, Object, Verdict};
+use parking_lot::Mutex;
+
+use super::Cluster;
+use crate::plan::Lookup;
+
+/// Who read what. A key without a name stands for a kind's whole list in a namespace, or in all.
+#[derive(Debug, Default)]
+pub(super) struct Dependencies {
+    readers: HashMap<Key, HashSet<Arc<Key>>>,
+    reads: HashMap<Arc<Key>, Vec<Key>>,
+}
+
+impl Dependencies {
+    pub fn readers_of(&self, changed: &Key) -> impl Iterator<Item = &Arc<Key>> {
+        let lists = [&changed.namespace, ""].map(|namespace| Key::new(changed.kind, namespace, ""));
+        lists
+            .into_iter()
+            .chain([changed.clone()])
+            .filter_map(|key| self.readers.get(&key))
+            .flatten()
+    }
+
+    fn add(&mut self, reader: &Arc<Key>, read: Key) {
+        if self.readers.entry(read.clone()).or_default().insert(reader.clone()) {
+            self.reads.entry(reader.clone()).or_default().push(read);
+        }
+    }
+
+    fn clear(&mut self, reader: &Key) {
+        for read in self.reads.remove(reader).unwrap_or_default() {
+            if let Some(readers) = self.readers.get_mut(&read)
+                && readers.remove(reader)
+                && readers.is_empty()
+            {
+                self.readers.remove(&read);
+            }
+        }
+    }
+}
+
+pub(super) struct Pass {
+    pub cluster: Arc<dyn Cluster>,
+    key: Arc<Key>,
+    dependencies: Arc<Mutex<Dependencies>>,
+    wants_retry: AtomicBool,
+}
+
+impl Pass {
+    pub fn new(
+        key: Arc<Key>,
+        cluster: Arc<dyn Cluster>,
+        dependencies: Arc<Mutex<Dependencies>>,
+    ) -> Self {
+        dependencies.lock().clear(&key);
+        Self { cluster, key, dependencies, wants_retry: AtomicBool::new(false) }
+    }
+
+    pub fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        self.dependencies.lock().add(&self.key, Key::new(kind, namespace.unwrap_or_default(), ""));
+        self.cluster.list(kind, namespace)
+    }
+
+    /// Asks for another pass after a while, since no change of a resource will announce the cure.
+    pub fn retry(&self) {
+        self.wants_retry.store(true, Ordering::Relaxed);
+    }
+
+    /// The verdict on something that was tried; a failure is tried again.
+    pub fn verdict<T>(&self, result: &Result<T, impl ToString>, reason: &str) -> Verdict {
+        if result.is_err() {
+            self.retry();
+        }
+        Verdict::of(result, reason)
+    }
+
+    /// Another resource's Ready, once it speaks of that resource's latest spec.
+    pub fn readiness(&self, key: &Key, missing: &str) -> Verdict {
+        let Some(object) = self.get(key) else {
+            return Verdict::failed(missing, format!("{key} does not exist; create it"));
+        };
+        match object
+            .status
+            .ready()
+            .filter(|_| object.status.observed_generation == object.metadata.generation)
+        {
+            _ if key.kind.group.is_empty() => Verdict::TRUE,
+            Some(ready) if ready.is_true() => Verdict::TRUE,
+            Some(ready) => Verdict {
+                message: format!("{key} is not ready: {}", ready.message),
+                ..ready.clone()
+            },
+            None => Verdict::unknown("NotReconciled", format!("{key} is being reconciled")),
+        }
+    }
+
+    pub fn forget_reads(&self) {
+        self.dependencies.lock().clear(&self.key);
+    }
+
+    pub fn wants_retry(&self) -> bool {
+        self.wants_retry.load(Ordering::Relaxed)
+    }
+}
+
+impl Lookup for Pass {
+    /// Notes the key before it reads, so that no change can fall between the two.
+    fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        self.dependencies.lock().add(&self.key, key.clone());
+        self.cluster.get(key)
+    }
+}

@@ -1,0 +1,113 @@
+//! The resource store: durable in sled, read from memory.
+//!
+//! One thread runs every write as a [`Transaction`], syncs all that have queued up at once, and
+//! only then shows them to readers. sled holds JSON under these keys:
+//!
+//! ```text
+//! revision                              the last resourceVersion
+//! object/<kind>/<namespace>/<name>      an Entry
+//! deleted/<uid>                         a deleted resource whose reconciler has yet to clean up
+//! ```
+
+mod error;
+mod events;
+mod merge;
+mod transaction;
+mod view;
+mod writer;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use leat_platform::{Worker, unblock};
+use leat_resources::fields::Backend;
+use leat_resources::{Key, Kind, Object};
+use parking_lot::RwLock;
+use tokio::sync::watch;
+
+pub use self::error::StoreError;
+pub use self::transaction::{Applier, Expect, Transaction, Written};
+use self::view::View;
+pub use self::view::{Change, Expired};
+use self::writer::{Job, Writer};
+
+/// Clones share the store.
+#[derive(Clone)]
+pub struct Store {
+    view: Arc<RwLock<View>>,
+    revision: watch::Receiver<u64>,
+    writer: Arc<Worker<Job>>,
+}
+
+impl Store {
+    /// `default_backend` is for channels that name none.
+    pub async fn open(folder: &Path, default_backend: Backend) -> Result<Self, StoreError> {
+        let folder = folder.to_owned();
+        let mut writer = unblock(move || Writer::open(folder, default_backend)).await??;
+        let (view, revision) = (writer.view.clone(), writer.published.subscribe());
+        let writer = Worker::spawn("leat-store", move |jobs| writer.run(jobs));
+        Ok(Self {
+            view,
+            revision,
+            writer: Arc::new(writer.map_err(|e| StoreError::Storage(e.to_string()))?),
+        })
+    }
+
+    pub async fn close(&self) {
+        self.writer.stop().await;
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        self.view.read().objects.get(key).cloned()
+    }
+
+    /// In the order of their keys, with the revision at which that was so.
+    pub fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> (Vec<Arc<Object>>, u64) {
+        let view = self.view.read();
+        (view::range(&view.objects, kind, namespace).cloned().collect(), view.revision)
+    }
+
+    pub fn revision(&self) -> u64 {
+        *self.revision.borrow()
+    }
+
+    /// Waits until there are changes after `revision`, and returns them in order.
+    pub async fn changes_after(&self, revision: u64) -> Result<Vec<Arc<Change>>, Expired> {
+        if self.revision.clone().wait_for(|&latest| latest != revision).await.is_err() {
+            std::future::pending::<()>().await;
+        }
+        self.view.read().changes_after(revision)
+    }
+
+    /// Deleted resources of a kind that still need cleaning up after.
+    pub fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
+        let view = self.view.read();
+        let wanted = |object: &&Arc<Object>| {
+            object.kind == kind
+                && key.is_none_or(|key| {
+                    key.name == object.metadata.name && key.namespace == object.metadata.namespace
+                })
+        };
+        view.deleted.values().filter(wanted).cloned().collect()
+    }
+
+    /// Runs `work` alone. If it succeeds, its changes are durable on return; if not, it made none.
+    pub async fn write<T: Send + 'static, E: From<StoreError> + Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E> + Send + 'static,
+    ) -> Result<T, E> {
+        let job = |done: tokio::sync::oneshot::Sender<Result<T, E>>| -> Job {
+            Box::new(move |transaction| {
+                let result = work(transaction);
+                if result.is_err() {
+                    transaction.roll_back();
+                }
+                Box::new(move |saved| drop(done.send(saved.map_err(E::from).and(result))))
+            })
+        };
+        self.writer.ask(job).await.map_err(StoreError::from)?
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,311 @@
+//! The rules of writing: admission, versions, ownership.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use leat_resources::kinds::{self, NAMESPACE};
+use leat_resources::knative_config::Defaults;
+use leat_resources::{Context, Key, Kind, Object, Report, Status, admit};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::view::{self, Change};
+use super::writer::{Entry, Working};
+use super::{StoreError, merge};
+
+const MAX_OBJECTS: usize = 100_000;
+const MAX_APPLIERS: usize = 16;
+const FILES: &str = "leat serve -f";
+const OWNER: &str = "leat owner";
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// Whether the resource may exist already.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Expect {
+    New,
+    Existing,
+    Either,
+}
+
+/// Who declares a resource.
+#[derive(Debug, Clone, Copy)]
+pub enum Applier<'a> {
+    /// The server's own `-f`, which has the last word on all but labels and annotations.
+    Files,
+    /// The reconciler of the resource's owner, likewise.
+    Owner,
+    /// A client's field manager.
+    Client(&'a str),
+}
+
+#[derive(Debug)]
+pub struct Written {
+    pub object: Arc<Object>,
+    pub created: bool,
+    /// Holds warnings only.
+    pub report: Report,
+}
+
+pub struct Transaction<'a> {
+    working: &'a mut Working,
+    first_step: usize,
+    /// Whether an unknown field is an error.
+    pub strict: bool,
+    now: Timestamp,
+}
+
+impl<'a> Transaction<'a> {
+    pub(super) fn new(working: &'a mut Working) -> Self {
+        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
+        Self { first_step: working.steps.len(), working, strict: true, now }
+    }
+
+    /// In whole seconds, as Kubernetes has it.
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// Takes back all that this transaction has done, as for a dry run.
+    pub fn roll_back(&mut self) {
+        self.working.undo_to(self.first_step);
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        self.working.entries.get(key).map(|entry| entry.object.clone())
+    }
+
+    pub fn require(&self, key: &Key) -> Result<Arc<Object>, StoreError> {
+        self.get(key).ok_or_else(|| StoreError::NotFound(key.clone()))
+    }
+
+    /// The resource as it is now, unless it was deleted or replaced by another of its name.
+    pub fn current(&self, object: &Object) -> Option<Arc<Object>> {
+        self.get(&object.key()).filter(|now| now.metadata.uid == object.metadata.uid)
+    }
+
+    pub fn list(&self, kind: &'static Kind) -> impl Iterator<Item = &Arc<Object>> {
+        view::range(&self.working.entries, kind, None).map(|entry| &entry.object)
+    }
+
+    pub fn children(&self, owner: &Object) -> Vec<Arc<Object>> {
+        let all = self.working.entries.values().map(|entry| &entry.object);
+        all.filter(|object| object.is_owned_by(owner)).cloned().collect()
+    }
+
+    pub fn declared_in_files(&self) -> Vec<Key> {
+        let entries = self.working.entries.iter();
+        let declared = entries.filter(|(_, entry)| entry.applied.iter().any(|(by, _)| by == FILES));
+        declared.map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Admits `document` and stores it in place of what is there. Writing the same changes nothing.
+    pub fn put(
+        &mut self,
+        key: &Key,
+        document: Value,
+        expect: Expect,
+    ) -> Result<Written, StoreError> {
+        let previous = self.get(key);
+        match (expect, &previous) {
+            (Expect::New, Some(_)) => return Err(StoreError::AlreadyExists(key.clone())),
+            (Expect::Existing, None) => return Err(StoreError::NotFound(key.clone())),
+            (_, None) if self.working.entries.len() >= MAX_OBJECTS => {
+                return Err(StoreError::Refused(format!(
+                    "there are {MAX_OBJECTS} resources; delete some"
+                )));
+            }
+            _ => {}
+        }
+        let config_map = |key: &Key| self.working.entries.get(key).map(|entry| &*entry.object);
+        let defaults = Defaults::new(self.working.default_backend, config_map);
+        let context =
+            Context { defaults: &defaults, previous: previous.as_deref(), strict: self.strict };
+        let (mut object, mut report) = admit(key.kind, document, &context);
+        if !report.has_errors() && object.key() != *key {
+            report.error(
+                "metadata".into(),
+                format!("names {}, but the request is for {key}", object.key()),
+            );
+        }
+        if let Some(previous) = &previous {
+            let (given, held) = (&object.metadata, &previous.metadata);
+            let differs = |given: &str, held: &str| !given.is_empty() && given != held;
+            if differs(&given.resource_version, &held.resource_version)
+                || differs(&given.uid, &held.uid)
+            {
+                return Err(StoreError::Conflict(key.clone()));
+            }
+        }
+        if report.has_errors() {
+            return Err(StoreError::Invalid { key: key.clone(), report });
+        }
+        self.stamp(&mut object, previous.as_deref());
+        if key.kind.namespaced {
+            self.ensure_namespace(&key.namespace)?;
+        }
+        Ok(Written { object: self.store(object), created: previous.is_none(), report })
+    }
+
+    /// Merges a declaration into the resource, creating it if need be.
+    pub fn apply(
+        &mut self,
+        key: &Key,
+        wanted: Value,
+        applier: Applier<'_>,
+    ) -> Result<Written, StoreError> {
+        let entry = self.working.entries.get(key);
+        let mut applied = entry.map(|entry| entry.applied.clone()).unwrap_or_default();
+        let mut live = entry.map_or(json!({}), |entry| entry.object.to_json());
+        let (name, remembered) = match applier {
+            Applier::Client(name) => (name, wanted.to_string()),
+            Applier::Files | Applier::Owner => {
+                live = json!({"metadata": live["metadata"]});
+                let name = if matches!(applier, Applier::Files) { FILES } else { OWNER };
+                (name, json!({"metadata": wanted["metadata"]}).to_string())
+            }
+        };
+        let earlier = applied.iter().position(|(by, _)| by == name).map(|at| applied.remove(at).1);
+        let by_kubectl = entry.and_then(|entry| entry.object.annotation(LAST_APPLIED));
+        let earlier =
+            earlier.as_deref().or(by_kubectl).and_then(|json| serde_json::from_str(json).ok());
+        merge::three_way(&mut live, &earlier.unwrap_or_default(), &wanted);
+        if applied.len() >= MAX_APPLIERS {
+            return Err(StoreError::Refused(format!(
+                "{key} has {MAX_APPLIERS} field managers; reuse one"
+            )));
+        }
+        applied.push((name.to_owned(), remembered.into()));
+        applied.sort();
+        let written = self.put(key, live, Expect::Either)?;
+        let object = self.replace(key, Some(Entry { object: written.object.clone(), applied }));
+        Ok(Written { object: object.unwrap_or(written.object), ..written })
+    }
+
+    pub fn set_status(&mut self, current: &Object, status: Status) {
+        self.store(Object { status, ..current.clone() });
+    }
+
+    /// Marks a resource, and what it owns, as draining toward removal; or takes the mark back.
+    pub fn set_retiring(&mut self, key: &Key, retiring: bool) {
+        let Some(current) = self.get(key).filter(|object| object.is_retiring() != retiring) else {
+            return;
+        };
+        let mut object = Object::clone(&current);
+        object.metadata.deletion_timestamp = retiring.then_some(self.now);
+        self.store(object);
+        // An owner that returns takes back the children that it still wants by itself.
+        for child in self.children(&current).iter().filter(|_| retiring) {
+            self.set_retiring(&child.key(), true);
+        }
+    }
+
+    /// Keeps a resource, but no longer as one that the files declare.
+    pub fn disown_from_files(&mut self, key: &Key) {
+        if let Some(mut entry) = self.working.entries.get(key).cloned() {
+            entry.applied.retain(|(by, _)| by != FILES);
+            self.replace(key, Some(entry));
+        }
+    }
+
+    /// Deletes a resource, with what it contains and, unless `orphan`, what it alone owns.
+    /// Returns all that went.
+    pub fn delete(&mut self, key: &Key, orphan: bool) -> Result<Vec<Arc<Object>>, StoreError> {
+        let mut doomed = vec![self.require(key)?];
+        if key.kind == &NAMESPACE {
+            if key.name == "default" {
+                return Err(StoreError::Refused(
+                    "the namespace \"default\" cannot be deleted".into(),
+                ));
+            }
+            let within = |kind| view::range(&self.working.entries, kind, Some(&key.name));
+            doomed.extend(
+                kinds::ALL.iter().copied().flat_map(within).map(|entry| entry.object.clone()),
+            );
+        }
+        let mut gone = Vec::new();
+        while let Some(object) = doomed.pop() {
+            if self.get(&object.key()).is_none() {
+                continue;
+            }
+            self.replace(&object.key(), None);
+            for child in self.children(&object) {
+                let mut freed = Object::clone(&child);
+                freed.metadata.owner_references.retain(|owner| owner.uid != object.metadata.uid);
+                if freed.metadata.owner_references.is_empty() && !orphan {
+                    doomed.push(child);
+                } else {
+                    self.store(freed);
+                }
+            }
+            gone.push(object);
+        }
+        Ok(gone)
+    }
+
+    /// Notes that a deleted resource has been cleaned up after.
+    pub fn forget(&mut self, deleted: &Object) {
+        self.working.forgotten.push(deleted.metadata.uid.clone());
+    }
+
+    pub fn ensure_namespace(&mut self, name: &str) -> Result<(), StoreError> {
+        let key = Key::new(&NAMESPACE, "", name);
+        if self.get(&key).is_none() {
+            self.put(&key, Object::new(&key).to_json(), Expect::New)?;
+        }
+        Ok(())
+    }
+
+    /// Sets what only the server may set.
+    pub(super) fn stamp(&self, object: &mut Object, previous: Option<&Object>) {
+        let metadata = &mut object.metadata;
+        let Some(previous) = previous else {
+            metadata.uid = Uuid::new_v4().to_string();
+            (metadata.creation_timestamp, metadata.deletion_timestamp) = (Some(self.now), None);
+            metadata.generation = Some(1);
+            return;
+        };
+        let held = &previous.metadata;
+        (metadata.uid, metadata.resource_version) =
+            (held.uid.clone(), held.resource_version.clone());
+        (metadata.creation_timestamp, metadata.deletion_timestamp) =
+            (held.creation_timestamp, held.deletion_timestamp);
+        metadata.generation =
+            held.generation.map(|n| n + u64::from(object.content != previous.content));
+        object.status = previous.status.clone();
+    }
+
+    pub(super) fn store(&mut self, object: Object) -> Arc<Object> {
+        let (key, object) = (object.key(), Arc::new(object));
+        let applied =
+            self.working.entries.get(&key).map(|entry| entry.applied.clone()).unwrap_or_default();
+        self.replace(&key, Some(Entry { object: object.clone(), applied })).unwrap_or(object)
+    }
+
+    /// The one place where state changes. Returns the resource with its new version.
+    pub(super) fn replace(&mut self, key: &Key, mut entry: Option<Entry>) -> Option<Arc<Object>> {
+        let Working { entries, steps, revision, .. } = &mut *self.working;
+        if entries.get(key) == entry.as_ref() {
+            return entries.get(key).map(|entry| entry.object.clone());
+        }
+        // Successive changes to one resource within a transaction count as one.
+        let in_place = entry.is_some() && steps.len() > self.first_step;
+        let earlier =
+            steps.pop_if(|(change, _)| in_place && change.key == *key && change.after.is_some());
+        *revision += u64::from(earlier.is_none());
+        if let Some(entry) = &mut entry {
+            Arc::make_mut(&mut entry.object).metadata.resource_version = revision.to_string();
+        }
+        let after = entry.as_ref().map(|entry| entry.object.clone());
+        let replaced = match entry {
+            Some(entry) => entries.insert(key.clone(), entry),
+            None => entries.remove(key),
+        };
+        let replaced = earlier.map_or(replaced, |(_, first)| first);
+        let before = replaced.as_ref().map(|entry| entry.object.clone());
+        steps.push((
+            Change { revision: *revision, key: key.clone(), before, after: after.clone() },
+            replaced,
+        ));
+        after
+    }
+}

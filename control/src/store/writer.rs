@@ -1,0 +1,182 @@
+//! The thread that runs transactions and owns sled.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use leat_platform::{Batch, Database};
+use leat_resources::fields::Backend;
+use leat_resources::kinds::EVENT;
+use leat_resources::{Key, Object};
+use parking_lot::RwLock;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::view::{Change, View};
+use super::{StoreError, Transaction};
+
+const REVISION: &str = "revision";
+const OBJECT: &str = "object/";
+const DELETED: &str = "deleted/";
+
+/// Runs a transaction, and returns what tells its caller how the commit went.
+pub(super) type Job = Box<dyn FnOnce(&mut Transaction<'_>) -> Answer + Send>;
+type Answer = Box<dyn FnOnce(Result<(), StoreError>)>;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub object: Arc<Object>,
+    /// What each applier last said, as JSON text, so that what it no longer says can be removed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub applied: Vec<(String, Arc<str>)>,
+}
+
+/// The state as the transactions so far have left it.
+#[derive(Debug, Default)]
+pub(super) struct Working {
+    pub entries: BTreeMap<Key, Entry>,
+    pub revision: u64,
+    pub default_backend: Backend,
+    /// The steps that are not yet saved, each with the entry that it replaced.
+    pub steps: Vec<(Change, Option<Entry>)>,
+    /// The uids of deleted resources that are now cleaned up after.
+    pub forgotten: Vec<String>,
+}
+
+impl Working {
+    pub fn undo_to(&mut self, steps: usize) {
+        for (change, replaced) in self.steps.drain(steps..).rev() {
+            match replaced {
+                Some(entry) => self.entries.insert(change.key, entry),
+                None => self.entries.remove(&change.key),
+            };
+            self.revision = change.revision - 1;
+        }
+    }
+}
+
+pub(super) struct Writer {
+    folder: PathBuf,
+    database: Database,
+    working: Working,
+    /// What a failed commit may have left in sled, and the next must put right.
+    doubtful_keys: BTreeSet<Key>,
+    doubtful_deletions: Vec<String>,
+    pub view: Arc<RwLock<View>>,
+    pub published: watch::Sender<u64>,
+}
+
+impl Writer {
+    pub fn open(folder: PathBuf, default_backend: Backend) -> Result<Self, StoreError> {
+        let mut database = Database::new(folder.clone());
+        let (view, entries) = load(&mut database).map_err(|cause| {
+            StoreError::Storage(format!(
+                "cannot read {}: {cause}; restore it from a backup",
+                folder.display()
+            ))
+        })?;
+        Ok(Self {
+            working: Working {
+                entries,
+                revision: view.revision,
+                default_backend,
+                ..Working::default()
+            },
+            published: watch::Sender::new(view.revision),
+            view: Arc::new(RwLock::new(view)),
+            doubtful_keys: BTreeSet::new(),
+            doubtful_deletions: Vec::new(),
+            folder,
+            database,
+        })
+    }
+
+    pub fn run(&mut self, jobs: Vec<Job>) {
+        let run = |job: Job| job(&mut Transaction::new(&mut self.working));
+        let answers: Vec<Answer> = jobs.into_iter().map(run).collect();
+        Transaction::new(&mut self.working).expire_events();
+        let saved = self.commit().map_err(|cause| {
+            self.working.undo_to(0);
+            self.working.forgotten.clear();
+            StoreError::Storage(format!(
+                "cannot write {}: {cause}; check the disk",
+                self.folder.display()
+            ))
+        });
+        answers.into_iter().for_each(|answer| answer(saved.clone()));
+    }
+
+    fn commit(&mut self) -> io::Result<()> {
+        let Working { entries, revision, steps, forgotten, .. } = &mut self.working;
+        if steps.is_empty() && forgotten.is_empty() {
+            return Ok(());
+        }
+        let mut batch = Batch::default();
+        batch.insert(REVISION, serde_json::to_vec(revision)?);
+        for uid in self.doubtful_deletions.iter().chain(&*forgotten) {
+            batch.remove(format!("{DELETED}{uid}").into_bytes());
+        }
+        for object in steps.iter().filter_map(|(change, _)| needing_clean_up(change)) {
+            batch.insert(
+                format!("{DELETED}{}", object.metadata.uid).into_bytes(),
+                serde_json::to_vec(object)?,
+            );
+            self.doubtful_deletions.push(object.metadata.uid.clone());
+        }
+        self.doubtful_keys.extend(steps.iter().map(|(change, _)| change.key.clone()));
+        let mut sizes = HashMap::new();
+        // Events describe this run of the server, and end with it.
+        for key in self.doubtful_keys.iter().filter(|key| key.kind != &EVENT) {
+            let name =
+                format!("{OBJECT}{:?}/{}/{}", key.kind, key.namespace, key.name).into_bytes();
+            match entries.get(key).map(serde_json::to_vec).transpose()? {
+                Some(json) => {
+                    sizes.insert(key, json.len());
+                    batch.insert(name, json);
+                }
+                None => batch.remove(name),
+            }
+        }
+        self.database.commit(batch)?;
+
+        let mut view = self.view.write();
+        forgotten.drain(..).for_each(|uid| drop(view.deleted.remove(&uid)));
+        for (change, _) in std::mem::take(steps) {
+            if let Some(object) = needing_clean_up(&change) {
+                view.deleted.insert(object.metadata.uid.clone(), object.clone());
+            }
+            let size = sizes.get(&change.key).copied().unwrap_or_default();
+            view.apply(change, size);
+        }
+        drop(view);
+        self.doubtful_keys.clear();
+        self.doubtful_deletions.clear();
+        self.published.send_replace(*revision);
+        Ok(())
+    }
+}
+
+/// Every kind outside the core group has a reconciler.
+fn needing_clean_up(change: &Change) -> Option<&Arc<Object>> {
+    change.before.as_ref().filter(|object| change.after.is_none() && !object.kind.group.is_empty())
+}
+
+fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, Entry>)> {
+    let (mut view, mut entries) = (View::default(), BTreeMap::new());
+    if let Some(json) = database.get(REVISION.as_bytes())? {
+        view.revision = serde_json::from_slice(&json)?;
+    }
+    database.scan(OBJECT.as_bytes(), |_, json| {
+        let entry: Entry = serde_json::from_slice(json)?;
+        view.objects.insert(entry.object.key(), entry.object.clone());
+        entries.insert(entry.object.key(), entry);
+        Ok(())
+    })?;
+    database.scan(DELETED.as_bytes(), |_, json| {
+        let object: Object = serde_json::from_slice(json)?;
+        view.deleted.insert(object.metadata.uid.clone(), Arc::new(object));
+        Ok(())
+    })?;
+    Ok((view, entries))
+}
