@@ -1,0 +1,31 @@
+//! The commands that talk to a running server's API, with kubectl's habits.
+
+pub mod apply;
+mod connection;
+pub mod delete;
+pub mod describe;
+pub mod get;
+mod selection;
+
+use std::path::{Path, PathBuf};
+
+use leat_control::manifests::{Inputs, Manifests};
+use leat_resources::Key;
+
+use self::connection::{Client, ConnectOptions};
+use self::selection::Selection;
+
+/// Reads manifests. With `-n`, those that name no namespace get that one.
+fn load(paths: &[PathBuf], connect: &ConnectOptions, client: &Client) -> Manifests {
+    let mut manifests = Inputs::new(paths, Path::new(&connect.data_dir)).load();
+    manifests
+        .documents
+        .iter_mut()
+        .for_each(|document| document.default_namespace(&client.namespace));
+    manifests
+}
+
+/// As kubectl prints it, such as `trigger.eventing.knative.dev/orders`.
+fn full_name(key: &Key) -> String {
+    format!("{}/{}", key.kind.qualify(&key.kind.singular()), key.name)
+}

@@ -1,0 +1,110 @@
+//! Which resources a command is about.
+
+use anyhow::{bail, ensure};
+use leat_resources::{Key, Kind, Object, did_you_mean, kinds};
+use reqwest::{Method, RequestBuilder};
+use serde_json::Value;
+
+use super::Client;
+
+#[derive(Debug, clap::Args)]
+pub struct Selection {
+    /// KIND[,KIND...] [NAME...], or KIND/NAME...; "all" stands for every Knative kind
+    #[arg(value_name = "RESOURCE")]
+    pub words: Vec<String>,
+    /// Only resources with these labels, such as app=shop
+    #[arg(short = 'l', long)]
+    pub selector: Option<String>,
+    /// Look in every namespace
+    #[arg(short = 'A', long)]
+    pub all_namespaces: bool,
+}
+
+/// All of a kind, or one by name.
+pub type Target<'a> = (&'static Kind, Option<&'a str>);
+
+impl Selection {
+    pub fn targets(&self) -> anyhow::Result<Vec<Target<'_>>> {
+        let Some((first, names)) = self.words.split_first() else {
+            bail!("name a kind, such as `brokers`, `trigger/NAME` or `all`");
+        };
+        let mut targets = Vec::new();
+        if first.contains('/') {
+            for word in &self.words {
+                let Some((kind, name)) = word.split_once('/').filter(|(_, name)| !name.is_empty())
+                else {
+                    bail!("expected KIND/NAME, found {word:?}");
+                };
+                targets.extend(kinds_called(kind)?.into_iter().map(|kind| (kind, Some(name))));
+            }
+        } else {
+            for kind in first.split(',').map(kinds_called).collect::<Result<Vec<_>, _>>()?.concat()
+            {
+                targets.extend(names.iter().map(|name| (kind, Some(name.as_str()))));
+                targets.extend(names.is_empty().then_some((kind, None)));
+            }
+        }
+        let by_name = targets.iter().any(|(_, name)| name.is_some());
+        ensure!(
+            !by_name || (self.selector.is_none() && !self.all_namespaces),
+            "a name cannot be combined with -l or -A"
+        );
+        // The server would take these for a request about the whole collection.
+        ensure!(
+            !targets.iter().any(|(_, name)| matches!(name, Some("" | "." | ".."))),
+            "that is no resource's name"
+        );
+        Ok(targets)
+    }
+
+    pub fn request(&self, client: &Client, (kind, name): Target<'_>) -> RequestBuilder {
+        match name {
+            Some(name) => client.resource(Method::GET, &Key::new(kind, &client.namespace, name)),
+            None => {
+                let namespace = (!self.all_namespaces).then_some(client.namespace.as_str());
+                client.collection(kind, namespace).query(&[("labelSelector", &self.selector)])
+            }
+        }
+    }
+
+    pub async fn fetch(&self, client: &Client) -> anyhow::Result<Vec<Object>> {
+        let mut objects = Vec::new();
+        for target in self.targets()? {
+            let mut answer = client.json(self.request(client, target)).await?;
+            let items = if target.1.is_some() {
+                Value::Array(vec![answer])
+            } else {
+                answer["items"].take()
+            };
+            objects.extend(serde_json::from_value::<Vec<Object>>(items)?);
+        }
+        Ok(objects)
+    }
+
+    pub fn report_nothing(&self, client: &Client) {
+        let place = if self.all_namespaces {
+            String::new()
+        } else {
+            format!(" in the namespace {}", client.namespace)
+        };
+        eprintln!("No resources found{place}.");
+    }
+}
+
+/// By plural, singular, short name or category, with or without the group.
+fn kinds_called(word: &str) -> anyhow::Result<Vec<&'static Kind>> {
+    let word = word.to_lowercase();
+    let (name, group) = word.split_once('.').unwrap_or((&word, ""));
+    let is_called = |kind: &&Kind| {
+        let is_name =
+            kind.plural == name || kind.singular() == name || kind.short_names.contains(&name);
+        (is_name && kind.group.starts_with(group)) || kind.categories().contains(&word.as_str())
+    };
+    let found: Vec<_> = kinds::ALL.iter().copied().filter(is_called).collect();
+    ensure!(
+        !found.is_empty(),
+        "unknown kind {word:?}; {}",
+        did_you_mean(name, kinds::ALL.iter().map(|kind| kind.plural))
+    );
+    Ok(found)
+}

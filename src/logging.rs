@@ -1,0 +1,41 @@
+//! Logs go to standard error, from a thread of their own, so a slow reader stalls no delivery.
+
+use std::io::{self, IsTerminal};
+
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::EnvFilter;
+
+/// Lines beyond these are dropped while standard error is stalled.
+const BUFFERED_LINES: usize = 8192;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub fn parse_level(text: &str) -> Result<String, String> {
+    // A lone word would otherwise be taken for the name of a module, and silence everything.
+    if !text.contains('=') {
+        text.parse::<tracing::level_filters::LevelFilter>()
+            .map_err(|_| "expected error, warn, info, debug or trace")?;
+    }
+    EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
+}
+
+/// Dropping the guard writes out what is buffered.
+pub fn start(format: Format, level: &str) -> WorkerGuard {
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(io::stderr());
+    let builder = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(level))
+        .with_writer(writer)
+        .with_target(false);
+    match format {
+        Format::Text => builder
+            .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+            .init(),
+        Format::Json => builder.json().flatten_event(true).init(),
+    }
+    guard
+}

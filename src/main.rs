@@ -1,0 +1,83 @@
+//! The `leat` command.
+
+mod client;
+mod listen;
+mod logging;
+mod send;
+mod serve;
+mod signals;
+mod units;
+mod validate;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Knative in one binary: a durable CloudEvents broker with no Kubernetes underneath.
+#[derive(Debug, Parser)]
+#[command(name = "leat", version, max_term_width = 100)]
+enum Command {
+    /// Run the server
+    Serve(Box<serve::Options>),
+    /// Check manifests without a server
+    Validate(validate::Options),
+    /// Post events
+    Send(send::Options),
+    /// Run a sink that prints what it gets
+    Listen(listen::Options),
+    /// Create or update resources on a running server
+    Apply(client::apply::Options),
+    /// List resources
+    Get(client::get::Options),
+    /// Show resources in full, with their conditions and Events
+    Describe(client::describe::Options),
+    /// Delete resources, with their undelivered events
+    Delete(client::delete::Options),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    let Err(error) = run(Command::parse()) else { return ExitCode::SUCCESS };
+    // A reader such as `head` has had enough.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    let lines: Vec<_> =
+        format!("{error:#}").lines().map(|line| leat_event::Printable(line).to_string()).collect();
+    let _ = writeln!(io::stderr(), "error: {}", lines.join("\n"));
+    ExitCode::FAILURE
+}
+
+fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Serve(options) => block_on(serve::run(*options)),
+        Command::Validate(options) => validate::run(options),
+        Command::Send(options) => block_on(send::run(options)),
+        Command::Listen(options) => block_on(listen::run(options)),
+        Command::Apply(options) => block_on(client::apply::run(options)),
+        Command::Get(options) => block_on(client::get::run(options)),
+        Command::Describe(options) => block_on(client::describe::run(options)),
+        Command::Delete(options) => block_on(client::delete::run(options)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "leat", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(command);
+    // A name look-up or a write to a stalled terminal must not hold up the exit.
+    runtime.shutdown_background();
+    result
+}

@@ -1,0 +1,149 @@
+//! `leat serve`: starts the parts in order, and stops them in order.
+
+mod admin;
+mod options;
+mod reload;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use leat_broker::{DataPlane, ingress};
+use leat_control::api::{Api, Credentials, KUBECONFIG};
+use leat_control::manifests::{Inputs, Manifests, SyncError};
+use leat_control::plan::Addresses;
+use leat_control::reconcile::{Reconcilers, Runtime};
+use leat_control::store::Store;
+use leat_platform::Folder;
+use leat_platform::http_server::serve;
+use leat_resources::kinds::BROKER;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use self::admin::Readiness;
+pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
+use self::reload::Reloader;
+use crate::signals::StopSignals;
+use crate::{logging, validate};
+
+const DATA_FORMAT_VERSION: u32 = 1;
+/// For deliveries under way at a stop. Requests under way get the first part of it.
+const GRACE: Duration = Duration::from_secs(20);
+const REQUEST_GRACE: Duration = Duration::from_secs(5);
+const ACCEPT_BACKLOG: u32 = 4096;
+const ANNOUNCED_BROKERS: usize = 10;
+
+/// This runs on the main thread, apart from the runtime's workers, so it may block.
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let inputs = Inputs::new(&options.filename, &options.data_dir);
+    let watched = options.watch.then(|| inputs.fingerprint());
+    let mut manifests = inputs.load();
+    manifests.check(&options.addresses.at(options.addresses.listen));
+    if manifests.diagnostics.has_errors() {
+        return validate::report(&manifests.diagnostics);
+    }
+    let _log = logging::start(options.log_format, &options.log_level);
+    reload::log(&manifests.diagnostics);
+    let (mut signals, hangup) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
+    raise_open_file_limit();
+
+    let events = bind(options.addresses.listen, "--listen")?;
+    let admin = bind(options.admin_listen, "--admin-listen")?;
+    let api = bind(options.api_listen, "--api-listen")?;
+    let [events_at, admin_at, api_at] =
+        [events.local_addr()?, admin.local_addr()?, api.local_addr()?];
+    let (addresses, api_at) = (options.addresses.at(events_at), Addresses::reachable(api_at));
+    let folder = Folder::open(&options.data_dir, DATA_FORMAT_VERSION)?;
+    let Credentials { token, tls } =
+        Credentials::prepare(folder.path(), api_at).with_context(|| {
+            format!("cannot prepare the API's credentials in {}", folder.path().display())
+        })?;
+    let readiness = Readiness::default();
+    tokio::spawn(serve(admin, admin::router(readiness.clone()), None, CancellationToken::new()));
+
+    let store = open_store(&options, (!inputs.is_empty()).then_some(manifests)).await?;
+    let plane = DataPlane::default();
+    let runtime = Runtime::new(plane.clone(), options.settings(addresses.clone(), api_at));
+    let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
+
+    // Only now, so that no event is accepted before the Triggers that should get it are there.
+    let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());
+    servers.spawn(serve(
+        events,
+        ingress::router(plane.clone(), options.max_body_size),
+        None,
+        stop.clone(),
+    ));
+    let api_router = Api { store: store.clone(), runtime, token, stop: stop.clone() }.router();
+    servers.spawn(serve(api, api_router, Some(tls), stop.clone()));
+    readiness.set(true);
+    announce(&store, &addresses, &options);
+    tracing::info!(events = %events_at, admin = %admin_at, api = %api_at, "ready");
+
+    tokio::select! {
+        () = Reloader { inputs, addresses, store: store.clone(), hangup, watched }.run() => {}
+        () = signals.next() => {}
+    }
+    tracing::info!("stopping; deliveries under way get {GRACE:?}, or until a second signal");
+    let deadline = Instant::now() + GRACE;
+    readiness.set(false);
+    stop.cancel();
+    let _ = timeout(REQUEST_GRACE, servers.join_all()).await;
+    reconcilers.stop().await;
+    let saved =
+        plane.shut_down(async { timeout_at(deadline, signals.next()).await.unwrap_or(()) }).await;
+    store.close().await;
+    saved.context("cannot save progress, so some events will be delivered again")
+}
+
+/// Without manifests, what earlier ones declared stays as it is.
+async fn open_store(options: &Options, manifests: Option<Manifests>) -> anyhow::Result<Store> {
+    let store = Store::open(&options.data_dir.join("resources"), options.default_channel).await?;
+    store.write(|transaction| transaction.ensure_namespace("default")).await?;
+    if let Some(manifests) = manifests {
+        match manifests.sync(&store).await {
+            Err(SyncError::Invalid(diagnostics)) => validate::report(&diagnostics)?,
+            other => other?,
+        }
+    }
+    Ok(store)
+}
+
+fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(ACCEPT_BACKLOG)
+    };
+    listen().map_err(|cause| {
+        anyhow::anyhow!("cannot listen on {address}: {cause}; choose another {flag}")
+    })
+}
+
+/// The usual soft limit of 1,024 is the windows of just sixteen subscribers.
+fn raise_open_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!(%error, "cannot raise the limit on open files");
+    }
+}
+
+fn announce(store: &Store, addresses: &Addresses, options: &Options) {
+    let kubeconfig = options.data_dir.join(KUBECONFIG);
+    let kubeconfig = std::path::absolute(&kubeconfig).unwrap_or(kubeconfig);
+    tracing::info!("for kubectl: export KUBECONFIG={kubeconfig:?}");
+    let mut brokers = store.list(&BROKER, None).0;
+    brokers.retain(|broker| !broker.is_retiring());
+    for broker in brokers.iter().take(ANNOUNCED_BROKERS) {
+        tracing::info!("post events for {} to {}", broker.key(), addresses.url_of(&broker.key()));
+    }
+    if brokers.is_empty() {
+        tracing::info!("there is no Broker yet; declare one with -f, `leat apply` or kubectl");
+    }
+}

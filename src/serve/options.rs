@@ -1,0 +1,121 @@
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use leat_channel::Limits;
+use leat_control::plan::{Addresses, Override};
+use leat_control::reconcile::Settings;
+use leat_resources::fields::Backend;
+use url::Url;
+
+use crate::{logging, units};
+
+pub const DEFAULT_DATA_DIR: &str = "./leat-data";
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Manifests: a file, a folder (read recursively), or - for standard input; may be repeated.
+    /// They are read again on SIGHUP
+    #[arg(short = 'f', long, env = "LEAT_FILENAME", value_name = "PATH")]
+    pub filename: Vec<PathBuf>,
+    /// Read the manifests again whenever they change
+    #[arg(long, env = "LEAT_WATCH", value_parser = clap::builder::BoolishValueParser::new())]
+    pub watch: bool,
+    /// Where events, resources and the kubeconfig are kept
+    #[arg(long, env = "LEAT_DATA_DIR", value_name = "PATH", default_value = DEFAULT_DATA_DIR)]
+    pub data_dir: PathBuf,
+    #[command(flatten)]
+    pub addresses: AddressOptions,
+    /// Where /healthz and /readyz are served
+    #[arg(
+        long,
+        env = "LEAT_ADMIN_LISTEN",
+        value_name = "ADDRESS",
+        default_value = "127.0.0.1:8081"
+    )]
+    pub admin_listen: SocketAddr,
+    /// Where the Kubernetes-style API is served, over TLS
+    #[arg(long, env = "LEAT_API_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
+    pub api_listen: SocketAddr,
+    /// The channel of new Brokers and Channels that name none: sled or memory
+    #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
+    pub default_channel: Backend,
+    /// The largest request or reply
+    #[arg(long, env = "LEAT_MAX_BODY_SIZE", value_name = "SIZE", default_value = "4MiB", value_parser = units::body_size)]
+    pub max_body_size: usize,
+    /// How long delivered events are kept, room permitting
+    #[arg(long, env = "LEAT_RETENTION", value_name = "DURATION", default_value = "24h", value_parser = units::duration)]
+    retention: Duration,
+    /// The disk space for each sled channel's events; producers are refused at 80%
+    #[arg(long, env = "LEAT_DISK_QUOTA", value_name = "SIZE", default_value = "10GiB", value_parser = units::size)]
+    disk_quota: u64,
+    /// The disk space for each sled channel's dead letters
+    #[arg(long, env = "LEAT_DEAD_LETTER_QUOTA", value_name = "SIZE", default_value = "1GiB", value_parser = units::size)]
+    dead_letter_quota: u64,
+    /// The memory for each in-memory channel's events, and as much again for its dead letters
+    #[arg(long, env = "LEAT_MEMORY_QUOTA", value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
+    memory_quota: u64,
+    /// The form of the log, which goes to standard error
+    #[arg(
+        long,
+        env = "LEAT_LOG_FORMAT",
+        value_name = "FORMAT",
+        value_enum,
+        default_value = "text"
+    )]
+    pub log_format: logging::Format,
+    /// The least that is logged: error, warn, info, debug or trace
+    #[arg(long, env = "LEAT_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = logging::parse_level)]
+    pub log_level: String,
+}
+
+/// What decides where references lead.
+#[derive(Debug, clap::Args)]
+pub struct AddressOptions {
+    /// Where events are posted
+    #[arg(long, env = "LEAT_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
+    pub listen: SocketAddr,
+    /// What producers know --listen as, for the addresses in each status
+    #[arg(long, env = "LEAT_EXTERNAL_URL", value_name = "URL", value_parser = base_url)]
+    external_url: Option<Url>,
+    /// Give a Service an address; may be repeated, or separated by spaces
+    #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
+    resolve: Vec<Override>,
+}
+
+fn base_url(text: &str) -> Result<Url, &'static str> {
+    let is_base = |url: &Url| {
+        matches!(url.scheme(), "http" | "https") && url.query().or(url.fragment()).is_none()
+    };
+    text.parse().ok().filter(is_base).ok_or("expected a URL such as https://events.example.com")
+}
+
+impl AddressOptions {
+    /// `listen` is the address that was bound, which differs if the port was 0.
+    pub fn at(&self, listen: SocketAddr) -> Addresses {
+        Addresses {
+            listen,
+            external_url: self.external_url.clone(),
+            overrides: self.resolve.clone(),
+        }
+    }
+}
+
+impl Options {
+    pub fn settings(&self, addresses: Addresses, api: SocketAddr) -> Settings {
+        let limits = |quota, dead_letter_quota| Limits {
+            quota,
+            dead_letter_quota,
+            retention: self.retention,
+        };
+        Settings {
+            data_dir: self.data_dir.clone(),
+            addresses,
+            api_url: format!("https://{api}"),
+            default_backend: self.default_channel,
+            sled_limits: limits(self.disk_quota, self.dead_letter_quota),
+            memory_limits: limits(self.memory_quota, self.memory_quota),
+            max_body_bytes: self.max_body_size,
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Sizes and durations on the command line.
+
+use std::time::Duration;
+
+use jiff::{Span, SpanRelativeTo};
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let bytes = parse_size::parse_size(text).ok().filter(|bytes| *bytes > 0);
+    bytes.ok_or_else(|| "expected a size such as 512KiB, 4MiB or 10GiB".into())
+}
+
+/// An event must fit a record, whose length has 32 bits.
+pub fn body_size(text: &str) -> Result<usize, String> {
+    match size(text)? {
+        bytes @ ..=0x4000_0000 => Ok(bytes as usize),
+        _ => Err("may be 1GiB at most".into()),
+    }
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let signed =
+        text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let duration = signed.ok().and_then(|signed| signed.try_into().ok());
+    duration.ok_or_else(|| "expected a duration such as 0s, 250ms, 24h or 7d".into())
+}
