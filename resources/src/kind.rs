@@ -143,7 +143,22 @@ pub(crate) fn schema_of<T: JsonSchema>() -> Value {
         settings.inline_subschemas = true;
         settings.meta_schema = None;
     });
-    settings.into_generator().into_root_schema_for::<T>().to_value()
+    let mut schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+    drop_null_types(&mut schema);
+    schema
+}
+
+/// schemars leaves `type: [x, "null"]` in the definitions of recursive types. OpenAPI 3.0 has no
+/// such form, and null means absent in any field anyway.
+fn drop_null_types(schema: &mut Value) {
+    if let Some(first) = schema.get("type").and_then(|types| types.get(0)).cloned() {
+        schema["type"] = first;
+    }
+    schema
+        .as_object_mut()
+        .into_iter()
+        .flat_map(|fields| fields.values_mut())
+        .for_each(drop_null_types);
 }
 
 /// The content of a kind that has just a `spec`, described by the spec's own comment.

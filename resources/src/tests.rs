@@ -83,6 +83,8 @@ fn a_filter_never_turns_into_match_all() {
         ("filters: [{prefix: {type: ''}}]", "must not be empty"),
         ("filters: [{not: {all: []}}]", "spec.filters[0].not.all: needs at least one filter"),
         ("filters: [{not: [{cesql: a}]}]", "expected a mapping, found a list"),
+        ("filters: [{any: [{not: {all: [{exact: [a]}]}}]}]", "expected a mapping, found a list"),
+        ("filters: [{any: [{any: {cesql: a}}]}]", "expected a list, found a mapping"),
         ("filters: [{cesql: ''}]", "not valid CESQL"),
         ("filters: [{cesql: a, exact: {a: b}}]", "several dialects"),
         ("filter: {attributes: {subject: }}", "expected a string, found no value"),

@@ -2,6 +2,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use leat_control::api::CLI_MANAGER;
 use leat_control::manifests::Document;
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
@@ -53,7 +54,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 async fn apply(client: &Client, document: &Document, dry_run: bool) -> anyhow::Result<Value> {
     let request = (client.resource(Method::PATCH, &document.key))
         .query(&[
-            ("fieldManager", Some("leat")),
+            ("fieldManager", Some(CLI_MANAGER)),
             ("fieldValidation", Some("Strict")),
             ("dryRun", dry_run.then_some("All")),
         ])

@@ -29,6 +29,9 @@ use self::request::ResourceRequest;
 use crate::reconcile::Runtime;
 use crate::store::Store;
 
+/// The field manager of `leat apply`.
+pub const CLI_MANAGER: &str = "leat";
+
 /// Kubernetes' own limit.
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
 

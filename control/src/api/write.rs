@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::body::Body;
 use super::patch::{self, APPLY};
-use super::{Api, ApiError, ResourceRequest};
+use super::{Api, ApiError, CLI_MANAGER, ResourceRequest};
 use crate::store::{Applier, Expect, StoreError, Transaction, Written};
 
 const MAX_WARNINGS: usize = 20;
@@ -47,10 +47,11 @@ pub(super) async fn serve(
         }
         (&Method::PATCH, Some(name)) if body.media_type == APPLY => {
             identify(&mut document, &request)?;
-            let (key, manager) =
-                (request.key(&name), format!("client {:.128}", request.options.field_manager));
+            let (key, manager) = (request.key(&name), request.options.field_manager.clone());
             commit(api, request, move |transaction| {
-                Ok(transaction.apply(&key, document, Applier::Client(&manager))?)
+                let applier =
+                    if manager == CLI_MANAGER { Applier::Cli } else { Applier::Client(&manager) };
+                Ok(transaction.apply(&key, document, applier)?)
             })
             .await
         }

@@ -15,8 +15,7 @@ use super::{StoreError, merge};
 
 const MAX_OBJECTS: usize = 100_000;
 const MAX_APPLIERS: usize = 16;
-const FILES: &str = "leat serve -f";
-const OWNER: &str = "leat owner";
+const FILES: &str = "files";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Whether the resource may exist already.
@@ -27,14 +26,16 @@ pub enum Expect {
     Either,
 }
 
-/// Who declares a resource.
+/// Who declares a resource. All but a client's field manager have the last word on everything
+/// except labels and annotations.
 #[derive(Debug, Clone, Copy)]
 pub enum Applier<'a> {
-    /// The server's own `-f`, which has the last word on all but labels and annotations.
+    /// The server's own `-f`.
     Files,
-    /// The reconciler of the resource's owner, likewise.
+    /// The reconciler of the resource's owner.
     Owner,
-    /// A client's field manager.
+    /// `leat apply`.
+    Cli,
     Client(&'a str),
 }
 
@@ -156,25 +157,33 @@ impl<'a> Transaction<'a> {
         let entry = self.working.entries.get(key);
         let mut applied = entry.map(|entry| entry.applied.clone()).unwrap_or_default();
         let mut live = entry.map_or(json!({}), |entry| entry.object.to_json());
-        let (name, remembered) = match applier {
-            Applier::Client(name) => (name, wanted.to_string()),
-            Applier::Files | Applier::Owner => {
-                live = json!({"metadata": live["metadata"]});
-                let name = if matches!(applier, Applier::Files) { FILES } else { OWNER };
-                (name, json!({"metadata": wanted["metadata"]}).to_string())
-            }
+        let name = match applier {
+            Applier::Files => FILES.to_owned(),
+            Applier::Owner => "owner".to_owned(),
+            Applier::Cli => "cli".to_owned(),
+            Applier::Client(manager) => format!("client {manager:.128}"),
         };
-        let earlier = applied.iter().position(|(by, _)| by == name).map(|at| applied.remove(at).1);
-        let by_kubectl = entry.and_then(|entry| entry.object.annotation(LAST_APPLIED));
-        let earlier =
-            earlier.as_deref().or(by_kubectl).and_then(|json| serde_json::from_str(json).ok());
+        let mut earlier =
+            applied.iter().position(|(by, _)| *by == name).map(|at| applied.remove(at).1);
+        let mut remembered = wanted.to_string();
+        if !matches!(applier, Applier::Client(_)) {
+            live = json!({"metadata": live["metadata"]});
+            remembered = json!({"metadata": wanted["metadata"]}).to_string();
+        } else if let Applier::Client("kubectl") = applier
+            && let Some(text) = entry.and_then(|entry| entry.object.annotation(LAST_APPLIED))
+        {
+            // kubectl's two ways of applying share one record of what it last said.
+            earlier = Some(text.into());
+            live["metadata"]["annotations"][LAST_APPLIED] = remembered.as_str().into();
+        }
+        let earlier = earlier.and_then(|json| serde_json::from_str(&json).ok());
         merge::three_way(&mut live, &earlier.unwrap_or_default(), &wanted);
         if applied.len() >= MAX_APPLIERS {
             return Err(StoreError::Refused(format!(
                 "{key} has {MAX_APPLIERS} field managers; reuse one"
             )));
         }
-        applied.push((name.to_owned(), remembered.into()));
+        applied.push((name, remembered.into()));
         applied.sort();
         let written = self.put(key, live, Expect::Either)?;
         let object = self.replace(key, Some(Entry { object: written.object.clone(), applied }));

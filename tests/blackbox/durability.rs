@@ -1,0 +1,127 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use parking_lot::Mutex;
+use rustix::process::Signal;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn every_accepted_event_survives_repeated_kills_and_a_flaky_sink() {
+    let succeeded = Arc::<Mutex<BTreeSet<u32>>>::default();
+    let (noted, chance) = (succeeded.clone(), Arc::new(Mutex::new(fastrand::Rng::with_seed(1))));
+    let sink = Sink::answering(move |received| {
+        let fails = chance.lock().u8(..3) == 0;
+        if !fails && received.body == received.number().to_string().repeat(50) {
+            noted.lock().insert(received.number());
+        }
+        async move { if fails { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK } }
+    });
+    let patient = "delivery: {retry: 1000, backoffDelay: PT0.01S, backoffMax: PT0.1S}";
+    // A small quota, so that segments are started and trimmed between the kills too.
+    let mut server = Server::start_with(
+        &(broker(patient) + &trigger("t", &sink.at("/"), "")),
+        &["--disk-quota=1MiB"],
+    )
+    .await;
+
+    let (accepted, sent) = (Arc::<Mutex<BTreeSet<u32>>>::default(), Arc::new(AtomicU32::new(0)));
+    let mut lengths = fastrand::Rng::with_seed(2);
+    for _ in 0..12 {
+        let mut producers = JoinSet::new();
+        for _ in 0..8 {
+            let (http, url, accepted, sent) =
+                (server.http.clone(), server.broker_url(), accepted.clone(), sent.clone());
+            producers.spawn(async move {
+                while let id = sent.fetch_add(1, SeqCst)
+                    && let Ok(response) =
+                        event(&http, &url, id, "t").body(id.to_string().repeat(50)).send().await
+                {
+                    accepted.lock().extend((response.status() == 202).then_some(id));
+                }
+            });
+        }
+        let enough = accepted.lock().len() + lengths.usize(1..600);
+        until("more events", async || (accepted.lock().len() >= enough).then_some(())).await;
+        server.stop(Signal::KILL).await;
+        producers.join_all().await;
+        server.start_again().await;
+    }
+    until("every accepted event", async || {
+        accepted.lock().is_subset(&succeeded.lock()).then_some(())
+    })
+    .await;
+    assert!(sink.numbers("/").last() < Some(&sent.load(SeqCst)));
+}
+
+#[tokio::test]
+async fn events_for_a_subscriber_that_is_down_outlive_a_kill() {
+    let mut sink = Sink::down();
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
+    server.post(0..100, "t").await;
+    server.stop(Signal::KILL).await;
+    sink.accept();
+    server.start_again().await;
+    sink.gets("/", 0..100).await;
+}
+
+#[tokio::test]
+async fn attempt_counts_and_due_times_outlive_restarts() {
+    let sink = Sink::answering(|_| async { StatusCode::INTERNAL_SERVER_ERROR });
+    let delivery = "delivery: {retry: 3, backoffPolicy: linear, backoffDelay: PT0.5S}";
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.at("/"), delivery))).await;
+    server.post([1], "t").await;
+    for attempts in 1..=2 {
+        sink.requests("/", attempts).await;
+        server.stop(Signal::TERM).await.ok();
+        server.start_again().await;
+    }
+    let attempts = sink.requests("/", 4).await;
+    // Wherever the last restart fell, this run ends with the burial done.
+    until("the burial", async || {
+        server.leat("delete trigger t --dry-run").await.stderr.is_empty().then_some(())
+    })
+    .await;
+    let letters = server.dead_letters().await;
+    assert_eq!((sink.received("/").len(), letters.len(), letters[0].burial.attempts), (4, 1, 4));
+    assert_eq!(letters[0].burial.failure.status, Some(500));
+    assert!(attempts[2].at - attempts[1].at >= Duration::from_secs(1));
+}
+
+#[tokio::test]
+async fn sigterm_stops_intake_finishes_deliveries_and_repeats_none() {
+    let release = CancellationToken::new();
+    let held = release.clone();
+    let sink = Sink::answering(move |_| held.clone().cancelled_owned());
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
+    server.post(0..10, "t").await;
+    sink.gets("/", 0..10).await;
+    server.process.signal(Signal::TERM);
+    let probe = || server.http.get(server.broker_url()).send();
+    until("intake to stop", async || probe().await.err()).await;
+    let readyz = server.http.get(format!("http://{}/readyz", server.address("admin")));
+    assert_eq!(readyz.send().await.unwrap().status(), 503);
+    release.cancel();
+    server.process.wait().await.ok();
+
+    server.start_again().await;
+    server.post([10], "t").await;
+    sink.gets("/", [10]).await;
+    server.stop(Signal::TERM).await.ok();
+    assert_eq!(sink.received("/").len(), 11);
+}
+
+#[tokio::test]
+async fn a_second_server_is_refused_the_data_folder() {
+    let server = Server::start(&broker("")).await;
+    assert_has(
+        &run(&mut server.command(), "").await.refused(),
+        &["in use by another Leat", "--data-dir"],
+    );
+    server.leat("get brokers").await.ok();
+}

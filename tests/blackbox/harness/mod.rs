@@ -1,0 +1,67 @@
+mod process;
+mod server;
+mod sink;
+
+use std::time::Duration;
+
+use reqwest::RequestBuilder;
+use tokio::time::{Instant, sleep};
+
+pub use self::process::{Output, Process, leat, run};
+pub use self::server::Server;
+pub use self::sink::{Received, Sink};
+
+/// Only a test that fails ever waits this long.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(found) = probe().await {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        sleep(Duration::from_millis(10)).await;
+    }
+}
+
+pub fn client() -> reqwest::ClientBuilder {
+    reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE)
+}
+
+/// A binary-mode event without data.
+pub fn event(client: &reqwest::Client, url: &str, id: impl ToString, kind: &str) -> RequestBuilder {
+    let request = client.post(url).header("ce-specversion", "1.0").header("ce-source", "/test");
+    request.header("ce-id", id.to_string()).header("ce-type", kind)
+}
+
+/// One YAML document. `spec` is the inside of a flow mapping.
+pub fn resource(group: &str, kind: &str, name: &str, spec: &str) -> String {
+    format!(
+        "---\n{{apiVersion: {group}/v1, kind: {kind}, metadata: {{name: {name}}}, spec: {{{spec}}}}}\n"
+    )
+}
+
+pub fn broker(spec: &str) -> String {
+    resource("eventing.knative.dev", "Broker", "default", spec)
+}
+
+pub fn trigger(name: &str, uri: &str, spec: &str) -> String {
+    let spec = format!("broker: default, subscriber: {{uri: '{uri}'}}, {spec}");
+    resource("eventing.knative.dev", "Trigger", name, &spec)
+}
+
+pub fn annotated(manifest: &str, name: &str, value: &str) -> String {
+    manifest.replacen(
+        "metadata: {",
+        &format!("metadata: {{annotations: {{{name}: '{value}'}}, "),
+        1,
+    )
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}

@@ -1,0 +1,122 @@
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader};
+use tokio::process::{Child, Command};
+use tokio::task::JoinSet;
+
+use super::{PATIENCE, until};
+
+pub fn leat(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_leat"));
+    // With no attempts, glibc fails a look-up without asking any name server.
+    command.args(arguments).env_clear().env("RES_OPTIONS", "attempts:0");
+    command
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub status: ExitStatus,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert!(self.status.success(), "{self:#?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn refused(self) -> String {
+        assert_eq!(self.status.code(), Some(1), "{self:#?}");
+        self.stderr
+    }
+}
+
+pub async fn run(command: &mut Command, stdin: &str) -> Output {
+    let mut process = Process::spawn(command);
+    let _ = process.child.stdin.take().unwrap().write_all(stdin.as_bytes()).await;
+    process.wait().await
+}
+
+/// A child whose output is collected as it comes. Dropping it kills the child.
+pub struct Process {
+    child: Child,
+    stdout: Arc<Mutex<String>>,
+    stderr: Arc<Mutex<String>>,
+    readers: JoinSet<()>,
+}
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.kill_on_drop(true).spawn().unwrap();
+        let mut readers = JoinSet::new();
+        let stdout = collect(child.stdout.take().unwrap(), &mut readers);
+        let stderr = collect(child.stderr.take().unwrap(), &mut readers);
+        Self { child, stdout, stderr, readers }
+    }
+
+    /// Starts `leat listen`, and returns it with its URL.
+    pub async fn listen(arguments: &[&str]) -> (Self, String) {
+        let process = Self::spawn(leat(&["listen"]).args(arguments).env("PORT", "0"));
+        let url = process.logged("listening on ").await.replace("listening on ", "");
+        (process, url)
+    }
+
+    pub fn stdout(&self) -> String {
+        self.stdout.lock().clone()
+    }
+
+    pub fn stderr(&self) -> String {
+        self.stderr.lock().clone()
+    }
+
+    /// Waits for a line of standard error that has `text`.
+    pub async fn logged(&self, text: &str) -> String {
+        until(text, async || {
+            self.stderr().lines().find(|line| line.contains(text)).map(String::from)
+        })
+        .await
+    }
+
+    pub async fn printed(&self, text: &str) {
+        until(text, async || self.stdout().contains(text).then_some(())).await;
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+    }
+
+    pub async fn wait(&mut self) -> Output {
+        let status = tokio::time::timeout(PATIENCE, self.child.wait()).await.unwrap().unwrap();
+        while self.readers.join_next().await.is_some() {}
+        Output { status, stdout: self.stdout(), stderr: self.stderr() }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("a child's standard error:\n{}", self.stderr());
+        }
+    }
+}
+
+fn collect(
+    pipe: impl AsyncRead + Unpin + Send + 'static,
+    readers: &mut JoinSet<()>,
+) -> Arc<Mutex<String>> {
+    let text = Arc::<Mutex<String>>::default();
+    let (mut lines, shared) = (BufReader::new(pipe).lines(), text.clone());
+    readers.spawn(async move {
+        while let Ok(Some(line)) = lines.next_line().await {
+            *shared.lock() += &(line + "\n");
+        }
+    });
+    text
+}

@@ -1,0 +1,157 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use leat_channel::{DeadLetter, Limits, Log, SledLog};
+use leat_platform::files::Disk;
+use reqwest::RequestBuilder;
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::{Output, Process, client, event, leat, run, until};
+
+/// `leat serve` on free ports, in a folder of its own.
+pub struct Server {
+    pub process: Process,
+    pub http: reqwest::Client,
+    pub flags: Vec<String>,
+    dir: TempDir,
+    addresses: Value,
+}
+
+impl Server {
+    pub async fn start(manifests: &str) -> Self {
+        Self::start_with(manifests, &[]).await
+    }
+
+    pub async fn start_with(manifests: &str, flags: &[&str]) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join("manifests.yaml"), manifests).unwrap();
+        let flags: Vec<_> = flags.iter().map(ToString::to_string).collect();
+        let (process, addresses) = launch(serve(&dir, &flags)).await;
+        Self { process, http: client().build().unwrap(), flags, dir, addresses }
+    }
+
+    /// The command that starts this server.
+    pub fn command(&self) -> Command {
+        serve(&self.dir, &self.flags)
+    }
+
+    pub async fn stop(&mut self, signal: Signal) -> Output {
+        self.process.signal(signal);
+        self.process.wait().await
+    }
+
+    pub async fn start_again(&mut self) {
+        (self.process, self.addresses) = launch(self.command()).await;
+    }
+
+    pub async fn crash_and_restart(&mut self) {
+        self.stop(Signal::KILL).await;
+        self.start_again().await;
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub fn write_manifests(&self, manifests: &str) {
+        std::fs::write(self.path("manifests.yaml"), manifests).unwrap();
+    }
+
+    pub async fn reload(&self, manifests: &str) {
+        let reloads = || self.process.stderr().matches("reloaded the manifests").count();
+        let before = reloads();
+        self.write_manifests(manifests);
+        self.process.signal(Signal::HUP);
+        until("a reload", async || (reloads() > before).then_some(())).await;
+    }
+
+    /// The address of the `events`, `admin` or `api` listener.
+    pub fn address(&self, listener: &str) -> &str {
+        self.addresses[listener].as_str().unwrap()
+    }
+
+    pub fn broker_url(&self) -> String {
+        format!("http://{}/default/default", self.address("events"))
+    }
+
+    pub fn event(&self, id: impl ToString, kind: &str) -> RequestBuilder {
+        event(&self.http, &self.broker_url(), id, kind)
+    }
+
+    pub async fn post(&self, ids: impl IntoIterator<Item = u32>, kind: &str) {
+        for id in ids {
+            assert_eq!(self.event(id, kind).send().await.unwrap().status(), 202);
+        }
+    }
+
+    /// A client command, run where it finds this server's data folder.
+    pub fn client_command(&self, words: &str) -> Command {
+        let mut command = leat(&words.split(' ').collect::<Vec<_>>());
+        command.current_dir(self.dir.path());
+        command
+    }
+
+    pub async fn leat(&self, words: &str) -> Output {
+        run(&mut self.client_command(words), "").await
+    }
+
+    pub async fn apply(&self, manifests: &str) -> Output {
+        run(&mut self.client_command("apply -f -"), manifests).await
+    }
+
+    pub async fn get(&self, resource: &str) -> Value {
+        serde_json::from_str(&self.leat(&format!("get {resource} -o json")).await.ok()).unwrap()
+    }
+
+    /// Waits until the resource's latest spec has the condition, and returns that.
+    pub async fn condition(&self, resource: &str, name: &str, status: &str) -> Value {
+        until(&format!("{resource} to have {name}={status}"), async || {
+            let object = self.get(resource).await;
+            let is_current =
+                object["status"]["observedGeneration"] == object["metadata"]["generation"];
+            let mut conditions = object["status"]["conditions"].as_array()?.iter();
+            conditions.find(|c| is_current && c["type"] == name && c["status"] == status).cloned()
+        })
+        .await
+    }
+
+    pub async fn ready(&self, resource: &str) {
+        self.condition(resource, "Ready", "True").await;
+    }
+
+    pub async fn gone(&self, resource: &str) {
+        let get = format!("get {resource}");
+        until(&get, async || self.leat(&get).await.stderr.contains("not found").then_some(()))
+            .await;
+    }
+
+    /// Stops the server, and reads the default Broker's built-in queue.
+    pub async fn dead_letters(&mut self) -> Vec<DeadLetter> {
+        self.stop(Signal::TERM).await.ok();
+        let limits =
+            Limits { quota: 1 << 30, dead_letter_quota: 1 << 30, retention: Duration::ZERO };
+        let folder = self.path("leat-data/channels/brokers/default/default");
+        let log = SledLog::open(folder, limits, Disk).await.unwrap();
+        let letters = log.dead_letters(None, 10_000).await.unwrap();
+        log.close().await;
+        letters.into_iter().map(|(_, letter)| letter).collect()
+    }
+}
+
+fn serve(dir: &TempDir, flags: &[String]) -> Command {
+    let mut command = leat(&["serve", "-f", "manifests.yaml", "--log-format", "json"]);
+    for listener in ["LEAT_LISTEN", "LEAT_ADMIN_LISTEN", "LEAT_API_LISTEN"] {
+        command.env(listener, "127.0.0.1:0");
+    }
+    command.args(flags).current_dir(dir.path());
+    command
+}
+
+async fn launch(mut command: Command) -> (Process, Value) {
+    let process = Process::spawn(&mut command);
+    let addresses = serde_json::from_str(&process.logged(r#""message":"ready""#).await).unwrap();
+    (process, addresses)
+}

@@ -1,0 +1,14 @@
+//! Drives the real binary over loopback sockets.
+
+#![allow(clippy::unwrap_used)]
+
+mod api;
+mod cli;
+mod delivery;
+mod durability;
+mod flows;
+mod harness;
+mod ingress;
+mod kubectl;
+mod live_changes;
+mod sources;
