@@ -1,0 +1,215 @@
+//! The processes of a measurement. The subject has one core; the load and the sink share another.
+
+use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use tempfile::TempDir;
+
+const SUBJECT_CORE: &str = "0";
+const RIG_CORE: &str = "1";
+const LEAT: &str = env!("CARGO_BIN_EXE_leat");
+const PATIENCE: Duration = Duration::from_secs(30);
+
+const WRK_SCRIPT: &str = r#"
+wrk.method = "POST"
+wrk.body = string.rep("x", 1024)
+for name, value in pairs({specversion = "1.0", id = "1", source = "/bench", type = "t0"}) do
+  wrk.headers["ce-" .. name] = value
+end
+wrk.headers["content-type"] = "application/octet-stream"
+"#;
+
+/// A running server. Dropping it kills the process.
+pub struct Process {
+    child: Child,
+    pub port: u16,
+}
+
+impl Process {
+    pub fn url(&self) -> String {
+        format!("http://127.0.0.1:{}/default/default", self.port)
+    }
+
+    /// User plus system time, of all its threads.
+    pub fn cpu(&self) -> Result<Duration> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
+        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+        let ticks = fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+        // Linux counts these in hundredths of a second.
+        Ok(Duration::from_millis(10 * ticks))
+    }
+
+    pub fn peak_mib(&self) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
+        let line =
+            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+pub struct Rig {
+    pub http: reqwest::Client,
+    pub sink: Process,
+    dir: TempDir,
+}
+
+impl Rig {
+    pub async fn start() -> Result<Self> {
+        let (dir, http) = (Self::folder()?, reqwest::Client::builder().no_proxy().build()?);
+        fs::write(dir.path().join("post.lua"), WRK_SCRIPT)?;
+        let locations = "location / { return 202; } location = /count { stub_status; }";
+        let sink = nginx(RIG_CORE, dir.path(), "", locations)?;
+        answers(&http, &sink.url()).await?;
+        Ok(Self { http, sink, dir })
+    }
+
+    /// On the disk that holds the build, since `/tmp` may be memory.
+    pub fn folder() -> Result<TempDir> {
+        Ok(TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?)
+    }
+
+    pub async fn proxy(&self) -> Result<Process> {
+        let port = self.sink.port;
+        let upstream = format!(
+            "upstream sink {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 1000000000; }}"
+        );
+        let location = r#"location / { proxy_pass http://sink; proxy_http_version 1.1; proxy_set_header Connection ""; }"#;
+        let proxy = nginx(SUBJECT_CORE, self.dir.path(), &upstream, location)?;
+        answers(&self.http, &proxy.url()).await?;
+        Ok(proxy)
+    }
+
+    /// Serves `manifests` from `folder`, and returns once it is ready, with how long that took.
+    pub async fn leat(
+        &self,
+        folder: &TempDir,
+        manifests: &str,
+        flags: &[&str],
+    ) -> Result<(Process, Duration)> {
+        fs::write(folder.path().join("manifests.yaml"), manifests)?;
+        let (port, admin) = (free_port()?, free_port()?);
+        let mut command = pinned(SUBJECT_CORE, LEAT);
+        command.args([
+            "serve",
+            "-f",
+            "manifests.yaml",
+            "--api-listen=127.0.0.1:0",
+            "--log-level=error",
+        ]);
+        command.args([
+            format!("--listen=127.0.0.1:{port}"),
+            format!("--admin-listen=127.0.0.1:{admin}"),
+        ]);
+        let started = Instant::now();
+        let process =
+            Process { child: command.args(flags).current_dir(folder.path()).spawn()?, port };
+        answers(&self.http, &format!("http://127.0.0.1:{admin}/readyz")).await?;
+        Ok((process, started.elapsed()))
+    }
+
+    /// A client command for the server in `folder`, with its output piped.
+    pub fn client(folder: &TempDir, arguments: &[&str], stdin: &str) -> Result<Child> {
+        let mut command = pinned(RIG_CORE, LEAT);
+        command
+            .args(arguments)
+            .current_dir(folder.path())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn()?;
+        child.stdin.take().context("no stdin")?.write_all(stdin.as_bytes())?;
+        Ok(child)
+    }
+
+    pub fn load(&self, subject: &Process, seconds: u32) -> Result<()> {
+        let mut wrk = pinned(RIG_CORE, "wrk");
+        wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s", "post.lua", &subject.url()]);
+        let output = wrk.current_dir(self.dir.path()).output()?;
+        ensure!(output.status.success(), "wrk failed; is it installed?");
+        Ok(())
+    }
+
+    /// How many requests the sink has had, this one included.
+    pub async fn count(&self) -> Result<u64> {
+        let status = self
+            .http
+            .get(format!("http://127.0.0.1:{}/count", self.sink.port))
+            .send()
+            .await?
+            .text()
+            .await?;
+        Ok(status
+            .lines()
+            .nth(2)
+            .and_then(|line| line.split_whitespace().nth(2))
+            .context("no count")?
+            .parse()?)
+    }
+
+    /// Waits until the sink gets no more, and returns how many it has had since `before`.
+    pub async fn delivered_since(&self, before: u64) -> Result<u64> {
+        let (mut last, mut own) = (before, 0);
+        loop {
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            let now = self.count().await?;
+            own += 1;
+            if std::mem::replace(&mut last, now) + 1 == now {
+                return Ok(now - before - own);
+            }
+        }
+    }
+}
+
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+fn pinned(core: &str, program: &str) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", core, program]);
+    command
+}
+
+fn nginx(core: &str, dir: &Path, upstream: &str, locations: &str) -> Result<Process> {
+    let port = free_port()?;
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+        .map(|name| format!("{name}_temp_path {name};"));
+    let config = dir.join(format!("{port}.conf"));
+    fs::write(
+        &config,
+        format!(
+            "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 1024; }}
+         http {{ access_log off; keepalive_requests 1000000000; {} {upstream}
+                 server {{ listen 127.0.0.1:{port}; {locations} }} }}",
+            temporary.concat()
+        ),
+    )?;
+    let child =
+        pinned(core, "nginx").args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config).spawn();
+    Ok(Process { child: child.context("cannot run taskset")?, port })
+}
+
+async fn answers(http: &reqwest::Client, url: &str) -> Result<()> {
+    let started = Instant::now();
+    while !http
+        .get(url)
+        .timeout(PATIENCE)
+        .send()
+        .await
+        .is_ok_and(|response| response.status().is_success())
+    {
+        ensure!(started.elapsed() < PATIENCE, "nothing answers at {url}; is nginx installed?");
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+    Ok(())
+}
