@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use leat_channel::{AppendError, Log, LogError, Origin, SubscriberId};
-use leat_dispatcher::{Reachability, Route, Subscriber};
+use leat_dispatcher::{Lane, Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
 use parking_lot::Mutex;
@@ -152,8 +152,16 @@ impl Channel {
 
     /// Whether the subscriber has settled every event that is its own so far.
     pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
+        self.has_nothing_left(id, Lane::unsettled).await
+    }
+
+    async fn has_nothing_left(
+        &self,
+        id: &SubscriberId,
+        left: fn(&Lane) -> usize,
+    ) -> Result<bool, LogError> {
         let feeds = self.feeds.all();
-        let parts = try_join_all(feeds.iter().map(|feed| feed.is_drained(id))).await?;
+        let parts = try_join_all(feeds.iter().map(|feed| feed.is_drained(id, left))).await?;
         Ok(self.member(id).is_some() && parts.into_iter().all(|drained| drained))
     }
 
@@ -162,7 +170,7 @@ impl Channel {
             for id in self.subscribers() {
                 // What is left now is lost, so a subscriber gets it for as long as it takes it.
                 while !matches!(self.reachability(&id), Reachability::Failing(_))
-                    && !self.is_drained(&id).await.unwrap_or(true)
+                    && !self.has_nothing_left(&id, Lane::untried).await.unwrap_or(true)
                 {
                     tokio::time::sleep(DRAIN_POLL_INTERVAL).await;
                 }

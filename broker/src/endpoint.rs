@@ -17,12 +17,15 @@ pub(crate) type Endpoints = DashMap<String, Endpoint>;
 pub(crate) enum Endpoint {
     Channel(Arc<Channel>),
     Printer(Arc<Printer>),
+    /// A channel that cannot be opened.
+    Broken(LogError),
 }
 
 impl Endpoint {
     pub async fn accept(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
         match self {
             Self::Channel(channel) => channel.append(events, origin).await,
+            Self::Broken(why) => Err(why.clone().into()),
             Self::Printer(printer) => printer.print(&events).await.map_err(|error| {
                 LogError::new(format!("cannot write to standard output: {error}")).into()
             }),
@@ -42,7 +45,7 @@ pub(crate) struct Hop {
 impl Target for Hop {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
         let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
-        let Some(endpoint) = endpoint else {
+        let Some(endpoint) = endpoint.filter(|found| !matches!(found, Endpoint::Broken(_))) else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
         let ttl = request.event.ttl().saturating_sub(1);

@@ -14,7 +14,7 @@ pub struct DataPlane {
 }
 
 impl DataPlane {
-    /// Starts taking events at `path`, which must be free.
+    /// Starts taking events at `path`, where there must be no channel yet.
     pub fn add_channel(
         &self,
         path: &str,
@@ -30,10 +30,15 @@ impl DataPlane {
         self.endpoints.insert(path.to_owned(), Endpoint::Printer(Arc::new(printer)));
     }
 
+    /// Has producers try again later, until something else is added at `path`.
+    pub fn add_broken(&self, path: &str, why: String) {
+        self.endpoints.insert(path.to_owned(), Endpoint::Broken(LogError::new(why)));
+    }
+
     pub fn channel(&self, path: &str) -> Option<Arc<Channel>> {
         match self.endpoint(path)? {
             Endpoint::Channel(channel) => Some(channel),
-            Endpoint::Printer(_) => None,
+            Endpoint::Printer(_) | Endpoint::Broken(_) => None,
         }
     }
 
@@ -58,7 +63,7 @@ impl DataPlane {
         // Every log stays open meanwhile, since a reply may be bound for any of them.
         tokio::select! {
             _ = join_all(channels.iter().map(|channel| channel.finish_deliveries())) => {}
-            () = give_up => tracing::warn!("deliveries were cut short and will be repeated"),
+            () = give_up => tracing::warn!("gave up on the deliveries that were under way"),
         }
         join_all(channels.iter().map(|channel| channel.close())).await.into_iter().collect()
     }

@@ -11,10 +11,12 @@ pub enum AppendError {
     #[error(
         "{limit}, and {}; try again later",
         .holder.as_ref().map_or("no subscriber holds events back".into(), |holder| {
-            format!("{holder} holds the oldest undelivered event")
+            format!("{holder} holds the most undelivered events")
         })
     )]
     Full { limit: &'static str, holder: Option<SubscriberId> },
+    #[error("the built-in queue is full; set a deadLetterSink, or raise --dead-letter-quota")]
+    DeadLettersFull,
     /// Trying again never helps.
     #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]
     TooLarge { size: u64, limit: u64 },

@@ -48,13 +48,21 @@ impl Recent {
         self.records.push_back(record);
     }
 
-    /// Drops the oldest record for as long as `expendable` says so, given the bytes held.
-    pub fn drop_while(&mut self, expendable: impl Fn(&Record, u64) -> bool) {
-        while let Some(oldest) = self.records.pop_front_if(|oldest| expendable(oldest, self.bytes))
-        {
-            self.bytes -= weight(&oldest.event);
-            self.start = oldest.offset + 1;
-        }
+    pub fn pop_if(&mut self, wanted: impl FnOnce(&Record) -> bool) -> Option<Record> {
+        let oldest = self.records.pop_front_if(|oldest| wanted(oldest))?;
+        self.bytes -= weight(&oldest.event);
+        self.start = oldest.offset + 1;
+        Some(oldest)
+    }
+
+    /// Drops the oldest records until at most `bytes` are held.
+    pub fn shrink_to(&mut self, bytes: u64) {
+        while self.bytes > bytes && self.pop_if(|_| true).is_some() {}
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {
+        self.records.retain(keep);
+        self.bytes = self.records.iter().map(|record| weight(&record.event)).sum();
     }
 
     /// Reads what is held at or beyond `from`.

@@ -23,6 +23,9 @@ use crate::{Outcome, Prospect, Request, Route, Subscriber, Target};
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
+/// The same for a dead letter, of which there may be thousands.
+const POSTPONEMENT: Duration = Duration::from_secs(10);
+
 #[derive(Debug)]
 pub(crate) struct Job {
     pub offset: Offset,
@@ -98,7 +101,7 @@ impl Courier {
         };
         let delay = match next {
             Next::Settle => return Some(Verdict::Settled),
-            Next::Postpone => POLL_INTERVAL,
+            Next::Postpone => POSTPONEMENT,
             Next::Park { stage, attempts, failure, delay } => {
                 let parked_at = Timestamp::now();
                 let due = parked_at.checked_add(delay).unwrap_or(Timestamp::MAX);
@@ -120,10 +123,7 @@ impl Courier {
         let current = self.subscriber.current();
         let delay = current.route.policy.delay(attempts, prospect, fastrand::f64());
         let error = format!("{}: {}", failure.destination, failure.message);
-        if let Some(times) = self.subscriber.note_failure(&error) {
-            let subscriber = &self.subscriber.label;
-            tracing::warn!(subscriber, id = ?event.id(), attempts, error, times, "delivery failed");
-        }
+        self.subscriber.note_failure(event, attempts, error);
         let stage = match (delay, &current.route.dead_letter_sink) {
             (Some(_), _) => Stage::Subscriber,
             (None, Some(_)) if prospect != Prospect::Loop => Stage::DeadLetterSink { attempts: 0 },
@@ -166,15 +166,15 @@ impl Courier {
             let current = self.subscriber.current();
             let Some(target) = pick(&current.route) else { return Some(Ok(Vec::new())) };
             let slot = current.slots.acquire().await;
-            let why = match request(target, &current.route, event, wants_reply).await {
+            let sent = request(target, &current.route, event, wants_reply);
+            let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
+            let why = match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
                 Outcome::Failed(failure, prospect) => return Some(Err((failure, prospect))),
                 Outcome::Unavailable(why) => why,
             };
             drop(slot);
-            if self.subscriber.note_failure(&why).is_some() {
-                tracing::warn!(subscriber = self.subscriber.label, why, "events are waiting");
-            }
+            self.subscriber.note_waiting(why);
             let mut routes = self.subscriber.current.subscribe();
             let rerouted =
                 timeout(POLL_INTERVAL, routes.wait_for(|new| !Arc::ptr_eq(new, &current)));
@@ -184,39 +184,48 @@ impl Courier {
 
     /// An unavailable sink postpones the event instead of holding a slot that others could use.
     async fn to_dead_letter_sink(&self, event: &Event, parked: &Parked, spent: u32) -> Next {
-        let route = &self.subscriber.current().route;
-        let move_to = |stage: Stage, delay: Duration| Next::Park {
+        let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| Next::Park {
             stage,
             attempts: parked.attempts,
-            failure: parked.failure.clone(),
+            failure,
             delay,
         };
-        let Some(sink) = &route.dead_letter_sink else {
-            return move_to(Stage::DeadLetterQueue, Duration::ZERO);
+        let (refusal, prospect) = match self.offer_dead_letter(event, parked).await {
+            None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
+            Some(Outcome::Accepted(_)) => return Next::Settle,
+            Some(Outcome::Unavailable(_)) => return Next::Postpone,
+            Some(Outcome::Failed(refusal, prospect)) => (refusal, prospect),
         };
+        let attempts = spent.saturating_add(1);
+        match self.subscriber.current().route.policy.delay(attempts, prospect, fastrand::f64()) {
+            Some(delay) => {
+                move_to(Stage::DeadLetterSink { attempts }, parked.failure.clone(), delay)
+            }
+            None => {
+                let mut failure = Failure::clone(&parked.failure);
+                failure.message += &format!("; then the dead-letter sink: {}", refusal.message);
+                move_to(Stage::DeadLetterQueue, failure.into(), Duration::ZERO)
+            }
+        }
+    }
+
+    /// One attempt at the dead-letter sink; `None` if there is none.
+    async fn offer_dead_letter(&self, event: &Event, parked: &Parked) -> Option<Outcome> {
+        let route = &self.subscriber.current().route;
+        let sink = route.dead_letter_sink.as_deref()?;
         let Failure { destination, status, response, .. } = &*parked.failure;
         let letter = (event.clone())
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
-        match request(&**sink, route, &letter, false).await {
-            Outcome::Accepted(_) => {
-                self.report_burial(event, parked, sink.address());
-                Next::Settle
-            }
-            Outcome::Unavailable(why) => {
-                self.report_trouble("reach the dead-letter sink", &why);
-                Next::Postpone
-            }
-            Outcome::Failed(failure, prospect) => {
-                self.report_trouble("deliver to the dead-letter sink", &failure.message);
-                let attempts = spent.saturating_add(1);
-                match route.policy.delay(attempts, prospect, fastrand::f64()) {
-                    Some(delay) => move_to(Stage::DeadLetterSink { attempts }, delay),
-                    None => move_to(Stage::DeadLetterQueue, Duration::ZERO),
-                }
+        let outcome = request(sink, route, &letter, false).await;
+        match &outcome {
+            Outcome::Accepted(_) => self.subscriber.note_burial(event, parked, sink.address()),
+            Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {
+                self.subscriber.note_trouble("deliver to the dead-letter sink", why.clone());
             }
         }
+        Some(outcome)
     }
 
     async fn to_queue(&self, position: Position, record: &Record, parked: &Parked) -> Next {
@@ -228,14 +237,18 @@ impl Courier {
             attempts: parked.attempts,
             failure: parked.failure.clone(),
         };
-        if let Err(error) =
+        let Err(error) =
             self.subscriber.log.bury(DeadLetter { event: record.event.clone(), burial }).await
-        {
-            self.report_trouble("store a dead letter", &error.to_string());
-            return Next::Postpone;
+        else {
+            self.subscriber.note_burial(&record.event, parked, "the built-in queue");
+            return Next::Settle;
+        };
+        // A sink that was mended or added since is the way out of a full queue.
+        if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(&record.event, parked).await {
+            return Next::Settle;
         }
-        self.report_burial(&record.event, parked, "the built-in queue");
-        Next::Settle
+        self.subscriber.note_trouble("store a dead letter", error.to_string());
+        Next::Postpone
     }
 
     /// The inner `None` is a record that damage or the backend's own retention has taken.
@@ -243,14 +256,13 @@ impl Courier {
         let page = self.persist("read an event", || self.subscriber.log.read(position, 1)).await?;
         let record = page.records.into_iter().find(|record| record.offset == position.offset);
         if record.is_none() {
-            let subscriber = &self.subscriber.label;
-            tracing::error!(subscriber, ?position, "an undelivered event is no longer in the log");
+            self.subscriber.note_loss(position.offset);
         }
         Some(record)
     }
 
     /// Calls the log until it works.
-    async fn persist<T, F>(&self, action: &str, call: impl Fn() -> F) -> Option<T>
+    async fn persist<T, F>(&self, action: &'static str, call: impl Fn() -> F) -> Option<T>
     where
         F: Future<Output = Result<T, LogError>>,
     {
@@ -258,32 +270,9 @@ impl Courier {
         loop {
             match call().await {
                 Ok(value) => return Some(value),
-                Err(error) => self.report_trouble(action, &error.to_string()),
+                Err(error) => self.subscriber.note_trouble(action, error.to_string()),
             }
             self.stopping.run_until_cancelled(sleep(backoff.next_delay())).await?;
-        }
-    }
-
-    fn report_burial(&self, event: &Event, parked: &Parked, to: &str) {
-        if let Some(times) = self.subscriber.burials.note() {
-            let (subscriber, id, error) =
-                (&self.subscriber.label, event.id(), &parked.failure.message);
-            tracing::warn!(
-                subscriber,
-                ?id,
-                attempts = parked.attempts,
-                error,
-                to,
-                times,
-                "dead-lettered"
-            );
-        }
-    }
-
-    fn report_trouble(&self, action: &str, error: &str) {
-        if let Some(times) = self.subscriber.troubles.note() {
-            let subscriber = &self.subscriber.label;
-            tracing::warn!(subscriber, error, times, "cannot {action}; the event is kept");
         }
     }
 }

@@ -85,6 +85,12 @@ impl Lane {
         state.queued() + state.in_flight.len() + state.parked
     }
 
+    /// How many of those have not been tried to an end yet.
+    pub fn untried(&self) -> usize {
+        let state = self.mailbox.state.lock();
+        state.queued() + state.in_flight.len()
+    }
+
     /// Starts no more deliveries; those under way go on.
     pub fn stop(&self) {
         self.stopping.cancel();

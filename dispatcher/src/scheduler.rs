@@ -63,6 +63,7 @@ impl Scheduler {
         let mailbox = self.mailbox.clone();
         let mut running = FuturesUnordered::new();
         let mut current = courier.subscriber.current.subscribe();
+        let mut address = current.borrow().moved.clone();
         let mut stopping = pin!(courier.stopping.cancelled());
         loop {
             let concurrency = current.borrow_and_update().route.concurrency;
@@ -90,12 +91,22 @@ impl Scheduler {
                 }
                 () = mailbox.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
-                _ = current.changed() => {}
+                _ = current.changed() => {
+                    if std::mem::replace(&mut address, current.borrow().moved.clone()).is_cancelled() {
+                        self.hasten();
+                    }
+                }
             }
         }
         while let Some(done) = running.next().await {
             self.book(done);
         }
+    }
+
+    /// Makes every parked delivery due.
+    fn hasten(&mut self) {
+        let (now, waiting) = (Instant::now(), std::mem::take(&mut self.waiting));
+        self.waiting = waiting.into_values().map(|job| ((now, job.offset), job)).collect();
     }
 
     fn next_job(&mut self, state: &mut Unsettled) -> Option<Job> {

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::HeaderValue;
-use leat_channel::{Log, SubscriberId};
+use leat_channel::{Log, Offset, Parked, SubscriberId};
+use leat_event::Event;
 use leat_platform::Repeats;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::{Policy, Target};
 
@@ -40,7 +42,7 @@ pub enum Reachability {
 pub struct Subscriber {
     pub(crate) id: SubscriberId,
     /// Names the subscriber in logs.
-    pub(crate) label: String,
+    label: String,
     pub(crate) log: Arc<dyn Log>,
     pub(crate) current: watch::Sender<Arc<Current>>,
     reachability: Mutex<Reachability>,
@@ -48,8 +50,9 @@ pub struct Subscriber {
     reachable: AtomicBool,
     failures: Repeats,
     recoveries: Repeats,
-    pub(crate) burials: Repeats,
-    pub(crate) troubles: Repeats,
+    burials: Repeats,
+    troubles: Repeats,
+    losses: Repeats,
 }
 
 #[derive(Debug)]
@@ -57,11 +60,13 @@ pub(crate) struct Current {
     pub route: Route,
     /// Holds the concurrency across partitions.
     pub slots: Semaphore,
+    /// Cancelled when the subscriber gets another address.
+    pub moved: CancellationToken,
 }
 
 impl Current {
-    fn new(route: Route) -> Arc<Self> {
-        Arc::new(Self { slots: Semaphore::new(route.concurrency), route })
+    fn new(route: Route, moved: CancellationToken) -> Arc<Self> {
+        Arc::new(Self { slots: Semaphore::new(route.concurrency), route, moved })
     }
 }
 
@@ -71,13 +76,14 @@ impl Subscriber {
             id,
             label,
             log,
-            current: watch::Sender::new(Current::new(route)),
+            current: watch::Sender::new(Current::new(route, CancellationToken::new())),
             reachability: Mutex::default(),
             reachable: AtomicBool::new(false),
             failures: Repeats::default(),
             recoveries: Repeats::default(),
             burials: Repeats::default(),
             troubles: Repeats::default(),
+            losses: Repeats::default(),
         })
     }
 
@@ -85,13 +91,20 @@ impl Subscriber {
         &self.id
     }
 
-    /// Every attempt from now on, parked retries included, follows the new route.
+    /// Every attempt from now on follows the new route. If it has a new address, attempts under way
+    /// start again there, and parked retries fall due.
     pub fn set_route(&self, route: Route) {
-        let new = Current::new(route);
-        let old = self.current.send_replace(new.clone());
-        if old.route.subscriber.address() != new.route.subscriber.address() {
-            self.set_reachability(Reachability::Untried);
-        }
+        let old = self.current();
+        let stays = old.route.subscriber.address() == route.subscriber.address();
+        let moved = if stays { old.moved.clone() } else { CancellationToken::new() };
+        // Under the lock, so that whoever sees either change finds the other made too.
+        self.current.send_modify(|current| {
+            *current = Current::new(route, moved);
+            if !stays {
+                self.set_reachability(Reachability::Untried);
+                old.moved.cancel();
+            }
+        });
     }
 
     pub fn reachability(&self) -> Reachability {
@@ -105,16 +118,52 @@ impl Subscriber {
     pub(crate) fn note_success(&self) {
         if !self.reachable.load(Ordering::Relaxed)
             && let Reachability::Failing(_) = self.set_reachability(Reachability::Reachable)
-            && self.recoveries.note().is_some()
         {
-            tracing::info!(subscriber = self.label, "deliveries succeed again");
+            let subscriber = self.label.clone();
+            self.recoveries
+                .log(move |times| tracing::info!(subscriber, times, "deliveries succeed again"));
         }
     }
 
-    /// If it is time to log a failure, returns how many the line stands for.
-    pub(crate) fn note_failure(&self, message: &str) -> Option<u64> {
-        self.set_reachability(Reachability::Failing(message.to_owned()));
-        self.failures.note()
+    pub(crate) fn note_failure(&self, event: &Event, attempts: u32, error: String) {
+        self.set_reachability(Reachability::Failing(error.clone()));
+        let (subscriber, id) = (self.label.clone(), event.id().into_owned());
+        self.failures.log(move |times| {
+            tracing::warn!(subscriber, id, attempts, error, times, "delivery failed")
+        });
+    }
+
+    pub(crate) fn note_waiting(&self, why: String) {
+        self.set_reachability(Reachability::Failing(why.clone()));
+        let subscriber = self.label.clone();
+        self.failures.log(move |_| tracing::warn!(subscriber, why, "events are waiting"));
+    }
+
+    pub(crate) fn note_burial(&self, event: &Event, parked: &Parked, to: &str) {
+        let (subscriber, id, to) = (self.label.clone(), event.id().into_owned(), to.to_owned());
+        let (attempts, error) = (parked.attempts, parked.failure.message.clone());
+        self.burials.log(move |times| {
+            tracing::warn!(subscriber, id, attempts, error, to, times, "dead-lettered")
+        });
+    }
+
+    pub(crate) fn note_trouble(&self, action: &'static str, error: String) {
+        let subscriber = self.label.clone();
+        self.troubles.log(move |times| {
+            tracing::warn!(subscriber, error, times, "cannot {action}; the event is kept")
+        });
+    }
+
+    pub(crate) fn note_loss(&self, offset: Offset) {
+        let subscriber = self.label.clone();
+        self.losses.log(move |times| {
+            tracing::error!(
+                subscriber,
+                offset,
+                times,
+                "an undelivered event is no longer in the log"
+            )
+        });
     }
 
     fn set_reachability(&self, new: Reachability) -> Reachability {

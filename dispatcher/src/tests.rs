@@ -26,6 +26,7 @@ const RETRY: Answer = Answer::Fail(Prospect::Retry(None));
 
 #[derive(Debug)]
 struct Sink {
+    address: String,
     script: fn(&Event) -> Answer,
     started: Instant,
     seen: Mutex<Vec<(Duration, Event)>>,
@@ -44,13 +45,18 @@ impl Target for Sink {
     }
 
     fn address(&self) -> &str {
-        "test://sink"
+        &self.address
     }
 }
 
 impl Sink {
     fn new(script: fn(&Event) -> Answer) -> Arc<Self> {
-        Arc::new(Self { script, started: Instant::now(), seen: Mutex::default() })
+        Arc::new(Self {
+            address: format!("test://{}", fastrand::u64(..)),
+            script,
+            started: Instant::now(),
+            seen: Mutex::default(),
+        })
     }
 
     fn ids(&self) -> Vec<u64> {
@@ -203,13 +209,18 @@ async fn a_failing_dead_letter_sink_is_retried_and_then_passed_over() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_event_stays_parked_while_the_queue_is_full() {
+async fn with_the_queue_full_an_event_stays_parked_until_there_is_a_sink() {
     let sink = Sink::new(|_| RETRY);
     let rig = Rig::new(route(sink.clone(), 0), 1, 0).await;
     let lane = rig.lane(100).await;
     sleep(MINUTE).await;
     rig.save(&lane).await;
     assert_eq!((sink.ids().len(), rig.resume().await.parked.len()), (1, 1));
+
+    let dead = Sink::new(|_| Answer::Accept);
+    rig.subscriber.set_route(Route { dead_letter_sink: Some(dead.clone()), ..route(sink, 0) });
+    sleep(MINUTE).await;
+    assert_eq!((dead.ids(), lane.unsettled()), (vec![0], 0));
 }
 
 #[tokio::test(start_paused = true)]
@@ -219,4 +230,16 @@ async fn a_reply_that_cannot_be_forwarded_fails_its_cause() {
         run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
     assert_eq!((sink.ids(), onward.ids()), (vec![0, 0], vec![99, 99]));
     assert_eq!(rig.dead_attempts().await, [2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_address_gets_hung_and_parked_deliveries_at_once() {
+    let old = Sink::new(|event| if event.id() == "0" { RETRY } else { Answer::Hang });
+    let mut slow = route(old, 1);
+    slow.policy.backoff_delay = 30 * MINUTE;
+    let (rig, lane) = run(slow, 10).await;
+    let new = Sink::new(|_| Answer::Accept);
+    rig.subscriber.set_route(route(new.clone(), 0));
+    sleep(Duration::from_millis(1)).await;
+    assert_eq!((new.ids().len(), lane.unsettled(), rig.dead_attempts().await), (10, 0, vec![]));
 }

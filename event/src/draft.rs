@@ -161,7 +161,14 @@ fn is_rfc3339(text: &str) -> bool {
             text.as_bytes(),
             [_, _, _, _, b'-', _, _, b'-', _, _, b'T' | b't', _, _, b':', _, _, b':', _, _, ..]
         ) && matches!(text.as_bytes(), [.., b'Z' | b'z'] | [.., b'+' | b'-', _, _, b':', _, _]);
-    shaped && jiff::fmt::temporal::Pieces::parse(text).is_ok()
+    // RFC 3339 allows any number of decimals, and jiff nine.
+    let whole_seconds = match text.split_once('.') {
+        Some((start, rest)) if rest.starts_with(|c: char| c.is_ascii_digit()) => {
+            &[start, rest.trim_start_matches(|c: char| c.is_ascii_digit())].concat()
+        }
+        _ => text,
+    };
+    shaped && jiff::fmt::temporal::Pieces::parse(whole_seconds).is_ok()
 }
 
 fn has_scheme(uri: &str) -> bool {

@@ -35,7 +35,7 @@ fn json_text(event: &Event) -> String {
 
 #[test]
 fn json_data_and_attribute_text_are_kept_to_the_byte() {
-    let members = r#""time":"2026-01-01T10:00:00.100+02:00","n":7,"b":true,"data":{"z": 12345678901234567890123, "a":1.10}"#;
+    let members = r#""time":"2026-01-01T10:00:00.1000000000+02:00","n":7,"b":true,"data":{"z": 12345678901234567890123, "a":1.10}"#;
     let event = from_json(members).unwrap();
     assert_eq!(json_text(&event), format!("{{{CORE},{members}}}"));
     let (headers, body) = encode(&event, Format::Binary);

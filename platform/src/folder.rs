@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::files;
 
+const MARKER: &str = "format.json";
+
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
     #[error("{} is in use by another Leat; stop that one, or choose another --data-dir", .0.display())]
@@ -47,7 +49,7 @@ impl Folder {
             TryLockError::WouldBlock => FolderError::Locked(path.to_owned()),
             TryLockError::Error(cause) => failed(cause),
         })?;
-        let marker = path.join("format.json");
+        let marker = path.join(MARKER);
         let format = read_or_create(&marker, version)
             .map_err(|cause| FolderError::Io { path: marker, cause })?;
         if format.version > version {
@@ -55,6 +57,11 @@ impl Folder {
             return Err(FolderError::TooNew { path, found, supported: version });
         }
         Ok(Self { path: path.to_owned(), salt: format.salt, _lock: lock })
+    }
+
+    /// Whether the folder has been opened before. Blocks.
+    pub fn is_marked(path: &Path) -> bool {
+        path.join(MARKER).exists()
     }
 
     pub fn path(&self) -> &Path {

@@ -22,6 +22,8 @@ const MAX_CONNECTIONS: u32 = 10_000;
 /// For a handshake or a request's headers; it also ends idle HTTP/1.1 connections. Longer than
 /// the 90 s for which Go's client keeps them, so that the client closes first.
 const PATIENCE: Duration = Duration::from_secs(120);
+/// Room for an event with as many attributes as it may have.
+pub const MAX_HEADERS: usize = 320;
 const MAX_HEADER_BYTES: usize = 128 * 1024;
 
 /// Serves until `stop`, then returns once the requests under way are answered.
@@ -44,9 +46,7 @@ pub async fn serve(
                     tokio::spawn(async move { (served.await, slot) });
                 }
                 Err(error) => {
-                    if let Some(times) = failures.note() {
-                        tracing::warn!(%error, times, "cannot accept a connection; see `ulimit -n`");
-                    }
+                    failures.log(move |times| tracing::warn!(%error, times, "cannot accept a connection; see `ulimit -n`"));
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
             }
@@ -79,7 +79,7 @@ async fn converse(
 ) -> Option<()> {
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-    builder.http1().max_buf_size(MAX_HEADER_BYTES);
+    builder.http1().max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
     let service = TowerToHyperService::new(router);

@@ -1,24 +1,59 @@
+use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep_until};
 
 const QUIET_PERIOD: Duration = Duration::from_secs(10);
 
-/// Keeps a recurring error to one log line every ten seconds.
-#[derive(Debug, Default)]
-pub struct Repeats(Mutex<(Option<Instant>, u64)>);
+/// Keeps a recurring message to one log line every ten seconds.
+#[derive(Default)]
+pub struct Repeats(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    quiet_until: Option<Instant>,
+    unlogged: u64,
+    latest: Option<Box<dyn FnOnce(u64) + Send>>,
+}
 
 impl Repeats {
-    /// Notes one occurrence. If it is time to log, returns how many the line stands for.
-    pub fn note(&self) -> Option<u64> {
-        let (logged_at, unlogged) = &mut *self.0.lock();
-        *unlogged += 1;
-        if logged_at.is_some_and(|at| at.elapsed() < QUIET_PERIOD) {
-            return None;
+    /// Calls `write` with the number of occurrences that its line stands for: at once if it has
+    /// been quiet, and otherwise, for the latest only, when the ten seconds are over.
+    pub fn log(&self, write: impl FnOnce(u64) + Send + 'static) {
+        let mut state = self.0.lock();
+        state.unlogged += 1;
+        let is_first_held = state.latest.replace(Box::new(write)).is_none();
+        match state.quiet_until.filter(|until| *until > Instant::now()) {
+            None => state.flush(),
+            // A thread outside the runtime leaves its count to the next occurrence.
+            Some(until) => {
+                if is_first_held && let Ok(runtime) = Handle::try_current() {
+                    let state = self.0.clone();
+                    runtime.spawn(async move {
+                        sleep_until(until).await;
+                        state.lock().flush();
+                    });
+                }
+            }
         }
-        *logged_at = Some(Instant::now());
-        Some(std::mem::take(unlogged))
+    }
+}
+
+impl State {
+    fn flush(&mut self) {
+        if let Some(write) = self.latest.take() {
+            self.quiet_until = Some(Instant::now() + QUIET_PERIOD);
+            write(std::mem::take(&mut self.unlogged));
+        }
+    }
+}
+
+impl fmt::Debug for Repeats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Repeats")
     }
 }
 
@@ -27,10 +62,14 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn the_next_line_counts_what_was_left_out() {
-        let repeats = Repeats::default();
-        assert_eq!([repeats.note(), repeats.note(), repeats.note()], [Some(1), None, None]);
-        tokio::time::advance(QUIET_PERIOD).await;
-        assert_eq!(repeats.note(), Some(3));
+    async fn a_burst_gives_its_first_line_and_then_one_for_the_rest() {
+        let (repeats, lines) = (Repeats::default(), Arc::new(Mutex::new(Vec::new())));
+        for number in 0..5 {
+            let lines = lines.clone();
+            repeats.log(move |times| lines.lock().push((number, times)));
+        }
+        assert_eq!(*lines.lock(), [(0, 1)]);
+        tokio::time::sleep(2 * QUIET_PERIOD).await;
+        assert_eq!(*lines.lock(), [(0, 1), (4, 4)]);
     }
 }

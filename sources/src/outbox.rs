@@ -39,10 +39,10 @@ impl Outbox {
             }
             Err(invalid) => Err(invalid.to_string()),
         };
-        if let Err(error) = stored
-            && let Some(times) = self.refusals.note()
-        {
-            tracing::error!(source = self.channel.label(), error, times, "dropped an event");
+        if let Err(error) = stored {
+            let source = self.channel.label().to_owned();
+            self.refusals
+                .log(move |times| tracing::error!(source, error, times, "dropped an event"));
         }
     }
 }

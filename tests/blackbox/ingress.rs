@@ -153,6 +153,17 @@ async fn a_body_past_the_limit_is_refused_before_it_is_sent() {
     let mut answer = [0; 12];
     stream.read_exact(&mut answer).await.unwrap();
     assert_eq!(&answer, b"HTTP/1.1 413");
+    // A client that sends regardless is not cut off.
+    stream.write_all(&vec![7; limit + 1]).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_event_may_have_as_many_headers_as_attributes() {
+    let (server, sink) = relay(&[]).await;
+    let request =
+        (0..250).fold(server.event(1, "t"), |request, n| request.header(format!("ce-x{n}"), n));
+    assert_eq!(request.send().await.unwrap().status(), 202);
+    assert_eq!(sink.first("/binary").await.header("ce-x249"), "249");
 }
 
 #[tokio::test]

@@ -55,6 +55,7 @@ async fn handle(
         }
         Endpoint::Channel(channel) => channel.label(),
         Endpoint::Printer(_) => "the LogSink",
+        Endpoint::Broken(_) => "the channel",
     };
     endpoint.accept(events, Origin::Producer).await.map_err(|e| Problem::not_stored(label, &e))?;
     Ok(StatusCode::ACCEPTED.into_response())

@@ -29,7 +29,9 @@ impl Problem {
 
     pub(super) fn not_stored(channel: &str, error: &AppendError) -> Self {
         let status = match error {
-            AppendError::Full { .. } => StatusCode::TOO_MANY_REQUESTS,
+            AppendError::Full { .. } | AppendError::DeadLettersFull => {
+                StatusCode::TOO_MANY_REQUESTS
+            }
             AppendError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             AppendError::Closed | AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };

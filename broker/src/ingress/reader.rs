@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::StatusCode;
-use axum::http::header::CONTENT_ENCODING;
+use axum::http::header::{CONTENT_ENCODING, EXPECT};
 use http_body_util::BodyExt;
 use leat_event::Event;
 use leat_platform::unblock;
@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::Problem;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+const LINGER: Duration = Duration::from_secs(2);
 const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
 /// Parsing a larger body could hold up the runtime for over a millisecond.
 const INLINE_DECODE_BYTES: usize = 256 * 1024;
@@ -34,17 +35,22 @@ impl EventReader {
     }
 
     pub async fn read(&self, request: Request) -> Result<(Vec<Event>, Memory<'_>), Problem> {
-        let (head, body) = request.into_parts();
+        let (head, mut body) = request.into_parts();
         if let Some(encoding) =
             head.headers.get(CONTENT_ENCODING).filter(|name| *name != "identity")
         {
             let detail = format!("Content-Encoding {encoding:?} is not supported; send it plain");
             return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail));
         }
-        let (body, memory) = timeout(BODY_TIMEOUT, self.collect(body)).await.map_err(|_| {
+        let collected = timeout(BODY_TIMEOUT, self.collect(&mut body)).await.map_err(|_| {
             let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
             Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
-        })??;
+        })?;
+        // Reading would tell a client that waits for a go-ahead to start sending.
+        if collected.is_err() && !head.headers.contains_key(EXPECT) {
+            tokio::spawn(timeout(LINGER, discard(body)));
+        }
+        let (body, memory) = collected?;
         let is_small = body.len() <= INLINE_DECODE_BYTES;
         let decode = move || leat_event::http::decode(&head.headers, body.into());
         let events = if is_small {
@@ -56,7 +62,7 @@ impl EventReader {
         Ok((events?, memory))
     }
 
-    async fn collect(&self, mut body: Body) -> Result<(Vec<u8>, Memory<'_>), Problem> {
+    async fn collect(&self, body: &mut Body) -> Result<(Vec<u8>, Memory<'_>), Problem> {
         let announced = body.size_hint().lower();
         self.check_size(announced)?;
         let mut bytes = Vec::with_capacity((announced as usize).min(INLINE_DECODE_BYTES));
@@ -88,4 +94,9 @@ impl EventReader {
         }
         Ok(())
     }
+}
+
+/// Many clients read the answer only once they have sent all, and would see a broken pipe instead.
+async fn discard(mut body: Body) {
+    while let Some(Ok(_)) = body.frame().await {}
 }

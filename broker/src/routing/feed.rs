@@ -137,13 +137,18 @@ impl Feed {
         self.log.end(self.partition).await
     }
 
-    pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
+    /// `left` says which of a lane's records count.
+    pub async fn is_drained(
+        &self,
+        id: &SubscriberId,
+        left: fn(&Lane) -> usize,
+    ) -> Result<bool, LogError> {
         let end = self.end().await?;
         let seats = self.seats.lock();
         Ok(seats.get(id).is_none_or(|seat| {
             let is_closed = **seat.rules.current() == Filter::NOTHING;
             let last = if is_closed { seat.rules.since() } else { end };
-            seat.lane.unsettled() == 0 && seat.unread(seats.head) >= last
+            left(&seat.lane) == 0 && seat.unread(seats.head) >= last
         }))
     }
 
@@ -267,9 +272,10 @@ impl Feed {
         Position { partition: self.partition, offset }
     }
 
-    fn report(&self, action: &str, error: &dyn std::error::Error) {
-        if let Some(times) = self.troubles.note() {
-            tracing::error!(channel = self.channel, %error, times, "cannot {action}");
-        }
+    fn report(&self, action: &'static str, error: &dyn std::error::Error) {
+        let (channel, error) = (self.channel.clone(), error.to_string());
+        self.troubles.log(move |times| {
+            tracing::error!(channel, error, times, "cannot {action}");
+        });
     }
 }

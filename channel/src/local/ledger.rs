@@ -1,6 +1,7 @@
 //! The subscribers of a local log, and how far each has come.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use tokio::sync::mpsc;
 
@@ -20,9 +21,16 @@ pub(super) struct Account {
     pub rules: Option<String>,
 }
 
-/// The oldest offset that some subscriber still needs, and who that is.
+/// The offsets that some subscriber still needs.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Hold(Option<(Offset, SubscriberId)>);
+pub(super) struct Hold {
+    /// All from here on; `None` without subscribers.
+    unread: Option<Offset>,
+    /// And these, which are in flight or parked. Sorted.
+    exceptions: Vec<Offset>,
+    /// The subscriber that needs the most.
+    holder: Option<SubscriberId>,
+}
 
 impl Ledger {
     /// A local subscriber owns the one partition for good.
@@ -64,8 +72,17 @@ impl Ledger {
     }
 
     pub fn hold(&self) -> Hold {
-        let floors = self.accounts.iter().map(|(id, account)| (account.floor(), id));
-        Hold(floors.min().map(|(floor, id)| (floor, id.clone())))
+        let accounts = || self.accounts.values();
+        let mut exceptions: Vec<_> = accounts().flat_map(Account::exceptions).collect();
+        exceptions.sort_unstable();
+        exceptions.dedup();
+        let horizon = self.horizon();
+        let needs = |account: &Account| {
+            horizon - account.progress.next + account.exceptions().count() as u64
+        };
+        let holder = self.accounts.iter().max_by_key(|(id, account)| (needs(account), *id));
+        let unread = accounts().map(|account| account.progress.next).min();
+        Hold { unread, exceptions, holder: holder.map(|(id, _)| id.clone()) }
     }
 
     /// The first offset that no subscriber has heard of.
@@ -79,20 +96,27 @@ impl Ledger {
 }
 
 impl Account {
-    fn floor(&self) -> Offset {
-        let exceptions = self.progress.in_flight.iter().chain(self.parked.keys().next());
-        exceptions.fold(self.progress.next, |floor, &offset| floor.min(offset))
+    fn exceptions(&self) -> impl Iterator<Item = Offset> {
+        self.progress.in_flight.iter().chain(self.parked.keys()).copied()
     }
 }
 
 impl Hold {
-    /// Whether everything below `offset` is settled.
-    pub fn is_at_least(&self, offset: Offset) -> bool {
-        self.0.as_ref().is_none_or(|(floor, _)| *floor >= offset)
+    /// Whether every subscriber has read all that is below `offset`.
+    pub fn is_read(&self, offset: Offset) -> bool {
+        self.unread.is_none_or(|unread| unread >= offset)
+    }
+
+    pub fn is_settled(&self, offsets: Range<Offset>) -> bool {
+        let first = self.exceptions.partition_point(|&offset| offset < offsets.start);
+        self.is_read(offsets.end)
+            && self.exceptions.get(first).is_none_or(|&offset| offset >= offsets.end)
     }
 
     pub fn refusal(&self, limit: &'static str, end: Offset) -> AppendError {
-        let holder = self.0.clone().filter(|(floor, _)| *floor < end).map(|(_, holder)| holder);
-        AppendError::Full { limit, holder }
+        AppendError::Full {
+            limit,
+            holder: self.holder.clone().filter(|_| !self.is_settled(0..end)),
+        }
     }
 }

@@ -29,7 +29,7 @@ impl Limits {
 
     pub(super) fn check_dead_letters(&self, bytes: u64) -> Result<(), AppendError> {
         if bytes > self.dead_letter_quota {
-            return Err(AppendError::Full { limit: "the dead-letter queue is full", holder: None });
+            return Err(AppendError::DeadLettersFull);
         }
         Ok(())
     }

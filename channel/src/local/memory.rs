@@ -27,12 +27,31 @@ pub struct MemoryLog {
 #[derive(Debug, Default)]
 struct State {
     records: Recent,
+    /// Unsettled records from below those, set apart so that the settled ones around them could go.
+    stragglers: Recent,
     ledger: Ledger,
     /// The ledger's hold, kept so that an append need not visit every subscriber.
     hold: Hold,
     dead_letters: Vec<DeadLetter>,
     buried: HashSet<(SubscriberId, Offset)>,
     dead_letter_bytes: u64,
+}
+
+impl State {
+    fn bytes(&self) -> u64 {
+        self.records.bytes() + self.stragglers.bytes()
+    }
+
+    /// Moves past the oldest record if all have read it and it is `expendable`.
+    fn evict(&mut self, expendable: impl FnOnce(&Record) -> bool) -> bool {
+        let Self { records, stragglers, hold, .. } = self;
+        let oldest = records.pop_if(|oldest| hold.is_read(oldest.offset + 1) && expendable(oldest));
+        let Some(oldest) = oldest else { return false };
+        if !hold.is_settled(oldest.offset..oldest.offset + 1) {
+            stragglers.push(oldest);
+        }
+        true
+    }
 }
 
 impl MemoryLog {
@@ -44,6 +63,7 @@ impl MemoryLog {
         let state = &mut *self.state.lock();
         let result = change(&mut state.ledger, state.records.end());
         state.hold = state.ledger.hold();
+        state.stragglers.retain(|record| !state.hold.is_settled(record.offset..record.offset + 1));
         Ok(result)
     }
 }
@@ -53,11 +73,13 @@ impl Log for MemoryLog {
     async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
         let size = events.iter().map(weight).sum();
         let room = self.limits.ceiling(origin, size)? - size;
-        let State { records, hold, .. } = &mut *self.state.lock();
-        records.drop_while(|oldest, bytes| bytes > room && hold.is_at_least(oldest.offset + 1));
-        if records.bytes() > room {
-            return Err(hold.refusal(QUOTA_REACHED, records.end()));
+        let mut state = self.state.lock();
+        while state.bytes() > room {
+            if !state.evict(|_| true) {
+                return Err(state.hold.refusal(QUOTA_REACHED, state.records.end()));
+            }
         }
+        let records = &mut state.records;
         let stored_at = Timestamp::now();
         for event in events {
             records.push(Record { offset: records.end(), stored_at, event });
@@ -75,7 +97,9 @@ impl Log for MemoryLog {
     }
 
     async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
-        Ok(self.state.lock().records.page(from.offset, max_records))
+        let State { records, stragglers, .. } = &*self.state.lock();
+        Ok(if from.offset < stragglers.end() { stragglers } else { records }
+            .page(from.offset, max_records))
     }
 
     async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError> {
@@ -133,15 +157,15 @@ impl Log for MemoryLog {
 
     async fn trim(&self) -> Result<(), LogError> {
         let expiry = self.limits.expiry();
-        let State { records, hold, .. } = &mut *self.state.lock();
-        records.drop_while(|old, _| old.stored_at <= expiry && hold.is_at_least(old.offset + 1));
+        let mut state = self.state.lock();
+        while state.evict(|oldest| oldest.stored_at <= expiry) {}
         Ok(())
     }
 
     async fn close(&self) {}
 
     async fn destroy(&self) -> Result<(), LogError> {
-        self.state.lock().records.drop_while(|_, _| true);
+        self.state.lock().records.shrink_to(0);
         self.move_hold(|ledger, _| ledger.accounts.clear())
     }
 }

@@ -86,6 +86,7 @@ macro_rules! local_contract {
             [
                 a_full_log_refuses_producers_first_and_names_the_holder,
                 only_settled_events_expire,
+                a_parked_event_does_not_fill_the_log_with_settled_ones,
                 a_full_dead_letter_queue_refuses,
                 rules_stay_until_their_subscriber_goes,
             ]
@@ -241,7 +242,7 @@ async fn only_settled_events_expire<B: Backend>() {
     }
     log.park(&"a".into(), at(1), parked(1)).await.unwrap();
     for (in_flight, released, kept) in
-        [(&[2][..], &[][..], &[1, 2, 3][..]), (&[2], &[1], &[2, 3]), (&[], &[], &[])]
+        [(&[2][..], &[][..], &[1, 2][..]), (&[2], &[1], &[2]), (&[], &[], &[])]
     {
         log.checkpoint(0, vec![checkpoint("a", 4, in_flight, released)]).await.unwrap();
         log.trim().await.unwrap();
@@ -255,7 +256,7 @@ async fn only_settled_events_expire<B: Backend>() {
 async fn a_full_dead_letter_queue_refuses<B: Backend>() {
     let backend = B::new(Limits { dead_letter_quota: 2000, ..ROOMY }).await;
     backend.log().bury(letter(0)).await.unwrap();
-    assert!(matches!(backend.log().bury(letter(1)).await, Err(AppendError::Full { .. })));
+    assert!(matches!(backend.log().bury(letter(1)).await, Err(AppendError::DeadLettersFull)));
 }
 
 async fn rules_stay_until_their_subscriber_goes<B: Backend>() {
@@ -271,4 +272,19 @@ async fn rules_stay_until_their_subscriber_goes<B: Backend>() {
     backend.restart().await;
     let anew = resume(&*backend.log(), "a").await;
     assert_eq!((anew.progress.next, anew.parked.len(), anew.rules), (2, 0, None));
+}
+
+async fn a_parked_event_does_not_fill_the_log_with_settled_ones<B: Backend>() {
+    let mut backend = B::new(Limits { quota: 100_000, ..ROOMY }).await;
+    let log = backend.log();
+    resume(&*log, "a").await;
+    append(&*log, 0..2).await;
+    log.park(&"a".into(), at(1), parked(1)).await.unwrap();
+    for start in (2..302).step_by(30) {
+        append(&*log, start..start + 30).await;
+        log.checkpoint(0, vec![checkpoint("a", start + 30, &[], &[])]).await.unwrap();
+    }
+    backend.restart().await;
+    let kept = numbers(&read_all(&*backend.log(), 0).await);
+    assert!(kept.contains(&1) && kept.ends_with(&[300, 301]) && kept.is_sorted(), "{kept:?}");
 }

@@ -59,6 +59,31 @@ async fn an_offset_that_progress_has_passed_is_not_used_again() {
 }
 
 #[tokio::test]
+async fn with_its_state_lost_a_subscriber_gets_every_kept_event() {
+    let mut backend = Sled::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    append(&*backend.log(), 0..3).await;
+    backend.log().close().await;
+    fs::remove_dir_all(backend.dir.path().join("log/state")).unwrap();
+    backend.restart().await;
+    assert_eq!(resume(&*backend.log(), "a").await.progress.next, 0);
+    backend.log().checkpoint(0, vec![checkpoint("a", 0, &[], &[])]).await.unwrap();
+    backend.restart().await;
+    assert_eq!(resume(&*backend.log(), "new").await.progress.next, 3);
+}
+
+#[tokio::test]
+async fn without_its_format_file_a_log_is_refused_untouched() {
+    let backend = Sled::new(ROOMY).await;
+    append(&*backend.log(), 0..1).await;
+    backend.log().close().await;
+    fs::remove_file(backend.dir.path().join("log/format.json")).unwrap();
+    let error = SledLog::open(backend.dir.path().join("log"), ROOMY, Disk).await.unwrap_err();
+    assert!(error.to_string().contains("format.json"), "{error}");
+    assert!(fs::metadata(first_segment(&backend)).unwrap().len() > 0);
+}
+
+#[tokio::test]
 async fn a_second_opener_is_refused() {
     let backend = Sled::new(ROOMY).await;
     let error = SledLog::open(backend.dir.path().join("log"), ROOMY, Disk).await.unwrap_err();

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http_body_util::Full;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
+use leat_platform::http_server::MAX_HEADERS;
 use leat_platform::unblock;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
@@ -111,8 +112,11 @@ impl Connector {
 async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> io::Result<Connection> {
-    let (connection, driver) =
-        http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    let (connection, driver) = http1::Builder::new()
+        .max_headers(MAX_HEADERS)
+        .handshake(TokioIo::new(stream))
+        .await
+        .map_err(io::Error::other)?;
     tokio::spawn(driver);
     Ok(connection)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -13,6 +13,8 @@ use parking_lot::Mutex;
 
 use super::connector::{Connection, Connector, SendError};
 
+/// A connection that breaks later than this was not stale; the peer failed on the request.
+const STALE_WITHIN: Duration = Duration::from_secs(2);
 const MAX_IDLE: usize = 1024;
 /// A connection is closed once it has lain idle from one sweep to the next.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
@@ -51,9 +53,12 @@ impl Pool {
             if connection.ready().await.is_err() {
                 continue;
             }
+            let started = Instant::now();
             match connection.send_request(request()).await {
                 Ok(response) => return Ok((response, connection)),
-                Err(error) if error.is_parse() => return Err(failed(error)),
+                Err(error) if error.is_parse() || started.elapsed() > STALE_WITHIN => {
+                    return Err(failed(error));
+                }
                 Err(_) => break,
             }
         }

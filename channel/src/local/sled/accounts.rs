@@ -35,15 +35,21 @@ enum Key {
 pub(super) struct Accounts {
     pub ledger: Ledger,
     shared: Offset,
+    /// From finding events but no state, until the first checkpoint.
+    lost: bool,
     /// Each subscriber's `progress/` value, once the unsaved keys are saved.
     stored: HashMap<SubscriberId, Option<Progress>>,
     unsaved: HashSet<Key>,
 }
 
 impl Accounts {
-    pub fn load(database: &mut Database) -> io::Result<Self> {
-        let shared = database.get(SHARED)?.map_or(Ok(0), |json| serde_json::from_slice(&json))?;
-        let mut accounts = Self { shared, ..Self::default() };
+    /// sled opens a damaged file as an empty one. Since `shared` is written before any event, its
+    /// absence tells that from a new log.
+    pub fn load(database: &mut Database, has_events: bool) -> io::Result<Self> {
+        let stored = database.get(SHARED)?.map(|json| serde_json::from_slice(&json)).transpose()?;
+        let (shared, lost) = (stored.unwrap_or(0), stored.is_none() && has_events);
+        let mut accounts = Self { shared, lost, ..Self::default() };
+        accounts.unsaved.extend((!lost).then_some(Key::Shared));
         let id = |bytes: &[u8]| SubscriberId::from(String::from_utf8_lossy(bytes));
         database.scan(PROGRESS, |name, json| {
             let stored: Option<Progress> = serde_json::from_slice(json)?;
@@ -63,6 +69,10 @@ impl Accounts {
             Ok(())
         })?;
         Ok(accounts)
+    }
+
+    pub fn are_lost(&self) -> bool {
+        self.lost
     }
 
     /// Notes an account that the ledger may just have gained.
@@ -95,8 +105,9 @@ impl Accounts {
 
     pub fn checkpoint(&mut self, all: Vec<Checkpoint>) {
         if let Some(furthest) = all.iter().map(|checkpoint| checkpoint.progress.next).max()
-            && furthest != self.shared
+            && (furthest != self.shared || self.lost)
         {
+            self.lost = false;
             self.shared = furthest;
             self.unsaved.insert(Key::Shared);
         }

@@ -70,13 +70,11 @@ impl EventWriter {
             }
         }
         let result = self.segments.commit();
-        match &result {
+        match result.clone() {
             Ok(()) => self.publish(records),
-            Err(error) => {
-                if let Some(times) = self.failures.note() {
-                    tracing::error!(%error, times, "refusing events; delivery goes on");
-                }
-            }
+            Err(error) => self.failures.log(
+                move |times| tracing::error!(%error, times, "refusing events; delivery goes on"),
+            ),
         }
         for done in waiting {
             let _ = done.send(result.clone().map_err(AppendError::from));
@@ -89,7 +87,7 @@ impl EventWriter {
         }
         let mut recent = self.shared.recent.lock();
         records.into_iter().for_each(|record| recent.push(record));
-        recent.drop_while(|_, bytes| bytes > RECENT_BYTES);
+        recent.shrink_to(RECENT_BYTES);
         drop(recent);
         self.shared.end.send_replace(self.segments.end());
     }
@@ -125,7 +123,7 @@ impl EventWriter {
     }
 
     fn trim(&mut self) -> io::Result<()> {
-        self.shared.recent.lock().drop_while(|_, _| true);
+        self.shared.recent.lock().shrink_to(0);
         if self.rolled.elapsed() >= self.limits.retention / ROLLS_PER_RETENTION {
             self.segments.roll()?;
             self.rolled = Instant::now();
@@ -137,7 +135,7 @@ impl EventWriter {
     fn remove_settled(&mut self, written_until: Timestamp) -> io::Result<bool> {
         let hold = self.shared.hold.lock().clone();
         self.segments.remove_oldest(|segment| {
-            segment.last_write <= written_until && hold.is_at_least(segment.offsets.end)
+            segment.last_write <= written_until && hold.is_settled(segment.offsets.clone())
         })
     }
 

@@ -13,7 +13,7 @@
 //!
 //! Invariants:
 //! - A reader sees only records that are synced.
-//! - Events are trimmed only below progress that is synced.
+//! - A segment is deleted only when synced progress says that all of it is settled.
 //! - An offset that saved progress has passed is never given out again.
 
 mod accounts;
@@ -67,7 +67,7 @@ struct Shared {
     end: watch::Sender<Offset>,
     /// Spares a reader that keeps up the trip to the disk.
     recent: Mutex<Recent>,
-    hold: Mutex<Hold>,
+    hold: Mutex<Arc<Hold>>,
 }
 
 impl SledLog {
@@ -77,6 +77,13 @@ impl SledLog {
     }
 
     fn recover(path: PathBuf, limits: Limits, files: Arc<dyn Files>) -> Result<Self, LogError> {
+        // With a new salt, every record would fail its checksum.
+        if path.join(EVENTS).exists() && !Folder::is_marked(&path) {
+            return Err(LogError::new(format!(
+                "{} has lost its format.json; restore that from a backup",
+                path.display()
+            )));
+        }
         let folder = Folder::open(&path, FORMAT_VERSION)?;
         let failed = |cause| LogError::io("open", &path, &cause);
         let segments = |name: &str, quota: u64, first_unused: Offset| {
@@ -86,8 +93,10 @@ impl SledLog {
         let shared = Arc::new(Shared::default());
         let letters = segments(DEAD_LETTERS, limits.dead_letter_quota, 0)?;
         let dead_letters = letters.reader();
-        let mut state =
-            StateWriter::open(&path, letters, limits, shared.clone()).map_err(failed)?;
+        let has_events =
+            files.list(&path.join(EVENTS)).map_err(failed)?.iter().any(|file| file.len > 0);
+        let mut state = StateWriter::open(&path, has_events, letters, limits, shared.clone())
+            .map_err(failed)?;
         let segments = segments(EVENTS, limits.quota, state.horizon())?;
         let events = segments.reader();
         let mut writer = EventWriter::new(segments, limits, shared.clone());

@@ -142,21 +142,20 @@ impl SegmentWriter {
         Ok(())
     }
 
-    /// Deletes the oldest segment if `expendable` agrees, and says whether it did.
+    /// Deletes the oldest segment that is `expendable`, and says whether there was one.
     pub fn remove_oldest(&mut self, expendable: impl Fn(&Segment) -> bool) -> io::Result<bool> {
-        let oldest = self
-            .reader
-            .segments
-            .lock()
-            .front()
-            .filter(|oldest| expendable(oldest))
-            .map(|s| (s.offsets.start, s.len));
-        let Some((base, len)) = oldest.filter(|_| self.total > 0) else { return Ok(false) };
+        let segments = self.reader.segments.lock();
+        let is_it = |segment: &Segment| {
+            (segment.len > 0 || segment.offsets.start != self.base) && expendable(segment)
+        };
+        let Some(index) = segments.iter().position(is_it) else { return Ok(false) };
+        let (base, len) = (segments[index].offsets.start, segments[index].len);
+        drop(segments);
         if base == self.base {
             self.roll()?;
         }
         self.file = Some(self.take_file()?);
-        self.reader.segments.lock().pop_front();
+        self.reader.segments.lock().remove(index);
         self.total -= len;
         self.reader.files.remove(&self.reader.path(base))?;
         Ok(true)

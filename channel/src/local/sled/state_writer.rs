@@ -50,16 +50,20 @@ pub(super) struct StateWriter {
 impl StateWriter {
     pub fn open(
         folder: &Path,
+        has_events: bool,
         letters: SegmentWriter,
         limits: Limits,
         shared: Arc<Shared>,
     ) -> io::Result<Self> {
         let path = folder.join("state");
         let mut database = Database::new(path.clone());
-        let accounts = Accounts::load(&mut database)?;
-        // A killed process may have left state that can be read but was never synced.
-        database.commit(Batch::default())?;
-        *shared.hold.lock() = accounts.ledger.hold();
+        let mut accounts = Accounts::load(&mut database, has_events)?;
+        if accounts.are_lost() {
+            tracing::error!(state = %path.display(), "the subscribers' progress is missing or damaged, so they get every kept event again");
+        }
+        // Also syncs what a killed process left readable but not durable.
+        accounts.save(&mut database, Batch::default())?;
+        *shared.hold.lock() = accounts.ledger.hold().into();
         Ok(Self { path, database, accounts, hold_moved: false, letters, limits, shared })
     }
 
@@ -73,7 +77,9 @@ impl StateWriter {
         for job in jobs {
             answers.push(match job {
                 StateJob::Subscribe(id, done) => {
-                    let ownership = self.accounts.ledger.subscribe(&id, *self.shared.end.borrow());
+                    let start =
+                        if self.accounts.are_lost() { 0 } else { *self.shared.end.borrow() };
+                    let ownership = self.accounts.ledger.subscribe(&id, start);
                     self.accounts.note_subscriber(&id);
                     self.hold_moved = true;
                     Box::new(|saved| drop(done.send(saved.map(|()| ownership))))
@@ -133,7 +139,7 @@ impl StateWriter {
             saved.map_err(|cause| LogError::io("write", &self.path, &cause))?;
         }
         if std::mem::take(&mut self.hold_moved) {
-            *self.shared.hold.lock() = self.accounts.ledger.hold();
+            *self.shared.hold.lock() = self.accounts.ledger.hold().into();
         }
         Ok(())
     }
