@@ -63,10 +63,17 @@ impl Scheduler {
         let mailbox = self.mailbox.clone();
         let mut running = FuturesUnordered::new();
         let mut current = courier.subscriber.current.subscribe();
-        let mut address = current.borrow().moved.clone();
+        let mut moved = current.borrow().moved.clone();
         let mut stopping = pin!(courier.stopping.cancelled());
         loop {
-            let concurrency = current.borrow_and_update().route.concurrency;
+            let concurrency = {
+                let latest = current.borrow_and_update();
+                if moved.is_cancelled() {
+                    moved = latest.moved.clone();
+                    self.hasten();
+                }
+                latest.route.concurrency
+            };
             {
                 let mut state = mailbox.state.lock();
                 while running.len() < concurrency
@@ -91,11 +98,8 @@ impl Scheduler {
                 }
                 () = mailbox.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
-                _ = current.changed() => {
-                    if std::mem::replace(&mut address, current.borrow().moved.clone()).is_cancelled() {
-                        self.hasten();
-                    }
-                }
+                _ = current.changed() => {}
+
             }
         }
         while let Some(done) = running.next().await {

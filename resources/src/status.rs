@@ -113,8 +113,12 @@ impl Status {
         self.conditions.iter().find(|condition| condition.name == name)
     }
 
+    pub fn verdict(&self, name: &str) -> Option<&Verdict> {
+        self.condition(name).map(|condition| &condition.verdict)
+    }
+
     pub fn ready(&self) -> Option<&Verdict> {
-        self.condition(READY).map(|condition| &condition.verdict)
+        self.verdict(READY)
     }
 
     /// Derives Ready from the first of the worst conditions, and dates those that have changed.

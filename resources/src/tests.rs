@@ -127,6 +127,7 @@ fn documents_are_recognised_skipped_or_refused() {
         ("{apiVersion: v1, kind: Configmap}", "did you mean \"ConfigMap\""),
         ("{apiVersion: eventing.knatve.dev/v1, kind: Broker}", "Error apiVersion: expected"),
         ("{apiVersion: eventing.knative.dev/v2, kind: Broker}", "Error apiVersion: expected"),
+        ("{apiVersion: eventing.knatve.dev/v1alpha1, kind: EventPolicy}", "Error kind"),
         ("{kind: Broker}", "Error apiVersion: expected"),
     ] {
         let Recognition::Other(problem) = recognise(&yaml(text)) else { panic!("{text}") };

@@ -65,7 +65,7 @@ async fn apply(client: &Client, document: &Document, dry_run: bool) -> anyhow::R
 }
 
 /// What the server changes by itself does not count.
-fn as_written(object: &Value) -> [&Value; 4] {
-    ["generation", "labels", "annotations", "ownerReferences"]
+fn as_written(object: &Value) -> [&Value; 5] {
+    ["generation", "labels", "annotations", "ownerReferences", "deletionTimestamp"]
         .map(|field| &object["metadata"][field])
 }

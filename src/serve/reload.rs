@@ -24,17 +24,17 @@ pub struct Reloader {
 impl Reloader {
     pub async fn run(mut self) {
         loop {
-            tokio::select! {
-                _ = self.hangup.recv() => {}
-                () = changed(&self.inputs, &mut self.watched) => {}
-            }
+            let is_asked_for = tokio::select! {
+                _ = self.hangup.recv() => true,
+                () = changed(&self.inputs, &mut self.watched) => false,
+            };
             if self.inputs.is_empty() {
                 tracing::warn!(
                     "there is nothing to reload, since the server was started without -f"
                 );
                 continue;
             }
-            match self.reload().await {
+            match self.reload(is_asked_for).await {
                 Ok(()) => tracing::info!("reloaded the manifests"),
                 Err(error) => {
                     if let SyncError::Invalid(diagnostics) = &error {
@@ -46,7 +46,7 @@ impl Reloader {
         }
     }
 
-    async fn reload(&self) -> Result<(), SyncError> {
+    async fn reload(&self, is_asked_for: bool) -> Result<(), SyncError> {
         let (inputs, addresses) = (self.inputs.clone(), self.addresses.clone());
         let load = move || {
             let mut manifests = inputs.load();
@@ -54,6 +54,10 @@ impl Reloader {
             manifests
         };
         let manifests = unblock(load).await.map_err(|stopped| SyncError::Store(stopped.into()))?;
+        // A file that is being generated is empty for a while.
+        if manifests.documents.is_empty() && !manifests.diagnostics.has_errors() && !is_asked_for {
+            return Err(SyncError::Empty);
+        }
         let warnings = manifests.diagnostics.clone();
         manifests.sync(&self.store).await.inspect(|()| log(&warnings))
     }

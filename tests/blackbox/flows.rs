@@ -126,3 +126,24 @@ async fn a_step_that_is_removed_drains_and_deleting_the_sequence_takes_its_parts
     until("the folders to go", async || folder.read_dir().unwrap().next().is_none().then_some(()))
         .await;
 }
+
+#[tokio::test]
+async fn making_growing_and_shrinking_a_sequence_under_load_loses_nothing() {
+    let (sink, steps) = (Sink::accepting(), Sink::answering(stamping()));
+    let server = Server::start(&(broker("") + &trigger("t", &sink.at("/end"), ""))).await;
+    let changes = async {
+        let to_sequence = "broker: default, subscriber: {ref: {apiVersion: flows.knative.dev/v1, kind: Sequence, name: s}}";
+        for length in [1, 5, 2, 4] {
+            let steps = vec![format!("{{uri: '{}'}}", steps.at("/step")); length].join(", ");
+            let spec = format!("steps: [{steps}], reply: {{uri: '{}'}}", sink.at("/end"));
+            let sequence = resource("flows.knative.dev", "Sequence", "s", &spec);
+            server
+                .apply(&(sequence + &resource("eventing.knative.dev", "Trigger", "t", to_sequence)))
+                .await
+                .ok();
+            server.ready("sequence/s").await;
+        }
+    };
+    let posted = server.post_during(changes).await;
+    sink.gets("/end", 0..posted).await;
+}

@@ -1,7 +1,6 @@
 //! Resources that change while events flow.
 
 use rustix::process::Signal;
-use tokio_util::sync::CancellationToken;
 
 use crate::harness::*;
 
@@ -20,15 +19,6 @@ async fn churn_under_load_loses_nothing_for_the_triggers_that_stay() {
     let server = Server::start(&(broker("") + &trigger("steady", &sink.at("/steady"), ""))).await;
     server.apply(&moving(0)).await.ok();
     server.ready("trigger/moving").await;
-    let done = CancellationToken::new();
-    let load = async {
-        let mut posted = 0;
-        while !done.is_cancelled() {
-            server.post([posted], "t").await;
-            posted += 1;
-        }
-        posted
-    };
     let churn = async {
         for round in 1..=8 {
             server
@@ -40,9 +30,8 @@ async fn churn_under_load_loses_nothing_for_the_triggers_that_stay() {
             sink.gets("/passing", [1_000_000 + round]).await;
             server.leat("delete trigger passing").await.ok();
         }
-        done.cancel();
     };
-    let (posted, ()) = tokio::join!(load, churn);
+    let posted = server.post_during(churn).await;
     sink.gets("/steady", 0..posted).await;
     sink.gets("/moving", 0..posted).await;
 }
@@ -107,7 +96,7 @@ async fn a_trigger_that_leaves_the_files_drains_first_even_through_a_restart() {
     let mut server = Server::start(&(broker(PATIENT) + &trigger("t", &sink.at("/"), ""))).await;
     server.post(0..20, "t").await;
     server.reload(&broker(PATIENT)).await;
-    server.condition("trigger/t", "Draining", "True").await;
+    server.condition("trigger/t", "Declared", "False").await;
     server.post(20..30, "t").await;
     server.crash_and_restart().await;
     server.post(30..40, "t").await;
@@ -124,7 +113,7 @@ async fn a_broker_that_leaves_the_files_drains_and_keeps_its_dead_letters() {
     let mut server = Server::start(&(broker(PATIENT) + &triggers)).await;
     server.post(0..5, "t").await;
     server.reload("").await;
-    server.condition("broker/default", "Draining", "True").await;
+    server.condition("broker/default", "Declared", "False").await;
     assert_eq!(server.event(9, "t").send().await.unwrap().status(), 404);
     sink.accept();
     server.gone("broker/default").await;
@@ -163,6 +152,8 @@ async fn watch_takes_a_good_edit_and_keeps_running_through_a_bad_one() {
     );
     server.process.logged("kept the last good manifests").await;
     assert_has(&server.process.stderr(), &["manifests.yaml:4: error", "did you mean"]);
+    server.write_manifests("");
+    server.process.logged("the manifests are empty").await;
     assert_eq!(server.get("broker/default").await["metadata"]["generation"], 1);
     server.post([1], "t").await;
     sink.gets("/", [1]).await;
@@ -198,7 +189,39 @@ async fn knatives_config_maps_choose_the_defaults() {
   '{apiVersion: messaging.knative.dev/v1, kind: InMemoryChannel}'}}
 ";
     let server = Server::start(&(broker("") + "---" + config)).await;
+    // Defaults that it already has stay when their ConfigMap goes.
+    server.reload(&broker("")).await;
+    server.gone("cm/imc -n knative-eventing").await;
+    server.reload(&broker("")).await;
     let broker = server.get("broker/default").await;
     assert_eq!(broker["spec"]["delivery"]["retry"], 2);
     assert_eq!(broker["status"]["annotations"]["leat.dev/channel"], "memory");
+}
+
+#[tokio::test]
+async fn a_draining_trigger_is_not_ready_until_it_is_applied_again() {
+    let mut sink = Sink::down();
+    let declared = trigger("t", &sink.at("/"), "");
+    let server = Server::start(&(broker(PATIENT) + &declared)).await;
+    server.post([1], "t").await;
+    server.reload(&broker(PATIENT)).await;
+    assert_eq!(server.condition("trigger/t", "Ready", "False").await["reason"], "Draining");
+    assert_has(&server.apply(&declared).await.ok(), &["configured"]);
+    server.reload(&broker(PATIENT)).await;
+    server.ready("trigger/t").await;
+    server.post([2], "t").await;
+    sink.accept();
+    sink.gets("/", [1, 2]).await;
+}
+
+#[tokio::test]
+async fn a_broker_that_cannot_open_says_try_later_and_can_be_removed() {
+    let broken = broker("config: {apiVersion: v1, kind: ConfigMap, name: missing}");
+    let server = Server::start(&(broken + &trigger("t", "http://x", ""))).await;
+    let refusal = server.event(1, "t").send().await.unwrap();
+    assert_eq!(refusal.status(), 503);
+    assert_has(&refusal.text().await.unwrap(), &["ConfigMap default/missing"]);
+    server.reload("").await;
+    server.gone("broker/default").await;
+    server.gone("trigger/t").await;
 }

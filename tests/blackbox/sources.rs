@@ -77,3 +77,23 @@ async fn an_api_server_source_tells_of_selected_changes_and_never_of_a_secrets_d
     assert_eq!((&whole["metadata"]["name"], whole.get("data")), (&json!("far"), None));
     assert!(!whole.to_string().contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_sources_events_outlive_its_own_change_a_dead_sink_and_a_kill() {
+    let mut sink = Sink::down();
+    let source = |team: &str| {
+        let watched = "resources: [{apiVersion: v1, kind: ConfigMap}]";
+        let spec = format!(
+            "{watched}, ceOverrides: {{extensions: {{team: {team}}}}}, sink: {{uri: '{}'}}",
+            sink.at("/")
+        );
+        resource(SOURCES, "ApiServerSource", "s", &spec)
+    };
+    let changed = source("b") + "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: new}}";
+    let mut server = Server::start(&source("a")).await;
+    server.reload(&changed).await;
+    server.condition("apiserversource/s", "SinkReachable", "False").await;
+    server.crash_and_restart().await;
+    sink.accept();
+    assert_eq!(sink.first("/").await.header("ce-name"), "new");
+}

@@ -60,7 +60,7 @@ pub(super) async fn serve(
             let patch_it = move |transaction: &mut Transaction<'_>| {
                 let mut live = transaction.require(&key)?.to_json();
                 patch::apply(&mut live, &body.media_type, document)?;
-                Ok(transaction.put(&key, live, Expect::Existing)?)
+                Ok(transaction.put_patched(&key, live)?)
             };
             commit(api, request, patch_it).await
         }

@@ -6,6 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use leat_resources::Severity;
 use walkdir::{DirEntry, WalkDir};
 
 use super::{Diagnostic, Manifests};
@@ -53,6 +54,20 @@ impl Inputs {
                 Ok(text) => manifests.add(&name, &text),
                 Err(why) => manifests.diagnostics.push(Diagnostic::error(name.into(), None, why)),
             }
+        }
+        if manifests.documents.is_empty() && !manifests.diagnostics.has_errors() && !self.is_empty()
+        {
+            let file = self
+                .paths
+                .first()
+                .map_or("<stdin>".into(), |path| path.display().to_string().into());
+            let message = "there is no resource for Leat in the manifests".to_owned();
+            manifests.diagnostics.push(Diagnostic {
+                severity: Severity::Warning,
+                file,
+                line: None,
+                message,
+            });
         }
         manifests
     }

@@ -12,6 +12,8 @@ use crate::store::{Applier, Store, StoreError};
 pub enum SyncError {
     #[error("the manifests have {} error(s)", .0.count(Severity::Error))]
     Invalid(Diagnostics),
+    #[error("the manifests are empty; if that is meant, send SIGHUP")]
+    Empty,
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -26,7 +28,7 @@ impl Manifests {
             let mut refusals = Diagnostics::default();
             for document in &self.documents {
                 match transaction.apply(&document.key, document.value.clone(), Applier::Files) {
-                    Ok(_) => transaction.set_retiring(&document.key, false),
+                    Ok(_) => {}
                     Err(StoreError::Invalid { report, .. }) => {
                         report
                             .of(Severity::Error)

@@ -3,8 +3,8 @@
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::messaging::BACKING_KINDS;
-use leat_resources::kinds::{LOG_SINK, SERVICE};
-use leat_resources::{Key, Object};
+use leat_resources::kinds::{self, LOG_SINK, SERVICE};
+use leat_resources::{Key, Object, did_you_mean};
 use url::{Position, Url};
 
 use super::addresses::endpoint_of;
@@ -93,11 +93,18 @@ impl Resolver<'_> {
                 "Leat does not run the Service {namespace}/{name}; start it yourself, and pass \
                  --resolve {name}.{namespace}=http://HOST:PORT"
             )),
-            None => Err(format!(
-                "Leat has no kind {:?} of {:?}; correct the reference, or give a uri",
-                reference.kind,
-                reference.api_version()
-            )),
+            None => {
+                let same_name = kinds::ALL.iter().find(|kind| kind.name == reference.kind);
+                let hint = match same_name {
+                    Some(kind) => format!("its apiVersion is {:?}", kind.api_version()),
+                    None => did_you_mean(&reference.kind, kinds::ALL.iter().map(|kind| kind.name)),
+                };
+                Err(format!(
+                    "Leat has no kind {:?} of {:?}; {hint}",
+                    reference.kind,
+                    reference.api_version()
+                ))
+            }
         }
     }
 

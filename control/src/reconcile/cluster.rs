@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::{Key, Kind, Object, Status, Truth};
 
+use super::RECONCILER_DOWN;
 use crate::plan::Lookup;
 use crate::store::{Applier, Change, Expired, Store, StoreError, Transaction};
 
@@ -97,7 +98,6 @@ impl Cluster for Store {
                     )));
                 }
                 transaction.apply(&key, child.to_json(), Applier::Owner)?;
-                transaction.set_retiring(&key, false);
             }
             for present in transaction.children(&owner) {
                 let is_made = present.metadata.owner_references.contains(&owner.as_owner());
@@ -125,20 +125,21 @@ impl Cluster for Store {
     }
 }
 
-/// Ready is news either way; an informational condition only when it goes bad.
+/// Ready is news either way, an informational condition when it goes bad, and a passing Unknown not.
 fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
     for condition in &status.conditions {
         let (now, name) = (&condition.verdict, condition.name.as_str());
-        let before = object.status.condition(name).map(|before| &before.verdict);
+        let before = object.status.verdict(name);
         if before.is_some_and(|before| (before.status, &before.reason) == (now.status, &now.reason))
         {
             continue;
         }
         if name == "Ready" && now.is_true() {
             transaction.record(object, false, name, &format!("{} is ready", object.key()));
-        } else if name == "Ready" || (!condition.severity.is_empty() && now.status == Truth::False)
+        } else if (name == "Ready" || !condition.severity.is_empty())
+            && (now.status == Truth::False || now.reason == RECONCILER_DOWN)
         {
-            transaction.record(object, now.status == Truth::False, &now.reason, &now.message);
+            transaction.record(object, true, &now.reason, &now.message);
         }
     }
 }

@@ -14,7 +14,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::pass::Dependencies;
 use super::queue::Queue;
-use super::{Cluster, Pass, Reconciler};
+use super::{Cluster, Pass, RECONCILER_DOWN, Reconciler};
 use crate::store::Change;
 
 /// Passes mostly wait for syncs, and the more wait together, the fewer syncs there are.
@@ -51,7 +51,7 @@ impl Controller {
             );
             self.caught_up.send_replace(Some(u64::MAX));
             let down = Verdict::unknown(
-                "ReconcilerDown",
+                RECONCILER_DOWN,
                 format!("the {} reconciler is restarting; see the log", kind.name),
             );
             join_all(self.cluster.list(kind, None).into_iter().map(|object| {
@@ -146,8 +146,14 @@ impl Controller {
             };
             let mut status = self.reconciler.reconcile(&object, &pass).await;
             if object.is_retiring() {
-                let message = "it is no longer declared, and goes once its backlog is delivered";
-                status.inform("Draining", Verdict::new(Truth::True, "Removed", message));
+                let Key { kind, namespace, name } = &*key;
+                let delete = format!("leat delete {}/{name} -n {namespace}", kind.singular());
+                let message = format!(
+                    "it is no longer declared, and goes once its backlog is delivered; `{delete}` discards that"
+                );
+                status.mark("Declared", Verdict::failed("Draining", message));
+                // First, so that Ready gives this reason.
+                status.conditions.rotate_right(1);
             }
             self.publish(object, status).await
         };

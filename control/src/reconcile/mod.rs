@@ -21,6 +21,7 @@ use self::controller::Controller;
 use self::pass::Pass;
 pub use self::runtime::{Runtime, Settings};
 
+const RECONCILER_DOWN: &str = "ReconcilerDown";
 /// If a reconciler is stuck for this long at the start, the others go ahead without it.
 const SETTLE_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -83,7 +84,7 @@ impl Reconcilers {
                 tracing::warn!("some resources are still being reconciled; see their status");
             }
         }
-        all.tasks.spawn(retirement::run(cluster, runtime));
+        all.tasks.spawn(retirement::supervise(cluster, runtime));
         all
     }
 

@@ -4,10 +4,13 @@
 //! or dead-letter sink that another still needs.
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use jiff::Timestamp;
+use leat_platform::Backoff;
 use leat_resources::{Object, kinds};
 
 use super::runtime::channel_of;
@@ -15,15 +18,22 @@ use super::{Cluster, Runtime};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-pub(super) async fn run(cluster: Arc<dyn Cluster>, runtime: Arc<Runtime>) {
+pub(super) async fn supervise(cluster: Arc<dyn Cluster>, runtime: Arc<Runtime>) {
+    let mut backoff = Backoff::default();
+    while AssertUnwindSafe(run(&*cluster, &runtime)).catch_unwind().await.is_err() {
+        backoff.wait().await;
+    }
+}
+
+async fn run(cluster: &dyn Cluster, runtime: &Runtime) {
     loop {
         let revision = cluster.revision();
-        let groups = groups(&*cluster);
+        let groups = groups(cluster);
         if groups.is_empty() {
             let _ = cluster.changes_after(revision).await;
         }
         for group in groups {
-            remove_if_drained(group, &*cluster, &runtime).await;
+            remove_if_drained(group, cluster, runtime).await;
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
@@ -71,9 +81,13 @@ async fn remove_if_drained(group: Vec<Arc<Object>>, cluster: &dyn Cluster, runti
 }
 
 async fn is_drained(group: &[Arc<Object>], cluster: &dyn Cluster, runtime: &Runtime) -> bool {
-    for subscriber in runtime.subscribers_within(group, cluster) {
-        let Some((channel, id)) = subscriber else { return false };
-        if !channel.is_drained(&id).await.unwrap_or(false) {
+    for (endpoint, id) in runtime.subscribers_within(group, cluster) {
+        let drained = match runtime.channel(&endpoint) {
+            Some(channel) => channel.is_drained(&id).await.unwrap_or(false),
+            // A channel that has never been open holds nothing.
+            None => !runtime.has_folder(&endpoint).await,
+        };
+        if !drained {
             return false;
         }
     }

@@ -5,14 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::http::HeaderValue;
+use futures_util::future::try_join_all;
 use leat_broker::{Backlog, Channel, ChannelOptions, DataPlane};
 use leat_channel::{Limits, Log, LogError, MemoryLog, SledLog, SubscriberId};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, HttpClient, Policy, Route, Target, Unresolved};
 use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
-use leat_resources::kinds::BROKER;
+use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Object};
 
+use super::Cluster;
 use crate::plan::{
     Address, Addresses, Lookup, Resolved, Resolver, entry_of, parent_of, path_of, subscriber_id,
 };
@@ -45,20 +47,20 @@ impl Runtime {
     /// How many undelivered events would go if these resources were deleted.
     pub async fn undelivered(&self, doomed: &[Arc<Object>], lookup: &dyn Lookup) -> Backlog {
         let mut backlogs = Vec::new();
-        for (channel, id) in self.subscribers_within(doomed, lookup).into_iter().flatten() {
-            let unknown = Backlog { events: 0, partial: true };
-            backlogs.push(channel.backlog(&id).await.unwrap_or(unknown));
+        for (endpoint, id) in self.subscribers_within(doomed, lookup) {
+            let Some(channel) = self.channel(&endpoint) else { continue };
+            backlogs
+                .push(channel.backlog(&id).await.unwrap_or(Backlog { events: 0, partial: true }));
         }
         backlogs.into_iter().sum()
     }
 
-    /// The subscribers that are among these resources or on a channel that is. `None` stands for
-    /// those of a channel that is not open.
+    /// The subscribers that are among these resources or on a channel that is, with their channels.
     pub(super) fn subscribers_within(
         &self,
         objects: &[Arc<Object>],
         lookup: &dyn Lookup,
-    ) -> Vec<Option<(Arc<Channel>, SubscriberId)>> {
+    ) -> HashSet<(Key, SubscriberId)> {
         let mut found = HashSet::new();
         for object in objects {
             let own = self
@@ -69,7 +71,7 @@ impl Runtime {
             found
                 .extend(channel_of(object, lookup).map(|channel| (channel, subscriber_id(object))));
         }
-        found.into_iter().map(|(channel, id)| Some((self.channel(&channel)?, id))).collect()
+        found
     }
 
     pub(super) fn resolver<'a>(&'a self, lookup: &'a dyn Lookup) -> Resolver<'a> {
@@ -80,35 +82,67 @@ impl Runtime {
         self.plane.channel(&path_of(endpoint))
     }
 
+    /// Opens the channel of `owner`, unless it is open. While that fails, producers are told why.
     pub(super) async fn open_channel(
+        &self,
+        owner: &Object,
+        backend: Result<Backend, String>,
+        cluster: &dyn Cluster,
+    ) -> Result<Arc<Channel>, String> {
+        let endpoint = owner.key();
+        let channel = match (self.channel(&endpoint), backend) {
+            (Some(open), _) => Ok(open),
+            (None, Ok(backend)) => self
+                .start_channel(&endpoint, backend, cluster)
+                .await
+                .map_err(|error| error.to_string()),
+            (None, Err(why)) => Err(why),
+        };
+        let channel =
+            channel.inspect_err(|why| self.plane.add_broken(&path_of(&endpoint), why.clone()))?;
+        channel.admit_producers(entry_of(owner).is_some() && !owner.is_retiring());
+        Ok(channel)
+    }
+
+    /// Its subscribers get their places before the first event can enter. Otherwise what waits for a
+    /// new step of a flow would pass through before that step's Subscription is reconciled.
+    async fn start_channel(
         &self,
         endpoint: &Key,
         backend: Backend,
+        cluster: &dyn Cluster,
     ) -> Result<Arc<Channel>, LogError> {
-        if let Some(channel) = self.channel(endpoint) {
-            return Ok(channel);
-        }
+        let declared = || -> HashSet<SubscriberId> {
+            let all = [&TRIGGER, &SUBSCRIPTION]
+                .map(|kind| cluster.list(kind, Some(&endpoint.namespace)))
+                .concat();
+            let own =
+                all.iter().filter(|object| channel_of(object, cluster).as_ref() == Some(endpoint));
+            own.map(|object| subscriber_id(object)).collect()
+        };
+        let (log, expected) = (self.open_log(endpoint, backend).await?, declared());
+        try_join_all(expected.iter().map(|id| log.subscribe(id))).await?;
         let options = ChannelOptions {
             label: endpoint.to_string(),
             stamps_arrival: endpoint.kind == &BROKER,
             volatile: backend == Backend::Memory,
         };
-        Ok(self.plane.add_channel(
-            &path_of(endpoint),
-            self.open_log(endpoint, backend).await?,
-            options,
-        ))
+        let channel = self.plane.add_channel(&path_of(endpoint), log, options);
+        // One that was deleted meanwhile may have found no channel to leave.
+        for id in expected.difference(&declared()) {
+            channel.unsubscribe(id).await?;
+        }
+        Ok(channel)
     }
 
     /// Deletes a channel's events, also if it has not been opened since the start.
     pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
-        if self.channel(endpoint).is_some() {
-            self.plane.remove(&path_of(endpoint)).await
-        } else if self.has_folder(endpoint).await {
-            self.open_log(endpoint, Backend::Sled).await?.destroy().await
-        } else {
-            Ok(())
+        let was_open = self.channel(endpoint).is_some();
+        self.plane.remove(&path_of(endpoint)).await?;
+        if !was_open && self.has_folder(endpoint).await {
+            self.open_log(endpoint, Backend::Sled).await?.destroy().await?;
         }
+        Ok(())
     }
 
     pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {

@@ -9,9 +9,10 @@
 //! deleted/<uid>                         a deleted resource whose reconciler has yet to clean up
 //! ```
 
+mod apply;
 mod error;
 mod events;
-mod merge;
+
 mod transaction;
 mod view;
 mod writer;
@@ -25,8 +26,9 @@ use leat_resources::{Key, Kind, Object};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
+pub use self::apply::Applier;
 pub use self::error::StoreError;
-pub use self::transaction::{Applier, Expect, Transaction, Written};
+pub use self::transaction::{Expect, Transaction, Written};
 use self::view::View;
 pub use self::view::{Change, Expired};
 use self::writer::{Job, Writer};

@@ -6,17 +6,14 @@ use jiff::Timestamp;
 use leat_resources::kinds::{self, NAMESPACE};
 use leat_resources::knative_config::Defaults;
 use leat_resources::{Context, Key, Kind, Object, Report, Status, admit};
-use serde_json::{Value, json};
+use serde_json::Value;
 use uuid::Uuid;
 
+use super::StoreError;
 use super::view::{self, Change};
-use super::writer::{Entry, Working};
-use super::{StoreError, merge};
+use super::writer::{Entry, Working, has_owner};
 
 const MAX_OBJECTS: usize = 100_000;
-const MAX_APPLIERS: usize = 16;
-const FILES: &str = "files";
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Whether the resource may exist already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,19 +21,6 @@ pub enum Expect {
     New,
     Existing,
     Either,
-}
-
-/// Who declares a resource. All but a client's field manager have the last word on everything
-/// except labels and annotations.
-#[derive(Debug, Clone, Copy)]
-pub enum Applier<'a> {
-    /// The server's own `-f`.
-    Files,
-    /// The reconciler of the resource's owner.
-    Owner,
-    /// `leat apply`.
-    Cli,
-    Client(&'a str),
 }
 
 #[derive(Debug)]
@@ -48,7 +32,7 @@ pub struct Written {
 }
 
 pub struct Transaction<'a> {
-    working: &'a mut Working,
+    pub(super) working: &'a mut Working,
     first_step: usize,
     /// Whether an unknown field is an error.
     pub strict: bool,
@@ -89,14 +73,12 @@ impl<'a> Transaction<'a> {
     }
 
     pub fn children(&self, owner: &Object) -> Vec<Arc<Object>> {
-        let all = self.working.entries.values().map(|entry| &entry.object);
+        let all = self
+            .working
+            .owned
+            .iter()
+            .filter_map(|key| Some(&self.working.entries.get(key)?.object));
         all.filter(|object| object.is_owned_by(owner)).cloned().collect()
-    }
-
-    pub fn declared_in_files(&self) -> Vec<Key> {
-        let entries = self.working.entries.iter();
-        let declared = entries.filter(|(_, entry)| entry.applied.iter().any(|(by, _)| by == FILES));
-        declared.map(|(key, _)| key.clone()).collect()
     }
 
     /// Admits `document` and stores it in place of what is there. Writing the same changes nothing.
@@ -147,49 +129,6 @@ impl<'a> Transaction<'a> {
         Ok(Written { object: self.store(object), created: previous.is_none(), report })
     }
 
-    /// Merges a declaration into the resource, creating it if need be.
-    pub fn apply(
-        &mut self,
-        key: &Key,
-        wanted: Value,
-        applier: Applier<'_>,
-    ) -> Result<Written, StoreError> {
-        let entry = self.working.entries.get(key);
-        let mut applied = entry.map(|entry| entry.applied.clone()).unwrap_or_default();
-        let mut live = entry.map_or(json!({}), |entry| entry.object.to_json());
-        let name = match applier {
-            Applier::Files => FILES.to_owned(),
-            Applier::Owner => "owner".to_owned(),
-            Applier::Cli => "cli".to_owned(),
-            Applier::Client(manager) => format!("client {manager:.128}"),
-        };
-        let mut earlier =
-            applied.iter().position(|(by, _)| *by == name).map(|at| applied.remove(at).1);
-        let mut remembered = wanted.to_string();
-        if !matches!(applier, Applier::Client(_)) {
-            live = json!({"metadata": live["metadata"]});
-            remembered = json!({"metadata": wanted["metadata"]}).to_string();
-        } else if let Applier::Client("kubectl") = applier
-            && let Some(text) = entry.and_then(|entry| entry.object.annotation(LAST_APPLIED))
-        {
-            // kubectl's two ways of applying share one record of what it last said.
-            earlier = Some(text.into());
-            live["metadata"]["annotations"][LAST_APPLIED] = remembered.as_str().into();
-        }
-        let earlier = earlier.and_then(|json| serde_json::from_str(&json).ok());
-        merge::three_way(&mut live, &earlier.unwrap_or_default(), &wanted);
-        if applied.len() >= MAX_APPLIERS {
-            return Err(StoreError::Refused(format!(
-                "{key} has {MAX_APPLIERS} field managers; reuse one"
-            )));
-        }
-        applied.push((name, remembered.into()));
-        applied.sort();
-        let written = self.put(key, live, Expect::Either)?;
-        let object = self.replace(key, Some(Entry { object: written.object.clone(), applied }));
-        Ok(Written { object: object.unwrap_or(written.object), ..written })
-    }
-
     pub fn set_status(&mut self, current: &Object, status: Status) {
         self.store(Object { status, ..current.clone() });
     }
@@ -205,14 +144,6 @@ impl<'a> Transaction<'a> {
         // An owner that returns takes back the children that it still wants by itself.
         for child in self.children(&current).iter().filter(|_| retiring) {
             self.set_retiring(&child.key(), true);
-        }
-    }
-
-    /// Keeps a resource, but no longer as one that the files declare.
-    pub fn disown_from_files(&mut self, key: &Key) {
-        if let Some(mut entry) = self.working.entries.get(key).cloned() {
-            entry.applied.retain(|(by, _)| by != FILES);
-            self.replace(key, Some(entry));
         }
     }
 
@@ -292,7 +223,7 @@ impl<'a> Transaction<'a> {
 
     /// The one place where state changes. Returns the resource with its new version.
     pub(super) fn replace(&mut self, key: &Key, mut entry: Option<Entry>) -> Option<Arc<Object>> {
-        let Working { entries, steps, revision, .. } = &mut *self.working;
+        let Working { entries, owned, steps, revision, .. } = &mut *self.working;
         if entries.get(key) == entry.as_ref() {
             return entries.get(key).map(|entry| entry.object.clone());
         }
@@ -305,6 +236,7 @@ impl<'a> Transaction<'a> {
             Arc::make_mut(&mut entry.object).metadata.resource_version = revision.to_string();
         }
         let after = entry.as_ref().map(|entry| entry.object.clone());
+        owned.extend(after.iter().filter(|object| has_owner(object)).map(|_| key.clone()));
         let replaced = match entry {
             Some(entry) => entries.insert(key.clone(), entry),
             None => entries.remove(key),

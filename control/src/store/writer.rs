@@ -36,6 +36,8 @@ pub(super) struct Entry {
 #[derive(Debug, Default)]
 pub(super) struct Working {
     pub entries: BTreeMap<Key, Entry>,
+    /// At least every resource that has an owner, so that finding children need not visit all.
+    pub owned: BTreeSet<Key>,
     pub revision: u64,
     pub default_backend: Backend,
     /// The steps that are not yet saved, each with the entry that it replaced.
@@ -76,9 +78,16 @@ impl Writer {
                 folder.display()
             ))
         })?;
+        let owned = view
+            .objects
+            .values()
+            .filter(|object| has_owner(object))
+            .map(|object| object.key())
+            .collect();
         Ok(Self {
             working: Working {
                 entries,
+                owned,
                 revision: view.revision,
                 default_backend,
                 ..Working::default()
@@ -105,6 +114,8 @@ impl Writer {
             ))
         });
         answers.into_iter().for_each(|answer| answer(saved.clone()));
+        let Working { entries, owned, .. } = &mut self.working;
+        owned.retain(|key| entries.contains_key(key));
     }
 
     fn commit(&mut self) -> io::Result<()> {
@@ -155,6 +166,10 @@ impl Writer {
         self.published.send_replace(*revision);
         Ok(())
     }
+}
+
+pub(super) fn has_owner(object: &Object) -> bool {
+    !object.metadata.owner_references.is_empty()
 }
 
 /// Every kind outside the core group has a reconciler.

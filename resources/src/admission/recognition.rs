@@ -21,7 +21,9 @@ pub fn recognise(document: &Value) -> Recognition {
     let text = |field: &str| document.get(field).and_then(Value::as_str).unwrap_or_default();
     let (api_version, name) = (text("apiVersion"), text("kind"));
     let (group, version) = split_api_version(api_version);
-    let is_ours = ["knative.dev", "leat.dev"].iter().any(|domain| group.ends_with(domain));
+    let domain = group.rmatch_indices('.').nth(1).map_or(group, |(dot, _)| &group[dot + 1..]);
+    let is_ours = domain == "leat.dev"
+        || (domain.len() < 20 && strsim::damerau_levenshtein(domain, "knative.dev") <= 2);
     if name.is_empty() && is_ours {
         return other(Severity::Error, "kind", format!("is required for {api_version:?}"));
     }

@@ -1,3 +1,4 @@
+use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -85,6 +86,20 @@ impl Server {
         for id in ids {
             assert_eq!(self.event(id, kind).send().await.unwrap().status(), 202);
         }
+    }
+
+    /// Posts events numbered from zero for as long as `work` takes, and says how many.
+    pub async fn post_during(&self, work: impl Future<Output = ()>) -> u32 {
+        let done = Cell::new(false);
+        let load = async {
+            let mut posted = 0;
+            while !done.get() {
+                self.post([posted], "t").await;
+                posted += 1;
+            }
+            posted
+        };
+        tokio::join!(load, async { (work.await, done.set(true)) }).0
     }
 
     /// A client command, run where it finds this server's data folder.

@@ -1,5 +1,6 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use leat_resources::kinds::sources::{ApiServerSpec, Mode, Watched};
@@ -7,12 +8,23 @@ use leat_resources::kinds::{API_SERVER_SOURCE, NAMESPACE, SECRET};
 use leat_resources::{Key, Kind, Object, Status, Verdict};
 use leat_sources::Outbox;
 use leat_sources::api_server::{Action, Notice, event_type};
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::source::Sources;
-use crate::reconcile::{Cluster, Pass, Reconciler};
+use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
-pub(super) struct ApiServerSource(pub Sources);
+pub(super) struct ApiServerSource {
+    sources: Sources,
+    /// The revision up to which each source has told, so that a change of its spec skips nothing.
+    told: Mutex<HashMap<Key, Arc<AtomicU64>>>,
+}
+
+impl ApiServerSource {
+    pub fn new(runtime: Arc<Runtime>) -> Self {
+        Self { sources: Sources::new(runtime), told: Mutex::default() }
+    }
+}
 
 #[async_trait]
 impl Reconciler for ApiServerSource {
@@ -22,8 +34,8 @@ impl Reconciler for ApiServerSource {
 
     async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
         let (spec, own): (ApiServerSpec, _) = (object.spec(), &object.metadata.namespace);
-        let (mut status, channel) = self.0.connect(object, &spec.source, pass).await;
-        let source = self.0.runtime.settings.api_url.clone();
+        let (mut status, channel) = self.sources.connect(object, &spec.source, pass).await;
+        let source = self.sources.runtime.settings.api_url.clone();
         let types = [Action::Add, Action::Update, Action::Delete]
             .map(|action| event_type(action, spec.mode == Mode::Resource));
         status.set(
@@ -38,7 +50,7 @@ impl Reconciler for ApiServerSource {
         );
         status.mark("SufficientPermissions", Verdict::TRUE);
         if let Some(channel) = channel {
-            self.0.keep_running(object, || {
+            self.sources.keep_running(object, || {
                 let outbox = Outbox::new(
                     channel,
                     spec.source.ce_overrides.extensions.clone(),
@@ -51,16 +63,20 @@ impl Reconciler for ApiServerSource {
                     source,
                     outbox,
                 };
-                // Taken here, so that every change after Ready is told.
-                let (revision, known) = (watcher.cluster.revision(), watcher.snapshot());
-                watcher.run(revision, known)
+                let now = || Arc::new(AtomicU64::new(pass.cluster.revision()));
+                watcher.run(self.told.lock().entry(object.key()).or_insert_with(now).clone())
             });
         }
         status
     }
 
+    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
+        self.sources.is_stale(object)
+    }
+
     async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
-        self.0.remove(deleted).await
+        self.told.lock().remove(&deleted.key());
+        self.sources.remove(deleted).await
     }
 }
 
@@ -82,7 +98,9 @@ struct Watcher {
 }
 
 impl Watcher {
-    async fn run(self, mut revision: u64, mut known: Known) {
+    async fn run(self, told: Arc<AtomicU64>) {
+        let mut revision = told.load(Ordering::Relaxed);
+        let mut known = self.known_at(revision).await;
         loop {
             let latest: Vec<(Key, Option<Arc<Object>>)> =
                 match self.cluster.changes_after(revision).await {
@@ -107,7 +125,24 @@ impl Watcher {
             for (key, object) in latest {
                 self.observe(key, object, &mut known).await;
             }
+            told.store(revision, Ordering::Relaxed);
         }
+    }
+
+    /// What is selected now, with the changes since `revision` taken back.
+    async fn known_at(&self, revision: u64) -> Known {
+        let mut known = self.snapshot();
+        if self.cluster.revision() != revision {
+            for change in
+                self.cluster.changes_after(revision).await.unwrap_or_default().iter().rev()
+            {
+                match change.before.clone().filter(|before| self.selects(before)) {
+                    Some(before) => known.insert(change.key.clone(), before),
+                    None => known.remove(&change.key),
+                };
+            }
+        }
+        known
     }
 
     fn snapshot(&self) -> Known {

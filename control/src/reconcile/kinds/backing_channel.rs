@@ -22,8 +22,7 @@ impl Reconciler for BackingChannel {
     }
 
     async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
-        let channel = self.runtime.open_channel(&object.key(), self.backend).await;
-        channel.iter().for_each(|channel| channel.admit_producers(!object.is_retiring()));
+        let channel = self.runtime.open_channel(object, Ok(self.backend), &*pass.cluster).await;
         let open = pass.verdict(&channel, "ChannelFailure");
         let mut status = addressable(object, &self.runtime, &open);
         for condition in ["ServiceReady", "EndpointsReady", "ChannelServiceReady"] {

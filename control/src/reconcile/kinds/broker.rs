@@ -27,12 +27,11 @@ impl Reconciler for Broker {
         let wanted = asked.clone().map(|asked| asked.unwrap_or(runtime.settings.default_backend));
         // Once it holds events it keeps its backend, whatever becomes of the defaults.
         let backend = broker.backend_in_use().map_or(wanted.clone(), Ok);
-        let mut open = Verdict::of(&backend, "ChannelTemplateFailed");
-        if let Ok(backend) = backend {
-            let channel = runtime.open_channel(&broker.key(), backend).await;
-            channel.iter().for_each(|channel| channel.admit_producers(!broker.is_retiring()));
-            open = pass.verdict(&channel, "ChannelFailure");
-        }
+        let channel = runtime.open_channel(broker, backend.clone(), &*pass.cluster).await;
+        let open = pass.verdict(
+            &channel,
+            if backend.is_ok() { "ChannelFailure" } else { "ChannelTemplateFailed" },
+        );
 
         let mut status = addressable(broker, runtime, &open);
         for condition in ["TriggerChannelReady", "IngressReady", "FilterReady"] {

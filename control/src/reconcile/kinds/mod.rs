@@ -11,6 +11,9 @@ mod subscriber;
 
 use std::sync::Arc;
 
+use leat_broker::Channel;
+use leat_channel::SubscriberId;
+use leat_dispatcher::Reachability;
 use leat_resources::kinds::messaging::{BACKING_KINDS, BackingSpec};
 use leat_resources::kinds::{PARALLEL, SEQUENCE, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Object, Status, Truth, Verdict};
@@ -47,7 +50,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         ],
         vec![
             Arc::new(ping_source::PingSource(source::Sources::new(runtime()))),
-            Arc::new(api_server_source::ApiServerSource(source::Sources::new(runtime()))),
+            Arc::new(api_server_source::ApiServerSource::new(runtime())),
         ],
     ]
 }
@@ -64,6 +67,16 @@ fn addressable(object: &Object, runtime: &Runtime, open: &Verdict) -> Status {
     status.mark("Addressable", open.clone());
     status.mark("EventPoliciesReady", without_oidc());
     status
+}
+
+fn reachability(channel: Option<&Channel>, subscriber: &SubscriberId) -> Verdict {
+    match channel.map(|channel| channel.reachability(subscriber)).unwrap_or_default() {
+        Reachability::Untried => {
+            Verdict::unknown("NoDeliveryYet", "nothing has been sent to it yet")
+        }
+        Reachability::Reachable => Verdict::TRUE,
+        Reachability::Failing(why) => Verdict::failed("DeliveryFailed", why),
+    }
 }
 
 fn without_oidc() -> Verdict {

@@ -11,7 +11,7 @@ use leat_sources::ping::{EVENT_TYPE, Ping};
 use serde_json::json;
 
 use super::source::Sources;
-use crate::reconcile::{Pass, Reconciler};
+use crate::reconcile::{Cluster, Pass, Reconciler};
 
 pub(super) struct PingSource(pub Sources);
 
@@ -39,6 +39,10 @@ impl Reconciler for PingSource {
             (Err((_, why)), _) => status.mark("Deployed", Verdict::failed("InvalidSchedule", why)),
         }
         status
+    }
+
+    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
+        self.0.is_stale(object)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {

@@ -12,14 +12,21 @@ use leat_resources::{Key, Object, Status, Verdict};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::without_oidc;
+use super::{reachability, without_oidc};
 use crate::reconcile::{Pass, Runtime};
+
+const SINK: &str = "sink";
+const REACHABLE: &str = "SinkReachable";
 
 /// The running sources of one kind. They outlive a panic of its reconciler.
 pub(super) struct Sources {
     pub runtime: Arc<Runtime>,
-    /// Each with the generation that it runs.
-    tasks: Mutex<HashMap<Key, (Option<u64>, AbortOnDropHandle<()>)>>,
+    tasks: Mutex<HashMap<Key, Task>>,
+}
+
+struct Task {
+    generation: Option<u64>,
+    _running: AbortOnDropHandle<()>,
 }
 
 impl Sources {
@@ -27,7 +34,8 @@ impl Sources {
         Self { runtime, tasks: Mutex::default() }
     }
 
-    /// Points the source's outbox at its sink. Returns the outbox if the source should run.
+    /// Points the source's outbox at its sink. Returns the outbox if the source should run, which it
+    /// also does while the sink is missing, so that its events wait.
     pub async fn connect(
         &self,
         object: &Object,
@@ -36,23 +44,26 @@ impl Sources {
     ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
         let sink = runtime.resolver(pass).resolve(&spec.sink, object);
+        let has_backlog_on_disk = runtime.has_folder(&key).await;
+        let backend =
+            if has_backlog_on_disk { Backend::Sled } else { runtime.settings.default_backend };
         let connected = async {
-            let outbox = runtime.open_channel(&key, Backend::Memory).await?;
-            outbox.admit_producers(false);
+            let outbox = runtime.open_channel(object, Ok(backend), &*pass.cluster).await?;
             // One at a time, so that a sink sees changes in their order.
             let route = Route { concurrency: 1, ..runtime.route(&sink, &key.namespace) };
-            outbox.subscribe(&"sink".into(), Filter::EVERYTHING, route).await?;
-            Ok::<_, leat_broker::SubscribeError>(outbox)
+            let subscribed = outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await;
+            subscribed.map(|()| outbox).map_err(|error| error.to_string())
         };
         let outbox = connected.await;
         let mut status = Status::default();
         status.mark("SinkProvided", Verdict::of(&sink, "NotFound"));
         status.mark("Deployed", pass.verdict(&outbox, "DeploymentUnavailable"));
         status.mark("OIDCIdentityCreated", without_oidc());
+        status.inform(REACHABLE, self.reachability(object));
         if let Ok(address) = &sink {
             status.set("sinkUri", address.shown());
         }
-        let outbox = outbox.ok().filter(|_| sink.is_ok() && !object.is_retiring());
+        let outbox = outbox.ok().filter(|_| !object.is_retiring());
         if outbox.is_none() {
             self.tasks.lock().remove(&key);
         }
@@ -66,9 +77,20 @@ impl Sources {
     {
         let (key, generation) = (object.key(), object.metadata.generation);
         let mut tasks = self.tasks.lock();
-        if tasks.get(&key).is_none_or(|(running, _)| *running != generation) {
-            tasks.insert(key, (generation, AbortOnDropHandle::new(tokio::spawn(start()))));
+        if tasks.get(&key).is_none_or(|task| task.generation != generation) {
+            tasks.insert(
+                key,
+                Task { generation, _running: AbortOnDropHandle::new(tokio::spawn(start())) },
+            );
         }
+    }
+
+    pub fn is_stale(&self, object: &Object) -> bool {
+        object.status.verdict(REACHABLE) != Some(&self.reachability(object))
+    }
+
+    fn reachability(&self, object: &Object) -> Verdict {
+        reachability(self.runtime.channel(&object.key()).as_deref(), &SINK.into())
     }
 
     pub async fn remove(&self, deleted: &Object) -> Result<(), String> {

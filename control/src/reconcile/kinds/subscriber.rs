@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_dispatcher::{Reachability, Route};
+use leat_dispatcher::Route;
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::dependency;
 use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
-use super::{report_dead_letter_sink, without_oidc};
+use super::{reachability, report_dead_letter_sink, without_oidc};
 use crate::plan::{Lookup, SubscriptionPlan, parent_of, subscriber_id};
 use crate::reconcile::runtime::channel_of;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
@@ -58,8 +58,7 @@ impl Reconciler for Subscriber {
     }
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
-        let reported = object.status.condition(REACHABLE).map(|condition| &condition.verdict);
-        reported != Some(&self.reachability(object, cluster))
+        object.status.verdict(REACHABLE) != Some(&self.reachability(object, cluster))
     }
 }
 
@@ -91,16 +90,7 @@ impl Subscriber {
     fn reachability(&self, object: &Object, lookup: &dyn Lookup) -> Verdict {
         let channel =
             channel_of(object, lookup).and_then(|endpoint| self.runtime.channel(&endpoint));
-        match channel
-            .map(|channel| channel.reachability(&subscriber_id(object)))
-            .unwrap_or_default()
-        {
-            Reachability::Untried => {
-                Verdict::unknown("NoDeliveryYet", "nothing has been sent to it yet")
-            }
-            Reachability::Reachable => Verdict::TRUE,
-            Reachability::Failing(why) => Verdict::failed("DeliveryFailed", why),
-        }
+        reachability(channel.as_deref(), &subscriber_id(object))
     }
 }
 

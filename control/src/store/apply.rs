@@ -1,0 +1,155 @@
+//! Declarations: writes that say what a resource should be, and are remembered so that what is no
+//! longer said can be taken out.
+
+use leat_resources::{Key, Object};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::writer::{Entry, has_owner};
+use super::{Expect, StoreError, Transaction, Written};
+
+const MAX_APPLIERS: usize = 16;
+const FILES: &str = "files";
+const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// Who declares a resource. All but a client's field manager have the last word on everything
+/// except labels and annotations.
+#[derive(Debug, Clone, Copy)]
+pub enum Applier<'a> {
+    /// The server's own `-f`.
+    Files,
+    /// The reconciler of the resource's owner.
+    Owner,
+    /// `leat apply`.
+    Cli,
+    Client(&'a str),
+}
+
+impl Transaction<'_> {
+    /// Merges a declaration into the resource, creating it if need be. One that was draining stays.
+    pub fn apply(
+        &mut self,
+        key: &Key,
+        wanted: Value,
+        applier: Applier<'_>,
+    ) -> Result<Written, StoreError> {
+        let name = match applier {
+            Applier::Files => FILES.to_owned(),
+            Applier::Owner => "owner".to_owned(),
+            Applier::Cli => "cli".to_owned(),
+            Applier::Client(manager) => format!("client {manager:.128}"),
+        };
+        let is_whole = !matches!(applier, Applier::Client(_));
+        let (previous, applied) = self
+            .working
+            .entries
+            .get(key)
+            .map(|entry| (entry.object.clone(), entry.applied.clone()))
+            .unzip();
+        let mut applied = applied.unwrap_or_default();
+        let said = applied.iter().position(|(by, _)| *by == name).map(|at| applied.remove(at).1);
+        let mut earlier: Value =
+            said.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
+        let mut live = json!({});
+        if let Some(previous) = &previous {
+            live = previous.to_json();
+            // While neither side has changed, the defaults that it got at the time stay.
+            if is_whole && earlier["digest"] != digest(&wanted, previous) {
+                live = json!({"metadata": live["metadata"]});
+            }
+            // kubectl's two ways of applying share one record of what it last said.
+            if let (Applier::Client("kubectl"), Some(text)) =
+                (applier, previous.annotation(LAST_APPLIED))
+            {
+                earlier = serde_json::from_str(text).unwrap_or_default();
+                live["metadata"]["annotations"][LAST_APPLIED] = wanted.to_string().into();
+            }
+        }
+        three_way(&mut live, &earlier, &wanted);
+        if applied.len() >= MAX_APPLIERS {
+            return Err(StoreError::Refused(format!(
+                "{key} has {MAX_APPLIERS} field managers; reuse one"
+            )));
+        }
+        let Written { object, created, report } = self.put(key, live, Expect::Either)?;
+        let remembered = if is_whole {
+            json!({"metadata": wanted["metadata"], "digest": digest(&wanted, &object)})
+        } else {
+            wanted
+        };
+        applied.push((name, remembered.to_string().into()));
+        applied.sort();
+        self.replace(key, Some(Entry { object, applied }));
+        match applier {
+            Applier::Files | Applier::Owner => self.set_retiring(key, false),
+            Applier::Cli | Applier::Client(_) => self.adopt(key),
+        }
+        Ok(Written { object: self.require(key)?, created, report })
+    }
+
+    /// Stores a patched resource. A new record of kubectl's in it marks the patch as an apply.
+    pub fn put_patched(&mut self, key: &Key, document: Value) -> Result<Written, StoreError> {
+        let previous = self.require(key)?;
+        let written = self.put(key, document, Expect::Existing)?;
+        if written.object.annotation(LAST_APPLIED) != previous.annotation(LAST_APPLIED) {
+            self.adopt(key);
+        }
+        Ok(Written { object: self.require(key)?, ..written })
+    }
+
+    pub fn declared_in_files(&self) -> Vec<Key> {
+        let entries = self.working.entries.iter();
+        let declared = entries.filter(|(_, entry)| entry.applied.iter().any(|(by, _)| by == FILES));
+        declared.map(|(key, _)| key.clone()).collect()
+    }
+
+    /// Keeps a resource, but no longer as one that the files declare.
+    pub fn disown_from_files(&mut self, key: &Key) {
+        if let Some(mut entry) = self.working.entries.get(key).cloned() {
+            entry.applied.retain(|(by, _)| by != FILES);
+            self.replace(key, Some(entry));
+        }
+    }
+
+    /// A client takes over a resource that has left the files.
+    fn adopt(&mut self, key: &Key) {
+        if self.get(key).is_some_and(|object| object.is_retiring() && !has_owner(&object)) {
+            self.disown_from_files(key);
+            self.set_retiring(key, false);
+        }
+    }
+}
+
+/// Stands for a declaration together with the content that it led to.
+fn digest(wanted: &Value, result: &Object) -> String {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, json!([wanted, result.content]).to_string().as_bytes())
+        .to_string()
+}
+
+/// Applies `wanted` to `live`, after taking out what `earlier` said and `wanted` no longer does.
+/// What others have added stays. Lists are replaced whole.
+fn three_way(live: &mut Value, earlier: &Value, wanted: &Value) {
+    withdraw(live, earlier, wanted);
+    overlay(live, wanted);
+}
+
+fn withdraw(live: &mut Value, earlier: &Value, wanted: &Value) {
+    let (Some(live), Some(earlier)) = (live.as_object_mut(), earlier.as_object()) else { return };
+    live.retain(|name, value| {
+        let Some(said) = earlier.get(name) else { return true };
+        withdraw(value, said, &wanted[name]);
+        wanted.get(name).is_some() || value.as_object().is_some_and(|rest| !rest.is_empty())
+    });
+}
+
+/// Unlike in a merge patch, a null is kept, so that admission judges it as it was written.
+fn overlay(live: &mut Value, wanted: &Value) {
+    match (live, wanted) {
+        (Value::Object(live), Value::Object(wanted)) => {
+            for (name, value) in wanted {
+                overlay(live.entry(name).or_insert(Value::Null), value);
+            }
+        }
+        (live, _) => live.clone_from(wanted),
+    }
+}
