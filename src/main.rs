@@ -14,9 +14,6 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// Knative in one binary: a durable CloudEvents broker with no Kubernetes underneath.
 #[derive(Debug, Parser)]
 #[command(name = "leat", version, max_term_width = 100)]

@@ -96,8 +96,10 @@ fn a_filter_never_turns_into_match_all() {
 }
 
 #[test]
-fn unquoted_scalars_are_read_as_the_strings_they_stand_for() {
-    let object = valid(&trigger("filter: {attributes: {count: 3, paid: true}}"));
+fn scalars_are_read_as_their_field_needs_them_quoted_or_not() {
+    let object =
+        valid(&trigger("filter: {attributes: {count: 3, paid: true}}, delivery: {retry: '3'}"));
+    assert_eq!(object.get("spec.delivery.retry").unwrap(), 3);
     assert_eq!(
         object.get("spec.filter.attributes").unwrap(),
         &json!({"count": "3", "paid": "true"})

@@ -3,6 +3,7 @@
 use axum::http::Uri;
 use leat_resources::Kind;
 use leat_resources::fields::Selector;
+use leat_resources::kinds::messaging::backend_of;
 use leat_resources::kinds::{self, EVENT};
 use serde_json::{Value, json};
 
@@ -87,14 +88,18 @@ fn resources(group: &str, version: &str) -> Option<Value> {
     }))
 }
 
-/// kn finds the kinds of source by the label on their definitions.
+/// kn finds the kinds of source and channel by the labels on their definitions.
 fn definitions(selector: &Selector) -> Value {
     let api_version = "apiextensions.k8s.io/v1";
     let define = |kind: &&Kind| {
-        let is_source = kind.categories().contains(&"sources");
-        let labels = is_source
-            .then(|| ("duck.knative.dev/source".to_owned(), "true".to_owned()))
+        let roles = [
+            ("duck.knative.dev/source", kind.categories().contains(&"sources")),
+            ("messaging.knative.dev/subscribable", backend_of(kind).is_some()),
+        ];
+        let labels = roles
             .into_iter()
+            .filter(|(_, has)| *has)
+            .map(|(label, _)| (label.to_owned(), "true".to_owned()))
             .collect();
         let version = |name: &&str| json!({"name": name, "served": true, "storage": *name == kind.versions[0]});
         let names = json!({"kind": kind.name, "plural": kind.plural, "singular": kind.singular()});

@@ -130,10 +130,14 @@ impl<'a> Checker<'a> {
     }
 }
 
-/// YAML makes `count: 3` a number even where only a string can be meant.
+/// YAML makes `count: 3` a number even where only a string can be meant, and templates quote
+/// what is meant as a number.
 fn coerce(value: &mut Value, wanted: &str) {
     *value = match (wanted, &*value) {
         ("string", Value::Number(_) | Value::Bool(_)) => value.to_string().into(),
+        ("integer", Value::String(text)) if let Ok(number) = serde_json::from_str::<i64>(text) => {
+            number.into()
+        }
         ("boolean", Value::String(text)) if text.eq_ignore_ascii_case("true") => true.into(),
         ("boolean", Value::String(text)) if text.eq_ignore_ascii_case("false") => false.into(),
         _ => return,

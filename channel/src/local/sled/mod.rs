@@ -32,7 +32,7 @@ use leat_event::Event;
 use leat_platform::files::Files;
 use leat_platform::{Folder, Worker, unblock};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use self::event_writer::{EventJob, EventWriter};
 use self::segment_reader::SegmentReader;
@@ -47,6 +47,8 @@ use crate::{
 };
 
 const FORMAT_VERSION: u32 = 1;
+/// Each takes a thread and a buffer, and thousands of retries can fall due together.
+const CONCURRENT_READS: usize = 2;
 const EVENTS: &str = "events";
 const DEAD_LETTERS: &str = "dead-letters";
 
@@ -56,6 +58,7 @@ pub struct SledLog {
     shared: Arc<Shared>,
     events: Arc<SegmentReader>,
     dead_letters: Arc<SegmentReader>,
+    reads: Semaphore,
     event_writer: Worker<EventJob>,
     state_writer: Worker<StateJob>,
     folder: Mutex<Option<Folder>>,
@@ -109,6 +112,7 @@ impl SledLog {
             shared,
             events,
             dead_letters,
+            reads: Semaphore::new(CONCURRENT_READS),
             folder: Mutex::new(Some(folder)),
         })
     }
@@ -139,7 +143,7 @@ impl Log for SledLog {
         {
             return Ok(recent.page(from.offset, max_records));
         }
-        let events = self.events.clone();
+        let (events, _turn) = (self.events.clone(), self.reads.acquire().await);
         let (records, next) = unblock(move || {
             events.read(from.offset, max_records, |frame| {
                 let event = Event::from_stored(frame.payload)?;
