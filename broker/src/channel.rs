@@ -110,20 +110,35 @@ impl Channel {
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        let member = match self.member(id) {
-            Some(member) => {
-                member.subscriber.set_route(route);
-                member
-            }
-            None => {
-                let label = format!("{id} of {}", self.options.label);
-                let subscriber = Subscriber::new(id.clone(), label, self.log.clone(), route);
-                let member = Member::join(self.feeds.clone(), subscriber, filter.clone()).await?;
-                self.members.lock().insert(id.clone(), member.clone());
-                member
-            }
-        };
-        member.set_filter(filter).await
+        self.enrol(id, filter.clone(), route).await?.set_filter(filter).await
+    }
+
+    /// As [`subscribe`](Self::subscribe), but no later event is the subscriber's. `filter` picks its
+    /// backlog if the log has no record of its filters.
+    pub async fn drain(
+        &self,
+        id: &SubscriberId,
+        filter: Filter,
+        route: Route,
+    ) -> Result<(), SubscribeError> {
+        self.enrol(id, filter, route).await?.set_filter(Filter::NOTHING).await
+    }
+
+    async fn enrol(
+        &self,
+        id: &SubscriberId,
+        filter: Filter,
+        route: Route,
+    ) -> Result<Arc<Member>, LogError> {
+        if let Some(member) = self.member(id) {
+            member.subscriber.set_route(route);
+            return Ok(member);
+        }
+        let label = format!("{id} of {}", self.options.label);
+        let subscriber = Subscriber::new(id.clone(), label, self.log.clone(), route);
+        let member = Member::join(self.feeds.clone(), subscriber, filter).await?;
+        self.members.lock().insert(id.clone(), member.clone());
+        Ok(member)
     }
 
     /// Removes a subscriber and discards its backlog.

@@ -211,14 +211,17 @@ impl Courier {
 
     /// One attempt at the dead-letter sink; `None` if there is none.
     async fn offer_dead_letter(&self, event: &Event, parked: &Parked) -> Option<Outcome> {
-        let route = &self.subscriber.current().route;
-        let sink = route.dead_letter_sink.as_deref()?;
+        let current = self.subscriber.current();
+        let sink = current.route.dead_letter_sink.as_deref()?;
         let Failure { destination, status, response, .. } = &*parked.failure;
         let letter = (event.clone())
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
-        let outcome = request(sink, route, &letter, false).await;
+        let sent = request(sink, &current.route, &letter, false);
+        let Some(outcome) = current.moved.run_until_cancelled(sent).await else {
+            return Box::pin(self.offer_dead_letter(event, parked)).await;
+        };
         match &outcome {
             Outcome::Accepted(_) => self.subscriber.note_burial(event, parked, sink.address()),
             Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {

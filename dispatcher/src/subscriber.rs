@@ -29,6 +29,13 @@ pub struct Route {
     pub namespace: HeaderValue,
 }
 
+impl Route {
+    fn addresses(&self) -> [Option<&str>; 3] {
+        [Some(&self.subscriber), self.reply.as_ref(), self.dead_letter_sink.as_ref()]
+            .map(|target| Some(target?.address()))
+    }
+}
+
 /// How the last delivery to the subscriber went.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Reachability {
@@ -60,7 +67,7 @@ pub(crate) struct Current {
     pub route: Route,
     /// Holds the concurrency across partitions.
     pub slots: Semaphore,
-    /// Cancelled when the subscriber gets another address.
+    /// Cancelled when one of the route's targets gets another address.
     pub moved: CancellationToken,
 }
 
@@ -95,7 +102,7 @@ impl Subscriber {
     /// start again there, and parked retries fall due.
     pub fn set_route(&self, route: Route) {
         let old = self.current();
-        let stays = old.route.subscriber.address() == route.subscriber.address();
+        let stays = old.route.addresses() == route.addresses();
         let moved = if stays { old.moved.clone() } else { CancellationToken::new() };
         // Under the lock, so that whoever sees either change finds the other made too.
         self.current.send_modify(|current| {

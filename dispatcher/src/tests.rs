@@ -243,3 +243,15 @@ async fn a_new_address_gets_hung_and_parked_deliveries_at_once() {
     sleep(Duration::from_millis(1)).await;
     assert_eq!((new.ids().len(), lane.unsettled(), rig.dead_attempts().await), (10, 0, vec![]));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_dead_letter_sink_takes_over_from_one_that_hangs() {
+    let sink = Sink::new(|_| RETRY);
+    let with =
+        |dead: &Arc<Sink>| Route { dead_letter_sink: Some(dead.clone()), ..route(sink.clone(), 0) };
+    let (rig, lane) = run(with(&Sink::new(|_| Answer::Hang)), 10).await;
+    let mended = Sink::new(|_| Answer::Accept);
+    rig.subscriber.set_route(with(&mended));
+    sleep(Duration::from_millis(1)).await;
+    assert_eq!((mended.ids().len(), lane.unsettled()), (10, 0));
+}

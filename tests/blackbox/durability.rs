@@ -125,3 +125,31 @@ async fn a_second_server_is_refused_the_data_folder() {
     );
     server.leat("get brokers").await.ok();
 }
+
+#[tokio::test]
+async fn a_draining_trigger_gets_its_backlog_even_with_its_progress_lost() {
+    let mut sink = Sink::down();
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
+    server.post(0..5, "t").await;
+    server.reload(&broker("")).await;
+    server.stop(Signal::TERM).await.ok();
+    std::fs::remove_dir_all(server.path("leat-data/channels/brokers/default/default/state"))
+        .unwrap();
+    sink.accept();
+    server.start_again().await;
+    sink.gets("/", 0..5).await;
+}
+
+#[tokio::test]
+async fn a_channel_that_cannot_be_read_can_be_deleted_and_made_again() {
+    let mut server = Server::start(&broker("")).await;
+    server.stop(Signal::TERM).await.ok();
+    std::fs::remove_file(server.path("leat-data/channels/brokers/default/default/format.json"))
+        .unwrap();
+    server.start_again().await;
+    assert_eq!(server.event(1, "t").send().await.unwrap().status(), 503);
+    server.leat("delete broker default").await.ok();
+    server.apply(&broker("")).await.ok();
+    server.ready("broker/default").await;
+    server.post([1], "t").await;
+}

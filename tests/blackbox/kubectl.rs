@@ -137,3 +137,17 @@ async fn the_core_kinds() {
     }
     assert_eq!(server.leat("get cm,secrets -A -o name").await.ok(), "");
 }
+
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn applying_the_same_again_takes_back_what_drains() {
+    let down = Sink::down();
+    let declared = trigger("t", &down.at("/"), "");
+    let server = Server::start(&(broker("") + &declared)).await;
+    run(&mut kubectl(&server, "apply -f -"), &declared).await.ok();
+    server.post([1], "t").await;
+    server.reload(&broker("")).await;
+    server.condition("trigger/t", "Ready", "False").await;
+    run(&mut kubectl(&server, "apply -f -"), &declared).await.ok();
+    server.ready("trigger/t").await;
+}

@@ -97,3 +97,13 @@ async fn a_sources_events_outlive_its_own_change_a_dead_sink_and_a_kill() {
     sink.accept();
     assert_eq!(sink.first("/").await.header("ce-name"), "new");
 }
+
+#[tokio::test]
+async fn a_removed_source_with_no_sink_holds_back_nothing_else() {
+    let spec = "schedule: '* * * * * *', sink: {ref: {apiVersion: leat.dev/v1, kind: LogSink, name: none}}";
+    let server = Server::start(&(broker("") + &resource(SOURCES, "PingSource", "p", spec))).await;
+    server.condition("pingsource/p", "SinkReachable", "False").await;
+    server.reload("").await;
+    server.gone("broker/default").await;
+    assert_eq!(server.condition("pingsource/p", "Ready", "False").await["reason"], "Draining");
+}

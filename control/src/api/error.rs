@@ -1,7 +1,7 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use leat_resources::{Key, Severity};
+use leat_resources::{Key, Problem, Severity};
 use serde_json::{Value, json};
 
 use crate::store::StoreError;
@@ -63,8 +63,9 @@ impl From<StoreError> for ApiError {
             }
             // kubectl shows the causes, and not the message.
             StoreError::Invalid { key, report } => {
-                let causes = report.of(Severity::Error).map(|problem| {
-                    json!({"reason": "FieldValueInvalid", "field": problem.path.as_str(), "message": problem.message})
+                let causes = report.of(Severity::Error).map(|Problem { path, message, .. }| {
+                    let field = path.as_str();
+                    json!({"reason": "FieldValueInvalid", "field": field, "message": message})
                 });
                 let (group, kind, causes) =
                     (key.kind.group, key.kind.name, causes.collect::<Value>());

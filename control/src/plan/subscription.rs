@@ -22,6 +22,8 @@ pub(crate) struct SubscriptionPlan {
     /// The resource that holds the parent's events, if that exists.
     pub channel: Option<Arc<Object>>,
     pub filter: Filter,
+    /// Whether it takes no new events.
+    pub is_closed: bool,
     pub subscriber: Resolved,
     pub reply: Option<Resolved>,
     pub dead_letter_sink: Option<Resolved>,
@@ -47,7 +49,7 @@ impl SubscriptionPlan {
         let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
         let channel =
             parent.as_deref().and_then(entry_of).and_then(|key| resolver.lookup.get(&key));
-        let (mut filter, subscriber, reply, own) = if object.kind == &TRIGGER {
+        let (filter, subscriber, reply, own) = if object.kind == &TRIGGER {
             let spec: TriggerSpec = object.spec();
             let back = |endpoint| {
                 Ok(Address::Internal { url: resolver.addresses.url_of(&endpoint), endpoint })
@@ -60,9 +62,8 @@ impl SubscriptionPlan {
             (Filter::EVERYTHING, spec.subscriber, reply, spec.delivery)
         };
         // Where the channel goes too, only replies still arrive, and those are part of the backlog.
-        if object.is_retiring() && !channel.as_ref().is_some_and(|channel| channel.is_retiring()) {
-            filter = Filter::NOTHING;
-        }
+        let is_closed =
+            object.is_retiring() && !channel.as_ref().is_some_and(|channel| channel.is_retiring());
         let inherited = channel.as_ref().and_then(|channel| channel.spec::<BackingSpec>().delivery);
         let given = [(own, Some(object)), (inherited, channel.as_deref())];
         let mut given = given.iter().filter_map(|(delivery, by)| {
@@ -80,6 +81,7 @@ impl SubscriptionPlan {
             parent,
             channel,
             filter,
+            is_closed,
             reply,
             dead_letter_sink,
             policy,

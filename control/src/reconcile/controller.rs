@@ -149,7 +149,8 @@ impl Controller {
                 let Key { kind, namespace, name } = &*key;
                 let delete = format!("leat delete {}/{name} -n {namespace}", kind.singular());
                 let message = format!(
-                    "it is no longer declared, and goes once its backlog is delivered; `{delete}` discards that"
+                    "it is no longer declared, and goes once its backlog and those of what was \
+                     removed with it are delivered; `{delete}` discards its own"
                 );
                 status.mark("Declared", Verdict::failed("Draining", message));
                 // First, so that Ready gives this reason.

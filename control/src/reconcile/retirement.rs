@@ -45,6 +45,11 @@ fn groups(cluster: &dyn Cluster) -> Vec<Vec<Arc<Object>>> {
     let mut alone = Vec::new();
     for object in kinds::ALL.iter().flat_map(|kind| cluster.list(kind, None)) {
         let Some(since) = object.metadata.deletion_timestamp else { continue };
+        // A source whose sink is missing waits for nothing in its group, and must not hold it.
+        if object.status.verdict("SinkProvided").is_some_and(|provided| !provided.is_true()) {
+            alone.push(vec![object]);
+            continue;
+        }
         let channel = channel_of(&object, cluster).and_then(|key| cluster.get(&key));
         if channel.is_some_and(|channel| !channel.is_retiring()) {
             alone.push(vec![object.clone()]);

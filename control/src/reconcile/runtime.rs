@@ -13,6 +13,7 @@ use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Object};
+use uuid::Uuid;
 
 use super::Cluster;
 use crate::plan::{
@@ -139,10 +140,17 @@ impl Runtime {
     pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
         let was_open = self.channel(endpoint).is_some();
         self.plane.remove(&path_of(endpoint)).await?;
-        if !was_open && self.has_folder(endpoint).await {
-            self.open_log(endpoint, Backend::Sled).await?.destroy().await?;
+        if was_open || !self.has_folder(endpoint).await {
+            return Ok(());
         }
-        Ok(())
+        let error = match self.open_log(endpoint, Backend::Sled).await {
+            Ok(log) => return log.destroy().await,
+            Err(error) => error,
+        };
+        // It may hold dead letters, and must not block the name.
+        let aside = self.settings.data_dir.join(format!("channels/unreadable-{}", Uuid::new_v4()));
+        tracing::warn!(resource = %endpoint, %error, to = %aside.display(), "moving its folder aside");
+        tokio::fs::rename(self.folder_of(endpoint), aside).await.map_err(|_| error)
     }
 
     pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {

@@ -10,6 +10,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use super::StoreError;
+use super::apply::LAST_APPLIED;
 use super::view::{self, Change};
 use super::writer::{Entry, Working, has_owner};
 
@@ -140,6 +141,10 @@ impl<'a> Transaction<'a> {
         };
         let mut object = Object::clone(&current);
         object.metadata.deletion_timestamp = retiring.then_some(self.now);
+        if retiring {
+            // With its record intact, `kubectl apply` would see nothing to send, and not take it back.
+            object.metadata.annotations.remove(LAST_APPLIED);
+        }
         self.store(object);
         // An owner that returns takes back the children that it still wants by itself.
         for child in self.children(&current).iter().filter(|_| retiring) {

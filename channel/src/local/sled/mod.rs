@@ -83,7 +83,7 @@ impl SledLog {
         // With a new salt, every record would fail its checksum.
         if path.join(EVENTS).exists() && !Folder::is_marked(&path) {
             return Err(LogError::new(format!(
-                "{} has lost its format.json; restore that from a backup",
+                "{} has lost its format.json; restore that, or delete the resource",
                 path.display()
             )));
         }

@@ -81,10 +81,13 @@ impl Subscriber {
             concurrency: plan.concurrency,
             ..runtime.route(&plan.subscriber, &object.metadata.namespace)
         };
-        pass.verdict(
-            &channel.subscribe(&subscriber_id(object), plan.filter.clone(), route).await,
-            "NotSubscribed",
-        )
+        let (id, filter) = (subscriber_id(object), plan.filter.clone());
+        let subscribed = if plan.is_closed {
+            channel.drain(&id, filter, route).await
+        } else {
+            channel.subscribe(&id, filter, route).await
+        };
+        pass.verdict(&subscribed, "NotSubscribed")
     }
 
     fn reachability(&self, object: &Object, lookup: &dyn Lookup) -> Verdict {
