@@ -14,7 +14,11 @@ const BATCH: u64 = 200;
 const HEAD: &str = "---\napiVersion: eventing.knative.dev/v1";
 
 fn trigger(number: usize, uri: &str) -> String {
-    let spec = json!({"broker": "default", "filter": {"attributes": {"type": format!("t{number}")}}, "subscriber": {"uri": uri}});
+    let spec = json!({
+        "broker": "default",
+        "filter": {"attributes": {"type": format!("t{number}")}},
+        "subscriber": {"uri": uri},
+    });
     format!("{HEAD}\nkind: Trigger\nmetadata: {{name: t{number}}}\nspec: {spec}\n")
 }
 

@@ -43,7 +43,12 @@ pub struct Options {
     #[arg(long, value_name = "SHARE", default_value = "0", value_parser = share)]
     fail_rate: f64,
     /// The status of a failure
-    #[arg(long, value_name = "CODE", default_value_t = 500, value_parser = clap::value_parser!(u16).range(300..600))]
+    #[arg(
+        long,
+        value_name = "CODE",
+        default_value_t = 500,
+        value_parser = clap::value_parser!(u16).range(300..600)
+    )]
     fail_status: u16,
     /// Wait this long before each answer, such as 250ms
     #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = units::duration)]

@@ -46,7 +46,13 @@ pub async fn serve(
                     tokio::spawn(async move { (served.await, slot) });
                 }
                 Err(error) => {
-                    failures.log(move |times| tracing::warn!(%error, times, "cannot accept a connection; see `ulimit -n`"));
+                    failures.log(move |times| {
+                        tracing::warn!(
+                            %error,
+                            times,
+                            "cannot accept a connection; see `ulimit -n`"
+                        )
+                    });
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
             }

@@ -56,7 +56,14 @@ impl Notice<'_> {
         ] {
             draft.text(attribute, text)?;
         }
-        let reference = || json!({"apiVersion": api_version, "kind": kind, "name": name, "namespace": namespace});
+        let reference = || {
+            json!({
+                "apiVersion": api_version,
+                "kind": kind,
+                "name": name,
+                "namespace": namespace,
+            })
+        };
         draft.data(resource.unwrap_or_else(reference).to_string());
         draft.finish()
     }

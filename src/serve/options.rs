@@ -41,19 +41,49 @@ pub struct Options {
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
     pub default_channel: Backend,
     /// The largest request or reply
-    #[arg(long, env = "LEAT_MAX_BODY_SIZE", value_name = "SIZE", default_value = "4MiB", value_parser = units::body_size)]
+    #[arg(
+        long,
+        env = "LEAT_MAX_BODY_SIZE",
+        value_name = "SIZE",
+        default_value = "4MiB",
+        value_parser = units::body_size
+    )]
     pub max_body_size: usize,
     /// How long delivered events are kept, room permitting
-    #[arg(long, env = "LEAT_RETENTION", value_name = "DURATION", default_value = "24h", value_parser = units::duration)]
+    #[arg(
+        long,
+        env = "LEAT_RETENTION",
+        value_name = "DURATION",
+        default_value = "24h",
+        value_parser = units::duration
+    )]
     retention: Duration,
     /// The disk space for each sled channel's events; producers are refused at 80%
-    #[arg(long, env = "LEAT_DISK_QUOTA", value_name = "SIZE", default_value = "10GiB", value_parser = units::size)]
+    #[arg(
+        long,
+        env = "LEAT_DISK_QUOTA",
+        value_name = "SIZE",
+        default_value = "10GiB",
+        value_parser = units::size
+    )]
     disk_quota: u64,
     /// The disk space for each sled channel's dead letters
-    #[arg(long, env = "LEAT_DEAD_LETTER_QUOTA", value_name = "SIZE", default_value = "1GiB", value_parser = units::size)]
+    #[arg(
+        long,
+        env = "LEAT_DEAD_LETTER_QUOTA",
+        value_name = "SIZE",
+        default_value = "1GiB",
+        value_parser = units::size
+    )]
     dead_letter_quota: u64,
     /// The memory for each in-memory channel's events, and as much again for its dead letters
-    #[arg(long, env = "LEAT_MEMORY_QUOTA", value_name = "SIZE", default_value = "64MiB", value_parser = units::size)]
+    #[arg(
+        long,
+        env = "LEAT_MEMORY_QUOTA",
+        value_name = "SIZE",
+        default_value = "64MiB",
+        value_parser = units::size
+    )]
     memory_quota: u64,
     /// The form of the log, which goes to standard error
     #[arg(
@@ -65,7 +95,13 @@ pub struct Options {
     )]
     pub log_format: logging::Format,
     /// The least that is logged: error, warn, info, debug or trace
-    #[arg(long, env = "LEAT_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = logging::parse_level)]
+    #[arg(
+        long,
+        env = "LEAT_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info",
+        value_parser = logging::parse_level
+    )]
     pub log_level: String,
 }
 

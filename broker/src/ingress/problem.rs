@@ -54,7 +54,11 @@ impl From<InvalidEvent> for Problem {
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self { status, detail, attribute, index } = self;
-        let mut body = json!({"title": status.canonical_reason(), "status": status.as_u16(), "detail": detail});
+        let mut body = json!({
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "detail": detail,
+        });
         if let Some(attribute) = attribute {
             body["attribute"] = attribute.into();
         }

@@ -25,7 +25,11 @@ pub(super) fn document(segments: &[&str], uri: &Uri) -> Option<Value> {
             let mut names: Vec<_> = kinds::ALL.iter().map(|kind| kind.group).collect();
             names.sort_unstable();
             names.dedup();
-            json!({"kind": "APIGroupList", "apiVersion": "v1", "groups": names.into_iter().filter_map(group).collect::<Value>()})
+            json!({
+                "kind": "APIGroupList",
+                "apiVersion": "v1",
+                "groups": names.into_iter().filter_map(group).collect::<Value>(),
+            })
         }
         ["apis", name] => group(name)?,
         ["api", version] => resources("", version)?,
@@ -65,9 +69,13 @@ fn group(name: &str) -> Option<Value> {
         .map(|(_, v)| json!({"groupVersion": format!("{name}/{v}"), "version": v}))
         .collect();
     let preferred = versions.first()?;
-    Some(
-        json!({"kind": "APIGroup", "apiVersion": "v1", "name": name, "versions": versions, "preferredVersion": preferred}),
-    )
+    Some(json!({
+        "kind": "APIGroup",
+        "apiVersion": "v1",
+        "name": name,
+        "versions": versions,
+        "preferredVersion": preferred,
+    }))
 }
 
 fn resources(group: &str, version: &str) -> Option<Value> {
@@ -75,7 +83,10 @@ fn resources(group: &str, version: &str) -> Option<Value> {
     let describe = |kind: &&Kind| {
         let verbs = ["get", "list", "watch", "delete", "create", "update", "patch"];
         json!({
-            "name": kind.plural, "singularName": kind.singular(), "kind": kind.name, "namespaced": kind.namespaced,
+            "name": kind.plural,
+            "singularName": kind.singular(),
+            "kind": kind.name,
+            "namespaced": kind.namespaced,
             "verbs": if *kind == &EVENT { &verbs[..4] } else { &verbs[..] },
             "shortNames": kind.short_names, "categories": kind.categories(),
         })
@@ -101,7 +112,13 @@ fn definitions(selector: &Selector) -> Value {
             .filter(|(_, has)| *has)
             .map(|(label, _)| (label.to_owned(), "true".to_owned()))
             .collect();
-        let version = |name: &&str| json!({"name": name, "served": true, "storage": *name == kind.versions[0]});
+        let version = |name: &&str| {
+            json!({
+                "name": name,
+                "served": true,
+                "storage": *name == kind.versions[0],
+            })
+        };
         let names = json!({"kind": kind.name, "plural": kind.plural, "singular": kind.singular()});
         let versions: Value = kind.versions.iter().map(version).collect();
         (!kind.group.is_empty() && selector.matches(&labels)).then(|| {
@@ -114,5 +131,10 @@ fn definitions(selector: &Selector) -> Value {
         })
     };
     let items: Value = kinds::ALL.iter().filter_map(define).collect();
-    json!({"apiVersion": api_version, "kind": "CustomResourceDefinitionList", "metadata": {}, "items": items})
+    json!({
+        "apiVersion": api_version,
+        "kind": "CustomResourceDefinitionList",
+        "metadata": {},
+        "items": items,
+    })
 }

@@ -63,5 +63,12 @@ fn document(group: &str, version: &str) -> Option<Value> {
         );
     }
     let info = json!({"title": "Leat", "version": env!("CARGO_PKG_VERSION")});
-    (!paths.is_empty()).then(|| json!({"openapi": "3.0.0", "info": info, "paths": paths, "components": {"schemas": schemas}}))
+    (!paths.is_empty()).then(|| {
+        json!({
+            "openapi": "3.0.0",
+            "info": info,
+            "paths": paths,
+            "components": {"schemas": schemas},
+        })
+    })
 }

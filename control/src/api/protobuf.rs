@@ -80,7 +80,12 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Value, String> {
         }
         "Secret" => {
             let Secret { data, kind, string_data, immutable } = read(&raw)?;
-            json!({"data": encode(data), "type": kind, "stringData": string_data, "immutable": immutable})
+            json!({
+                "data": encode(data),
+                "type": kind,
+                "stringData": string_data,
+                "immutable": immutable,
+            })
         }
         other => {
             return Err(format!(
@@ -90,8 +95,12 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Value, String> {
     };
     let metadata = read::<AnyObject>(&raw)?.metadata;
     document["metadata"] = json!({
-        "name": metadata.name, "generateName": metadata.generate_name, "namespace": metadata.namespace,
-        "resourceVersion": metadata.resource_version, "labels": metadata.labels, "annotations": metadata.annotations,
+        "name": metadata.name,
+        "generateName": metadata.generate_name,
+        "namespace": metadata.namespace,
+        "resourceVersion": metadata.resource_version,
+        "labels": metadata.labels,
+        "annotations": metadata.annotations,
     });
     document["apiVersion"] = type_meta.api_version.into();
     document["kind"] = type_meta.kind.into();

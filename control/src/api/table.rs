@@ -22,9 +22,18 @@ pub(super) fn of<'a>(
     objects: impl IntoIterator<Item = &'a Object>,
     revision: &str,
 ) -> Value {
-    let define = |name: &str, format: &str, wide: bool| json!({"name": name, "type": "string", "format": format, "description": "", "priority": u8::from(wide)});
+    let define = |name: &str, format: &str, wide: bool| {
+        json!({
+            "name": name,
+            "type": "string",
+            "format": format,
+            "description": "",
+            "priority": u8::from(wide),
+        })
+    };
     let columns = request.kind.columns;
-    let definitions = columns.iter().map(|column| define(column.name, "", column.wide));
+    let mut definitions = vec![define("Name", "name", request.kind == &EVENT)];
+    definitions.extend(columns.iter().map(|column| define(column.name, "", column.wide)));
     let row = |object: &Object| {
         let cells = columns.iter().map(|column| (column.cell)(object));
         let cells: Value = [object.metadata.name.clone()].into_iter().chain(cells).collect();
@@ -32,7 +41,11 @@ pub(super) fn of<'a>(
             "None" => Value::Null,
             "Object" => request.show(object),
             _ => {
-                json!({"kind": "PartialObjectMetadata", "apiVersion": API_VERSION, "metadata": object.metadata})
+                json!({
+                    "kind": "PartialObjectMetadata",
+                    "apiVersion": API_VERSION,
+                    "metadata": object.metadata,
+                })
             }
         };
         json!({"cells": cells, "object": included})
@@ -41,7 +54,7 @@ pub(super) fn of<'a>(
         "kind": "Table",
         "apiVersion": API_VERSION,
         "metadata": {"resourceVersion": revision},
-        "columnDefinitions": ([define("Name", "name", request.kind == &EVENT)].into_iter().chain(definitions).collect::<Value>()),
+        "columnDefinitions": definitions,
         "rows": objects.into_iter().map(row).collect::<Value>(),
     })
 }

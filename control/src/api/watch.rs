@@ -69,7 +69,10 @@ impl Watch {
                 Some(Pending::Object(kind, object)) => (kind, table::one(&self.request, &object)),
                 Some(Pending::EndOfInitialEvents) => {
                     let annotations = json!({"k8s.io/initial-events-end": "true"});
-                    let metadata = json!({"resourceVersion": revision.to_string(), "annotations": annotations});
+                    let metadata = json!({
+                        "resourceVersion": revision.to_string(),
+                        "annotations": annotations,
+                    });
                     let ResourceRequest { api_version, kind, .. } = &self.request;
                     (
                         "BOOKMARK",

@@ -159,8 +159,19 @@ async fn delete(
         object = run(false).await?.0;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     }
-    let details = json!({"name": name, "group": key.kind.group, "kind": key.kind.plural, "uid": object.metadata.uid});
-    let status = json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details});
+    let details = json!({
+        "name": name,
+        "group": key.kind.group,
+        "kind": key.kind.plural,
+        "uid": object.metadata.uid,
+    });
+    let status = json!({
+        "kind": "Status",
+        "apiVersion": "v1",
+        "metadata": {},
+        "status": "Success",
+        "details": details,
+    });
     Ok(respond(StatusCode::OK, status, warning))
 }
 

@@ -88,7 +88,9 @@ fn subscription(
 /// A Destination that names one of the owner's channels.
 fn to(owner: &Object, channel: &str) -> Value {
     let template = |field: &str| owner.text(&format!("spec.channelTemplate.{field}"));
-    json!({"ref": {"apiVersion": template("apiVersion"), "kind": template("kind"), "name": channel}})
+    json!({
+        "ref": {"apiVersion": template("apiVersion"), "kind": template("kind"), "name": channel},
+    })
 }
 
 fn child(owner: &Object, key: &Key, spec: Value) -> Object {

@@ -70,7 +70,7 @@ impl Controller {
 
     /// Returns only after a panic, once the work that was queued beside it is done.
     async fn run(self) {
-        let (kind, dependencies) = (self.reconciler.kind(), Arc::<Mutex<Dependencies>>::default());
+        let dependencies = Arc::<Mutex<Dependencies>>::default();
         let (mut queue, mut passes, mut panicked) = (Queue::default(), JoinSet::new(), false);
         let mut revision = self.enqueue_all(&mut queue);
         let mut poll = tokio::time::interval_at(Instant::now() + POLL_INTERVAL, POLL_INTERVAL);
@@ -100,22 +100,32 @@ impl Controller {
                     };
                     for change in changes {
                         revision = change.revision;
-                        if change.key.kind == kind && change.status_only().is_none() {
-                            queue.add(Arc::new(change.key.clone()));
-                        }
-                        let dependencies = dependencies.lock();
-                        let mut readers = dependencies.readers_of(&change.key).peekable();
-                        if readers.peek().is_some() && concerns_others(&change) {
-                            readers.for_each(|reader| queue.add(reader.clone()));
-                        }
+                        self.enqueue_affected(&change, &dependencies.lock(), &mut queue);
                     }
+
                 }
                 _ = poll.tick(), if !panicked => {
                     queue.add_due_retries();
-                    let all = self.cluster.list(kind, None);
-                    let stale = all.iter().filter(|object| self.reconciler.is_stale(object, &*self.cluster));
-                    stale.for_each(|object| queue.add(Arc::new(object.key())));
+                    self.enqueue_stale(&mut queue);
                 }
+            }
+        }
+    }
+
+    fn enqueue_affected(&self, change: &Change, dependencies: &Dependencies, queue: &mut Queue) {
+        if change.key.kind == self.reconciler.kind() && change.status_only().is_none() {
+            queue.add(Arc::new(change.key.clone()));
+        }
+        let mut readers = dependencies.readers_of(&change.key).peekable();
+        if readers.peek().is_some() && concerns_others(change) {
+            readers.for_each(|reader| queue.add(reader.clone()));
+        }
+    }
+
+    fn enqueue_stale(&self, queue: &mut Queue) {
+        for object in self.cluster.list(self.reconciler.kind(), None) {
+            if self.reconciler.is_stale(&object, &*self.cluster) {
+                queue.add(Arc::new(object.key()));
             }
         }
     }
@@ -175,7 +185,12 @@ impl Controller {
             .ready()
             .filter(|ready| ready.status == Truth::False && Some(*ready) != object.status.ready())
         {
-            tracing::warn!(resource = %object.key(), reason = ready.reason, why = ready.message, "not ready");
+            tracing::warn!(
+                resource = %object.key(),
+                reason = ready.reason,
+                why = ready.message,
+                "not ready"
+            );
         }
         self.cluster.set_status(object, status).await.map_err(|error| error.to_string())
     }

@@ -149,7 +149,12 @@ impl Runtime {
         };
         // It may hold dead letters, and must not block the name.
         let aside = self.settings.data_dir.join(format!("channels/unreadable-{}", Uuid::new_v4()));
-        tracing::warn!(resource = %endpoint, %error, to = %aside.display(), "moving its folder aside");
+        tracing::warn!(
+            resource = %endpoint,
+            %error,
+            to = %aside.display(),
+            "moving its folder aside"
+        );
         tokio::fs::rename(self.folder_of(endpoint), aside).await.map_err(|_| error)
     }
 

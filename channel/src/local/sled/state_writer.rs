@@ -59,7 +59,10 @@ impl StateWriter {
         let mut database = Database::new(path.clone());
         let mut accounts = Accounts::load(&mut database, has_events)?;
         if accounts.are_lost() {
-            tracing::error!(state = %path.display(), "progress is missing or damaged, so every kept event is routed again");
+            tracing::error!(
+                state = %path.display(),
+                "progress is missing or damaged, so every kept event is routed again"
+            );
         }
         // Also syncs what a killed process left readable but not durable.
         accounts.save(&mut database, Batch::default())?;

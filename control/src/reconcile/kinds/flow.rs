@@ -90,7 +90,12 @@ impl Part {
 
     pub fn reference(&self) -> Value {
         let Key { kind, namespace, name } = &self.key;
-        json!({"apiVersion": kind.api_version(), "kind": kind.name, "namespace": namespace, "name": name})
+        json!({
+            "apiVersion": kind.api_version(),
+            "kind": kind.name,
+            "namespace": namespace,
+            "name": name,
+        })
     }
 
     fn status(&self) -> Value {
