@@ -18,7 +18,7 @@ pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::flows::children_of;
 pub(crate) use self::references::dangling_references;
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
-pub(crate) use self::subscription::{SubscriptionPlan, parent_of, subscriber_id};
+pub(crate) use self::subscription::{SubscriptionPlan, channel_of, parent_of, subscriber_id};
 
 /// Finds resources, wherever they are kept.
 pub trait Lookup: Sync {

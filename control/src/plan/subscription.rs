@@ -12,7 +12,7 @@ use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
 use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Key, Object};
 
-use super::{Address, Resolved, Resolver, entry_of};
+use super::{Address, Lookup, Resolved, Resolver, entry_of};
 
 /// All that the data plane needs to serve a Trigger or a Subscription.
 #[derive(Debug)]
@@ -40,6 +40,11 @@ pub(crate) fn parent_of(object: &Object) -> Option<Key> {
     object.spec::<SubscriptionSpec>().channel.key(namespace)
 }
 
+/// The endpoint that holds a Trigger's or a Subscription's events, if its parent exists.
+pub(crate) fn channel_of(subscriber: &Object, lookup: &dyn Lookup) -> Option<Key> {
+    entry_of(&*lookup.get(&parent_of(subscriber)?)?)
+}
+
 pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
     format!("{}/{}", object.kind.singular(), object.metadata.name).into()
 }
@@ -47,8 +52,7 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
 impl SubscriptionPlan {
     pub fn of(object: &Object, resolver: Resolver<'_>) -> Self {
         let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
-        let channel =
-            parent.as_deref().and_then(entry_of).and_then(|key| resolver.lookup.get(&key));
+        let channel = channel_of(object, resolver.lookup).and_then(|key| resolver.lookup.get(&key));
         let (filter, subscriber, reply, own) = if object.kind == &TRIGGER {
             let spec: TriggerSpec = object.spec();
             let back = |endpoint| {

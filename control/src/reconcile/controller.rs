@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use jiff::Timestamp;
 use leat_platform::Backoff;
 use leat_resources::{Key, Object, Status, Truth, Verdict};
 use parking_lot::Mutex;
@@ -15,7 +14,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::pass::Dependencies;
 use super::queue::Queue;
 use super::{Cluster, Pass, RECONCILER_DOWN, Reconciler};
-use crate::store::Change;
+use crate::store::{self, Change};
 
 /// Passes mostly wait for syncs, and the more wait together, the fewer syncs there are.
 const CONCURRENT_PASSES: usize = 512;
@@ -176,8 +175,7 @@ impl Controller {
     }
 
     async fn publish(&self, object: Arc<Object>, mut status: Status) -> Result<(), String> {
-        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
-        status.conclude(object.metadata.generation, &object.status, now);
+        status.conclude(object.metadata.generation, &object.status, store::now());
         if status == object.status {
             return Ok(());
         }

@@ -22,6 +22,7 @@ use self::pass::Pass;
 pub use self::runtime::{Runtime, Settings};
 
 const RECONCILER_DOWN: &str = "ReconcilerDown";
+const SINK_PROVIDED: &str = "SinkProvided";
 /// If a reconciler is stuck for this long at the start, the others go ahead without it.
 const SETTLE_PATIENCE: Duration = Duration::from_secs(60);
 

@@ -13,8 +13,8 @@ use jiff::Timestamp;
 use leat_platform::Backoff;
 use leat_resources::{Object, kinds};
 
-use super::runtime::channel_of;
-use super::{Cluster, Runtime};
+use super::{Cluster, Runtime, SINK_PROVIDED};
+use crate::plan::channel_of;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -46,7 +46,7 @@ fn groups(cluster: &dyn Cluster) -> Vec<Vec<Arc<Object>>> {
     for object in kinds::ALL.iter().flat_map(|kind| cluster.list(kind, None)) {
         let Some(since) = object.metadata.deletion_timestamp else { continue };
         // A source whose sink is missing waits for nothing in its group, and must not hold it.
-        if object.status.verdict("SinkProvided").is_some_and(|provided| !provided.is_true()) {
+        if object.status.verdict(SINK_PROVIDED).is_some_and(|provided| !provided.is_true()) {
             alone.push(vec![object]);
             continue;
         }

@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use super::Cluster;
 use crate::plan::{
-    Address, Addresses, Lookup, Resolved, Resolver, entry_of, parent_of, path_of, subscriber_id,
+    Address, Addresses, Lookup, Resolved, Resolver, channel_of, entry_of, path_of, subscriber_id,
 };
 
 /// What the server's flags say.
@@ -195,9 +195,4 @@ impl Runtime {
     fn folder_of(&self, Key { kind, namespace, name }: &Key) -> PathBuf {
         self.settings.data_dir.join(format!("channels/{}/{namespace}/{name}", kind.plural))
     }
-}
-
-/// The endpoint that holds a Trigger's or a Subscription's events, if its parent exists.
-pub(super) fn channel_of(subscriber: &Object, lookup: &dyn Lookup) -> Option<Key> {
-    entry_of(&*lookup.get(&parent_of(subscriber)?)?)
 }

@@ -12,7 +12,6 @@
 mod apply;
 mod error;
 mod events;
-
 mod transaction;
 mod view;
 mod writer;
@@ -20,6 +19,7 @@ mod writer;
 use std::path::Path;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_platform::{Worker, unblock};
 use leat_resources::fields::Backend;
 use leat_resources::{Key, Kind, Object};
@@ -32,6 +32,11 @@ pub use self::transaction::{Expect, Transaction, Written};
 use self::view::View;
 pub use self::view::{Change, Expired};
 use self::writer::{Job, Writer};
+
+/// The time in whole seconds, as Kubernetes has it.
+pub(crate) fn now() -> Timestamp {
+    Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default()
+}
 
 /// Clones share the store.
 #[derive(Clone)]
@@ -85,10 +90,7 @@ impl Store {
     pub fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
         let view = self.view.read();
         let wanted = |object: &&Arc<Object>| {
-            object.kind == kind
-                && key.is_none_or(|key| {
-                    key.name == object.metadata.name && key.namespace == object.metadata.namespace
-                })
+            object.kind == kind && key.is_none_or(|key| object.key() == *key)
         };
         view.deleted.values().filter(wanted).cloned().collect()
     }

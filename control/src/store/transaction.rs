@@ -42,11 +42,10 @@ pub struct Transaction<'a> {
 
 impl<'a> Transaction<'a> {
     pub(super) fn new(working: &'a mut Working) -> Self {
-        let now = Timestamp::from_second(Timestamp::now().as_second()).unwrap_or_default();
-        Self { first_step: working.steps.len(), working, strict: true, now }
+        Self { first_step: working.steps.len(), working, strict: true, now: super::now() }
     }
 
-    /// In whole seconds, as Kubernetes has it.
+    /// One time for the whole transaction.
     pub fn now(&self) -> Timestamp {
         self.now
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{reachability, without_oidc};
-use crate::reconcile::{Pass, Runtime};
+use crate::reconcile::{Pass, Runtime, SINK_PROVIDED};
 
 const SINK: &str = "sink";
 const REACHABLE: &str = "SinkReachable";
@@ -56,7 +56,7 @@ impl Sources {
         };
         let outbox = connected.await;
         let mut status = Status::default();
-        status.mark("SinkProvided", Verdict::of(&sink, "NotFound"));
+        status.mark(SINK_PROVIDED, Verdict::of(&sink, "NotFound"));
         status.mark("Deployed", pass.verdict(&outbox, "DeploymentUnavailable"));
         status.mark("OIDCIdentityCreated", without_oidc());
         status.inform(REACHABLE, self.reachability(object));

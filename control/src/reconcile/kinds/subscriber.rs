@@ -10,8 +10,7 @@ use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
-use crate::plan::{Lookup, SubscriptionPlan, parent_of, subscriber_id};
-use crate::reconcile::runtime::channel_of;
+use crate::plan::{Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 const REACHABLE: &str = "SubscriberReachable";
