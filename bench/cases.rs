@@ -6,8 +6,8 @@ use serde_json::json;
 
 use crate::rig::{Process, Rig, free_port};
 
-const ROUNDS: usize = 5;
-const ROUND_SECONDS: u32 = 4;
+pub const ROUNDS: usize = 5;
+pub const ROUND_SECONDS: u32 = 4;
 const BACKLOG: u64 = 1_000_000;
 const BATCH: u64 = 200;
 
@@ -23,12 +23,12 @@ fn trigger(number: usize, uri: &str) -> String {
 }
 
 /// A Broker with Triggers of which the first matches the load.
-fn manifests(triggers: usize, uri: &str) -> String {
+pub fn manifests(triggers: usize, uri: &str) -> String {
     let triggers: String = (0..triggers).map(|number| trigger(number, uri)).collect();
     format!("{HEAD}\nkind: Broker\nmetadata: {{name: default}}\n{triggers}")
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
+pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
@@ -61,7 +61,7 @@ pub async fn relay(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-async fn micros_per_event(rig: &Rig, subject: &Process) -> Result<f64> {
+pub async fn micros_per_event(rig: &Rig, subject: &Process) -> Result<f64> {
     let (cpu, count) = (subject.cpu()?, rig.count().await?);
     rig.load(subject, ROUND_SECONDS)?;
     let delivered = rig.delivered_since(count).await?;

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
-const SUBJECT_CORE: &str = "0";
-const RIG_CORE: &str = "1";
+pub const SUBJECT_CORE: &str = "0";
+pub const RIG_CORE: &str = "1";
 const LEAT: &str = env!("CARGO_BIN_EXE_leat");
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -35,13 +35,8 @@ impl Process {
         format!("http://127.0.0.1:{}/default/default", self.port)
     }
 
-    /// User plus system time, of all its threads.
     pub fn cpu(&self) -> Result<Duration> {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id()))?;
-        let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
-        let ticks = fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
-        // Linux counts these in hundredths of a second.
-        Ok(Duration::from_millis(10 * ticks))
+        cpu_of(self.child.id())
     }
 
     pub fn peak_mib(&self) -> Result<u64> {
@@ -170,13 +165,22 @@ impl Rig {
     }
 }
 
+/// User plus system time, of all a process's threads.
+pub fn cpu_of(process: u32) -> Result<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat"))?;
+    let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+    let ticks = fields.skip(11).take(2).map(str::parse::<u64>).sum::<Result<u64, _>>()?;
+    // Linux counts these in hundredths of a second.
+    Ok(Duration::from_millis(10 * ticks))
+}
+
 pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
-fn pinned(core: &str, program: &str) -> Command {
+pub fn pinned(core: &str, program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new("taskset");
-    command.args(["-c", core, program]);
+    command.args(["-c", core]).arg(program);
     command
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use leat_channel::{AppendError, Log, LogError, Origin, SubscriberId};
+use leat_channel::{AppendError, Enrolment, Health, Log, LogError, Origin, SubscriberId};
 use leat_dispatcher::{Lane, Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
@@ -75,6 +75,10 @@ impl Channel {
         &self.options.label
     }
 
+    pub fn health(&self) -> Health {
+        self.log.health()
+    }
+
     pub fn admits_producers(&self) -> bool {
         self.admits_producers.load(Ordering::Relaxed)
     }
@@ -106,39 +110,42 @@ impl Channel {
     /// earlier ones keep the filter under which they arrived. Calls for one `id` must not overlap.
     pub async fn subscribe(
         &self,
-        id: &SubscriberId,
+        who: &Enrolment,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        self.enrol(id, filter.clone(), route).await?.set_filter(filter).await
+        self.enrol(who, filter.clone(), filter, route).await
     }
 
     /// As [`subscribe`](Self::subscribe), but no later event is the subscriber's. `filter` picks its
     /// backlog if the log has no record of its filters.
     pub async fn drain(
         &self,
-        id: &SubscriberId,
+        who: &Enrolment,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        self.enrol(id, filter, route).await?.set_filter(Filter::NOTHING).await
+        self.enrol(who, filter, Filter::NOTHING, route).await
     }
 
     async fn enrol(
         &self,
-        id: &SubscriberId,
+        who: &Enrolment,
+        earlier: Filter,
         filter: Filter,
         route: Route,
-    ) -> Result<Arc<Member>, LogError> {
+    ) -> Result<(), SubscribeError> {
+        let id = &who.id;
         if let Some(member) = self.member(id) {
             member.subscriber.set_route(route);
-            return Ok(member);
+            return member.set_filter(filter).await;
         }
         let label = format!("{id} of {}", self.options.label);
         let subscriber = Subscriber::new(id.clone(), label, self.log.clone(), route);
-        let member = Member::join(self.feeds.clone(), subscriber, filter).await?;
+        let member =
+            Member::join(self.feeds.clone(), who, subscriber, earlier, filter.clone()).await?;
         self.members.lock().insert(id.clone(), member.clone());
-        Ok(member)
+        member.set_filter(filter).await
     }
 
     /// Removes a subscriber and discards its backlog.
@@ -152,6 +159,10 @@ impl Channel {
 
     pub fn subscribers(&self) -> Vec<SubscriberId> {
         self.members.lock().keys().cloned().collect()
+    }
+
+    pub fn has_subscriber(&self, id: &SubscriberId) -> bool {
+        self.member(id).is_some()
     }
 
     pub fn reachability(&self, id: &SubscriberId) -> Reachability {
@@ -175,9 +186,10 @@ impl Channel {
         id: &SubscriberId,
         left: fn(&Lane) -> usize,
     ) -> Result<bool, LogError> {
-        let feeds = self.feeds.all();
+        let has_its_share = || self.member(id).is_some_and(|member| member.has_its_share());
+        let (had_its_share, feeds) = (has_its_share(), self.feeds.all());
         let parts = try_join_all(feeds.iter().map(|feed| feed.is_drained(id, left))).await?;
-        Ok(self.member(id).is_some() && parts.into_iter().all(|drained| drained))
+        Ok(had_its_share && has_its_share() && parts.into_iter().all(|drained| drained))
     }
 
     pub(crate) async fn finish_deliveries(&self) {

@@ -56,6 +56,9 @@ impl Target for Hop {
         match endpoint.accept(vec![request.event.clone().with_ttl(ttl)], Origin::Internal).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
             Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
+            Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {
+                Outcome::Unavailable(format!("{}: {why}", self.url))
+            }
             Err(error @ AppendError::TooLarge { .. }) => {
                 Outcome::failed(self, error.to_string(), Prospect::Hopeless)
             }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use leat_channel::{Log, LogError};
@@ -6,6 +7,9 @@ use leat_dispatcher::Target;
 
 use crate::endpoint::{Endpoint, Endpoints, Hop};
 use crate::{Channel, ChannelOptions, Printer};
+
+/// For the deliveries under way when one channel is closed.
+const CLOSING_GRACE: Duration = Duration::from_secs(2);
 
 /// Every live endpoint, by its path on the main listener. Clones share them.
 #[derive(Debug, Clone, Default)]
@@ -48,6 +52,14 @@ impl DataPlane {
             Some((_, Endpoint::Channel(channel))) => channel.destroy().await,
             _ => Ok(()),
         }
+    }
+
+    /// Closes a channel and keeps what it holds. Producers are told `why` until another is added.
+    pub async fn close(&self, path: &str, why: String) -> Result<(), LogError> {
+        let Some(channel) = self.channel(path) else { return Ok(()) };
+        let _ = tokio::time::timeout(CLOSING_GRACE, channel.finish_deliveries()).await;
+        self.add_broken(path, why);
+        channel.close().await
     }
 
     /// A target that delivers to `path` by a function call. `url` names it in messages.

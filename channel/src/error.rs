@@ -29,7 +29,7 @@ pub enum AppendError {
 }
 
 /// The storage failed. The same call may succeed later.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct LogError(String);
 

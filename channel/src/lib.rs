@@ -1,7 +1,9 @@
 //! A channel is a log: [`Log`] states the contract, and each backend keeps it.
 
+mod account;
 mod dead_letter;
 mod error;
+pub mod kafka;
 mod local;
 mod log;
 mod progress;
@@ -10,7 +12,10 @@ mod recent;
 pub use dead_letter::{Burial, DeadLetter};
 pub use error::{AppendError, LogError};
 pub use local::{Limits, MemoryLog, SledLog};
-pub use log::{Log, Offset, Origin, Ownership, Page, Partition, Position, Record, SubscriberId};
+pub use log::{
+    Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record,
+    SubscriberId,
+};
 pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};
 
 #[cfg(test)]

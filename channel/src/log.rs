@@ -17,6 +17,20 @@ pub type Offset = u64;
 /// Names a subscriber within its channel, such as `trigger/orders`.
 pub type SubscriberId = Arc<str>;
 
+/// Who subscribes.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Enrolment {
+    pub id: SubscriberId,
+    /// The name that its processes share, on a log that several can open: Kafka's consumer group.
+    pub group: String,
+}
+
+impl From<&str> for Enrolment {
+    fn from(id: &str) -> Self {
+        Self { id: id.into(), group: id.to_owned() }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Position {
     pub partition: Partition,
@@ -28,6 +42,9 @@ pub struct Record {
     pub offset: Offset,
     pub stored_at: Timestamp,
     pub event: Event,
+    /// Why what another program wrote here is no event. `event` then only wraps its bytes, to be
+    /// dead-lettered.
+    pub defect: Option<Arc<str>>,
 }
 
 /// Every record from the offset that was asked for up to `next`.
@@ -53,6 +70,28 @@ pub enum Ownership {
     Gained(Partition, Resume),
     /// Stop at once, and send the last checkpoint.
     Lost(Partition, oneshot::Sender<Checkpoint>),
+    /// What was gained so far is this process's whole share.
+    Complete,
+    /// Shares are being dealt anew.
+    Incomplete,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Health {
+    Good,
+    /// The storage is out of reach, and the log will go on by itself when it is back.
+    Away(LogError),
+    /// The log has to be closed and opened anew.
+    Spoiled(LogError),
+}
+
+impl Health {
+    pub fn into_result(self) -> Result<(), LogError> {
+        match self {
+            Self::Good => Ok(()),
+            Self::Away(error) | Self::Spoiled(error) => Err(error),
+        }
+    }
 }
 
 /// An ordered store of events, with what each subscriber has done with them.
@@ -67,6 +106,11 @@ pub trait Log: Debug + Send + Sync {
     /// An offset beyond every event whose append has returned, and not beyond any later one.
     async fn end(&self, partition: Partition) -> Result<Offset, LogError>;
 
+    /// The [`end`](Self::end) of every partition.
+    async fn ends(&self) -> Result<Vec<Position>, LogError> {
+        Ok(vec![Position { partition: 0, offset: self.end(0).await? }])
+    }
+
     /// Returns once a read from `position` would move on.
     async fn wait_for(&self, position: Position);
 
@@ -75,12 +119,14 @@ pub trait Log: Debug + Send + Sync {
 
     /// Starts a subscriber at the end of the log, or finds it where it was. Its start is durable
     /// on return, and from then on nothing that it has not settled is trimmed.
-    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError>;
+    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError>;
 
-    /// Forgets a subscriber and its backlog. Its dead letters stay.
+    /// Forgets a subscriber and its backlog, unless other processes may share those. Its dead letters
+    /// stay.
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError>;
 
-    /// Saves progress durably. Checkpoints of unknown subscribers are ignored.
+    /// Saves progress, which is durable within about a second and before anything that the subscriber
+    /// saves later. Checkpoints of unknown subscribers are ignored.
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError>;
 
     /// Durably keeps a text that says which events are the subscriber's; see [`Resume::rules`].
@@ -107,9 +153,15 @@ pub trait Log: Debug + Send + Sync {
     /// Drops settled events that are older than the retention, and idle caches.
     async fn trim(&self) -> Result<(), LogError>;
 
+    /// As last seen; it asks nobody.
+    fn health(&self) -> Health {
+        Health::Good
+    }
+
     /// Finishes the writes under way and lets go of the storage.
     async fn close(&self);
 
-    /// Closes the log, and deletes its events and subscribers. Dead letters stay.
+    /// Closes the log, and deletes the events and subscribers that are this process's alone. Dead
+    /// letters stay.
     async fn destroy(&self) -> Result<(), LogError>;
 }

@@ -55,6 +55,12 @@ impl Recent {
         Some(oldest)
     }
 
+    /// Notes that there are no more records below `offset`.
+    #[cfg(feature = "kafka")]
+    pub fn skip_to(&mut self, offset: Offset) {
+        self.end = self.end.max(offset);
+    }
+
     /// Drops the oldest records until at most `bytes` are held.
     pub fn shrink_to(&mut self, bytes: u64) {
         while self.bytes > bytes && self.pop_if(|_| true).is_some() {}

@@ -9,6 +9,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use leat_channel::{
     Burial, DeadLetter, Failure, LogError, Offset, Parked, Partition, Position, Record, Stage,
@@ -90,7 +91,10 @@ impl Courier {
         let Some(record) = record else { return Some(Verdict::Settled) };
         // The rare paths are boxed, which keeps the future of a plain delivery small.
         let next = match &parked {
-            None => self.to_subscriber(&record.event, 0).await?,
+            None => match &record.defect {
+                None => self.to_subscriber(&record.event, 0).await?,
+                Some(defect) => self.give_up_on(defect),
+            },
             Some(parked) => match parked.stage {
                 Stage::Subscriber => self.to_subscriber(&record.event, parked.attempts).await?,
                 Stage::DeadLetterSink { attempts } => {
@@ -135,6 +139,22 @@ impl Courier {
             failure: failure.into(),
             delay: delay.unwrap_or_default(),
         })
+    }
+
+    /// A record that is no event is never offered to the subscriber.
+    fn give_up_on(&self, defect: &str) -> Next {
+        let route = &self.subscriber.current().route;
+        let failure = Failure {
+            destination: route.subscriber.address().to_owned(),
+            status: None,
+            message: defect.to_owned(),
+            response: BASE64_STANDARD.encode(defect),
+        };
+        let stage = match route.dead_letter_sink {
+            Some(_) => Stage::DeadLetterSink { attempts: 0 },
+            None => Stage::DeadLetterQueue,
+        };
+        Next::Park { stage, attempts: 0, failure: failure.into(), delay: Duration::ZERO }
     }
 
     /// An attempt succeeds only once its replies are with their own target.

@@ -15,7 +15,7 @@ mod target;
 pub use self::http::HttpClient;
 pub use lane::Lane;
 pub use policy::{BackoffPolicy, Policy};
-pub use subscriber::{DEFAULT_CONCURRENCY, Reachability, Route, Subscriber};
+pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
 pub use target::{Outcome, Prospect, Request, Target, Unresolved};
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use leat_channel::{Offset, Parked, Resume};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
+use crate::Order;
 use crate::delivery::{Courier, Job, Verdict};
 use crate::mailbox::{Mailbox, Unsettled};
 
@@ -28,6 +29,7 @@ pub(crate) struct Scheduler {
     parked_limit: usize,
     /// Retries and new events take turns, so that neither starves the other.
     retry_first: bool,
+    order: Order,
 }
 
 impl Scheduler {
@@ -56,6 +58,7 @@ impl Scheduler {
             already_taken,
             parked_limit,
             retry_first: true,
+            order: Order::Unordered,
         }
     }
 
@@ -72,7 +75,8 @@ impl Scheduler {
                     moved = latest.moved.clone();
                     self.hasten();
                 }
-                latest.route.concurrency
+                self.order = latest.route.order;
+                if self.order == Order::Strict { 1 } else { latest.route.concurrency }
             };
             {
                 let mut state = mailbox.state.lock();
@@ -86,7 +90,7 @@ impl Scheduler {
                 }
             }
             let has_slot = running.len() < concurrency;
-            let due = self.waiting.first_key_value().map(|((due, _), _)| *due).filter(|_| has_slot);
+            let due = self.next_waiting().map(|(due, _)| due).filter(|_| has_slot);
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
@@ -99,7 +103,6 @@ impl Scheduler {
                 () = mailbox.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 _ = current.changed() => {}
-
             }
         }
         while let Some(done) = running.next().await {
@@ -123,16 +126,25 @@ impl Scheduler {
         Some(job)
     }
 
+    fn next_waiting(&self) -> Option<(Instant, Offset)> {
+        let mut keys = self.waiting.keys().copied();
+        match self.order {
+            Order::Unordered => keys.next(),
+            Order::Strict => keys.min_by_key(|(_, offset)| *offset),
+        }
+    }
+
     fn next_due(&mut self) -> Option<Job> {
-        let job =
-            self.waiting.first_entry().filter(|first| first.key().0 <= Instant::now())?.remove();
+        let key = self.next_waiting().filter(|(due, _)| *due <= Instant::now())?;
+        let job = self.waiting.remove(&key)?;
         self.kept_bytes -= job.kept_bytes();
         Some(job)
     }
 
     fn next_new(&mut self, state: &mut Unsettled) -> Option<Job> {
+        let limit = if self.order == Order::Strict { 1 } else { self.parked_limit };
         // Whatever is in flight may have to be parked, so it counts toward the bound.
-        if state.parked + state.in_flight.len() >= self.parked_limit {
+        if state.parked + state.in_flight.len() >= limit {
             return None;
         }
         let mut queued = std::iter::from_fn(|| state.pop());

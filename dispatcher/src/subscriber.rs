@@ -25,8 +25,17 @@ pub struct Route {
     pub policy: Policy,
     /// The most deliveries in flight.
     pub concurrency: usize,
+    pub order: Order,
     /// The value of the `Kn-Namespace` header.
     pub namespace: HeaderValue,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Order {
+    #[default]
+    Unordered,
+    /// One event of a partition at a time: the next waits until this one is settled.
+    Strict,
 }
 
 impl Route {

@@ -75,6 +75,7 @@ fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
         dead_letter_sink: None,
         policy: Policy { retry, backoff_delay: Duration::from_secs(1), ..Policy::default() },
         concurrency: 4,
+        order: Order::Unordered,
         namespace: HeaderValue::from_static("default"),
     }
 }
@@ -254,4 +255,18 @@ async fn a_new_dead_letter_sink_takes_over_from_one_that_hangs() {
     rig.subscriber.set_route(with(&mended));
     sleep(Duration::from_millis(1)).await;
     assert_eq!((mended.ids().len(), lane.unsettled()), (10, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn in_strict_order_a_failing_event_holds_the_rest_back_also_after_a_restart() {
+    let sink = Sink::new(|event| if event.id() == "1" { RETRY } else { Answer::Accept });
+    let rig = Rig::new(Route { order: Order::Strict, ..route(sink.clone(), 3) }, 4, 1 << 20).await;
+    let lane = rig.lane(100).await;
+    sleep(Duration::from_secs(2)).await;
+    rig.save(&lane).await;
+    drop(lane);
+    let _lane = rig.lane(100).await;
+    sleep(MINUTE).await;
+    assert_eq!(sink.ids(), [0, 1, 1, 1, 1, 2, 3]);
+    assert_eq!(rig.dead_attempts().await, [4]);
 }

@@ -14,7 +14,7 @@ pub const MAX_ATTRIBUTE_BYTES: usize = 60 * 1024;
 
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 const OPTIONAL: [&str; 4] = ["subject", "time", "dataschema", "datacontenttype"];
-const TTL: &str = "knativebrokerttl";
+pub(crate) const TTL: &str = "knativebrokerttl";
 
 /// An event under construction.
 #[derive(Debug)]

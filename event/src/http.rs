@@ -57,7 +57,7 @@ fn envelope_type(headers: &HeaderMap) -> Option<String> {
     is_envelope(content_type).then(|| json::essence(&String::from_utf8_lossy(content_type)))
 }
 
-fn is_envelope(content_type: &[u8]) -> bool {
+pub(crate) fn is_envelope(content_type: &[u8]) -> bool {
     const PREFIX: &[u8] = b"application/cloudevents";
     content_type.get(..PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
 }
@@ -93,19 +93,20 @@ fn with_context(headers: &HeaderMap) -> Result<Draft, InvalidEvent> {
 }
 
 /// The headers that Knative passes from producer to subscriber.
-fn is_context(name: &str) -> bool {
+pub(crate) fn is_context(name: &str) -> bool {
     matches!(name, "traceparent" | "tracestate" | "baggage" | "b3" | "x-request-id")
         || name.starts_with("x-b3-")
         || name.starts_with("knative-")
 }
 
+/// In binary mode such a content type would make the data pass for the event.
+pub(crate) fn nests_an_event(event: &Event) -> bool {
+    event.fields().any(|field| field.is_attribute("datacontenttype") && is_envelope(field.bytes))
+}
+
 /// Adds the event's headers to `headers` and returns the body.
 pub fn encode(event: &Event, format: Format, headers: &mut HeaderMap) -> Bytes {
-    // In binary mode such a content type would make the data pass for the event.
-    let nests_an_event = event
-        .fields()
-        .any(|field| field.is_attribute("datacontenttype") && is_envelope(field.bytes));
-    let binary = format == Format::Binary && !nests_an_event;
+    let binary = format == Format::Binary && !nests_an_event(event);
     for field in event.fields().filter(|field| binary || field.form == Form::Context) {
         if let Some((name, value)) = header_name(field).zip(header_value(event, field)) {
             headers.append(name, value);

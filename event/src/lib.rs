@@ -10,6 +10,7 @@ mod event;
 mod field;
 pub mod http;
 pub mod json;
+pub mod kafka;
 mod percent;
 mod stored;
 

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::http::{self, Format};
-use crate::{Draft, Event, InvalidEvent, Value, json};
+use crate::{Draft, Event, InvalidEvent, Value, json, kafka};
 
 const CORE: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
@@ -204,4 +204,39 @@ proptest! {
             prop_assert_eq!(json::decode(&json::encode(&read)).unwrap().data().cloned(), read.data().cloned());
         }
     }
+}
+
+fn through_kafka(event: &Event, format: Format, change: impl Fn(&str, &mut Vec<u8>)) -> Event {
+    let mut headers = Vec::new();
+    let value =
+        kafka::encode(event, format, |name, value| headers.push((name.to_owned(), value.to_vec())));
+    headers.iter_mut().for_each(|(name, value)| change(name, value));
+    let headers: Vec<_> =
+        headers.iter().map(|(name, value)| (name.as_str(), value.as_slice())).collect();
+    kafka::decode(&headers, value.as_deref()).unwrap()
+}
+
+#[test]
+fn kafka_keeps_header_bytes_types_and_the_loop_guard() {
+    let extra: [(&str, &[u8]); 4] = [
+        ("ce-subject", b"a%20b"),
+        ("ce-raw", b"\xff 100%"),
+        ("traceparent", b"00-1"),
+        ("ce-knativebrokerttl", b"9"),
+    ];
+    let event = from_headers(&extra, b"\0").unwrap();
+    let read = through_kafka(&event, Format::Binary, |name, value| {
+        assert!(name != "ce_subject" || value == b"a b")
+    });
+    assert_eq!((encode(&read, Format::Binary), read.ttl()), (encode(&event, Format::Binary), 9));
+
+    let typed =
+        from_json(r#""n":7,"b":true,"datacontenttype":"application/json","data":[1.10]"#).unwrap();
+    for format in [Format::Binary, Format::Structured] {
+        assert_eq!(json_text(&through_kafka(&typed, format, |_, _| {})), json_text(&typed));
+    }
+    let changed = through_kafka(&typed, Format::Binary, |name, value| {
+        value.extend(b"x".iter().filter(|_| name == "ce_n"))
+    });
+    assert_eq!(changed.get("n"), Some(Value::String("7x".into())));
 }

@@ -20,6 +20,9 @@ const CHANNEL_DEFAULTS: (&str, &str) = ("default-ch-webhook", "default-ch-config
 /// The ConfigMap that Knative's installer supplies for `spec.config`, and the key in any such one.
 const BROKER_CHANNEL: (&str, &str) = ("config-br-default-channel", "channel-template-spec");
 
+pub const KAFKA_BROKERS: &str = "kafka-broker-config";
+pub const KAFKA_CHANNELS: &str = "kafka-channel-config";
+
 /// What applies where a resource does not say.
 #[derive(Debug, Clone, Default)]
 pub struct Defaults {
@@ -57,7 +60,7 @@ struct ClassDefault {
 impl Defaults {
     /// `config_map` finds one by its key.
     pub fn new<'a>(backend: Backend, config_map: impl Fn(&Key) -> Option<&'a Object>) -> Self {
-        let find = |name: &str| config_map(&Key::new(&CONFIG_MAP, NAMESPACE, name));
+        let find = |name: &str| config_map(&key(name));
         let ignored = &mut Report::default();
         let brokers = find(BROKER_DEFAULTS.0)
             .map(|map| read::<Scoped<BrokerDefault>>(map, BROKER_DEFAULTS.1, ignored));
@@ -108,9 +111,14 @@ fn scopes<'a>(
     [config["namespaceDefaults"].get(namespace), config.get("clusterDefault")].into_iter().flatten()
 }
 
+/// One of Knative Eventing's own ConfigMaps.
+pub fn key(name: &str) -> Key {
+    Key::new(&CONFIG_MAP, NAMESPACE, name)
+}
+
 /// Whether Leat stands in for this ConfigMap when it is absent, as Knative's installer would.
-pub fn is_shipped(key: &Key) -> bool {
-    key.kind == &CONFIG_MAP && key.namespace == NAMESPACE && key.name == BROKER_CHANNEL.0
+pub fn is_shipped(config_map: &Key) -> bool {
+    [BROKER_CHANNEL.0, KAFKA_BROKERS].map(key).contains(config_map)
 }
 
 /// The channel template in a ConfigMap that a Broker's `spec.config` names.

@@ -5,6 +5,7 @@
 
 mod admission;
 pub mod fields;
+pub mod kafka_names;
 mod kind;
 pub mod kinds;
 pub mod knative_config;

@@ -104,6 +104,15 @@ impl Status {
         self.fields.insert(field.to_owned(), value.into());
     }
 
+    /// Sets an entry of `annotations`.
+    pub fn annotate(&mut self, name: &str, value: impl Into<String>) {
+        self.fields.entry("annotations").or_insert(Value::Null)[name] = value.into().into();
+    }
+
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.fields.get("annotations")?.get(name)?.as_str()
+    }
+
     /// A string of the kind's own fields, by a path such as `address.url`; empty if there is none.
     pub fn text(&self, path: &str) -> &str {
         descend(&self.fields, path).and_then(Value::as_str).unwrap_or_default()

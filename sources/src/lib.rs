@@ -1,7 +1,11 @@
-//! Sources make events. Each puts them into an [`Outbox`], from which the one dispatcher delivers.
+//! Sources make events. Each puts them into an [`Outbox`], or has them in Kafka already, and the one
+//! dispatcher delivers from there.
 
 pub mod api_server;
+pub mod kafka;
+mod lead;
 mod outbox;
 pub mod ping;
 
-pub use outbox::Outbox;
+pub use lead::Lead;
+pub use outbox::{Outbox, SINK};

@@ -5,9 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 use leat_event::{Draft, Event, InvalidEvent};
+use leat_platform::Repeats;
+use tokio::sync::watch;
 use uuid::Uuid;
 
-use crate::Outbox;
+use crate::lead::{Contest, Turn};
+use crate::{Lead, Outbox};
 
 pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
 
@@ -27,14 +30,53 @@ impl Ping {
     }
 
     /// Fires at each tick that `after` gives. Ticks that pass while Leat is not running are skipped.
-    pub async fn run(self, after: impl Fn(Timestamp) -> Option<Timestamp>, outbox: Outbox) {
-        let mut last = Timestamp::now();
-        while let Some(tick) = after(last) {
-            while let Ok(left) = Duration::try_from(tick.duration_since(Timestamp::now())) {
-                tokio::time::sleep(left.min(LONGEST_SLEEP)).await;
+    /// With a `lead`, one replica fires for all.
+    pub async fn run(
+        self,
+        after: impl Fn(Timestamp) -> Option<Timestamp>,
+        outbox: Outbox,
+        lead: Option<Lead>,
+    ) {
+        let (turn, turns) = watch::channel(lead.is_none().then_some(Timestamp::MIN));
+        let (ticks, fired) = watch::channel(None);
+        let contest = async {
+            if let Some(lead) = lead {
+                Contest {
+                    lead,
+                    outbox: &outbox,
+                    fired,
+                    turn: turn.clone(),
+                    troubles: Repeats::default(),
+                }
+                .run()
+                .await;
             }
-            outbox.send(self.event(tick)).await;
-            last = tick.max(Timestamp::now());
+        };
+        tokio::join!(contest, self.fire(after, &outbox, turns, ticks));
+    }
+
+    async fn fire(
+        &self,
+        after: impl Fn(Timestamp) -> Option<Timestamp>,
+        outbox: &Outbox,
+        mut turns: watch::Receiver<Turn>,
+        ticks: watch::Sender<Option<Timestamp>>,
+    ) -> Option<()> {
+        let mut last = Timestamp::now();
+        loop {
+            last = last.max((*turns.wait_for(Option::is_some).await.ok()?)?);
+            let began = Timestamp::now();
+            loop {
+                let tick = after(last)?;
+                tokio::select! {
+                    biased;
+                    _ = turns.changed() => break,
+                    () = sleep_until(tick) => outbox.send(self.event(tick)).await,
+                }
+                ticks.send_replace(Some(tick));
+                // What an earlier leader missed is made up for, but not what a suspended machine did.
+                last = if tick < began { tick } else { tick.max(Timestamp::now()) };
+            }
         }
     }
 
@@ -48,6 +90,12 @@ impl Ping {
             draft.data(self.data.clone());
         }
         draft.finish()
+    }
+}
+
+async fn sleep_until(tick: Timestamp) {
+    while let Ok(left) = Duration::try_from(tick.duration_since(Timestamp::now())) {
+        tokio::time::sleep(left.min(LONGEST_SLEEP)).await;
     }
 }
 

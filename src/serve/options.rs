@@ -6,6 +6,7 @@ use leat_channel::Limits;
 use leat_control::plan::{Addresses, Override};
 use leat_control::reconcile::Settings;
 use leat_resources::fields::Backend;
+use leat_resources::kinds::kafka::parse_servers;
 use url::Url;
 
 use crate::{logging, units};
@@ -37,7 +38,7 @@ pub struct Options {
     /// Where the Kubernetes-style API is served, over TLS
     #[arg(long, env = "LEAT_API_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
     pub api_listen: SocketAddr,
-    /// The channel of new Brokers and Channels that name none: sled or memory
+    /// The channel of new Brokers and Channels that name none: sled, memory or kafka
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
     pub default_channel: Backend,
     /// The largest request or reply
@@ -117,6 +118,9 @@ pub struct AddressOptions {
     /// Give a Service an address; may be repeated, or separated by spaces
     #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
     resolve: Vec<Override>,
+    /// The Kafka for resources that name none; replicas find each other through it
+    #[arg(long, env = "LEAT_KAFKA_BOOTSTRAP", value_name = "HOST:PORT,...", value_parser = parse_servers)]
+    kafka_bootstrap: Option<String>,
 }
 
 fn base_url(text: &str) -> Result<Url, &'static str> {
@@ -133,6 +137,7 @@ impl AddressOptions {
             listen,
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
+            kafka_bootstrap: self.kafka_bootstrap.clone(),
         }
     }
 }

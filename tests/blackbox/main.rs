@@ -9,6 +9,8 @@ mod durability;
 mod flows;
 mod harness;
 mod ingress;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod kubectl;
 mod live_changes;
 mod sources;

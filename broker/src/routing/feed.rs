@@ -17,7 +17,7 @@ use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::Rules;
+use super::rules::{Choice, Rules};
 use super::seats::{Seat, Seats};
 use crate::{Backlog, SubscribeError};
 
@@ -32,7 +32,7 @@ const MAX_COUNTED_PAGES: usize = 1000;
 pub(crate) struct Feed {
     log: Arc<dyn Log>,
     channel: String,
-    partition: Partition,
+    pub(super) partition: Partition,
     seats: Mutex<Seats>,
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
@@ -65,32 +65,47 @@ impl Feed {
         feed
     }
 
-    /// Starts a subscriber's lane under its stored rules, or else under `filter`.
+    /// Starts a subscriber's lane, unless the feed has ended.
     pub(super) fn seat(
         self: &Arc<Self>,
         subscriber: &Arc<Subscriber>,
         resume: Resume,
-        filter: Arc<Filter>,
-    ) {
+        choice: &Choice,
+    ) -> bool {
         let saved_rules = resume.rules.as_deref().and_then(|json| {
             let unreadable = |error: &serde_json::Error| self.report("read a stored filter", error);
             serde_json::from_str::<Rules>(json).inspect_err(unreadable).ok()
         });
         let (id, next) = (subscriber.id(), resume.progress.next);
+        let mut rules = saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone()));
+        if *rules.current() != choice.current {
+            // A refusal comes up again when the choice is applied.
+            let _ = rules.change(choice.current.clone(), choice.boundary(self.partition), next);
+        }
         let mut seats = self.seats.lock();
         if self.halted.is_cancelled() {
-            return;
+            return false;
         }
         let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
         let seat = Seat {
             lane: Arc::new(lane),
-            rules: saved_rules.clone().unwrap_or_else(|| Rules::new(filter)),
+            rules,
             saved_rules,
             saved_next: next,
             offered: next,
             catching_up: Some(self.catch_up(id)),
         };
         seats.insert(id.clone(), seat);
+        true
+    }
+
+    /// Ends the feed if it has no seat, and says whether it did.
+    pub(super) fn end_if_idle(&self) -> bool {
+        let seats = self.seats.lock();
+        if seats.is_empty() {
+            self.halted.cancel();
+        }
+        seats.is_empty()
     }
 
     /// Ends a subscriber's lane, and returns how far it came.
@@ -105,22 +120,24 @@ impl Feed {
         Some(seat.checkpoint(head))
     }
 
-    /// Applies `filter` to events that arrive from now on, durably.
-    pub(super) async fn set_filter(
+    /// Brings the subscriber's rules up to its choice, durably.
+    pub(super) async fn apply_choice(
         self: &Arc<Self>,
         id: &SubscriberId,
-        filter: &Arc<Filter>,
+        choice: &Choice,
     ) -> Result<(), SubscribeError> {
-        if self.seats.lock().get(id).is_some_and(|seat| seat.rules.current() != filter) {
-            let end = self.end().await?;
+        {
             let mut seats = self.seats.lock();
             let head = seats.head;
-            if let Some(seat) = seats.get_mut(id) {
+            if let Some(seat) =
+                seats.get_mut(id).filter(|seat| *seat.rules.current() != choice.current)
+            {
                 seat.offered = seat.unread(head);
-                seat.rules.change(filter.clone(), end.max(seat.offered), seat.saved_next)?;
+                let boundary = choice.boundary(self.partition).max(seat.offered);
+                seat.rules.change(choice.current.clone(), boundary, seat.saved_next)?;
                 seat.catching_up.get_or_insert_with(|| self.catch_up(id));
+                seats.reindex();
             }
-            seats.reindex();
         }
         let unsaved = |seat: &&Seat| seat.saved_rules.as_ref() != Some(&seat.rules);
         let rules = self.seats.lock().get(id).filter(unsaved).map(|seat| seat.rules.clone());
@@ -272,7 +289,7 @@ impl Feed {
         Position { partition: self.partition, offset }
     }
 
-    fn report(&self, action: &'static str, error: &dyn std::error::Error) {
+    pub(super) fn report(&self, action: &'static str, error: &dyn std::error::Error) {
         let (channel, error) = (self.channel.clone(), error.to_string());
         self.troubles.log(move |times| {
             tracing::error!(channel, error, times, "cannot {action}");

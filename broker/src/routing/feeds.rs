@@ -2,14 +2,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use leat_channel::{Log, Offset, Partition, Position};
-use leat_dispatcher::Lane;
+use leat_channel::{Checkpoint, Log, Offset, Partition, Position, Resume, SubscriberId};
+use leat_dispatcher::{Lane, Subscriber};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::feed::Feed;
+use super::rules::Choice;
 
-/// The feeds of one channel. Each starts when a subscriber first gains its partition.
+/// The feeds of one channel. Each runs while some subscriber has its partition.
 #[derive(Debug)]
 pub(crate) struct Feeds {
     pub(super) log: Arc<dyn Log>,
@@ -33,13 +34,43 @@ impl Feeds {
         join_all(self.all().iter().map(|feed| feed.end_lanes(Lane::abandon))).await;
     }
 
-    pub(super) fn get(&self, partition: Partition) -> Option<Arc<Feed>> {
+    /// `None` once the channel is halted.
+    pub(super) async fn seat(
+        &self,
+        partition: Partition,
+        subscriber: &Arc<Subscriber>,
+        resume: Resume,
+        choice: &Choice,
+    ) -> Option<Arc<Feed>> {
+        while !self.halted.is_cancelled() {
+            let feed = self.get_or_start(partition, resume.progress.next).await;
+            if feed.seat(subscriber, resume.clone(), choice) {
+                return Some(feed);
+            }
+        }
+        None
+    }
+
+    pub(super) async fn unseat(
+        &self,
+        partition: Partition,
+        id: &SubscriberId,
+    ) -> Option<Checkpoint> {
+        let last = self.get(partition)?.unseat(id).await;
+        let mut feeds = self.feeds.lock();
+        if feeds.get(&partition).is_some_and(|feed| feed.end_if_idle()) {
+            feeds.remove(&partition);
+        }
+        last
+    }
+
+    fn get(&self, partition: Partition) -> Option<Arc<Feed>> {
         self.feeds.lock().get(&partition).cloned()
     }
 
     /// A new feed starts at the end of the log, so that nobody waits behind an old backlog. Any
     /// other start is correct too, so `fallback` serves if the end is not known.
-    pub(super) async fn get_or_start(&self, partition: Partition, fallback: Offset) -> Arc<Feed> {
+    async fn get_or_start(&self, partition: Partition, fallback: Offset) -> Arc<Feed> {
         if let Some(feed) = self.get(partition) {
             return feed;
         }

@@ -1,14 +1,16 @@
 //! A subscriber's seats, which follow the partitions that the log gives it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
-use leat_channel::{LogError, Ownership};
+use leat_channel::{Enrolment, LogError, Ownership};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use tokio::sync::Mutex;
 
 use super::Feeds;
+use super::rules::Choice;
 use crate::SubscribeError;
 
 #[derive(Debug)]
@@ -16,18 +18,28 @@ pub(crate) struct Member {
     pub subscriber: Arc<Subscriber>,
     feeds: Arc<Feeds>,
     /// `None` once it has left. Held while seats change, so that none misses a new filter.
-    filter: Mutex<Option<Arc<Filter>>>,
+    choice: Mutex<Option<Choice>>,
+    has_its_share: AtomicBool,
 }
 
 impl Member {
     /// Takes the seats that are on offer at once; others follow as the log hands them over.
     pub async fn join(
         feeds: Arc<Feeds>,
+        who: &Enrolment,
         subscriber: Arc<Subscriber>,
+        earlier: Filter,
         filter: Filter,
     ) -> Result<Arc<Self>, LogError> {
-        let mut changes = feeds.log.subscribe(subscriber.id()).await?;
-        let member = Arc::new(Self { subscriber, feeds, filter: Mutex::new(Some(filter.into())) });
+        let mut changes = feeds.log.subscribe(who).await?;
+        let since = feeds.log.ends().await?;
+        let choice = Choice { earlier: earlier.into(), current: filter.into(), since };
+        let member = Arc::new(Self {
+            subscriber,
+            feeds,
+            choice: Mutex::new(Some(choice)),
+            has_its_share: false.into(),
+        });
         while let Ok(change) = changes.try_recv() {
             member.apply(change).await;
         }
@@ -42,36 +54,56 @@ impl Member {
         Ok(member)
     }
 
+    /// While it has not, it may yet be given a backlog.
+    pub fn has_its_share(&self) -> bool {
+        self.has_its_share.load(Ordering::SeqCst)
+    }
+
     pub async fn set_filter(&self, filter: Filter) -> Result<(), SubscribeError> {
-        let mut held = self.filter.lock().await;
-        let filter = held.insert(filter.into());
+        let mut choice = self.choice.lock().await;
+        let Some(choice) = &mut *choice else { return Ok(()) };
+        if *choice.current != filter {
+            choice.since = self.feeds.log.ends().await?;
+            choice.earlier = std::mem::replace(&mut choice.current, filter.into());
+        }
         for feed in self.feeds.all() {
-            feed.set_filter(self.subscriber.id(), filter).await?;
+            feed.apply_choice(self.subscriber.id(), choice).await?;
         }
         Ok(())
     }
 
     pub async fn leave(&self) {
-        let mut filter = self.filter.lock().await;
-        *filter = None;
-        join_all(self.feeds.all().iter().map(|feed| feed.unseat(self.subscriber.id()))).await;
+        let mut choice = self.choice.lock().await;
+        *choice = None;
+        let (feeds, id) = (self.feeds.all(), self.subscriber.id());
+        join_all(feeds.iter().map(async |feed| {
+            // A log that others share keeps the subscriber's place for them.
+            if let Some(last) = self.feeds.unseat(feed.partition, id).await {
+                let _ = self.feeds.log.checkpoint(feed.partition, vec![last]).await;
+            }
+        }))
+        .await;
     }
 
     async fn apply(&self, change: Ownership) {
-        let filter = self.filter.lock().await;
-        let Some(filter) = &*filter else { return };
+        let (choice, id) = (self.choice.lock().await, self.subscriber.id());
+        let Some(choice) = &*choice else { return };
         match change {
             Ownership::Gained(partition, resume) => {
-                let feed = self.feeds.get_or_start(partition, resume.progress.next).await;
-                feed.seat(&self.subscriber, resume, filter.clone());
+                if let Some(feed) =
+                    self.feeds.seat(partition, &self.subscriber, resume, choice).await
+                    && let Err(error) = feed.apply_choice(id, choice).await
+                {
+                    feed.report("store a filter", &error);
+                }
             }
             Ownership::Lost(partition, last) => {
-                if let Some(feed) = self.feeds.get(partition)
-                    && let Some(checkpoint) = feed.unseat(self.subscriber.id()).await
-                {
+                if let Some(checkpoint) = self.feeds.unseat(partition, id).await {
                     let _ = last.send(checkpoint);
                 }
             }
+            Ownership::Complete => self.has_its_share.store(true, Ordering::SeqCst),
+            Ownership::Incomplete => self.has_its_share.store(false, Ordering::SeqCst),
         }
     }
 }

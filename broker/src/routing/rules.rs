@@ -5,13 +5,29 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Offset, Record};
+use leat_channel::{Offset, Partition, Position, Record};
 use leat_filter::Filter;
 use serde::{Deserialize, Serialize};
 
 use crate::SubscribeError;
 
 const MAX_EARLIER: usize = 32;
+
+/// A subscriber's filter, and where in the log it was chosen. A partition that is gained later still
+/// changes over at that point.
+#[derive(Debug)]
+pub(super) struct Choice {
+    /// For what lies before, in a partition that has no stored rules.
+    pub earlier: Arc<Filter>,
+    pub current: Arc<Filter>,
+    pub since: Vec<Position>,
+}
+
+impl Choice {
+    pub fn boundary(&self, partition: Partition) -> Offset {
+        self.since.iter().find(|end| end.partition == partition).map_or(0, |end| end.offset)
+    }
+}
 
 /// The serialised form is part of the stored format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -37,7 +53,8 @@ impl Rules {
 
     pub fn admit(&self, record: &Record) -> bool {
         let earlier = self.earlier.iter().find(|(_, until)| record.offset < *until);
-        earlier.map_or(&self.current, |(filter, _)| filter).matches(&record.event)
+        let filter = earlier.map_or(&self.current, |(filter, _)| filter);
+        if record.defect.is_some() { takes_defects(filter) } else { filter.matches(&record.event) }
     }
 
     /// Applies `filter` from `boundary` on. Nothing below `saved` will ever be judged again.
@@ -57,4 +74,9 @@ impl Rules {
         self.current = filter;
         Ok(())
     }
+}
+
+/// No filter can judge a record that is no event, so whoever takes anything gets it as a dead letter.
+pub(super) fn takes_defects(filter: &Filter) -> bool {
+    *filter != Filter::NOTHING
 }

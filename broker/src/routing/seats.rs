@@ -8,7 +8,7 @@ use leat_dispatcher::Lane;
 use leat_filter::Index;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::Rules;
+use super::rules::{Rules, takes_defects};
 
 #[derive(Debug)]
 pub(super) struct Seats {
@@ -70,6 +70,10 @@ impl Seats {
         self.seats.get_mut(id)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.seats.is_empty()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Seat> {
         self.seats.values()
     }
@@ -100,7 +104,12 @@ impl Seats {
         });
         let mut places = Vec::new();
         for record in &page.records {
-            index.matches(&record.event, &mut places);
+            if record.defect.is_none() {
+                index.matches(&record.event, &mut places);
+            } else {
+                places = (0..self.seats.len()).collect();
+                places.retain(|&place| takes_defects(self.seats[place].rules.current()));
+            }
             for &place in &places {
                 if let Some((id, seat)) = self.seats.get_index_mut(place)
                     && seat.catching_up.is_none()

@@ -1,24 +1,18 @@
 //! The subscribers of a local log, and how far each has come.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use tokio::sync::mpsc;
 
-use crate::{AppendError, Checkpoint, Offset, Ownership, Parked, Progress, Resume, SubscriberId};
+use crate::account::Account;
+use crate::{AppendError, Checkpoint, Offset, Ownership, Parked, Progress, SubscriberId};
 
 const PARKED_LIMIT: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     pub accounts: HashMap<SubscriberId, Account>,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Account {
-    pub progress: Progress,
-    pub parked: BTreeMap<Offset, Parked>,
-    pub rules: Option<String>,
 }
 
 /// The offsets that some subscriber still needs.
@@ -39,23 +33,15 @@ impl Ledger {
             progress: Progress { next: end, in_flight: Vec::new() },
             ..Account::default()
         });
-        let resume = Resume {
-            progress: account.progress.clone(),
-            parked: account.parked.clone().into_iter().collect(),
-            parked_limit: PARKED_LIMIT,
-            rules: account.rules.clone(),
-        };
-        let (sender, ownership) = mpsc::channel(1);
-        let _ = sender.try_send(Ownership::Gained(0, resume));
+        let (sender, ownership) = mpsc::channel(2);
+        let _ = sender.try_send(Ownership::Gained(0, account.resume(PARKED_LIMIT)));
+        let _ = sender.try_send(Ownership::Complete);
         ownership
     }
 
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) {
         if let Some(account) = self.accounts.get_mut(&checkpoint.subscriber) {
-            account.progress = checkpoint.progress;
-            for offset in checkpoint.released {
-                account.parked.remove(&offset);
-            }
+            account.advance(checkpoint);
         }
     }
 
@@ -92,12 +78,6 @@ impl Ledger {
             parked.max(account.progress.next)
         };
         self.accounts.values().map(beyond).max().unwrap_or(0)
-    }
-}
-
-impl Account {
-    fn exceptions(&self) -> impl Iterator<Item = Offset> {
-        self.progress.in_flight.iter().chain(self.parked.keys()).copied()
     }
 }
 

@@ -13,8 +13,8 @@ use super::ledger::{Hold, Ledger};
 use super::limits::QUOTA_REACHED;
 use crate::recent::{Recent, weight};
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Log, LogError, Offset, Origin, Ownership, Page, Parked,
-    Partition, Position, Record, SubscriberId,
+    AppendError, Checkpoint, DeadLetter, Enrolment, Log, LogError, Offset, Origin, Ownership, Page,
+    Parked, Partition, Position, Record, SubscriberId,
 };
 
 #[derive(Debug)]
@@ -82,7 +82,7 @@ impl Log for MemoryLog {
         let records = &mut state.records;
         let stored_at = Timestamp::now();
         for event in events {
-            records.push(Record { offset: records.end(), stored_at, event });
+            records.push(Record { offset: records.end(), stored_at, event, defect: None });
         }
         self.end.send_replace(records.end());
         Ok(())
@@ -102,8 +102,8 @@ impl Log for MemoryLog {
             .page(from.offset, max_records))
     }
 
-    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        self.move_hold(|ledger, end| ledger.subscribe(id, end))
+    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        self.move_hold(|ledger, end| ledger.subscribe(&who.id, end))
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {

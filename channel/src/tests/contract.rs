@@ -51,19 +51,20 @@ impl Backend for Sled {
 }
 
 macro_rules! cases {
-    ($module:ident, $backend:ty, [$($case:ident),* $(,)?]) => {
+    ($module:ident, $backend:ty, $mark:meta, [$($case:ident),* $(,)?]) => {
         mod $module {
             use super::*;
-            $(#[tokio::test] async fn $case() { super::$case::<$backend>().await })*
+            $(#[tokio::test] #[$mark] async fn $case() { super::$case::<$backend>().await })*
         }
     };
 }
 
 macro_rules! contract {
-    ($module:ident, $backend:ty) => {
+    ($module:ident, $backend:ty, $mark:meta) => {
         cases!(
             $module,
             $backend,
+            $mark,
             [
                 events_read_back_in_order_from_any_offset,
                 concurrent_batches_stay_whole,
@@ -72,6 +73,7 @@ macro_rules! contract {
                 progress_and_parked_deliveries_come_back,
                 a_checkpoint_moves_only_those_it_names,
                 a_delivery_is_buried_once,
+                rules_outlive_a_restart,
             ]
         );
     };
@@ -83,19 +85,24 @@ macro_rules! local_contract {
         cases!(
             $module,
             $backend,
+            cfg(test),
             [
                 a_full_log_refuses_producers_first_and_names_the_holder,
                 only_settled_events_expire,
                 a_parked_event_does_not_fill_the_log_with_settled_ones,
                 a_full_dead_letter_queue_refuses,
-                rules_stay_until_their_subscriber_goes,
+                all_is_forgotten_of_a_subscriber_that_goes,
             ]
         );
     };
 }
 
-contract!(memory, Memory);
-contract!(sled, Sled);
+contract!(memory, Memory, cfg(test));
+contract!(sled, Sled, cfg(test));
+#[cfg(feature = "kafka")]
+contract!(mock_kafka, kafka::Mock, cfg(test));
+#[cfg(feature = "kafka")]
+contract!(real_kafka, kafka::Real, ignore = "needs Kafka at KAFKA_BOOTSTRAP");
 local_contract!(memory_limits, Memory);
 local_contract!(sled_limits, Sled);
 
@@ -259,14 +266,21 @@ async fn a_full_dead_letter_queue_refuses<B: Backend>() {
     assert!(matches!(backend.log().bury(letter(1)).await, Err(AppendError::DeadLettersFull)));
 }
 
-async fn rules_stay_until_their_subscriber_goes<B: Backend>() {
+async fn rules_outlive_a_restart<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    backend.log().save_rules(&"a".into(), 0, "rules".into()).await.unwrap();
+    backend.restart().await;
+    assert_eq!(resume(&*backend.log(), "a").await.rules.as_deref(), Some("rules"));
+}
+
+async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..2).await;
     backend.log().save_rules(&"a".into(), 0, "rules".into()).await.unwrap();
     backend.log().park(&"a".into(), at(0), parked(1)).await.unwrap();
     backend.restart().await;
-    assert_eq!(resume(&*backend.log(), "a").await.rules.as_deref(), Some("rules"));
     backend.log().unsubscribe(&"a".into()).await.unwrap();
     resume(&*backend.log(), "a").await;
     backend.restart().await;

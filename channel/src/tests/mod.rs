@@ -1,4 +1,6 @@
 mod contract;
+#[cfg(feature = "kafka")]
+mod kafka;
 mod sled;
 
 use std::sync::Arc;
@@ -26,7 +28,7 @@ fn numbers(records: &[Record]) -> Vec<u64> {
     records.iter().map(|record| record.event.id().parse().unwrap()).collect()
 }
 
-fn parked(attempts: u32) -> Parked {
+pub(crate) fn parked(attempts: u32) -> Parked {
     let failure = Failure {
         destination: "http://sink/".into(),
         status: Some(503),
@@ -70,7 +72,9 @@ async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
 }
 
 async fn resume(log: &dyn Log, id: &str) -> Resume {
-    match log.subscribe(&id.into()).await.unwrap().recv().await {
+    // Tests may share a Kafka, where only its log tells one test's group from another's.
+    let who = Enrolment { id: id.into(), group: format!("{id}-{}", log_name(log)) };
+    match log.subscribe(&who).await.unwrap().recv().await {
         Some(Ownership::Gained(0, resume)) => resume,
         other => panic!("expected to gain the partition, got {other:?}"),
     }
@@ -79,4 +83,8 @@ async fn resume(log: &dyn Log, id: &str) -> Resume {
 fn checkpoint(id: &str, next: Offset, in_flight: &[Offset], released: &[Offset]) -> Checkpoint {
     let progress = Progress { next, in_flight: in_flight.to_vec() };
     Checkpoint { subscriber: id.into(), progress, released: released.to_vec() }
+}
+
+fn log_name(log: &dyn Log) -> u32 {
+    crc32fast::hash(format!("{log:?}").as_bytes())
 }

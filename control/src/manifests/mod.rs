@@ -40,6 +40,7 @@ pub struct Document {
 
 impl Document {
     fn new(kind: &'static Kind, file: &Arc<str>, Located { mut value, lines }: Located) -> Self {
+        leat_resources::kafka_names::adopt_exported(kind, &mut value);
         // In an export these speak of another server.
         if let Some(metadata) = value.get_mut("metadata").and_then(Value::as_object_mut) {
             metadata.retain(|field, _| field != "uid" && field != "resourceVersion");

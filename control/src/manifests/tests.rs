@@ -8,8 +8,12 @@ const BROKER: &str =
 fn load(text: &str) -> (Manifests, HashMap<Key, Arc<Object>>) {
     let mut manifests = Manifests::default();
     manifests.add("m.yaml", text);
-    let addresses =
-        Addresses { listen: "127.0.0.1:1".parse().unwrap(), external_url: None, overrides: vec![] };
+    let addresses = Addresses {
+        listen: "127.0.0.1:1".parse().unwrap(),
+        kafka_bootstrap: None,
+        external_url: None,
+        overrides: vec![],
+    };
     let objects = manifests.check(&addresses);
     (manifests, objects)
 }

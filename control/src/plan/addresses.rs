@@ -4,9 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
 use leat_resources::Key;
-use leat_resources::kinds::messaging::backend_of;
-use leat_resources::kinds::{self, BROKER, LOG_SINK};
+use leat_resources::kinds::{self, BROKER};
 use url::{Host, Url};
+
+use super::channels::is_endpoint;
 
 #[derive(Debug, Clone)]
 pub struct Addresses {
@@ -15,6 +16,8 @@ pub struct Addresses {
     /// What clients know the main listener as, if that is something else.
     pub external_url: Option<Url>,
     pub overrides: Vec<Override>,
+    /// The Kafka for resources that name none.
+    pub kafka_bootstrap: Option<String>,
 }
 
 /// Gives a Service an address: `NAME[.NAMESPACE]=URL`.
@@ -51,7 +54,7 @@ impl Addresses {
         SocketAddr::new(ip, listener.port())
     }
 
-    /// Where producers reach the endpoint of a Broker, a backing channel or a LogSink.
+    /// Where producers reach the endpoint of a Broker, a backing channel or a sink.
     pub fn url_of(&self, endpoint: &Key) -> String {
         self.base() + &path_of(endpoint)
     }
@@ -101,8 +104,7 @@ pub(super) fn endpoint_of(path: &str) -> Option<Key> {
         ["", namespace, name] => Some(Key::new(&BROKER, namespace, name)),
         ["", plural, namespace, name] => {
             let kind = kinds::ALL.iter().find(|kind| kind.plural == plural)?;
-            (*kind == &LOG_SINK || backend_of(kind).is_some())
-                .then(|| Key::new(kind, namespace, name))
+            (is_endpoint(kind) && *kind != &BROKER).then(|| Key::new(kind, namespace, name))
         }
         _ => None,
     }

@@ -2,6 +2,7 @@
 //! that Knative gives them.
 
 use leat_resources::fields::settings::MAX_CONCURRENCY;
+use leat_resources::kafka_names::DELIVERY_ORDER;
 use leat_resources::kinds::{CHANNEL, PARALLEL, SEQUENCE, SUBSCRIPTION};
 use leat_resources::{Key, Object};
 use serde_json::{Value, json};
@@ -79,9 +80,12 @@ fn subscription(
     let spec =
         json!({"channel": channel, "subscriber": subscriber, "reply": reply, "delivery": delivery});
     let mut child = child(owner, &Key::new(&SUBSCRIPTION, &owner.metadata.namespace, name), spec);
-    let concurrency =
-        owner.annotation(MAX_CONCURRENCY).map(|value| (MAX_CONCURRENCY.into(), value.into()));
-    child.metadata.annotations.extend(concurrency);
+    for name in [MAX_CONCURRENCY, DELIVERY_ORDER] {
+        child
+            .metadata
+            .annotations
+            .extend(owner.annotation(name).map(|value| (name.into(), value.into())));
+    }
     child
 }
 

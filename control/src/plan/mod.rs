@@ -4,21 +4,27 @@
 mod addresses;
 mod channels;
 mod flows;
+mod kafka;
+mod kafka_security;
 mod references;
 mod resolve;
 mod subscription;
 
 use std::sync::Arc;
 
-use leat_resources::{Key, Object};
+use leat_resources::kinds::core::KeySelector;
+use leat_resources::{Key, Kind, Object};
 
 pub(crate) use self::addresses::path_of;
 pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::flows::children_of;
+pub(crate) use self::kafka::{KafkaPlan, leader_topic};
 pub(crate) use self::references::dangling_references;
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
-pub(crate) use self::subscription::{SubscriptionPlan, channel_of, parent_of, subscriber_id};
+pub(crate) use self::subscription::{
+    SubscriptionPlan, channel_of, enrolment, parent_of, policy, subscriber_id,
+};
 
 /// Finds resources, wherever they are kept.
 pub trait Lookup: Sync {
@@ -28,6 +34,22 @@ pub trait Lookup: Sync {
 impl Lookup for std::collections::HashMap<Key, Arc<Object>> {
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         Self::get(self, key).cloned()
+    }
+}
+
+/// The entry of a Secret or a ConfigMap that `selector` picks; `None` if it is optional and missing.
+fn select_entry(
+    kind: &'static Kind,
+    namespace: &str,
+    selector: &KeySelector,
+    lookup: &dyn Lookup,
+) -> Result<Option<String>, String> {
+    let key = Key::new(kind, namespace, &selector.name);
+    match lookup.get(&key).map(|found| found.entry(&selector.key)) {
+        Some(Some(text)) => Ok(Some(text)),
+        _ if selector.optional => Ok(None),
+        Some(None) => Err(format!("{key} has no entry {:?}; add it", selector.key)),
+        None => Err(format!("{key} does not exist; create it")),
     }
 }
 

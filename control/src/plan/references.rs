@@ -1,12 +1,12 @@
 //! References that lead nowhere, for checking manifests offline.
 
-use leat_resources::fields::Destination;
-use leat_resources::kinds::{BROKER, TRIGGER};
+use leat_resources::fields::{Backend, Destination};
+use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, TRIGGER};
 use leat_resources::{FieldPath, Object};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Resolver, broker_backend, parent_of};
+use super::{KafkaPlan, Resolver, broker_backend, parent_of};
 
 /// The fields that hold a Destination, in whichever kind.
 const DESTINATIONS: [&str; 6] =
@@ -24,10 +24,15 @@ pub(crate) fn dangling_references(
             format!("{parent} does not exist; nothing is delivered until it does"),
         ));
     }
+    let mut is_on_kafka = [&KAFKA_CHANNEL, &KAFKA_SINK, &KAFKA_SOURCE].contains(&object.kind);
     if object.kind == &BROKER {
-        dangling.extend(
-            broker_backend(object, resolver.lookup).err().map(|why| ("spec.config".into(), why)),
-        );
+        match broker_backend(object, resolver.lookup) {
+            Ok(backend) => is_on_kafka = backend == Some(Backend::Kafka),
+            Err(why) => dangling.push(("spec.config".into(), why)),
+        }
+    }
+    if is_on_kafka && let Err(why) = KafkaPlan::of(object, resolver) {
+        dangling.push((FieldPath::spec(), why));
     }
     visit(
         object.get("spec").unwrap_or(&Value::Null),

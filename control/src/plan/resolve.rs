@@ -3,7 +3,7 @@
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::messaging::BACKING_KINDS;
-use leat_resources::kinds::{self, LOG_SINK, SERVICE};
+use leat_resources::kinds::{self, KAFKA_SINK, LOG_SINK, SERVICE};
 use leat_resources::{Key, Object, did_you_mean};
 use url::{Position, Url};
 
@@ -134,6 +134,9 @@ impl Resolver<'_> {
         let (name, namespace) = cluster_name(url)?;
         if namespace == "knative-eventing" && BROKER_HOSTS.contains(&name) {
             return endpoint_of(url.path());
+        }
+        if namespace == "knative-eventing" && name == "kafka-sink-ingress" {
+            return endpoint_of(&format!("/{}{}", KAFKA_SINK.plural, url.path()));
         }
         let exists = |key: &Key| self.lookup.get(key).is_some();
         match name.strip_suffix("-kn-channel") {

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use leat_channel::SubscriberId;
-use leat_dispatcher::{BackoffPolicy, DEFAULT_CONCURRENCY, Policy};
+use leat_channel::{Enrolment, SubscriberId};
+use leat_dispatcher::{BackoffPolicy, DEFAULT_CONCURRENCY, Order, Policy};
 use leat_event::http::Format;
 use leat_filter::Filter;
 use leat_resources::fields::{self, Delivery, IsoDuration};
+use leat_resources::kafka_names::{group_of, wants_order};
 use leat_resources::kinds::eventing::TriggerSpec;
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
-use leat_resources::kinds::{BROKER, TRIGGER};
+use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, TRIGGER};
 use leat_resources::{Key, Object};
 
 use super::{Address, Lookup, Resolved, Resolver, entry_of};
@@ -29,6 +30,7 @@ pub(crate) struct SubscriptionPlan {
     pub dead_letter_sink: Option<Resolved>,
     pub policy: Policy,
     pub concurrency: usize,
+    pub order: Order,
 }
 
 /// The Broker of a Trigger or the channel of a Subscription; `None` for any other kind.
@@ -47,6 +49,10 @@ pub(crate) fn channel_of(subscriber: &Object, lookup: &dyn Lookup) -> Option<Key
 
 pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
     format!("{}/{}", object.kind.singular(), object.metadata.name).into()
+}
+
+pub(crate) fn enrolment(object: &Object) -> Enrolment {
+    Enrolment { id: subscriber_id(object), group: group_of(object) }
 }
 
 impl SubscriptionPlan {
@@ -73,13 +79,18 @@ impl SubscriptionPlan {
         let mut given = given.iter().filter_map(|(delivery, by)| {
             delivery.as_ref().filter(|delivery| **delivery != Delivery::default()).zip(*by)
         });
-        let policy =
-            given.clone().next().map_or_else(Policy::default, |(delivery, _)| policy(delivery));
+        let policy = policy(given.clone().next().map(|(delivery, _)| delivery));
         let dead_letter_sink = given.find_map(|(delivery, by)| {
             let by = if object.is_retiring() { object } else { by };
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
+        let is_usual = channel.as_ref().is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
         Self {
+            order: if wants_order(object).unwrap_or(is_usual) {
+                Order::Strict
+            } else {
+                Order::Unordered
+            },
             subscriber: resolver.resolve(&subscriber, object),
             concurrency: object.max_concurrency().unwrap_or(DEFAULT_CONCURRENCY),
             parent,
@@ -93,8 +104,11 @@ impl SubscriptionPlan {
     }
 }
 
-fn policy(delivery: &Delivery) -> Policy {
+pub(crate) fn policy(delivery: Option<&Delivery>) -> Policy {
     let usual = Policy::default();
+    let Some(delivery) = delivery.filter(|delivery| **delivery != Delivery::default()) else {
+        return usual;
+    };
     let or = |given: &Option<IsoDuration>, usual| {
         given.as_ref().and_then(IsoDuration::get).unwrap_or(usual)
     };

@@ -24,6 +24,7 @@ fn plan(trigger_spec: &str) -> SubscriptionPlan {
     );
     let addresses = Addresses {
         listen: "0.0.0.0:8080".parse().unwrap(),
+        kafka_bootstrap: None,
         external_url: Some("https://events.test/in/".parse().unwrap()),
         overrides: ["mapped=http://any:1/base/", "mapped.shop=http://shop:2"]
             .map(|o| o.parse().unwrap())

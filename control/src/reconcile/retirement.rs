@@ -90,7 +90,7 @@ async fn is_drained(group: &[Arc<Object>], cluster: &dyn Cluster, runtime: &Runt
         let drained = match runtime.channel(&endpoint) {
             Some(channel) => channel.is_drained(&id).await.unwrap_or(false),
             // A channel that has never been open holds nothing.
-            None => !runtime.has_folder(&endpoint).await,
+            None => !runtime.may_hold_events(&endpoint).await,
         };
         if !drained {
             return false;

@@ -74,8 +74,12 @@ async fn events_flow_while_down(kind: &'static Kind, name: &str) {
 
     let dir = tempfile::tempdir().unwrap();
     let limits = Limits { quota: 1 << 20, dead_letter_quota: 1 << 20, retention: Duration::ZERO };
-    let addresses =
-        Addresses { listen: "127.0.0.1:1".parse().unwrap(), external_url: None, overrides: vec![] };
+    let addresses = Addresses {
+        listen: "127.0.0.1:1".parse().unwrap(),
+        kafka_bootstrap: None,
+        external_url: None,
+        overrides: vec![],
+    };
     let runtime = Runtime::new(
         DataPlane::default(),
         Settings {

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 pub use self::recognition::{Recognition, recognise};
 use crate::knative_config::Defaults;
-use crate::{FieldPath, Kind, Metadata, Object, Report, Status};
+use crate::{FieldPath, Kind, Metadata, Object, Report, Status, kafka_names};
 
 /// What a cluster adds to an export, and Leat has no use for.
 const CLUSTER_METADATA: [&str; 4] =
@@ -27,6 +27,9 @@ pub struct Context<'a> {
 /// The object is fit to store only if the report has no errors.
 pub fn admit(kind: &'static Kind, document: Value, context: &Context<'_>) -> (Object, Report) {
     let (mut document, mut report) = (document, Report::default());
+    if context.previous.is_none() {
+        kafka_names::adopt_exported(kind, &mut document);
+    }
     if let Some(fields) = document.as_object_mut() {
         fields.remove("status");
     }

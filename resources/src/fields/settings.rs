@@ -4,17 +4,21 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::report::nearest;
-use crate::{FieldPath, Object, Report, did_you_mean};
+use crate::{FieldPath, Object, Report, did_you_mean, kafka_names};
 
 const PREFIX: &str = "leat.dev/";
 pub const CHANNEL: &str = "leat.dev/channel";
+pub const KAFKA_TOPIC: &str = "leat.dev/kafka-topic";
+pub const KAFKA_GROUP: &str = "leat.dev/kafka-group";
 pub const MAX_CONCURRENCY: &str = "leat.dev/max-concurrency";
 
-const HIGHEST_CONCURRENCY: usize = 4096;
+pub const HIGHEST_CONCURRENCY: usize = 4096;
 
 type Check = fn(&str) -> Result<(), String>;
 
-const SETTINGS: [(&str, Check); 2] = [
+const SETTINGS: [(&str, Check); 4] = [
+    (KAFKA_TOPIC, kafka_names::check_topic_name),
+    (KAFKA_GROUP, kafka_names::check_group),
     (CHANNEL, |text| text.parse::<Backend>().map(drop)),
     (MAX_CONCURRENCY, |text| parse_concurrency(text).map(drop)),
 ];
@@ -25,9 +29,11 @@ pub enum Backend {
     Memory,
     #[default]
     Sled,
+    Kafka,
 }
 
-const BACKENDS: [(&str, Backend); 2] = [("memory", Backend::Memory), ("sled", Backend::Sled)];
+const BACKENDS: [(&str, Backend); 3] =
+    [("memory", Backend::Memory), ("sled", Backend::Sled), ("kafka", Backend::Kafka)];
 
 impl FromStr for Backend {
     type Err = String;
@@ -55,7 +61,7 @@ impl Object {
 
     /// The backend that holds its events, once it has one.
     pub fn backend_in_use(&self) -> Option<Backend> {
-        self.status.fields.get("annotations")?.get(CHANNEL)?.as_str()?.parse().ok()
+        self.status.annotation(CHANNEL)?.parse().ok()
     }
 
     pub fn max_concurrency(&self) -> Option<usize> {

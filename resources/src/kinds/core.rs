@@ -103,6 +103,39 @@ fn admit_secret(object: &mut Object, context: &Context<'_>, report: &mut Report)
     check_data(object, "data", context, report);
 }
 
+/// Picks one entry of a Secret or a ConfigMap in the same namespace.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct KeySelector {
+    pub name: String,
+    pub key: String,
+    /// Whether it may be missing.
+    pub optional: bool,
+}
+
+impl Object {
+    /// The entries of a ConfigMap or a Secret, decoded.
+    pub fn entry_bytes(&self) -> impl Iterator<Item = (&str, Vec<u8>)> {
+        ["data", "binaryData"].into_iter().flat_map(move |field| {
+            let is_base64 = field == "binaryData" || self.kind == &SECRET;
+            let entries = self.get(field).and_then(Value::as_object).into_iter().flatten();
+            entries.filter_map(move |(name, value)| {
+                let text = value.as_str()?;
+                Some((name.as_str(), if is_base64 { decode_base64(text)? } else { text.into() }))
+            })
+        })
+    }
+
+    /// The same, as text.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, String)> {
+        self.entry_bytes().map(|(name, bytes)| (name, String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    pub fn entry(&self, wanted: &str) -> Option<String> {
+        self.entries().find(|(name, _)| *name == wanted).map(|(_, text)| text)
+    }
+}
+
 /// Line breaks are allowed, since `base64` on the command line writes them.
 pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).ok()

@@ -8,17 +8,17 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fields::names::check_name;
-use crate::fields::settings::{CHANNEL, MAX_CONCURRENCY};
+use crate::fields::settings::{CHANNEL, KAFKA_GROUP, KAFKA_TOPIC, MAX_CONCURRENCY};
 use crate::fields::{
     Delivery, Destination, FilterSpec, Reference, compile_attributes, compile_filters,
 };
 use crate::kind::spec_schema;
-use crate::{Column, Context, FieldPath, Kind, Object, Report, did_you_mean};
+use crate::{Column, Context, FieldPath, Kind, Object, Report, did_you_mean, kafka_names};
 
 const GROUP: &str = "eventing.knative.dev";
 pub const CLASS: &str = "eventing.knative.dev/broker.class";
 pub(crate) const CHANNEL_BASED_CLASS: &str = "MTChannelBasedBroker";
-const CLASSES: [&str; 1] = [CHANNEL_BASED_CLASS];
+const CLASSES: [&str; 3] = [CHANNEL_BASED_CLASS, "Kafka", "KafkaNamespaced"];
 const BROKER_LABEL: &str = "eventing.knative.dev/broker";
 const DEPENDENCY: &str = "knative.dev/dependency";
 
@@ -37,7 +37,7 @@ pub static BROKER: Kind = Kind {
         },
     ],
     immutable: &["spec.config"],
-    settings: &[CHANNEL],
+    settings: &[CHANNEL, KAFKA_TOPIC],
     content_schema: spec_schema::<BrokerSpec>,
     admit: admit_broker,
     ..Kind::USUAL
@@ -47,9 +47,13 @@ pub static BROKER: Kind = Kind {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct BrokerSpec {
-    /// A ConfigMap that chooses the channel behind the Broker.
+    /// A ConfigMap that chooses the channel behind the Broker, or says where its Kafka is.
     pub config: Option<Reference>,
     pub delivery: Option<Delivery>,
+}
+
+pub fn is_kafka_class(broker: &Object) -> bool {
+    broker.annotation(CLASS).is_some_and(|class| CLASSES[1..].contains(&class))
 }
 
 fn admit_broker(object: &mut Object, context: &Context<'_>, report: &mut Report) {
@@ -71,6 +75,8 @@ fn admit_broker(object: &mut Object, context: &Context<'_>, report: &mut Report)
     if in_use.zip(object.chosen_backend()).is_some_and(|(in_use, chosen)| in_use != chosen) {
         report.immutable(FieldPath::annotation(CHANNEL));
     }
+
+    kafka_names::check_topic_stays(object, context, report);
 
     let (config, delivery) = context.defaults.broker_spec(&namespace, &class);
     if let Some(config) = previous.map_or(config, |previous| previous.get("spec.config").cloned()) {
@@ -94,7 +100,7 @@ pub static TRIGGER: Kind = Kind {
         Column::REASON,
     ],
     immutable: &["spec.broker"],
-    settings: &[MAX_CONCURRENCY],
+    settings: &[MAX_CONCURRENCY, KAFKA_GROUP],
     content_schema: spec_schema::<TriggerSpec>,
     admit: admit_trigger,
     ..Kind::USUAL
@@ -146,7 +152,8 @@ pub fn dependency(trigger: &Object) -> Option<Reference> {
     serde_json::from_str(trigger.annotation(DEPENDENCY)?).ok()
 }
 
-fn admit_trigger(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+fn admit_trigger(object: &mut Object, context: &Context<'_>, report: &mut Report) {
+    kafka_names::check_subscriber(object, context, report);
     object.default_spec("filter", json!({}));
     let spec: TriggerSpec = object.spec();
     if spec.broker_ref.is_some() {

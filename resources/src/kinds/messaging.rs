@@ -4,17 +4,20 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::SLED_CHANNEL;
-use crate::fields::settings::{self, MAX_CONCURRENCY};
+use super::{KAFKA_CHANNEL, SLED_CHANNEL};
+use crate::fields::settings::{self, KAFKA_GROUP, MAX_CONCURRENCY};
 use crate::fields::{Backend, Delivery, Destination, Reference};
 use crate::kind::spec_schema;
-use crate::{Column, Context, FieldPath, Kind, Object, Report};
+use crate::{Column, Context, FieldPath, Kind, Object, Report, kafka_names};
 
 const GROUP: &str = "messaging.knative.dev";
 
 /// The kinds that hold events themselves.
-pub static BACKING_KINDS: [(&Kind, Backend); 2] =
-    [(&IN_MEMORY_CHANNEL, Backend::Memory), (&SLED_CHANNEL, Backend::Sled)];
+pub static BACKING_KINDS: [(&Kind, Backend); 3] = [
+    (&IN_MEMORY_CHANNEL, Backend::Memory),
+    (&SLED_CHANNEL, Backend::Sled),
+    (&KAFKA_CHANNEL, Backend::Kafka),
+];
 
 pub fn backend_of(kind: &Kind) -> Option<Backend> {
     BACKING_KINDS.iter().find(|(backing, _)| *backing == kind).map(|(_, backend)| *backend)
@@ -146,7 +149,7 @@ pub static SUBSCRIPTION: Kind = Kind {
     short_names: &["sub"],
     columns: &[Column::AGE, Column::READY, Column::REASON],
     immutable: &["spec.channel.kind", "spec.channel.name"],
-    settings: &[MAX_CONCURRENCY],
+    settings: &[MAX_CONCURRENCY, KAFKA_GROUP],
     content_schema: spec_schema::<SubscriptionSpec>,
     admit: admit_subscription,
     ..Kind::USUAL
@@ -164,7 +167,8 @@ pub struct SubscriptionSpec {
     pub delivery: Option<Delivery>,
 }
 
-fn admit_subscription(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+fn admit_subscription(object: &mut Object, context: &Context<'_>, report: &mut Report) {
+    kafka_names::check_subscriber(object, context, report);
     let (spec, path): (SubscriptionSpec, _) = (object.spec(), FieldPath::from("spec.channel"));
     let namespace = &object.metadata.namespace;
     spec.channel.check(&path, report);

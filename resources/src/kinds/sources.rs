@@ -32,7 +32,7 @@ pub struct Overrides {
 }
 
 impl SourceSpec {
-    fn check(&self, report: &mut Report) {
+    pub(super) fn check(&self, report: &mut Report) {
         self.sink.check("spec.sink".into(), report);
         let mut trial = Draft::default();
         for (name, value) in &self.ce_overrides.extensions {

@@ -1,3 +1,5 @@
+#[cfg(feature = "kafka")]
+mod kafka;
 mod process;
 mod server;
 mod sink;
@@ -7,6 +9,8 @@ use std::time::Duration;
 use reqwest::RequestBuilder;
 use tokio::time::{Instant, sleep};
 
+#[cfg(feature = "kafka")]
+pub use self::kafka::{KAFKA_SCRIPT, Kafka, OwnKafka};
 pub use self::process::{Output, Process, leat, run};
 pub use self::server::Server;
 pub use self::sink::{Received, Sink};
@@ -52,11 +56,11 @@ pub fn trigger(name: &str, uri: &str, spec: &str) -> String {
 }
 
 pub fn annotated(manifest: &str, name: &str, value: &str) -> String {
-    manifest.replacen(
-        "metadata: {",
-        &format!("metadata: {{annotations: {{{name}: '{value}'}}, "),
-        1,
-    )
+    let entry = format!("annotations: {{{name}: '{value}'");
+    if manifest.contains("annotations: {") {
+        return manifest.replacen("annotations: {", &format!("{entry}, "), 1);
+    }
+    manifest.replacen("metadata: {", &format!("metadata: {{{entry}}}, "), 1)
 }
 
 #[track_caller]

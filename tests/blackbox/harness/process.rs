@@ -112,10 +112,10 @@ fn collect(
     readers: &mut JoinSet<()>,
 ) -> Arc<Mutex<String>> {
     let text = Arc::<Mutex<String>>::default();
-    let (mut lines, shared) = (BufReader::new(pipe).lines(), text.clone());
+    let (mut lines, shared) = (BufReader::new(pipe).split(b'\n'), text.clone());
     readers.spawn(async move {
-        while let Ok(Some(line)) = lines.next_line().await {
-            *shared.lock() += &(line + "\n");
+        while let Ok(Some(line)) = lines.next_segment().await {
+            *shared.lock() += &(String::from_utf8_lossy(&line) + "\n");
         }
     });
     text

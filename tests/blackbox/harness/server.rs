@@ -17,6 +17,8 @@ pub struct Server {
     pub process: Process,
     pub http: reqwest::Client,
     pub flags: Vec<String>,
+    /// Where its manifests go, and where its client commands look.
+    namespace: String,
     dir: TempDir,
     addresses: Value,
 }
@@ -27,11 +29,15 @@ impl Server {
     }
 
     pub async fn start_with(manifests: &str, flags: &[&str]) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        std::fs::write(dir.path().join("manifests.yaml"), manifests).unwrap();
+        Self::start_in("default", manifests, flags).await
+    }
+
+    pub async fn start_in(namespace: &str, manifests: &str, flags: &[&str]) -> Self {
+        let (dir, namespace) = (tempfile::tempdir().unwrap(), namespace.to_owned());
+        std::fs::write(dir.path().join("manifests.yaml"), moved(manifests, &namespace)).unwrap();
         let flags: Vec<_> = flags.iter().map(ToString::to_string).collect();
         let (process, addresses) = launch(serve(&dir, &flags)).await;
-        Self { process, http: client().build().unwrap(), flags, dir, addresses }
+        Self { process, http: client().build().unwrap(), flags, namespace, dir, addresses }
     }
 
     /// The command that starts this server.
@@ -58,7 +64,7 @@ impl Server {
     }
 
     pub fn write_manifests(&self, manifests: &str) {
-        std::fs::write(self.path("manifests.yaml"), manifests).unwrap();
+        std::fs::write(self.path("manifests.yaml"), moved(manifests, &self.namespace)).unwrap();
     }
 
     pub async fn reload(&self, manifests: &str) {
@@ -75,7 +81,7 @@ impl Server {
     }
 
     pub fn broker_url(&self) -> String {
-        format!("http://{}/default/default", self.address("events"))
+        format!("http://{}/{}/default", self.address("events"), self.namespace)
     }
 
     pub fn event(&self, id: impl ToString, kind: &str) -> RequestBuilder {
@@ -105,6 +111,9 @@ impl Server {
     /// A client command, run where it finds this server's data folder.
     pub fn client_command(&self, words: &str) -> Command {
         let mut command = leat(&words.split(' ').collect::<Vec<_>>());
+        if self.namespace != "default" {
+            command.args(["-n", &self.namespace]);
+        }
         command.current_dir(self.dir.path());
         command
     }
@@ -153,6 +162,13 @@ impl Server {
         let letters = log.dead_letters(None, 10_000).await.unwrap();
         log.close().await;
         letters.into_iter().map(|(_, letter)| letter).collect()
+    }
+}
+
+fn moved(manifests: &str, namespace: &str) -> String {
+    match namespace {
+        "default" => manifests.to_owned(),
+        _ => manifests.replace("metadata: {", &format!("metadata: {{namespace: {namespace}, ")),
     }
 }
 

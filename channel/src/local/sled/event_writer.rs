@@ -63,7 +63,7 @@ impl EventWriter {
                     }
                     for event in events {
                         let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
-                        records.push(Record { offset, stored_at, event });
+                        records.push(Record { offset, stored_at, event, defect: None });
                     }
                     waiting.push(done);
                 }

@@ -42,8 +42,8 @@ use super::Limits;
 use super::ledger::Hold;
 use crate::recent::Recent;
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Log, LogError, Offset, Origin, Ownership, Page, Parked,
-    Partition, Position, Record, SubscriberId,
+    AppendError, Checkpoint, DeadLetter, Enrolment, Log, LogError, Offset, Origin, Ownership, Page,
+    Parked, Partition, Position, Record, SubscriberId,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -147,14 +147,15 @@ impl Log for SledLog {
         let (records, next) = unblock(move || {
             events.read(from.offset, max_records, |frame| {
                 let event = Event::from_stored(frame.payload)?;
-                Some(Record { offset: frame.offset, stored_at: frame.time, event })
+                Some(Record { offset: frame.offset, stored_at: frame.time, event, defect: None })
             })
         })
         .await??;
         Ok(Page { records, next })
     }
 
-    async fn subscribe(&self, id: &SubscriberId) -> Result<mpsc::Receiver<Ownership>, LogError> {
+    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        let id = &who.id;
         self.state_writer.ask(|done| StateJob::Subscribe(id.clone(), done)).await?
     }
 

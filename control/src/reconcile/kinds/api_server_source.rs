@@ -50,7 +50,7 @@ impl Reconciler for ApiServerSource {
         );
         status.mark("SufficientPermissions", Verdict::TRUE);
         if let Some(channel) = channel {
-            self.sources.keep_running(object, || {
+            self.sources.keep_running(object, None, || {
                 let outbox = Outbox::new(
                     channel,
                     spec.source.ce_overrides.extensions.clone(),

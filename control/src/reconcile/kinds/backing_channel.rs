@@ -1,13 +1,14 @@
-//! The kinds of channel that hold events themselves.
+//! The kinds of channel that hold events themselves. A KafkaSink is one that nothing subscribes to.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_resources::fields::Backend;
+use leat_resources::kinds::KAFKA_SINK;
 use leat_resources::{Kind, Object, Status};
 
-use super::{addressable, report_own_dead_letter_sink};
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use super::{ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink};
+use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 pub(super) struct BackingChannel {
     pub kind: &'static Kind,
@@ -22,14 +23,24 @@ impl Reconciler for BackingChannel {
     }
 
     async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
-        let channel = self.runtime.open_channel(object, Ok(self.backend), &*pass.cluster).await;
-        let open = pass.verdict(&channel, "ChannelFailure");
+        let channel = self.runtime.open_channel(object, Ok(self.backend), pass).await;
+        let open = pass.verdict(&channel, failure_of(self.backend));
         let mut status = addressable(object, &self.runtime, &open);
-        for condition in ["ServiceReady", "EndpointsReady", "ChannelServiceReady"] {
-            status.mark(condition, open.clone());
+        if self.backend == Backend::Kafka {
+            report_kafka(&mut status, object, &open, &self.runtime, pass);
+        } else {
+            for condition in ["ServiceReady", "EndpointsReady", "ChannelServiceReady"] {
+                status.mark(condition, open.clone());
+            }
         }
-        report_own_dead_letter_sink(&mut status, object, &self.runtime, pass);
+        if self.kind != &KAFKA_SINK {
+            report_own_dead_letter_sink(&mut status, object, &self.runtime, pass);
+        }
         status
+    }
+
+    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
+        self.runtime.kafka_has_news(object, ADDRESSABLE)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {

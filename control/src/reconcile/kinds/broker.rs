@@ -1,14 +1,14 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use leat_resources::fields::Backend;
 use leat_resources::fields::settings::CHANNEL;
 use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Kind, Object, Status, Verdict};
-use serde_json::json;
 
-use super::{addressable, report_own_dead_letter_sink};
+use super::{ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink};
 use crate::plan::broker_backend;
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 /// The status is rewritten whenever a Trigger changes, so it must stay small.
 const LISTED_TRIGGERS: usize = 100;
@@ -27,18 +27,20 @@ impl Reconciler for Broker {
         let wanted = asked.clone().map(|asked| asked.unwrap_or(runtime.settings.default_backend));
         // Once it holds events it keeps its backend, whatever becomes of the defaults.
         let backend = broker.backend_in_use().map_or(wanted.clone(), Ok);
-        let channel = runtime.open_channel(broker, backend.clone(), &*pass.cluster).await;
-        let open = pass.verdict(
-            &channel,
-            if backend.is_ok() { "ChannelFailure" } else { "ChannelTemplateFailed" },
-        );
+        let channel = runtime.open_channel(broker, backend.clone(), pass).await;
+        let open =
+            pass.verdict(&channel, backend.clone().map_or("ChannelTemplateFailed", failure_of));
 
         let mut status = addressable(broker, runtime, &open);
-        for condition in ["TriggerChannelReady", "IngressReady", "FilterReady"] {
-            status.mark(condition, open.clone());
+        if backend == Ok(Backend::Kafka) {
+            report_kafka(&mut status, broker, &open, runtime, pass);
+        } else {
+            for condition in ["TriggerChannelReady", "IngressReady", "FilterReady"] {
+                status.mark(condition, open.clone());
+            }
         }
-        if let Ok(backend) = backend {
-            status.set("annotations", json!({CHANNEL: backend.to_string()}));
+        if let Some(backend) = backend.ok().filter(|_| open.is_true()).or(broker.backend_in_use()) {
+            status.annotate(CHANNEL, backend.to_string());
             if let Some(wanted) = wanted.ok().filter(|wanted| *wanted != backend) {
                 let message = format!(
                     "it stays on {backend}; to move it to {wanted}, delete it and make it again"
@@ -49,6 +51,10 @@ impl Reconciler for Broker {
         report_own_dead_letter_sink(&mut status, broker, runtime, pass);
         list_triggers(&mut status, broker, pass);
         status
+    }
+
+    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
+        self.0.kafka_has_news(object, ADDRESSABLE)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {

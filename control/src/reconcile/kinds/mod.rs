@@ -4,6 +4,7 @@ mod broker;
 mod channel;
 mod event_type;
 mod flow;
+mod kafka_source;
 mod log_sink;
 mod ping_source;
 mod source;
@@ -14,14 +15,17 @@ use std::sync::Arc;
 use leat_broker::Channel;
 use leat_channel::SubscriberId;
 use leat_dispatcher::Reachability;
+use leat_resources::fields::Backend;
+use leat_resources::kafka_names::TOPIC_IN_USE;
 use leat_resources::kinds::messaging::{BACKING_KINDS, BackingSpec};
-use leat_resources::kinds::{PARALLEL, SEQUENCE, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::{KAFKA_SINK, PARALLEL, SEQUENCE, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Object, Status, Truth, Verdict};
 use serde_json::json;
 
 use super::{Pass, Reconciler, Runtime};
-use crate::plan::{Resolved, entry_of};
+use crate::plan::{KafkaPlan, Resolved, entry_of};
 
+const ADDRESSABLE: &str = "Addressable";
 const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
 
 /// Every reconciler, in the stages in which they start.
@@ -29,7 +33,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
     let runtime = || runtime.clone();
     let mut endpoints: Vec<Arc<dyn Reconciler>> =
         vec![Arc::new(broker::Broker(runtime())), Arc::new(log_sink::LogSink(runtime()))];
-    for &(kind, backend) in &BACKING_KINDS {
+    for (kind, backend) in BACKING_KINDS.into_iter().chain([(&KAFKA_SINK, Backend::Kafka)]) {
         endpoints.push(Arc::new(backing_channel::BackingChannel {
             kind,
             backend,
@@ -51,6 +55,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         vec![
             Arc::new(ping_source::PingSource(source::Sources::new(runtime()))),
             Arc::new(api_server_source::ApiServerSource::new(runtime())),
+            Arc::new(kafka_source::KafkaSource(runtime())),
         ],
     ]
 }
@@ -64,9 +69,34 @@ fn addressable(object: &Object, runtime: &Runtime, open: &Verdict) -> Status {
         status.set("addresses", json!([address]));
         status.set("address", address);
     }
-    status.mark("Addressable", open.clone());
+    status.mark(ADDRESSABLE, open.clone());
     status.mark("EventPoliciesReady", without_oidc());
     status
+}
+
+/// The reason for which a channel on this backend is not open.
+fn failure_of(backend: Backend) -> &'static str {
+    if backend == Backend::Kafka { "KafkaUnavailable" } else { "ChannelFailure" }
+}
+
+/// The conditions of Knative's Kafka extension, and the topic.
+fn report_kafka(
+    status: &mut Status,
+    object: &Object,
+    open: &Verdict,
+    runtime: &Runtime,
+    pass: &Pass,
+) {
+    let plan = KafkaPlan::of(object, runtime.resolver(pass));
+    status.mark("ConfigParsed", Verdict::of(&plan, "InvalidConfiguration"));
+    for condition in ["TopicReady", "ConfigMapUpdated", "DataPlaneAvailable", "ProbeSucceeded"] {
+        status.mark(condition, open.clone());
+    }
+    let earlier = object.status.annotation(TOPIC_IN_USE).map(str::to_owned);
+    let topic = plan.ok().filter(|_| open.is_true()).and_then(|mut plan| plan.spec.topics.pop());
+    if let Some(topic) = topic.or(earlier) {
+        status.annotate(TOPIC_IN_USE, topic);
+    }
 }
 
 fn reachability(channel: Option<&Channel>, subscriber: &SubscriberId) -> Verdict {

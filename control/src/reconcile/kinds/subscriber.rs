@@ -3,14 +3,18 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use leat_broker::Channel;
 use leat_dispatcher::Route;
+use leat_resources::fields::{Backend, settings};
+use leat_resources::kafka_names::{GROUP_IN_USE, group_of};
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::dependency;
+use leat_resources::kinds::messaging::backend_of;
 use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
-use crate::plan::{Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
+use crate::plan::{Lookup, SubscriptionPlan, channel_of, enrolment, parent_of, subscriber_id};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 const REACHABLE: &str = "SubscriberReachable";
@@ -38,8 +42,17 @@ impl Reconciler for Subscriber {
         } else {
             subscription_status(&plan, [parent, subscribed])
         };
+        match plan.channel.as_ref().and_then(|own| backend_of(own.kind).or(own.backend_in_use())) {
+            Some(Backend::Kafka) => status.annotate(GROUP_IN_USE, group_of(object)),
+            // In an export, this says that the uid names no consumer group.
+            Some(local) if !is_trigger => status.annotate(settings::CHANNEL, local.to_string()),
+            _ => {}
+        }
         status.mark("OIDCIdentityCreated", without_oidc());
-        status.inform(REACHABLE, self.reachability(object, pass));
+        status.inform(
+            REACHABLE,
+            reachability(self.channel(object, pass).as_deref(), &subscriber_id(object)),
+        );
         status
     }
 
@@ -57,7 +70,10 @@ impl Reconciler for Subscriber {
     }
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
-        object.status.verdict(REACHABLE) != Some(&self.reachability(object, cluster))
+        let (channel, id) = (self.channel(object, cluster), subscriber_id(object));
+        // A channel that was opened anew has to be joined anew.
+        channel.as_ref().is_some_and(|channel| !channel.has_subscriber(&id))
+            || object.status.verdict(REACHABLE) != Some(&reachability(channel.as_deref(), &id))
     }
 }
 
@@ -78,21 +94,20 @@ impl Subscriber {
             dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
             policy: plan.policy.clone(),
             concurrency: plan.concurrency,
+            order: plan.order,
             ..runtime.route(&plan.subscriber, &object.metadata.namespace)
         };
-        let (id, filter) = (subscriber_id(object), plan.filter.clone());
+        let (who, filter) = (enrolment(object), plan.filter.clone());
         let subscribed = if plan.is_closed {
-            channel.drain(&id, filter, route).await
+            channel.drain(&who, filter, route).await
         } else {
-            channel.subscribe(&id, filter, route).await
+            channel.subscribe(&who, filter, route).await
         };
         pass.verdict(&subscribed, "NotSubscribed")
     }
 
-    fn reachability(&self, object: &Object, lookup: &dyn Lookup) -> Verdict {
-        let channel =
-            channel_of(object, lookup).and_then(|endpoint| self.runtime.channel(&endpoint));
-        reachability(channel.as_deref(), &subscriber_id(object))
+    fn channel(&self, object: &Object, lookup: &dyn Lookup) -> Option<Arc<Channel>> {
+        self.runtime.channel(&channel_of(object, lookup)?)
     }
 }
 

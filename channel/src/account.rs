@@ -1,0 +1,37 @@
+use std::collections::BTreeMap;
+
+use crate::{Checkpoint, Offset, Parked, Progress, Resume};
+
+/// All that a log keeps for one subscriber in one partition.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Account {
+    pub progress: Progress,
+    pub parked: BTreeMap<Offset, Parked>,
+    pub rules: Option<String>,
+}
+
+impl Account {
+    pub fn resume(&self, parked_limit: usize) -> Resume {
+        Resume {
+            progress: self.progress.clone(),
+            parked: self.parked.clone().into_iter().collect(),
+            parked_limit,
+            rules: self.rules.clone(),
+        }
+    }
+
+    /// Says whether that changed anything.
+    pub fn advance(&mut self, checkpoint: Checkpoint) -> bool {
+        let mut changed = self.progress != checkpoint.progress;
+        self.progress = checkpoint.progress;
+        for offset in checkpoint.released {
+            changed |= self.parked.remove(&offset).is_some();
+        }
+        changed
+    }
+
+    /// What is in flight or parked.
+    pub fn exceptions(&self) -> impl Iterator<Item = Offset> {
+        self.progress.in_flight.iter().chain(self.parked.keys()).copied()
+    }
+}

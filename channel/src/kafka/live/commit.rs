@@ -1,0 +1,250 @@
+//! A subscriber's account of one partition, as a Kafka commit. This is a stored format.
+//!
+//! The offset is the lowest that is unsettled, so any other consumer could take over from it and
+//! lose nothing. The metadata is JSON that says what lies beyond:
+//!
+//! ```text
+//! leat      the version, 1
+//! floor     the offset that it was committed with, from which the others here count
+//! next      the read position
+//! flying    what is in flight
+//! since     the time from which the others here count, in milliseconds
+//! parked    [offset, attempts, stage, parked at, delay, index in failures]; the stage is 0 for the
+//!           subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
+//! failures  [destination, status, message, response]
+//! rules     which events are the subscriber's
+//! ```
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::account::Account;
+use crate::{Failure, Offset, Parked, Progress, Stage};
+
+/// Kafka's default for `offset.metadata.max.bytes`.
+const MAX_BYTES: usize = 4096;
+/// About as many as fit that, with room to spare for failures and rules.
+pub(super) const PARKED_LIMIT: usize = 100;
+const VERSION: u32 = 1;
+const SHORT_TEXT: usize = 100;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Note {
+    leat: u32,
+    floor: Offset,
+    next: Offset,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    flying: Vec<Offset>,
+    since: i64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    parked: Vec<(Offset, u32, u32, i64, i64, usize)>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<(String, Option<u16>, String, String)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rules: Option<String>,
+}
+
+/// What does not fit goes in the order of least harm: details of failures, then the rules, and last
+/// the newest entries, which are then delivered afresh.
+pub(super) fn encode(account: &Account) -> (Offset, String) {
+    let mut note = Note::of(account);
+    let mut economies = [Note::drop_responses, Note::drop_messages, Note::drop_rules].into_iter();
+    loop {
+        let json = serde_json::to_string(&note).unwrap_or_default();
+        if json.len() <= MAX_BYTES {
+            return (note.floor, json);
+        }
+        economies.next().unwrap_or(Note::drop_newest)(&mut note);
+    }
+}
+
+/// Metadata of another program's, or from before someone moved the offset, says nothing.
+pub(super) fn decode(offset: Offset, metadata: &str) -> Account {
+    let note = serde_json::from_str::<Note>(metadata).ok();
+    let account =
+        note.filter(|note| note.leat == VERSION && note.floor == offset).and_then(Note::account);
+    let progress = Progress { next: offset, in_flight: Vec::new() };
+    account.unwrap_or(Account { progress, ..Account::default() })
+}
+
+impl Note {
+    fn of(account: &Account) -> Self {
+        let Account { progress, parked, rules } = account;
+        let floor = account.exceptions().fold(progress.next, Offset::min);
+        let since =
+            parked.values().map(|parked| parked.parked_at.as_millisecond()).min().unwrap_or(0);
+        let mut failures: Vec<&Failure> = Vec::new();
+        let mut entries = Vec::new();
+        for (offset, Parked { stage, attempts, failure, parked_at, due }) in parked {
+            let known = failures.iter().position(|known| *known == &**failure);
+            let index = known.unwrap_or(failures.len());
+            failures.extend(known.is_none().then_some(&**failure));
+            let stage = match *stage {
+                Stage::Subscriber => 0,
+                Stage::DeadLetterQueue => 1,
+                Stage::DeadLetterSink { attempts } => attempts.saturating_add(2),
+            };
+            let (at, due) = (parked_at.as_millisecond(), due.as_millisecond());
+            entries.push((offset - floor, *attempts, stage, at - since, due - at, index));
+        }
+        let flying = progress.in_flight.iter().filter(|offset| !parked.contains_key(offset));
+        let failures = failures.into_iter().cloned();
+        Self {
+            leat: VERSION,
+            floor,
+            next: progress.next - floor,
+            flying: flying.map(|offset| offset - floor).collect(),
+            since,
+            parked: entries,
+            failures: failures.map(|f| (f.destination, f.status, f.message, f.response)).collect(),
+            rules: rules.clone(),
+        }
+    }
+
+    fn account(self) -> Option<Account> {
+        let offset = |beyond: Offset| self.floor.checked_add(beyond);
+        let failures: Vec<Arc<Failure>> = (self.failures.into_iter())
+            .map(|(destination, status, message, response)| {
+                Arc::new(Failure { destination, status, message, response })
+            })
+            .collect();
+        let entry = |(beyond, attempts, stage, at, delay, index): (_, _, u32, _, _, usize)| {
+            let stage = match stage {
+                0 => Stage::Subscriber,
+                1 => Stage::DeadLetterQueue,
+                more => Stage::DeadLetterSink { attempts: more - 2 },
+            };
+            let at = self.since.checked_add(at)?;
+            let parked_at = Timestamp::from_millisecond(at).ok()?;
+            let due = Timestamp::from_millisecond(at.checked_add(delay)?).ok()?;
+            let failure = failures.get(index)?.clone();
+            Some((offset(beyond)?, Parked { stage, attempts, failure, parked_at, due }))
+        };
+        let in_flight = self.flying.into_iter().map(offset).collect::<Option<_>>()?;
+        Some(Account {
+            progress: Progress { next: offset(self.next)?, in_flight },
+            parked: self.parked.into_iter().map(entry).collect::<Option<_>>()?,
+            rules: self.rules,
+        })
+    }
+
+    fn drop_responses(&mut self) {
+        self.failures.iter_mut().for_each(|(.., response)| response.clear());
+        self.merge_failures();
+    }
+
+    /// Each entry keeps its status, and all share the last one's address.
+    fn drop_messages(&mut self) {
+        let last = self.failures.last().map(|(destination, ..)| destination.as_str());
+        let destination: String = last.unwrap_or_default().chars().take(SHORT_TEXT).collect();
+        for (own, _, message, _) in &mut self.failures {
+            (*own, *message) = (destination.clone(), "failed before a restart".into());
+        }
+        self.merge_failures();
+    }
+
+    fn drop_rules(&mut self) {
+        self.rules = None;
+    }
+
+    fn drop_newest(&mut self) {
+        let newest =
+            self.parked.iter().map(|entry| entry.0).chain(self.flying.iter().copied()).max();
+        let newest = newest.unwrap_or_default();
+        self.next = self.next.min(newest);
+        self.parked.retain(|entry| entry.0 != newest);
+        self.flying.retain(|offset| *offset != newest);
+        self.merge_failures();
+    }
+
+    /// Leaves each failure that an entry has, once.
+    fn merge_failures(&mut self) {
+        let earlier = std::mem::take(&mut self.failures);
+        for (.., index) in &mut self.parked {
+            let failure = &earlier[*index];
+            *index = self.failures.iter().position(|known| known == failure).unwrap_or_else(|| {
+                self.failures.push(failure.clone());
+                self.failures.len() - 1
+            });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::{btree_map, btree_set};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::tests::parked;
+
+    #[test]
+    fn the_stored_form_reads_back() {
+        let stored = r#"{"leat":1,"floor":40,"next":10,"flying":[7],"since":1800000000000,"parked":[[0,3,0,0,5000,0]],"failures":[["http://sink/",503,"503 Service Unavailable","YnVzeQ=="]],"rules":"r"}"#;
+        let account = Account {
+            progress: Progress { next: 50, in_flight: vec![47] },
+            parked: [(40, parked(3))].into(),
+            rules: Some("r".into()),
+        };
+        assert_eq!(encode(&account), (40, stored.to_owned()));
+        assert_eq!(decode(40, stored), account);
+        for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
+            assert_eq!(
+                decode(offset, metadata).resume(1).progress,
+                Progress { next: 12, in_flight: vec![] }
+            );
+        }
+    }
+
+    #[test]
+    fn a_full_parked_set_keeps_its_counts_whatever_the_sink_answered() {
+        let entry = |index: u64| {
+            let mut parked = parked(10);
+            parked.parked_at += std::time::Duration::from_secs(index);
+            parked.due += std::time::Duration::from_secs(3600);
+            Arc::make_mut(&mut parked.failure).response = format!("{index:01024}");
+            (index * 1000, parked)
+        };
+        let account = Account {
+            progress: Progress { next: 100_000, in_flight: Vec::new() },
+            parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
+            rules: Some("r".repeat(500)),
+        };
+        let read = decode(0, &encode(&account).1);
+        assert!(read.parked.keys().eq(account.parked.keys()) && read.rules == account.rules);
+        assert!(read.parked.values().all(|parked| parked.attempts == 10));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 40, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn whatever_is_cut_nothing_unsettled_is_passed(
+            entries in btree_map(0..1_u64 << 40, (any::<u32>(), 0..600_usize), 0..130),
+            in_flight in btree_set(0..1_u64 << 40, 0..64),
+            rules in 0..6000_usize,
+        ) {
+            let entry = |(offset, (attempts, length)): (u64, (u32, usize))| {
+                let mut parked = parked(attempts);
+                Arc::make_mut(&mut parked.failure).message = "é".repeat(length);
+                (offset, parked)
+            };
+            let account = Account {
+                progress: Progress { next: 1 << 40, in_flight: in_flight.into_iter().collect() },
+                parked: entries.into_iter().map(entry).collect(),
+                rules: Some("r".repeat(rules)),
+            };
+            let (floor, metadata) = encode(&account);
+            let read = decode(floor, &metadata);
+            prop_assert!(metadata.len() <= MAX_BYTES && read.progress.next <= account.progress.next);
+            for offset in account.exceptions() {
+                prop_assert!(offset >= floor);
+                prop_assert!(offset >= read.progress.next || read.exceptions().any(|kept| kept == offset));
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What the consumers that fetch records have in common. They belong to no group.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use jiff::Timestamp;
+use leat_event::kafka::Header;
+use rdkafka::Message;
+use rdkafka::consumer::BaseConsumer;
+use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
+
+use super::client::{Client, News};
+use super::topics::Topics;
+use crate::kafka::Consumed;
+use crate::{LogError, Offset};
+
+/// An event has room for fewer attributes than this, and a record may have any number of headers.
+const MAX_HEADERS: usize = 1024;
+
+pub(super) type Fetcher = Client<BaseConsumer<News>>;
+
+/// This blocks.
+pub(super) fn fetcher(topics: &Topics, own: &[(&str, &str)]) -> Result<Fetcher, LogError> {
+    let shared = [
+        // librdkafka wants a name, though nothing is committed and no group is joined.
+        ("group.id", "leat-reader"),
+        ("enable.auto.commit", "false"),
+        ("enable.auto.offset.store", "false"),
+        ("auto.offset.reset", "error"),
+        ("check.crcs", "true"),
+        ("fetch.max.bytes", "4194304"),
+        ("receive.message.max.bytes", "2147483647"),
+        ("fetch.queue.backoff.ms", "2"),
+        ("fetch.error.backoff.ms", "100"),
+    ];
+    Client::create(&topics.config(&[&shared, own].concat()), topics.news.clone())
+}
+
+pub(super) fn with_consumed<T>(
+    message: &BorrowedMessage<'_>,
+    read: impl FnOnce(&Consumed<'_>) -> T,
+) -> T {
+    let millis = message.timestamp().to_millis().unwrap_or_default();
+    read(&Consumed {
+        topic: message.topic(),
+        partition: message.partition(),
+        offset: message.offset() as Offset,
+        time: Timestamp::from_millisecond(millis.max(0)).unwrap_or_default(),
+        key: message.key(),
+        headers: &message.headers().map(headers).unwrap_or_default(),
+        value: message.payload(),
+    })
+}
+
+fn headers(all: &BorrowedHeaders) -> Vec<Header<'_>> {
+    // rdkafka panics on a name that is not UTF-8, which Kafka lets through. It is left out.
+    let get = |index: usize| catch_unwind(AssertUnwindSafe(|| all.try_get(index))).ok()?;
+    let found = (0..all.count().min(MAX_HEADERS)).filter_map(get);
+    found.map(|header| (header.key, header.value.unwrap_or_default())).collect()
+}

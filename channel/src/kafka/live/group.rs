@@ -1,0 +1,231 @@
+//! One subscriber's consumer group: where it starts, and the accounts of the partitions it holds.
+//!
+//! Its consumer fetches nothing. So no sink, however slow, can make it miss a poll.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_platform::unblock;
+use parking_lot::Mutex;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::{Offset as KafkaOffset, TopicPartitionList};
+use tokio::sync::Notify;
+
+use super::client::{Client, REQUEST_TIMEOUT};
+use super::commit::{self, PARKED_LIMIT};
+use super::membership::Rebalances;
+use super::topics::{Topics, patiently};
+use crate::account::Account;
+use crate::kafka::Role;
+use crate::{LogError, Offset, Partition, Resume};
+
+/// A crash repeats the deliveries of about this long.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct Group {
+    pub name: String,
+    pub topics: Arc<Topics>,
+    pub consumer: Client<BaseConsumer<Rebalances>>,
+    /// The consumer has something to be polled for.
+    pub stirred: Arc<Notify>,
+    held: Mutex<Held>,
+    changed: Notify,
+    /// Keeps commits in order. Whoever has it commits for all who wait.
+    committing: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Default)]
+struct Held {
+    accounts: BTreeMap<Partition, Account>,
+    uncommitted: BTreeSet<Partition>,
+}
+
+impl Group {
+    /// Returns once the group has a place in every topic. It has not joined yet.
+    pub async fn open(topics: Arc<Topics>, name: String) -> Result<Arc<Self>, LogError> {
+        let config = topics.config(&[
+            ("group.id", &name),
+            ("enable.auto.commit", "false"),
+            ("partition.assignment.strategy", "range"),
+            // How long a replica that died keeps its partitions.
+            ("session.timeout.ms", "8000"),
+            ("heartbeat.interval.ms", "1000"),
+            ("max.poll.interval.ms", "60000"),
+        ]);
+        let (context, stirred) = (Rebalances::new(topics.news.clone()), Arc::new(Notify::new()));
+        let stir = stirred.clone();
+        let consumer: Client<BaseConsumer<Rebalances>> =
+            unblock(move || Client::create(&config, context)).await??;
+        let consumer = consumer.configured(|consumer| {
+            consumer.set_nonempty_callback(move || stir.notify_one());
+        });
+        let (held, changed, committing) = Default::default();
+        let group = Arc::new(Self { name, topics, consumer, stirred, held, changed, committing });
+        // Only an empty group takes a commit from outside, and one with members has its places.
+        if group.take_places().await.is_err() {
+            group.take_places().await?;
+        }
+        Ok(group)
+    }
+
+    /// Commits the start of each topic in which the group has no offset at all.
+    ///
+    /// The starts are fetched before the commits are. They are then older than any other replica's
+    /// being ready, so even if they overwrite its commit they pass nothing that it was promised.
+    async fn take_places(self: &Arc<Self>) -> Result<(), LogError> {
+        let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
+        let start = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
+        let mut starts = self.topics.offsets(self.topics.partitions(), start).await?;
+        let committed = self.committed(self.topics.partitions()).await?;
+        let known: BTreeSet<_> = committed.keys().map(|p| self.topics.locate(*p).0).collect();
+        starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
+        let commits = starts.iter().map(|start| (start.partition, (start.offset, String::new())));
+        let (commits, group): (Vec<_>, _) = (commits.collect(), self.clone());
+        unblock(move || group.write(commits)).await?
+    }
+
+    /// Takes up the accounts of these partitions.
+    pub async fn load(self: &Arc<Self>, partitions: &[Partition]) -> Result<(), LogError> {
+        let mut accounts = self.committed(partitions.to_vec()).await?;
+        let ends = self.topics.offsets(partitions.to_vec(), KafkaOffset::End).await?;
+        for end in ends {
+            if accounts
+                .get(&end.partition)
+                .is_some_and(|account| account.progress.next > end.offset)
+            {
+                let (topic, partition) = self.topics.locate(end.partition);
+                tracing::warn!(
+                    group = self.name,
+                    topic,
+                    partition,
+                    "the commit lies beyond the partition's end, so it is read from the start"
+                );
+                accounts.remove(&end.partition);
+            }
+        }
+        // A partition that was added after the group began is its own from the first record on.
+        let new = partitions.iter().filter(|partition| !accounts.contains_key(partition));
+        for first in self.topics.offsets(new.copied().collect(), KafkaOffset::Beginning).await? {
+            accounts.insert(first.partition, commit::decode(first.offset, ""));
+        }
+        *self.held.lock() = Held { accounts, uncommitted: BTreeSet::new() };
+        Ok(())
+    }
+
+    /// Lets go of every account, after a last try at committing.
+    pub async fn unload(self: &Arc<Self>) -> Result<(), LogError> {
+        let committed = if self.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
+        *self.held.lock() = Held::default();
+        committed
+    }
+
+    pub fn resumes(&self) -> Vec<(Partition, Resume)> {
+        let held = self.held.lock();
+        held.accounts
+            .iter()
+            .map(|(partition, own)| (*partition, own.resume(PARKED_LIMIT)))
+            .collect()
+    }
+
+    /// Says whether the partition is held. `change` says whether it changed anything.
+    pub fn update(&self, partition: Partition, change: impl FnOnce(&mut Account) -> bool) -> bool {
+        let Held { accounts, uncommitted } = &mut *self.held.lock();
+        let Some(account) = accounts.get_mut(&partition) else { return false };
+        if change(account) && uncommitted.insert(partition) {
+            self.changed.notify_one();
+        }
+        true
+    }
+
+    /// Changes an account durably.
+    pub async fn save(
+        self: &Arc<Self>,
+        partition: Partition,
+        change: impl FnOnce(&mut Account),
+    ) -> Result<(), LogError> {
+        let change = |account: &mut Account| {
+            change(account);
+            true
+        };
+        if !self.update(partition, change) {
+            return Err(LogError::new("the partition is moving to another replica"));
+        }
+        self.commit().await
+    }
+
+    /// Commits, at most once in an interval, what nobody waits for.
+    pub async fn keep_committing(self: &Arc<Self>) {
+        loop {
+            self.changed.notified().await;
+            tokio::time::sleep(COMMIT_INTERVAL).await;
+            if let Err(error) = self.commit().await {
+                tracing::debug!(group = self.name, %error, "will commit again");
+            }
+        }
+    }
+
+    async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
+        let (turn, group) = (self.committing.clone().lock_owned().await, self.clone());
+        if self.held.lock().uncommitted.is_empty() {
+            return Ok(());
+        }
+        // All in the thread, so that it ends in order also if the caller goes away.
+        let commit = move || {
+            let (_turn, mut held) = (turn, group.held.lock());
+            let partitions = std::mem::take(&mut held.uncommitted);
+            let encode = |p: &Partition| Some((*p, commit::encode(held.accounts.get(p)?)));
+            let commits = partitions.iter().filter_map(encode).collect();
+            drop(held);
+            group.write(commits).inspect_err(|_| {
+                group.held.lock().uncommitted.extend(partitions);
+                group.changed.notify_one();
+            })
+        };
+        unblock(commit).await?
+    }
+
+    /// This blocks.
+    fn write(&self, commits: Vec<(Partition, (Offset, String))>) -> Result<(), LogError> {
+        let write = || {
+            let mut list = TopicPartitionList::new();
+            for (partition, (offset, metadata)) in &commits {
+                let (topic, number) = self.topics.locate(*partition);
+                let mut entry = list.add_partition(topic, number);
+                entry.set_offset(KafkaOffset::Offset(*offset as i64))?;
+                entry.set_metadata(metadata);
+            }
+            self.consumer.commit(&list, CommitMode::Sync)
+        };
+        let action = || format!("commit for the group {}", self.name);
+        if commits.is_empty() {
+            Ok(())
+        } else {
+            patiently(write).map_err(|e| self.topics.failed(&action(), &e))
+        }
+    }
+
+    async fn committed(
+        self: &Arc<Self>,
+        partitions: Vec<Partition>,
+    ) -> Result<BTreeMap<Partition, Account>, LogError> {
+        if partitions.is_empty() {
+            return Ok(BTreeMap::new());
+        }
+        let group = self.clone();
+        let fetch = move |topics: &Topics| {
+            let wanted = topics.list(partitions.iter().map(|p| (*p, KafkaOffset::Invalid)))?;
+            let mut accounts = BTreeMap::new();
+            for entry in group.consumer.committed_offsets(wanted, 2 * REQUEST_TIMEOUT)?.elements() {
+                entry.error()?;
+                if let Some(partition) = topics.partition(entry.topic(), entry.partition())
+                    && let KafkaOffset::Offset(offset) = entry.offset()
+                {
+                    accounts.insert(partition, commit::decode(offset as Offset, entry.metadata()));
+                }
+            }
+            Ok(accounts)
+        };
+        self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await
+    }
+}

@@ -1,0 +1,219 @@
+//! Keeps a place in a consumer group, and tells the subscriber what it gains and loses.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use leat_platform::{Backoff, Repeats, unblock};
+use parking_lot::Mutex;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientContext, TopicPartitionList};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::client::{News, REQUEST_TIMEOUT};
+use super::group::Group;
+use crate::{LogError, Ownership, Partition};
+
+/// librdkafka leaves a group when it is not polled, whether or not there is anything to take.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const CLOSE_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+pub(super) struct Membership {
+    pub group: Arc<Group>,
+    listener: watch::Sender<Option<mpsc::Sender<Ownership>>>,
+    task: AbortOnDropHandle<()>,
+}
+
+/// Holds a rebalance until the task has dealt with it. librdkafka waits meanwhile.
+pub(super) struct Rebalances {
+    news: News,
+    pending: Mutex<Option<Rebalance>>,
+    /// There is no task any more, so each is answered at once.
+    is_leaving: AtomicBool,
+}
+
+enum Rebalance {
+    Assign(Vec<(String, i32)>),
+    Revoke,
+}
+
+impl Membership {
+    pub fn join(group: Arc<Group>) -> Result<Self, LogError> {
+        let topics: Vec<_> = group.topics.spec.topics.iter().map(String::as_str).collect();
+        group.consumer.subscribe(&topics).map_err(|e| group.topics.failed("join a group", &e))?;
+        let (listener, listeners) = watch::channel(None);
+        let member = Member {
+            group: group.clone(),
+            listeners,
+            is_assigned: false,
+            troubles: Repeats::default(),
+        };
+        let own = group.clone();
+        let task = tokio::spawn(async move {
+            tokio::join!(member.run(), own.keep_committing());
+        });
+        Ok(Self { group, listener, task: AbortOnDropHandle::new(task) })
+    }
+
+    /// The new listener takes the place of any earlier one, and hears first what is held already.
+    pub fn listen(&self) -> mpsc::Receiver<Ownership> {
+        let (sender, ownership) = mpsc::channel(1);
+        self.listener.send_replace(Some(sender));
+        ownership
+    }
+
+    /// Commits, and hands the partitions to the other members at once.
+    pub async fn leave(&self) {
+        self.task.abort();
+        let group = &self.group;
+        let leave = async {
+            let committed = group.unload().await;
+            let rebalances = group.consumer.context();
+            rebalances.is_leaving.store(true, Ordering::Relaxed);
+            let _ = answer(group, |consumer| consumer.unassign().and(consumer.close_queue())).await;
+            while !group.consumer.closed() {
+                let _ =
+                    answer(group, |consumer| consumer.poll(Duration::ZERO).transpose().map(drop))
+                        .await;
+                sleep(CLOSE_POLL_INTERVAL).await;
+            }
+            committed
+        };
+        let late = |_| Err(LogError::new("Kafka does not answer"));
+        if let Err(error) = timeout(REQUEST_TIMEOUT, leave).await.unwrap_or_else(late) {
+            tracing::warn!(group = group.name, %error, "cannot save progress, so some events may be repeated");
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.group.consumer.context().is_leaving.store(true, Ordering::Relaxed);
+    }
+}
+
+struct Member {
+    group: Arc<Group>,
+    listeners: watch::Receiver<Option<mpsc::Sender<Ownership>>>,
+    is_assigned: bool,
+    troubles: Repeats,
+}
+
+impl Member {
+    async fn run(mut self) {
+        loop {
+            while self.group.consumer.poll(Duration::ZERO).is_some() {}
+            let pending = self.group.consumer.context().pending.lock().take();
+            match pending {
+                Some(Rebalance::Assign(partitions)) => self.take(&partitions).await,
+                Some(Rebalance::Revoke) => self.give_up().await,
+                None => tokio::select! {
+                    () = self.group.stirred.notified() => {}
+                    () = sleep(POLL_INTERVAL) => {}
+                    Ok(()) = self.listeners.changed() => self.announce().await,
+                },
+            }
+        }
+    }
+
+    async fn take(&mut self, named: &[(String, i32)]) {
+        let topics = &self.group.topics;
+        let partitions: Vec<Partition> =
+            named.iter().filter_map(|(topic, number)| topics.partition(topic, *number)).collect();
+        // No partition is assigned to the consumer itself, so that it fetches nothing.
+        let _ = answer(&self.group, |consumer| consumer.assign(&TopicPartitionList::new())).await;
+        let mut backoff = Backoff::new(Duration::from_millis(100), POLL_INTERVAL);
+        while let Err(error) = self.group.load(&partitions).await {
+            self.report("take up its partitions", error);
+            backoff.wait().await;
+            while self.group.consumer.poll(Duration::ZERO).is_some() {}
+            if self.group.consumer.context().pending.lock().is_some() {
+                return;
+            }
+        }
+        tracing::debug!(group = self.group.name, partitions = ?named, "was assigned");
+        self.is_assigned = true;
+        self.announce().await;
+    }
+
+    async fn announce(&mut self) {
+        let listener = self.listeners.borrow_and_update().clone();
+        let Some(listener) = listener.filter(|_| self.is_assigned) else { return };
+        let gained = self.group.resumes().into_iter();
+        for change in
+            gained.map(|(p, resume)| Ownership::Gained(p, resume)).chain([Ownership::Complete])
+        {
+            let _ = listener.send(change).await;
+        }
+    }
+
+    async fn give_up(&mut self) {
+        let listener = self.listeners.borrow().clone();
+        if let Some(listener) = listener.filter(|_| self.is_assigned) {
+            let _ = listener.send(Ownership::Incomplete).await;
+            for (partition, _) in self.group.resumes() {
+                let (last, checkpoint) = oneshot::channel();
+                let _ = listener.send(Ownership::Lost(partition, last)).await;
+                if let Ok(Ok(checkpoint)) = timeout(REQUEST_TIMEOUT, checkpoint).await {
+                    self.group.update(partition, |account| account.advance(checkpoint));
+                }
+            }
+        }
+        self.is_assigned = false;
+        if let Err(error) = self.group.unload().await {
+            self.report("save progress before a rebalance, so some events are repeated", error);
+        }
+        let _ = answer(&self.group, BaseConsumer::unassign).await;
+    }
+
+    fn report(&self, action: &'static str, error: LogError) {
+        let group = self.group.name.clone();
+        self.troubles.log(move |times| tracing::warn!(group, %error, times, "cannot {action}"));
+    }
+}
+
+/// These calls wait for librdkafka's main thread.
+async fn answer(
+    group: &Arc<Group>,
+    call: fn(&BaseConsumer<Rebalances>) -> KafkaResult<()>,
+) -> Option<()> {
+    let group = group.clone();
+    unblock(move || call(&group.consumer)).await.ok()?.ok()
+}
+
+impl Rebalances {
+    pub fn new(news: News) -> Self {
+        Self { news, pending: Mutex::default(), is_leaving: false.into() }
+    }
+}
+
+impl ClientContext for Rebalances {
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.news.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Rebalances {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        what: RDKafkaRespErr,
+        list: &mut TopicPartitionList,
+    ) {
+        if self.is_leaving.load(Ordering::Relaxed) {
+            let _ = consumer.unassign();
+        } else if what == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
+            let named = list
+                .elements()
+                .into_iter()
+                .map(|entry| (entry.topic().to_owned(), entry.partition()));
+            *self.pending.lock() = Some(Rebalance::Assign(named.collect()));
+        } else {
+            *self.pending.lock() = Some(Rebalance::Revoke);
+        }
+    }
+}

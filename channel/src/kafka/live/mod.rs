@@ -1,0 +1,212 @@
+//! The only user of rdkafka.
+//!
+//! Reading is apart from membership. Each subscriber's consumer group only hands out partitions and
+//! holds commits, while one consumer follows the ends for them all and another fetches what is older.
+
+mod client;
+mod commit;
+mod dead_letters;
+mod fetch;
+mod group;
+mod history;
+mod membership;
+mod tail;
+mod topics;
+mod watch;
+mod writer;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use leat_event::Event;
+use leat_platform::unblock;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::dead_letters::DeadLetters;
+use self::group::Group;
+use self::history::History;
+use self::membership::Membership;
+use self::tail::Tail;
+use self::topics::Topics;
+use self::writer::Writer;
+use super::{Decoder, Role, Spec};
+use crate::{
+    AppendError, Checkpoint, DeadLetter, Enrolment, Health, Log, LogError, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, SubscriberId,
+};
+
+pub(super) struct KafkaLog {
+    topics: Arc<Topics>,
+    writer: Arc<Writer>,
+    tail: Arc<Tail>,
+    history: History,
+    dead_letters: DeadLetters,
+    /// `None` once the log is closed.
+    members: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
+    verdict: tokio::sync::watch::Receiver<watch::Verdict>,
+    watcher: AbortOnDropHandle<()>,
+}
+
+impl KafkaLog {
+    pub async fn open(spec: Spec, decoder: Decoder) -> Result<Self, LogError> {
+        let topics = Arc::new(unblock(|| Topics::new(spec)).await??);
+        let writer = Arc::new(Writer::new(topics.clone()));
+        let (verdicts, mut verdict) = tokio::sync::watch::channel(None);
+        let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), verdicts));
+        let watcher = AbortOnDropHandle::new(watcher);
+        let _ = verdict.wait_for(Option::is_some).await;
+        Ok(Self {
+            tail: Tail::new(topics.clone(), decoder.clone()),
+            history: History::new(topics.clone(), decoder),
+            dead_letters: DeadLetters::new(topics.clone()),
+            members: Mutex::new(Some(HashMap::new())),
+            topics,
+            writer,
+            verdict,
+            watcher,
+        })
+    }
+
+    fn member(&self, id: &SubscriberId) -> Option<Arc<Membership>> {
+        self.members.lock().as_ref()?.get(id).cloned()
+    }
+
+    fn group(&self, id: &SubscriberId) -> Result<Arc<Group>, LogError> {
+        let gone = || LogError::new(format!("{id} has left its group"));
+        Ok(self.member(id).ok_or_else(gone)?.group.clone())
+    }
+
+    /// Spares callers a timeout while Kafka is known to be away.
+    fn check(&self) -> Result<(), LogError> {
+        self.health().into_result()
+    }
+}
+
+#[async_trait]
+impl Log for KafkaLog {
+    async fn append(&self, events: Vec<Event>, _: Origin) -> Result<(), AppendError> {
+        let Role::Writer(format) = self.topics.spec.role else { return Err(AppendError::Closed) };
+        self.check()?;
+        self.writer.append(&events, format).await
+    }
+
+    async fn end(&self, partition: Partition) -> Result<Offset, LogError> {
+        self.check()?;
+        let (topic, number) = self.topics.locate(partition);
+        Ok(self.topics.bounds(topic, number).await?.1)
+    }
+
+    async fn ends(&self) -> Result<Vec<Position>, LogError> {
+        self.check()?;
+        self.topics.offsets(self.topics.partitions(), rdkafka::Offset::End).await
+    }
+
+    async fn wait_for(&self, position: Position) {
+        self.tail.wait_for(position).await;
+    }
+
+    async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
+        if let Some(page) = self.tail.page(from, max_records) {
+            return Ok(page);
+        }
+        self.check()?;
+        Box::pin(self.history.page(from, max_records)).await
+    }
+
+    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        if let Some(member) = self.member(&who.id).filter(|member| member.group.name == who.group) {
+            return Ok(member.listen());
+        }
+        self.check()?;
+        let member = Membership::join(Group::open(self.topics.clone(), who.group.clone()).await?)?;
+        let (ownership, mut members) = (member.listen(), self.members.lock());
+        members.as_mut().ok_or(leat_platform::Stopped)?.insert(who.id.clone(), Arc::new(member));
+        Ok(ownership)
+    }
+
+    async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        let member = self.members.lock().as_mut().and_then(|members| members.remove(id));
+        if let Some(member) = member {
+            member.leave().await;
+        }
+        Ok(())
+    }
+
+    async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
+        for checkpoint in all {
+            if let Some(member) = self.member(&checkpoint.subscriber) {
+                member.group.update(partition, |account| account.advance(checkpoint));
+            }
+        }
+        Ok(())
+    }
+
+    async fn save_rules(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        rules: String,
+    ) -> Result<(), LogError> {
+        self.check()?;
+        self.group(id)?.save(partition, |account| account.rules = Some(rules)).await
+    }
+
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
+        self.check()?;
+        self.group(id)?
+            .save(at.partition, |account| drop(account.parked.insert(at.offset, parked)))
+            .await
+    }
+
+    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
+        self.check()?;
+        self.dead_letters.bury(&letter, &self.writer).await
+    }
+
+    async fn dead_letters(
+        &self,
+        after: Option<u64>,
+        max: usize,
+    ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+        self.check()?;
+        self.dead_letters.list(after, max, &self.history).await
+    }
+
+    async fn trim(&self) -> Result<(), LogError> {
+        self.tail.trim();
+        self.history.trim();
+        Ok(())
+    }
+
+    fn health(&self) -> Health {
+        match (self.topics.news.spoiled(), &*self.verdict.borrow()) {
+            (Some(why), _) => Health::Spoiled(why),
+            (None, Some(Err(why))) => Health::Away(why.clone()),
+            (None, _) => Health::Good,
+        }
+    }
+
+    async fn close(&self) {
+        self.watcher.abort();
+        let members = self.members.lock().take().unwrap_or_default();
+        join_all(members.values().map(|member| member.leave())).await;
+        self.tail.stop();
+    }
+
+    /// Topics and groups are never deleted: other replicas, or Knative, may still use them.
+    async fn destroy(&self) -> Result<(), LogError> {
+        self.close().await;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for KafkaLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("KafkaLog").field(&self.topics.spec).finish()
+    }
+}

@@ -1,0 +1,268 @@
+//! A log's topics: their partitions and bounds, and making those that are missing.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use leat_platform::unblock;
+use parking_lot::Mutex;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::{ClientConfig, TopicPartitionList};
+use tokio::sync::Semaphore;
+
+use super::client::{self, Client, News, REQUEST_TIMEOUT};
+use crate::kafka::{Shape, Spec};
+use crate::{LogError, Offset, Partition, Position};
+
+/// A log's partition is its topic's place in the list, followed by this many bits of Kafka's number.
+const PARTITION_BITS: u32 = 20;
+/// Each question holds a blocking thread, for seconds while Kafka is away.
+const CONCURRENT_QUESTIONS: usize = 8;
+/// For attributes, headers, and what a dead letter adds.
+const RECORD_SLACK: usize = 256 * 1024;
+const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+
+pub(super) struct Topics {
+    pub spec: Spec,
+    pub news: News,
+    config: ClientConfig,
+    places: HashMap<String, u32>,
+    inspector: Client<BaseConsumer<News>>,
+    questions: Semaphore,
+    /// As last seen.
+    partitions: Mutex<Vec<Partition>>,
+}
+
+/// What the cluster says of a topic.
+pub(super) struct Found {
+    pub brokers: usize,
+    /// `None` if it does not exist.
+    pub partitions: Option<usize>,
+}
+
+impl Topics {
+    pub fn new(spec: Spec) -> Result<Self, LogError> {
+        // Kafka hands out partitions in the order of client ids. With one id for all its groups, a
+        // process gets the same partitions in each, and so reads a record once.
+        let config = client::config(&spec.cluster, &format!("leat-{:016x}", fastrand::u64(..)));
+        let news = News::default();
+        Ok(Self {
+            inspector: Client::create(&config, news.clone())?,
+            places: spec.topics.iter().cloned().zip(0..).collect(),
+            questions: Semaphore::new(CONCURRENT_QUESTIONS),
+            partitions: Mutex::default(),
+            spec,
+            news,
+            config,
+        })
+    }
+
+    pub fn config(&self, settings: &[(&str, &str)]) -> ClientConfig {
+        let mut config = self.config.clone();
+        config.extend(settings.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())));
+        config
+    }
+
+    pub fn partition(&self, topic: &str, number: i32) -> Option<Partition> {
+        let number = u32::try_from(number).ok().filter(|number| number >> PARTITION_BITS == 0)?;
+        Some(self.places.get(topic)? << PARTITION_BITS | number)
+    }
+
+    /// The topic of a partition, and Kafka's number for it.
+    pub fn locate(&self, partition: Partition) -> (&str, i32) {
+        let topic = self.spec.topics.get((partition >> PARTITION_BITS) as usize);
+        (topic.map_or("", String::as_str), (partition & ((1 << PARTITION_BITS) - 1)) as i32)
+    }
+
+    pub fn partitions(&self) -> Vec<Partition> {
+        self.partitions.lock().clone()
+    }
+
+    pub fn set_partitions(&self, partitions: Vec<Partition>) {
+        *self.partitions.lock() = partitions;
+    }
+
+    pub fn list(
+        &self,
+        offsets: impl IntoIterator<Item = (Partition, rdkafka::Offset)>,
+    ) -> KafkaResult<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        for (partition, offset) in offsets {
+            let (topic, number) = self.locate(partition);
+            list.add_partition(topic, number).set_offset(offset)?;
+        }
+        Ok(list)
+    }
+
+    /// The entries of `list` that have an offset.
+    pub fn positions(&self, list: &TopicPartitionList) -> KafkaResult<Vec<Position>> {
+        let mut positions = Vec::new();
+        for entry in list.elements() {
+            entry.error()?;
+            let partition = self.partition(entry.topic(), entry.partition());
+            if let (Some(partition), rdkafka::Offset::Offset(offset)) = (partition, entry.offset())
+            {
+                positions.push(Position { partition, offset: offset as Offset });
+            }
+        }
+        Ok(positions)
+    }
+
+    /// Runs blocking calls to Kafka. `action` is for the message if they fail.
+    pub async fn ask<T: Send + 'static>(
+        self: &Arc<Self>,
+        action: &str,
+        calls: impl Fn(&Self) -> KafkaResult<T> + Send + 'static,
+    ) -> Result<T, LogError> {
+        let (_turn, topics) = (self.questions.acquire().await, self.clone());
+        unblock(move || patiently(|| calls(&topics)))
+            .await?
+            .map_err(|error| self.failed(action, &error))
+    }
+
+    pub fn failed(&self, action: &str, error: &KafkaError) -> LogError {
+        let cause = error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string());
+        LogError::new(format!("cannot {action} at {}: {cause}", self.spec.cluster.bootstrap))
+    }
+
+    /// The first offset that Kafka still has, and the end.
+    pub async fn bounds(
+        self: &Arc<Self>,
+        topic: &str,
+        number: i32,
+    ) -> Result<(Offset, Offset), LogError> {
+        let name = topic.to_owned();
+        let fetch =
+            move |own: &Self| own.inspector.fetch_watermarks(&name, number, REQUEST_TIMEOUT);
+        let (first, end) = self.ask(&format!("find the end of {topic}"), fetch).await?;
+        Ok((first.max(0) as Offset, end.max(0) as Offset))
+    }
+
+    /// Where `Beginning` or `End` lies in each of these partitions.
+    pub async fn offsets(
+        self: &Arc<Self>,
+        partitions: Vec<Partition>,
+        which: rdkafka::Offset,
+    ) -> Result<Vec<Position>, LogError> {
+        if partitions.is_empty() {
+            return Ok(Vec::new());
+        }
+        let fetch = move |own: &Self| {
+            let wanted = own.list(partitions.iter().map(|partition| (*partition, which)))?;
+            own.positions(&own.inspector.offsets_for_times(wanted, REQUEST_TIMEOUT)?)
+        };
+        self.ask("list offsets", fetch).await
+    }
+
+    pub async fn find(self: &Arc<Self>, topic: &str) -> Result<Found, LogError> {
+        let (name, topics) = (topic.to_owned(), self.clone());
+        let fetch = move || {
+            let metadata =
+                topics.inspector.fetch_metadata(Some(&name), super::watch::PROBE_TIMEOUT);
+            // Hands the reasons for a failure to the context.
+            while topics.inspector.poll(Duration::ZERO).is_some() {}
+            metadata
+        };
+        let metadata = unblock(fetch).await?.map_err(|error| {
+            let cause = self.news.last_error().unwrap_or_else(|| error.to_string());
+            let bootstrap = &self.spec.cluster.bootstrap;
+            LogError::new(format!(
+                "cannot reach Kafka at {bootstrap}: {cause}; check the address and the credentials"
+            ))
+        })?;
+        let described = metadata.topics().first();
+        let partitions = match described.and_then(|topic| topic.error()).map(Into::into) {
+            None => described.map(|topic| topic.partitions().len()).filter(|count| *count > 0),
+            Some(RDKafkaErrorCode::UnknownTopicOrPartition) => None,
+            Some(code) => {
+                return Err(
+                    self.failed(&format!("use the topic {topic}"), &KafkaError::Global(code))
+                );
+            }
+        };
+        Ok(Found { brokers: metadata.brokers().len(), partitions })
+    }
+
+    /// It is no failure if another replica was quicker.
+    pub async fn create(&self, topic: &str, shape: &Shape, brokers: usize) -> Result<(), LogError> {
+        let replication = shape.replication.unwrap_or(brokers.clamp(1, 3) as u32);
+        let mut config = shape.config.clone();
+        config.entry(MAX_MESSAGE_BYTES.into()).or_insert(self.max_record_bytes().to_string());
+        let mut new = NewTopic::new(
+            topic,
+            shape.partitions as i32,
+            TopicReplication::Fixed(replication as i32),
+        );
+        new.config.extend(config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+        let created = self.admin().await?.create_topics([&new], &admin_options()).await;
+        let refusal = created.map(|results| results.into_iter().find_map(Result::err));
+        let next_step = match refusal {
+            Ok(None) => {
+                tracing::info!(
+                    topic,
+                    partitions = shape.partitions,
+                    replication,
+                    "created a Kafka topic"
+                );
+                return Ok(());
+            }
+            Ok(Some((_, RDKafkaErrorCode::TopicAlreadyExists))) => return Ok(()),
+            Ok(Some((_, RDKafkaErrorCode::InvalidReplicationFactor))) => {
+                format!("it asks for {replication} copies, and there are {brokers} broker(s)")
+            }
+            Ok(Some((_, code))) => format!("{code}; mend its settings, or create it beforehand"),
+            Err(error) => error.to_string(),
+        };
+        Err(LogError::new(format!("cannot create the topic {topic}: {next_step}")))
+    }
+
+    /// The most that a record of this process's can take.
+    pub fn max_record_bytes(&self) -> usize {
+        self.spec.max_event_bytes + RECORD_SLACK
+    }
+
+    /// What the topic takes, if Kafka tells.
+    pub async fn size_limit(&self, topic: &str) -> Option<usize> {
+        let (admin, wanted) = (self.admin().await.ok()?, ResourceSpecifier::Topic(topic));
+        let described = admin.describe_configs([&wanted], &admin_options()).await.ok()?.pop()?;
+        described.ok()?.get(MAX_MESSAGE_BYTES)?.value.as_ref()?.parse().ok()
+    }
+
+    async fn admin(&self) -> Result<Client<AdminClient<News>>, LogError> {
+        let (config, news) = (self.config.clone(), self.news.clone());
+        unblock(move || Client::create(&config, news)).await?
+    }
+}
+
+/// Repeats a blocking call while leaders and coordinators are being chosen, as after a topic is made.
+pub(super) fn patiently<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
+    use RDKafkaErrorCode as Code;
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
+    loop {
+        let result = call();
+        let passes = matches!(
+            result.as_ref().err().and_then(KafkaError::rdkafka_error_code),
+            Some(
+                Code::NotLeaderForPartition
+                    | Code::LeaderNotAvailable
+                    | Code::UnknownTopicOrPartition
+                    | Code::UnknownPartition
+                    | Code::NotCoordinator
+                    | Code::CoordinatorNotAvailable
+                    | Code::CoordinatorLoadInProgress
+            )
+        );
+        if !passes || Instant::now() >= deadline {
+            return result;
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn admin_options() -> AdminOptions {
+    AdminOptions::new()
+        .request_timeout(Some(REQUEST_TIMEOUT))
+        .operation_timeout(Some(REQUEST_TIMEOUT))
+}

@@ -1,0 +1,73 @@
+//! Sets a log's topics up, and keeps asking whether they are there.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use super::topics::Topics;
+use super::writer::Writer;
+use crate::LogError;
+use crate::kafka::Role;
+
+/// Also how long a start waits for a Kafka that is away.
+pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// A new topic takes a moment to reach every broker.
+const CREATION_POLLS: usize = 100;
+const CREATION_POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// `None` until the first probe has ended.
+pub(super) type Verdict = Option<Result<(), LogError>>;
+
+pub(super) async fn run(topics: Arc<Topics>, writer: Arc<Writer>, verdict: watch::Sender<Verdict>) {
+    loop {
+        let was_good = *verdict.borrow() == Some(Ok(()));
+        let mut result = probe(&topics, &writer).await;
+        if result.is_err() && was_good {
+            // One slow broker among several is no outage.
+            result = probe(&topics, &writer).await;
+        }
+        if result.is_ok() {
+            topics.news.forget_error();
+        }
+        verdict.send_replace(Some(result));
+        sleep(PROBE_INTERVAL).await;
+    }
+}
+
+async fn probe(topics: &Arc<Topics>, writer: &Writer) -> Result<(), LogError> {
+    let mut partitions = Vec::new();
+    for topic in &topics.spec.topics {
+        let count = partition_count(topics, topic).await?;
+        partitions.extend((0..count as i32).filter_map(|number| topics.partition(topic, number)));
+    }
+    topics.set_partitions(partitions);
+    if let Role::Writer(_) = topics.spec.role {
+        writer.prepare().await?;
+    }
+    Ok(())
+}
+
+async fn partition_count(topics: &Arc<Topics>, topic: &str) -> Result<usize, LogError> {
+    let found = topics.find(topic).await?;
+    let missing = || LogError::new(format!("the topic {topic} does not exist; create it"));
+    match (found.partitions, &topics.spec.shape) {
+        (Some(count), _) => return Ok(count),
+        (None, _) if !topics.partitions().is_empty() => {
+            // Offsets start again in a new topic, so nothing that is known of this one holds.
+            topics.news.spoil(format!("the topic {topic} was deleted"));
+            return Err(missing());
+        }
+        (None, None) => return Err(missing()),
+        (None, Some(shape)) => topics.create(topic, shape, found.brokers).await?,
+    }
+    for _ in 0..CREATION_POLLS {
+        if let Some(count) = topics.find(topic).await?.partitions {
+            return Ok(count);
+        }
+        sleep(CREATION_POLL_INTERVAL).await;
+    }
+    Err(missing())
+}

@@ -1,0 +1,167 @@
+//! The Kafka backend under the contract, and what only Kafka can bring about.
+
+use leat_event::http::Format;
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer};
+
+use super::contract::Backend;
+use super::*;
+use crate::kafka::{Cluster, Role, Shape, Spec};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub(super) struct Real {
+    spec: Spec,
+    log: Arc<dyn Log>,
+}
+
+impl Real {
+    async fn at(bootstrap: String, topic: &str) -> Self {
+        let spec = Spec {
+            cluster: Cluster { bootstrap, ..Cluster::default() },
+            topics: vec![topic.to_owned()],
+            shape: Some(Shape { partitions: 1, ..Shape::default() }),
+            role: Role::Writer(Format::Binary),
+            dead_letter_topic: format!("{topic}.dead"),
+            max_event_bytes: 1 << 20,
+        };
+        Self { log: open(&spec).await, spec }
+    }
+
+    fn client(&self) -> ClientConfig {
+        ClientConfig::new().set("bootstrap.servers", &self.spec.cluster.bootstrap).clone()
+    }
+
+    fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.client().create().unwrap()
+    }
+}
+
+async fn open(spec: &Spec) -> Arc<dyn Log> {
+    let log = crate::kafka::open(spec.clone(), Arc::new(|record| record.event())).await.unwrap();
+    until(|| log.health() == Health::Good).await;
+    log
+}
+
+async fn until(mut holds: impl FnMut() -> bool) {
+    let wait = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, wait).await.unwrap();
+}
+
+impl Backend for Real {
+    async fn new(_: Limits) -> Self {
+        let bootstrap = std::env::var("KAFKA_BOOTSTRAP").expect("see docs/architecture.md");
+        Self::at(bootstrap, &format!("contract-{:x}", fastrand::u64(..))).await
+    }
+
+    fn log(&self) -> Arc<dyn Log> {
+        self.log.clone()
+    }
+
+    async fn restart(&mut self) {
+        self.log.close().await;
+        self.log = open(&self.spec).await;
+    }
+}
+
+pub(super) struct Mock(Real, #[expect(dead_code)] MockCluster<'static, DefaultProducerContext>);
+
+impl Backend for Mock {
+    async fn new(_: Limits) -> Self {
+        let cluster = MockCluster::new(1).unwrap();
+        for topic in ["events", "events.dead"] {
+            cluster.create_topic(topic, 1, 1).unwrap();
+        }
+        Self(Real::at(cluster.bootstrap_servers(), "events").await, cluster)
+    }
+
+    fn log(&self) -> Arc<dyn Log> {
+        self.0.log()
+    }
+
+    async fn restart(&mut self) {
+        self.0.restart().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
+async fn transactions_leave_gaps_and_aborted_records_are_not_read() {
+    let mut kafka = Real::new(ROOMY).await;
+    let topic = kafka.spec.topics[0].clone();
+    let producer: BaseProducer = kafka.client().set("transactional.id", &topic).create().unwrap();
+    producer.init_transactions(PATIENCE).unwrap();
+    let log = kafka.log();
+    let _ = tokio::time::timeout(Duration::from_millis(500), log.wait_for(at(0))).await;
+    for (value, commits) in [("first", true), ("aborted", false), ("last", true)] {
+        producer.begin_transaction().unwrap();
+        producer.send(BaseRecord::<(), _>::to(&topic).payload(value)).unwrap();
+        producer.flush(PATIENCE).unwrap();
+        if commits {
+            producer.commit_transaction(PATIENCE)
+        } else {
+            producer.abort_transaction(PATIENCE)
+        }
+        .unwrap();
+    }
+    // Once as the tail saw it, and once from history.
+    for _ in 0..2 {
+        kafka.log().wait_for(at(5)).await;
+        let records = read_all(&*kafka.log(), 0).await;
+        let read: Vec<_> =
+            records.iter().map(|r| (r.offset, r.event.data().unwrap().clone())).collect();
+        assert_eq!(read, [(0, "first".into()), (4, "last".into())]);
+        assert!(records.iter().all(|record| record.defect.is_some()));
+        kafka.restart().await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
+async fn reading_goes_on_past_what_retention_took() {
+    let mut kafka = Real::new(ROOMY).await;
+    append(&*kafka.log(), 0..5).await;
+    let mut cut = rdkafka::TopicPartitionList::new();
+    cut.add_partition_offset(&kafka.spec.topics[0], 0, rdkafka::Offset::Offset(3)).unwrap();
+    kafka.admin().delete_records(&cut, &AdminOptions::new()).await.unwrap();
+    kafka.restart().await;
+    assert_eq!(numbers(&read_all(&*kafka.log(), 0).await), [3, 4]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
+async fn a_partition_that_is_added_is_read_from_its_first_record() {
+    let mut kafka = Real::new(ROOMY).await;
+    let topic = kafka.spec.topics[0].clone();
+    let who = Enrolment { id: "a".into(), group: topic.clone() };
+    drop(kafka.log().subscribe(&who).await.unwrap());
+    let more = NewPartitions::new(&topic, 2);
+    kafka.admin().create_partitions([&more], &AdminOptions::new()).await.unwrap();
+    while kafka.log().ends().await.map_or(0, |ends| ends.len()) < 2 {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    let producer: BaseProducer = kafka.client().create().unwrap();
+    producer.send(BaseRecord::<(), _>::to(&topic).partition(1).payload("early")).unwrap();
+    producer.flush(PATIENCE).unwrap();
+    kafka.restart().await;
+    assert_eq!(kafka.log().end(1).await.unwrap(), 1);
+    let mut changes = kafka.log().subscribe(&who).await.unwrap();
+    changes.recv().await;
+    let Some(Ownership::Gained(1, resume)) = changes.recv().await else { panic!("not gained") };
+    assert_eq!(resume.progress.next, 0);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
+async fn a_deleted_topic_spoils_the_log() {
+    let kafka = Real::new(ROOMY).await;
+    kafka.admin().delete_topics(&[&kafka.spec.topics[0]], &AdminOptions::new()).await.unwrap();
+    until(|| matches!(kafka.log().health(), Health::Spoiled(_))).await;
+}

@@ -1,0 +1,216 @@
+//! Which Kafka and which topics stand behind a resource.
+
+use std::sync::Arc;
+
+use leat_channel::kafka::{Cluster, Role, Shape, Spec, topic_name};
+use leat_event::http::Format;
+use leat_resources::kafka_names::{EXTERNAL_TOPIC, topic_of};
+use leat_resources::kinds::eventing::is_kafka_class;
+use leat_resources::kinds::kafka::{
+    ContentMode, InitialOffset, KEY_TYPE, KafkaChannelSpec, KafkaSinkSpec, KafkaSourceSpec,
+    parse_servers,
+};
+use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, SECRET};
+use leat_resources::knative_config::{self, KAFKA_BROKERS, KAFKA_CHANNELS};
+use leat_resources::{Key, Object};
+use leat_sources::kafka::{KeyType, Reading};
+use serde::Deserialize;
+
+use super::channels::broker_config;
+use super::{Resolver, kafka_security};
+
+const BOOTSTRAP: &str = "bootstrap.servers";
+/// As in the ConfigMap that Knative ships.
+const BROKER_PARTITIONS: u32 = 10;
+const LEADER_TOPIC: &str = "leat-leader";
+
+/// All that it takes to open a log on Kafka. When it changes, the log is opened anew.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct KafkaPlan {
+    pub spec: Spec,
+    /// For a KafkaSource.
+    pub reading: Option<Reading>,
+}
+
+impl KafkaPlan {
+    /// For a Broker that is on Kafka, a KafkaChannel, a KafkaSink or a KafkaSource.
+    pub fn of(object: &Object, resolver: Resolver<'_>) -> Result<Self, String> {
+        match object.kind {
+            kind if kind == &BROKER => broker(object, resolver),
+            kind if kind == &KAFKA_CHANNEL => channel(object, &object.spec(), resolver),
+            kind if kind == &KAFKA_SINK => sink(object, resolver),
+            kind if kind == &KAFKA_SOURCE => source(object, resolver),
+            kind => Err(format!("a {} has no topic", kind.name)),
+        }
+    }
+
+    fn new(cluster: Cluster, topic: &str, shape: Option<Shape>, format: Format) -> Self {
+        let topic = topic_name(topic);
+        let spec = Spec {
+            cluster,
+            dead_letter_topic: dead_letter_topic(&topic),
+            topics: vec![topic],
+            shape,
+            role: Role::Writer(format),
+            max_event_bytes: 0,
+        };
+        Self { spec, reading: None }
+    }
+}
+
+/// The topic through which replicas choose who fires a PingSource: on the server's Kafka, or else on
+/// that of the first of `others` that has one.
+pub(crate) fn leader_topic(
+    resolver: Resolver<'_>,
+    mut others: impl Iterator<Item = Arc<Object>>,
+) -> Option<Spec> {
+    let of_others =
+        || others.find_map(|other| Some(KafkaPlan::of(&other, resolver).ok()?.spec.cluster));
+    let cluster = servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS]).ok().or_else(of_others)?;
+    let shape = Shape { partitions: 1, ..Shape::default() };
+    let spec = KafkaPlan::new(cluster, LEADER_TOPIC, Some(shape), Format::Binary).spec;
+    Some(Spec { role: Role::Reader { from_earliest: false }, ..spec })
+}
+
+fn dead_letter_topic(of: &str) -> String {
+    topic_name(&format!("{of}.leat-dead-letters"))
+}
+
+fn broker(broker: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
+    let named = broker_config(broker, resolver.lookup)?;
+    if let Some(Ok(template)) = named.as_deref().map(knative_config::broker_channel)
+        && template.kind() == Some(&KAFKA_CHANNEL)
+    {
+        let spec = KafkaChannelSpec::deserialize(&template.spec).unwrap_or_default();
+        return channel(broker, &spec, resolver);
+    }
+    let config = named
+        .filter(|named| is_kafka_class(broker) || named.entry(BOOTSTRAP).is_some())
+        .or_else(|| resolver.lookup.get(&knative_config::key(KAFKA_BROKERS)));
+    let cluster = configured(config.as_deref(), resolver)?;
+    let mut shape = Shape { partitions: BROKER_PARTITIONS, ..Shape::default() };
+    if let Some(config) = config {
+        shape.partitions = count(&config, "default.topic.partitions")?.unwrap_or(BROKER_PARTITIONS);
+        shape.replication = count(&config, "default.topic.replication.factor")?;
+        let setting = |(name, value): (&str, String)| {
+            Some((name.strip_prefix("default.topic.config.")?.to_owned(), value.trim().to_owned()))
+        };
+        shape.config = config.entries().filter_map(setting).collect();
+    }
+    let shape = broker.annotation(EXTERNAL_TOPIC).is_none().then_some(shape);
+    Ok(KafkaPlan::new(cluster, &topic_of(broker), shape, Format::Binary))
+}
+
+fn count(config: &Object, name: &str) -> Result<Option<u32>, String> {
+    let parse = |text: String| {
+        let number = text.trim().parse().ok().filter(|number| (1..=32_767).contains(number));
+        number.ok_or_else(|| format!("{name} in {} is {text:?}; expected 1 to 32767", config.key()))
+    };
+    config.entry(name).map(parse).transpose()
+}
+
+fn channel(
+    owner: &Object,
+    spec: &KafkaChannelSpec,
+    resolver: Resolver<'_>,
+) -> Result<KafkaPlan, String> {
+    let retention = spec.retention_duration.as_ref().and_then(|time| time.get());
+    let shape = Shape {
+        partitions: spec.size.num_partitions.unwrap_or(1),
+        replication: spec.size.replication_factor,
+        config: retention
+            .map(|time| ("retention.ms".into(), time.as_millis().to_string()))
+            .into_iter()
+            .collect(),
+    };
+    let shape = owner.annotation(EXTERNAL_TOPIC).is_none().then_some(shape);
+    let cluster = servers_own(resolver, [KAFKA_CHANNELS, KAFKA_BROKERS])?;
+    Ok(KafkaPlan::new(cluster, &topic_of(owner), shape, Format::Binary))
+}
+
+fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
+    let spec: KafkaSinkSpec = sink.spec();
+    let mut cluster = named_or_own(&spec.bootstrap_servers, resolver)?;
+    if let Some(name) = spec.secret() {
+        let secret = Key::new(&SECRET, &sink.metadata.namespace, name);
+        (cluster.tls, cluster.sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
+    }
+    let (partitions, replication) = (spec.size.num_partitions, spec.size.replication_factor);
+    let shape = Shape {
+        partitions: partitions.unwrap_or(BROKER_PARTITIONS),
+        replication,
+        ..Shape::default()
+    };
+    let format = match spec.content_mode {
+        ContentMode::Binary => Format::Binary,
+        ContentMode::Structured => Format::Structured,
+    };
+    Ok(KafkaPlan::new(cluster, &spec.topic, partitions.or(replication).map(|_| shape), format))
+}
+
+fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
+    let (spec, metadata): (KafkaSourceSpec, _) = (source.spec(), &source.metadata);
+    let mut cluster = named_or_own(&spec.bootstrap_servers, resolver)?;
+    if spec.net.tls.enable || spec.net.sasl.enable {
+        (cluster.tls, cluster.sasl) =
+            kafka_security::from_net(&spec.net, &metadata.namespace, resolver.lookup)?;
+    }
+    let reading = Reading {
+        source: Reading::source_of(&metadata.namespace, &metadata.name),
+        key_type: match metadata.labels.get(KEY_TYPE).map(String::as_str) {
+            Some("int") => KeyType::Int,
+            Some("float") => KeyType::Float,
+            Some("byte-array") => KeyType::Bytes,
+            _ => KeyType::String,
+        },
+        extensions: spec.source.ce_overrides.extensions.clone(),
+    };
+    let spec = Spec {
+        cluster,
+        topics: spec.topics(),
+        shape: None,
+        role: Role::Reader { from_earliest: spec.initial_offset == InitialOffset::Earliest },
+        dead_letter_topic: dead_letter_topic(&spec.consumer_group),
+        max_event_bytes: 0,
+    };
+    Ok(KafkaPlan { spec, reading: Some(reading) })
+}
+
+/// The server's own credentials never go to brokers that a resource names.
+fn named_or_own(servers: &[String], resolver: Resolver<'_>) -> Result<Cluster, String> {
+    if servers.is_empty() {
+        return servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS]);
+    }
+    Ok(Cluster { bootstrap: parse_servers(&servers.join(","))?, ..Cluster::default() })
+}
+
+/// By the first of Knative's ConfigMaps that there is, or else by the flag.
+fn servers_own(resolver: Resolver<'_>, names: [&str; 2]) -> Result<Cluster, String> {
+    let config = names.into_iter().find_map(|name| resolver.lookup.get(&knative_config::key(name)));
+    configured(config.as_deref(), resolver)
+}
+
+fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster, String> {
+    let place = config.map_or(knative_config::key(KAFKA_BROKERS), Object::key);
+    let entry = |name: &str| config?.entry(name).filter(|text| !text.trim().is_empty());
+    let bootstrap = match (entry(BOOTSTRAP), &resolver.addresses.kafka_bootstrap) {
+        (Some(text), _) => {
+            parse_servers(&text).map_err(|why| format!("{BOOTSTRAP} in {place}: {why}"))?
+        }
+        (None, Some(flag)) => flag.clone(),
+        (None, None) => {
+            return Err(format!(
+                "no Kafka is named; pass --kafka-bootstrap, or set {BOOTSTRAP} in {place}"
+            ));
+        }
+    };
+    let Some(name) = entry("auth.secret.ref.name") else {
+        return Ok(Cluster { bootstrap, ..Cluster::default() });
+    };
+    if entry("auth.secret.ref.namespace").is_some_and(|other| other.trim() != place.namespace) {
+        return Err(format!("{place} names a Secret in another namespace; move it to its own"));
+    }
+    let secret = Key::new(&SECRET, &place.namespace, name.trim());
+    let (tls, sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
+    Ok(Cluster { bootstrap, tls, sasl })
+}

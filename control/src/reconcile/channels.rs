@@ -1,0 +1,203 @@
+//! Opening, reopening and destroying the channels behind resources.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use leat_broker::{Channel, ChannelOptions};
+use leat_channel::kafka::{self, Decoder, Spec};
+use leat_channel::{Enrolment, Health, Log, LogError, MemoryLog, SledLog};
+use leat_platform::files::Disk;
+use leat_resources::fields::Backend;
+use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
+use leat_resources::{Key, Object, Verdict};
+use uuid::Uuid;
+
+use super::{Cluster, Pass, Runtime};
+use crate::plan::{KafkaPlan, channel_of, enrolment, entry_of, path_of};
+
+/// A log on Kafka, which is kept while Kafka is away so that it goes on trying.
+#[derive(Debug, Clone)]
+pub(super) struct KafkaLog {
+    plan: KafkaPlan,
+    log: Arc<dyn Log>,
+}
+
+impl Runtime {
+    pub(super) fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
+        self.plane.channel(&path_of(endpoint))
+    }
+
+    /// Opens the channel of `owner`, unless it is open. While that fails, producers are told why.
+    /// One that is open stays so through an error, on its last good settings.
+    pub(super) async fn open_channel(
+        &self,
+        owner: &Object,
+        backend: Result<Backend, String>,
+        pass: &Pass,
+    ) -> Result<Arc<Channel>, String> {
+        let endpoint = owner.key();
+        let opened = async {
+            let backend = backend?;
+            let log = match (backend, self.channel(&endpoint)) {
+                (Backend::Kafka, _) => self.kafka_log(owner, pass).await?,
+                (_, Some(open)) => return Ok(open),
+                (Backend::Memory, None) => Arc::new(MemoryLog::new(self.settings.memory_limits)),
+                (Backend::Sled, None) => {
+                    self.sled_log(&endpoint).await.map_err(|e| e.to_string())?
+                }
+            };
+            match self.channel(&endpoint) {
+                Some(open) => Ok(open),
+                None => (self.start_channel(&endpoint, log, backend, &*pass.cluster).await)
+                    .map_err(|error| error.to_string()),
+            }
+        };
+        let opened: Result<_, String> = opened.await;
+        match (self.channel(&endpoint), &opened) {
+            (Some(open), _) => {
+                open.admit_producers(entry_of(owner).is_some() && !owner.is_retiring())
+            }
+            (None, Err(why)) if entry_of(owner).is_some() => {
+                self.plane.add_broken(&path_of(&endpoint), why.clone());
+            }
+            (None, _) => {}
+        }
+        opened
+    }
+
+    /// Whether the health of `object`'s log on Kafka is at odds with that condition of its status.
+    pub(super) fn kafka_has_news(&self, object: &Object, condition: &str) -> bool {
+        let Some(health) = self.kafka.lock().get(&object.key()).map(|open| open.log.health())
+        else {
+            return false;
+        };
+        let was_good = object.status.verdict(condition).is_some_and(Verdict::is_true);
+        match health {
+            Health::Good => !was_good,
+            Health::Away(_) => was_good,
+            Health::Spoiled(_) => true,
+        }
+    }
+
+    /// Stops using Kafka for `endpoint`. Its topics and groups stay as they are.
+    pub(super) async fn close_kafka(&self, endpoint: &Key, why: &str) {
+        let Some(open) = self.kafka.lock().get(endpoint).cloned() else { return };
+        if let Err(error) = self.plane.close(&path_of(endpoint), why.to_owned()).await {
+            tracing::warn!(resource = %endpoint, %error, "cannot save progress");
+        }
+        open.log.close().await;
+        self.kafka.lock().remove(endpoint);
+    }
+
+    /// Deletes a channel's events, also if it has not been opened since the start.
+    pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
+        self.close_kafka(endpoint, "it is being removed").await;
+        let was_open = self.channel(endpoint).is_some();
+        self.plane.remove(&path_of(endpoint)).await?;
+        if was_open || !self.has_folder(endpoint).await {
+            return Ok(());
+        }
+        let error = match self.sled_log(endpoint).await {
+            Ok(log) => return log.destroy().await,
+            Err(error) => error,
+        };
+        // It may hold dead letters, and must not block the name.
+        let aside = self.settings.data_dir.join(format!("channels/unreadable-{}", Uuid::new_v4()));
+        tracing::warn!(
+            resource = %endpoint,
+            %error,
+            to = %aside.display(),
+            "moving its folder aside"
+        );
+        tokio::fs::rename(self.folder_of(endpoint), aside).await.map_err(|_| error)
+    }
+
+    pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {
+        tokio::fs::try_exists(self.folder_of(endpoint)).await.unwrap_or(true)
+    }
+
+    /// For a channel that is not open.
+    pub(super) async fn may_hold_events(&self, endpoint: &Key) -> bool {
+        let is_on_kafka = self.kafka.lock().contains_key(endpoint);
+        is_on_kafka || self.has_folder(endpoint).await
+    }
+
+    /// Its subscribers get their places before the first event can enter. Otherwise what waits for a
+    /// new step of a flow would pass through before that step's Subscription is reconciled.
+    async fn start_channel(
+        &self,
+        endpoint: &Key,
+        log: Arc<dyn Log>,
+        backend: Backend,
+        cluster: &dyn Cluster,
+    ) -> Result<Arc<Channel>, LogError> {
+        let declared = || -> HashSet<Enrolment> {
+            let all = [&TRIGGER, &SUBSCRIPTION]
+                .map(|kind| cluster.list(kind, Some(&endpoint.namespace)))
+                .concat();
+            let own =
+                all.iter().filter(|object| channel_of(object, cluster).as_ref() == Some(endpoint));
+            own.map(|object| enrolment(object)).collect()
+        };
+        let expected = declared();
+        let placed = join_all(expected.iter().map(|who| log.subscribe(who))).await;
+        if let Some(error) = placed.into_iter().find_map(Result::err) {
+            // A place that is held for nobody would keep partitions from other replicas.
+            if backend == Backend::Kafka {
+                join_all(expected.iter().map(|who| log.unsubscribe(&who.id))).await;
+            }
+            return Err(error);
+        }
+        let options = ChannelOptions {
+            label: endpoint.to_string(),
+            stamps_arrival: endpoint.kind == &BROKER,
+            volatile: backend == Backend::Memory,
+        };
+        let channel = self.plane.add_channel(&path_of(endpoint), log, options);
+        // One that was deleted meanwhile may have found no channel to leave.
+        let now: HashSet<_> = declared().into_iter().map(|who| who.id).collect();
+        for who in expected.iter().filter(|who| !now.contains(&who.id)) {
+            channel.unsubscribe(&who.id).await?;
+        }
+        Ok(channel)
+    }
+
+    /// Returns it only while Kafka answers. New settings, such as a new password, take a new log.
+    async fn kafka_log(&self, owner: &Object, pass: &Pass) -> Result<Arc<dyn Log>, String> {
+        let (endpoint, plan) = (owner.key(), KafkaPlan::of(owner, self.resolver(pass))?);
+        let open = self.kafka.lock().get(&endpoint).cloned();
+        let why = match open.as_ref().map(|open| (open, open.log.health())) {
+            Some((_, Health::Spoiled(why))) => why.to_string(),
+            Some((open, _)) if open.plan == plan => return answering(&open.log),
+            _ => "its settings have changed".to_owned(),
+        };
+        if open.is_some() {
+            tracing::info!(resource = %endpoint, why, "connecting to Kafka anew");
+            self.close_kafka(&endpoint, &format!("it is connecting anew, since {why}")).await;
+        }
+        let decoder: Decoder = match plan.reading.clone() {
+            Some(reading) => Arc::new(move |record| reading.event(record)),
+            None => Arc::new(|record| record.event().map(|event| record.locate(event))),
+        };
+        let spec = Spec { max_event_bytes: self.settings.max_body_bytes, ..plan.spec.clone() };
+        let log = kafka::open(spec, decoder).await.map_err(|error| error.to_string())?;
+        self.kafka.lock().insert(endpoint, KafkaLog { plan, log: log.clone() });
+        answering(&log)
+    }
+
+    async fn sled_log(&self, endpoint: &Key) -> Result<Arc<dyn Log>, LogError> {
+        Ok(Arc::new(
+            SledLog::open(self.folder_of(endpoint), self.settings.sled_limits, Disk).await?,
+        ))
+    }
+
+    fn folder_of(&self, Key { kind, namespace, name }: &Key) -> PathBuf {
+        self.settings.data_dir.join(format!("channels/{}/{namespace}/{name}", kind.plural))
+    }
+}
+
+fn answering(log: &Arc<dyn Log>) -> Result<Arc<dyn Log>, String> {
+    log.health().into_result().map(|()| log.clone()).map_err(|why| why.to_string())
+}

@@ -1,0 +1,125 @@
+//! The CloudEvents Kafka binding: binary and structured modes.
+//!
+//! The binding knows only text, so what it would lose goes into headers that other readers ignore:
+//!
+//! ```text
+//! leat_ttl        the loop guard, once it has begun to fall
+//! leat_as_<name>  "boolean", "integer", or "header " and the bytes as they stood in HTTP
+//! ```
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+
+use crate::draft::TTL;
+use crate::field::{Field, Form};
+use crate::http::{Format, STRUCTURED, is_context, is_envelope, nests_an_event};
+use crate::{Draft, Event, InvalidEvent, json, percent};
+
+pub const CONTENT_TYPE: &str = "content-type";
+/// The extension that becomes the record's key.
+pub const PARTITION_KEY: &str = "partitionkey";
+
+const ATTRIBUTE: &str = "ce_";
+const LOOP_GUARD: &str = "leat_ttl";
+const FORM: &str = "leat_as_";
+
+/// A record's header. A null value is an empty one.
+pub type Header<'a> = (&'a str, &'a [u8]);
+
+/// Hands each of the record's headers to `add`, and returns its value.
+pub fn encode(event: &Event, format: Format, mut add: impl FnMut(&str, &[u8])) -> Option<Bytes> {
+    let binary = format == Format::Binary && !nests_an_event(event);
+    let mut name = String::with_capacity(32);
+    let mut add = |prefix: &str, rest: &str, value: &[u8]| {
+        name.clear();
+        name.extend([prefix, rest]);
+        add(&name, value);
+    };
+    for field in event.fields() {
+        if field.form == Form::Context {
+            add("", field.name(), field.bytes);
+            continue;
+        }
+        let text = field.value().into_text();
+        match field.name() {
+            _ if !binary => {}
+            "datacontenttype" => add("", CONTENT_TYPE, text.as_bytes()),
+            name => add(ATTRIBUTE, name, text.as_bytes()),
+        }
+        if binary && let Some(form) = lost_form(field, &text) {
+            add(FORM, field.name(), &form);
+        }
+    }
+    if event.ttl != u8::MAX {
+        add("", LOOP_GUARD, event.ttl.to_string().as_bytes());
+    }
+    if !binary {
+        add("", CONTENT_TYPE, STRUCTURED.as_bytes());
+        return Some(json::encode(event).into());
+    }
+    if event.implied_json {
+        add("", CONTENT_TYPE, b"application/json");
+    }
+    event.data.clone()
+}
+
+fn lost_form(field: Field<'_>, text: &str) -> Option<Cow<'static, [u8]>> {
+    match field.form {
+        Form::Boolean => Some(b"boolean".into()),
+        Form::Integer => Some(b"integer".into()),
+        Form::Header if percent::encode(text.as_bytes(), field.is_verbatim()) != field.bytes => {
+            Some([b"header ", field.bytes].concat().into())
+        }
+        _ => None,
+    }
+}
+
+pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
+    let mut draft = Draft::default();
+    for &(name, bytes) in headers {
+        if name == LOOP_GUARD {
+            draft.attribute(TTL, Form::Text, bytes)?;
+        } else if is_context(name) {
+            draft.context(name, bytes)?;
+        }
+    }
+    let content_type = headers.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(CONTENT_TYPE));
+    if let Some((_, content_type)) = content_type.filter(|(_, bytes)| is_envelope(bytes)) {
+        return match json::essence(&String::from_utf8_lossy(content_type)).as_str() {
+            STRUCTURED => json::decode_onto(draft, value.unwrap_or_default()),
+            _ => Err(InvalidEvent::new(format!("the only event format for Kafka is {STRUCTURED}"))),
+        };
+    }
+    let has_forms = headers.iter().any(|(name, _)| name.starts_with(FORM));
+    for header @ &(name, text) in headers {
+        let name = match name.strip_prefix(ATTRIBUTE) {
+            Some("datacontenttype") if content_type.is_some() => continue,
+            Some(name) => name,
+            None if content_type.is_some_and(|last| std::ptr::eq(last, header)) => {
+                "datacontenttype"
+            }
+            None => continue,
+        };
+        let kept = has_forms.then(|| kept_form(headers, name, text)).flatten();
+        let (form, bytes) = kept.unwrap_or((Form::Text, text));
+        draft.attribute(name, form, bytes)?;
+    }
+    if let Some(value) = value {
+        draft.data(Bytes::copy_from_slice(value));
+    }
+    draft.finish()
+}
+
+/// A program in between may have changed the attribute and copied the note on its form, so that
+/// counts only while the two agree.
+fn kept_form<'a>(headers: &[Header<'a>], name: &str, text: &'a [u8]) -> Option<(Form, &'a [u8])> {
+    let (_, note) = headers.iter().find(|(header, _)| header.strip_prefix(FORM) == Some(name))?;
+    let (form, bytes) = match *note {
+        b"boolean" => (Form::Boolean, text),
+        b"integer" => (Form::Integer, text),
+        note => (Form::Header, note.strip_prefix(b"header ")?),
+    };
+    let field = Field { form, name: name.as_bytes(), bytes };
+    (field.value().into_text().as_bytes() == text).then_some((form, bytes))
+}

@@ -1,0 +1,124 @@
+use std::net::TcpListener;
+
+use rdkafka::mocking::MockCluster;
+use rdkafka::producer::DefaultProducerContext;
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::process::Command;
+
+use super::{Process, Server, run};
+
+pub const KAFKA_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka");
+
+/// A Kafka, and a namespace that no other test uses on it.
+pub struct Kafka {
+    pub bootstrap: String,
+    pub namespace: String,
+}
+
+impl Kafka {
+    /// The one that `scripts/kafka` has started for all tests.
+    pub fn shared() -> Self {
+        Self::at(std::env::var("KAFKA_BOOTSTRAP").expect("see docs/architecture.md"))
+    }
+
+    /// It cannot create topics, so the Broker's are made here.
+    pub fn mock() -> (Self, MockCluster<'static, DefaultProducerContext>) {
+        let cluster = MockCluster::new(1).unwrap();
+        let kafka = Self::at(cluster.bootstrap_servers());
+        cluster.create_topic(&kafka.topic(), 3, 1).unwrap();
+        cluster.create_topic(&kafka.dead_letter_topic(), 1, 1).unwrap();
+        (kafka, cluster)
+    }
+
+    pub fn at(bootstrap: String) -> Self {
+        Self { bootstrap, namespace: format!("n{:x}", fastrand::u64(..)) }
+    }
+
+    /// That of the Broker `default`.
+    pub fn topic(&self) -> String {
+        format!("knative-broker-{}-default", self.namespace)
+    }
+
+    pub fn dead_letter_topic(&self) -> String {
+        self.topic() + ".leat-dead-letters"
+    }
+
+    pub async fn replica(&self, manifests: &str) -> Server {
+        Server::start_in(&self.namespace, manifests, &["--kafka-bootstrap", &self.bootstrap]).await
+    }
+
+    /// Runs one of Kafka's own tools.
+    pub async fn tool(&self, class: &str, words: &str) -> String {
+        let mut tool = Command::new(KAFKA_SCRIPT);
+        tool.args([
+            "tool",
+            &format!("org.apache.kafka.tools.{class}"),
+            "--bootstrap-server",
+            &self.bootstrap,
+        ]);
+        run(tool.args(words.split(' ')), "").await.ok()
+    }
+
+    /// Writes each line as a record, with kcat.
+    pub async fn write(&self, topic: &str, flags: &[&str], lines: &str) {
+        run(
+            Command::new("kcat").args(["-b", &self.bootstrap, "-P", "-t", topic]).args(flags),
+            lines,
+        )
+        .await
+        .ok();
+    }
+
+    /// Waits for `count` records, as kcat shows them in JSON, with the headers as a mapping.
+    pub async fn read(&self, topic: &str, count: usize) -> Vec<Value> {
+        let mut kcat = Command::new("kcat");
+        kcat.args(["-b", &self.bootstrap, "-C", "-J", "-t", topic, "-c", &count.to_string()]);
+        let record = |line: &str| {
+            let mut record: Value = serde_json::from_str(line).unwrap();
+            let flat = record["headers"].as_array().cloned().unwrap_or_default();
+            record["headers"] =
+                flat.chunks(2).map(|pair| (pair[0].as_str().unwrap(), pair[1].clone())).collect();
+            record
+        };
+        run(&mut kcat, "").await.ok().lines().map(record).collect()
+    }
+}
+
+/// A real Kafka for one test, which may stop it or give it other listeners.
+pub struct OwnKafka {
+    pub dir: TempDir,
+    /// For the controller, and for as many listeners as the test likes. The first is plain text.
+    pub ports: [u16; 5],
+    pub settings: Vec<String>,
+    process: Option<Process>,
+}
+
+impl OwnKafka {
+    pub fn new() -> Self {
+        // Below the range from which the system hands out ports, so that none is taken meanwhile.
+        let free = std::iter::repeat_with(|| fastrand::u16(20_000..32_000));
+        let mut free = free.filter_map(|port| TcpListener::bind(("127.0.0.1", port)).ok());
+        let ports =
+            [(); 5].map(|()| free.next().unwrap()).map(|held| held.local_addr().unwrap().port());
+        Self { dir: tempfile::tempdir().unwrap(), ports, settings: Vec::new(), process: None }
+    }
+
+    pub fn client(&self) -> Kafka {
+        Kafka::at(format!("127.0.0.1:{}", self.ports[0]))
+    }
+
+    pub async fn start(&mut self) {
+        let mut command = Command::new(KAFKA_SCRIPT);
+        command.arg("run").arg(self.dir.path()).arg(self.ports[0].to_string()).args(&self.settings);
+        let process = Process::spawn(command.env("CONTROLLER_PORT", self.ports[4].to_string()));
+        self.process.insert(process).logged("Kafka Server started").await;
+    }
+
+    pub async fn stop(&mut self, signal: Signal) {
+        let mut process = self.process.take().unwrap();
+        process.signal(signal);
+        process.wait().await;
+    }
+}

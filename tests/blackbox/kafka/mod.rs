@@ -1,0 +1,35 @@
+//! Those that are ignored need Java, kcat, and a Kafka at `KAFKA_BOOTSTRAP`.
+
+mod channel;
+mod compose;
+mod outages;
+mod replicas;
+mod security;
+mod source_and_sink;
+
+use crate::harness::*;
+
+const ORDER: &str = "kafka.eventing.knative.dev/delivery.order";
+
+fn kafka_broker(spec: &str) -> String {
+    annotated(&broker(spec), "eventing.knative.dev/broker.class", "Kafka")
+}
+
+/// Posts with the number's remainder by five as the key.
+async fn post_keyed(server: &Server, numbers: impl IntoIterator<Item = u32>) {
+    for number in numbers {
+        let request = server.event(number, "t").header("ce-partitionkey", number % 5);
+        assert_eq!(request.send().await.unwrap().status(), 202);
+    }
+}
+
+/// Whether, among the events of each key, first arrivals came in the order of their numbers.
+#[track_caller]
+fn assert_in_order(received: &[Received]) {
+    let mut next = [0, 1, 2, 3, 4];
+    for number in received.iter().map(Received::number) {
+        let next = &mut next[number as usize % 5];
+        assert!(number <= *next, "{number} came before {next}");
+        *next = (number + 5).max(*next);
+    }
+}

@@ -1,0 +1,87 @@
+use rustix::process::Signal;
+
+use super::*;
+
+#[tokio::test]
+async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
+    let ((kafka, cluster), sink) = (Kafka::mock(), Sink::accepting());
+    cluster.broker_down(1).unwrap();
+    let local = resource("eventing.knative.dev", "Broker", "local", "")
+        + &trigger("local", &sink.at("/local"), "").replace("broker: default", "broker: local")
+        + &resource(
+            "sources.knative.dev",
+            "PingSource",
+            "p",
+            &format!("schedule: '* * * * * *', sink: {{uri: '{}'}}", sink.at("/ping")),
+        );
+    let server =
+        kafka.replica(&(kafka_broker("") + &trigger("t", &sink.at("/"), "") + &local)).await;
+    for round in 0..2 {
+        for resource in ["broker/default", "trigger/t"] {
+            let ready = server.condition(resource, "Ready", "False").await;
+            assert_has(
+                ready["message"].as_str().unwrap(),
+                &["cannot reach Kafka", &kafka.bootstrap],
+            );
+        }
+        let refusal = server.event(99, "t").send().await.unwrap();
+        assert_eq!(
+            (refusal.status().as_u16(), refusal.headers()["retry-after"].to_str().unwrap()),
+            (503, "1")
+        );
+        let url = server.broker_url().replace("/default", "/local");
+        assert_eq!(event(&server.http, &url, round, "t").send().await.unwrap().status(), 202);
+        sink.gets("/local", [round]).await;
+        sink.requests("/ping", sink.received("/ping").len() + 2).await;
+
+        cluster.broker_up(1).unwrap();
+        server.ready("trigger/t").await;
+        server.post([round], "t").await;
+        sink.gets("/", [round]).await;
+        cluster.broker_down(1).unwrap();
+    }
+    assert_eq!(sink.numbers("/"), [0, 1].into());
+}
+
+/// Posts each until it is taken, as a producer should.
+async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
+    for number in numbers {
+        until("Kafka to take an event", async || {
+            let request = server.event(number, "t").header("ce-partitionkey", number % 5);
+            let status = request.send().await.unwrap().status();
+            assert!(status == 202 || status == 503, "{status}");
+            (status == 202).then_some(())
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn nothing_is_lost_and_order_holds_through_a_restart_of_kafka() {
+    let (mut own, sink) = (OwnKafka::new(), Sink::accepting());
+    own.start().await;
+    let kafka = own.client();
+    let server = kafka
+        .replica(
+            &(kafka_broker("") + &annotated(&trigger("t", &sink.at("/"), ""), ORDER, "ordered")),
+        )
+        .await;
+    let restart = async {
+        sink.requests("/", 200).await;
+        own.stop(Signal::KILL).await;
+        server.condition("broker/default", "Ready", "False").await;
+        own.start().await;
+    };
+    tokio::join!(post_patiently(&server, 0..1000), restart);
+    sink.gets("/", 0..1000).await;
+    assert_in_order(&sink.received("/"));
+
+    // A Kafka that has lost its data counts from zero again.
+    own.stop(Signal::KILL).await;
+    std::fs::remove_dir_all(own.dir.path().join("data")).unwrap();
+    server.condition("broker/default", "Ready", "False").await;
+    own.start().await;
+    post_patiently(&server, 1000..1020).await;
+    sink.gets("/", 1000..1020).await;
+}
