@@ -3,9 +3,10 @@ use rustix::process::Signal;
 use super::*;
 
 #[tokio::test]
+#[ignore = "needs Kafka"]
 async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
-    let ((kafka, cluster), sink) = (Kafka::mock(), Sink::accepting());
-    cluster.broker_down(1).unwrap();
+    let (mut own, sink) = (OwnKafka::new(), Sink::accepting());
+    let kafka = own.client();
     let local = resource("eventing.knative.dev", "Broker", "local", "")
         + &trigger("local", &sink.at("/local"), "").replace("broker: default", "broker: local")
         + &resource(
@@ -34,11 +35,11 @@ async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
         sink.gets("/local", [round]).await;
         sink.requests("/ping", sink.received("/ping").len() + 2).await;
 
-        cluster.broker_up(1).unwrap();
+        own.start().await;
         server.ready("trigger/t").await;
         server.post([round], "t").await;
         sink.gets("/", [round]).await;
-        cluster.broker_down(1).unwrap();
+        own.stop(Signal::KILL).await;
     }
     assert_eq!(sink.numbers("/"), [0, 1].into());
 }
