@@ -63,7 +63,7 @@ pub async fn relay(rig: &Rig) -> Result<()> {
 
 pub async fn micros_per_event(rig: &Rig, subject: &Process) -> Result<f64> {
     let (cpu, count) = (subject.cpu()?, rig.count().await?);
-    rig.load(subject, ROUND_SECONDS)?;
+    rig.load(subject, ROUND_SECONDS, &[])?;
     let delivered = rig.delivered_since(count).await?;
     ensure!(delivered > 0, "nothing was delivered");
     Ok((subject.cpu()? - cpu).as_secs_f64() * 1e6 / delivered as f64)
@@ -82,7 +82,7 @@ pub async fn backlog(rig: &Rig) -> Result<()> {
         let request = rig.http.post(leat.url()).header("content-type", leat_event::http::BATCH);
         request.body(batch.clone()).send().await?.error_for_status()?;
     }
-    println!("| Peak memory while 1M events of 1 KiB back up | {} MiB |", leat.peak_mib()?);
+    println!("| Peak memory while 1M events of 1 KiB back up on sled | {} MiB |", leat.peak_mib()?);
     drop(leat);
 
     let before = rig.count().await?;

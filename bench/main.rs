@@ -5,6 +5,7 @@
 mod cases;
 mod kafka;
 mod rig;
+mod serving;
 
 use anyhow::Result;
 
@@ -25,6 +26,9 @@ async fn main() -> Result<()> {
     }
     if "kafka".contains(&word) {
         kafka::run(&rig).await?;
+    }
+    if "serving".contains(&word) {
+        serving::run(&rig).await?;
     }
     if "backlog".contains(&word) {
         cases::backlog(&rig).await?;

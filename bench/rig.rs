@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 pub const SUBJECT_CORE: &str = "0";
 pub const RIG_CORE: &str = "1";
-const LEAT: &str = env!("CARGO_BIN_EXE_leat");
+pub const LEAT: &str = env!("CARGO_BIN_EXE_leat");
 const PATIENCE: Duration = Duration::from_secs(30);
 
 const WRK_SCRIPT: &str = r#"
@@ -31,6 +31,10 @@ pub struct Process {
 }
 
 impl Process {
+    pub fn spawn(command: &mut Command, port: u16) -> Result<Self> {
+        Ok(Self { child: command.spawn().context("cannot run taskset")?, port })
+    }
+
     pub fn url(&self) -> String {
         format!("http://127.0.0.1:{}/default/default", self.port)
     }
@@ -126,12 +130,18 @@ impl Rig {
         Ok(child)
     }
 
-    pub fn load(&self, subject: &Process, seconds: u32) -> Result<()> {
+    /// Returns how many requests were answered, all of them with a 2xx.
+    pub fn load(&self, subject: &Process, seconds: u32, flags: &[&str]) -> Result<u64> {
         let mut wrk = pinned(RIG_CORE, "wrk");
-        wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s", "post.lua", &subject.url()]);
-        let output = wrk.current_dir(self.dir.path()).output()?;
-        ensure!(output.status.success(), "wrk failed; is it installed?");
-        Ok(())
+        wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s", "post.lua"]).args(flags);
+        let report = String::from_utf8(
+            wrk.arg(subject.url()).current_dir(self.dir.path()).output()?.stdout,
+        )?;
+        ensure!(!report.contains("Non-2xx"), "requests failed:\n{report}");
+        let count = report
+            .split_once(" requests in ")
+            .and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
+        count.context("wrk failed; is it installed?")
     }
 
     /// How many requests the sink has had, this one included.
@@ -184,23 +194,25 @@ pub fn pinned(core: &str, program: impl AsRef<std::ffi::OsStr>) -> Command {
     command
 }
 
-fn nginx(core: &str, dir: &Path, upstream: &str, locations: &str) -> Result<Process> {
-    let port = free_port()?;
+pub fn nginx_config(port: &str, upstream: &str, locations: &str) -> String {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|name| format!("{name}_temp_path {name};"));
+    format!(
+        "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 1024; }} \
+         http {{ access_log off; keepalive_requests 1000000000; {} {upstream} \
+         server {{ listen 127.0.0.1:{port}; {locations} }} }}",
+        temporary.concat()
+    )
+}
+
+fn nginx(core: &str, dir: &Path, upstream: &str, locations: &str) -> Result<Process> {
+    let port = free_port()?;
     let config = dir.join(format!("{port}.conf"));
-    fs::write(
-        &config,
-        format!(
-            "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 1024; }}
-         http {{ access_log off; keepalive_requests 1000000000; {} {upstream}
-                 server {{ listen 127.0.0.1:{port}; {locations} }} }}",
-            temporary.concat()
-        ),
-    )?;
-    let child =
-        pinned(core, "nginx").args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config).spawn();
-    Ok(Process { child: child.context("cannot run taskset")?, port })
+    fs::write(&config, nginx_config(&port.to_string(), upstream, locations))?;
+    Process::spawn(
+        pinned(core, "nginx").args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config),
+        port,
+    )
 }
 
 async fn answers(http: &reqwest::Client, url: &str) -> Result<()> {

@@ -37,5 +37,11 @@ pub fn start(format: Format, level: &str) -> WorkerGuard {
             .init(),
         Format::Json => builder.json().flatten_event(true).init(),
     }
+    std::panic::set_hook(Box::new(|panic| match panic.location() {
+        // A record's header with a name that is not UTF-8; the caller expects it.
+        Some(place) if place.file().contains("rdkafka") && place.file().ends_with("message.rs") => {
+        }
+        _ => tracing::error!(%panic, "this is a bug in Leat; please report it"),
+    }));
     guard
 }

@@ -34,6 +34,12 @@ enum Command {
     Describe(client::describe::Options),
     /// Delete resources, with their undelivered events
     Delete(client::delete::Options),
+    /// Print what a Service's programs have written
+    Logs(client::logs::Options),
+    /// Show or change how a Service's traffic is split among its Revisions
+    Traffic(client::traffic::Options),
+    /// Send all of a Service's traffic to an earlier Revision
+    Rollback(client::traffic::RollbackOptions),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -63,6 +69,9 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Get(options) => block_on(client::get::run(options)),
         Command::Describe(options) => block_on(client::describe::run(options)),
         Command::Delete(options) => block_on(client::delete::run(options)),
+        Command::Logs(options) => block_on(client::logs::run(options)),
+        Command::Traffic(options) => block_on(client::traffic::run(options)),
+        Command::Rollback(options) => block_on(client::traffic::roll_back(options)),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Command::command(), "leat", &mut script);

@@ -203,6 +203,14 @@ impl Channel {
                 }
             }
         }
+        if self.log.is_shared() {
+            // Each hands its partitions over when it is done, so that a slow sink holds up no other.
+            let hand_over = async |id: SubscriberId| {
+                join_all(self.feeds.all().iter().map(|feed| feed.finish_deliveries_of(&id))).await;
+                self.unsubscribe(&id).await
+            };
+            join_all(self.subscribers().into_iter().map(hand_over)).await;
+        }
         join_all(self.feeds.all().iter().map(|feed| feed.finish_deliveries())).await;
     }
 

@@ -44,29 +44,35 @@ pub(crate) struct Hop {
 #[async_trait]
 impl Target for Hop {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
+        request.in_time(self, self.enter(request.event)).await
+    }
+
+    fn address(&self) -> &str {
+        &self.url
+    }
+}
+
+impl Hop {
+    async fn enter(&self, event: &Event) -> Outcome {
         let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
         let Some(endpoint) = endpoint.filter(|found| !matches!(found, Endpoint::Broken(_))) else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
-        let ttl = request.event.ttl().saturating_sub(1);
+        let ttl = event.ttl().saturating_sub(1);
         if ttl == 0 && matches!(endpoint, Endpoint::Channel(_)) {
             let message = "knativebrokerttl is used up; break the loop with a filter";
-            return Outcome::failed(self, message, Prospect::Loop);
+            return Outcome::failed(&self.url, message, Prospect::Loop);
         }
-        match endpoint.accept(vec![request.event.clone().with_ttl(ttl)], Origin::Internal).await {
+        match endpoint.accept(vec![event.clone().with_ttl(ttl)], Origin::Internal).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
             Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
             Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {
                 Outcome::Unavailable(format!("{}: {why}", self.url))
             }
             Err(error @ AppendError::TooLarge { .. }) => {
-                Outcome::failed(self, error.to_string(), Prospect::Hopeless)
+                Outcome::failed(&self.url, error.to_string(), Prospect::Hopeless)
             }
-            Err(error) => Outcome::failed(self, error.to_string(), Prospect::Retry(None)),
+            Err(error) => Outcome::failed(&self.url, error.to_string(), Prospect::Retry(None)),
         }
-    }
-
-    fn address(&self) -> &str {
-        &self.url
     }
 }

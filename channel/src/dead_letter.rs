@@ -23,6 +23,9 @@ pub struct Burial {
     pub buried_at: Timestamp,
     pub attempts: u32,
     pub failure: Arc<Failure>,
+    /// The data did not fit, and is only at `position`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_data: bool,
 }
 
 impl DeadLetter {

@@ -153,6 +153,11 @@ pub trait Log: Debug + Send + Sync {
     /// Drops settled events that are older than the retention, and idle caches.
     async fn trim(&self) -> Result<(), LogError>;
 
+    /// Whether other processes may serve the same subscribers.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
     /// As last seen; it asks nobody.
     fn health(&self) -> Health {
         Health::Good

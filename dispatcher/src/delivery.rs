@@ -19,7 +19,7 @@ use leat_platform::Backoff;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Outcome, Prospect, Request, Route, Subscriber, Target};
+use crate::{Outcome, Policy, Prospect, Request, Route, Subscriber, Target};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -186,7 +186,7 @@ impl Courier {
             let current = self.subscriber.current();
             let Some(target) = pick(&current.route) else { return Some(Ok(Vec::new())) };
             let slot = current.slots.acquire().await;
-            let sent = request(target, &current.route, event, wants_reply);
+            let sent = target.deliver(self.request(&current.route, event, wants_reply));
             let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
             let why = match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
@@ -194,6 +194,9 @@ impl Courier {
                 Outcome::Unavailable(why) => why,
             };
             drop(slot);
+            if self.stopping.is_cancelled() {
+                return None;
+            }
             self.subscriber.note_waiting(why);
             let mut routes = self.subscriber.current.subscribe();
             let rerouted =
@@ -238,7 +241,7 @@ impl Courier {
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
-        let sent = request(sink, &current.route, &letter, false);
+        let sent = sink.deliver(self.request(&current.route, &letter, false));
         let Some(outcome) = current.moved.run_until_cancelled(sent).await else {
             return Box::pin(self.offer_dead_letter(event, parked)).await;
         };
@@ -259,6 +262,7 @@ impl Courier {
             buried_at: Timestamp::now(),
             attempts: parked.attempts,
             failure: parked.failure.clone(),
+            lacks_data: false,
         };
         let Err(error) =
             self.subscriber.log.bury(DeadLetter { event: record.event.clone(), burial }).await
@@ -284,6 +288,18 @@ impl Courier {
         Some(record)
     }
 
+    fn request<'a>(&'a self, route: &'a Route, event: &'a Event, wants_reply: bool) -> Request<'a> {
+        let Route { policy: Policy { format, timeout, .. }, namespace, .. } = route;
+        Request {
+            event,
+            format: *format,
+            wants_reply,
+            namespace,
+            timeout: *timeout,
+            stopping: &self.stopping,
+        }
+    }
+
     /// Calls the log until it works.
     async fn persist<T, F>(&self, action: &'static str, call: impl Fn() -> F) -> Option<T>
     where
@@ -298,14 +314,4 @@ impl Courier {
             self.stopping.run_until_cancelled(sleep(backoff.next_delay())).await?;
         }
     }
-}
-
-async fn request(target: &dyn Target, route: &Route, event: &Event, wants_reply: bool) -> Outcome {
-    let Route { policy, namespace, .. } = route;
-    let delivered =
-        target.deliver(Request { event, format: policy.format, wants_reply, namespace });
-    timeout(policy.timeout, delivered).await.unwrap_or_else(|_| {
-        let message = format!("no answer within the timeout of {:?}", policy.timeout);
-        Outcome::failed(target, message, Prospect::Retry(None))
-    })
 }

@@ -54,9 +54,13 @@ impl Lane {
         true
     }
 
-    /// Returns once the queue is at most half full.
+    /// Whether the queue is at most half full.
+    pub fn has_room(&self) -> bool {
+        self.mailbox.state.lock().is_half_empty()
+    }
+
     pub async fn room(&self) {
-        while !self.mailbox.state.lock().is_half_empty() {
+        while !self.has_room() {
             self.mailbox.half_empty.notified().await;
         }
     }

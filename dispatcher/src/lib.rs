@@ -12,7 +12,7 @@ mod scheduler;
 mod subscriber;
 mod target;
 
-pub use self::http::HttpClient;
+pub use self::http::{Exchange, HttpClient, SendError, Transport};
 pub use lane::Lane;
 pub use policy::{BackoffPolicy, Policy};
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};

@@ -85,6 +85,9 @@ impl Scheduler {
                 {
                     running.push(courier.step(job));
                 }
+                if state.parked >= self.parked_limit && state.queued() > 0 {
+                    courier.subscriber.note_stall(courier.partition, state.parked);
+                }
                 if state.is_half_empty() {
                     mailbox.half_empty.notify_one();
                 }

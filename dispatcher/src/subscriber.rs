@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use http::HeaderValue;
-use leat_channel::{Log, Offset, Parked, SubscriberId};
+use leat_channel::{Log, Offset, Parked, Partition, SubscriberId};
 use leat_event::Event;
 use leat_platform::Repeats;
 use parking_lot::Mutex;
@@ -69,6 +69,7 @@ pub struct Subscriber {
     burials: Repeats,
     troubles: Repeats,
     losses: Repeats,
+    stalls: Repeats,
 }
 
 #[derive(Debug)]
@@ -100,6 +101,7 @@ impl Subscriber {
             burials: Repeats::default(),
             troubles: Repeats::default(),
             losses: Repeats::default(),
+            stalls: Repeats::default(),
         })
     }
 
@@ -167,6 +169,18 @@ impl Subscriber {
         let subscriber = self.label.clone();
         self.troubles.log(move |times| {
             tracing::warn!(subscriber, error, times, "cannot {action}; the event is kept")
+        });
+    }
+
+    pub(crate) fn note_stall(&self, partition: Partition, parked: usize) {
+        let subscriber = self.label.clone();
+        self.stalls.log(move |_| {
+            tracing::warn!(
+                subscriber,
+                partition,
+                parked,
+                "no more retries can be parked, so new events wait"
+            )
         });
     }
 

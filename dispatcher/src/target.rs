@@ -6,11 +6,12 @@ use http::HeaderValue;
 use leat_channel::Failure;
 use leat_event::Event;
 use leat_event::http::Format;
+use tokio_util::sync::CancellationToken;
 
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
 pub trait Target: Debug + Send + Sync {
-    /// Makes one attempt. It may be cancelled at any point.
+    /// Makes one attempt, [in time](Request::in_time). It may be cancelled at any point.
     async fn deliver(&self, request: Request<'_>) -> Outcome;
 
     /// The address for logs and dead letters. It holds no secret.
@@ -24,6 +25,23 @@ pub struct Request<'a> {
     /// Whether events in the response are read; otherwise they are ignored.
     pub wants_reply: bool,
     pub namespace: &'a HeaderValue,
+    pub timeout: Duration,
+    /// Ends a wait for the target's being ready.
+    pub stopping: &'a CancellationToken,
+}
+
+impl Request<'_> {
+    /// Holds an attempt to the timeout. A target does its waiting before that.
+    pub async fn in_time(
+        self,
+        target: &dyn Target,
+        attempt: impl Future<Output = Outcome>,
+    ) -> Outcome {
+        tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
+            let message = format!("no answer within the timeout of {:?}", self.timeout);
+            Outcome::failed(target.address(), message, Prospect::Retry(None))
+        })
+    }
 }
 
 #[derive(Debug)]
@@ -47,8 +65,8 @@ pub enum Prospect {
 
 impl Outcome {
     /// A failure without an HTTP response.
-    pub fn failed(target: &dyn Target, message: impl Into<String>, prospect: Prospect) -> Self {
-        let (destination, message) = (target.address().to_owned(), message.into());
+    pub fn failed(address: &str, message: impl Into<String>, prospect: Prospect) -> Self {
+        let (destination, message) = (address.to_owned(), message.into());
         Self::Failed(
             Failure { destination, status: None, message, response: String::new() },
             prospect,

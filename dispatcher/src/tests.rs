@@ -39,8 +39,8 @@ impl Target for Sink {
         match (self.script)(request.event) {
             Answer::Accept => Outcome::Accepted(Vec::new()),
             Answer::Reply => Outcome::Accepted(vec![event(99)]),
-            Answer::Fail(prospect) => Outcome::failed(self, "no", prospect),
-            Answer::Hang => std::future::pending().await,
+            Answer::Fail(prospect) => Outcome::failed(&self.address, "no", prospect),
+            Answer::Hang => request.in_time(self, std::future::pending()).await,
         }
     }
 

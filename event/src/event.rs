@@ -75,6 +75,11 @@ impl Event {
         Self { ttl, ..self }
     }
 
+    #[must_use]
+    pub fn without_data(self) -> Self {
+        Self { data: None, ..self }
+    }
+
     /// Sets an extension, replacing any of that name. The name must be one that
     /// [`check_extension_name`](crate::check_extension_name) accepts.
     #[must_use]

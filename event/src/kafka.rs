@@ -103,7 +103,10 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
         };
         let kept = has_forms.then(|| kept_form(headers, name, text)).flatten();
         let (form, bytes) = kept.unwrap_or((Form::Text, text));
-        draft.attribute(name, form, bytes)?;
+        // As in HTTP, where the case of a header's name is lost anyway.
+        let lowered =
+            name.contains(|c: char| c.is_ascii_uppercase()).then(|| name.to_ascii_lowercase());
+        draft.attribute(lowered.as_deref().unwrap_or(name), form, bytes)?;
     }
     if let Some(value) = value {
         draft.data(Bytes::copy_from_slice(value));

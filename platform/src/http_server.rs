@@ -1,10 +1,15 @@
 //! The accept loop of every listener: HTTP/1.1 and HTTP/2, with or without TLS.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::{HeaderValue, Request};
+use axum::response::Response;
+use hyper::body::Incoming;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
@@ -26,23 +31,46 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub const MAX_HEADERS: usize = 320;
 const MAX_HEADER_BYTES: usize = 128 * 1024;
 
+/// Who is at the other end of a connection.
+#[derive(Debug)]
+pub struct Peer {
+    /// As text, for forwarding.
+    pub ip: HeaderValue,
+    pub is_secure: bool,
+}
+
+/// Answers requests. The main listener has one of its own, since it routes by host and is hot.
+pub trait Handler: Send + Sync + 'static {
+    fn handle(
+        &self,
+        request: Request<Incoming>,
+        peer: &Peer,
+    ) -> impl Future<Output = Response> + Send;
+}
+
+impl Handler for Router {
+    async fn handle(&self, request: Request<Incoming>, _: &Peer) -> Response {
+        let Ok(response) = TowerToHyperService::new(self.clone()).call(request).await;
+        response
+    }
+}
+
 /// Serves until `stop`, then returns once the requests under way are answered.
 pub async fn serve(
     listener: TcpListener,
-    router: Router,
+    handler: impl Handler,
     tls: Option<Arc<rustls::ServerConfig>>,
     stop: CancellationToken,
 ) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
-    // Turns handlers into routes once, not for each request.
-    let router: Router = router.with_state(());
+    let handler = Arc::new(handler);
     let failures = Repeats::default();
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
                     // A token of its own, so that connections do not contend for one lock.
-                    let served = connect(stream, router.clone(), tls.clone(), stop.child_token());
+                    let served = connect(stream, handler.clone(), tls.clone(), stop.child_token());
                     tokio::spawn(async move { (served.await, slot) });
                 }
                 Err(error) => {
@@ -65,22 +93,25 @@ pub async fn serve(
 
 async fn connect(
     stream: TcpStream,
-    router: Router,
+    handler: Arc<impl Handler>,
     tls: Option<Arc<rustls::ServerConfig>>,
     stop: CancellationToken,
 ) -> Option<()> {
     stream.set_nodelay(true).ok()?;
+    let ip = stream.peer_addr().ok()?.ip().to_canonical().to_string().parse().ok()?;
+    let peer = Peer { ip, is_secure: tls.is_some() };
     // hyper's own timer starts only once it has seen which protocol the peer speaks.
     stop.run_until_cancelled(timeout(PATIENCE, stream.readable())).await?.ok()?.ok()?;
-    let Some(tls) = tls else { return converse(stream, router, stop).await };
+    let Some(tls) = tls else { return converse(stream, handler, peer, stop).await };
     let handshake = timeout(PATIENCE, TlsAcceptor::from(tls).accept(stream));
     let stream = stop.run_until_cancelled(handshake).await?.ok()?.ok()?;
-    converse(stream, router, stop).await
+    converse(stream, handler, peer, stop).await
 }
 
 async fn converse(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    router: Router,
+    handler: Arc<impl Handler>,
+    peer: Peer,
     stop: CancellationToken,
 ) -> Option<()> {
     let mut builder = Builder::new(TokioExecutor::new());
@@ -88,7 +119,11 @@ async fn converse(
     builder.http1().max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
-    let service = TowerToHyperService::new(router);
+    let context = Arc::new((handler, peer));
+    let service = service_fn(move |request| {
+        let context = context.clone();
+        async move { Ok::<_, Infallible>(context.0.handle(request, &context.1).await) }
+    });
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     if let Some(ended) = stop.run_until_cancelled(connection.as_mut()).await {

@@ -22,6 +22,8 @@ pub struct Kind {
     pub plural: &'static str,
     pub short_names: &'static [&'static str],
     pub namespaced: bool,
+    /// Only the server writes it, and it ends with that run of the server.
+    pub is_transient: bool,
     /// Those that follow the name in a listing.
     pub columns: &'static [Column],
     /// Fields that cannot change once the resource exists.
@@ -74,6 +76,7 @@ impl Kind {
         plural: "",
         short_names: &[],
         namespaced: true,
+        is_transient: false,
         columns: &[Column::URL, Column::AGE, Column::READY, Column::REASON],
         immutable: &[],
         settings: &[],
@@ -107,7 +110,9 @@ impl Kind {
     /// The names under which `kubectl get` lists it along with others.
     pub fn categories(&self) -> Vec<&'static str> {
         match self.group.split('.').next() {
+            _ if self.name == "Pod" => vec!["all"],
             None | Some("") => Vec::new(),
+            Some("apps") => vec!["all"],
             Some("leat") => vec!["all", "knative"],
             Some(area) => vec!["all", "knative", area],
         }

@@ -11,6 +11,7 @@ pub mod kinds;
 pub mod knative_config;
 mod object;
 mod report;
+pub mod serving_config;
 mod status;
 
 pub use admission::{Context, Recognition, admit, recognise};

@@ -130,6 +130,11 @@ impl Object {
         self.metadata.annotations.get(name).map(String::as_str)
     }
 
+    /// Empty if it has none.
+    pub fn label(&self, name: &str) -> &str {
+        self.metadata.labels.get(name).map_or("", String::as_str)
+    }
+
     pub fn is_retiring(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -118,6 +119,16 @@ impl Status {
         descend(&self.fields, path).and_then(Value::as_str).unwrap_or_default()
     }
 
+    /// Zero if there is none.
+    pub fn number(&self, field: &str) -> u64 {
+        self.fields.get(field).and_then(Value::as_u64).unwrap_or(0)
+    }
+
+    /// The default if there is none.
+    pub fn field<T: DeserializeOwned + Default>(&self, field: &str) -> T {
+        self.fields.get(field).and_then(|json| T::deserialize(json).ok()).unwrap_or_default()
+    }
+
     pub fn condition(&self, name: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.name == name)
     }
@@ -132,7 +143,7 @@ impl Status {
 
     /// Derives Ready from the first of the worst conditions, and dates those that have changed.
     pub fn conclude(&mut self, generation: Option<u64>, previous: &Status, now: Timestamp) {
-        let deciding = self.conditions.iter().filter(|c| c.severity.is_empty() && c.name != READY);
+        let deciding = self.conditions.iter().filter(|c| c.severity.is_empty());
         let worst = deciding.map(|c| &c.verdict).filter(|v| !v.is_true()).min_by_key(|v| v.status);
         self.mark(READY, worst.cloned().unwrap_or(Verdict::TRUE));
         self.conditions.sort_by(|a, b| a.name.cmp(&b.name));

@@ -14,7 +14,8 @@ fn yaml(text: &str) -> Value {
 fn admit_with(text: &str, defaults: &Defaults, previous: Option<&Object>) -> (Object, Vec<String>) {
     let document = yaml(text);
     let Recognition::Known(kind) = recognise(&document) else { panic!("unknown: {text}") };
-    let (object, report) = admit(kind, document, &Context { defaults, previous, strict: true });
+    let (object, report) =
+        admit(kind, document, &Context { defaults, find: &|_| None, previous, strict: true });
     (
         object,
         report.problems.iter().map(|problem| format!("{:?} {problem}", problem.severity)).collect(),
@@ -121,7 +122,7 @@ fn documents_are_recognised_skipped_or_refused() {
             "Error kind: Leat does not support",
         ),
         (
-            "{apiVersion: serving.knative.dev/v1, kind: Service}",
+            "{apiVersion: serving.knative.dev/v1beta1, kind: DomainMapping}",
             "Error kind: Leat does not support",
         ),
         ("{apiVersion: eventing.knative.dev/v1, kind: Triger}", "did you mean \"Trigger\""),
@@ -253,4 +254,85 @@ fn selectors_read_as_kubectl_writes_them() {
         assert_eq!(text.parse::<Selector>().unwrap().matches(&labels), matches, "{text}");
     }
     assert!("app in web".parse::<Selector>().is_err());
+}
+
+fn service(metadata: &str, template: &str, container: &str, rest: &str) -> String {
+    format!(
+        "{{apiVersion: serving.knative.dev/v1, kind: Service, metadata: {{name: s, {metadata}}}, \
+         spec: {{template: {{metadata: {{{template}}}, spec: {{containers: [{{{container}}}]}}}}, {rest}}}}}"
+    )
+}
+
+#[test]
+fn a_service_gets_knatives_defaults() {
+    let spec = valid(&service("", "", "image: a", "")).get("spec").cloned();
+    let container = json!({
+        "image": "a", "name": "user-container", "resources": {},
+        "readinessProbe": {"successThreshold": 1, "tcpSocket": {"port": 0}},
+    });
+    let revision =
+        json!({"containerConcurrency": 0, "timeoutSeconds": 300, "containers": [container]});
+    let traffic = json!([{"latestRevision": true, "percent": 100}]);
+    assert_eq!(
+        spec,
+        Some(json!({"template": {"metadata": {}, "spec": revision}, "traffic": traffic}))
+    );
+}
+
+#[test]
+fn what_a_service_cannot_have_is_refused_by_name() {
+    let scaling = |text: &str| format!("annotations: {{autoscaling.knative.dev/{text}}}");
+    for (metadata, template, container, rest, expected) in [
+        (&*scaling("min-scale: 1"), "", "image: a", "", "belongs under spec.template"),
+        ("", &*scaling("window: 5s"), "image: a", "", "window]: expected a duration from 6s"),
+        ("", &*scaling("class: hpa.autoscaling.knative.dev"), "image: a", "", "the only class"),
+        (
+            "",
+            &*scaling("initialScale: 0"),
+            "image: a",
+            "",
+            "initialScale]: expected a number from 1",
+        ),
+        ("", "name: other-1", "image: a", "", "must start with \"s-\""),
+        ("", "", "name: a", "", "needs an image, or a command"),
+        ("", "", "image: a}, {image: b", "", "no sidecars"),
+        ("", "", "image: --privileged", "", "image: expected the name"),
+        ("", "", "image: a, lifecycle: {}", "", "lifecycle: is not supported"),
+        ("", "", "image: a, env: [{name: PORT, value: 1}]", "", "PORT is set by Leat"),
+        ("", "", "image: a, ports: [{containerPort: 8012}]", "", "is reserved"),
+        ("", "", "command: [a], resources: {limits: {cpu: 1}}", "", "limits.cpu: applies only"),
+        ("", "", "image: a, volumeMounts: [{name: v, mountPath: /v}]", "", "no volume \"v\""),
+        ("", "", "image: a", "traffic: [{percent: 60}]", "sum to 60, want 100"),
+        ("", "", "image: a", "traffic: [{percent: 100, configurationName: c}]", "is for a Route"),
+        ("", "", "image: a", "traffic: [{percent: 100, tag: a}, {tag: a}]", "given twice"),
+    ] {
+        assert_problems(problems(&service(metadata, template, container, rest)), &[expected]);
+    }
+    let named = |image: &str| service("", "name: s-1", &format!("image: {image}"), "");
+    let changed = admit_with(&named("b"), &Defaults::default(), Some(&valid(&named("a"))));
+    assert_problems(changed.1, &["must change along with the template"]);
+}
+
+#[test]
+fn annotations_override_config_autoscaler_and_concurrency_caps_the_target() {
+    let config = valid(
+        "{apiVersion: v1, kind: ConfigMap, metadata: {name: config-autoscaler, namespace: knative-serving}, data: \
+         {stable-window: 2m, container-concurrency-target-percentage: 0.5, min-scale: 1, _example: x}}",
+    );
+    let read = |annotations: &[(&str, &str)], limit| {
+        let own = annotations
+            .iter()
+            .map(|(name, value)| (format!("autoscaling.knative.dev/{name}"), value.to_string()));
+        let read = serving_config::Autoscaling::of(
+            &own.collect(),
+            limit,
+            Some(&config),
+            &FieldPath::default(),
+            &mut Report::default(),
+        );
+        (read.target * read.utilization, read.window, read.min)
+    };
+    assert_eq!(read(&[], 0), (50.0, 120, 1));
+    assert_eq!(read(&[("target", "80"), ("minScale", "0"), ("window", "1m30s")], 10), (5.0, 90, 0));
+    assert_eq!(read(&[("metric", "rps")], 10), (140.0, 120, 1));
 }

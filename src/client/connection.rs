@@ -1,5 +1,6 @@
 //! Finds the server through its kubeconfig, and makes requests.
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -105,11 +106,16 @@ impl ConnectOptions {
 impl Client {
     /// A request for all of a kind, in one namespace or in every one.
     pub fn collection(&self, kind: &Kind, namespace: Option<&str>) -> RequestBuilder {
-        self.request(Method::GET, kind, namespace, None)
+        self.request(Method::GET, kind, namespace, &[])
     }
 
     pub fn resource(&self, method: Method, key: &Key) -> RequestBuilder {
-        self.request(method, key.kind, Some(&key.namespace), Some(&key.name))
+        self.request(method, key.kind, Some(&key.namespace), &[&key.name])
+    }
+
+    /// A request for a subresource, such as `log`.
+    pub fn part_of(&self, method: Method, key: &Key, part: &str) -> RequestBuilder {
+        self.request(method, key.kind, Some(&key.namespace), &[&key.name, part])
     }
 
     fn request(
@@ -117,7 +123,7 @@ impl Client {
         method: Method,
         kind: &Kind,
         namespace: Option<&str>,
-        name: Option<&str>,
+        rest: &[&str],
     ) -> RequestBuilder {
         let mut url = self.server.clone();
         if let Ok(mut path) = url.path_segments_mut() {
@@ -129,7 +135,7 @@ impl Client {
                     .into_iter()
                     .flat_map(|namespace| ["namespaces", namespace]),
             );
-            path.push(kind.plural).extend(name);
+            path.push(kind.plural).extend(rest);
         }
         self.http.request(method, url).bearer_auth(&self.token).timeout(TIMEOUT)
     }
@@ -181,6 +187,32 @@ impl Client {
                 Ok(None)
             }
             other => other.map(Some),
+        }
+    }
+}
+
+/// A response that is read a line at a time, for as long as it goes on.
+pub struct Lines {
+    response: Response,
+    unread: VecDeque<u8>,
+}
+
+impl Lines {
+    pub async fn of(client: &Client, request: RequestBuilder) -> anyhow::Result<Self> {
+        let response = client.send(request.timeout(Duration::from_secs(u32::MAX.into()))).await?;
+        Ok(Self { response, unread: VecDeque::new() })
+    }
+
+    pub async fn next(&mut self) -> anyhow::Result<Option<String>> {
+        let mut searched = 0;
+        loop {
+            if let Some(length) = self.unread.range(searched..).position(|&byte| byte == b'\n') {
+                let line: Vec<_> = self.unread.drain(..=searched + length).collect();
+                return Ok(Some(String::from_utf8_lossy(&line[..line.len() - 1]).into_owned()));
+            }
+            searched = self.unread.len();
+            let Some(chunk) = self.response.chunk().await? else { return Ok(None) };
+            self.unread.extend(chunk);
         }
     }
 }

@@ -7,7 +7,7 @@ use leat_resources::{Kind, Object};
 use serde_json::{Value, json};
 use tabwriter::TabWriter;
 
-use super::{Client, ConnectOptions, Selection, full_name};
+use super::{Client, ConnectOptions, Lines, Selection, full_name};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -39,7 +39,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let objects = options.selection.fetch(&client).await?;
     let text = match options.output {
         Some(format @ (Output::Json | Output::Yaml)) => match (&targets[..], &objects[..]) {
-            ([(_, Some(_))], [only]) => document(format, &only.to_json())?,
+            ([(_, Some(_)), ..], [only]) => document(format, &only.to_json())?,
             _ => document(format, &json!({"apiVersion": "v1", "kind": "List", "items": objects}))?,
         },
         Some(Output::Name) => {
@@ -74,34 +74,29 @@ async fn watch(options: &Options, client: &Client) -> anyhow::Result<()> {
     let [target] = options.selection.targets()?[..] else {
         bail!("--watch follows one kind or one resource")
     };
-    let forever = std::time::Duration::from_secs(u32::MAX.into());
-    let request = options.selection.request(client, target).timeout(forever);
-    let mut response = client
-        .send(request.query(&[("watch", "true"), ("timeoutSeconds", &u32::MAX.to_string())]))
-        .await?;
-    let (mut unread, mut rows) = (Vec::new(), vec![options.row(target.0, None, false)]);
-    while let Some(chunk) = response.chunk().await? {
-        unread.extend(chunk);
-        while let Some(end) = unread.iter().position(|&byte| byte == b'\n') {
-            let mut event: Value = serde_json::from_slice(unread.drain(..=end).as_slice())?;
-            ensure!(event["type"] != "ERROR", "the watch fell behind; start it again");
-            let object: Object = serde_json::from_value(event["object"].take())?;
-            let text = match options.output {
-                Some(Output::Json) => document(Output::Json, &object.to_json())?,
-                Some(Output::Yaml) => {
-                    format!("---\n{}", document(Output::Yaml, &object.to_json())?)
-                }
-                Some(Output::Name) => full_name(&object.key()) + "\n",
-                // Each row is aligned with the heading and the first row.
-                None | Some(Output::Wide) => {
-                    rows.truncate(2);
-                    rows.push(options.row(object.kind, Some(&object), false));
-                    let printed = if rows.len() > 2 { 2 } else { 0 };
-                    align(&rows.concat())?.split_inclusive('\n').skip(printed).collect()
-                }
-            };
-            io::stdout().write_all(text.as_bytes())?;
-        }
+    let request = options.selection.request(client, target);
+    let request = request.query(&[("watch", "true"), ("timeoutSeconds", &u32::MAX.to_string())]);
+    let (mut lines, mut rows) =
+        (Lines::of(client, request).await?, vec![options.row(target.0, None, false)]);
+    while let Some(line) = lines.next().await? {
+        let mut event: Value = serde_json::from_str(&line)?;
+        ensure!(event["type"] != "ERROR", "the watch fell behind; start it again");
+        let object: Object = serde_json::from_value(event["object"].take())?;
+        let text = match options.output {
+            Some(Output::Json) => document(Output::Json, &object.to_json())?,
+            Some(Output::Yaml) => {
+                format!("---\n{}", document(Output::Yaml, &object.to_json())?)
+            }
+            Some(Output::Name) => full_name(&object.key()) + "\n",
+            // Each row is aligned with the heading and the first row.
+            None | Some(Output::Wide) => {
+                rows.truncate(2);
+                rows.push(options.row(object.kind, Some(&object), false));
+                let printed = if rows.len() > 2 { 2 } else { 0 };
+                align(&rows.concat())?.split_inclusive('\n').skip(printed).collect()
+            }
+        };
+        io::stdout().write_all(text.as_bytes())?;
     }
     bail!("the server has stopped")
 }

@@ -5,15 +5,17 @@ mod connection;
 pub mod delete;
 pub mod describe;
 pub mod get;
+pub mod logs;
 mod selection;
+pub mod traffic;
 
 use std::path::{Path, PathBuf};
 
 use leat_control::manifests::{Inputs, Manifests};
 use leat_resources::Key;
 
-use self::connection::{Client, ConnectOptions};
-use self::selection::Selection;
+use self::connection::{Client, ConnectOptions, Lines};
+use self::selection::{Selection, key_of};
 
 /// Reads manifests. With `-n`, those that name no namespace get that one.
 fn load(paths: &[PathBuf], connect: &ConnectOptions, client: &Client) -> Manifests {

@@ -69,8 +69,21 @@ impl Selection {
 
     pub async fn fetch(&self, client: &Client) -> anyhow::Result<Vec<Object>> {
         let mut objects = Vec::new();
-        for target in self.targets()? {
-            let mut answer = client.json(self.request(client, target)).await?;
+        let targets = self.targets()?;
+        for (index, &target) in targets.iter().enumerate() {
+            // `service/NAME` is whichever kind of Service has that name.
+            let is_twin = |other: &Target<'_>| {
+                other.0.name == target.0.name && other.0 != target.0 && other.1 == target.1
+            };
+            let has_twin = |object: &Object| is_twin(&(object.kind, Some(&object.metadata.name)));
+            let request = self.request(client, target);
+            let mut answer = if targets[index..].iter().any(is_twin) || objects.iter().any(has_twin)
+            {
+                let Some(found) = client.json_if_found(request).await? else { continue };
+                found
+            } else {
+                client.json(request).await?
+            };
             let items = if target.1.is_some() {
                 Value::Array(vec![answer])
             } else {
@@ -89,6 +102,16 @@ impl Selection {
         };
         eprintln!("No resources found{place}.");
     }
+}
+
+/// The one resource that `KIND/NAME` names, or `NAME` of the usual kind.
+pub fn key_of(word: &str, usual: &'static Kind, client: &Client) -> anyhow::Result<Key> {
+    let (kind, name) = match word.split_once('/') {
+        Some((kind, name)) => (kinds_called(kind)?.pop().unwrap_or(usual), name),
+        None => (usual, word),
+    };
+    ensure!(!matches!(name, "" | "." | ".."), "that is no resource's name");
+    Ok(Key::new(kind, &client.namespace, name))
 }
 
 /// By plural, singular, short name or category, with or without the group.

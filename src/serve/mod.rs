@@ -1,6 +1,7 @@
 //! `leat serve`: starts the parts in order, and stops them in order.
 
 mod admin;
+mod front;
 mod options;
 mod reload;
 
@@ -9,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use leat_broker::{DataPlane, ingress};
+use leat_broker::DataPlane;
+use leat_broker::ingress::Ingress;
 use leat_control::api::{Api, Credentials, KUBECONFIG};
 use leat_control::manifests::{Inputs, Manifests, SyncError};
 use leat_control::plan::Addresses;
@@ -17,7 +19,8 @@ use leat_control::reconcile::{Reconcilers, Runtime};
 use leat_control::store::Store;
 use leat_platform::Folder;
 use leat_platform::http_server::serve;
-use leat_resources::kinds::BROKER;
+use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
+use leat_serving::Serving;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -26,6 +29,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::admin::Readiness;
+use self::front::Front;
 pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
 use self::reload::Reloader;
 use crate::signals::StopSignals;
@@ -35,8 +39,10 @@ const DATA_FORMAT_VERSION: u32 = 1;
 /// For deliveries under way at a stop. Requests under way get the first part of it.
 const GRACE: Duration = Duration::from_secs(20);
 const REQUEST_GRACE: Duration = Duration::from_secs(5);
+/// For programs, after that.
+const PROGRAM_GRACE: Duration = Duration::from_secs(5);
 const ACCEPT_BACKLOG: u32 = 4096;
-const ANNOUNCED_BROKERS: usize = 10;
+const ANNOUNCED: usize = 10;
 
 /// This runs on the main thread, apart from the runtime's workers, so it may block.
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -68,17 +74,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let store = open_store(&options, (!inputs.is_empty()).then_some(manifests)).await?;
     let plane = DataPlane::default();
-    let runtime = Runtime::new(plane.clone(), options.settings(addresses.clone(), api_at));
+    let serving = Serving::start(options.serving(&folder)?).await;
+    let runtime =
+        Runtime::new(plane.clone(), serving.clone(), options.settings(addresses.clone(), api_at));
     let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
 
     // Only now, so that no event is accepted before the Triggers that should get it are there.
     let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());
-    servers.spawn(serve(
-        events,
-        ingress::router(plane.clone(), options.max_body_size),
-        None,
-        stop.clone(),
-    ));
+    let front = Front {
+        ingress: Ingress::new(plane.clone(), options.max_body_size),
+        serving: serving.clone(),
+    };
+    servers.spawn(serve(events, front, None, stop.clone()));
     let api_router = Api { store: store.clone(), runtime, token, stop: stop.clone() }.router();
     servers.spawn(serve(api, api_router, Some(tls), stop.clone()));
     readiness.set(true);
@@ -95,8 +102,23 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     stop.cancel();
     let _ = timeout(REQUEST_GRACE, servers.join_all()).await;
     reconcilers.stop().await;
-    let saved =
-        plane.shut_down(async { timeout_at(deadline, signals.next()).await.unwrap_or(()) }).await;
+    let hurried = CancellationToken::new();
+    let give_up = async |deadline| drop(timeout_at(deadline, hurried.cancelled()).await);
+    let wind_down = async {
+        let saved = plane.shut_down(give_up(deadline)).await;
+        // Only now, since deliveries may have been bound for them.
+        serving.shut_down(give_up(Instant::now() + PROGRAM_GRACE)).await;
+        saved
+    };
+    let second_signal = async {
+        signals.next().await;
+        hurried.cancel();
+        std::future::pending().await
+    };
+    let saved = tokio::select! {
+        saved = wind_down => saved,
+        never = second_signal => never,
+    };
     store.close().await;
     saved.context("cannot save progress, so some events will be delivered again")
 }
@@ -140,10 +162,14 @@ fn announce(store: &Store, addresses: &Addresses, options: &Options) {
     tracing::info!("for kubectl: export KUBECONFIG={kubeconfig:?}");
     let mut brokers = store.list(&BROKER, None).0;
     brokers.retain(|broker| !broker.is_retiring());
-    for broker in brokers.iter().take(ANNOUNCED_BROKERS) {
+    for broker in brokers.iter().take(ANNOUNCED) {
         tracing::info!("post events for {} to {}", broker.key(), addresses.url_of(&broker.key()));
     }
-    if brokers.is_empty() {
+    let services = store.list(&KNATIVE_SERVICE, None).0;
+    for service in services.iter().take(ANNOUNCED) {
+        tracing::info!("{} is at {}", service.key(), service.status.text("url"));
+    }
+    if brokers.is_empty() && services.is_empty() {
         tracing::info!("there is no Broker yet; declare one with -f, `leat apply` or kubectl");
     }
 }

@@ -1,3 +1,4 @@
+use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -5,9 +6,11 @@ use std::time::Duration;
 use leat_channel::Limits;
 use leat_control::plan::{Addresses, Override};
 use leat_control::reconcile::Settings;
+use leat_platform::Folder;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::kafka::parse_servers;
 use url::Url;
+use uuid::Uuid;
 
 use crate::{logging, units};
 
@@ -86,6 +89,12 @@ pub struct Options {
         value_parser = units::size
     )]
     memory_quota: u64,
+    /// The most processes and containers that run at once, of all Services together
+    #[arg(long, env = "LEAT_MAX_INSTANCES", value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    max_instances: u16,
+    /// What runs images: docker, podman, or a path [default: the first of the two that works]
+    #[arg(long, env = "LEAT_CONTAINER_ENGINE", value_name = "PROGRAM")]
+    container_engine: Option<PathBuf>,
     /// The form of the log, which goes to standard error
     #[arg(
         long,
@@ -109,13 +118,13 @@ pub struct Options {
 /// What decides where references lead.
 #[derive(Debug, clap::Args)]
 pub struct AddressOptions {
-    /// Where events are posted
+    /// Where events are posted and Services are reached
     #[arg(long, env = "LEAT_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8080")]
     pub listen: SocketAddr,
     /// What producers know --listen as, for the addresses in each status
     #[arg(long, env = "LEAT_EXTERNAL_URL", value_name = "URL", value_parser = base_url)]
     external_url: Option<Url>,
-    /// Give a Service an address; may be repeated, or separated by spaces
+    /// Give a Service an address, so that Leat does not run it; may be repeated, or separated by spaces
     #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
     resolve: Vec<Override>,
     /// The Kafka for resources that name none; replicas find each other through it
@@ -143,6 +152,22 @@ impl AddressOptions {
 }
 
 impl Options {
+    pub fn serving(&self, folder: &Folder) -> io::Result<leat_serving::Settings> {
+        let path = folder.path().canonicalize()?;
+        // A copy of the folder has the same salt, and must not take the original's containers for its own.
+        let identity = format!("{}{}", folder.salt(), path.display());
+        Ok(leat_serving::Settings {
+            server_id: format!(
+                "{:.8}",
+                Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).to_string()
+            ),
+            folder: path.join("instances"),
+            engine: self.container_engine.clone(),
+            max_instances: self.max_instances.into(),
+            max_reply_bytes: self.max_body_size,
+        })
+    }
+
     pub fn settings(&self, addresses: Addresses, api: SocketAddr) -> Settings {
         let limits = |quota, dead_letter_quota| Limits {
             quota,

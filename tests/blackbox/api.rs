@@ -93,7 +93,10 @@ async fn kns_create_wait_update_and_source_listing_are_served() {
         .iter()
         .map(|item| &item["spec"]["names"]["plural"])
         .collect();
-    assert_eq!(plurals, ["pingsources", "apiserversources"]);
+    assert_eq!(
+        plurals,
+        ["pingsources", "apiserversources", "kafkasources", "containersources", "sinkbindings"]
+    );
 }
 
 #[tokio::test]

@@ -12,7 +12,7 @@ fn kubectl(server: &Server, words: &str) -> Command {
 }
 
 /// Runs a command that must succeed without a word on standard error.
-async fn check(server: &Server, words: &str, stdin: &str, expected: &[&str]) -> String {
+pub async fn check(server: &Server, words: &str, stdin: &str, expected: &[&str]) -> String {
     let output = run(&mut kubectl(server, words), stdin).await;
     assert_eq!(output.stderr, "", "kubectl {words}");
     let printed = output.ok();

@@ -13,4 +13,5 @@ mod ingress;
 mod kafka;
 mod kubectl;
 mod live_changes;
+mod serving;
 mod sources;

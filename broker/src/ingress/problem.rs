@@ -22,7 +22,7 @@ impl Problem {
     pub(super) fn unknown_address(path: &str) -> Self {
         let detail = format!(
             "nothing takes events at {path:?}; a Broker listens at /<namespace>/<name>, anything \
-             else at its status.address.url"
+             else at its status.address.url; a Service that is ready at the host in its status.url"
         );
         Self::new(StatusCode::NOT_FOUND, detail)
     }

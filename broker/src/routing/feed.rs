@@ -12,7 +12,7 @@ use leat_dispatcher::{Lane, Subscriber};
 use leat_filter::Filter;
 use leat_platform::{Backoff, Repeats};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
@@ -24,8 +24,6 @@ use crate::{Backlog, SubscribeError};
 const PAGE_RECORDS: usize = 256;
 /// A crash repeats the deliveries of about this long.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
-/// How many subscribers may hold a page of their backlog in memory at once.
-const CONCURRENT_CATCH_UPS: usize = 4;
 const MAX_COUNTED_PAGES: usize = 1000;
 
 #[derive(Debug)]
@@ -37,7 +35,8 @@ pub(crate) struct Feed {
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
     checkpointing: tokio::sync::Mutex<()>,
-    catch_ups: Semaphore,
+    /// One page is read at a time for those that are behind, and serves all that it can.
+    catching_up: tokio::sync::Mutex<()>,
     troubles: Repeats,
     halted: CancellationToken,
 }
@@ -56,7 +55,7 @@ impl Feed {
             seats: Mutex::new(Seats::new(start.offset)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
-            catch_ups: Semaphore::new(CONCURRENT_CATCH_UPS),
+            catching_up: tokio::sync::Mutex::default(),
             troubles: Repeats::default(),
             halted: halted.clone(),
         });
@@ -77,24 +76,28 @@ impl Feed {
             serde_json::from_str::<Rules>(json).inspect_err(unreadable).ok()
         });
         let (id, next) = (subscriber.id(), resume.progress.next);
-        let mut rules = saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone()));
-        if *rules.current() != choice.current {
-            // A refusal comes up again when the choice is applied.
-            let _ = rules.change(choice.current.clone(), choice.boundary(self.partition), next);
-        }
         let mut seats = self.seats.lock();
         if self.halted.is_cancelled() {
             return false;
         }
         let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
-        let seat = Seat {
+        let mut seat = Seat {
             lane: Arc::new(lane),
-            rules,
+            rules: saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone())),
             saved_rules,
             saved_next: next,
             offered: next,
+            ceiling: None,
             catching_up: Some(self.catch_up(id)),
         };
+        if *seat.rules.current() != choice.current {
+            // A refusal comes up again when the choice is applied.
+            let _ = seat.change_filter(
+                &choice.current,
+                choice.boundary(self.partition),
+                self.log.is_shared(),
+            );
+        }
         seats.insert(id.clone(), seat);
         true
     }
@@ -133,13 +136,17 @@ impl Feed {
                 seats.get_mut(id).filter(|seat| *seat.rules.current() != choice.current)
             {
                 seat.offered = seat.unread(head);
-                let boundary = choice.boundary(self.partition).max(seat.offered);
-                seat.rules.change(choice.current.clone(), boundary, seat.saved_next)?;
+                seat.change_filter(
+                    &choice.current,
+                    choice.boundary(self.partition),
+                    self.log.is_shared(),
+                )?;
                 seat.catching_up.get_or_insert_with(|| self.catch_up(id));
                 seats.reindex();
             }
         }
-        let unsaved = |seat: &&Seat| seat.saved_rules.as_ref() != Some(&seat.rules);
+        let unsaved =
+            |seat: &&Seat| seat.ceiling.is_none() && seat.saved_rules.as_ref() != Some(&seat.rules);
         let rules = self.seats.lock().get(id).filter(unsaved).map(|seat| seat.rules.clone());
         if let Some(rules) = rules {
             self.log.save_rules(id, self.partition, serde_json::json!(rules).to_string()).await?;
@@ -211,6 +218,14 @@ impl Feed {
         self.end_lanes(Lane::stop).await;
     }
 
+    pub async fn finish_deliveries_of(&self, id: &SubscriberId) {
+        let lane = self.seats.lock().get(id).map(|seat| seat.lane.clone());
+        if let Some(lane) = lane {
+            lane.stop();
+            lane.stopped().await;
+        }
+    }
+
     pub(super) async fn end_lanes(&self, end: fn(&Lane)) {
         let lanes: Vec<_> = self.seats.lock().iter().map(|seat| seat.lane.clone()).collect();
         lanes.iter().for_each(|lane| end(lane));
@@ -240,12 +255,20 @@ impl Feed {
         while let Some((lane, from)) = self.rejoin_or_locate(id) {
             lane.room().await;
             self.log.wait_for(self.at(from)).await;
-            let turn = self.catch_ups.acquire().await;
-            let page = self.read(from).await;
-            if let Some(seat) = self.seats.lock().get_mut(id).filter(|seat| seat.offered == from) {
-                seat.take(&page);
+            let turn = self.catching_up.lock().await;
+            let start = {
+                let seats = self.seats.lock();
+                // Another's turn may have brought it further, or filled its lane.
+                let own = seats
+                    .get(id)
+                    .filter(|seat| seat.lane.has_room() && !seat.may_follow(seats.head));
+                own.map(|seat| seats.meeting_point(seat.offered))
+            };
+            if let Some(start) = start {
+                let page = self.read(start).await;
+                self.seats.lock().catch_up(start, &page);
             }
-            drop((page, turn));
+            drop(turn);
             self.progressed.notify_one();
             yield_now().await;
         }

@@ -64,7 +64,10 @@ impl Member {
         let Some(choice) = &mut *choice else { return Ok(()) };
         if *choice.current != filter {
             choice.since = self.feeds.log.ends().await?;
-            choice.earlier = std::mem::replace(&mut choice.current, filter.into());
+            let earlier = std::mem::replace(&mut choice.current, filter.into());
+            if *earlier != Filter::NOTHING {
+                choice.earlier = earlier;
+            }
         }
         for feed in self.feeds.all() {
             feed.apply_choice(self.subscriber.id(), choice).await?;

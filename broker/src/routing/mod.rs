@@ -1,8 +1,8 @@
 //! Gets each record to the lanes of the subscribers that want it.
 //!
 //! Each partition has one [`Feed`](feed::Feed), which reads every record once and matches it
-//! through an index. A subscriber whose lane is full drops out, reads by itself at its own pace,
-//! and rejoins; it slows nobody, and its backlog stays in the log.
+//! through an index. A subscriber whose lane is full drops out, reads at its own pace, along
+//! with others that are as far behind, and rejoins; it slows nobody, and its backlog stays in the log.
 
 mod feed;
 mod feeds;

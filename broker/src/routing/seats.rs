@@ -5,10 +5,14 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use leat_channel::{Checkpoint, Offset, Page, SubscriberId};
 use leat_dispatcher::Lane;
-use leat_filter::Index;
+use leat_filter::{Filter, Index};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::rules::{Rules, takes_defects};
+use crate::SubscribeError;
+
+/// Subscribers that stopped together have saved their places about this close.
+const MEETING_DISTANCE: Offset = 50_000;
 
 #[derive(Debug)]
 pub(super) struct Seats {
@@ -29,6 +33,8 @@ pub(super) struct Seat {
     pub saved_next: Offset,
     /// Everything of its own below this was offered to the lane.
     pub offered: Offset,
+    /// Set while it drains on a shared log. What lies beyond is left for whoever still wants it.
+    pub ceiling: Option<Offset>,
     /// The task that reads for it while it is not with the shared reader.
     pub catching_up: Option<AbortOnDropHandle<()>>,
 }
@@ -40,12 +46,28 @@ impl Seat {
     }
 
     pub fn checkpoint(&self, head: Offset) -> Checkpoint {
-        self.lane.checkpoint(self.unread(head))
+        self.lane.checkpoint(self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX)))
     }
 
-    /// Offers what its own reader has read, as far as the lane takes it.
-    pub fn take(&mut self, page: &Page) {
-        let mut wanted = page.records.iter().filter(|record| self.rules.admit(record));
+    /// Applies `filter` from `boundary` on, or from what it has not been offered yet.
+    pub fn change_filter(
+        &mut self,
+        filter: &Arc<Filter>,
+        boundary: Offset,
+        is_shared: bool,
+    ) -> Result<(), SubscribeError> {
+        let boundary = self.ceiling.unwrap_or(boundary.max(self.offered));
+        self.rules.change(filter.clone(), boundary, self.saved_next)?;
+        self.offered = self.offered.min(boundary);
+        self.ceiling = (is_shared && **filter == Filter::NOTHING).then_some(boundary);
+        Ok(())
+    }
+
+    /// Offers what was read for those that are behind, as far as the lane takes it.
+    fn take(&mut self, page: &Page) {
+        let unseen =
+            &page.records[page.records.partition_point(|record| record.offset < self.offered)..];
+        let mut wanted = unseen.iter().filter(|record| self.rules.admit(record));
         let refused = wanted.find(|record| !self.lane.offer(record));
         self.offered = refused.map_or(page.next, |record| record.offset);
     }
@@ -90,6 +112,22 @@ impl Seats {
 
     pub fn reindex(&mut self) {
         self.index = None;
+    }
+
+    /// Where to read for a seat that is at `from`: a little earlier, if others can then come along.
+    pub fn meeting_point(&self, from: Offset) -> Offset {
+        let behind = self.iter().filter(|seat| seat.catching_up.is_some() && seat.offered < from);
+        let near =
+            behind.filter(|seat| from - seat.offered <= MEETING_DISTANCE && seat.lane.has_room());
+        near.map(|seat| seat.offered).min().unwrap_or(from)
+    }
+
+    /// Offers a page that begins at `from` to every seat that is behind and has come that far.
+    pub fn catch_up(&mut self, from: Offset, page: &Page) {
+        let behind = self.seats.values_mut().filter(|seat| seat.catching_up.is_some());
+        behind
+            .filter(|seat| (from..page.next).contains(&seat.offered))
+            .for_each(|seat| seat.take(page));
     }
 
     /// Offers each record to the seats that follow and want it. One whose lane is full gets a

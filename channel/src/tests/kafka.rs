@@ -165,3 +165,13 @@ async fn a_deleted_topic_spoils_the_log() {
     kafka.admin().delete_topics(&[&kafka.spec.topics[0]], &AdminOptions::new()).await.unwrap();
     until(|| matches!(kafka.log().health(), Health::Spoiled(_))).await;
 }
+
+#[tokio::test]
+async fn a_dead_letter_that_can_never_fit_is_kept_without_its_data() {
+    let kafka = Mock::new(ROOMY).await;
+    let mut draft = Draft::new("1", "/test", "t").unwrap();
+    draft.data(vec![0; 2 << 20]);
+    kafka.log().bury(DeadLetter { event: draft.finish().unwrap(), ..letter(1) }).await.unwrap();
+    let (_, kept) = kafka.log().dead_letters(None, 1).await.unwrap().remove(0);
+    assert!(kept.burial.lacks_data && kept.event.data().is_none());
+}

@@ -49,6 +49,7 @@ fn letter(number: u64) -> DeadLetter {
         buried_at: due,
         attempts: 4,
         failure,
+        lacks_data: false,
     };
     DeadLetter { event: event(number), burial }
 }

@@ -3,8 +3,8 @@
 use axum::http::Uri;
 use leat_resources::Kind;
 use leat_resources::fields::Selector;
+use leat_resources::kinds;
 use leat_resources::kinds::messaging::backend_of;
-use leat_resources::kinds::{self, EVENT};
 use serde_json::{Value, json};
 
 use super::request::Options;
@@ -87,7 +87,7 @@ fn resources(group: &str, version: &str) -> Option<Value> {
             "singularName": kind.singular(),
             "kind": kind.name,
             "namespaced": kind.namespaced,
-            "verbs": if *kind == &EVENT { &verbs[..4] } else { &verbs[..] },
+            "verbs": if kind.is_transient { &verbs[..4] } else { &verbs[..] },
             "shortNames": kind.short_names, "categories": kind.categories(),
         })
     };
@@ -121,7 +121,7 @@ fn definitions(selector: &Selector) -> Value {
         };
         let names = json!({"kind": kind.name, "plural": kind.plural, "singular": kind.singular()});
         let versions: Value = kind.versions.iter().map(version).collect();
-        (!kind.group.is_empty() && selector.matches(&labels)).then(|| {
+        (kind.group.contains('.') && selector.matches(&labels)).then(|| {
             json!({
                 "apiVersion": api_version,
                 "kind": "CustomResourceDefinition",

@@ -4,6 +4,7 @@ mod body;
 mod credentials;
 mod discovery;
 mod error;
+mod logs;
 mod openapi;
 mod patch;
 mod protobuf;
@@ -81,6 +82,9 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
     }
     let target = ResourceRequest::parse(&segments, &uri, &headers)?;
     if method == Method::GET {
+        if let (Some("log"), Some(name)) = (target.subresource.as_deref(), &target.name) {
+            return logs::serve(api, target.key(name), &uri);
+        }
         return read::serve(api, target).await;
     }
     let body = axum::body::Bytes::from_request(request, &()).await.map_err(|rejection| {

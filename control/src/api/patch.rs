@@ -11,7 +11,14 @@ pub(super) const JSON: &str = "application/json-patch+json";
 const STRATEGIC: &str = "application/strategic-merge-patch+json";
 
 /// The lists in Leat's kinds whose items a strategic patch merges, and the field that names each.
-const MERGE_KEYS: [(&str, &str); 2] = [("ports", "port"), ("ownerReferences", "uid")];
+const MERGE_KEYS: [(&str, &str); 6] = [
+    ("ports", "port"),
+    ("ownerReferences", "uid"),
+    ("containers", "name"),
+    ("env", "name"),
+    ("volumes", "name"),
+    ("volumeMounts", "mountPath"),
+];
 const MAX_OPERATIONS: usize = 1000;
 /// Each `copy` can double the document, and each operation can deepen it.
 const MAX_COPIES: usize = 4;
@@ -71,7 +78,9 @@ fn strategic(live: &mut Value, patch: &Value) {
         }
         let merge_key = MERGE_KEYS.iter().find(|(list, _)| list == name);
         match (live.entry(name).or_insert(Value::Null), value, merge_key) {
-            (Value::Array(held), Value::Array(items), Some((_, key))) => {
+            (Value::Array(held), Value::Array(items), Some((_, key)))
+                if items.iter().all(|item| item.get(key).is_some()) =>
+            {
                 merge_items(held, items, key)
             }
             (held, _, _) => strategic(held, value),

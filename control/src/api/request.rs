@@ -43,7 +43,8 @@ pub(super) struct ResourceRequest {
     pub api_version: String,
     pub namespace: Option<String>,
     pub name: Option<String>,
-    pub is_status: bool,
+    /// Such as `status` or `log`.
+    pub subresource: Option<String>,
     pub wants_table: bool,
     pub options: Options,
     labels: Selector,
@@ -64,7 +65,7 @@ impl ResourceRequest {
             }
             _ => (None, rest),
         };
-        let ([plural] | [plural, _] | [plural, _, "status"]) = rest else {
+        let ([plural] | [plural, _] | [plural, _, "status" | "log"]) = rest else {
             return Err(ApiError::no_such_path());
         };
         let name = rest.get(1).copied();
@@ -88,7 +89,7 @@ impl ResourceRequest {
             api_version: kind.api_version_at(version),
             namespace: namespace.map(str::to_owned),
             name: name.map(str::to_owned),
-            is_status: rest.len() == 3,
+            subresource: rest.get(2).map(|name| (*name).to_owned()),
             wants_table: accept.split(',').next().is_some_and(|first| first.contains("as=Table")),
             labels: options.label_selector.parse().map_err(ApiError::bad_request)?,
             fields: parse_fields(&options.field_selector)?,

@@ -6,10 +6,11 @@ use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_event::Printable;
 use leat_resources::Kind;
-use leat_resources::kinds::EVENT;
+use leat_resources::kinds::POD;
 use serde_json::{Value, json};
 
 use super::body::Body;
+use super::logs::owner_of;
 use super::patch::{self, APPLY};
 use super::{Api, ApiError, CLI_MANAGER, ResourceRequest};
 use crate::store::{Applier, Expect, StoreError, Transaction, Written};
@@ -24,8 +25,8 @@ pub(super) async fn serve(
 ) -> Result<Response, ApiError> {
     let not_allowed =
         |why: &str| Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", why));
-    if request.is_status || (request.kind == &EVENT && method != Method::DELETE) {
-        return not_allowed("only the server writes statuses and Events");
+    if request.subresource.is_some() || (request.kind.is_transient && method != Method::DELETE) {
+        return not_allowed("only the server writes statuses, Events and Pods");
     }
     let mut document = body.parse().await?;
     match (method, request.name.clone()) {
@@ -155,7 +156,12 @@ async fn delete(
         let at_least = if backlog.partial { "at least " } else { "" };
         format!("deleting {key} discards {at_least}{} undelivered event(s)", backlog.events)
     });
-    if !dry_run {
+    if !dry_run && key.kind == &POD {
+        // It stays in the list while it drains.
+        let workload =
+            owner_of(&object).and_then(|owner| api.runtime.serving.workload(&owner.to_string()));
+        workload.inspect(|workload| workload.replace(name));
+    } else if !dry_run {
         object = run(false).await?.0;
         warning.iter().for_each(|warning| tracing::warn!("{warning}"));
     }

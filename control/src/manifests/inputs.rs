@@ -45,14 +45,22 @@ impl Inputs {
 
     pub fn load(&self) -> Manifests {
         let files = self.files().into_iter().map(|found| match found {
-            Ok(path) => (path.display().to_string(), read(File::open(path))),
-            Err((path, why)) => (path.display().to_string(), Err(why)),
+            Ok(path) => (path.display().to_string(), read(File::open(&path)), folder_of(&path)),
+            Err((path, why)) => (path.display().to_string(), Err(why), None),
         });
         let mut manifests = Manifests::default();
-        for (name, text) in files.chain(self.stdin.clone().map(|text| ("<stdin>".into(), text))) {
+        for (name, text, folder) in
+            files.chain(self.stdin.clone().map(|text| ("<stdin>".into(), text, None)))
+        {
+            let known = manifests.documents.len();
             match text {
                 Ok(text) => manifests.add(&name, &text),
                 Err(why) => manifests.diagnostics.push(Diagnostic::error(name.into(), None, why)),
+            }
+            if let Some(folder) = folder {
+                manifests.documents[known..]
+                    .iter_mut()
+                    .for_each(|document| document.anchor(&folder));
             }
         }
         if manifests.documents.is_empty() && !manifests.diagnostics.has_errors() && !self.is_empty()
@@ -128,6 +136,11 @@ impl Inputs {
         }
         files
     }
+}
+
+/// The same by whichever path the file was named, so that no template changes with that.
+fn folder_of(file: &Path) -> Option<PathBuf> {
+    std::path::absolute(file).ok()?.parent()?.canonicalize().ok().filter(|_| file.is_file())
 }
 
 fn is_hidden(path: &Path) -> bool {

@@ -7,6 +7,7 @@ mod yaml;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use leat_resources::knative_config::Defaults;
@@ -53,6 +54,26 @@ impl Document {
         let namespace = Some(text("namespace")).filter(|namespace| !namespace.is_empty());
         let key = Key::new(kind, namespace.as_deref().unwrap_or("default"), &text("name"));
         Self { key, value, file: file.clone(), lines }
+    }
+
+    /// Has a local process run in `folder`, or in its `workingDir` as seen from there.
+    fn anchor(&mut self, folder: &Path) {
+        let path = if self.key.kind == &kinds::REVISION {
+            "/spec/containers"
+        } else {
+            "/spec/template/spec/containers"
+        };
+        let containers =
+            self.value.pointer_mut(path).and_then(Value::as_array_mut).into_iter().flatten();
+        for container in containers
+            .filter(|own| own.is_object() && (own["image"].is_null() || own["image"] == ""))
+        {
+            let given = &mut container["workingDir"];
+            if let Some(inner) = given.as_str().or(given.is_null().then_some("")) {
+                *given =
+                    folder.join(inner).components().collect::<PathBuf>().to_string_lossy().into();
+            }
+        }
     }
 
     /// Puts the resource in `namespace`, unless it names one or has none.
@@ -107,7 +128,9 @@ impl Manifests {
         let mut first: HashMap<&Key, &Document> = HashMap::new();
         let mut defaults = Defaults::default();
         for document in &self.documents {
-            let context = Context { defaults: &defaults, previous: None, strict: true };
+            let find = |key: &Key| objects.get(key).map(|object| &**object);
+            let context =
+                Context { defaults: &defaults, find: &find, previous: None, strict: true };
             let (object, mut report) = admit(document.key.kind, document.value.clone(), &context);
             match first.entry(&document.key) {
                 Entry::Occupied(first) if !document.key.name.is_empty() => {

@@ -59,7 +59,7 @@ impl Addresses {
         self.base() + &path_of(endpoint)
     }
 
-    pub(super) fn overridden(&self, namespace: &str, name: &str) -> Option<&Url> {
+    pub(crate) fn overridden(&self, namespace: &str, name: &str) -> Option<&Url> {
         let applies = |o: &&Override| {
             o.name == name && o.namespace.as_ref().is_none_or(|own| own == namespace)
         };
@@ -81,7 +81,7 @@ impl Addresses {
         endpoint_of(url[..url::Position::AfterPath].strip_prefix(&self.base())?)
     }
 
-    fn base(&self) -> String {
+    pub(super) fn base(&self) -> String {
         match &self.external_url {
             Some(url) => url.as_str().trim_end_matches('/').to_owned(),
             None => format!("http://{}", Self::reachable(self.listen)),

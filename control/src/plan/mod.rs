@@ -3,11 +3,12 @@
 
 mod addresses;
 mod channels;
-mod flows;
+mod children;
 mod kafka;
 mod kafka_security;
 mod references;
 mod resolve;
+pub(crate) mod serving;
 mod subscription;
 
 use std::sync::Arc;
@@ -18,9 +19,9 @@ use leat_resources::{Key, Kind, Object};
 pub(crate) use self::addresses::path_of;
 pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
-pub(crate) use self::flows::children_of;
+pub(crate) use self::children::children_of;
 pub(crate) use self::kafka::{KafkaPlan, leader_topic};
-pub(crate) use self::references::dangling_references;
+pub(crate) use self::references::{NOT_SELECTED, dangling_references};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{
     SubscriptionPlan, channel_of, enrolment, parent_of, policy, subscriber_id,
@@ -29,11 +30,22 @@ pub(crate) use self::subscription::{
 /// Finds resources, wherever they are kept.
 pub trait Lookup: Sync {
     fn get(&self, key: &Key) -> Option<Arc<Object>>;
+
+    /// In the order of their keys.
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>>;
 }
 
 impl Lookup for std::collections::HashMap<Key, Arc<Object>> {
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         Self::get(self, key).cloned()
+    }
+
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        let is_wanted =
+            |key: &Key| key.kind == kind && namespace.is_none_or(|own| own == key.namespace);
+        let mut found: Vec<_> = self.iter().filter(|(key, _)| is_wanted(key)).collect();
+        found.sort_by_key(|(key, _)| *key);
+        found.into_iter().map(|(_, object)| object.clone()).collect()
     }
 }
 

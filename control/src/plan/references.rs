@@ -1,16 +1,20 @@
 //! References that lead nowhere, for checking manifests offline.
 
 use leat_resources::fields::{Backend, Destination};
-use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, TRIGGER};
+use leat_resources::kinds::{BROKER, DEPLOYMENT, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, TRIGGER};
 use leat_resources::{FieldPath, Object};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::serving::Planner;
 use super::{KafkaPlan, Resolver, broker_backend, parent_of};
 
 /// The fields that hold a Destination, in whichever kind.
 const DESTINATIONS: [&str; 6] =
     ["subscriber", "reply", "sink", "deadLetterSink", "steps", "filter"];
+
+pub(crate) const NOT_SELECTED: &str =
+    "it is not run, since no core Service or SinkBinding selects it";
 
 pub(crate) fn dangling_references(
     object: &Object,
@@ -33,6 +37,11 @@ pub(crate) fn dangling_references(
     }
     if is_on_kafka && let Err(why) = KafkaPlan::of(object, resolver) {
         dangling.push((FieldPath::spec(), why));
+    }
+    if object.kind == &DEPLOYMENT {
+        let planned = Planner { resolver, inside_path: &|_| String::new() }.deployment(object);
+        let why = planned.map_or(Some(NOT_SELECTED.to_owned()), Result::err);
+        return why.map(|why| (FieldPath::spec(), why)).into_iter().collect();
     }
     visit(
         object.get("spec").unwrap_or(&Value::Null),

@@ -3,11 +3,16 @@
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::messaging::BACKING_KINDS;
-use leat_resources::kinds::{self, KAFKA_SINK, LOG_SINK, SERVICE};
+use leat_resources::kinds::serving::RouteSpec;
+use leat_resources::kinds::workloads::DeploymentSpec;
+use leat_resources::kinds::{
+    self, DEPLOYMENT, KAFKA_SINK, KNATIVE_SERVICE, LOG_SINK, ROUTE, SERVICE,
+};
 use leat_resources::{Key, Object, did_you_mean};
 use url::{Position, Url};
 
 use super::addresses::endpoint_of;
+use super::serving::{deployment_entrance, entrance_name, public_url};
 use super::{Addresses, Lookup, entry_of};
 
 const BROKER_HOSTS: [&str; 2] = ["broker-ingress", "kafka-broker-ingress"];
@@ -18,6 +23,11 @@ pub(crate) enum Address {
     Internal {
         endpoint: Key,
         url: String,
+    },
+    /// A Route or a Deployment that Leat runs, by the name of its entrance.
+    Served {
+        name: String,
+        url: Url,
     },
     External {
         url: Url,
@@ -33,7 +43,7 @@ impl Address {
     pub fn shown(&self) -> String {
         match self {
             Self::Internal { url, .. } => url.clone(),
-            Self::External { url, .. } => {
+            Self::External { url, .. } | Self::Served { url, .. } => {
                 format!("{}://{}", url.scheme(), &url[Position::BeforeHost..])
             }
         }
@@ -59,6 +69,9 @@ impl Resolver<'_> {
         };
         let url = url.map_err(|error| format!("{uri:?} makes no valid URL: {error}"))?;
         let url = self.replace_service(&url).unwrap_or(url);
+        if let Some(name) = self.entrance_at(&url, from) {
+            return Ok(Address::Served { name, url });
+        }
         let Some(endpoint) = self.addresses.endpoint_at(&url).or_else(|| self.endpoint_named(&url))
         else {
             return Ok(Address::External { url, ca_certs: destination.ca_certs.clone() });
@@ -83,16 +96,15 @@ impl Resolver<'_> {
                 "http{}://{name}.{namespace}.svc.cluster.local",
                 if secure { "s" } else { "" }
             )),
+            Some(key) if key.kind == &KNATIVE_SERVICE || key.kind == &ROUTE => self
+                .find(&key, from)
+                .map(|_| format!("http://{name}.{namespace}.svc.cluster.local")),
             Some(key) => {
                 let entry = entry_of(&*self.find(&key, from)?);
                 Ok(self
                     .addresses
                     .url_of(&entry.ok_or_else(|| format!("{key} has no address to send to"))?))
             }
-            None if reference.kind == SERVICE.name => Err(format!(
-                "Leat does not run the Service {namespace}/{name}; start it yourself, and pass \
-                 --resolve {name}.{namespace}=http://HOST:PORT"
-            )),
             None => {
                 let same_name = kinds::ALL.iter().find(|kind| kind.name == reference.kind);
                 let hint = match same_name {
@@ -127,6 +139,37 @@ impl Resolver<'_> {
         let mut replaced: Url = format!("{}://{authority}{rest}", url.scheme()).parse().ok()?;
         replaced.set_port(url.port().or(replaced.port())).ok()?;
         Some(replaced)
+    }
+
+    /// The entrance that `url` leads to, by its cluster name or its public one.
+    fn entrance_at(&self, url: &Url, from: &Object) -> Option<String> {
+        let mut labels = url.domain()?.split('.');
+        let (name, namespace) = labels.next().zip(labels.next())?;
+        let is_inside = cluster_name(url).is_some();
+        let tagged = name.match_indices('-').map(|(dash, _)| (&name[..dash], &name[dash + 1..]));
+        for (tag, own) in [("", name)].into_iter().chain(tagged) {
+            let find = |kind| self.find(&Key::new(kind, namespace, own), from).ok();
+            let Some(route) = find(&KNATIVE_SERVICE).or_else(|| find(&ROUTE)) else { continue };
+            let has_tag = tag.is_empty()
+                || route.spec::<RouteSpec>().traffic.iter().any(|target| target.tag == tag);
+            if has_tag
+                && (is_inside
+                    || public_url(&route, tag, *self)
+                        .is_some_and(|own| own.origin() == url.origin()))
+            {
+                return Some(entrance_name(&route.key(), tag));
+            }
+        }
+        let service = self
+            .lookup
+            .get(&Key::new(&SERVICE, namespace, name))
+            .filter(|_| is_inside)?
+            .spec::<ServiceSpec>();
+        let deployments = self.lookup.list(&DEPLOYMENT, Some(namespace));
+        let selected = deployments
+            .iter()
+            .find(|own| service.selects(&own.spec::<DeploymentSpec>().pod_labels()));
+        Some(deployment_entrance(&selected?.key()))
     }
 
     /// The endpoint that has this address in a Knative cluster.

@@ -15,6 +15,9 @@ use leat_resources::{Key, Object};
 
 use super::{Address, Lookup, Resolved, Resolver, entry_of};
 
+/// A Service that Leat runs sets its own pace, and scales by how many events wait for it.
+const SERVED_CONCURRENCY: usize = 256;
+
 /// All that the data plane needs to serve a Trigger or a Subscription.
 #[derive(Debug)]
 pub(crate) struct SubscriptionPlan {
@@ -85,14 +88,20 @@ impl SubscriptionPlan {
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
         let is_usual = channel.as_ref().is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
+        let subscriber = resolver.resolve(&subscriber, object);
+        let window = if matches!(subscriber, Ok(Address::Served { .. })) {
+            SERVED_CONCURRENCY
+        } else {
+            DEFAULT_CONCURRENCY
+        };
         Self {
             order: if wants_order(object).unwrap_or(is_usual) {
                 Order::Strict
             } else {
                 Order::Unordered
             },
-            subscriber: resolver.resolve(&subscriber, object),
-            concurrency: object.max_concurrency().unwrap_or(DEFAULT_CONCURRENCY),
+            subscriber,
+            concurrency: object.max_concurrency().unwrap_or(window),
             parent,
             channel,
             filter,

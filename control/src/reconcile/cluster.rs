@@ -7,13 +7,11 @@ use leat_resources::{Key, Kind, Object, Status, Truth};
 
 use super::RECONCILER_DOWN;
 use crate::plan::Lookup;
-use crate::store::{Applier, Change, Expired, Store, StoreError, Transaction};
+use crate::store::{Applier, Change, Expect, Expired, Mark, Store, StoreError, Transaction};
 
 /// Narrow enough for a Kubernetes API server to stand behind it. Reads come from a cache.
 #[async_trait]
 pub trait Cluster: Lookup + Send + Sync {
-    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>>;
-
     fn revision(&self) -> u64;
 
     /// Waits until there are changes after `revision`.
@@ -34,6 +32,21 @@ pub trait Cluster: Lookup + Send + Sync {
         children: Vec<Object>,
     ) -> Result<(), StoreError>;
 
+    /// Adds a child and leaves the others, unless the owner is going.
+    async fn create(&self, owner: Arc<Object>, child: Object) -> Result<(), StoreError>;
+
+    async fn delete(&self, object: Arc<Object>) -> Result<(), StoreError>;
+
+    async fn set_pods(&self, owner: Arc<Object>, pods: Vec<Object>) -> Result<(), StoreError>;
+
+    /// An empty value removes a label or an annotation.
+    async fn set_marks(
+        &self,
+        object: Arc<Object>,
+        labels: Vec<Mark>,
+        annotations: Vec<Mark>,
+    ) -> Result<(), StoreError>;
+
     /// Deletes these together, unless one is no longer draining. Says whether it did.
     async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError>;
 }
@@ -42,14 +55,14 @@ impl Lookup for Store {
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         Self::get(self, key)
     }
+
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        Self::list(self, kind, namespace).0
+    }
 }
 
 #[async_trait]
 impl Cluster for Store {
-    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
-        Self::list(self, kind, namespace).0
-    }
-
     fn revision(&self) -> u64 {
         Self::revision(self)
     }
@@ -71,14 +84,50 @@ impl Cluster for Store {
     }
 
     async fn set_status(&self, object: Arc<Object>, status: Status) -> Result<(), StoreError> {
-        let set = move |transaction: &mut Transaction<'_>| {
-            if let Some(current) = transaction.current(&object) {
-                record_turns(transaction, &current, &status);
-                transaction.set_status(&current, status);
+        if_present(self, object, move |transaction, current| {
+            record_turns(transaction, current, &status);
+            transaction.set_status(current, status);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn create(&self, owner: Arc<Object>, child: Object) -> Result<(), StoreError> {
+        if_present(self, owner, move |transaction, owner| {
+            if !owner.is_retiring() {
+                transaction.put(&child.key(), child.to_json(), Expect::New)?;
             }
             Ok(())
-        };
-        self.write(set).await
+        })
+        .await
+    }
+
+    async fn delete(&self, object: Arc<Object>) -> Result<(), StoreError> {
+        if_present(self, object, |transaction, current| {
+            transaction.delete(&current.key(), false).map(drop)
+        })
+        .await
+    }
+
+    async fn set_pods(&self, owner: Arc<Object>, pods: Vec<Object>) -> Result<(), StoreError> {
+        if_present(self, owner, |transaction, owner| {
+            transaction.set_pods(owner, pods);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn set_marks(
+        &self,
+        object: Arc<Object>,
+        labels: Vec<Mark>,
+        annotations: Vec<Mark>,
+    ) -> Result<(), StoreError> {
+        if_present(self, object, move |transaction, current| {
+            transaction.set_marks(current, &labels, &annotations);
+            Ok(())
+        })
+        .await
     }
 
     async fn set_children(
@@ -125,6 +174,19 @@ impl Cluster for Store {
     }
 }
 
+/// Runs `change` on the resource as it is now, unless it is gone.
+async fn if_present(
+    store: &Store,
+    object: Arc<Object>,
+    change: impl FnOnce(&mut Transaction<'_>, &Object) -> Result<(), StoreError> + Send + 'static,
+) -> Result<(), StoreError> {
+    store
+        .write(move |transaction| {
+            transaction.current(&object).map_or(Ok(()), |current| change(transaction, &current))
+        })
+        .await
+}
+
 /// Ready is news either way, an informational condition when it goes bad, and a passing Unknown not.
 fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
     for condition in &status.conditions {
@@ -136,6 +198,8 @@ fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Sta
         }
         if name == "Ready" && now.is_true() {
             transaction.record(object, false, name, &format!("{} is ready", object.key()));
+        } else if name == "Active" {
+            // Going to zero is nothing bad.
         } else if (name == "Ready" || !condition.severity.is_empty())
             && (now.status == Truth::False || now.reason == RECONCILER_DOWN)
         {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use leat_platform::Backoff;
+use leat_resources::kinds::{CONFIGURATION, ROUTE};
 use leat_resources::{Key, Object, Status, Truth, Verdict};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -74,6 +75,7 @@ impl Controller {
         let mut revision = self.enqueue_all(&mut queue);
         let mut poll = tokio::time::interval_at(Instant::now() + POLL_INTERVAL, POLL_INTERVAL);
         poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut news = self.reconciler.news();
         loop {
             while passes.len() < CONCURRENT_PASSES
                 && let Some(key) = queue.start()
@@ -101,8 +103,8 @@ impl Controller {
                         revision = change.revision;
                         self.enqueue_affected(&change, &dependencies.lock(), &mut queue);
                     }
-
                 }
+                Some(()) = async { news.as_mut()?.changed().await.ok() }, if !panicked => self.enqueue_stale(&mut queue),
                 _ = poll.tick(), if !panicked => {
                     queue.add_due_retries();
                     self.enqueue_stale(&mut queue);
@@ -194,10 +196,13 @@ impl Controller {
     }
 }
 
-/// Of another resource's status, only its readiness is read.
+/// Of another resource's status only its readiness is read, except that a Configuration and a Route
+/// name Revisions there.
 fn concerns_others(change: &Change) -> bool {
-    change.status_only().is_none_or(|(before, after)| {
-        let (before, after) = (&before.status, &after.status);
-        before.ready() != after.ready() || before.observed_generation != after.observed_generation
-    })
+    [&CONFIGURATION, &ROUTE].contains(&change.key.kind)
+        || change.status_only().is_none_or(|(before, after)| {
+            let (before, after) = (&before.status, &after.status);
+            before.ready() != after.ready()
+                || before.observed_generation != after.observed_generation
+        })
 }

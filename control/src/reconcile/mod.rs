@@ -48,6 +48,11 @@ trait Reconciler: Send + Sync {
     fn is_stale(&self, _object: &Object, _cluster: &dyn Cluster) -> bool {
         false
     }
+
+    /// Changes when that is worth asking at once.
+    fn news(&self) -> Option<watch::Receiver<()>> {
+        None
+    }
 }
 
 /// The running reconcilers. Dropping this stops them and leaves the data plane as it is.

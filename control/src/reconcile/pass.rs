@@ -62,11 +62,6 @@ impl Pass {
         Self { cluster, key, dependencies, wants_retry: AtomicBool::new(false) }
     }
 
-    pub fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
-        self.dependencies.lock().add(&self.key, Key::new(kind, namespace.unwrap_or_default(), ""));
-        self.cluster.list(kind, namespace)
-    }
-
     /// Asks for another pass after a while, since no change of a resource will announce the cure.
     pub fn retry(&self) {
         self.wants_retry.store(true, Ordering::Relaxed);
@@ -114,5 +109,10 @@ impl Lookup for Pass {
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         self.dependencies.lock().add(&self.key, key.clone());
         self.cluster.get(key)
+    }
+
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        self.dependencies.lock().add(&self.key, Key::new(kind, namespace.unwrap_or_default(), ""));
+        self.cluster.list(kind, namespace)
     }
 }

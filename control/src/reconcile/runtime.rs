@@ -10,9 +10,11 @@ use leat_channel::{Limits, SubscriberId};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved};
 use leat_resources::fields::Backend;
 use leat_resources::{Key, Object};
+use leat_serving::Serving;
 use parking_lot::Mutex;
 
 use super::channels::KafkaLog;
+use crate::plan::serving::Planner;
 use crate::plan::{
     Address, Addresses, Lookup, Resolved, Resolver, channel_of, path_of, subscriber_id,
 };
@@ -33,15 +35,17 @@ pub struct Settings {
 #[derive(Debug)]
 pub struct Runtime {
     pub(super) plane: DataPlane,
+    pub(crate) serving: Serving,
     pub(super) settings: Settings,
     pub(super) kafka: Mutex<HashMap<Key, KafkaLog>>,
     http: HttpClient,
 }
 
 impl Runtime {
-    pub fn new(plane: DataPlane, settings: Settings) -> Arc<Self> {
+    pub fn new(plane: DataPlane, serving: Serving, settings: Settings) -> Arc<Self> {
         Arc::new(Self {
             plane,
+            serving,
             kafka: Mutex::default(),
             http: HttpClient::new(settings.max_body_bytes),
             settings,
@@ -84,6 +88,17 @@ impl Runtime {
         Resolver { lookup, addresses: &self.settings.addresses }
     }
 
+    pub(super) fn plan<T>(&self, lookup: &dyn Lookup, plan: impl FnOnce(Planner<'_>) -> T) -> T {
+        plan(Planner {
+            resolver: self.resolver(lookup),
+            inside_path: &|name| self.serving.inside_path(name),
+        })
+    }
+
+    pub(super) fn workload_has_news(&self, owner: &Object) -> bool {
+        self.serving.workload(&owner.key().to_string()).is_some_and(|workload| workload.has_news())
+    }
+
     /// A route with the usual settings, to be adjusted.
     pub(super) fn route(&self, subscriber: &Resolved, namespace: &str) -> Route {
         Route {
@@ -101,6 +116,7 @@ impl Runtime {
         match resolved {
             Ok(Address::Internal { endpoint, url }) => self.plane.target(&path_of(endpoint), url),
             Ok(Address::External { url, ca_certs }) => self.http.target(url, ca_certs.as_deref()),
+            Ok(Address::Served { name, url }) => self.serving.target(name, url),
             Err(why) => Arc::new(Unresolved(why.clone())),
         }
     }

@@ -10,7 +10,7 @@ use super::{Expect, StoreError, Transaction, Written};
 
 const MAX_APPLIERS: usize = 16;
 const FILES: &str = "files";
-pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// Who declares a resource. All but a client's field manager have the last word on everything
 /// except labels and annotations.

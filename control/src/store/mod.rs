@@ -27,8 +27,9 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 pub use self::apply::Applier;
+pub(crate) use self::apply::LAST_APPLIED;
 pub use self::error::StoreError;
-pub use self::transaction::{Expect, Transaction, Written};
+pub use self::transaction::{Expect, Mark, Transaction, Written};
 use self::view::View;
 pub use self::view::{Change, Expired};
 use self::writer::{Job, Writer};

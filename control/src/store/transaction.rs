@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_resources::kinds::{self, NAMESPACE};
+use leat_resources::kinds::{self, NAMESPACE, POD};
 use leat_resources::knative_config::Defaults;
 use leat_resources::{Context, Key, Kind, Object, Report, Status, admit};
 use serde_json::Value;
@@ -15,6 +15,9 @@ use super::view::{self, Change};
 use super::writer::{Entry, Working, has_owner};
 
 const MAX_OBJECTS: usize = 100_000;
+
+/// A label or an annotation.
+pub type Mark = (&'static str, String);
 
 /// Whether the resource may exist already.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,10 +102,14 @@ impl<'a> Transaction<'a> {
             }
             _ => {}
         }
-        let config_map = |key: &Key| self.working.entries.get(key).map(|entry| &*entry.object);
-        let defaults = Defaults::new(self.working.default_backend, config_map);
-        let context =
-            Context { defaults: &defaults, previous: previous.as_deref(), strict: self.strict };
+        let find = |key: &Key| self.working.entries.get(key).map(|entry| &*entry.object);
+        let defaults = Defaults::new(self.working.default_backend, find);
+        let context = Context {
+            defaults: &defaults,
+            find: &find,
+            previous: previous.as_deref(),
+            strict: self.strict,
+        };
         let (mut object, mut report) = admit(key.kind, document, &context);
         if !report.has_errors() && object.key() != *key {
             report.error(
@@ -145,9 +152,44 @@ impl<'a> Transaction<'a> {
             object.metadata.annotations.remove(LAST_APPLIED);
         }
         self.store(object);
-        // An owner that returns takes back the children that it still wants by itself.
-        for child in self.children(&current).iter().filter(|_| retiring) {
-            self.set_retiring(&child.key(), true);
+        // What left along with an owner returns with it; what had left before goes on leaving.
+        let follows = |child: &&Arc<Object>| {
+            !child.kind.is_transient
+                && (retiring
+                    || child.metadata.deletion_timestamp == current.metadata.deletion_timestamp)
+        };
+        for child in self.children(&current).iter().filter(follows) {
+            self.set_retiring(&child.key(), retiring);
+        }
+    }
+
+    /// Sets labels and annotations that only the server writes. An empty value removes one.
+    pub fn set_marks(&mut self, current: &Object, labels: &[Mark], annotations: &[Mark]) {
+        let mut object = current.clone();
+        let metadata = &mut object.metadata;
+        for (held, marks) in
+            [(&mut metadata.labels, labels), (&mut metadata.annotations, annotations)]
+        {
+            for (name, value) in marks {
+                held.remove(*name);
+                held.extend((!value.is_empty()).then(|| ((*name).to_owned(), value.clone())));
+            }
+        }
+        self.store(object);
+    }
+
+    /// Makes these, with their statuses, the owner's Pods.
+    pub fn set_pods(&mut self, owner: &Object, pods: Vec<Object>) {
+        for present in self.children(owner).iter().filter(|child| child.kind == &POD) {
+            if !pods.iter().any(|pod| pod.metadata.name == present.metadata.name) {
+                self.replace(&present.key(), None);
+            }
+        }
+        for mut pod in pods {
+            let (previous, mut status) = (self.get(&pod.key()), std::mem::take(&mut pod.status));
+            self.stamp(&mut pod, previous.as_deref());
+            status.conclude(None, &pod.status, self.now);
+            self.store(Object { status, ..pod });
         }
     }
 
@@ -175,7 +217,9 @@ impl<'a> Transaction<'a> {
             for child in self.children(&object) {
                 let mut freed = Object::clone(&child);
                 freed.metadata.owner_references.retain(|owner| owner.uid != object.metadata.uid);
-                if freed.metadata.owner_references.is_empty() && !orphan {
+                if freed.metadata.owner_references.is_empty()
+                    && (!orphan || child.kind.is_transient)
+                {
                     doomed.push(child);
                 } else {
                     self.store(freed);

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use leat_platform::{Batch, Database};
 use leat_resources::fields::Backend;
-use leat_resources::kinds::EVENT;
 use leat_resources::{Key, Object};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
@@ -137,8 +136,7 @@ impl Writer {
         }
         self.doubtful_keys.extend(steps.iter().map(|(change, _)| change.key.clone()));
         let mut sizes = HashMap::new();
-        // Events describe this run of the server, and end with it.
-        for key in self.doubtful_keys.iter().filter(|key| key.kind != &EVENT) {
+        for key in self.doubtful_keys.iter().filter(|key| !key.kind.is_transient) {
             let name =
                 format!("{OBJECT}{:?}/{}/{}", key.kind, key.namespace, key.name).into_bytes();
             match entries.get(key).map(serde_json::to_vec).transpose()? {

@@ -22,6 +22,8 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
+use super::SendError;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A burst of new connections shares one look-up, which occupies a blocking thread.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
@@ -35,13 +37,6 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
 pub(super) type Connection = http1::SendRequest<Full<Bytes>>;
 
 type Lookup = Result<Vec<SocketAddr>, String>;
-
-#[derive(Debug)]
-pub(super) enum SendError {
-    /// A name that only a cluster's DNS knows.
-    Unresolved(String),
-    Failed(String),
-}
 
 #[derive(Debug)]
 pub(super) struct Connector {

@@ -1,20 +1,23 @@
 //! Delivery over HTTP/1.1, with or without TLS.
 
 mod connector;
+mod exchange;
 mod pool;
 mod response;
-mod target;
+mod transport;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use url::{Origin, Url};
 
 use self::connector::Connector;
+pub use self::exchange::Exchange;
 use self::pool::Pool;
-use self::target::HttpTarget;
-use crate::Target;
+pub use self::transport::{SendError, Transport};
+use crate::{Outcome, Request, Target};
 
 /// An origin, and the certificates that are trusted for it.
 type PoolKey = (Origin, Option<String>);
@@ -41,6 +44,23 @@ impl HttpClient {
             pools.insert(key, Arc::downgrade(&pool));
             pool
         });
-        Arc::new(HttpTarget::new(url, pool, self.max_reply_bytes))
+        Arc::new(HttpTarget { exchange: Exchange::new(url, self.max_reply_bytes), pool })
+    }
+}
+
+#[derive(Debug)]
+struct HttpTarget {
+    exchange: Exchange,
+    pool: Arc<Pool>,
+}
+
+#[async_trait]
+impl Target for HttpTarget {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        request.in_time(self, self.exchange.run(request, &self.pool)).await
+    }
+
+    fn address(&self) -> &str {
+        self.exchange.address()
     }
 }

@@ -11,7 +11,8 @@ use hyper::body::Incoming;
 use leat_platform::error_chain;
 use parking_lot::Mutex;
 
-use super::connector::{Connection, Connector, SendError};
+use super::connector::{Connection, Connector};
+use super::{SendError, Transport};
 
 /// A connection that breaks later than this was not stale; the peer failed on the request.
 const STALE_WITHIN: Duration = Duration::from_secs(2);
@@ -39,14 +40,22 @@ impl Pool {
         Self { connector, idle: Mutex::default() }
     }
 
-    /// Sends a request. Whoever reads the body to its end should [`keep`](Self::keep) the
-    /// connection.
-    ///
+    fn take(&self) -> Option<Connection> {
+        let mut idle = self.idle.lock();
+        let connection = idle.connections.pop_back();
+        idle.untouched = idle.untouched.min(idle.connections.len());
+        connection
+    }
+}
+
+impl Transport for Arc<Pool> {
+    type Connection = Connection;
+
     /// The peer may close an idle connection just as it is used. That says nothing about the peer,
     /// so the request is sent once more on a new one.
-    pub async fn send(
+    async fn send(
         &self,
-        request: impl Fn() -> Request<Full<Bytes>>,
+        request: impl Fn() -> Request<Full<Bytes>> + Send,
     ) -> Result<(Response<Incoming>, Connection), SendError> {
         let failed = |error: hyper::Error| SendError::Failed(error_chain(&error));
         while let Some(mut connection) = self.take() {
@@ -66,7 +75,7 @@ impl Pool {
         Ok((connection.send_request(request()).await.map_err(failed)?, connection))
     }
 
-    pub fn keep(self: &Arc<Self>, connection: Connection) {
+    fn keep(&self, connection: Connection) {
         let mut idle = self.idle.lock();
         if idle.connections.len() < MAX_IDLE {
             idle.connections.push_back(connection);
@@ -74,13 +83,6 @@ impl Pool {
         if !std::mem::replace(&mut idle.sweeping, true) {
             tokio::spawn(sweep(Arc::downgrade(self)));
         }
-    }
-
-    fn take(&self) -> Option<Connection> {
-        let mut idle = self.idle.lock();
-        let connection = idle.connections.pop_back();
-        idle.untouched = idle.untouched.min(idle.connections.len());
-        connection
     }
 }
 

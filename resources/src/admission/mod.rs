@@ -9,15 +9,17 @@ use serde_json::Value;
 
 pub use self::recognition::{Recognition, recognise};
 use crate::knative_config::Defaults;
-use crate::{FieldPath, Kind, Metadata, Object, Report, Status, kafka_names};
+use crate::{FieldPath, Key, Kind, Metadata, Object, Report, Status, kafka_names};
 
 /// What a cluster adds to an export, and Leat has no use for.
 const CLUSTER_METADATA: [&str; 4] =
     ["managedFields", "finalizers", "selfLink", "deletionGracePeriodSeconds"];
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Clone, Copy)]
 pub struct Context<'a> {
     pub defaults: &'a Defaults,
+    /// Finds another resource.
+    pub find: &'a dyn Fn(&Key) -> Option<&'a Object>,
     /// The resource as it is now, if this is an update.
     pub previous: Option<&'a Object>,
     /// Whether an unknown field is an error, or is dropped with a warning.

@@ -34,6 +34,11 @@ pub fn recognise(document: &Value) -> Recognition {
         Kind::find(api_version, name).filter(|kind| kind.versions.contains(&version))
     {
         return match controller_of(document) {
+            _ if kind.is_transient => other(
+                Severity::Warning,
+                "kind",
+                format!("skipped this {name}: only the server makes those"),
+            ),
             Some(owner) => other(
                 Severity::Warning,
                 "",
@@ -45,8 +50,13 @@ pub fn recognise(document: &Value) -> Recognition {
     let could_be_meant = |kind: &&Kind| {
         kind.name == name && (group.is_empty() || is_ours || nearest(group, [kind.group]).is_some())
     };
-    let is_future = name == "Service" && group == "serving.knative.dev";
-    if let Some(kind) = kinds::ALL.iter().copied().find(could_be_meant).filter(|_| !is_future) {
+
+    if let Some(kind) = kinds::ALL
+        .iter()
+        .copied()
+        .filter(could_be_meant)
+        .min_by_key(|kind| kind.group.is_empty() != group.is_empty())
+    {
         let message =
             format!("expected {:?} for a {name}, found {api_version:?}", kind.api_version());
         return other(Severity::Error, "apiVersion", message);

@@ -9,7 +9,36 @@ use crate::report::nearest;
 use crate::{FieldPath, Report, did_you_mean};
 
 /// Kubernetes fields that people carry over, and that have nothing to act on here.
-const MEANINGLESS: [&str; 1] = ["serviceAccountName"];
+const MEANINGLESS: [&str; 2] = ["serviceAccountName", "serviceAccount"];
+/// Those that would have an effect, and so are refused even where unknown fields are let through.
+const UNSUPPORTED: [&str; 26] = [
+    "affinity",
+    "csi",
+    "dnsConfig",
+    "downwardAPI",
+    "ephemeralContainers",
+    "fsGroup",
+    "grpc",
+    "hostAliases",
+    "hostIPC",
+    "hostNetwork",
+    "hostPID",
+    "hostPath",
+    "hostPort",
+    "imagePullSecrets",
+    "initContainers",
+    "lifecycle",
+    "nodeName",
+    "nodeSelector",
+    "persistentVolumeClaim",
+    "priorityClassName",
+    "privileged",
+    "projected",
+    "resourceFieldRef",
+    "runtimeClassName",
+    "tolerations",
+    "topologySpreadConstraints",
+];
 pub(crate) const MEANS_NOTHING: &str = "means nothing without Kubernetes, and is skipped";
 
 pub(crate) fn check(value: &mut Value, schema: &Value, strict: bool, report: &mut Report) {
@@ -104,6 +133,8 @@ impl<'a> Checker<'a> {
             (parent.field(name), format!("unknown field; {}", did_you_mean(name, known.clone())));
         if MEANINGLESS.contains(&name) {
             self.report.warn(path, MEANS_NOTHING);
+        } else if UNSUPPORTED.contains(&name) {
+            self.refuse(&path, "is not supported by Leat; remove it".into());
         } else if self.strict {
             self.refuse(&path, message);
             if let Some(meant) = nearest(name, known) {

@@ -5,6 +5,7 @@ mod destination;
 mod duration;
 mod filters;
 pub(crate) mod names;
+pub mod pod;
 mod schedule;
 mod selector;
 pub mod settings;

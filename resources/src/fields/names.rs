@@ -41,6 +41,14 @@ pub(crate) fn check_namespace(name: &str, path: FieldPath, report: &mut Report) 
     );
 }
 
+/// For a name that becomes part of a host name.
+pub(crate) fn check_host_label(name: &str, path: FieldPath, report: &mut Report) {
+    let valid = name.len() <= 63
+        && is_dns_label(name)
+        && name.starts_with(|c: char| c.is_ascii_alphabetic());
+    check(valid, name, "up to 63 of a-z, 0-9 and '-', from a letter on", path, report);
+}
+
 const LABEL_WORD: &str = "up to 63 letters, digits, '-', '_' and '.'";
 
 pub(crate) fn check_qualified_name(name: &str, path: FieldPath, report: &mut Report) {

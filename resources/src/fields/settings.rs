@@ -4,19 +4,23 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::report::nearest;
-use crate::{FieldPath, Object, Report, did_you_mean, kafka_names};
+use crate::{FieldPath, Kind, Object, Report, did_you_mean, kafka_names};
 
 const PREFIX: &str = "leat.dev/";
 pub const CHANNEL: &str = "leat.dev/channel";
 pub const KAFKA_TOPIC: &str = "leat.dev/kafka-topic";
 pub const KAFKA_GROUP: &str = "leat.dev/kafka-group";
 pub const MAX_CONCURRENCY: &str = "leat.dev/max-concurrency";
+pub const REVISION_HISTORY_LIMIT: &str = "leat.dev/revision-history-limit";
+pub const ROLLBACK_ERROR_RATE: &str = "leat.dev/rollback-error-rate";
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
 
 type Check = fn(&str) -> Result<(), String>;
 
-const SETTINGS: [(&str, Check); 4] = [
+const SETTINGS: [(&str, Check); 6] = [
+    (REVISION_HISTORY_LIMIT, |text| parse_count(text).map(drop)),
+    (ROLLBACK_ERROR_RATE, |text| parse_share(text).map(drop)),
     (KAFKA_TOPIC, kafka_names::check_topic_name),
     (KAFKA_GROUP, kafka_names::check_group),
     (CHANNEL, |text| text.parse::<Backend>().map(drop)),
@@ -64,9 +68,41 @@ impl Object {
         self.status.annotation(CHANNEL)?.parse().ok()
     }
 
+    pub fn revision_history_limit(&self) -> Option<usize> {
+        parse_count(self.annotation(REVISION_HISTORY_LIMIT)?).ok()
+    }
+
+    pub fn rollback_error_rate(&self) -> Option<f64> {
+        parse_share(self.annotation(ROLLBACK_ERROR_RATE)?).ok()
+    }
+
+    /// Its annotations, less the settings that a resource of `kind` does not have.
+    pub fn annotations_for(&self, kind: &Kind) -> impl Iterator<Item = (String, String)> {
+        let applies = |name: &str| !name.starts_with(PREFIX) || kind.settings.contains(&name);
+        self.metadata.annotations.clone().into_iter().filter(move |(name, _)| applies(name))
+    }
+
     pub fn max_concurrency(&self) -> Option<usize> {
         parse_concurrency(self.annotation(MAX_CONCURRENCY)?).ok()
     }
+}
+
+fn parse_count(text: &str) -> Result<usize, String> {
+    text.trim().parse().map_err(|_| format!("expected a whole number, found {text:?}"))
+}
+
+fn parse_share(text: &str) -> Result<f64, String> {
+    let (digits, whole) =
+        text.trim().strip_suffix('%').map_or((text, 1.0), |digits| (digits, 100.0));
+    let share = digits
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .map(|part| part / whole)
+        .filter(|share| (0.0..1.0).contains(share));
+    share.ok_or_else(|| {
+        format!("expected a share below the whole, such as 5% or 0.05, found {text:?}")
+    })
 }
 
 fn parse_concurrency(text: &str) -> Result<usize, String> {

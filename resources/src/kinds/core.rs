@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::kind::{age, schema_of, spec_schema};
-use crate::{Column, Context, FieldPath, Kind, Object, Report, knative_config};
+use crate::{Column, Context, FieldPath, Kind, Object, Report, knative_config, serving_config};
 
 const MAX_DATA_BYTES: usize = 1024 * 1024;
 
@@ -49,7 +49,9 @@ pub static CONFIG_MAP: Kind = Kind {
     content_schema: schema_of::<ConfigMap>,
     admit: |object, context, report| {
         check_data(object, "binaryData", context, report);
-        knative_config::check(object, report);
+        if !serving_config::check(object, report) {
+            knative_config::check(object, report);
+        }
     },
     ..Kind::USUAL
 };
@@ -204,7 +206,7 @@ pub static SERVICE: Kind = Kind {
     ..Kind::USUAL
 };
 
-/// Gives a name to a program that runs outside Leat. Fields other than these are kept and ignored.
+/// Gives a name to a Deployment, or to a program that runs outside Leat. Fields other than these are kept and ignored.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ServiceSpec {
@@ -213,21 +215,37 @@ pub struct ServiceSpec {
     kind: String,
     /// The host that references to this Service lead to.
     external_name: String,
-    /// With externalName, the first of these is used unless 80 is among them.
+    /// The labels of the pods of a Deployment, which Leat then runs.
+    selector: BTreeMap<String, String>,
+    /// The first of these is used, unless 80 is among them.
     ports: Vec<ServicePort>,
     #[serde(flatten)]
     _others: Map<String, Value>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct ServicePort {
     port: u16,
+    /// The container's port, by number or name; the same as port unless given.
+    target_port: Value,
     #[serde(flatten)]
     _others: Map<String, Value>,
 }
 
 impl ServiceSpec {
+    pub fn selects(&self, labels: &BTreeMap<String, String>) -> bool {
+        let is_chosen = self.selector.iter().all(|(name, value)| labels.get(name) == Some(value));
+        self.kind != "ExternalName" && !self.selector.is_empty() && is_chosen
+    }
+
+    pub fn target_port(&self) -> Value {
+        let port = self.ports.iter().find(|port| port.port == 80).or(self.ports.first());
+        port.map_or(Value::Null, |port| {
+            if port.target_port.is_null() { port.port.into() } else { port.target_port.clone() }
+        })
+    }
+
     /// The host, and port if it is not the usual one, of an ExternalName Service.
     pub fn external_authority(&self) -> Option<String> {
         let is_usual = self.ports.iter().any(|port| port.port == 80);
@@ -254,6 +272,7 @@ pub static EVENT: Kind = Kind {
         }),
         Column::new("Message", |o| o.text("message").into()),
     ],
+    is_transient: true,
     content_schema: schema_of::<Event>,
     ..Kind::USUAL
 };

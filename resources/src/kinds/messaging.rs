@@ -75,7 +75,12 @@ impl ChannelTemplate {
                 format!("expected {}, found {found}", known.join(" or ")),
             );
         };
-        let context = Context { defaults: &Default::default(), previous: None, strict: true };
+        let context = Context {
+            defaults: &Default::default(),
+            find: &|_| None,
+            previous: None,
+            strict: true,
+        };
         let document = json!({"metadata": {"name": "template"}, "spec": self.spec});
         report.nest(path, crate::admit(kind, document, &context).1);
     }

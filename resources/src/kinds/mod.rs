@@ -6,7 +6,9 @@ pub mod flows;
 pub mod kafka;
 pub mod leat;
 pub mod messaging;
+pub mod serving;
 pub mod sources;
+pub mod workloads;
 
 pub use self::core::{CONFIG_MAP, EVENT, NAMESPACE, SECRET, SERVICE};
 pub use eventing::{BROKER, EVENT_TYPE, TRIGGER};
@@ -14,7 +16,9 @@ pub use flows::{PARALLEL, SEQUENCE};
 pub use kafka::{KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
 pub use leat::{LOG_SINK, SLED_CHANNEL};
 pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, SUBSCRIPTION};
-pub use sources::{API_SERVER_SOURCE, PING_SOURCE};
+pub use serving::{CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE};
+pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
+pub use workloads::{DEPLOYMENT, POD};
 
 use crate::Kind;
 
@@ -25,6 +29,12 @@ pub static ALL: &[&Kind] = &[
     &SECRET,
     &SERVICE,
     &EVENT,
+    &POD,
+    &DEPLOYMENT,
+    &KNATIVE_SERVICE,
+    &CONFIGURATION,
+    &REVISION,
+    &ROUTE,
     &LOG_SINK,
     &KAFKA_SINK,
     &BROKER,
@@ -40,4 +50,6 @@ pub static ALL: &[&Kind] = &[
     &PING_SOURCE,
     &API_SERVER_SOURCE,
     &KAFKA_SOURCE,
+    &CONTAINER_SOURCE,
+    &SINK_BINDING,
 ];

@@ -8,7 +8,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::core::decode_base64;
+use super::{DEPLOYMENT, KNATIVE_SERVICE};
 use crate::admission::structure::MEANS_NOTHING;
+use crate::fields::pod::{Contract, PodTemplate};
 use crate::fields::{Destination, FilterSpec, Schedule, Selector, compile_filters};
 use crate::kind::spec_schema;
 use crate::{Column, Context, FieldPath, Kind, Object, Report};
@@ -206,5 +208,96 @@ fn admit_api_server(object: &mut Object, _: &Context<'_>, report: &mut Report) {
     compile_filters(&spec.filters, &path.field("filters"), report);
     if !spec.service_account_name.is_empty() {
         report.warn(path.field("serviceAccountName"), MEANS_NOTHING);
+    }
+}
+
+pub static CONTAINER_SOURCE: Kind = Kind {
+    group: GROUP,
+    name: "ContainerSource",
+    plural: "containersources",
+    columns: &[Column::SINK, Column::AGE, Column::READY, Column::REASON],
+    content_schema: spec_schema::<ContainerSourceSpec>,
+    admit: |object, _, report| {
+        let (spec, path): (ContainerSourceSpec, _) =
+            (object.spec(), FieldPath::from("spec.template"));
+        spec.source.check(report);
+        spec.template.metadata.check(&path.field("metadata"), report);
+        spec.template.spec.check(Contract::Plain, &path.field("spec"), report);
+        if object.metadata.name.len() > 63 {
+            report.error("metadata.name".into(), "may have 63 characters at most");
+        }
+    },
+    ..Kind::USUAL
+};
+
+/// Runs a program that sends events to the address in K_SINK. It makes a Deployment and a SinkBinding.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ContainerSourceSpec {
+    pub template: PodTemplate,
+    #[serde(flatten)]
+    pub source: SourceSpec,
+}
+
+pub static SINK_BINDING: Kind = Kind {
+    group: GROUP,
+    name: "SinkBinding",
+    plural: "sinkbindings",
+    columns: &[Column::SINK, Column::AGE, Column::READY, Column::REASON],
+    content_schema: spec_schema::<SinkBindingSpec>,
+    admit: admit_sink_binding,
+    ..Kind::USUAL
+};
+
+/// Gives K_SINK and K_CE_OVERRIDES to the programs of a Deployment or a Knative Service.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct SinkBindingSpec {
+    pub subject: Subject,
+    #[serde(flatten)]
+    pub source: SourceSpec,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Subject {
+    #[serde(flatten)]
+    pub type_name: TypeName,
+    /// Either this or selector.
+    pub name: String,
+    pub selector: Option<Selector>,
+    /// Only the SinkBinding's own.
+    namespace: String,
+}
+
+impl Subject {
+    /// For a resource in the SinkBinding's namespace.
+    pub fn selects(&self, object: &Object) -> bool {
+        let by_labels = |selector: &Selector| selector.matches(&object.metadata.labels);
+        self.type_name.find() == Some(object.kind)
+            && self.selector.as_ref().map_or(self.name == object.metadata.name, by_labels)
+    }
+}
+
+fn admit_sink_binding(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+    let (SinkBindingSpec { subject, source }, path) =
+        (object.spec(), FieldPath::from("spec.subject"));
+    source.check(report);
+    if !subject.type_name.find().is_some_and(|kind| [&DEPLOYMENT, &KNATIVE_SERVICE].contains(&kind))
+    {
+        report.incomplete(
+            path.clone(),
+            "expected a Deployment of apps/v1 or a Service of serving.knative.dev/v1",
+        );
+    }
+    match &subject.selector {
+        Some(selector) if subject.name.is_empty() => {
+            selector.check(&path.field("selector"), report)
+        }
+        None if !subject.name.is_empty() => {}
+        _ => report.incomplete(path.clone(), "needs either a name or a selector"),
+    }
+    if !subject.namespace.is_empty() && subject.namespace != object.metadata.namespace {
+        report.error(path.field("namespace"), "must be the SinkBinding's own");
     }
 }

@@ -13,6 +13,8 @@ pub fn leat(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_leat"));
     // With no attempts, glibc fails a look-up without asking any name server.
     command.args(arguments).env_clear().env("RES_OPTIONS", "attempts:0");
+    // No test talks to an engine that it has not set up.
+    command.env("LEAT_CONTAINER_ENGINE", "/nonexistent/engine");
     command
 }
 

@@ -47,6 +47,34 @@ async fn nothing_is_lost_and_order_holds_while_replicas_join_and_die() {
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
+async fn a_trigger_that_one_replica_drops_loses_nothing_on_the_other() {
+    let (kafka, mut sink) = (Kafka::shared(), Sink::down());
+    let manifests = kafka_broker("delivery: {retry: 1000, backoffMax: PT0.5S}")
+        + &trigger("t", &sink.at("/"), "");
+    let (first, second) = tokio::join!(kafka.replica(&manifests), kafka.replica(&manifests));
+    let post = async |numbers: std::ops::Range<u32>| {
+        for number in numbers {
+            let request = second.event(number, "t").header("ce-partitionkey", number);
+            assert_eq!(request.send().await.unwrap().status(), 202);
+        }
+    };
+    post(0..40).await;
+    first.condition("trigger/t", "SubscriberReachable", "False").await;
+    first.reload(&kafka_broker("")).await;
+    first.condition("trigger/t", "Declared", "False").await;
+    post(40..80).await;
+    first.reload(&manifests).await;
+    first.ready("trigger/t").await;
+    first.reload(&kafka_broker("")).await;
+    first.condition("trigger/t", "Declared", "False").await;
+    post(80..120).await;
+    sink.accept();
+    first.gone("trigger/t").await;
+    sink.gets("/", 0..120).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
 async fn another_replica_goes_on_with_the_count_of_attempts() {
     let kafka = Kafka::shared();
     let sink = Sink::answering(async |received| match &*received.path {

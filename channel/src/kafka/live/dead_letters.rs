@@ -42,12 +42,22 @@ impl DeadLetters {
         }
     }
 
-    pub async fn bury(&self, letter: &DeadLetter, writer: &Writer) -> Result<(), AppendError> {
+    pub async fn bury(&self, mut letter: DeadLetter, writer: &Writer) -> Result<(), AppendError> {
         self.exists.get_or_try_init(|| self.create()).await?;
         let (subscriber, position) = (&letter.burial.subscriber, letter.burial.position);
         let (topic, number) = self.topics.locate(position.partition);
         let key = format!("{subscriber} {topic} {number} {}", position.offset);
-        let stored = writer.put(self.topic(), &key, &letter.to_stored()).await;
+        let mut stored = writer.put(self.topic(), &key, &letter.to_stored()).await;
+        if let Err(AppendError::TooLarge { size, .. }) = stored {
+            // Another program's record can be of any size, and must not block its partition.
+            tracing::error!(
+                letter = key,
+                size,
+                "a dead letter is too large, so its data stays only in its topic"
+            );
+            (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
+            stored = writer.put(self.topic(), &key, &letter.to_stored()).await;
+        }
         if let Err(AppendError::Unavailable(_)) = stored {
             // It may have been deleted.
             self.create().await?;

@@ -31,14 +31,16 @@ pub(super) struct Group {
     pub stirred: Arc<Notify>,
     held: Mutex<Held>,
     changed: Notify,
-    /// Keeps commits in order. Whoever has it commits for all who wait.
-    committing: Arc<tokio::sync::Mutex<()>>,
+    /// Keeps commits in order, and holds the count of changes that are committed.
+    committing: Arc<tokio::sync::Mutex<u64>>,
 }
 
 #[derive(Default)]
 struct Held {
     accounts: BTreeMap<Partition, Account>,
     uncommitted: BTreeSet<Partition>,
+    /// Counts them.
+    changes: u64,
 }
 
 impl Group {
@@ -109,14 +111,14 @@ impl Group {
         for first in self.topics.offsets(new.copied().collect(), KafkaOffset::Beginning).await? {
             accounts.insert(first.partition, commit::decode(first.offset, ""));
         }
-        *self.held.lock() = Held { accounts, uncommitted: BTreeSet::new() };
+        self.held.lock().accounts = accounts;
         Ok(())
     }
 
     /// Lets go of every account, after a last try at committing.
     pub async fn unload(self: &Arc<Self>) -> Result<(), LogError> {
         let committed = if self.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
-        *self.held.lock() = Held::default();
+        self.held.lock().accounts.clear();
         committed
     }
 
@@ -130,9 +132,11 @@ impl Group {
 
     /// Says whether the partition is held. `change` says whether it changed anything.
     pub fn update(&self, partition: Partition, change: impl FnOnce(&mut Account) -> bool) -> bool {
-        let Held { accounts, uncommitted } = &mut *self.held.lock();
+        let Held { accounts, uncommitted, changes } = &mut *self.held.lock();
         let Some(account) = accounts.get_mut(&partition) else { return false };
-        if change(account) && uncommitted.insert(partition) {
+        if change(account) {
+            *changes += 1;
+            uncommitted.insert(partition);
             self.changed.notify_one();
         }
         true
@@ -165,19 +169,21 @@ impl Group {
         }
     }
 
+    /// One commit serves all who wait for it.
     async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
-        let (turn, group) = (self.committing.clone().lock_owned().await, self.clone());
-        if self.held.lock().uncommitted.is_empty() {
+        let needed = self.held.lock().changes;
+        let (mut turn, group) = (self.committing.clone().lock_owned().await, self.clone());
+        if *turn >= needed {
             return Ok(());
         }
         // All in the thread, so that it ends in order also if the caller goes away.
         let commit = move || {
-            let (_turn, mut held) = (turn, group.held.lock());
-            let partitions = std::mem::take(&mut held.uncommitted);
+            let mut held = group.held.lock();
+            let (partitions, changes) = (std::mem::take(&mut held.uncommitted), held.changes);
             let encode = |p: &Partition| Some((*p, commit::encode(held.accounts.get(p)?)));
             let commits = partitions.iter().filter_map(encode).collect();
             drop(held);
-            group.write(commits).inspect_err(|_| {
+            group.write(commits).inspect(|()| *turn = changes).inspect_err(|_| {
                 group.held.lock().uncommitted.extend(partitions);
                 group.changed.notify_one();
             })

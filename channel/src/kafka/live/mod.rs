@@ -165,7 +165,7 @@ impl Log for KafkaLog {
 
     async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
         self.check()?;
-        self.dead_letters.bury(&letter, &self.writer).await
+        self.dead_letters.bury(letter, &self.writer).await
     }
 
     async fn dead_letters(
@@ -181,6 +181,10 @@ impl Log for KafkaLog {
         self.tail.trim();
         self.history.trim();
         Ok(())
+    }
+
+    fn is_shared(&self) -> bool {
+        true
     }
 
     fn health(&self) -> Health {

@@ -123,7 +123,7 @@ impl Topics {
     }
 
     pub fn failed(&self, action: &str, error: &KafkaError) -> LogError {
-        let cause = error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string());
+        let cause = cause_of(error);
         LogError::new(format!("cannot {action} at {}: {cause}", self.spec.cluster.bootstrap))
     }
 
@@ -166,11 +166,9 @@ impl Topics {
             metadata
         };
         let metadata = unblock(fetch).await?.map_err(|error| {
-            let cause = self.news.last_error().unwrap_or_else(|| error.to_string());
+            let cause = self.news.last_error().unwrap_or_else(|| cause_of(&error));
             let bootstrap = &self.spec.cluster.bootstrap;
-            LogError::new(format!(
-                "cannot reach Kafka at {bootstrap}: {cause}; check the address and the credentials"
-            ))
+            LogError::new(format!("cannot reach Kafka at {bootstrap}: {cause}; Leat keeps trying"))
         })?;
         let described = metadata.topics().first();
         let partitions = match described.and_then(|topic| topic.error()).map(Into::into) {
@@ -259,6 +257,13 @@ pub(super) fn patiently<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> 
         }
         std::thread::sleep(Duration::from_millis(50));
     }
+}
+
+/// librdkafka's sentence, without its codes.
+fn cause_of(error: &KafkaError) -> String {
+    let text = error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string());
+    let sentence = text.split_once(" (Local: ").or(text.split_once(" (Broker: "));
+    sentence.map_or(text.clone(), |(_, sentence)| sentence.trim_end_matches(')').to_owned())
 }
 
 fn admin_options() -> AdminOptions {

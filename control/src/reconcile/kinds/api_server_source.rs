@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::source::Sources;
+use crate::plan::Lookup;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 pub(super) struct ApiServerSource {

@@ -7,7 +7,7 @@ use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Kind, Object, Status, Verdict};
 
 use super::{ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink};
-use crate::plan::broker_backend;
+use crate::plan::{Lookup, broker_backend};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 /// The status is rewritten whenever a Trigger changes, so it must stay small.

@@ -63,7 +63,7 @@ impl Reconciler for Flow {
 /// A resource that another is made of.
 pub(super) struct Part {
     key: Key,
-    ready: Verdict,
+    pub ready: Verdict,
 }
 
 /// Creates or updates the owner's children, and sees how they are.

@@ -16,7 +16,7 @@ use leat_sources::kafka::{EVENT_TYPE, Reading};
 use serde_json::{Value, json};
 
 use super::report_dead_letter_sink;
-use super::source::{is_stale, sink_status};
+use super::source::{delivery_status, is_stale};
 use crate::plan::policy;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
@@ -64,7 +64,7 @@ impl Reconciler for KafkaSource {
             pass.verdict(&joined.await, "KafkaUnavailable")
         };
 
-        let mut status = sink_status(object, &sink, runtime);
+        let mut status = delivery_status(object, &sink, runtime);
         status.mark(CONSUMER_GROUP, consuming);
         report_dead_letter_sink(&mut status, dead_letter_sink.as_ref());
         status.set("consumers", spec.consumers);

@@ -7,6 +7,7 @@ mod flow;
 mod kafka_source;
 mod log_sink;
 mod ping_source;
+mod serving;
 mod source;
 mod subscriber;
 
@@ -42,7 +43,16 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
     }
     vec![
         endpoints,
-        vec![Arc::new(channel::Channel(runtime()))],
+        vec![
+            Arc::new(channel::Channel(runtime())),
+            Arc::new(serving::Revision(runtime())),
+            Arc::new(serving::Deployment(runtime())),
+        ],
+        vec![
+            Arc::new(serving::Service),
+            Arc::new(serving::Configuration),
+            Arc::new(serving::Route(runtime())),
+        ],
         vec![
             Arc::new(subscriber::Subscriber { kind: &TRIGGER, runtime: runtime() }),
             Arc::new(subscriber::Subscriber { kind: &SUBSCRIPTION, runtime: runtime() }),
@@ -56,6 +66,8 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
             Arc::new(ping_source::PingSource(source::Sources::new(runtime()))),
             Arc::new(api_server_source::ApiServerSource::new(runtime())),
             Arc::new(kafka_source::KafkaSource(runtime())),
+            Arc::new(serving::SinkBinding(runtime())),
+            Arc::new(serving::ContainerSource(runtime())),
         ],
     ]
 }

@@ -11,7 +11,7 @@ use leat_sources::{Lead, Outbox};
 use serde_json::json;
 
 use super::source::Sources;
-use crate::plan::leader_topic;
+use crate::plan::{Lookup, leader_topic};
 use crate::reconcile::{Cluster, Pass, Reconciler};
 
 pub(super) struct PingSource(pub Sources);

@@ -57,7 +57,7 @@ impl Sources {
             subscribed.map(|()| outbox).map_err(|error| error.to_string())
         };
         let outbox = connected.await;
-        let mut status = sink_status(object, &sink, runtime);
+        let mut status = delivery_status(object, &sink, runtime);
         status.mark("Deployed", pass.verdict(&outbox, "DeploymentUnavailable"));
         let outbox = outbox.ok().filter(|_| !object.is_retiring());
         if outbox.is_none() {
@@ -92,14 +92,21 @@ impl Sources {
 }
 
 /// What every source says of its sink.
-pub(super) fn sink_status(source: &Object, sink: &Resolved, runtime: &Runtime) -> Status {
+pub(super) fn sink_status(sink: &Resolved) -> Status {
     let mut status = Status::default();
     status.mark(SINK_PROVIDED, Verdict::of(sink, "NotFound"));
     status.mark("OIDCIdentityCreated", without_oidc());
-    status.inform(REACHABLE, sink_reachability(source, runtime));
+
     if let Ok(address) = sink {
         status.set("sinkUri", address.shown());
     }
+    status
+}
+
+/// The same, for one whose events Leat delivers.
+pub(super) fn delivery_status(source: &Object, sink: &Resolved, runtime: &Runtime) -> Status {
+    let mut status = sink_status(sink);
+    status.inform(REACHABLE, sink_reachability(source, runtime));
     status
 }
 

@@ -1,13 +1,17 @@
-//! The channels and Subscriptions that a Channel, Sequence or Parallel consists of, under the names
-//! that Knative gives them.
+//! The resources that others consist of, under the names that Knative gives them.
 
 use leat_resources::fields::settings::MAX_CONCURRENCY;
 use leat_resources::kafka_names::DELIVERY_ORDER;
-use leat_resources::kinds::{CHANNEL, PARALLEL, SEQUENCE, SUBSCRIPTION};
-use leat_resources::{Key, Object};
+use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::{
+    CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, KNATIVE_SERVICE, PARALLEL, ROUTE,
+    SEQUENCE, SINK_BINDING, SUBSCRIPTION,
+};
+use leat_resources::{Key, Kind, Object};
 use serde_json::{Value, json};
 
 use super::channels::backing_channel;
+use crate::store::LAST_APPLIED;
 
 pub(super) fn step_name(sequence: &str, index: usize) -> String {
     format!("{sequence}-kn-sequence-{index}")
@@ -54,8 +58,46 @@ pub(crate) fn children_of(owner: &Object) -> Vec<Object> {
             children.extend(channel(owner, &here));
             children.push(subscription(owner, &here, &here, second));
         }
+    } else if owner.kind == &KNATIVE_SERVICE {
+        let mut traffic = spec["traffic"].clone();
+        for target in
+            traffic.as_array_mut().into_iter().flatten().filter(|own| own["latestRevision"] == true)
+        {
+            target["configurationName"] = name.as_str().into();
+        }
+        children.push(part_of_service(
+            owner,
+            &CONFIGURATION,
+            json!({"template": spec["template"]}),
+        ));
+        children.push(part_of_service(owner, &ROUTE, json!({"traffic": traffic})));
+    } else if owner.kind == &CONTAINER_SOURCE {
+        let key = |kind, suffix: &str| {
+            Key::new(kind, &owner.metadata.namespace, &format!("{name}-{suffix}"))
+        };
+        let (deployment, mut template) = (key(&DEPLOYMENT, "deployment"), spec["template"].clone());
+        template["metadata"]["labels"]["sources.knative.dev/containerSource"] =
+            name.as_str().into();
+        let subject = json!({"apiVersion": DEPLOYMENT.api_version(), "kind": DEPLOYMENT.name, "name": deployment.name});
+        let binding =
+            json!({"subject": subject, "sink": spec["sink"], "ceOverrides": spec["ceOverrides"]});
+        children.push(child(owner, &key(&SINK_BINDING, "sinkbinding"), binding));
+        children.push(child(owner, &deployment, json!({"template": template})));
     }
     children
+}
+
+fn part_of_service(service: &Object, kind: &'static Kind, spec: Value) -> Object {
+    let own = &service.metadata;
+    let mut part = child(service, &Key::new(kind, &own.namespace, &own.name), spec);
+    part.metadata.annotations =
+        service.annotations_for(kind).filter(|(name, _)| name != LAST_APPLIED).collect();
+    part.metadata.labels.clone_from(&own.labels);
+    part.metadata.labels.extend([
+        (marks::SERVICE.into(), own.name.clone()),
+        (marks::SERVICE_UID.into(), own.uid.clone()),
+    ]);
+    part
 }
 
 fn given(destination: &Value) -> Option<&Value> {

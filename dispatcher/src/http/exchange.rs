@@ -1,8 +1,5 @@
 //! Posts an event to a URL, and judges the answer.
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, LOCATION};
@@ -13,10 +10,8 @@ use leat_channel::Failure;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Position, Url};
 
-use super::connector::SendError;
-use super::pool::Pool;
-use super::response;
-use crate::{Outcome, Prospect, Request, Target};
+use super::{SendError, Transport, response};
+use crate::{Outcome, Prospect, Request};
 
 const MAX_REDIRECTS: usize = 5;
 const PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -25,18 +20,17 @@ const NAMESPACE: HeaderName = HeaderName::from_static("kn-namespace");
 const UNSAFE_IN_PATH: &AsciiSet = &CONTROLS.add(b'`').add(b'^').add(b'\\');
 
 #[derive(Debug)]
-pub(super) struct HttpTarget {
+pub struct Exchange {
     /// Without its credentials.
     url: Url,
     path: Uri,
     host: Option<HeaderValue>,
     authorization: Option<HeaderValue>,
-    pool: Arc<Pool>,
     max_reply_bytes: usize,
 }
 
-impl HttpTarget {
-    pub fn new(url: &Url, pool: Arc<Pool>, max_reply_bytes: usize) -> Self {
+impl Exchange {
+    pub fn new(url: &Url, max_reply_bytes: usize) -> Self {
         let authorization = (!url.username().is_empty() || url.password().is_some()).then(|| {
             let pair = format!("{}:{}", url.username(), url.password().unwrap_or_default());
             format!(
@@ -49,7 +43,7 @@ impl HttpTarget {
         let mut url = url.clone();
         let _ = (url.set_password(None), url.set_username(""));
         let host = url[Position::BeforeHost..Position::AfterPort].parse().ok();
-        Self { path: path_of(&url), url, host, authorization, pool, max_reply_bytes }
+        Self { path: path_of(&url), url, host, authorization, max_reply_bytes }
     }
 
     fn encode(&self, path: &Uri, request: Request<'_>) -> http::Request<Full<Bytes>> {
@@ -95,16 +89,14 @@ impl HttpTarget {
         };
         Outcome::Failed(failure, response::prospect(head))
     }
-}
-
-#[async_trait]
-impl Target for HttpTarget {
-    async fn deliver(&self, request: Request<'_>) -> Outcome {
-        let retry = |message: String| Outcome::failed(self, message, Prospect::Retry(None));
+    /// One attempt, for as long as it takes.
+    pub async fn run(&self, request: Request<'_>, transport: &impl Transport) -> Outcome {
+        let retry =
+            |message: String| Outcome::failed(self.address(), message, Prospect::Retry(None));
         let (mut redirected, mut redirects) = (None, 0);
         loop {
             let path = redirected.as_ref().unwrap_or(&self.path);
-            let (answer, connection) = match self.pool.send(|| self.encode(path, request)).await {
+            let (answer, connection) = match transport.send(|| self.encode(path, request)).await {
                 Ok(sent) => sent,
                 Err(SendError::Unresolved(why)) => return Outcome::Unavailable(why),
                 Err(SendError::Failed(message)) => return retry(message),
@@ -114,12 +106,12 @@ impl Target for HttpTarget {
             if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
                 let replies =
                     Box::pin(response::replies(&head.headers, body, self.max_reply_bytes));
-                let replies = replies.await.inspect(|_| self.pool.keep(connection));
+                let replies = replies.await.inspect(|_| transport.keep(connection));
                 return replies.map_or_else(retry, Outcome::Accepted);
             }
             let (excerpt, complete) = response::skim(body).await;
             if complete {
-                self.pool.keep(connection);
+                transport.keep(connection);
             }
             if accepted {
                 return Outcome::Accepted(Vec::new());
@@ -131,7 +123,7 @@ impl Target for HttpTarget {
         }
     }
 
-    fn address(&self) -> &str {
+    pub fn address(&self) -> &str {
         self.url.as_str()
     }
 }

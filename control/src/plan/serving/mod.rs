@@ -1,0 +1,12 @@
+//! From Serving's resources to workloads and routes.
+
+mod hosts;
+mod program;
+mod revisions;
+mod traffic;
+mod workload;
+
+pub(crate) use self::hosts::{deployment_entrance, entrance_name, public_url};
+pub(crate) use self::revisions::{Routing, collectable, new_revision, revisions_of, routing_of};
+pub(crate) use self::traffic::{RoutePlan, following_of};
+pub(crate) use self::workload::{HAS_BEEN_READY, Planner};

@@ -1,0 +1,204 @@
+//! A pod's spec as a program, with what its Secrets and ConfigMaps say now.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_resources::fields::pod::{self, Container, FileSource, PodSpec, PullPolicy, Security};
+use leat_resources::kinds::{CONFIG_MAP, SECRET};
+use leat_resources::{Key, Kind, Object};
+use leat_serving::program::{
+    Check, Confinement, File, Image, Mount, Probe, Program, Pull, Variable,
+};
+
+use crate::plan::{Lookup, select_entry};
+
+const USUAL_FILE_MODE: u32 = 0o644;
+
+pub(super) struct Translator<'a> {
+    pub namespace: &'a str,
+    pub lookup: &'a dyn Lookup,
+}
+
+impl Translator<'_> {
+    /// `port` is where it takes requests, and `grace` applies unless the pod has its own.
+    pub fn program(&self, pod: &PodSpec, port: Option<u16>, grace: u32) -> Result<Program, String> {
+        let container = pod.containers.first().ok_or("it has no container")?;
+        let image =
+            (!container.image.is_empty()).then(|| self.image(pod, container)).transpose()?;
+        let probe =
+            |given: &Option<pod::Probe>| given.as_ref().map(|given| probe(given, container, port));
+        // The one that Knative fills in says no more than is checked anyway.
+        let is_usual = |given: &pod::Probe| {
+            given.tcp_socket.is_some()
+                && given.period_seconds == 0
+                && given.initial_delay_seconds == 0
+        };
+        let readiness = probe(&container.readiness_probe).filter(|own| {
+            own.check != Check::Tcp { port: None }
+                || !container.readiness_probe.as_ref().is_some_and(is_usual)
+        });
+        let served = container
+            .ports
+            .iter()
+            .find(|own| own.container_port == 0 || Some(own.container_port) == port);
+        Ok(Program {
+            follows_port: image.is_none(),
+            image,
+            command: container.command.clone(),
+            args: container.args.clone(),
+            working_dir: Some(container.working_dir.clone()).filter(|folder| !folder.is_empty()),
+            env: self.variables(container)?,
+            port,
+            speaks_h2c: served.is_some_and(|served| served.name == "h2c"),
+            startup: probe(&container.startup_probe),
+            readiness,
+            liveness: probe(&container.liveness_probe),
+            grace: Duration::from_secs(
+                pod.termination_grace_period_seconds.unwrap_or(grace).into(),
+            ),
+        })
+    }
+
+    fn variables(&self, container: &Container) -> Result<Vec<(String, Variable)>, String> {
+        let mut variables = Vec::new();
+        for source in &container.env_from {
+            for (kind, whole) in
+                [(&SECRET, &source.secret_ref), (&CONFIG_MAP, &source.config_map_ref)]
+            {
+                let found = whole
+                    .as_ref()
+                    .map(|whole| self.find(kind, &whole.name, whole.optional))
+                    .transpose()?;
+                let entries = found.iter().flatten().flat_map(|found| found.entries());
+                variables.extend(entries.map(|(name, text)| {
+                    (format!("{}{name}", source.prefix), Variable::Verbatim(text))
+                }));
+            }
+        }
+        for pod::Variable { name, value, value_from: from } in &container.env {
+            let select = |kind, selector| select_entry(kind, self.namespace, selector, self.lookup);
+            let variable = match (&from.secret_key_ref, &from.config_map_key_ref, &from.field_ref) {
+                (Some(selector), ..) => select(&SECRET, selector)?.map(Variable::Verbatim),
+                (_, Some(selector), _) => select(&CONFIG_MAP, selector)?.map(Variable::Verbatim),
+                (.., Some(field)) if field.field_path == "metadata.name" => {
+                    Some(Variable::InstanceName)
+                }
+                (.., Some(_)) => Some(Variable::Verbatim(self.namespace.to_owned())),
+                _ => Some(Variable::Template(value.clone())),
+            };
+            variables.extend(variable.map(|variable| (name.clone(), variable)));
+        }
+        Ok(variables)
+    }
+
+    fn image(&self, pod: &PodSpec, container: &Container) -> Result<Image, String> {
+        let mut mounts = Vec::new();
+        for mount in &container.volume_mounts {
+            let volume = pod.volumes.iter().find(|volume| volume.name == mount.name);
+            let source = volume.and_then(|volume| {
+                (volume.secret.as_ref().map(|own| (&SECRET, own)))
+                    .or(volume.config_map.as_ref().map(|own| (&CONFIG_MAP, own)))
+            });
+            mounts.push(Mount {
+                volume: mount.name.clone(),
+                sub_path: mount.sub_path.clone(),
+                path: mount.mount_path.clone(),
+                read_only: mount.read_only || source.is_some(),
+                files: source.map(|(kind, source)| self.files(kind, source)).transpose()?,
+            });
+        }
+        Ok(Image {
+            reference: container.image.clone(),
+            pull: match container.image_pull_policy {
+                Some(PullPolicy::Always) => Pull::Always,
+                Some(PullPolicy::Never) => Pull::Never,
+                Some(PullPolicy::IfNotPresent) | None => Pull::IfNotPresent,
+            },
+            pinned: None,
+            host_network: false,
+            mounts,
+            confinement: confinement(container, &pod.security_context),
+        })
+    }
+
+    fn files(&self, kind: &'static Kind, source: &FileSource) -> Result<Vec<File>, String> {
+        let Some(found) = self.find(kind, source.source_name(), source.optional)? else {
+            return Ok(Vec::new());
+        };
+        let file = |path: &str, mode: Option<u32>, content| File {
+            path: path.to_owned(),
+            mode: mode.or(source.default_mode).unwrap_or(USUAL_FILE_MODE),
+            content,
+        };
+        if source.items.is_empty() {
+            return Ok(found
+                .entry_bytes()
+                .map(|(name, content)| file(name, None, content))
+                .collect());
+        }
+        let pick =
+            |item: &pod::FileItem| match found.entry_bytes().find(|(name, _)| *name == item.key) {
+                Some((_, content)) => Some(Ok(file(&item.path, item.mode, content))),
+                None if source.optional => None,
+                None => Some(Err(format!("{} has no entry {:?}; add it", found.key(), item.key))),
+            };
+        source.items.iter().filter_map(pick).collect()
+    }
+
+    fn find(
+        &self,
+        kind: &'static Kind,
+        name: &str,
+        optional: bool,
+    ) -> Result<Option<Arc<Object>>, String> {
+        let key = Key::new(kind, self.namespace, name);
+        match self.lookup.get(&key) {
+            None if !optional => Err(format!("{key} does not exist; create it")),
+            found => Ok(found),
+        }
+    }
+}
+
+fn confinement(container: &Container, pod: &Security) -> Confinement {
+    let own = &container.security_context;
+    let limit =
+        |name: &str| container.resources.limits.get(name)?.get().filter(|limit| *limit > 0.0);
+    Confinement {
+        cores: limit("cpu"),
+        memory_bytes: limit("memory").map(|bytes| bytes as u64),
+        user: own.run_as_user.or(pod.run_as_user),
+        group: own.run_as_group.or(pod.run_as_group),
+        refuses_root: own.run_as_non_root.or(pod.run_as_non_root).unwrap_or(false),
+        read_only_root: own.read_only_root_filesystem,
+        no_new_privileges: own.allow_privilege_escalation == Some(false),
+        added_capabilities: own.capabilities.add.clone(),
+        dropped_capabilities: own.capabilities.drop.clone(),
+    }
+}
+
+fn probe(given: &pod::Probe, container: &Container, served: Option<u16>) -> Probe {
+    let port =
+        container.port_number(given.port()).ok().flatten().filter(|port| Some(*port) != served);
+    let or = |given: u32, usual: u32| if given == 0 { usual } else { given };
+    let seconds = |count: u32| Duration::from_secs(count.into());
+    Probe {
+        check: match (&given.http_get, &given.exec) {
+            (Some(get), _) => Check::Http {
+                port,
+                path: format!("/{}", get.path.trim_start_matches('/')),
+                headers: get
+                    .http_headers
+                    .iter()
+                    .map(|header| (header.name.clone(), header.value.clone()))
+                    .collect(),
+            },
+            (_, Some(exec)) => Check::Exec(exec.command.clone()),
+            _ => Check::Tcp { port },
+        },
+        initial_delay: seconds(given.initial_delay_seconds),
+        period: seconds(or(given.period_seconds, 10)),
+        timeout: seconds(or(given.timeout_seconds, 1)),
+        successes: or(given.success_threshold, 1),
+        failures: or(given.failure_threshold, 3),
+    }
+}

@@ -1,0 +1,147 @@
+//! A Configuration's Revisions: making them, which are routed, and which can go.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_resources::kinds::serving::{ConfigurationSpec, RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::{CONFIGURATION, REVISION, ROUTE};
+use leat_resources::serving_config::{self, Collection, GC};
+use leat_resources::{Key, Object, Truth};
+
+use super::following_of;
+use super::traffic::followed_by;
+use crate::plan::Lookup;
+
+#[derive(Debug, Default)]
+pub(crate) struct Routing {
+    /// The Routes that lead to it or ask for it.
+    pub routes: Vec<String>,
+    /// Some Route will lead to it once it is ready.
+    pub is_pending: bool,
+    /// A rollout may yet go back to it.
+    pub is_fallback: bool,
+    /// It is its Configuration's newest.
+    pub is_latest: bool,
+}
+
+impl Routing {
+    pub fn is_routed(&self) -> bool {
+        !self.routes.is_empty() || self.is_pending
+    }
+}
+
+pub(crate) fn routing_of(revision: &Object, lookup: &dyn Lookup) -> Routing {
+    let (namespace, name) = (&revision.metadata.namespace, &revision.metadata.name);
+    let own = revision.label(marks::CONFIGURATION);
+    let configuration = lookup.get(&Key::new(&CONFIGURATION, namespace, own));
+    let is_latest = configuration.is_some_and(|own| {
+        own.status.text("latestCreatedRevisionName") == name
+            || own.metadata.generation == Some(generation_of(revision))
+    });
+    let has_failed = revision.status.ready().is_some_and(|ready| ready.status == Truth::False);
+    let mut routing = Routing { is_latest, ..Routing::default() };
+    for route in lookup.list(&ROUTE, Some(namespace)) {
+        let (asked, following) = (route.spec::<RouteSpec>().traffic, following_of(&route));
+        let given: Vec<TrafficTarget> = route.status.field("traffic");
+        if asked.iter().chain(&given).any(|target| target.revision_name == *name) {
+            routing.routes.push(route.metadata.name.clone());
+        }
+        let is_rolled_back =
+            following.iter().any(|own| own.revision_name == *name && !own.rolled_back.is_empty());
+        let is_followed = asked.iter().any(|target| followed_by(target, &route) == Some(own));
+        routing.is_pending |= is_latest && is_followed && !has_failed && !is_rolled_back;
+        routing.is_fallback |= following.iter().any(|own| own.previous_revision_name == *name);
+    }
+    routing
+}
+
+/// The newest is last.
+pub(crate) fn revisions_of(configuration: &Object, lookup: &dyn Lookup) -> Vec<Arc<Object>> {
+    let mut own = lookup.list(&REVISION, Some(&configuration.metadata.namespace));
+    own.retain(|revision| revision.is_owned_by(configuration));
+    own.sort_by_key(|revision| generation_of(revision));
+    own
+}
+
+fn generation_of(revision: &Object) -> u64 {
+    revision.label(marks::GENERATION).parse().unwrap_or(0)
+}
+
+pub(crate) fn new_revision(configuration: &Object, name: &str) -> Object {
+    let (own, template) =
+        (&configuration.metadata, configuration.spec::<ConfigurationSpec>().template);
+    let mut revision = Object::new(&Key::new(&REVISION, &own.namespace, name));
+    revision
+        .content
+        .extend(configuration.get("spec.template.spec").map(|spec| ("spec".into(), spec.clone())));
+    let metadata = &mut revision.metadata;
+    metadata.owner_references.push(configuration.as_owner());
+    (metadata.labels, metadata.annotations) =
+        (template.metadata.labels, template.metadata.annotations);
+    let labels = [
+        (marks::SERVICE, configuration.label(marks::SERVICE)),
+        (marks::SERVICE_UID, configuration.label(marks::SERVICE_UID)),
+        (marks::CONFIGURATION, &own.name),
+        (marks::CONFIGURATION_UID, &own.uid),
+        (marks::GENERATION, &own.generation.unwrap_or(1).to_string()),
+        (marks::ROUTING_STATE, "pending"),
+    ];
+    for (name, value) in labels {
+        metadata.labels.remove(name);
+        metadata.labels.extend((!value.is_empty()).then(|| (name.to_owned(), value.to_owned())));
+    }
+    revision
+}
+
+/// Those of `idle` that can go now, and whether more will in time. None of `idle` may be the latest.
+pub(crate) fn collectable(
+    configuration: &Object,
+    mut idle: Vec<Arc<Object>>,
+    lookup: &dyn Lookup,
+    now: Timestamp,
+) -> (Vec<Arc<Object>>, bool) {
+    let rules = match configuration.revision_history_limit() {
+        Some(limit) => Collection {
+            since_creation: None,
+            since_last_routed: None,
+            fewest: limit,
+            most: Some(limit),
+        },
+        None => Collection::of(lookup.get(&serving_config::key(GC)).as_deref()),
+    };
+    if idle.len() <= rules.fewest.min(rules.most.unwrap_or(usize::MAX)) {
+        return (Vec::new(), false);
+    }
+    idle.retain(|revision| {
+        let routing = routing_of(revision, lookup);
+        !routing.is_routed()
+            && !routing.is_fallback
+            && revision.annotation(marks::NO_GC) != Some("true")
+    });
+    let created = |revision: &Object| revision.metadata.creation_timestamp.unwrap_or(now);
+    let unrouted = |revision: &Object| match revision.label(marks::ROUTING_STATE) {
+        "reserve" => revision
+            .annotation(marks::ROUTING_STATE_MODIFIED)
+            .and_then(|time| time.parse().ok())
+            .unwrap_or(created(revision)),
+        _ => now,
+    };
+    idle.sort_by_key(|revision| (unrouted(revision), generation_of(revision)));
+    let has_passed = |since: Timestamp, time: Option<Duration>| {
+        time.is_none_or(|time| now.duration_since(since).unsigned_abs() >= time)
+    };
+    let ages = rules.since_creation.or(rules.since_last_routed).is_some();
+    let is_stale = |revision: &Object| {
+        ages && has_passed(created(revision), rules.since_creation)
+            && has_passed(unrouted(revision), rules.since_last_routed)
+    };
+    let mut left = idle.len();
+    idle.retain(|revision| {
+        let goes =
+            left > rules.most.unwrap_or(usize::MAX) || (left > rules.fewest && is_stale(revision));
+        left -= usize::from(goes);
+        goes
+    });
+    (idle, ages && left > rules.fewest)
+}

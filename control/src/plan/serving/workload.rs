@@ -1,0 +1,231 @@
+//! What runs for a Revision or a Deployment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_resources::fields::pod::USUAL_PORT;
+use leat_resources::kinds::core::ServiceSpec;
+use leat_resources::kinds::serving::{PROGRESS_DEADLINE, RevisionSpec, marks};
+use leat_resources::kinds::sources::SinkBindingSpec;
+use leat_resources::kinds::workloads::DeploymentSpec;
+use leat_resources::kinds::{KNATIVE_SERVICE, SERVICE, SINK_BINDING};
+use leat_resources::serving_config::{self, AUTOSCALER, Autoscaling, parse_duration};
+use leat_resources::{FieldPath, Key, Object, Report, Truth};
+use leat_serving::program::{Program, Variable};
+use leat_serving::{Metric, Pinned, Scaling, Timeouts, WorkloadSpec};
+use serde_json::{Value, json};
+use url::{Host, Position, Url};
+
+use super::Routing;
+use super::program::Translator;
+use crate::plan::{Address, Addresses, Resolver, path_of};
+
+/// In a Revision's `status.annotations`. It then need not prove itself again after a restart.
+pub(crate) const HAS_BEEN_READY: &str = "leat.dev/has-been-ready";
+
+const USUAL_PROGRESS_DEADLINE: Duration = Duration::from_secs(600);
+const USUAL_GRACE_SECONDS: u32 = 30;
+/// Events at once for an instance whose target says nothing of concurrency.
+const USUAL_PACE: usize = 100;
+const DEPLOYMENT_TIMEOUT: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Planner<'a> {
+    pub resolver: Resolver<'a>,
+    /// The path on the main listener at which a program reaches an entrance.
+    pub inside_path: &'a (dyn Fn(&str) -> String + Sync),
+}
+
+/// The core Service that leads to a Deployment, unless `--resolve` has it lead elsewhere.
+fn selecting_service(deployment: &Object, resolver: Resolver<'_>) -> Option<Arc<Object>> {
+    let (namespace, labels) =
+        (&deployment.metadata.namespace, deployment.spec::<DeploymentSpec>().pod_labels());
+    resolver.lookup.list(&SERVICE, Some(namespace)).into_iter().find(|service| {
+        service.spec::<ServiceSpec>().selects(&labels)
+            && resolver.addresses.overridden(namespace, &service.metadata.name).is_none()
+    })
+}
+
+impl Planner<'_> {
+    pub fn revision(&self, revision: &Object, routing: &Routing) -> Result<WorkloadSpec, String> {
+        let (spec, metadata): (RevisionSpec, _) = (revision.spec(), &revision.metadata);
+        let given = spec.pod.containers.first().and_then(|container| container.ports.first());
+        let port =
+            given.map(|port| port.container_port).filter(|port| *port != 0).unwrap_or(USUAL_PORT);
+        let mut program =
+            self.translator(revision).program(&spec.pod, Some(port), spec.timeout_seconds)?;
+        program.follows_port = true;
+        let names = [
+            ("K_SERVICE", revision.label(marks::SERVICE)),
+            ("K_CONFIGURATION", revision.label(marks::CONFIGURATION)),
+            ("K_REVISION", &metadata.name),
+        ];
+        set_variables(&mut program, names.map(|(name, value)| (name, value.to_owned())));
+        program.image.iter_mut().for_each(|image| image.pinned = pinned(revision));
+        let service =
+            Key::new(&KNATIVE_SERVICE, &metadata.namespace, revision.label(marks::SERVICE));
+        let binding =
+            self.resolver.lookup.get(&service).and_then(|service| self.binding_of(&service));
+        let incarnation = self.bind(&mut program, binding.as_deref())?;
+
+        let config = self.resolver.lookup.get(&serving_config::key(AUTOSCALER));
+        let (limit, ignored) = (spec.container_concurrency, &mut Report::default());
+        let wishes = Autoscaling::of(
+            &metadata.annotations,
+            limit,
+            config.as_deref(),
+            &FieldPath::default(),
+            ignored,
+        );
+        let concurrency = if limit == 0 { usize::MAX } else { limit as usize };
+        let seconds = |count: u32| (count > 0).then(|| Duration::from_secs(count.into()));
+        let has_failed = revision.status.ready().is_some_and(|ready| ready.status == Truth::False);
+        Ok(WorkloadSpec {
+            prefix: format!("{}-deployment", metadata.name),
+            program: Arc::new(program),
+            incarnation,
+            concurrency,
+            pace: concurrency.min(if wishes.is_rps {
+                USUAL_PACE
+            } else {
+                wishes.target.ceil() as usize
+            }),
+            scaling: scaling(&wishes),
+            timeouts: Timeouts {
+                total: seconds(spec.timeout_seconds).unwrap_or(DEPLOYMENT_TIMEOUT),
+                response_start: seconds(spec.response_start_timeout_seconds),
+                idle: seconds(spec.idle_timeout_seconds),
+            },
+            is_routed: routing.is_routed(),
+            is_on_trial: revision.status.annotation(HAS_BEEN_READY).is_none()
+                && (routing.is_routed() || routing.is_latest || !has_failed),
+            progress_deadline: revision
+                .annotation(PROGRESS_DEADLINE)
+                .and_then(parse_duration)
+                .or(Some(USUAL_PROGRESS_DEADLINE)),
+        })
+    }
+
+    /// `None` if nothing selects it.
+    pub fn deployment(&self, deployment: &Object) -> Option<Result<WorkloadSpec, String>> {
+        let (service, binding) =
+            (selecting_service(deployment, self.resolver), self.binding_of(deployment));
+        service.as_ref().or(binding.as_ref())?;
+        let plan = || {
+            let spec: DeploymentSpec = deployment.spec();
+            let (pod, mut port) = (spec.pod()?, None);
+            if let Some((service, container)) = service.as_ref().zip(pod.containers.first()) {
+                let wanted = container.port_number(&service.spec::<ServiceSpec>().target_port())?;
+                port = wanted
+                    .or(container.ports.first().map(|own| own.container_port))
+                    .or(Some(USUAL_PORT));
+            }
+            let mut program =
+                self.translator(deployment).program(&pod, port, USUAL_GRACE_SECONDS)?;
+            let bound = self.bind(&mut program, binding.as_deref())?;
+            Ok(WorkloadSpec {
+                prefix: deployment.metadata.name.chars().take(200).collect(),
+                program: Arc::new(program),
+                incarnation: json!([deployment.get("spec.template"), port, bound]).to_string(),
+                scaling: Scaling::fixed(spec.replicas as usize),
+                concurrency: usize::MAX,
+                pace: usize::MAX,
+                timeouts: Timeouts { total: DEPLOYMENT_TIMEOUT, response_start: None, idle: None },
+                is_routed: true,
+                is_on_trial: false,
+                progress_deadline: None,
+            })
+        };
+        Some(plan())
+    }
+
+    fn translator<'a>(&'a self, owner: &'a Object) -> Translator<'a> {
+        Translator { namespace: &owner.metadata.namespace, lookup: self.resolver.lookup }
+    }
+
+    fn binding_of(&self, subject: &Object) -> Option<Arc<Object>> {
+        let bindings = self.resolver.lookup.list(&SINK_BINDING, Some(&subject.metadata.namespace));
+        bindings
+            .into_iter()
+            .find(|binding| binding.spec::<SinkBindingSpec>().subject.selects(subject))
+    }
+
+    /// Returns a text that changes with what the binding gives.
+    fn bind(&self, program: &mut Program, binding: Option<&Object>) -> Result<String, String> {
+        let Some(binding) = binding else { return Ok(String::new()) };
+        let source = binding.spec::<SinkBindingSpec>().source;
+        // Not the external URL, which may lead nowhere from this machine.
+        let here = Addresses::reachable(self.resolver.addresses.listen);
+        let sink = match self.resolver.resolve(&source.sink, binding)? {
+            Address::Internal { endpoint, .. } => format!("http://{here}{}", path_of(&endpoint)),
+            Address::Served { name, url } => format!(
+                "http://{here}{}{}",
+                (self.inside_path)(&name),
+                &url[Position::BeforePath..]
+            ),
+            Address::External { url, .. } => url.into(),
+        };
+        program.image.iter_mut().for_each(|image| image.host_network = is_loopback(&sink));
+        let extensions = &source.ce_overrides.extensions;
+        let overrides = if extensions.is_empty() {
+            String::new()
+        } else {
+            json!({"extensions": extensions}).to_string()
+        };
+        let given = [
+            ("K_SINK", Some(sink)),
+            ("K_CE_OVERRIDES", Some(overrides)),
+            ("K_CA_CERTS", source.sink.ca_certs),
+        ];
+        let summary = format!("{given:?}");
+        set_variables(program, given.into_iter().filter_map(|(name, value)| Some((name, value?))));
+        Ok(summary)
+    }
+}
+
+/// First, so that the program's own can refer to them; and last, so that none replaces them.
+fn set_variables<'a>(
+    program: &mut Program,
+    variables: impl IntoIterator<Item = (&'a str, String)>,
+) {
+    for (name, value) in variables {
+        let variable = (name.to_owned(), Variable::Verbatim(value));
+        program.env.insert(0, variable.clone());
+        program.env.push(variable);
+    }
+}
+
+fn is_loopback(url: &str) -> bool {
+    Url::parse(url).is_ok_and(|url| match url.host() {
+        Some(Host::Domain(name)) => name == "localhost",
+        Some(Host::Ipv4(ip)) => ip.is_loopback(),
+        Some(Host::Ipv6(ip)) => ip.is_loopback(),
+        None => false,
+    })
+}
+
+fn pinned(revision: &Object) -> Option<Pinned> {
+    let container: &Value = revision.status.fields.get("containerStatuses")?.get(0)?;
+    Some(Pinned {
+        digest: container["imageDigest"].as_str()?.to_owned(),
+        id: container["imageID"].as_str()?.to_owned(),
+    })
+}
+
+fn scaling(wishes: &Autoscaling) -> Scaling {
+    Scaling {
+        metric: if wishes.is_rps { Metric::Rps } else { Metric::Concurrency },
+        target: wishes.target * wishes.utilization,
+        window: wishes.window,
+        panic_window: (wishes.window as f64 * wishes.panic_window_share).round() as u64,
+        panic_threshold: wishes.panic_threshold,
+        up_rate: wishes.up_rate,
+        down_rate: wishes.down_rate,
+        down_delay: wishes.down_delay,
+        last_instance_stays: wishes.retention,
+        min: wishes.min,
+        max: wishes.max.unwrap_or(usize::MAX),
+        initial: wishes.initial,
+        activation: wishes.activation,
+    }
+}

@@ -1,0 +1,98 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use leat_resources::kinds::serving::revision_name;
+use leat_resources::kinds::{CONFIGURATION, REVISION};
+use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
+
+use crate::plan::Lookup;
+use crate::plan::serving::{collectable, new_revision, revisions_of};
+use crate::reconcile::{Pass, Reconciler};
+
+const LATEST_READY: &str = "latestReadyRevisionName";
+
+pub(in super::super) struct Configuration;
+
+#[async_trait]
+impl Reconciler for Configuration {
+    fn kind(&self) -> &'static Kind {
+        &CONFIGURATION
+    }
+
+    async fn reconcile(&self, configuration: &Arc<Object>, pass: &Pass) -> Status {
+        let name = revision_name(configuration, configuration.metadata.generation.unwrap_or(1));
+        let key = Key::new(&REVISION, &configuration.metadata.namespace, &name);
+        let mut status = Status::default();
+        let (created, verdict) = match create(configuration, &key, pass).await {
+            Ok(()) => (&*name, pass.readiness(&key, "RevisionFailed")),
+            Err(refusal) => (configuration.status.text("latestCreatedRevisionName"), refusal),
+        };
+        let is_failure = verdict.status == Truth::False && created == name;
+        let reason = if is_failure { "RevisionFailed".into() } else { verdict.reason };
+        status.mark("Ready", Verdict { reason, ..verdict });
+
+        let mut revisions = revisions_of(configuration, pass);
+        let ready = latest_ready(configuration, &revisions, created).to_owned();
+        for (field, name) in [("latestCreatedRevisionName", created), (LATEST_READY, &ready)] {
+            status.fields.extend((!name.is_empty()).then(|| (field.to_owned(), name.into())));
+        }
+        // A Route may still be acting on the status that this one replaces.
+        let in_use = [created, &ready, configuration.status.text(LATEST_READY)];
+        revisions.retain(|revision| !in_use.contains(&revision.metadata.name.as_str()));
+        let (old, more_later) = collectable(configuration, revisions, pass, Timestamp::now());
+        for revision in old {
+            let _ = pass.cluster.delete(revision).await.inspect_err(|_| pass.retry());
+        }
+        if more_later || in_use[1] != in_use[2] {
+            pass.retry();
+        }
+        status
+    }
+}
+
+async fn create(configuration: &Arc<Object>, key: &Key, pass: &Pass) -> Result<(), Verdict> {
+    let wanted = new_revision(configuration, &key.name);
+    let has_all = |present: &Object| {
+        let (own, wanted) = (&present.metadata.annotations, &wanted.metadata.annotations);
+        configuration.text("spec.template.metadata.name").is_empty()
+            || wanted.iter().all(|(name, value)| own.get(name) == Some(value))
+    };
+    match pass.get(key) {
+        Some(present)
+            if present.is_owned_by(configuration)
+                && present.content == wanted.content
+                && has_all(&present) =>
+        {
+            Ok(())
+        }
+        Some(_) => Err(Verdict::failed(
+            "RevisionNameTaken",
+            format!("{key} exists, and is another one; choose a new name"),
+        )),
+        None => {
+            let created = pass.verdict(
+                &pass.cluster.create(configuration.clone(), wanted).await,
+                "RevisionFailed",
+            );
+            if created.is_true() { Ok(()) } else { Err(created) }
+        }
+    }
+}
+
+/// Never one that is older than the last, unless the template names it again.
+fn latest_ready<'a>(
+    configuration: &Object,
+    oldest_first: &'a [Arc<Object>],
+    created: &str,
+) -> &'a str {
+    let is_ready = |revision: &Object| revision.status.ready().is_some_and(Verdict::is_true);
+    let named = |name: &str| oldest_first.iter().find(|revision| revision.metadata.name == name);
+    let last = configuration.status.text(LATEST_READY);
+    let newest = || {
+        oldest_first.iter().rfind(|revision| is_ready(revision) || revision.metadata.name == last)
+    };
+    let created =
+        named(created).filter(|created| is_ready(created) || created.metadata.name == last);
+    created.or_else(newest).map_or("", |revision| &revision.metadata.name)
+}

@@ -1,0 +1,67 @@
+//! Shows a workload's instances as Pods, so that kubectl can list them and read their output.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use leat_resources::kinds::POD;
+use leat_resources::{Key, Object, Verdict};
+use leat_serving::{InstanceReport, Phase, Report};
+use serde_json::{Value, json};
+
+use crate::reconcile::Pass;
+
+/// `spec` is the pod spec as it was written.
+pub(super) async fn show(
+    owner: &Arc<Object>,
+    labels: BTreeMap<String, String>,
+    spec: Option<&Value>,
+    report: &Report,
+    pass: &Pass,
+) {
+    let container = spec.map_or(&Value::Null, |spec| &spec["containers"][0]);
+    let (name, image) = (
+        container["name"].as_str().unwrap_or("container"),
+        container["image"].as_str().unwrap_or_default(),
+    );
+    let pod = |instance: &InstanceReport| {
+        let mut pod = Object::new(&Key::new(&POD, &owner.metadata.namespace, &instance.name));
+        pod.metadata.owner_references.push(owner.as_owner());
+        pod.metadata.labels.clone_from(&labels);
+        pod.content.insert("spec".into(), json!({"containers": [{"name": name, "image": image}]}));
+        let (reason, state) = match instance.phase {
+            Phase::Starting | Phase::Ready => ("", json!({"running": {}})),
+            Phase::Terminating => ("Terminating", json!({"running": {}})),
+            Phase::BackingOff => {
+                ("CrashLoopBackOff", json!({"waiting": {"reason": "CrashLoopBackOff"}}))
+            }
+        };
+        let is_ready = instance.phase == Phase::Ready;
+        pod.status.mark(
+            "ContainersReady",
+            if is_ready { Verdict::TRUE } else { Verdict::failed(reason, "") },
+        );
+        pod.status.set("phase", "Running");
+        let status = json!({"name": name, "image": image, "ready": is_ready, "restartCount": instance.restarts, "state": state});
+        pod.status.set("containerStatuses", json!([status]));
+        pod
+    };
+    let pods = report.instances.iter().map(pod).collect();
+    if pass.cluster.set_pods(owner.clone(), pods).await.is_err() {
+        pass.retry();
+    }
+}
+
+pub(super) fn ready_count(report: &Report) -> usize {
+    report.instances.iter().filter(|instance| instance.phase == Phase::Ready).count()
+}
+
+/// Says, if it is so, that the server's limit holds instances back.
+pub(super) fn within_limit(report: &Report) -> Verdict {
+    if !report.is_capped {
+        return Verdict::TRUE;
+    }
+    Verdict::failed(
+        "InstanceLimit",
+        "the server runs as many instances as it may; raise --max-instances",
+    )
+}

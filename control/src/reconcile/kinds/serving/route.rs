@@ -1,0 +1,133 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use leat_resources::kinds::serving::{TrafficTarget, marks};
+use leat_resources::kinds::{REVISION, ROUTE};
+use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
+use leat_serving::{Entrance, Split};
+use serde_json::json;
+
+use crate::plan::Address;
+use crate::plan::serving::{RoutePlan, entrance_name, following_of, public_url};
+use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+
+pub(super) const TARGETS_HEALTHY: &str = "TargetsHealthy";
+pub(super) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
+
+pub(in super::super) struct Route(pub Arc<Runtime>);
+
+#[async_trait]
+impl Reconciler for Route {
+    fn kind(&self) -> &'static Kind {
+        &ROUTE
+    }
+
+    async fn reconcile(&self, route: &Arc<Object>, pass: &Pass) -> Status {
+        let tally =
+            |key: &Key| self.0.serving.workload(&key.to_string()).map_or((0, 0), |own| own.tally());
+        let plan = RoutePlan::of(route, pass, &tally, Timestamp::now());
+        self.open(route, &plan.targets, pass);
+
+        let mut status = Status::default();
+        let rolling =
+            Verdict::unknown("RolloutInProgress", "traffic is moving to the latest Revision");
+        status.mark("AllTrafficAssigned", plan.assigned.clone());
+        let ingress = if plan.targets.is_empty() {
+            Verdict::unknown("IngressNotConfigured", "it leads nowhere yet")
+        } else {
+            Verdict::TRUE
+        };
+        status.mark("IngressReady", if plan.is_rolling_out { rolling } else { ingress });
+        status.mark("CertificateProvisioned", Verdict::new(Truth::True, "TLSNotEnabled", ""));
+        let failures: Vec<_> = plan.failed.iter().map(|(_, why)| why.as_str()).collect();
+        let rollback =
+            plan.following.iter().map(|own| &own.rolled_back).find(|why| !why.is_empty());
+        status.inform(
+            TARGETS_HEALTHY,
+            failures
+                .first()
+                .map_or(Verdict::TRUE, |_| Verdict::failed("RevisionFailed", failures.join("; "))),
+        );
+        status.inform(
+            ROLLOUT_HEALTHY,
+            rollback.map_or(Verdict::TRUE, |why| Verdict::failed("RolledBack", why)),
+        );
+
+        let shown = |targets: Vec<TrafficTarget>| -> Vec<_> {
+            let url =
+                |tag: &str| if tag.is_empty() { String::new() } else { self.url(route, tag, pass) };
+            targets
+                .into_iter()
+                .map(|target| TrafficTarget { url: url(&target.tag), ..target })
+                .collect()
+        };
+        let (effective, assigned) = (shown(plan.effective()), shown(plan.targets));
+        let lists = [
+            ("assignedTraffic", json!(assigned), effective != assigned),
+            ("traffic", json!(effective), true),
+            ("following", json!(plan.following), true),
+        ];
+        for (field, list, is_shown) in lists {
+            status.fields.extend((is_shown && list != json!([])).then(|| (field.to_owned(), list)));
+        }
+        status.set("url", self.url(route, "", pass));
+        status.set("address", json!({"url": cluster_url(route, "")}));
+        status
+    }
+
+    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+        self.0.serving.set_route(&deleted.key().to_string(), Vec::new());
+        Ok(())
+    }
+
+    /// A rollout moves with the time and with the errors.
+    fn is_stale(&self, route: &Object, _: &dyn Cluster) -> bool {
+        following_of(route)
+            .iter()
+            .any(|own| !own.previous_revision_name.is_empty() && own.rolled_back.is_empty())
+    }
+}
+
+impl Route {
+    fn open(&self, route: &Object, targets: &[TrafficTarget], pass: &Pass) {
+        let (serving, key) = (&self.0.serving, route.key());
+        let workload = |target: &TrafficTarget| {
+            serving
+                .workload(&Key::new(&REVISION, &key.namespace, &target.revision_name).to_string())
+        };
+        let entrance = |tag: &str, split: Vec<_>| Entrance {
+            name: entrance_name(&key, tag),
+            host: public_url(route, tag, self.0.resolver(pass))
+                .and_then(|url| url.host_str().map(str::to_owned)),
+            is_tag: !tag.is_empty(),
+            split: Arc::new(Split(split)),
+        };
+        let main = entrance(
+            "",
+            targets.iter().filter_map(|target| Some((workload(target)?, target.percent))).collect(),
+        );
+        let tagged = targets.iter().filter(|target| !target.tag.is_empty());
+        let tags = tagged.map(|target| {
+            entrance(&target.tag, workload(target).map(|only| (only, 100)).into_iter().collect())
+        });
+        serving.set_route(&key.to_string(), tags.chain([main]).collect());
+    }
+
+    fn url(&self, route: &Object, tag: &str, pass: &Pass) -> String {
+        let elsewhere = self
+            .0
+            .settings
+            .addresses
+            .overridden(&route.metadata.namespace, route.label(marks::SERVICE));
+        let url = elsewhere.cloned().or_else(|| public_url(route, tag, self.0.resolver(pass)));
+        let shown = |url| {
+            Address::External { url, ca_certs: None }.shown().trim_end_matches('/').to_owned()
+        };
+        url.map_or_else(|| cluster_url(route, tag), shown)
+    }
+}
+
+fn cluster_url(route: &Object, tag: &str) -> String {
+    format!("http://{}.svc.cluster.local", entrance_name(&route.key(), tag))
+}

@@ -1,0 +1,66 @@
+//! A Service makes a Configuration and a Route, and speaks for both. It never acts on their failures.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::kinds::{CONFIGURATION, KNATIVE_SERVICE, ROUTE};
+use leat_resources::{Key, Kind, Object, Status, Verdict};
+
+use super::route::{ROLLOUT_HEALTHY, TARGETS_HEALTHY};
+use crate::plan::serving::following_of;
+use crate::plan::{Lookup, children_of};
+use crate::reconcile::{Pass, Reconciler};
+use crate::store::StoreError;
+
+const ROUTES_READY: &str = "RoutesReady";
+
+pub(in super::super) struct Service;
+
+#[async_trait]
+impl Reconciler for Service {
+    fn kind(&self) -> &'static Kind {
+        &KNATIVE_SERVICE
+    }
+
+    async fn reconcile(&self, service: &Arc<Object>, pass: &Pass) -> Status {
+        let made = pass.cluster.set_children(service.clone(), children_of(service)).await;
+        let made = pass.verdict(
+            &made,
+            if matches!(made, Err(StoreError::Refused(_))) { "NotOwned" } else { "CannotCreate" },
+        );
+        let [configuration, route] = [&CONFIGURATION, &ROUTE].map(|kind| {
+            let key = Key::new(kind, &service.metadata.namespace, &service.metadata.name);
+            pass.get(&key).filter(|child| child.is_owned_by(service))
+        });
+        let mut status = Status::default();
+        for (condition, child) in [("ConfigurationsReady", &configuration), (ROUTES_READY, &route)]
+        {
+            let current = child
+                .as_ref()
+                .filter(|child| child.status.observed_generation == child.metadata.generation);
+            let waiting = || Verdict::unknown("OutOfDate", "the change is being applied");
+            let ready =
+                current.and_then(|child| child.status.ready().cloned()).unwrap_or_else(waiting);
+            status.mark(condition, if made.is_true() { ready } else { made.clone() });
+            status.fields.extend(child.iter().flat_map(|child| child.status.fields.clone()));
+        }
+        status.fields.remove("following");
+        let Some(route) = route else { return status };
+        let latest = status.text("latestReadyRevisionName");
+        let is_behind = following_of(&route).iter().any(|own| own.revision_name != latest);
+        match route.status.verdict(ROLLOUT_HEALTHY) {
+            _ if !status.verdict(ROUTES_READY).is_some_and(Verdict::is_true) => {}
+            _ if is_behind => status.mark(
+                ROUTES_READY,
+                Verdict::unknown("TrafficNotMigrated", "traffic is yet to move"),
+            ),
+            // Whoever waits for a deploy must not take this for success.
+            Some(rollback) if !rollback.is_true() => status.mark(ROUTES_READY, rollback.clone()),
+            _ => {}
+        }
+        if let Some(targets) = route.status.verdict(TARGETS_HEALTHY) {
+            status.inform(TARGETS_HEALTHY, targets.clone());
+        }
+        status
+    }
+}

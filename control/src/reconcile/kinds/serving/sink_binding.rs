@@ -1,0 +1,37 @@
+//! A SinkBinding only reports. Its subjects look it up when they are planned.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_resources::kinds::SINK_BINDING;
+use leat_resources::kinds::sources::SinkBindingSpec;
+use leat_resources::{Kind, Object, Status, Verdict};
+
+use crate::plan::Lookup;
+use crate::reconcile::kinds::source::sink_status;
+use crate::reconcile::{Pass, Reconciler, Runtime};
+
+pub(in super::super) struct SinkBinding(pub Arc<Runtime>);
+
+#[async_trait]
+impl Reconciler for SinkBinding {
+    fn kind(&self) -> &'static Kind {
+        &SINK_BINDING
+    }
+
+    async fn reconcile(&self, binding: &Arc<Object>, pass: &Pass) -> Status {
+        let SinkBindingSpec { subject, source } = binding.spec();
+        let mut status = sink_status(&self.0.resolver(pass).resolve(&source.sink, binding));
+        let candidates =
+            subject.type_name.find().map(|kind| pass.list(kind, Some(&binding.metadata.namespace)));
+        // A selector may well match nothing yet.
+        let is_there = subject.selector.is_some()
+            || candidates.iter().flatten().any(|own| subject.selects(own));
+        let missing = Verdict::failed(
+            "SubjectMissing",
+            format!("{} {} does not exist", subject.type_name.kind, subject.name),
+        );
+        status.mark("SinkBindingAvailable", if is_there { Verdict::TRUE } else { missing });
+        status
+    }
+}

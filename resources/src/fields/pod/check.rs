@@ -1,0 +1,265 @@
+//! Refuses, by name, what Leat could not honour.
+
+use std::collections::BTreeSet;
+
+use super::{Container, FileSource, PodSpec, Probe, Security, TemplateMetadata, Variable, Volume};
+use crate::fields::names::{check_label_value, check_name, check_namespace, check_qualified_name};
+use crate::{FieldPath, Report};
+
+const INJECTED: [&str; 4] = ["PORT", "K_SERVICE", "K_CONFIGURATION", "K_REVISION"];
+/// Knative's own sidecar has them.
+const RESERVED_PORTS: [u16; 6] = [8008, 8012, 8013, 8022, 9090, 9091];
+const NEEDS_IMAGE: &str = "applies only to a container with an image; remove it, or give one";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Contract {
+    /// A Revision's.
+    Knative,
+    Plain,
+}
+
+impl TemplateMetadata {
+    pub(crate) fn check(&self, path: &FieldPath, report: &mut Report) {
+        for (name, value) in &self.labels {
+            check_qualified_name(name, path.field("labels").field(name), report);
+            check_label_value(value, path.field("labels").field(name), report);
+        }
+        for name in self.annotations.keys() {
+            let path = path.field("annotations").field(name);
+            check_qualified_name(&name.to_lowercase(), path.clone(), report);
+            if name.starts_with("leat.dev/") {
+                report.error(
+                    path,
+                    "does not apply to a template; move it to the resource's own metadata",
+                );
+            }
+        }
+    }
+}
+
+impl PodSpec {
+    pub(crate) fn check(&self, contract: Contract, path: &FieldPath, report: &mut Report) {
+        let [container] = &self.containers[..] else {
+            let message = format!(
+                "expected one container, found {}; Leat runs no sidecars",
+                self.containers.len()
+            );
+            return report.incomplete(path.field("containers"), message);
+        };
+        container.check(contract, &self.volumes, &path.field("containers").index(0), report);
+        self.security_context.check(container, &path.field("securityContext"), report);
+        if !matches!(self.restart_policy.as_str(), "" | "Always") {
+            report.error(path.field("restartPolicy"), "must be Always");
+        }
+        for (index, volume) in self.volumes.iter().enumerate() {
+            volume.check(&path.field("volumes").index(index), report);
+        }
+    }
+}
+
+impl Container {
+    fn check(&self, contract: Contract, volumes: &[Volume], path: &FieldPath, report: &mut Report) {
+        if self.image.is_empty() && self.command.first().is_none_or(String::is_empty) {
+            report
+                .incomplete(path.clone(), "needs an image, or a command to run as a local process");
+        }
+        if self.image.starts_with('-') || self.image.contains(|c: char| !c.is_ascii_graphic()) {
+            report.error(path.field("image"), "expected the name of an image");
+        }
+        if contract == Contract::Knative && self.name == "queue-proxy" {
+            report.error(path.field("name"), "is reserved by Knative; choose another");
+        }
+        self.check_environment(contract, path, report);
+        self.check_ports(contract, &path.field("ports"), report);
+        self.security_context.check(self, &path.field("securityContext"), report);
+        for (name, quantity) in &self.resources.limits {
+            let path = path.field("resources").field("limits").field(name);
+            match name.as_str() {
+                _ if self.image.is_empty() => report.error(path, NEEDS_IMAGE),
+                "cpu" | "memory" if quantity.get().is_some() => {}
+                "cpu" | "memory" => report.error(path, "expected a quantity such as 500m or 128Mi"),
+                _ => report.error(path, "is not supported; Leat can limit cpu and memory"),
+            }
+        }
+        for (index, mount) in self.volume_mounts.iter().enumerate() {
+            let path = path.field("volumeMounts").index(index);
+            if self.image.is_empty() {
+                report.error(path, NEEDS_IMAGE);
+                continue;
+            }
+            if !volumes.iter().any(|volume| volume.name == mount.name) {
+                report.error(path.field("name"), format!("there is no volume {:?}", mount.name));
+            }
+            if !mount.mount_path.starts_with('/') || mount.mount_path.contains(':') {
+                report.error(path.field("mountPath"), "expected an absolute path with no ':'");
+            }
+            check_inner_path(&mount.sub_path, path.field("subPath"), report);
+        }
+        for (name, probe) in [
+            ("startupProbe", &self.startup_probe),
+            ("readinessProbe", &self.readiness_probe),
+            ("livenessProbe", &self.liveness_probe),
+        ] {
+            probe.iter().for_each(|probe| probe.check(self, &path.field(name), report));
+        }
+    }
+
+    fn check_environment(&self, contract: Contract, path: &FieldPath, report: &mut Report) {
+        let is_name = |name: &str| {
+            !name.starts_with('#') && name.chars().all(|c| c.is_ascii_graphic() && c != '=')
+        };
+        for (index, Variable { name, value, value_from: from }) in self.env.iter().enumerate() {
+            let path = path.field("env").index(index);
+            report.require(path.field("name"), name);
+            if !is_name(name) {
+                report.error(path.field("name"), "expected printable ASCII, with no space or '='");
+            } else if contract == Contract::Knative && INJECTED.contains(&name.as_str()) {
+                report.error(path.field("name"), format!("{name} is set by Leat; remove it"));
+            }
+            let selectors = [
+                ("secretKeyRef", &from.secret_key_ref),
+                ("configMapKeyRef", &from.config_map_key_ref),
+            ];
+            let selectors =
+                selectors.iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
+            if selectors.clone().count()
+                + usize::from(from.field_ref.is_some())
+                + usize::from(!value.is_empty())
+                > 1
+            {
+                report.error(path.clone(), "has more than one value; keep one");
+            }
+            for (field, selector) in selectors {
+                check_name(
+                    &selector.name,
+                    path.field("valueFrom").field(field).field("name"),
+                    report,
+                );
+                report.require(path.field("valueFrom").field(field).field("key"), &selector.key);
+            }
+            if from.field_ref.as_ref().is_some_and(|own| {
+                !matches!(&*own.field_path, "metadata.name" | "metadata.namespace")
+            }) {
+                let path = path.field("valueFrom").field("fieldRef").field("fieldPath");
+                report
+                    .error(path, "is not supported; Leat has metadata.name and metadata.namespace");
+            }
+        }
+        for (index, source) in self.env_from.iter().enumerate() {
+            let path = path.field("envFrom").index(index);
+            match (&source.secret_ref, &source.config_map_ref) {
+                (Some(whole), None) | (None, Some(whole)) => {
+                    check_name(&whole.name, path.clone(), report)
+                }
+                _ => report.incomplete(path.clone(), "needs either a secretRef or a configMapRef"),
+            }
+            if !is_name(&source.prefix) {
+                report
+                    .error(path.field("prefix"), "expected printable ASCII, with no space or '='");
+            }
+        }
+    }
+
+    fn check_ports(&self, contract: Contract, path: &FieldPath, report: &mut Report) {
+        if contract == Contract::Knative && self.ports.len() > 1 {
+            report.error(path.clone(), "may have one port, since a Revision serves one");
+        }
+        for (index, port) in self.ports.iter().enumerate() {
+            let path = path.index(index);
+            if !matches!(port.protocol.as_str(), "" | "TCP") {
+                report.error(path.field("protocol"), "must be TCP");
+            }
+            if contract == Contract::Knative && !matches!(port.name.as_str(), "" | "http1" | "h2c")
+            {
+                report.error(path.field("name"), "must be http1 or h2c");
+            }
+            if contract == Contract::Knative && RESERVED_PORTS.contains(&port.container_port) {
+                report.error(path.field("containerPort"), "is reserved by Knative; choose another");
+            }
+        }
+    }
+}
+
+impl Security {
+    fn check(&self, container: &Container, path: &FieldPath, report: &mut Report) {
+        if container.image.is_empty() && *self != Self::default() {
+            return report.error(path.clone(), NEEDS_IMAGE);
+        }
+        if self.seccomp_profile.get("type").is_some_and(|kind| kind != "RuntimeDefault") {
+            report.error(
+                path.field("seccompProfile"),
+                "is supported only with the type RuntimeDefault",
+            );
+        }
+        if self.run_as_group.is_some() && self.run_as_user.is_none() {
+            report.error(path.field("runAsGroup"), "needs runAsUser beside it");
+        }
+    }
+}
+
+impl Volume {
+    fn check(&self, path: &FieldPath, report: &mut Report) {
+        check_namespace(&self.name, path.field("name"), report);
+        match (&self.secret, &self.config_map, &self.empty_dir) {
+            (Some(source), None, None) => source.check(&path.field("secret"), "secretName", report),
+            (None, Some(source), None) => source.check(&path.field("configMap"), "name", report),
+            (None, None, Some(empty)) => {
+                for (field, value) in [("medium", &empty.medium), ("sizeLimit", &empty.size_limit)]
+                {
+                    if !value.is_empty() {
+                        report.error(
+                            path.field("emptyDir").field(field),
+                            "is not supported; remove it",
+                        );
+                    }
+                }
+            }
+            _ => report.incomplete(path.clone(), "needs one of secret, configMap and emptyDir"),
+        }
+    }
+}
+
+impl FileSource {
+    fn check(&self, path: &FieldPath, name_field: &str, report: &mut Report) {
+        check_name(self.source_name(), path.field(name_field), report);
+        let mut seen = BTreeSet::new();
+        for (index, item) in self.items.iter().enumerate() {
+            let path = path.field("items").index(index);
+            report.require(path.field("key"), &item.key);
+            report.require(path.field("path"), &item.path);
+            check_inner_path(&item.path, path.field("path"), report);
+            if !seen.insert(&item.path) {
+                report.error(path.field("path"), "is given twice");
+            }
+        }
+    }
+}
+
+fn check_inner_path(inner: &str, path: FieldPath, report: &mut Report) {
+    if inner.starts_with('/') || inner.contains(':') || inner.split('/').any(|step| step == "..") {
+        report.error(path, "expected a relative path with no '..' and no ':'");
+    }
+}
+
+impl Probe {
+    fn check(&self, container: &Container, path: &FieldPath, report: &mut Report) {
+        match (&self.http_get, &self.tcp_socket, &self.exec) {
+            (Some(get), None, None) => {
+                if !matches!(get.scheme.as_str(), "" | "HTTP") {
+                    report.error(path.field("httpGet").field("scheme"), "must be HTTP");
+                }
+                if get.path.contains(|c: char| !c.is_ascii_graphic()) {
+                    report.error(path.field("httpGet").field("path"), "must be percent-encoded");
+                }
+            }
+            (None, None, Some(exec)) if exec.command.is_empty() => {
+                report.incomplete(path.field("exec"), "needs a command");
+            }
+            (None, Some(_), None) | (None, None, Some(_)) => {}
+            _ => report.incomplete(path.clone(), "needs one of httpGet, tcpSocket and exec"),
+        }
+        if let Err(why) = container.port_number(self.port()) {
+            report.error(path.clone(), why);
+        }
+    }
+}

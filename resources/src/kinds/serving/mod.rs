@@ -1,0 +1,141 @@
+//! `serving.knative.dev`: Service, Configuration, Revision and Route.
+
+mod template;
+mod traffic;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+pub use self::template::{PROGRESS_DEADLINE, RevisionSpec, RevisionTemplate, revision_name};
+pub use self::traffic::{ROLLOUT_DURATION, TrafficTarget};
+use crate::fields::names::check_host_label;
+use crate::fields::settings::{REVISION_HISTORY_LIMIT, ROLLBACK_ERROR_RATE};
+use crate::kind::spec_schema;
+use crate::serving_config::AUTOSCALING;
+use crate::{Column, FieldPath, Kind, Object, Report};
+
+pub const GROUP: &str = "serving.knative.dev";
+
+/// The labels and annotations that Knative gives a Revision.
+pub mod marks {
+    pub const SERVICE: &str = "serving.knative.dev/service";
+    pub const SERVICE_UID: &str = "serving.knative.dev/serviceUID";
+    pub const CONFIGURATION: &str = "serving.knative.dev/configuration";
+    pub const CONFIGURATION_UID: &str = "serving.knative.dev/configurationUID";
+    pub const GENERATION: &str = "serving.knative.dev/configurationGeneration";
+    pub const REVISION: &str = "serving.knative.dev/revision";
+    pub const ROUTING_STATE: &str = "serving.knative.dev/routingState";
+    pub const ROUTING_STATE_MODIFIED: &str = "serving.knative.dev/routingStateModified";
+    pub const ROUTES: &str = "serving.knative.dev/routes";
+    pub const NO_GC: &str = "serving.knative.dev/no-gc";
+    pub const VISIBILITY: &str = "networking.knative.dev/visibility";
+}
+
+const URL: Column = Column::new("URL", |o| o.status.text("url").into());
+const LATEST_CREATED: Column =
+    Column::new("LatestCreated", |o| o.status.text("latestCreatedRevisionName").into());
+const LATEST_READY: Column =
+    Column::new("LatestReady", |o| o.status.text("latestReadyRevisionName").into());
+
+pub static KNATIVE_SERVICE: Kind = Kind {
+    group: GROUP,
+    name: "Service",
+    plural: "services",
+    short_names: &["ksvc", "kservice"],
+    columns: &[URL, LATEST_CREATED, LATEST_READY, Column::READY, Column::REASON],
+    settings: &[REVISION_HISTORY_LIMIT, ROLLBACK_ERROR_RATE],
+    content_schema: spec_schema::<ServiceSpec>,
+    admit: |object, context, report| {
+        check_metadata(object, report);
+        template::admit(object, context, report);
+        traffic::admit(object, report);
+        traffic::check_revisions_exist(object, context, report);
+    },
+    ..Kind::USUAL
+};
+
+/// Runs a program on demand. It makes a Configuration and a Route of its own name.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ServiceSpec {
+    pub template: RevisionTemplate,
+    /// All goes to the latest ready Revision unless given.
+    pub traffic: Vec<TrafficTarget>,
+}
+
+pub static CONFIGURATION: Kind = Kind {
+    group: GROUP,
+    name: "Configuration",
+    plural: "configurations",
+    short_names: &["config", "cfg"],
+    columns: &[LATEST_CREATED, LATEST_READY, Column::READY, Column::REASON],
+    settings: &[REVISION_HISTORY_LIMIT],
+    content_schema: spec_schema::<ConfigurationSpec>,
+    admit: |object, context, report| {
+        check_metadata(object, report);
+        template::admit(object, context, report);
+    },
+    ..Kind::USUAL
+};
+
+/// Makes a Revision for each change of its template.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct ConfigurationSpec {
+    pub template: RevisionTemplate,
+}
+
+pub static REVISION: Kind = Kind {
+    group: GROUP,
+    name: "Revision",
+    plural: "revisions",
+    short_names: &["rev"],
+    columns: &[
+        Column::new("Config Name", |o| o.label(marks::CONFIGURATION).into()),
+        Column::new("Generation", |o| o.label(marks::GENERATION).into()),
+        Column::READY,
+        Column::REASON,
+        Column::new("Actual Replicas", |o| o.status.number("actualReplicas").to_string()),
+        Column::new("Desired Replicas", |o| o.status.number("desiredReplicas").to_string()),
+    ],
+    immutable: &["spec"],
+    content_schema: spec_schema::<RevisionSpec>,
+    admit: template::admit_revision,
+    ..Kind::USUAL
+};
+
+pub static ROUTE: Kind = Kind {
+    group: GROUP,
+    name: "Route",
+    plural: "routes",
+    short_names: &["rt"],
+    columns: &[URL, Column::READY, Column::REASON],
+    settings: &[ROLLBACK_ERROR_RATE],
+    content_schema: spec_schema::<RouteSpec>,
+    admit: |object, _, report| {
+        check_metadata(object, report);
+        traffic::admit(object, report);
+    },
+    ..Kind::USUAL
+};
+
+/// Gives Revisions a host name, and shares its traffic among them.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RouteSpec {
+    pub traffic: Vec<TrafficTarget>,
+}
+
+fn check_metadata(object: &Object, report: &mut Report) {
+    check_host_label(&object.metadata.name, "metadata.name".into(), report);
+    for name in object.metadata.annotations.keys().filter(|name| name.starts_with(AUTOSCALING)) {
+        report
+            .error(FieldPath::annotation(name), "belongs under spec.template.metadata.annotations");
+    }
+    if !matches!(object.label(marks::VISIBILITY), "" | "cluster-local") {
+        report.error(
+            FieldPath::from("metadata.labels").field(marks::VISIBILITY),
+            "expected \"cluster-local\"",
+        );
+    }
+}

@@ -1,0 +1,180 @@
+//! A Revision's spec, and the template that it is made from.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use uuid::Uuid;
+
+use crate::fields::names::check_host_label;
+use crate::fields::pod::{Contract, PodSpec, TemplateMetadata};
+use crate::serving_config::{
+    self, AUTOSCALER, Autoscaling, DEFAULTS, RevisionDefaults, parse_duration,
+};
+use crate::{Context, FieldPath, Object, Report};
+
+pub const PROGRESS_DEADLINE: &str = "serving.knative.dev/progress-deadline";
+const MAX_NAME_LEN: usize = 63;
+
+/// Any change to it, its metadata included, makes a new Revision.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct RevisionTemplate {
+    pub metadata: TemplateMetadata,
+    pub spec: RevisionSpec,
+}
+
+/// One version of a program, which never changes.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RevisionSpec {
+    #[serde(flatten)]
+    pub pod: PodSpec,
+    /// The most requests that one instance gets at once; 0, the default, is no limit.
+    pub container_concurrency: u32,
+    /// For a whole request, a cold start included; 300 unless given.
+    pub timeout_seconds: u32,
+    /// Until the response begins; 0 is no limit.
+    pub response_start_timeout_seconds: u32,
+    /// Between parts of the response; 0 is no limit.
+    pub idle_timeout_seconds: u32,
+}
+
+/// The Revision that a Service's or a Configuration's template makes in that generation.
+pub fn revision_name(owner: &Object, generation: u64) -> String {
+    let (given, own) = (owner.text("spec.template.metadata.name"), &owner.metadata.name);
+    let suffix = format!("-{generation:05}");
+    if !given.is_empty() {
+        given.to_owned()
+    } else if own.len() + suffix.len() <= MAX_NAME_LEN {
+        format!("{own}{suffix}")
+    } else {
+        let hash = Uuid::new_v5(&Uuid::NAMESPACE_DNS, own.as_bytes()).simple().to_string();
+        format!("{own:.kept$}{hash}{suffix}", kept = MAX_NAME_LEN - hash.len() - suffix.len())
+    }
+}
+
+/// For a Service or a Configuration.
+pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Report) {
+    let (defaults, own) = (defaults(context), object.metadata.name.clone());
+    // A Service has settled its Configuration's already.
+    if object.metadata.owner_references.is_empty()
+        && let Some(spec) =
+            object.content.get_mut("spec").and_then(|spec| spec.pointer_mut("/template/spec"))
+    {
+        fill_in(spec, &defaults, &own);
+    }
+    let path = FieldPath::from("spec.template");
+    let template =
+        object.get(path.as_str()).and_then(|json| RevisionTemplate::deserialize(json).ok());
+    let RevisionTemplate { metadata, spec } = template.unwrap_or_default();
+    metadata.check(&path.field("metadata"), report);
+    check(&spec, &metadata.annotations, &path, context, report);
+
+    let (name, path) = (&metadata.name, path.field("metadata").field("name"));
+    if name.is_empty() {
+        return;
+    }
+    check_host_label(name, path.clone(), report);
+    let has_changed =
+        |previous: &Object| previous.get("spec.template") != object.get("spec.template");
+    if !name.starts_with(&format!("{own}-")) {
+        report.error(path, format!("must start with \"{own}-\""));
+    } else if context
+        .previous
+        .is_some_and(|previous| previous.text(path.as_str()) == name && has_changed(previous))
+    {
+        report.error(path, "must change along with the template, since a Revision never does");
+    }
+}
+
+pub(super) fn admit_revision(object: &mut Object, context: &Context<'_>, report: &mut Report) {
+    check_host_label(&object.metadata.name, "metadata.name".into(), report);
+    let is_as_written = object.metadata.owner_references.is_empty();
+    if is_as_written && let Some(spec) = object.content.get_mut("spec") {
+        fill_in(spec, &defaults(context), &object.metadata.name);
+    }
+    check(&object.spec(), &object.metadata.annotations, &FieldPath::default(), context, report);
+}
+
+fn defaults(context: &Context<'_>) -> RevisionDefaults {
+    RevisionDefaults::of((context.find)(&serving_config::key(DEFAULTS)))
+}
+
+fn fill_in(spec: &mut Value, defaults: &RevisionDefaults, owner: &str) {
+    let Some(spec) = spec.as_object_mut() else { return };
+    spec.entry("containerConcurrency").or_insert(defaults.concurrency.into());
+    spec.retain(|name, value| name != "timeoutSeconds" || *value != 0);
+    let timeout = spec.entry("timeoutSeconds").or_insert(defaults.timeout_seconds.into()).as_u64();
+    for (field, seconds) in [
+        ("responseStartTimeoutSeconds", defaults.response_start_timeout_seconds),
+        ("idleTimeoutSeconds", defaults.idle_timeout_seconds),
+    ] {
+        if seconds > 0 && Some(seconds.into()) < timeout {
+            spec.entry(field).or_insert(seconds.into());
+        }
+    }
+    let containers = spec.get_mut("containers").and_then(Value::as_array_mut);
+    for container in containers.into_iter().flatten().filter_map(Value::as_object_mut) {
+        container.retain(|field, value| field != "name" || value != "");
+        container
+            .entry("name")
+            .or_insert(defaults.container_name.replace("{{.Name}}", owner).into());
+        let has_image = container.get("image").is_some_and(|image| image != "");
+        let resources = container.entry("resources").or_insert(Map::new().into());
+        for (name, limit) in defaults.limits.iter().filter(|_| has_image) {
+            if resources["limits"][name].is_null() {
+                resources["limits"][name] = limit.as_str().into();
+            }
+        }
+        if let Some(probe) = container.entry("readinessProbe").or_insert(json!({})).as_object_mut()
+        {
+            if !["httpGet", "exec"].iter().any(|check| probe.contains_key(*check)) {
+                probe.entry("tcpSocket").or_insert(json!({"port": 0}));
+            }
+            probe.entry("successThreshold").or_insert(1.into());
+        }
+    }
+}
+
+/// `parent` is the path of what has the spec and the annotations.
+fn check(
+    spec: &RevisionSpec,
+    annotations: &BTreeMap<String, String>,
+    parent: &FieldPath,
+    context: &Context<'_>,
+    report: &mut Report,
+) {
+    let (path, defaults) = (parent.field("spec"), defaults(context));
+    spec.pod.check(Contract::Knative, &path, report);
+    let least = u32::from(!defaults.allows_no_concurrency_limit);
+    for (field, value, range) in [
+        ("containerConcurrency", spec.container_concurrency, least..=defaults.max_concurrency),
+        ("timeoutSeconds", spec.timeout_seconds, 0..=defaults.max_timeout_seconds),
+        (
+            "responseStartTimeoutSeconds",
+            spec.response_start_timeout_seconds,
+            0..=spec.timeout_seconds,
+        ),
+        ("idleTimeoutSeconds", spec.idle_timeout_seconds, 0..=defaults.max_timeout_seconds),
+    ] {
+        if !range.contains(&value) {
+            report.error(
+                path.field(field),
+                format!("expected {} to {}, found {value}", range.start(), range.end()),
+            );
+        }
+    }
+    let (path, config) = (
+        parent.field("metadata").field("annotations"),
+        (context.find)(&serving_config::key(AUTOSCALER)),
+    );
+    Autoscaling::of(annotations, spec.container_concurrency, config, &path, report);
+    if annotations
+        .get(PROGRESS_DEADLINE)
+        .is_some_and(|text| parse_duration(text).is_none_or(|time| time.is_zero()))
+    {
+        report.error(path.field(PROGRESS_DEADLINE), "expected a duration such as 45s or 10m");
+    }
+}

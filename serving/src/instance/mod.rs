@@ -1,0 +1,245 @@
+//! Keeps one instance running: starts it, probes it, restarts it, and in the end drains and stops it.
+
+mod probe;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_platform::{Backoff, unblock};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use self::probe::Prober;
+use crate::program::{Check, Probe, Program};
+use crate::proxy::Upstream;
+use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
+use crate::{Trouble, Workload};
+
+const FIRST_RESTART: Duration = Duration::from_millis(250);
+const SLOWEST_RESTART: Duration = Duration::from_secs(60);
+/// A run that lasts this long was no part of a crash loop.
+const STEADY: Duration = Duration::from_secs(10);
+/// After this many short runs in a row, being ready for a moment no longer counts as working.
+const CRASH_LOOP: u32 = 3;
+/// How long the last output may take to arrive.
+const OUTPUT_PATIENCE: Duration = Duration::from_millis(200);
+
+const LISTENING: Probe = Probe {
+    check: Check::Tcp { port: None },
+    initial_delay: Duration::ZERO,
+    period: Duration::ZERO,
+    timeout: Duration::from_secs(1),
+    successes: 1,
+    failures: 1,
+};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InstanceReport {
+    pub name: Arc<str>,
+    pub created: Timestamp,
+    pub phase: Phase,
+    pub restarts: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// It runs, and is not ready.
+    Starting,
+    Ready,
+    BackingOff,
+    Terminating,
+}
+
+pub(crate) struct Instance {
+    pub program: Arc<Program>,
+    pub report: Mutex<InstanceReport>,
+    /// Why its readiness probe last failed.
+    pub complaint: Mutex<Option<String>>,
+    /// Set while it is in service.
+    pub upstream: Mutex<Option<Arc<Upstream>>>,
+    pub retired: CancellationToken,
+}
+
+enum End {
+    Exited(i32),
+    Unhealthy(String),
+    Retired,
+}
+
+impl Instance {
+    pub fn new(name: String, program: Arc<Program>) -> Arc<Self> {
+        let report = InstanceReport {
+            name: name.into(),
+            created: Timestamp::now(),
+            phase: Phase::Starting,
+            restarts: 0,
+        };
+        let (complaint, upstream, retired) = Default::default();
+        Arc::new(Self { program, report: Mutex::new(report), complaint, upstream, retired })
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.report.lock().phase
+    }
+
+    /// Returns once it has been retired and is gone.
+    pub async fn run(&self, workload: &Workload, runner: &Arc<dyn Runner>) {
+        let name = self.report.lock().name.clone();
+        let scratch = Arc::new(Scratch(workload.shared.settings.folder.join(&*name)));
+        let (mut backoff, mut short_runs) = (Backoff::new(FIRST_RESTART, SLOWEST_RESTART), 0);
+        for run in 0.. {
+            let started = Instant::now();
+            self.report.lock().restarts = run;
+            self.enter(Phase::Starting, None, workload);
+            let Some((trouble, was_ready)) = self.run_once(workload, runner, &scratch).await else {
+                return;
+            };
+            short_runs = if started.elapsed() < STEADY { short_runs + 1 } else { 0 };
+            if short_runs == 0 {
+                backoff.reset();
+            }
+            self.enter(Phase::BackingOff, None, workload);
+            workload.note_exit(&name, trouble, !was_ready || short_runs >= CRASH_LOOP);
+            if self.retired.run_until_cancelled(backoff.wait()).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    /// Returns why it ended and whether it had been ready, unless it was retired.
+    async fn run_once(
+        &self,
+        workload: &Workload,
+        runner: &Arc<dyn Runner>,
+        scratch: &Arc<Scratch>,
+    ) -> Option<(Trouble, bool)> {
+        let (launch, mut group) = match self.start(runner.clone(), scratch.clone()).await {
+            Ok(started) => started,
+            // As a shell would report it.
+            Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
+        };
+        let (output, pipe, own) = (workload.output.clone(), group.output.take(), launch.clone());
+        let collecting = tokio::spawn(async move {
+            output.collect(pipe?, &own.instance, own.run).await;
+            Some(())
+        });
+        let upstream = launch
+            .ports
+            .address(None)
+            .map(|at| Arc::new(Upstream::new(at, self.program.speaks_h2c)));
+        let prober = Prober { runner: &**runner, launch: &launch };
+        let mut was_ready = false;
+        let end = tokio::select! {
+            status = group.exited() => End::Exited(status.map_or(-1, exit_code)),
+            why = self.watch(&prober, upstream.as_ref(), workload, &mut was_ready) => End::Unhealthy(why),
+            () = self.retired.cancelled() => End::Retired,
+        };
+        let phase = if matches!(end, End::Retired) { Phase::Terminating } else { Phase::Starting };
+        self.enter(phase, None, workload);
+        if !matches!(end, End::Exited(_)) {
+            let draining = upstream.as_deref().filter(|_| matches!(end, End::Retired));
+            workload.shared.out_of_time.run_until_cancelled(self.stop(&mut group, draining)).await;
+        }
+        group.kill().await;
+        let _ = timeout(OUTPUT_PATIENCE, collecting).await;
+        let last_words = workload.output.last_words(&launch.instance, launch.run);
+        let last_words =
+            last_words.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
+        match end {
+            End::Retired => None,
+            End::Unhealthy(why) => Some((Trouble::new("Unhealthy", why), was_ready)),
+            End::Exited(code) => {
+                let message = format!("it exited with code {code}{last_words}; see `leat logs`");
+                Some((Trouble::new(&format!("ExitCode{code}"), message), was_ready))
+            }
+        }
+    }
+
+    async fn start(
+        &self,
+        runner: Arc<dyn Runner>,
+        scratch: Arc<Scratch>,
+    ) -> std::io::Result<(Arc<Launch>, Group)> {
+        let (program, InstanceReport { name: instance, restarts: run, .. }) =
+            (self.program.clone(), self.report.lock().clone());
+        let start = move || {
+            let launch =
+                Launch { ports: Ports::choose(&program)?, program, instance, run, scratch };
+            runner.start(&launch).map(|group| (Arc::new(launch), group))
+        };
+        unblock(start).await.map_err(std::io::Error::other)?
+    }
+
+    /// Puts it in and out of service. Returns why it has to be restarted.
+    async fn watch(
+        &self,
+        prober: &Prober<'_>,
+        upstream: Option<&Arc<Upstream>>,
+        workload: &Workload,
+        was_ready: &mut bool,
+    ) -> String {
+        let (program, started) = (&self.program, Instant::now());
+        let complain = |why: String| *self.complaint.lock() = Some(why);
+        let is_due = |probe: &Probe| tokio::time::sleep_until(started + probe.initial_delay);
+        if let Some(probe) = &program.startup {
+            is_due(probe).await;
+            if timeout(probe.period.saturating_mul(probe.failures), prober.passes(probe, complain))
+                .await
+                .is_err()
+            {
+                return format!(
+                    "its startup probe failed: {}",
+                    self.complaint.lock().clone().unwrap_or_default()
+                );
+            }
+        }
+        let readiness = async {
+            if let Some(probe) =
+                program.readiness.as_ref().filter(|probe| !probe.initial_delay.is_zero())
+            {
+                is_due(probe).await;
+            }
+            loop {
+                // A probe of something else says nothing about the port.
+                for probe in upstream.map(|_| &LISTENING).into_iter().chain(&program.readiness) {
+                    prober.passes(probe, complain).await;
+                }
+                *was_ready = true;
+                self.enter(Phase::Ready, upstream, workload);
+                let Some(probe) = &program.readiness else { return std::future::pending().await };
+                complain(prober.fails(probe).await);
+                self.enter(Phase::Starting, None, workload);
+            }
+        };
+        let liveness = async {
+            let Some(probe) = &program.liveness else { return std::future::pending().await };
+            sleep(probe.initial_delay.saturating_sub(started.elapsed() + probe.period)).await;
+            format!("its liveness probe failed: {}", prober.fails(probe).await)
+        };
+        tokio::select! {
+            never = readiness => never,
+            why = liveness => why,
+        }
+    }
+
+    /// Lets its requests finish, then asks it to end, all within its grace period.
+    async fn stop(&self, group: &mut Group, draining: Option<&Upstream>) {
+        let deadline = Instant::now() + self.program.grace;
+        if let Some(upstream) = draining {
+            tokio::select! {
+                _ = timeout_at(deadline, upstream.drained()) => upstream.hang_up(),
+                _ = group.exited() => return,
+            }
+        }
+        group.terminate();
+        let _ = timeout_at(deadline, group.exited()).await;
+    }
+
+    fn enter(&self, phase: Phase, upstream: Option<&Arc<Upstream>>, workload: &Workload) {
+        let earlier = std::mem::replace(&mut *self.upstream.lock(), upstream.cloned());
+        self.report.lock().phase = phase;
+        workload.note_phase(phase, earlier, upstream.cloned());
+    }
+}

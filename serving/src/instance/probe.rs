@@ -1,0 +1,131 @@
+//! Asks an instance whether it has started, is ready, or is alive.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Request;
+use http::header::{HOST, USER_AGENT};
+use http_body_util::{Either, Full};
+use leat_platform::unblock;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::program::{Check, Probe};
+use crate::proxy::Upstream;
+use crate::runner::{Group, Launch, Runner, exit_code};
+
+/// An engine's port forwarder accepts for a program that does not listen yet, and then hangs up.
+const FORWARDER_PATIENCE: Duration = Duration::from_millis(100);
+/// While it is awaited, an instance is asked after a share of the time that it has taken so far.
+const EAGERNESS: u32 = 20;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const SHORTEST_EXEC_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+pub(super) struct Prober<'a> {
+    pub runner: &'a dyn Runner,
+    pub launch: &'a Arc<Launch>,
+}
+
+impl Prober<'_> {
+    /// Returns once the probe has passed as often in a row as it must. Its period is not waited for
+    /// after a failure, since requests may be waiting. `note` is told each failure.
+    pub async fn passes(&self, probe: &Probe, note: impl Fn(String)) {
+        let (started, mut successes) = (Instant::now(), 0);
+        let shortest = if matches!(probe.check, Check::Exec(_)) {
+            SHORTEST_EXEC_PAUSE
+        } else {
+            SHORTEST_PAUSE
+        };
+        loop {
+            let pause = match self.ask(probe).await {
+                Ok(()) if successes + 1 >= probe.successes => return,
+                Ok(()) => {
+                    successes += 1;
+                    probe.period
+                }
+                Err(why) => {
+                    successes = 0;
+                    note(why);
+                    (started.elapsed() / EAGERNESS).clamp(shortest, LONGEST_PAUSE)
+                }
+            };
+            sleep(pause).await;
+        }
+    }
+
+    /// Returns the last failure, once the probe has failed as often in a row as it may.
+    pub async fn fails(&self, probe: &Probe) -> String {
+        let mut failures = 0;
+        loop {
+            sleep(probe.period).await;
+            match self.ask(probe).await {
+                Ok(()) => failures = 0,
+                Err(why) if failures + 1 >= probe.failures => return why,
+                Err(_) => failures += 1,
+            }
+        }
+    }
+
+    async fn ask(&self, probe: &Probe) -> Result<(), String> {
+        let address = |port| self.launch.ports.address(port).ok_or("it has no port to probe");
+        let ask = async {
+            match &probe.check {
+                Check::Tcp { port } => self.connect(address(*port)?).await,
+                Check::Http { port, path, headers } => {
+                    let h2c = port.is_none() && self.launch.program.speaks_h2c;
+                    get(&Upstream::new(address(*port)?, h2c), path, headers).await
+                }
+                Check::Exec(words) => self.run(words).await,
+            }
+        };
+        timeout(probe.timeout, ask)
+            .await
+            .unwrap_or_else(|_| Err(format!("no answer within {:?}", probe.timeout)))
+    }
+
+    async fn connect(&self, address: SocketAddr) -> Result<(), String> {
+        let refused = || "nothing listens on its port; it must listen where PORT says".to_owned();
+        let mut stream = TcpStream::connect(address).await.map_err(|_| refused())?;
+        let is_forwarded =
+            self.launch.program.image.as_ref().is_some_and(|image| !image.host_network);
+        if is_forwarded && let Ok(Err(_)) = timeout(FORWARDER_PATIENCE, stream.read_u8()).await {
+            return Err(refused());
+        }
+        Ok(())
+    }
+
+    async fn run(&self, words: &[String]) -> Result<(), String> {
+        let command = self.runner.beside(self.launch, words);
+        let spawned =
+            unblock(|| Group::spawn(command, &[])).await.map_err(|error| error.to_string())?;
+        let mut group = spawned.map_err(|cause| format!("cannot run its command: {cause}"))?;
+        if let Some(mut output) = group.output.take() {
+            tokio::spawn(async move { tokio::io::copy(&mut output, &mut tokio::io::sink()).await });
+        }
+        match group.exited().await.map(exit_code) {
+            Ok(0) => Ok(()),
+            code => Err(format!("its command exited with {}", code.unwrap_or(-1))),
+        }
+    }
+}
+
+async fn get(upstream: &Upstream, path: &str, headers: &[(String, String)]) -> Result<(), String> {
+    let request = headers
+        .iter()
+        .fold(Request::get(path), |request, (name, value)| request.header(name, value));
+    let mut request =
+        request.body(Either::Right(Full::new(Bytes::new()))).map_err(|error| error.to_string())?;
+    for (name, usual) in [(HOST, "localhost"), (USER_AGENT, "kube-probe/leat")] {
+        request.headers_mut().entry(name).or_insert(http::HeaderValue::from_static(usual));
+    }
+    let mut connection =
+        upstream.connection().await.map_err(|cause| format!("cannot connect: {cause}"))?;
+    match connection.send(request).await.map_err(|error| error.to_string())?.status() {
+        status if (200..400).contains(&status.as_u16()) => Ok(()),
+        status => Err(format!("GET {path} answered {status}")),
+    }
+}

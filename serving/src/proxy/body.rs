@@ -1,0 +1,71 @@
+//! A response on its way back, which holds its place on the instance until it ends.
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::{Body, Frame, Incoming, SizeHint};
+use tokio::time::{Instant, Sleep};
+
+use super::{Connection, Upstream};
+use crate::workload::Lease;
+
+pub(super) struct Relayed {
+    pub body: Incoming,
+    /// Taken at the end.
+    pub held: Option<(Lease, Arc<Upstream>, Connection)>,
+    pub deadline: Instant,
+    pub idle: Option<Duration>,
+    /// Runs while the instance is being waited for.
+    pub timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Relayed {
+    pub fn release(&mut self) {
+        if let Some((_lease, upstream, connection)) = self.held.take() {
+            upstream.keep(connection);
+        }
+    }
+}
+
+impl Body for Relayed {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        let late = || Poll::Ready(Some(Err(io::ErrorKind::TimedOut.into())));
+        let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(context) else {
+            let due =
+                self.idle.map_or(self.deadline, |idle| self.deadline.min(Instant::now() + idle));
+            ready!(
+                self.timer
+                    .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(due)))
+                    .as_mut()
+                    .poll(context)
+            );
+            return late();
+        };
+        if frame.is_none() || self.body.is_end_stream() {
+            self.release();
+        } else if Instant::now() >= self.deadline {
+            return late();
+        } else if self.idle.is_some() {
+            self.timer = None;
+        }
+        Poll::Ready(frame.map(|frame| frame.map_err(io::Error::other)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,113 @@
+//! What changes in a message's head on its way through.
+
+use http::header::{CONNECTION, COOKIE, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version};
+use leat_platform::http_server::Peer;
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+/// Brings a request into the form of HTTP/1.1. Says whether it asks for another protocol.
+pub(super) fn prepare_request(head: &mut Parts, peer: &Peer) -> bool {
+    if let Some(authority) = head.uri.authority() {
+        head.headers.extend(HeaderValue::from_str(authority.as_str()).map(|host| (HOST, host)));
+        head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+    }
+    if std::mem::replace(&mut head.version, Version::HTTP_11) == Version::HTTP_2 {
+        join(&mut head.headers, COOKIE, b"; ", None);
+    }
+    // Some clients offer h2c with every request, and go on in HTTP/1.1 when it is not taken up.
+    let upgrade = head.headers.get(UPGRADE).filter(|protocol| *protocol != "h2c").cloned();
+    drop_hop_by_hop(&mut head.headers);
+    forward(&mut head.headers, peer);
+    let Some(protocol) = upgrade else { return false };
+    head.headers.extend([(CONNECTION, HeaderValue::from_static("upgrade")), (UPGRADE, protocol)]);
+    true
+}
+
+/// Removes what is about one connection, and what only Knative's own hops may say.
+pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
+    let is_dropped = |name: &HeaderName| match name.as_str() {
+        "connection" | "keep-alive" | "proxy-connection" | "upgrade" | "http2-settings" => true,
+        "knative-serving-revision" | "knative-serving-namespace" => true,
+        // gRPC needs this one.
+        "te" => headers[TE] != "trailers",
+        _ => name == TRANSFER_ENCODING,
+    };
+    // One pass over few names costs less than a look-up for each of these.
+    let mut dropped: Vec<_> = headers.keys().filter(|name| is_dropped(name)).cloned().collect();
+    if dropped.contains(&CONNECTION) {
+        let listed = headers
+            .get_all(CONNECTION)
+            .iter()
+            .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
+        let listed =
+            listed.map(<[u8]>::trim_ascii).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+        dropped.extend(
+            listed
+                .filter_map(|name| HeaderName::from_bytes(name).ok())
+                .filter(|name| name != HOST && name != TE),
+        );
+    }
+    for name in dropped {
+        headers.remove(name);
+    }
+}
+
+fn forward(headers: &mut HeaderMap, peer: &Peer) {
+    headers.reserve(3);
+    let usual = HeaderValue::from_static(if peer.is_secure { "https" } else { "http" });
+    let protocol = headers.entry(FORWARDED_PROTO).or_insert(usual).clone();
+    let earlier = headers.contains_key(FORWARDED_FOR);
+    if earlier {
+        join(headers, FORWARDED_FOR, b", ", Some(&peer.ip));
+    } else {
+        headers.insert(FORWARDED_FOR, peer.ip.clone());
+    }
+    let mut text = Vec::with_capacity(96);
+    let is_forwarded = headers.contains_key(FORWARDED);
+    let callers = if earlier && !is_forwarded { &headers[FORWARDED_FOR] } else { &peer.ip };
+    for caller in callers.as_bytes().split(|byte| *byte == b',').map(<[u8]>::trim_ascii) {
+        let is_first = text.is_empty();
+        let is_bare_ipv6 =
+            caller.iter().filter(|byte| **byte == b':').count() > 1 && !caller.starts_with(b"[");
+        let bracketed = is_bare_ipv6.then(|| [b"[", caller, b"]"].concat());
+        parameter(
+            &mut text,
+            if is_first { "for" } else { ", for" },
+            bracketed.as_deref().unwrap_or(caller),
+        );
+        if is_first {
+            parameter(&mut text, ";host", headers.get(HOST).map_or(&[][..], HeaderValue::as_bytes));
+            parameter(&mut text, ";proto", protocol.as_bytes());
+        }
+    }
+    if let Ok(value) = HeaderValue::from_maybe_shared(bytes::Bytes::from(text)) {
+        headers.append(FORWARDED, value);
+    }
+}
+
+/// As RFC 7239 has it: in quotes unless it is a token.
+fn parameter(text: &mut Vec<u8>, name: &str, value: &[u8]) {
+    text.extend_from_slice(name.as_bytes());
+    text.push(b'=');
+    if !value.is_empty()
+        && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(byte))
+    {
+        return text.extend_from_slice(value);
+    }
+    text.push(b'"');
+    text.extend(value.iter().filter(|byte| !b"\"\\".contains(byte)));
+    text.push(b'"');
+}
+
+fn join(headers: &mut HeaderMap, name: HeaderName, separator: &[u8], last: Option<&HeaderValue>) {
+    let values: Vec<_> =
+        headers.get_all(&name).iter().chain(last).map(HeaderValue::as_bytes).collect();
+    if values.len() > 1
+        && let Ok(joined) = HeaderValue::from_bytes(&values.join(separator))
+    {
+        headers.insert(name, joined);
+    }
+}

@@ -1,0 +1,159 @@
+//! Carries requests to instances and their responses back, as streams.
+
+mod body;
+mod headers;
+mod upstream;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::{IntoResponse, Response};
+use http::header::{HOST, RETRY_AFTER};
+use http::{Request, StatusCode, Uri, Version};
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use leat_platform::error_chain;
+use leat_platform::http_server::Peer;
+use subtle::ConstantTimeEq;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::body::Relayed;
+pub(crate) use self::upstream::{Connection, Upstream};
+use crate::plane::INSIDE;
+use crate::workload::{Caller, Lease, Refusal};
+use crate::{Serving, Split, Workload};
+
+/// An instance that has died refuses connections for a moment before that is noticed.
+const CONNECT_TRIES: usize = 50;
+const CONNECT_PAUSE: Duration = Duration::from_millis(20);
+
+impl Serving {
+    /// The route that a request is for, if any. One from Leat's own programs loses its prefix.
+    pub fn route_of(&self, request: &mut Request<Incoming>) -> Option<Arc<Split>> {
+        if let Some(rest) = request.uri().path().strip_prefix(INSIDE)
+            && let Some((secret, rest)) = rest.split_once('/')
+            && bool::from(secret.as_bytes().ct_eq(self.tables.secret.as_bytes()))
+        {
+            let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
+            let split = self.tables.routes.read().named(name).unwrap_or_default();
+            let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+            let mut parts = request.uri().clone().into_parts();
+            parts.path_and_query = format!("/{path}{query}").parse().ok();
+            *request.uri_mut() = Uri::from_parts(parts).ok()?;
+            return Some(split);
+        }
+        let host = request
+            .uri()
+            .host()
+            .or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next())?;
+        let (host, routes) = (host.trim_end_matches('.'), self.tables.routes.read());
+        let has_capitals = || host.bytes().any(|byte| byte.is_ascii_uppercase());
+        routes.at(host).or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?)
+    }
+}
+
+impl Split {
+    pub async fn forward(&self, request: Request<Incoming>, peer: &Peer) -> Response {
+        let Some(workload) = self.choose() else {
+            return refuse(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "no Revision is ready; see `leat describe`",
+            );
+        };
+        let (mut head, body) = request.into_parts();
+        let caller = headers::prepare_request(&mut head, peer)
+            .then(|| head.extensions.remove::<OnUpgrade>());
+        let (timeouts, arrived) = (workload.timeouts(), Instant::now());
+        let deadline = arrived + timeouts.total;
+        // Where the lease stays if time runs out, so that the instance is blamed.
+        let mut held = None;
+        let exchange = async {
+            let (lease, _, connection) =
+                held.insert(reach(self, workload, Caller::Request).await.map_err(refused)?);
+            let sent = connection.send(Request::from_parts(head, Either::Left(body))).await;
+            sent.map_err(|error| {
+                // The caller may be the one that broke off.
+                lease.failed = (!error.is_user()).then_some(true);
+                refuse(
+                    StatusCode::BAD_GATEWAY,
+                    &format!("{} failed: {}", workload.label(), error_chain(&error)),
+                )
+            })
+        };
+        let start = timeouts
+            .response_start
+            .or(timeouts.idle)
+            .map_or(deadline, |start| deadline.min(arrived + start));
+        let mut response = match timeout_at(start, exchange).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(refusal)) => return refusal,
+            Err(_) => {
+                held.iter_mut().for_each(|(lease, ..)| lease.failed = Some(true));
+                let message =
+                    format!("{} did not answer within {:?}", workload.label(), start - arrived);
+                return refuse(StatusCode::GATEWAY_TIMEOUT, &message);
+            }
+        };
+        held.iter_mut()
+            .for_each(|(lease, ..)| lease.failed = Some(response.status().is_server_error()));
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && let Some(caller) = caller.flatten()
+        {
+            let tunnel = timeout_at(deadline, tunnel(caller, hyper::upgrade::on(&mut response)));
+            tokio::spawn(async move { (tunnel.await.is_ok(), held) });
+            return response.map(|_| axum::body::Body::empty());
+        }
+        headers::drop_hop_by_hop(response.headers_mut());
+        *response.version_mut() = Version::HTTP_11;
+        response.map(|body| {
+            let mut relayed = Relayed { body, held, deadline, idle: timeouts.idle, timer: None };
+            if !relayed.is_end_stream() {
+                return axum::body::Body::new(relayed);
+            }
+            relayed.release();
+            axum::body::Body::empty()
+        })
+    }
+}
+
+/// A place on an instance, and a connection to it.
+pub(crate) async fn reach(
+    split: &Split,
+    first: &Arc<Workload>,
+    caller: Caller,
+) -> Result<(Lease, Arc<Upstream>, Connection), Refusal> {
+    let mut tries = 1..CONNECT_TRIES;
+    loop {
+        let (mut lease, upstream) = split.lease(first, caller).await?;
+        match upstream.connection().await {
+            Ok(connection) => return Ok((lease, upstream, connection)),
+            Err(cause) if tries.next().is_none() => {
+                lease.failed = Some(true);
+                return Err(Refusal::Failed(
+                    format!("cannot connect to {}: {cause}", first.label()).into(),
+                ));
+            }
+            Err(_) => drop(lease),
+        }
+        Box::pin(sleep(CONNECT_PAUSE)).await;
+    }
+}
+
+async fn tunnel(caller: OnUpgrade, instance: OnUpgrade) -> Option<(u64, u64)> {
+    let (caller, instance) = tokio::try_join!(caller, instance).ok()?;
+    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(instance)).await.ok()
+}
+
+fn refused(refusal: Refusal) -> Response {
+    match refusal {
+        Refusal::Full => refuse(StatusCode::SERVICE_UNAVAILABLE, "too many requests are waiting"),
+        Refusal::Failed(why) => refuse(StatusCode::SERVICE_UNAVAILABLE, &why),
+    }
+}
+
+fn refuse(status: StatusCode, message: &str) -> Response {
+    let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
+    (status, retry_after, format!("{message}\n")).into_response()
+}

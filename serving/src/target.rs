@@ -1,0 +1,116 @@
+//! Delivers events to a route. Until an instance has room they wait, and their time does not run.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use http_body_util::{Either, Full};
+use hyper::body::Incoming;
+use leat_dispatcher::{Exchange, Outcome, Request, SendError, Target, Transport};
+use leat_platform::error_chain;
+use parking_lot::Mutex;
+use tokio::time::timeout;
+use url::Url;
+
+use crate::Serving;
+use crate::proxy::{Connection, Upstream, reach};
+use crate::workload::{Caller, Refusal};
+
+/// A route that comes within this time is used at once.
+const ROUTE_PATIENCE: Duration = Duration::from_secs(5);
+
+pub(crate) struct ServiceTarget {
+    serving: Serving,
+    name: String,
+    exchange: Exchange,
+}
+
+impl ServiceTarget {
+    pub fn new(serving: &Serving, name: &str, url: &Url) -> Self {
+        let exchange = Exchange::new(url, serving.shared.settings.max_reply_bytes);
+        Self { serving: serving.clone(), name: name.to_owned(), exchange }
+    }
+
+    async fn split(&self) -> Option<Arc<crate::Split>> {
+        let tables = &self.serving.tables;
+        let find = || tables.routes.read().named(&self.name);
+        let find = || find().filter(|split| !split.0.is_empty());
+        if let Some(split) = find() {
+            return Some(split);
+        }
+        let _ =
+            timeout(ROUTE_PATIENCE, tables.rerouted.subscribe().wait_for(|()| find().is_some()))
+                .await;
+        find()
+    }
+}
+
+#[async_trait]
+impl Target for ServiceTarget {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        let place = async {
+            let not_ready = || format!("{} is not ready", self.address());
+            let split = self.split().await.ok_or_else(not_ready)?;
+            reach(&split, split.choose().ok_or_else(not_ready)?, Caller::Delivery).await.map_err(
+                |refusal| match refusal {
+                    Refusal::Failed(why) => why.to_string(),
+                    Refusal::Full => not_ready(),
+                },
+            )
+        };
+        let (mut lease, upstream, connection) =
+            match request.stopping.run_until_cancelled(place).await {
+                Some(Ok(place)) => place,
+                Some(Err(why)) => return Outcome::Unavailable(why),
+                None => return Outcome::Unavailable("Leat is stopping".into()),
+            };
+        let transport = ToInstance { upstream, first: Mutex::new(Some(connection)) };
+        let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;
+        lease.failed = Some(
+            matches!(&outcome, Outcome::Failed(failure, _) if failure.status.is_none_or(|status| status >= 500)),
+        );
+        outcome
+    }
+
+    fn address(&self) -> &str {
+        self.exchange.address()
+    }
+}
+
+impl fmt::Debug for ServiceTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+struct ToInstance {
+    upstream: Arc<Upstream>,
+    /// A redirect takes another.
+    first: Mutex<Option<Connection>>,
+}
+
+impl Transport for ToInstance {
+    type Connection = Connection;
+
+    async fn send(
+        &self,
+        request: impl Fn() -> http::Request<Full<Bytes>> + Send,
+    ) -> Result<(http::Response<Incoming>, Connection), SendError> {
+        let failed =
+            |error: &(dyn std::error::Error + 'static)| SendError::Failed(error_chain(error));
+        let first = self.first.lock().take();
+        let mut connection = match first {
+            Some(connection) => connection,
+            None => self.upstream.connection().await.map_err(|error| failed(&error))?,
+        };
+        let response =
+            connection.send(request().map(Either::Right)).await.map_err(|error| failed(&error))?;
+        Ok((response, connection))
+    }
+
+    fn keep(&self, connection: Connection) {
+        self.upstream.keep(connection);
+    }
+}

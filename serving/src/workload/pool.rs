@@ -1,0 +1,234 @@
+//! Who gets which instance, and who waits.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use crate::autoscaler::{Load, Meter};
+use crate::proxy::Upstream;
+
+/// Requests that may wait for one workload. Deliveries are bounded by their subscribers' windows.
+const MAX_WAITING: usize = 10_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caller {
+    Request,
+    /// It can wait, so it never loads an instance beyond its target.
+    Delivery,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Refusal {
+    Full,
+    Failed(Arc<str>),
+}
+
+type Answer = Result<Arc<Upstream>, Refusal>;
+
+pub(crate) struct Pool {
+    state: Mutex<State>,
+    /// Mirrors the state, so that choosing among workloads takes no lock.
+    has_failed: AtomicBool,
+    /// Someone waits, and no instance is ready.
+    pub wanted: Notify,
+}
+
+struct State {
+    ready: Vec<Arc<Upstream>>,
+    /// Where the next search begins, so that instances take turns.
+    turn: usize,
+    /// The following are by [`Caller`].
+    limits: [usize; 2],
+    queues: [VecDeque<oneshot::Sender<Answer>>; 2],
+    failure: Option<Arc<str>>,
+    meter: Meter,
+    /// How many have been answered, and how many of those with a 5xx or not at all.
+    tally: (u64, u64),
+}
+
+/// A place on an instance, or in the queue for one.
+pub(crate) struct Lease {
+    pool: Arc<Pool>,
+    upstream: Option<Arc<Upstream>>,
+    waiting: Option<oneshot::Receiver<Answer>>,
+    /// Whether the program failed it; `None` while that is not known.
+    pub failed: Option<bool>,
+}
+
+impl Pool {
+    pub fn new() -> Arc<Self> {
+        let (ready, queues, failure) = Default::default();
+        let state = State {
+            ready,
+            turn: 0,
+            limits: [0; 2],
+            queues,
+            failure,
+            meter: Meter::new(),
+            tally: (0, 0),
+        };
+        Arc::new(Self { state: Mutex::new(state), has_failed: false.into(), wanted: Notify::new() })
+    }
+
+    pub async fn lease(
+        self: &Arc<Self>,
+        caller: Caller,
+    ) -> Result<(Lease, Arc<Upstream>), Refusal> {
+        let mut lease = self.enter(caller)?;
+        if let Some(waiting) = &mut lease.waiting {
+            let answer = waiting.await.unwrap_or(Err(Refusal::Full));
+            (lease.waiting, lease.upstream) = (None, Some(answer?));
+        }
+        let upstream = lease.upstream.clone().ok_or(Refusal::Full)?;
+        Ok((lease, upstream))
+    }
+
+    fn enter(self: &Arc<Self>, caller: Caller) -> Result<Lease, Refusal> {
+        let mut state = self.state.lock();
+        if let Some(why) = &state.failure {
+            return Err(Refusal::Failed(why.clone()));
+        }
+        let (upstream, mut waiting) = (state.take(caller), None);
+        if upstream.is_none() {
+            let queue = &mut state.queues[caller as usize];
+            // Those that gave up are dropped whenever the queue would have to grow.
+            if queue.len() == queue.capacity() || queue.len() == MAX_WAITING {
+                queue.retain(|waiter| !waiter.is_closed());
+            }
+            if caller == Caller::Request && queue.len() >= MAX_WAITING {
+                return Err(Refusal::Full);
+            }
+            let (waiter, answer) = oneshot::channel();
+            queue.push_back(waiter);
+            waiting = Some(answer);
+            if state.ready.is_empty() {
+                self.wanted.notify_one();
+            }
+        }
+        state.meter.arrive();
+        Ok(Lease { pool: self.clone(), upstream, waiting, failed: None })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
+    }
+
+    /// While there is a failure, nobody waits.
+    pub fn set_failure(&self, failure: Option<Arc<str>>) {
+        let mut state = self.state.lock();
+        self.has_failed.store(failure.is_some(), Ordering::Relaxed);
+        if let Some(why) = &failure {
+            for waiter in state.queues.iter_mut().flat_map(std::mem::take) {
+                let _ = waiter.send(Err(Refusal::Failed(why.clone())));
+            }
+        }
+        state.failure = failure;
+    }
+
+    /// The most that one instance is given, of anything and of deliveries.
+    pub fn set_limits(&self, limits: [usize; 2]) {
+        let mut state = self.state.lock();
+        state.limits = limits;
+        state.serve_waiting();
+    }
+
+    pub fn replace(&self, leaving: Option<Arc<Upstream>>, joining: Option<Arc<Upstream>>) {
+        let mut state = self.state.lock();
+        state.ready.retain(|own| leaving.as_ref().is_none_or(|leaving| !Arc::ptr_eq(own, leaving)));
+        state.ready.extend(joining);
+        state.serve_waiting();
+    }
+
+    /// How many are under way or waiting.
+    pub fn present(&self) -> usize {
+        self.state.lock().meter.present()
+    }
+
+    pub fn sample(&self) -> Load {
+        self.state.lock().meter.sample()
+    }
+
+    pub fn tally(&self) -> (u64, u64) {
+        self.state.lock().tally
+    }
+}
+
+impl State {
+    /// The least busy instance, if it has room.
+    fn take(&mut self, caller: Caller) -> Option<Arc<Upstream>> {
+        self.turn = (self.turn + 1).checked_rem(self.ready.len())?;
+        let (before, after) = self.ready.split_at(self.turn);
+        let least = after.iter().chain(before).min_by_key(|upstream| upstream.busy())?;
+        (least.busy() < self.limits[caller as usize]).then(|| {
+            least.occupy();
+            least.clone()
+        })
+    }
+
+    fn serve_waiting(&mut self) {
+        for caller in [Caller::Request, Caller::Delivery] {
+            while !self.queues[caller as usize].is_empty()
+                && let Some(upstream) = self.take(caller)
+                && let Some(waiter) = self.queues[caller as usize].pop_front()
+            {
+                if let Err(Ok(unwanted)) = waiter.send(Ok(upstream)) {
+                    unwanted.vacate();
+                }
+            }
+        }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // It may have been served just as it gave up.
+        let granted = self.waiting.take().and_then(|mut waiting| {
+            waiting.close();
+            waiting.try_recv().ok()?.ok()
+        });
+        let mut state = self.pool.state.lock();
+        state.meter.leave();
+        if let Some(failed) = self.failed {
+            state.tally = (state.tally.0 + 1, state.tally.1 + u64::from(failed));
+        }
+        if let Some(upstream) = self.upstream.take().or(granted) {
+            upstream.vacate();
+            state.serve_waiting();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    fn upstream() -> Option<Arc<Upstream>> {
+        Some(Arc::new(Upstream::new(([127, 0, 0, 1], 1).into(), false)))
+    }
+
+    #[tokio::test]
+    async fn the_queue_is_bounded_and_those_that_give_up_free_their_places() {
+        let pool = Pool::new();
+        pool.set_limits([1, 1]);
+        let mut waiting: Vec<_> =
+            (0..MAX_WAITING).map(|_| pool.enter(Caller::Request).ok().unwrap()).collect();
+        assert!(matches!(pool.enter(Caller::Request), Err(Refusal::Full)));
+        let mut delivery = Box::pin(pool.lease(Caller::Delivery));
+        assert!((&mut delivery).now_or_never().is_none());
+        waiting.pop();
+        waiting.push(pool.enter(Caller::Request).ok().unwrap());
+
+        // The first is served, and gives up without having looked.
+        pool.replace(None, upstream());
+        drop(waiting);
+        let (lease, upstream) = delivery.await.ok().unwrap();
+        assert_eq!((upstream.busy(), pool.present()), (1, 1));
+        drop(lease);
+        assert_eq!((upstream.busy(), pool.present()), (0, 0));
+    }
+}

@@ -1,0 +1,266 @@
+//! Keeps a workload at the number of instances that it should have.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use leat_platform::Backoff;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
+
+use super::{Trouble, Workload, WorkloadSpec};
+use crate::Phase;
+use crate::autoscaler::{Autoscaler, Situation};
+use crate::instance::Instance;
+use crate::runner::{Processes, Runner};
+
+const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a start from zero may take when there is no progress deadline.
+const USUAL_DEADLINE: Duration = Duration::from_secs(600);
+
+pub(super) struct Supervisor {
+    workload: Arc<Workload>,
+    specs: watch::Receiver<Arc<WorkloadSpec>>,
+    spec: Arc<WorkloadSpec>,
+    autoscaler: Autoscaler,
+    desired: usize,
+    /// Since when it has wanted instances and had too few.
+    waiting_since: Option<Instant>,
+    /// Instances of an earlier incarnation.
+    outdated: Vec<Arc<Instance>>,
+    /// It has no instance, and the server may start no more.
+    is_starved: bool,
+}
+
+impl Supervisor {
+    pub fn new(workload: Arc<Workload>) -> Self {
+        let (specs, spec) = (workload.spec.subscribe(), workload.spec.borrow().clone());
+        let (autoscaler, waiting_since, outdated) = Default::default();
+        Self {
+            workload,
+            specs,
+            spec,
+            autoscaler,
+            desired: 0,
+            waiting_since,
+            outdated,
+            is_starved: false,
+        }
+    }
+
+    pub async fn run(mut self) {
+        let workload = self.workload.clone();
+        let supervise = async {
+            loop {
+                if let Some(runner) = self.prepare().await {
+                    self.supervise(&runner).await;
+                }
+            }
+        };
+        workload.closed.run_until_cancelled(supervise).await;
+        self.set_starved(false);
+        let state = workload.state.lock();
+        workload.pool.set_failure(Some(format!("{} is being removed", workload.label).into()));
+        state.instances.iter().for_each(|instance| instance.retired.cancel());
+    }
+
+    /// Returns `None` if a new incarnation has come meanwhile.
+    async fn prepare(&mut self) -> Option<Arc<dyn Runner>> {
+        self.spec = self.specs.borrow_and_update().clone();
+        let (workload, spec) = (&self.workload, &self.spec);
+        let Some(image) = &spec.program.image else { return Some(Arc::new(Processes)) };
+        let find = async {
+            let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
+            loop {
+                // One that nothing uses is not fetched.
+                let mut specs = workload.spec.subscribe();
+                let _ = specs.wait_for(|spec| spec.is_routed || spec.is_on_trial).await;
+                match async { workload.shared.engine().await?.runner(image).await }.await {
+                    Ok(runner) => return runner,
+                    Err(trouble) => workload.set_trouble(Some(trouble)),
+                }
+                backoff.wait().await;
+            }
+        };
+        let runner = tokio::select! {
+            runner = find => runner,
+            _ = async { self.specs.wait_for(|new| new.incarnation != spec.incarnation).await.map(drop) } => return None,
+        };
+        workload.set_trouble(None);
+        workload.amend(|report| report.image = runner.pinned().cloned());
+        Some(Arc::new(runner))
+    }
+
+    /// Returns when a new incarnation has come.
+    async fn supervise(&mut self, runner: &Arc<dyn Runner>) {
+        let (workload, mut next_sample) = (self.workload.clone(), None);
+        loop {
+            let spec = self.specs.borrow_and_update().clone();
+            if std::mem::replace(&mut self.spec, spec).incarnation != self.spec.incarnation {
+                self.outdated.extend(self.live());
+                self.waiting_since = None;
+                workload.set_trouble(None);
+                return;
+            }
+            workload.pool.set_limits([self.spec.concurrency, self.spec.pace]);
+            if next_sample.is_some_and(|due| due <= Instant::now()) {
+                next_sample = None;
+                self.scale();
+            }
+            let was_asleep = self.desired == 0;
+            self.apply_floors();
+            self.adjust(runner);
+            if self.desired == 0 {
+                next_sample = None;
+            } else if was_asleep {
+                // What came before a sleep says nothing about what woke it.
+                (self.autoscaler, _) = (Autoscaler::default(), workload.pool.sample());
+            }
+            let due = (self.desired > 0)
+                .then(|| *next_sample.get_or_insert(Instant::now() + SAMPLE_INTERVAL));
+            tokio::select! {
+                () = workload.pool.wanted.notified() => {}
+                () = workload.stirred.notified() => {}
+                _ = self.specs.changed() => {}
+                () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
+            }
+        }
+    }
+
+    fn scale(&mut self) {
+        let (pool, WorkloadSpec { scaling, is_routed, .. }) = (&self.workload.pool, &*self.spec);
+        let situation =
+            Situation { current: self.desired, ready: self.ready(), is_routed: *is_routed };
+        let load = pool.sample();
+        self.desired = self.autoscaler.observe(load, scaling, situation);
+        // Another has none at all, so this one gives up what it can do without.
+        if !self.is_starved && self.workload.shared.starved.load(Ordering::Relaxed) > 0 {
+            let needed = usize::from(load.concurrency > 0.0 || pool.present() > 0);
+            self.desired = self.desired.min(self.live().len().saturating_sub(1).max(needed));
+        }
+    }
+
+    /// What it must have whatever its load has been.
+    fn apply_floors(&mut self) {
+        let (workload, ready) = (self.workload.clone(), self.ready());
+        let WorkloadSpec { scaling, is_routed, is_on_trial, progress_deadline, .. } =
+            &*self.spec.clone();
+        let (has_passed, has_trouble) = {
+            let report = &workload.state.lock().report;
+            (report.has_passed_trial, report.trouble.is_some())
+        };
+        let least = if *is_routed {
+            scaling.min.max(usize::from(scaling.last_instance_stays.is_none()))
+        } else {
+            0
+        };
+        let to_prove = if *is_on_trial && !has_passed {
+            scaling.initial.max(least).min(scaling.max)
+        } else {
+            0
+        };
+        if ready >= to_prove.min(workload.shared.settings.max_instances)
+            && *is_on_trial
+            && !has_passed
+        {
+            // Its first window begins now.
+            self.autoscaler = Autoscaler::default();
+            workload.amend(|report| report.has_passed_trial = true);
+        }
+        let is_late = self
+            .waiting_since
+            .is_some_and(|since| since.elapsed() > progress_deadline.unwrap_or(USUAL_DEADLINE));
+        if is_late && !has_trouble {
+            let complaint = self.live().iter().find_map(|own| own.complaint.lock().clone());
+            let why = complaint
+                .unwrap_or("the server runs as many instances as --max-instances allows".into());
+            workload.set_trouble(Some(Trouble::new(
+                "ProgressDeadlineExceeded",
+                format!("it is not ready in time: {why}"),
+            )));
+        }
+        if is_late && to_prove > 0 && progress_deadline.is_some() && !is_routed {
+            self.desired = 0;
+            return;
+        }
+        let to_serve = if workload.pool.present() > 0 { scaling.activation } else { 0 };
+        // Nothing is sent to one that has failed, so only trying can show that it works again.
+        let to_heal = usize::from(has_trouble && *is_routed);
+        self.desired =
+            self.desired.max(least).max(to_prove).max(to_serve).max(to_heal).min(scaling.max);
+        let is_short = self.desired > 0 && ready == 0;
+        self.waiting_since = is_short.then(|| self.waiting_since.unwrap_or_else(Instant::now));
+    }
+
+    fn adjust(&mut self, runner: &Arc<dyn Runner>) {
+        let is_replaced = self.ready() >= self.desired || !self.spec.program.can_overlap();
+        let is_blocked = self.workload.shared.permits.available_permits() == 0;
+        for old in self.outdated.iter().filter(|old| is_replaced || old.phase() != Phase::Ready) {
+            old.retired.cancel();
+        }
+        if is_blocked && self.live().is_empty() {
+            self.outdated.iter().take(1).for_each(|old| old.retired.cancel());
+        }
+        let running = self.workload.state.lock().instances.clone();
+        self.outdated.retain(|old| running.iter().any(|own| Arc::ptr_eq(own, old)));
+
+        let mut live = self.live();
+        live.sort_by_key(|own| {
+            (own.phase() == Phase::Ready, own.upstream.lock().as_ref().map(|up| up.busy()))
+        });
+        live.iter()
+            .take(live.len().saturating_sub(self.desired))
+            .for_each(|spare| spare.retired.cancel());
+        let (mut count, may_start) =
+            (live.len(), self.outdated.is_empty() || self.spec.program.can_overlap());
+        while may_start && count < self.desired && self.start_one(runner, count == 0) {
+            count += 1;
+        }
+        let (desired, is_capped) = (self.desired, may_start && count < self.desired);
+        self.set_starved(is_capped && count == 0);
+        self.workload.amend(|report| (report.desired, report.is_capped) = (desired, is_capped));
+    }
+
+    fn start_one(&self, runner: &Arc<dyn Runner>, is_first: bool) -> bool {
+        let (workload, runner) = (self.workload.clone(), runner.clone());
+        let shared = &self.workload.shared;
+        let must_yield = !is_first && shared.starved.load(Ordering::Relaxed) > 0;
+        let Some(permit) = shared.permits.clone().try_acquire_owned().ok().filter(|_| !must_yield)
+        else {
+            return false;
+        };
+        let suffix: String = std::iter::repeat_with(fastrand::lowercase).take(5).collect();
+        let instance =
+            Instance::new(format!("{}-{suffix}", self.spec.prefix), self.spec.program.clone());
+        workload.state.lock().instances.push(instance.clone());
+        shared.tasks.spawn(async move {
+            instance.run(&workload, &runner).await;
+            drop(permit);
+            workload.state.lock().instances.retain(|other| !Arc::ptr_eq(other, &instance));
+            workload.note_phase(Phase::Terminating, None, None);
+        });
+        true
+    }
+
+    /// Of this incarnation, and not on their way out.
+    fn live(&self) -> Vec<Arc<Instance>> {
+        let mut all = self.workload.state.lock().instances.clone();
+        all.retain(|own| {
+            !own.retired.is_cancelled() && !self.outdated.iter().any(|old| Arc::ptr_eq(old, own))
+        });
+        all
+    }
+
+    fn ready(&self) -> usize {
+        self.live().iter().filter(|own| own.phase() == Phase::Ready).count()
+    }
+
+    fn set_starved(&mut self, is_starved: bool) {
+        let starved = &self.workload.shared.starved;
+        match (std::mem::replace(&mut self.is_starved, is_starved), is_starved) {
+            (false, true) => starved.fetch_add(1, Ordering::Relaxed),
+            (true, false) => starved.fetch_sub(1, Ordering::Relaxed),
+            _ => 0,
+        };
+    }
+}

@@ -1,0 +1,205 @@
+//! `leat traffic` and `leat rollback`: the daily changes to a Service's `spec.traffic`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use leat_resources::kinds::serving::{RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::{KNATIVE_SERVICE, REVISION};
+use leat_resources::{Key, Object, Truth, Verdict};
+use reqwest::Method;
+use reqwest::header::CONTENT_TYPE;
+use serde_json::json;
+use tokio::time::{Instant, sleep};
+
+use super::get::align;
+use super::{Client, ConnectOptions};
+
+const LATEST: &str = "@latest";
+const PATIENCE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// The Service
+    name: String,
+    /// A Revision, a tag or @latest, with its share; they make 100. With none, the split is shown
+    #[arg(value_name = "TARGET=PERCENT", value_parser = share)]
+    shares: Vec<(String, u32)>,
+    /// Give a Revision or @latest a host of its own; may be repeated
+    #[arg(long, value_name = "TARGET=TAG", value_parser = pair)]
+    tag: Vec<(String, String)>,
+    /// Remove a tag; may be repeated
+    #[arg(long, value_name = "TAG")]
+    untag: Vec<String>,
+    #[command(flatten)]
+    connect: ConnectOptions,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct RollbackOptions {
+    /// The Service
+    name: String,
+    /// Where all traffic goes [default: the last ready Revision before the newest that has any]
+    #[arg(long, value_name = "REVISION")]
+    to: Option<String>,
+    #[command(flatten)]
+    connect: ConnectOptions,
+}
+
+fn pair(text: &str) -> Result<(String, String), &'static str> {
+    let halves = text.split_once('=').filter(|(left, right)| !left.is_empty() && !right.is_empty());
+    halves
+        .map(|(left, right)| (left.to_owned(), right.to_owned()))
+        .ok_or("expected two parts with = between them")
+}
+
+fn share(text: &str) -> Result<(String, u32), &'static str> {
+    let (target, percent) = pair(text)?;
+    let percent = percent.trim_end_matches('%').parse().ok().filter(|percent| *percent <= 100);
+    Ok((target, percent.ok_or("expected a whole percentage, as in @latest=10")?))
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let client = options.connect.connect()?;
+    let service = fetch(&client, &options.name).await?;
+    if options.shares.is_empty() && options.tag.is_empty() && options.untag.is_empty() {
+        return show(&service);
+    }
+    let mut targets = service.spec::<RouteSpec>().traffic;
+    for tag in &options.untag {
+        let tagged = targets.iter_mut().find(|target| target.tag == *tag);
+        tagged.with_context(|| format!("{} has no tag {tag:?}", service.key()))?.tag.clear();
+    }
+    for (name, tag) in &options.tag {
+        targets.iter_mut().filter(|target| target.tag == *tag).for_each(|moved| moved.tag.clear());
+        let wanted = target(name);
+        match targets
+            .iter_mut()
+            .find(|own| own.revision_name == wanted.revision_name && own.tag.is_empty())
+        {
+            Some(own) => own.tag.clone_from(tag),
+            None => targets.push(TrafficTarget { tag: tag.clone(), ..wanted }),
+        }
+    }
+    if !options.shares.is_empty() {
+        divide(&mut targets, &options.shares);
+    }
+    apply(&client, &service, targets).await
+}
+
+pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
+    let client = options.connect.connect()?;
+    let service = fetch(&client, &options.name).await?;
+    let to = match options.to {
+        Some(to) => to,
+        None => previous(&client, &service).await?,
+    };
+    let mut targets = service.spec::<RouteSpec>().traffic;
+    divide(&mut targets, &[(to, 100)]);
+    apply(&client, &service, targets).await?;
+    eprintln!("New Revisions get no traffic until `leat traffic {} {LATEST}=100`.", options.name);
+    Ok(())
+}
+
+fn target(name: &str) -> TrafficTarget {
+    let revision_name = if name == LATEST { String::new() } else { name.to_owned() };
+    TrafficTarget { revision_name, latest_revision: name == LATEST, ..TrafficTarget::default() }
+}
+
+/// Tagged targets that get no share stay, at zero.
+fn divide(targets: &mut Vec<TrafficTarget>, shares: &[(String, u32)]) {
+    targets.iter_mut().for_each(|own| own.percent = 0);
+    for (name, percent) in shares {
+        let wanted = TrafficTarget { percent: *percent, ..target(name) };
+        let by_tag = targets.iter().position(|own| own.tag == *name);
+        match by_tag.or(targets.iter().position(|own| own.revision_name == wanted.revision_name)) {
+            Some(place) => targets[place].percent += percent,
+            None => targets.push(wanted),
+        }
+    }
+}
+
+async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
+    let own = format!("{}={}", marks::SERVICE, service.metadata.name);
+    let request =
+        client.collection(&REVISION, Some(&client.namespace)).query(&[("labelSelector", own)]);
+    let mut revisions: Vec<Object> =
+        serde_json::from_value(client.json(request).await?["items"].take())?;
+    revisions.sort_by_key(|revision| revision.label(marks::GENERATION).parse::<u64>().ok());
+    let field = if service.status.fields.contains_key("assignedTraffic") {
+        "assignedTraffic"
+    } else {
+        "traffic"
+    };
+    let serving: Vec<TrafficTarget> = service.status.field(field);
+    let serves = |revision: &Object| {
+        serving.iter().any(|own| own.percent > 0 && own.revision_name == revision.metadata.name)
+    };
+    let older = &revisions[..revisions.iter().rposition(serves).unwrap_or(revisions.len())];
+    let is_ready = |revision: &&Object| revision.status.ready().is_some_and(Verdict::is_true);
+    // Out of a canary, the way back is to the Revision that has the rest.
+    let found = older.iter().filter(is_ready).max_by_key(|revision| serves(revision));
+    Ok(found
+        .with_context(|| format!("{} has no earlier Revision that is ready", service.key()))?
+        .metadata
+        .name
+        .clone())
+}
+
+async fn fetch(client: &Client, name: &str) -> anyhow::Result<Object> {
+    let key = super::key_of(name, &KNATIVE_SERVICE, client)?;
+    ensure!(key.kind == &KNATIVE_SERVICE, "only a Knative Service's traffic can be changed here");
+    Ok(serde_json::from_value(client.json(client.resource(Method::GET, &key)).await?)?)
+}
+
+/// Returns once the traffic has moved, or has begun to in a rollout.
+async fn apply(
+    client: &Client,
+    service: &Object,
+    mut targets: Vec<TrafficTarget>,
+) -> anyhow::Result<()> {
+    targets.retain(|target| target.percent > 0 || !target.tag.is_empty());
+    // The status changes all the time, so only the spec has to be as it was read.
+    let patch = json!([
+        {"op": "test", "path": "/spec/traffic", "value": service.get("spec.traffic")},
+        {"op": "replace", "path": "/spec/traffic", "value": targets},
+    ]);
+    let key: Key = service.key();
+    let request =
+        client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/json-patch+json");
+    client.send(request.body(patch.to_string())).await?;
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        let service = fetch(client, &key.name).await?;
+        let is_current = service.status.observed_generation == service.metadata.generation;
+        match service.status.verdict("RoutesReady").filter(|_| is_current) {
+            Some(routes) if routes.is_true() || routes.reason == "RolloutInProgress" => {
+                return show(&service);
+            }
+            Some(routes) if routes.status == Truth::False => {
+                bail!("the traffic has not moved: {}", routes.message)
+            }
+            _ => ensure!(
+                Instant::now() < deadline,
+                "the traffic has not moved yet; see `leat describe ksvc/{}`",
+                key.name
+            ),
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+fn show(service: &Object) -> anyhow::Result<()> {
+    let row = |target: TrafficTarget| {
+        let latest = if target.latest_revision { " (@latest)" } else { "" };
+        format!(
+            "{}{latest}\t{}%\t{}\t{}\n",
+            target.revision_name, target.percent, target.tag, target.url
+        )
+    };
+    let rows: String =
+        service.status.field::<Vec<TrafficTarget>>("traffic").into_iter().map(row).collect();
+    Ok(io::stdout()
+        .write_all(align(&format!("REVISION\tTRAFFIC\tTAG\tURL\n{rows}"))?.as_bytes())?)
+}

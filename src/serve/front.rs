@@ -1,0 +1,23 @@
+//! The main listener: a Service's host leads to the proxy, and any other to ingress.
+
+use axum::body::Body;
+use axum::http::Request;
+use axum::response::Response;
+use hyper::body::Incoming;
+use leat_broker::ingress::Ingress;
+use leat_platform::http_server::{Handler, Peer};
+use leat_serving::Serving;
+
+pub struct Front {
+    pub ingress: Ingress,
+    pub serving: Serving,
+}
+
+impl Handler for Front {
+    async fn handle(&self, mut request: Request<Incoming>, peer: &Peer) -> Response {
+        match self.serving.route_of(&mut request) {
+            Some(split) => split.forward(request, peer).await,
+            None => self.ingress.handle(request.map(Body::new)).await,
+        }
+    }
+}
