@@ -31,7 +31,7 @@ x-sink: &sink
   <<: *leat
   healthcheck:
     # Only whether it listens: a request would count as a delivery.
-    test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/9000"]
+    test: [CMD-SHELL, "bash -c '</dev/tcp/127.0.0.1/9000'"]
     interval: 2s
 
 services:

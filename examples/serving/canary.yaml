@@ -16,4 +16,4 @@ spec:
         - command: [leat, listen, --reply, greeting.v2]
   traffic:
     - {revisionName: greeter-v1, percent: 90}
-    - {revisionName: greeter-v2, percent: 10, tag: canary}
+    - {latestRevision: true, percent: 10, tag: canary}

@@ -8,7 +8,7 @@ use crate::proxy::Upstream;
 use crate::workload::{Caller, Lease, Refusal};
 
 /// Workloads, each with its share of the traffic.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Split(pub Vec<(Arc<Workload>, u32)>);
 
 /// One way into a route.

@@ -16,7 +16,7 @@ use url::Url;
 
 use crate::Serving;
 use crate::proxy::{Connection, Upstream, reach};
-use crate::workload::{Caller, Refusal};
+use crate::workload::{Caller, Lease, Refusal};
 
 /// A route that comes within this time is used at once.
 const ROUTE_PATIENCE: Duration = Duration::from_secs(5);
@@ -45,23 +45,34 @@ impl ServiceTarget {
                 .await;
         find()
     }
+
+    /// An event may wait for long, so it chooses again when the traffic moves.
+    async fn place(&self) -> Result<(Lease, Arc<Upstream>, Connection), String> {
+        let (tables, not_ready) =
+            (&self.serving.tables, || format!("{} is not ready", self.address()));
+        loop {
+            let split = self.split().await.ok_or_else(not_ready)?;
+            let has_moved =
+                |(): &()| tables.routes.read().named(&self.name).as_ref() != Some(&split);
+            tokio::select! {
+                biased;
+                place = reach(&split, split.choose().ok_or_else(not_ready)?, Caller::Delivery) => {
+                    return place.map_err(|refusal| match refusal {
+                        Refusal::Failed(why) => why.to_string(),
+                        Refusal::Full => not_ready(),
+                    });
+                }
+                _ = async { tables.rerouted.subscribe().wait_for(has_moved).await.map(drop) } => {}
+            }
+        }
+    }
 }
 
 #[async_trait]
 impl Target for ServiceTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
-        let place = async {
-            let not_ready = || format!("{} is not ready", self.address());
-            let split = self.split().await.ok_or_else(not_ready)?;
-            reach(&split, split.choose().ok_or_else(not_ready)?, Caller::Delivery).await.map_err(
-                |refusal| match refusal {
-                    Refusal::Failed(why) => why.to_string(),
-                    Refusal::Full => not_ready(),
-                },
-            )
-        };
         let (mut lease, upstream, connection) =
-            match request.stopping.run_until_cancelled(place).await {
+            match request.stopping.run_until_cancelled(self.place()).await {
                 Some(Ok(place)) => place,
                 Some(Err(why)) => return Outcome::Unavailable(why),
                 None => return Outcome::Unavailable("Leat is stopping".into()),

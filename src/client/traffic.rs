@@ -99,6 +99,9 @@ pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
     divide(&mut targets, &[(to, 100)]);
     apply(&client, &service, targets).await?;
     eprintln!("New Revisions get no traffic until `leat traffic {} {LATEST}=100`.", options.name);
+    eprintln!(
+        "If the server's -f declares the Service, change it there too: a reload or restart undoes this."
+    );
     Ok(())
 }
 
@@ -136,7 +139,10 @@ async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
     let serves = |revision: &Object| {
         serving.iter().any(|own| own.percent > 0 && own.revision_name == revision.metadata.name)
     };
-    let older = &revisions[..revisions.iter().rposition(serves).unwrap_or(revisions.len())];
+    let newest = revisions.iter().rposition(serves).unwrap_or(revisions.len());
+    // The server has gone back already, and that only has to be kept.
+    let is_back = service.status.verdict("RoutesReady").is_some_and(|it| it.reason == "RolledBack");
+    let older = &revisions[..revisions.len().min(newest + usize::from(is_back))];
     let is_ready = |revision: &&Object| revision.status.ready().is_some_and(Verdict::is_true);
     // Out of a canary, the way back is to the Revision that has the rest.
     let found = older.iter().filter(is_ready).max_by_key(|revision| serves(revision));
@@ -178,7 +184,10 @@ async fn apply(
                 return show(&service);
             }
             Some(routes) if routes.status == Truth::False => {
-                bail!("the traffic has not moved: {}", routes.message)
+                bail!(
+                    "the change is stored, and the traffic moves once this is mended: {}",
+                    routes.message
+                )
             }
             _ => ensure!(
                 Instant::now() < deadline,

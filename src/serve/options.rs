@@ -90,7 +90,13 @@ pub struct Options {
     )]
     memory_quota: u64,
     /// The most processes and containers that run at once, of all Services together
-    #[arg(long, env = "LEAT_MAX_INSTANCES", value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "LEAT_MAX_INSTANCES",
+        value_name = "N",
+        default_value_t = 64,
+        value_parser = clap::value_parser!(u16).range(1..)
+    )]
     max_instances: u16,
     /// What runs images: docker, podman, or a path [default: the first of the two that works]
     #[arg(long, env = "LEAT_CONTAINER_ENGINE", value_name = "PROGRAM")]
@@ -128,7 +134,12 @@ pub struct AddressOptions {
     #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
     resolve: Vec<Override>,
     /// The Kafka for resources that name none; replicas find each other through it
-    #[arg(long, env = "LEAT_KAFKA_BOOTSTRAP", value_name = "HOST:PORT,...", value_parser = parse_servers)]
+    #[arg(
+        long,
+        env = "LEAT_KAFKA_BOOTSTRAP",
+        value_name = "HOST:PORT,...",
+        value_parser = parse_servers
+    )]
     kafka_bootstrap: Option<String>,
 }
 

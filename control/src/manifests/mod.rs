@@ -56,7 +56,7 @@ impl Document {
         Self { key, value, file: file.clone(), lines }
     }
 
-    /// Has a local process run in `folder`, or in its `workingDir` as seen from there.
+    /// Makes a local process's `workingDir` what it is as seen from `folder`.
     fn anchor(&mut self, folder: &Path) {
         let path = if self.key.kind == &kinds::REVISION {
             "/spec/containers"
@@ -65,11 +65,9 @@ impl Document {
         };
         let containers =
             self.value.pointer_mut(path).and_then(Value::as_array_mut).into_iter().flatten();
-        for container in containers
-            .filter(|own| own.is_object() && (own["image"].is_null() || own["image"] == ""))
-        {
-            let given = &mut container["workingDir"];
-            if let Some(inner) = given.as_str().or(given.is_null().then_some("")) {
+        let local = containers.filter(|own| own["image"].is_null() || own["image"] == "");
+        for given in local.filter_map(|container| container.get_mut("workingDir")) {
+            if let Some(inner) = given.as_str().filter(|inner| !inner.is_empty()) {
                 *given =
                     folder.join(inner).components().collect::<PathBuf>().to_string_lossy().into();
             }

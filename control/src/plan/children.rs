@@ -78,7 +78,11 @@ pub(crate) fn children_of(owner: &Object) -> Vec<Object> {
         let (deployment, mut template) = (key(&DEPLOYMENT, "deployment"), spec["template"].clone());
         template["metadata"]["labels"]["sources.knative.dev/containerSource"] =
             name.as_str().into();
-        let subject = json!({"apiVersion": DEPLOYMENT.api_version(), "kind": DEPLOYMENT.name, "name": deployment.name});
+        let subject = json!({
+            "apiVersion": DEPLOYMENT.api_version(),
+            "kind": DEPLOYMENT.name,
+            "name": deployment.name,
+        });
         let binding =
             json!({"subject": subject, "sink": spec["sink"], "ceOverrides": spec["ceOverrides"]});
         children.push(child(owner, &key(&SINK_BINDING, "sinkbinding"), binding));

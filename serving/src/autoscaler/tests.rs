@@ -48,7 +48,9 @@ fn a_burst_panics_and_nothing_shrinks_for_a_window() {
 
 #[test]
 fn one_idle_window_ends_at_zero_whatever_came_before() {
-    assert_eq!(changes(&usual(), true, &[(10, 700.0), (100, 0.0)]), [(2, 100), (70, 0)]);
+    // Halving alone would take until the 78th second.
+    let seen = changes(&usual(), true, &[(10, 700.0), (100, 0.0)]);
+    assert_eq!(seen, [(2, 100), (64, 50), (66, 25), (68, 12), (70, 0)]);
     assert_eq!(changes(&usual(), true, &[(100, 0.0)]), [(60, 0)]);
 }
 

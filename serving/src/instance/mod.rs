@@ -15,7 +15,7 @@ use self::probe::Prober;
 use crate::program::{Check, Probe, Program};
 use crate::proxy::Upstream;
 use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
-use crate::{Trouble, Workload};
+use crate::{Trouble, Workload, WorkloadSpec};
 
 const FIRST_RESTART: Duration = Duration::from_millis(250);
 const SLOWEST_RESTART: Duration = Duration::from_secs(60);
@@ -53,7 +53,6 @@ pub enum Phase {
 }
 
 pub(crate) struct Instance {
-    pub program: Arc<Program>,
     pub report: Mutex<InstanceReport>,
     /// Why its readiness probe last failed.
     pub complaint: Mutex<Option<String>>,
@@ -69,7 +68,7 @@ enum End {
 }
 
 impl Instance {
-    pub fn new(name: String, program: Arc<Program>) -> Arc<Self> {
+    pub fn new(name: String) -> Arc<Self> {
         let report = InstanceReport {
             name: name.into(),
             created: Timestamp::now(),
@@ -77,7 +76,7 @@ impl Instance {
             restarts: 0,
         };
         let (complaint, upstream, retired) = Default::default();
-        Arc::new(Self { program, report: Mutex::new(report), complaint, upstream, retired })
+        Arc::new(Self { report: Mutex::new(report), complaint, upstream, retired })
     }
 
     pub fn phase(&self) -> Phase {
@@ -85,7 +84,12 @@ impl Instance {
     }
 
     /// Returns once it has been retired and is gone.
-    pub async fn run(&self, workload: &Workload, runner: &Arc<dyn Runner>) {
+    pub async fn run(
+        &self,
+        workload: &Workload,
+        runner: &Arc<dyn Runner>,
+        mut spec: Arc<WorkloadSpec>,
+    ) {
         let name = self.report.lock().name.clone();
         let scratch = Arc::new(Scratch(workload.shared.settings.folder.join(&*name)));
         let (mut backoff, mut short_runs) = (Backoff::new(FIRST_RESTART, SLOWEST_RESTART), 0);
@@ -93,7 +97,9 @@ impl Instance {
             let started = Instant::now();
             self.report.lock().restarts = run;
             self.enter(Phase::Starting, None, workload);
-            let Some((trouble, was_ready)) = self.run_once(workload, runner, &scratch).await else {
+            let Some((trouble, was_ready)) =
+                self.run_once(workload, runner, &spec.program, &scratch).await
+            else {
                 return;
             };
             short_runs = if started.elapsed() < STEADY { short_runs + 1 } else { 0 };
@@ -102,9 +108,18 @@ impl Instance {
             }
             self.enter(Phase::BackingOff, None, workload);
             workload.note_exit(&name, trouble, !was_ready || short_runs >= CRASH_LOOP);
-            if self.retired.run_until_cancelled(backoff.wait()).await.is_none() {
-                return;
-            }
+            // A mended Secret or ConfigMap is tried at once.
+            let mut specs = workload.spec.subscribe();
+            let is_mended = |new: &Arc<WorkloadSpec>| {
+                new.incarnation == spec.incarnation && new.program != spec.program
+            };
+            let mended = async { specs.wait_for(is_mended).await.map(|new| new.clone()) };
+            spec = tokio::select! {
+                biased;
+                () = self.retired.cancelled() => return,
+                Ok(mended) = mended => mended,
+                () = backoff.wait() => continue,
+            };
         }
     }
 
@@ -113,22 +128,22 @@ impl Instance {
         &self,
         workload: &Workload,
         runner: &Arc<dyn Runner>,
+        program: &Arc<Program>,
         scratch: &Arc<Scratch>,
     ) -> Option<(Trouble, bool)> {
-        let (launch, mut group) = match self.start(runner.clone(), scratch.clone()).await {
-            Ok(started) => started,
-            // As a shell would report it.
-            Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
-        };
+        let (launch, mut group) =
+            match self.start(runner.clone(), program.clone(), scratch.clone()).await {
+                Ok(started) => started,
+                // As a shell would report it.
+                Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
+            };
         let (output, pipe, own) = (workload.output.clone(), group.output.take(), launch.clone());
         let collecting = tokio::spawn(async move {
             output.collect(pipe?, &own.instance, own.run).await;
             Some(())
         });
-        let upstream = launch
-            .ports
-            .address(None)
-            .map(|at| Arc::new(Upstream::new(at, self.program.speaks_h2c)));
+        let upstream =
+            launch.ports.address(None).map(|at| Arc::new(Upstream::new(at, program.speaks_h2c)));
         let prober = Prober { runner: &**runner, launch: &launch };
         let mut was_ready = false;
         let end = tokio::select! {
@@ -140,7 +155,11 @@ impl Instance {
         self.enter(phase, None, workload);
         if !matches!(end, End::Exited(_)) {
             let draining = upstream.as_deref().filter(|_| matches!(end, End::Retired));
-            workload.shared.out_of_time.run_until_cancelled(self.stop(&mut group, draining)).await;
+            workload
+                .shared
+                .out_of_time
+                .run_until_cancelled(stop(&mut group, draining, program.grace))
+                .await;
         }
         group.kill().await;
         let _ = timeout(OUTPUT_PATIENCE, collecting).await;
@@ -160,10 +179,10 @@ impl Instance {
     async fn start(
         &self,
         runner: Arc<dyn Runner>,
+        program: Arc<Program>,
         scratch: Arc<Scratch>,
     ) -> std::io::Result<(Arc<Launch>, Group)> {
-        let (program, InstanceReport { name: instance, restarts: run, .. }) =
-            (self.program.clone(), self.report.lock().clone());
+        let InstanceReport { name: instance, restarts: run, .. } = self.report.lock().clone();
         let start = move || {
             let launch =
                 Launch { ports: Ports::choose(&program)?, program, instance, run, scratch };
@@ -180,7 +199,7 @@ impl Instance {
         workload: &Workload,
         was_ready: &mut bool,
     ) -> String {
-        let (program, started) = (&self.program, Instant::now());
+        let (program, started) = (&prober.launch.program, Instant::now());
         let complain = |why: String| *self.complaint.lock() = Some(why);
         let is_due = |probe: &Probe| tokio::time::sleep_until(started + probe.initial_delay);
         if let Some(probe) = &program.startup {
@@ -209,8 +228,13 @@ impl Instance {
                 *was_ready = true;
                 self.enter(Phase::Ready, upstream, workload);
                 let Some(probe) = &program.readiness else { return std::future::pending().await };
-                complain(prober.fails(probe).await);
+                let why = prober.fails(probe).await;
                 self.enter(Phase::Starting, None, workload);
+                workload.set_trouble(Some(Trouble::new(
+                    "Unhealthy",
+                    format!("its readiness probe failed: {why}"),
+                )));
+                complain(why);
             }
         };
         let liveness = async {
@@ -224,22 +248,22 @@ impl Instance {
         }
     }
 
-    /// Lets its requests finish, then asks it to end, all within its grace period.
-    async fn stop(&self, group: &mut Group, draining: Option<&Upstream>) {
-        let deadline = Instant::now() + self.program.grace;
-        if let Some(upstream) = draining {
-            tokio::select! {
-                _ = timeout_at(deadline, upstream.drained()) => upstream.hang_up(),
-                _ = group.exited() => return,
-            }
-        }
-        group.terminate();
-        let _ = timeout_at(deadline, group.exited()).await;
-    }
-
     fn enter(&self, phase: Phase, upstream: Option<&Arc<Upstream>>, workload: &Workload) {
         let earlier = std::mem::replace(&mut *self.upstream.lock(), upstream.cloned());
         self.report.lock().phase = phase;
         workload.note_phase(phase, earlier, upstream.cloned());
     }
+}
+
+/// Lets its requests finish, then asks it to end, all within its grace period.
+async fn stop(group: &mut Group, draining: Option<&Upstream>, grace: Duration) {
+    let deadline = Instant::now() + grace;
+    if let Some(upstream) = draining {
+        tokio::select! {
+            _ = timeout_at(deadline, upstream.drained()) => upstream.hang_up(),
+            _ = group.exited() => return,
+        }
+    }
+    group.terminate();
+    let _ = timeout_at(deadline, group.exited()).await;
 }

@@ -90,7 +90,10 @@ impl Split {
             Ok(Ok(response)) => response,
             Ok(Err(refusal)) => return refusal,
             Err(_) => {
-                held.iter_mut().for_each(|(lease, ..)| lease.failed = Some(true));
+                match &mut held {
+                    Some((lease, ..)) => lease.failed = Some(true),
+                    None => workload.pool.count_unserved(),
+                }
                 let message =
                     format!("{} did not answer within {:?}", workload.label(), start - arrived);
                 return refuse(StatusCode::GATEWAY_TIMEOUT, &message);

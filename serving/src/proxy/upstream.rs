@@ -69,6 +69,11 @@ impl Upstream {
         *self.shared.lock() = None;
     }
 
+    /// A server with one thread serves no other connection while one is open.
+    pub fn close_idle(&self) {
+        self.idle.lock().retain(|(since, _)| since.elapsed() <= LONGEST_IDLE);
+    }
+
     pub async fn connection(&self) -> io::Result<Connection> {
         if self.speaks_h2c {
             if let Some(shared) = self.shared.lock().clone().filter(|shared| !shared.is_closed()) {

@@ -67,6 +67,8 @@ impl Trouble {
 pub struct Report {
     pub desired: usize,
     pub instances: Vec<InstanceReport>,
+    /// How many of them are of the latest incarnation.
+    pub updated: usize,
     pub has_passed_trial: bool,
     /// Set only while no instance is ready.
     pub trouble: Option<Trouble>,
@@ -186,7 +188,7 @@ impl Workload {
     }
 
     /// One that has a ready instance has no trouble.
-    fn set_trouble(&self, trouble: Option<Trouble>) {
+    pub(crate) fn set_trouble(&self, trouble: Option<Trouble>) {
         let State { instances, report } = &mut *self.state.lock();
         let trouble = trouble.filter(|_| instances.iter().all(|own| own.phase() != Phase::Ready));
         if !self.closed.is_cancelled() {
@@ -213,6 +215,12 @@ impl Workload {
     fn announce(&self) {
         self.has_news.store(true, Ordering::SeqCst);
         self.shared.news.send_replace(());
+    }
+}
+
+impl PartialEq for Workload {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
     }
 }
 

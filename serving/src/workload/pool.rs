@@ -147,6 +147,20 @@ impl Pool {
         self.state.lock().meter.present()
     }
 
+    pub fn is_waited_for(&self) -> bool {
+        self.state.lock().queues.iter().flatten().any(|waiter| !waiter.is_closed())
+    }
+
+    /// For a request that ran out of time in the queue.
+    pub fn count_unserved(&self) {
+        let tally = &mut self.state.lock().tally;
+        *tally = (tally.0 + 1, tally.1 + 1);
+    }
+
+    pub fn close_idle(&self) {
+        self.state.lock().ready.iter().for_each(|upstream| upstream.close_idle());
+    }
+
     pub fn sample(&self) -> Load {
         self.state.lock().meter.sample()
     }

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use leat_platform::Backoff;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Trouble, Workload, WorkloadSpec};
+use super::{Report, Trouble, Workload, WorkloadSpec};
 use crate::Phase;
 use crate::autoscaler::{Autoscaler, Situation};
 use crate::instance::Instance;
 use crate::runner::{Processes, Runner};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
+const QUEUE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a start from zero may take when there is no progress deadline.
 const USUAL_DEADLINE: Duration = Duration::from_secs(600);
 
@@ -59,6 +60,13 @@ impl Supervisor {
         };
         workload.closed.run_until_cancelled(supervise).await;
         self.set_starved(false);
+        // Those that came before the traffic moved away are still served.
+        let served = async {
+            while workload.pool.is_waited_for() && self.ready() > 0 {
+                sleep(QUEUE_POLL_INTERVAL).await;
+            }
+        };
+        workload.shared.out_of_time.run_until_cancelled(served).await;
         let state = workload.state.lock();
         workload.pool.set_failure(Some(format!("{} is being removed", workload.label).into()));
         state.instances.iter().for_each(|instance| instance.retired.cancel());
@@ -132,6 +140,7 @@ impl Supervisor {
         let situation =
             Situation { current: self.desired, ready: self.ready(), is_routed: *is_routed };
         let load = pool.sample();
+        pool.close_idle();
         self.desired = self.autoscaler.observe(load, scaling, situation);
         // Another has none at all, so this one gives up what it can do without.
         if !self.is_starved && self.workload.shared.starved.load(Ordering::Relaxed) > 0 {
@@ -145,10 +154,9 @@ impl Supervisor {
         let (workload, ready) = (self.workload.clone(), self.ready());
         let WorkloadSpec { scaling, is_routed, is_on_trial, progress_deadline, .. } =
             &*self.spec.clone();
-        let (has_passed, has_trouble) = {
-            let report = &workload.state.lock().report;
-            (report.has_passed_trial, report.trouble.is_some())
-        };
+        let Report { has_passed_trial: has_passed, trouble, is_capped, updated, .. } =
+            workload.state.lock().report.clone();
+        let has_trouble = trouble.is_some();
         let least = if *is_routed {
             scaling.min.max(usize::from(scaling.last_instance_stays.is_none()))
         } else {
@@ -159,10 +167,9 @@ impl Supervisor {
         } else {
             0
         };
-        if ready >= to_prove.min(workload.shared.settings.max_instances)
-            && *is_on_trial
-            && !has_passed
-        {
+        // The room for the rest may come only when it has taken over.
+        let can_have = if is_capped { updated.max(1) } else { usize::MAX };
+        if ready >= to_prove.min(can_have) && *is_on_trial && !has_passed {
             // Its first window begins now.
             self.autoscaler = Autoscaler::default();
             workload.amend(|report| report.has_passed_trial = true);
@@ -204,6 +211,12 @@ impl Supervisor {
         let running = self.workload.state.lock().instances.clone();
         self.outdated.retain(|old| running.iter().any(|own| Arc::ptr_eq(own, old)));
 
+        // One that does not work gives way to one that has no instance.
+        let is_broken = self.workload.pool.has_failed();
+        let gives_way = is_broken && self.workload.shared.starved.load(Ordering::Relaxed) > 0;
+        for idle in self.live().iter().filter(|own| gives_way && own.phase() == Phase::BackingOff) {
+            idle.retired.cancel();
+        }
         let mut live = self.live();
         live.sort_by_key(|own| {
             (own.phase() == Phase::Ready, own.upstream.lock().as_ref().map(|up| up.busy()))
@@ -213,12 +226,16 @@ impl Supervisor {
             .for_each(|spare| spare.retired.cancel());
         let (mut count, may_start) =
             (live.len(), self.outdated.is_empty() || self.spec.program.can_overlap());
-        while may_start && count < self.desired && self.start_one(runner, count == 0) {
+        while may_start && count < self.desired && self.start_one(runner, count == 0 && !is_broken)
+        {
             count += 1;
         }
         let (desired, is_capped) = (self.desired, may_start && count < self.desired);
-        self.set_starved(is_capped && count == 0);
-        self.workload.amend(|report| (report.desired, report.is_capped) = (desired, is_capped));
+        self.set_starved(is_capped && count == 0 && !is_broken);
+        let updated = count.min(desired);
+        self.workload.amend(|report| {
+            (report.desired, report.updated, report.is_capped) = (desired, updated, is_capped)
+        });
     }
 
     fn start_one(&self, runner: &Arc<dyn Runner>, is_first: bool) -> bool {
@@ -230,11 +247,11 @@ impl Supervisor {
             return false;
         };
         let suffix: String = std::iter::repeat_with(fastrand::lowercase).take(5).collect();
-        let instance =
-            Instance::new(format!("{}-{suffix}", self.spec.prefix), self.spec.program.clone());
+        let instance = Instance::new(format!("{}-{suffix}", self.spec.prefix));
+        let spec = self.spec.clone();
         workload.state.lock().instances.push(instance.clone());
         shared.tasks.spawn(async move {
-            instance.run(&workload, &runner).await;
+            instance.run(&workload, &runner, spec).await;
             drop(permit);
             workload.state.lock().instances.retain(|other| !Arc::ptr_eq(other, &instance));
             workload.note_phase(Phase::Terminating, None, None);

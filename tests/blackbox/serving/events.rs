@@ -123,3 +123,21 @@ async fn a_deployment_runs_while_a_service_or_a_binding_selects_it() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn events_that_wait_follow_a_change_of_traffic() {
+    let slow = App {
+        env: &["WORK_MS=600000"],
+        revision: "containerConcurrency: 1",
+        scaling: &["max-scale=1"],
+        ..App::default()
+    };
+    let server = Server::start(&(trigger_to(TO_APP, "") + &slow.service())).await;
+    server.post(0..20, "t").await;
+    server.logs("app", "working").await;
+    App::default().deploy(&server).await;
+    until("the other nineteen", async || {
+        (server.logs("rev/app-00002", "event").await.matches("event ").count() == 19).then_some(())
+    })
+    .await;
+}

@@ -47,6 +47,20 @@ async fn a_process_gets_its_own_environment_and_folder_and_none_of_leats() {
 }
 
 #[tokio::test]
+async fn a_mended_config_map_ends_a_crash_loop() {
+    let config = |path: &str| {
+        format!(
+            "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: c}}, data: {{CRASH_IF: {path}}}}}\n"
+        )
+    };
+    let app = App { container: "envFrom: [{configMapRef: {name: c}}]", ..App::default() };
+    let server = Server::start(&(config("/") + &app.service())).await;
+    server.condition("rev/app-00001", "Ready", "False").await;
+    server.apply(&config("/nothing")).await.ok();
+    server.ready("ksvc/app").await;
+}
+
+#[tokio::test]
 async fn a_bad_deploy_says_why_and_leaves_the_last_revision_serving() {
     let server = App::default().start().await;
     server.apply(&App { env: &["CRASH_IF=/"], ..App::default() }.service()).await.ok();
@@ -85,10 +99,10 @@ async fn a_bad_deploy_says_why_and_leaves_the_last_revision_serving() {
 
 #[tokio::test]
 async fn no_process_outlives_a_killed_leat_and_a_restart_serves_the_same_revision() {
-    // The program is a grandchild, and ignores SIGTERM.
+    // The program is a grandchild in a process group of its own, and ignores SIGTERM.
     let service = App { env: &["DEAF=1"], ..App::default() }
         .service()
-        .replace("command: [", "command: [sh, -c, '\"$0\"; true', ");
+        .replace("command: [", "command: [timeout, '600', ");
     let mut server = Server::start(&service).await;
     server.ready("ksvc/app").await;
     let pid = server.ask("app").await["pid"].take();
@@ -144,8 +158,10 @@ async fn probes_take_an_instance_out_of_service_and_restart_it() {
     .await;
     let pid = server.ask("app").await["pid"].take();
     std::fs::write(&sick, "").unwrap();
-    server.scales_to("app-00001", 0).await;
+    assert_eq!(server.condition("rev/app-00001", "Ready", "False").await["reason"], "Unhealthy");
+    assert_eq!(server.status_of("app", "/").await, 503);
     std::fs::remove_file(&sick).unwrap();
+    server.ready("ksvc/app").await;
     assert_eq!(server.ask("app").await["pid"], pid);
 
     std::fs::write(&dead, "").unwrap();

@@ -72,3 +72,19 @@ async fn at_the_servers_limit_an_idle_service_makes_room_for_one_that_is_wanted(
     assert_eq!(server.revision_at("other").await, "other-00001");
     assert!(!Path::new(&format!("/proc/{pid}")).exists());
 }
+
+#[tokio::test]
+async fn at_the_servers_limit_a_deploy_goes_through_and_a_crash_loop_gives_way() {
+    let app = |env| App { env, scaling: &["min-scale=2", "window=6s"], ..App::default() };
+    let broken = App { env: &["CRASH_IF=/"], ..App::default() }.service().replacen(
+        "name: app",
+        "name: broken",
+        1,
+    );
+    let server = Server::start_with(&app(&[]).service(), &["--max-instances=3"]).await;
+    server.scales_to("app-00001", 2).await;
+    server.apply(&broken).await.ok();
+    server.condition("ksvc/broken", "Ready", "False").await;
+    app(&["VERSION=2"]).deploy(&server).await;
+    server.scales_to("app-00002", 2).await;
+}

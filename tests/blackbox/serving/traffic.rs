@@ -190,3 +190,82 @@ async fn hosts_follow_config_domain_and_a_cluster_local_service_has_none() {
     }
     assert_eq!(server.get("ksvc/c").await["status"]["url"], "http://c.default.svc.cluster.local");
 }
+
+#[tokio::test]
+async fn a_canary_that_fails_goes_back_to_one_that_has_been_tried() {
+    let service = |env: &str, traffic: &str| {
+        let app = App { env: &["STATUS=500", env], traffic, ..App::default() };
+        with_annotations(&app.service(), "leat.dev/rollback-error-rate: 5%")
+    };
+    let server = App::default().start().await;
+    let goes_back = async || {
+        until("the rollback", async || {
+            join_all((0..20).map(|_| server.status_of("app", "/"))).await;
+            let ready = server.get("ksvc/app").await["status"]["conditions"].to_string();
+            ready.contains("RolledBack").then_some(())
+        })
+        .await;
+        assert_eq!(server.share_of("app-00001", 20).await, 20);
+    };
+    for version in ["VERSION=2", "VERSION=3"] {
+        server.apply(&service(version, "")).await.ok();
+        server.ready("ksvc/app").await;
+    }
+    goes_back().await;
+    assert_has(&server.leat("rollback app").await.ok(), &["app-00001  ", "100%"]);
+
+    server.apply(&service("VERSION=4", PINNED)).await.ok();
+    server.ready("ksvc/app").await;
+    server.leat("traffic app app-00001=50 @latest=50").await.ok();
+    goes_back().await;
+}
+
+#[tokio::test]
+async fn a_bad_deploy_leaves_a_revision_that_was_returned_to() {
+    let named = |name: &str, container: &str| {
+        App { container, ..App::default() }
+            .service()
+            .replace("{metadata: {annotations", &format!("{{metadata: {{name: {name}, annotations"))
+    };
+    let server = Server::start("").await;
+    for name in ["app-a", "app-b", "app-a"] {
+        server.apply(&named(name, "")).await.ok();
+        server.ready("ksvc/app").await;
+    }
+    assert_has(
+        &server.apply(&named("app-a", "args: [x]")).await.refused(),
+        &["along with spec.template.spec.containers[0].args"],
+    );
+    server.apply(&named("app-c", "workingDir: /nowhere")).await.ok();
+    server.condition("ksvc/app", "Ready", "False").await;
+    assert_eq!(server.revision_at("app").await, "app-a");
+}
+
+#[tokio::test]
+async fn a_revision_that_is_collected_at_once_first_serves_its_queue() {
+    let service = |env: &str| {
+        let app = App {
+            env: &[env],
+            revision: "containerConcurrency: 1",
+            scaling: &["max-scale=1"],
+            ..App::default()
+        };
+        with_annotations(&app.service(), "leat.dev/revision-history-limit: '0'")
+    };
+    let (server, done) = (Server::start(&service("VERSION=1")).await, Cell::new(false));
+    server.ready("ksvc/app").await;
+    let load = join_all((0..8).map(async |_| {
+        while !done.get() {
+            assert_eq!(server.status_of("app", "/?400").await, 200);
+        }
+    }));
+    let deploy = async {
+        server.apply(&service("VERSION=2")).await.ok();
+        until("the collection", async || {
+            (server.names("revisions").await == ["app-00002".into()].into()).then_some(())
+        })
+        .await;
+        done.set(true);
+    };
+    tokio::join!(load, deploy);
+}

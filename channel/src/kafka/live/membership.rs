@@ -85,7 +85,11 @@ impl Membership {
         };
         let late = |_| Err(LogError::new("Kafka does not answer"));
         if let Err(error) = timeout(REQUEST_TIMEOUT, leave).await.unwrap_or_else(late) {
-            tracing::warn!(group = group.name, %error, "cannot save progress, so some events may be repeated");
+            tracing::warn!(
+                group = group.name,
+                %error,
+                "cannot save progress, so some events may be repeated"
+            );
         }
     }
 }

@@ -219,11 +219,12 @@ impl Planner<'_> {
         let earlier =
             following_of(self.route).into_iter().find(|own| own.configuration_name == name);
         let mut own = match earlier {
-            None => return Ok(settled),
+            None => self.leaving_pinned(&settled),
             Some(earlier) if earlier.revision_name == latest => earlier,
             Some(earlier) => {
-                let has_taken_over =
-                    earlier.rolled_back.is_empty() && self.progress(&earlier) >= 1.0;
+                let has_taken_over = earlier.rolled_back.is_empty()
+                    && self.progress(&earlier) >= 1.0
+                    && !self.is_untried(&earlier);
                 let previous = if has_taken_over {
                     earlier.revision_name
                 } else {
@@ -264,6 +265,25 @@ impl Planner<'_> {
             >= self.route.rollout_duration().unwrap_or_default() + PROBATION.0
             && requests >= PROBATION.1;
         Ok(if is_proven && own.rolled_back.is_empty() { settled } else { own })
+    }
+
+    /// When traffic first follows the latest Revision, the way back is to the one that had most.
+    fn leaving_pinned(&self, settled: &Following) -> Following {
+        let most = self.earlier.iter().max_by_key(|target| target.percent);
+        Following {
+            previous_revision_name: most.map(|own| own.revision_name.clone()).unwrap_or_default(),
+            // The change was asked for as it is, so there are no steps to take.
+            since: self.now.checked_sub(self.route.rollout_duration().unwrap_or_default()).ok(),
+            ..settled.clone()
+        }
+    }
+
+    /// Whether it is being watched, and has yet to answer a request well.
+    fn is_untried(&self, own: &Following) -> bool {
+        let (requests, errors) = (self.tally)(&self.revision(&own.revision_name));
+        self.route.rollback_error_rate().is_some()
+            && !own.previous_revision_name.is_empty()
+            && requests == errors
     }
 
     /// From 0 to 1.

@@ -31,6 +31,8 @@ pub mod marks {
     pub const VISIBILITY: &str = "networking.knative.dev/visibility";
 }
 
+const OLD_VISIBILITY: &str = "serving.knative.dev/visibility";
+
 const URL: Column = Column::new("URL", |o| o.status.text("url").into());
 const LATEST_CREATED: Column =
     Column::new("LatestCreated", |o| o.status.text("latestCreatedRevisionName").into());
@@ -131,6 +133,13 @@ fn check_metadata(object: &Object, report: &mut Report) {
     for name in object.metadata.annotations.keys().filter(|name| name.starts_with(AUTOSCALING)) {
         report
             .error(FieldPath::annotation(name), "belongs under spec.template.metadata.annotations");
+    }
+    // Ignoring it would make a private Service public.
+    if !object.label(OLD_VISIBILITY).is_empty() && object.label(marks::VISIBILITY).is_empty() {
+        report.error(
+            FieldPath::from("metadata.labels").field(OLD_VISIBILITY),
+            format!("has been renamed to {}", marks::VISIBILITY),
+        );
     }
     if !matches!(object.label(marks::VISIBILITY), "" | "cluster-local") {
         report.error(

@@ -71,21 +71,43 @@ pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Rep
     let RevisionTemplate { metadata, spec } = template.unwrap_or_default();
     metadata.check(&path.field("metadata"), report);
     check(&spec, &metadata.annotations, &path, context, report);
+    // Limits that have been lowered since do not hold against what is there already.
+    let earlier = context.previous.and_then(|previous| previous.get(path.as_str()));
+    let difference = earlier
+        .zip(object.get(path.as_str()))
+        .map(|(earlier, own)| difference(earlier, own, path.clone()));
+    if difference != Some(None) {
+        check_limits(&spec, &path.field("spec"), &defaults, report);
+    }
 
     let (name, path) = (&metadata.name, path.field("metadata").field("name"));
     if name.is_empty() {
         return;
     }
     check_host_label(name, path.clone(), report);
-    let has_changed =
-        |previous: &Object| previous.get("spec.template") != object.get("spec.template");
     if !name.starts_with(&format!("{own}-")) {
         report.error(path, format!("must start with \"{own}-\""));
-    } else if context
-        .previous
-        .is_some_and(|previous| previous.text(path.as_str()) == name && has_changed(previous))
+    } else if let Some(Some(field)) = difference
+        && context.previous.is_some_and(|previous| previous.text(path.as_str()) == name)
     {
-        report.error(path, "must change along with the template, since a Revision never does");
+        report.error(
+            path,
+            format!("must change along with {}, since a Revision never does", field.as_str()),
+        );
+    }
+}
+
+/// The first field in which they differ.
+fn difference(one: &Value, other: &Value, path: FieldPath) -> Option<FieldPath> {
+    match (one, other) {
+        _ if one == other => None,
+        (Value::Object(own), Value::Object(others)) => (own.keys().chain(others.keys()))
+            .find_map(|name| difference(&one[name], &other[name], path.field(name)))
+            .or(Some(path)),
+        (Value::Array(own), Value::Array(_)) => (0..own.len())
+            .find_map(|index| difference(&one[index], &other[index], path.index(index)))
+            .or(Some(path)),
+        _ => Some(path),
     }
 }
 
@@ -96,6 +118,9 @@ pub(super) fn admit_revision(object: &mut Object, context: &Context<'_>, report:
         fill_in(spec, &defaults(context), &object.metadata.name);
     }
     check(&object.spec(), &object.metadata.annotations, &FieldPath::default(), context, report);
+    if is_as_written && context.previous.is_none() {
+        check_limits(&object.spec(), &"spec".into(), &defaults(context), report);
+    }
 }
 
 fn defaults(context: &Context<'_>) -> RevisionDefaults {
@@ -146,8 +171,26 @@ fn check(
     context: &Context<'_>,
     report: &mut Report,
 ) {
-    let (path, defaults) = (parent.field("spec"), defaults(context));
-    spec.pod.check(Contract::Knative, &path, report);
+    spec.pod.check(Contract::Knative, &parent.field("spec"), report);
+    let (path, config) = (
+        parent.field("metadata").field("annotations"),
+        (context.find)(&serving_config::key(AUTOSCALER)),
+    );
+    Autoscaling::of(annotations, spec.container_concurrency, config, &path, report);
+    if annotations
+        .get(PROGRESS_DEADLINE)
+        .is_some_and(|text| parse_duration(text).is_none_or(|time| time.is_zero()))
+    {
+        report.error(path.field(PROGRESS_DEADLINE), "expected a duration such as 45s or 10m");
+    }
+}
+
+fn check_limits(
+    spec: &RevisionSpec,
+    path: &FieldPath,
+    defaults: &RevisionDefaults,
+    report: &mut Report,
+) {
     let least = u32::from(!defaults.allows_no_concurrency_limit);
     for (field, value, range) in [
         ("containerConcurrency", spec.container_concurrency, least..=defaults.max_concurrency),
@@ -165,16 +208,5 @@ fn check(
                 format!("expected {} to {}, found {value}", range.start(), range.end()),
             );
         }
-    }
-    let (path, config) = (
-        parent.field("metadata").field("annotations"),
-        (context.find)(&serving_config::key(AUTOSCALER)),
-    );
-    Autoscaling::of(annotations, spec.container_concurrency, config, &path, report);
-    if annotations
-        .get(PROGRESS_DEADLINE)
-        .is_some_and(|text| parse_duration(text).is_none_or(|time| time.is_zero()))
-    {
-        report.error(path.field(PROGRESS_DEADLINE), "expected a duration such as 45s or 10m");
     }
 }

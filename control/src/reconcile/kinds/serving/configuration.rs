@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_resources::kinds::serving::revision_name;
 use leat_resources::kinds::{CONFIGURATION, REVISION};
+use leat_resources::serving_config::AUTOSCALING;
 use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
 
 use crate::plan::Lookup;
@@ -55,8 +56,9 @@ async fn create(configuration: &Arc<Object>, key: &Key, pass: &Pass) -> Result<(
     let wanted = new_revision(configuration, &key.name);
     let has_all = |present: &Object| {
         let (own, wanted) = (&present.metadata.annotations, &wanted.metadata.annotations);
+        let scaling = own.keys().filter(|name| name.starts_with(AUTOSCALING));
         configuration.text("spec.template.metadata.name").is_empty()
-            || wanted.iter().all(|(name, value)| own.get(name) == Some(value))
+            || wanted.keys().chain(scaling).all(|name| own.get(name) == wanted.get(name))
     };
     match pass.get(key) {
         Some(present)
@@ -80,7 +82,7 @@ async fn create(configuration: &Arc<Object>, key: &Key, pass: &Pass) -> Result<(
     }
 }
 
-/// Never one that is older than the last, unless the template names it again.
+/// Until the newest is ready, the last one stays.
 fn latest_ready<'a>(
     configuration: &Object,
     oldest_first: &'a [Arc<Object>],
@@ -89,10 +91,7 @@ fn latest_ready<'a>(
     let is_ready = |revision: &Object| revision.status.ready().is_some_and(Verdict::is_true);
     let named = |name: &str| oldest_first.iter().find(|revision| revision.metadata.name == name);
     let last = configuration.status.text(LATEST_READY);
-    let newest = || {
-        oldest_first.iter().rfind(|revision| is_ready(revision) || revision.metadata.name == last)
-    };
-    let created =
-        named(created).filter(|created| is_ready(created) || created.metadata.name == last);
-    created.or_else(newest).map_or("", |revision| &revision.metadata.name)
+    let newest = || oldest_first.iter().rfind(|revision| is_ready(revision));
+    let created = named(created).filter(|created| is_ready(created));
+    created.or(named(last)).or_else(newest).map_or("", |revision| &revision.metadata.name)
 }

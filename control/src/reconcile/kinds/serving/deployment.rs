@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use leat_resources::kinds::DEPLOYMENT;
 use leat_resources::kinds::workloads::DeploymentSpec;
 use leat_resources::{Kind, Object, Status, Verdict};
-use leat_serving::{Entrance, Report, Split};
+use leat_serving::{Entrance, Phase, Report, Split};
 use tokio::sync::watch;
 
 use super::pods;
@@ -44,9 +44,10 @@ impl Reconciler for Deployment {
             "Available",
             refusal.unwrap_or_else(|| availability(&report, spec.replicas as usize)),
         );
+        status.inform("Progressing", progress(&report));
         status.inform("WithinInstanceLimit", pods::within_limit(&report));
         status.set("replicas", report.instances.len());
-        status.set("updatedReplicas", report.instances.len().min(spec.replicas as usize));
+        status.set("updatedReplicas", report.updated);
         status.set("readyReplicas", ready);
         status.set("availableReplicas", ready);
         pods::show(
@@ -91,4 +92,11 @@ fn availability(report: &Report, wanted: usize) -> Verdict {
             format!("{ready} of {wanted} instances are ready"),
         ),
     }
+}
+
+fn progress(report: &Report) -> Verdict {
+    let failing = report.instances.iter().find(|own| own.phase == Phase::BackingOff);
+    failing.map_or(Verdict::TRUE, |own| {
+        Verdict::failed("CrashLoopBackOff", format!("{} has ended; see `leat logs`", own.name))
+    })
 }

@@ -41,7 +41,13 @@ pub(super) async fn show(
             if is_ready { Verdict::TRUE } else { Verdict::failed(reason, "") },
         );
         pod.status.set("phase", "Running");
-        let status = json!({"name": name, "image": image, "ready": is_ready, "restartCount": instance.restarts, "state": state});
+        let status = json!({
+            "name": name,
+            "image": image,
+            "ready": is_ready,
+            "restartCount": instance.restarts,
+            "state": state,
+        });
         pod.status.set("containerStatuses", json!([status]));
         pod
     };

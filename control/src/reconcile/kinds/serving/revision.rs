@@ -105,6 +105,9 @@ fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: b
         let verdict = match earlier {
             _ if has_been_ready => Verdict::TRUE,
             Some(earlier) => earlier.clone(),
+            None if report.is_capped => {
+                Verdict::unknown("Deploying", "it waits for room under --max-instances")
+            }
             None => Verdict::unknown("Deploying", "it is starting"),
         };
         status.mark(condition, verdict);
