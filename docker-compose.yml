@@ -84,6 +84,16 @@ services:
     <<: *sink
     command: [listen, --host, 0.0.0.0, --fail-rate, "0.5"]
 
+  # `docker compose --profile metrics up`
+  prometheus:
+    image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
+    profiles: [metrics]
+    ports: ["127.0.0.1:9090:9090"]
+    volumes: ["./examples/prometheus:/etc/prometheus:ro"]
+    healthcheck:
+      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:9090/-/ready"]
+      interval: 5s
+
 volumes:
   kafka:
   leat-1:

@@ -8,7 +8,7 @@ use crate::rig::{Process, Rig, free_port};
 
 pub const ROUNDS: usize = 5;
 pub const ROUND_SECONDS: u32 = 4;
-const BACKLOG: u64 = 1_000_000;
+pub const BACKLOG: u64 = 1_000_000;
 const BATCH: u64 = 200;
 
 const HEAD: &str = "---\napiVersion: eventing.knative.dev/v1";
@@ -73,15 +73,7 @@ pub async fn micros_per_event(rig: &Rig, subject: &Process) -> Result<f64> {
 pub async fn backlog(rig: &Rig) -> Result<()> {
     let (folder, down) = (Rig::folder()?, format!("http://127.0.0.1:{}", free_port()?));
     let (leat, _) = rig.leat(&folder, &manifests(1, &down), &[]).await?;
-    let event = json!({
-        "specversion": "1.0", "id": "1", "source": "/bench", "type": "t0",
-        "datacontenttype": "text/plain", "data": "x".repeat(1024),
-    });
-    let batch = json!(vec![event; BATCH as usize]).to_string();
-    for _ in 0..BACKLOG / BATCH {
-        let request = rig.http.post(leat.url()).header("content-type", leat_event::http::BATCH);
-        request.body(batch.clone()).send().await?.error_for_status()?;
-    }
+    post_backlog(rig, &leat, BACKLOG).await?;
     println!("| Peak memory while 1M events of 1 KiB back up on sled | {} MiB |", leat.peak_mib()?);
     drop(leat);
 
@@ -137,5 +129,18 @@ pub async fn control(rig: &Rig) -> Result<()> {
         "| From `leat apply` to Ready, beside 1,000 Triggers | {:.0} ms median, {worst:.0} ms worst of 51 |",
         median(delays)
     );
+    Ok(())
+}
+
+pub async fn post_backlog(rig: &Rig, leat: &Process, count: u64) -> Result<()> {
+    let event = json!({
+        "specversion": "1.0", "id": "1", "source": "/bench", "type": "t0",
+        "datacontenttype": "text/plain", "data": "x".repeat(1024),
+    });
+    let batch = json!(vec![event; BATCH as usize]).to_string();
+    for _ in 0..count / BATCH {
+        let request = rig.http.post(leat.url()).header("content-type", leat_event::http::BATCH);
+        request.body(batch.clone()).send().await?.error_for_status()?;
+    }
     Ok(())
 }

@@ -6,6 +6,7 @@ mod cases;
 mod kafka;
 mod rig;
 mod serving;
+mod trace;
 
 use anyhow::Result;
 
@@ -32,6 +33,9 @@ async fn main() -> Result<()> {
     }
     if "backlog".contains(&word) {
         cases::backlog(&rig).await?;
+    }
+    if "trace".contains(&word) {
+        trace::run(&rig).await?;
     }
     if "control".contains(&word) {
         cases::control(&rig).await?;

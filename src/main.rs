@@ -1,6 +1,7 @@
 //! The `leat` command.
 
 mod client;
+mod events;
 mod listen;
 mod logging;
 mod send;
@@ -13,6 +14,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+
+use self::client::operations;
 
 /// Knative in one binary: a durable CloudEvents broker with no Kubernetes underneath.
 #[derive(Debug, Parser)]
@@ -34,6 +37,23 @@ enum Command {
     Describe(client::describe::Options),
     /// Delete resources, with their undelivered events
     Delete(client::delete::Options),
+    /// Show each subscriber's backlog, retries and dead letters
+    Status(operations::status::Options),
+    /// Show what has become of an event
+    Trace(operations::trace::Options),
+    /// Say which Triggers would take an event, and why the others would not
+    Explain(Box<operations::explain::Options>),
+    /// Print a Broker's or a Channel's events as they arrive
+    Tail(operations::tail::Options),
+    /// List, show, redrive, purge or export dead letters
+    #[command(subcommand)]
+    Dlq(operations::dlq::Command),
+    /// Deliver retained events again to one subscriber
+    Replay(operations::replay::Options),
+    /// Look for anything that is wrong, and say what to do about it
+    Doctor(operations::doctor::Options),
+    /// Print a link that signs in to the console
+    Console(operations::console::Options),
     /// Print what a Service's programs have written
     Logs(client::logs::Options),
     /// Show or change how a Service's traffic is split among its Revisions
@@ -69,6 +89,14 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Get(options) => block_on(client::get::run(options)),
         Command::Describe(options) => block_on(client::describe::run(options)),
         Command::Delete(options) => block_on(client::delete::run(options)),
+        Command::Status(options) => block_on(operations::status::run(options)),
+        Command::Trace(options) => block_on(operations::trace::run(options)),
+        Command::Explain(options) => block_on(operations::explain::run(*options)),
+        Command::Tail(options) => block_on(operations::tail::run(options)),
+        Command::Dlq(command) => block_on(operations::dlq::run(command)),
+        Command::Replay(options) => block_on(operations::replay::run(options)),
+        Command::Doctor(options) => block_on(operations::doctor::run(options)),
+        Command::Console(options) => block_on(operations::console::run(options)),
         Command::Logs(options) => block_on(client::logs::run(options)),
         Command::Traffic(options) => block_on(client::traffic::run(options)),
         Command::Rollback(options) => block_on(client::traffic::roll_back(options)),

@@ -1,8 +1,8 @@
-//! Sizes and durations on the command line.
+//! Sizes, times and rates on the command line.
 
 use std::time::Duration;
 
-use jiff::{Span, SpanRelativeTo};
+use jiff::{Span, SpanRelativeTo, Timestamp};
 
 pub fn size(text: &str) -> Result<u64, String> {
     let bytes = parse_size::parse_size(text).ok().filter(|bytes| *bytes > 0);
@@ -22,4 +22,17 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let duration = signed.ok().and_then(|signed| signed.try_into().ok());
     duration.ok_or_else(|| "expected a duration such as 0s, 250ms, 24h or 7d".into())
+}
+
+/// A time, or how long ago it was.
+pub fn moment(text: &str) -> Result<Timestamp, String> {
+    let ago = || Timestamp::now().checked_sub(duration(text).ok()?).ok();
+    text.parse()
+        .ok()
+        .or_else(ago)
+        .ok_or_else(|| "expected an age such as 10m, or a time such as 2030-01-31T12:00:00Z".into())
+}
+
+pub fn rate(text: &str) -> Result<String, String> {
+    leat_resources::fields::settings::parse_rate(text).map(|_| text.to_owned())
 }

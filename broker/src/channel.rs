@@ -15,6 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::Intake;
+use crate::inspect::Effort;
 use crate::routing::{Feeds, Member};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
@@ -38,22 +40,15 @@ pub enum SubscribeError {
     TooManyFilters(usize),
 }
 
-/// Events that a subscriber has yet to settle.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Backlog {
-    pub events: u64,
-    /// Counting stopped early, so there may be more.
-    pub partial: bool,
-}
-
 #[derive(Debug)]
 pub struct Channel {
-    log: Arc<dyn Log>,
+    pub intake: Intake,
+    pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
     /// Every append holds it for reading, so that sealing waits for those under way.
     sealed: RwLock<bool>,
-    feeds: Arc<Feeds>,
+    pub(crate) feeds: Arc<Feeds>,
     members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
     trimmer: AbortOnDropHandle<()>,
 }
@@ -63,6 +58,7 @@ impl Channel {
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
             feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
+            intake: Intake::new(),
             log,
             options,
             admits_producers: AtomicBool::new(true),
@@ -73,6 +69,19 @@ impl Channel {
 
     pub fn label(&self) -> &str {
         &self.options.label
+    }
+
+    pub fn is_volatile(&self) -> bool {
+        self.options.volatile
+    }
+
+    pub fn log(&self) -> &Arc<dyn Log> {
+        &self.log
+    }
+
+    /// How many events no subscriber has wanted.
+    pub fn unmatched(&self) -> u64 {
+        self.feeds.unmatched.get()
     }
 
     pub fn health(&self) -> Health {
@@ -98,12 +107,16 @@ impl Channel {
         if *sealed {
             return Err(AppendError::Closed);
         }
+        let now = Timestamp::now();
         if self.options.stamps_arrival {
-            let now = Timestamp::now().to_string();
+            let now = now.to_string();
             let stamp = |event: Event| event.with_extension("knativearrivaltime", &now);
             events = events.into_iter().map(stamp).collect();
         }
-        self.log.append(events, origin).await
+        let (count, now) = (events.len(), now.as_millisecond());
+        let stored = self.log.append(events, origin).await;
+        self.intake.note(count, origin, now, &stored);
+        stored
     }
 
     /// Adds or updates a subscriber. On success every later event that matches will reach it;
@@ -161,19 +174,20 @@ impl Channel {
         self.members.lock().keys().cloned().collect()
     }
 
+    pub fn subscriber(&self, id: &SubscriberId) -> Option<Arc<Subscriber>> {
+        Some(self.member(id)?.subscriber.clone())
+    }
+
+    pub fn filter(&self, id: &SubscriberId) -> Option<Arc<Filter>> {
+        Some(self.member(id)?.filter())
+    }
+
     pub fn has_subscriber(&self, id: &SubscriberId) -> bool {
         self.member(id).is_some()
     }
 
     pub fn reachability(&self, id: &SubscriberId) -> Reachability {
         self.member(id).map(|member| member.subscriber.reachability()).unwrap_or_default()
-    }
-
-    /// Counts by reading the log, so it takes a moment and stops early on a long one.
-    pub async fn backlog(&self, id: &SubscriberId) -> Result<Backlog, LogError> {
-        let feeds = self.feeds.all();
-        let parts = try_join_all(feeds.iter().map(|feed| feed.backlog(id))).await?;
-        Ok(parts.into_iter().sum())
     }
 
     /// Whether the subscriber has settled every event that is its own so far.
@@ -218,7 +232,7 @@ impl Channel {
         self.halt().await;
         if self.options.volatile {
             for id in self.subscribers() {
-                if let Backlog { events: events @ 1.., .. } = self.backlog(&id).await? {
+                if let events @ 1.. = self.backlog(&id, Effort::Thorough).await?.events {
                     let channel = self.label();
                     tracing::warn!(channel, subscriber = &*id, events, "in-memory events are lost");
                 }
@@ -244,15 +258,6 @@ impl Channel {
 
     fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
         self.members.lock().get(id).cloned()
-    }
-}
-
-impl std::iter::Sum for Backlog {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |total, part| Self {
-            events: total.events + part.events,
-            partial: total.partial || part.partial,
-        })
     }
 }
 

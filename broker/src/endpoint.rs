@@ -47,6 +47,14 @@ impl Target for Hop {
         request.in_time(self, self.enter(request.event)).await
     }
 
+    async fn probe(&self) -> Result<(), String> {
+        match self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone())) {
+            Some(Endpoint::Broken(why)) => Err(why.to_string()),
+            Some(_) => Ok(()),
+            None => Err("nothing takes events there".into()),
+        }
+    }
+
     fn address(&self) -> &str {
         &self.url
     }

@@ -6,11 +6,15 @@
 mod channel;
 mod endpoint;
 pub mod ingress;
+pub mod inspect;
+mod intake;
 mod plane;
 mod printer;
+pub mod repair;
 mod routing;
 
-pub use channel::{Backlog, Channel, ChannelOptions, SubscribeError};
+pub use channel::{Channel, ChannelOptions, SubscribeError};
+pub use intake::Intake;
 pub use plane::DataPlane;
 pub use printer::Printer;
 

@@ -6,6 +6,7 @@ use leat_channel::{Log, LogError};
 use leat_dispatcher::Target;
 
 use crate::endpoint::{Endpoint, Endpoints, Hop};
+use crate::ingress::Answers;
 use crate::{Channel, ChannelOptions, Printer};
 
 /// For the deliveries under way when one channel is closed.
@@ -15,6 +16,7 @@ const CLOSING_GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default)]
 pub struct DataPlane {
     endpoints: Arc<Endpoints>,
+    pub answers: Arc<Answers>,
 }
 
 impl DataPlane {

@@ -116,7 +116,10 @@ async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
     }
     let (channel, sink) = (open(&DataPlane::default(), &log), Arc::new(Sink::default()));
     channel.subscribe(&who, Filter::NOTHING, nowhere()).await.unwrap();
-    assert_eq!(channel.backlog(&who.id).await.unwrap().events, 2000);
+    assert_eq!(
+        channel.backlog(&who.id, crate::inspect::Effort::Thorough).await.unwrap().events,
+        2000
+    );
     channel.subscribe(&who, Filter::NOTHING, to(sink.clone())).await.unwrap();
     pass(5).await;
     assert_eq!(sink.sorted(), Vec::from_iter((0..2000).step_by(2).chain((2001..4000).step_by(2))));

@@ -28,6 +28,39 @@ pub struct Burial {
     pub lacks_data: bool,
 }
 
+/// What became of a delivery that was given up, once it is in no queue. This is a stored format.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Closure {
+    pub fate: Fate,
+    pub closed_at: Timestamp,
+    pub burial: Burial,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Fate {
+    SentToSink,
+    Redriven,
+    Purged,
+}
+
+/// What a log remembers of a delivery that is settled and not in the queue.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Recollection {
+    /// It was never given up.
+    Nothing,
+    Closed(Closure),
+    /// Closures from that far back are not all kept.
+    Forgotten,
+}
+
+impl Closure {
+    pub fn new(fate: Fate, burial: Burial) -> Self {
+        Self { fate, closed_at: Timestamp::now(), burial }
+    }
+}
+
 impl DeadLetter {
     /// The stored form: the burial as one line of JSON, then the stored event.
     pub(crate) fn to_stored(&self) -> Vec<u8> {

@@ -15,7 +15,7 @@ pub enum AppendError {
         })
     )]
     Full { limit: &'static str, holder: Option<SubscriberId> },
-    #[error("the built-in queue is full; set a deadLetterSink, or raise --dead-letter-quota")]
+    #[error("the built-in queue is full; use `leat dlq`, or raise --dead-letter-quota")]
     DeadLettersFull,
     /// Trying again never helps.
     #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]

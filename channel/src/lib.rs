@@ -1,6 +1,7 @@
 //! A channel is a log: [`Log`] states the contract, and each backend keeps it.
 
 mod account;
+mod bisect;
 mod dead_letter;
 mod error;
 pub mod kafka;
@@ -9,12 +10,12 @@ mod log;
 mod progress;
 mod recent;
 
-pub use dead_letter::{Burial, DeadLetter};
+pub use dead_letter::{Burial, Closure, DeadLetter, Fate, Recollection};
 pub use error::{AppendError, LogError};
 pub use local::{Limits, MemoryLog, SledLog};
 pub use log::{
     Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record,
-    SubscriberId,
+    SubscriberId, Usage,
 };
 pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};
 

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -7,7 +8,8 @@ use leat_event::Event;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{AppendError, Checkpoint, DeadLetter, LogError, Parked, Resume};
+use crate::bisect::bisect;
+use crate::{AppendError, Checkpoint, Closure, DeadLetter, LogError, Parked, Recollection, Resume};
 
 pub type Partition = u32;
 
@@ -23,11 +25,13 @@ pub struct Enrolment {
     pub id: SubscriberId,
     /// The name that its processes share, on a log that several can open: Kafka's consumer group.
     pub group: String,
+    /// A new subscriber starts with the events from this time on, and otherwise at the end.
+    pub start: Option<Timestamp>,
 }
 
 impl From<&str> for Enrolment {
     fn from(id: &str) -> Self {
-        Self { id: id.into(), group: id.to_owned() }
+        Self { id: id.into(), group: id.to_owned(), start: None }
     }
 }
 
@@ -94,6 +98,18 @@ impl Health {
     }
 }
 
+/// In bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    pub events: u64,
+    /// Those of them that cannot give way, since some subscriber still needs them.
+    pub held: u64,
+    /// Where producers are refused.
+    pub ceiling: u64,
+    pub dead_letters: u64,
+    pub dead_letter_quota: u64,
+}
+
 /// An ordered store of events, with what each subscriber has done with them.
 ///
 /// "Durable" means as durable as the backend's events are. A call that changes something may take
@@ -111,19 +127,27 @@ pub trait Log: Debug + Send + Sync {
         Ok(vec![Position { partition: 0, offset: self.end(0).await? }])
     }
 
+    /// In each partition, where the kept events that were stored from `time` on begin.
+    async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
+        Ok(vec![Position { partition: 0, offset: bisect(self, time).await? }])
+    }
+
     /// Returns once a read from `position` would move on.
     async fn wait_for(&self, position: Position);
 
     /// Reads up to `max_records`, and fewer where they are large. It does not wait for new ones.
     async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError>;
 
-    /// Starts a subscriber at the end of the log, or finds it where it was. Its start is durable
+    /// Starts a subscriber, or finds it where it was. Its start is durable
     /// on return, and from then on nothing that it has not settled is trimmed.
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError>;
 
     /// Forgets a subscriber and its backlog, unless other processes may share those. Its dead letters
     /// stay.
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError>;
+
+    /// A subscriber's saved state in every partition, also in those of other processes.
+    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError>;
 
     /// Saves progress, which is durable within about a second and before anything that the subscriber
     /// saves later. Checkpoints of unknown subscribers are ignored.
@@ -149,6 +173,25 @@ pub trait Log: Debug + Send + Sync {
         after: Option<u64>,
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError>;
+
+    /// How many dead letters each subscriber has, also one that is gone.
+    async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError>;
+
+    /// Durably notes what became of these deliveries. Those with a number leave the queue.
+    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError>;
+
+    /// What was concluded of the subscriber's delivery of the record that was stored then and there.
+    async fn recall(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+    ) -> Result<Recollection, LogError>;
+
+    /// `None` where the room is someone else's to manage.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
 
     /// Drops settled events that are older than the retention, and idle caches.
     async fn trim(&self) -> Result<(), LogError>;

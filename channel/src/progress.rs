@@ -69,3 +69,15 @@ pub struct Failure {
     /// The start of the response's body, in base64.
     pub response: String,
 }
+
+impl Failure {
+    /// One without an HTTP response.
+    pub fn plain(destination: &str, message: impl Into<String>) -> Self {
+        Self {
+            destination: destination.to_owned(),
+            status: None,
+            message: message.into(),
+            response: String::new(),
+        }
+    }
+}

@@ -66,6 +66,11 @@ impl Recent {
         while self.bytes > bytes && self.pop_if(|_| true).is_some() {}
     }
 
+    /// The bytes of the newest records, back to the first that is not `wanted`.
+    pub fn bytes_while(&self, wanted: impl Fn(&Record) -> bool) -> u64 {
+        self.records.iter().rev().take_while(|own| wanted(own)).map(|own| weight(&own.event)).sum()
+    }
+
     pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {
         self.records.retain(keep);
         self.bytes = self.records.iter().map(|record| weight(&record.event)).sum();

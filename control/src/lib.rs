@@ -9,6 +9,7 @@
 
 pub mod api;
 pub mod manifests;
+pub mod operations;
 pub mod plan;
 pub mod reconcile;
 pub mod store;

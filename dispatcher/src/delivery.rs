@@ -12,14 +12,16 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use leat_channel::{
-    Burial, DeadLetter, Failure, LogError, Offset, Parked, Partition, Position, Record, Stage,
+    Burial, Closure, DeadLetter, Failure, Fate, LogError, Offset, Parked, Partition, Position,
+    Record, Stage,
 };
 use leat_event::Event;
 use leat_platform::Backoff;
-use tokio::time::{sleep, timeout};
+use leat_platform::telemetry::{self, Span, SpanKind};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Outcome, Policy, Prospect, Request, Route, Subscriber, Target};
+use crate::{Outcome, Policy, Prospect, Request, Route, Subscriber, Target, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -54,16 +56,29 @@ pub(crate) enum Verdict {
 }
 
 /// What an attempt calls for.
-enum Next {
+pub(crate) enum Next {
     Settle,
-    Park {
-        stage: Stage,
-        attempts: u32,
-        failure: Arc<Failure>,
-        delay: Duration,
-    },
+    /// With the delay until it is due.
+    Park(Parked, Duration),
     /// Nothing happened, so there is nothing to store.
     Postpone,
+}
+
+impl Next {
+    fn park(stage: Stage, attempts: u32, failure: Arc<Failure>, delay: Duration) -> Self {
+        let parked_at = Timestamp::now();
+        let due = parked_at.checked_add(delay).unwrap_or(Timestamp::MAX);
+        Self::Park(Parked { stage, attempts, failure, parked_at, due }, delay)
+    }
+
+    /// `None` when there is no further step.
+    pub fn delay(&self) -> Option<Duration> {
+        match self {
+            Self::Settle => None,
+            Self::Park(_, delay) => Some(*delay),
+            Self::Postpone => Some(POSTPONEMENT),
+        }
+    }
 }
 
 type Attempt = Result<(), (Failure, Prospect)>;
@@ -73,6 +88,8 @@ pub(crate) struct Courier {
     pub subscriber: Arc<Subscriber>,
     pub partition: Partition,
     pub stopping: CancellationToken,
+    /// Whether it waits for a target that is unavailable. Otherwise that is a failure.
+    pub is_patient: bool,
 }
 
 impl Courier {
@@ -89,56 +106,57 @@ impl Courier {
             None => Box::pin(self.read(position)).await?,
         };
         let Some(record) = record else { return Some(Verdict::Settled) };
-        // The rare paths are boxed, which keeps the future of a plain delivery small.
-        let next = match &parked {
-            None => match &record.defect {
-                None => self.to_subscriber(&record.event, 0).await?,
-                Some(defect) => self.give_up_on(defect),
-            },
-            Some(parked) => match parked.stage {
-                Stage::Subscriber => self.to_subscriber(&record.event, parked.attempts).await?,
-                Stage::DeadLetterSink { attempts } => {
-                    Box::pin(self.to_dead_letter_sink(&record.event, parked, attempts)).await
-                }
-                Stage::DeadLetterQueue => Box::pin(self.to_queue(position, &record, parked)).await,
-            },
-        };
-        let delay = match next {
-            Next::Settle => return Some(Verdict::Settled),
-            Next::Postpone => POSTPONEMENT,
-            Next::Park { stage, attempts, failure, delay } => {
-                let parked_at = Timestamp::now();
-                let due = parked_at.checked_add(delay).unwrap_or(Timestamp::MAX);
-                let entry = parked.insert(Parked { stage, attempts, failure, parked_at, due });
-                let Subscriber { id, log, .. } = &*self.subscriber;
-                Box::pin(self.persist("park a retry", || log.park(id, position, entry.clone())))
-                    .await?;
-                delay
-            }
-        };
+        let next = self.advance(&record, parked.as_ref()).await?;
+        let Some(delay) = next.delay() else { return Some(Verdict::Settled) };
+        if let Next::Park(entry, _) = next {
+            let (Subscriber { id, log, .. }, entry) = (&*self.subscriber, parked.insert(entry));
+            Box::pin(self.persist("park a retry", || log.park(id, position, entry.clone())))
+                .await?;
+        }
         Some(Verdict::Parked { job: Box::new(Job { offset, record: Some(record), parked }), delay })
     }
 
-    async fn to_subscriber(&self, event: &Event, spent: u32) -> Option<Next> {
-        let Err((failure, prospect)) = self.attempt(event).await? else {
+    /// The rare paths are boxed, which keeps the future of a plain delivery small.
+    pub async fn advance(&self, record: &Record, parked: Option<&Parked>) -> Option<Next> {
+        let spent = match (parked, &record.defect) {
+            (None, None) => 0,
+            (None, Some(defect)) => return Some(self.give_up_on(defect)),
+            (Some(parked), _) => match parked.stage {
+                Stage::Subscriber => parked.attempts,
+                Stage::DeadLetterSink { attempts } => {
+                    return Some(
+                        Box::pin(self.to_dead_letter_sink(record, parked, attempts)).await,
+                    );
+                }
+                Stage::DeadLetterQueue => {
+                    return Some(Box::pin(self.to_queue(record, parked)).await);
+                }
+            },
+        };
+        self.to_subscriber(record, spent).await
+    }
+
+    async fn to_subscriber(&self, record: &Record, spent: u32) -> Option<Next> {
+        let (attempt, meters) = (self.attempt(&record.event).await?, &self.subscriber.meters);
+        if spent > 0 {
+            meters.retries.add(1);
+        }
+        let Err((failure, prospect)) = attempt else {
+            meters
+                .latency
+                .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
             return Some(Next::Settle);
         };
         let attempts = spent.saturating_add(1);
         let current = self.subscriber.current();
         let delay = current.route.policy.delay(attempts, prospect, fastrand::f64());
-        let error = format!("{}: {}", failure.destination, failure.message);
-        self.subscriber.note_failure(event, attempts, error);
+        self.subscriber.log_failure(&record.event, attempts, &failure);
         let stage = match (delay, &current.route.dead_letter_sink) {
             (Some(_), _) => Stage::Subscriber,
             (None, Some(_)) if prospect != Prospect::Loop => Stage::DeadLetterSink { attempts: 0 },
             (None, _) => Stage::DeadLetterQueue,
         };
-        Some(Next::Park {
-            stage,
-            attempts,
-            failure: failure.into(),
-            delay: delay.unwrap_or_default(),
-        })
+        Some(Next::park(stage, attempts, failure.into(), delay.unwrap_or_default()))
     }
 
     /// A record that is no event is never offered to the subscriber.
@@ -154,11 +172,31 @@ impl Courier {
             Some(_) => Stage::DeadLetterSink { attempts: 0 },
             None => Stage::DeadLetterQueue,
         };
-        Next::Park { stage, attempts: 0, failure: failure.into(), delay: Duration::ZERO }
+        Next::park(stage, 0, failure.into(), Duration::ZERO)
     }
 
-    /// An attempt succeeds only once its replies are with their own target.
-    async fn attempt(&self, event: &Event) -> Option<Attempt> {
+    pub async fn attempt(&self, event: &Event) -> Option<Attempt> {
+        let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
+        let traced = span.as_ref().map(|span| event.clone().with_traceparent(&span.traceparent()));
+        let attempt = self.hand_over(traced.as_ref().unwrap_or(event)).await?;
+        match &attempt {
+            Ok(()) => self.subscriber.note_success(),
+            Err((failure, _)) => {
+                self.subscriber.note_failure(failure);
+                span.iter_mut().for_each(|span| span.fail(&failure.message));
+            }
+        }
+        Some(attempt)
+    }
+
+    fn span(&self, event: &Event) -> Option<Span> {
+        let address = self.subscriber.current().route.subscriber.address().to_owned();
+        let name = format!("deliver {}", self.subscriber.id);
+        span_for(event, name, SpanKind::Client, ("url.full", address))
+    }
+
+    /// It succeeds only once the replies are with their own target.
+    async fn hand_over(&self, event: &Event) -> Option<Attempt> {
         let replies = match self.send(event, true, |route| Some(&*route.subscriber)).await? {
             Ok(replies) => replies,
             Err(failed) => return Some(Err(failed)),
@@ -171,7 +209,6 @@ impl Courier {
                 return Some(Err((failure, prospect)));
             }
         }
-        self.subscriber.note_success();
         Some(Ok(()))
     }
 
@@ -186,8 +223,12 @@ impl Courier {
             let current = self.subscriber.current();
             let Some(target) = pick(&current.route) else { return Some(Ok(Vec::new())) };
             let slot = current.slots.acquire().await;
+            let started = Instant::now();
             let sent = target.deliver(self.request(&current.route, event, wants_reply));
             let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
+            if wants_reply && !matches!(outcome, Outcome::Unavailable(_)) {
+                self.subscriber.meters.attempt_time.observe(started.elapsed());
+            }
             let why = match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
                 Outcome::Failed(failure, prospect) => return Some(Err((failure, prospect))),
@@ -196,6 +237,9 @@ impl Courier {
             drop(slot);
             if self.stopping.is_cancelled() {
                 return None;
+            }
+            if !self.is_patient {
+                return Some(Err((Failure::plain(target.address(), why), Prospect::Retry(None))));
             }
             self.subscriber.note_waiting(why);
             let mut routes = self.subscriber.current.subscribe();
@@ -206,14 +250,11 @@ impl Courier {
     }
 
     /// An unavailable sink postpones the event instead of holding a slot that others could use.
-    async fn to_dead_letter_sink(&self, event: &Event, parked: &Parked, spent: u32) -> Next {
-        let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| Next::Park {
-            stage,
-            attempts: parked.attempts,
-            failure,
-            delay,
+    async fn to_dead_letter_sink(&self, record: &Record, parked: &Parked, spent: u32) -> Next {
+        let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| {
+            Next::park(stage, parked.attempts, failure, delay)
         };
-        let (refusal, prospect) = match self.offer_dead_letter(event, parked).await {
+        let (refusal, prospect) = match self.offer_dead_letter(record, parked).await {
             None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
             Some(Outcome::Accepted(_)) => return Next::Settle,
             Some(Outcome::Unavailable(_)) => return Next::Postpone,
@@ -233,20 +274,29 @@ impl Courier {
     }
 
     /// One attempt at the dead-letter sink; `None` if there is none.
-    async fn offer_dead_letter(&self, event: &Event, parked: &Parked) -> Option<Outcome> {
+    async fn offer_dead_letter(&self, record: &Record, parked: &Parked) -> Option<Outcome> {
         let current = self.subscriber.current();
         let sink = current.route.dead_letter_sink.as_deref()?;
         let Failure { destination, status, response, .. } = &*parked.failure;
-        let letter = (event.clone())
+        let letter = (record.event.clone())
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
         let sent = sink.deliver(self.request(&current.route, &letter, false));
         let Some(outcome) = current.moved.run_until_cancelled(sent).await else {
-            return Box::pin(self.offer_dead_letter(event, parked)).await;
+            return Box::pin(self.offer_dead_letter(record, parked)).await;
         };
         match &outcome {
-            Outcome::Accepted(_) => self.subscriber.note_burial(event, parked, sink.address()),
+            Outcome::Accepted(_) => {
+                self.subscriber.meters.sent_to_dead_letter_sink.add(1);
+                self.subscriber.note_burial(&record.event, parked, sink.address());
+                // Waiting for this would keep from the sink what it can take, for the trace's sake.
+                let closure = Closure::new(Fate::SentToSink, self.burial(record, parked));
+                if let Err(error) = self.subscriber.log.conclude(vec![(None, closure)]).await {
+                    self.subscriber
+                        .note_trouble("note a dead letter for its trace", error.to_string());
+                }
+            }
             Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {
                 self.subscriber.note_trouble("deliver to the dead-letter sink", why.clone());
             }
@@ -254,24 +304,29 @@ impl Courier {
         Some(outcome)
     }
 
-    async fn to_queue(&self, position: Position, record: &Record, parked: &Parked) -> Next {
-        let burial = Burial {
+    fn burial(&self, record: &Record, parked: &Parked) -> Burial {
+        Burial {
             subscriber: self.subscriber.id.clone(),
-            position,
+            position: Position { partition: self.partition, offset: record.offset },
             stored_at: record.stored_at,
             buried_at: Timestamp::now(),
             attempts: parked.attempts,
             failure: parked.failure.clone(),
             lacks_data: false,
-        };
+        }
+    }
+
+    async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
+        let burial = self.burial(record, parked);
         let Err(error) =
             self.subscriber.log.bury(DeadLetter { event: record.event.clone(), burial }).await
         else {
+            self.subscriber.meters.buried.add(1);
             self.subscriber.note_burial(&record.event, parked, "the built-in queue");
             return Next::Settle;
         };
         // A sink that was mended or added since is the way out of a full queue.
-        if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(&record.event, parked).await {
+        if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(record, parked).await {
             return Next::Settle;
         }
         self.subscriber.note_trouble("store a dead letter", error.to_string());

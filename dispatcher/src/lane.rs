@@ -32,8 +32,12 @@ impl Lane {
         let mailbox = Arc::new(Mailbox::default());
         let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
         let scheduler = Scheduler::new(mailbox.clone(), resume, progressed);
-        let courier =
-            Courier { subscriber: subscriber.clone(), partition, stopping: stopping.clone() };
+        let courier = Courier {
+            subscriber: subscriber.clone(),
+            partition,
+            stopping: stopping.clone(),
+            is_patient: true,
+        };
         let ended = stopped.clone().drop_guard();
         let task = tokio::spawn(async move {
             scheduler.run(&courier).await;
@@ -51,6 +55,7 @@ impl Lane {
         state.push(record.clone());
         drop(state);
         self.mailbox.arrived.notify_one();
+        self.subscriber.meters.matched.add(1);
         true
     }
 

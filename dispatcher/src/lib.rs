@@ -7,14 +7,21 @@ mod delivery;
 mod http;
 mod lane;
 mod mailbox;
+mod meters;
+mod pacer;
 mod policy;
+mod redelivery;
 mod scheduler;
+mod spans;
 mod subscriber;
 mod target;
 
 pub use self::http::{Exchange, HttpClient, SendError, Transport};
 pub use lane::Lane;
+pub use meters::Meters;
+pub use pacer::Pacer;
 pub use policy::{BackoffPolicy, Policy};
+pub use spans::span_for;
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
 pub use target::{Outcome, Prospect, Request, Target, Unresolved};
 

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use http::HeaderValue;
-use leat_channel::{Log, Offset, Parked, Partition, SubscriberId};
+use leat_channel::{Failure, Log, Offset, Parked, Partition, SubscriberId};
 use leat_event::Event;
 use leat_platform::Repeats;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Policy, Target};
+use crate::{Meters, Policy, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
 
@@ -61,7 +62,9 @@ pub struct Subscriber {
     label: String,
     pub(crate) log: Arc<dyn Log>,
     pub(crate) current: watch::Sender<Arc<Current>>,
+    pub meters: Meters,
     reachability: Mutex<Reachability>,
+    last_failure: Mutex<Option<Instant>>,
     /// Mirrors `reachability`, so that a success takes no lock.
     reachable: AtomicBool,
     failures: Repeats,
@@ -94,7 +97,9 @@ impl Subscriber {
             label,
             log,
             current: watch::Sender::new(Current::new(route, CancellationToken::new())),
+            meters: Meters::default(),
             reachability: Mutex::default(),
+            last_failure: Mutex::default(),
             reachable: AtomicBool::new(false),
             failures: Repeats::default(),
             recoveries: Repeats::default(),
@@ -125,6 +130,14 @@ impl Subscriber {
         });
     }
 
+    pub fn route(&self) -> Route {
+        self.current().route.clone()
+    }
+
+    pub fn last_failure(&self) -> Option<Instant> {
+        *self.last_failure.lock()
+    }
+
     pub fn reachability(&self) -> Reachability {
         self.reachability.lock().clone()
     }
@@ -134,6 +147,7 @@ impl Subscriber {
     }
 
     pub(crate) fn note_success(&self) {
+        self.meters.delivered.add(1);
         if !self.reachable.load(Ordering::Relaxed)
             && let Reachability::Failing(_) = self.set_reachability(Reachability::Reachable)
         {
@@ -143,8 +157,14 @@ impl Subscriber {
         }
     }
 
-    pub(crate) fn note_failure(&self, event: &Event, attempts: u32, error: String) {
-        self.set_reachability(Reachability::Failing(error.clone()));
+    pub(crate) fn note_failure(&self, Failure { destination, message, .. }: &Failure) {
+        self.meters.failed.add(1);
+        *self.last_failure.lock() = Some(Instant::now());
+        self.set_reachability(Reachability::Failing(format!("{destination}: {message}")));
+    }
+
+    pub(crate) fn log_failure(&self, event: &Event, attempts: u32, failure: &Failure) {
+        let error = format!("{}: {}", failure.destination, failure.message);
         let (subscriber, id) = (self.label.clone(), event.id().into_owned());
         self.failures.log(move |times| {
             tracing::warn!(subscriber, id, attempts, error, times, "delivery failed")

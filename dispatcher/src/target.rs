@@ -14,6 +14,11 @@ pub trait Target: Debug + Send + Sync {
     /// Makes one attempt, [in time](Request::in_time). It may be cancelled at any point.
     async fn deliver(&self, request: Request<'_>) -> Outcome;
 
+    /// Why an attempt could not even begin, found out without sending an event.
+    async fn probe(&self) -> Result<(), String> {
+        Ok(())
+    }
+
     /// The address for logs and dead letters. It holds no secret.
     fn address(&self) -> &str;
 }
@@ -66,11 +71,7 @@ pub enum Prospect {
 impl Outcome {
     /// A failure without an HTTP response.
     pub fn failed(address: &str, message: impl Into<String>, prospect: Prospect) -> Self {
-        let (destination, message) = (address.to_owned(), message.into());
-        Self::Failed(
-            Failure { destination, status: None, message, response: String::new() },
-            prospect,
-        )
+        Self::Failed(Failure::plain(address, message), prospect)
     }
 }
 
@@ -82,6 +83,10 @@ pub struct Unresolved(pub String);
 impl Target for Unresolved {
     async fn deliver(&self, _: Request<'_>) -> Outcome {
         Outcome::Unavailable(self.0.clone())
+    }
+
+    async fn probe(&self) -> Result<(), String> {
+        Err(self.0.clone())
     }
 
     fn address(&self) -> &str {

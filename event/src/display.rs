@@ -9,11 +9,17 @@ use crate::Event;
 /// Shows someone else's text on one line, with whatever could steer a terminal escaped.
 pub struct Printable<'a>(pub &'a str);
 
+impl Printable<'_> {
+    /// Controls, and what reorders text.
+    pub fn escapes(c: char) -> bool {
+        c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    }
+}
+
 impl fmt::Display for Printable<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for c in self.0.chars() {
-            let reorders_text = matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-            if c.is_control() || reorders_text {
+            if Self::escapes(c) {
                 write!(f, "{}", c.escape_default())?;
             } else {
                 f.write_char(c)?;

@@ -5,6 +5,8 @@ use bytes::Bytes;
 
 use crate::field::{Field, Fields, Form};
 
+const TRACEPARENT: &str = "traceparent";
+
 /// A valid CloudEvent. Cloning shares the bytes.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Event {
@@ -84,11 +86,33 @@ impl Event {
     /// [`check_extension_name`](crate::check_extension_name) accepts.
     #[must_use]
     pub fn with_extension(self, name: &str, text: &str) -> Self {
-        let added = Field { form: Form::Text, name: name.as_bytes(), bytes: text.as_bytes() };
-        let mut fields = Vec::with_capacity(self.fields.len() + name.len() + text.len() + 4);
-        for field in self.fields().filter(|field| !field.is_attribute(name)).chain([added]) {
-            field.write(&mut fields);
-        }
+        self.with_field(Field { form: Form::Text, name: name.as_bytes(), bytes: text.as_bytes() })
+    }
+
+    /// The W3C trace context: the header that the event came with, or else its extension.
+    pub fn traceparent(&self) -> Option<Cow<'_, str>> {
+        let header = self.context().find(|field| field.name == TRACEPARENT.as_bytes());
+        header.map(|field| field.value().into_text()).or_else(|| self.text(TRACEPARENT))
+    }
+
+    /// Sets the header. The extension is the producer's, and stays.
+    #[must_use]
+    pub fn with_traceparent(self, text: &str) -> Self {
+        self.with_field(Field {
+            form: Form::Context,
+            name: TRACEPARENT.as_bytes(),
+            bytes: text.as_bytes(),
+        })
+    }
+
+    fn with_field(self, added: Field<'_>) -> Self {
+        let mut fields =
+            Vec::with_capacity(self.fields.len() + added.name.len() + added.bytes.len() + 4);
+        let is_header = |field: &Field<'_>| field.form == Form::Context;
+        let others = self
+            .fields()
+            .filter(|own| own.name != added.name || is_header(own) != is_header(&added));
+        others.chain([added]).for_each(|field| field.write(&mut fields));
         Self { fields: fields.into(), ..self }
     }
 

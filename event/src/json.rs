@@ -106,6 +106,16 @@ fn parse<'a, T: Deserialize<'a>>(json: &'a [u8], what: &str) -> Result<T, Invali
 }
 
 pub fn encode(event: &Event) -> Vec<u8> {
+    encode_with(event, |_| true)
+}
+
+/// Without a line break, and such that decoding gives the same bytes of data.
+pub fn encode_line(event: &Event) -> Vec<u8> {
+    encode_with(event, |json| json.trim() == json && !json.contains(['\n', '\r']))
+}
+
+/// JSON data that is not `fit` to stand as it is goes into base64.
+fn encode_with(event: &Event, is_fit: impl Fn(&str) -> bool) -> Vec<u8> {
     let mut out = Vec::with_capacity(event.stored_len() + 64);
     let mut member = |name: &str, json: &[u8]| {
         out.push(if out.is_empty() { b'{' } else { b',' });
@@ -125,7 +135,11 @@ pub fn encode(event: &Event) -> Vec<u8> {
         let media_type = event.content_type().unwrap_or_default();
         let base64 = || quoted(&BASE64_STANDARD.encode(data));
         match str::from_utf8(data) {
-            Ok(text) if is_json(&media_type) && serde_json::from_str::<&RawValue>(text).is_ok() => {
+            Ok(text)
+                if is_json(&media_type)
+                    && is_fit(text)
+                    && serde_json::from_str::<&RawValue>(text).is_ok() =>
+            {
                 member("data", data);
             }
             Ok(text) if is_text(&media_type) => member("data", quoted(text).as_bytes()),

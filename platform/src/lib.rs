@@ -5,7 +5,10 @@ mod database;
 pub mod files;
 mod folder;
 pub mod http_server;
+pub mod metrics;
 mod repeats;
+pub mod telemetry;
+pub mod tokens;
 mod worker;
 
 pub use self::backoff::Backoff;

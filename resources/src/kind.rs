@@ -60,7 +60,7 @@ impl Column {
 }
 
 /// How long ago, in the one unit that suits it.
-pub(crate) fn age(since: Option<Timestamp>) -> String {
+pub fn age(since: Option<Timestamp>) -> String {
     let seconds = since.map_or(0, |since| Timestamp::now().duration_since(since).as_secs().max(0));
     let units = [(86_400, "d"), (3600, "h"), (60, "m")];
     let (size, unit) = units.into_iter().find(|(size, _)| seconds >= 2 * size).unwrap_or((1, "s"));

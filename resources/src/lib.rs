@@ -15,7 +15,7 @@ pub mod serving_config;
 mod status;
 
 pub use admission::{Context, Recognition, admit, recognise};
-pub use kind::{Column, Kind};
+pub use kind::{Column, Kind, age};
 pub use object::{Key, Metadata, Object, OwnerReference};
 pub use report::{FieldPath, Problem, Report, Severity, did_you_mean};
 pub use status::{Condition, Status, Truth, Verdict};

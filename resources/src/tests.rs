@@ -310,7 +310,7 @@ fn what_a_service_cannot_have_is_refused_by_name() {
     }
     let named = |image: &str| service("", "name: s-1", &format!("image: {image}"), "");
     let changed = admit_with(&named("b"), &Defaults::default(), Some(&valid(&named("a"))));
-    assert_problems(changed.1, &["must change along with the template"]);
+    assert_problems(changed.1, &["must change along with spec.template.spec.containers[0].image"]);
 }
 
 #[test]

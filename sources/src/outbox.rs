@@ -26,6 +26,7 @@ impl Outbox {
         extensions: BTreeMap<String, String>,
         filter: Filter,
     ) -> Self {
+        channel.intake.restart_quiet();
         Self { channel, extensions, filter, refusals: Repeats::default() }
     }
 

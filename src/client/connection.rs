@@ -24,7 +24,7 @@ const TIMEOUT: Duration = Duration::from_secs(120);
 pub struct ConnectOptions {
     /// The namespace [default: default]
     #[arg(short, long)]
-    namespace: Option<String>,
+    pub namespace: Option<String>,
     /// The server's data folder, which holds its kubeconfig
     #[arg(long, env = "LEAT_DATA_DIR", value_name = "PATH", default_value = DEFAULT_DATA_DIR)]
     pub data_dir: PathBuf,
@@ -116,6 +116,10 @@ impl Client {
     /// A request for a subresource, such as `log`.
     pub fn part_of(&self, method: Method, key: &Key, part: &str) -> RequestBuilder {
         self.request(method, key.kind, Some(&key.namespace), &[&key.name, part])
+    }
+
+    pub fn operation(&self, name: &str) -> anyhow::Result<RequestBuilder> {
+        Ok(self.http.post(self.server.join(&format!("leat/v1/{name}"))?).bearer_auth(&self.token))
     }
 
     fn request(

@@ -130,7 +130,7 @@ fn document(format: Output, value: &Value) -> anyhow::Result<String> {
 }
 
 /// Lines up cells that tabs separate.
-pub(super) fn align(text: &str) -> io::Result<String> {
+pub(crate) fn align(text: &str) -> io::Result<String> {
     let mut writer = TabWriter::new(Vec::new()).padding(3);
     writer.write_all(text.as_bytes())?;
     let aligned = writer.into_inner().map_err(io::Error::other)?;

@@ -1,26 +1,32 @@
 //! The admin listener.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Router;
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use leat_control::api::Api;
+use tokio::sync::watch;
 
-/// Whether the manifests are loaded and routing is live.
-#[derive(Debug, Clone, Default)]
-pub struct Readiness(Arc<AtomicBool>);
+/// Holds the API while the manifests are loaded and routing is live.
+pub type Readiness = watch::Receiver<Option<Arc<Api>>>;
 
-impl Readiness {
-    pub fn set(&self, ready: bool) {
-        self.0.store(ready, Ordering::Relaxed);
-    }
+pub fn router(readiness: Readiness) -> Router {
+    Router::new().route("/healthz", get(async || "ok\n")).fallback(handle).with_state(readiness)
 }
 
-pub fn router(Readiness(ready): Readiness) -> Router {
-    let readyz = async move || match ready.load(Ordering::Relaxed) {
-        true => (StatusCode::OK, "ok\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n"),
+async fn handle(State(readiness): State<Readiness>, request: Request) -> Response {
+    let Some(api) = readiness.borrow().clone() else {
+        return (StatusCode::SERVICE_UNAVAILABLE, "starting or stopping\n").into_response();
     };
-    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(readyz))
+    match request.uri().path() {
+        "/readyz" => "ok\n".into_response(),
+        "/metrics" => {
+            ([(CONTENT_TYPE, "text/plain; version=0.0.4")], api.metrics().await).into_response()
+        }
+        _ => api.console(request).await,
+    }
 }

@@ -14,11 +14,12 @@ use leat_broker::DataPlane;
 use leat_broker::ingress::Ingress;
 use leat_control::api::{Api, Credentials, KUBECONFIG};
 use leat_control::manifests::{Inputs, Manifests, SyncError};
+use leat_control::operations::Operations;
 use leat_control::plan::Addresses;
 use leat_control::reconcile::{Reconcilers, Runtime};
 use leat_control::store::Store;
-use leat_platform::Folder;
 use leat_platform::http_server::serve;
+use leat_platform::{Folder, telemetry};
 use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
 use leat_serving::Serving;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -28,7 +29,6 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use self::admin::Readiness;
 use self::front::Front;
 pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
 use self::reload::Reloader;
@@ -57,6 +57,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     reload::log(&manifests.diagnostics);
     let (mut signals, hangup) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
     raise_open_file_limit();
+    let _spans = leat_platform::unblock(telemetry::start)
+        .await?
+        .map_err(|why| anyhow::anyhow!("cannot use the OTEL_* variables: {why}"))?;
 
     let events = bind(options.addresses.listen, "--listen")?;
     let admin = bind(options.admin_listen, "--admin-listen")?;
@@ -69,8 +72,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Credentials::prepare(folder.path(), api_at).with_context(|| {
             format!("cannot prepare the API's credentials in {}", folder.path().display())
         })?;
-    let readiness = Readiness::default();
-    tokio::spawn(serve(admin, admin::router(readiness.clone()), None, CancellationToken::new()));
+    let (ready, readiness) = tokio::sync::watch::channel(None);
+    tokio::spawn(serve(admin, admin::router(readiness), None, CancellationToken::new()));
 
     let store = open_store(&options, (!inputs.is_empty()).then_some(manifests)).await?;
     let plane = DataPlane::default();
@@ -86,9 +89,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         serving: serving.clone(),
     };
     servers.spawn(serve(events, front, None, stop.clone()));
-    let api_router = Api { store: store.clone(), runtime, token, stop: stop.clone() }.router();
-    servers.spawn(serve(api, api_router, Some(tls), stop.clone()));
-    readiness.set(true);
+    let operations = Operations::start(store.clone(), runtime, inputs.clone(), stop.clone());
+    let served = Api::new(operations, token, format!("http://{}", Addresses::reachable(admin_at)));
+    servers.spawn(serve(api, served.clone().router(), Some(tls), stop.clone()));
+    ready.send_replace(Some(served));
     announce(&store, &addresses, &options);
     tracing::info!(events = %events_at, admin = %admin_at, api = %api_at, "ready");
 
@@ -98,7 +102,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     tracing::info!("stopping; deliveries under way get {GRACE:?}, or until a second signal");
     let deadline = Instant::now() + GRACE;
-    readiness.set(false);
+    ready.send_replace(None);
     stop.cancel();
     let _ = timeout(REQUEST_GRACE, servers.join_all()).await;
     reconcilers.stop().await;

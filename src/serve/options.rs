@@ -30,7 +30,7 @@ pub struct Options {
     pub data_dir: PathBuf,
     #[command(flatten)]
     pub addresses: AddressOptions,
-    /// Where /healthz and /readyz are served
+    /// Where /healthz, /readyz, /metrics and the console are served
     #[arg(
         long,
         env = "LEAT_ADMIN_LISTEN",

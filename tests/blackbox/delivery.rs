@@ -122,7 +122,7 @@ async fn replies_enter_the_broker_and_plain_bodies_do_not() {
         }
     });
     let left = trigger("left", &sink.at("/left"), "filter: {attributes: {type: left}}");
-    let mut server =
+    let server =
         Server::start(&(retrying(0, &sink) + &left + &trigger("all", &sink.at("/all"), ""))).await;
     server.post([1], "plain").await;
     server.event(2, "batch").header("traceparent", "00-a").send().await.unwrap();
@@ -130,7 +130,8 @@ async fn replies_enter_the_broker_and_plain_bodies_do_not() {
     sink.gets("/all", [1, 2, 3, 10, 11]).await;
     assert_eq!(sink.first("/left").await.header("traceparent"), "00-a");
     sink.gets("/dead", [3]).await;
-    assert_eq!(server.dead_letters().await, []);
+    server.drained().await;
+    assert!(server.dead_letters().await.is_empty());
     assert_eq!(
         [("/all", 5), ("/left", 1), ("/dead", 1)].map(|(p, n)| sink.received(p).len() == n),
         [true; 3]
@@ -142,8 +143,7 @@ async fn a_reply_loop_ends_in_the_built_in_queue() {
     let sink = Sink::answering(|_| async {
         [("ce-specversion", "1.0"), ("ce-id", "7"), ("ce-source", "/s"), ("ce-type", "t")]
     });
-    let mut server =
-        Server::start(&(retrying(5, &sink) + &trigger("echo", &sink.at("/"), ""))).await;
+    let server = Server::start(&(retrying(5, &sink) + &trigger("echo", &sink.at("/"), ""))).await;
     server.post([1], "t").await;
     server.process.logged("dead-lettered").await;
     let letters = server.dead_letters().await;
@@ -151,7 +151,7 @@ async fn a_reply_loop_ends_in_the_built_in_queue() {
         (sink.received("/").len(), sink.received("/dead").len(), letters.len()),
         (255, 0, 1)
     );
-    assert_has(&letters[0].burial.failure.message, &["knativebrokerttl"]);
+    assert_has(&letters[0]["error"].to_string(), &["knativebrokerttl"]);
 }
 
 #[tokio::test]
@@ -207,7 +207,7 @@ async fn a_stale_connection_spends_no_attempt() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let only_once =
         trigger("t", &format!("http://{}", listener.local_addr().unwrap()), "delivery: {retry: 0}");
-    let mut server =
+    let server =
         Server::start(&(broker("") + &annotated(&only_once, "leat.dev/max-concurrency", "1")))
             .await;
     server.post(0..5, "t").await;
@@ -224,7 +224,7 @@ async fn a_stale_connection_spends_no_attempt() {
             lines.next_line().await.unwrap().unwrap();
         }
     }
-    assert_eq!(server.dead_letters().await, []);
+    assert!(server.dead_letters().await.is_empty());
 }
 
 #[tokio::test]
@@ -241,21 +241,21 @@ async fn a_timeout_and_an_oversized_reply_are_failures_in_the_built_in_queue() {
     let slow = trigger("slow", &sink.at("/slow"), "delivery: {retry: 1, timeout: PT0.1S}");
     let manifests =
         broker("") + &slow + &trigger("wordy", &sink.at("/wordy"), "delivery: {retry: 0}");
-    let mut server = Server::start_with(&manifests, &["--max-body-size=1KiB"]).await;
+    let server = Server::start_with(&manifests, &["--max-body-size=1KiB"]).await;
     server.event(1, "t").body("whole").send().await.unwrap();
     until("two burials", async || {
         (server.process.stderr().matches("dead-lettered").count() == 2).then_some(())
     })
     .await;
     let mut letters = server.dead_letters().await;
-    letters.sort_by_key(|letter| letter.burial.attempts);
+    letters.sort_by_key(|letter| letter["attempts"].as_u64());
     for (letter, (attempts, cause)) in letters.iter().zip([(1, "passes the limit"), (2, "timeout")])
     {
         assert_eq!(
-            (letter.burial.attempts, &letter.event.data().unwrap()[..]),
-            (attempts, &b"whole"[..])
+            (&letter["attempts"], &letter["event"]["data_base64"]),
+            (&attempts.into(), &"d2hvbGU=".into())
         );
-        assert_has(&letter.burial.failure.message, &[cause]);
+        assert_has(&letter["error"].to_string(), &[cause]);
     }
     assert_eq!(letters.len(), 2);
 }
@@ -269,7 +269,8 @@ async fn events_wait_for_a_cluster_name_until_it_is_resolved() {
             .await;
     server.post(0..3, "t").await;
     server.process.logged("--resolve orders.default=").await;
-    assert_eq!(server.dead_letters().await, []);
+    assert!(server.dead_letters().await.is_empty());
+    server.stop(rustix::process::Signal::TERM).await.ok();
     server.flags.push(format!("--resolve=orders={}", sink.url));
     server.start_again().await;
     sink.gets("/in", 0..3).await;

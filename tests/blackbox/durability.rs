@@ -88,8 +88,11 @@ async fn attempt_counts_and_due_times_outlive_restarts() {
     })
     .await;
     let letters = server.dead_letters().await;
-    assert_eq!((sink.received("/").len(), letters.len(), letters[0].burial.attempts), (4, 1, 4));
-    assert_eq!(letters[0].burial.failure.status, Some(500));
+    assert_eq!(
+        (sink.received("/").len(), letters.len(), letters[0]["attempts"].as_u64()),
+        (4, 1, Some(4))
+    );
+    assert_eq!(letters[0]["status"], 500);
     assert!(attempts[2].at - attempts[1].at >= Duration::from_secs(1));
 }
 

@@ -110,7 +110,7 @@ async fn a_broker_that_leaves_the_files_drains_and_keeps_its_dead_letters() {
     let (mut sink, rejecting) =
         (Sink::down(), Sink::answering(|_| async { axum::http::StatusCode::BAD_REQUEST }));
     let triggers = trigger("slow", &sink.at("/"), "") + &trigger("bad", &rejecting.at("/"), "");
-    let mut server = Server::start(&(broker(PATIENT) + &triggers)).await;
+    let server = Server::start(&(broker(PATIENT) + &triggers)).await;
     server.post(0..5, "t").await;
     server.reload("").await;
     server.condition("broker/default", "Declared", "False").await;
@@ -118,7 +118,7 @@ async fn a_broker_that_leaves_the_files_drains_and_keeps_its_dead_letters() {
     sink.accept();
     server.gone("broker/default").await;
     assert_eq!(sink.numbers("/"), (0..5).collect());
-    assert_eq!(server.dead_letters().await.len(), 5);
+    until("its letters", async || (server.dead_letters().await.len() == 5).then_some(())).await;
 }
 
 #[tokio::test]

@@ -13,5 +13,6 @@ mod ingress;
 mod kafka;
 mod kubectl;
 mod live_changes;
+mod operations;
 mod serving;
 mod sources;

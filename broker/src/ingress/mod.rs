@@ -1,14 +1,21 @@
 //! Takes CloudEvents over HTTP. A 202 means that they are stored.
 
+mod answers;
 mod problem;
 mod reader;
+
+use std::time::Instant;
 
 use axum::extract::Request;
 use axum::http::header::ALLOW;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_channel::Origin;
+use leat_dispatcher::span_for;
+use leat_event::Event;
+use leat_platform::telemetry::{self, Span, SpanKind};
 
+pub use self::answers::Answers;
 pub use self::problem::Problem;
 pub use self::reader::EventReader;
 use crate::DataPlane;
@@ -28,13 +35,17 @@ impl Ingress {
     }
 
     pub async fn handle(&self, request: Request) -> Response {
-        self.accept(request).await.unwrap_or_else(Problem::into_response)
+        let started = Instant::now();
+        let response = self.accept(request).await.unwrap_or_else(Problem::into_response);
+        self.plane.answers.note(response.status(), started.elapsed());
+        response
     }
 
     async fn accept(&self, request: Request) -> Result<Response, Problem> {
         let path = request.uri().path();
         let endpoint = self.plane.endpoint(path.strip_suffix('/').unwrap_or(path));
         let endpoint = endpoint.ok_or_else(|| Problem::unknown_address(path))?;
+        let traced = telemetry::is_on().then(|| path.to_owned());
         match *request.method() {
             Method::POST => {}
             Method::OPTIONS => {
@@ -46,7 +57,7 @@ impl Ingress {
                 return Ok(([(ALLOW, ALLOWED)], problem).into_response());
             }
         }
-        let (events, _memory) = self.reader.read(request).await?;
+        let (mut events, _memory) = self.reader.read(request).await?;
         let label = match &endpoint {
             Endpoint::Channel(channel) if !channel.admits_producers() => {
                 let detail =
@@ -57,10 +68,26 @@ impl Ingress {
             Endpoint::Printer(_) => "the LogSink",
             Endpoint::Broken(_) => "the channel",
         };
-        endpoint
-            .accept(events, Origin::Producer)
-            .await
-            .map_err(|e| Problem::not_stored(label, &e))?;
+        let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
+        if let Err(error) = endpoint.accept(events, Origin::Producer).await {
+            spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
+            return Err(Problem::not_stored(label, &error));
+        }
         Ok(StatusCode::ACCEPTED.into_response())
     }
+}
+
+/// Each event is stored with its span, of which its deliveries are then the children.
+fn begin_spans(events: &mut [Event], path: &str) -> Vec<Span> {
+    let begin = |event: &mut Event| {
+        let span = span_for(
+            event,
+            format!("receive {path}"),
+            SpanKind::Server,
+            ("url.path", path.to_owned()),
+        )?;
+        *event = event.clone().with_traceparent(&span.traceparent());
+        Some(span)
+    };
+    events.iter_mut().filter_map(begin).collect()
 }

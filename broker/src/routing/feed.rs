@@ -10,6 +10,7 @@ use leat_channel::{
 };
 use leat_dispatcher::{Lane, Subscriber};
 use leat_filter::Filter;
+use leat_platform::metrics::Counter;
 use leat_platform::{Backoff, Repeats};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,18 +20,18 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::rules::{Choice, Rules};
 use super::seats::{Seat, Seats};
-use crate::{Backlog, SubscribeError};
+use crate::SubscribeError;
 
-const PAGE_RECORDS: usize = 256;
+pub(crate) const PAGE_RECORDS: usize = 256;
 /// A crash repeats the deliveries of about this long.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
-const MAX_COUNTED_PAGES: usize = 1000;
 
 #[derive(Debug)]
 pub(crate) struct Feed {
     log: Arc<dyn Log>,
     channel: String,
-    pub(super) partition: Partition,
+    pub partition: Partition,
+    unmatched: Arc<Counter>,
     seats: Mutex<Seats>,
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
@@ -46,12 +47,14 @@ impl Feed {
         log: Arc<dyn Log>,
         channel: String,
         start: Position,
+        unmatched: Arc<Counter>,
         halted: CancellationToken,
     ) -> Arc<Self> {
         let feed = Arc::new(Self {
             log,
             channel,
             partition: start.partition,
+            unmatched,
             seats: Mutex::new(Seats::new(start.offset)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
@@ -76,6 +79,8 @@ impl Feed {
             serde_json::from_str::<Rules>(json).inspect_err(unreadable).ok()
         });
         let (id, next) = (subscriber.id(), resume.progress.next);
+        let rules =
+            saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone(), &resume));
         let mut seats = self.seats.lock();
         if self.halted.is_cancelled() {
             return false;
@@ -83,7 +88,7 @@ impl Feed {
         let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
         let mut seat = Seat {
             lane: Arc::new(lane),
-            rules: saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone())),
+            rules,
             saved_rules,
             saved_next: next,
             offered: next,
@@ -176,23 +181,10 @@ impl Feed {
         }))
     }
 
-    pub async fn backlog(&self, id: &SubscriberId) -> Result<Backlog, LogError> {
-        let end = self.end().await?;
-        let (mut events, mut next, rules) = {
-            let seats = self.seats.lock();
-            let Some(seat) = seats.get(id) else { return Ok(Backlog::default()) };
-            (seat.lane.unsettled(), seat.unread(seats.head), seat.rules.clone())
-        };
-        for _ in 0..MAX_COUNTED_PAGES {
-            if next >= end {
-                break;
-            }
-            let page = self.log.read(self.at(next), PAGE_RECORDS).await?;
-            events += page.records.iter().filter(|record| rules.admit(record)).count();
-            next = page.next;
-            yield_now().await;
-        }
-        Ok(Backlog { events: events as u64, partial: next < end })
+    /// How far the subscriber has come, if it has a seat here.
+    pub fn snapshot(&self, id: &SubscriberId) -> Option<(Checkpoint, Rules)> {
+        let seats = self.seats.lock();
+        seats.get(id).map(|seat| (seat.checkpoint(seats.head), seat.rules.clone()))
     }
 
     pub async fn checkpoint(&self) -> Result<(), LogError> {
@@ -237,7 +229,7 @@ impl Feed {
             let head = self.seats.lock().head;
             self.log.wait_for(self.at(head)).await;
             let page = self.read(head).await;
-            self.seats.lock().route(&page, |id| self.catch_up(id));
+            self.unmatched.add(self.seats.lock().route(&page, |id| self.catch_up(id)));
             self.progressed.notify_one();
             // Lanes get a turn before the next page, so a burst does not push them out.
             yield_now().await;

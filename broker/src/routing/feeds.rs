@@ -4,6 +4,7 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use leat_channel::{Checkpoint, Log, Offset, Partition, Position, Resume, SubscriberId};
 use leat_dispatcher::{Lane, Subscriber};
+use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -15,13 +16,20 @@ use super::rules::Choice;
 pub(crate) struct Feeds {
     pub(super) log: Arc<dyn Log>,
     channel: String,
+    pub unmatched: Arc<Counter>,
     feeds: Mutex<BTreeMap<Partition, Arc<Feed>>>,
     halted: CancellationToken,
 }
 
 impl Feeds {
     pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
-        Self { log, channel, feeds: Mutex::default(), halted: CancellationToken::new() }
+        Self {
+            log,
+            channel,
+            unmatched: Arc::default(),
+            feeds: Mutex::default(),
+            halted: CancellationToken::new(),
+        }
     }
 
     pub fn all(&self) -> Vec<Arc<Feed>> {
@@ -77,7 +85,13 @@ impl Feeds {
         let start =
             Position { partition, offset: self.log.end(partition).await.unwrap_or(fallback) };
         let new = || {
-            Feed::start(self.log.clone(), self.channel.clone(), start, self.halted.child_token())
+            Feed::start(
+                self.log.clone(),
+                self.channel.clone(),
+                start,
+                self.unmatched.clone(),
+                self.halted.child_token(),
+            )
         };
         self.feeds.lock().entry(partition).or_insert_with(new).clone()
     }

@@ -19,6 +19,8 @@ pub(crate) struct Member {
     feeds: Arc<Feeds>,
     /// `None` once it has left. Held while seats change, so that none misses a new filter.
     choice: Mutex<Option<Choice>>,
+    /// The choice's, for those who must not wait.
+    filter: parking_lot::Mutex<Arc<Filter>>,
     has_its_share: AtomicBool,
 }
 
@@ -37,6 +39,7 @@ impl Member {
         let member = Arc::new(Self {
             subscriber,
             feeds,
+            filter: choice.current.clone().into(),
             choice: Mutex::new(Some(choice)),
             has_its_share: false.into(),
         });
@@ -59,12 +62,17 @@ impl Member {
         self.has_its_share.load(Ordering::SeqCst)
     }
 
+    pub fn filter(&self) -> Arc<Filter> {
+        self.filter.lock().clone()
+    }
+
     pub async fn set_filter(&self, filter: Filter) -> Result<(), SubscribeError> {
         let mut choice = self.choice.lock().await;
         let Some(choice) = &mut *choice else { return Ok(()) };
         if *choice.current != filter {
             choice.since = self.feeds.log.ends().await?;
             let earlier = std::mem::replace(&mut choice.current, filter.into());
+            *self.filter.lock() = choice.current.clone();
             if *earlier != Filter::NOTHING {
                 choice.earlier = earlier;
             }

@@ -10,5 +10,7 @@ mod member;
 mod rules;
 mod seats;
 
+pub(crate) use feed::PAGE_RECORDS;
 pub(crate) use feeds::Feeds;
 pub(crate) use member::Member;
+pub(crate) use rules::Rules;

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Offset, Partition, Position, Record};
+use leat_channel::{Offset, Partition, Position, Record, Resume};
 use leat_filter::Filter;
 use serde::{Deserialize, Serialize};
 
@@ -31,15 +31,26 @@ impl Choice {
 
 /// The serialised form is part of the stored format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub(super) struct Rules {
+pub(crate) struct Rules {
     /// Oldest first, each with the offset at which it gave way to the next.
     earlier: Vec<(Arc<Filter>, Offset)>,
     current: Arc<Filter>,
+    /// Nothing is known of what the subscriber did below this.
+    #[serde(default)]
+    pub began: Offset,
+    /// Below this, filters applied that are no longer kept.
+    #[serde(default)]
+    pub forgotten: Offset,
 }
 
 impl Rules {
-    pub fn new(current: Arc<Filter>) -> Self {
-        Self { earlier: Vec::new(), current }
+    pub fn new(current: Arc<Filter>, resume: &Resume) -> Self {
+        let parked = resume.parked.iter().map(|(offset, _)| offset);
+        let began = parked
+            .chain(&resume.progress.in_flight)
+            .copied()
+            .fold(resume.progress.next, Offset::min);
+        Self { earlier: Vec::new(), current, began, forgotten: 0 }
     }
 
     pub fn current(&self) -> &Arc<Filter> {
@@ -51,9 +62,13 @@ impl Rules {
         self.earlier.last().map_or(0, |(_, until)| *until)
     }
 
+    pub fn at(&self, offset: Offset) -> &Filter {
+        let earlier = self.earlier.iter().find(|(_, until)| offset < *until);
+        earlier.map_or(&self.current, |(filter, _)| filter)
+    }
+
     pub fn admit(&self, record: &Record) -> bool {
-        let earlier = self.earlier.iter().find(|(_, until)| record.offset < *until);
-        let filter = earlier.map_or(&self.current, |(filter, _)| filter);
+        let filter = self.at(record.offset);
         if record.defect.is_some() { takes_defects(filter) } else { filter.matches(&record.event) }
     }
 
@@ -64,12 +79,17 @@ impl Rules {
         boundary: Offset,
         saved: Offset,
     ) -> Result<(), SubscribeError> {
-        self.earlier.retain(|(_, until)| *until > saved);
+        let mut over =
+            self.earlier.drain(..self.earlier.partition_point(|(_, until)| *until <= saved));
+        self.forgotten = over.next_back().map_or(self.forgotten, |(_, until)| until);
+        drop(over);
         if boundary > self.since().max(saved) {
             if self.earlier.len() >= MAX_EARLIER && *filter != Filter::NOTHING {
                 return Err(SubscribeError::TooManyFilters(self.earlier.len()));
             }
             self.earlier.push((self.current.clone(), boundary));
+        } else if boundary > self.since() {
+            self.forgotten = self.forgotten.max(boundary);
         }
         self.current = filter;
         Ok(())

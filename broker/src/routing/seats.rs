@@ -131,16 +131,16 @@ impl Seats {
     }
 
     /// Offers each record to the seats that follow and want it. One whose lane is full gets a
-    /// reader of its own from `catch_up`.
+    /// reader of its own from `catch_up`. Returns how many records nobody wants.
     pub fn route(
         &mut self,
         page: &Page,
         catch_up: impl Fn(&SubscriberId) -> AbortOnDropHandle<()>,
-    ) {
+    ) -> u64 {
         let index = self.index.get_or_insert_with(|| {
             Index::new(self.seats.values().map(|seat| seat.rules.current().clone()).collect())
         });
-        let mut places = Vec::new();
+        let (mut places, mut unmatched) = (Vec::new(), 0);
         for record in &page.records {
             if record.defect.is_none() {
                 index.matches(&record.event, &mut places);
@@ -148,6 +148,7 @@ impl Seats {
                 places = (0..self.seats.len()).collect();
                 places.retain(|&place| takes_defects(self.seats[place].rules.current()));
             }
+            unmatched += u64::from(places.is_empty());
             for &place in &places {
                 if let Some((id, seat)) = self.seats.get_index_mut(place)
                     && seat.catching_up.is_none()
@@ -160,5 +161,6 @@ impl Seats {
             }
         }
         self.head = page.next;
+        unmatched
     }
 }

@@ -3,16 +3,22 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use jiff::Timestamp;
 use tokio::sync::mpsc;
 
+use super::closures::Closures;
 use crate::account::Account;
-use crate::{AppendError, Checkpoint, Offset, Ownership, Parked, Progress, SubscriberId};
+use crate::{
+    AppendError, Checkpoint, Closure, Offset, Ownership, Parked, Partition, Progress, Recollection,
+    Resume, SubscriberId,
+};
 
 const PARKED_LIMIT: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
     pub accounts: HashMap<SubscriberId, Account>,
+    pub closures: HashMap<SubscriberId, Closures>,
 }
 
 /// The offsets that some subscriber still needs.
@@ -28,15 +34,29 @@ pub(super) struct Hold {
 
 impl Ledger {
     /// A local subscriber owns the one partition for good.
-    pub fn subscribe(&mut self, id: &SubscriberId, end: Offset) -> mpsc::Receiver<Ownership> {
+    pub fn subscribe(&mut self, id: &SubscriberId, start: Offset) -> mpsc::Receiver<Ownership> {
         let account = self.accounts.entry(id.clone()).or_insert_with(|| Account {
-            progress: Progress { next: end, in_flight: Vec::new() },
+            progress: Progress { next: start, in_flight: Vec::new() },
             ..Account::default()
         });
         let (sender, ownership) = mpsc::channel(2);
         let _ = sender.try_send(Ownership::Gained(0, account.resume(PARKED_LIMIT)));
         let _ = sender.try_send(Ownership::Complete);
         ownership
+    }
+
+    pub fn resumes(&self, id: &SubscriberId) -> Vec<(Partition, Resume)> {
+        self.accounts.get(id).map(|own| (0, own.resume(PARKED_LIMIT))).into_iter().collect()
+    }
+
+    /// Returns the offset of a closure that it has forgotten in turn.
+    pub fn conclude(&mut self, closure: Closure) -> Option<Offset> {
+        let (id, _) = self.accounts.get_key_value(&closure.burial.subscriber)?;
+        self.closures.entry(id.clone()).or_default().insert(closure)
+    }
+
+    pub fn recall(&self, id: &SubscriberId, offset: Offset, stored_at: Timestamp) -> Recollection {
+        self.closures.get(id).map_or(Recollection::Nothing, |own| own.recall(offset, stored_at))
     }
 
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) {

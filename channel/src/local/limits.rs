@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{AppendError, Origin};
+use crate::{AppendError, Origin, Usage};
 
 pub(super) const QUOTA_REACHED: &str = "the channel's quota is used up";
 
@@ -21,10 +21,19 @@ impl Limits {
     /// How full the log may be once `size` bytes from `origin` are in it.
     pub(super) fn ceiling(&self, origin: Origin, size: u64) -> Result<u64, AppendError> {
         let limit = match origin {
-            Origin::Producer => self.quota / 5 * 4,
+            Origin::Producer => self.producer_ceiling(),
             Origin::Internal => self.quota,
         };
         if size > limit { Err(AppendError::TooLarge { size, limit }) } else { Ok(limit) }
+    }
+
+    fn producer_ceiling(&self) -> u64 {
+        self.quota / 5 * 4
+    }
+
+    pub(super) fn usage(&self, events: u64, held: u64, dead_letters: u64) -> Usage {
+        let (ceiling, dead_letter_quota) = (self.producer_ceiling(), self.dead_letter_quota);
+        Usage { events, held, ceiling, dead_letters, dead_letter_quota }
     }
 
     pub(super) fn check_dead_letters(&self, bytes: u64) -> Result<(), AppendError> {

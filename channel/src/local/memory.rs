@@ -1,6 +1,6 @@
 //! The in-memory backend: bounded like the others, and gone when the process ends.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -11,10 +11,12 @@ use tokio::sync::{mpsc, watch};
 use super::Limits;
 use super::ledger::{Hold, Ledger};
 use super::limits::QUOTA_REACHED;
+use crate::bisect::bisect;
 use crate::recent::{Recent, weight};
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Enrolment, Log, LogError, Offset, Origin, Ownership, Page,
-    Parked, Partition, Position, Record, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, Recollection, Record, Resume, SubscriberId,
+    Usage,
 };
 
 #[derive(Debug)]
@@ -32,8 +34,9 @@ struct State {
     ledger: Ledger,
     /// The ledger's hold, kept so that an append need not visit every subscriber.
     hold: Hold,
-    dead_letters: Vec<DeadLetter>,
-    buried: HashSet<(SubscriberId, Offset)>,
+    dead_letters: BTreeMap<u64, DeadLetter>,
+    next_letter: u64,
+    buried: HashMap<SubscriberId, HashSet<Offset>>,
     dead_letter_bytes: u64,
 }
 
@@ -103,11 +106,19 @@ impl Log for MemoryLog {
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        self.move_hold(|ledger, end| ledger.subscribe(&who.id, end))
+        let start = match who.start {
+            Some(time) => Some(bisect(self, time).await?),
+            None => None,
+        };
+        self.move_hold(|ledger, end| ledger.subscribe(&who.id, start.unwrap_or(end)))
+    }
+
+    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+        Ok(self.state.lock().ledger.resumes(id))
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.move_hold(|ledger, _| drop(ledger.accounts.remove(id)))
+        self.move_hold(|ledger, _| drop((ledger.accounts.remove(id), ledger.closures.remove(id))))
     }
 
     async fn checkpoint(&self, _: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
@@ -131,15 +142,14 @@ impl Log for MemoryLog {
 
     async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
         let mut state = self.state.lock();
-        let delivery = (letter.burial.subscriber.clone(), letter.burial.position.offset);
-        if !state.buried.contains(&delivery) {
-            let failure =
-                letter.burial.failure.message.len() + letter.burial.failure.response.len();
-            let bytes = state.dead_letter_bytes + weight(&letter.event) + failure as u64;
+        let (id, offset) = (letter.burial.subscriber.clone(), letter.burial.position.offset);
+        if !state.buried.get(&id).is_some_and(|own| own.contains(&offset)) {
+            let (bytes, number) =
+                (state.dead_letter_bytes + letter_weight(&letter), state.next_letter);
             self.limits.check_dead_letters(bytes)?;
-            state.dead_letter_bytes = bytes;
-            state.buried.insert(delivery);
-            state.dead_letters.push(letter);
+            (state.dead_letter_bytes, state.next_letter) = (bytes, number + 1);
+            state.buried.entry(id).or_default().insert(offset);
+            state.dead_letters.insert(number, letter);
         }
         Ok(())
     }
@@ -150,9 +160,46 @@ impl Log for MemoryLog {
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
         let state = self.state.lock();
-        let numbered =
-            (0..).zip(&state.dead_letters).skip_while(|(number, _)| Some(*number) <= after);
-        Ok(numbered.take(max).map(|(number, letter)| (number, letter.clone())).collect())
+        let later = state.dead_letters.range(after.map_or(0, |after| after.saturating_add(1))..);
+        Ok(later.take(max).map(|(number, letter)| (*number, letter.clone())).collect())
+    }
+
+    async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {
+        let buried = &self.state.lock().buried;
+        Ok(buried.iter().map(|(id, own)| (id.clone(), own.len() as u64)).collect())
+    }
+
+    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
+        let mut state = self.state.lock();
+        for (number, closure) in closures {
+            if let Some(letter) = number.and_then(|number| state.dead_letters.remove(&number)) {
+                state.dead_letter_bytes -= letter_weight(&letter);
+                let own = state.buried.entry(letter.burial.subscriber).or_default();
+                own.remove(&letter.burial.position.offset);
+            }
+            state.ledger.conclude(closure);
+        }
+        state.buried.retain(|_, own| !own.is_empty());
+        Ok(())
+    }
+
+    async fn recall(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+    ) -> Result<Recollection, LogError> {
+        Ok(self.state.lock().ledger.recall(id, at.offset, stored_at))
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        let state = self.state.lock();
+        let unread = state.records.bytes_while(|record| !state.hold.is_read(record.offset + 1));
+        Some(self.limits.usage(
+            state.bytes(),
+            unread + state.stragglers.bytes(),
+            state.dead_letter_bytes,
+        ))
     }
 
     async fn trim(&self) -> Result<(), LogError> {
@@ -168,4 +215,8 @@ impl Log for MemoryLog {
         self.state.lock().records.shrink_to(0);
         self.move_hold(|ledger, _| ledger.accounts.clear())
     }
+}
+
+fn letter_weight(DeadLetter { event, burial }: &DeadLetter) -> u64 {
+    weight(event) + (burial.failure.message.len() + burial.failure.response.len()) as u64
 }

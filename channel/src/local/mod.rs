@@ -1,5 +1,6 @@
 //! The backends that live in this process. Each has one partition.
 
+mod closures;
 mod ledger;
 mod limits;
 mod memory;

@@ -73,6 +73,7 @@ macro_rules! contract {
                 progress_and_parked_deliveries_come_back,
                 a_checkpoint_moves_only_those_it_names,
                 a_delivery_is_buried_once,
+                letters_leave_the_queue_and_their_fates_are_recalled,
                 rules_outlive_a_restart,
             ]
         );
@@ -91,6 +92,8 @@ macro_rules! local_contract {
                 only_settled_events_expire,
                 a_parked_event_does_not_fill_the_log_with_settled_ones,
                 a_full_dead_letter_queue_refuses,
+                only_so_many_fates_are_kept_and_the_rest_are_not_guessed,
+                a_time_is_found_among_the_records,
                 all_is_forgotten_of_a_subscriber_that_goes,
             ]
         );
@@ -205,6 +208,66 @@ async fn a_delivery_is_buried_once<B: Backend>() {
     let rest = log.dead_letters(Some(first[0].0), 10).await.unwrap();
     let letters: Vec<_> = first.into_iter().chain(rest).map(|(_, letter)| letter).collect();
     assert_eq!(letters, [letter(0), letter(1)]);
+}
+
+async fn letters_leave_the_queue_and_their_fates_are_recalled<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    for number in 0..3 {
+        backend.log().bury(letter(number)).await.unwrap();
+    }
+    let (number, second) = backend.log().dead_letters(None, 9).await.unwrap().remove(1);
+    let closures = [
+        Closure::new(Fate::Purged, second.burial),
+        Closure::new(Fate::SentToSink, letter(7).burial),
+    ];
+    backend
+        .log()
+        .conclude([Some(number), None].into_iter().zip(closures.clone()).collect())
+        .await
+        .unwrap();
+    backend.restart().await;
+    let (log, stored_at) = (backend.log(), letter(0).burial.stored_at);
+    let left = async || {
+        log.dead_letters(None, 9).await.unwrap().into_iter().map(|(_, own)| own).collect::<Vec<_>>()
+    };
+    assert_eq!(left().await, [letter(0), letter(2)]);
+    assert_eq!(log.dead_letter_counts().await.unwrap(), [("a".into(), 2)].into());
+    let [purged, sent] = closures.map(Recollection::Closed);
+    for (offset, expected) in [(1, purged), (7, sent), (8, Recollection::Nothing)] {
+        assert_eq!(log.recall(&"a".into(), at(offset), stored_at).await.unwrap(), expected);
+    }
+    log.bury(letter(1)).await.unwrap();
+    assert_eq!(left().await, [letter(0), letter(2), letter(1)]);
+}
+
+async fn only_so_many_fates_are_kept_and_the_rest_are_not_guessed<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    resume(&*backend.log(), "a").await;
+    let closures = (1..=10_001)
+        .map(|number| (None, Closure::new(Fate::SentToSink, letter(2 * number).burial)));
+    backend.log().conclude(closures.collect()).await.unwrap();
+    backend.restart().await;
+    let recall = async |offset| {
+        backend.log().recall(&"a".into(), at(offset), letter(0).burial.stored_at).await.unwrap()
+    };
+    assert_eq!(
+        [recall(2).await, recall(5).await],
+        [Recollection::Forgotten, Recollection::Nothing]
+    );
+}
+
+async fn a_time_is_found_among_the_records<B: Backend>() {
+    let backend = B::new(ROOMY).await;
+    let log = backend.log();
+    append(&*log, 0..40).await;
+    let records = read_all(&*log, 0).await;
+    for time in
+        records.iter().map(|record| record.stored_at).chain([Timestamp::UNIX_EPOCH, Timestamp::MAX])
+    {
+        let first = records.partition_point(|record| record.stored_at < time);
+        assert_eq!(log.positions_at(time).await.unwrap(), [at(first as u64)]);
+    }
 }
 
 async fn fill(log: &dyn Log, origin: Origin) -> (u64, AppendError) {

@@ -51,6 +51,10 @@ impl Credentials {
     }
 }
 
+pub(super) fn new_token() -> String {
+    format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
+}
+
 fn authority() -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Leat API authority");
@@ -64,7 +68,7 @@ fn generate() -> Result<Secrets, AnyError> {
     Ok(Secrets {
         ca_certificate: authority().self_signed(&key)?.pem(),
         ca_key: key.serialize_pem(),
-        token: format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple()),
+        token: new_token(),
     })
 }
 

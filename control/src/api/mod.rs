@@ -1,11 +1,14 @@
-//! The part of the Kubernetes API that kubectl and kn use. One set of handlers serves every kind.
+//! The part of the Kubernetes API that kubectl and kn use, where one set of handlers serves every kind;
+//! and Leat's own operations.
 
 mod body;
+mod console;
 mod credentials;
 mod discovery;
 mod error;
 mod logs;
 mod openapi;
+mod operations;
 mod patch;
 mod protobuf;
 mod read;
@@ -16,17 +19,20 @@ mod write;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
-use axum::http::header::AUTHORIZATION;
+use axum::body::Bytes;
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
-use subtle::ConstantTimeEq;
+use leat_platform::tokens::{bearer, is_same};
+use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
+use self::console::Sessions;
 pub use self::credentials::{Credentials, KUBECONFIG};
 use self::error::ApiError;
 use self::request::ResourceRequest;
+use crate::operations::Operations;
 use crate::reconcile::Runtime;
 use crate::store::Store;
 
@@ -37,28 +43,41 @@ pub const CLI_MANAGER: &str = "leat";
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
 
 pub struct Api {
-    pub store: Store,
-    pub runtime: Arc<Runtime>,
-    pub token: String,
+    store: Store,
+    runtime: Arc<Runtime>,
+    operations: Arc<Operations>,
+    token: String,
+    sessions: Sessions,
+    console_url: String,
     /// Ends the watches, which would otherwise hold a shutdown up.
-    pub stop: CancellationToken,
+    stop: CancellationToken,
 }
 
 impl Api {
-    pub fn router(self) -> Router {
-        Router::new()
-            .fallback(handle)
-            .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-            .with_state(Arc::new(self))
+    pub fn new(operations: Arc<Operations>, token: String, console_url: String) -> Arc<Self> {
+        let (store, runtime, stop) =
+            (operations.store.clone(), operations.runtime.clone(), operations.stop.clone());
+        Arc::new(Self {
+            store,
+            runtime,
+            operations,
+            token,
+            sessions: Sessions::default(),
+            console_url,
+            stop,
+        })
+    }
+
+    pub fn router(self: Arc<Self>) -> Router {
+        Router::new().fallback(handle).with_state(self)
+    }
+
+    pub async fn metrics(&self) -> String {
+        self.operations.metrics().await
     }
 
     fn authenticate(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        let given =
-            headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let token = given
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-            .map(|(_, token)| token);
-        if token.is_some_and(|token| token.as_bytes().ct_eq(self.token.as_bytes()).into()) {
+        if bearer(headers).is_some_and(|token| is_same(&self.token, token)) {
             return Ok(());
         }
         let message =
@@ -72,6 +91,16 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
     let (method, uri, headers) =
         (request.method().clone(), request.uri().clone(), request.headers().clone());
     let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
+    match (&method, &segments[..]) {
+        (&Method::POST, ["leat", "v1", "sessions"]) => {
+            let url = format!("{}/#token={}", api.console_url, api.sessions.open());
+            return Ok(Json(json!({"url": url})).into_response());
+        }
+        (&Method::POST, ["leat", "v1", name]) => {
+            return operations::serve(api, name, read_body(request).await?);
+        }
+        _ => {}
+    }
     if method == Method::GET {
         if let ["openapi", rest @ ..] = &segments[..] {
             return openapi::serve(rest);
@@ -87,9 +116,13 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
         return read::serve(api, target).await;
     }
-    let body = axum::body::Bytes::from_request(request, &()).await.map_err(|rejection| {
-        let message = format!("{rejection}; a request may have {MAX_BODY_BYTES} bytes");
-        ApiError::new(rejection.status(), "RequestEntityTooLarge", message)
-    })?;
+    let body = read_body(request).await?;
     write::serve(&api, &method, target, body::Body::new(&headers, body)).await
+}
+
+async fn read_body(request: Request) -> Result<Bytes, ApiError> {
+    axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await.map_err(|error| {
+        let message = format!("{error}; a request may have {MAX_BODY_BYTES} bytes");
+        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
+    })
 }

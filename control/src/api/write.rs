@@ -152,9 +152,9 @@ async fn delete(
     // Counted first, since the backlog starts to go as soon as the deletion is stored.
     let (mut object, doomed) = run(true).await?;
     let backlog = api.runtime.undelivered(&doomed, &api.store).await;
-    let warning = (backlog.events > 0 || backlog.partial).then(|| {
-        let at_least = if backlog.partial { "at least " } else { "" };
-        format!("deleting {key} discards {at_least}{} undelivered event(s)", backlog.events)
+    let warning = (backlog.events > 0 || backlog.is_estimate).then(|| {
+        let about = if backlog.is_estimate { "about " } else { "" };
+        format!("deleting {key} discards {about}{} undelivered event(s)", backlog.events)
     });
     if !dry_run && key.kind == &POD {
         // It stays in the list while it drains.

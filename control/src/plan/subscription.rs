@@ -8,7 +8,7 @@ use leat_event::http::Format;
 use leat_filter::Filter;
 use leat_resources::fields::{self, Delivery, IsoDuration};
 use leat_resources::kafka_names::{group_of, wants_order};
-use leat_resources::kinds::eventing::TriggerSpec;
+use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, TRIGGER};
 use leat_resources::{Key, Object};
@@ -55,7 +55,7 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
 }
 
 pub(crate) fn enrolment(object: &Object) -> Enrolment {
-    Enrolment { id: subscriber_id(object), group: group_of(object) }
+    Enrolment { id: subscriber_id(object), group: group_of(object), start: object.start() }
 }
 
 impl SubscriptionPlan {
@@ -67,7 +67,7 @@ impl SubscriptionPlan {
             let back = |endpoint| {
                 Ok(Address::Internal { url: resolver.addresses.url_of(&endpoint), endpoint })
             };
-            (spec.filter(), spec.subscriber, parent_of(object).map(back), spec.delivery)
+            (filter_of(object), spec.subscriber, parent_of(object).map(back), spec.delivery)
         } else {
             let spec: SubscriptionSpec = object.spec();
             let reply = spec.reply.filter(|reply| !reply.is_empty());

@@ -11,8 +11,9 @@ use leat_channel::{Enrolment, Health, Log, LogError, MemoryLog, SledLog};
 use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
-use leat_resources::{Key, Object, Verdict};
+use leat_resources::{Key, Kind, Object, Verdict};
 use uuid::Uuid;
+use walkdir::WalkDir;
 
 use super::{Cluster, Pass, Runtime};
 use crate::plan::{KafkaPlan, channel_of, enrolment, entry_of, path_of};
@@ -25,7 +26,7 @@ pub(super) struct KafkaLog {
 }
 
 impl Runtime {
-    pub(super) fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
+    pub(crate) fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
         self.plane.channel(&path_of(endpoint))
     }
 
@@ -118,6 +119,26 @@ impl Runtime {
         tokio::fs::try_exists(self.folder_of(endpoint)).await.unwrap_or(true)
     }
 
+    /// The channels of that kind that have a folder.
+    pub(crate) async fn folders(&self, kind: &'static Kind) -> Vec<Key> {
+        let root = self.settings.data_dir.join("channels").join(kind.plural);
+        let list = move || {
+            let key = |folder: walkdir::DirEntry| {
+                let namespace = folder.path().parent()?.file_name()?.to_str()?;
+                let name = folder.file_name().to_str().filter(|name| !name.starts_with('.'))?;
+                Some(Key::new(kind, namespace, name))
+            };
+            WalkDir::new(root)
+                .min_depth(2)
+                .max_depth(2)
+                .into_iter()
+                .flatten()
+                .filter_map(key)
+                .collect()
+        };
+        leat_platform::unblock(list).await.unwrap_or_default()
+    }
+
     /// For a channel that is not open.
     pub(super) async fn may_hold_events(&self, endpoint: &Key) -> bool {
         let is_on_kafka = self.kafka.lock().contains_key(endpoint);
@@ -187,7 +208,7 @@ impl Runtime {
         answering(&log)
     }
 
-    async fn sled_log(&self, endpoint: &Key) -> Result<Arc<dyn Log>, LogError> {
+    pub(crate) async fn sled_log(&self, endpoint: &Key) -> Result<Arc<dyn Log>, LogError> {
         Ok(Arc::new(
             SledLog::open(self.folder_of(endpoint), self.settings.sled_limits, Disk).await?,
         ))

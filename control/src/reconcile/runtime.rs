@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::http::HeaderValue;
-use leat_broker::{Backlog, DataPlane};
+use leat_broker::DataPlane;
+use leat_broker::inspect::{Backlog, Effort};
 use leat_channel::{Limits, SubscriberId};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved};
 use leat_resources::fields::Backend;
@@ -34,9 +35,9 @@ pub struct Settings {
 
 #[derive(Debug)]
 pub struct Runtime {
-    pub(super) plane: DataPlane,
+    pub(crate) plane: DataPlane,
     pub(crate) serving: Serving,
-    pub(super) settings: Settings,
+    pub(crate) settings: Settings,
     pub(super) kafka: Mutex<HashMap<Key, KafkaLog>>,
     http: HttpClient,
 }
@@ -59,8 +60,8 @@ impl Runtime {
             // Nothing in Kafka is deleted.
             let is_local = !self.kafka.lock().contains_key(&endpoint);
             let Some(channel) = self.channel(&endpoint).filter(|_| is_local) else { continue };
-            backlogs
-                .push(channel.backlog(&id).await.unwrap_or(Backlog { events: 0, partial: true }));
+            let unknown = Backlog { is_estimate: true, ..Backlog::default() };
+            backlogs.push(channel.backlog(&id, Effort::Thorough).await.unwrap_or(unknown));
         }
         backlogs.into_iter().sum()
     }
@@ -84,7 +85,7 @@ impl Runtime {
         found
     }
 
-    pub(super) fn resolver<'a>(&'a self, lookup: &'a dyn Lookup) -> Resolver<'a> {
+    pub(crate) fn resolver<'a>(&'a self, lookup: &'a dyn Lookup) -> Resolver<'a> {
         Resolver { lookup, addresses: &self.settings.addresses }
     }
 
@@ -97,6 +98,10 @@ impl Runtime {
 
     pub(super) fn workload_has_news(&self, owner: &Object) -> bool {
         self.serving.workload(&owner.key().to_string()).is_some_and(|workload| workload.has_news())
+    }
+
+    pub(crate) fn uses_kafka(&self) -> bool {
+        !self.kafka.lock().is_empty()
     }
 
     /// A route with the usual settings, to be adjusted.

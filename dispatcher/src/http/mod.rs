@@ -60,6 +60,11 @@ impl Target for HttpTarget {
         request.in_time(self, self.exchange.run(request, &self.pool)).await
     }
 
+    async fn probe(&self) -> Result<(), String> {
+        let connected = self.pool.connector.connect().await;
+        connected.map(drop).map_err(|(SendError::Failed(why) | SendError::Unresolved(why))| why)
+    }
+
     fn address(&self) -> &str {
         self.exchange.address()
     }

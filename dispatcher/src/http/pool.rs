@@ -22,7 +22,7 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub(super) struct Pool {
-    connector: Connector,
+    pub connector: Connector,
     idle: Mutex<Idle>,
 }
 

@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
+
+use jiff::Timestamp;
 
 use crate::report::nearest;
 use crate::{FieldPath, Kind, Object, Report, did_you_mean, kafka_names};
@@ -14,11 +17,14 @@ pub const MAX_CONCURRENCY: &str = "leat.dev/max-concurrency";
 pub const REVISION_HISTORY_LIMIT: &str = "leat.dev/revision-history-limit";
 pub const ROLLBACK_ERROR_RATE: &str = "leat.dev/rollback-error-rate";
 
+pub const START: &str = "leat.dev/start";
+
 pub const HIGHEST_CONCURRENCY: usize = 4096;
 
 type Check = fn(&str) -> Result<(), String>;
 
-const SETTINGS: [(&str, Check); 6] = [
+const SETTINGS: &[(&str, Check)] = &[
+    (START, |text| parse_start(text).map(drop)),
     (REVISION_HISTORY_LIMIT, |text| parse_count(text).map(drop)),
     (ROLLBACK_ERROR_RATE, |text| parse_share(text).map(drop)),
     (KAFKA_TOPIC, kafka_names::check_topic_name),
@@ -82,9 +88,36 @@ impl Object {
         self.metadata.annotations.clone().into_iter().filter(move |(name, _)| applies(name))
     }
 
+    /// From when on a new subscriber takes the events that are there already.
+    pub fn start(&self) -> Option<Timestamp> {
+        parse_start(self.annotation(START)?).ok()
+    }
+
     pub fn max_concurrency(&self) -> Option<usize> {
         parse_concurrency(self.annotation(MAX_CONCURRENCY)?).ok()
     }
+}
+
+fn parse_start(text: &str) -> Result<Timestamp, String> {
+    match text.trim() {
+        "earliest" => Ok(Timestamp::UNIX_EPOCH),
+        time => time.parse().map_err(|_| {
+            format!("expected earliest, or a time such as 2030-01-31T12:00:00Z, found {text:?}")
+        }),
+    }
+}
+
+/// Returns the time between two.
+pub fn parse_rate(text: &str) -> Result<Duration, String> {
+    let parse = || {
+        let (count, unit) = text.split_once('/')?;
+        let (_, seconds) = [("s", 1.0), ("m", 60.0), ("h", 3600.0)]
+            .into_iter()
+            .find(|(name, _)| *name == unit.trim())?;
+        let count: f64 = count.trim().parse().ok().filter(|count| (0.001..=1e9).contains(count))?;
+        Some(Duration::from_secs_f64(seconds / count))
+    };
+    parse().ok_or_else(|| format!("expected a rate such as 100/s, 30/m or 1000/h, found {text:?}"))
 }
 
 fn parse_count(text: &str) -> Result<usize, String> {
@@ -120,13 +153,17 @@ pub(crate) fn check(object: &Object, report: &mut Report) {
         let problem = match SETTINGS.iter().find(|(known, _)| known == name) {
             Some((_, check)) if kind.settings.contains(&name.as_str()) => check(value).err(),
             Some(_) => Some(format!("does not apply to a {}; remove it", kind.name)),
-            None => Some(match nearest(word, SETTINGS.map(|(known, _)| &known[PREFIX.len()..])) {
-                Some(meant) => format!("unknown setting; did you mean \"{PREFIX}{meant}\"?"),
-                None if kind.settings.is_empty() => {
-                    format!("unknown setting; a {} has none", kind.name)
-                }
-                None => format!("unknown setting; expected one of: {}", kind.settings.join(", ")),
-            }),
+            None => Some(
+                match nearest(word, SETTINGS.iter().map(|(known, _)| &known[PREFIX.len()..])) {
+                    Some(meant) => format!("unknown setting; did you mean \"{PREFIX}{meant}\"?"),
+                    None if kind.settings.is_empty() => {
+                        format!("unknown setting; a {} has none", kind.name)
+                    }
+                    None => {
+                        format!("unknown setting; expected one of: {}", kind.settings.join(", "))
+                    }
+                },
+            ),
         };
         if let Some(message) = problem {
             report.error(FieldPath::annotation(name), message);

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fields::names::check_name;
-use crate::fields::settings::{CHANNEL, KAFKA_GROUP, KAFKA_TOPIC, MAX_CONCURRENCY};
+use crate::fields::settings::{CHANNEL, KAFKA_GROUP, KAFKA_TOPIC, MAX_CONCURRENCY, START};
 use crate::fields::{
     Delivery, Destination, FilterSpec, Reference, compile_attributes, compile_filters,
 };
@@ -100,7 +100,7 @@ pub static TRIGGER: Kind = Kind {
         Column::REASON,
     ],
     immutable: &["spec.broker"],
-    settings: &[MAX_CONCURRENCY, KAFKA_GROUP],
+    settings: &[MAX_CONCURRENCY, KAFKA_GROUP, START],
     content_schema: spec_schema::<TriggerSpec>,
     admit: admit_trigger,
     ..Kind::USUAL
@@ -130,10 +130,6 @@ struct AttributeFilter {
 }
 
 impl TriggerSpec {
-    pub fn filter(&self) -> Filter {
-        self.compile(&mut Report::default())
-    }
-
     fn compile(&self, report: &mut Report) -> Filter {
         let attributes =
             compile_attributes(&self.filter.attributes, &"spec.filter.attributes".into(), report);
@@ -145,6 +141,10 @@ impl TriggerSpec {
         }
         compile_filters(&self.filters, &"spec.filters".into(), report)
     }
+}
+
+pub fn filter_of(trigger: &Object) -> Filter {
+    trigger.spec::<TriggerSpec>().compile(&mut Report::default())
 }
 
 /// What a Trigger's `knative.dev/dependency` annotation names.

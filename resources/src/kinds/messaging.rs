@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{KAFKA_CHANNEL, SLED_CHANNEL};
-use crate::fields::settings::{self, KAFKA_GROUP, MAX_CONCURRENCY};
+use crate::fields::settings::{self, KAFKA_GROUP, MAX_CONCURRENCY, START};
 use crate::fields::{Backend, Delivery, Destination, Reference};
 use crate::kind::spec_schema;
 use crate::{Column, Context, FieldPath, Kind, Object, Report, kafka_names};
@@ -154,7 +154,7 @@ pub static SUBSCRIPTION: Kind = Kind {
     short_names: &["sub"],
     columns: &[Column::AGE, Column::READY, Column::REASON],
     immutable: &["spec.channel.kind", "spec.channel.name"],
-    settings: &[MAX_CONCURRENCY, KAFKA_GROUP],
+    settings: &[MAX_CONCURRENCY, KAFKA_GROUP, START],
     content_schema: spec_schema::<SubscriptionSpec>,
     admit: admit_subscription,
     ..Kind::USUAL

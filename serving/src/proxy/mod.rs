@@ -16,7 +16,7 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use leat_platform::error_chain;
 use leat_platform::http_server::Peer;
-use subtle::ConstantTimeEq;
+use leat_platform::tokens::is_same;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::body::Relayed;
@@ -34,7 +34,7 @@ impl Serving {
     pub fn route_of(&self, request: &mut Request<Incoming>) -> Option<Arc<Split>> {
         if let Some(rest) = request.uri().path().strip_prefix(INSIDE)
             && let Some((secret, rest)) = rest.split_once('/')
-            && bool::from(secret.as_bytes().ct_eq(self.tables.secret.as_bytes()))
+            && is_same(&self.tables.secret, secret)
         {
             let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
             let split = self.tables.routes.read().named(name).unwrap_or_default();

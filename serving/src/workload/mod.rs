@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use leat_platform::Repeats;
+use leat_platform::metrics::Histogram;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -83,6 +84,8 @@ pub struct Workload {
     pub(crate) spec: watch::Sender<Arc<WorkloadSpec>>,
     pub(crate) pool: Arc<Pool>,
     pub output: Arc<Output>,
+    /// From a request or an event that finds it at zero until an instance is ready.
+    pub cold_starts: Histogram,
     state: Mutex<State>,
     has_news: AtomicBool,
     /// An instance has changed.
@@ -106,6 +109,7 @@ impl Workload {
             spec: watch::Sender::new(Arc::new(spec)),
             pool: Pool::new(),
             output: Arc::new(Output::new(shared.printed.clone())),
+            cold_starts: Histogram::default(),
             state: Mutex::default(),
             has_news: false.into(),
             stirred: Notify::new(),

@@ -101,7 +101,7 @@ impl Supervisor {
 
     /// Returns when a new incarnation has come.
     async fn supervise(&mut self, runner: &Arc<dyn Runner>) {
-        let (workload, mut next_sample) = (self.workload.clone(), None);
+        let (workload, mut next_sample, mut woken) = (self.workload.clone(), None, None);
         loop {
             let spec = self.specs.borrow_and_update().clone();
             if std::mem::replace(&mut self.spec, spec).incarnation != self.spec.incarnation {
@@ -123,6 +123,9 @@ impl Supervisor {
             } else if was_asleep {
                 // What came before a sleep says nothing about what woke it.
                 (self.autoscaler, _) = (Autoscaler::default(), workload.pool.sample());
+                woken = workload.pool.is_waited_for().then(Instant::now);
+            } else if let Some(woken) = woken.take_if(|_| self.ready() > 0) {
+                workload.cold_starts.observe(woken.elapsed());
             }
             let due = (self.desired > 0)
                 .then(|| *next_sample.get_or_insert(Instant::now() + SAMPLE_INTERVAL));

@@ -1,3 +1,4 @@
+mod browser;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod process;
@@ -9,6 +10,7 @@ use std::time::Duration;
 use reqwest::RequestBuilder;
 use tokio::time::{Instant, sleep};
 
+pub use self::browser::Browser;
 #[cfg(feature = "kafka")]
 pub use self::kafka::{KAFKA_SCRIPT, Kafka, OwnKafka};
 pub use self::process::{Output, Process, leat, run};

@@ -90,8 +90,12 @@ impl Process {
         until(text, async || self.stdout().contains(text).then_some(())).await;
     }
 
+    pub fn id(&self) -> Pid {
+        Pid::from_raw(self.child.id().unwrap() as i32).unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_raw(self.child.id().unwrap() as i32).unwrap(), signal).unwrap();
+        kill_process(self.id(), signal).unwrap();
     }
 
     pub async fn wait(&mut self) -> Output {

@@ -1,9 +1,6 @@
 use std::cell::Cell;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use leat_channel::{DeadLetter, Limits, Log, SledLog};
-use leat_platform::files::Disk;
 use reqwest::RequestBuilder;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -51,7 +48,11 @@ impl Server {
     }
 
     pub async fn start_again(&mut self) {
-        (self.process, self.addresses) = launch(self.command()).await;
+        self.start_as(self.command()).await;
+    }
+
+    pub async fn start_as(&mut self, command: Command) {
+        (self.process, self.addresses) = launch(command).await;
     }
 
     pub async fn crash_and_restart(&mut self) {
@@ -152,16 +153,31 @@ impl Server {
             .await;
     }
 
-    /// Stops the server, and reads the default Broker's built-in queue.
-    pub async fn dead_letters(&mut self) -> Vec<DeadLetter> {
-        self.stop(Signal::TERM).await.ok();
-        let limits =
-            Limits { quota: 1 << 30, dead_letter_quota: 1 << 30, retention: Duration::ZERO };
-        let folder = self.path("leat-data/channels/brokers/default/default");
-        let log = SledLog::open(folder, limits, Disk).await.unwrap();
-        let letters = log.dead_letters(None, 10_000).await.unwrap();
-        log.close().await;
-        letters.into_iter().map(|(_, letter)| letter).collect()
+    pub async fn json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.leat(&format!("{words} -o json")).await.stdout).unwrap()
+    }
+
+    /// As `leat dlq show` has them.
+    pub async fn dead_letters(&self) -> Vec<Value> {
+        serde_json::from_value(self.json("dlq show").await["items"].take()).unwrap()
+    }
+
+    pub async fn drained(&self) {
+        self.leat("status --wait-drained").await.ok();
+    }
+
+    pub async fn metrics(&self) -> String {
+        let url = format!("http://{}/metrics", self.address("admin"));
+        self.http.get(url).send().await.unwrap().text().await.unwrap()
+    }
+
+    /// The sum of the samples of that name which have all these parts.
+    pub async fn metric(&self, name: &str, parts: &[&str]) -> f64 {
+        let (text, start) = (self.metrics().await, format!("leat_{name}{{"));
+        let own = text.lines().filter(|line| {
+            line.starts_with(&start) && parts.iter().all(|part| line.contains(part))
+        });
+        own.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 }
 

@@ -13,7 +13,9 @@ fn words(list: &Value) -> Vec<&str> {
 #[ignore = "needs Kafka and Docker Compose"]
 async fn the_stack_is_valid_and_its_manifests_deliver_to_both_sinks() {
     let mut compose = Command::new(std::env::var("COMPOSE").unwrap_or("docker-compose".into()));
-    compose.args(["config", "--format", "json"]).current_dir(env!("CARGO_MANIFEST_DIR"));
+    compose
+        .args(["--profile", "metrics", "config", "--format", "json"])
+        .current_dir(env!("CARGO_MANIFEST_DIR"));
     let config: Value = serde_json::from_str(&run(&mut compose, "").await.ok()).unwrap();
     let services = config["services"].as_object().unwrap();
     for service in services.values() {

@@ -22,7 +22,7 @@ async fn a_backlog_wakes_a_service_and_scales_it_without_spending_an_attempt() {
         ..App::default()
     };
     // One attempt, which a start or a wait for a turn would outlast.
-    let mut server = Server::start(
+    let server = Server::start(
         &(trigger_to(TO_APP, "delivery: {retry: 0, timeout: PT3S}") + &app.service()),
     )
     .await;
@@ -33,7 +33,7 @@ async fn a_backlog_wakes_a_service_and_scales_it_without_spending_an_attempt() {
     })
     .await;
     assert_eq!(logs.matches("at /in with 1 busy").count(), 400);
-    assert_eq!(server.dead_letters().await, []);
+    assert!(server.dead_letters().await.is_empty());
 }
 
 #[tokio::test]

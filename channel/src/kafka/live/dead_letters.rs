@@ -1,22 +1,30 @@
 //! The dead-letter queue: a compacted topic of one partition. This is a stored format.
 //!
 //! A key is `<subscriber> <topic> <partition> <offset>`, and its value a stored [`DeadLetter`]. The
-//! last record of a key counts.
+//! last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::sync::{Mutex, OnceCell};
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use tokio::sync::{Mutex, MutexGuard, OnceCell};
 
 use super::history::History;
 use super::topics::Topics;
 use super::writer::Writer;
 use crate::kafka::{Consumed, Shape};
-use crate::{AppendError, DeadLetter, LogError, Offset};
+use crate::{
+    AppendError, Closure, DeadLetter, LogError, Offset, Position, Recollection, SubscriberId,
+};
 
-/// Beyond this many, a letter that was buried twice may be listed twice until it is compacted.
-const MAX_INDEXED: usize = 1_000_000;
+/// Beyond this many keys, a letter may be listed although it has left, until it is compacted.
+const MAX_INDEXED: usize = 2_000_000;
+const CLOSURE: &str = "leat-closure";
+const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct DeadLetters {
     topics: Arc<Topics>,
@@ -27,9 +35,11 @@ pub(super) struct DeadLetters {
 
 #[derive(Default)]
 struct Index {
-    /// The last offset of each key, by its hash.
-    last: HashMap<u64, Offset>,
-    next: Offset,
+    /// By the hash of each key: its last offset, and whether that is a letter.
+    last: HashMap<u64, (Offset, bool)>,
+    counts: HashMap<SubscriberId, u64>,
+    /// What has been read of the topic.
+    offsets: Range<Offset>,
 }
 
 impl DeadLetters {
@@ -43,26 +53,31 @@ impl DeadLetters {
     }
 
     pub async fn bury(&self, mut letter: DeadLetter, writer: &Writer) -> Result<(), AppendError> {
-        self.exists.get_or_try_init(|| self.create()).await?;
-        let (subscriber, position) = (&letter.burial.subscriber, letter.burial.position);
-        let (topic, number) = self.topics.locate(position.partition);
-        let key = format!("{subscriber} {topic} {number} {}", position.offset);
-        let mut stored = writer.put(self.topic(), &key, &letter.to_stored()).await;
-        if let Err(AppendError::TooLarge { size, .. }) = stored {
-            // Another program's record can be of any size, and must not block its partition.
-            tracing::error!(
-                letter = key,
-                size,
-                "a dead letter is too large, so its data stays only in its topic"
-            );
-            (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
-            stored = writer.put(self.topic(), &key, &letter.to_stored()).await;
-        }
-        if let Err(AppendError::Unavailable(_)) = stored {
-            // It may have been deleted.
-            self.create().await?;
-        }
-        stored
+        let key = self.key(&letter.burial.subscriber, letter.burial.position);
+        let stored = self.put(&key, Some(&letter.to_stored()), None, writer).await;
+        let Err(AppendError::TooLarge { size, .. }) = stored else { return stored };
+        // Another program's record can be of any size, and must not block its partition.
+        tracing::error!(
+            letter = key,
+            size,
+            "a dead letter is too large, so its data stays only in its topic"
+        );
+        (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
+        self.put(&key, Some(&letter.to_stored()), None, writer).await
+    }
+
+    pub async fn conclude(
+        &self,
+        closures: Vec<(Option<u64>, Closure)>,
+        writer: &Writer,
+    ) -> Result<(), LogError> {
+        let write = async |(_, closure): (Option<u64>, Closure)| {
+            let key = self.key(&closure.burial.subscriber, closure.burial.position);
+            self.put(&key, None, Some((CLOSURE, &serde_json::json!(closure).to_string())), writer)
+                .await
+        };
+        let written = try_join_all(closures.into_iter().map(write)).await;
+        written.map(drop).map_err(|error| LogError::new(error.to_string()))
     }
 
     pub async fn list(
@@ -71,24 +86,10 @@ impl DeadLetters {
         max: usize,
         history: &History,
     ) -> Result<Vec<(Offset, DeadLetter)>, LogError> {
-        if self.topics.find(self.topic()).await?.partitions.is_none() {
-            return Ok(Vec::new());
-        }
-        let (first, end) = self.topics.bounds(self.topic(), 0).await?;
-        let mut index = self.index.lock().await;
-        while index.next.max(first) < end {
-            let hasher = self.hasher.clone();
-            let read = move |read: &Consumed<'_>| Some((hasher.hash_one(read.key), read.offset));
-            let (keys, next) = history.scan(self.topic(), index.next.max(first)..end, read).await?;
-            for (key, offset) in keys {
-                if index.last.len() < MAX_INDEXED || index.last.contains_key(&key) {
-                    index.last.insert(key, offset);
-                }
-            }
-            index.next = next;
-        }
-        let (mut letters, mut from) = (Vec::new(), after.map_or(0, |after| after + 1).max(first));
-        while from < end && letters.len() < max {
+        let index = self.caught_up(history).await?;
+        let Range { start, end } = index.offsets;
+        let (mut letters, mut from) = (Vec::new(), after.map_or(0, |after| after + 1).max(start));
+        while from < end && letters.len() < max && !index.counts.is_empty() {
             let hasher = self.hasher.clone();
             let read = move |read: &Consumed<'_>| {
                 Some((
@@ -98,8 +99,9 @@ impl DeadLetters {
                 ))
             };
             let (found, next) = history.scan(self.topic(), from..end, read).await?;
-            let counts =
-                |key: &u64, offset: &Offset| index.last.get(key).is_none_or(|last| last <= offset);
+            let counts = |key: &u64, offset: &Offset| {
+                index.last.get(key).is_none_or(|(last, _)| last <= offset)
+            };
             let found = found.into_iter().filter(|(key, offset, _)| counts(key, offset));
             letters.extend(found.map(|(_, offset, letter)| (offset, letter)));
             from = next;
@@ -108,20 +110,113 @@ impl DeadLetters {
         Ok(letters)
     }
 
+    pub async fn counts(&self, history: &History) -> Result<HashMap<SubscriberId, u64>, LogError> {
+        Ok(self.caught_up(history).await?.counts.clone())
+    }
+
+    pub async fn recall(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+        history: &History,
+    ) -> Result<Recollection, LogError> {
+        let (index, key) = (self.caught_up(history).await?, self.key(id, at));
+        let last = index.last.get(&self.hasher.hash_one(Some(key.as_bytes()))).copied();
+        let is_full = index.last.len() >= MAX_INDEXED;
+        drop(index);
+        let Some((offset, _)) = last else {
+            let is_old = stored_at < Timestamp::now() - TOMBSTONE_LIFETIME;
+            return Ok(if is_old || is_full {
+                Recollection::Forgotten
+            } else {
+                Recollection::Nothing
+            });
+        };
+        let read = |read: &Consumed<'_>| {
+            let (_, json) = read.headers.iter().find(|(name, _)| *name == CLOSURE)?;
+            serde_json::from_slice::<Closure>(json).ok()
+        };
+        let (mut found, _) = history.scan(self.topic(), offset..offset + 1, read).await?;
+        let closure = found.pop().filter(|closure| closure.burial.stored_at == stored_at);
+        Ok(closure.map_or(Recollection::Forgotten, Recollection::Closed))
+    }
+
+    async fn caught_up(&self, history: &History) -> Result<MutexGuard<'_, Index>, LogError> {
+        let mut index = self.index.lock().await;
+        let (first, end) = match self.topics.find(self.topic()).await?.partitions {
+            Some(_) => self.topics.bounds(self.topic(), 0).await?,
+            None => (0, 0),
+        };
+        // The topic was made anew, or compaction may have made room.
+        if end < index.offsets.end || index.last.len() >= MAX_INDEXED {
+            *index = Index::default();
+        }
+        index.offsets = first..index.offsets.end.max(first);
+        while index.offsets.end < end {
+            let hasher = self.hasher.clone();
+            let read = move |read: &Consumed<'_>| {
+                let (id, _) = str::from_utf8(read.key?).ok()?.split_once(' ')?;
+                Some((
+                    hasher.hash_one(read.key),
+                    SubscriberId::from(id),
+                    (read.offset, read.value.is_some()),
+                ))
+            };
+            let (keys, next) = history.scan(self.topic(), index.offsets.end..end, read).await?;
+            keys.into_iter().for_each(|(key, id, last)| index.note(key, id, last));
+            index.offsets.end = next;
+        }
+        index.counts.retain(|_, count| *count > 0);
+        Ok(index)
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        value: Option<&[u8]>,
+        header: Option<(&str, &str)>,
+        writer: &Writer,
+    ) -> Result<(), AppendError> {
+        self.exists.get_or_try_init(|| self.create()).await?;
+        let stored = writer.put(self.topic(), key, value, header).await;
+        if let Err(AppendError::Unavailable(_)) = stored {
+            // It may have been deleted.
+            self.create().await?;
+        }
+        stored
+    }
+
     async fn create(&self) -> Result<(), LogError> {
         let found = self.topics.find(self.topic()).await?;
         if found.partitions.is_some() {
             return Ok(());
         }
-        let shape = Shape {
-            partitions: 1,
-            replication: self.topics.spec.shape.as_ref().and_then(|shape| shape.replication),
-            config: [("cleanup.policy".to_owned(), "compact".to_owned())].into(),
-        };
+        let config = [
+            ("cleanup.policy".to_owned(), "compact".to_owned()),
+            ("delete.retention.ms".to_owned(), TOMBSTONE_LIFETIME.as_millis().to_string()),
+        ];
+        let replication = self.topics.spec.shape.as_ref().and_then(|shape| shape.replication);
+        let shape = Shape { partitions: 1, replication, config: config.into() };
         self.topics.create(self.topic(), &shape, found.brokers).await
+    }
+
+    fn key(&self, id: &SubscriberId, at: Position) -> String {
+        let (topic, number) = self.topics.locate(at.partition);
+        format!("{id} {topic} {number} {}", at.offset)
     }
 
     fn topic(&self) -> &str {
         &self.topics.spec.dead_letter_topic
+    }
+}
+
+impl Index {
+    fn note(&mut self, key: u64, id: SubscriberId, last @ (_, is_letter): (Offset, bool)) {
+        let has_room = self.last.len() < MAX_INDEXED || self.last.contains_key(&key);
+        let earlier = has_room.then(|| self.last.insert(key, last)).flatten();
+        let was_letter = earlier.is_some_and(|(_, was_letter)| was_letter);
+        let count = self.counts.entry(id).or_default();
+        *count = (*count + u64::from(is_letter)).saturating_sub(was_letter.into());
     }
 }

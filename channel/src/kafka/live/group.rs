@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -18,7 +19,7 @@ use super::membership::Rebalances;
 use super::topics::{Topics, patiently};
 use crate::account::Account;
 use crate::kafka::Role;
-use crate::{LogError, Offset, Partition, Resume};
+use crate::{Enrolment, LogError, Offset, Partition, Resume};
 
 /// A crash repeats the deliveries of about this long.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,7 +46,8 @@ struct Held {
 
 impl Group {
     /// Returns once the group has a place in every topic. It has not joined yet.
-    pub async fn open(topics: Arc<Topics>, name: String) -> Result<Arc<Self>, LogError> {
+    pub async fn open(topics: Arc<Topics>, who: &Enrolment) -> Result<Arc<Self>, LogError> {
+        let name = who.group.clone();
         let config = topics.config(&[
             ("group.id", &name),
             ("enable.auto.commit", "false"),
@@ -65,8 +67,8 @@ impl Group {
         let (held, changed, committing) = Default::default();
         let group = Arc::new(Self { name, topics, consumer, stirred, held, changed, committing });
         // Only an empty group takes a commit from outside, and one with members has its places.
-        if group.take_places().await.is_err() {
-            group.take_places().await?;
+        if group.take_places(who.start).await.is_err() {
+            group.take_places(who.start).await?;
         }
         Ok(group)
     }
@@ -75,10 +77,13 @@ impl Group {
     ///
     /// The starts are fetched before the commits are. They are then older than any other replica's
     /// being ready, so even if they overwrite its commit they pass nothing that it was promised.
-    async fn take_places(self: &Arc<Self>) -> Result<(), LogError> {
+    async fn take_places(self: &Arc<Self>, since: Option<Timestamp>) -> Result<(), LogError> {
         let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
         let start = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
-        let mut starts = self.topics.offsets(self.topics.partitions(), start).await?;
+        let mut starts = match since {
+            Some(time) => self.topics.offsets_at(time).await?,
+            None => self.topics.offsets(self.topics.partitions(), start).await?,
+        };
         let committed = self.committed(self.topics.partitions()).await?;
         let known: BTreeSet<_> = committed.keys().map(|p| self.topics.locate(*p).0).collect();
         starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
@@ -128,6 +133,15 @@ impl Group {
             .iter()
             .map(|(partition, own)| (*partition, own.resume(PARKED_LIMIT)))
             .collect()
+    }
+
+    /// Also of the partitions that it does not hold, as they were last committed.
+    pub async fn all_resumes(self: &Arc<Self>) -> Result<Vec<(Partition, Resume)>, LogError> {
+        let (mut all, mut others) = (self.resumes(), self.topics.partitions());
+        others.retain(|partition| all.iter().all(|(held, _)| held != partition));
+        let committed = self.committed(others).await?.into_iter();
+        all.extend(committed.map(|(partition, own)| (partition, own.resume(PARKED_LIMIT))));
+        Ok(all)
     }
 
     /// Says whether the partition is held. `change` says whether it changed anything.

@@ -21,6 +21,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
+use jiff::Timestamp;
 use leat_event::Event;
 use leat_platform::unblock;
 use parking_lot::Mutex;
@@ -36,8 +37,8 @@ use self::topics::Topics;
 use self::writer::Writer;
 use super::{Decoder, Role, Spec};
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Enrolment, Health, Log, LogError, Offset, Origin,
-    Ownership, Page, Parked, Partition, Position, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Health, Log, LogError, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, Recollection, Resume, SubscriberId,
 };
 
 pub(super) struct KafkaLog {
@@ -106,6 +107,11 @@ impl Log for KafkaLog {
         self.topics.offsets(self.topics.partitions(), rdkafka::Offset::End).await
     }
 
+    async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
+        self.check()?;
+        self.topics.offsets_at(time).await
+    }
+
     async fn wait_for(&self, position: Position) {
         self.tail.wait_for(position).await;
     }
@@ -123,7 +129,7 @@ impl Log for KafkaLog {
             return Ok(member.listen());
         }
         self.check()?;
-        let member = Membership::join(Group::open(self.topics.clone(), who.group.clone()).await?)?;
+        let member = Membership::join(Group::open(self.topics.clone(), who).await?)?;
         let (ownership, mut members) = (member.listen(), self.members.lock());
         members.as_mut().ok_or(leat_platform::Stopped)?.insert(who.id.clone(), Arc::new(member));
         Ok(ownership)
@@ -135,6 +141,11 @@ impl Log for KafkaLog {
             member.leave().await;
         }
         Ok(())
+    }
+
+    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+        self.check()?;
+        self.group(id)?.all_resumes().await
     }
 
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
@@ -175,6 +186,26 @@ impl Log for KafkaLog {
     ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
         self.check()?;
         self.dead_letters.list(after, max, &self.history).await
+    }
+
+    async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {
+        self.check()?;
+        self.dead_letters.counts(&self.history).await
+    }
+
+    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
+        self.check()?;
+        self.dead_letters.conclude(closures, &self.writer).await
+    }
+
+    async fn recall(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+    ) -> Result<Recollection, LogError> {
+        self.check()?;
+        self.dead_letters.recall(id, at, stored_at, &self.history).await
     }
 
     async fn trim(&self) -> Result<(), LogError> {

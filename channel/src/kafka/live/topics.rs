@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
@@ -154,6 +155,22 @@ impl Topics {
             own.positions(&own.inspector.offsets_for_times(wanted, REQUEST_TIMEOUT)?)
         };
         self.ask("list offsets", fetch).await
+    }
+
+    /// A partition that has nothing so late gives its end.
+    pub async fn offsets_at(self: &Arc<Self>, time: Timestamp) -> Result<Vec<Position>, LogError> {
+        if time.as_millisecond() <= 0 {
+            return self.offsets(self.partitions(), rdkafka::Offset::Beginning).await;
+        }
+        let mut starts = self.offsets(self.partitions(), rdkafka::Offset::End).await?;
+        let millis = rdkafka::Offset::Offset(time.as_millisecond());
+        for found in self.offsets(self.partitions(), millis).await? {
+            starts
+                .iter_mut()
+                .filter(|own| own.partition == found.partition)
+                .for_each(|own| *own = found);
+        }
+        Ok(starts)
     }
 
     pub async fn find(self: &Arc<Self>, topic: &str) -> Result<Found, LogError> {

@@ -86,11 +86,20 @@ impl Writer {
     }
 
     /// Writes one record to the first partition of another topic.
-    pub async fn put(&self, topic: &str, key: &str, value: &[u8]) -> Result<(), AppendError> {
-        let record = FutureRecord::to(topic).partition(0).key(key).payload(value);
-        let sent = self.ready().await?.producer.send_result(record);
-        self.confirm(sent.map_err(|(error, _)| self.refusal(&error, value.len()))?, value.len())
-            .await
+    pub async fn put(
+        &self,
+        topic: &str,
+        key: &str,
+        payload: Option<&[u8]>,
+        header: Option<(&str, &str)>,
+    ) -> Result<(), AppendError> {
+        let headers = header
+            .map(|(key, value)| OwnedHeaders::new().insert(Header { key, value: Some(value) }));
+        let record =
+            FutureRecord { payload, headers, ..FutureRecord::to(topic).partition(0).key(key) };
+        let (sent, size) =
+            (self.ready().await?.producer.send_result(record), payload.map_or(0, <[u8]>::len));
+        self.confirm(sent.map_err(|(error, _)| self.refusal(&error, size))?, size).await
     }
 
     async fn confirm(&self, delivery: DeliveryFuture, size: usize) -> Result<(), AppendError> {

@@ -5,6 +5,7 @@
 //! progress/<subscriber>           its progress, or null for "at the shared offset"
 //! rules/<subscriber>              its rules, as given
 //! parked/<subscriber><u64 BE>     a parked delivery
+//! closed/<subscriber><u64 BE>     what became of a dead letter
 //! ```
 //!
 //! Thanks to the shared offset, a checkpoint writes only for subscribers that are busy.
@@ -15,12 +16,13 @@ use std::io;
 use leat_platform::{Batch, Database};
 
 use crate::local::ledger::Ledger;
-use crate::{Checkpoint, Offset, Parked, Progress, SubscriberId};
+use crate::{Checkpoint, Closure, Offset, Parked, Progress, SubscriberId};
 
 const SHARED: &[u8] = b"shared";
 const PROGRESS: &[u8] = b"progress/";
 const RULES: &[u8] = b"rules/";
 const PARKED: &[u8] = b"parked/";
+const CLOSED: &[u8] = b"closed/";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Key {
@@ -28,6 +30,7 @@ enum Key {
     Progress(SubscriberId),
     Rules(SubscriberId),
     Parked(SubscriberId, Offset),
+    Closed(SubscriberId, Offset),
 }
 
 /// A ledger that knows which of its entries are yet to be saved.
@@ -68,6 +71,10 @@ impl Accounts {
             accounts.ledger.park(&id(name), u64::from_be_bytes(*offset), parked);
             Ok(())
         })?;
+        database.scan(CLOSED, |_, json| {
+            accounts.ledger.conclude(serde_json::from_slice(json)?);
+            Ok(())
+        })?;
         Ok(accounts)
     }
 
@@ -90,6 +97,8 @@ impl Accounts {
             self.stored.remove(id);
             self.unsaved.extend([Key::Progress(id.clone()), Key::Rules(id.clone())]);
             self.unsaved.extend(account.parked.into_keys().map(|at| Key::Parked(id.clone(), at)));
+            let closed = self.ledger.closures.remove(id).unwrap_or_default().kept;
+            self.unsaved.extend(closed.into_keys().map(|at| Key::Closed(id.clone(), at)));
         }
     }
 
@@ -101,6 +110,12 @@ impl Accounts {
     pub fn park(&mut self, id: SubscriberId, offset: Offset, parked: Parked) {
         self.ledger.park(&id, offset, parked);
         self.unsaved.insert(Key::Parked(id, offset));
+    }
+
+    pub fn conclude(&mut self, closure: Closure) {
+        let (id, offset) = (closure.burial.subscriber.clone(), closure.burial.position.offset);
+        let changed = self.ledger.conclude(closure).into_iter().chain([offset]);
+        self.unsaved.extend(changed.map(|at| Key::Closed(id.clone(), at)));
     }
 
     pub fn checkpoint(&mut self, all: Vec<Checkpoint>) {
@@ -157,6 +172,11 @@ impl Accounts {
                 [RULES, id.as_bytes()].concat(),
                 account(id).and_then(|account| account.rules.clone()).map(String::into_bytes),
             ),
+            Key::Closed(id, offset) => {
+                let closure = self.ledger.closures.get(id).and_then(|own| own.kept.get(offset));
+                let key = [CLOSED, id.as_bytes(), &offset.to_be_bytes()].concat();
+                (key, closure.map(serde_json::to_vec).transpose()?)
+            }
             Key::Parked(id, offset) => {
                 let parked = account(id).and_then(|account| account.parked.get(offset));
                 let key = [PARKED, id.as_bytes(), &offset.to_be_bytes()].concat();

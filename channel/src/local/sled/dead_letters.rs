@@ -1,32 +1,192 @@
-//! Lists and indexes the dead letters, which lie in segment files of their own.
+//! The dead-letter queue: letters in segment files of their own, and two sets of keys in sled.
+//!
+//! ```text
+//! dead/<subscriber><offset BE><time BE>   that delivery is buried; the letter's number, u64 BE
+//! gone/<number BE>                        that letter has left the queue, and its segment is still there
+//! ```
+//!
+//! The time tells apart equal offsets of a channel that was deleted and made again. A letter is listed
+//! unless it is marked as gone, so losing sled's state loses none.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::sync::Arc;
+
+use leat_platform::{Batch, Database};
+use parking_lot::Mutex;
 
 use super::segment_reader::SegmentReader;
-use crate::{DeadLetter, LogError};
+use super::segment_writer::SegmentWriter;
+use crate::local::Limits;
+use crate::{AppendError, Burial, DeadLetter, LogError, SubscriberId};
 
-/// The sled key that says a delivery is buried; its value is the letter's number, `u64 BE`.
-///
-/// The time tells apart equal offsets of a channel that was deleted and made again.
-pub(super) fn index_key(letter: &DeadLetter) -> Vec<u8> {
-    let offset = letter.burial.position.offset.to_be_bytes();
-    let time = letter.burial.stored_at.as_microsecond().to_be_bytes();
-    [b"dead/", letter.burial.subscriber.as_bytes(), &offset, &time].concat()
+const DEAD: &[u8] = b"dead/";
+const GONE: &[u8] = b"gone/";
+const KEY_SUFFIX_LEN: usize = 16;
+
+/// What readers need.
+#[derive(Debug)]
+pub(super) struct Queue {
+    pub segments: Arc<SegmentReader>,
+    gone: Mutex<BTreeSet<u64>>,
+    pub counts: Mutex<HashMap<SubscriberId, u64>>,
 }
 
-pub(super) fn list(
-    segments: &SegmentReader,
-    after: Option<u64>,
-    max: usize,
-) -> Result<Vec<(u64, DeadLetter)>, LogError> {
-    let mut letters = Vec::new();
-    let mut from = after.map_or(0, |after| after.saturating_add(1));
-    while letters.len() < max {
-        let (page, next) = segments.read(from, max - letters.len(), |frame| {
-            Some((frame.offset, DeadLetter::from_stored(frame.payload)?))
+#[derive(Debug)]
+pub(super) struct QueueWriter {
+    pub queue: Arc<Queue>,
+    segments: SegmentWriter,
+    limits: Limits,
+    /// The index entries that the next commit sets or removes.
+    staged: HashMap<Vec<u8>, Option<u64>>,
+    leaving: Vec<u64>,
+    /// Marks of letters whose segments are no more.
+    stale: Vec<u64>,
+}
+
+impl Queue {
+    pub fn list(&self, after: Option<u64>, max: usize) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+        let mut letters = Vec::new();
+        let mut from = after.map_or(0, |after| after.saturating_add(1));
+        while letters.len() < max {
+            let (page, next) = self.segments.read(from, max - letters.len(), |frame| {
+                let is_there = !self.gone.lock().contains(&frame.offset);
+                Some((frame.offset, is_there.then(|| DeadLetter::from_stored(frame.payload))??))
+            })?;
+            letters.extend(page);
+            if std::mem::replace(&mut from, next) == next {
+                break;
+            }
+        }
+        Ok(letters)
+    }
+}
+
+impl QueueWriter {
+    pub fn load(
+        database: &mut Database,
+        segments: SegmentWriter,
+        limits: Limits,
+    ) -> io::Result<Self> {
+        let (mut gone, mut counts) = (BTreeSet::new(), HashMap::new());
+        database.scan(GONE, |number, _| {
+            gone.insert(u64::from_be_bytes(
+                *number.first_chunk().ok_or(io::ErrorKind::InvalidData)?,
+            ));
+            Ok(())
         })?;
-        letters.extend(page);
-        if std::mem::replace(&mut from, next) == next {
-            break;
+        database.scan(DEAD, |key, _| {
+            *counts.entry(subscriber_in(key)).or_default() += 1;
+            Ok(())
+        })?;
+        // They would hide letters that are yet to come.
+        let stale = gone.split_off(&segments.end()).into_iter().collect();
+        let queue = Arc::new(Queue {
+            segments: segments.reader(),
+            gone: gone.into(),
+            counts: counts.into(),
+        });
+        Ok(Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale })
+    }
+
+    pub fn stage(
+        &mut self,
+        letter: &DeadLetter,
+        database: &mut Database,
+    ) -> Result<(), AppendError> {
+        let key = index_key(&letter.burial);
+        if !self.is_buried(&key, database)? {
+            let stored = letter.to_stored();
+            self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64)?;
+            let number = self.segments.stage(letter.burial.buried_at, |out| out.extend(stored));
+            self.staged.insert(key, Some(number));
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, number: u64, burial: &Burial) {
+        self.staged.insert(index_key(burial), None);
+        self.leaving.push(number);
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.staged.is_empty() && self.stale.is_empty()
+    }
+
+    /// Writes what is staged, or drops it. `save` commits a batch.
+    pub fn commit(
+        &mut self,
+        database: &mut Database,
+        save: impl FnOnce(&mut Database, Batch) -> io::Result<()>,
+    ) -> Result<(), LogError> {
+        let (staged, leaving) =
+            (std::mem::take(&mut self.staged), std::mem::take(&mut self.leaving));
+        // The letter goes first: an index entry without one would make a later burial a loss.
+        self.segments.commit()?;
+        let (mut batch, mut counted) = (Batch::default(), Vec::new());
+        for (key, number) in staged {
+            let change = i64::from(number.is_some()) - i64::from(self.is_buried(&key, database)?);
+            counted.push((subscriber_in(&key[DEAD.len()..]), change));
+            match number {
+                Some(number) => batch.insert(key, &number.to_be_bytes()),
+                None => batch.remove(key),
+            }
+        }
+        let mark = |number: &u64| [GONE, &number.to_be_bytes()].concat();
+        self.stale.iter().for_each(|number| batch.remove(mark(number)));
+        leaving.iter().for_each(|number| batch.insert(mark(number), &[]));
+        save(database, batch).map_err(|cause| self.failed("write the state beside", &cause))?;
+        self.stale.clear();
+
+        let mut counts = self.queue.counts.lock();
+        for (id, change) in counted {
+            let count = counts.entry(id).or_default();
+            *count = count.saturating_add_signed(change);
+        }
+        counts.retain(|_, count| *count > 0);
+        drop(counts);
+        if leaving.is_empty() {
+            return Ok(());
+        }
+        self.queue.gone.lock().extend(leaving);
+        self.delete_emptied().map_err(|cause| self.failed("delete from", &cause))
+    }
+
+    fn delete_emptied(&mut self) -> io::Result<()> {
+        let segments = self.queue.segments.segments.lock();
+        let ranges: Vec<_> = segments.iter().map(|segment| segment.offsets.clone()).collect();
+        drop(segments);
+        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
+            let gone = self.queue.gone.lock().range(range.clone()).count() as u64;
+            if gone == range.end - range.start
+                && self.segments.remove_oldest(|own| own.offsets == range)?
+            {
+                self.queue.gone.lock().retain(|number| !range.contains(number));
+                self.stale.extend(range);
+            }
+        }
+        Ok(())
+    }
+
+    fn is_buried(&self, key: &[u8], database: &mut Database) -> Result<bool, LogError> {
+        match self.staged.get(key) {
+            Some(number) => Ok(number.is_some()),
+            None => {
+                Ok(database.get(key).map_err(|e| self.failed("read the index of", &e))?.is_some())
+            }
         }
     }
-    Ok(letters)
+
+    fn failed(&self, action: &str, cause: &io::Error) -> LogError {
+        LogError::io(action, &self.queue.segments.folder, cause)
+    }
+}
+
+fn index_key(burial: &Burial) -> Vec<u8> {
+    let (offset, time) = (burial.position.offset, burial.stored_at.as_microsecond());
+    [DEAD, burial.subscriber.as_bytes(), &offset.to_be_bytes(), &time.to_be_bytes()].concat()
+}
+
+fn subscriber_in(key: &[u8]) -> SubscriberId {
+    String::from_utf8_lossy(&key[..key.len().saturating_sub(KEY_SUFFIX_LEN)]).into()
 }

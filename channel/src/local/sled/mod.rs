@@ -24,26 +24,31 @@ mod segment_reader;
 mod segment_writer;
 mod state_writer;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use jiff::Timestamp;
 use leat_event::Event;
 use leat_platform::files::Files;
 use leat_platform::{Folder, Worker, unblock};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 
+use self::dead_letters::Queue;
 use self::event_writer::{EventJob, EventWriter};
 use self::segment_reader::SegmentReader;
 use self::segment_writer::SegmentWriter;
 use self::state_writer::{Change, StateJob, StateWriter};
 use super::Limits;
-use super::ledger::Hold;
+use super::ledger::{Hold, Ledger};
+use crate::bisect::bisect;
 use crate::recent::Recent;
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Enrolment, Log, LogError, Offset, Origin, Ownership, Page,
-    Parked, Partition, Position, Record, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, Recollection, Record, Resume, SubscriberId,
+    Usage,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -57,7 +62,8 @@ pub struct SledLog {
     path: PathBuf,
     shared: Arc<Shared>,
     events: Arc<SegmentReader>,
-    dead_letters: Arc<SegmentReader>,
+    dead_letters: Arc<Queue>,
+    limits: Limits,
     reads: Semaphore,
     event_writer: Worker<EventJob>,
     state_writer: Worker<StateJob>,
@@ -95,13 +101,13 @@ impl SledLog {
         };
         let shared = Arc::new(Shared::default());
         let letters = segments(DEAD_LETTERS, limits.dead_letter_quota, 0)?;
-        let dead_letters = letters.reader();
+
         let has_events =
             files.list(&path.join(EVENTS)).map_err(failed)?.iter().any(|file| file.len > 0);
         let mut state = StateWriter::open(&path, has_events, letters, limits, shared.clone())
             .map_err(failed)?;
         let segments = segments(EVENTS, limits.quota, state.horizon())?;
-        let events = segments.reader();
+        let (events, dead_letters) = (segments.reader(), state.dead_letters());
         let mut writer = EventWriter::new(segments, limits, shared.clone());
         Ok(Self {
             event_writer: Worker::spawn("leat-events", move |jobs| writer.run(jobs))
@@ -112,9 +118,20 @@ impl SledLog {
             shared,
             events,
             dead_letters,
+            limits,
             reads: Semaphore::new(CONCURRENT_READS),
             folder: Mutex::new(Some(folder)),
         })
+    }
+
+    async fn inspect<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Ledger) -> T + Send + 'static,
+    ) -> Result<T, LogError> {
+        let job = |done: tokio::sync::oneshot::Sender<T>| {
+            StateJob::Inspect(Box::new(|ledger| drop(done.send(look(ledger)))))
+        };
+        Ok(self.state_writer.ask(job).await?)
     }
 
     async fn change(&self, change: Change) -> Result<(), LogError> {
@@ -155,8 +172,16 @@ impl Log for SledLog {
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        let id = &who.id;
-        self.state_writer.ask(|done| StateJob::Subscribe(id.clone(), done)).await?
+        let start = match who.start {
+            Some(time) => Some(bisect(self, time).await?),
+            None => None,
+        };
+        self.state_writer.ask(|done| StateJob::Subscribe(who.id.clone(), start, done)).await?
+    }
+
+    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+        let id = id.clone();
+        self.inspect(move |ledger| ledger.resumes(&id)).await
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
@@ -190,8 +215,34 @@ impl Log for SledLog {
         after: Option<u64>,
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
-        let segments = self.dead_letters.clone();
-        unblock(move || dead_letters::list(&segments, after, max)).await?
+        let queue = self.dead_letters.clone();
+        unblock(move || queue.list(after, max)).await?
+    }
+
+    async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {
+        Ok(self.dead_letters.counts.lock().clone())
+    }
+
+    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
+        self.change(Change::Conclude(closures)).await
+    }
+
+    async fn recall(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+    ) -> Result<Recollection, LogError> {
+        let id = id.clone();
+        self.inspect(move |ledger| ledger.recall(&id, at.offset, stored_at)).await
+    }
+
+    fn usage(&self) -> Option<Usage> {
+        let (hold, events) = (self.shared.hold.lock().clone(), self.events.bytes());
+        let letters = self.dead_letters.segments.bytes();
+        let segments = self.events.segments.lock();
+        let held = segments.iter().filter(|segment| !hold.is_settled(segment.offsets.clone()));
+        Some(self.limits.usage(events, held.map(|segment| segment.len).sum(), letters))
     }
 
     async fn trim(&self) -> Result<(), LogError> {
@@ -207,7 +258,7 @@ impl Log for SledLog {
     async fn destroy(&self) -> Result<(), LogError> {
         self.change(Change::UnsubscribeAll).await?;
         self.close().await;
-        let has_letters = self.dead_letters.bytes() > 0;
+        let has_letters = self.dead_letters.segments.bytes() > 0;
         let doomed = if has_letters { self.path.join(EVENTS) } else { self.path.clone() };
         unblock(move || remove(&doomed).map_err(|cause| LogError::io("delete", &doomed, &cause)))
             .await?

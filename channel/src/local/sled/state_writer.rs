@@ -1,24 +1,30 @@
 //! The thread that owns sled and writes dead letters.
 
-use std::collections::HashMap;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use leat_platform::{Batch, Database};
 use tokio::sync::{mpsc, oneshot};
 
+use super::Shared;
 use super::accounts::Accounts;
+use super::dead_letters::{Queue, QueueWriter};
 use super::segment_writer::SegmentWriter;
-use super::{Shared, dead_letters};
 use crate::local::Limits;
+use crate::local::ledger::Ledger;
 use crate::{
-    AppendError, Checkpoint, DeadLetter, LogError, Offset, Ownership, Parked, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, LogError, Offset, Ownership, Parked, SubscriberId,
 };
 
-#[derive(Debug)]
 pub(super) enum StateJob {
-    Subscribe(SubscriberId, oneshot::Sender<Result<mpsc::Receiver<Ownership>, LogError>>),
+    Inspect(Box<dyn FnOnce(&Ledger) + Send>),
+    /// With where to start, unless at the end.
+    Subscribe(
+        SubscriberId,
+        Option<Offset>,
+        oneshot::Sender<Result<mpsc::Receiver<Ownership>, LogError>>,
+    ),
     Change(Change, oneshot::Sender<Result<(), LogError>>),
     Bury(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
 }
@@ -30,6 +36,7 @@ pub(super) enum Change {
     Checkpoint(Vec<Checkpoint>),
     Rules(SubscriberId, String),
     Park(SubscriberId, Offset, Parked),
+    Conclude(Vec<(Option<u64>, Closure)>),
 }
 
 /// Tells a caller how the commit went.
@@ -37,13 +44,11 @@ type Answer = Box<dyn FnOnce(Result<(), LogError>)>;
 
 #[derive(Debug)]
 pub(super) struct StateWriter {
-    path: PathBuf,
     database: Database,
     accounts: Accounts,
     /// Whether the hold that was last published may be out of date.
     hold_moved: bool,
-    letters: SegmentWriter,
-    limits: Limits,
+    letters: QueueWriter,
     shared: Arc<Shared>,
 }
 
@@ -67,7 +72,12 @@ impl StateWriter {
         // Also syncs what a killed process left readable but not durable.
         accounts.save(&mut database, Batch::default())?;
         *shared.hold.lock() = accounts.ledger.hold().into();
-        Ok(Self { path, database, accounts, hold_moved: false, letters, limits, shared })
+        let letters = QueueWriter::load(&mut database, letters, limits)?;
+        Ok(Self { database, accounts, hold_moved: false, letters, shared })
+    }
+
+    pub fn dead_letters(&self) -> Arc<Queue> {
+        self.letters.queue.clone()
     }
 
     pub fn horizon(&self) -> Offset {
@@ -76,12 +86,16 @@ impl StateWriter {
 
     pub fn run(&mut self, jobs: Vec<StateJob>) {
         let mut answers: Vec<Answer> = Vec::with_capacity(jobs.len());
-        let mut buried = HashMap::new();
+
         for job in jobs {
             answers.push(match job {
-                StateJob::Subscribe(id, done) => {
-                    let start =
-                        if self.accounts.are_lost() { 0 } else { *self.shared.end.borrow() };
+                StateJob::Inspect(look) => {
+                    look(&self.accounts.ledger);
+                    continue;
+                }
+                StateJob::Subscribe(id, start, done) => {
+                    let start = start.unwrap_or(*self.shared.end.borrow());
+                    let start = if self.accounts.are_lost() { 0 } else { start };
                     let ownership = self.accounts.ledger.subscribe(&id, start);
                     self.accounts.note_subscriber(&id);
                     self.hold_moved = true;
@@ -92,18 +106,19 @@ impl StateWriter {
                     Box::new(|saved| drop(done.send(saved)))
                 }
                 StateJob::Bury(letter, done) => {
-                    let staged = self.stage(&letter, &mut buried);
+                    let staged = self.letters.stage(&letter, &mut self.database);
                     Box::new(|saved| drop(done.send(staged.and(saved.map_err(Into::into)))))
                 }
             });
         }
-        let saved = self.commit(buried);
+        let saved = self.commit();
         answers.into_iter().for_each(|answer| answer(saved.clone()));
     }
 
     fn apply(&mut self, change: Change) {
         // What gets parked was in flight or unread, so the hold covers it already.
-        self.hold_moved |= !matches!(change, Change::Park(..) | Change::Rules(..));
+        self.hold_moved |=
+            !matches!(change, Change::Park(..) | Change::Rules(..) | Change::Conclude(_));
         match change {
             Change::Unsubscribe(id) => self.accounts.unsubscribe(&id),
             Change::UnsubscribeAll => {
@@ -113,37 +128,30 @@ impl StateWriter {
             Change::Checkpoint(all) => self.accounts.checkpoint(all),
             Change::Rules(id, rules) => self.accounts.set_rules(id, rules),
             Change::Park(id, offset, parked) => self.accounts.park(id, offset, parked),
+            Change::Conclude(closures) => {
+                for (number, closure) in closures {
+                    number.inspect(|number| self.letters.remove(*number, &closure.burial));
+                    self.accounts.conclude(closure);
+                }
+            }
         }
     }
 
-    fn stage(
-        &mut self,
-        letter: &DeadLetter,
-        buried: &mut HashMap<Vec<u8>, u64>,
-    ) -> Result<(), AppendError> {
-        let key = dead_letters::index_key(letter);
-        let known = self.database.get(&key).map_err(|e| LogError::io("read", &self.path, &e))?;
-        if known.is_none() && !buried.contains_key(&key) {
-            let stored = letter.to_stored();
-            self.limits.check_dead_letters(self.letters.bytes() + stored.len() as u64)?;
-            buried
-                .insert(key, self.letters.stage(letter.burial.buried_at, |out| out.extend(stored)));
-        }
-        Ok(())
-    }
-
-    fn commit(&mut self, buried: HashMap<Vec<u8>, u64>) -> Result<(), LogError> {
-        // The letter goes first: an index entry without one would make a later burial a loss.
-        self.letters.commit()?;
-        if !buried.is_empty() || !self.accounts.is_saved() {
-            let mut batch = Batch::default();
-            buried.into_iter().for_each(|(key, number)| batch.insert(key, &number.to_be_bytes()));
-            let saved = self.accounts.save(&mut self.database, batch);
-            saved.map_err(|cause| LogError::io("write", &self.path, &cause))?;
+    fn commit(&mut self) -> Result<(), LogError> {
+        if !self.letters.is_saved() || !self.accounts.is_saved() {
+            self.letters.commit(&mut self.database, |database, batch| {
+                self.accounts.save(database, batch)
+            })?;
         }
         if std::mem::take(&mut self.hold_moved) {
             *self.shared.hold.lock() = self.accounts.ledger.hold().into();
         }
         Ok(())
+    }
+}
+
+impl std::fmt::Debug for StateJob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("StateJob")
     }
 }

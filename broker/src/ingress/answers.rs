@@ -1,0 +1,25 @@
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use leat_platform::metrics::{Counter, Histogram};
+
+/// Every status that ingress gives.
+const STATUSES: [u16; 11] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 503];
+
+/// How ingress has answered. An address is no label here, since anyone can make one up.
+#[derive(Debug, Default)]
+pub struct Answers {
+    counts: [Counter; STATUSES.len()],
+    pub time: Histogram,
+}
+
+impl Answers {
+    pub(super) fn note(&self, status: StatusCode, time: Duration) {
+        STATUSES.iter().position(|own| status == *own).inspect(|place| self.counts[*place].add(1));
+        self.time.observe(time);
+    }
+
+    pub fn by_status(&self) -> impl Iterator<Item = (u16, u64)> {
+        STATUSES.into_iter().zip(self.counts.iter().map(Counter::get))
+    }
+}

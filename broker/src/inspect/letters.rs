@@ -1,0 +1,67 @@
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use leat_channel::{DeadLetter, Log, LogError, SubscriberId};
+use serde::{Deserialize, Serialize};
+
+/// Letters may be large, and a page is held whole.
+const PAGE_LETTERS: usize = 64;
+
+/// Which dead letters are meant. A list that is empty allows any.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Selection {
+    pub ids: Vec<String>,
+    pub types: Vec<String>,
+    /// Zero stands for no answer at all.
+    pub statuses: Vec<u16>,
+    /// Of their burial.
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+impl Selection {
+    fn includes(&self, DeadLetter { event, burial }: &DeadLetter) -> bool {
+        let allows = |wanted: &[String], name: &str| {
+            wanted.is_empty()
+                || event.text(name).is_some_and(|own| wanted.iter().any(|one| *one == own))
+        };
+        allows(&self.ids, "id")
+            && allows(&self.types, "type")
+            && (self.statuses.is_empty()
+                || self.statuses.contains(&burial.failure.status.unwrap_or(0)))
+            && self.since.is_none_or(|since| burial.buried_at >= since)
+            && self.until.is_none_or(|until| burial.buried_at < until)
+    }
+}
+
+/// Walks through a log's dead letters, oldest first.
+#[derive(Debug)]
+pub struct Letters {
+    log: Arc<dyn Log>,
+    subscriber: Option<SubscriberId>,
+    selection: Selection,
+    after: Option<u64>,
+    /// How many of the subscriber's it has passed, selected or not.
+    pub seen: u64,
+}
+
+impl Letters {
+    pub fn new(log: Arc<dyn Log>, subscriber: Option<SubscriberId>, selection: Selection) -> Self {
+        Self { log, subscriber, selection, after: None, seen: 0 }
+    }
+
+    /// Each with its number. A page may be empty.
+    pub async fn next(&mut self) -> Result<Option<Vec<(u64, DeadLetter)>>, LogError> {
+        let mut page = self.log.dead_letters(self.after, PAGE_LETTERS).await?;
+        let Some((last, _)) = page.last() else { return Ok(None) };
+        self.after = Some(*last);
+        page.retain(|(_, letter)| {
+            self.subscriber.as_ref().is_none_or(|id| *id == letter.burial.subscriber)
+        });
+        self.seen += page.len() as u64;
+        page.retain(|(_, letter)| self.selection.includes(letter));
+        tokio::task::yield_now().await;
+        Ok(Some(page))
+    }
+}

@@ -1,0 +1,54 @@
+use std::collections::{BTreeMap, HashMap};
+
+use leat_channel::{LogError, Offset, Parked, Partition, SubscriberId};
+
+use crate::Channel;
+use crate::routing::Rules;
+
+/// Where a subscriber stands in one partition.
+#[derive(Debug)]
+pub(crate) struct Standing {
+    pub partition: Partition,
+    pub next: Offset,
+    pub in_flight: Vec<Offset>,
+    pub parked: BTreeMap<Offset, Parked>,
+    pub rules: Rules,
+}
+
+impl Standing {
+    /// Whether it has nothing more to do with that record, be it its own or not.
+    pub fn is_past(&self, offset: Offset) -> bool {
+        offset < self.next
+            && !self.in_flight.contains(&offset)
+            && !self.parked.contains_key(&offset)
+    }
+}
+
+impl Channel {
+    /// As it is now in this process's partitions, and as it was last saved in the others.
+    pub(crate) async fn standings(&self, id: &SubscriberId) -> Result<Vec<Standing>, LogError> {
+        let Some(filter) = self.filter(id) else { return Ok(Vec::new()) };
+        // In the order in which a delivery moves, so that none slips between the two.
+        let feeds = self.feeds.all();
+        let mut live: HashMap<_, _> =
+            feeds.iter().filter_map(|feed| Some((feed.partition, feed.snapshot(id)?))).collect();
+        let accounts = self.log.accounts(id).await?;
+        let standings = accounts.into_iter().map(|(partition, resume)| {
+            let (progress, released, rules) = match live.remove(&partition) {
+                Some((checkpoint, rules)) => (checkpoint.progress, checkpoint.released, rules),
+                None => {
+                    let saved =
+                        resume.rules.as_deref().and_then(|json| serde_json::from_str(json).ok());
+                    let rules = saved.unwrap_or_else(|| Rules::new(filter.clone(), &resume));
+                    (resume.progress, Vec::new(), rules)
+                }
+            };
+            let (mut parked, mut in_flight) =
+                (BTreeMap::from_iter(resume.parked), progress.in_flight);
+            released.iter().for_each(|offset| drop(parked.remove(offset)));
+            in_flight.retain(|offset| !parked.contains_key(offset));
+            Standing { partition, next: progress.next, in_flight, parked, rules }
+        });
+        Ok(standings.collect())
+    }
+}

@@ -1,0 +1,152 @@
+//! What has become of an event, for each subscriber.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use leat_channel::{
+    Burial, Closure, Log, LogError, Parked, Position, Recollection, Record, SubscriberId,
+};
+use leat_event::Event;
+use leat_filter::{Filter, Mismatch};
+
+use super::{Letters, Selection, Standing};
+use crate::Channel;
+
+/// One arrival of an event in a channel.
+#[derive(Debug)]
+pub struct Sighting {
+    pub position: Position,
+    pub stored_at: Timestamp,
+    pub event: Event,
+    /// Otherwise only its dead letters are left, and nothing is known of other subscribers.
+    pub is_retained: bool,
+    pub deliveries: BTreeMap<SubscriberId, Whereabouts>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// With whether it was an earlier filter that said so.
+    NotMatched(Mismatch, bool),
+    /// It came while the subscriber was being removed.
+    Closed,
+    Waiting,
+    InFlight,
+    Parked(Parked),
+    Delivered,
+    Buried(Burial),
+    Concluded(Closure),
+    /// It came before the subscriber, or before what is known of it.
+    TooEarly,
+    /// It is settled, under a filter that is not known any more. With whether today's would match.
+    FilterForgotten(bool),
+    /// It matched and is settled, but may have been given up.
+    FateForgotten,
+}
+
+impl Channel {
+    /// `found` are the log's records with that id. Its dead letters are looked for here.
+    pub async fn trace(
+        &self,
+        id: &str,
+        found: Vec<(Position, Record)>,
+    ) -> Result<Vec<Sighting>, LogError> {
+        // Progress, the queue, closures: a delivery that moves on meanwhile is met again.
+        let mut seen: Vec<_> = found.iter().map(|_| BTreeMap::new()).collect();
+        for subscriber in self.subscribers().into_iter().filter(|_| !found.is_empty()) {
+            let standings = self.standings(&subscriber).await?;
+            for ((position, record), deliveries) in found.iter().zip(&mut seen) {
+                let standing = standings.iter().find(|own| own.partition == position.partition);
+                let whereabouts =
+                    standing.map_or(Whereabouts::Waiting, |own| by_progress(own, record));
+                deliveries.insert(subscriber.clone(), whereabouts);
+            }
+        }
+        let sighting = |((position, record), deliveries): ((Position, Record), _)| Sighting {
+            position,
+            stored_at: record.stored_at,
+            event: record.event,
+            is_retained: true,
+            deliveries,
+        };
+        let mut sightings: Vec<_> = found.into_iter().zip(seen).map(sighting).collect();
+        Sighting::add_dead_letters(&mut sightings, id, self.log.clone()).await?;
+        for Sighting { position, stored_at, deliveries, .. } in &mut sightings {
+            for (subscriber, whereabouts) in deliveries {
+                if !matches!(
+                    whereabouts,
+                    Whereabouts::Delivered
+                        | Whereabouts::FilterForgotten(_)
+                        | Whereabouts::TooEarly
+                ) {
+                    continue;
+                }
+                match self.log.recall(subscriber, *position, *stored_at).await? {
+                    Recollection::Closed(closure) => *whereabouts = Whereabouts::Concluded(closure),
+                    Recollection::Forgotten if *whereabouts == Whereabouts::Delivered => {
+                        *whereabouts = Whereabouts::FateForgotten
+                    }
+                    Recollection::Forgotten | Recollection::Nothing => {}
+                }
+            }
+        }
+        Ok(sightings)
+    }
+}
+
+impl Sighting {
+    /// An id can be used any number of times.
+    pub const MOST: usize = 100;
+
+    pub async fn add_dead_letters(
+        sightings: &mut Vec<Self>,
+        id: &str,
+        log: Arc<dyn Log>,
+    ) -> Result<(), LogError> {
+        let mut letters =
+            Letters::new(log, None, Selection { ids: vec![id.to_owned()], ..Selection::default() });
+        while let Some(page) = letters.next().await? {
+            for (_, letter) in page {
+                let Burial { position, stored_at, .. } = letter.burial;
+                let is_it = |own: &Self| (own.position, own.stored_at) == (position, stored_at);
+                if !sightings.iter().any(is_it) && sightings.len() < Self::MOST {
+                    let deliveries = BTreeMap::new();
+                    sightings.push(Self {
+                        position,
+                        stored_at,
+                        event: letter.event,
+                        is_retained: false,
+                        deliveries,
+                    });
+                }
+                if let Some(own) = sightings.iter_mut().find(|own| is_it(own)) {
+                    own.deliveries.insert(
+                        letter.burial.subscriber.clone(),
+                        Whereabouts::Buried(letter.burial),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// "Delivered" here is only "settled".
+fn by_progress(standing: &Standing, record: &Record) -> Whereabouts {
+    let (offset, rules) = (record.offset, &standing.rules);
+    if let Some(parked) = standing.parked.get(&offset) {
+        return Whereabouts::Parked(parked.clone());
+    }
+    let filter = rules.at(offset);
+    match filter.explain(&record.event).filter(|_| !rules.admit(record)) {
+        _ if standing.in_flight.contains(&offset) => Whereabouts::InFlight,
+        _ if offset < rules.began => Whereabouts::TooEarly,
+        _ if offset < rules.forgotten => {
+            Whereabouts::FilterForgotten(rules.current().matches(&record.event))
+        }
+        Some(_) if *filter == Filter::NOTHING => Whereabouts::Closed,
+        Some(mismatch) => Whereabouts::NotMatched(mismatch, offset < rules.since()),
+        None if standing.is_past(offset) => Whereabouts::Delivered,
+        None => Whereabouts::Waiting,
+    }
+}

@@ -1,0 +1,66 @@
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+
+use jiff::Timestamp;
+use leat_channel::{AppendError, Origin};
+use leat_platform::metrics::Counter;
+use parking_lot::Mutex;
+
+/// How storing events in a channel has gone in this process.
+#[derive(Debug, Default)]
+pub struct Intake {
+    pub from_producers: Counter,
+    /// Replies, hops, and what Leat's own sources make.
+    pub from_within: Counter,
+    pub refused: Counter,
+    /// In milliseconds since 1970.
+    last_stored: AtomicI64,
+    is_refusing: AtomicBool,
+    refusal: Mutex<String>,
+}
+
+impl Intake {
+    pub(crate) fn new() -> Self {
+        Self { last_stored: Timestamp::now().as_millisecond().into(), ..Self::default() }
+    }
+
+    pub(crate) fn note(
+        &self,
+        count: usize,
+        origin: Origin,
+        millis: i64,
+        stored: &Result<(), AppendError>,
+    ) {
+        let counter = match (stored, origin) {
+            (Ok(()), Origin::Producer) => &self.from_producers,
+            (Ok(()), Origin::Internal) => &self.from_within,
+            (Err(_), _) => &self.refused,
+        };
+        counter.add(count as u64);
+        match stored {
+            Ok(()) => {
+                self.last_stored.store(millis, Ordering::Relaxed);
+                self.is_refusing.store(false, Ordering::Relaxed);
+            }
+            Err(AppendError::Unavailable(why)) => {
+                *self.refusal.lock() = why.to_string();
+                self.is_refusing.store(true, Ordering::Relaxed);
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// For a source that begins anew, and owes nothing for the time before.
+    pub fn restart_quiet(&self) {
+        self.last_stored.store(Timestamp::now().as_millisecond(), Ordering::Relaxed);
+    }
+
+    /// When the last event was stored, or else when the channel was opened.
+    pub fn quiet_since(&self) -> Timestamp {
+        Timestamp::from_millisecond(self.last_stored.load(Ordering::Relaxed)).unwrap_or_default()
+    }
+
+    /// How the storage failed, if nothing has been stored since.
+    pub fn failure(&self) -> Option<String> {
+        self.is_refusing.load(Ordering::Relaxed).then(|| self.refusal.lock().clone())
+    }
+}

@@ -1,0 +1,143 @@
+//! Deliveries that an operator asks for. Each goes to one subscriber, and past the log, so no other
+//! sees it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
+use leat_channel::{Closure, DeadLetter, Failure, Fate, LogError, Partition, Record};
+use leat_dispatcher::{Pacer, Subscriber};
+use leat_event::Event;
+use leat_platform::metrics::Counter;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::Channel;
+use crate::inspect::{Letters, Scan};
+
+/// Letters that were delivered leave the queue in groups of at most this many.
+const GROUP: usize = 256;
+
+/// One redrive or replay, which others may watch.
+#[derive(Debug, Default)]
+pub struct Repair {
+    /// The least time between two events.
+    pub interval: Duration,
+    pub is_dry_run: bool,
+    /// No more is begun after this, and what is under way is finished.
+    pub stopping: CancellationToken,
+    /// How many letters or offsets have been looked at.
+    pub passed: Counter,
+    pub selected: Counter,
+    pub delivered: Counter,
+    pub failed: Counter,
+    /// With the event's id.
+    pub last_failure: Mutex<Option<(String, Arc<Failure>)>>,
+}
+
+impl Repair {
+    /// Tries each letter once. It leaves the queue only when it has been delivered.
+    pub async fn redrive(
+        &self,
+        channel: &Channel,
+        to: &Arc<Subscriber>,
+        letters: Letters,
+    ) -> Result<(), LogError> {
+        let pages = stream::try_unfold(letters, |mut letters| async move {
+            let seen = letters.seen;
+            let page = letters.next().await?;
+            self.passed.add(letters.seen - seen);
+            Ok(page.map(|page| (page, letters)))
+        });
+        let send = |(number, DeadLetter { event, burial }): (u64, DeadLetter)| async move {
+            let outcome = match (burial.lacks_data, burial.attempts) {
+                (true, _) => Err(Failure::plain(
+                    "",
+                    "its data was too large to keep, and is only in its topic",
+                )),
+                (_, 0) => Err(Failure::plain(
+                    "",
+                    "it is a record that holds no event; export or purge it",
+                )),
+                _ => to.try_once(&event, &self.stopping).await?,
+            };
+            let is_delivered = self.count(&event, outcome.map_err(Arc::new));
+            is_delivered.then(|| (Some(number), Closure::new(Fate::Redriven, burial)))
+        };
+        let mut groups = self.send_all(pages, to, send).ready_chunks(GROUP);
+        while let Some(group) = groups.next().await {
+            let closures: Vec<_> = group.iter().flatten().flatten().cloned().collect();
+            if !closures.is_empty() {
+                channel.log.conclude(closures).await?;
+            }
+            group.into_iter().try_for_each(|sent| sent.map(drop))?;
+        }
+        Ok(())
+    }
+
+    /// Takes what the subscriber's filter matches today, less what it has yet to get anyway.
+    pub async fn replay(
+        &self,
+        channel: &Channel,
+        to: &Arc<Subscriber>,
+        scan: Scan,
+    ) -> Result<(), LogError> {
+        let (standings, filter) = (channel.standings(to.id()).await?, channel.filter(to.id()));
+        let is_wanted = &|partition: Partition, record: &Record| {
+            standings.iter().any(|own| own.partition == partition && own.is_past(record.offset))
+                && record.defect.is_none()
+                && filter.as_ref().is_some_and(|filter| filter.matches(&record.event))
+        };
+        let pages = stream::try_unfold(scan, |mut scan| async move {
+            let left = scan.left();
+            let Some((partition, records)) = scan.next().await? else { return Ok(None) };
+            self.passed.add(left - scan.left());
+            let wanted = records.into_iter().filter(|record| is_wanted(partition, record));
+            Ok(Some((wanted.map(|record| (partition, record)).collect(), scan)))
+        });
+        let send =
+            |(partition, record): (Partition, Record)| async move {
+                Some(self.count(
+                    &record.event,
+                    to.deliver_again(partition, &record, &self.stopping).await?,
+                ))
+            };
+        self.send_all(pages, to, send).try_for_each(|_| std::future::ready(Ok(()))).await
+    }
+
+    fn send_all<'a, T: Send + 'a, R: Send + 'a, F: Future<Output = Option<R>> + Send + 'a>(
+        &'a self,
+        pages: impl Stream<Item = Result<Vec<T>, LogError>> + Send + 'a,
+        to: &Subscriber,
+        send: impl Fn(T) -> F + Send + 'a,
+    ) -> BoxStream<'a, Result<Option<R>, LogError>> {
+        let pacer = Arc::new(Pacer::default());
+        let items = pages
+            .inspect_ok(|page| self.selected.add(page.len() as u64))
+            .map_ok(|page| stream::iter(page).map(Ok))
+            .try_flatten();
+        let start = move |item: T| {
+            let (sent, pacer) = (send(item), pacer.clone());
+
+            async move {
+                let turn = self.stopping.run_until_cancelled(pacer.wait(self.interval));
+                Ok(if self.is_dry_run || turn.await.is_none() { None } else { sent.await })
+            }
+        };
+        items
+            .take_until(self.stopping.cancelled())
+            .map_ok(start)
+            .try_buffer_unordered(to.window())
+            .boxed()
+    }
+
+    fn count(&self, event: &Event, outcome: Result<(), Arc<Failure>>) -> bool {
+        let Err(failure) = outcome else {
+            self.delivered.add(1);
+            return true;
+        };
+        self.failed.add(1);
+        *self.last_failure.lock() = Some((event.id().into_owned(), failure));
+        false
+    }
+}

@@ -1,0 +1,37 @@
+//! `POST /leat/v1/<operation>` takes JSON, and answers with JSON Lines as the work goes on.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use tokio::sync::Semaphore;
+
+use super::{Api, ApiError};
+use crate::operations::Reporter;
+
+static RUNNING: Semaphore = Semaphore::const_new(64);
+
+pub(super) fn serve(api: Arc<Api>, name: &str, request: Bytes) -> Result<Response, ApiError> {
+    let turn = RUNNING.try_acquire().map_err(|_| {
+        ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "TooManyRequests",
+            "too many operations are under way; try again later",
+        )
+    })?;
+    let ((reporter, lines), name) = (Reporter::new(api.stop.child_token()), name.to_owned());
+    let listening = reporter.gone.clone().drop_guard();
+    tokio::spawn(async move {
+        let outcome = api.operations.run(&name, &request, &reporter).await;
+        reporter.finish(outcome).await;
+        drop(turn);
+    });
+    let lines = stream::unfold((lines, listening), async |(mut lines, listening)| {
+        Some((Ok::<_, Infallible>(lines.recv().await?), (lines, listening)))
+    });
+    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines)).into_response())
+}

@@ -1,0 +1,237 @@
+//! Whether events can be stored, are being made, and can be delivered.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use leat_broker::inspect::Effort;
+use leat_dispatcher::Target;
+use leat_resources::Key;
+use leat_resources::fields::Schedule;
+use leat_resources::kinds::sources::PingSpec;
+use leat_resources::kinds::{PING_SOURCE, SUBSCRIPTION, TRIGGER};
+use tokio::time::timeout;
+
+use super::{Finding, Operations, command, short_name};
+use crate::operations::places::Place;
+use crate::operations::status::Row;
+use crate::plan::{Address, channel_of};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const CONCURRENT_PROBES: usize = 32;
+/// The share of a quota from which it is near.
+const NEARLY_FULL: f64 = 0.75;
+const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
+const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
+
+/// Why an address cannot be reached.
+type Unreachable = HashMap<String, String>;
+
+impl Operations {
+    pub(super) async fn examine_data_plane(&self, namespace: Option<&str>) -> Vec<Finding> {
+        let (places, mut findings) = (self.places(namespace), Vec::new());
+        let unreachable = probe(&places).await;
+        for place in &places {
+            findings.extend(room(place).into_iter().chain(self.silence(place)));
+            match place.rows(Effort::Glance).await {
+                Ok(rows) => findings
+                    .extend(rows.iter().flat_map(|row| deliveries(place, row, &unreachable))),
+                Err(why) => findings.push(Finding::data(
+                    &place.key,
+                    "channel",
+                    why.to_string(),
+                    "mend its storage; Leat goes on by itself",
+                )),
+            }
+        }
+        findings.extend(self.volatile_hops(namespace));
+        for key in self.remains(namespace).await {
+            let next = format!(
+                "see {}, then export or purge them",
+                command("dlq list", &short_name(&key), &key.namespace)
+            );
+            findings.push(Finding::data(
+                &key,
+                "deadLetters",
+                "it was deleted, and has left dead letters",
+                next,
+            ));
+        }
+        findings
+    }
+
+    /// Of several replicas only one fires, so nothing can be told there.
+    fn silence(&self, Place { key, channel }: &Place) -> Option<Finding> {
+        let source = self.store.get(key).filter(|own| {
+            own.kind == &PING_SOURCE && !own.is_retiring() && !self.runtime.uses_kafka()
+        })?;
+        let spec: PingSpec = source.spec();
+
+        let due = Schedule::parse(&spec.schedule, &spec.timezone)
+            .ok()?
+            .after(channel.intake.quiet_since())?;
+        let cause = format!("it was due at {due}, and has stored no event since");
+        (Timestamp::now().duration_since(due) > LATE_PING)
+            .then(|| Finding::data(key, "source", cause, "see the server's log"))
+    }
+
+    fn volatile_hops(&self, namespace: Option<&str>) -> Vec<Finding> {
+        let is_volatile =
+            |key: &Key| self.runtime.channel(key).map(|channel| channel.is_volatile());
+        let mut findings = Vec::new();
+        for subscriber in [&TRIGGER, &SUBSCRIPTION]
+            .into_iter()
+            .flat_map(|kind| self.store.list(kind, namespace).0)
+        {
+            let Some(from) =
+                channel_of(&subscriber, &self.store).filter(|key| is_volatile(key) == Some(false))
+            else {
+                continue;
+            };
+            for (_, address) in self.destinations(&subscriber) {
+                if let Ok(Address::Internal { endpoint, .. }) = address
+                    && is_volatile(&endpoint) == Some(true)
+                {
+                    let cause = format!(
+                        "it leads from the durable {from} to {endpoint}, which loses its events in a crash"
+                    );
+                    findings.push(Finding::data(
+                        &subscriber.key(),
+                        "volatile",
+                        cause,
+                        "make that one with leat.dev/channel: sled",
+                    ));
+                }
+            }
+        }
+        findings
+    }
+}
+
+/// Opens a connection to each address, once.
+async fn probe(places: &[Place]) -> Unreachable {
+    let mut targets = HashMap::new();
+    for Place { channel, .. } in places {
+        for route in
+            channel.subscribers().iter().filter_map(|id| Some(channel.subscriber(id)?.route()))
+        {
+            let all = [Some(route.subscriber), route.reply, route.dead_letter_sink];
+            // One without an address is not Ready, which says more.
+            targets.extend(
+                all.into_iter()
+                    .flatten()
+                    .filter(|own| !own.address().is_empty())
+                    .map(|own| (own.address().to_owned(), own)),
+            );
+        }
+    }
+    let probes: Vec<_> = targets.into_values().map(try_to_reach).collect();
+    let results: Vec<_> = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES).collect().await;
+    results.into_iter().flatten().collect()
+}
+
+async fn try_to_reach(target: Arc<dyn Target>) -> Option<(String, String)> {
+    let late = |_| Err(format!("no connection within {PROBE_TIMEOUT:?}"));
+    Some((
+        target.address().to_owned(),
+        timeout(PROBE_TIMEOUT, target.probe()).await.unwrap_or_else(late).err()?,
+    ))
+}
+
+fn room(Place { key, channel }: &Place) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(channel.intake.failure().map(|why| {
+        Finding::data(
+            key,
+            "storage",
+            format!("it refuses events: {why}"),
+            "mend its storage; Leat goes on by itself",
+        )
+    }));
+    let Some(usage) = channel.log().usage() else { return findings };
+    let flag = |own: &'static str| if channel.is_volatile() { "--memory-quota" } else { own };
+    for (check, what, used, limit, next) in [
+        (
+            "quota",
+            "undelivered events",
+            usage.held,
+            usage.ceiling,
+            format!("see who holds them with `leat status`, or raise {}", flag("--disk-quota")),
+        ),
+        (
+            "deadLetterQuota",
+            "dead letters",
+            usage.dead_letters,
+            usage.dead_letter_quota,
+            format!("redrive or purge them, or raise {}", flag("--dead-letter-quota")),
+        ),
+    ] {
+        let share = used as f64 / limit as f64;
+        let cause = format!("{what} take {:.0}% of the {limit} bytes that they may", share * 100.0);
+        findings.extend((share >= NEARLY_FULL).then(|| Finding::data(key, check, cause, next)));
+    }
+    findings
+}
+
+fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut add = |check: &'static str, cause: String, next: String| {
+        findings
+            .push(Finding { resource: row.name.clone(), ..Finding::data(key, check, cause, next) });
+    };
+    let own = |words: &str| command(words, &row.name, &key.namespace);
+    let route = row.subscriber.as_ref().map(|subscriber| subscriber.route());
+    let targets = route.into_iter().flat_map(|route| {
+        [
+            ("sink", Some(route.subscriber)),
+            ("reply address", route.reply),
+            ("dead-letter sink", route.dead_letter_sink),
+        ]
+    });
+    let mut is_explained = false;
+    for (role, target) in targets {
+        if let Some((address, why)) =
+            target.and_then(|own| unreachable.get_key_value(own.address()))
+        {
+            add(
+                "sink",
+                format!("its {role} {address} cannot be reached: {why}"),
+                "start it, or correct its address".into(),
+            );
+            is_explained = true;
+        }
+    }
+    let age = row
+        .backlog
+        .oldest
+        .map(|oldest| Timestamp::now().duration_since(oldest))
+        .unwrap_or_default();
+    if let Some(why) = row.trouble().filter(|_| !is_explained && row.has_fresh_trouble()) {
+        add(
+            "sink",
+            format!("its last delivery failed: {why}"),
+            "mend the sink; `leat trace ID` shows its answer".into(),
+        );
+    } else if !is_explained && age > OLD_BACKLOG {
+        let cause = format!(
+            "its oldest event has waited {} minutes, among {}",
+            age.as_mins(),
+            row.backlog.events
+        );
+        add(
+            "backlog",
+            cause,
+            "see `leat status`; speed the sink up, or raise leat.dev/max-concurrency".into(),
+        );
+    }
+    if row.dead > 0 {
+        let then = if row.subscriber.is_some() { own("dlq redrive") } else { own("dlq purge") };
+        add(
+            "deadLetters",
+            format!("it has {} dead letter(s)", row.dead),
+            format!("see {}, then {then}", own("dlq list")),
+        );
+    }
+    findings
+}

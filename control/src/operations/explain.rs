@@ -1,0 +1,72 @@
+//! Which Triggers would take an event. It needs only resources, so it also works without a server.
+
+use jiff::Timestamp;
+use leat_event::Event;
+use leat_filter::Filter;
+use leat_filter::cesql::Expression;
+use leat_resources::Key;
+use leat_resources::kinds::eventing::filter_of;
+use leat_resources::kinds::{BROKER, TRIGGER};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::views::{self, merged};
+use super::{Operations, Outcome, Reporter, short_name};
+use crate::plan::{Lookup, parent_of};
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Request {
+    event: Box<RawValue>,
+    namespace: Option<String>,
+    broker: Option<String>,
+    /// A filter to try beside the Triggers' own.
+    cesql: Option<String>,
+}
+
+/// One item for each Trigger of the Broker, or of every Broker in the namespace.
+pub fn explain(
+    event: &Event,
+    namespace: &str,
+    broker: Option<&str>,
+    lookup: &dyn Lookup,
+) -> Result<Vec<Value>, String> {
+    let broker = broker.map(|name| Key::new(&BROKER, namespace, name));
+    let mut triggers = lookup.list(&TRIGGER, Some(namespace));
+    triggers.retain(|trigger| {
+        !trigger.is_retiring() && (broker.is_none() || parent_of(trigger) == broker)
+    });
+    if let Some(key) = broker.filter(|key| triggers.is_empty() && lookup.get(key).is_none()) {
+        return Err(format!("{key} does not exist"));
+    }
+    let items = triggers.iter().map(|trigger| {
+        let names = json!({"subscriber": short_name(&trigger.key()), "channel": parent_of(trigger).as_ref().map(short_name)});
+        merged(verdict(&filter_of(trigger), event), names)
+    });
+    Ok(items.collect())
+}
+
+fn verdict(filter: &Filter, event: &Event) -> Value {
+    let arrived = event.clone().with_extension("knativearrivaltime", &Timestamp::now().to_string());
+    let mismatch = filter.explain(&arrived).map(views::mismatch);
+    merged(json!({"matches": mismatch.is_none()}), mismatch.unwrap_or_default())
+}
+
+pub(super) fn cesql(source: &str) -> Outcome<Filter> {
+    Ok(Filter::Cesql(
+        Expression::parse(source).map_err(|why| format!("the filter is not valid CESQL: {why}"))?,
+    ))
+}
+
+impl Operations {
+    pub(super) async fn explain(&self, request: Request, reporter: &Reporter) -> Outcome {
+        let event = leat_event::json::decode(request.event.get().as_bytes())?;
+        let tried = request.cesql.as_deref().map(cesql).transpose()?;
+        let namespace = request.namespace.as_deref().unwrap_or("default");
+        for item in explain(&event, namespace, request.broker.as_deref(), &self.store)? {
+            reporter.item(item).await;
+        }
+        Ok(json!({"cesql": tried.map(|filter| verdict(&filter, &event))}))
+    }
+}

@@ -1,0 +1,144 @@
+//! Who sends to whom, with enough counts for the console to draw rates.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use leat_broker::inspect::Effort;
+use leat_resources::fields::Destination;
+use leat_resources::kinds::serving::TrafficTarget;
+use leat_resources::kinds::{self, KNATIVE_SERVICE, REVISION, SUBSCRIPTION, TRIGGER};
+use leat_resources::{Key, Object};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::places::{Scope, short_name};
+use super::views::merged;
+use super::{Operations, Outcome};
+use crate::plan::serving::entrance_name;
+use crate::plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of};
+
+impl Operations {
+    /// Where a subscriber or a source sends, by role.
+    pub(super) fn destinations(&self, object: &Object) -> Vec<(&'static str, Resolved)> {
+        let resolver = self.runtime.resolver(&self.store);
+        if [&TRIGGER, &SUBSCRIPTION].contains(&object.kind) {
+            let plan = SubscriptionPlan::of(object, resolver);
+            let reply = plan.reply.filter(|_| object.kind != &TRIGGER);
+            let all = [
+                ("subscriber", Some(plan.subscriber)),
+                ("reply", reply),
+                ("deadLetterSink", plan.dead_letter_sink),
+            ];
+            return all.into_iter().filter_map(|(role, address)| Some((role, address?))).collect();
+        }
+        let resolve = |(role, path): (&'static str, &str)| {
+            Some((
+                role,
+                resolver.resolve(&Destination::deserialize(object.get(path)?).ok()?, object),
+            ))
+        };
+        let is_source = object.get("spec.sink").is_some();
+        let paths = [("sink", "spec.sink"), ("deadLetterSink", "spec.delivery.deadLetterSink")];
+        paths.into_iter().filter(|_| is_source).filter_map(resolve).collect()
+    }
+
+    pub(super) async fn graph(&self, scope: Scope) -> Outcome {
+        let namespace = scope.namespace.as_deref();
+        let mut rows = HashMap::new();
+        for place in self.places(namespace) {
+            for row in place.rows(Effort::Glance).await.unwrap_or_default() {
+                rows.insert(format!("{}/{}", place.key.namespace, row.name), row.to_json(&place));
+            }
+        }
+        let (mut nodes, mut edges) = (BTreeMap::new(), Vec::new());
+        let services = self.store.list(&KNATIVE_SERVICE, None).0;
+        for object in kinds::ALL.iter().flat_map(|kind| self.store.list(kind, namespace).0) {
+            let (key, destinations) = (object.key(), self.destinations(&object));
+            let is_endpoint = entry_of(&object).as_ref() == Some(&key);
+            // A ContainerSource's binding only repeats it.
+            let is_repeat =
+                object.kind == &kinds::SINK_BINDING && !object.metadata.owner_references.is_empty();
+            if is_repeat
+                || (destinations.is_empty() && !is_endpoint && object.kind != &KNATIVE_SERVICE)
+            {
+                continue;
+            }
+            let id = id_of(&key);
+            let feeder = [&TRIGGER, &SUBSCRIPTION]
+                .contains(&object.kind)
+                .then(|| channel_of(&object, &self.store));
+            edges.extend(
+                feeder
+                    .flatten()
+                    .map(|from| json!({"from": id_of(&from), "to": id, "role": "feed"})),
+            );
+            for (role, address) in destinations {
+                let Ok(address) = address else { continue };
+                let to = key_at(&address, &services).map_or(address.shown(), |key| id_of(&key));
+                nodes
+                    .entry(to.clone())
+                    .or_insert(json!({"id": to, "kind": "Sink", "name": address.shown()}));
+                edges.push(json!({"from": id, "to": to, "role": role}));
+            }
+            nodes.insert(
+                id.clone(),
+                merged(self.node(&object), json!({"id": id, "status": rows.get(&id)})),
+            );
+        }
+        let namespaces = self.store.list(&kinds::NAMESPACE, None).0;
+        Ok(json!({
+            "nodes": nodes.into_values().collect::<Value>(),
+            "edges": edges,
+            "subscribers": BTreeMap::from_iter(rows).into_values().collect::<Value>(),
+            "namespaces": namespaces.iter().map(|own| own.metadata.name.as_str()).collect::<Value>(),
+        }))
+    }
+
+    fn node(&self, object: &Object) -> Value {
+        let (key, ready) = (object.key(), object.status.ready());
+        let intake = self.runtime.channel(&key).map(|own| {
+            json!({"fromProducers": own.intake.from_producers.get(), "fromWithin": own.intake.from_within.get()})
+        });
+        let target = |target: TrafficTarget| {
+            let revision = Key::new(&REVISION, &key.namespace, &target.revision_name);
+            let tally = self
+                .runtime
+                .serving
+                .workload(&revision.to_string())
+                .map(|own| own.tally())
+                .unwrap_or_default();
+            let replicas = self.store.get(&revision).map(|own| own.status.number("actualReplicas"));
+            merged(
+                json!(target),
+                json!({"replicas": replicas, "requests": tally.0, "errors": tally.1}),
+            )
+        };
+        json!({
+            "kind": key.kind.name,
+            "namespace": key.namespace,
+            "name": key.name,
+            "ready": ready.is_none_or(|ready| ready.is_true()),
+            "message": ready.map(|ready| &ready.message),
+            "intake": intake,
+            "url": object.status.fields.get("url").or(object.status.fields.get("address").map(|own| &own["url"])),
+            "traffic": object.status.field::<Vec<_>>("traffic").into_iter().map(target).collect::<Value>(),
+        })
+    }
+}
+
+fn id_of(key: &Key) -> String {
+    format!("{}/{}", key.namespace, short_name(key))
+}
+
+fn key_at(address: &Address, services: &[Arc<Object>]) -> Option<Key> {
+    match address {
+        Address::Internal { endpoint, .. } => Some(endpoint.clone()),
+        Address::Served { name, .. } => services.iter().find_map(|service| {
+            let (key, targets) =
+                (service.key(), service.status.field::<Vec<TrafficTarget>>("traffic"));
+            let mut tags = targets.iter().map(|target| target.tag.as_str()).chain([""]);
+            tags.any(|tag| entrance_name(&key, tag) == *name).then_some(key)
+        }),
+        Address::External { .. } => None,
+    }
+}

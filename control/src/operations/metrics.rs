@@ -1,0 +1,256 @@
+//! Prometheus' text format. Every label comes from a resource or a fixed list, so their number is bounded.
+
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
+
+use leat_broker::inspect::Effort;
+use leat_platform::metrics::Histogram;
+use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::{self, EVENT, POD, REVISION};
+
+use super::Operations;
+use super::places::{Place, short_name};
+use super::status::Row;
+
+/// The names of resources need no escaping.
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+/// By the name of each family: its help and type, then its samples.
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, String>);
+
+impl Families {
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> &mut String {
+        self.0
+            .entry(name)
+            .or_insert_with(|| format!("# HELP leat_{name} {help}\n# TYPE leat_{name} {kind}\n"))
+    }
+
+    fn add(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: impl Display) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        sample(self.family(name, kind, help), name, labels, value);
+    }
+
+    fn add_histogram(
+        &mut self,
+        name: &'static str,
+        help: &str,
+        labels: Labels<'_>,
+        histogram: &Histogram,
+    ) {
+        let (text, mut total) = (self.family(name, "histogram", help), 0);
+        for (bound, count) in histogram.cumulative() {
+            let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".into() };
+            sample(text, &format!("{name}_bucket"), &[labels, &[("le", &bound)]].concat(), count);
+            total = count;
+        }
+        sample(text, &format!("{name}_sum"), labels, histogram.seconds());
+        sample(text, &format!("{name}_count"), labels, total);
+    }
+
+    fn add_channel(&mut self, Place { channel, .. }: &Place, labels: Labels<'_>) {
+        let intake = &channel.intake;
+        for (origin, counter) in
+            [("producer", &intake.from_producers), ("internal", &intake.from_within)]
+        {
+            self.add(
+                "events_stored_total",
+                "Events that were stored.",
+                &[labels, &[("origin", origin)]].concat(),
+                counter.get(),
+            );
+        }
+        self.add(
+            "events_refused_total",
+            "Events that a channel could not store.",
+            labels,
+            intake.refused.get(),
+        );
+        self.add(
+            "events_unmatched_total",
+            "Events that no subscriber wanted.",
+            labels,
+            channel.unmatched(),
+        );
+        let Some(usage) = channel.log().usage() else { return };
+        for (name, help, bytes) in [
+            ("channel_bytes", "The disk or memory that events take.", usage.events),
+            ("channel_held_bytes", "The part of that which undelivered events hold.", usage.held),
+            (
+                "channel_limit_bytes",
+                "The held bytes at which producers are refused.",
+                usage.ceiling,
+            ),
+            ("dead_letter_bytes", "The disk or memory that dead letters take.", usage.dead_letters),
+            (
+                "dead_letter_limit_bytes",
+                "The most that dead letters may take.",
+                usage.dead_letter_quota,
+            ),
+        ] {
+            self.add(name, help, labels, bytes);
+        }
+    }
+
+    fn add_subscriber(&mut self, Place { channel, .. }: &Place, row: &Row, labels: Labels<'_>) {
+        self.add("dead_letters", "Letters in the built-in queue.", labels, row.dead);
+        let Some(subscriber) = &row.subscriber else { return };
+        let (meters, backlog) = (&subscriber.meters, &row.backlog);
+        let errors = channel.filter(subscriber.id()).map_or(0, |filter| filter.evaluation_errors());
+        for (name, help, value) in [
+            (
+                "events_matched_total",
+                "Events that were taken up for delivery.",
+                meters.matched.get(),
+            ),
+            ("filter_errors_total", "Events on which the filter failed.", errors),
+            ("retries_total", "Attempts after an event's first.", meters.retries.get()),
+            (
+                "backlog_events",
+                "Events that are not settled; a long backlog is estimated.",
+                backlog.events,
+            ),
+            ("in_flight_events", "First attempts under way.", backlog.in_flight),
+            ("retrying_events", "Events that have failed and are tried again.", backlog.retrying),
+        ] {
+            self.add(name, help, labels, value);
+        }
+        let age = backlog.oldest.map_or(0.0, |oldest| {
+            jiff::Timestamp::now().duration_since(oldest).as_secs_f64().max(0.0)
+        });
+        self.add(
+            "backlog_age_seconds",
+            "The age of the oldest event that is not settled.",
+            labels,
+            age,
+        );
+        if channel.log().is_shared() {
+            self.add(
+                "kafka_lag_offsets",
+                "Offsets from the oldest unsettled one to the ends.",
+                labels,
+                backlog.lag,
+            );
+        }
+        for (outcome, counter) in [("delivered", &meters.delivered), ("failed", &meters.failed)] {
+            self.add(
+                "deliveries_total",
+                "Attempts, by how they ended.",
+                &[labels, &[("outcome", outcome)]].concat(),
+                counter.get(),
+            );
+        }
+        for (to, counter) in [("sink", &meters.sent_to_dead_letter_sink), ("queue", &meters.buried)]
+        {
+            self.add(
+                "dead_lettered_total",
+                "Events that were given up.",
+                &[labels, &[("to", to)]].concat(),
+                counter.get(),
+            );
+        }
+        self.add_histogram(
+            "delivery_duration_seconds",
+            "The time of one attempt.",
+            labels,
+            &meters.attempt_time,
+        );
+        self.add_histogram(
+            "event_latency_seconds",
+            "From being stored until being delivered.",
+            labels,
+            &meters.latency,
+        );
+    }
+}
+
+fn sample(text: &mut String, name: &str, labels: Labels<'_>, value: impl Display) {
+    let labels: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value:?}")).collect();
+    let _ = writeln!(text, "leat_{name}{{{}}} {value}", labels.join(","));
+}
+
+impl Operations {
+    pub async fn metrics(&self) -> String {
+        let (mut all, answers) = (Families::default(), &self.runtime.plane.answers);
+        for (status, count) in answers.by_status() {
+            all.add(
+                "ingress_requests_total",
+                "Requests to ingress, by status.",
+                &[("code", &status.to_string())],
+                count,
+            );
+        }
+        all.add_histogram(
+            "ingress_duration_seconds",
+            "The time to answer a producer.",
+            &[],
+            &answers.time,
+        );
+        for place in self.places(None) {
+            let name = short_name(&place.key);
+            let labels: Labels<'_> = &[("namespace", &place.key.namespace), ("channel", &name)];
+            all.add_channel(&place, labels);
+            let rows = place.rows(Effort::Glance).await;
+            let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
+            all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
+            for row in rows.unwrap_or_default() {
+                all.add_subscriber(&place, &row, &[labels, &[("subscriber", &row.name)]].concat());
+            }
+            tokio::task::yield_now().await;
+        }
+        self.add_revisions(&mut all);
+        for kind in kinds::ALL.iter().filter(|kind| ![&POD, &EVENT, &REVISION].contains(kind)) {
+            let objects = self.store.list(kind, None).0;
+            let verdicts: Vec<_> =
+                objects.iter().filter_map(|object| object.status.ready()).collect();
+            if !verdicts.is_empty() {
+                let failing = verdicts.iter().filter(|ready| !ready.is_true()).count();
+                all.add(
+                    "resources_not_ready",
+                    "Resources that are not Ready.",
+                    &[("kind", kind.name)],
+                    failing,
+                );
+            }
+        }
+        all.0.into_values().collect()
+    }
+
+    fn add_revisions(&self, all: &mut Families) {
+        for revision in self.store.list(&REVISION, None).0 {
+            let (key, status) = (revision.key(), &revision.status);
+            let Some(workload) = self.runtime.serving.workload(&key.to_string()) else { continue };
+            let labels: Labels<'_> = &[
+                ("namespace", &key.namespace),
+                ("configuration", revision.label(marks::CONFIGURATION)),
+                ("revision", &key.name),
+            ];
+            let (requests, errors) = workload.tally();
+            all.add(
+                "revision_replicas",
+                "Instances that are ready.",
+                labels,
+                status.number("actualReplicas"),
+            );
+            all.add(
+                "revision_desired_replicas",
+                "Instances that are wanted.",
+                labels,
+                status.number("desiredReplicas"),
+            );
+            all.add(
+                "revision_requests_total",
+                "Requests and events that it was given.",
+                labels,
+                requests,
+            );
+            all.add("revision_errors_total", "Those that got a 5xx or no answer.", labels, errors);
+            all.add_histogram(
+                "cold_start_seconds",
+                "From a wake-up until an instance is ready.",
+                labels,
+                &workload.cold_starts,
+            );
+        }
+    }
+}

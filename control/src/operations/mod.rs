@@ -1,0 +1,87 @@
+//! What an operator asks of a running server beyond its resources: where events are, and repairs.
+
+mod dead_letters;
+mod doctor;
+mod explain;
+mod graph;
+mod metrics;
+mod places;
+mod repairs;
+mod reporter;
+mod status;
+mod tail;
+mod trace;
+mod views;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+pub use self::explain::explain;
+pub use self::places::short_name;
+pub(crate) use self::reporter::Reporter;
+use crate::manifests::Inputs;
+use crate::reconcile::Runtime;
+use crate::store::Store;
+
+/// An operation's result, or what went wrong with the next step.
+pub(crate) type Outcome<T = Value> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+pub struct Operations {
+    pub(crate) store: Store,
+    pub(crate) runtime: Arc<Runtime>,
+    /// The server's own `-f`.
+    inputs: Inputs,
+    pub(crate) stop: CancellationToken,
+    /// The subscribers that are being redriven.
+    redriven: Mutex<HashSet<String>>,
+    /// The folder of a deleted channel can be open only once.
+    remains: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Operations {
+    /// Also takes up the redrives that a stop or a crash has cut short.
+    pub fn start(
+        store: Store,
+        runtime: Arc<Runtime>,
+        inputs: Inputs,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let (redriven, remains) = Default::default();
+        let operations = Arc::new(Self { store, runtime, inputs, stop, redriven, remains });
+        tokio::spawn(operations.clone().resume_redrives());
+        operations
+    }
+
+    pub(crate) async fn run(&self, name: &str, request: &[u8], reporter: &Reporter) -> Outcome {
+        let read = async {
+            match name {
+                "status" => self.status(parse(request)?, reporter).await,
+                "graph" => self.graph(parse(request)?).await,
+                "trace" => self.trace(parse(request)?, reporter).await,
+                "explain" => self.explain(parse(request)?, reporter).await,
+                "tail" => self.tail(parse(request)?, reporter).await,
+                "doctor" => self.doctor(parse(request)?, reporter).await,
+                "dead-letters" => self.list_dead_letters(parse(request)?, reporter).await,
+                _ => Err(format!("there is no operation {name:?}").into()),
+            }
+        };
+        // What changes something chooses where it stops.
+        match name {
+            "purge" => self.purge(parse(request)?, reporter).await,
+            "redrive" => self.redrive(parse(request)?, reporter).await,
+            "replay" => self.replay(parse(request)?, reporter).await,
+            _ => reporter.gone.run_until_cancelled(read).await.ok_or("the server is stopping")?,
+        }
+    }
+}
+
+fn parse<T: DeserializeOwned>(request: &[u8]) -> Outcome<T> {
+    let json = if request.is_empty() { b"{}" } else { request };
+    Ok(serde_json::from_slice(json)
+        .map_err(|error| format!("the request is not valid: {error}"))?)
+}

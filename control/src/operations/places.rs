@@ -1,0 +1,152 @@
+//! Finds channels and subscribers by the names that users know them by.
+
+use std::sync::Arc;
+
+use leat_broker::Channel;
+use leat_channel::{Log, SubscriberId};
+use leat_dispatcher::Subscriber;
+use leat_resources::kinds::{
+    API_SERVER_SOURCE, BROKER, CHANNEL, IN_MEMORY_CHANNEL, KAFKA_CHANNEL, KAFKA_SOURCE,
+    PING_SOURCE, SLED_CHANNEL,
+};
+use leat_resources::{Key, Kind, Object};
+use leat_sources::SINK;
+use serde::Deserialize;
+use tokio::sync::OwnedMutexGuard;
+
+use super::{Operations, Outcome};
+use crate::plan::entry_of;
+
+/// The kinds whose resources hold events for subscribers, in the order in which events tend to flow.
+const HOLDERS: &[&Kind] = &[
+    &PING_SOURCE,
+    &API_SERVER_SOURCE,
+    &KAFKA_SOURCE,
+    &BROKER,
+    &IN_MEMORY_CHANNEL,
+    &SLED_CHANNEL,
+    &KAFKA_CHANNEL,
+];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Scope {
+    /// `None` is every one.
+    pub namespace: Option<String>,
+}
+
+/// An open channel.
+#[derive(Clone)]
+pub(super) struct Place {
+    pub key: Key,
+    pub channel: Arc<Channel>,
+}
+
+/// A log with dead letters, whose channel may have been deleted.
+pub(super) struct Queue {
+    pub log: Arc<dyn Log>,
+    turn: Option<OwnedMutexGuard<()>>,
+}
+
+/// Such as `trigger/orders`.
+pub fn short_name(key: &Key) -> String {
+    format!("{}/{}", key.kind.singular(), key.name)
+}
+
+/// A source's one subscriber goes by the source's name.
+pub(super) fn subscriber_name(channel: &Key, id: &str) -> String {
+    if id == SINK { short_name(channel) } else { id.to_owned() }
+}
+
+impl Operations {
+    pub(super) fn places(&self, namespace: Option<&str>) -> Vec<Place> {
+        let objects = HOLDERS.iter().flat_map(|kind| self.store.list(kind, namespace).0);
+        let place = |key: Key| Some(Place { channel: self.runtime.channel(&key)?, key });
+        objects.filter_map(|object| place(object.key())).collect()
+    }
+
+    /// Those that should be open and are not, each with why. Nothing is known of their events.
+    pub(super) fn closed_channels(&self, namespace: Option<&str>) -> Vec<String> {
+        let objects = HOLDERS.iter().flat_map(|kind| self.store.list(kind, namespace).0);
+        let closed = objects.filter(|object| self.runtime.channel(&object.key()).is_none());
+        let why = |object: Arc<Object>| {
+            let failure = object.status.ready().filter(|ready| !ready.is_true())?;
+            Some(format!("{}: {}", object.key(), failure.message))
+        };
+        closed.filter_map(why).collect()
+    }
+
+    /// A Channel stands for the one that backs it.
+    pub(super) fn place(&self, namespace: &str, name: &str) -> Outcome<Place> {
+        let generic = name.strip_prefix("channel/").map(|name| Key::new(&CHANNEL, namespace, name));
+        let backing = generic.and_then(|key| entry_of(&*self.store.get(&key)?));
+        let name = backing.map_or(name.to_owned(), |key| short_name(&key));
+        let found =
+            self.places(Some(namespace)).into_iter().find(|own| short_name(&own.key) == name);
+        Ok(found.ok_or(format!(
+            "{name} is no open Broker or channel in {namespace}; see `leat get all`"
+        ))?)
+    }
+
+    pub(super) fn subscriber(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Outcome<(Place, Arc<Subscriber>)> {
+        let found = self.places(Some(namespace)).into_iter().find_map(|place| {
+            let id = SubscriberId::from(if short_name(&place.key) == name { SINK } else { name });
+            Some((place.clone(), place.channel.subscriber(&id)?))
+        });
+        Ok(found.ok_or(format!(
+            "{name} is no subscriber of an open channel in {namespace}; see `leat status`"
+        ))?)
+    }
+
+    /// The deleted channels that have left dead letters.
+    pub(super) async fn remains(&self, namespace: Option<&str>) -> Vec<Key> {
+        let mut keys = Vec::new();
+        for kind in HOLDERS {
+            keys.extend(self.runtime.folders(kind).await);
+        }
+        keys.retain(|key| namespace.is_none_or(|own| own == key.namespace) && self.is_deleted(key));
+        keys
+    }
+
+    /// Every channel that may have dead letters.
+    pub(super) async fn queues(&self, namespace: Option<&str>) -> Vec<Key> {
+        let open = self.places(namespace).into_iter().map(|place| place.key);
+        open.chain(self.remains(namespace).await).collect()
+    }
+
+    /// `None` if it has gone meanwhile.
+    pub(super) async fn queue(&self, key: &Key) -> Outcome<Option<Queue>> {
+        if let Some(channel) = self.runtime.channel(key) {
+            return Ok(Some(Queue { log: channel.log().clone(), turn: None }));
+        }
+        let turn = self.remains.clone().lock_owned().await;
+        if !self.remains(Some(&key.namespace)).await.contains(key) {
+            return Ok(None);
+        }
+        Ok(Some(Queue { log: self.runtime.sled_log(key).await?, turn: Some(turn) }))
+    }
+
+    fn is_deleted(&self, key: &Key) -> bool {
+        self.store.get(key).is_none() && self.store.deleted(key.kind, Some(key)).is_empty()
+    }
+}
+
+impl Drop for Queue {
+    /// A deleted channel's folder goes with its last letter.
+    fn drop(&mut self) {
+        if let Some(turn) = self.turn.take() {
+            let log = self.log.clone();
+            tokio::spawn(async move {
+                let is_empty = log.dead_letters(None, 1).await.is_ok_and(|left| left.is_empty());
+                if !is_empty || log.destroy().await.is_err() {
+                    log.close().await;
+                }
+                drop(turn);
+            });
+        }
+    }
+}

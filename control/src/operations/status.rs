@@ -1,0 +1,121 @@
+//! What each subscriber has left to do.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_broker::inspect::{Backlog, Effort};
+use leat_channel::LogError;
+use leat_dispatcher::{Reachability, Subscriber};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::places::{Place, short_name, subscriber_name};
+use super::{Operations, Outcome, Reporter};
+
+const FRESH: Duration = Duration::from_secs(300);
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Request {
+    namespace: Option<String>,
+    /// A subscriber or a channel.
+    resource: Option<String>,
+}
+
+pub(super) struct Row {
+    pub name: String,
+    /// `None` for one that is gone and has left dead letters.
+    pub subscriber: Option<Arc<Subscriber>>,
+    pub backlog: Backlog,
+    pub dead: u64,
+}
+
+impl Place {
+    pub async fn rows(&self, effort: Effort) -> Result<Vec<Row>, LogError> {
+        let mut backlogs = self.channel.backlogs(effort).await?;
+        // Afterwards, since an event leaves the backlog only once it is in the queue.
+        let dead = self.channel.log().dead_letter_counts().await?;
+        let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));
+        backlogs.extend(gone.map(|id| (id.clone(), Backlog::default())));
+        let rows = backlogs.into_iter().map(|(id, backlog)| Row {
+            name: subscriber_name(&self.key, &id),
+            subscriber: self.channel.subscriber(&id),
+            dead: dead.get(&id).copied().unwrap_or(0),
+            backlog,
+        });
+        Ok(rows.collect())
+    }
+}
+
+impl Row {
+    /// Why the last delivery failed or waits, if it did.
+    pub fn trouble(&self) -> Option<String> {
+        match self.subscriber.as_ref()?.reachability() {
+            Reachability::Failing(why) => Some(why),
+            Reachability::Untried | Reachability::Reachable => None,
+        }
+    }
+
+    /// An old failure that has left nothing behind is no trouble of today's.
+    pub fn has_fresh_trouble(&self) -> bool {
+        let is_recent = self
+            .subscriber
+            .as_ref()
+            .and_then(|own| own.last_failure())
+            .is_some_and(|at| at.elapsed() < FRESH);
+        is_recent || self.backlog.events + self.dead > 0
+    }
+
+    pub fn to_json(&self, place: &Place) -> Value {
+        let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, own) =
+            (self.backlog, self.subscriber.as_ref());
+        json!({
+            "namespace": place.key.namespace,
+            "subscriber": self.name,
+            "channel": short_name(&place.key),
+            "exists": own.is_some(),
+            "backlog": events,
+            "estimated": is_estimate,
+            "oldest": oldest,
+            "inFlight": in_flight,
+            "retrying": retrying,
+            "dead": self.dead,
+            "delivered": own.map_or(0, |own| own.meters.delivered.get()),
+            "failedAttempts": own.map_or(0, |own| own.meters.failed.get()),
+            "error": self.trouble(),
+        })
+    }
+}
+
+impl Operations {
+    pub(super) async fn status(&self, request: Request, reporter: &Reporter) -> Outcome {
+        let (namespace, mut unknown) = (request.namespace.as_deref(), Vec::new());
+        let (own, mut only) = (namespace.unwrap_or("default"), None);
+        let places = match &request.resource {
+            None => {
+                unknown = self.closed_channels(namespace);
+                self.places(namespace)
+            }
+            Some(name) => match self.place(own, name) {
+                Ok(place) => vec![place],
+                Err(_) => vec![self.subscriber(own, only.insert(name))?.0],
+            },
+        };
+        let moved =
+            || -> u64 { places.iter().map(|place| place.channel.intake.from_within.get()).sum() };
+        let (moved_before, mut is_drained) = (moved(), true);
+        for place in &places {
+            let rows = place.rows(Effort::Thorough).await;
+            unknown.extend(rows.as_ref().err().map(|why| format!("{}: {why}", place.key)));
+            for row in rows.iter().flatten().filter(|row| only.is_none_or(|name| *name == row.name))
+            {
+                is_drained &= row.backlog.events == 0 && !row.backlog.is_estimate;
+                reporter.item(row.to_json(place)).await;
+            }
+        }
+
+        // An event may have gone from a channel that came later to one that came earlier.
+        is_drained &= unknown.is_empty() && moved() == moved_before;
+        Ok(json!({"drained": is_drained, "unknown": unknown}))
+    }
+}

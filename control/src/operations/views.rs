@@ -1,0 +1,55 @@
+//! The JSON that several operations share. Its fields are public.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use leat_channel::{Burial, Failure};
+use leat_event::Event;
+use leat_filter::Mismatch;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+/// The event stays raw, so that the bytes of its data do.
+#[derive(Serialize)]
+pub(super) struct WithEvent {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event: Option<Box<RawValue>>,
+}
+
+pub(super) fn with_event(fields: Value, event: Option<&Event>) -> WithEvent {
+    let event =
+        event.and_then(|event| serde_json::from_slice(&leat_event::json::encode_line(event)).ok());
+    WithEvent { fields, event }
+}
+
+pub(super) fn identity(event: &Event) -> Value {
+    json!({"id": event.id(), "source": event.text("source"), "type": event.text("type")})
+}
+
+pub(super) fn failure(failure: &Failure, attempts: u32) -> Value {
+    let response = BASE64_STANDARD.decode(&failure.response).unwrap_or_default();
+    json!({
+        "attempts": attempts,
+        "destination": failure.destination,
+        "status": failure.status,
+        "error": failure.message,
+        "response": String::from_utf8_lossy(&response),
+    })
+}
+
+pub(super) fn burial(burial: &Burial) -> Value {
+    merged(failure(&burial.failure, burial.attempts), json!({"deadLetteredAt": burial.buried_at}))
+}
+
+pub(super) fn mismatch(Mismatch { clause, actual, error }: Mismatch) -> Value {
+    let actual: Map<_, _> = actual.into_iter().map(|(name, value)| (name, value.into())).collect();
+    json!({"clause": clause, "actual": actual, "error": error})
+}
+
+pub(super) fn merged(mut fields: Value, more: Value) -> Value {
+    if let (Some(fields), Value::Object(more)) = (fields.as_object_mut(), more) {
+        fields.extend(more);
+    }
+    fields
+}

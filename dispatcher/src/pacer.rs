@@ -1,0 +1,28 @@
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+/// The timer is this coarse, so lateness up to this much is made up for.
+const SLACK: Duration = Duration::from_millis(2);
+
+/// Spaces turns evenly, in the order in which they are asked for. Idle time earns no burst.
+#[derive(Debug, Default)]
+pub struct Pacer {
+    last: Mutex<Option<Instant>>,
+}
+
+impl Pacer {
+    /// A wait that is given up takes no turn.
+    pub async fn wait(&self, interval: Duration) {
+        if interval.is_zero() {
+            return;
+        }
+        let mut last = self.last.lock().await;
+        let due = last.map_or_else(Instant::now, |last| last + interval);
+        if due > Instant::now() {
+            sleep_until(due).await;
+        }
+        *last = Some(if due.elapsed() > SLACK { Instant::now() } else { due });
+    }
+}

@@ -1,0 +1,216 @@
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{bail, ensure};
+use jiff::Timestamp;
+use leat_resources::kinds::TRIGGER;
+use serde_json::{Value, json};
+
+use super::replay::Pace;
+use super::text::{age, escape_json, failure, header, plain, print_table, subscriber, time};
+use super::{Answer, Client, Common, Everywhere, name_of};
+use crate::units;
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// List dead letters with their last errors, oldest first
+    List {
+        #[command(flatten)]
+        selection: Selection,
+        /// The most to list [default: 100 as text, all as JSON]
+        #[arg(long, value_name = "N")]
+        limit: Option<u64>,
+    },
+    /// Show dead letters in full
+    Show(Selection),
+    /// Send one subscriber's dead letters to it again; those that it takes leave the list
+    Redrive {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        pace: Pace,
+    },
+    /// Delete dead letters for good
+    Purge {
+        #[command(flatten)]
+        selection: Selection,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Print their events as JSON Lines, which `leat send -f` reads
+    Export(Selection),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Selection {
+    /// A subscriber such as trigger/orders, or a channel such as broker/default [default: all]
+    subscriber: Option<String>,
+    /// Only the event with this id; may be repeated
+    #[arg(long = "id", value_name = "ID")]
+    ids: Vec<String>,
+    /// Only events of this type; may be repeated
+    #[arg(short = 't', long = "type", value_name = "TYPE")]
+    types: Vec<String>,
+    /// Only those that got this HTTP status, or 0 for no answer; may be repeated
+    #[arg(long = "status", value_name = "CODE")]
+    statuses: Vec<u16>,
+    /// Only those dead-lettered from then on: an age such as 10m, or a time
+    #[arg(long, value_name = "WHEN", value_parser = units::moment)]
+    since: Option<Timestamp>,
+    /// Only those dead-lettered before then
+    #[arg(long, visible_alias = "older-than", value_name = "WHEN", value_parser = units::moment)]
+    until: Option<Timestamp>,
+    #[command(flatten)]
+    everywhere: Everywhere,
+    #[command(flatten)]
+    common: Common,
+}
+
+const USUAL_LIMIT: u64 = 100;
+
+pub async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::List { selection, limit } => list(&selection, limit).await,
+        Command::Show(selection) => show(&selection).await,
+        Command::Export(selection) => export(&selection).await,
+        Command::Purge { selection, yes } => purge(&selection, yes).await,
+        Command::Redrive { selection, pace } => {
+            let (client, mut request) = selection.request()?;
+            (request["rate"], request["dryRun"]) = (json!(pace.rate), json!(pace.dry_run));
+            let mut answer = Answer::to(&client, "redrive", request).await?;
+            answer.all().await?;
+            pace.conclude(&answer.result, "stay in the list", &selection.common)
+        }
+    }
+}
+
+impl Selection {
+    fn request(&self) -> anyhow::Result<(Client, Value)> {
+        let client = self.common.connect.connect()?;
+        let request = json!({
+            "namespace": self.everywhere.namespace(&client),
+            "subscriber": self.subscriber.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
+            "select": {"ids": self.ids, "types": self.types, "statuses": self.statuses, "since": self.since, "until": self.until},
+        });
+        Ok((client, request))
+    }
+
+    async fn letters(&self, with_events: bool, limit: Option<u64>) -> anyhow::Result<Answer> {
+        let (client, mut request) = self.request()?;
+        (request["withEvents"], request["limit"]) = (json!(with_events), json!(limit));
+        Answer::to(&client, "dead-letters", request).await
+    }
+}
+
+async fn list(selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
+    if selection.common.wants_json() {
+        return selection.letters(false, limit).await?.print_json().await;
+    }
+    let mut answer = selection.letters(false, limit.or(Some(USUAL_LIMIT))).await?;
+    let letters = answer.all().await?;
+    if letters.is_empty() {
+        eprintln!("No dead letter matches.");
+        return Ok(());
+    }
+    let row = |own: &Value| {
+        let who = subscriber(own, selection.everywhere.all_namespaces);
+        vec![
+            who,
+            plain(&own["id"]),
+            plain(&own["type"]),
+            age(&own["deadLetteredAt"]),
+            plain(&own["attempts"]),
+            failure(own),
+        ]
+    };
+    print_table(
+        [header("SUBSCRIBER,ID,TYPE,AGE,ATTEMPTS,LAST ERROR")]
+            .into_iter()
+            .chain(letters.iter().map(row)),
+    )?;
+    if answer.result["more"] == true {
+        eprintln!("There are more; narrow the selection, or raise --limit.");
+    }
+    Ok(())
+}
+
+async fn show(selection: &Selection) -> anyhow::Result<()> {
+    let (mut answer, mut count) = (selection.letters(true, None).await?, 0);
+    if selection.common.wants_json() {
+        return answer.print_json().await;
+    }
+    while let Some(item) = answer.next().await? {
+        let (own, row) =
+            (&item.fields, |title: &str, text: String| vec![format!("{title}:"), text]);
+        print_table([
+            row(
+                "Subscriber",
+                format!(
+                    "{} of {}",
+                    subscriber(own, selection.everywhere.all_namespaces),
+                    plain(&own["channel"])
+                ),
+            ),
+            row("Arrived", time(&own["arrivedAt"])),
+            row(
+                "Dead-lettered",
+                format!("{}, after {} attempt(s)", time(&own["deadLetteredAt"]), own["attempts"]),
+            ),
+            row("Destination", plain(&own["destination"])),
+            row("Error", plain(&own["error"])),
+            row("Response", plain(&own["response"])),
+            row(
+                "Event",
+                if own["lacksData"] == true { "its data was too large to keep" } else { "" }.into(),
+            ),
+        ])?;
+        writeln!(io::stdout(), "{}", item.event()?)?;
+        count += 1;
+    }
+    ensure!(count > 0, "no dead letter matches; select an event with --id ID");
+    Ok(())
+}
+
+async fn export(selection: &Selection) -> anyhow::Result<()> {
+    let mut answer = selection.letters(true, None).await?;
+    while let Some(item) = answer.next().await? {
+        if item.fields["lacksData"] == true {
+            eprintln!("warning: the data of {} was too large to keep", plain(&item.fields["id"]));
+        }
+        writeln!(io::stdout(), "{}", escape_json(item.event_json().unwrap_or_default()))?;
+    }
+    Ok(())
+}
+
+async fn purge(selection: &Selection, is_sure: bool) -> anyhow::Result<()> {
+    let (client, mut request) = selection.request()?;
+    let run = async |request: &Value| {
+        let mut answer = Answer::to(&client, "purge", request).await?;
+        answer.all().await.map(|_| answer.result)
+    };
+    if !is_sure {
+        request["dryRun"] = true.into();
+        let counted = run(&request).await?;
+        (request["dryRun"], request["select"]["until"]) = (false.into(), counted["until"].clone());
+        if counted["selected"] != 0 {
+            confirm(&format!("{} dead letter(s)", counted["selected"]))?;
+        }
+    }
+    let result = run(&request).await?;
+    let text = if selection.common.wants_json() {
+        result.to_string()
+    } else {
+        format!("purged {} dead letter(s)", result["purged"])
+    };
+    Ok(writeln!(io::stdout(), "{text}")?)
+}
+
+fn confirm(what: &str) -> anyhow::Result<()> {
+    ensure!(io::stdin().is_terminal(), "this would delete {what} for good; pass --yes to do so");
+    eprint!("Delete {what} for good? [y/N] ");
+    match io::stdin().lines().next().transpose()?.unwrap_or_default().trim().to_lowercase().as_str()
+    {
+        "y" | "yes" => Ok(()),
+        _ => bail!("nothing was purged"),
+    }
+}

@@ -1,0 +1,47 @@
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use serde_json::json;
+
+use super::text::plain;
+use super::{Answer, Common};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    #[command(flatten)]
+    common: Common,
+}
+
+/// Unlike the other commands, it looks at every namespace unless it is given one.
+pub async fn run(Options { common }: Options) -> anyhow::Result<()> {
+    let (client, mut out) = (common.connect.connect()?, io::stdout());
+    let mut answer =
+        Answer::to(&client, "doctor", json!({"namespace": common.connect.namespace})).await?;
+    if common.wants_json() {
+        answer.print_json().await?;
+    } else {
+        for finding in answer.all().await? {
+            let [plane, namespace, resource, cause, next] =
+                ["plane", "namespace", "resource", "cause", "next"]
+                    .map(|name| plain(&finding[name]));
+            let place = if matches!(&*namespace, "default" | "") {
+                String::new()
+            } else {
+                format!(" in {namespace}")
+            };
+            writeln!(out, "{plane} plane: {resource}{place}\n  cause: {cause}\n  next:  {next}\n")?;
+        }
+        if let result = &answer.result
+            && result["findings"] == 0
+        {
+            let [channels, subscribers, services] =
+                ["channels", "subscribers", "services"].map(|name| &result[name]);
+            writeln!(
+                out,
+                "Nothing is wrong with {channels} channel(s), {subscribers} subscriber(s) and {services} Service(s)."
+            )?;
+        }
+    }
+    ensure!(answer.result["findings"] == 0, "{} finding(s)", answer.result["findings"]);
+    Ok(())
+}

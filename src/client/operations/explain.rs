@@ -1,0 +1,95 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, anyhow, bail};
+use leat_control::manifests::Inputs;
+use leat_control::operations::explain;
+use leat_event::Event;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::text::{escape_json, header, mismatch, plain, print_table};
+use super::{Answer, Common};
+use crate::events::{Attributes, read_events};
+use crate::validate;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A whole event in JSON, instead of its attributes; - is standard input
+    #[arg(value_name = "EVENT-FILE", conflicts_with = "Attributes")]
+    events: Option<PathBuf>,
+    #[command(flatten)]
+    attributes: Attributes,
+    /// Only this Broker's Triggers
+    #[arg(short, long)]
+    broker: Option<String>,
+    /// Manifests to judge by, instead of a server's resources; may be repeated
+    #[arg(short = 'f', long, value_name = "PATH")]
+    filename: Vec<PathBuf>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Serialize)]
+struct Request<'a> {
+    event: Box<RawValue>,
+    namespace: &'a str,
+    broker: Option<&'a str>,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let event = match &options.events {
+        None => options.attributes.event()?,
+        Some(path) => match <[Event; 1]>::try_from(
+            read_events(path).with_context(|| format!("cannot use {}", path.display()))?,
+        ) {
+            Ok([event]) => event,
+            Err(all) => bail!("{} holds {} events; give one", path.display(), all.len()),
+        },
+    };
+    let items = if options.filename.is_empty() {
+        ask(&options, &event).await?
+    } else {
+        offline(&options, &event)?
+    };
+    if options.common.wants_json() {
+        return Ok(writeln!(
+            io::stdout(),
+            "{}",
+            escape_json(&json!({"items": items}).to_string())
+        )?);
+    }
+    if items.is_empty() {
+        eprintln!("There is no Trigger to match it against.");
+    }
+    let row = |item: &Value| {
+        let verdict = if item["matches"] == true { "yes" } else { "no" };
+        vec![plain(&item["subscriber"]), plain(&item["channel"]), verdict.into(), mismatch(item)]
+    };
+    Ok(print_table(
+        [header("SUBSCRIBER,CHANNEL,MATCHES,WHY NOT")].into_iter().chain(items.iter().map(row)),
+    )?)
+}
+
+async fn ask(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
+    let client = options.common.connect.connect()?;
+    let event = serde_json::from_slice(&leat_event::json::encode(event))?;
+    let request =
+        Request { event, namespace: &client.namespace, broker: options.broker.as_deref() };
+    Answer::to(&client, "explain", request).await?.all().await
+}
+
+fn offline(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
+    let connect = &options.common.connect;
+    let mut manifests = Inputs::new(&options.filename, &connect.data_dir).load();
+    let objects = manifests.admit();
+    validate::report(&manifests.diagnostics)?;
+    explain(
+        event,
+        connect.namespace.as_deref().unwrap_or("default"),
+        options.broker.as_deref(),
+        &objects,
+    )
+    .map_err(|why| anyhow!(why))
+}

@@ -1,0 +1,81 @@
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use jiff::Timestamp;
+use leat_resources::kinds::TRIGGER;
+use serde_json::{Value, json};
+
+use super::text::{escape_json, failure, plain, time};
+use super::{Answer, Common, name_of};
+use crate::units;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Who gets them, such as trigger/orders
+    subscriber: String,
+    /// From when: an age such as 10m, or a time
+    #[arg(long, value_name = "WHEN", value_parser = units::moment)]
+    since: Timestamp,
+    /// Until when [default: now]
+    #[arg(long, value_name = "WHEN", value_parser = units::moment)]
+    until: Option<Timestamp>,
+    #[command(flatten)]
+    pace: Pace,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Pace {
+    /// No faster than this, such as 100/s, 30/m or 1000/h
+    #[arg(long, value_parser = units::rate)]
+    pub rate: Option<String>,
+    /// Count them, and send nothing
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+pub async fn run(
+    Options { subscriber, since, until, pace, common }: Options,
+) -> anyhow::Result<()> {
+    ensure!(until.is_none_or(|until| since < until), "--until must be later than --since");
+    let client = common.connect.connect()?;
+    let request = json!({
+        "namespace": client.namespace,
+        "subscriber": name_of(&subscriber, &TRIGGER, &client)?,
+        "since": since,
+        "until": until,
+        "rate": pace.rate,
+        "dryRun": pace.dry_run,
+    });
+    let mut answer = Answer::to(&client, "replay", request).await?;
+    answer.all().await?;
+    let oldest = &answer.result["oldest"];
+    if oldest.as_str().and_then(|text| text.parse().ok()) > Some(since) {
+        eprintln!("The retained events begin at {}.", time(oldest));
+    }
+    pace.conclude(&answer.result, "were dead-lettered", &common)
+}
+
+impl Pace {
+    /// `fate` is that of those that failed.
+    pub fn conclude(&self, result: &Value, fate: &str, common: &Common) -> anyhow::Result<()> {
+        let text = match self.dry_run {
+            _ if common.wants_json() => escape_json(&result.to_string()),
+            true => format!("{} event(s) would be sent", result["selected"]),
+            false => {
+                format!("delivered {} of {} event(s)", result["delivered"], result["selected"])
+            }
+        };
+        writeln!(io::stdout(), "{text}")?;
+        let last = &result["lastFailure"];
+        ensure!(
+            result["failed"] == 0,
+            "{} failed, and {fate}; the last was {}: {}",
+            result["failed"],
+            plain(&last["id"]),
+            failure(last)
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! The server's JSON as text that is safe for a terminal.
+
+use std::io::{self, IsTerminal, Write};
+
+use leat_event::Printable;
+use serde_json::Value;
+
+use crate::client::get::align;
+
+/// Null is empty.
+pub(super) fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => Printable(text).to_string(),
+        other => Printable(&other.to_string()).to_string(),
+    }
+}
+
+/// JSON escapes only some of what can steer a terminal. A file or a pipe gets the bytes as they are.
+pub(super) fn escape_json(json: &str) -> String {
+    let is_terminal = io::stdout().is_terminal();
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if is_terminal && c > '~' && Printable::escapes(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+pub(super) fn age(time: &Value) -> String {
+    time.as_str()
+        .and_then(|text| text.parse().ok())
+        .map_or("-".into(), |time| leat_resources::age(Some(time)))
+}
+
+/// To the millisecond.
+pub(super) fn time(time: &Value) -> String {
+    time.as_str()
+        .and_then(|text| text.parse::<jiff::Timestamp>().ok())
+        .map_or_else(String::new, |time| format!("{time:.3}"))
+}
+
+/// What went wrong in a delivery, with the start of the answer.
+pub(super) fn failure(fields: &Value) -> String {
+    let response = Some(plain(&fields["response"]))
+        .filter(|text| !text.is_empty() && fields["response"] != fields["error"]);
+    plain(&fields["error"]) + &response.map(|text| format!(": {text:.120}")).unwrap_or_default()
+}
+
+/// The clause that an event fails, with what the event has.
+pub(super) fn mismatch(fields: &Value) -> String {
+    let actual =
+        fields["actual"].as_object().into_iter().flatten().map(|(name, value)| match value {
+            Value::Null => format!("{} is absent", Printable(name)),
+            value => format!("{} is {}", Printable(name), Printable(&value.to_string())),
+        });
+    let error = Some(plain(&fields["error"])).filter(|error| !error.is_empty());
+    let causes: Vec<_> = error.into_iter().chain(actual).collect();
+    plain(&fields["clause"]) + if causes.is_empty() { "" } else { ", but " } + &causes.join(", ")
+}
+
+pub(super) fn print_table(rows: impl IntoIterator<Item = Vec<String>>) -> io::Result<()> {
+    let text: String = rows.into_iter().map(|cells| cells.join("\t") + "\n").collect();
+    io::stdout().write_all(align(&text)?.as_bytes())
+}
+
+/// With the namespace first where there may be several.
+pub(super) fn subscriber(fields: &Value, is_qualified: bool) -> String {
+    let namespace = is_qualified.then(|| plain(&fields["namespace"]) + "/");
+    namespace.unwrap_or_default() + &plain(&fields["subscriber"])
+}
+
+pub(super) fn header(titles: &str) -> Vec<String> {
+    titles.split(',').map(str::to_owned).collect()
+}

@@ -1,0 +1,96 @@
+use std::io::{self, Write};
+
+use anyhow::ensure;
+use jiff::Timestamp;
+use leat_resources::kinds::BROKER;
+use serde_json::{Value, json};
+
+use super::text::{failure, mismatch, plain, print_table, time};
+use super::{Answer, Common, Everywhere, name_of};
+use crate::units;
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// The event's id
+    id: String,
+    /// Look only in this Broker, or in this KIND/NAME
+    #[arg(long = "in", value_name = "CHANNEL")]
+    channel: Option<String>,
+    /// Look only at what arrived from then on: an age such as 10m, or a time
+    #[arg(long, value_name = "WHEN", value_parser = units::moment)]
+    since: Option<Timestamp>,
+    #[command(flatten)]
+    everywhere: Everywhere,
+    #[command(flatten)]
+    common: Common,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let client = options.common.connect.connect()?;
+    let request = json!({
+        "id": options.id,
+        "namespace": options.everywhere.namespace(&client),
+        "channel": options.channel.map(|word| name_of(&word, &BROKER, &client)).transpose()?,
+        "since": options.since,
+    });
+    let mut answer = Answer::to(&client, "trace", request).await?;
+    if options.common.wants_json() {
+        answer.print_json().await?;
+    } else {
+        answer.all().await?.iter().try_for_each(print)?;
+    }
+    let result = &answer.result;
+    let reach = match time(&result["oldest"]) {
+        oldest if oldest.is_empty() => "no event is retained here".to_owned(),
+        oldest => {
+            format!("the {} events that were searched go back to {oldest}", result["searched"])
+        }
+    };
+    ensure!(
+        result["found"] != 0,
+        "found no event {:?}: it never arrived, has aged out, or is in another namespace; {reach}",
+        options.id
+    );
+    Ok(())
+}
+
+fn print(sighting: &Value) -> io::Result<()> {
+    let [id, kind, source, channel, namespace] =
+        ["id", "type", "source", "channel", "namespace"].map(|name| plain(&sighting[name]));
+    let (mut out, deliveries) =
+        (io::stdout(), sighting["deliveries"].as_array().map_or(&[][..], Vec::as_slice));
+    writeln!(out, "{id} ({kind} from {source})")?;
+    writeln!(out, "arrived at {} in {channel} of {namespace}", time(&sighting["arrivedAt"]))?;
+    print_table(deliveries.iter().map(|own| {
+        vec![format!("  {}", plain(&own["subscriber"])), plain(&own["state"]), details(own)]
+    }))?;
+    if sighting["retained"] == false {
+        writeln!(
+            out,
+            "  The event itself has aged out or was not searched for, so nothing is known of other subscribers."
+        )?;
+    } else if deliveries.is_empty() {
+        writeln!(out, "  The channel has no subscriber now.")?;
+    }
+    writeln!(out)
+}
+
+fn details(delivery: &Value) -> String {
+    let mut parts = Vec::new();
+    if !delivery["clause"].is_null() {
+        parts.push(mismatch(delivery));
+    }
+    if let Some(attempts) = delivery["attempts"].as_u64() {
+        parts.push(format!(
+            "after {attempts} attempt(s), {} {}",
+            plain(&delivery["destination"]),
+            failure(delivery)
+        ));
+    }
+    if !delivery["due"].is_null() {
+        parts.push(format!("next at {}", time(&delivery["due"])));
+    }
+    let controls = delivery["controls"].as_array().into_iter().flatten();
+    parts.extend(controls.chain([&delivery["note"]]).filter(|note| !note.is_null()).map(plain));
+    parts.join("; ")
+}

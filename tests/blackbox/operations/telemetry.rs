@@ -1,0 +1,61 @@
+use rustix::process::Signal;
+use tokio::process::Command;
+
+use super::*;
+
+#[tokio::test]
+async fn spans_continue_the_producers_trace() {
+    let (collector, sink) = (Sink::answering(|_| async { "{}" }), Sink::accepting());
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.url, ""))).await;
+    server.stop(Signal::TERM).await.ok();
+    let mut command = server.command();
+    command
+        .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)
+        .env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json");
+    server.start_as(command).await;
+    let (trace, parent) = ("0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331");
+    server
+        .event(1, "t")
+        .header("traceparent", format!("00-{trace}-{parent}-01"))
+        .send()
+        .await
+        .unwrap();
+    let received = sink.first("/").await;
+    server.stop(Signal::TERM).await.ok();
+
+    let exports: Vec<_> = collector.received("/v1/traces").iter().map(Received::json).collect();
+    assert_has(&exports[0].to_string(), &["service.name", "\"leat\"", "cloudevents.event_id"]);
+    let spans = exports
+        .iter()
+        .flat_map(|own| own["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap());
+    let [receive, deliver] = ["receive /default/default", "deliver trigger/t"]
+        .map(|name| spans.clone().find(|own| own["name"] == name).unwrap());
+    assert_eq!((&receive["traceId"], &receive["parentSpanId"]), (&json!(trace), &json!(parent)));
+    assert_eq!(deliver["parentSpanId"], receive["spanId"]);
+    assert_eq!(
+        received.header("traceparent"),
+        format!("00-{trace}-{}-01", deliver["spanId"].as_str().unwrap())
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs promtool"]
+async fn promtool_passes_the_metrics_and_the_alerts_that_use_them() {
+    let server = Server::start(include_str!("../../../examples/serving/app.yaml")).await;
+    server.post([1], "t").await;
+    server.drained().await;
+    let metrics = server.metrics().await;
+    assert_has(&metrics, &["leat_cold_start_seconds_bucket", "leat_event_latency_seconds_count"]);
+    run(Command::new("promtool").args(["check", "metrics"]), &metrics).await.ok();
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/prometheus");
+    run(
+        Command::new("promtool").args(["check", "config", "prometheus.yml"]).current_dir(folder),
+        "",
+    )
+    .await
+    .ok();
+    let alerts = std::fs::read_to_string(format!("{folder}/alerts.yml")).unwrap();
+    for name in alerts.split([' ', '(', ')', '\n']).filter(|word| word.starts_with("leat_")) {
+        assert_has(&metrics, &[&format!("# TYPE {name} ")]);
+    }
+}
