@@ -32,7 +32,9 @@ let pulse = new Pulse();
 let page;
 
 function open() {
-  const [, path, subject = ""] = location.hash.split("/");
+  const [, path, encoded = ""] = location.hash.split("/");
+  // Unlike decodeURIComponent, this lets a stray % pass.
+  const subject = new URLSearchParams(`s=${encoded}`).get("s") ?? "";
   const [own, title, view] = PAGES.find(([known]) => known === path) ?? PAGES[0];
   document.title = `${title} · Leat`;
   show(
@@ -41,7 +43,7 @@ function open() {
       h("a", { href: `#/${path}`, "aria-current": path === own && "page" }, title),
     ),
   );
-  page = view({ namespace, subject: decodeURIComponent(subject), pulse });
+  page = view({ namespace, subject, pulse });
   show(find("main"), ...page.content);
   page.refresh?.();
 }

@@ -101,7 +101,7 @@ async fn answer(State(sink): State<Arc<Sink>>, request: Request) -> Result<Respo
     if request.method() != Method::POST {
         return Ok(StatusCode::OK.into_response());
     }
-    let (options, (events, _memory)) = (&sink.options, sink.reader.read(request).await?);
+    let (options, (events, _memory)) = (&sink.options, sink.reader.read(request, None).await?);
     let fails = sink.requests.fetch_add(1, Ordering::Relaxed) < options.fail_first
         || fastrand::f64() < options.fail_rate;
     let failure = StatusCode::from_u16(options.fail_status).ok().filter(|_| fails);

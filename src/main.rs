@@ -50,6 +50,10 @@ enum Command {
     Dlq(operations::dlq::Command),
     /// Deliver retained events again to one subscriber
     Replay(operations::replay::Options),
+    /// Have a subscriber's events wait
+    Pause(operations::pause::Options),
+    /// Deliver to a paused subscriber again
+    Resume(operations::pause::Options),
     /// Look for anything that is wrong, and say what to do about it
     Doctor(operations::doctor::Options),
     /// Print a link that signs in to the console
@@ -95,6 +99,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Tail(options) => block_on(operations::tail::run(options)),
         Command::Dlq(command) => block_on(operations::dlq::run(command)),
         Command::Replay(options) => block_on(operations::replay::run(options)),
+        Command::Pause(options) => block_on(operations::pause::run(options, true)),
+        Command::Resume(options) => block_on(operations::pause::run(options, false)),
         Command::Doctor(options) => block_on(operations::doctor::run(options)),
         Command::Console(options) => block_on(operations::console::run(options)),
         Command::Logs(options) => block_on(client::logs::run(options)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use leat_channel::{AppendError, Enrolment, Health, Log, LogError, Origin, SubscriberId};
+use leat_channel::{AppendError, Enrolment, Health, Log, LogError, SubscriberId};
 use leat_dispatcher::{Lane, Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
@@ -15,9 +15,11 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Intake;
+use crate::dedup::Dedup;
+use crate::ingress::Wrapper;
 use crate::inspect::Effort;
 use crate::routing::{Feeds, Member};
+use crate::{Arrival, Intake};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -30,6 +32,9 @@ pub struct ChannelOptions {
     pub stamps_arrival: bool,
     /// Whether its events end with the process.
     pub volatile: bool,
+    /// These two are how it starts, and can change.
+    pub admits_producers: bool,
+    pub dedup_window: Option<Duration>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -46,11 +51,18 @@ pub struct Channel {
     pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
-    /// Every append holds it for reading, so that sealing waits for those under way.
-    sealed: RwLock<bool>,
+    wrapper: Mutex<Option<Arc<dyn Wrapper>>>,
+    /// Every append holds it for reading, so that a change waits for those under way.
+    gate: RwLock<Gate>,
     pub(crate) feeds: Arc<Feeds>,
     members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
     trimmer: AbortOnDropHandle<()>,
+}
+
+#[derive(Debug)]
+struct Gate {
+    is_sealed: bool,
+    dedup: Option<Arc<Dedup>>,
 }
 
 impl Channel {
@@ -59,10 +71,14 @@ impl Channel {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
             feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
             intake: Intake::new(),
+            admits_producers: options.admits_producers.into(),
+            wrapper: Mutex::default(),
+            gate: RwLock::new(Gate {
+                is_sealed: false,
+                dedup: options.dedup_window.map(|window| Dedup::new(window, log.clone())),
+            }),
             log,
             options,
-            admits_producers: AtomicBool::new(true),
-            sealed: RwLock::new(false),
             members: Mutex::default(),
         })
     }
@@ -99,12 +115,40 @@ impl Channel {
 
     /// A sealed channel takes nothing, so once it is drained it stays so.
     pub async fn seal(&self, sealed: bool) {
-        *self.sealed.write().await = sealed;
+        self.gate.write().await.is_sealed = sealed;
     }
 
-    pub async fn append(&self, mut events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
-        let sealed = self.sealed.read().await;
-        if *sealed {
+    /// With one, it takes any request that the wrapper makes an event of, whatever else it admits.
+    pub fn set_wrapper(&self, wrapper: Option<Arc<dyn Wrapper>>) {
+        *self.wrapper.lock() = wrapper;
+    }
+
+    pub(crate) fn wrapper(&self) -> Option<Arc<dyn Wrapper>> {
+        self.wrapper.lock().clone()
+    }
+
+    pub async fn set_dedup_window(&self, window: Option<Duration>) {
+        if self.dedup_window().await != window {
+            self.gate.write().await.dedup =
+                window.map(|window| Dedup::new(window, self.log.clone()));
+        }
+    }
+
+    pub async fn dedup_window(&self) -> Option<Duration> {
+        self.dedup().await.map(|dedup| dedup.window)
+    }
+
+    pub(crate) async fn dedup(&self) -> Option<Arc<Dedup>> {
+        self.gate.read().await.dedup.clone()
+    }
+
+    pub async fn append(
+        &self,
+        mut events: Vec<Event>,
+        arrival: Arrival,
+    ) -> Result<(), AppendError> {
+        let (gate, origin) = (self.gate.read().await, arrival.origin());
+        if gate.is_sealed {
             return Err(AppendError::Closed);
         }
         let now = Timestamp::now();
@@ -114,9 +158,17 @@ impl Channel {
             events = events.into_iter().map(stamp).collect();
         }
         let (count, now) = (events.len(), now.as_millisecond());
-        let stored = self.log.append(events, origin).await;
-        self.intake.note(count, origin, now, &stored);
-        stored
+        let dropped = match gate.dedup.clone() {
+            None => self.log.append(events, origin).await.map(|()| 0),
+            Some(dedup) => {
+                let append = async move {
+                    dedup.append(events, origin, arrival != Arrival::Consequence).await
+                };
+                tokio::spawn(append).await.unwrap_or(Err(AppendError::Closed))
+            }
+        };
+        self.intake.note(count, origin, now, &dropped);
+        dropped.map(drop)
     }
 
     /// Adds or updates a subscriber. On success every later event that matches will reach it;
@@ -210,7 +262,10 @@ impl Channel {
         if self.options.volatile {
             for id in self.subscribers() {
                 // What is left now is lost, so a subscriber gets it for as long as it takes it.
-                while !matches!(self.reachability(&id), Reachability::Failing(_))
+                let is_paused =
+                    self.subscriber(&id).is_some_and(|own| own.route().controls.is_paused);
+                while !is_paused
+                    && !matches!(self.reachability(&id), Reachability::Failing(_))
                     && !self.has_nothing_left(&id, Lane::untried).await.unwrap_or(true)
                 {
                     tokio::time::sleep(DRAIN_POLL_INTERVAL).await;

@@ -4,11 +4,11 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use dashmap::DashMap;
-use leat_channel::{AppendError, LogError, Origin};
+use leat_channel::{AppendError, LogError};
 use leat_dispatcher::{Outcome, Prospect, Request, Target};
 use leat_event::Event;
 
-use crate::{Channel, Printer};
+use crate::{Arrival, Channel, Printer};
 
 /// By their path on the main listener.
 pub(crate) type Endpoints = DashMap<String, Endpoint>;
@@ -22,9 +22,9 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
-    pub async fn accept(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
+    pub async fn accept(&self, events: Vec<Event>, arrival: Arrival) -> Result<(), AppendError> {
         match self {
-            Self::Channel(channel) => channel.append(events, origin).await,
+            Self::Channel(channel) => channel.append(events, arrival).await,
             Self::Broken(why) => Err(why.clone().into()),
             Self::Printer(printer) => printer.print(&events).await.map_err(|error| {
                 LogError::new(format!("cannot write to standard output: {error}")).into()
@@ -44,7 +44,8 @@ pub(crate) struct Hop {
 #[async_trait]
 impl Target for Hop {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
-        request.in_time(self, self.enter(request.event)).await
+        let arrival = if request.wants_reply { Arrival::Forwarded } else { Arrival::Consequence };
+        request.in_time(self, self.enter(request.event, arrival)).await
     }
 
     async fn probe(&self) -> Result<(), String> {
@@ -61,7 +62,7 @@ impl Target for Hop {
 }
 
 impl Hop {
-    async fn enter(&self, event: &Event) -> Outcome {
+    async fn enter(&self, event: &Event, arrival: Arrival) -> Outcome {
         let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
         let Some(endpoint) = endpoint.filter(|found| !matches!(found, Endpoint::Broken(_))) else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
@@ -71,7 +72,7 @@ impl Hop {
             let message = "knativebrokerttl is used up; break the loop with a filter";
             return Outcome::failed(&self.url, message, Prospect::Loop);
         }
-        match endpoint.accept(vec![event.clone().with_ttl(ttl)], Origin::Internal).await {
+        match endpoint.accept(vec![event.clone().with_ttl(ttl)], arrival).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
             Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
             Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {

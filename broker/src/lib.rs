@@ -4,6 +4,7 @@
 //! whatever becomes of the control plane.
 
 mod channel;
+mod dedup;
 mod endpoint;
 pub mod ingress;
 pub mod inspect;
@@ -14,7 +15,7 @@ pub mod repair;
 mod routing;
 
 pub use channel::{Channel, ChannelOptions, SubscribeError};
-pub use intake::Intake;
+pub use intake::{Arrival, Intake};
 pub use plane::DataPlane;
 pub use printer::Printer;
 

@@ -45,7 +45,7 @@ impl Repair {
     ) -> Result<(), LogError> {
         let pages = stream::try_unfold(letters, |mut letters| async move {
             let seen = letters.seen;
-            let page = letters.next().await?;
+            let page = letters.next(&*channel.log).await?;
             self.passed.add(letters.seen - seen);
             Ok(page.map(|page| (page, letters)))
         });

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::http::HeaderValue;
-use leat_channel::{Limits, MemoryLog, Origin};
+use leat_channel::{Limits, MemoryLog};
 use leat_dispatcher::{Outcome, Policy, Request, Route, Target, Unresolved};
 use leat_event::Draft;
 use leat_filter::{Comparison, Filter};
 use parking_lot::Mutex;
 
-use crate::{Channel, ChannelOptions, DataPlane};
+use crate::{Arrival, Channel, ChannelOptions, DataPlane};
 
 #[derive(Debug, Default)]
 struct Sink {
@@ -49,7 +49,13 @@ fn new_log() -> Arc<MemoryLog> {
 }
 
 fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
-    let options = ChannelOptions { label: "test".into(), stamps_arrival: false, volatile: false };
+    let options = ChannelOptions {
+        label: "test".into(),
+        stamps_arrival: false,
+        volatile: false,
+        admits_producers: true,
+        dedup_window: None,
+    };
     plane.add_channel("/test", log.clone(), options)
 }
 
@@ -62,6 +68,7 @@ fn to(subscriber: Arc<dyn Target>) -> Route {
         dead_letter_sink: None,
         policy,
         concurrency: 8,
+        controls: Default::default(),
         order: Default::default(),
         namespace,
     }
@@ -78,7 +85,7 @@ fn of_type(kind: &str) -> Filter {
 async fn post(channel: &Channel, numbers: std::ops::Range<u64>) {
     let event = |n: u64| Draft::new(&n.to_string(), "/s", ["even", "odd"][n as usize % 2]).unwrap();
     let events = numbers.map(|number| event(number).finish().unwrap()).collect();
-    channel.append(events, Origin::Producer).await.unwrap();
+    channel.append(events, Arrival::Posted).await.unwrap();
 }
 
 async fn pass(seconds: u64) {

@@ -31,6 +31,11 @@ export function filter({ namespace }) {
     placeholder: "type LIKE 'order.%'",
     spellcheck: "false",
   });
+  const data = h("input", {
+    id: "data-filter",
+    placeholder: "data.total > 100",
+    spellcheck: "false",
+  });
   const results = h(
     "div",
     { class: "stack", "aria-live": "polite" },
@@ -40,10 +45,11 @@ export function filter({ namespace }) {
     run(results, async () => {
       JSON.parse(event.value);
       // As it was typed, since parsing would round its numbers.
-      const request = `{"event":${event.value},${JSON.stringify({ namespace, cesql: cesql.value || undefined }).slice(1)}`;
+      const request = `{"event":${event.value},${JSON.stringify({ namespace, cesql: cesql.value || undefined, dataFilter: data.value || undefined }).slice(1)}`;
       const { items, result } = await call("explain", request);
       const rows = [
         ...(result.cesql ? [row("Your filter", result.cesql)] : []),
+        ...(result.dataFilter ? [row("Your data filter", result.dataFilter)] : []),
         ...items.map((item) => row(item.subscriber, item)),
       ];
       return [
@@ -55,6 +61,7 @@ export function filter({ namespace }) {
   const fields = [
     h("label", {}, "An event, in JSON", event),
     h("label", {}, "A CESQL filter to try as well", cesql),
+    h("label", {}, "A data filter, in CEL", data),
     h("div", {}, h("button", { class: "primary" }, "Test")),
   ];
   return {

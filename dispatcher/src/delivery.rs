@@ -7,6 +7,7 @@
 //! Every move along that line, and every retry, goes through a durable [`Parked`] entry.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,18 +16,13 @@ use leat_channel::{
     Burial, Closure, DeadLetter, Failure, Fate, LogError, Offset, Parked, Partition, Position,
     Record, Stage,
 };
-use leat_event::Event;
 use leat_platform::Backoff;
-use leat_platform::telemetry::{self, Span, SpanKind};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Outcome, Policy, Prospect, Request, Route, Subscriber, Target, span_for};
+use crate::{Outcome, Prospect, Subscriber};
 
-/// How often to look again at something that is unavailable.
-const POLL_INTERVAL: Duration = Duration::from_secs(2);
-
-/// The same for a dead letter, of which there may be thousands.
+/// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.
 const POSTPONEMENT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -80,8 +76,6 @@ impl Next {
         }
     }
 }
-
-type Attempt = Result<(), (Failure, Prospect)>;
 
 #[derive(Debug)]
 pub(crate) struct Courier {
@@ -175,80 +169,6 @@ impl Courier {
         Next::park(stage, 0, failure.into(), Duration::ZERO)
     }
 
-    pub async fn attempt(&self, event: &Event) -> Option<Attempt> {
-        let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
-        let traced = span.as_ref().map(|span| event.clone().with_traceparent(&span.traceparent()));
-        let attempt = self.hand_over(traced.as_ref().unwrap_or(event)).await?;
-        match &attempt {
-            Ok(()) => self.subscriber.note_success(),
-            Err((failure, _)) => {
-                self.subscriber.note_failure(failure);
-                span.iter_mut().for_each(|span| span.fail(&failure.message));
-            }
-        }
-        Some(attempt)
-    }
-
-    fn span(&self, event: &Event) -> Option<Span> {
-        let address = self.subscriber.current().route.subscriber.address().to_owned();
-        let name = format!("deliver {}", self.subscriber.id);
-        span_for(event, name, SpanKind::Client, ("url.full", address))
-    }
-
-    /// It succeeds only once the replies are with their own target.
-    async fn hand_over(&self, event: &Event) -> Option<Attempt> {
-        let replies = match self.send(event, true, |route| Some(&*route.subscriber)).await? {
-            Ok(replies) => replies,
-            Err(failed) => return Some(Err(failed)),
-        };
-        for reply in replies {
-            let reply = reply.caused_by(event);
-            let forwarded = Box::pin(self.send(&reply, false, |route| route.reply.as_deref()));
-            if let Err((mut failure, prospect)) = forwarded.await? {
-                failure.message.insert_str(0, "cannot forward the reply: ");
-                return Some(Err((failure, prospect)));
-            }
-        }
-        Some(Ok(()))
-    }
-
-    /// Sends to one of the route's targets, waiting for as long as that is unavailable.
-    async fn send(
-        &self,
-        event: &Event,
-        wants_reply: bool,
-        pick: fn(&Route) -> Option<&dyn Target>,
-    ) -> Option<Result<Vec<Event>, (Failure, Prospect)>> {
-        loop {
-            let current = self.subscriber.current();
-            let Some(target) = pick(&current.route) else { return Some(Ok(Vec::new())) };
-            let slot = current.slots.acquire().await;
-            let started = Instant::now();
-            let sent = target.deliver(self.request(&current.route, event, wants_reply));
-            let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
-            if wants_reply && !matches!(outcome, Outcome::Unavailable(_)) {
-                self.subscriber.meters.attempt_time.observe(started.elapsed());
-            }
-            let why = match outcome {
-                Outcome::Accepted(replies) => return Some(Ok(replies)),
-                Outcome::Failed(failure, prospect) => return Some(Err((failure, prospect))),
-                Outcome::Unavailable(why) => why,
-            };
-            drop(slot);
-            if self.stopping.is_cancelled() {
-                return None;
-            }
-            if !self.is_patient {
-                return Some(Err((Failure::plain(target.address(), why), Prospect::Retry(None))));
-            }
-            self.subscriber.note_waiting(why);
-            let mut routes = self.subscriber.current.subscribe();
-            let rerouted =
-                timeout(POLL_INTERVAL, routes.wait_for(|new| !Arc::ptr_eq(new, &current)));
-            Box::pin(self.stopping.run_until_cancelled(async { drop(rerouted.await) })).await?;
-        }
-    }
-
     /// An unavailable sink postpones the event instead of holding a slot that others could use.
     async fn to_dead_letter_sink(&self, record: &Record, parked: &Parked, spent: u32) -> Next {
         let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| {
@@ -293,6 +213,7 @@ impl Courier {
                 // Waiting for this would keep from the sink what it can take, for the trace's sake.
                 let closure = Closure::new(Fate::SentToSink, self.burial(record, parked));
                 if let Err(error) = self.subscriber.log.conclude(vec![(None, closure)]).await {
+                    self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
                     self.subscriber
                         .note_trouble("note a dead letter for its trace", error.to_string());
                 }
@@ -334,25 +255,13 @@ impl Courier {
     }
 
     /// The inner `None` is a record that damage or the backend's own retention has taken.
-    async fn read(&self, position: Position) -> Option<Option<Record>> {
+    pub async fn read(&self, position: Position) -> Option<Option<Record>> {
         let page = self.persist("read an event", || self.subscriber.log.read(position, 1)).await?;
         let record = page.records.into_iter().find(|record| record.offset == position.offset);
         if record.is_none() {
             self.subscriber.note_loss(position.offset);
         }
         Some(record)
-    }
-
-    fn request<'a>(&'a self, route: &'a Route, event: &'a Event, wants_reply: bool) -> Request<'a> {
-        let Route { policy: Policy { format, timeout, .. }, namespace, .. } = route;
-        Request {
-            event,
-            format: *format,
-            wants_reply,
-            namespace,
-            timeout: *timeout,
-            stopping: &self.stopping,
-        }
     }
 
     /// Calls the log until it works.

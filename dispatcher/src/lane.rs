@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, Resume};
@@ -80,6 +81,11 @@ impl Lane {
             progress,
             released: state.released.clone(),
         }
+    }
+
+    /// Those of a checkpoint's `in_flight` that only wait for an earlier event with their key.
+    pub fn following(&self) -> BTreeSet<Offset> {
+        self.mailbox.state.lock().following.clone()
     }
 
     /// Notes that the last checkpoint, which released that many deliveries, is durable.

@@ -3,12 +3,13 @@
 //! A [`Subscriber`] has a [`Lane`] for each partition that this process owns. Someone else decides
 //! which records enter a lane; the lane sees each of them through to a durable verdict.
 
+mod attempt;
+mod controls;
 mod delivery;
 mod http;
 mod lane;
 mod mailbox;
 mod meters;
-mod pacer;
 mod policy;
 mod redelivery;
 mod scheduler;
@@ -17,9 +18,9 @@ mod subscriber;
 mod target;
 
 pub use self::http::{Exchange, HttpClient, SendError, Transport};
+pub use controls::{Controls, Credentials, Pacer};
 pub use lane::Lane;
 pub use meters::Meters;
-pub use pacer::Pacer;
 pub use policy::{BackoffPolicy, Policy};
 pub use spans::span_for;
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};

@@ -23,6 +23,8 @@ pub(crate) struct Unsettled {
     queued_bytes: usize,
     /// Started, and neither settled nor durably parked.
     pub in_flight: BTreeSet<Offset>,
+    /// Those of them that wait for an earlier event with their key.
+    pub following: BTreeSet<Offset>,
     pub parked: usize,
     /// Settled, but parked in the log until a checkpoint says otherwise.
     pub released: Vec<Offset>,

@@ -49,7 +49,11 @@ impl Policy {
     ///
     /// `chance`, from 0 to 1, sets the jitter, which only ever lengthens a delay.
     pub(crate) fn delay(&self, attempts: u32, prospect: Prospect, chance: f64) -> Option<Duration> {
-        let Prospect::Retry(asked) = prospect else { return None };
+        let asked = match prospect {
+            Prospect::Retry(asked) => asked,
+            Prospect::Unreachable => None,
+            Prospect::Hopeless | Prospect::Loop => return None,
+        };
         if attempts > self.retry {
             return None;
         }

@@ -8,15 +8,16 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
-use leat_channel::{Offset, Parked, Resume};
+use leat_channel::{Offset, Position, Resume};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
+use crate::controls::KeyLines;
 use crate::delivery::{Courier, Job, Verdict};
 use crate::mailbox::{Mailbox, Unsettled};
 
-/// Parked events stay in memory up to this many bytes; the others are read again when due.
+/// Events that wait stay in memory up to this many bytes; the others are read again when due.
 const KEPT_BYTES: usize = 512 * 1024;
 
 pub(crate) struct Scheduler {
@@ -30,6 +31,8 @@ pub(crate) struct Scheduler {
     /// Retries and new events take turns, so that neither starves the other.
     retry_first: bool,
     order: Order,
+    /// In key order, once the keys of all that it has taken are known.
+    lines: Option<KeyLines>,
 }
 
 impl Scheduler {
@@ -43,8 +46,8 @@ impl Scheduler {
             waiting.insert((now, offset), Job { offset, record: None, parked: None });
         }
         for (offset, parked) in parked {
-            let due = now + remaining(&parked);
-            waiting.insert((due, offset), Job { offset, record: None, parked: Some(parked) });
+            let job = Job { offset, record: None, parked: Some(parked) };
+            waiting.insert((now + remaining(&job), offset), job);
         }
         let mut state = mailbox.state.lock();
         (state.parked, state.in_flight) = (taken.len(), cut_short);
@@ -59,6 +62,7 @@ impl Scheduler {
             parked_limit,
             retry_first: true,
             order: Order::Unordered,
+            lines: None,
         }
     }
 
@@ -76,8 +80,22 @@ impl Scheduler {
                     self.hasten();
                 }
                 self.order = latest.route.order;
-                if self.order == Order::Strict { 1 } else { latest.route.concurrency }
+                match self.order {
+                    _ if latest.route.controls.is_paused => 0,
+                    Order::Key if self.lines.is_none() => 0,
+                    Order::Strict => 1,
+                    Order::Key | Order::Unordered => latest.route.concurrency,
+                }
             };
+            if self.order != Order::Key {
+                let followers = self.lines.take().into_iter().flat_map(KeyLines::into_followers);
+                followers.for_each(|job| self.release(job, &mut mailbox.state.lock()));
+            } else if self.lines.is_none() && running.is_empty() {
+                if Box::pin(self.line_up(courier)).await.is_none() {
+                    break;
+                }
+                continue;
+            }
             {
                 let mut state = mailbox.state.lock();
                 while running.len() < concurrency
@@ -85,8 +103,9 @@ impl Scheduler {
                 {
                     running.push(courier.step(job));
                 }
-                if state.parked >= self.parked_limit && state.queued() > 0 {
-                    courier.subscriber.note_stall(courier.partition, state.parked);
+                let stuck = state.parked + state.following.len();
+                if stuck >= self.parked_limit && state.parked > 0 && state.queued() > 0 {
+                    courier.subscriber.note_stall(courier.partition, stuck);
                 }
                 if state.is_half_empty() {
                     mailbox.half_empty.notify_one();
@@ -113,6 +132,36 @@ impl Scheduler {
         }
     }
 
+    /// Reads the keys of those that wait, which are not stored apart from their events.
+    async fn line_up(&mut self, courier: &Courier) -> Option<()> {
+        let (mut lines, mut all) =
+            (KeyLines::default(), Vec::from_iter(std::mem::take(&mut self.waiting)));
+        all.sort_by_key(|(_, job)| job.offset);
+        for (place, job) in all {
+            let position = Position { partition: courier.partition, offset: job.offset };
+            let record = courier.stopping.run_until_cancelled(courier.read(position)).await??;
+            match lines.join(record.and_then(|own| lines.key_of(&own.event)), job.offset) {
+                Some(line) => {
+                    self.mailbox
+                        .state
+                        .lock()
+                        .following
+                        .extend(job.parked.is_none().then_some(job.offset));
+                    line.push_back(job);
+                }
+                None => drop(self.waiting.insert(place, job)),
+            }
+        }
+        self.lines = Some(lines);
+        Some(())
+    }
+
+    /// For one that follows no other any more.
+    fn release(&mut self, job: Job, state: &mut Unsettled) {
+        state.following.remove(&job.offset);
+        self.waiting.insert((Instant::now() + remaining(&job), job.offset), job);
+    }
+
     /// Makes every parked delivery due.
     fn hasten(&mut self) {
         let (now, waiting) = (Instant::now(), std::mem::take(&mut self.waiting));
@@ -132,7 +181,7 @@ impl Scheduler {
     fn next_waiting(&self) -> Option<(Instant, Offset)> {
         let mut keys = self.waiting.keys().copied();
         match self.order {
-            Order::Unordered => keys.next(),
+            Order::Unordered | Order::Key => keys.next(),
             Order::Strict => keys.min_by_key(|(_, offset)| *offset),
         }
     }
@@ -147,17 +196,25 @@ impl Scheduler {
     fn next_new(&mut self, state: &mut Unsettled) -> Option<Job> {
         let limit = if self.order == Order::Strict { 1 } else { self.parked_limit };
         // Whatever is in flight may have to be parked, so it counts toward the bound.
-        if state.parked + state.in_flight.len() >= limit {
-            return None;
+        while state.parked + state.in_flight.len() < limit {
+            let mut queued = std::iter::from_fn(|| state.pop());
+            let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
+            state.in_flight.insert(record.offset);
+            let line = self
+                .lines
+                .as_mut()
+                .and_then(|lines| lines.join(lines.key_of(&record.event), record.offset));
+            let job = Job { offset: record.offset, record: Some(record), parked: None };
+            let Some(line) = line else { return Some(job) };
+            state.following.insert(job.offset);
+            line.push_back(keep(job, &mut self.kept_bytes));
         }
-        let mut queued = std::iter::from_fn(|| state.pop());
-        let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
-        state.in_flight.insert(record.offset);
-        Some(Job { offset: record.offset, record: Some(record), parked: None })
+        None
     }
 
     fn book(&mut self, (offset, verdict): (Offset, Verdict)) {
-        let mut state = self.mailbox.state.lock();
+        let mailbox = self.mailbox.clone();
+        let mut state = mailbox.state.lock();
         match verdict {
             Verdict::None => return,
             Verdict::Settled => {
@@ -165,24 +222,34 @@ impl Scheduler {
                     state.parked -= 1;
                     state.released.push(offset);
                 }
+                if let Some(next) = self.lines.as_mut().and_then(|lines| lines.advance(offset)) {
+                    self.release(next, &mut state);
+                }
             }
-            Verdict::Parked { mut job, delay } => {
+            Verdict::Parked { job, delay } => {
                 if state.in_flight.remove(&offset) {
                     state.parked += 1;
                 }
-                if self.kept_bytes + job.kept_bytes() > KEPT_BYTES {
-                    job.record = None;
-                }
-                self.kept_bytes += job.kept_bytes();
-                self.waiting.insert((Instant::now() + delay, offset), *job);
+                self.waiting
+                    .insert((Instant::now() + delay, offset), keep(*job, &mut self.kept_bytes));
             }
         }
         self.progressed.notify_one();
     }
 }
 
+/// Lets go of the event if there is no room for it.
+fn keep(mut job: Job, kept_bytes: &mut usize) -> Job {
+    if *kept_bytes + job.kept_bytes() > KEPT_BYTES {
+        job.record = None;
+    }
+    *kept_bytes += job.kept_bytes();
+    job
+}
+
 /// Never more than the whole delay, in case the clock was set back.
-fn remaining(parked: &Parked) -> Duration {
+fn remaining(job: &Job) -> Duration {
+    let Some(parked) = &job.parked else { return Duration::ZERO };
     let from = Timestamp::now().max(parked.parked_at);
     parked.due.duration_since(from).try_into().unwrap_or_default()
 }

@@ -12,7 +12,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Meters, Policy, Target};
+use crate::controls::Breaker;
+use crate::{Controls, Meters, Pacer, Policy, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
 
@@ -27,6 +28,7 @@ pub struct Route {
     /// The most deliveries in flight.
     pub concurrency: usize,
     pub order: Order,
+    pub controls: Controls,
     /// The value of the `Kn-Namespace` header.
     pub namespace: HeaderValue,
 }
@@ -35,6 +37,8 @@ pub struct Route {
 pub enum Order {
     #[default]
     Unordered,
+    /// The same as `Strict`, among the events with one `partitionkey`.
+    Key,
     /// One event of a partition at a time: the next waits until this one is settled.
     Strict,
 }
@@ -63,10 +67,15 @@ pub struct Subscriber {
     pub(crate) log: Arc<dyn Log>,
     pub(crate) current: watch::Sender<Arc<Current>>,
     pub meters: Meters,
+    pub(crate) pacer: Pacer,
+    pub(crate) breaker: Breaker,
     reachability: Mutex<Reachability>,
     last_failure: Mutex<Option<Instant>>,
     /// Mirrors `reachability`, so that a success takes no lock.
     reachable: AtomicBool,
+    is_waiting: AtomicBool,
+    /// Whether the log lacks the fate of some event that was given up.
+    pub(crate) has_unnoted: AtomicBool,
     failures: Repeats,
     recoveries: Repeats,
     burials: Repeats,
@@ -98,9 +107,13 @@ impl Subscriber {
             log,
             current: watch::Sender::new(Current::new(route, CancellationToken::new())),
             meters: Meters::default(),
+            pacer: Pacer::default(),
+            breaker: Breaker::default(),
             reachability: Mutex::default(),
             last_failure: Mutex::default(),
-            reachable: AtomicBool::new(false),
+            reachable: false.into(),
+            is_waiting: false.into(),
+            has_unnoted: false.into(),
             failures: Repeats::default(),
             recoveries: Repeats::default(),
             burials: Repeats::default(),
@@ -125,6 +138,7 @@ impl Subscriber {
             *current = Current::new(route, moved);
             if !stays {
                 self.set_reachability(Reachability::Untried);
+                self.breaker.reset();
                 old.moved.cancel();
             }
         });
@@ -132,6 +146,21 @@ impl Subscriber {
 
     pub fn route(&self) -> Route {
         self.current().route.clone()
+    }
+
+    /// Whether events are being held for a sink that is down.
+    pub fn is_holding(&self) -> bool {
+        self.current().route.controls.holds_when_down && self.breaker.is_open()
+    }
+
+    /// Why its deliveries have nowhere to go, if that is so.
+    pub fn waits_for(&self) -> Option<String> {
+        let Reachability::Failing(why) = self.reachability() else { return None };
+        self.is_waiting.load(Ordering::Relaxed).then_some(why)
+    }
+
+    pub fn has_unnoted_dead_letters(&self) -> bool {
+        self.has_unnoted.load(Ordering::Relaxed)
     }
 
     pub fn last_failure(&self) -> Option<Instant> {
@@ -144,6 +173,10 @@ impl Subscriber {
 
     pub(crate) fn current(&self) -> Arc<Current> {
         self.current.borrow().clone()
+    }
+
+    pub(crate) async fn rerouted(&self, from: &Arc<Current>) {
+        let _ = self.current.subscribe().wait_for(|new| !Arc::ptr_eq(new, from)).await;
     }
 
     pub(crate) fn note_success(&self) {
@@ -171,8 +204,14 @@ impl Subscriber {
         });
     }
 
+    pub(crate) fn note_hold(&self, failure: &Failure) {
+        self.note_failure(failure);
+        self.note_waiting(format!("{}: {}", failure.destination, failure.message));
+    }
+
     pub(crate) fn note_waiting(&self, why: String) {
         self.set_reachability(Reachability::Failing(why.clone()));
+        self.is_waiting.store(true, Ordering::Relaxed);
         let subscriber = self.label.clone();
         self.failures.log(move |_| tracing::warn!(subscriber, why, "events are waiting"));
     }
@@ -218,6 +257,7 @@ impl Subscriber {
 
     fn set_reachability(&self, new: Reachability) -> Reachability {
         let mut reachability = self.reachability.lock();
+        self.is_waiting.store(false, Ordering::Relaxed);
         self.reachable.store(new == Reachability::Reachable, Ordering::Relaxed);
         std::mem::replace(&mut reachability, new)
     }

@@ -8,6 +8,8 @@ use leat_event::Event;
 use leat_event::http::Format;
 use tokio_util::sync::CancellationToken;
 
+use crate::Credentials;
+
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
 pub trait Target: Debug + Send + Sync {
@@ -27,9 +29,10 @@ pub trait Target: Debug + Send + Sync {
 pub struct Request<'a> {
     pub event: &'a Event,
     pub format: Format,
-    /// Whether events in the response are read; otherwise they are ignored.
+    /// It is for the subscriber itself, and no reply or dead letter. Only then is a response read for events.
     pub wants_reply: bool,
     pub namespace: &'a HeaderValue,
+    pub credentials: Option<&'a Credentials>,
     pub timeout: Duration,
     /// Ends a wait for the target's being ready.
     pub stopping: &'a CancellationToken,
@@ -44,7 +47,7 @@ impl Request<'_> {
     ) -> Outcome {
         tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
             let message = format!("no answer within the timeout of {:?}", self.timeout);
-            Outcome::failed(target.address(), message, Prospect::Retry(None))
+            Outcome::failed(target.address(), message, Prospect::Unreachable)
         })
     }
 }
@@ -63,6 +66,8 @@ pub enum Outcome {
 pub enum Prospect {
     /// It may work, though not before the delay that the target asked for.
     Retry(Option<Duration>),
+    /// The same, where there was no answer at all.
+    Unreachable,
     Hopeless,
     /// The event has gone round a loop, so it must not enter another channel either.
     Loop,

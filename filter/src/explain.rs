@@ -2,14 +2,14 @@
 
 use leat_event::Event;
 
-use crate::Filter;
+use crate::{Candidate, Filter};
 
 /// The clause that rejected an event.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Mismatch {
     pub clause: String,
-    /// The attributes that the clause reads, with the event's values; `None` where absent.
-    pub actual: Vec<(String, Option<String>)>,
+    /// What the clause reads, with the event's values; `None` where absent.
+    pub actual: Vec<(String, Option<serde_json::Value>)>,
     /// What went wrong, if the clause could not be evaluated.
     pub error: Option<String>,
 }
@@ -24,6 +24,16 @@ impl Filter {
                 Ok(false) => None,
                 Err(error) => Some(error.to_string()),
             },
+            Self::Data(expression) => {
+                let candidate = Candidate::new(event);
+                let verdict = expression.verdict(&candidate);
+                let (clause, actual) = (self.to_string(), expression.operands(&candidate));
+                return (verdict != Ok(true)).then(|| Mismatch {
+                    clause,
+                    actual,
+                    error: verdict.err(),
+                });
+            }
             _ if self.matches(event) => return None,
             _ => None,
         };
@@ -31,7 +41,7 @@ impl Filter {
         self.attribute_names(&mut names);
         names.sort_unstable();
         names.dedup();
-        let value = |name: &str| (name.to_owned(), event.text(name).map(String::from));
+        let value = |name: &str| (name.to_owned(), event.text(name).map(Into::into));
         let actual = names.into_iter().map(value).collect();
         Some(Mismatch { clause: self.to_string(), actual, error })
     }
@@ -42,6 +52,7 @@ impl Filter {
             Self::All(filters) | Self::Any(filters) => {
                 filters.iter().for_each(|filter| filter.attribute_names(names));
             }
+            Self::Data(_) => {}
             Self::Not(filter) => filter.attribute_names(names),
             Self::Cesql(expression) => expression.root().attribute_names(names),
         }

@@ -4,6 +4,7 @@ use leat_event::Event;
 use serde::{Deserialize, Serialize};
 
 use crate::cesql::Expression;
+use crate::{Candidate, DataExpression};
 
 /// A compiled filter. Its serialised form is stored with a subscriber's backlog.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -20,6 +21,7 @@ pub enum Filter {
     Any(Vec<Filter>),
     Not(Box<Filter>),
     Cesql(Expression),
+    Data(DataExpression),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -35,6 +37,12 @@ impl Filter {
     pub const NOTHING: Self = Self::Any(Vec::new());
 
     pub fn matches(&self, event: &Event) -> bool {
+        self.admits(&Candidate::new(event))
+    }
+
+    /// The same, for an event that other filters judge too.
+    pub fn admits(&self, candidate: &Candidate<'_>) -> bool {
+        let event = candidate.event;
         match self {
             Self::Compare { attribute, how, value } => {
                 event.text(attribute).is_some_and(|actual| match how {
@@ -44,14 +52,15 @@ impl Filter {
                 })
             }
             Self::Present(attribute) => event.get(attribute).is_some(),
-            Self::All(filters) => filters.iter().all(|filter| filter.matches(event)),
-            Self::Any(filters) => filters.iter().any(|filter| filter.matches(event)),
-            Self::Not(filter) => !filter.matches(event),
+            Self::All(filters) => filters.iter().all(|filter| filter.admits(candidate)),
+            Self::Any(filters) => filters.iter().any(|filter| filter.admits(candidate)),
+            Self::Not(filter) => !filter.admits(candidate),
             Self::Cesql(expression) => expression.matches(event),
+            Self::Data(expression) => expression.matches(candidate),
         }
     }
 
-    /// How many events a CESQL clause has rejected through an error or a non-boolean result.
+    /// How many events a CESQL or CEL clause has rejected through an error or a non-boolean result.
     pub fn evaluation_errors(&self) -> u64 {
         match self {
             Self::Compare { .. } | Self::Present(_) => 0,
@@ -60,6 +69,7 @@ impl Filter {
             }
             Self::Not(filter) => filter.evaluation_errors(),
             Self::Cesql(expression) => expression.errors(),
+            Self::Data(expression) => expression.errors(),
         }
     }
 }
@@ -81,6 +91,7 @@ impl fmt::Display for Filter {
             Self::Any(filters) => write!(f, "any [{}]", list(filters).join(", ")),
             Self::Not(filter) => write!(f, "not ({filter})"),
             Self::Cesql(expression) => write!(f, "cesql {}", expression.source()),
+            Self::Data(expression) => write!(f, "data-filter {}", expression.source()),
         }
     }
 }

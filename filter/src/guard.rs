@@ -27,7 +27,7 @@ pub(crate) fn of_filter<'a>(filter: &'a Filter, cost: Cost<'_, 'a>) -> Guard<'a>
         Filter::All(parts) => cheapest(parts.iter().map(|p| of_filter(p, cost)).collect(), cost),
         Filter::Any(parts) => union(parts.iter().map(|part| of_filter(part, cost))),
         Filter::Cesql(expression) => of_node(expression.root(), cost),
-        Filter::Present(_) | Filter::Not(_) => None,
+        Filter::Present(_) | Filter::Not(_) | Filter::Data(_) => None,
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use leat_event::Event;
 
 use crate::guard::{self, Key};
-use crate::{Comparison, Filter};
+use crate::{Candidate, Comparison, Filter};
 
 /// An immutable index over filters, each known by its place in the list that it was built from.
 ///
@@ -57,7 +57,8 @@ impl Index {
     /// Fills `places` with the filters that match, in ascending order.
     pub fn matches(&self, event: &Event, places: &mut Vec<usize>) {
         self.candidates(event, places);
-        places.retain(|&place| self.filters[place].matches(event));
+        let candidate = Candidate::new(event);
+        places.retain(|&place| self.filters[place].admits(&candidate));
     }
 
     pub(crate) fn candidates(&self, event: &Event, places: &mut Vec<usize>) {

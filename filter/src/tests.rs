@@ -6,7 +6,7 @@ use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
 use crate::cesql::Expression;
-use crate::{Comparison, Filter, Index};
+use crate::{Candidate, Comparison, DataExpression, Filter, Index};
 
 fn compare(attribute: &str, how: Comparison, value: &str) -> Filter {
     Filter::Compare { attribute: attribute.into(), how, value: value.into() }
@@ -140,5 +140,88 @@ proptest! {
     fn a_stored_filter_reads_back_the_same(filter in any_filter()) {
         let stored = serde_json::to_string(&filter).unwrap();
         prop_assert_eq!(serde_json::from_str::<Filter>(&stored).unwrap(), filter);
+    }
+}
+
+fn with_data(json: &str) -> Event {
+    let mut draft = Draft::new("1", "/shop", "order").unwrap();
+    draft.data(json.to_owned());
+    draft.finish().unwrap()
+}
+
+fn data_filter(source: &str) -> Filter {
+    Filter::Data(DataExpression::parse(source).unwrap())
+}
+
+#[test]
+fn a_data_filter_sees_the_json_and_the_attributes() {
+    let event = with_data(
+        r#"{"total": 120, "rate": 0.5, "big": 18446744073709551615, "note": null, "items": [{"sku": "Tea"}]}"#,
+    );
+    for source in [
+        "data.total > 100 && data.total + 1 == 121 && data.total > 119.5 && data.total == 120.0",
+        "data.rate < 1 && data.big > 0 && data.note == null && !has(data.other)",
+        "type == 'order' && source.startsWith('/s') && data['total'] in [120]",
+        "data.items.exists(item, item.sku.lowerAscii().matches('^t'))",
+    ] {
+        assert_eq!(data_filter(source).explain(&event), None, "{source}");
+    }
+    let mismatch = data_filter("data.total > 500").explain(&event).unwrap();
+    assert_eq!(
+        (mismatch.actual, mismatch.error),
+        (vec![("data.total".into(), Some(120.into()))], None)
+    );
+    for (source, json, cause) in [
+        ("data.other > 1", "{}", "other"),
+        ("data.total", r#"{"total": 1}"#, "no boolean"),
+        ("data.a / 0 == 1", r#"{"a": 1}"#, "zero"),
+        ("data.a + data.a > 0", r#"{"a": 9223372036854775807}"#, "verflow"),
+        ("data.a", "<xml/>", "not JSON"),
+        ("data.a", &"[".repeat(100_000), "not JSON"),
+    ] {
+        let (filter, event) = (data_filter(source), with_data(json));
+        assert_eq!((filter.matches(&event), filter.evaluation_errors()), (false, 1));
+        let error = filter.explain(&event).unwrap().error.unwrap();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn the_data_is_parsed_only_when_it_decides() {
+    let event = with_data("{}");
+    let candidate = Candidate::new(&event);
+    assert!(
+        !Filter::All(vec![Filter::Present("subject".into()), data_filter("data.a")])
+            .admits(&candidate)
+    );
+    assert!(data_filter("type == 'order' || data.a").admits(&candidate) && !candidate.has_parsed());
+    assert!(data_filter("size(data) == 0").admits(&candidate) && candidate.has_parsed());
+}
+
+#[test]
+fn cel_that_is_too_deep_or_too_long_is_refused() {
+    let nested = |open: &str, close: &str| format!("{}1{}", open.repeat(600), close.repeat(600));
+    for source in [
+        "(".repeat(4096),
+        "[".repeat(4096),
+        "-".repeat(4096),
+        nested("(", ")"),
+        nested("[", "]"),
+        nested("1+", ""),
+        nested("a?b:", ""),
+        nested("f(", ")"),
+        format!("a{}", ".b".repeat(2000)),
+        "1 ".repeat(3000),
+        String::new(),
+        "é >".into(),
+    ] {
+        assert!(DataExpression::parse(&source).is_err(), "{source:.20}");
+    }
+    for source in [
+        format!("{}true", "!".repeat(4000)),
+        format!("{}true", "a||".repeat(1300)),
+        format!("{}1 > 0", "1+".repeat(29)),
+    ] {
+        assert!(data_filter(&source).matches(&with_data("{}")));
     }
 }

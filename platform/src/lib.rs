@@ -7,6 +7,7 @@ mod folder;
 pub mod http_server;
 pub mod metrics;
 mod repeats;
+pub mod signatures;
 pub mod telemetry;
 pub mod tokens;
 mod worker;

@@ -115,6 +115,12 @@ pub(crate) fn check_subscriber(object: &Object, context: &Context<'_>, report: &
         report
             .error(FieldPath::annotation(DELIVERY_ORDER), "expected \"ordered\" or \"unordered\"");
     }
+    if object.order().is_some() && object.annotation(DELIVERY_ORDER).is_some() {
+        report.warn(
+            FieldPath::annotation(DELIVERY_ORDER),
+            "is ignored, since leat.dev/order is given",
+        );
+    }
     check_stays(object, context, (GROUP_IN_USE, KAFKA_GROUP), group_of, report);
 }
 

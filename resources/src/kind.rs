@@ -29,7 +29,7 @@ pub struct Kind {
     /// Fields that cannot change once the resource exists.
     pub(crate) immutable: &'static [&'static str],
     /// The `leat.dev/` annotations that apply.
-    pub(crate) settings: &'static [&'static str],
+    pub settings: &'static [&'static str],
     pub(crate) content_schema: fn() -> Value,
     /// Fills in defaults, and reports what the schema cannot see.
     pub(crate) admit: fn(&mut Object, &Context<'_>, &mut Report),

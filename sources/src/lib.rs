@@ -6,6 +6,8 @@ pub mod kafka;
 mod lead;
 mod outbox;
 pub mod ping;
+pub mod signature;
+pub mod webhook;
 
 pub use lead::Lead;
 pub use outbox::{Outbox, SINK};

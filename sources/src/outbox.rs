@@ -1,8 +1,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leat_broker::Channel;
-use leat_channel::Origin;
+use leat_broker::{Arrival, Channel};
 use leat_event::{Event, InvalidEvent};
 use leat_filter::Filter;
 use leat_platform::Repeats;
@@ -44,7 +43,10 @@ impl Outbox {
             Ok(event) if !self.filter.matches(&event) => return,
             Ok(event) => {
                 let event = extend(event, &self.extensions);
-                self.channel.append(vec![event], Origin::Internal).await.map_err(|e| e.to_string())
+                self.channel
+                    .append(vec![event], Arrival::Forwarded)
+                    .await
+                    .map_err(|e| e.to_string())
             }
             Err(invalid) => Err(invalid.to_string()),
         };

@@ -4,6 +4,7 @@
 
 mod api;
 mod cli;
+mod controls;
 mod delivery;
 mod durability;
 mod flows;

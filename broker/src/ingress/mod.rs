@@ -10,16 +10,15 @@ use axum::extract::Request;
 use axum::http::header::ALLOW;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
-use leat_channel::Origin;
 use leat_dispatcher::span_for;
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
 pub use self::answers::Answers;
 pub use self::problem::Problem;
-pub use self::reader::EventReader;
-use crate::DataPlane;
+pub use self::reader::{EventReader, Wrapper};
 use crate::endpoint::Endpoint;
+use crate::{Arrival, DataPlane};
 
 const ALLOWED: HeaderValue = HeaderValue::from_static("POST, OPTIONS");
 
@@ -57,11 +56,16 @@ impl Ingress {
                 return Ok(([(ALLOW, ALLOWED)], problem).into_response());
             }
         }
-        let (mut events, _memory) = self.reader.read(request).await?;
+        let wrapper =
+            if let Endpoint::Channel(channel) = &endpoint { channel.wrapper() } else { None };
+        let is_wrapped = wrapper.is_some();
+        let (mut events, _memory) = self.reader.read(request, wrapper).await?;
         let label = match &endpoint {
-            Endpoint::Channel(channel) if !channel.admits_producers() => {
-                let detail =
-                    format!("{} is being removed, and takes no new events", channel.label());
+            Endpoint::Channel(channel) if !is_wrapped && !channel.admits_producers() => {
+                let detail = format!(
+                    "{} is being removed, or takes no events from outside",
+                    channel.label()
+                );
                 return Err(Problem::new(StatusCode::NOT_FOUND, detail));
             }
             Endpoint::Channel(channel) => channel.label(),
@@ -69,7 +73,7 @@ impl Ingress {
             Endpoint::Broken(_) => "the channel",
         };
         let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
-        if let Err(error) = endpoint.accept(events, Origin::Producer).await {
+        if let Err(error) = endpoint.accept(events, Arrival::Posted).await {
             spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
             return Err(Problem::not_stored(label, &error));
         }

@@ -1,11 +1,12 @@
 //! Turns a request into events, within bounds on its size, its time and the memory of all requests.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::StatusCode;
 use axum::http::header::{CONTENT_ENCODING, EXPECT};
+use axum::http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use leat_event::Event;
 use leat_platform::unblock;
@@ -19,6 +20,11 @@ const LINGER: Duration = Duration::from_secs(2);
 const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
 /// Parsing a larger body could hold up the runtime for over a millisecond.
 const INLINE_DECODE_BYTES: usize = 256 * 1024;
+
+/// Makes an event of a request that is none, or refuses it.
+pub trait Wrapper: std::fmt::Debug + Send + Sync {
+    fn wrap(&self, headers: &HeaderMap, body: Bytes) -> Result<Event, Problem>;
+}
 
 #[derive(Debug)]
 pub struct EventReader {
@@ -34,7 +40,11 @@ impl EventReader {
         Self { max_body_bytes, memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)) }
     }
 
-    pub async fn read(&self, request: Request) -> Result<(Vec<Event>, Memory<'_>), Problem> {
+    pub async fn read(
+        &self,
+        request: Request,
+        wrapper: Option<Arc<dyn Wrapper>>,
+    ) -> Result<(Vec<Event>, Memory<'_>), Problem> {
         let (head, mut body) = request.into_parts();
         if let Some(encoding) =
             head.headers.get(CONTENT_ENCODING).filter(|name| *name != "identity")
@@ -52,7 +62,10 @@ impl EventReader {
         }
         let (body, memory) = collected?;
         let is_small = body.len() <= INLINE_DECODE_BYTES;
-        let decode = move || leat_event::http::decode(&head.headers, body.into());
+        let decode = move || match wrapper {
+            Some(wrapper) => wrapper.wrap(&head.headers, body.into()).map(|event| vec![event]),
+            None => Ok(leat_event::http::decode(&head.headers, body.into())?),
+        };
         let events = if is_small {
             decode()
         } else {

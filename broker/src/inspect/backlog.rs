@@ -1,6 +1,7 @@
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
-use leat_channel::{LogError, Offset, Position, SubscriberId};
+use leat_channel::{LogError, Offset, Position, Stage, SubscriberId};
+use leat_filter::Filter;
 use tokio::task::yield_now;
 
 use super::Standing;
@@ -12,20 +13,22 @@ use crate::routing::PAGE_RECORDS;
 pub struct Backlog {
     /// With those in flight and those that are retried.
     pub events: u64,
-    /// Only the start was read, and the rest is taken to be alike.
+    /// Only samples were read.
     pub is_estimate: bool,
     pub in_flight: u64,
     pub retrying: u64,
+    /// Those of them that only wait for a dead-letter sink or the queue to take them.
+    pub given_up: u64,
     /// When the oldest was stored.
     pub oldest: Option<Timestamp>,
     /// The offsets from the oldest to the end, whoever's they are.
     pub lag: u64,
 }
 
-/// How many pages of each partition are read before the rest is estimated.
-#[derive(Debug, Clone, Copy)]
+/// How many pages of each partition may be read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    Glance = 2,
+    Glance = 12,
     Thorough = 200,
 }
 
@@ -70,12 +73,13 @@ impl Channel {
         if let Some(offset) = first {
             oldest = self.log.read(at(offset), 1).await?.records.first().map(|own| own.stored_at);
         }
-        let (mut next, mut waiting) = (standing.next, 0);
-        for _ in 0..effort as usize {
+        let (mut next, mut waiting, mut is_estimate) = (standing.next, 0, false);
+        let takes_all = **rules.current() == Filter::EVERYTHING && rules.since() <= next;
+        for pages_left in (0..effort as u64).rev() {
             if next >= end {
                 break;
             }
-            let page = self.log.read(at(next), PAGE_RECORDS).await?;
+            let (page, mut own) = (self.log.read(at(next), PAGE_RECORDS).await?, 0);
             for record in page
                 .records
                 .iter()
@@ -83,17 +87,25 @@ impl Channel {
             {
                 (first, oldest) =
                     (first.or(Some(record.offset)), oldest.or(Some(record.stored_at)));
-                waiting += 1;
+                own += 1;
             }
-            next = page.next;
+            // What the pages that are left cannot cover is skipped evenly, and taken to be like this one.
+            let (span, rest) = ((page.next - next).max(1), end.saturating_sub(page.next));
+            let skipped = match page.records.is_empty() && pages_left > 0 {
+                true => 0,
+                false if takes_all && effort == Effort::Glance => rest,
+                false => rest.saturating_sub(span * pages_left) / (pages_left + 1),
+            };
+            (next, is_estimate) = (page.next + skipped, is_estimate || skipped > 0);
+            waiting += own + skipped * own / span;
             yield_now().await;
         }
-        let unread = end.saturating_sub(next) * waiting / (next - standing.next).max(1);
         let (in_flight, retrying) = (in_flight.len() as u64, parked.len() as u64);
         Ok(Backlog {
-            events: waiting + unread + in_flight + retrying,
-            is_estimate: next < end,
-            in_flight,
+            events: waiting + in_flight + retrying,
+            is_estimate,
+            given_up: parked.values().filter(|own| own.stage != Stage::Subscriber).count() as u64,
+            in_flight: in_flight.saturating_sub(standing.following.len() as u64),
             retrying,
             oldest,
             lag: end.saturating_sub(first.unwrap_or(next)),
@@ -108,6 +120,7 @@ impl std::iter::Sum for Backlog {
             is_estimate: total.is_estimate || part.is_estimate,
             in_flight: total.in_flight + part.in_flight,
             retrying: total.retrying + part.retrying,
+            given_up: total.given_up + part.given_up,
             oldest: total.oldest.into_iter().chain(part.oldest).min(),
             lag: total.lag + part.lag,
         })

@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use jiff::Timestamp;
 use leat_channel::{DeadLetter, Log, LogError, SubscriberId};
 use serde::{Deserialize, Serialize};
@@ -38,7 +36,6 @@ impl Selection {
 /// Walks through a log's dead letters, oldest first.
 #[derive(Debug)]
 pub struct Letters {
-    log: Arc<dyn Log>,
     subscriber: Option<SubscriberId>,
     selection: Selection,
     after: Option<u64>,
@@ -47,13 +44,16 @@ pub struct Letters {
 }
 
 impl Letters {
-    pub fn new(log: Arc<dyn Log>, subscriber: Option<SubscriberId>, selection: Selection) -> Self {
-        Self { log, subscriber, selection, after: None, seen: 0 }
+    pub fn new(subscriber: Option<SubscriberId>, selection: Selection) -> Self {
+        Self { subscriber, selection, after: None, seen: 0 }
     }
 
     /// Each with its number. A page may be empty.
-    pub async fn next(&mut self) -> Result<Option<Vec<(u64, DeadLetter)>>, LogError> {
-        let mut page = self.log.dead_letters(self.after, PAGE_LETTERS).await?;
+    pub async fn next(
+        &mut self,
+        log: &dyn Log,
+    ) -> Result<Option<Vec<(u64, DeadLetter)>>, LogError> {
+        let mut page = log.dead_letters(self.after, PAGE_LETTERS).await?;
         let Some((last, _)) = page.last() else { return Ok(None) };
         self.after = Some(*last);
         page.retain(|(_, letter)| {

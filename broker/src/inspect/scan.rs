@@ -37,6 +37,15 @@ impl Scan {
         Ok(Self { left: starts.into_iter().filter_map(range).collect(), log })
     }
 
+    /// Leaves at most that many offsets, from the partitions' ends in proportion.
+    pub fn newest(mut self, most: u64) -> Self {
+        let share = (most as f64 / self.left() as f64).min(1.0);
+        for (_, offsets) in &mut self.left {
+            offsets.start = offsets.end - ((offsets.end - offsets.start) as f64 * share) as u64;
+        }
+        self
+    }
+
     /// In offsets.
     pub fn left(&self) -> u64 {
         self.left.iter().map(|(_, offsets)| offsets.end - offsets.start).sum()

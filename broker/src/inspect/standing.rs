@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use leat_channel::{LogError, Offset, Parked, Partition, SubscriberId};
 
@@ -10,7 +10,9 @@ use crate::routing::Rules;
 pub(crate) struct Standing {
     pub partition: Partition,
     pub next: Offset,
-    pub in_flight: Vec<Offset>,
+    pub in_flight: BTreeSet<Offset>,
+    /// Those of them that wait for an earlier event with their key.
+    pub following: BTreeSet<Offset>,
     pub parked: BTreeMap<Offset, Parked>,
     pub rules: Rules,
 }
@@ -34,20 +36,22 @@ impl Channel {
             feeds.iter().filter_map(|feed| Some((feed.partition, feed.snapshot(id)?))).collect();
         let accounts = self.log.accounts(id).await?;
         let standings = accounts.into_iter().map(|(partition, resume)| {
-            let (progress, released, rules) = match live.remove(&partition) {
-                Some((checkpoint, rules)) => (checkpoint.progress, checkpoint.released, rules),
+            let (progress, released, following, rules) = match live.remove(&partition) {
+                Some((checkpoint, following, rules)) => {
+                    (checkpoint.progress, checkpoint.released, following, rules)
+                }
                 None => {
                     let saved =
                         resume.rules.as_deref().and_then(|json| serde_json::from_str(json).ok());
                     let rules = saved.unwrap_or_else(|| Rules::new(filter.clone(), &resume));
-                    (resume.progress, Vec::new(), rules)
+                    (resume.progress, Vec::new(), BTreeSet::new(), rules)
                 }
             };
             let (mut parked, mut in_flight) =
-                (BTreeMap::from_iter(resume.parked), progress.in_flight);
+                (BTreeMap::from_iter(resume.parked), BTreeSet::from_iter(progress.in_flight));
             released.iter().for_each(|offset| drop(parked.remove(offset)));
             in_flight.retain(|offset| !parked.contains_key(offset));
-            Standing { partition, next: progress.next, in_flight, parked, rules }
+            Standing { partition, next: progress.next, in_flight, following, parked, rules }
         });
         Ok(standings.collect())
     }

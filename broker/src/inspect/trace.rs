@@ -1,7 +1,6 @@
 //! What has become of an event, for each subscriber.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use jiff::Timestamp;
 use leat_channel::{
@@ -21,6 +20,8 @@ pub struct Sighting {
     pub event: Event,
     /// Otherwise only its dead letters are left, and nothing is known of other subscribers.
     pub is_retained: bool,
+    /// How often it has come again and been dropped, within the window.
+    pub repeats: u32,
     pub deliveries: BTreeMap<SubscriberId, Whereabouts>,
 }
 
@@ -31,6 +32,10 @@ pub enum Whereabouts {
     /// It came while the subscriber was being removed.
     Closed,
     Waiting,
+    /// For an earlier event with its key.
+    Following,
+    /// For a sink that is not there, as this says.
+    Stranded(String),
     InFlight,
     Parked(Parked),
     Delivered,
@@ -59,18 +64,27 @@ impl Channel {
                 let standing = standings.iter().find(|own| own.partition == position.partition);
                 let whereabouts =
                     standing.map_or(Whereabouts::Waiting, |own| by_progress(own, record));
-                deliveries.insert(subscriber.clone(), whereabouts);
+                let stranded = self
+                    .subscriber(&subscriber)
+                    .and_then(|own| own.waits_for())
+                    .filter(|_| whereabouts == Whereabouts::InFlight);
+                deliveries.insert(
+                    subscriber.clone(),
+                    stranded.map_or(whereabouts, Whereabouts::Stranded),
+                );
             }
         }
+        let dedup = self.dedup().await;
         let sighting = |((position, record), deliveries): ((Position, Record), _)| Sighting {
             position,
             stored_at: record.stored_at,
+            repeats: dedup.as_ref().map_or(0, |own| own.repeats(&record.event)),
             event: record.event,
             is_retained: true,
             deliveries,
         };
         let mut sightings: Vec<_> = found.into_iter().zip(seen).map(sighting).collect();
-        Sighting::add_dead_letters(&mut sightings, id, self.log.clone()).await?;
+        Sighting::add_dead_letters(&mut sightings, id, &*self.log).await?;
         for Sighting { position, stored_at, deliveries, .. } in &mut sightings {
             for (subscriber, whereabouts) in deliveries {
                 if !matches!(
@@ -81,12 +95,15 @@ impl Channel {
                 ) {
                     continue;
                 }
+                let has_gaps =
+                    self.subscriber(subscriber).is_some_and(|own| own.has_unnoted_dead_letters());
                 match self.log.recall(subscriber, *position, *stored_at).await? {
                     Recollection::Closed(closure) => *whereabouts = Whereabouts::Concluded(closure),
-                    Recollection::Forgotten if *whereabouts == Whereabouts::Delivered => {
+                    Recollection::Nothing if !has_gaps => {}
+                    _ if *whereabouts == Whereabouts::Delivered => {
                         *whereabouts = Whereabouts::FateForgotten
                     }
-                    Recollection::Forgotten | Recollection::Nothing => {}
+                    _ => {}
                 }
             }
         }
@@ -95,27 +112,28 @@ impl Channel {
 }
 
 impl Sighting {
-    /// An id can be used any number of times.
+    /// An id can be used any number of times. As many again may be found among the dead letters.
     pub const MOST: usize = 100;
 
     pub async fn add_dead_letters(
         sightings: &mut Vec<Self>,
         id: &str,
-        log: Arc<dyn Log>,
+        log: &dyn Log,
     ) -> Result<(), LogError> {
         let mut letters =
-            Letters::new(log, None, Selection { ids: vec![id.to_owned()], ..Selection::default() });
-        while let Some(page) = letters.next().await? {
+            Letters::new(None, Selection { ids: vec![id.to_owned()], ..Selection::default() });
+        while let Some(page) = letters.next(log).await? {
             for (_, letter) in page {
                 let Burial { position, stored_at, .. } = letter.burial;
                 let is_it = |own: &Self| (own.position, own.stored_at) == (position, stored_at);
-                if !sightings.iter().any(is_it) && sightings.len() < Self::MOST {
+                if !sightings.iter().any(is_it) && sightings.len() < 2 * Self::MOST {
                     let deliveries = BTreeMap::new();
                     sightings.push(Self {
                         position,
                         stored_at,
                         event: letter.event,
                         is_retained: false,
+                        repeats: 0,
                         deliveries,
                     });
                 }
@@ -139,6 +157,7 @@ fn by_progress(standing: &Standing, record: &Record) -> Whereabouts {
     }
     let filter = rules.at(offset);
     match filter.explain(&record.event).filter(|_| !rules.admit(record)) {
+        _ if standing.following.contains(&offset) => Whereabouts::Following,
         _ if standing.in_flight.contains(&offset) => Whereabouts::InFlight,
         _ if offset < rules.began => Whereabouts::TooEarly,
         _ if offset < rules.forgotten => {

@@ -1,6 +1,7 @@
 //! The tasks around one partition: its shared reader, the readers of subscribers that are behind,
 //! and its checkpoints.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -182,9 +183,11 @@ impl Feed {
     }
 
     /// How far the subscriber has come, if it has a seat here.
-    pub fn snapshot(&self, id: &SubscriberId) -> Option<(Checkpoint, Rules)> {
+    pub fn snapshot(&self, id: &SubscriberId) -> Option<(Checkpoint, BTreeSet<Offset>, Rules)> {
         let seats = self.seats.lock();
-        seats.get(id).map(|seat| (seat.checkpoint(seats.head), seat.rules.clone()))
+        seats
+            .get(id)
+            .map(|seat| (seat.checkpoint(seats.head), seat.lane.following(), seat.rules.clone()))
     }
 
     pub async fn checkpoint(&self) -> Result<(), LogError> {

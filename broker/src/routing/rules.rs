@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use leat_channel::{Offset, Partition, Position, Record, Resume};
-use leat_filter::Filter;
+use leat_filter::{Candidate, Filter};
 use serde::{Deserialize, Serialize};
 
 use crate::SubscribeError;
@@ -68,8 +68,12 @@ impl Rules {
     }
 
     pub fn admit(&self, record: &Record) -> bool {
+        self.admit_as(record, &Candidate::new(&record.event))
+    }
+
+    pub fn admit_as(&self, record: &Record, candidate: &Candidate<'_>) -> bool {
         let filter = self.at(record.offset);
-        if record.defect.is_some() { takes_defects(filter) } else { filter.matches(&record.event) }
+        if record.defect.is_some() { takes_defects(filter) } else { filter.admits(candidate) }
     }
 
     /// Applies `filter` from `boundary` on. Nothing below `saved` will ever be judged again.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use leat_channel::{Checkpoint, Offset, Page, SubscriberId};
 use leat_dispatcher::Lane;
-use leat_filter::{Filter, Index};
+use leat_filter::{Candidate, Filter, Index};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::rules::{Rules, takes_defects};
@@ -63,15 +63,6 @@ impl Seat {
         Ok(())
     }
 
-    /// Offers what was read for those that are behind, as far as the lane takes it.
-    fn take(&mut self, page: &Page) {
-        let unseen =
-            &page.records[page.records.partition_point(|record| record.offset < self.offered)..];
-        let mut wanted = unseen.iter().filter(|record| self.rules.admit(record));
-        let refused = wanted.find(|record| !self.lane.offer(record));
-        self.offered = refused.map_or(page.next, |record| record.offset);
-    }
-
     /// The shared reader knows only current filters, and never goes back.
     pub fn may_follow(&self, head: Offset) -> bool {
         self.offered >= head.max(self.rules.since())
@@ -124,10 +115,25 @@ impl Seats {
 
     /// Offers a page that begins at `from` to every seat that is behind and has come that far.
     pub fn catch_up(&mut self, from: Offset, page: &Page) {
-        let behind = self.seats.values_mut().filter(|seat| seat.catching_up.is_some());
-        behind
-            .filter(|seat| (from..page.next).contains(&seat.offered))
-            .for_each(|seat| seat.take(page));
+        let mut takers: Vec<_> = self
+            .seats
+            .values_mut()
+            .filter(|seat| seat.catching_up.is_some() && (from..page.next).contains(&seat.offered))
+            .collect();
+        for record in &page.records {
+            let candidate = Candidate::new(&record.event);
+            // One whose lane is full stays at this record.
+            takers.retain_mut(|seat| {
+                let is_refused = record.offset >= seat.offered
+                    && seat.rules.admit_as(record, &candidate)
+                    && !seat.lane.offer(record);
+                if is_refused {
+                    seat.offered = record.offset;
+                }
+                !is_refused
+            });
+        }
+        takers.into_iter().for_each(|seat| seat.offered = page.next);
     }
 
     /// Offers each record to the seats that follow and want it. One whose lane is full gets a

@@ -17,6 +17,8 @@ pub struct Spec {
     pub role: Role,
     /// Where dead letters go. It is created when the first one comes.
     pub dead_letter_topic: String,
+    /// Tells its dead letters from those of others that use the same topics. It has no space.
+    pub owner: String,
     /// The largest event that this process takes, for the topics that it creates.
     pub max_event_bytes: usize,
 }

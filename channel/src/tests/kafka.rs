@@ -25,6 +25,7 @@ impl Real {
             topics: vec![topic.to_owned()],
             shape: Some(Shape { partitions: 1, ..Shape::default() }),
             role: Role::Writer(Format::Binary),
+            owner: "test".into(),
             dead_letter_topic: format!("{topic}.dead"),
             max_event_bytes: 1 << 20,
         };

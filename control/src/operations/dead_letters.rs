@@ -1,7 +1,8 @@
 //! Listing and purging the built-in queues.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::pin::pin;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_broker::inspect::{Letters, Selection};
@@ -9,10 +10,14 @@ use leat_channel::{Closure, DeadLetter, Fate, Log, SubscriberId};
 use leat_resources::Key;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::places::{Queue, short_name, subscriber_name};
+use super::running::Job;
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter};
+
+const STALLED_READER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -28,6 +33,7 @@ pub(super) struct Request {
     pub dry_run: bool,
     /// For a redrive, as in `100/s`.
     pub rate: Option<String>,
+    pub cancel: bool,
 }
 
 impl Operations {
@@ -35,7 +41,7 @@ impl Operations {
         let (mut walk, mut left) =
             (Walk::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
         let unknown = self.closed_channels(request.namespace.as_deref());
-        while let Some(Page { channel, letters, .. }) = walk.next(reporter).await? {
+        while let Some((channel, letters)) = walk.next(reporter).await? {
             for (_, DeadLetter { event, burial }) in letters {
                 let Some(fewer) = left.checked_sub(1) else {
                     return Ok(json!({"more": true, "unknown": unknown}));
@@ -50,9 +56,14 @@ impl Operations {
                 });
                 let fields =
                     merged(merged(views::identity(&event), views::burial(&burial)), fields);
-                reporter
-                    .item(views::with_event(fields, request.with_events.then_some(&event)))
-                    .await;
+                let mut sent = pin!(
+                    reporter.item(views::with_event(fields, request.with_events.then_some(&event)))
+                );
+                if timeout(STALLED_READER, &mut sent).await.is_err() {
+                    // A deleted channel's folder must not stay locked for it.
+                    walk.queue = None;
+                    sent.await;
+                }
             }
         }
         Ok(json!({"more": false, "unknown": unknown}))
@@ -62,21 +73,33 @@ impl Operations {
     pub(super) async fn purge(&self, mut request: Request, reporter: &Reporter) -> Outcome {
         let (until, mut selected) = (*request.select.until.get_or_insert_with(Timestamp::now), 0);
         let mut walk = Walk::new(self, &request).await;
-        while let Some(Page { log, letters, .. }) = walk.next(reporter).await? {
+        while let Some((channel, letters)) = walk.next(reporter).await? {
             if reporter.gone.is_cancelled() {
                 return Err("the server is stopping; purge again for the rest".into());
             }
             selected += letters.len();
-            if !request.dry_run && !letters.is_empty() {
+            if let Some(Queue { log, .. }) =
+                walk.queue.as_ref().filter(|_| !request.dry_run && !letters.is_empty())
+            {
+                // It has read ahead, and would deliver what is purged.
+                for (_, letter) in &letters {
+                    self.repairs.stop(
+                        Job::Redrive,
+                        &channel.namespace,
+                        &subscriber_name(&channel, &letter.burial.subscriber),
+                    );
+                }
                 let close = |(number, letter): (u64, DeadLetter)| {
                     (Some(number), Closure::new(Fate::Purged, letter.burial))
                 };
                 log.conclude(letters.into_iter().map(close).collect()).await?;
             }
         }
-        Ok(
-            json!({"selected": selected, "purged": if request.dry_run { 0 } else { selected }, "until": until}),
-        )
+        Ok(json!({
+            "selected": selected,
+            "purged": if request.dry_run { 0 } else { selected },
+            "until": until,
+        }))
     }
 }
 
@@ -86,54 +109,69 @@ struct Walk<'a> {
     selection: &'a Selection,
     name: Option<String>,
     channels: VecDeque<Key>,
-    /// The first channel's, with how many letters there are to pass.
-    open: Option<(Queue, Letters, u64)>,
-}
-
-struct Page {
-    channel: Key,
-    log: Arc<dyn Log>,
-    letters: Vec<(u64, DeadLetter)>,
+    /// These two are the first channel's. The number is how many letters there are to pass.
+    cursor: Option<(Letters, u64)>,
+    queue: Option<Queue>,
+    /// Whether the name means anything.
+    is_known: bool,
 }
 
 impl<'a> Walk<'a> {
     async fn new(operations: &'a Operations, request: &'a Request) -> Self {
-        let namespace = request.namespace.as_deref();
-        let exact = |name: String| {
-            operations
-                .place(namespace.unwrap_or("default"), &name)
-                .map_or(name, |own| short_name(&own.key))
+        let (namespace, name) = (request.namespace.as_deref(), request.subscriber.as_deref());
+        let own = namespace.unwrap_or("default");
+        let exact = |name: &str| {
+            operations.place(own, name).map_or(name.to_owned(), |own| short_name(&own.key))
         };
-        let (name, channels) =
-            (request.subscriber.clone().map(exact), operations.queues(namespace).await.into());
-        Self { operations, selection: &request.select, name, channels, open: None }
+        let is_known = name.is_none_or(|name| operations.subscriber(own, name).is_ok())
+            || !operations.closed_channels(namespace).is_empty();
+        let channels = operations.queues(namespace).await.into();
+        Self {
+            operations,
+            selection: &request.select,
+            name: name.map(exact),
+            channels,
+            cursor: None,
+            queue: None,
+            is_known,
+        }
     }
 
-    async fn next(&mut self, reporter: &Reporter) -> Outcome<Option<Page>> {
+    async fn next(
+        &mut self,
+        reporter: &Reporter,
+    ) -> Outcome<Option<(Key, Vec<(u64, DeadLetter)>)>> {
         while let Some(channel) = self.channels.front().cloned() {
-            if self.open.is_none()
-                && let Some(queue) = self.operations.queue(&channel).await?
-            {
+            if self.queue.is_none() {
+                self.queue = self.operations.queue(&channel).await?;
+            }
+            if let (Some(Queue { log, .. }), None) = (&self.queue, &self.cursor) {
                 let id = self
                     .name
                     .as_deref()
                     .filter(|name| *name != short_name(&channel))
                     .map(SubscriberId::from);
-                let total = count(&*queue.log, id.as_ref())
-                    .await
-                    .map_err(|why| format!("{channel}: {why}"))?;
-                let letters = Letters::new(queue.log.clone(), id, self.selection.clone());
-                self.open = Some((queue, letters, total));
+                let total =
+                    count(&**log, id.as_ref()).await.map_err(|why| format!("{channel}: {why}"))?;
+                self.is_known |= id.is_none() || total > 0;
+                self.cursor = Some((Letters::new(id, self.selection.clone()), total));
             }
-            if let Some((queue, letters, total)) = &mut self.open
-                && let Some(page) = letters.next().await?
+            if let (Some(Queue { log, .. }), Some((letters, total))) =
+                (&self.queue, &mut self.cursor)
+                && let Some(page) = letters.next(&**log).await?
             {
                 reporter.progress(letters.seen, *total);
-                return Ok(Some(Page { channel, log: queue.log.clone(), letters: page }));
+                return Ok(Some((channel, page)));
             }
-            (self.open, _) = (None, self.channels.pop_front());
+            (self.cursor, self.queue, _) = (None, None, self.channels.pop_front());
         }
-        Ok(None)
+        match self.name.as_ref().filter(|_| !self.is_known) {
+            Some(name) => Err(format!(
+                "{name} does not exist, and has left no dead letter; see `leat status`"
+            )
+            .into()),
+            None => Ok(None),
+        }
     }
 }
 

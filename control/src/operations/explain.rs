@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_filter::Filter;
 use leat_filter::cesql::Expression;
+use leat_filter::{DataExpression, Filter};
 use leat_resources::Key;
 use leat_resources::kinds::eventing::filter_of;
 use leat_resources::kinds::{BROKER, TRIGGER};
@@ -21,8 +21,10 @@ pub(super) struct Request {
     event: Box<RawValue>,
     namespace: Option<String>,
     broker: Option<String>,
-    /// A filter to try beside the Triggers' own.
+    /// Filters to try beside the Triggers' own.
     cesql: Option<String>,
+    #[serde(rename = "dataFilter")]
+    data_filter: Option<String>,
 }
 
 /// One item for each Trigger of the Broker, or of every Broker in the namespace.
@@ -41,7 +43,10 @@ pub fn explain(
         return Err(format!("{key} does not exist"));
     }
     let items = triggers.iter().map(|trigger| {
-        let names = json!({"subscriber": short_name(&trigger.key()), "channel": parent_of(trigger).as_ref().map(short_name)});
+        let names = json!({
+            "subscriber": short_name(&trigger.key()),
+            "channel": parent_of(trigger).as_ref().map(short_name),
+        });
         merged(verdict(&filter_of(trigger), event), names)
     });
     Ok(items.collect())
@@ -63,10 +68,13 @@ impl Operations {
     pub(super) async fn explain(&self, request: Request, reporter: &Reporter) -> Outcome {
         let event = leat_event::json::decode(request.event.get().as_bytes())?;
         let tried = request.cesql.as_deref().map(cesql).transpose()?;
+        let data = request.data_filter.as_deref().map(DataExpression::parse).transpose();
+        let data = data.map_err(|why| format!("the data filter {why}"))?.map(Filter::Data);
         let namespace = request.namespace.as_deref().unwrap_or("default");
         for item in explain(&event, namespace, request.broker.as_deref(), &self.store)? {
             reporter.item(item).await;
         }
-        Ok(json!({"cesql": tried.map(|filter| verdict(&filter, &event))}))
+        let [tried, data] = [tried, data].map(|own| own.map(|filter| verdict(&filter, &event)));
+        Ok(json!({"cesql": tried, "dataFilter": data}))
     }
 }

@@ -97,7 +97,10 @@ impl Operations {
     fn node(&self, object: &Object) -> Value {
         let (key, ready) = (object.key(), object.status.ready());
         let intake = self.runtime.channel(&key).map(|own| {
-            json!({"fromProducers": own.intake.from_producers.get(), "fromWithin": own.intake.from_within.get()})
+            json!({
+                "fromProducers": own.intake.from_producers.get(),
+                "fromWithin": own.intake.from_within.get(),
+            })
         });
         let target = |target: TrafficTarget| {
             let revision = Key::new(&REVISION, &key.namespace, &target.revision_name);

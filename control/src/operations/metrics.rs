@@ -72,6 +72,12 @@ impl Families {
             labels,
             channel.unmatched(),
         );
+        self.add(
+            "events_repeated_total",
+            "Repeats that dedup-window dropped.",
+            labels,
+            intake.repeats.get(),
+        );
         let Some(usage) = channel.log().usage() else { return };
         for (name, help, bytes) in [
             ("channel_bytes", "The disk or memory that events take.", usage.events),

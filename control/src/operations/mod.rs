@@ -1,5 +1,6 @@
 //! What an operator asks of a running server beyond its resources: where events are, and repairs.
 
+mod controls;
 mod dead_letters;
 mod doctor;
 mod explain;
@@ -8,15 +9,14 @@ mod metrics;
 mod places;
 mod repairs;
 mod reporter;
+mod running;
 mod status;
 mod tail;
 mod trace;
 mod views;
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
@@ -37,8 +37,7 @@ pub struct Operations {
     /// The server's own `-f`.
     inputs: Inputs,
     pub(crate) stop: CancellationToken,
-    /// The subscribers that are being redriven.
-    redriven: Mutex<HashSet<String>>,
+    repairs: running::Running,
     /// The folder of a deleted channel can be open only once.
     remains: Arc<tokio::sync::Mutex<()>>,
 }
@@ -51,8 +50,8 @@ impl Operations {
         inputs: Inputs,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let (redriven, remains) = Default::default();
-        let operations = Arc::new(Self { store, runtime, inputs, stop, redriven, remains });
+        let (repairs, remains) = Default::default();
+        let operations = Arc::new(Self { store, runtime, inputs, stop, repairs, remains });
         tokio::spawn(operations.clone().resume_redrives());
         operations
     }

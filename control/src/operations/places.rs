@@ -7,7 +7,7 @@ use leat_channel::{Log, SubscriberId};
 use leat_dispatcher::Subscriber;
 use leat_resources::kinds::{
     API_SERVER_SOURCE, BROKER, CHANNEL, IN_MEMORY_CHANNEL, KAFKA_CHANNEL, KAFKA_SOURCE,
-    PING_SOURCE, SLED_CHANNEL,
+    PING_SOURCE, SLED_CHANNEL, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE,
 };
 use leat_resources::{Key, Kind, Object};
 use leat_sources::SINK;
@@ -15,13 +15,14 @@ use serde::Deserialize;
 use tokio::sync::OwnedMutexGuard;
 
 use super::{Operations, Outcome};
-use crate::plan::entry_of;
+use crate::plan::{channel_of, entry_of, subscriber_id};
 
 /// The kinds whose resources hold events for subscribers, in the order in which events tend to flow.
 const HOLDERS: &[&Kind] = &[
     &PING_SOURCE,
     &API_SERVER_SOURCE,
     &KAFKA_SOURCE,
+    &WEBHOOK_SOURCE,
     &BROKER,
     &IN_MEMORY_CHANNEL,
     &SLED_CHANNEL,
@@ -74,6 +75,22 @@ impl Operations {
             Some(format!("{}: {}", object.key(), failure.message))
         };
         closed.filter_map(why).collect()
+    }
+
+    /// The subscribers that are declared on an open channel, and are not on it yet.
+    pub(super) fn joining(&self, namespace: Option<&str>) -> Vec<(Key, Place)> {
+        let declared = [&TRIGGER, &SUBSCRIPTION]
+            .into_iter()
+            .flat_map(|kind| self.store.list(kind, namespace).0);
+        let joining = |object: Arc<Object>| {
+            let key = channel_of(&object, &self.store)?;
+            let channel = self
+                .runtime
+                .channel(&key)
+                .filter(|own| !own.has_subscriber(&subscriber_id(&object)))?;
+            Some((object.key(), Place { key, channel }))
+        };
+        declared.filter_map(joining).collect()
     }
 
     /// A Channel stands for the one that backs it.

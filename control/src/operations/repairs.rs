@@ -7,7 +7,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use leat_broker::inspect::{Letters, Scan};
 use leat_broker::repair::Repair;
-use leat_channel::LogError;
+use leat_channel::Health;
+use leat_dispatcher::Subscriber;
 use leat_platform::files::{create_private_dir, replace_private};
 use leat_platform::unblock;
 use leat_resources::fields::settings::parse_rate;
@@ -16,7 +17,9 @@ use serde_json::json;
 use tokio::time::sleep;
 use uuid::Uuid;
 
+use super::places::Place;
 use super::reporter::PROGRESS_INTERVAL;
+use super::running::Job;
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter, dead_letters};
 
@@ -41,13 +44,17 @@ impl Operations {
         let (place, to) = self
             .subscriber(request.namespace.as_deref().unwrap_or("default"), &request.subscriber)?;
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
+        let _listed =
+            self.repairs.list(Job::Replay, &place.key.namespace, &request.subscriber, &repair)?;
         let log = place.channel.log();
         let scan = Scan::new(log.clone(), Some(request.since), request.until).await?;
-        let first = Scan::new(log.clone(), None, None).await?.first().await?;
-        let result = self
-            .watch(&repair, scan.left(), reporter, repair.replay(&place.channel, &to, scan))
-            .await?;
-        Ok(merged(result, json!({"oldest": first})))
+        let (total, first) =
+            (scan.left(), Scan::new(log.clone(), None, None).await?.first().await?);
+        let work = async { Ok(repair.replay(&place.channel, &to, scan).await?) };
+        Ok(merged(
+            self.watch(&repair, (&place, &to), total, reporter, work).await?,
+            json!({"oldest": first}),
+        ))
     }
 
     pub(super) async fn redrive(
@@ -56,23 +63,47 @@ impl Operations {
         reporter: &Reporter,
     ) -> Outcome {
         let name = request.subscriber.clone().ok_or("name a subscriber, such as trigger/orders")?;
-        let (place, to) =
-            self.subscriber(request.namespace.get_or_insert("default".into()), &name)?;
+        let namespace = request.namespace.get_or_insert("default".into()).clone();
+        if request.cancel {
+            let is_stopped = self.repairs.stop(Job::Redrive, &namespace, &name);
+            return Ok(is_stopped
+                .then(|| json!({}))
+                .ok_or(format!("{name} is not being redriven"))?);
+        }
+        let (place, to) = self.subscriber(&namespace, &name)?;
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
         request.select.until.get_or_insert_with(Timestamp::now);
-        let log = place.channel.log();
-        let total = dead_letters::count(&**log, Some(to.id())).await?;
-        let letters = Letters::new(log.clone(), Some(to.id().clone()), request.select.clone());
-        let work =
-            self.watch(&repair, total, reporter, repair.redrive(&place.channel, &to, letters));
+        // One that was made again on another channel has letters in the old one.
+        let (mut holders, mut total) = (Vec::new(), 0);
+        for other in self.places(Some(&namespace)) {
+            if other.key == place.key
+                || (name == **to.id() && other.channel.health() == Health::Good)
+            {
+                total += dead_letters::count(&**other.channel.log(), Some(to.id())).await?;
+                holders.push(other.channel);
+            }
+        }
+        let work = async {
+            for channel in &holders {
+                repair
+                    .redrive(
+                        channel,
+                        &to,
+                        Letters::new(Some(to.id().clone()), request.select.clone()),
+                    )
+                    .await?;
+            }
+            Ok(())
+        };
+        let work = self.watch(&repair, (&place, &to), total, reporter, work);
         if request.dry_run {
             return work.await;
         }
 
-        let job = format!("{}/{name}", place.key.namespace);
-        if !self.redriven.lock().insert(job.clone()) {
-            return Err(format!("{name} is being redriven already; see `leat status`").into());
-        }
+        let (_listed, job) = (
+            self.repairs.list(Job::Redrive, &namespace, &name, &repair)?,
+            format!("{namespace}/{name}"),
+        );
         let path = self
             .redrive_folder()
             .join(format!("{}.json", Uuid::new_v5(&Uuid::NAMESPACE_URL, job.as_bytes())));
@@ -88,7 +119,7 @@ impl Operations {
         if !self.stop.is_cancelled() {
             let _ = tokio::fs::remove_file(path).await;
         }
-        self.redriven.lock().remove(&job);
+
         outcome
     }
 
@@ -133,13 +164,17 @@ impl Operations {
     async fn watch(
         &self,
         repair: &Repair,
+        (place, to): (&Place, &Arc<Subscriber>),
         total: u64,
         reporter: &Reporter,
-        work: impl Future<Output = Result<(), LogError>>,
+        work: impl Future<Output = Outcome<()>>,
     ) -> Outcome {
         let report = async {
             loop {
                 sleep(PROGRESS_INTERVAL).await;
+                if place.channel.subscriber(to.id()).is_none_or(|own| !Arc::ptr_eq(&own, to)) {
+                    repair.stopping.cancel();
+                }
                 let unsent = repair
                     .selected
                     .get()
@@ -160,6 +195,10 @@ impl Operations {
                     .into(),
             );
         }
+        if repair.stopping.is_cancelled() {
+            let delivered = repair.delivered.get();
+            return Err(format!("it was stopped after {delivered} event(s), by --cancel, a purge, or its subscriber's going").into());
+        }
         let last_failure = repair
             .last_failure
             .lock()
@@ -174,7 +213,12 @@ impl Operations {
     }
 }
 
-fn prepare(rate: Option<&str>, is_dry_run: bool, reporter: &Reporter) -> Outcome<Repair> {
+fn prepare(rate: Option<&str>, is_dry_run: bool, reporter: &Reporter) -> Outcome<Arc<Repair>> {
     let interval = rate.map(parse_rate).transpose()?.unwrap_or_default();
-    Ok(Repair { interval, is_dry_run, stopping: reporter.gone.clone(), ..Repair::default() })
+    Ok(Arc::new(Repair {
+        interval,
+        is_dry_run,
+        stopping: reporter.gone.child_token(),
+        ..Repair::default()
+    }))
 }

@@ -10,7 +10,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::places::{Place, short_name, subscriber_name};
-use super::{Operations, Outcome, Reporter};
+use super::views::merged;
+use super::{Operations, Outcome, Reporter, controls};
 
 const FRESH: Duration = Duration::from_secs(300);
 
@@ -28,6 +29,7 @@ pub(super) struct Row {
     pub subscriber: Option<Arc<Subscriber>>,
     pub backlog: Backlog,
     pub dead: u64,
+    pub controls: Vec<String>,
 }
 
 impl Place {
@@ -37,8 +39,20 @@ impl Place {
         let dead = self.channel.log().dead_letter_counts().await?;
         let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));
         backlogs.extend(gone.map(|id| (id.clone(), Backlog::default())));
+        let repeats = self.channel.intake.repeats.get();
+        let window = self
+            .channel
+            .dedup_window()
+            .await
+            .and_then(|own| jiff::SignedDuration::try_from(own).ok());
+        let dedup = window
+            .map(|own| format!("its channel drops repeats within {own:#} ({repeats} so far)"));
         let rows = backlogs.into_iter().map(|(id, backlog)| Row {
             name: subscriber_name(&self.key, &id),
+            controls: controls::in_force(&self.channel, &id)
+                .into_iter()
+                .chain(dedup.clone())
+                .collect(),
             subscriber: self.channel.subscriber(&id),
             dead: dead.get(&id).copied().unwrap_or(0),
             backlog,
@@ -66,6 +80,10 @@ impl Row {
         is_recent || self.backlog.events + self.dead > 0
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.subscriber.as_ref().is_some_and(|own| own.route().controls.is_paused)
+    }
+
     pub fn to_json(&self, place: &Place) -> Value {
         let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, own) =
             (self.backlog, self.subscriber.as_ref());
@@ -82,6 +100,8 @@ impl Row {
             "dead": self.dead,
             "delivered": own.map_or(0, |own| own.meters.delivered.get()),
             "failedAttempts": own.map_or(0, |own| own.meters.failed.get()),
+            "paused": self.is_paused(),
+            "controls": self.controls,
             "error": self.trouble(),
         })
     }
@@ -90,17 +110,24 @@ impl Row {
 impl Operations {
     pub(super) async fn status(&self, request: Request, reporter: &Reporter) -> Outcome {
         let (namespace, mut unknown) = (request.namespace.as_deref(), Vec::new());
-        let (own, mut only) = (namespace.unwrap_or("default"), None);
-        let places = match &request.resource {
+        let (own, name) = (namespace.unwrap_or("default"), request.resource.as_ref());
+        let mut joining = self.joining(namespace);
+        let (only, places) = match name.map(|name| (name, self.place(own, name))) {
             None => {
                 unknown = self.closed_channels(namespace);
-                self.places(namespace)
+                (None, self.places(namespace))
             }
-            Some(name) => match self.place(own, name) {
-                Ok(place) => vec![place],
-                Err(_) => vec![self.subscriber(own, only.insert(name))?.0],
+            Some((_, Ok(place))) => (None, vec![place]),
+            Some((name, _)) => match joining.iter().find(|(key, _)| short_name(key) == *name) {
+                Some((_, place)) => (Some(name), vec![place.clone()]),
+                None => (Some(name), vec![self.subscriber(own, name)?.0]),
             },
         };
+        joining.retain(|(key, place)| {
+            places.iter().any(|own| own.key == place.key)
+                && only.is_none_or(|name| *name == short_name(key))
+        });
+        unknown.extend(joining.iter().map(|(key, _)| format!("{key}: it has yet to subscribe")));
         let moved =
             || -> u64 { places.iter().map(|place| place.channel.intake.from_within.get()).sum() };
         let (moved_before, mut is_drained) = (moved(), true);
@@ -109,8 +136,10 @@ impl Operations {
             unknown.extend(rows.as_ref().err().map(|why| format!("{}: {why}", place.key)));
             for row in rows.iter().flatten().filter(|row| only.is_none_or(|name| *name == row.name))
             {
-                is_drained &= row.backlog.events == 0 && !row.backlog.is_estimate;
-                reporter.item(row.to_json(place)).await;
+                let repairs = self.repairs.describe(&place.key.namespace, &row.name);
+                is_drained &=
+                    row.backlog.events == 0 && !row.backlog.is_estimate && repairs.is_empty();
+                reporter.item(merged(row.to_json(place), json!({"repairs": repairs}))).await;
             }
         }
 

@@ -1,6 +1,7 @@
 //! Looks for an event in every channel.
 
 use jiff::Timestamp;
+use leat_broker::Channel;
 use leat_broker::inspect::{Scan, Sighting, Whereabouts};
 use leat_channel::{Closure, Fate, LogError, Position, Stage};
 use leat_resources::Key;
@@ -9,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::places::{Place, short_name, subscriber_name};
 use super::views::{self, merged};
-use super::{Operations, Outcome, Reporter};
+use super::{Operations, Outcome, Reporter, controls};
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -42,8 +43,10 @@ impl Operations {
             }
         }
         let total = scans.iter().map(|(_, scan)| scan.left()).sum();
-        let (mut search, mut found) =
-            (Search { id: &request.id, reporter, total, done: 0, oldest: None }, Vec::new());
+        let (mut search, mut found) = (
+            Search { id: &request.id, reporter, total, done: 0, is_cut: false, oldest: None },
+            Vec::new(),
+        );
         for (place, scan) in scans {
             match search.through(&place, scan).await {
                 Ok(sightings) => {
@@ -56,15 +59,21 @@ impl Operations {
             let (Some(queue), mut sightings) = (self.queue(&key).await?, Vec::new()) else {
                 continue;
             };
-            Sighting::add_dead_letters(&mut sightings, &request.id, queue.log.clone()).await?;
+            Sighting::add_dead_letters(&mut sightings, &request.id, &*queue.log).await?;
             found.extend(sightings.into_iter().map(|own| (key.clone(), own)));
         }
         found.sort_by_key(|(_, sighting)| sighting.stored_at);
         let count = found.len();
         for (key, sighting) in found {
-            reporter.item(describe(&key, sighting)).await;
+            reporter.item(describe(&key, self.runtime.channel(&key).as_deref(), sighting)).await;
         }
-        Ok(json!({"found": count, "searched": total, "oldest": search.oldest, "unknown": unknown}))
+        Ok(json!({
+            "found": count,
+            "more": search.is_cut,
+            "searched": total,
+            "oldest": search.oldest,
+            "unknown": unknown,
+        }))
     }
 }
 
@@ -73,6 +82,7 @@ struct Search<'a> {
     reporter: &'a Reporter,
     total: u64,
     done: u64,
+    is_cut: bool,
     /// Of all the events that it has passed.
     oldest: Option<Timestamp>,
 }
@@ -86,6 +96,7 @@ impl Search<'_> {
                 self.oldest.into_iter().chain(records.first().map(|own| own.stored_at)).min();
             let own = records.into_iter().filter(|record| record.event.id() == self.id);
             found.extend(own.map(|record| (Position { partition, offset: record.offset }, record)));
+            self.is_cut |= found.len() > Sighting::MOST;
             found.drain(..found.len().saturating_sub(Sighting::MOST));
             self.reporter.progress(self.done - scan.left(), self.total);
         }
@@ -93,10 +104,28 @@ impl Search<'_> {
     }
 }
 
-fn describe(channel: &Key, sighting: Sighting) -> Value {
+fn describe(channel: &Key, open: Option<&Channel>, sighting: Sighting) -> Value {
     let deliveries = sighting.deliveries.into_iter().map(|(id, whereabouts)| {
+        // They are today's, and say nothing of a delivery that is over.
+        let is_pending = matches!(
+            whereabouts,
+            Whereabouts::Waiting
+                | Whereabouts::Following
+                | Whereabouts::Stranded(_)
+                | Whereabouts::InFlight
+                | Whereabouts::Parked(_)
+        );
+        let controls =
+            open.filter(|_| is_pending).map(|own| controls::in_force(own, &id)).unwrap_or_default();
         let (state, details) = state_of(whereabouts);
-        merged(details, json!({"subscriber": subscriber_name(channel, &id), "state": state}))
+        merged(
+            details,
+            json!({
+                "subscriber": subscriber_name(channel, &id),
+                "state": state,
+                "controls": controls,
+            }),
+        )
     });
     let fields = json!({
         "namespace": channel.namespace,
@@ -104,6 +133,7 @@ fn describe(channel: &Key, sighting: Sighting) -> Value {
         "partition": sighting.position.partition,
         "offset": sighting.position.offset,
         "arrivedAt": sighting.stored_at,
+        "repeatsDropped": sighting.repeats,
         "retained": sighting.is_retained,
         "deliveries": deliveries.collect::<Value>(),
     });
@@ -121,6 +151,8 @@ fn state_of(whereabouts: Whereabouts) -> (&'static str, Value) {
             ("not matched", note("it was being removed, and took no new events"))
         }
         Whereabouts::Waiting => ("waiting", json!({})),
+        Whereabouts::Following => ("waiting", note("it follows an earlier event with its key")),
+        Whereabouts::Stranded(why) => ("waiting", note(&why)),
         Whereabouts::InFlight => ("in flight", json!({})),
         Whereabouts::Parked(parked) => {
             let next = match parked.stage {

@@ -1,6 +1,6 @@
 //! The resources that others consist of, under the names that Knative gives them.
 
-use leat_resources::fields::settings::MAX_CONCURRENCY;
+use leat_resources::fields::settings::{DEDUP_WINDOW, MAX_CONCURRENCY};
 use leat_resources::kafka_names::DELIVERY_ORDER;
 use leat_resources::kinds::serving::marks;
 use leat_resources::kinds::{
@@ -113,7 +113,7 @@ fn channel(owner: &Object, name: &str) -> Option<Object> {
     if let Some(delivery) = owner.get("spec.delivery") {
         spec["delivery"] = delivery.clone();
     }
-    Some(child(owner, &backing_channel(owner, name)?, spec))
+    Some(inheriting(child(owner, &backing_channel(owner, name)?, spec), owner, &[DEDUP_WINDOW]))
 }
 
 fn subscription(
@@ -125,13 +125,15 @@ fn subscription(
     let channel = to(owner, channel)["ref"].take();
     let spec =
         json!({"channel": channel, "subscriber": subscriber, "reply": reply, "delivery": delivery});
-    let mut child = child(owner, &Key::new(&SUBSCRIPTION, &owner.metadata.namespace, name), spec);
-    for name in [MAX_CONCURRENCY, DELIVERY_ORDER] {
-        child
-            .metadata
-            .annotations
-            .extend(owner.annotation(name).map(|value| (name.into(), value.into())));
-    }
+    let child = child(owner, &Key::new(&SUBSCRIPTION, &owner.metadata.namespace, name), spec);
+    inheriting(child, owner, &[MAX_CONCURRENCY, DELIVERY_ORDER])
+}
+
+fn inheriting(mut child: Object, owner: &Object, annotations: &[&str]) -> Object {
+    let inherited = annotations
+        .iter()
+        .filter_map(|name| Some((name.to_string(), owner.annotation(name)?.into())));
+    child.metadata.annotations.extend(inherited);
     child
 }
 

@@ -48,6 +48,7 @@ impl KafkaPlan {
         let topic = topic_name(topic);
         let spec = Spec {
             cluster,
+            owner: String::new(),
             dead_letter_topic: dead_letter_topic(&topic),
             topics: vec![topic],
             shape,
@@ -170,6 +171,7 @@ fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
         topics: spec.topics(),
         shape: None,
         role: Role::Reader { from_earliest: spec.initial_offset == InitialOffset::Earliest },
+        owner: String::new(),
         dead_letter_topic: dead_letter_topic(&spec.consumer_group),
         max_event_bytes: 0,
     };

@@ -4,12 +4,14 @@
 mod addresses;
 mod channels;
 mod children;
+mod controls;
 mod kafka;
 mod kafka_security;
 mod references;
 mod resolve;
 pub(crate) mod serving;
 mod subscription;
+mod webhook;
 
 use std::sync::Arc;
 
@@ -20,12 +22,14 @@ pub(crate) use self::addresses::path_of;
 pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
+pub(crate) use self::controls::{controls, read_secret};
 pub(crate) use self::kafka::{KafkaPlan, leader_topic};
 pub(crate) use self::references::{NOT_SELECTED, dangling_references};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{
     SubscriptionPlan, channel_of, enrolment, parent_of, policy, subscriber_id,
 };
+pub(crate) use self::webhook::webhook_of;
 
 /// Finds resources, wherever they are kept.
 pub trait Lookup: Sync {

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use leat_channel::{Enrolment, SubscriberId};
-use leat_dispatcher::{BackoffPolicy, DEFAULT_CONCURRENCY, Order, Policy};
+use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Policy};
 use leat_event::http::Format;
 use leat_filter::Filter;
-use leat_resources::fields::{self, Delivery, IsoDuration};
+use leat_resources::fields::{self, Delivery, IsoDuration, settings};
 use leat_resources::kafka_names::{group_of, wants_order};
 use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, TRIGGER};
 use leat_resources::{Key, Object};
 
+use super::controls::{controls, credentials};
 use super::{Address, Lookup, Resolved, Resolver, entry_of};
 
 /// A Service that Leat runs sets its own pace, and scales by how many events wait for it.
@@ -34,6 +35,7 @@ pub(crate) struct SubscriptionPlan {
     pub policy: Policy,
     pub concurrency: usize,
     pub order: Order,
+    pub controls: Controls,
 }
 
 /// The Broker of a Trigger or the channel of a Subscription; `None` for any other kind.
@@ -88,18 +90,21 @@ impl SubscriptionPlan {
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
         let is_usual = channel.as_ref().is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
-        let subscriber = resolver.resolve(&subscriber, object);
+        // Without its credentials, it would be refused for good. So events wait.
+        let credentials = credentials(object, resolver.lookup);
+        let subscriber = credentials.clone().and(resolver.resolve(&subscriber, object));
         let window = if matches!(subscriber, Ok(Address::Served { .. })) {
             SERVED_CONCURRENCY
         } else {
             DEFAULT_CONCURRENCY
         };
         Self {
-            order: if wants_order(object).unwrap_or(is_usual) {
-                Order::Strict
-            } else {
-                Order::Unordered
+            order: match object.order() {
+                Some(settings::Order::Key) => Order::Key,
+                None if !wants_order(object).unwrap_or(is_usual) => Order::Unordered,
+                Some(settings::Order::Strict) | None => Order::Strict,
             },
+            controls: Controls { credentials: credentials.ok().flatten(), ..controls(object) },
             subscriber,
             concurrency: object.max_concurrency().unwrap_or(window),
             parent,

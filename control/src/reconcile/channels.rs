@@ -10,7 +10,7 @@ use leat_channel::kafka::{self, Decoder, Spec};
 use leat_channel::{Enrolment, Health, Log, LogError, MemoryLog, SledLog};
 use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
-use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE};
 use leat_resources::{Key, Kind, Object, Verdict};
 use uuid::Uuid;
 use walkdir::WalkDir;
@@ -51,16 +51,17 @@ impl Runtime {
             };
             match self.channel(&endpoint) {
                 Some(open) => Ok(open),
-                None => (self.start_channel(&endpoint, log, backend, &*pass.cluster).await)
+                None => (self.start_channel(owner, log, backend, &*pass.cluster).await)
                     .map_err(|error| error.to_string()),
             }
         };
         let opened: Result<_, String> = opened.await;
         match (self.channel(&endpoint), &opened) {
             (Some(open), _) => {
-                open.admit_producers(entry_of(owner).is_some() && !owner.is_retiring())
+                open.admit_producers(admits_producers(owner));
+                open.set_dedup_window(owner.dedup_window()).await;
             }
-            (None, Err(why)) if entry_of(owner).is_some() => {
+            (None, Err(why)) if entry_of(owner).is_some() || owner.kind == &WEBHOOK_SOURCE => {
                 self.plane.add_broken(&path_of(&endpoint), why.clone());
             }
             (None, _) => {}
@@ -149,11 +150,12 @@ impl Runtime {
     /// new step of a flow would pass through before that step's Subscription is reconciled.
     async fn start_channel(
         &self,
-        endpoint: &Key,
+        owner: &Object,
         log: Arc<dyn Log>,
         backend: Backend,
         cluster: &dyn Cluster,
     ) -> Result<Arc<Channel>, LogError> {
+        let endpoint = &owner.key();
         let declared = || -> HashSet<Enrolment> {
             let all = [&TRIGGER, &SUBSCRIPTION]
                 .map(|kind| cluster.list(kind, Some(&endpoint.namespace)))
@@ -175,6 +177,8 @@ impl Runtime {
             label: endpoint.to_string(),
             stamps_arrival: endpoint.kind == &BROKER,
             volatile: backend == Backend::Memory,
+            admits_producers: admits_producers(owner),
+            dedup_window: owner.dedup_window(),
         };
         let channel = self.plane.add_channel(&path_of(endpoint), log, options);
         // One that was deleted meanwhile may have found no channel to leave.
@@ -202,7 +206,9 @@ impl Runtime {
             Some(reading) => Arc::new(move |record| reading.event(record)),
             None => Arc::new(|record| record.event().map(|event| record.locate(event))),
         };
-        let spec = Spec { max_event_bytes: self.settings.max_body_bytes, ..plan.spec.clone() };
+        let owner = format!("{}/{}/{}", endpoint.kind.plural, endpoint.namespace, endpoint.name);
+        let spec =
+            Spec { owner, max_event_bytes: self.settings.max_body_bytes, ..plan.spec.clone() };
         let log = kafka::open(spec, decoder).await.map_err(|error| error.to_string())?;
         self.kafka.lock().insert(endpoint, KafkaLog { plan, log: log.clone() });
         answering(&log)
@@ -217,6 +223,10 @@ impl Runtime {
     fn folder_of(&self, Key { kind, namespace, name }: &Key) -> PathBuf {
         self.settings.data_dir.join(format!("channels/{}/{namespace}/{name}", kind.plural))
     }
+}
+
+fn admits_producers(owner: &Object) -> bool {
+    entry_of(owner).is_some() && !owner.is_retiring()
 }
 
 fn answering(log: &Arc<dyn Log>) -> Result<Arc<dyn Log>, String> {

@@ -8,7 +8,9 @@ use axum::http::HeaderValue;
 use leat_broker::DataPlane;
 use leat_broker::inspect::{Backlog, Effort};
 use leat_channel::{Limits, SubscriberId};
-use leat_dispatcher::{DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved};
+use leat_dispatcher::{
+    Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved,
+};
 use leat_resources::fields::Backend;
 use leat_resources::{Key, Object};
 use leat_serving::Serving;
@@ -113,6 +115,7 @@ impl Runtime {
             policy: Policy::default(),
             concurrency: DEFAULT_CONCURRENCY,
             order: Order::Unordered,
+            controls: Controls::default(),
             namespace: namespace.parse().unwrap_or(HeaderValue::from_static("")),
         }
     }

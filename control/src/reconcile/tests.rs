@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use leat_broker::DataPlane;
-use leat_channel::{Limits, Origin};
+use leat_channel::Limits;
 use leat_event::Draft;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::{BROKER, CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE, TRIGGER};
@@ -143,7 +143,7 @@ async fn events_flow_while_down(kind: &'static Kind, name: &str) {
     }
     let event = Draft::new("1", "/s", "t").unwrap().finish().unwrap();
     let broker = runtime.channel(&Key::new(&BROKER, "default", "b")).unwrap();
-    broker.append(vec![event], Origin::Producer).await.unwrap();
+    broker.append(vec![event], leat_broker::Arrival::Posted).await.unwrap();
     let mut reached = Vec::new();
     while reached.len() < expected.len() {
         reached.push(deliveries.recv().await.unwrap());
@@ -198,6 +198,7 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             event: &event,
             format: Default::default(),
             wants_reply: false,
+            credentials: None,
             namespace: &"default".parse().unwrap(),
             timeout: Duration::from_secs(60),
             stopping: &Default::default(),

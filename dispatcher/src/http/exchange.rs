@@ -59,6 +59,7 @@ impl Exchange {
             headers.insert(PREFER, HeaderValue::from_static("reply"));
         }
         headers.insert(NAMESPACE, request.namespace.clone());
+        request.credentials.inspect(|own| own.apply(request.event, &body, &mut headers));
         let mut message = http::Request::new(Full::new(body));
         *message.method_mut() = Method::POST;
         *message.uri_mut() = path.clone();
@@ -89,6 +90,7 @@ impl Exchange {
         };
         Outcome::Failed(failure, response::prospect(head))
     }
+
     /// One attempt, for as long as it takes.
     pub async fn run(&self, request: Request<'_>, transport: &impl Transport) -> Outcome {
         let retry =
@@ -99,7 +101,9 @@ impl Exchange {
             let (answer, connection) = match transport.send(|| self.encode(path, request)).await {
                 Ok(sent) => sent,
                 Err(SendError::Unresolved(why)) => return Outcome::Unavailable(why),
-                Err(SendError::Failed(message)) => return retry(message),
+                Err(SendError::Failed(why)) => {
+                    return Outcome::failed(self.address(), why, Prospect::Unreachable);
+                }
             };
             let (head, body) = answer.into_parts();
             let accepted = head.status.is_success();
@@ -109,13 +113,14 @@ impl Exchange {
                 let replies = replies.await.inspect(|_| transport.keep(connection));
                 return replies.map_or_else(retry, Outcome::Accepted);
             }
-            let (excerpt, complete) = response::skim(body).await;
+            let (mut excerpt, complete) = response::skim(body).await;
             if complete {
                 transport.keep(connection);
             }
             if accepted {
                 return Outcome::Accepted(Vec::new());
             }
+            request.credentials.inspect(|own| own.mask(&mut excerpt));
             match self.redirect(path, &head).filter(|_| redirects < MAX_REDIRECTS) {
                 Some(to) => (redirected, redirects) = (Some(to), redirects + 1),
                 None => return self.refusal(&head, &excerpt),

@@ -10,7 +10,7 @@ use crate::{FieldPath, Report};
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
-pub struct IsoDuration(String);
+pub struct IsoDuration(pub(super) String);
 
 impl IsoDuration {
     /// `None` only where admission has refused it.

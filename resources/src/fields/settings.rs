@@ -5,7 +5,10 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use leat_filter::DataExpression;
 
+use super::IsoDuration;
+use super::names::is_subdomain;
 use crate::report::nearest;
 use crate::{FieldPath, Kind, Object, Report, did_you_mean, kafka_names};
 
@@ -18,6 +21,14 @@ pub const REVISION_HISTORY_LIMIT: &str = "leat.dev/revision-history-limit";
 pub const ROLLBACK_ERROR_RATE: &str = "leat.dev/rollback-error-rate";
 
 pub const START: &str = "leat.dev/start";
+pub const ORDER: &str = "leat.dev/order";
+pub const RATE_LIMIT: &str = "leat.dev/rate-limit";
+pub const PAUSED: &str = "leat.dev/paused";
+pub const HOLD_WHEN_DOWN: &str = "leat.dev/hold-when-down";
+pub const DATA_FILTER: &str = "leat.dev/data-filter";
+pub const DEDUP_WINDOW: &str = "leat.dev/dedup-window";
+pub const HEADERS_SECRET: &str = "leat.dev/headers-secret";
+pub const SIGNING_SECRET: &str = "leat.dev/signing-secret";
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
 
@@ -25,6 +36,14 @@ type Check = fn(&str) -> Result<(), String>;
 
 const SETTINGS: &[(&str, Check)] = &[
     (START, |text| parse_start(text).map(drop)),
+    (ORDER, |text| parse_order(text).map(drop)),
+    (RATE_LIMIT, |text| parse_rate(text).map(drop)),
+    (PAUSED, |text| parse_flag(text).map(drop)),
+    (HOLD_WHEN_DOWN, |text| parse_flag(text).map(drop)),
+    (DATA_FILTER, |text| DataExpression::parse(text).map(drop)),
+    (DEDUP_WINDOW, |text| parse_window(text).map(drop)),
+    (HEADERS_SECRET, check_secret_name),
+    (SIGNING_SECRET, check_secret_name),
     (REVISION_HISTORY_LIMIT, |text| parse_count(text).map(drop)),
     (ROLLBACK_ERROR_RATE, |text| parse_share(text).map(drop)),
     (KAFKA_TOPIC, kafka_names::check_topic_name),
@@ -32,6 +51,12 @@ const SETTINGS: &[(&str, Check)] = &[
     (CHANNEL, |text| text.parse::<Backend>().map(drop)),
     (MAX_CONCURRENCY, |text| parse_concurrency(text).map(drop)),
 ];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    Key,
+    Strict,
+}
 
 /// Where a channel keeps its events.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -93,6 +118,24 @@ impl Object {
         parse_start(self.annotation(START)?).ok()
     }
 
+    pub fn order(&self) -> Option<Order> {
+        parse_order(self.annotation(ORDER)?).ok()
+    }
+
+    /// The least time between two attempts.
+    pub fn attempt_interval(&self) -> Option<Duration> {
+        parse_rate(self.annotation(RATE_LIMIT)?).ok()
+    }
+
+    /// For a setting that is true or false.
+    pub fn is_set(&self, setting: &str) -> bool {
+        self.annotation(setting).is_some_and(|text| parse_flag(text) == Ok(true))
+    }
+
+    pub fn dedup_window(&self) -> Option<Duration> {
+        parse_window(self.annotation(DEDUP_WINDOW)?).ok().filter(|window| !window.is_zero())
+    }
+
     pub fn max_concurrency(&self) -> Option<usize> {
         parse_concurrency(self.annotation(MAX_CONCURRENCY)?).ok()
     }
@@ -118,6 +161,34 @@ pub fn parse_rate(text: &str) -> Result<Duration, String> {
         Some(Duration::from_secs_f64(seconds / count))
     };
     parse().ok_or_else(|| format!("expected a rate such as 100/s, 30/m or 1000/h, found {text:?}"))
+}
+
+fn parse_order(text: &str) -> Result<Order, String> {
+    match text.trim() {
+        "key" => Ok(Order::Key),
+        "strict" => Ok(Order::Strict),
+        _ => Err(format!("expected key or strict, found {text:?}")),
+    }
+}
+
+fn parse_flag(text: &str) -> Result<bool, String> {
+    text.trim()
+        .to_lowercase()
+        .parse()
+        .map_err(|_| format!("expected \"true\" or \"false\", found {text:?}"))
+}
+
+fn parse_window(text: &str) -> Result<Duration, String> {
+    IsoDuration(text.trim().to_owned())
+        .get()
+        .ok_or_else(|| format!("expected an ISO 8601 duration such as PT5M, found {text:?}"))
+}
+
+/// It quotes nothing, in case the secret itself was put here.
+pub(crate) fn check_secret_name(text: &str) -> Result<(), String> {
+    is_subdomain(text)
+        .then_some(())
+        .ok_or("expected the name of a Secret in the same namespace".into())
 }
 
 fn parse_count(text: &str) -> Result<usize, String> {

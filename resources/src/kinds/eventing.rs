@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use leat_filter::Filter;
+use leat_filter::{DataExpression, Filter};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::fields::names::check_name;
-use crate::fields::settings::{CHANNEL, KAFKA_GROUP, KAFKA_TOPIC, MAX_CONCURRENCY, START};
+use crate::fields::settings::{
+    CHANNEL, DATA_FILTER, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, KAFKA_TOPIC,
+    MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, SIGNING_SECRET, START,
+};
 use crate::fields::{
     Delivery, Destination, FilterSpec, Reference, compile_attributes, compile_filters,
 };
@@ -37,7 +40,7 @@ pub static BROKER: Kind = Kind {
         },
     ],
     immutable: &["spec.config"],
-    settings: &[CHANNEL, KAFKA_TOPIC],
+    settings: &[CHANNEL, KAFKA_TOPIC, DEDUP_WINDOW],
     content_schema: spec_schema::<BrokerSpec>,
     admit: admit_broker,
     ..Kind::USUAL
@@ -100,7 +103,18 @@ pub static TRIGGER: Kind = Kind {
         Column::REASON,
     ],
     immutable: &["spec.broker"],
-    settings: &[MAX_CONCURRENCY, KAFKA_GROUP, START],
+    settings: &[
+        MAX_CONCURRENCY,
+        KAFKA_GROUP,
+        START,
+        ORDER,
+        RATE_LIMIT,
+        PAUSED,
+        HOLD_WHEN_DOWN,
+        HEADERS_SECRET,
+        SIGNING_SECRET,
+        DATA_FILTER,
+    ],
     content_schema: spec_schema::<TriggerSpec>,
     admit: admit_trigger,
     ..Kind::USUAL
@@ -144,7 +158,10 @@ impl TriggerSpec {
 }
 
 pub fn filter_of(trigger: &Object) -> Filter {
-    trigger.spec::<TriggerSpec>().compile(&mut Report::default())
+    let own = trigger.spec::<TriggerSpec>().compile(&mut Report::default());
+    let Some(source) = trigger.annotation(DATA_FILTER) else { return own };
+    // Last, so that the data is parsed only for an event that passes the rest.
+    Filter::All(vec![own, DataExpression::parse(source).map_or(Filter::NOTHING, Filter::Data)])
 }
 
 /// What a Trigger's `knative.dev/dependency` annotation names.

@@ -8,7 +8,9 @@ use uuid::Uuid;
 use super::messaging::{BackingSpec, admit_channel};
 use super::sources::SourceSpec;
 use crate::fields::names::check_name;
-use crate::fields::settings::{KAFKA_TOPIC, MAX_CONCURRENCY};
+use crate::fields::settings::{
+    DEDUP_WINDOW, HOLD_WHEN_DOWN, KAFKA_TOPIC, MAX_CONCURRENCY, PAUSED, RATE_LIMIT,
+};
 use crate::fields::{Delivery, IsoDuration};
 use crate::kafka_names::{self, check_topic};
 use crate::kind::spec_schema;
@@ -26,7 +28,7 @@ pub static KAFKA_CHANNEL: Kind = Kind {
     short_names: &["kc"],
     columns: &[Column::READY, Column::REASON, Column::URL, Column::AGE],
     immutable: &["spec.numPartitions", "spec.replicationFactor", "spec.retentionDuration"],
-    settings: &[KAFKA_TOPIC],
+    settings: &[KAFKA_TOPIC, DEDUP_WINDOW],
     content_schema: spec_schema::<KafkaChannelSpec>,
     admit: |object, context, report| {
         object.default_spec("numPartitions", 1);
@@ -148,7 +150,7 @@ pub static KAFKA_SOURCE: Kind = Kind {
         Column::AGE,
     ],
     immutable: &["spec.consumerGroup"],
-    settings: &[MAX_CONCURRENCY],
+    settings: &[MAX_CONCURRENCY, RATE_LIMIT, PAUSED, HOLD_WHEN_DOWN],
     content_schema: spec_schema::<KafkaSourceSpec>,
     admit: admit_source,
     ..Kind::USUAL

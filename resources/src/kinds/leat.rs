@@ -5,9 +5,10 @@ use serde::Deserialize;
 
 use super::messaging::{BackingSpec, admit_channel};
 use crate::Kind;
+use crate::fields::settings::DEDUP_WINDOW;
 use crate::kind::spec_schema;
 
-const GROUP: &str = "leat.dev";
+pub(super) const GROUP: &str = "leat.dev";
 
 pub static LOG_SINK: Kind = Kind {
     group: GROUP,
@@ -37,6 +38,7 @@ pub static SLED_CHANNEL: Kind = Kind {
     group: GROUP,
     name: "SledChannel",
     plural: "sledchannels",
+    settings: &[DEDUP_WINDOW],
     content_schema: spec_schema::<BackingSpec>,
     admit: admit_channel,
     ..Kind::USUAL

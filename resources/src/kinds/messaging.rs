@@ -5,7 +5,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{KAFKA_CHANNEL, SLED_CHANNEL};
-use crate::fields::settings::{self, KAFKA_GROUP, MAX_CONCURRENCY, START};
+use crate::fields::settings::{
+    self, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, MAX_CONCURRENCY, ORDER,
+    PAUSED, RATE_LIMIT, SIGNING_SECRET, START,
+};
 use crate::fields::{Backend, Delivery, Destination, Reference};
 use crate::kind::spec_schema;
 use crate::{Column, Context, FieldPath, Kind, Object, Report, kafka_names};
@@ -28,7 +31,7 @@ pub static CHANNEL: Kind = Kind {
     name: "Channel",
     plural: "channels",
     short_names: &["ch"],
-    settings: &[settings::CHANNEL],
+    settings: &[settings::CHANNEL, DEDUP_WINDOW],
     content_schema: spec_schema::<ChannelSpec>,
     admit: |object, context, report| {
         ChannelTemplate::admit(object, context, report);
@@ -124,6 +127,7 @@ pub static IN_MEMORY_CHANNEL: Kind = Kind {
     name: "InMemoryChannel",
     plural: "inmemorychannels",
     short_names: &["imc"],
+    settings: &[DEDUP_WINDOW],
     content_schema: spec_schema::<BackingSpec>,
     admit: admit_channel,
     ..Kind::USUAL
@@ -154,7 +158,17 @@ pub static SUBSCRIPTION: Kind = Kind {
     short_names: &["sub"],
     columns: &[Column::AGE, Column::READY, Column::REASON],
     immutable: &["spec.channel.kind", "spec.channel.name"],
-    settings: &[MAX_CONCURRENCY, KAFKA_GROUP, START],
+    settings: &[
+        MAX_CONCURRENCY,
+        KAFKA_GROUP,
+        START,
+        ORDER,
+        RATE_LIMIT,
+        PAUSED,
+        HOLD_WHEN_DOWN,
+        HEADERS_SECRET,
+        SIGNING_SECRET,
+    ],
     content_schema: spec_schema::<SubscriptionSpec>,
     admit: admit_subscription,
     ..Kind::USUAL

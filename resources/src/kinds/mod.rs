@@ -8,6 +8,7 @@ pub mod leat;
 pub mod messaging;
 pub mod serving;
 pub mod sources;
+pub mod webhook;
 pub mod workloads;
 
 pub use self::core::{CONFIG_MAP, EVENT, NAMESPACE, SECRET, SERVICE};
@@ -18,6 +19,7 @@ pub use leat::{LOG_SINK, SLED_CHANNEL};
 pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, SUBSCRIPTION};
 pub use serving::{CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE};
 pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
+pub use webhook::WEBHOOK_SOURCE;
 pub use workloads::{DEPLOYMENT, POD};
 
 use crate::Kind;
@@ -50,6 +52,7 @@ pub static ALL: &[&Kind] = &[
     &PING_SOURCE,
     &API_SERVER_SOURCE,
     &KAFKA_SOURCE,
+    &WEBHOOK_SOURCE,
     &CONTAINER_SOURCE,
     &SINK_BINDING,
 ];

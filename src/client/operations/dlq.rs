@@ -28,6 +28,9 @@ pub enum Command {
         selection: Selection,
         #[command(flatten)]
         pace: Pace,
+        /// Stop the subscriber's redrive that is under way
+        #[arg(long, conflicts_with = "Pace")]
+        cancel: bool,
     },
     /// Delete dead letters for good
     Purge {
@@ -43,7 +46,7 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Selection {
-    /// A subscriber such as trigger/orders, or a channel such as broker/default [default: all]
+    /// A subscriber such as trigger/orders, or, except for a redrive, a channel or nothing for all
     subscriber: Option<String>,
     /// Only the event with this id; may be repeated
     #[arg(long = "id", value_name = "ID")]
@@ -74,11 +77,15 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Show(selection) => show(&selection).await,
         Command::Export(selection) => export(&selection).await,
         Command::Purge { selection, yes } => purge(&selection, yes).await,
-        Command::Redrive { selection, pace } => {
+        Command::Redrive { selection, pace, cancel } => {
             let (client, mut request) = selection.request()?;
             (request["rate"], request["dryRun"]) = (json!(pace.rate), json!(pace.dry_run));
+            request["cancel"] = cancel.into();
             let mut answer = Answer::to(&client, "redrive", request).await?;
             answer.all().await?;
+            if cancel {
+                return Ok(writeln!(io::stdout(), "stopped")?);
+            }
             pace.conclude(&answer.result, "stay in the list", &selection.common)
         }
     }
@@ -88,7 +95,7 @@ impl Selection {
     fn request(&self) -> anyhow::Result<(Client, Value)> {
         let client = self.common.connect.connect()?;
         let request = json!({
-            "namespace": self.everywhere.namespace(&client),
+            "namespace": self.everywhere.namespace(&client, self.subscriber.is_some())?,
             "subscriber": self.subscriber.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
             "select": {"ids": self.ids, "types": self.types, "statuses": self.statuses, "since": self.since, "until": self.until},
         });

@@ -5,6 +5,7 @@ pub mod console;
 pub mod dlq;
 pub mod doctor;
 pub mod explain;
+pub mod pause;
 pub mod replay;
 pub mod status;
 pub mod tail;
@@ -40,13 +41,17 @@ impl Common {
 #[derive(Debug, clap::Args)]
 struct Everywhere {
     /// Look in every namespace
-    #[arg(short = 'A', long)]
+    #[arg(short = 'A', long, conflicts_with = "namespace")]
     all_namespaces: bool,
 }
 
 impl Everywhere {
-    fn namespace<'a>(&self, client: &'a Client) -> Option<&'a str> {
-        (!self.all_namespaces).then_some(&client.namespace)
+    fn namespace<'a>(&self, client: &'a Client, has_name: bool) -> anyhow::Result<Option<&'a str>> {
+        anyhow::ensure!(
+            !has_name || !self.all_namespaces,
+            "a name cannot be combined with -A; use -n"
+        );
+        Ok((!self.all_namespaces).then_some(&client.namespace))
     }
 }
 

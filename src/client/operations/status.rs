@@ -31,7 +31,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (client, started) = (options.common.connect.connect()?, Instant::now());
     let name =
         options.resource.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?;
-    let request = json!({"namespace": options.everywhere.namespace(&client), "resource": name});
+    let request = json!({"namespace": options.everywhere.namespace(&client, name.is_some())?, "resource": name});
     let (mut is_in_time, bar) = (true, indicatif::ProgressBar::no_length());
     while options.wait_drained && is_in_time {
         let mut answer = Answer::to(&client, "status", &request).await?.without_warnings();
@@ -65,7 +65,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 fn cells(row: &Value, is_qualified: bool) -> Vec<String> {
     let about = if row["estimated"] == true { "~" } else { "" };
     let gone = (row["exists"] == false).then(|| json!("it has been deleted"));
-    let controls = row["controls"].as_array().into_iter().flatten();
+    let controls =
+        ["repairs", "controls"].into_iter().filter_map(|name| row[name].as_array()).flatten();
     let notes: Vec<_> = controls
         .chain(&gone)
         .chain([&row["error"]])

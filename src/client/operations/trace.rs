@@ -29,7 +29,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = options.common.connect.connect()?;
     let request = json!({
         "id": options.id,
-        "namespace": options.everywhere.namespace(&client),
+        "namespace": options.everywhere.namespace(&client, options.channel.is_some())?,
         "channel": options.channel.map(|word| name_of(&word, &BROKER, &client)).transpose()?,
         "since": options.since,
     });
@@ -40,6 +40,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         answer.all().await?.iter().try_for_each(print)?;
     }
     let result = &answer.result;
+    if result["more"] == true {
+        eprintln!(
+            "The id was used more often; these are its latest arrivals, and its dead letters."
+        );
+    }
     let reach = match time(&result["oldest"]) {
         oldest if oldest.is_empty() => "no event is retained here".to_owned(),
         oldest => {
@@ -64,6 +69,9 @@ fn print(sighting: &Value) -> io::Result<()> {
     print_table(deliveries.iter().map(|own| {
         vec![format!("  {}", plain(&own["subscriber"])), plain(&own["state"]), details(own)]
     }))?;
+    if let Some(repeats @ 1..) = sighting["repeatsDropped"].as_u64() {
+        writeln!(out, "  It came {repeats} more time(s) within the channel's dedup-window.")?;
+    }
     if sighting["retained"] == false {
         writeln!(
             out,

@@ -199,6 +199,10 @@ fn serve(dir: &TempDir, flags: &[String]) -> Command {
 
 async fn launch(mut command: Command) -> (Process, Value) {
     let process = Process::spawn(&mut command);
-    let addresses = serde_json::from_str(&process.logged(r#""message":"ready""#).await).unwrap();
+    let line = tokio::select! {
+        ready = process.logged(r#""message":"ready""#) => ready,
+        _ = until("an error", async || process.stderr().lines().any(|line| line.starts_with("error: ")).then_some(())) => panic!("it has not started"),
+    };
+    let addresses = serde_json::from_str(&line).unwrap();
     (process, addresses)
 }

@@ -36,6 +36,8 @@ async fn letters_are_selected_and_an_export_can_be_sent_unchanged() {
     ] {
         assert_eq!(server.dead_ids(words).await, ids, "{words}");
     }
+    assert_has(&server.leat("dlq list typo").await.refused(), &["does not exist"]);
+    assert_has(&server.leat("dlq purge a -A").await.refused(), &["cannot be combined"]);
     let list = server.leat("dlq list --limit 1").await;
     assert_has(&(list.stdout + &list.stderr), &["LAST ERROR", "answered 500", "There are more"]);
     assert_has(
@@ -61,12 +63,21 @@ async fn a_redrive_goes_on_after_a_crash_and_ends_with_its_client() {
     let slow = Process::spawn(&mut server.client_command("dlq redrive a --rate 1/h"));
     sink.requests("/", 61).await;
     assert_has(&server.leat("dlq redrive a").await.refused(), &["being redriven already"]);
+    assert_has(
+        &server.leat("status --wait-drained --timeout 0s").await.stdout,
+        &["being redriven (1 so far)"],
+    );
     drop(slow);
     until("it to end", async || {
         server.leat("dlq redrive a --id none").await.status.success().then_some(())
     })
     .await;
     assert_eq!(server.dead_ids("").await.len(), 59);
+
+    let mut slow = Process::spawn(&mut server.client_command("dlq redrive a --rate 1/h"));
+    sink.requests("/", 62).await;
+    server.leat("dlq redrive a --cancel").await.ok();
+    assert_has(&slow.wait().await.refused(), &["stopped after 1 event(s)"]);
 
     let mut client = Process::spawn(&mut server.client_command("dlq redrive a --rate 20/s"));
     sink.requests("/", 70).await;
@@ -109,4 +120,22 @@ async fn the_letters_of_a_deleted_broker_can_still_be_reached() {
         (!server.path("leat-data/channels/brokers/default/default").exists()).then_some(())
     })
     .await;
+}
+
+#[cfg(feature = "kafka")]
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn brokers_that_share_a_topic_do_not_share_their_letters() {
+    let (kafkas, (sink, _)) = ([Kafka::shared(), Kafka::shared()], switchable(500));
+    let shared = annotated(
+        &annotated(&broker(ONCE), "leat.dev/channel", "kafka"),
+        "leat.dev/kafka-topic",
+        &kafkas[0].topic(),
+    );
+    let failing = kafkas[0].replica(&(shared.clone() + &trigger("t", &sink.at("/"), ""))).await;
+    let sound = kafkas[1].replica(&(shared + &trigger("t", &sink.at("/ok"), ""))).await;
+    failing.post([1], "t").await;
+    tokio::join!(failing.drained(), sound.drained());
+    assert_eq!((failing.dead_ids("").await, sound.dead_ids("").await), (vec![1], vec![]));
+    assert_eq!(sound.traced(1, "trigger/t").await["state"], "delivered");
 }

@@ -128,9 +128,8 @@ async fn story(start: impl AsyncFnOnce(String) -> Server) {
         )
         .await
         .ok();
-    sink.gets("/ok-all", 0..25).await;
-    sink.gets("/ok-some", 5..25).await;
-    server.ready("trigger/none").await;
+    server.drained().await;
+    assert_eq!(sink.numbers("/ok-all"), (0..25).collect());
     assert_eq!((sink.numbers("/ok-some").len(), sink.numbers("/ok-none").len()), (20, 0));
     assert_has(
         &server.traced(1, "trigger/none").await.to_string(),

@@ -1,7 +1,7 @@
 //! The dead-letter queue: a compacted topic of one partition. This is a stored format.
 //!
-//! A key is `<subscriber> <topic> <partition> <offset>`, and its value a stored [`DeadLetter`]. The
-//! last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
+//! A key is `<owner> <subscriber> <topic> <partition> <offset>`, and its value a stored
+//! [`DeadLetter`]. The last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -90,8 +90,9 @@ impl DeadLetters {
         let Range { start, end } = index.offsets;
         let (mut letters, mut from) = (Vec::new(), after.map_or(0, |after| after + 1).max(start));
         while from < end && letters.len() < max && !index.counts.is_empty() {
-            let hasher = self.hasher.clone();
+            let (hasher, topics) = (self.hasher.clone(), self.topics.clone());
             let read = move |read: &Consumed<'_>| {
+                subscriber_of(read, &topics)?;
                 Some((
                     hasher.hash_one(read.key),
                     read.offset,
@@ -154,9 +155,9 @@ impl DeadLetters {
         }
         index.offsets = first..index.offsets.end.max(first);
         while index.offsets.end < end {
-            let hasher = self.hasher.clone();
+            let (hasher, topics) = (self.hasher.clone(), self.topics.clone());
             let read = move |read: &Consumed<'_>| {
-                let (id, _) = str::from_utf8(read.key?).ok()?.split_once(' ')?;
+                let id = subscriber_of(read, &topics)?;
                 Some((
                     hasher.hash_one(read.key),
                     SubscriberId::from(id),
@@ -203,12 +204,18 @@ impl DeadLetters {
 
     fn key(&self, id: &SubscriberId, at: Position) -> String {
         let (topic, number) = self.topics.locate(at.partition);
-        format!("{id} {topic} {number} {}", at.offset)
+        format!("{} {id} {topic} {number} {}", self.topics.spec.owner, at.offset)
     }
 
     fn topic(&self) -> &str {
         &self.topics.spec.dead_letter_topic
     }
+}
+
+/// `None` for another owner's.
+fn subscriber_of<'a>(record: &Consumed<'a>, topics: &Topics) -> Option<&'a str> {
+    let mut words = str::from_utf8(record.key?).ok()?.split(' ');
+    words.next().filter(|owner| *owner == topics.spec.owner).and(words.next())
 }
 
 impl Index {

@@ -207,7 +207,13 @@ fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -
         .oldest
         .map(|oldest| Timestamp::now().duration_since(oldest))
         .unwrap_or_default();
-    if let Some(why) = row.trouble().filter(|_| !is_explained && row.has_fresh_trouble()) {
+    if row.is_paused() && row.backlog.events > 0 {
+        add(
+            "paused",
+            format!("it is paused, and {} event(s) wait", row.backlog.events),
+            own("resume"),
+        );
+    } else if let Some(why) = row.trouble().filter(|_| !is_explained && row.has_fresh_trouble()) {
         add(
             "sink",
             format!("its last delivery failed: {why}"),
@@ -223,6 +229,15 @@ fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -
             "backlog",
             cause,
             "see `leat status`; speed the sink up, or raise leat.dev/max-concurrency".into(),
+        );
+    }
+    if let count @ 1.. = row.backlog.given_up {
+        add(
+            "givenUp",
+            format!(
+                "{count} event(s) were given up, and wait for a dead-letter sink or for room in the queue"
+            ),
+            "mend that sink, or make room; they move within seconds".into(),
         );
     }
     if row.dead > 0 {

@@ -95,8 +95,11 @@ impl Operations {
         let places = self.places(namespace);
         let subscribers: usize = places.iter().map(|place| place.channel.subscribers().len()).sum();
         let services = self.store.list(&leat_resources::kinds::KNATIVE_SERVICE, namespace).0.len();
-        Ok(
-            json!({"findings": control.len() + data.len(), "channels": places.len(), "subscribers": subscribers, "services": services}),
-        )
+        Ok(json!({
+            "findings": control.len() + data.len(),
+            "channels": places.len(),
+            "subscribers": subscribers,
+            "services": services,
+        }))
     }
 }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::report_dead_letter_sink;
 use super::source::{delivery_status, is_stale};
-use crate::plan::policy;
+use crate::plan::{controls, policy};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 const CONSUMER_GROUP: &str = "ConsumerGroup";
@@ -44,6 +44,7 @@ impl Reconciler for KafkaSource {
             dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
             policy: policy(spec.delivery.as_ref()),
             concurrency: object.max_concurrency().unwrap_or(window),
+            controls: controls(object),
             order: if spec.ordering == Ordering::Ordered {
                 Order::Strict
             } else {

@@ -10,6 +10,7 @@ mod ping_source;
 mod serving;
 mod source;
 mod subscriber;
+mod webhook_source;
 
 use std::sync::Arc;
 
@@ -65,6 +66,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         vec![
             Arc::new(ping_source::PingSource(source::Sources::new(runtime()))),
             Arc::new(api_server_source::ApiServerSource::new(runtime())),
+            Arc::new(webhook_source::WebhookSource(source::Sources::new(runtime()))),
             Arc::new(kafka_source::KafkaSource(runtime())),
             Arc::new(serving::SinkBinding(runtime())),
             Arc::new(serving::ContainerSource(runtime())),

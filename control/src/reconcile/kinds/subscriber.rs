@@ -95,6 +95,7 @@ impl Subscriber {
             policy: plan.policy.clone(),
             concurrency: plan.concurrency,
             order: plan.order,
+            controls: plan.controls.clone(),
             ..runtime.route(&plan.subscriber, &object.metadata.namespace)
         };
         let (who, filter) = (enrolment(object), plan.filter.clone());

@@ -3,8 +3,8 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-/// The timer is this coarse, so lateness up to this much is made up for.
-const SLACK: Duration = Duration::from_millis(2);
+/// Timers are coarse, so lateness up to this much is made up for.
+const SLACK: Duration = Duration::from_millis(10);
 
 /// Spaces turns evenly, in the order in which they are asked for. Idle time earns no burst.
 #[derive(Debug, Default)]

@@ -1,5 +1,7 @@
 //! A lane over a memory log and scripted targets, on a paused clock.
 
+mod controls;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,14 +22,16 @@ enum Answer {
     Reply,
     Fail(Prospect),
     Hang,
+    AcceptSlowly,
 }
 
 const RETRY: Answer = Answer::Fail(Prospect::Retry(None));
 
-#[derive(Debug)]
+type Script = Box<dyn Fn(&Event) -> Answer + Send + Sync>;
+
 struct Sink {
     address: String,
-    script: fn(&Event) -> Answer,
+    script: Script,
     started: Instant,
     seen: Mutex<Vec<(Duration, Event)>>,
 }
@@ -40,6 +44,10 @@ impl Target for Sink {
             Answer::Accept => Outcome::Accepted(Vec::new()),
             Answer::Reply => Outcome::Accepted(vec![event(99)]),
             Answer::Fail(prospect) => Outcome::failed(&self.address, "no", prospect),
+            Answer::AcceptSlowly => {
+                sleep(Duration::from_secs(1)).await;
+                Outcome::Accepted(Vec::new())
+            }
             Answer::Hang => request.in_time(self, std::future::pending()).await,
         }
     }
@@ -49,11 +57,17 @@ impl Target for Sink {
     }
 }
 
+impl std::fmt::Debug for Sink {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.address)
+    }
+}
+
 impl Sink {
-    fn new(script: fn(&Event) -> Answer) -> Arc<Self> {
+    fn new(script: impl Fn(&Event) -> Answer + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             address: format!("test://{}", fastrand::u64(..)),
-            script,
+            script: Box::new(script),
             started: Instant::now(),
             seen: Mutex::default(),
         })
@@ -65,7 +79,8 @@ impl Sink {
 }
 
 fn event(number: u64) -> Event {
-    Draft::new(&number.to_string(), "/test", "t").unwrap().finish().unwrap()
+    let event = Draft::new(&number.to_string(), "/test", "t").unwrap().finish().unwrap();
+    event.with_extension("partitionkey", &(number % 3).to_string())
 }
 
 fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
@@ -76,6 +91,7 @@ fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
         policy: Policy { retry, backoff_delay: Duration::from_secs(1), ..Policy::default() },
         concurrency: 4,
         order: Order::Unordered,
+        controls: Controls::default(),
         namespace: HeaderValue::from_static("default"),
     }
 }

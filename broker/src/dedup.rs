@@ -1,0 +1,151 @@
+//! Drops an event whose `source` and `id` were stored a short while ago. The log is its only record.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_channel::{AppendError, Log, LogError, Origin};
+use leat_event::Event;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OnceCell};
+
+use crate::inspect::Scan;
+
+/// Beyond this many, the oldest are forgotten early. It just fills a hash table.
+const MAX_IDS: usize = 900_000;
+
+/// Wide enough that two never collide, and keyed so that nobody can make them.
+type Digest = [u64; 2];
+
+#[derive(Debug)]
+pub(crate) struct Dedup {
+    pub window: Duration,
+    log: Arc<dyn Log>,
+    hashers: [RandomState; 2],
+    loaded: OnceCell<()>,
+    state: Mutex<State>,
+    appended: Notify,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// With how many repeats of each were dropped.
+    stored: HashMap<Digest, u32>,
+    /// With their times in milliseconds.
+    oldest_first: VecDeque<(i64, Digest)>,
+    /// Being appended. A repeat of one waits, since it may yet fail.
+    pending: HashSet<Digest>,
+}
+
+impl Dedup {
+    pub fn new(window: Duration, log: Arc<dyn Log>) -> Arc<Self> {
+        let (hashers, loaded, state, appended) = Default::default();
+        Arc::new(Self { window, log, hashers, loaded, state, appended })
+    }
+
+    /// Returns how many were dropped. It must not be cancelled, since the append would go on unnoted.
+    pub async fn append(
+        &self,
+        mut events: Vec<Event>,
+        origin: Origin,
+        may_drop: bool,
+    ) -> Result<usize, AppendError> {
+        self.loaded.get_or_try_init(|| self.load()).await?;
+        let digests: Vec<_> = events.iter().map(|event| self.digest(event)).collect();
+        let (count, mut is_new) = (events.len(), self.claim(&digests).await.into_iter());
+        let claimed: Vec<_> = digests
+            .into_iter()
+            .zip(is_new.clone())
+            .filter_map(|(own, is_new)| is_new.then_some(own))
+            .collect();
+        events.retain(|_| is_new.next() == Some(true) || !may_drop);
+        let dropped = count - events.len();
+        let stored = if events.is_empty() { Ok(()) } else { self.log.append(events, origin).await };
+        let (mut state, now) = (self.state.lock(), Timestamp::now().as_millisecond());
+        for digest in claimed {
+            state.pending.remove(&digest);
+            if stored.is_ok() {
+                state.remember(digest, now);
+            }
+        }
+        self.appended.notify_waiters();
+        stored.map(|()| dropped)
+    }
+
+    /// How often it has come again within the window, in this process.
+    pub fn repeats(&self, event: &Event) -> u32 {
+        self.state.lock().stored.get(&self.digest(event)).copied().unwrap_or(0)
+    }
+
+    /// Says of each whether it is new. All are claimed at once, so two batches cannot wait for each other.
+    async fn claim(&self, digests: &[Digest]) -> Vec<bool> {
+        loop {
+            let mut appended = pin!(self.appended.notified());
+            appended.as_mut().enable();
+            if let state = &mut *self.state.lock()
+                && !digests.iter().any(|own| state.pending.contains(own))
+            {
+                let start = self.start().as_millisecond();
+                while let Some((_, expired)) =
+                    state.oldest_first.pop_front_if(|(at, _)| *at < start)
+                {
+                    state.stored.remove(&expired);
+                }
+                let is_new = |digest: &Digest| match state.stored.get_mut(digest) {
+                    Some(repeats) => {
+                        *repeats = repeats.saturating_add(1);
+                        false
+                    }
+                    None => state.pending.insert(*digest),
+                };
+                return digests.iter().map(is_new).collect();
+            }
+            appended.await;
+        }
+    }
+
+    async fn load(&self) -> Result<(), LogError> {
+        let mut scan =
+            Scan::new(self.log.clone(), Some(self.start()), None).await?.newest(MAX_IDS as u64);
+        let mut found = Vec::new();
+        while let Some((_, records)) = scan.next().await? {
+            found.extend(
+                records.iter().map(|own| (own.stored_at.as_millisecond(), self.digest(&own.event))),
+            );
+        }
+        let sorted = move || {
+            let mut state = State::default();
+            found.sort_unstable();
+            found.into_iter().for_each(|(at, digest)| state.remember(digest, at));
+            state
+        };
+        let state = leat_platform::unblock(sorted).await?;
+        *self.state.lock() = state;
+        Ok(())
+    }
+
+    fn start(&self) -> Timestamp {
+        Timestamp::now().checked_sub(self.window).unwrap_or_default()
+    }
+
+    fn digest(&self, event: &Event) -> Digest {
+        let identity = (event.text("source"), event.id());
+        self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity))
+    }
+}
+
+impl State {
+    fn remember(&mut self, digest: Digest, at: i64) {
+        if self.oldest_first.len() >= MAX_IDS
+            && let Some((_, oldest)) = self.oldest_first.pop_front()
+        {
+            self.stored.remove(&oldest);
+        }
+        if self.stored.insert(digest, 0).is_none() {
+            self.oldest_first.push_back((at, digest));
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! The delivery controls that are in force, in a few words each. They are read from the data plane.
+
+use std::time::Duration;
+
+use leat_broker::Channel;
+use leat_channel::SubscriberId;
+use leat_dispatcher::{Order, Route};
+use leat_filter::Filter;
+
+pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
+    let Some(subscriber) = channel.subscriber(id) else { return Vec::new() };
+    let Route { controls, order, .. } = subscriber.route();
+    let judges_data = |filter: &Filter| matches!(filter, Filter::All(parts) if matches!(parts.last(), Some(Filter::Data(_))));
+    let credentials = controls.credentials.as_deref();
+    let all = [
+        (controls.is_paused, "paused".to_owned()),
+        (subscriber.is_holding(), "held while its sink is down".into()),
+        (controls.holds_when_down && !subscriber.is_holding(), "holds when down".into()),
+        (order == Order::Key, "ordered by key".into()),
+        (order == Order::Strict, "strictly ordered".into()),
+        (!controls.interval.is_zero(), format!("at most {}", rate(controls.interval))),
+        (channel.filter(id).is_some_and(|own| judges_data(&own)), "filters data".into()),
+        (credentials.is_some_and(|own| own.has_headers()), "adds headers".into()),
+        (credentials.is_some_and(|own| own.signs()), "signed".into()),
+    ];
+    all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).collect()
+}
+
+/// In the first unit in which it is whole.
+fn rate(interval: Duration) -> String {
+    let counts = [(1.0, "s"), (60.0, "m"), (3600.0, "h")]
+        .map(|(seconds, unit)| (seconds / interval.as_secs_f64(), unit));
+    let whole = counts.into_iter().find(|(count, _)| (count - count.round()).abs() < count * 1e-3);
+    whole.map_or(format!("{:.3}/h", counts[2].0), |(count, unit)| format!("{count:.0}/{unit}"))
+}

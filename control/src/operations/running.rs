@@ -1,0 +1,78 @@
+//! The redrives and replays under way: at most one of each for a subscriber.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use leat_broker::repair::Repair;
+use parking_lot::Mutex;
+
+use super::Outcome;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Job {
+    Redrive,
+    Replay,
+}
+
+/// With the namespace and the subscriber.
+type Name = (Job, String, String);
+
+#[derive(Default)]
+pub(super) struct Running(Mutex<HashMap<Name, Arc<Repair>>>);
+
+/// The job is listed until this is dropped.
+pub(super) struct Listed<'a>(&'a Running, Name);
+
+impl Job {
+    fn words(self) -> &'static str {
+        if self == Self::Redrive { "being redriven" } else { "being replayed" }
+    }
+}
+
+impl Running {
+    pub fn list(
+        &self,
+        job: Job,
+        namespace: &str,
+        subscriber: &str,
+        repair: &Arc<Repair>,
+    ) -> Outcome<Listed<'_>> {
+        let name = (job, namespace.to_owned(), subscriber.to_owned());
+        match self.0.lock().entry(name.clone()) {
+            Entry::Vacant(place) => place.insert(repair.clone()),
+            Entry::Occupied(_) => {
+                return Err(
+                    format!("{subscriber} is {} already; see `leat status`", job.words()).into()
+                );
+            }
+        };
+        Ok(Listed(self, name))
+    }
+
+    /// Says whether there was one.
+    pub fn stop(&self, job: Job, namespace: &str, subscriber: &str) -> bool {
+        self.get(job, namespace, subscriber).map(|repair| repair.stopping.cancel()).is_some()
+    }
+
+    pub fn describe(&self, namespace: &str, subscriber: &str) -> Vec<String> {
+        let describe = |job: Job| {
+            Some(format!(
+                "{} ({} so far)",
+                job.words(),
+                self.get(job, namespace, subscriber)?.delivered.get()
+            ))
+        };
+        [Job::Redrive, Job::Replay].into_iter().filter_map(describe).collect()
+    }
+
+    fn get(&self, job: Job, namespace: &str, subscriber: &str) -> Option<Arc<Repair>> {
+        self.0.lock().get(&(job, namespace.to_owned(), subscriber.to_owned())).cloned()
+    }
+}
+
+impl Drop for Listed<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().remove(&self.1);
+    }
+}

@@ -1,0 +1,50 @@
+//! From the annotations that control delivery to the dispatcher's policies.
+
+use std::sync::Arc;
+
+use leat_dispatcher::{Controls, Credentials};
+use leat_resources::fields::settings::{HEADERS_SECRET, HOLD_WHEN_DOWN, PAUSED, SIGNING_SECRET};
+use leat_resources::kinds::SECRET;
+use leat_resources::{Key, Object};
+
+use super::Lookup;
+
+/// Less the credentials.
+pub(crate) fn controls(subscriber: &Object) -> Controls {
+    Controls {
+        is_paused: subscriber.is_set(PAUSED),
+        interval: subscriber.attempt_interval().unwrap_or_default(),
+        holds_when_down: subscriber.is_set(HOLD_WHEN_DOWN),
+        credentials: None,
+    }
+}
+
+pub(super) fn credentials(
+    subscriber: &Object,
+    lookup: &dyn Lookup,
+) -> Result<Option<Arc<Credentials>>, String> {
+    let mut own = Credentials::default();
+    if let Some(name) = subscriber.annotation(HEADERS_SECRET) {
+        read_secret(subscriber, name, lookup, |entry, value| own.add_header(entry, value))?;
+    }
+    if let Some(name) = subscriber.annotation(SIGNING_SECRET) {
+        read_secret(subscriber, name, lookup, |_, value| own.add_key(value))?;
+    }
+    Ok((own.has_headers() || own.signs()).then(|| Arc::new(own)))
+}
+
+/// Reads each entry of a Secret in the user's own namespace. There is at least one.
+pub(crate) fn read_secret<T>(
+    user: &Object,
+    name: &str,
+    lookup: &dyn Lookup,
+    mut read: impl FnMut(&str, &str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    let key = Key::new(&SECRET, &user.metadata.namespace, name);
+    let secret = lookup.get(&key).ok_or_else(|| format!("{key} does not exist; create it"))?;
+    let read = |(entry, value): (&str, String)| {
+        read(entry, &value).map_err(|why| format!("the entry {entry:?} of {key} {why}"))
+    };
+    let all: Vec<T> = secret.entries().map(read).collect::<Result<_, _>>()?;
+    if all.is_empty() { Err(format!("{key} has no entry; add one")) } else { Ok(all) }
+}

@@ -1,0 +1,68 @@
+use leat_resources::Object;
+use leat_resources::kinds::webhook::{self, PickSpec, SignatureSpec, WebhookSpec};
+use leat_sources::signature::{Scheme, Verifier};
+use leat_sources::webhook::{EVENT_TYPE, Pick, Webhook};
+
+use super::{Lookup, read_secret};
+
+pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
+    let (spec, own): (WebhookSpec, _) = (object.spec(), &object.metadata);
+    let verifier =
+        spec.signature.as_ref().map(|signature| verifier(object, signature, lookup)).transpose();
+    let header = |name: &str| Some(Pick { header: Some(name.into()), ..Pick::default() });
+    let pointer = |path: &str| Some(Pick { pointer: Some(path.into()), ..Pick::default() });
+    let (id, kind) = match spec.signature.as_ref().map(scheme_of) {
+        None => (None, None),
+        Some(Scheme::GitHub) => (header("X-GitHub-Delivery"), header("X-GitHub-Event")),
+        Some(Scheme::Stripe) => (pointer("/id"), pointer("/type")),
+        // The standard only recommends a type.
+        Some(Scheme::Standard) => (
+            header("webhook-id"),
+            pointer("/type").map(|own| Pick { value: Some(EVENT_TYPE.into()), ..own }),
+        ),
+    };
+    let given = |spec: Option<PickSpec>| {
+        spec.map(|PickSpec { header, pointer, value, prefix }| Pick {
+            header,
+            pointer,
+            value,
+            prefix,
+        })
+    };
+    let attributes = [
+        ("id", given(spec.id).or(id)),
+        ("type", given(spec.kind).or(kind)),
+        ("subject", given(spec.subject)),
+        ("partitionkey", given(spec.partition_key)),
+    ];
+    let usual =
+        || format!("/apis/leat.dev/v1/namespaces/{}/webhooksources/{}", own.namespace, own.name);
+    Webhook {
+        source: Some(spec.event_source).filter(|source| !source.is_empty()).unwrap_or_else(usual),
+        attributes: attributes.into_iter().filter_map(|(name, pick)| Some((name, pick?))).collect(),
+        extensions: spec.source.ce_overrides.extensions,
+        verifier,
+    }
+}
+
+fn verifier(
+    object: &Object,
+    signature: &SignatureSpec,
+    lookup: &dyn Lookup,
+) -> Result<Verifier, String> {
+    let scheme = scheme_of(signature);
+    let expected =
+        if scheme == Scheme::Standard { "is not whsec_ and then base64" } else { "is empty" };
+    let keys = read_secret(object, &signature.secret, lookup, |_, value| {
+        scheme.key(value).ok_or(expected.into())
+    })?;
+    Ok(Verifier { scheme, keys })
+}
+
+fn scheme_of(signature: &SignatureSpec) -> Scheme {
+    match signature.scheme {
+        Some(webhook::Scheme::GitHub) => Scheme::GitHub,
+        Some(webhook::Scheme::Stripe) => Scheme::Stripe,
+        Some(webhook::Scheme::Standard) | None => Scheme::Standard,
+    }
+}

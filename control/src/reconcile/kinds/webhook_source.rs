@@ -1,0 +1,41 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_broker::ingress::Wrapper;
+use leat_resources::kinds::WEBHOOK_SOURCE;
+use leat_resources::kinds::webhook::WebhookSpec;
+use leat_resources::{Kind, Object, Status, Verdict};
+use serde_json::json;
+
+use super::source::Sources;
+use crate::plan::webhook_of;
+use crate::reconcile::{Cluster, Pass, Reconciler};
+
+pub(super) struct WebhookSource(pub Sources);
+
+#[async_trait]
+impl Reconciler for WebhookSource {
+    fn kind(&self) -> &'static Kind {
+        &WEBHOOK_SOURCE
+    }
+
+    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+        let (runtime, webhook) = (&self.0.runtime, webhook_of(object, pass));
+        let (mut status, outbox) =
+            self.0.connect(object, &object.spec::<WebhookSpec>().source, pass).await;
+        status.mark("SecretResolved", Verdict::of(&webhook.verifier, "SecretUnusable"));
+        status.set("address", json!({"url": runtime.settings.addresses.url_of(&object.key())}));
+        if let Some(channel) = runtime.channel(&object.key()) {
+            channel.set_wrapper(outbox.map(|_| Arc::new(webhook) as Arc<dyn Wrapper>));
+        }
+        status
+    }
+
+    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
+        self.0.is_stale(object)
+    }
+
+    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+        self.0.remove(deleted).await
+    }
+}

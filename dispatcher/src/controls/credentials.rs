@@ -1,0 +1,115 @@
+//! What shows a sink who is calling.
+
+use std::fmt;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use jiff::Timestamp;
+use leat_event::Event;
+use leat_platform::signatures::SigningKey;
+use uuid::Uuid;
+
+const MAX_HEADERS: usize = 32;
+const MAX_HEADER_BYTES: usize = 16 * 1024;
+const MAX_KEYS: usize = 4;
+/// Leat's or HTTP's own.
+const RESERVED: [&str; 8] = [
+    "host",
+    "content-length",
+    "content-type",
+    "content-encoding",
+    "transfer-encoding",
+    "connection",
+    "upgrade",
+    "expect",
+];
+/// A run of this many bytes of a secret is taken for an echo of it.
+const ECHO_BYTES: usize = 6;
+
+/// No error of its own quotes a value.
+#[derive(Default)]
+pub struct Credentials {
+    headers: HeaderMap,
+    keys: Vec<SigningKey>,
+}
+
+impl Credentials {
+    pub fn add_header(&mut self, name: &str, value: &str) -> Result<(), String> {
+        let is_free = |own: &HeaderName| {
+            !RESERVED.contains(&own.as_str()) && !own.as_str().starts_with("ce-")
+        };
+        let header =
+            name.parse().ok().filter(is_free).ok_or("cannot be the name of a header here")?;
+        let value = Some(value.trim())
+            .filter(|own| own.len() <= MAX_HEADER_BYTES)
+            .and_then(|own| HeaderValue::from_str(own).ok());
+        let mut value =
+            value.ok_or(format!("is not one line of at most {MAX_HEADER_BYTES} bytes"))?;
+        value.set_sensitive(true);
+        self.headers.insert(header, value);
+        (self.headers.len() <= MAX_HEADERS)
+            .then_some(())
+            .ok_or(format!("passes the limit of {MAX_HEADERS} headers"))
+    }
+
+    pub fn add_key(&mut self, text: &str) -> Result<(), String> {
+        self.keys.push(SigningKey::standard(text).ok_or("is not whsec_ and then base64")?);
+        (self.keys.len() <= MAX_KEYS)
+            .then_some(())
+            .ok_or(format!("passes the limit of {MAX_KEYS} keys"))
+    }
+
+    /// The signature is that of Standard Webhooks.
+    pub(crate) fn apply(&self, event: &Event, body: &[u8], headers: &mut HeaderMap) {
+        headers.extend(self.headers.clone());
+        if self.keys.is_empty() {
+            return;
+        }
+        // The same for each attempt. An event's id is unique only within its source, and may have a dot.
+        let identity = format!("{}\n{}", event.text("source").unwrap_or_default(), event.id());
+        let id =
+            format!("msg_{}", Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).simple());
+        let time = Timestamp::now().as_second().to_string();
+        let sign = |key: &SigningKey| {
+            format!(
+                "v1,{}",
+                BASE64_STANDARD.encode(key.sign(&[id.as_bytes(), time.as_bytes(), body]))
+            )
+        };
+        let signatures = self.keys.iter().map(sign).collect::<Vec<_>>().join(" ");
+        for (name, value) in
+            [("webhook-id", id), ("webhook-timestamp", time), ("webhook-signature", signatures)]
+        {
+            headers.extend(value.parse().ok().map(|value| (HeaderName::from_static(name), value)));
+        }
+    }
+
+    /// A sink may quote a header in its refusal, which goes into traces and dead letters.
+    pub(crate) fn mask(&self, answer: &mut [u8]) {
+        let original = answer.to_vec();
+        for secret in self.headers.values().map(HeaderValue::as_bytes).filter(|own| !own.is_empty())
+        {
+            let length = secret.len().min(ECHO_BYTES);
+            let parts: std::collections::HashSet<_> = secret.windows(length).collect();
+            for (start, _) in
+                original.windows(length).enumerate().filter(|(_, run)| parts.contains(run))
+            {
+                answer[start..start + length].fill(b'*');
+            }
+        }
+    }
+
+    pub fn has_headers(&self) -> bool {
+        !self.headers.is_empty()
+    }
+
+    pub fn signs(&self) -> bool {
+        !self.keys.is_empty()
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Credentials")
+    }
+}

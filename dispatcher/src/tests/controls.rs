@@ -1,0 +1,119 @@
+use super::*;
+
+const SECOND: Duration = Duration::from_secs(1);
+const DOWN: Answer = Answer::Fail(Prospect::Unreachable);
+
+impl Sink {
+    /// Fails the event with that id for ever.
+    fn hating(id: &'static str, failure: Answer) -> Arc<Self> {
+        Self::new(move |event| if event.id() == id { failure } else { Answer::Accept })
+    }
+
+    fn millis(&self) -> Vec<u128> {
+        self.seen.lock().iter().map(|(at, _)| at.as_millis()).collect()
+    }
+
+    fn of_key(&self, key: u64) -> Vec<u64> {
+        self.ids().into_iter().filter(|id| id % 3 == key).collect()
+    }
+}
+
+fn by_key(sink: &Arc<Sink>, retry: u32) -> Route {
+    Route { order: Order::Key, ..route(sink.clone(), retry) }
+}
+
+fn with(controls: Controls, sink: &Arc<Sink>, retry: u32) -> Route {
+    Route { controls, ..route(sink.clone(), retry) }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failing_key_holds_back_only_itself_until_it_is_dead_lettered() {
+    let sink = Sink::hating("3", RETRY);
+    let (rig, lane) = run(by_key(&sink, 2), 12).await;
+    assert_eq!([sink.of_key(0), sink.of_key(1)], [vec![0, 3, 3, 3, 6, 9], vec![1, 4, 7, 10]]);
+    assert_eq!(sink.millis().iter().filter(|at| **at == 0).count(), 10);
+    assert_eq!((rig.dead_attempts().await, lane.unsettled()), (vec![3], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn followers_count_toward_the_bound_and_keep_their_places_through_a_restart() {
+    let sink = Sink::hating("0", RETRY);
+    let rig = Rig::new(by_key(&sink, 100), 30, 1 << 20).await;
+    let lane = rig.lane(4).await;
+    sleep(MINUTE).await;
+    assert_eq!((lane.following(), sink.of_key(1)), ([3, 6, 9].into(), vec![1, 4, 7]));
+    rig.save(&lane).await;
+    drop(lane);
+    let _lane = rig.lane(100).await;
+    sleep(MINUTE).await;
+    assert!(sink.of_key(0).iter().all(|id| *id == 0) && sink.of_key(1).len() == 10);
+    let mended = Sink::new(|_| Answer::AcceptSlowly);
+    rig.subscriber.set_route(by_key(&mended, 0));
+    sleep(MINUTE).await;
+    assert_eq!((mended.ids(), mended.millis()[9]), ((0..30).step_by(3).collect(), 9000));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_order_can_be_changed_while_events_wait() {
+    let sink = Sink::new(|_| RETRY);
+    let (rig, lane) = run(route(sink.clone(), 100), 9).await;
+    let mended = Sink::new(|_| Answer::AcceptSlowly);
+    rig.subscriber.set_route(by_key(&mended, 0));
+    sleep(SECOND / 2).await;
+    assert_eq!(mended.ids(), [0, 1, 2]);
+    rig.subscriber.set_route(route(mended.clone(), 0));
+    sleep(60 * MINUTE).await;
+    assert_eq!((mended.ids().len(), lane.unsettled()), (9, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_paces_retries_too_and_a_new_one_applies_at_once() {
+    let sink = Sink::hating("0", RETRY);
+    let paced = |interval| with(Controls { interval, ..Controls::default() }, &sink, 2);
+    let (rig, _lane) = run(paced(25 * SECOND), 5).await;
+    assert_eq!(sink.millis(), [0, 25_000, 50_000]);
+    rig.subscriber.set_route(paced(2 * SECOND));
+    sleep(MINUTE).await;
+    assert_eq!(sink.millis()[3..], [60_000, 62_000, 64_000, 66_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_spends_nothing_and_holds_even_those_that_waited_for_their_turn() {
+    let sink = Sink::new(|_| Answer::Accept);
+    let (rig, lane) =
+        run(with(Controls { interval: 2 * MINUTE, ..Controls::default() }, &sink, 0), 9).await;
+    rig.subscriber.set_route(with(Controls { is_paused: true, ..Controls::default() }, &sink, 0));
+    sleep(60 * MINUTE).await;
+    assert_eq!((sink.ids(), lane.unsettled()), (vec![0], 8));
+    rig.subscriber.set_route(route(sink.clone(), 0));
+    sleep(SECOND).await;
+    assert_eq!((sink.ids().len(), rig.dead_attempts().await), (9, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_that_is_down_gets_one_probe_at_a_time_and_then_more_and_more() {
+    let back = Instant::now() + MINUTE;
+    let sink = Sink::new(move |_| if Instant::now() < back { DOWN } else { Answer::AcceptSlowly });
+    let route = Route {
+        concurrency: 8,
+        ..with(Controls { holds_when_down: true, ..Controls::default() }, &sink, 0)
+    };
+    let (rig, lane) = run(route, 40).await;
+    assert!(rig.subscriber.is_holding());
+    assert_eq!(
+        sink.millis(),
+        [0, 100, 300, 700, 1500, 3100, 6300, 12_700, 22_700, 32_700, 42_700, 52_700]
+    );
+    sleep(MINUTE).await;
+    let waves: Vec<_> = sink.millis()[12..].chunk_by(PartialEq::eq).map(<[_]>::len).collect();
+    assert_eq!(waves, [1, 2, 4, 8, 8, 8, 8, 1]);
+    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_event_that_takes_the_sink_down_each_time_spends_its_attempts() {
+    let sink = Sink::new(|event| if event.id() == "0" { DOWN } else { Answer::AcceptSlowly });
+    let (rig, lane) =
+        run(with(Controls { holds_when_down: true, ..Controls::default() }, &sink, 0), 40).await;
+    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![1]));
+}

@@ -1,0 +1,244 @@
+//! CEL expressions over an event's JSON data and its attributes.
+
+use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use cel::common::ast::{EntryExpr, Expr, IdedEntryExpr};
+use cel::common::value::{CowVal, Val};
+use cel::context::VariableResolver;
+use cel::{Context, Env, ExecutionError, IdedExpr};
+use leat_event::{Event, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
+
+/// In bytes.
+const MAX_LENGTH: usize = 4096;
+const MAX_DEPTH: u16 = 32;
+/// The crate's parser needs more than a worker's stack to reach its own limit on depth.
+const PARSER_STACK_BYTES: usize = 256 * 1024 * 1024;
+const DATA: &str = "data";
+
+static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut environment = Env::stdlib();
+    let _ = environment.add_extension(cel::extensions::strings);
+    Arc::new(environment)
+});
+
+/// An event that filters are judging. They share its parsed data, which the first to need it makes.
+pub struct Candidate<'a> {
+    pub event: &'a Event,
+    data: OnceLock<Result<Box<dyn Val>, String>>,
+}
+
+/// A compiled expression. Clones share it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct DataExpression(Arc<Compiled>);
+
+#[derive(Debug)]
+struct Compiled {
+    source: String,
+    root: IdedExpr,
+    errors: AtomicU64,
+}
+
+impl<'a> Candidate<'a> {
+    pub fn new(event: &'a Event) -> Self {
+        Self { event, data: OnceLock::new() }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn has_parsed(&self) -> bool {
+        self.data.get().is_some()
+    }
+
+    fn json(&self) -> Result<Json, String> {
+        let data = self.event.data().ok_or("the event has no data")?;
+        let text = data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data);
+        serde_json::from_slice(text).map_err(|error| format!("the data is not JSON: {error}"))
+    }
+}
+
+impl VariableResolver for Candidate<'_> {
+    fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
+        if name == DATA {
+            let parse = || {
+                to_cel(self.json()?).try_into().map_err(|error: ExecutionError| error.to_string())
+            };
+            return Some(CowVal::Borrowed(&**self.data.get_or_init(parse).as_ref().ok()?));
+        }
+        let value: Box<dyn Val> = to_cel(to_json(self.event.get(name)?)).try_into().ok()?;
+        Some(CowVal::Owned(value))
+    }
+}
+
+impl DataExpression {
+    pub fn parse(source: &str) -> Result<Self, String> {
+        if source.len() > MAX_LENGTH {
+            return Err(format!("passes the limit of {MAX_LENGTH} bytes"));
+        }
+        let parser = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
+        let parsed = std::thread::scope(|scope| {
+            parser.spawn_scoped(scope, || parse(source)).map(|own| own.join())
+        });
+        let root = parsed
+            .map_err(|error| format!("cannot be parsed: {error}"))?
+            .map_err(|_| "is not valid CEL")??;
+        Ok(Self(Arc::new(Compiled { source: source.to_owned(), root, errors: AtomicU64::new(0) })))
+    }
+
+    pub fn source(&self) -> &str {
+        &self.0.source
+    }
+
+    pub(crate) fn verdict(&self, candidate: &Candidate<'_>) -> Result<bool, String> {
+        let mut context = Context::with_env(ENVIRONMENT.clone());
+        context.set_variable_resolver(candidate);
+        match catch_unwind(AssertUnwindSafe(|| context.resolve(&self.0.root)))
+            .map_err(|_| "it cannot be evaluated")?
+        {
+            Ok(cel::Value::Bool(verdict)) => Ok(verdict),
+            Ok(_) => Err("the result is no boolean".into()),
+            Err(error) => Err(match candidate.data.get() {
+                Some(Err(why)) => why.clone(),
+                _ => format!("{:.200}", error.to_string()),
+            }),
+        }
+    }
+
+    pub(crate) fn matches(&self, candidate: &Candidate<'_>) -> bool {
+        self.verdict(candidate).unwrap_or_else(|_| {
+            self.0.errors.fetch_add(1, Ordering::Relaxed);
+            false
+        })
+    }
+
+    pub(crate) fn errors(&self) -> u64 {
+        self.0.errors.load(Ordering::Relaxed)
+    }
+
+    /// The attributes and the fields of the data that it names, where the event has a plain value there.
+    pub(crate) fn operands(&self, candidate: &Candidate<'_>) -> Vec<(String, Option<Json>)> {
+        let (mut paths, data) = (Vec::new(), candidate.json().unwrap_or_default());
+        collect_paths(&self.0.root.expr, &mut paths);
+        paths.sort();
+        paths.dedup();
+        let operand = |path: Vec<&str>| {
+            let value = match path.split_first()? {
+                (&DATA, fields) => {
+                    fields.iter().try_fold(&data, |own, field| own.get(field)).cloned()
+                }
+                (attribute, _) => candidate.event.get(attribute).map(to_json),
+            };
+            let is_plain = value.as_ref().is_none_or(|own| {
+                !own.is_array() && !own.is_object() && own.to_string().len() <= 200
+            });
+            is_plain.then(|| (path.join("."), value))
+        };
+        paths.into_iter().filter_map(operand).collect()
+    }
+}
+
+fn parse(source: &str) -> Result<IdedExpr, String> {
+    let root =
+        ENVIRONMENT.parser().max_recursion_depth(MAX_DEPTH).parse(source).map_err(|all| {
+            let first = all
+                .errors
+                .first()
+                .map(|own| format!("{:.200} at line {}, column {}", own.msg, own.pos.0, own.pos.1));
+            format!("is not valid CEL: {}", first.unwrap_or_default())
+        })?;
+    let levels = std::iter::successors(Some(vec![&root]), |level| {
+        Some(level.iter().flat_map(|own| parts_of(&own.expr)).collect::<Vec<_>>())
+            .filter(|next| !next.is_empty())
+    });
+    let is_shallow = levels.count() <= usize::from(MAX_DEPTH);
+    is_shallow.then_some(root).ok_or(format!("passes the limit of {MAX_DEPTH} levels"))
+}
+
+fn parts_of(expression: &Expr) -> Vec<&IdedExpr> {
+    fn of_entry(entry: &IdedEntryExpr) -> Vec<&IdedExpr> {
+        match &entry.expr {
+            EntryExpr::MapEntry(own) => vec![&own.key, &own.value],
+            EntryExpr::StructField(own) => vec![&own.value],
+        }
+    }
+    match expression {
+        Expr::Call(call) => call.target.as_deref().into_iter().chain(&call.args).collect(),
+        Expr::Select(select) => vec![&select.operand],
+        Expr::Comprehension(each) => {
+            vec![&each.iter_range, &each.accu_init, &each.loop_cond, &each.loop_step, &each.result]
+        }
+        Expr::List(list) => list.elements.iter().collect(),
+        Expr::Map(map) => map.entries.iter().flat_map(of_entry).collect(),
+        Expr::Struct(own) => own.entries.iter().flat_map(of_entry).collect(),
+        Expr::Ident(_) | Expr::Literal(_) | Expr::Unspecified => Vec::new(),
+    }
+}
+
+fn collect_paths<'a>(expression: &'a Expr, paths: &mut Vec<Vec<&'a str>>) {
+    match (path_of(expression), expression) {
+        (Some(path), _) => paths.push(path),
+        // The rest speaks of its own variables.
+        (_, Expr::Comprehension(each)) => collect_paths(&each.iter_range.expr, paths),
+        _ => parts_of(expression).into_iter().for_each(|own| collect_paths(&own.expr, paths)),
+    }
+}
+
+fn path_of(expression: &Expr) -> Option<Vec<&str>> {
+    match expression {
+        Expr::Ident(name) => Some(vec![name]),
+        Expr::Select(select) => {
+            Some([path_of(&select.operand.expr)?, vec![&select.field]].concat())
+        }
+        _ => None,
+    }
+}
+
+fn to_json(value: Value<'_>) -> Json {
+    match value {
+        Value::String(text) => text.into(),
+        Value::Boolean(flag) => flag.into(),
+        Value::Integer(number) => number.into(),
+    }
+}
+
+/// The crate's own conversion makes every natural number a `uint`, to which `+ 1` does not apply.
+fn to_cel(json: Json) -> cel::Value {
+    match json {
+        Json::Null => cel::Value::Null,
+        Json::Bool(flag) => cel::Value::Bool(flag),
+        Json::Number(number) => (number.as_i64().map(cel::Value::Int))
+            .or(number.as_u64().map(cel::Value::UInt))
+            .unwrap_or(cel::Value::Float(number.as_f64().unwrap_or(f64::NAN))),
+        Json::String(text) => text.into(),
+        Json::Array(items) => items.into_iter().map(to_cel).collect::<Vec<_>>().into(),
+        Json::Object(members) => members
+            .into_iter()
+            .map(|(name, own)| (name, to_cel(own)))
+            .collect::<HashMap<_, _>>()
+            .into(),
+    }
+}
+
+impl PartialEq for DataExpression {
+    fn eq(&self, other: &Self) -> bool {
+        self.source() == other.source()
+    }
+}
+
+impl TryFrom<String> for DataExpression {
+    type Error = String;
+
+    fn try_from(source: String) -> Result<Self, String> {
+        Self::parse(&source)
+    }
+}
+
+impl From<DataExpression> for String {
+    fn from(expression: DataExpression) -> Self {
+        expression.source().to_owned()
+    }
+}

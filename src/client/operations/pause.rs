@@ -1,0 +1,62 @@
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use leat_control::operations::short_name;
+use leat_resources::fields::settings::PAUSED;
+use leat_resources::kinds::TRIGGER;
+use reqwest::Method;
+use reqwest::header::CONTENT_TYPE;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::Answer;
+use crate::client::{ConnectOptions, key_of};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A Trigger's name, or KIND/NAME of a Subscription or a KafkaSource
+    subscriber: String,
+    #[command(flatten)]
+    connect: ConnectOptions,
+}
+
+/// Returns once the change is in force.
+pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
+    let client = options.connect.connect()?;
+    let key = key_of(&options.subscriber, &TRIGGER, &client)?;
+    ensure!(
+        key.kind.settings.contains(&PAUSED),
+        "a {} cannot be paused; name a Trigger, a Subscription or a KafkaSource",
+        key.kind.name
+    );
+    let patch = json!({"metadata": {"annotations": {PAUSED: is_paused.then_some("true")}}});
+    let request =
+        client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/merge-patch+json");
+    client.send(request.body(patch.to_string())).await?;
+    let request = json!({"namespace": key.namespace, "resource": short_name(&key)});
+    // One that is not subscribed delivers nothing, and starts as it should.
+    let in_force = async {
+        while let Ok(mut answer) = Answer::to(&client, "status", &request).await
+            && answer
+                .all()
+                .await
+                .is_ok_and(|rows| rows.iter().any(|row| row["paused"] != is_paused))
+        {
+            sleep(POLL_INTERVAL).await;
+        }
+    };
+    timeout(PATIENCE, in_force)
+        .await
+        .ok()
+        .context("the change is stored, but not yet in force; see `leat doctor`")?;
+    Ok(writeln!(
+        io::stdout(),
+        "{} {}",
+        short_name(&key),
+        if is_paused { "paused" } else { "resumed" }
+    )?)
+}

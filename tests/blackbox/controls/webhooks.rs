@@ -1,0 +1,139 @@
+use aws_lc_rs::hmac;
+
+use super::*;
+
+fn hex_mac(secret: &str, text: &str) -> String {
+    hex::encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), text.as_bytes()))
+}
+
+fn source(name: &str, sink: &Sink, spec: &str) -> String {
+    resource(
+        "leat.dev",
+        "WebhookSource",
+        name,
+        &format!("sink: {{uri: '{}'}}, {spec}", sink.at(&format!("/{name}"))),
+    )
+}
+
+impl Server {
+    async fn hook(&self, name: &str, headers: &[(&str, &str)], body: &str) -> (u16, String) {
+        let request = self
+            .http
+            .post(format!("http://{}/webhooksources/default/{name}", self.address("events")));
+        let request = headers.iter().fold(request, |own, (name, value)| own.header(*name, *value));
+        let response = request
+            .header("content-type", "application/json")
+            .body(body.to_owned())
+            .send()
+            .await
+            .unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    }
+}
+
+#[tokio::test]
+async fn the_example_drops_repeats_and_outlasts_its_api_and_a_crash() {
+    let mut api = Sink::down();
+    let mut server = Server::start(
+        &include_str!("../../../examples/webhook/webhook.yaml")
+            .replace("http://127.0.0.1:9000", &api.url),
+    )
+    .await;
+    let body = |additions: u32| {
+        format!("{{\"number\": 7,\n \"pull_request\": {{\"additions\": {additions}}}}}")
+    };
+    for (id, additions, key, status) in [
+        ("1", 250, "change-me", 202),
+        ("1", 250, "change-me", 202),
+        ("2", 3, "change-me", 202),
+        ("3", 999, "guess", 401),
+        ("4", 101, "change-me", 202),
+    ] {
+        let signature = format!("sha256={}", hex_mac(key, &body(additions)));
+        let headers = [
+            ("X-GitHub-Event", "pull_request"),
+            ("X-GitHub-Delivery", id),
+            ("X-Hub-Signature-256", &signature),
+        ];
+        assert_eq!(server.hook("github", &headers, &body(additions)).await.0, status);
+    }
+    server.crash_and_restart().await;
+    server.condition("trigger/tracker", "SubscriberReachable", "False").await;
+    api.accept();
+    server.drained().await;
+    let received = api.received("/reviews");
+    assert_eq!(received.iter().map(Received::number).collect::<Vec<_>>(), [1, 4]);
+    let headers = ["ce-type", "ce-partitionkey", "authorization", "content-type"]
+        .map(|name| received[0].header(name));
+    assert_eq!(
+        (headers, &received[0].body[..]),
+        (
+            ["com.github.pull_request", "7", "Bearer change-me-too", "application/json"],
+            body(250).as_bytes()
+        )
+    );
+}
+
+#[tokio::test]
+async fn each_scheme_takes_its_own_signature_and_no_other() {
+    let (sink, key) = (Sink::accepting(), "whsec_c2VjcmV0LXNlY3JldC1zZWNyZXQtc2Vj");
+    let signed = |scheme: &str| {
+        source(scheme, &sink, &format!("signature: {{scheme: {scheme}, secret: s}}"))
+    };
+    let server = Server::start(&["github", "stripe", "standard"].map(signed).concat()).await;
+    let (body, now) =
+        (r#"{"id": "evt_1", "type": "invoice.paid"}"#, jiff::Timestamp::now().as_second());
+    assert_eq!(server.hook("stripe", &[], body).await.0, 503);
+    server.apply(&secret("s", &format!("a: whsec_b3RoZXI=, b: {key}"))).await.ok();
+    for scheme in ["github", "stripe", "standard"] {
+        server.ready(&format!("webhooksource/{scheme}")).await;
+        let event =
+            [("ce-specversion", "1.0"), ("ce-id", "1"), ("ce-source", "/"), ("ce-type", "t")];
+        assert_eq!(server.hook(scheme, &event, body).await.0, 401);
+    }
+    for (time, sent, status) in
+        [(now, body, 202), (now - 600, body, 401), (now + 600, body, 401), (now, "{}", 401)]
+    {
+        let stripe = format!("t={time},v1=00,v1={},v0=ff", hex_mac(key, &format!("{time}.{body}")));
+        assert_eq!(server.hook("stripe", &[("stripe-signature", &stripe)], sent).await.0, status);
+        let signature = standardwebhooks::Webhook::new(key)
+            .unwrap()
+            .sign("msg_1", time, body.as_bytes())
+            .unwrap();
+        let headers = [
+            ("webhook-id", "msg_1"),
+            ("webhook-timestamp", &time.to_string()),
+            ("webhook-signature", &format!("v1a,xx {signature}")),
+        ];
+        assert_eq!(server.hook("standard", &headers, sent).await.0, status);
+    }
+    server.drained().await;
+    let identities = ["/stripe", "/standard"].map(|path| {
+        sink.received(path)
+            .iter()
+            .map(|own| format!("{} {}", own.header("ce-id"), own.header("ce-type")))
+            .collect::<String>()
+    });
+    assert_eq!(identities, ["evt_1 invoice.paid", "msg_1 invoice.paid"]);
+}
+
+#[tokio::test]
+async fn attributes_come_from_headers_and_pointers_or_their_absence_is_named() {
+    let sink = Sink::accepting();
+    let spec = "source: /shop, id: {pointer: /order/id}, type: {header: X-Topic, value: unknown}, subject: {pointer: /who}, ceOverrides: {extensions: {a: b}}";
+    let server = Server::start(&(source("shop", &sink, spec) + &source("any", &sink, ""))).await;
+    assert_has(
+        server.get("webhooksource/shop").await["status"]["address"]["url"].as_str().unwrap(),
+        &["/webhooksources/default/shop"],
+    );
+    let (status, said) = server.hook("shop", &[], "not json").await;
+    assert_eq!((status, said.contains("/order/id")), (400, true));
+    server.hook("shop", &[], r#"{"order": {"id": 9007199254740993}}"#).await;
+    let received = sink.first("/shop").await;
+    assert_eq!(
+        ["ce-id", "ce-type", "ce-source", "ce-subject", "ce-a"].map(|name| received.header(name)),
+        ["9007199254740993", "unknown", "/shop", "", "b"]
+    );
+    assert_eq!(server.hook("any", &[], "").await.0, 202);
+    assert_eq!(sink.first("/any").await.header("ce-type"), "dev.leat.webhook");
+}
