@@ -11,7 +11,7 @@ use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
 use tempfile::TempDir;
 
-use crate::cases::{ROUND_SECONDS, ROUNDS, manifests, median, micros_per_event};
+use crate::load::{EXACT, Load, ROUNDS, TYPE, manifests, median};
 use crate::rig::{RIG_CORE, Rig, SUBJECT_CORE, cpu_of, free_port, pinned};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka");
@@ -45,19 +45,23 @@ impl Drop for Kafka {
 pub async fn run(rig: &Rig) -> Result<()> {
     let (kafka, folders) = (Kafka::start()?, [Rig::folder()?, Rig::folder()?, Rig::folder()?]);
     let flags = ["--default-channel=kafka", "--kafka-bootstrap", &kafka.1];
-    let one = manifests(1, &rig.sink.url());
+    let one = manifests(1, EXACT, &rig.sink.url());
     drop(
-        rig.leat(&folders[2], &manifests(0, "").replace("name: default", "name: bare"), &flags)
-            .await?,
+        rig.leat(
+            &folders[2],
+            &manifests(0, EXACT, "").replace("name: default", "name: bare"),
+            &flags,
+        )
+        .await?,
     );
     let (sled, on_kafka) =
         (rig.leat(&folders[0], &one, &[]).await?.0, rig.leat(&folders[1], &one, &flags).await?.0);
     // Kafka's compiler warms up.
-    micros_per_event(rig, &on_kafka).await?;
+    Load::USUAL.cost(rig, &on_kafka).await?;
     let mut costs = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
-        costs[0].push(micros_per_event(rig, &sled).await?);
-        costs[1].push(micros_per_event(rig, &on_kafka).await?);
+        costs[0].push(Load::USUAL.cost(rig, &sled).await?);
+        costs[1].push(Load::USUAL.cost(rig, &on_kafka).await?);
         let bare =
             pinned(SUBJECT_CORE, std::env::current_exe()?).args([BARE, &kafka.1]).output()?;
         costs[2].push(
@@ -94,7 +98,7 @@ async fn takeover(
         let request = request.header("ce-specversion", "1.0").header("ce-id", key);
         request
             .header("ce-source", "/bench")
-            .header("ce-type", "t0")
+            .header("ce-type", TYPE)
             .send()
             .await?
             .error_for_status()?;
@@ -131,7 +135,7 @@ pub async fn bare_client(bootstrap: &str) -> Result<()> {
         tokio::spawn(produce(producer.clone()));
     }
     let (started, mut records) = (Instant::now(), 0);
-    while started.elapsed().as_secs() < ROUND_SECONDS.into() {
+    while started.elapsed().as_secs() < Load::USUAL.seconds.into() {
         consumer.recv().await?;
         records += 1;
     }
@@ -141,7 +145,7 @@ pub async fn bare_client(bootstrap: &str) -> Result<()> {
 
 async fn produce(producer: Arc<FutureProducer>) {
     let attributes =
-        [("ce_specversion", "1.0"), ("ce_id", "1"), ("ce_source", "/bench"), ("ce_type", "t0")];
+        [("ce_specversion", "1.0"), ("ce_id", "1"), ("ce_source", "/bench"), ("ce_type", TYPE)];
     loop {
         let add = |all: OwnedHeaders, (key, value)| all.insert(Header { key, value: Some(value) });
         let headers = attributes.into_iter().fold(OwnedHeaders::new(), add);

@@ -1,16 +1,36 @@
 //! Measures Leat beside nginx, and prints a table. `docs/performance.md` gives the method.
 //!
-//! `cargo bench` runs every case; `cargo bench -- WORD` runs those whose name has it.
+//! `cargo bench` runs every part; `cargo bench -- PART...` runs those.
 
-mod cases;
+mod backlog;
+mod control;
 mod kafka;
+mod latency;
+mod load;
+mod plot;
+mod relay;
 mod rig;
 mod serving;
 mod trace;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use self::rig::Rig;
+use self::rig::{RIG_CORE, Rig, SUBJECT_CORE};
+
+const PARTS: [&str; 11] = [
+    "relay",
+    "unusual",
+    "latency",
+    "hung",
+    "backlog",
+    "backlog-10m",
+    "idle",
+    "control",
+    "trace",
+    "serving",
+    "kafka",
+];
+const PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg");
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -19,26 +39,31 @@ async fn main() -> Result<()> {
     {
         return kafka::bare_client(bootstrap).await;
     }
-    let word = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let rig = Rig::start().await?;
+    let mut parts: Vec<_> =
+        std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    if parts.is_empty() {
+        parts = PARTS.map(str::to_owned).into();
+    }
+    std::process::Command::new("taskset")
+        .args(["-pc", RIG_CORE, &std::process::id().to_string()])
+        .output()?;
+    let rig = &Rig::start(SUBJECT_CORE, RIG_CORE).await?;
     println!("| Case | Result |\n|---|---|");
-    if "relay".contains(&word) {
-        cases::relay(&rig).await?;
-    }
-    if "kafka".contains(&word) {
-        kafka::run(&rig).await?;
-    }
-    if "serving".contains(&word) {
-        serving::run(&rig).await?;
-    }
-    if "backlog".contains(&word) {
-        cases::backlog(&rig).await?;
-    }
-    if "trace".contains(&word) {
-        trace::run(&rig).await?;
-    }
-    if "control".contains(&word) {
-        cases::control(&rig).await?;
+    for part in parts {
+        match &*part {
+            "relay" => std::fs::write(PLOT, plot::svg(&relay::usual(rig).await?))?,
+            "unusual" => relay::unusual().await?,
+            "latency" => latency::run(rig).await?,
+            "hung" => relay::hung(rig).await?,
+            "backlog" => backlog::run(rig, 1).await?,
+            "backlog-10m" => backlog::run(rig, 10).await?,
+            "idle" => control::idle(rig).await?,
+            "control" => control::run(rig).await?,
+            "trace" => trace::run(rig).await?,
+            "serving" => serving::run(rig).await?,
+            "kafka" => kafka::run(rig).await?,
+            _ => bail!("there is no part {part:?}; expected one of {PARTS:?}"),
+        }
     }
     Ok(())
 }

@@ -15,15 +15,6 @@ pub const RIG_CORE: &str = "1";
 pub const LEAT: &str = env!("CARGO_BIN_EXE_leat");
 const PATIENCE: Duration = Duration::from_secs(30);
 
-const WRK_SCRIPT: &str = r#"
-wrk.method = "POST"
-wrk.body = string.rep("x", 1024)
-for name, value in pairs({specversion = "1.0", id = "1", source = "/bench", type = "t0"}) do
-  wrk.headers["ce-" .. name] = value
-end
-wrk.headers["content-type"] = "application/octet-stream"
-"#;
-
 /// A running server. Dropping it kills the process.
 pub struct Process {
     child: Child,
@@ -43,10 +34,13 @@ impl Process {
         cpu_of(self.child.id())
     }
 
-    pub fn peak_mib(&self) -> Result<u64> {
+    /// `field` is `VmRSS` for now, or `VmHWM` for the peak.
+    pub fn mib(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
-        let line =
-            status.lines().find_map(|line| line.strip_prefix("VmHWM:")).context("no VmHWM")?;
+        let line = status
+            .lines()
+            .find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))
+            .context("no such field")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? / 1024)
     }
 }
@@ -60,17 +54,17 @@ impl Drop for Process {
 pub struct Rig {
     pub http: reqwest::Client,
     pub sink: Process,
-    dir: TempDir,
+    pub dir: TempDir,
+    subject_cores: &'static str,
 }
 
 impl Rig {
-    pub async fn start() -> Result<Self> {
+    pub async fn start(subject_cores: &'static str, sink_cores: &str) -> Result<Self> {
         let (dir, http) = (Self::folder()?, reqwest::Client::builder().no_proxy().build()?);
-        fs::write(dir.path().join("post.lua"), WRK_SCRIPT)?;
         let locations = "location / { return 202; } location = /count { stub_status; }";
-        let sink = nginx(RIG_CORE, dir.path(), "", locations)?;
+        let sink = nginx(sink_cores, dir.path(), "", locations)?;
         answers(&http, &sink.url()).await?;
-        Ok(Self { http, sink, dir })
+        Ok(Self { http, sink, dir, subject_cores })
     }
 
     /// On the disk that holds the build, since `/tmp` may be memory.
@@ -79,12 +73,15 @@ impl Rig {
     }
 
     pub async fn proxy(&self) -> Result<Process> {
-        let port = self.sink.port;
+        self.proxy_to(self.sink.port).await
+    }
+
+    pub async fn proxy_to(&self, port: u16) -> Result<Process> {
         let upstream = format!(
             "upstream sink {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 1000000000; }}"
         );
         let location = r#"location / { proxy_pass http://sink; proxy_http_version 1.1; proxy_set_header Connection ""; }"#;
-        let proxy = nginx(SUBJECT_CORE, self.dir.path(), &upstream, location)?;
+        let proxy = nginx(self.subject_cores, self.dir.path(), &upstream, location)?;
         answers(&self.http, &proxy.url()).await?;
         Ok(proxy)
     }
@@ -98,7 +95,7 @@ impl Rig {
     ) -> Result<(Process, Duration)> {
         fs::write(folder.path().join("manifests.yaml"), manifests)?;
         let (port, admin) = (free_port()?, free_port()?);
-        let mut command = pinned(SUBJECT_CORE, LEAT);
+        let mut command = pinned(self.subject_cores, LEAT);
         command.args([
             "serve",
             "-f",
@@ -128,20 +125,6 @@ impl Rig {
         let mut child = command.spawn()?;
         child.stdin.take().context("no stdin")?.write_all(stdin.as_bytes())?;
         Ok(child)
-    }
-
-    /// Returns how many requests were answered, all of them with a 2xx.
-    pub fn load(&self, subject: &Process, seconds: u32, flags: &[&str]) -> Result<u64> {
-        let mut wrk = pinned(RIG_CORE, "wrk");
-        wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s", "post.lua"]).args(flags);
-        let report = String::from_utf8(
-            wrk.arg(subject.url()).current_dir(self.dir.path()).output()?.stdout,
-        )?;
-        ensure!(!report.contains("Non-2xx"), "requests failed:\n{report}");
-        let count = report
-            .split_once(" requests in ")
-            .and_then(|(before, _)| before.rsplit(' ').next()?.parse().ok());
-        count.context("wrk failed; is it installed?")
     }
 
     /// How many requests the sink has had, this one included.
@@ -198,8 +181,8 @@ pub fn nginx_config(port: &str, upstream: &str, locations: &str) -> String {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|name| format!("{name}_temp_path {name};"));
     format!(
-        "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 1024; }} \
-         http {{ access_log off; keepalive_requests 1000000000; {} {upstream} \
+        "daemon off; master_process off; pid {port}.pid; events {{ worker_connections 8192; }} \
+         http {{ access_log off; client_max_body_size 4m; client_body_buffer_size 2m; keepalive_requests 1000000000; {} {upstream} \
          server {{ listen 127.0.0.1:{port}; {locations} }} }}",
         temporary.concat()
     )

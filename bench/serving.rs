@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::cases::{ROUND_SECONDS, ROUNDS, median};
+use crate::load::{Load, ROUNDS, median};
 use crate::rig::{LEAT, Process, RIG_CORE, Rig, SUBJECT_CORE, free_port, nginx_config, pinned};
 
 const COLD_STARTS: usize = 21;
@@ -38,7 +38,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
         for (subject, costs) in [&proxy, &leat].into_iter().zip(&mut costs) {
             let before = subject.cpu()?;
             let requests =
-                rig.load(subject, ROUND_SECONDS, &["-H", "Host: app.default.localhost"])?;
+                Load { host: Some("app.default.localhost"), ..Load::USUAL }.run(rig, subject)?;
             costs.push((subject.cpu()? - before).as_secs_f64() * 1e6 / requests as f64);
         }
     }

@@ -4,17 +4,18 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use crate::cases::{BACKLOG, manifests, median, post_backlog};
+use crate::backlog::MILLION;
+use crate::load::{EXACT, TYPE, manifests, median, post_backlog};
 use crate::rig::Rig;
 
 pub async fn run(rig: &Rig) -> Result<()> {
     let folder = Rig::folder()?;
-    let (leat, _) = rig.leat(&folder, &manifests(1, &rig.sink.url()), &[]).await?;
-    post_backlog(rig, &leat, BACKLOG).await?;
+    let (leat, _) = rig.leat(&folder, &manifests(1, EXACT, &rig.sink.url()), &[]).await?;
+    post_backlog(rig, &leat, MILLION).await?;
     let client = |words: &[&str]| {
         Ok::<_, anyhow::Error>(Rig::client(&folder, words, "")?.wait_with_output()?)
     };
-    client(&["send", &leat.url(), "--type=t0", "--id=needle"])?;
+    client(&["send", &leat.url(), "--type", TYPE, "--id=needle"])?;
     client(&["status", "--wait-drained"])?;
     let mut times = Vec::new();
     for _ in 0..5 {

@@ -8,27 +8,44 @@ use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 use tokio::time::{Instant, timeout};
 
-use crate::controls::{Pass, Strikes};
+use crate::controls::Pass;
 use crate::delivery::Courier;
 use crate::subscriber::Current;
-use crate::{Outcome, Policy, Prospect, Request, Route, Target, span_for};
+use crate::{Outcome, Policy, Prospect, Request, Route, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-type Attempt = Result<(), (Failure, Prospect)>;
+/// Why an event is not delivered.
+pub(crate) enum Setback {
+    Failed(Failure, Prospect),
+    /// The sink is down, which is no attempt of the event's.
+    Held(Failure),
+    /// The order changed while it waited, and its turn has to be decided anew.
+    Reordered,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Errand {
+    Deliver { is_retry: bool },
+    ForwardReply,
+}
 
 impl Courier {
-    pub async fn attempt(&self, event: &Event) -> Option<Attempt> {
+    pub async fn attempt(&self, event: &Event, is_retry: bool) -> Option<Result<(), Setback>> {
         let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
         let traced = span.as_ref().map(|span| event.clone().with_traceparent(&span.traceparent()));
-        let attempt = self.hand_over(traced.as_ref().unwrap_or(event)).await?;
+        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), is_retry).await?;
         match &attempt {
             Ok(()) => self.subscriber.note_success(),
-            Err((failure, _)) => {
-                self.subscriber.note_failure(failure);
-                span.iter_mut().for_each(|span| span.fail(&failure.message));
-            }
+            Err(Setback::Failed(failure, _)) => self.subscriber.note_failure(failure),
+            Err(Setback::Held(failure)) => self.subscriber.note_hold(failure),
+            Err(Setback::Reordered) => {}
+        }
+        if let (Some(span), Err(Setback::Failed(failure, _) | Setback::Held(failure))) =
+            (&mut span, &attempt)
+        {
+            span.fail(&failure.message);
         }
         Some(attempt)
     }
@@ -40,60 +57,70 @@ impl Courier {
     }
 
     /// It succeeds only once the replies are with their own target.
-    async fn hand_over(&self, event: &Event) -> Option<Attempt> {
-        let replies = match self.send(event, true, |route| Some(&*route.subscriber)).await? {
+    async fn hand_over(&self, event: &Event, is_retry: bool) -> Option<Result<(), Setback>> {
+        let replies = match self.send(event, Errand::Deliver { is_retry }).await? {
             Ok(replies) => replies,
-            Err(failed) => return Some(Err(failed)),
+            Err(setback) => return Some(Err(setback)),
         };
         for reply in replies {
             let reply = reply.caused_by(event);
-            let forwarded = Box::pin(self.send(&reply, false, |route| route.reply.as_deref()));
-            if let Err((mut failure, prospect)) = forwarded.await? {
-                failure.message.insert_str(0, "cannot forward the reply: ");
-                return Some(Err((failure, prospect)));
+            if let Err(mut setback) = Box::pin(self.send(&reply, Errand::ForwardReply)).await? {
+                if let Setback::Failed(failure, _) = &mut setback {
+                    failure.message.insert_str(0, "cannot forward the reply: ");
+                }
+                return Some(Err(setback));
             }
         }
         Some(Ok(()))
     }
 
-    /// Sends to one of the route's targets, waiting for as long as that is unavailable or held.
-    async fn send(
-        &self,
-        event: &Event,
-        wants_reply: bool,
-        pick: fn(&Route) -> Option<&dyn Target>,
-    ) -> Option<Result<Vec<Event>, (Failure, Prospect)>> {
-        let mut strikes = Strikes::default();
+    /// Sends to one of the route's targets, waiting for as long as that is unavailable.
+    async fn send(&self, event: &Event, errand: Errand) -> Option<Result<Vec<Event>, Setback>> {
+        let (is_delivery, mut order) = (errand != Errand::ForwardReply, None);
         loop {
             let current = self.subscriber.current();
-            let Some(target) = pick(&current.route) else { return Some(Ok(Vec::new())) };
-            let refusal = |why: String| {
-                Some(Err((Failure::plain(target.address(), why), Prospect::Hopeless)))
+            let Route { subscriber, reply, controls, policy, .. } = &current.route;
+            if is_delivery
+                && self.is_patient
+                && *order.get_or_insert(current.route.order) != current.route.order
+            {
+                return Some(Err(Setback::Reordered));
+            }
+            let Some(target) = (if is_delivery { Some(subscriber) } else { reply.as_ref() }) else {
+                return Some(Ok(Vec::new()));
             };
-            let (slot, controls, mut pass) =
-                (current.slots.acquire().await, &current.route.controls, None);
-            if wants_reply && controls.hold_anything_back() {
+            let refusal = |why: String| {
+                Some(Err(Setback::Failed(
+                    Failure::plain(target.address(), why),
+                    Prospect::Hopeless,
+                )))
+            };
+            let (slot, mut pass) = (current.slots.acquire().await, None);
+            if let Errand::Deliver { is_retry } = errand
+                && controls.hold_anything_back()
+            {
                 if controls.is_paused && !self.is_patient {
                     return refusal("it is paused; see `leat resume`".into());
                 }
-                let turn = Box::pin(self.stopping.run_until_cancelled(self.turn(&current)));
+                let turn =
+                    Box::pin(self.stopping.run_until_cancelled(self.turn(&current, is_retry)));
                 let Some(granted) = turn.await? else { continue };
                 pass = granted;
             }
             let started = Instant::now();
-            let sent = target.deliver(self.request(&current.route, event, wants_reply));
+            let sent = target.deliver(self.request(&current.route, event, is_delivery));
             let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
             drop(slot);
-            if wants_reply && !matches!(outcome, Outcome::Unavailable(_)) {
+            if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.meters.attempt_time.observe(started.elapsed());
             }
-            let is_held = pass.is_some_and(|own| {
-                own.holds(&outcome, &mut strikes, current.route.policy.retry_after_max)
-            });
+            let is_held = pass.is_some_and(|own| own.holds(&outcome, policy.retry_after_max));
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
-                Outcome::Failed(failure, _) if is_held => self.subscriber.note_hold(&failure),
-                Outcome::Failed(failure, prospect) => return Some(Err((failure, prospect))),
+                Outcome::Failed(failure, _) if is_held => return Some(Err(Setback::Held(failure))),
+                Outcome::Failed(failure, prospect) => {
+                    return Some(Err(Setback::Failed(failure, prospect)));
+                }
                 Outcome::Unavailable(_) if self.stopping.is_cancelled() => return None,
                 Outcome::Unavailable(why) if !self.is_patient => return refusal(why),
                 Outcome::Unavailable(why) => {
@@ -105,22 +132,22 @@ impl Courier {
         }
     }
 
-    /// Waits for the controls to let an attempt go. `None` if the route has changed meanwhile.
-    async fn turn(&self, current: &Arc<Current>) -> Option<Option<Pass<'_>>> {
+    /// Waits for the controls to let an attempt go. `None` if it has to ask again.
+    async fn turn(&self, current: &Arc<Current>, is_retry: bool) -> Option<Option<Pass<'_>>> {
         let (subscriber, controls) = (&self.subscriber, &current.route.controls);
         let granted = async {
             let pass = if controls.holds_when_down && self.is_patient {
-                Some(subscriber.breaker.admit().await)
+                Some(subscriber.breaker.admit(is_retry).await)
             } else {
                 None
             };
             subscriber.pacer.wait(controls.interval).await;
-            pass
+            (!pass.as_ref().is_some_and(Pass::is_stale)).then_some(pass)
         };
         tokio::select! {
             biased;
             () = subscriber.rerouted(current) => None,
-            pass = granted, if !controls.is_paused => Some(pass),
+            granted = granted, if !controls.is_paused => granted,
         }
     }
 

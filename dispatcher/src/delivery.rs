@@ -20,6 +20,8 @@ use leat_platform::Backoff;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use crate::attempt::Setback;
+use crate::controls::next_pause;
 use crate::{Outcome, Prospect, Subscriber};
 
 /// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.
@@ -43,7 +45,8 @@ impl Job {
 #[derive(Debug)]
 pub(crate) enum Verdict {
     Settled,
-    Parked {
+    /// It is parked, unless its job says that it has not failed yet.
+    Later {
         job: Box<Job>,
         delay: Duration,
     },
@@ -57,7 +60,7 @@ pub(crate) enum Next {
     /// With the delay until it is due.
     Park(Parked, Duration),
     /// Nothing happened, so there is nothing to store.
-    Postpone,
+    Postpone(Duration),
 }
 
 impl Next {
@@ -71,8 +74,7 @@ impl Next {
     pub fn delay(&self) -> Option<Duration> {
         match self {
             Self::Settle => None,
-            Self::Park(_, delay) => Some(*delay),
-            Self::Postpone => Some(POSTPONEMENT),
+            Self::Park(_, delay) | Self::Postpone(delay) => Some(*delay),
         }
     }
 }
@@ -107,7 +109,7 @@ impl Courier {
             Box::pin(self.persist("park a retry", || log.park(id, position, entry.clone())))
                 .await?;
         }
-        Some(Verdict::Parked { job: Box::new(Job { offset, record: Some(record), parked }), delay })
+        Some(Verdict::Later { job: Box::new(Job { offset, record: Some(record), parked }), delay })
     }
 
     /// The rare paths are boxed, which keeps the future of a plain delivery small.
@@ -127,19 +129,38 @@ impl Courier {
                 }
             },
         };
-        self.to_subscriber(record, spent).await
+        self.to_subscriber(record, spent, parked).await
     }
 
-    async fn to_subscriber(&self, record: &Record, spent: u32) -> Option<Next> {
-        let (attempt, meters) = (self.attempt(&record.event).await?, &self.subscriber.meters);
-        if spent > 0 {
+    async fn to_subscriber(
+        &self,
+        record: &Record,
+        spent: u32,
+        parked: Option<&Parked>,
+    ) -> Option<Next> {
+        let (attempt, meters) =
+            (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.meters);
+        if parked.is_some() && !matches!(attempt, Err(Setback::Reordered)) {
             meters.retries.add(1);
         }
-        let Err((failure, prospect)) = attempt else {
-            meters
-                .latency
-                .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
-            return Some(Next::Settle);
+        let (failure, prospect) = match attempt {
+            Ok(()) => {
+                meters
+                    .latency
+                    .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
+                return Some(Next::Settle);
+            }
+            Err(Setback::Reordered) => return Some(Next::Postpone(Duration::ZERO)),
+            Err(Setback::Held(failure)) => {
+                let last = parked.map(|own| own.due.duration_since(own.parked_at).unsigned_abs());
+                return Some(Next::park(
+                    Stage::Subscriber,
+                    spent,
+                    failure.into(),
+                    next_pause(last),
+                ));
+            }
+            Err(Setback::Failed(failure, prospect)) => (failure, prospect),
         };
         let attempts = spent.saturating_add(1);
         let current = self.subscriber.current();
@@ -177,7 +198,7 @@ impl Courier {
         let (refusal, prospect) = match self.offer_dead_letter(record, parked).await {
             None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
             Some(Outcome::Accepted(_)) => return Next::Settle,
-            Some(Outcome::Unavailable(_)) => return Next::Postpone,
+            Some(Outcome::Unavailable(_)) => return Next::Postpone(POSTPONEMENT),
             Some(Outcome::Failed(refusal, prospect)) => (refusal, prospect),
         };
         let attempts = spent.saturating_add(1);
@@ -251,7 +272,7 @@ impl Courier {
             return Next::Settle;
         }
         self.subscriber.note_trouble("store a dead letter", error.to_string());
-        Next::Postpone
+        Next::Postpone(POSTPONEMENT)
     }
 
     /// The inner `None` is a record that damage or the backend's own retention has taken.

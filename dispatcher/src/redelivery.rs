@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Failure, Partition, Record};
+use leat_channel::{Failure, Partition, Record, Stage};
 use leat_event::Event;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use crate::attempt::Setback;
 use crate::delivery::{Courier, Next};
 use crate::{Order, Subscriber};
 
@@ -23,8 +24,11 @@ impl Subscriber {
         event: &Event,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
-        let attempt = self.courier(0, stopping).attempt(event).await?;
-        Some(attempt.map_err(|(failure, _)| failure))
+        match self.courier(0, stopping).attempt(event, true).await? {
+            Ok(()) => Some(Ok(())),
+            Err(Setback::Failed(failure, _) | Setback::Held(failure)) => Some(Err(failure)),
+            Err(Setback::Reordered) => None,
+        }
     }
 
     /// With retries and dead letters as usual. An error is why it was given up.
@@ -38,7 +42,7 @@ impl Subscriber {
         loop {
             let next = courier.advance(record, parked.as_ref()).await?;
             let Some(delay) = next.delay() else {
-                let given_up = parked.filter(|own| own.stage != leat_channel::Stage::Subscriber);
+                let given_up = parked.filter(|own| own.stage != Stage::Subscriber);
                 return Some(given_up.map_or(Ok(()), |own| Err(own.failure)));
             };
             if let Next::Park(entry, _) = next {

@@ -226,8 +226,8 @@ impl Scheduler {
                     self.release(next, &mut state);
                 }
             }
-            Verdict::Parked { job, delay } => {
-                if state.in_flight.remove(&offset) {
+            Verdict::Later { job, delay } => {
+                if job.parked.is_some() && state.in_flight.remove(&offset) {
                     state.parked += 1;
                 }
                 self.waiting

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 
-use cel::common::ast::{EntryExpr, Expr, IdedEntryExpr};
+use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedEntryExpr, LiteralValue};
 use cel::common::value::{CowVal, Val};
 use cel::context::VariableResolver;
 use cel::{Context, Env, ExecutionError, IdedExpr};
@@ -154,8 +154,28 @@ fn parse(source: &str) -> Result<IdedExpr, String> {
         Some(level.iter().flat_map(|own| parts_of(&own.expr)).collect::<Vec<_>>())
             .filter(|next| !next.is_empty())
     });
-    let is_shallow = levels.count() <= usize::from(MAX_DEPTH);
+    let levels: Vec<_> = levels.collect();
+    if let Some(name) = levels.iter().flatten().find_map(|own| unknown_function(own)) {
+        return Err(format!("calls {name}, which is no function here"));
+    }
+    let is_shallow = levels.len() <= usize::from(MAX_DEPTH);
     is_shallow.then_some(root).ok_or(format!("passes the limit of {MAX_DEPTH} levels"))
+}
+
+/// The crate has no checker, so the call is tried on nulls.
+fn unknown_function(expression: &IdedExpr) -> Option<&str> {
+    let Expr::Call(call) = &expression.expr else { return None };
+    let null = IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::Null) };
+    let is_namespace = |target: &IdedExpr| matches!(&target.expr, Expr::Ident(name) if name == "strings" || name == "optional");
+    let target = call
+        .target
+        .as_deref()
+        .map(|own| Box::new(if is_namespace(own) { own.clone() } else { null.clone() }));
+    let trial =
+        CallExpr { func_name: call.func_name.clone(), target, args: vec![null; call.args.len()] };
+    let tried = Context::with_env(ENVIRONMENT.clone())
+        .resolve(&IdedExpr { id: 0, expr: Expr::Call(trial) });
+    matches!(tried, Err(ExecutionError::UndeclaredReference(_))).then_some(&call.func_name)
 }
 
 fn parts_of(expression: &Expr) -> Vec<&IdedExpr> {

@@ -225,3 +225,16 @@ fn cel_that_is_too_deep_or_too_long_is_refused() {
         assert!(data_filter(&source).matches(&with_data("{}")));
     }
 }
+
+#[test]
+fn a_function_that_does_not_exist_is_refused() {
+    for (source, name) in
+        [("data.a.startswith('a')", "startswith"), ("data.all(x, timestamp(x) > 1)", "timestamp")]
+    {
+        assert!(DataExpression::parse(source).unwrap_err().contains(name));
+    }
+    assert!(
+        data_filter("(int('1') == 1 ? strings.quote('a') : string(2)).size() == 3")
+            .matches(&with_data("{}"))
+    );
+}

@@ -81,6 +81,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let runtime =
         Runtime::new(plane.clone(), serving.clone(), options.settings(addresses.clone(), api_at));
     let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
+    // It holds an earlier copy of every resource, and no client can have seen any.
+    store.forget_history();
 
     // Only now, so that no event is accepted before the Triggers that should get it are there.
     let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());

@@ -6,20 +6,23 @@ use leat_broker::Channel;
 use leat_channel::SubscriberId;
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
+use leat_sources::SINK;
 
 pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
     let Some(subscriber) = channel.subscriber(id) else { return Vec::new() };
     let Route { controls, order, .. } = subscriber.route();
     let judges_data = |filter: &Filter| matches!(filter, Filter::All(parts) if matches!(parts.last(), Some(Filter::Data(_))));
+    let errors = channel.filter(id).map_or(0, |own| own.evaluation_errors());
     let credentials = controls.credentials.as_deref();
     let all = [
         (controls.is_paused, "paused".to_owned()),
         (subscriber.is_holding(), "held while its sink is down".into()),
         (controls.holds_when_down && !subscriber.is_holding(), "holds when down".into()),
-        (order == Order::Key, "ordered by key".into()),
+        (order == Order::Key && **id != *SINK, "ordered by key".into()),
         (order == Order::Strict, "strictly ordered".into()),
         (!controls.interval.is_zero(), format!("at most {}", rate(controls.interval))),
         (channel.filter(id).is_some_and(|own| judges_data(&own)), "filters data".into()),
+        (errors > 0, format!("its filter failed on {errors} event(s)")),
         (credentials.is_some_and(|own| own.has_headers()), "adds headers".into()),
         (credentials.is_some_and(|own| own.signs()), "signed".into()),
     ];

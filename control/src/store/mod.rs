@@ -87,6 +87,11 @@ impl Store {
         self.view.read().changes_after(revision)
     }
 
+    /// Whoever is behind has to list again.
+    pub fn forget_history(&self) {
+        self.view.write().forget_history();
+    }
+
     /// Deleted resources of a kind that still need cleaning up after.
     pub fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
         let view = self.view.read();

@@ -55,6 +55,10 @@ impl View {
         }
     }
 
+    pub fn forget_history(&mut self) {
+        (self.history, self.history_bytes) = Default::default();
+    }
+
     pub fn changes_after(&self, revision: u64) -> Result<Vec<Arc<Change>>, Expired> {
         let missed = self.revision.checked_sub(revision).ok_or(Expired)?;
         let first = self.history.len().checked_sub(missed as usize).ok_or(Expired)?;

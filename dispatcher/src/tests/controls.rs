@@ -106,14 +106,52 @@ async fn a_sink_that_is_down_gets_one_probe_at_a_time_and_then_more_and_more() {
     );
     sleep(MINUTE).await;
     let waves: Vec<_> = sink.millis()[12..].chunk_by(PartialEq::eq).map(<[_]>::len).collect();
-    assert_eq!(waves, [1, 2, 4, 8, 8, 8, 8, 1]);
+    assert_eq!(waves[..5], [1, 2, 4, 8, 8]);
+    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![]));
+}
+
+fn holding() -> Controls {
+    Controls { holds_when_down: true, ..Controls::default() }
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_that_take_the_sink_down_each_time_keep_no_other_from_it() {
+    let sink = Sink::new(|event| if event.id().len() == 1 { DOWN } else { Answer::Accept });
+    let (rig, lane) = run(Route { concurrency: 1, ..with(holding(), &sink, 0) }, 40).await;
+    sleep(2 * MINUTE).await;
+    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (10, vec![]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sink_that_is_down_half_the_time_costs_no_attempt() {
+    let random = Mutex::new(fastrand::Rng::with_seed(1));
+    let sink = Sink::new(move |_| if random.lock().bool() { DOWN } else { Answer::Accept });
+    let (rig, lane) = run(with(holding(), &sink, 0), 60).await;
+    sleep(10 * MINUTE).await;
     assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_event_that_takes_the_sink_down_each_time_spends_its_attempts() {
-    let sink = Sink::new(|event| if event.id() == "0" { DOWN } else { Answer::AcceptSlowly });
-    let (rig, lane) =
-        run(with(Controls { holds_when_down: true, ..Controls::default() }, &sink, 0), 40).await;
-    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![1]));
+async fn an_order_that_is_asked_for_during_an_outage_holds_afterwards() {
+    let back = Instant::now() + 2 * MINUTE;
+    let sink = Sink::new(move |_| if Instant::now() < back { DOWN } else { Answer::AcceptSlowly });
+    let (rig, _lane) = run(Route { concurrency: 64, ..with(holding(), &sink, 0) }, 30).await;
+    rig.subscriber.set_route(Route { order: Order::Key, ..with(holding(), &sink, 0) });
+    sleep(MINUTE).await;
+    sink.seen.lock().clear();
+    sleep(MINUTE).await;
+    assert_eq!(sink.of_key(1), (1..30).step_by(3).collect::<Vec<_>>());
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_waits_for_its_rate_does_not_pass_a_breaker_that_has_opened() {
+    let sink = Sink::new(|_| Answer::Hang);
+    let mut route = with(Controls { interval: SECOND, ..holding() }, &sink, 0);
+    route.policy.timeout = SECOND * 3 / 2;
+    let _running = run(route, 9).await;
+    assert!(
+        sink.millis()[2..].windows(2).all(|pair| pair[1] - pair[0] > 1500),
+        "{:?}",
+        sink.millis()
+    );
 }

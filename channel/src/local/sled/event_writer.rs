@@ -24,8 +24,15 @@ const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 const ROLLS_PER_RETENTION: u32 = 24;
 
 #[derive(Debug)]
+pub(super) struct Append {
+    pub events: Vec<Event>,
+    pub origin: Origin,
+}
+
+#[derive(Debug)]
 pub(super) enum EventJob {
-    Append { events: Vec<Event>, origin: Origin, done: oneshot::Sender<Result<(), AppendError>> },
+    /// Answered with a result for each.
+    Append(Vec<Append>, oneshot::Sender<Vec<Result<(), AppendError>>>),
     Trim(oneshot::Sender<Result<(), LogError>>),
 }
 
@@ -49,36 +56,39 @@ impl EventWriter {
     }
 
     pub fn run(&mut self, jobs: Vec<EventJob>) {
-        let stored_at =
-            Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
-        let (mut records, mut waiting) =
-            (Vec::with_capacity(jobs.len()), Vec::with_capacity(jobs.len()));
         for job in jobs {
             match job {
                 EventJob::Trim(done) => drop(done.send(self.trim().map_err(|e| self.failed(&e)))),
-                EventJob::Append { events, origin, done } => {
-                    if let Err(refusal) = self.make_room(events.iter().map(weight).sum(), origin) {
-                        let _ = done.send(Err(refusal));
-                        continue;
-                    }
-                    for event in events {
-                        let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
-                        records.push(Record { offset, stored_at, event, defect: None });
-                    }
-                    waiting.push(done);
-                }
+                EventJob::Append(group, done) => drop(done.send(self.append(group))),
             }
         }
-        let result = self.segments.commit();
-        match result.clone() {
+    }
+
+    /// One sync serves them all.
+    fn append(&mut self, group: Vec<Append>) -> Vec<Result<(), AppendError>> {
+        let stored_at =
+            Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
+        let mut records = Vec::with_capacity(group.len());
+        let stage = |Append { events, origin }| {
+            self.make_room(events.iter().map(weight).sum(), origin)?;
+            for event in events {
+                let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
+                records.push(Record { offset, stored_at, event, defect: None });
+            }
+            Ok(())
+        };
+        let mut results: Vec<_> = group.into_iter().map(stage).collect();
+        match self.segments.commit() {
             Ok(()) => self.publish(records),
-            Err(error) => self.failures.log(
-                move |times| tracing::error!(%error, times, "refusing events; delivery goes on"),
-            ),
+            Err(error) => {
+                results
+                    .iter_mut()
+                    .filter(|own| own.is_ok())
+                    .for_each(|own| *own = Err(error.clone().into()));
+                self.failures.log(move |times| tracing::error!(%error, times, "refusing events; delivery goes on"));
+            }
         }
-        for done in waiting {
-            let _ = done.send(result.clone().map_err(AppendError::from));
-        }
+        results
     }
 
     fn publish(&self, records: Vec<Record>) {

@@ -20,6 +20,7 @@ mod accounts;
 mod dead_letters;
 mod event_writer;
 mod frame;
+mod gatherer;
 mod segment_reader;
 mod segment_writer;
 mod state_writer;
@@ -38,6 +39,7 @@ use tokio::sync::{Semaphore, mpsc, watch};
 
 use self::dead_letters::Queue;
 use self::event_writer::{EventJob, EventWriter};
+use self::gatherer::Gatherer;
 use self::segment_reader::SegmentReader;
 use self::segment_writer::SegmentWriter;
 use self::state_writer::{Change, StateJob, StateWriter};
@@ -65,7 +67,8 @@ pub struct SledLog {
     dead_letters: Arc<Queue>,
     limits: Limits,
     reads: Semaphore,
-    event_writer: Worker<EventJob>,
+    gatherer: Gatherer,
+    event_writer: Arc<Worker<EventJob>>,
     state_writer: Worker<StateJob>,
     folder: Mutex<Option<Folder>>,
 }
@@ -109,9 +112,11 @@ impl SledLog {
         let segments = segments(EVENTS, limits.quota, state.horizon())?;
         let (events, dead_letters) = (segments.reader(), state.dead_letters());
         let mut writer = EventWriter::new(segments, limits, shared.clone());
+        let event_writer =
+            Arc::new(Worker::spawn("leat-events", move |jobs| writer.run(jobs)).map_err(failed)?);
         Ok(Self {
-            event_writer: Worker::spawn("leat-events", move |jobs| writer.run(jobs))
-                .map_err(failed)?,
+            gatherer: Gatherer::start(&event_writer),
+            event_writer,
             state_writer: Worker::spawn("leat-state", move |jobs| state.run(jobs))
                 .map_err(failed)?,
             path,
@@ -142,8 +147,7 @@ impl SledLog {
 #[async_trait]
 impl Log for SledLog {
     async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
-        let stored = self.event_writer.ask(|done| EventJob::Append { events, origin, done });
-        stored.await.map_err(LogError::from)?
+        self.gatherer.append(events, origin).await
     }
 
     async fn end(&self, _: Partition) -> Result<Offset, LogError> {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use leat_broker::Channel;
-use leat_dispatcher::Route;
+use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::sources::SourceSpec;
@@ -52,7 +52,8 @@ impl Sources {
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), pass).await?;
             // One at a time, so that a sink sees changes in their order.
-            let route = Route { concurrency: 1, ..runtime.route(&sink, &key.namespace) };
+            let route =
+                Route { concurrency: 1, order: Order::Key, ..runtime.route(&sink, &key.namespace) };
             let subscribed = outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await;
             subscribed.map(|()| outbox).map_err(|error| error.to_string())
         };

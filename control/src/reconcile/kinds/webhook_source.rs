@@ -24,6 +24,15 @@ impl Reconciler for WebhookSource {
         let (mut status, outbox) =
             self.0.connect(object, &object.spec::<WebhookSpec>().source, pass).await;
         status.mark("SecretResolved", Verdict::of(&webhook.verifier, "SecretUnusable"));
+        let is_open = matches!(webhook.verifier, Ok(None));
+        status.inform(
+            "SignatureChecked",
+            if is_open {
+                Verdict::unknown("Unsigned", "it takes any request; see spec.signature")
+            } else {
+                Verdict::TRUE
+            },
+        );
         status.set("address", json!({"url": runtime.settings.addresses.url_of(&object.key())}));
         if let Some(channel) = runtime.channel(&object.key()) {
             channel.set_wrapper(outbox.map(|_| Arc::new(webhook) as Arc<dyn Wrapper>));
