@@ -4,6 +4,7 @@ mod backoff;
 mod database;
 pub mod files;
 mod folder;
+pub mod heap;
 pub mod http_server;
 pub mod metrics;
 mod repeats;

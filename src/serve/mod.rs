@@ -19,7 +19,7 @@ use leat_control::plan::Addresses;
 use leat_control::reconcile::{Reconcilers, Runtime};
 use leat_control::store::Store;
 use leat_platform::http_server::serve;
-use leat_platform::{Folder, telemetry};
+use leat_platform::{Folder, heap, telemetry};
 use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
 use leat_serving::Serving;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -46,6 +46,7 @@ const ANNOUNCED: usize = 10;
 
 /// This runs on the main thread, apart from the runtime's workers, so it may block.
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    heap::begin();
     let inputs = Inputs::new(&options.filename, &options.data_dir);
     let watched = options.watch.then(|| inputs.fingerprint());
     let mut manifests = inputs.load();
@@ -83,6 +84,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
     // It holds an earlier copy of every resource, and no client can have seen any.
     store.forget_history();
+    heap::settle();
 
     // Only now, so that no event is accepted before the Triggers that should get it are there.
     let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());

@@ -1,0 +1,31 @@
+//! Keeps glibc's allocator from holding memory that nothing uses. Elsewhere this does nothing.
+//!
+//! sled asks for zeroed tables that it hardly touches: 20 MiB once, in pieces of 512 KiB, and 6 MiB for
+//! each database. They cost nothing as mappings of their own. But glibc maps less and less as large
+//! blocks are freed, and then clears them by writing.
+
+/// Before the first database is opened.
+pub fn begin() {
+    map_from(512 * 1024, false);
+}
+
+/// Once the start is over. Events of up to a mebibyte then come from the heap, which is faster.
+pub fn settle() {
+    map_from(2 * 1024 * 1024, true);
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code)]
+fn map_from(bytes: i32, trims: bool) {
+    // SAFETY: these take no pointer, and lock what they change.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, bytes);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 8 * bytes);
+        if trims {
+            libc::malloc_trim(0);
+        }
+    }
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn map_from(_: i32, _: bool) {}
