@@ -1,8 +1,8 @@
 //! The thread that admits, writes and trims events.
 
-use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use std::{io, vec};
 
 use jiff::Timestamp;
 use leat_event::Event;
@@ -64,20 +64,30 @@ impl EventWriter {
         }
     }
 
-    /// One sync serves them all.
     fn append(&mut self, group: Vec<Append>) -> Vec<Result<(), AppendError>> {
+        let (mut results, mut rest) = (Vec::with_capacity(group.len()), group.into_iter());
+        while rest.len() > 0 {
+            results.extend(self.commit_some(&mut rest));
+        }
+        results
+    }
+
+    /// One sync serves as many as fill the buffer.
+    fn commit_some(&mut self, rest: &mut vec::IntoIter<Append>) -> Vec<Result<(), AppendError>> {
         let stored_at =
             Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
-        let mut records = Vec::with_capacity(group.len());
-        let stage = |Append { events, origin }| {
-            self.make_room(events.iter().map(weight).sum(), origin)?;
-            for event in events {
+        let (mut records, mut results) =
+            (Vec::with_capacity(rest.len()), Vec::with_capacity(rest.len()));
+        while !self.segments.is_buffer_full()
+            && let Some(Append { events, origin }) = rest.next()
+        {
+            let room = self.make_room(events.iter().map(weight).sum(), origin);
+            for event in events.into_iter().filter(|_| room.is_ok()) {
                 let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
                 records.push(Record { offset, stored_at, event, defect: None });
             }
-            Ok(())
-        };
-        let mut results: Vec<_> = group.into_iter().map(stage).collect();
+            results.push(room);
+        }
         match self.segments.commit() {
             Ok(()) => self.publish(records),
             Err(error) => {

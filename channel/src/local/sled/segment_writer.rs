@@ -15,7 +15,8 @@ use crate::{LogError, Offset};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 /// Recovery reads the last segment whole, so this bounds the time it takes.
 const MAX_SEGMENT_BYTES: u64 = 32 * 1024 * 1024;
-const KEPT_BUFFER_BYTES: usize = 1024 * 1024;
+/// With more than this, a sync costs little beside the write, and fresh memory costs much.
+const BUFFER_BYTES: usize = 1024 * 1024;
 
 #[derive(Debug)]
 pub(super) struct SegmentWriter {
@@ -58,7 +59,7 @@ impl SegmentWriter {
         let mut last = segments.pop().unwrap_or_else(|| segment(first_unused, 0, Timestamp::now()));
         let base = last.offsets.start;
         let (mut len, mut end) = (0, base.max(first_unused));
-        reader.walk(base, 0..last.len, 0, KEPT_BUFFER_BYTES as u64, |frame, frame_end| {
+        reader.walk(base, 0..last.len, 0, BUFFER_BYTES as u64, |frame, frame_end| {
             (len, end) = (frame_end, end.max(frame.offset + 1));
             ControlFlow::Continue(())
         })?;
@@ -93,6 +94,10 @@ impl SegmentWriter {
         self.total + self.staged.len() as u64
     }
 
+    pub fn is_buffer_full(&self) -> bool {
+        self.staged.len() >= BUFFER_BYTES
+    }
+
     /// Adds a record to the next commit, and returns the offset that it will have.
     pub fn stage(&mut self, time: Timestamp, write_payload: impl FnOnce(&mut Vec<u8>)) -> Offset {
         let offset = self.end + self.staged_records;
@@ -106,7 +111,7 @@ impl SegmentWriter {
         let result = if self.staged.is_empty() { Ok(()) } else { self.write_staged() };
         self.staged_records = 0;
         self.staged.clear();
-        self.staged.shrink_to(KEPT_BUFFER_BYTES);
+        self.staged.shrink_to(2 * BUFFER_BYTES);
         result.map_err(|cause| LogError::io("write", &self.reader.path(self.base), &cause))
     }
 
