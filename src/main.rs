@@ -2,6 +2,7 @@
 
 mod client;
 mod events;
+mod init;
 mod listen;
 mod logging;
 mod send;
@@ -9,6 +10,7 @@ mod serve;
 mod signals;
 mod units;
 mod validate;
+mod verify;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -21,6 +23,8 @@ use self::client::operations;
 #[derive(Debug, Parser)]
 #[command(name = "leat", version, max_term_width = 100)]
 enum Command {
+    /// Write a manifest to start from
+    Init(init::Options),
     /// Run the server
     Serve(Box<serve::Options>),
     /// Check manifests without a server
@@ -64,6 +68,13 @@ enum Command {
     Traffic(client::traffic::Options),
     /// Send all of a Service's traffic to an earlier Revision
     Rollback(client::traffic::RollbackOptions),
+    /// Replace the API's tokens, and sign every console out
+    RotateTokens(client::ConnectOptions),
+    /// Check a data folder for damage, without changing it
+    Verify(verify::Options),
+    /// Write the manual pages into a folder
+    #[command(hide = true)]
+    ManualPages { folder: std::path::PathBuf },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -85,6 +96,12 @@ fn main() -> ExitCode {
 
 fn run(command: Command) -> anyhow::Result<()> {
     match command {
+        Command::Init(options) => init::run(options),
+        Command::Verify(options) => verify::run(options),
+        Command::RotateTokens(options) => block_on(client::rotate::run(options)),
+        Command::ManualPages { folder } => {
+            Ok(clap_mangen::generate_to(Command::command(), folder)?)
+        }
         Command::Serve(options) => block_on(serve::run(*options)),
         Command::Validate(options) => validate::run(options),
         Command::Send(options) => block_on(send::run(options)),

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use leat_event::http::Format;
 use leat_event::{Event, Printable};
-use reqwest::header::HeaderMap;
+use reqwest::header::{AUTHORIZATION, HeaderMap};
 use url::Url;
 
 use crate::events::{Attributes, read_events};
@@ -28,6 +28,12 @@ pub struct Options {
     /// Send in structured mode
     #[arg(long)]
     structured: bool,
+    /// The bearer token that the address demands
+    #[arg(long, env = "LEAT_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// Certificates to trust, in PEM, instead of the system's
+    #[arg(long, value_name = "PATH")]
+    ca_file: Option<PathBuf>,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -38,10 +44,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         None => vec![options.attributes.event()?],
     };
     let format = if options.structured { Format::Structured } else { Format::Binary };
-    let client = reqwest::Client::builder()
-        .timeout(TIMEOUT)
-        .redirect(reqwest::redirect::Policy::none())
-        .build()?;
+    let client = options.client()?;
     for (sent, event) in events.iter().enumerate() {
         let progress = if events.len() > 1 {
             format!(", after {sent} of {}", events.len())
@@ -55,6 +58,25 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let _ = writeln!(io::stdout(), "sent {}", Printable(&event.id()));
     }
     Ok(())
+}
+
+impl Options {
+    fn client(&self) -> anyhow::Result<reqwest::Client> {
+        let mut client =
+            reqwest::Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none());
+        if let Some(token) = &self.token {
+            let value = format!("Bearer {}", token.trim())
+                .parse()
+                .context("the token is not one line of text")?;
+            client = client.default_headers(HeaderMap::from_iter([(AUTHORIZATION, value)]));
+        }
+        if let Some(path) = &self.ca_file {
+            let pem =
+                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+            client = client.tls_certs_only(reqwest::Certificate::from_pem_bundle(&pem)?);
+        }
+        Ok(client.build()?)
+    }
 }
 
 async fn post(

@@ -16,7 +16,7 @@ use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::dedup::Dedup;
-use crate::ingress::Wrapper;
+use crate::ingress::{Guard, Wrapper};
 use crate::inspect::Effort;
 use crate::routing::{Feeds, Member};
 use crate::{Arrival, Intake};
@@ -32,9 +32,10 @@ pub struct ChannelOptions {
     pub stamps_arrival: bool,
     /// Whether its events end with the process.
     pub volatile: bool,
-    /// These two are how it starts, and can change.
+    /// These three are how it starts, and can change.
     pub admits_producers: bool,
     pub dedup_window: Option<Duration>,
+    pub guard: Option<Arc<Guard>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -51,12 +52,19 @@ pub struct Channel {
     pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
-    wrapper: Mutex<Option<Arc<dyn Wrapper>>>,
+    pub(crate) door: Mutex<Door>,
     /// Every append holds it for reading, so that a change waits for those under way.
     gate: RwLock<Gate>,
     pub(crate) feeds: Arc<Feeds>,
     members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
     trimmer: AbortOnDropHandle<()>,
+}
+
+/// What a request has to pass.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Door {
+    pub guard: Option<Arc<Guard>>,
+    pub wrapper: Option<Arc<dyn Wrapper>>,
 }
 
 #[derive(Debug)]
@@ -72,7 +80,7 @@ impl Channel {
             feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
             intake: Intake::new(),
             admits_producers: options.admits_producers.into(),
-            wrapper: Mutex::default(),
+            door: Mutex::new(Door { guard: options.guard.clone(), wrapper: None }),
             gate: RwLock::new(Gate {
                 is_sealed: false,
                 dedup: options.dedup_window.map(|window| Dedup::new(window, log.clone())),
@@ -120,11 +128,11 @@ impl Channel {
 
     /// With one, it takes any request that the wrapper makes an event of, whatever else it admits.
     pub fn set_wrapper(&self, wrapper: Option<Arc<dyn Wrapper>>) {
-        *self.wrapper.lock() = wrapper;
+        self.door.lock().wrapper = wrapper;
     }
 
-    pub(crate) fn wrapper(&self) -> Option<Arc<dyn Wrapper>> {
-        self.wrapper.lock().clone()
+    pub fn set_guard(&self, guard: Option<Arc<Guard>>) {
+        self.door.lock().guard = guard;
     }
 
     pub async fn set_dedup_window(&self, window: Option<Duration>) {

@@ -5,9 +5,10 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use dashmap::DashMap;
 use leat_channel::{AppendError, LogError};
-use leat_dispatcher::{Outcome, Prospect, Request, Target};
+use leat_dispatcher::{Credentials, Outcome, Prospect, Request, Target};
 use leat_event::Event;
 
+use crate::channel::Door;
 use crate::{Arrival, Channel, Printer};
 
 /// By their path on the main listener.
@@ -22,6 +23,14 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
+    pub fn door(&self) -> Door {
+        if let Self::Channel(channel) = self {
+            channel.door.lock().clone()
+        } else {
+            Door::default()
+        }
+    }
+
     pub async fn accept(&self, events: Vec<Event>, arrival: Arrival) -> Result<(), AppendError> {
         match self {
             Self::Channel(channel) => channel.append(events, arrival).await,
@@ -44,8 +53,7 @@ pub(crate) struct Hop {
 #[async_trait]
 impl Target for Hop {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
-        let arrival = if request.wants_reply { Arrival::Forwarded } else { Arrival::Consequence };
-        request.in_time(self, self.enter(request.event, arrival)).await
+        request.in_time(self, self.enter(request)).await
     }
 
     async fn probe(&self) -> Result<(), String> {
@@ -62,11 +70,21 @@ impl Target for Hop {
 }
 
 impl Hop {
-    async fn enter(&self, event: &Event, arrival: Arrival) -> Outcome {
+    async fn enter(&self, request: Request<'_>) -> Outcome {
+        let event = request.event;
         let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
         let Some(endpoint) = endpoint.filter(|found| !matches!(found, Endpoint::Broken(_))) else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
+        if let Some(guard) = endpoint.door().guard.filter(|own| *request.namespace != own.namespace)
+            && guard.check(request.credentials.map(Credentials::headers)).is_err()
+        {
+            return Outcome::Unavailable(format!(
+                "{} wants a token from another namespace; see leat.dev/headers-secret",
+                self.url
+            ));
+        }
+        let arrival = if request.wants_reply { Arrival::Forwarded } else { Arrival::Consequence };
         let ttl = event.ttl().saturating_sub(1);
         if ttl == 0 && matches!(endpoint, Endpoint::Channel(_)) {
             let message = "knativebrokerttl is used up; break the loop with a filter";

@@ -55,6 +55,7 @@ fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
         volatile: false,
         admits_producers: true,
         dedup_window: None,
+        guard: None,
     };
     plane.add_channel("/test", log.clone(), options)
 }

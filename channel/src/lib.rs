@@ -12,7 +12,7 @@ mod recent;
 
 pub use dead_letter::{Burial, Closure, DeadLetter, Fate, Recollection};
 pub use error::{AppendError, LogError};
-pub use local::{Limits, MemoryLog, SledLog};
+pub use local::{Inspection, Limits, MemoryLog, SledLog};
 pub use log::{
     Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record,
     SubscriberId, Usage,

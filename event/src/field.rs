@@ -3,8 +3,6 @@
 //! Each field is `form: u8, name length: u8, value length: u16 LE, name, value`. This layout is
 //! part of the stored format.
 
-use std::borrow::Cow;
-
 use crate::{Value, percent};
 
 /// How a field's bytes are to be read.
@@ -42,7 +40,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn value(&self) -> Value<'a> {
-        let text: Cow<'a, str> = String::from_utf8_lossy(self.bytes);
+        let text = percent::spell(self.bytes);
         match self.form {
             Form::Header if !self.is_verbatim() => Value::String(percent::decode(text)),
             Form::Boolean => Value::Boolean(text == "true"),

@@ -140,7 +140,12 @@ fn header_name(field: Field<'_>) -> Option<HeaderName> {
 
 fn header_value(event: &Event, field: Field<'_>) -> Option<HeaderValue> {
     let bytes = match field.form {
-        Form::Text => percent::encode(field.bytes, field.is_verbatim()),
+        Form::Text => match percent::spell(field.bytes) {
+            Cow::Borrowed(text) => percent::encode(text.as_bytes(), field.is_verbatim()),
+            Cow::Owned(text) => {
+                percent::encode(text.as_bytes(), field.is_verbatim()).to_vec().into()
+            }
+        },
         _ => Cow::Borrowed(field.bytes),
     };
     let bytes = match bytes {

@@ -2,8 +2,19 @@
 //! only what would not otherwise survive.
 
 use std::borrow::Cow;
+use std::iter::once;
 
 use percent_encoding::{percent_decode_str, percent_encode_byte};
+
+/// Bytes that are not UTF-8 read as their escapes, so that values which differ stay different.
+pub(crate) fn spell(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map(Cow::Borrowed).unwrap_or_else(|_| {
+        let parts = bytes.utf8_chunks().flat_map(|chunk| {
+            once(chunk.valid()).chain(chunk.invalid().iter().map(|byte| percent_encode_byte(*byte)))
+        });
+        Cow::Owned(parts.collect())
+    })
+}
 
 /// Decodes once. A stray `%` is kept, and so is text whose escapes do not spell UTF-8.
 pub(crate) fn decode(text: Cow<'_, str>) -> Cow<'_, str> {

@@ -105,8 +105,9 @@ fn header_bytes_are_relayed_untouched_and_read_decoded_once() {
     for (name, bytes) in sent {
         assert_eq!(headers[name].as_bytes(), bytes);
     }
-    let read = ["subject", "pct", "bad", "dataschema"].map(|name| event.text(name).unwrap());
-    assert_eq!(read, ["a%20b", "100%", "%ff", "http://x/a%20b"]);
+    let read =
+        ["subject", "pct", "bad", "latin", "dataschema"].map(|name| event.text(name).unwrap());
+    assert_eq!(read, ["a%20b", "100%", "%ff", "caf%E9", "http://x/a%20b"]);
 }
 
 #[test]
@@ -239,4 +240,63 @@ fn kafka_keeps_header_bytes_types_and_the_loop_guard() {
         value.extend(b"x".iter().filter(|_| name == "ce_n"))
     });
     assert_eq!(changed.get("n"), Some(Value::String("7x".into())));
+}
+
+/// Overwrites, cuts and repeats parts.
+fn mutated(mut bytes: Vec<u8>, changes: &[(prop::sample::Index, u8, u8)]) -> Vec<u8> {
+    for (place, kind, byte) in changes {
+        let at = place.index(bytes.len() + 1);
+        let end = bytes.len().min(at + usize::from(*byte % 8));
+        let new = match kind % 4 {
+            0 => vec![*byte],
+            1 => Vec::new(),
+            2 => bytes[at..end].repeat(2),
+            _ => vec![b"%\\\"{}[],:-0e\xc3"[usize::from(*byte) % 13]],
+        };
+        bytes.splice(at..end, new);
+    }
+    bytes
+}
+
+/// Whatever is accepted can be written in every encoding, and read back.
+fn relay(event: &Event) {
+    assert!(!event.to_string().contains('\x1b'));
+    assert_eq!(json::decode(&json::encode_line(event)).unwrap().id(), event.id());
+    for format in [Format::Binary, Format::Structured] {
+        let (headers, body) = encode(event, format);
+        assert_eq!(crate::http::decode(&headers, body).unwrap()[0].id(), event.id());
+        assert_eq!(through_kafka(event, format, |_, _| {}).id(), event.id());
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_mutation_of_any_encoding_panics_or_yields_an_event_that_cannot_be_relayed(
+        event in any_event(),
+        changes in prop::collection::vec(any::<(prop::sample::Index, u8, u8)>(), 1..4),
+        which in any::<prop::sample::Index>(),
+    ) {
+        let text = json::encode(&event);
+        json::decode(&mutated(text.clone(), &changes)).iter().for_each(relay);
+        json::decode_batch(&mutated([b"[", &text[..], b"]"].concat(), &changes)).iter().flatten().for_each(relay);
+
+        let mut stored = Vec::new();
+        event.write_stored(&mut stored);
+        Event::from_stored(&mutated(stored, &changes)).map(|own| (own.to_string(), json::encode(&own), encode(&own, Format::Binary)));
+
+        let (mut headers, body) = encode(&event, Format::Binary);
+        let place = which.index(headers.len());
+        let value = headers.values_mut().nth(place).unwrap();
+        *value = ::http::HeaderValue::from_bytes(mutated(value.as_bytes().into(), &changes).trim_ascii()).unwrap_or(value.clone());
+        crate::http::decode(&headers, body).iter().flatten().for_each(relay);
+
+        let mut fields = Vec::new();
+        let value = crate::kafka::encode(&event, Format::Binary, |name, value| fields.push((name.to_owned(), value.to_vec())));
+        let place = which.index(fields.len());
+        fields[place].1 = mutated(fields[place].1.clone(), &changes);
+        let fields: Vec<_> = fields.iter().map(|(name, value)| (name.as_str(), &value[..])).collect();
+        crate::kafka::decode(&fields, value.as_deref()).iter().for_each(relay);
+    }
 }

@@ -29,6 +29,20 @@ impl Database {
         Self { path, sled: None, synced_blobs: HashSet::new() }
     }
 
+    /// Runs `look` on a copy, since opening recovers and rewrites the files.
+    pub fn peek<T>(path: &Path, look: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
+        let scratch = tempfile::tempdir()?;
+        let copy = scratch.path().join("sled");
+        for part in ["", "blobs"] {
+            crate::files::create_private_dir(&copy.join(part))?;
+            for file in fs::read_dir(path.join(part))?.flatten().filter(|own| own.path().is_file())
+            {
+                fs::copy(file.path(), copy.join(part).join(file.file_name()))?;
+            }
+        }
+        look(&mut Self::new(copy))
+    }
+
     pub fn get(&mut self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
         Ok(self.sled()?.get(key)?.map(|value| value.to_vec()))
     }
@@ -90,6 +104,7 @@ impl Database {
 }
 
 fn open(path: &Path) -> io::Result<sled::Db> {
+    crate::files::create_private_dir(path)?;
     let config = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None);
     let started = Instant::now();
     let sled = loop {

@@ -1,8 +1,9 @@
 //! A folder of stored data: private, locked to one process, and marked with its format version.
 
-use std::fs::{File, TryLockError};
+use std::fs::{File, Permissions, TryLockError};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -49,6 +50,10 @@ impl Folder {
             TryLockError::WouldBlock => FolderError::Locked(path.to_owned()),
             TryLockError::Error(cause) => failed(cause),
         })?;
+        // One that holds something may be in other use, and is not Leat's to lock up.
+        if path.read_dir().map_err(failed)?.next().is_none() {
+            let _ = lock.set_permissions(Permissions::from_mode(0o700));
+        }
         let marker = path.join(MARKER);
         let format = read_or_create(&marker, version)
             .map_err(|cause| FolderError::Io { path: marker, cause })?;
@@ -62,6 +67,11 @@ impl Folder {
     /// Whether the folder has been opened before. Blocks.
     pub fn is_marked(path: &Path) -> bool {
         path.join(MARKER).exists()
+    }
+
+    /// Whether other users have any access. Blocks.
+    pub fn is_exposed(&self) -> bool {
+        self.path.metadata().is_ok_and(|own| own.permissions().mode() & 0o077 != 0)
     }
 
     pub fn path(&self) -> &Path {

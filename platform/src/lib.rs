@@ -10,6 +10,7 @@ pub mod metrics;
 mod repeats;
 pub mod signatures;
 pub mod telemetry;
+pub mod tls;
 pub mod tokens;
 mod worker;
 

@@ -7,6 +7,7 @@ pub mod describe;
 pub mod get;
 pub mod logs;
 pub mod operations;
+pub mod rotate;
 mod selection;
 pub mod traffic;
 
@@ -15,7 +16,8 @@ use std::path::{Path, PathBuf};
 use leat_control::manifests::{Inputs, Manifests};
 use leat_resources::Key;
 
-use self::connection::{Client, ConnectOptions, Lines};
+pub use self::connection::ConnectOptions;
+use self::connection::{Client, Lines};
 use self::selection::{Selection, key_of};
 
 /// Reads manifests. With `-n`, those that name no namespace get that one.

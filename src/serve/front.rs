@@ -1,5 +1,7 @@
 //! The main listener: a Service's host leads to the proxy, and any other to ingress.
 
+use std::sync::Arc;
+
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::Response;
@@ -8,8 +10,9 @@ use leat_broker::ingress::Ingress;
 use leat_platform::http_server::{Handler, Peer};
 use leat_serving::Serving;
 
+#[derive(Clone)]
 pub struct Front {
-    pub ingress: Ingress,
+    pub ingress: Arc<Ingress>,
     pub serving: Serving,
 }
 

@@ -2,10 +2,10 @@
 
 mod admin;
 mod front;
+mod listeners;
 mod options;
 mod reload;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,25 +23,25 @@ use leat_platform::{Folder, heap, telemetry};
 use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
 use leat_serving::Serving;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::front::Front;
+use self::listeners::Listeners;
 pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
 use self::reload::Reloader;
 use crate::signals::StopSignals;
 use crate::{logging, validate};
 
-const DATA_FORMAT_VERSION: u32 = 1;
+pub const RESOURCES: &str = "resources";
+pub const DATA_FORMAT_VERSION: u32 = 1;
 /// For deliveries under way at a stop. Requests under way get the first part of it.
 const GRACE: Duration = Duration::from_secs(20);
 const REQUEST_GRACE: Duration = Duration::from_secs(5);
 /// For programs, after that.
 const PROGRAM_GRACE: Duration = Duration::from_secs(5);
-const ACCEPT_BACKLOG: u32 = 4096;
 const ANNOUNCED: usize = 10;
 
 /// This runs on the main thread, apart from the runtime's workers, so it may block.
@@ -62,17 +62,21 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .await?
         .map_err(|why| anyhow::anyhow!("cannot use the OTEL_* variables: {why}"))?;
 
-    let events = bind(options.addresses.listen, "--listen")?;
-    let admin = bind(options.admin_listen, "--admin-listen")?;
-    let api = bind(options.api_listen, "--api-listen")?;
+    let Listeners { events, admin, api, tls } = Listeners::bind(&options)?;
     let [events_at, admin_at, api_at] =
         [events.local_addr()?, admin.local_addr()?, api.local_addr()?];
-    let (addresses, api_at) = (options.addresses.at(events_at), Addresses::reachable(api_at));
+    let plain_listen = tls.as_ref().map(|(_, plain)| plain.local_addr()).transpose()?;
+    let (addresses, api_at) = (
+        Addresses { plain_listen, ..options.addresses.at(events_at) },
+        Addresses::reachable(api_at),
+    );
     let folder = Folder::open(&options.data_dir, DATA_FORMAT_VERSION)?;
-    let Credentials { token, tls } =
-        Credentials::prepare(folder.path(), api_at).with_context(|| {
-            format!("cannot prepare the API's credentials in {}", folder.path().display())
-        })?;
+    if folder.is_exposed() {
+        tracing::warn!(folder = %folder.path().display(), "other users can look into the data folder; chmod it 700");
+    }
+    let credentials = Credentials::prepare(folder.path(), api_at).with_context(|| {
+        format!("cannot prepare the API's credentials in {}", folder.path().display())
+    })?;
     let (ready, readiness) = tokio::sync::watch::channel(None);
     tokio::spawn(serve(admin, admin::router(readiness), None, CancellationToken::new()));
 
@@ -89,12 +93,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     // Only now, so that no event is accepted before the Triggers that should get it are there.
     let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());
     let front = Front {
-        ingress: Ingress::new(plane.clone(), options.max_body_size),
+        ingress: Ingress::new(plane.clone(), options.max_body_size).into(),
         serving: serving.clone(),
     };
-    servers.spawn(serve(events, front, None, stop.clone()));
+    let (tls, plain) = tls.unzip();
+    plain.map(|plain| servers.spawn(serve(plain, front.clone(), None, stop.clone())));
+    servers.spawn(serve(events, front, tls, stop.clone()));
     let operations = Operations::start(store.clone(), runtime, inputs.clone(), stop.clone());
-    let served = Api::new(operations, token, format!("http://{}", Addresses::reachable(admin_at)));
+    let tls = credentials.tls.clone();
+    let served =
+        Api::new(operations, credentials, format!("http://{}", Addresses::reachable(admin_at)));
     servers.spawn(serve(api, served.clone().router(), Some(tls), stop.clone()));
     ready.send_replace(Some(served));
     announce(&store, &addresses, &options);
@@ -133,7 +141,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 /// Without manifests, what earlier ones declared stays as it is.
 async fn open_store(options: &Options, manifests: Option<Manifests>) -> anyhow::Result<Store> {
-    let store = Store::open(&options.data_dir.join("resources"), options.default_channel).await?;
+    let store = Store::open(&options.data_dir.join(RESOURCES), options.default_channel).await?;
     store.write(|transaction| transaction.ensure_namespace("default")).await?;
     if let Some(manifests) = manifests {
         match manifests.sync(&store).await {
@@ -142,18 +150,6 @@ async fn open_store(options: &Options, manifests: Option<Manifests>) -> anyhow::
         }
     }
     Ok(store)
-}
-
-fn bind(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(ACCEPT_BACKLOG)
-    };
-    listen().map_err(|cause| {
-        anyhow::anyhow!("cannot listen on {address}: {cause}; choose another {flag}")
-    })
 }
 
 /// The usual soft limit of 1,024 is the windows of just sixteen subscribers.

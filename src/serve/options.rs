@@ -7,6 +7,7 @@ use leat_channel::Limits;
 use leat_control::plan::{Addresses, Override};
 use leat_control::reconcile::Settings;
 use leat_platform::Folder;
+use leat_platform::tls::IdentityFiles;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::kafka::parse_servers;
 use url::Url;
@@ -30,6 +31,12 @@ pub struct Options {
     pub data_dir: PathBuf,
     #[command(flatten)]
     pub addresses: AddressOptions,
+    /// Serve --listen over TLS with this certificate chain, in PEM. It is read again when it changes
+    #[arg(long, env = "LEAT_TLS_CERT", value_name = "PATH", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its key, in PEM
+    #[arg(long, env = "LEAT_TLS_KEY", value_name = "PATH", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// Where /healthz, /readyz, /metrics and the console are served
     #[arg(
         long,
@@ -155,6 +162,7 @@ impl AddressOptions {
     pub fn at(&self, listen: SocketAddr) -> Addresses {
         Addresses {
             listen,
+            plain_listen: None,
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
             kafka_bootstrap: self.kafka_bootstrap.clone(),
@@ -163,6 +171,10 @@ impl AddressOptions {
 }
 
 impl Options {
+    pub fn identity(&self) -> Option<IdentityFiles> {
+        Some(IdentityFiles { certificate: self.tls_cert.clone()?, key: self.tls_key.clone()? })
+    }
+
     pub fn serving(&self, folder: &Folder) -> io::Result<leat_serving::Settings> {
         let path = folder.path().canonicalize()?;
         // A copy of the folder has the same salt, and must not take the original's containers for its own.

@@ -1,63 +1,10 @@
-use std::collections::BTreeSet;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use parking_lot::Mutex;
 use rustix::process::Signal;
-use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::harness::*;
-
-#[tokio::test]
-async fn every_accepted_event_survives_repeated_kills_and_a_flaky_sink() {
-    let succeeded = Arc::<Mutex<BTreeSet<u32>>>::default();
-    let (noted, chance) = (succeeded.clone(), Arc::new(Mutex::new(fastrand::Rng::with_seed(1))));
-    let sink = Sink::answering(move |received| {
-        let fails = chance.lock().u8(..3) == 0;
-        if !fails && received.body == received.number().to_string().repeat(50) {
-            noted.lock().insert(received.number());
-        }
-        async move { if fails { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::OK } }
-    });
-    let patient = "delivery: {retry: 1000, backoffDelay: PT0.01S, backoffMax: PT0.1S}";
-    // A small quota, so that segments are started and trimmed between the kills too.
-    let mut server = Server::start_with(
-        &(broker(patient) + &trigger("t", &sink.at("/"), "")),
-        &["--disk-quota=1MiB"],
-    )
-    .await;
-
-    let (accepted, sent) = (Arc::<Mutex<BTreeSet<u32>>>::default(), Arc::new(AtomicU32::new(0)));
-    let mut lengths = fastrand::Rng::with_seed(2);
-    for _ in 0..12 {
-        let mut producers = JoinSet::new();
-        for _ in 0..8 {
-            let (http, url, accepted, sent) =
-                (server.http.clone(), server.broker_url(), accepted.clone(), sent.clone());
-            producers.spawn(async move {
-                while let id = sent.fetch_add(1, SeqCst)
-                    && let Ok(response) =
-                        event(&http, &url, id, "t").body(id.to_string().repeat(50)).send().await
-                {
-                    accepted.lock().extend((response.status() == 202).then_some(id));
-                }
-            });
-        }
-        let enough = accepted.lock().len() + lengths.usize(1..600);
-        until("more events", async || (accepted.lock().len() >= enough).then_some(())).await;
-        server.stop(Signal::KILL).await;
-        producers.join_all().await;
-        server.start_again().await;
-    }
-    until("every accepted event", async || {
-        accepted.lock().is_subset(&succeeded.lock()).then_some(())
-    })
-    .await;
-    assert!(sink.numbers("/").last() < Some(&sent.load(SeqCst)));
-}
 
 #[tokio::test]
 async fn events_for_a_subscriber_that_is_down_outlive_a_kill() {

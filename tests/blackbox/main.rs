@@ -4,16 +4,21 @@
 
 mod api;
 mod cli;
+mod compatibility;
 mod controls;
 mod delivery;
 mod durability;
+mod faults;
 mod flows;
 mod harness;
 mod ingress;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod kubectl;
+mod limits;
 mod live_changes;
 mod operations;
+mod packaging;
+mod security;
 mod serving;
 mod sources;

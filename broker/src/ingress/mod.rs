@@ -1,6 +1,7 @@
 //! Takes CloudEvents over HTTP. A 202 means that they are stored.
 
 mod answers;
+mod guard;
 mod problem;
 mod reader;
 
@@ -15,8 +16,10 @@ use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
 pub use self::answers::Answers;
+pub use self::guard::Guard;
 pub use self::problem::Problem;
 pub use self::reader::{EventReader, Wrapper};
+use crate::channel::Door;
 use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
 
@@ -56,8 +59,8 @@ impl Ingress {
                 return Ok(([(ALLOW, ALLOWED)], problem).into_response());
             }
         }
-        let wrapper =
-            if let Endpoint::Channel(channel) = &endpoint { channel.wrapper() } else { None };
+        let Door { guard, wrapper } = endpoint.door();
+        guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();
         let (mut events, _memory) = self.reader.read(request, wrapper).await?;
         let label = match &endpoint {

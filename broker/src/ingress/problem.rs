@@ -1,5 +1,5 @@
 use axum::http::StatusCode;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use leat_channel::AppendError;
 use leat_event::InvalidEvent;
@@ -68,7 +68,15 @@ impl IntoResponse for Problem {
         let passes =
             matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
         let retry_after = passes.then_some([(RETRY_AFTER, "1")]);
-        (status, retry_after, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n"))
+        let challenge =
+            (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        (
+            status,
+            retry_after,
+            challenge,
+            [(CONTENT_TYPE, "application/problem+json")],
+            format!("{body}\n"),
+        )
             .into_response()
     }
 }

@@ -1,5 +1,6 @@
 //! Turns a request into events, within bounds on its size, its time and the memory of all requests.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +8,10 @@ use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
 use axum::http::header::{CONTENT_ENCODING, EXPECT};
 use axum::http::{HeaderMap, StatusCode};
+use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
 use leat_event::Event;
-use leat_platform::unblock;
+use leat_platform::{Stopped, unblock};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
@@ -17,6 +19,8 @@ use super::Problem;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
+/// A small request can take a whole body's memory while it is inflated.
+const CONCURRENT_INFLATIONS: usize = 4;
 const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
 /// Parsing a larger body could hold up the runtime for over a millisecond.
 const INLINE_DECODE_BYTES: usize = 256 * 1024;
@@ -30,6 +34,7 @@ pub trait Wrapper: std::fmt::Debug + Send + Sync {
 pub struct EventReader {
     max_body_bytes: usize,
     memory: Semaphore,
+    inflating: Semaphore,
 }
 
 /// The body's share of the memory, to be held until its events are stored.
@@ -37,7 +42,11 @@ type Memory<'a> = Option<SemaphorePermit<'a>>;
 
 impl EventReader {
     pub fn new(max_body_bytes: usize) -> Self {
-        Self { max_body_bytes, memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)) }
+        Self {
+            max_body_bytes,
+            memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)),
+            inflating: Semaphore::new(CONCURRENT_INFLATIONS),
+        }
     }
 
     pub async fn read(
@@ -46,12 +55,7 @@ impl EventReader {
         wrapper: Option<Arc<dyn Wrapper>>,
     ) -> Result<(Vec<Event>, Memory<'_>), Problem> {
         let (head, mut body) = request.into_parts();
-        if let Some(encoding) =
-            head.headers.get(CONTENT_ENCODING).filter(|name| *name != "identity")
-        {
-            let detail = format!("Content-Encoding {encoding:?} is not supported; send it plain");
-            return Err(Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, detail));
-        }
+        let is_compressed = is_gzip(&head.headers)?;
         let collected = timeout(BODY_TIMEOUT, self.collect(&mut body)).await.map_err(|_| {
             let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
             Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
@@ -60,18 +64,16 @@ impl EventReader {
         if collected.is_err() && !head.headers.contains_key(EXPECT) {
             tokio::spawn(timeout(LINGER, discard(body)));
         }
-        let (body, memory) = collected?;
+        let (mut body, mut memory) = collected?;
+        if is_compressed {
+            (body, memory) = Box::pin(self.inflate(body)).await?;
+        }
         let is_small = body.len() <= INLINE_DECODE_BYTES;
         let decode = move || match wrapper {
             Some(wrapper) => wrapper.wrap(&head.headers, body.into()).map(|event| vec![event]),
             None => Ok(leat_event::http::decode(&head.headers, body.into())?),
         };
-        let events = if is_small {
-            decode()
-        } else {
-            let stopping = |_| Problem::new(StatusCode::SERVICE_UNAVAILABLE, "Leat is stopping");
-            unblock(decode).await.map_err(stopping)?
-        };
+        let events = if is_small { decode() } else { unblock(decode).await.map_err(stopping)? };
         Ok((events?, memory))
     }
 
@@ -85,10 +87,7 @@ impl EventReader {
                 |e| Problem::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}"));
             let data = frame.map_err(broken)?.into_data().unwrap_or_default();
             self.check_size((bytes.len() + data.len()) as u64)?;
-            let share = self.memory.try_acquire_many(data.len() as u32).map_err(|_| {
-                let detail = "too many large requests are under way; try again later";
-                Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
-            })?;
+            let share = self.reserve(data.len())?;
             match &mut memory {
                 Some(held) => held.merge(share),
                 None => memory = Some(share),
@@ -99,6 +98,38 @@ impl EventReader {
         Ok((bytes, memory))
     }
 
+    /// The limit holds for what comes out, too.
+    async fn inflate(&self, compressed: Vec<u8>) -> Result<(Vec<u8>, Memory<'_>), Problem> {
+        let (_turn, limit) = (self.inflating.acquire().await, self.max_body_bytes as u64);
+        let inflate = move || {
+            let mut body = Vec::new();
+            MultiGzDecoder::new(&compressed[..])
+                .take(limit + 1)
+                .read_to_end(&mut body)
+                .map(|_| body)
+        };
+        let body = unblock(inflate).await.map_err(stopping)?;
+        let mut body = body.map_err(|cause| {
+            Problem::new(
+                StatusCode::BAD_REQUEST,
+                format!("the body is not the gzip that it claims: {cause}"),
+            )
+        })?;
+        self.check_size(body.len() as u64)?;
+        body.shrink_to_fit();
+        let memory = self.reserve(body.len())?;
+        Ok((body, Some(memory)))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Problem> {
+        self.memory.try_acquire_many(bytes as u32).map_err(|_| {
+            Problem::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "too many large requests are under way; try again later",
+            )
+        })
+    }
+
     fn check_size(&self, size: u64) -> Result<(), Problem> {
         let limit = self.max_body_bytes;
         if size > limit as u64 {
@@ -107,6 +138,22 @@ impl EventReader {
         }
         Ok(())
     }
+}
+
+fn is_gzip(headers: &HeaderMap) -> Result<bool, Problem> {
+    let Some(encoding) = headers.get(CONTENT_ENCODING) else { return Ok(false) };
+    match &*encoding.as_bytes().to_ascii_lowercase() {
+        b"" | b"identity" => Ok(false),
+        b"gzip" | b"x-gzip" => Ok(true),
+        _ => Err(Problem::new(
+            StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            format!("Content-Encoding {encoding:?} is not supported; use gzip, or none"),
+        )),
+    }
+}
+
+fn stopping(_: Stopped) -> Problem {
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, "Leat is stopping")
 }
 
 /// Many clients read the answer only once they have sent all, and would see a broken pipe instead.

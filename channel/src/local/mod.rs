@@ -6,6 +6,6 @@ mod limits;
 mod memory;
 mod sled;
 
-pub use self::sled::SledLog;
+pub use self::sled::{Inspection, SledLog};
 pub use limits::Limits;
 pub use memory::MemoryLog;

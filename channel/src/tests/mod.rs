@@ -1,6 +1,8 @@
 mod contract;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod power_loss;
+mod recovery;
 mod sled;
 
 use std::sync::Arc;
@@ -13,6 +15,11 @@ use crate::*;
 
 const ROOMY: Limits =
     Limits { quota: 1 << 30, dead_letter_quota: 1 << 20, retention: Duration::from_secs(3600) };
+
+/// `ROUNDS` in the environment asks for a longer run.
+fn rounds(usual: u64) -> u64 {
+    std::env::var("ROUNDS").map_or(usual, |text| text.parse().unwrap())
+}
 
 fn event(number: u64) -> Event {
     let mut draft = Draft::new(&number.to_string(), "/test", "numbered").unwrap();

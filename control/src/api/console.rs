@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 
 use axum::extract::Request;
 use axum::http::header::{
-    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, HOST, REFERRER_POLICY,
+    X_CONTENT_TYPE_OPTIONS,
 };
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_platform::tokens::{bearer, is_same};
 use parking_lot::Mutex;
+use url::Url;
 
 use super::credentials::new_token;
-use super::{Api, ApiError, operations, read_body};
+use super::{Api, ApiError, Role, operations, read_body};
 
 const SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const MAX_SESSIONS: usize = 64;
@@ -45,22 +47,34 @@ const FILES: &[(&str, &str)] = files![
 
 /// They end with the process.
 #[derive(Default)]
-pub(super) struct Sessions(Mutex<VecDeque<(String, Instant)>>);
+pub(super) struct Sessions(Mutex<VecDeque<(String, Role, Instant)>>);
 
 impl Sessions {
-    pub fn open(&self) -> String {
+    pub fn open(&self, role: Role) -> String {
         let (token, mut all) = (new_token(), self.0.lock());
         all.truncate(MAX_SESSIONS - 1);
-        all.push_front((token.clone(), Instant::now()));
+        all.push_front((token.clone(), role, Instant::now()));
         token
     }
 
-    fn admit(&self, token: &str) -> bool {
-        self.0
-            .lock()
-            .iter()
-            .any(|(own, since)| is_same(own, token) && since.elapsed() < SESSION_LIFETIME)
+    pub fn close_all(&self) {
+        self.0.lock().clear();
     }
+
+    fn role_of(&self, token: &str) -> Option<Role> {
+        let all = self.0.lock();
+        all.iter()
+            .find(|(own, _, since)| is_same(own, token) && since.elapsed() < SESSION_LIFETIME)
+            .map(|(_, role, _)| *role)
+    }
+}
+
+/// A name in DNS may be another site's, pointed at this machine to pass for its own origin.
+fn is_for_this_machine(request: &Request) -> bool {
+    let host =
+        request.headers().get(HOST).and_then(|own| own.to_str().ok()).or(request.uri().host());
+    let url = host.and_then(|host| Url::parse(&format!("http://{host}")).ok());
+    url.is_some_and(|url| url.domain().is_none_or(|name| name == "localhost"))
 }
 
 impl Api {
@@ -76,16 +90,24 @@ impl Api {
 }
 
 async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
+    if !is_for_this_machine(&request) {
+        return Err(ApiError::new(
+            StatusCode::FORBIDDEN,
+            "Forbidden",
+            "the console answers only at an IP address or localhost",
+        ));
+    }
     let path = request.uri().path().trim_start_matches('/').to_owned();
     if let Some(name) = path.strip_prefix("leat/v1/").filter(|_| request.method() == Method::POST) {
-        if !bearer(request.headers()).is_some_and(|token| api.sessions.admit(token)) {
-            return Err(ApiError::new(
+        let role = bearer(request.headers()).and_then(|token| api.sessions.role_of(token));
+        let role = role.ok_or_else(|| {
+            ApiError::new(
                 StatusCode::UNAUTHORIZED,
                 "Unauthorized",
                 "sign in with the link that `leat console` prints",
-            ));
-        }
-        return operations::serve(api, name, read_body(request).await?);
+            )
+        })?;
+        return operations::serve(api, role, name, read_body(request).await?);
     }
     let wanted = if path.is_empty() { "index.html" } else { &path };
     let (name, text) =

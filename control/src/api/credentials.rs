@@ -1,53 +1,106 @@
-//! The API's certificate authority and token, made once for each data folder, and the kubeconfig
-//! that hands them to clients.
+//! The API's certificate authority and tokens, and the kubeconfigs that hand them to clients.
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use leat_platform::files::replace_private;
+use leat_platform::tls::Identity;
+use leat_platform::tokens::is_same;
+use parking_lot::{Mutex, RwLock};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub const KUBECONFIG: &str = "kubeconfig";
+const READ_ONLY_KUBECONFIG: &str = "kubeconfig-read-only";
 const SECRETS: &str = "credentials.json";
 
 type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Admin,
+    /// It changes nothing, and sees no Secret.
+    Reader,
+}
+
+/// This is a stored format.
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Secrets {
     ca_certificate: String,
     ca_key: String,
     token: String,
+    #[serde(default = "new_token")]
+    read_only_token: String,
 }
 
 pub struct Credentials {
-    pub token: String,
     pub tls: Arc<ServerConfig>,
+    secrets: RwLock<Secrets>,
+    /// Held while the files in it are written.
+    data_dir: Mutex<PathBuf>,
+    address: SocketAddr,
 }
 
 impl Credentials {
-    /// Also writes the kubeconfig, for clients that reach the API at `address`. Blocks.
+    /// Also writes the kubeconfigs, for clients that reach the API at `address`. Blocks.
     pub fn prepare(data_dir: &Path, address: SocketAddr) -> io::Result<Self> {
-        let path = data_dir.join(SECRETS);
-        if !path.try_exists()? {
-            replace_private(&path, &serde_json::to_vec(&generate().map_err(io::Error::other)?)?)?;
+        let secrets = match std::fs::read(data_dir.join(SECRETS)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                generate().map_err(io::Error::other)?
+            }
+            other => serde_json::from_slice(&other?)?,
+        };
+        secrets.write(data_dir, address)?;
+        let tls = tls(&secrets, address).map_err(io::Error::other)?;
+        Ok(Self { tls, secrets: secrets.into(), data_dir: data_dir.to_owned().into(), address })
+    }
+
+    pub(super) fn role_of(&self, token: &str) -> Option<Role> {
+        let secrets = self.secrets.read();
+        let roles = [(&secrets.token, Role::Admin), (&secrets.read_only_token, Role::Reader)];
+        roles.into_iter().find(|(own, _)| is_same(own, token)).map(|(_, role)| role)
+    }
+
+    /// Replaces both tokens. Blocks.
+    pub(super) fn rotate(&self) -> io::Result<()> {
+        let data_dir = self.data_dir.lock();
+        let new = Secrets {
+            token: new_token(),
+            read_only_token: new_token(),
+            ..self.secrets.read().clone()
+        };
+        new.write(&data_dir, self.address)?;
+        *self.secrets.write() = new;
+        Ok(())
+    }
+}
+
+impl Secrets {
+    /// What is right already is left, so that a server can start on a full disk.
+    fn write(&self, data_dir: &Path, address: SocketAddr) -> io::Result<()> {
+        let files = [
+            (SECRETS, serde_json::to_string(self)?),
+            (
+                READ_ONLY_KUBECONFIG,
+                kubeconfig(&self.ca_certificate, &self.read_only_token, address),
+            ),
+            (KUBECONFIG, kubeconfig(&self.ca_certificate, &self.token, address)),
+        ];
+        for (path, text) in files.map(|(name, text)| (data_dir.join(name), text)) {
+            if std::fs::read_to_string(&path).ok().as_ref() != Some(&text) {
+                replace_private(&path, text.as_bytes())?;
+            }
         }
-        let secrets: Secrets = serde_json::from_slice(&std::fs::read(path)?)?;
-        replace_private(&data_dir.join(KUBECONFIG), kubeconfig(&secrets, address).as_bytes())?;
-        Ok(Self {
-            tls: Arc::new(tls(&secrets, address).map_err(io::Error::other)?),
-            token: secrets.token,
-        })
+        Ok(())
     }
 }
 
@@ -69,11 +122,12 @@ fn generate() -> Result<Secrets, AnyError> {
         ca_certificate: authority().self_signed(&key)?.pem(),
         ca_key: key.serialize_pem(),
         token: new_token(),
+        read_only_token: new_token(),
     })
 }
 
 /// The server's own certificate is new at each start, so it always fits the address.
-fn tls(secrets: &Secrets, address: SocketAddr) -> Result<ServerConfig, AnyError> {
+fn tls(secrets: &Secrets, address: SocketAddr) -> Result<Arc<ServerConfig>, AnyError> {
     let mut params = CertificateParams::new(["localhost".to_owned(), address.ip().to_string()])?;
     params.distinguished_name.push(DnType::CommonName, "Leat API");
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -81,16 +135,13 @@ fn tls(secrets: &Secrets, address: SocketAddr) -> Result<ServerConfig, AnyError>
     let key = KeyPair::generate()?;
     let certificate =
         params.signed_by(&key, &Issuer::new(authority(), KeyPair::from_pem(&secrets.ca_key)?))?;
-    let mut config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(vec![certificate.into()], key.into())?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    Ok(config)
+    let identity =
+        Identity::from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes())?;
+    Ok(Arc::new(identity).config()?)
 }
 
-fn kubeconfig(secrets: &Secrets, address: SocketAddr) -> String {
-    let (authority, token) = (BASE64_STANDARD.encode(&secrets.ca_certificate), &secrets.token);
+fn kubeconfig(authority: &str, token: &str, address: SocketAddr) -> String {
+    let authority = BASE64_STANDARD.encode(authority);
     format!(
         "apiVersion: v1
 kind: Config

@@ -56,7 +56,7 @@ pub(super) fn serve(api: Arc<Api>, key: Key, uri: &Uri) -> Result<Response, ApiE
     }
     let Query(options) =
         Query::try_from_uri(uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
-    let (printed, stop) = (api.runtime.serving.printed(), api.stop.clone());
+    let (printed, stop) = (api.runtime.serving.printed(), api.term());
     let mut reader = Reader { api, key, options, read: HashMap::new() };
     let mut lines = reader.new_lines().ok_or_else(|| StoreError::NotFound(reader.key.clone()))?;
     let options = &reader.options;

@@ -24,17 +24,20 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
-use leat_platform::tokens::{bearer, is_same};
+use leat_platform::tokens::bearer;
+use leat_resources::kinds::SECRET;
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use self::console::Sessions;
+use self::credentials::Role;
 pub use self::credentials::{Credentials, KUBECONFIG};
 use self::error::ApiError;
 use self::request::ResourceRequest;
 use crate::operations::Operations;
 use crate::reconcile::Runtime;
-use crate::store::Store;
+use crate::store::{Store, StoreError};
 
 /// The field manager of `leat apply`.
 pub const CLI_MANAGER: &str = "leat";
@@ -46,25 +49,32 @@ pub struct Api {
     store: Store,
     runtime: Arc<Runtime>,
     operations: Arc<Operations>,
-    token: String,
+    credentials: Credentials,
     sessions: Sessions,
     console_url: String,
-    /// Ends the watches, which would otherwise hold a shutdown up.
-    stop: CancellationToken,
+    /// Ends the watches and operations: at a stop, which they would hold up, and when tokens are rotated.
+    term: Mutex<CancellationToken>,
 }
 
 impl Api {
-    pub fn new(operations: Arc<Operations>, token: String, console_url: String) -> Arc<Self> {
-        let (store, runtime, stop) =
-            (operations.store.clone(), operations.runtime.clone(), operations.stop.clone());
+    pub fn new(
+        operations: Arc<Operations>,
+        credentials: Credentials,
+        console_url: String,
+    ) -> Arc<Self> {
+        let (store, runtime, term) = (
+            operations.store.clone(),
+            operations.runtime.clone(),
+            operations.stop.child_token().into(),
+        );
         Arc::new(Self {
             store,
             runtime,
             operations,
-            token,
+            credentials,
             sessions: Sessions::default(),
             console_url,
-            stop,
+            term,
         })
     }
 
@@ -76,9 +86,27 @@ impl Api {
         self.operations.metrics().await
     }
 
-    fn authenticate(&self, headers: &HeaderMap) -> Result<(), ApiError> {
-        if bearer(headers).is_some_and(|token| is_same(&self.token, token)) {
-            return Ok(());
+    fn term(&self) -> CancellationToken {
+        self.term.lock().clone()
+    }
+
+    async fn rotate_tokens(self: Arc<Self>) -> Result<Response, ApiError> {
+        let rotate = move || {
+            self.credentials.rotate()?;
+            self.sessions.close_all();
+            std::mem::replace(&mut *self.term.lock(), self.operations.stop.child_token()).cancel();
+            Ok::<_, std::io::Error>(())
+        };
+        let rotated = leat_platform::unblock(rotate).await.map_err(StoreError::from)?;
+        rotated.map_err(|cause| {
+            StoreError::Storage(format!("cannot write the credentials: {cause}; check the disk"))
+        })?;
+        Ok(Json(json!({})).into_response())
+    }
+
+    fn authenticate(&self, headers: &HeaderMap) -> Result<Role, ApiError> {
+        if let Some(role) = bearer(headers).and_then(|token| self.credentials.role_of(token)) {
+            return Ok(role);
         }
         let message =
             "the bearer token is missing or wrong; use the kubeconfig in the server's data folder";
@@ -86,18 +114,32 @@ impl Api {
     }
 }
 
+impl Role {
+    fn must_be_admin(self) -> Result<(), ApiError> {
+        let message =
+            "the read-only token changes nothing and reads no Secret; use the other kubeconfig";
+        (self == Self::Admin)
+            .then_some(())
+            .ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "Forbidden", message))
+    }
+}
+
 async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, ApiError> {
-    api.authenticate(request.headers())?;
+    let role = api.authenticate(request.headers())?;
     let (method, uri, headers) =
         (request.method().clone(), request.uri().clone(), request.headers().clone());
     let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
     match (&method, &segments[..]) {
         (&Method::POST, ["leat", "v1", "sessions"]) => {
-            let url = format!("{}/#token={}", api.console_url, api.sessions.open());
+            let url = format!("{}/#token={}", api.console_url, api.sessions.open(role));
             return Ok(Json(json!({"url": url})).into_response());
         }
+        (&Method::POST, ["leat", "v1", "rotate-tokens"]) => {
+            role.must_be_admin()?;
+            return api.rotate_tokens().await;
+        }
         (&Method::POST, ["leat", "v1", name]) => {
-            return operations::serve(api, name, read_body(request).await?);
+            return operations::serve(api, role, name, read_body(request).await?);
         }
         _ => {}
     }
@@ -110,6 +152,9 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
     }
     let target = ResourceRequest::parse(&segments, &uri, &headers)?;
+    if method != Method::GET || target.kind == &SECRET {
+        role.must_be_admin()?;
+    }
     if method == Method::GET {
         if let (Some("log"), Some(name)) = (target.subresource.as_deref(), &target.name) {
             return logs::serve(api, target.key(name), &uri);

@@ -10,12 +10,20 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio::sync::Semaphore;
 
-use super::{Api, ApiError};
-use crate::operations::Reporter;
+use super::{Api, ApiError, Role};
+use crate::operations::{Operations, Reporter};
 
 static RUNNING: Semaphore = Semaphore::const_new(64);
 
-pub(super) fn serve(api: Arc<Api>, name: &str, request: Bytes) -> Result<Response, ApiError> {
+pub(super) fn serve(
+    api: Arc<Api>,
+    role: Role,
+    name: &str,
+    request: Bytes,
+) -> Result<Response, ApiError> {
+    if !Operations::READING.contains(&name) {
+        role.must_be_admin()?;
+    }
     let turn = RUNNING.try_acquire().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -23,7 +31,7 @@ pub(super) fn serve(api: Arc<Api>, name: &str, request: Bytes) -> Result<Respons
             "too many operations are under way; try again later",
         )
     })?;
-    let ((reporter, lines), name) = (Reporter::new(api.stop.child_token()), name.to_owned());
+    let ((reporter, lines), name) = (Reporter::new(api.term().child_token()), name.to_owned());
     let listening = reporter.gone.clone().drop_guard();
     tokio::spawn(async move {
         let outcome = api.operations.run(&name, &request, &reporter).await;

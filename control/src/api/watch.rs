@@ -51,7 +51,7 @@ pub(super) fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Response,
         revision = now;
     }
     let seconds = options.timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(LONGEST_SECONDS);
-    let end = timeout(Duration::from_secs(seconds.into()), api.stop.clone().cancelled_owned());
+    let end = timeout(Duration::from_secs(seconds.into()), api.term().cancelled_owned());
     let watch = Watch { api, request, revision: Some(revision), pending };
     let lines = stream::unfold(watch, |mut watch| async {
         let event = watch.next().await?;

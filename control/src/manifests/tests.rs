@@ -9,6 +9,7 @@ fn load(text: &str) -> (Manifests, HashMap<Key, Arc<Object>>) {
     let mut manifests = Manifests::default();
     manifests.add("m.yaml", text);
     let addresses = Addresses {
+        plain_listen: None,
         listen: "127.0.0.1:1".parse().unwrap(),
         kafka_bootstrap: None,
         external_url: None,

@@ -23,7 +23,7 @@ pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
         (!controls.interval.is_zero(), format!("at most {}", rate(controls.interval))),
         (channel.filter(id).is_some_and(|own| judges_data(&own)), "filters data".into()),
         (errors > 0, format!("its filter failed on {errors} event(s)")),
-        (credentials.is_some_and(|own| own.has_headers()), "adds headers".into()),
+        (credentials.is_some_and(|own| !own.headers().is_empty()), "adds headers".into()),
         (credentials.is_some_and(|own| own.signs()), "signed".into()),
     ];
     all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).collect()

@@ -43,6 +43,10 @@ pub struct Operations {
 }
 
 impl Operations {
+    /// Those that change nothing.
+    pub(crate) const READING: [&str; 7] =
+        ["status", "graph", "trace", "explain", "tail", "doctor", "dead-letters"];
+
     /// Also takes up the redrives that a stop or a crash has cut short.
     pub fn start(
         store: Store,
@@ -74,7 +78,11 @@ impl Operations {
             "purge" => self.purge(parse(request)?, reporter).await,
             "redrive" => self.redrive(parse(request)?, reporter).await,
             "replay" => self.replay(parse(request)?, reporter).await,
-            _ => reporter.gone.run_until_cancelled(read).await.ok_or("the server is stopping")?,
+            _ => reporter
+                .gone
+                .run_until_cancelled(read)
+                .await
+                .ok_or("the server is stopping, or has new tokens")?,
         }
     }
 }

@@ -13,6 +13,8 @@ use super::channels::is_endpoint;
 pub struct Addresses {
     /// The main listener.
     pub listen: SocketAddr,
+    /// While that has TLS: one on loopback without, for the programs that Leat runs.
+    pub plain_listen: Option<SocketAddr>,
     /// What clients know the main listener as, if that is something else.
     pub external_url: Option<Url>,
     pub overrides: Vec<Override>,
@@ -84,6 +86,9 @@ impl Addresses {
     pub(super) fn base(&self) -> String {
         match &self.external_url {
             Some(url) => url.as_str().trim_end_matches('/').to_owned(),
+            None if self.plain_listen.is_some() => {
+                format!("https://{}", Self::reachable(self.listen))
+            }
             None => format!("http://{}", Self::reachable(self.listen)),
         }
     }

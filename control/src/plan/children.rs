@@ -1,6 +1,6 @@
 //! The resources that others consist of, under the names that Knative gives them.
 
-use leat_resources::fields::settings::{DEDUP_WINDOW, MAX_CONCURRENCY};
+use leat_resources::fields::settings::{DEDUP_WINDOW, MAX_CONCURRENCY, TOKEN_SECRET};
 use leat_resources::kafka_names::DELIVERY_ORDER;
 use leat_resources::kinds::serving::marks;
 use leat_resources::kinds::{
@@ -113,7 +113,11 @@ fn channel(owner: &Object, name: &str) -> Option<Object> {
     if let Some(delivery) = owner.get("spec.delivery") {
         spec["delivery"] = delivery.clone();
     }
-    Some(inheriting(child(owner, &backing_channel(owner, name)?, spec), owner, &[DEDUP_WINDOW]))
+    Some(inheriting(
+        child(owner, &backing_channel(owner, name)?, spec),
+        owner,
+        &[DEDUP_WINDOW, TOKEN_SECRET],
+    ))
 }
 
 fn subscription(

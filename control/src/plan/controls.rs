@@ -1,9 +1,12 @@
-//! From the annotations that control delivery to the dispatcher's policies.
+//! From the annotations that control delivery and access to the data plane's policies.
 
 use std::sync::Arc;
 
+use leat_broker::ingress::Guard;
 use leat_dispatcher::{Controls, Credentials};
-use leat_resources::fields::settings::{HEADERS_SECRET, HOLD_WHEN_DOWN, PAUSED, SIGNING_SECRET};
+use leat_resources::fields::settings::{
+    HEADERS_SECRET, HOLD_WHEN_DOWN, PAUSED, SIGNING_SECRET, TOKEN_SECRET,
+};
 use leat_resources::kinds::SECRET;
 use leat_resources::{Key, Object};
 
@@ -30,7 +33,22 @@ pub(super) fn credentials(
     if let Some(name) = subscriber.annotation(SIGNING_SECRET) {
         read_secret(subscriber, name, lookup, |_, value| own.add_key(value))?;
     }
-    Ok((own.has_headers() || own.signs()).then(|| Arc::new(own)))
+    Ok((!own.headers().is_empty() || own.signs()).then(|| Arc::new(own)))
+}
+
+/// The tokens that a channel demands, if it demands any.
+pub(crate) fn tokens(channel: &Object, lookup: &dyn Lookup) -> Option<Result<Vec<String>, String>> {
+    let read = |_: &str, value: &str| {
+        let token = Some(value.trim())
+            .filter(|own| !own.is_empty() && own.bytes().all(|byte| byte.is_ascii_graphic()));
+        token.map(str::to_owned).ok_or("is not one word of ASCII".into())
+    };
+    Some(read_secret(channel, channel.annotation(TOKEN_SECRET)?, lookup, read))
+}
+
+pub(crate) fn guard(channel: &Object, lookup: &dyn Lookup) -> Option<Arc<Guard>> {
+    let tokens = tokens(channel, lookup)?.unwrap_or_default();
+    Some(Arc::new(Guard { namespace: channel.metadata.namespace.clone(), tokens }))
 }
 
 /// Reads each entry of a Secret in the user's own namespace. There is at least one.

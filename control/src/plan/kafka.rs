@@ -19,6 +19,7 @@ use serde::Deserialize;
 use super::channels::broker_config;
 use super::{Resolver, kafka_security};
 
+const SECRET_NAME: &str = "auth.secret.ref.name";
 const BOOTSTRAP: &str = "bootstrap.servers";
 /// As in the ConfigMap that Knative ships.
 const BROKER_PARTITIONS: u32 = 10;
@@ -88,6 +89,18 @@ fn broker(broker: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
     let config = named
         .filter(|named| is_kafka_class(broker) || named.entry(BOOTSTRAP).is_some())
         .or_else(|| resolver.lookup.get(&knative_config::key(KAFKA_BROKERS)));
+    let is_foreign = |config: &&Object| {
+        ![&broker.metadata.namespace, &knative_config::key(KAFKA_BROKERS).namespace]
+            .contains(&&config.metadata.namespace)
+    };
+    if let Some(config) =
+        config.as_deref().filter(is_foreign).filter(|own| own.entry(SECRET_NAME).is_some())
+    {
+        return Err(format!(
+            "{} names a Secret of its own namespace; copy both to the Broker's",
+            config.key()
+        ));
+    }
     let cluster = configured(config.as_deref(), resolver)?;
     let mut shape = Shape { partitions: BROKER_PARTITIONS, ..Shape::default() };
     if let Some(config) = config {
@@ -206,7 +219,7 @@ fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster
             ));
         }
     };
-    let Some(name) = entry("auth.secret.ref.name") else {
+    let Some(name) = entry(SECRET_NAME) else {
         return Ok(Cluster { bootstrap, ..Cluster::default() });
     };
     if entry("auth.secret.ref.namespace").is_some_and(|other| other.trim() != place.namespace) {

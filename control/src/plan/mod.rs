@@ -22,7 +22,7 @@ pub(crate) use self::addresses::path_of;
 pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
-pub(crate) use self::controls::{controls, read_secret};
+pub(crate) use self::controls::{controls, guard, read_secret, tokens};
 pub(crate) use self::kafka::{KafkaPlan, leader_topic};
 pub(crate) use self::references::{NOT_SELECTED, dangling_references};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};

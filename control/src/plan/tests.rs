@@ -23,6 +23,7 @@ fn plan(trigger_spec: &str) -> SubscriptionPlan {
         "{{apiVersion: eventing.knative.dev/v1, kind: Trigger, metadata: {{name: t}}, spec: {{broker: b, {trigger_spec}}}}}"
     );
     let addresses = Addresses {
+        plain_listen: None,
         listen: "0.0.0.0:8080".parse().unwrap(),
         kafka_bootstrap: None,
         external_url: Some("https://events.test/in/".parse().unwrap()),

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use walkdir::WalkDir;
 
 use super::{Cluster, Pass, Runtime};
-use crate::plan::{KafkaPlan, channel_of, enrolment, entry_of, path_of};
+use crate::plan::{KafkaPlan, channel_of, enrolment, entry_of, guard, path_of};
 
 /// A log on Kafka, which is kept while Kafka is away so that it goes on trying.
 #[derive(Debug, Clone)]
@@ -58,6 +58,7 @@ impl Runtime {
         let opened: Result<_, String> = opened.await;
         match (self.channel(&endpoint), &opened) {
             (Some(open), _) => {
+                open.set_guard(guard(owner, pass));
                 open.admit_producers(admits_producers(owner));
                 open.set_dedup_window(owner.dedup_window()).await;
             }
@@ -179,7 +180,14 @@ impl Runtime {
             volatile: backend == Backend::Memory,
             admits_producers: admits_producers(owner),
             dedup_window: owner.dedup_window(),
+            guard: guard(owner, cluster),
         };
+        let listen = self.settings.addresses.listen;
+        let is_open = (options.admits_producers && options.guard.is_none())
+            || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none());
+        if is_open && !listen.ip().is_loopback() {
+            tracing::warn!(resource = %endpoint, %listen, "it takes events from anyone who can reach the listener; give it a leat.dev/token-secret or a signature");
+        }
         let channel = self.plane.add_channel(&path_of(endpoint), log, options);
         // One that was deleted meanwhile may have found no channel to leave.
         let now: HashSet<_> = declared().into_iter().map(|who| who.id).collect();

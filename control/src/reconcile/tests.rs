@@ -82,6 +82,7 @@ impl Rig {
         let limits =
             Limits { quota: 1 << 20, dead_letter_quota: 1 << 20, retention: Duration::ZERO };
         let addresses = Addresses {
+            plain_listen: None,
             listen: "127.0.0.1:1".parse().unwrap(),
             kafka_bootstrap: None,
             external_url: None,

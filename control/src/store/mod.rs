@@ -20,7 +20,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_platform::{Worker, unblock};
+use leat_platform::{Database, Worker, unblock};
 use leat_resources::fields::Backend;
 use leat_resources::{Key, Kind, Object};
 use parking_lot::RwLock;
@@ -59,6 +59,11 @@ impl Store {
             revision,
             writer: Arc::new(writer.map_err(|e| StoreError::Storage(e.to_string()))?),
         })
+    }
+
+    /// Counts the resources in a store that is not open, and leaves it as it is. Blocks.
+    pub fn verify(folder: &Path) -> std::io::Result<usize> {
+        Database::peek(folder, |copy| Ok(writer::load(copy)?.1.len()))
     }
 
     pub async fn close(&self) {

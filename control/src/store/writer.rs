@@ -175,7 +175,7 @@ fn needing_clean_up(change: &Change) -> Option<&Arc<Object>> {
     change.before.as_ref().filter(|object| change.after.is_none() && !object.kind.group.is_empty())
 }
 
-fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, Entry>)> {
+pub(super) fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, Entry>)> {
     let (mut view, mut entries) = (View::default(), BTreeMap::new());
     if let Some(json) = database.get(REVISION.as_bytes())? {
         view.revision = serde_json::from_slice(&json)?;

@@ -99,8 +99,8 @@ impl Credentials {
         }
     }
 
-    pub fn has_headers(&self) -> bool {
-        !self.headers.is_empty()
+    pub fn headers(&self) -> &HeaderMap {
+        &self.headers
     }
 
     pub fn signs(&self) -> bool {

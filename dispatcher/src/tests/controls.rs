@@ -72,9 +72,10 @@ async fn a_rate_paces_retries_too_and_a_new_one_applies_at_once() {
     let paced = |interval| with(Controls { interval, ..Controls::default() }, &sink, 2);
     let (rig, _lane) = run(paced(25 * SECOND), 5).await;
     assert_eq!(sink.millis(), [0, 25_000, 50_000]);
-    rig.subscriber.set_route(paced(2 * SECOND));
+    // Longer than any backoff with its jitter, so that the rate alone decides.
+    rig.subscriber.set_route(paced(3 * SECOND));
     sleep(MINUTE).await;
-    assert_eq!(sink.millis()[3..], [60_000, 62_000, 64_000, 66_000]);
+    assert_eq!(sink.millis()[3..], [60_000, 63_000, 66_000, 69_000]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use leat_event::{Draft, Event, Value, json};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -139,4 +141,40 @@ fn conformance_kit() {
         }
     }
     assert_eq!(passed, 275);
+}
+
+fn any_expression() -> impl Strategy<Value = String> {
+    let one_of = |words: &'static str| prop::sample::select(words.split(' ').collect::<Vec<_>>());
+    let leaf = one_of("0 1 -1 2147483647 -2147483648 99999999999 '' 'é%_' '\\'' \"-7\" 'true' TRUE false type id subject missing").prop_map(String::from);
+    leaf.prop_recursive(4, 24, 3, move |inner| {
+        let functions =
+            "LENGTH CONCAT CONCAT_WS LOWER UPPER TRIM LEFT RIGHT SUBSTRING ABS INT BOOL STRING";
+        prop_oneof![
+            (inner.clone(), one_of("+ - * / % = != <> < <= > >= AND OR XOR"), inner.clone())
+                .prop_map(|(a, op, b)| format!("({a} {op} {b})")),
+            (one_of("NOT - EXISTS"), inner.clone()).prop_map(|(op, a)| format!("{op} {a}")),
+            (inner.clone(), "[é%_\\\\]{0,4}")
+                .prop_map(|(a, pattern)| format!("{a} NOT LIKE '{pattern}'")),
+            (inner.clone(), inner.clone()).prop_map(|(a, b)| format!("{a} IN ({b}, {a})")),
+            (one_of(functions), prop::collection::vec(inner, 0..4))
+                .prop_map(|(name, all)| format!("{name}({})", all.join(","))),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_expression_panics_and_the_index_agrees_on_each(source in any_expression(), cut in any::<prop::sample::Index>(), stray in any::<char>()) {
+        let mut damaged: Vec<char> = source.chars().collect();
+        let place = cut.index(damaged.len());
+        damaged[place] = stray;
+        for source in [source, damaged[..place].iter().collect(), damaged.iter().collect()] {
+            let Ok(expression) = Expression::parse(&source) else { continue };
+            let (filter, event, mut places) = (Arc::new(crate::Filter::Cesql(expression)), event(), Vec::new());
+            crate::Index::new(vec![filter.clone()]).matches(&event, &mut places);
+            prop_assert_eq!(places.is_empty(), filter.explain(&event).is_some());
+        }
+    }
 }

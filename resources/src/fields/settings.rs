@@ -28,6 +28,7 @@ pub const HOLD_WHEN_DOWN: &str = "leat.dev/hold-when-down";
 pub const DATA_FILTER: &str = "leat.dev/data-filter";
 pub const DEDUP_WINDOW: &str = "leat.dev/dedup-window";
 pub const HEADERS_SECRET: &str = "leat.dev/headers-secret";
+pub const TOKEN_SECRET: &str = "leat.dev/token-secret";
 pub const SIGNING_SECRET: &str = "leat.dev/signing-secret";
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
@@ -43,6 +44,7 @@ const SETTINGS: &[(&str, Check)] = &[
     (DATA_FILTER, |text| DataExpression::parse(text).map(drop)),
     (DEDUP_WINDOW, |text| parse_window(text).map(drop)),
     (HEADERS_SECRET, check_secret_name),
+    (TOKEN_SECRET, check_secret_name),
     (SIGNING_SECRET, check_secret_name),
     (REVISION_HISTORY_LIMIT, |text| parse_count(text).map(drop)),
     (ROLLBACK_ERROR_RATE, |text| parse_share(text).map(drop)),

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::fields::names::check_name;
 use crate::fields::settings::{
     CHANNEL, DATA_FILTER, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, KAFKA_TOPIC,
-    MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, SIGNING_SECRET, START,
+    MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, SIGNING_SECRET, START, TOKEN_SECRET,
 };
 use crate::fields::{
     Delivery, Destination, FilterSpec, Reference, compile_attributes, compile_filters,
@@ -40,7 +40,7 @@ pub static BROKER: Kind = Kind {
         },
     ],
     immutable: &["spec.config"],
-    settings: &[CHANNEL, KAFKA_TOPIC, DEDUP_WINDOW],
+    settings: &[CHANNEL, KAFKA_TOPIC, DEDUP_WINDOW, TOKEN_SECRET],
     content_schema: spec_schema::<BrokerSpec>,
     admit: admit_broker,
     ..Kind::USUAL

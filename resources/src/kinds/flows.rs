@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::messaging::ChannelTemplate;
-use crate::fields::settings::{CHANNEL, MAX_CONCURRENCY};
+use crate::fields::settings::{CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET};
 use crate::fields::{Delivery, Destination};
 use crate::kind::spec_schema;
 use crate::{Context, FieldPath, Kind, Object, Report};
@@ -19,7 +19,7 @@ pub static SEQUENCE: Kind = Kind {
     group: GROUP,
     name: "Sequence",
     plural: "sequences",
-    settings: &[CHANNEL, MAX_CONCURRENCY],
+    settings: &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET],
     content_schema: spec_schema::<SequenceSpec>,
     admit: |object, context, report| {
         let SequenceSpec { steps, reply, .. } = object.spec();
@@ -55,7 +55,7 @@ pub static PARALLEL: Kind = Kind {
     group: GROUP,
     name: "Parallel",
     plural: "parallels",
-    settings: &[CHANNEL, MAX_CONCURRENCY],
+    settings: &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET],
     content_schema: spec_schema::<ParallelSpec>,
     admit: |object, context, report| {
         let ParallelSpec { branches, reply, .. } = object.spec();

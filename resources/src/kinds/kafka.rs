@@ -9,7 +9,7 @@ use super::messaging::{BackingSpec, admit_channel};
 use super::sources::SourceSpec;
 use crate::fields::names::check_name;
 use crate::fields::settings::{
-    DEDUP_WINDOW, HOLD_WHEN_DOWN, KAFKA_TOPIC, MAX_CONCURRENCY, PAUSED, RATE_LIMIT,
+    DEDUP_WINDOW, HOLD_WHEN_DOWN, KAFKA_TOPIC, MAX_CONCURRENCY, PAUSED, RATE_LIMIT, TOKEN_SECRET,
 };
 use crate::fields::{Delivery, IsoDuration};
 use crate::kafka_names::{self, check_topic};
@@ -28,7 +28,7 @@ pub static KAFKA_CHANNEL: Kind = Kind {
     short_names: &["kc"],
     columns: &[Column::READY, Column::REASON, Column::URL, Column::AGE],
     immutable: &["spec.numPartitions", "spec.replicationFactor", "spec.retentionDuration"],
-    settings: &[KAFKA_TOPIC, DEDUP_WINDOW],
+    settings: &[KAFKA_TOPIC, DEDUP_WINDOW, TOKEN_SECRET],
     content_schema: spec_schema::<KafkaChannelSpec>,
     admit: |object, context, report| {
         object.default_spec("numPartitions", 1);
@@ -70,6 +70,7 @@ pub static KAFKA_SINK: Kind = Kind {
     versions: &["v1alpha1", "v1"],
     name: "KafkaSink",
     plural: "kafkasinks",
+    settings: &[TOKEN_SECRET],
     immutable: &["spec.topic", "spec.numPartitions", "spec.replicationFactor"],
     content_schema: spec_schema::<KafkaSinkSpec>,
     admit: admit_sink,

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::messaging::{BackingSpec, admit_channel};
 use crate::Kind;
-use crate::fields::settings::DEDUP_WINDOW;
+use crate::fields::settings::{DEDUP_WINDOW, TOKEN_SECRET};
 use crate::kind::spec_schema;
 
 pub(super) const GROUP: &str = "leat.dev";
@@ -38,7 +38,7 @@ pub static SLED_CHANNEL: Kind = Kind {
     group: GROUP,
     name: "SledChannel",
     plural: "sledchannels",
-    settings: &[DEDUP_WINDOW],
+    settings: &[DEDUP_WINDOW, TOKEN_SECRET],
     content_schema: spec_schema::<BackingSpec>,
     admit: admit_channel,
     ..Kind::USUAL

@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::{KAFKA_CHANNEL, SLED_CHANNEL};
 use crate::fields::settings::{
     self, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, MAX_CONCURRENCY, ORDER,
-    PAUSED, RATE_LIMIT, SIGNING_SECRET, START,
+    PAUSED, RATE_LIMIT, SIGNING_SECRET, START, TOKEN_SECRET,
 };
 use crate::fields::{Backend, Delivery, Destination, Reference};
 use crate::kind::spec_schema;
@@ -31,7 +31,7 @@ pub static CHANNEL: Kind = Kind {
     name: "Channel",
     plural: "channels",
     short_names: &["ch"],
-    settings: &[settings::CHANNEL, DEDUP_WINDOW],
+    settings: &[settings::CHANNEL, DEDUP_WINDOW, TOKEN_SECRET],
     content_schema: spec_schema::<ChannelSpec>,
     admit: |object, context, report| {
         ChannelTemplate::admit(object, context, report);
@@ -127,7 +127,7 @@ pub static IN_MEMORY_CHANNEL: Kind = Kind {
     name: "InMemoryChannel",
     plural: "inmemorychannels",
     short_names: &["imc"],
-    settings: &[DEDUP_WINDOW],
+    settings: &[DEDUP_WINDOW, TOKEN_SECRET],
     content_schema: spec_schema::<BackingSpec>,
     admit: admit_channel,
     ..Kind::USUAL

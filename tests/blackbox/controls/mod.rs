@@ -16,12 +16,6 @@ fn with(manifest: &str, settings: &[(&str, &str)]) -> String {
     })
 }
 
-fn secret(name: &str, entries: &str) -> String {
-    format!(
-        "---\n{{apiVersion: v1, kind: Secret, metadata: {{name: {name}}}, stringData: {{{entries}}}}}\n"
-    )
-}
-
 async fn each_takes_effect_live(start: impl AsyncFnOnce(String) -> Server) {
     let (sink, mut down) = (Sink::accepting(), Sink::down());
     let plain = |name: &str| trigger(name, &sink.at(&format!("/{name}")), "");

@@ -57,6 +57,17 @@ pub fn trigger(name: &str, uri: &str, spec: &str) -> String {
     resource("eventing.knative.dev", "Trigger", name, &spec)
 }
 
+pub fn secret(name: &str, entries: &str) -> String {
+    format!(
+        "---\n{{apiVersion: v1, kind: Secret, metadata: {{name: {name}}}, stringData: {{{entries}}}}}\n"
+    )
+}
+
+/// A number from the environment, for a longer run than the usual.
+pub fn setting(name: &str, usual: u64) -> u64 {
+    std::env::var(name).map_or(usual, |text| text.parse().unwrap())
+}
+
 pub fn annotated(manifest: &str, name: &str, value: &str) -> String {
     let entry = format!("annotations: {{{name}: '{value}'");
     if manifest.contains("annotations: {") {

@@ -94,6 +94,17 @@ impl Process {
         Pid::from_raw(self.child.id().unwrap() as i32).unwrap()
     }
 
+    /// In KiB: `VmRSS` for now, or `VmHWM` for the peak.
+    pub fn memory(&self, field: &str) -> u64 {
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.id().as_raw_pid())).unwrap();
+        status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
+    }
+
+    pub fn descriptors(&self) -> u64 {
+        std::fs::read_dir(format!("/proc/{}/fd", self.id().as_raw_pid())).unwrap().count() as u64
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(self.id(), signal).unwrap();
     }

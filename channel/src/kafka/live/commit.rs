@@ -61,6 +61,12 @@ pub(super) fn encode(account: &Account) -> (Offset, String) {
     }
 }
 
+/// Such a commit is neither read nor written over.
+pub(super) fn is_too_new(metadata: &str) -> bool {
+    let note = serde_json::from_str::<serde_json::Value>(metadata).unwrap_or_default();
+    note["leat"].as_u64() > Some(VERSION.into())
+}
+
 /// Metadata of another program's, or from before someone moved the offset, says nothing.
 pub(super) fn decode(offset: Offset, metadata: &str) -> Account {
     let note = serde_json::from_str::<Note>(metadata).ok();
@@ -192,6 +198,7 @@ mod tests {
         };
         assert_eq!(encode(&account), (40, stored.to_owned()));
         assert_eq!(decode(40, stored), account);
+        assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
             assert_eq!(
                 decode(offset, metadata).resume(1).progress,

@@ -2,6 +2,7 @@
 //!
 //! A key is `<owner> <subscriber> <topic> <partition> <offset>`, and its value a stored
 //! [`DeadLetter`]. The last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
+//! A later format is to give its number in a header `leat-version`.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
@@ -23,6 +24,7 @@ use crate::{
 
 /// Beyond this many keys, a letter may be listed although it has left, until it is compacted.
 const MAX_INDEXED: usize = 2_000_000;
+const VERSION: &str = "leat-version";
 const CLOSURE: &str = "leat-closure";
 const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -157,14 +159,23 @@ impl DeadLetters {
         while index.offsets.end < end {
             let (hasher, topics) = (self.hasher.clone(), self.topics.clone());
             let read = move |read: &Consumed<'_>| {
-                let id = subscriber_of(read, &topics)?;
-                Some((
-                    hasher.hash_one(read.key),
-                    SubscriberId::from(id),
-                    (read.offset, read.value.is_some()),
-                ))
+                let (id, is_newer) = (
+                    subscriber_of(read, &topics)?,
+                    read.headers.iter().any(|(name, _)| *name == VERSION),
+                );
+                Some((!is_newer).then(|| {
+                    (
+                        hasher.hash_one(read.key),
+                        SubscriberId::from(id),
+                        (read.offset, read.value.is_some()),
+                    )
+                }))
             };
             let (keys, next) = history.scan(self.topic(), index.offsets.end..end, read).await?;
+            let too_new = || {
+                LogError::new(format!("a newer Leat has written to {}; run that one", self.topic()))
+            };
+            let keys: Vec<_> = keys.into_iter().collect::<Option<_>>().ok_or_else(too_new)?;
             keys.into_iter().for_each(|(key, id, last)| index.note(key, id, last));
             index.offsets.end = next;
         }

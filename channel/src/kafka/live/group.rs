@@ -238,14 +238,21 @@ impl Group {
             let mut accounts = BTreeMap::new();
             for entry in group.consumer.committed_offsets(wanted, 2 * REQUEST_TIMEOUT)?.elements() {
                 entry.error()?;
+                if commit::is_too_new(entry.metadata()) {
+                    return Ok(None);
+                }
                 if let Some(partition) = topics.partition(entry.topic(), entry.partition())
                     && let KafkaOffset::Offset(offset) = entry.offset()
                 {
                     accounts.insert(partition, commit::decode(offset as Offset, entry.metadata()));
                 }
             }
-            Ok(accounts)
+            Ok(Some(accounts))
         };
-        self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await
+        let accounts =
+            self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await?;
+        accounts.ok_or_else(|| {
+            LogError::new(format!("a newer Leat has used the group {}; run that one", self.name))
+        })
     }
 }

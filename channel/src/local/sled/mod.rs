@@ -24,6 +24,7 @@ mod gatherer;
 mod segment_reader;
 mod segment_writer;
 mod state_writer;
+mod verify;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -43,6 +44,7 @@ use self::gatherer::Gatherer;
 use self::segment_reader::SegmentReader;
 use self::segment_writer::SegmentWriter;
 use self::state_writer::{Change, StateJob, StateWriter};
+pub use self::verify::Inspection;
 use super::Limits;
 use super::ledger::{Hold, Ledger};
 use crate::bisect::bisect;

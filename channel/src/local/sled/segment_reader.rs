@@ -15,6 +15,8 @@ use super::frame::{Frame, HEADER_LEN, Header};
 use crate::recent::PAGE_BYTES;
 use crate::{LogError, Offset};
 
+pub(super) const DAMAGED: &str = "damaged";
+
 /// How far apart, in bytes, the remembered places of a segment lie.
 const LANDMARK_SPACING: u64 = 64 * 1024;
 
@@ -23,6 +25,8 @@ pub(super) struct SegmentReader {
     pub files: Arc<dyn Files>,
     pub folder: PathBuf,
     pub salt: u32,
+    /// Whether damage is copied out and reported.
+    pub sets_aside: bool,
     /// Oldest first. The writer appends to the last.
     pub segments: Mutex<VecDeque<Segment>>,
 }
@@ -47,7 +51,7 @@ impl Segment {
 
 impl SegmentReader {
     pub fn new(files: Arc<dyn Files>, folder: PathBuf, salt: u32) -> Self {
-        Self { files, folder, salt, segments: Mutex::default() }
+        Self { files, folder, salt, sets_aside: true, segments: Mutex::default() }
     }
 
     pub fn path(&self, base: Offset) -> PathBuf {
@@ -68,7 +72,7 @@ impl SegmentReader {
         let Some((offsets, bytes)) = self.locate(from) else { return Ok((Vec::new(), from)) };
         let (mut records, mut size, mut next) = (Vec::new(), 0, offsets.end);
         let read_ahead = if max_records == 1 { LANDMARK_SPACING } else { PAGE_BYTES / 2 };
-        let walked = self.walk(offsets.start, bytes, from, read_ahead, |frame, _| {
+        let walked = self.walk(offsets.clone(), bytes, from, read_ahead, |frame, _| {
             let (offset, len) = (frame.offset, frame.payload.len() as u64);
             records.extend(decode(frame));
             size += len;
@@ -97,16 +101,17 @@ impl SegmentReader {
         Some((segment.offsets.clone(), start..segment.len))
     }
 
-    /// Visits the intact frames within `bytes` from offset `from` on, each with the place where it
-    /// ends. Whatever else lies there is set aside.
+    /// Visits the intact frames of the segment with those `offsets`, within `bytes` and from offset
+    /// `from` on, each with the place where it ends. Whatever else lies there is set aside.
     pub fn walk(
         &self,
-        base: Offset,
+        mut offsets: Range<Offset>,
         bytes: Range<u64>,
         from: Offset,
         read_ahead: u64,
         mut visit: impl FnMut(Frame<'_>, u64) -> ControlFlow<()>,
     ) -> io::Result<()> {
+        let base = offsets.start;
         let (path, end) = (self.path(base), bytes.end);
         let mut window =
             Window { reader: self, path, end, read_ahead, start: 0, bytes: Vec::new() };
@@ -115,12 +120,16 @@ impl SegmentReader {
         while let head = window.at(position, HEADER_LEN)?
             && head.len() >= HEADER_LEN
         {
-            let Some(header) = Header::parse(head, self.salt) else {
+            // A block that the disk wrote to the wrong place holds intact frames out of turn.
+            let Some(header) =
+                Header::parse(head, self.salt).filter(|own| offsets.contains(&own.offset))
+            else {
                 position += 1;
                 continue;
             };
             let start = position;
             position += header.frame_len() as u64;
+            offsets.start = header.offset + 1;
             if start >= next_landmark {
                 next_landmark = start + LANDMARK_SPACING;
                 self.note_landmark(base, header.offset, start);
@@ -150,11 +159,11 @@ impl SegmentReader {
 
     /// Copies damaged bytes out and reports them, once. Reading goes on even if that fails.
     fn set_aside(&self, base: Offset, bytes: Range<u64>) {
-        if bytes.is_empty() {
+        if bytes.is_empty() || !self.sets_aside {
             return;
         }
         let (segment, len) = (self.path(base), bytes.end - bytes.start);
-        let folder = self.folder.with_file_name("damaged");
+        let folder = self.folder.with_file_name(DAMAGED);
         let kind = self.folder.file_name().unwrap_or_default().to_string_lossy();
         let name = format!("{kind}-{base}-at-{}-for-{len}", bytes.start);
         let copy = || -> io::Result<bool> {
@@ -178,6 +187,11 @@ impl SegmentReader {
             }
         }
     }
+}
+
+/// The first offset of the segment with that file name.
+pub(super) fn base_of(name: &str) -> Option<Offset> {
+    name.strip_suffix(".log")?.parse().ok()
 }
 
 /// A buffered view of a file up to `end`.

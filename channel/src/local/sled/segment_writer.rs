@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use leat_platform::files::WritableFile;
 
 use super::frame;
-use super::segment_reader::{Segment, SegmentReader};
+use super::segment_reader::{Segment, SegmentReader, base_of};
 use crate::{LogError, Offset};
 
 /// A quota is spread over this many segments, which sets how finely the log is trimmed.
@@ -44,7 +44,7 @@ impl SegmentWriter {
     ) -> io::Result<Self> {
         let mut segments = Vec::new();
         for entry in reader.files.list(&reader.folder)? {
-            if let Some(base) = entry.name.strip_suffix(".log").and_then(|base| base.parse().ok()) {
+            if let Some(base) = base_of(&entry.name) {
                 segments.push(segment(
                     base,
                     entry.len,
@@ -59,10 +59,16 @@ impl SegmentWriter {
         let mut last = segments.pop().unwrap_or_else(|| segment(first_unused, 0, Timestamp::now()));
         let base = last.offsets.start;
         let (mut len, mut end) = (0, base.max(first_unused));
-        reader.walk(base, 0..last.len, 0, BUFFER_BYTES as u64, |frame, frame_end| {
-            (len, end) = (frame_end, end.max(frame.offset + 1));
-            ControlFlow::Continue(())
-        })?;
+        reader.walk(
+            base..Offset::MAX,
+            0..last.len,
+            0,
+            BUFFER_BYTES as u64,
+            |frame, frame_end| {
+                (len, end) = (frame_end, end.max(frame.offset + 1));
+                ControlFlow::Continue(())
+            },
+        )?;
         (last.len, last.offsets.end) = (len, end);
         segments.push(last);
         *reader.segments.lock() = segments.into();

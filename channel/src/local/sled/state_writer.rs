@@ -17,6 +17,8 @@ use crate::{
     AppendError, Checkpoint, Closure, DeadLetter, LogError, Offset, Ownership, Parked, SubscriberId,
 };
 
+pub(super) const STATE: &str = "state";
+
 pub(super) enum StateJob {
     Inspect(Box<dyn FnOnce(&Ledger) + Send>),
     /// With where to start, unless at the end.
@@ -60,7 +62,7 @@ impl StateWriter {
         limits: Limits,
         shared: Arc<Shared>,
     ) -> io::Result<Self> {
-        let path = folder.join("state");
+        let path = folder.join(STATE);
         let mut database = Database::new(path.clone());
         let mut accounts = Accounts::load(&mut database, has_events)?;
         if accounts.are_lost() {

@@ -155,7 +155,8 @@ impl Planner<'_> {
         let Some(binding) = binding else { return Ok(String::new()) };
         let source = binding.spec::<SinkBindingSpec>().source;
         // Not the external URL, which may lead nowhere from this machine.
-        let here = Addresses::reachable(self.resolver.addresses.listen);
+        let Addresses { listen, plain_listen, .. } = *self.resolver.addresses;
+        let here = plain_listen.unwrap_or(Addresses::reachable(listen));
         let sink = match self.resolver.resolve(&source.sink, binding)? {
             Address::Internal { endpoint, .. } => format!("http://{here}{}", path_of(&endpoint)),
             Address::Served { name, url } => format!(

@@ -7,7 +7,9 @@ use leat_resources::fields::Backend;
 use leat_resources::kinds::KAFKA_SINK;
 use leat_resources::{Kind, Object, Status};
 
-use super::{ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink};
+use super::{
+    ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink, report_tokens,
+};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 pub(super) struct BackingChannel {
@@ -26,6 +28,7 @@ impl Reconciler for BackingChannel {
         let channel = self.runtime.open_channel(object, Ok(self.backend), pass).await;
         let open = pass.verdict(&channel, failure_of(self.backend));
         let mut status = addressable(object, &self.runtime, &open);
+        report_tokens(&mut status, object, pass);
         if self.backend == Backend::Kafka {
             report_kafka(&mut status, object, &open, &self.runtime, pass);
         } else {

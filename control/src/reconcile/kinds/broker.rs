@@ -6,7 +6,9 @@ use leat_resources::fields::settings::CHANNEL;
 use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Kind, Object, Status, Verdict};
 
-use super::{ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink};
+use super::{
+    ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink, report_tokens,
+};
 use crate::plan::{Lookup, broker_backend};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
@@ -32,6 +34,7 @@ impl Reconciler for Broker {
             pass.verdict(&channel, backend.clone().map_or("ChannelTemplateFailed", failure_of));
 
         let mut status = addressable(broker, runtime, &open);
+        report_tokens(&mut status, broker, pass);
         if backend == Ok(Backend::Kafka) {
             report_kafka(&mut status, broker, &open, runtime, pass);
         } else {

@@ -25,7 +25,7 @@ use leat_resources::{Object, Status, Truth, Verdict};
 use serde_json::json;
 
 use super::{Pass, Reconciler, Runtime};
-use crate::plan::{KafkaPlan, Resolved, entry_of};
+use crate::plan::{KafkaPlan, Resolved, entry_of, tokens};
 
 const ADDRESSABLE: &str = "Addressable";
 const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
@@ -86,6 +86,12 @@ fn addressable(object: &Object, runtime: &Runtime, open: &Verdict) -> Status {
     status.mark(ADDRESSABLE, open.clone());
     status.mark("EventPoliciesReady", without_oidc());
     status
+}
+
+fn report_tokens(status: &mut Status, channel: &Object, pass: &Pass) {
+    if let Some(tokens) = tokens(channel, pass) {
+        status.mark("TokensResolved", Verdict::of(&tokens, "SecretUnusable"));
+    }
 }
 
 /// The reason for which a channel on this backend is not open.

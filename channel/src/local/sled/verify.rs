@@ -1,0 +1,116 @@
+//! Checks a log's folder without changing it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::sync::Arc;
+
+use leat_event::Event;
+use leat_platform::files::{Disk, Files};
+use leat_platform::{Database, Folder};
+
+use super::accounts::Accounts;
+use super::frame::HEADER_LEN;
+use super::segment_reader::{DAMAGED, SegmentReader, base_of};
+use super::state_writer::STATE;
+use super::{DEAD_LETTERS, EVENTS, FORMAT_VERSION, SledLog};
+use crate::{DeadLetter, LogError, Offset};
+
+const READ_AHEAD: u64 = 1024 * 1024;
+
+#[derive(Debug, Default)]
+pub struct Inspection {
+    pub events: u64,
+    /// Some may have left the queue, and wait for the rest of their segment.
+    pub dead_letters: u64,
+    pub subscribers: usize,
+    pub problems: Vec<String>,
+}
+
+impl SledLog {
+    /// This blocks.
+    pub fn verify(path: &Path) -> Result<Inspection, LogError> {
+        if !Folder::is_marked(path) {
+            return Err(LogError::new(format!(
+                "{} has lost its format.json; restore that",
+                path.display()
+            )));
+        }
+        let (folder, mut found) = (Folder::open(path, FORMAT_VERSION)?, Inspection::default());
+        let failed = |cause| LogError::io("read", path, &cause);
+        let (events, end) = found
+            .segments(&folder, EVENTS, |own| Event::from_stored(own).is_some())
+            .map_err(failed)?;
+        let (letters, _) = found
+            .segments(&folder, DEAD_LETTERS, |own| DeadLetter::from_stored(own).is_some())
+            .map_err(failed)?;
+        (found.events, found.dead_letters) = (events, letters);
+        match Database::peek(&path.join(STATE), |copy| Accounts::load(copy, events > 0)) {
+            Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
+            Ok(accounts) if accounts.are_lost() => found.problems.push("its progress is lost, so every kept event will be routed again".into()),
+            Ok(accounts) => {
+                found.subscribers = accounts.ledger.accounts.len();
+                if let missing @ 1.. = accounts.ledger.horizon().saturating_sub(end) {
+                    found.problems.push(format!("its last {missing} event(s) are missing"));
+                }
+            }
+        }
+        if let Ok(copies) = path.join(DAMAGED).read_dir()
+            && let count @ 1.. = copies.count()
+        {
+            found.problems.push(format!("{DAMAGED}/ holds {count} piece(s) that were set aside; delete it once they are dealt with"));
+        }
+        Ok(found)
+    }
+}
+
+impl Inspection {
+    /// Returns how many records are sound, and the offset after the last.
+    fn segments(
+        &mut self,
+        folder: &Folder,
+        name: &str,
+        is_sound: fn(&[u8]) -> bool,
+    ) -> io::Result<(u64, Offset)> {
+        let reader = SegmentReader {
+            sets_aside: false,
+            ..SegmentReader::new(Arc::new(Disk), folder.path().join(name), folder.salt())
+        };
+        let listed = if reader.folder.exists() { Disk.list(&reader.folder)? } else { Vec::new() };
+        let files: BTreeMap<_, _> =
+            listed.iter().filter_map(|file| Some((base_of(&file.name)?, file))).collect();
+        let (mut count, mut end) = (0, 0);
+        for (&base, file) in &files {
+            let next = files.keys().copied().find(|next| *next > base);
+            let (mut sound_bytes, mut sound_until) = (0, 0);
+            end = end.max(base);
+            reader.walk(
+                base..next.unwrap_or(Offset::MAX),
+                0..file.len,
+                0,
+                READ_AHEAD,
+                |frame, frame_end| {
+                    if is_sound(frame.payload) {
+                        sound_bytes += (HEADER_LEN + frame.payload.len()) as u64;
+                        (count, end, sound_until) = (count + 1, frame.offset + 1, frame_end);
+                    }
+                    ControlFlow::Continue(())
+                },
+            )?;
+            if let bytes @ 1.. = file.len - sound_bytes {
+                let is_tail = sound_until == sound_bytes && next.is_none();
+                let meaning = if is_tail {
+                    "; at the very end, that may be only a write that a crash cut short"
+                } else {
+                    ""
+                };
+                self.problems.push(format!(
+                    "{bytes} byte(s) of {name}/{} are no sound record{meaning}",
+                    file.name
+                ));
+            }
+        }
+        Ok((count, end))
+    }
+}

@@ -1,0 +1,66 @@
+//! `leat verify`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use leat_channel::{Inspection, SledLog};
+use leat_control::store::Store;
+use leat_event::Printable;
+use leat_platform::Folder;
+use walkdir::WalkDir;
+
+use crate::serve::{DATA_FORMAT_VERSION, DEFAULT_DATA_DIR, RESOURCES};
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// A data folder that no server is using, or a copy of one
+    #[arg(long, env = "LEAT_DATA_DIR", value_name = "PATH", default_value = DEFAULT_DATA_DIR)]
+    data_dir: PathBuf,
+}
+
+pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
+    ensure!(
+        Folder::is_marked(&data_dir),
+        "{} is no data folder, or has lost its format.json; pass --data-dir",
+        data_dir.display()
+    );
+    let (_lock, mut problems) = (Folder::open(&data_dir, DATA_FORMAT_VERSION)?, 0);
+    let mut report = |part: &str, summary: String, own: Vec<String>| {
+        problems += own.len();
+        writeln!(io::stdout(), "{}: {summary}", Printable(part))?;
+        own.iter()
+            .try_for_each(|problem| writeln!(io::stdout(), "  problem: {}", Printable(problem)))
+    };
+    match Store::verify(&data_dir.join(RESOURCES)) {
+        // sled opens a file that is damaged from its start as an empty one.
+        Ok(0) => report(RESOURCES, "none".into(), vec!["even the default namespace is missing; restore a backup, or apply the manifests again".into()]),
+        Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
+        Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
+    }?;
+    let channels =
+        WalkDir::new(data_dir.join("channels")).min_depth(3).max_depth(3).sort_by_file_name();
+    // A hidden one is half deleted, and the rest lie within one that was moved aside.
+    let is_channel = |name: &str| !name.contains("/.") && !name.starts_with("channels/unreadable-");
+    for folder in channels.into_iter().flatten().filter(|own| own.path().is_dir()) {
+        let name = folder.path().strip_prefix(&data_dir)?.to_string_lossy();
+        match is_channel(&name).then(|| SledLog::verify(folder.path())) {
+            Some(Ok(Inspection { events, dead_letters, subscribers, problems })) => {
+                report(
+                    &name,
+                    format!(
+                        "{events} event(s), {dead_letters} dead letter(s), {subscribers} subscriber(s)"
+                    ),
+                    problems,
+                )?;
+            }
+            Some(Err(why)) => report(&name, "unreadable".into(), vec![why.to_string()])?,
+            None => {}
+        }
+    }
+    ensure!(
+        problems == 0,
+        "{problems} problem(s); a server skips damaged records and delivers the rest"
+    );
+    Ok(writeln!(io::stdout(), "Nothing is damaged.")?)
+}

@@ -1,0 +1,127 @@
+//! What a release stored opens whole in every later one.
+
+use std::fs;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::process::Command;
+
+use crate::harness::*;
+
+async fn shell(server: &Server, script: &str) -> Output {
+    let folder = std::path::Path::new(env!("CARGO_BIN_EXE_leat")).parent().unwrap();
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+    run(Command::new("sh").args(["-ec", script]).env("PATH", path).current_dir(server.path("")), "")
+        .await
+}
+
+#[tokio::test]
+async fn a_folder_of_format_1_opens_whole() {
+    let mut sink = Sink::down();
+    let mut server = Server::start("").await;
+    server.stop(Signal::TERM).await.ok();
+    shell(
+        &server,
+        &format!(
+            "rm -r leat-data; tar -xzf {}/tests/data/format-1.tar.gz",
+            env!("CARGO_MANIFEST_DIR")
+        ),
+    )
+    .await
+    .ok();
+    assert_has(&server.leat("verify").await.ok(), &["4 event(s)", "3 subscriber(s)"]);
+    let token = |server: &Server| {
+        fs::read_to_string(server.path("leat-data/kubeconfig"))
+            .unwrap()
+            .split_once("token:")
+            .unwrap()
+            .1
+            .to_owned()
+    };
+    let before = token(&server);
+    // The sink has no address yet, so nothing moves.
+    server.write_manifests(include_str!("../data/manifests.yaml"));
+    server.start_again().await;
+    assert_eq!(token(&server), before);
+    assert_eq!(
+        server.leat("get revisions -o name").await.ok(),
+        "revision.serving.knative.dev/app-00001\n"
+    );
+    assert_eq!(server.status_row("waiting").await["backlog"], 3);
+    let parked = server.traced(1, "trigger/parked").await;
+    assert_eq!(
+        (&parked["state"], &parked["attempts"], &parked["status"]),
+        (&json!("retrying"), &json!(1), &json!(500))
+    );
+    assert_eq!(
+        (server.dead_letters().await.len(), &server.traced(4, "trigger/dead").await["state"]),
+        (3, &json!("purged"))
+    );
+
+    server.stop(Signal::TERM).await.ok();
+    sink.accept();
+    server.flags.push(format!("--resolve=sink={}", sink.url));
+    server.start_again().await;
+    server.leat("resume waiting").await.ok();
+    server.leat("dlq redrive dead").await.ok();
+    // A new address makes parked retries due.
+    server.apply(&trigger("parked", &sink.at("/parked?now"), "")).await.ok();
+    server.drained().await;
+    let parked: Vec<_> =
+        sink.numbers("/parked").union(&sink.numbers("/parked?now")).copied().collect();
+    assert_eq!(
+        (sink.numbers("/waiting"), parked, sink.numbers("/dead")),
+        ([2, 3, 4].into(), vec![1, 2, 3, 4], [1, 2, 3].into())
+    );
+    for received in sink.received("/waiting") {
+        assert_eq!(received.body, format!(r#"{{"total": {}.50, "é": true}}"#, received.number()));
+        assert_eq!([received.header("x-token"), received.header("ce-partitionkey")], ["kept", "k"]);
+    }
+}
+
+#[tokio::test]
+async fn a_newer_format_is_refused_untouched() {
+    let mut server = Server::start(&broker("")).await;
+    server.post([1], "t").await;
+    server.stop(Signal::TERM).await.ok();
+    let (channel, digest) = ("leat-data/channels/brokers/default/default", |folder: &str| {
+        format!("find {folder} -type f | sort | xargs cksum")
+    });
+    for folder in [channel, "leat-data"] {
+        fs::write(server.path(folder).join("format.json"), r#"{"version": 2, "more": []}"#)
+            .unwrap();
+        let before = shell(&server, &digest(folder)).await.ok();
+        let said = if folder == channel {
+            server.start_again().await;
+            server.stop(Signal::TERM).await.stderr
+        } else {
+            run(&mut server.command(), "").await.refused()
+        };
+        assert_has(&said, &["has format version 2", "run a newer Leat"]);
+        assert_eq!(shell(&server, &digest(folder)).await.ok(), before);
+    }
+}
+
+#[tokio::test]
+async fn the_manuals_backup_restores_the_backlog_and_the_dead_letters() {
+    let steps =
+        include_str!("../../docs/deploying.md").split("## Backup and restore").nth(1).unwrap();
+    let blocks: Vec<_> =
+        steps.split("```sh").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    let mut sink = Sink::down();
+    let patient = trigger("t", &sink.at("/"), "delivery: {retry: 1000, backoffMax: PT0.2S}");
+    let mut server = Server::start(
+        &(broker("") + &patient + &trigger("dead", &sink.at("/dead"), "delivery: {retry: 0}")),
+    )
+    .await;
+    server.post(0..20, "t").await;
+    server.leat("status dead --wait-drained").await.ok();
+    server.stop(Signal::TERM).await.ok();
+    shell(&server, blocks[0]).await.ok();
+    fs::remove_dir_all(server.path("leat-data/channels")).unwrap();
+    shell(&server, blocks[1]).await.ok();
+    sink.accept();
+    server.start_again().await;
+    sink.gets("/", 0..20).await;
+    assert_eq!(server.dead_letters().await.len(), 20);
+}

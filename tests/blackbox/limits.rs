@@ -1,0 +1,122 @@
+//! Past a limit comes a clear refusal, within a gibibyte of memory and a bounded processor time.
+
+use std::io::Write;
+
+use flate2::write::GzEncoder;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use crate::harness::*;
+
+fn capped(command: &Command) -> Command {
+    let (inner, mut outer) = (command.as_std(), Command::new("/bin/sh"));
+    outer
+        .args(["-c", "ulimit -d 1048576; ulimit -t 60; exec \"$@\"", "sh"])
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    outer
+        .env_clear()
+        .envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .env("TOKIO_WORKER_THREADS", "2");
+    inner.get_current_dir().map(|folder| outer.current_dir(folder));
+    outer
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+}
+
+#[tokio::test]
+async fn requests() {
+    let mut server = Server::start(&broker("")).await;
+    server.stop(rustix::process::Signal::TERM).await;
+    server.start_as(capped(&server.command())).await;
+    let whole = json!({"specversion": "1.0", "id": "1", "source": "/", "type": "t"});
+    let post = |media_type: &str, body: String| {
+        server.http.post(server.broker_url()).header("content-type", media_type).body(body)
+    };
+    let with = |members: &mut dyn Iterator<Item = (String, serde_json::Value)>| {
+        let mut event = whole.clone();
+        event.as_object_mut().unwrap().extend(members);
+        post(leat_event::http::STRUCTURED, event.to_string())
+    };
+    let encoded = |name: &str, body: Vec<u8>| {
+        server.event(1, "t").header("content-encoding", name).body(body)
+    };
+    for (request, status, words) in [
+        (server.event(1, "t").body(vec![0; (4 << 20) + 1]), 413, "--max-body-size"),
+        (encoded("gzip", gzip(&vec![0; 1 << 20]).repeat(3000)), 413, "--max-body-size"),
+        (encoded("gzip", b"plain".into()), 400, "not the gzip"),
+        (encoded("br", Vec::new()), 415, "use gzip"),
+        (post(leat_event::http::BATCH, json!(vec![&whole; 10_001]).to_string()), 400, "10000"),
+        (post(leat_event::http::BATCH, "[".repeat(4 << 20)), 400, "not"),
+        (with(&mut (0..100_000).map(|number| (format!("a{number}"), json!(1)))), 400, "256"),
+        (with(&mut [("subject".into(), json!("x".repeat(70_000)))].into_iter()), 400, "bytes"),
+    ] {
+        let response = request.send().await.unwrap();
+        assert_eq!(response.status(), status, "{words}");
+        assert_has(&response.text().await.unwrap(), &[words]);
+    }
+    let mut stream = tokio::net::TcpStream::connect(server.address("events")).await.unwrap();
+    stream
+        .write_all(format!("POST / HTTP/1.1\r\n{}", "a: b\r\n".repeat(400)).as_bytes())
+        .await
+        .unwrap();
+    let mut answer = [0; 12];
+    stream.read_exact(&mut answer).await.unwrap();
+    assert_eq!((&answer, server.metric("events_stored_total", &[]).await), (b"HTTP/1.1 431", 0.0));
+}
+
+#[tokio::test]
+async fn manifests() {
+    let filtered = |filter: String| {
+        broker("") + &trigger("t", "http://127.0.0.1:1", &format!("filters: [{filter}]"))
+    };
+    let data_filter = |source: String| {
+        annotated(&trigger("t", "http://127.0.0.1:1", ""), "leat.dev/data-filter", &source)
+    };
+    let laughs: String =
+        (1..12).map(|n| format!("a{n}: &a{n} [{}]\n", format!("*a{},", n - 1).repeat(9))).collect();
+    for (text, words) in [
+        ("#".repeat(17 << 20), "split it"),
+        (format!("a0: &a0 x\n{laughs}"), "manifest"),
+        (format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(100_000)), "manifest"),
+        ("{a: ".repeat(100_000), "manifest"),
+        (
+            filtered(format!("{}{{exact: {{a: b}}}}{}", "{not: ".repeat(17), "}".repeat(17))),
+            "16 nested",
+        ),
+        (filtered(format!("{{cesql: '{}'}}", "(".repeat(10_000))), "CESQL"),
+        (filtered(format!("{{cesql: '{}a'}}", "a OR ".repeat(10_000))), "16384 bytes"),
+        (data_filter("(".repeat(4000)), "CEL"),
+        (data_filter("a || ".repeat(4000)), "4096 bytes"),
+    ] {
+        assert_has(
+            &run(&mut capped(&leat(&["validate", "-f", "-"])), &text).await.refused(),
+            &[words],
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_request_as_clients_really_send_it_gives_the_same_event() {
+    let sink = Sink::accepting();
+    let server = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
+    let mut stream = tokio::net::TcpStream::connect(server.address("events")).await.unwrap();
+    let head = "POST /default/default HTTP/1.1\r\nHOST: x\r\nCE-SpecVersion: 1.0\r\nCe-Id: 1\r\nce-SOURCE: /\r\nCE-TYPE: t\r\n\
+                Content-Type: Text/Plain; Charset=UTF-8\r\nContent-Encoding: GZip\r\nTransfer-Encoding: Chunked\r\nExpect: 100-Continue\r\n\r\n";
+    stream.write_all(head.as_bytes()).await.unwrap();
+    let mut answer = [0; 25];
+    stream.read_exact(&mut answer).await.unwrap();
+    assert_eq!(&answer, b"HTTP/1.1 100 Continue\r\n\r\n");
+    for chunk in gzip("grüße".as_bytes()).chunks(7).chain([&[][..]]) {
+        stream
+            .write_all(&[format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat())
+            .await
+            .unwrap();
+    }
+    let received = sink.first("/").await;
+    assert_eq!((&received.body[..], received.header("content-encoding")), ("grüße".as_bytes(), ""));
+}
