@@ -13,8 +13,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use leat_channel::{
-    Burial, Closure, DeadLetter, Failure, Fate, LogError, Offset, Parked, Partition, Position,
-    Record, Stage,
+    Burial, Closure, DeadLetter, Failure, Fate, Offset, Parked, Partition, Position, Record, Stage,
 };
 use leat_platform::Backoff;
 use tokio::time::sleep;
@@ -34,9 +33,15 @@ pub(crate) struct Job {
     pub record: Option<Record>,
     /// `None` before the first failure.
     pub parked: Option<Parked>,
+    /// Whether the log has failed to store `parked`.
+    pub is_unsaved: bool,
 }
 
 impl Job {
+    pub fn new(offset: Offset, record: Option<Record>, parked: Option<Parked>) -> Self {
+        Self { offset, record, parked, is_unsaved: false }
+    }
+
     pub fn kept_bytes(&self) -> usize {
         self.record.as_ref().map_or(0, |record| record.event.stored_len())
     }
@@ -44,8 +49,10 @@ impl Job {
 
 #[derive(Debug)]
 pub(crate) enum Verdict {
-    Settled,
-    /// It is parked, unless its job says that it has not failed yet.
+    Settled {
+        was_parked: bool,
+    },
+    /// It is parked, unless its job says that it has not failed yet, or is unsaved.
     Later {
         job: Box<Job>,
         delay: Duration,
@@ -95,21 +102,28 @@ impl Courier {
 
     /// `None`, here and below, means that the lane stopped while there was nothing to do but wait.
     async fn try_step(&self, job: Job) -> Option<Verdict> {
-        let Job { offset, record, mut parked } = job;
+        let Job { offset, record, mut parked, mut is_unsaved } = job;
+        let settled = Verdict::Settled { was_parked: parked.is_some() };
         let position = Position { partition: self.partition, offset };
         let record = match record {
             Some(record) => Some(record),
             None => Box::pin(self.read(position)).await?,
         };
-        let Some(record) = record else { return Some(Verdict::Settled) };
+        let Some(record) = record else { return Some(settled) };
         let next = self.advance(&record, parked.as_ref()).await?;
-        let Some(delay) = next.delay() else { return Some(Verdict::Settled) };
+        let Some(delay) = next.delay() else { return Some(settled) };
         if let Next::Park(entry, _) = next {
-            let (Subscriber { id, log, .. }, entry) = (&*self.subscriber, parked.insert(entry));
-            Box::pin(self.persist("park a retry", || log.park(id, position, entry.clone())))
-                .await?;
+            (parked, is_unsaved) = (Some(entry), true);
         }
-        Some(Verdict::Later { job: Box::new(Job { offset, record: Some(record), parked }), delay })
+        // Waiting for a full disk to take this would hold a slot, and soon all of them.
+        if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
+            match self.subscriber.log.park(&self.subscriber.id, position, entry.clone()).await {
+                Ok(()) => is_unsaved = false,
+                Err(error) => self.subscriber.note_trouble("park a retry", error.to_string()),
+            }
+        }
+        let job = Job { offset, record: Some(record), parked, is_unsaved };
+        Some(Verdict::Later { job: Box::new(job), delay })
     }
 
     /// The rare paths are boxed, which keeps the future of a plain delivery small.
@@ -277,26 +291,18 @@ impl Courier {
 
     /// The inner `None` is a record that damage or the backend's own retention has taken.
     pub async fn read(&self, position: Position) -> Option<Option<Record>> {
-        let page = self.persist("read an event", || self.subscriber.log.read(position, 1)).await?;
+        let mut backoff = Backoff::default();
+        let page = loop {
+            match self.subscriber.log.read(position, 1).await {
+                Ok(page) => break page,
+                Err(error) => self.subscriber.note_trouble("read an event", error.to_string()),
+            }
+            self.stopping.run_until_cancelled(sleep(backoff.next_delay())).await?;
+        };
         let record = page.records.into_iter().find(|record| record.offset == position.offset);
         if record.is_none() {
             self.subscriber.note_loss(position.offset);
         }
         Some(record)
-    }
-
-    /// Calls the log until it works.
-    async fn persist<T, F>(&self, action: &'static str, call: impl Fn() -> F) -> Option<T>
-    where
-        F: Future<Output = Result<T, LogError>>,
-    {
-        let mut backoff = Backoff::default();
-        loop {
-            match call().await {
-                Ok(value) => return Some(value),
-                Err(error) => self.subscriber.note_trouble(action, error.to_string()),
-            }
-            self.stopping.run_until_cancelled(sleep(backoff.next_delay())).await?;
-        }
     }
 }

@@ -43,10 +43,10 @@ impl Scheduler {
             progress.in_flight.into_iter().filter(|offset| !taken.contains(offset)).collect();
         let (now, mut waiting) = (Instant::now(), BTreeMap::new());
         for &offset in &cut_short {
-            waiting.insert((now, offset), Job { offset, record: None, parked: None });
+            waiting.insert((now, offset), Job::new(offset, None, None));
         }
         for (offset, parked) in parked {
-            let job = Job { offset, record: None, parked: Some(parked) };
+            let job = Job::new(offset, None, Some(parked));
             waiting.insert((now + remaining(&job), offset), job);
         }
         let mut state = mailbox.state.lock();
@@ -204,7 +204,7 @@ impl Scheduler {
                 .lines
                 .as_mut()
                 .and_then(|lines| lines.join(lines.key_of(&record.event), record.offset));
-            let job = Job { offset: record.offset, record: Some(record), parked: None };
+            let job = Job::new(record.offset, Some(record), None);
             let Some(line) = line else { return Some(job) };
             state.following.insert(job.offset);
             line.push_back(keep(job, &mut self.kept_bytes));
@@ -217,17 +217,18 @@ impl Scheduler {
         let mut state = mailbox.state.lock();
         match verdict {
             Verdict::None => return,
-            Verdict::Settled => {
+            Verdict::Settled { was_parked } => {
                 if !state.in_flight.remove(&offset) {
                     state.parked -= 1;
-                    state.released.push(offset);
                 }
+                // Even a park that failed may have reached the log since.
+                state.released.extend(was_parked.then_some(offset));
                 if let Some(next) = self.lines.as_mut().and_then(|lines| lines.advance(offset)) {
                     self.release(next, &mut state);
                 }
             }
             Verdict::Later { job, delay } => {
-                if job.parked.is_some() && state.in_flight.remove(&offset) {
+                if job.parked.is_some() && !job.is_unsaved && state.in_flight.remove(&offset) {
                     state.parked += 1;
                 }
                 self.waiting

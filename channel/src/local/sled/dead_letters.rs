@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
+use super::state_writer::STATE;
 use crate::local::Limits;
 use crate::{AppendError, Burial, DeadLetter, LogError, SubscriberId};
 
@@ -135,7 +136,9 @@ impl QueueWriter {
         let mark = |number: &u64| [GONE, &number.to_be_bytes()].concat();
         self.stale.iter().for_each(|number| batch.remove(mark(number)));
         leaving.iter().for_each(|number| batch.insert(mark(number), &[]));
-        save(database, batch).map_err(|cause| self.failed("write the state beside", &cause))?;
+        save(database, batch).map_err(|cause| {
+            LogError::io("write", &self.queue.segments.folder.with_file_name(STATE), &cause)
+        })?;
         self.stale.clear();
 
         let mut counts = self.queue.counts.lock();
