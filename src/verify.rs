@@ -3,14 +3,14 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use leat_channel::{Inspection, SledLog};
+use leat_control::data_folder::{self, FORMAT_VERSION, RESOURCES};
 use leat_control::store::Store;
 use leat_event::Printable;
 use leat_platform::Folder;
-use walkdir::WalkDir;
 
-use crate::serve::{DATA_FORMAT_VERSION, DEFAULT_DATA_DIR, RESOURCES};
+use crate::serve::DEFAULT_DATA_DIR;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -25,7 +25,7 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         "{} is no data folder, or has lost its format.json; pass --data-dir",
         data_dir.display()
     );
-    let (_lock, mut problems) = (Folder::open(&data_dir, DATA_FORMAT_VERSION)?, 0);
+    let (_lock, mut problems) = (Folder::open(&data_dir, FORMAT_VERSION)?, 0);
     let mut report = |part: &str, summary: String, own: Vec<String>| {
         problems += own.len();
         writeln!(io::stdout(), "{}: {summary}", Printable(part))?;
@@ -38,24 +38,17 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
         Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
     }?;
-    let channels =
-        WalkDir::new(data_dir.join("channels")).min_depth(3).max_depth(3).sort_by_file_name();
-    // A hidden one is half deleted, and the rest lie within one that was moved aside.
-    let is_channel = |name: &str| !name.contains("/.") && !name.starts_with("channels/unreadable-");
-    for folder in channels.into_iter().flatten().filter(|own| own.path().is_dir()) {
-        let name = folder.path().strip_prefix(&data_dir)?.to_string_lossy();
-        match is_channel(&name).then(|| SledLog::verify(folder.path())) {
-            Some(Ok(Inspection { events, dead_letters, subscribers, problems })) => {
-                report(
-                    &name,
-                    format!(
-                        "{events} event(s), {dead_letters} dead letter(s), {subscribers} subscriber(s)"
-                    ),
-                    problems,
-                )?;
+    for folder in data_folder::channels(&data_dir) {
+        let folder = folder.context("cannot list the channels; check the permissions")?;
+        let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
+        match SledLog::verify(&folder) {
+            Ok(Inspection { events, dead_letters, subscribers, problems }) => {
+                let summary = format!(
+                    "{events} event(s), {dead_letters} dead letter(s), {subscribers} subscriber(s)"
+                );
+                report(&name, summary, problems)?;
             }
-            Some(Err(why)) => report(&name, "unreadable".into(), vec![why.to_string()])?,
-            None => {}
+            Err(why) => report(&name, "unreadable".into(), vec![why.to_string()])?,
         }
     }
     ensure!(

@@ -168,12 +168,7 @@ impl Channel {
         let (count, now) = (events.len(), now.as_millisecond());
         let dropped = match gate.dedup.clone() {
             None => self.log.append(events, origin).await.map(|()| 0),
-            Some(dedup) => {
-                let append = async move {
-                    dedup.append(events, origin, arrival != Arrival::Consequence).await
-                };
-                tokio::spawn(append).await.unwrap_or(Err(AppendError::Closed))
-            }
+            Some(dedup) => dedup.append(events, origin, arrival != Arrival::Consequence).await,
         };
         self.intake.note(count, origin, now, &dropped);
         dropped.map(drop)

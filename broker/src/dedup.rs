@@ -10,12 +10,13 @@ use jiff::Timestamp;
 use leat_channel::{AppendError, Log, LogError, Origin};
 use leat_event::Event;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, Semaphore};
 
 use crate::inspect::Scan;
 
 /// Beyond this many, the oldest are forgotten early. It just fills a hash table.
 const MAX_IDS: usize = 900_000;
+const MAX_APPENDS: usize = 1024;
 
 /// Wide enough that two never collide, and keyed so that nobody can make them.
 type Digest = [u64; 2];
@@ -28,6 +29,7 @@ pub(crate) struct Dedup {
     loaded: OnceCell<()>,
     state: Mutex<State>,
     appended: Notify,
+    turns: Arc<Semaphore>,
 }
 
 #[derive(Debug, Default)]
@@ -43,11 +45,30 @@ struct State {
 impl Dedup {
     pub fn new(window: Duration, log: Arc<dyn Log>) -> Arc<Self> {
         let (hashers, loaded, state, appended) = Default::default();
-        Arc::new(Self { window, log, hashers, loaded, state, appended })
+        Arc::new(Self {
+            window,
+            log,
+            hashers,
+            loaded,
+            state,
+            appended,
+            turns: Semaphore::new(MAX_APPENDS).into(),
+        })
     }
 
-    /// Returns how many were dropped. It must not be cancelled, since the append would go on unnoted.
+    /// Returns how many were dropped. It outlives its caller, since the append would go on unnoted.
     pub async fn append(
+        self: Arc<Self>,
+        events: Vec<Event>,
+        origin: Origin,
+        may_drop: bool,
+    ) -> Result<usize, AppendError> {
+        let turn = self.turns.clone().acquire_owned().await;
+        let append = async move { (self.append_new(events, origin, may_drop).await, turn).0 };
+        tokio::spawn(append).await.unwrap_or(Err(AppendError::Closed))
+    }
+
+    async fn append_new(
         &self,
         mut events: Vec<Event>,
         origin: Origin,

@@ -8,6 +8,7 @@
 //! ```
 
 pub mod api;
+pub mod data_folder;
 pub mod manifests;
 pub mod operations;
 pub mod plan;

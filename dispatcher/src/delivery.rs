@@ -4,27 +4,21 @@
 //! subscriber ──out of attempts──▶ dead-letter sink ──out of attempts──▶ dead-letter queue
 //! ```
 //!
-//! Every move along that line, and every retry, goes through a durable [`Parked`] entry.
+//! Every move along that line, and every retry, goes through a [`Parked`] entry in the log. Until that
+//! is durable, the event counts as in flight.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use leat_channel::{
-    Burial, Closure, DeadLetter, Failure, Fate, Offset, Parked, Partition, Position, Record, Stage,
-};
+use leat_channel::{Failure, Offset, Parked, Partition, Position, Record, Stage};
 use leat_platform::Backoff;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::attempt::Setback;
 use crate::controls::next_pause;
-use crate::{Outcome, Prospect, Subscriber};
-
-/// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.
-const POSTPONEMENT: Duration = Duration::from_secs(10);
+use crate::{Prospect, Subscriber};
 
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -71,7 +65,7 @@ pub(crate) enum Next {
 }
 
 impl Next {
-    fn park(stage: Stage, attempts: u32, failure: Arc<Failure>, delay: Duration) -> Self {
+    pub fn park(stage: Stage, attempts: u32, failure: Arc<Failure>, delay: Duration) -> Self {
         let parked_at = Timestamp::now();
         let due = parked_at.checked_add(delay).unwrap_or(Timestamp::MAX);
         Self::Park(Parked { stage, attempts, failure, parked_at, due }, delay)
@@ -180,113 +174,12 @@ impl Courier {
         let current = self.subscriber.current();
         let delay = current.route.policy.delay(attempts, prospect, fastrand::f64());
         self.subscriber.log_failure(&record.event, attempts, &failure);
-        let stage = match (delay, &current.route.dead_letter_sink) {
-            (Some(_), _) => Stage::Subscriber,
-            (None, Some(_)) if prospect != Prospect::Loop => Stage::DeadLetterSink { attempts: 0 },
-            (None, _) => Stage::DeadLetterQueue,
+        let stage = match delay {
+            Some(_) => Stage::Subscriber,
+            None if prospect == Prospect::Loop => Stage::DeadLetterQueue,
+            None => current.route.first_dead_stage(),
         };
         Some(Next::park(stage, attempts, failure.into(), delay.unwrap_or_default()))
-    }
-
-    /// A record that is no event is never offered to the subscriber.
-    fn give_up_on(&self, defect: &str) -> Next {
-        let route = &self.subscriber.current().route;
-        let failure = Failure {
-            destination: route.subscriber.address().to_owned(),
-            status: None,
-            message: defect.to_owned(),
-            response: BASE64_STANDARD.encode(defect),
-        };
-        let stage = match route.dead_letter_sink {
-            Some(_) => Stage::DeadLetterSink { attempts: 0 },
-            None => Stage::DeadLetterQueue,
-        };
-        Next::park(stage, 0, failure.into(), Duration::ZERO)
-    }
-
-    /// An unavailable sink postpones the event instead of holding a slot that others could use.
-    async fn to_dead_letter_sink(&self, record: &Record, parked: &Parked, spent: u32) -> Next {
-        let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| {
-            Next::park(stage, parked.attempts, failure, delay)
-        };
-        let (refusal, prospect) = match self.offer_dead_letter(record, parked).await {
-            None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
-            Some(Outcome::Accepted(_)) => return Next::Settle,
-            Some(Outcome::Unavailable(_)) => return Next::Postpone(POSTPONEMENT),
-            Some(Outcome::Failed(refusal, prospect)) => (refusal, prospect),
-        };
-        let attempts = spent.saturating_add(1);
-        match self.subscriber.current().route.policy.delay(attempts, prospect, fastrand::f64()) {
-            Some(delay) => {
-                move_to(Stage::DeadLetterSink { attempts }, parked.failure.clone(), delay)
-            }
-            None => {
-                let mut failure = Failure::clone(&parked.failure);
-                failure.message += &format!("; then the dead-letter sink: {}", refusal.message);
-                move_to(Stage::DeadLetterQueue, failure.into(), Duration::ZERO)
-            }
-        }
-    }
-
-    /// One attempt at the dead-letter sink; `None` if there is none.
-    async fn offer_dead_letter(&self, record: &Record, parked: &Parked) -> Option<Outcome> {
-        let current = self.subscriber.current();
-        let sink = current.route.dead_letter_sink.as_deref()?;
-        let Failure { destination, status, response, .. } = &*parked.failure;
-        let letter = (record.event.clone())
-            .with_extension("knativeerrordest", destination)
-            .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
-            .with_extension("knativeerrordata", response);
-        let sent = sink.deliver(self.request(&current.route, &letter, false));
-        let Some(outcome) = current.moved.run_until_cancelled(sent).await else {
-            return Box::pin(self.offer_dead_letter(record, parked)).await;
-        };
-        match &outcome {
-            Outcome::Accepted(_) => {
-                self.subscriber.meters.sent_to_dead_letter_sink.add(1);
-                self.subscriber.note_burial(&record.event, parked, sink.address());
-                // Waiting for this would keep from the sink what it can take, for the trace's sake.
-                let closure = Closure::new(Fate::SentToSink, self.burial(record, parked));
-                if let Err(error) = self.subscriber.log.conclude(vec![(None, closure)]).await {
-                    self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
-                    self.subscriber
-                        .note_trouble("note a dead letter for its trace", error.to_string());
-                }
-            }
-            Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {
-                self.subscriber.note_trouble("deliver to the dead-letter sink", why.clone());
-            }
-        }
-        Some(outcome)
-    }
-
-    fn burial(&self, record: &Record, parked: &Parked) -> Burial {
-        Burial {
-            subscriber: self.subscriber.id.clone(),
-            position: Position { partition: self.partition, offset: record.offset },
-            stored_at: record.stored_at,
-            buried_at: Timestamp::now(),
-            attempts: parked.attempts,
-            failure: parked.failure.clone(),
-            lacks_data: false,
-        }
-    }
-
-    async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
-        let burial = self.burial(record, parked);
-        let Err(error) =
-            self.subscriber.log.bury(DeadLetter { event: record.event.clone(), burial }).await
-        else {
-            self.subscriber.meters.buried.add(1);
-            self.subscriber.note_burial(&record.event, parked, "the built-in queue");
-            return Next::Settle;
-        };
-        // A sink that was mended or added since is the way out of a full queue.
-        if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(record, parked).await {
-            return Next::Settle;
-        }
-        self.subscriber.note_trouble("store a dead letter", error.to_string());
-        Next::Postpone(POSTPONEMENT)
     }
 
     /// The inner `None` is a record that damage or the backend's own retention has taken.

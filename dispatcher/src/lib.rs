@@ -5,6 +5,7 @@
 
 mod attempt;
 mod controls;
+mod dead_letters;
 mod delivery;
 mod http;
 mod lane;

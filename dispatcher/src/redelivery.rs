@@ -31,14 +31,15 @@ impl Subscriber {
         }
     }
 
-    /// With retries and dead letters as usual. An error is why it was given up.
+    /// With waits, retries and dead letters as usual. An error is why it was given up.
     pub async fn deliver_again(
         self: &Arc<Self>,
         partition: Partition,
         record: &Record,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Arc<Failure>>> {
-        let (courier, mut parked) = (self.courier(partition, stopping), None);
+        let (courier, mut parked) =
+            (Courier { is_patient: true, ..self.courier(partition, stopping) }, None);
         loop {
             let next = courier.advance(record, parked.as_ref()).await?;
             let Some(delay) = next.delay() else {

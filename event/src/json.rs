@@ -162,7 +162,7 @@ pub fn essence(media_type: &str) -> String {
 }
 
 /// Whether data of this media type is a JSON value.
-pub fn is_json(media_type: &str) -> bool {
+pub(crate) fn is_json(media_type: &str) -> bool {
     let essence = essence(media_type);
     essence.ends_with("/json") || essence.ends_with("+json")
 }

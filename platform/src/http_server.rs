@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
@@ -100,8 +101,6 @@ async fn connect(
     stream.set_nodelay(true).ok()?;
     let ip = stream.peer_addr().ok()?.ip().to_canonical().to_string().parse().ok()?;
     let peer = Peer { ip, is_secure: tls.is_some() };
-    // hyper's own timer starts only once it has seen which protocol the peer speaks.
-    stop.run_until_cancelled(timeout(PATIENCE, stream.readable())).await?.ok()?.ok()?;
     let Some(tls) = tls else { return converse(stream, handler, peer, stop).await };
     let handshake = timeout(PATIENCE, TlsAcceptor::from(tls).accept(stream));
     let stream = stop.run_until_cancelled(handshake).await?.ok()?.ok()?;
@@ -119,16 +118,47 @@ async fn converse(
     builder.http1().max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
-    let context = Arc::new((handler, peer));
-    let service = service_fn(move |request| {
+    let (context, has_asked) = (Arc::new((handler, peer)), AtomicBool::new(false));
+    let service = service_fn(|request| {
+        has_asked.store(true, Ordering::Relaxed);
         let context = context.clone();
         async move { Ok::<_, Infallible>(context.0.handle(request, &context.1).await) }
     });
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
-    if let Some(ended) = stop.run_until_cancelled(connection.as_mut()).await {
-        return ended.ok();
+    // hyper's own timer starts only once it has seen which protocol the peer speaks.
+    let conversation = async {
+        match timeout(PATIENCE, connection.as_mut()).await {
+            Err(_) if has_asked.load(Ordering::Relaxed) => connection.as_mut().await.ok(),
+            ended => ended.ok()?.ok(),
+        }
+    };
+    if let Some(ended) = stop.run_until_cancelled(conversation).await {
+        return ended;
     }
     connection.as_mut().graceful_shutdown();
     connection.await.ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+    use tokio::time::Instant;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_peer_that_never_asks_is_let_go_in_time_or_at_a_stop() {
+        for (said, is_stopping) in [("", false), ("PRI * ", false), ("GET /", false), ("", true)] {
+            let ((mut client, stream), stop) = (tokio::io::duplex(64), CancellationToken::new());
+            client.write_all(said.as_bytes()).await.unwrap();
+            is_stopping.then(|| stop.cancel());
+            let (peer, started) =
+                (Peer { ip: HeaderValue::from_static("::1"), is_secure: true }, Instant::now());
+            timeout(2 * PATIENCE, converse(stream, Arc::new(Router::new()), peer, stop))
+                .await
+                .unwrap();
+            assert_eq!(started.elapsed(), if is_stopping { Duration::ZERO } else { PATIENCE });
+        }
+    }
 }

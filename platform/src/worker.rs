@@ -8,7 +8,7 @@ const QUEUE_LEN: usize = 1024;
 
 /// The thread is gone, so the job has no result.
 #[derive(Debug, Clone, Copy, thiserror::Error)]
-#[error("the storage thread has stopped")]
+#[error("a worker thread has stopped; see the log")]
 pub struct Stopped;
 
 #[derive(Debug)]

@@ -13,6 +13,7 @@ use anyhow::Context;
 use leat_broker::DataPlane;
 use leat_broker::ingress::Ingress;
 use leat_control::api::{Api, Credentials, KUBECONFIG};
+use leat_control::data_folder::{FORMAT_VERSION, RESOURCES};
 use leat_control::manifests::{Inputs, Manifests, SyncError};
 use leat_control::operations::Operations;
 use leat_control::plan::Addresses;
@@ -35,8 +36,6 @@ use self::reload::Reloader;
 use crate::signals::StopSignals;
 use crate::{logging, validate};
 
-pub const RESOURCES: &str = "resources";
-pub const DATA_FORMAT_VERSION: u32 = 1;
 /// For deliveries under way at a stop. Requests under way get the first part of it.
 const GRACE: Duration = Duration::from_secs(20);
 const REQUEST_GRACE: Duration = Duration::from_secs(5);
@@ -70,7 +69,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Addresses { plain_listen, ..options.addresses.at(events_at) },
         Addresses::reachable(api_at),
     );
-    let folder = Folder::open(&options.data_dir, DATA_FORMAT_VERSION)?;
+    let folder = Folder::open(&options.data_dir, FORMAT_VERSION)?;
     if folder.is_exposed() {
         tracing::warn!(folder = %folder.path().display(), "other users can look into the data folder; chmod it 700");
     }

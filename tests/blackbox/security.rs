@@ -2,6 +2,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use crate::harness::*;
 
@@ -173,7 +175,19 @@ async fn the_read_only_token_changes_nothing_and_rotation_ends_every_old_one() {
     fs::copy(server.path("leat-data/kubeconfig"), server.path("stolen")).unwrap();
     let mut tail = Process::spawn(&mut server.client_command("tail --kubeconfig stolen"));
     tail.logged("following").await;
+    let mut slow =
+        BufReader::new(TcpStream::connect(base.trim_start_matches("http://")).await.unwrap());
+    let head = format!(
+        "POST /leat/v1/graph HTTP/1.1\r\nhost: localhost\r\nauthorization: Bearer {token}\r\n"
+    );
+    slow.write_all((head + "expect: 100-continue\r\ncontent-length: 2\r\n\r\n").as_bytes())
+        .await
+        .unwrap();
+    let mut answers = slow.lines();
+    assert_eq!(answers.next_line().await.unwrap().unwrap(), "HTTP/1.1 100 Continue");
     server.leat("rotate-tokens").await.ok();
+    answers.next_line().await.unwrap();
+    assert_eq!(answers.next_line().await.unwrap().unwrap(), "HTTP/1.1 503 Service Unavailable");
     tail.wait().await.refused();
     assert_eq!(console("graph").send().await.unwrap().status(), 401);
     server.crash_and_restart().await;

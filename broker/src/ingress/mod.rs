@@ -11,6 +11,7 @@ use axum::extract::Request;
 use axum::http::header::ALLOW;
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
+use leat_channel::AppendError;
 use leat_dispatcher::span_for;
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
@@ -24,6 +25,8 @@ use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
 
 const ALLOWED: HeaderValue = HeaderValue::from_static("POST, OPTIONS");
+/// For smaller ones, the length of the channel's queue is bound enough.
+const LARGE_BODY_BYTES: usize = 64 * 1024;
 
 #[derive(Debug)]
 pub struct Ingress {
@@ -62,7 +65,7 @@ impl Ingress {
         let Door { guard, wrapper } = endpoint.door();
         guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();
-        let (mut events, _memory) = self.reader.read(request, wrapper).await?;
+        let (mut events, memory) = self.reader.read(request, wrapper).await?;
         let label = match &endpoint {
             Endpoint::Channel(channel) if !is_wrapped && !channel.admits_producers() => {
                 let detail = format!(
@@ -76,7 +79,17 @@ impl Ingress {
             Endpoint::Broken(_) => "the channel",
         };
         let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
-        if let Err(error) = endpoint.accept(events, Arrival::Posted).await {
+        let stored = match memory.as_ref().map_or(0, |own| own.num_permits()) {
+            ..=LARGE_BODY_BYTES => endpoint.accept(events, Arrival::Posted).await,
+            // The channel's queue keeps the events if the producer goes, so they must still count.
+            _ => {
+                let endpoint = endpoint.clone();
+                let store =
+                    async move { (endpoint.accept(events, Arrival::Posted).await, memory).0 };
+                tokio::spawn(store).await.unwrap_or(Err(AppendError::Closed))
+            }
+        };
+        if let Err(error) = stored {
             spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
             return Err(Problem::not_stored(label, &error));
         }

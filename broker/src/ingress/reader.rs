@@ -12,7 +12,7 @@ use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
 use leat_event::Event;
 use leat_platform::{Stopped, unblock};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::Problem;
@@ -33,19 +33,19 @@ pub trait Wrapper: std::fmt::Debug + Send + Sync {
 #[derive(Debug)]
 pub struct EventReader {
     max_body_bytes: usize,
-    memory: Semaphore,
-    inflating: Semaphore,
+    memory: Arc<Semaphore>,
+    inflating: Arc<Semaphore>,
 }
 
 /// The body's share of the memory, to be held until its events are stored.
-type Memory<'a> = Option<SemaphorePermit<'a>>;
+type Memory = Option<OwnedSemaphorePermit>;
 
 impl EventReader {
     pub fn new(max_body_bytes: usize) -> Self {
         Self {
             max_body_bytes,
-            memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)),
-            inflating: Semaphore::new(CONCURRENT_INFLATIONS),
+            memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)).into(),
+            inflating: Semaphore::new(CONCURRENT_INFLATIONS).into(),
         }
     }
 
@@ -53,7 +53,7 @@ impl EventReader {
         &self,
         request: Request,
         wrapper: Option<Arc<dyn Wrapper>>,
-    ) -> Result<(Vec<Event>, Memory<'_>), Problem> {
+    ) -> Result<(Vec<Event>, Memory), Problem> {
         let (head, mut body) = request.into_parts();
         let is_compressed = is_gzip(&head.headers)?;
         let collected = timeout(BODY_TIMEOUT, self.collect(&mut body)).await.map_err(|_| {
@@ -77,11 +77,11 @@ impl EventReader {
         Ok((events?, memory))
     }
 
-    async fn collect(&self, body: &mut Body) -> Result<(Vec<u8>, Memory<'_>), Problem> {
+    async fn collect(&self, body: &mut Body) -> Result<(Vec<u8>, Memory), Problem> {
         let announced = body.size_hint().lower();
         self.check_size(announced)?;
         let mut bytes = Vec::with_capacity((announced as usize).min(INLINE_DECODE_BYTES));
-        let mut memory: Memory<'_> = None;
+        let mut memory: Memory = None;
         while let Some(frame) = body.frame().await {
             let broken =
                 |e| Problem::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}"));
@@ -99,10 +99,11 @@ impl EventReader {
     }
 
     /// The limit holds for what comes out, too.
-    async fn inflate(&self, compressed: Vec<u8>) -> Result<(Vec<u8>, Memory<'_>), Problem> {
-        let (_turn, limit) = (self.inflating.acquire().await, self.max_body_bytes as u64);
+    async fn inflate(&self, compressed: Vec<u8>) -> Result<(Vec<u8>, Memory), Problem> {
+        let (turn, limit) =
+            (self.inflating.clone().acquire_owned().await, self.max_body_bytes as u64);
         let inflate = move || {
-            let mut body = Vec::new();
+            let (_turn, mut body) = (turn, Vec::new());
             MultiGzDecoder::new(&compressed[..])
                 .take(limit + 1)
                 .read_to_end(&mut body)
@@ -121,8 +122,8 @@ impl EventReader {
         Ok((body, Some(memory)))
     }
 
-    fn reserve(&self, bytes: usize) -> Result<SemaphorePermit<'_>, Problem> {
-        self.memory.try_acquire_many(bytes as u32).map_err(|_| {
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Problem> {
+        self.memory.clone().try_acquire_many_owned(bytes as u32).map_err(|_| {
             Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "too many large requests are under way; try again later",

@@ -91,6 +91,23 @@ async fn a_second_opener_is_refused() {
 }
 
 #[tokio::test]
+async fn letters_give_their_space_back_in_whatever_order_they_leave() {
+    let mut backend = Sled::new(Limits { dead_letter_quota: 32_000, ..ROOMY }).await;
+    for number in 0..9 {
+        backend.log().bury(letter(number)).await.unwrap();
+    }
+    for leaving in [3..6, 0..3, 6..9] {
+        let letters = backend.log().dead_letters(None, 100).await.unwrap().into_iter();
+        let closures = letters
+            .filter(|(number, _)| leaving.contains(number))
+            .map(|(number, own)| (Some(number), Closure::new(Fate::Purged, own.burial)));
+        backend.log().conclude(closures.collect()).await.unwrap();
+        backend.restart().await;
+    }
+    assert_eq!(backend.log().usage().unwrap().dead_letters, 0);
+}
+
+#[tokio::test]
 async fn destroying_keeps_only_dead_letters() {
     let mut backend = Sled::new(ROOMY).await;
     backend.log().destroy().await.unwrap();

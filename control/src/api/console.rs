@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use url::Url;
 
 use super::credentials::new_token;
-use super::{Api, ApiError, Role, operations, read_body};
+use super::{Api, ApiError, Role, operations};
 
 const SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const MAX_SESSIONS: usize = 64;
@@ -99,6 +99,7 @@ async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
     }
     let path = request.uri().path().trim_start_matches('/').to_owned();
     if let Some(name) = path.strip_prefix("leat/v1/").filter(|_| request.method() == Method::POST) {
+        let term = api.term();
         let role = bearer(request.headers()).and_then(|token| api.sessions.role_of(token));
         let role = role.ok_or_else(|| {
             ApiError::new(
@@ -107,7 +108,7 @@ async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
                 "sign in with the link that `leat console` prints",
             )
         })?;
-        return operations::serve(api, role, name, read_body(request).await?);
+        return operations::serve(api, role, &term, name, request).await;
     }
     let wanted = if path.is_empty() { "index.html" } else { &path };
     let (name, text) =

@@ -1,4 +1,4 @@
-//! The API's certificate authority and tokens, and the kubeconfigs that hand them to clients.
+//! The API's stored secrets, and the kubeconfigs that hand them to clients.
 
 use std::io;
 use std::net::SocketAddr;
@@ -7,22 +7,17 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use leat_platform::files::replace_private;
-use leat_platform::tls::Identity;
 use leat_platform::tokens::is_same;
 use parking_lot::{Mutex, RwLock};
-use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
-};
 use rustls::ServerConfig;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::authority;
+
 pub const KUBECONFIG: &str = "kubeconfig";
 const READ_ONLY_KUBECONFIG: &str = "kubeconfig-read-only";
 const SECRETS: &str = "credentials.json";
-
-type AnyError = Box<dyn std::error::Error + Send + Sync>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -55,12 +50,13 @@ impl Credentials {
     pub fn prepare(data_dir: &Path, address: SocketAddr) -> io::Result<Self> {
         let secrets = match std::fs::read(data_dir.join(SECRETS)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                generate().map_err(io::Error::other)?
+                let (ca_certificate, ca_key) = authority::generate().map_err(io::Error::other)?;
+                Secrets { ca_certificate, ca_key, token: new_token(), read_only_token: new_token() }
             }
             other => serde_json::from_slice(&other?)?,
         };
         secrets.write(data_dir, address)?;
-        let tls = tls(&secrets, address).map_err(io::Error::other)?;
+        let tls = authority::server_config(&secrets.ca_key, address).map_err(io::Error::other)?;
         Ok(Self { tls, secrets: secrets.into(), data_dir: data_dir.to_owned().into(), address })
     }
 
@@ -78,7 +74,9 @@ impl Credentials {
             read_only_token: new_token(),
             ..self.secrets.read().clone()
         };
-        new.write(&data_dir, self.address)?;
+        // After a failure half-way, the files are to hold the tokens that work.
+        new.write(&data_dir, self.address)
+            .inspect_err(|_| drop(self.secrets.read().write(&data_dir, self.address)))?;
         *self.secrets.write() = new;
         Ok(())
     }
@@ -106,38 +104,6 @@ impl Secrets {
 
 pub(super) fn new_token() -> String {
     format!("{}{}", Uuid::new_v4().simple(), Uuid::new_v4().simple())
-}
-
-fn authority() -> CertificateParams {
-    let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, "Leat API authority");
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-    params
-}
-
-fn generate() -> Result<Secrets, AnyError> {
-    let key = KeyPair::generate()?;
-    Ok(Secrets {
-        ca_certificate: authority().self_signed(&key)?.pem(),
-        ca_key: key.serialize_pem(),
-        token: new_token(),
-        read_only_token: new_token(),
-    })
-}
-
-/// The server's own certificate is new at each start, so it always fits the address.
-fn tls(secrets: &Secrets, address: SocketAddr) -> Result<Arc<ServerConfig>, AnyError> {
-    let mut params = CertificateParams::new(["localhost".to_owned(), address.ip().to_string()])?;
-    params.distinguished_name.push(DnType::CommonName, "Leat API");
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    params.use_authority_key_identifier_extension = true;
-    let key = KeyPair::generate()?;
-    let certificate =
-        params.signed_by(&key, &Issuer::new(authority(), KeyPair::from_pem(&secrets.ca_key)?))?;
-    let identity =
-        Identity::from_pem(certificate.pem().as_bytes(), key.serialize_pem().as_bytes())?;
-    Ok(Arc::new(identity).config()?)
 }
 
 fn kubeconfig(authority: &str, token: &str, address: SocketAddr) -> String {

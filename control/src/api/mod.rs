@@ -1,6 +1,8 @@
 //! The part of the Kubernetes API that kubectl and kn use, where one set of handlers serves every kind;
 //! and Leat's own operations.
 
+mod access;
+mod authority;
 mod body;
 mod console;
 mod credentials;
@@ -18,16 +20,17 @@ mod watch;
 mod write;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::body::Bytes;
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
-use leat_platform::tokens::bearer;
 use leat_resources::kinds::SECRET;
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use self::console::Sessions;
@@ -37,13 +40,14 @@ use self::error::ApiError;
 use self::request::ResourceRequest;
 use crate::operations::Operations;
 use crate::reconcile::Runtime;
-use crate::store::{Store, StoreError};
+use crate::store::Store;
 
 /// The field manager of `leat apply`.
 pub const CLI_MANAGER: &str = "leat";
 
 /// Kubernetes' own limit.
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Api {
     store: Store,
@@ -85,47 +89,10 @@ impl Api {
     pub async fn metrics(&self) -> String {
         self.operations.metrics().await
     }
-
-    fn term(&self) -> CancellationToken {
-        self.term.lock().clone()
-    }
-
-    async fn rotate_tokens(self: Arc<Self>) -> Result<Response, ApiError> {
-        let rotate = move || {
-            self.credentials.rotate()?;
-            self.sessions.close_all();
-            std::mem::replace(&mut *self.term.lock(), self.operations.stop.child_token()).cancel();
-            Ok::<_, std::io::Error>(())
-        };
-        let rotated = leat_platform::unblock(rotate).await.map_err(StoreError::from)?;
-        rotated.map_err(|cause| {
-            StoreError::Storage(format!("cannot write the credentials: {cause}; check the disk"))
-        })?;
-        Ok(Json(json!({})).into_response())
-    }
-
-    fn authenticate(&self, headers: &HeaderMap) -> Result<Role, ApiError> {
-        if let Some(role) = bearer(headers).and_then(|token| self.credentials.role_of(token)) {
-            return Ok(role);
-        }
-        let message =
-            "the bearer token is missing or wrong; use the kubeconfig in the server's data folder";
-        Err(ApiError::new(StatusCode::UNAUTHORIZED, "Unauthorized", message))
-    }
-}
-
-impl Role {
-    fn must_be_admin(self) -> Result<(), ApiError> {
-        let message =
-            "the read-only token changes nothing and reads no Secret; use the other kubeconfig";
-        (self == Self::Admin)
-            .then_some(())
-            .ok_or_else(|| ApiError::new(StatusCode::FORBIDDEN, "Forbidden", message))
-    }
 }
 
 async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, ApiError> {
-    let role = api.authenticate(request.headers())?;
+    let (term, role) = (api.term(), api.authenticate(request.headers())?);
     let (method, uri, headers) =
         (request.method().clone(), request.uri().clone(), request.headers().clone());
     let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
@@ -139,7 +106,7 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
             return api.rotate_tokens().await;
         }
         (&Method::POST, ["leat", "v1", name]) => {
-            return operations::serve(api, role, name, read_body(request).await?);
+            return operations::serve(api, role, &term, name, request).await;
         }
         _ => {}
     }
@@ -161,13 +128,25 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
         return read::serve(api, target).await;
     }
-    let body = read_body(request).await?;
+    let body = read_body(request, &term).await?;
     write::serve(&api, &method, target, body::Body::new(&headers, body)).await
 }
 
-async fn read_body(request: Request) -> Result<Bytes, ApiError> {
-    axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES).await.map_err(|error| {
-        let message = format!("{error}; a request may have {MAX_BODY_BYTES} bytes");
-        ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
-    })
+/// A body that is held back must not carry its token past the end of its `term`.
+async fn read_body(request: Request, term: &CancellationToken) -> Result<Bytes, ApiError> {
+    let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES));
+    match term.run_until_cancelled(body).await {
+        Some(Ok(read)) => read.map_err(|error| {
+            let message = format!("{error}; a request may have {MAX_BODY_BYTES} bytes");
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
+        }),
+        Some(Err(_)) => {
+            let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+            Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "Timeout", message))
+        }
+        None => {
+            let message = "the tokens were rotated, or the server is stopping; try again";
+            Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message))
+        }
+    }
 }

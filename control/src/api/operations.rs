@@ -3,27 +3,31 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::{Body, Bytes};
+use axum::body::Body;
+use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
 
-use super::{Api, ApiError, Role};
+use super::{Api, ApiError, Role, read_body};
 use crate::operations::{Operations, Reporter};
 
 static RUNNING: Semaphore = Semaphore::const_new(64);
 
-pub(super) fn serve(
+pub(super) async fn serve(
     api: Arc<Api>,
     role: Role,
+    term: &CancellationToken,
     name: &str,
-    request: Bytes,
+    request: Request,
 ) -> Result<Response, ApiError> {
     if !Operations::READING.contains(&name) {
         role.must_be_admin()?;
     }
+    let request = read_body(request, term).await?;
     let turn = RUNNING.try_acquire().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
@@ -31,12 +35,12 @@ pub(super) fn serve(
             "too many operations are under way; try again later",
         )
     })?;
-    let ((reporter, lines), name) = (Reporter::new(api.term().child_token()), name.to_owned());
+    let ((reporter, lines), name) = (Reporter::new(term.child_token()), name.to_owned());
     let listening = reporter.gone.clone().drop_guard();
     tokio::spawn(async move {
         let outcome = api.operations.run(&name, &request, &reporter).await;
-        reporter.finish(outcome).await;
         drop(turn);
+        reporter.finish(outcome).await;
     });
     let lines = stream::unfold((lines, listening), async |(mut lines, listening)| {
         Some((Ok::<_, Infallible>(lines.recv().await?), (lines, listening)))

@@ -1,53 +1,15 @@
-//! Prometheus' text format. Every label comes from a resource or a fixed list, so their number is bounded.
-
-use std::collections::BTreeMap;
-use std::fmt::{Display, Write};
+//! The metrics. Every label comes from a resource or a fixed list, so their number is bounded.
 
 use leat_broker::inspect::Effort;
-use leat_platform::metrics::Histogram;
 use leat_resources::kinds::serving::marks;
 use leat_resources::kinds::{self, EVENT, POD, REVISION};
 
 use super::Operations;
 use super::places::{Place, short_name};
+use super::prometheus::{Families, Labels};
 use super::status::Row;
 
-/// The names of resources need no escaping.
-type Labels<'a> = &'a [(&'a str, &'a str)];
-
-/// By the name of each family: its help and type, then its samples.
-#[derive(Default)]
-struct Families(BTreeMap<&'static str, String>);
-
 impl Families {
-    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> &mut String {
-        self.0
-            .entry(name)
-            .or_insert_with(|| format!("# HELP leat_{name} {help}\n# TYPE leat_{name} {kind}\n"))
-    }
-
-    fn add(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: impl Display) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        sample(self.family(name, kind, help), name, labels, value);
-    }
-
-    fn add_histogram(
-        &mut self,
-        name: &'static str,
-        help: &str,
-        labels: Labels<'_>,
-        histogram: &Histogram,
-    ) {
-        let (text, mut total) = (self.family(name, "histogram", help), 0);
-        for (bound, count) in histogram.cumulative() {
-            let bound = if bound.is_finite() { bound.to_string() } else { "+Inf".into() };
-            sample(text, &format!("{name}_bucket"), &[labels, &[("le", &bound)]].concat(), count);
-            total = count;
-        }
-        sample(text, &format!("{name}_sum"), labels, histogram.seconds());
-        sample(text, &format!("{name}_count"), labels, total);
-    }
-
     fn add_channel(&mut self, Place { channel, .. }: &Place, labels: Labels<'_>) {
         let intake = &channel.intake;
         for (origin, counter) in
@@ -170,11 +132,6 @@ impl Families {
     }
 }
 
-fn sample(text: &mut String, name: &str, labels: Labels<'_>, value: impl Display) {
-    let labels: Vec<_> = labels.iter().map(|(name, value)| format!("{name}={value:?}")).collect();
-    let _ = writeln!(text, "leat_{name}{{{}}} {value}", labels.join(","));
-}
-
 impl Operations {
     pub async fn metrics(&self) -> String {
         let (mut all, answers) = (Families::default(), &self.runtime.plane.answers);
@@ -219,7 +176,7 @@ impl Operations {
                 );
             }
         }
-        all.0.into_values().collect()
+        all.into_text()
     }
 
     fn add_revisions(&self, all: &mut Families) {

@@ -7,6 +7,7 @@ mod explain;
 mod graph;
 mod metrics;
 mod places;
+mod prometheus;
 mod repairs;
 mod reporter;
 mod running;

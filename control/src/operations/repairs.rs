@@ -22,6 +22,7 @@ use super::reporter::PROGRESS_INTERVAL;
 use super::running::Job;
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter, dead_letters};
+use crate::data_folder;
 
 /// After a start, a subscriber on Kafka may take a while to be there.
 const RESUME_TRIES: usize = 600;
@@ -43,6 +44,9 @@ impl Operations {
     pub(super) async fn replay(&self, request: ReplayRequest, reporter: &Reporter) -> Outcome {
         let (place, to) = self
             .subscriber(request.namespace.as_deref().unwrap_or("default"), &request.subscriber)?;
+        if to.route().controls.is_paused && !request.dry_run {
+            return Err(format!("{} is paused; see `leat resume`", request.subscriber).into());
+        }
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
         let _listed =
             self.repairs.list(Job::Replay, &place.key.namespace, &request.subscriber, &repair)?;
@@ -158,7 +162,7 @@ impl Operations {
     }
 
     fn redrive_folder(&self) -> PathBuf {
-        self.runtime.settings.data_dir.join("redrives")
+        data_folder::redrives(&self.runtime.settings.data_dir)
     }
 
     async fn watch(
@@ -197,7 +201,7 @@ impl Operations {
         }
         if repair.stopping.is_cancelled() {
             let delivered = repair.delivered.get();
-            return Err(format!("it was stopped after {delivered} event(s), by --cancel, a purge, or its subscriber's going").into());
+            return Err(format!("it was stopped after {delivered} event(s), by --cancel, a purge, rotate-tokens, or its subscriber's going").into());
         }
         let last_failure = repair
             .last_failure

@@ -6,24 +6,15 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use leat_broker::{Channel, ChannelOptions};
-use leat_channel::kafka::{self, Decoder, Spec};
-use leat_channel::{Enrolment, Health, Log, LogError, MemoryLog, SledLog};
+use leat_channel::{Enrolment, Log, LogError, MemoryLog, SledLog};
 use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE};
-use leat_resources::{Key, Kind, Object, Verdict};
-use uuid::Uuid;
-use walkdir::WalkDir;
+use leat_resources::{Key, Kind, Object};
 
 use super::{Cluster, Pass, Runtime};
-use crate::plan::{KafkaPlan, channel_of, enrolment, entry_of, guard, path_of};
-
-/// A log on Kafka, which is kept while Kafka is away so that it goes on trying.
-#[derive(Debug, Clone)]
-pub(super) struct KafkaLog {
-    plan: KafkaPlan,
-    log: Arc<dyn Log>,
-}
+use crate::data_folder;
+use crate::plan::{channel_of, enrolment, entry_of, guard, path_of};
 
 impl Runtime {
     pub(crate) fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
@@ -70,30 +61,6 @@ impl Runtime {
         opened
     }
 
-    /// Whether the health of `object`'s log on Kafka is at odds with that condition of its status.
-    pub(super) fn kafka_has_news(&self, object: &Object, condition: &str) -> bool {
-        let Some(health) = self.kafka.lock().get(&object.key()).map(|open| open.log.health())
-        else {
-            return false;
-        };
-        let was_good = object.status.verdict(condition).is_some_and(Verdict::is_true);
-        match health {
-            Health::Good => !was_good,
-            Health::Away(_) => was_good,
-            Health::Spoiled(_) => true,
-        }
-    }
-
-    /// Stops using Kafka for `endpoint`. Its topics and groups stay as they are.
-    pub(super) async fn close_kafka(&self, endpoint: &Key, why: &str) {
-        let Some(open) = self.kafka.lock().get(endpoint).cloned() else { return };
-        if let Err(error) = self.plane.close(&path_of(endpoint), why.to_owned()).await {
-            tracing::warn!(resource = %endpoint, %error, "cannot save progress");
-        }
-        open.log.close().await;
-        self.kafka.lock().remove(endpoint);
-    }
-
     /// Deletes a channel's events, also if it has not been opened since the start.
     pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
         self.close_kafka(endpoint, "it is being removed").await;
@@ -107,7 +74,7 @@ impl Runtime {
             Err(error) => error,
         };
         // It may hold dead letters, and must not block the name.
-        let aside = self.settings.data_dir.join(format!("channels/unreadable-{}", Uuid::new_v4()));
+        let aside = data_folder::aside(&self.settings.data_dir);
         tracing::warn!(
             resource = %endpoint,
             %error,
@@ -123,21 +90,13 @@ impl Runtime {
 
     /// The channels of that kind that have a folder.
     pub(crate) async fn folders(&self, kind: &'static Kind) -> Vec<Key> {
-        let root = self.settings.data_dir.join("channels").join(kind.plural);
-        let list = move || {
-            let key = |folder: walkdir::DirEntry| {
-                let namespace = folder.path().parent()?.file_name()?.to_str()?;
-                let name = folder.file_name().to_str().filter(|name| !name.starts_with('.'))?;
-                Some(Key::new(kind, namespace, name))
-            };
-            WalkDir::new(root)
-                .min_depth(2)
-                .max_depth(2)
-                .into_iter()
-                .flatten()
-                .filter_map(key)
-                .collect()
+        let root = self.settings.data_dir.clone();
+        let key = move |folder: PathBuf| {
+            let mut parts = folder.iter().rev().map(|part| part.to_str());
+            let (name, namespace) = (parts.next()??, parts.next()??);
+            (parts.next()?? == kind.plural).then(|| Key::new(kind, namespace, name))
         };
+        let list = move || data_folder::channels(&root).flatten().filter_map(key).collect();
         leat_platform::unblock(list).await.unwrap_or_default()
     }
 
@@ -197,46 +156,17 @@ impl Runtime {
         Ok(channel)
     }
 
-    /// Returns it only while Kafka answers. New settings, such as a new password, take a new log.
-    async fn kafka_log(&self, owner: &Object, pass: &Pass) -> Result<Arc<dyn Log>, String> {
-        let (endpoint, plan) = (owner.key(), KafkaPlan::of(owner, self.resolver(pass))?);
-        let open = self.kafka.lock().get(&endpoint).cloned();
-        let why = match open.as_ref().map(|open| (open, open.log.health())) {
-            Some((_, Health::Spoiled(why))) => why.to_string(),
-            Some((open, _)) if open.plan == plan => return answering(&open.log),
-            _ => "its settings have changed".to_owned(),
-        };
-        if open.is_some() {
-            tracing::info!(resource = %endpoint, why, "connecting to Kafka anew");
-            self.close_kafka(&endpoint, &format!("it is connecting anew, since {why}")).await;
-        }
-        let decoder: Decoder = match plan.reading.clone() {
-            Some(reading) => Arc::new(move |record| reading.event(record)),
-            None => Arc::new(|record| record.event().map(|event| record.locate(event))),
-        };
-        let owner = format!("{}/{}/{}", endpoint.kind.plural, endpoint.namespace, endpoint.name);
-        let spec =
-            Spec { owner, max_event_bytes: self.settings.max_body_bytes, ..plan.spec.clone() };
-        let log = kafka::open(spec, decoder).await.map_err(|error| error.to_string())?;
-        self.kafka.lock().insert(endpoint, KafkaLog { plan, log: log.clone() });
-        answering(&log)
-    }
-
     pub(crate) async fn sled_log(&self, endpoint: &Key) -> Result<Arc<dyn Log>, LogError> {
         Ok(Arc::new(
             SledLog::open(self.folder_of(endpoint), self.settings.sled_limits, Disk).await?,
         ))
     }
 
-    fn folder_of(&self, Key { kind, namespace, name }: &Key) -> PathBuf {
-        self.settings.data_dir.join(format!("channels/{}/{namespace}/{name}", kind.plural))
+    fn folder_of(&self, endpoint: &Key) -> PathBuf {
+        data_folder::channel(&self.settings.data_dir, endpoint)
     }
 }
 
 fn admits_producers(owner: &Object) -> bool {
     entry_of(owner).is_some() && !owner.is_retiring()
-}
-
-fn answering(log: &Arc<dyn Log>) -> Result<Arc<dyn Log>, String> {
-    log.health().into_result().map(|()| log.clone()).map_err(|why| why.to_string())
 }

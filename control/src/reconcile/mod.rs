@@ -3,6 +3,7 @@
 mod channels;
 mod cluster;
 mod controller;
+mod kafka_logs;
 mod kinds;
 mod pass;
 mod queue;

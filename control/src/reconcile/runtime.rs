@@ -16,7 +16,7 @@ use leat_resources::{Key, Object};
 use leat_serving::Serving;
 use parking_lot::Mutex;
 
-use super::channels::KafkaLog;
+use super::kafka_logs::KafkaLog;
 use crate::plan::serving::Planner;
 use crate::plan::{
     Address, Addresses, Lookup, Resolved, Resolver, channel_of, path_of, subscriber_id,

@@ -44,6 +44,7 @@ async fn each_takes_effect_live(start: impl AsyncFnOnce(String) -> Server) {
         &server.leat("status").await.ok(),
         &["paused", "filters data", "drops repeats within 5m (20 so far)"],
     );
+    assert_has(&server.leat("replay a --since 1h").await.refused(), &["is paused"]);
     assert!(sink.received("/a").is_empty());
 
     server.apply(&with(&plain("a"), &[("rate-limit", "1/h")])).await.ok();

@@ -10,6 +10,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use leat_platform::{Batch, Database};
@@ -60,6 +61,23 @@ impl Queue {
             }
         }
         Ok(letters)
+    }
+
+    /// Marks alone cannot say: a segment's numbers may include damaged letters and, after a restart,
+    /// those of a deleted segment that followed it.
+    fn is_emptied(&self, mut numbers: Range<u64>) -> Result<bool, LogError> {
+        if self.gone.lock().range(numbers.clone()).next().is_none() {
+            return Ok(false);
+        }
+        let is_gone = |number: &u64| self.gone.lock().contains(number);
+        while let Some(unmarked) = numbers.find(|number| !is_gone(number)) {
+            let (found, next) = self.segments.read(unmarked, 1, |frame| Some(frame.offset))?;
+            if !found.iter().all(is_gone) {
+                return Ok(false);
+            }
+            numbers.start = next;
+        }
+        Ok(true)
     }
 }
 
@@ -152,20 +170,21 @@ impl QueueWriter {
             return Ok(());
         }
         self.queue.gone.lock().extend(leaving);
-        self.delete_emptied().map_err(|cause| self.failed("delete from", &cause))
+        self.delete_emptied()
     }
 
-    fn delete_emptied(&mut self) -> io::Result<()> {
+    fn delete_emptied(&mut self) -> Result<(), LogError> {
         let segments = self.queue.segments.segments.lock();
         let ranges: Vec<_> = segments.iter().map(|segment| segment.offsets.clone()).collect();
         drop(segments);
-        for range in ranges.into_iter().filter(|range| !range.is_empty()) {
-            let gone = self.queue.gone.lock().range(range.clone()).count() as u64;
-            if gone == range.end - range.start
-                && self.segments.remove_oldest(|own| own.offsets == range)?
+        for range in ranges {
+            if self.queue.is_emptied(range.clone())?
+                && self
+                    .segments
+                    .remove_oldest(|own| own.offsets == range)
+                    .map_err(|cause| self.failed("delete from", &cause))?
             {
-                self.queue.gone.lock().retain(|number| !range.contains(number));
-                self.stale.extend(range);
+                self.stale.extend(self.queue.gone.lock().extract_if(range, |_| true));
             }
         }
         Ok(())

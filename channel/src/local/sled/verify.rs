@@ -46,9 +46,12 @@ impl SledLog {
             .segments(&folder, DEAD_LETTERS, |own| DeadLetter::from_stored(own).is_some())
             .map_err(failed)?;
         (found.events, found.dead_letters) = (events, letters);
-        match Database::peek(&path.join(STATE), |copy| Accounts::load(copy, events > 0)) {
+        let (state, lost) =
+            (path.join(STATE), "its progress is lost, so every kept event will be routed again");
+        match Database::peek(&state, |copy| Accounts::load(copy, events > 0)) {
+            Err(_) if !state.exists() => found.problems.push(lost.into()),
             Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
-            Ok(accounts) if accounts.are_lost() => found.problems.push("its progress is lost, so every kept event will be routed again".into()),
+            Ok(accounts) if accounts.are_lost() => found.problems.push(lost.into()),
             Ok(accounts) => {
                 found.subscribers = accounts.ledger.accounts.len();
                 if let missing @ 1.. = accounts.ledger.horizon().saturating_sub(end) {
