@@ -100,7 +100,14 @@ impl Load {
 }
 
 fn batch() -> String {
-    let event = json!({"specversion": "1.0", "id": "1", "source": "/bench", "type": TYPE, "datacontenttype": "text/plain", "data": "x".repeat(1024)});
+    let event = json!({
+        "specversion": "1.0",
+        "id": "1",
+        "source": "/bench",
+        "type": TYPE,
+        "datacontenttype": "text/plain",
+        "data": "x".repeat(1024),
+    });
     json!(vec![event; BATCH as usize]).to_string()
 }
 

@@ -33,7 +33,6 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
             .try_for_each(|problem| writeln!(io::stdout(), "  problem: {}", Printable(problem)))
     };
     match Store::verify(&data_dir.join(RESOURCES)) {
-        // sled opens a file that is damaged from its start as an empty one.
         Ok(0) => report(RESOURCES, "none".into(), vec!["even the default namespace is missing; restore a backup, or apply the manifests again".into()]),
         Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
         Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
@@ -51,9 +50,6 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
             Err(why) => report(&name, "unreadable".into(), vec![why.to_string()])?,
         }
     }
-    ensure!(
-        problems == 0,
-        "{problems} problem(s); a server skips damaged records and delivers the rest"
-    );
+    ensure!(problems == 0, "{problems} problem(s); docs/deploying.md says what to do about each");
     Ok(writeln!(io::stdout(), "Nothing is damaged.")?)
 }

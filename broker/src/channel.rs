@@ -131,8 +131,9 @@ impl Channel {
         self.door.lock().wrapper = wrapper;
     }
 
-    pub fn set_guard(&self, guard: Option<Arc<Guard>>) {
-        self.door.lock().guard = guard;
+    /// Returns the one before.
+    pub fn set_guard(&self, guard: Option<Arc<Guard>>) -> Option<Arc<Guard>> {
+        std::mem::replace(&mut self.door.lock().guard, guard)
     }
 
     pub async fn set_dedup_window(&self, window: Option<Duration>) {

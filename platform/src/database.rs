@@ -2,15 +2,19 @@
 //!
 //! On Linux sled 0.34's `flush` only calls `sync_file_range`, which leaves file metadata and the
 //! drive's cache unsynced, and it never syncs the blob files that hold large pages.
+//!
+//! It also takes damage for the end of its log, and opens as it was before then. So each commit has a
+//! number, kept under the key `commits` and, once durable, in a file of that name: as u64 BE, then inverted.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use sled::Batch;
 
+const COMMITS: &str = "commits";
 const CACHE_BYTES: u64 = 2 * 1024 * 1024;
 /// sled's background threads keep its lock for a moment after the last handle is dropped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -59,6 +63,14 @@ impl Database {
         })
     }
 
+    /// Whether commits that were durable are missing.
+    pub fn is_rolled_back(&mut self) -> io::Result<bool> {
+        let noted = fs::read(self.path.join(COMMITS)).unwrap_or_default();
+        let ([number, inverted], []) = noted.as_chunks() else { return Ok(false) };
+        let number = u64::from_be_bytes(*number);
+        Ok(number == !u64::from_be_bytes(*inverted) && number > self.commits()?)
+    }
+
     /// Applies the batch whole and makes it durable. After an error it may or may not be there.
     pub fn commit(&mut self, batch: Batch) -> io::Result<()> {
         let result = self.write(batch);
@@ -68,12 +80,26 @@ impl Database {
         result
     }
 
-    fn write(&mut self, batch: Batch) -> io::Result<()> {
+    fn commits(&mut self) -> io::Result<u64> {
+        let stored = self.get(COMMITS.as_bytes())?.unwrap_or_default();
+        Ok(stored.first_chunk().copied().map_or(0, u64::from_be_bytes))
+    }
+
+    fn write(&mut self, mut batch: Batch) -> io::Result<()> {
+        let number = self.commits()? + 1;
+        batch.insert(COMMITS, &number.to_be_bytes());
         let sled = self.sled()?;
         sled.apply_batch(batch)?;
         sled.flush()?;
         self.sync_blobs()?;
-        File::open(self.path.join("db"))?.sync_data()
+        File::open(self.path.join("db"))?.sync_data()?;
+        // It may lag, so it needs no sync and may fail.
+        let note =
+            File::options().write(true).create(true).truncate(false).open(self.path.join(COMMITS));
+        let _ = note.and_then(|mut file| {
+            file.write_all([number, !number].map(u64::to_be_bytes).as_flattened())
+        });
+        Ok(())
     }
 
     fn sync_blobs(&mut self) -> io::Result<()> {
@@ -131,6 +157,37 @@ fn sync(path: &Path) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_flipped_byte_never_costs_a_commit_unnoticed() {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut database, file) = (Database::new(dir.path().into()), dir.path().join("db"));
+        for key in 0..8 {
+            let mut batch = Batch::default();
+            batch.insert(&[key], &[key; 20]);
+            database.commit(batch).unwrap();
+        }
+        drop(database);
+        let (sound, mut noticed) = (fs::read(&file).unwrap(), 0);
+        assert!(!Database::peek(dir.path(), Database::is_rolled_back).unwrap());
+        for place in (0..sound.iter().rposition(|byte| *byte != 0).unwrap()).step_by(23) {
+            let mut bytes = sound.clone();
+            bytes[place] ^= 0xff;
+            fs::write(&file, bytes).unwrap();
+            let _ = Database::peek(dir.path(), |copy| {
+                if copy.is_rolled_back()? {
+                    noticed += 1;
+                } else {
+                    assert_eq!(
+                        (copy.get(&[0])?, copy.get(&[7])?),
+                        (Some(vec![0; 20]), Some(vec![7; 20]))
+                    );
+                }
+                Ok(())
+            });
+        }
+        assert!(noticed > 0);
+    }
 
     #[test]
     fn a_large_value_has_its_blob_synced_and_survives_reopening() {

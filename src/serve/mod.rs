@@ -71,7 +71,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     );
     let folder = Folder::open(&options.data_dir, FORMAT_VERSION)?;
     if folder.is_exposed() {
-        tracing::warn!(folder = %folder.path().display(), "other users can look into the data folder; chmod it 700");
+        tracing::warn!(
+            folder = %folder.path().display(),
+            "other users can look into the data folder; chmod it 700"
+        );
     }
     let credentials = Credentials::prepare(folder.path(), api_at).with_context(|| {
         format!("cannot prepare the API's credentials in {}", folder.path().display())

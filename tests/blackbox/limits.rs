@@ -50,6 +50,11 @@ async fn requests() {
         (encoded("gzip", gzip(&vec![0; 1 << 20]).repeat(3000)), 413, "--max-body-size"),
         (encoded("gzip", b"plain".into()), 400, "not the gzip"),
         (encoded("br", Vec::new()), 415, "use gzip"),
+        (
+            server.event(1, "t").header("transfer-encoding", "gzip, chunked").body(gzip(b"")),
+            501,
+            "Content-Encoding",
+        ),
         (post(leat_event::http::BATCH, json!(vec![&whole; 10_001]).to_string()), 400, "10000"),
         (post(leat_event::http::BATCH, "[".repeat(4 << 20)), 400, "not"),
         (with(&mut (0..100_000).map(|number| (format!("a{number}"), json!(1)))), 400, "256"),

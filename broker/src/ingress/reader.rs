@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::header::{CONTENT_ENCODING, EXPECT};
+use axum::http::header::{CONTENT_ENCODING, EXPECT, TRANSFER_ENCODING};
 use axum::http::{HeaderMap, StatusCode};
 use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
@@ -142,6 +142,16 @@ impl EventReader {
 }
 
 fn is_gzip(headers: &HeaderMap) -> Result<bool, Problem> {
+    // hyper undoes the chunks alone.
+    if let Some(coding) = headers
+        .get_all(TRANSFER_ENCODING)
+        .iter()
+        .find(|own| !own.as_bytes().eq_ignore_ascii_case(b"chunked"))
+    {
+        let detail =
+            format!("Transfer-Encoding {coding:?} is not supported; put gzip in Content-Encoding");
+        return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
+    }
     let Some(encoding) = headers.get(CONTENT_ENCODING) else { return Ok(false) };
     match &*encoding.as_bytes().to_ascii_lowercase() {
         b"" | b"identity" => Ok(false),

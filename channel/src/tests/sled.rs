@@ -73,6 +73,36 @@ async fn with_its_state_lost_a_subscriber_gets_every_kept_event() {
 }
 
 #[tokio::test]
+async fn a_state_that_has_slipped_back_counts_as_lost() {
+    let mut backend = Sled::new(ROOMY).await;
+    let (folder, early) = (backend.dir.path().join("log"), backend.dir.path().join("early"));
+    backend.log().close().await;
+    fs::copy(folder.join("state/db"), &early).unwrap();
+    backend.restart().await;
+    resume(&*backend.log(), "a").await;
+    append(&*backend.log(), 0..3).await;
+    backend.log().bury(letter(1)).await.unwrap();
+    backend.log().close().await;
+    fs::copy(early, folder.join("state/db")).unwrap();
+    assert!(SledLog::verify(&folder).unwrap().problems[0].contains("progress is lost"));
+    backend.restart().await;
+    assert_eq!(resume(&*backend.log(), "a").await.progress.next, 0);
+    assert_eq!(backend.log().dead_letter_counts().await.unwrap().values().sum::<u64>(), 1);
+}
+
+#[tokio::test]
+async fn letters_that_were_cut_off_are_reported_and_no_longer_counted() {
+    let mut backend = Sled::new(ROOMY).await;
+    let folder = backend.dir.path().join("log");
+    backend.log().bury(letter(1)).await.unwrap();
+    backend.log().close().await;
+    fs::write(folder.join(format!("dead-letters/{:020}.log", 0)), "").unwrap();
+    assert_eq!(SledLog::verify(&folder).unwrap().problems, ["1 dead letter(s) are missing"]);
+    backend.restart().await;
+    assert!(backend.log().dead_letter_counts().await.unwrap().is_empty());
+}
+
+#[tokio::test]
 async fn without_its_format_file_a_log_is_refused_untouched() {
     let backend = Sled::new(ROOMY).await;
     append(&*backend.log(), 0..1).await;

@@ -53,7 +53,11 @@ impl Credentials {
                 let (ca_certificate, ca_key) = authority::generate().map_err(io::Error::other)?;
                 Secrets { ca_certificate, ca_key, token: new_token(), read_only_token: new_token() }
             }
-            other => serde_json::from_slice(&other?)?,
+            other => serde_json::from_slice(&other?).map_err(|cause| {
+                io::Error::other(format!(
+                    "{SECRETS} is damaged ({cause}); delete it to get new ones"
+                ))
+            })?,
         };
         secrets.write(data_dir, address)?;
         let tls = authority::server_config(&secrets.ca_key, address).map_err(io::Error::other)?;

@@ -39,7 +39,14 @@ pub(super) fn parse(text: &str) -> Result<Vec<Located>, (Option<u64>, String)> {
     let nodes: Vec<Spanned<Node>> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| {
             let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            (error.location().map(|at| at.line()), format!("is not valid YAML or JSON: {cause}"))
+            let message = if matches!(error, serde_saphyr::Error::Budget { .. }) {
+                format!(
+                    "passes a limit on size or depth, with its aliases expanded ({cause}); split it"
+                )
+            } else {
+                format!("is not valid YAML or JSON: {cause}")
+            };
+            (error.location().map(|at| at.line()), message)
         })?;
     let mut documents = Vec::new();
     nodes.into_iter().for_each(|node| unlist(node, text, &mut documents));

@@ -49,7 +49,10 @@ impl Runtime {
         let opened: Result<_, String> = opened.await;
         match (self.channel(&endpoint), &opened) {
             (Some(open), _) => {
-                open.set_guard(guard(owner, pass));
+                let guard = guard(owner, pass);
+                if open.set_guard(guard.clone()).is_some() && guard.is_none() {
+                    self.warn_of_open_door(&endpoint);
+                }
                 open.admit_producers(admits_producers(owner));
                 open.set_dedup_window(owner.dedup_window()).await;
             }
@@ -59,6 +62,17 @@ impl Runtime {
             (None, _) => {}
         }
         opened
+    }
+
+    pub(super) fn warn_of_open_door(&self, endpoint: &Key) {
+        let listen = self.settings.addresses.listen;
+        if !listen.ip().is_loopback() {
+            tracing::warn!(
+                resource = %endpoint,
+                %listen,
+                "it takes events from anyone who can reach the listener; see leat.dev/token-secret and a webhook's signature"
+            );
+        }
     }
 
     /// Deletes a channel's events, also if it has not been opened since the start.
@@ -141,11 +155,10 @@ impl Runtime {
             dedup_window: owner.dedup_window(),
             guard: guard(owner, cluster),
         };
-        let listen = self.settings.addresses.listen;
-        let is_open = (options.admits_producers && options.guard.is_none())
-            || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none());
-        if is_open && !listen.ip().is_loopback() {
-            tracing::warn!(resource = %endpoint, %listen, "it takes events from anyone who can reach the listener; give it a leat.dev/token-secret or a signature");
+        if (options.admits_producers && options.guard.is_none())
+            || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none())
+        {
+            self.warn_of_open_door(endpoint);
         }
         let channel = self.plane.add_channel(&path_of(endpoint), log, options);
         // One that was deleted meanwhile may have found no channel to leave.

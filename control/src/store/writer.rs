@@ -176,6 +176,12 @@ fn needing_clean_up(change: &Change) -> Option<&Arc<Object>> {
 }
 
 pub(super) fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, Entry>)> {
+    // Going on would undo changes, such as a token that was demanded.
+    if database.is_rolled_back()? {
+        return Err(io::Error::other(
+            "damage has cost it its latest changes (delete its file `commits` to accept that)",
+        ));
+    }
     let (mut view, mut entries) = (View::default(), BTreeMap::new());
     if let Some(json) = database.get(REVISION.as_bytes())? {
         view.revision = serde_json::from_slice(&json)?;

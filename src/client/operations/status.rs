@@ -31,7 +31,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (client, started) = (options.common.connect.connect()?, Instant::now());
     let name =
         options.resource.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?;
-    let request = json!({"namespace": options.everywhere.namespace(&client, name.is_some())?, "resource": name});
+    let request = json!({
+        "namespace": options.everywhere.namespace(&client, name.is_some())?,
+        "resource": name,
+    });
     let (mut is_in_time, bar) = (true, indicatif::ProgressBar::no_length());
     while options.wait_drained && is_in_time {
         let mut answer = Answer::to(&client, "status", &request).await?.without_warnings();

@@ -27,7 +27,12 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = options.common.connect.connect()?;
     let channel = name_of(&options.broker, &BROKER, &client)?;
-    let request = json!({"namespace": client.namespace, "channel": channel, "types": options.types, "cesql": options.filter});
+    let request = json!({
+        "namespace": client.namespace,
+        "channel": channel,
+        "types": options.types,
+        "cesql": options.filter,
+    });
     let (mut answer, mut left) =
         (Answer::to(&client, "tail", request).await?, options.count.unwrap_or(u64::MAX));
     while left > 0

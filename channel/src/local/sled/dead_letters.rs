@@ -25,6 +25,7 @@ use crate::{AppendError, Burial, DeadLetter, LogError, SubscriberId};
 const DEAD: &[u8] = b"dead/";
 const GONE: &[u8] = b"gone/";
 const KEY_SUFFIX_LEN: usize = 16;
+const MENDING_PAGE: usize = 16;
 
 /// What readers need.
 #[derive(Debug)]
@@ -88,13 +89,15 @@ impl QueueWriter {
         limits: Limits,
     ) -> io::Result<Self> {
         let (mut gone, mut counts) = (BTreeSet::new(), HashMap::new());
+        let mut is_cut_short = false;
         database.scan(GONE, |number, _| {
             gone.insert(u64::from_be_bytes(
                 *number.first_chunk().ok_or(io::ErrorKind::InvalidData)?,
             ));
             Ok(())
         })?;
-        database.scan(DEAD, |key, _| {
+        database.scan(DEAD, |key, number| {
+            is_cut_short |= number >= &segments.end().to_be_bytes()[..];
             *counts.entry(subscriber_in(key)).or_default() += 1;
             Ok(())
         })?;
@@ -105,7 +108,40 @@ impl QueueWriter {
             gone: gone.into(),
             counts: counts.into(),
         });
-        Ok(Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale })
+        let is_unindexed = queue.counts.lock().is_empty() && segments.bytes() > 0;
+        let is_suspect = is_cut_short || is_unindexed || queue.segments.has_set_aside();
+        let mut writer =
+            Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale };
+        if is_suspect {
+            writer.mend_index(database).map_err(io::Error::other)?;
+        }
+        Ok(writer)
+    }
+
+    /// Makes the index, and so the counts, agree with the letters that can be read.
+    fn mend_index(&mut self, database: &mut Database) -> Result<(), LogError> {
+        let indexed = database.scan(DEAD, |key, _| {
+            self.staged.insert([DEAD, key].concat(), None);
+            Ok(())
+        });
+        indexed.map_err(|cause| self.failed("read the index of", &cause))?;
+        let mut after = None;
+        while let page = self.queue.list(after, MENDING_PAGE)?
+            && let Some((last, _)) = page.last()
+        {
+            after = Some(*last);
+            for (number, letter) in page {
+                self.staged.insert(index_key(&letter.burial), Some(number));
+            }
+        }
+        if let count @ 1.. = self.staged.values().filter(|number| number.is_none()).count() {
+            tracing::error!(
+                folder = %self.queue.segments.folder.display(),
+                count,
+                "dead letters are missing; check the disk"
+            );
+        }
+        self.commit(database, Database::commit)
     }
 
     pub fn stage(
@@ -202,6 +238,16 @@ impl QueueWriter {
     fn failed(&self, action: &str, cause: &io::Error) -> LogError {
         LogError::io(action, &self.queue.segments.folder, cause)
     }
+}
+
+/// At least how many letters the index has beyond the `sound` ones, whose numbers are below `end`.
+pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> io::Result<u64> {
+    let (mut indexed, mut beyond) = (0_u64, 0);
+    database.scan(DEAD, |_, number| {
+        (indexed, beyond) = (indexed + 1, beyond + u64::from(number >= &end.to_be_bytes()[..]));
+        Ok(())
+    })?;
+    Ok(indexed.saturating_sub(sound).max(beyond))
 }
 
 fn index_key(burial: &Burial) -> Vec<u8> {

@@ -95,7 +95,13 @@ impl EventWriter {
                     .iter_mut()
                     .filter(|own| own.is_ok())
                     .for_each(|own| *own = Err(error.clone().into()));
-                self.failures.log(move |times| tracing::error!(%error, times, "refusing events; delivery goes on"));
+                self.failures.log(move |times| {
+                    tracing::error!(
+                        %error,
+                        times,
+                        "refusing events; delivery goes on"
+                    )
+                });
             }
         }
         results

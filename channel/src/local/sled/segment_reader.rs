@@ -1,6 +1,7 @@
 //! Reads a folder of segment files. Each is named after its first offset and holds frames back to
 //! back. Every call that touches a file blocks.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::{ControlFlow, Range};
@@ -157,6 +158,17 @@ impl SegmentReader {
         }
     }
 
+    pub fn has_set_aside(&self) -> bool {
+        let (folder, kind) = (self.folder.with_file_name(DAMAGED), self.kind());
+        let copies =
+            if folder.exists() { self.files.list(&folder).unwrap_or_default() } else { Vec::new() };
+        copies.iter().any(|copy| copy.name.starts_with(&*kind))
+    }
+
+    fn kind(&self) -> Cow<'_, str> {
+        self.folder.file_name().unwrap_or_default().to_string_lossy()
+    }
+
     /// Copies damaged bytes out and reports them, once. Reading goes on even if that fails.
     fn set_aside(&self, base: Offset, bytes: Range<u64>) {
         if bytes.is_empty() || !self.sets_aside {
@@ -164,8 +176,7 @@ impl SegmentReader {
         }
         let (segment, len) = (self.path(base), bytes.end - bytes.start);
         let folder = self.folder.with_file_name(DAMAGED);
-        let kind = self.folder.file_name().unwrap_or_default().to_string_lossy();
-        let name = format!("{kind}-{base}-at-{}-for-{len}", bytes.start);
+        let name = format!("{}-{base}-at-{}-for-{len}", self.kind(), bytes.start);
         let copy = || -> io::Result<bool> {
             if self.files.list(&folder)?.iter().any(|entry| entry.name == name) {
                 return Ok(false);

@@ -56,9 +56,10 @@ impl SegmentWriter {
         for index in 1..segments.len() {
             segments[index - 1].offsets.end = segments[index].offsets.start;
         }
+        let is_new = segments.is_empty();
         let mut last = segments.pop().unwrap_or_else(|| segment(first_unused, 0, Timestamp::now()));
         let base = last.offsets.start;
-        let (mut len, mut end) = (0, base.max(first_unused));
+        let (mut len, mut end) = (0, base);
         reader.walk(
             base..Offset::MAX,
             0..last.len,
@@ -69,6 +70,14 @@ impl SegmentWriter {
                 ControlFlow::Continue(())
             },
         )?;
+        if let count @ 1.. = first_unused.saturating_sub(if is_new { 0 } else { end }) {
+            tracing::error!(
+                folder = %reader.folder.display(),
+                count,
+                "the last events are missing; check the disk"
+            );
+        }
+        end = end.max(first_unused);
         (last.len, last.offsets.end) = (len, end);
         segments.push(last);
         *reader.segments.lock() = segments.into();

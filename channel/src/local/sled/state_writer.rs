@@ -4,12 +4,15 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use jiff::Timestamp;
+use leat_platform::files::create_private_dir;
 use leat_platform::{Batch, Database};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Shared;
 use super::accounts::Accounts;
 use super::dead_letters::{Queue, QueueWriter};
+use super::segment_reader::DAMAGED;
 use super::segment_writer::SegmentWriter;
 use crate::local::Limits;
 use crate::local::ledger::Ledger;
@@ -64,6 +67,15 @@ impl StateWriter {
     ) -> io::Result<Self> {
         let path = folder.join(STATE);
         let mut database = Database::new(path.clone());
+        // An earlier state may lack a subscriber or a filter, and so pass over events.
+        if database.is_rolled_back()? {
+            database = Database::new(path.clone());
+            create_private_dir(&folder.join(DAMAGED))?;
+            std::fs::rename(
+                &path,
+                folder.join(DAMAGED).join(format!("{STATE}-{}", Timestamp::now().as_millisecond())),
+            )?;
+        }
         let mut accounts = Accounts::load(&mut database, has_events)?;
         if accounts.are_lost() {
             tracing::error!(

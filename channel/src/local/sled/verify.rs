@@ -11,6 +11,7 @@ use leat_platform::files::{Disk, Files};
 use leat_platform::{Database, Folder};
 
 use super::accounts::Accounts;
+use super::dead_letters::missing_letters;
 use super::frame::HEADER_LEN;
 use super::segment_reader::{DAMAGED, SegmentReader, base_of};
 use super::state_writer::STATE;
@@ -42,17 +43,25 @@ impl SledLog {
         let (events, end) = found
             .segments(&folder, EVENTS, |own| Event::from_stored(own).is_some())
             .map_err(failed)?;
-        let (letters, _) = found
+        let (letters, letters_end) = found
             .segments(&folder, DEAD_LETTERS, |own| DeadLetter::from_stored(own).is_some())
             .map_err(failed)?;
         (found.events, found.dead_letters) = (events, letters);
         let (state, lost) =
             (path.join(STATE), "its progress is lost, so every kept event will be routed again");
-        match Database::peek(&state, |copy| Accounts::load(copy, events > 0)) {
+        let look = |copy: &mut Database| {
+            let accounts = Accounts::load(copy, events > 0)?;
+            let is_lost = copy.is_rolled_back()? || accounts.are_lost();
+            Ok((accounts, is_lost, missing_letters(copy, letters, letters_end)?))
+        };
+        match Database::peek(&state, look) {
             Err(_) if !state.exists() => found.problems.push(lost.into()),
             Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
-            Ok(accounts) if accounts.are_lost() => found.problems.push(lost.into()),
-            Ok(accounts) => {
+            Ok((_, true, _)) => found.problems.push(lost.into()),
+            Ok((accounts, _, missing_letters)) => {
+                if missing_letters > 0 {
+                    found.problems.push(format!("{missing_letters} dead letter(s) are missing"));
+                }
                 found.subscribers = accounts.ledger.accounts.len();
                 if let missing @ 1.. = accounts.ledger.horizon().saturating_sub(end) {
                     found.problems.push(format!("its last {missing} event(s) are missing"));
