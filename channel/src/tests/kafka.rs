@@ -58,7 +58,7 @@ async fn until(mut holds: impl FnMut() -> bool) {
 
 impl Backend for Real {
     async fn new(_: Limits) -> Self {
-        let bootstrap = std::env::var("KAFKA_BOOTSTRAP").expect("see docs/architecture.md");
+        let bootstrap = std::env::var("KAFKA_BOOTSTRAP").expect("see CONTRIBUTING.md");
         Self::at(bootstrap, &format!("contract-{:x}", fastrand::u64(..))).await
     }
 
@@ -72,7 +72,7 @@ impl Backend for Real {
     }
 }
 
-pub(super) struct Mock(Real, #[expect(dead_code)] MockCluster<'static, DefaultProducerContext>);
+pub(super) struct Mock(Real, MockCluster<'static, DefaultProducerContext>);
 
 impl Backend for Mock {
     async fn new(_: Limits) -> Self {
@@ -175,4 +175,23 @@ async fn a_dead_letter_that_can_never_fit_is_kept_without_its_data() {
     kafka.log().bury(DeadLetter { event: draft.finish().unwrap(), ..letter(1) }).await.unwrap();
     let (_, kept) = kafka.log().dead_letters(None, 1).await.unwrap().remove(0);
     assert!(kept.burial.lacks_data && kept.event.data().is_none());
+}
+
+#[tokio::test]
+async fn a_commit_that_kafka_never_answers_ends_in_an_error_and_blocks_no_later_one() {
+    let (kafka, id) = (Mock::new(ROOMY).await, "a".into());
+    let log = kafka.log();
+    resume(&*log, "a").await;
+    kafka.1.broker_round_trip_time(1, Duration::from_secs(600)).unwrap();
+    let saved = tokio::time::timeout(PATIENCE, log.save_rules(&id, 0, "{}".into())).await;
+    kafka.1.broker_round_trip_time(1, Duration::ZERO).unwrap();
+    kafka.1.broker_down(1).and_then(|()| kafka.1.broker_up(1)).unwrap();
+    assert!(saved.unwrap().unwrap_err().to_string().contains("cannot reach Kafka"));
+    let again = async {
+        while log.save_rules(&id, 0, "{}".into()).await.is_err() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, again).await.unwrap();
+    log.close().await;
 }

@@ -20,7 +20,7 @@ pub struct Kafka {
 impl Kafka {
     /// The one that `scripts/kafka` has started for all tests.
     pub fn shared() -> Self {
-        Self::at(std::env::var("KAFKA_BOOTSTRAP").expect("see docs/architecture.md"))
+        Self::at(std::env::var("KAFKA_BOOTSTRAP").expect("see CONTRIBUTING.md"))
     }
 
     /// It cannot create topics, so the Broker's are made here.

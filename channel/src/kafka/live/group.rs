@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::{Offset as KafkaOffset, TopicPartitionList};
 use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use super::client::{Client, REQUEST_TIMEOUT};
 use super::commit::{self, PARKED_LIMIT};
@@ -23,6 +24,7 @@ use crate::{Enrolment, LogError, Offset, Partition, Resume};
 
 /// A crash repeats the deliveries of about this long.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Group {
     pub name: String,
@@ -89,7 +91,7 @@ impl Group {
         starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
         let commits = starts.iter().map(|start| (start.partition, (start.offset, String::new())));
         let (commits, group): (Vec<_>, _) = (commits.collect(), self.clone());
-        unblock(move || group.write(commits)).await?
+        self.in_time(async { unblock(move || group.write(commits)).await? }).await
     }
 
     /// Takes up the accounts of these partitions.
@@ -183,8 +185,23 @@ impl Group {
         }
     }
 
-    /// One commit serves all who wait for it.
+    /// librdkafka holds a commit that was on its way when Kafka went until Kafka is back.
+    async fn in_time(
+        &self,
+        commit: impl Future<Output = Result<(), LogError>>,
+    ) -> Result<(), LogError> {
+        timeout(COMMIT_TIMEOUT, commit).await.unwrap_or_else(|_| {
+            let (bootstrap, group) = (&self.topics.spec.cluster.bootstrap, &self.name);
+            Err(LogError::new(format!("cannot reach Kafka at {bootstrap}: a commit for {group} got no answer; Leat keeps trying")))
+        })
+    }
+
     async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
+        self.in_time(self.commit_in_turn()).await
+    }
+
+    /// One commit serves all who wait for it.
+    async fn commit_in_turn(self: &Arc<Self>) -> Result<(), LogError> {
         let needed = self.held.lock().changes;
         let (mut turn, group) = (self.committing.clone().lock_owned().await, self.clone());
         if *turn >= needed {
