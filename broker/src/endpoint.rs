@@ -57,7 +57,7 @@ impl Target for Hop {
     }
 
     async fn probe(&self) -> Result<(), String> {
-        match self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone())) {
+        match self.endpoint() {
             Some(Endpoint::Broken(why)) => Err(why.to_string()),
             Some(_) => Ok(()),
             None => Err("nothing takes events there".into()),
@@ -70,10 +70,14 @@ impl Target for Hop {
 }
 
 impl Hop {
+    fn endpoint(&self) -> Option<Endpoint> {
+        Some(self.endpoints.upgrade()?.get(&self.path)?.clone())
+    }
+
     async fn enter(&self, request: Request<'_>) -> Outcome {
         let event = request.event;
-        let endpoint = self.endpoints.upgrade().and_then(|all| Some(all.get(&self.path)?.clone()));
-        let Some(endpoint) = endpoint.filter(|found| !matches!(found, Endpoint::Broken(_))) else {
+        let Some(endpoint) = self.endpoint().filter(|found| !matches!(found, Endpoint::Broken(_)))
+        else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
         if let Some(guard) = endpoint.door().guard.filter(|own| *request.namespace != own.namespace)

@@ -19,6 +19,7 @@ use crate::{Draft, Event, InvalidEvent, json, percent};
 pub const CONTENT_TYPE: &str = "content-type";
 /// The extension that becomes the record's key.
 pub const PARTITION_KEY: &str = "partitionkey";
+pub const MAX_TOPIC_LEN: usize = 249;
 
 const ATTRIBUTE: &str = "ce_";
 const LOOP_GUARD: &str = "leat_ttl";
@@ -26,6 +27,10 @@ const FORM: &str = "leat_as_";
 
 /// A record's header. A null value is an empty one.
 pub type Header<'a> = (&'a str, &'a [u8]);
+
+pub fn is_topic_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "._-".contains(c)
+}
 
 /// Hands each of the record's headers to `add`, and returns its value.
 pub fn encode(event: &Event, format: Format, mut add: impl FnMut(&str, &[u8])) -> Option<Bytes> {

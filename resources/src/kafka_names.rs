@@ -1,6 +1,7 @@
 //! The topics and consumer groups behind resources. Every replica must come to the same names, and
 //! they are Knative's, so that Leat can take over from it.
 
+use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 use serde_json::Value;
 
 use crate::fields::settings::{KAFKA_GROUP, KAFKA_TOPIC};
@@ -76,10 +77,12 @@ pub fn adopt_exported(kind: &Kind, document: &mut Value) {
 }
 
 pub(crate) fn check_topic_name(name: &str) -> Result<(), String> {
-    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if name.len() > 249 || matches!(name, "" | "." | "..") || !name.chars().all(is_legal) {
+    if name.len() > MAX_TOPIC_LEN
+        || matches!(name, "" | "." | "..")
+        || !name.chars().all(is_topic_char)
+    {
         return Err(format!(
-            "expected a topic of up to 249 letters, digits, '.', '_' and '-', found {:?}",
+            "expected a topic of up to {MAX_TOPIC_LEN} letters, digits, '.', '_' and '-', found {:?}",
             name.chars().take(80).collect::<String>()
         ));
     }

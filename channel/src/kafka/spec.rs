@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use leat_event::http::Format;
-
-const MAX_TOPIC_LEN: usize = 249;
+use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Spec {
@@ -77,11 +76,10 @@ impl fmt::Debug for Secret {
 /// Makes a legal name of a topic from `wanted`. One that has to change gets a checksum of the
 /// original, so that two do not become one.
 pub fn topic_name(wanted: &str) -> String {
-    let is_legal = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-    if wanted.len() <= MAX_TOPIC_LEN && wanted.chars().all(is_legal) {
+    if wanted.len() <= MAX_TOPIC_LEN && wanted.chars().all(is_topic_char) {
         return wanted.to_owned();
     }
-    let legal = wanted.chars().map(|c| if is_legal(c) { c } else { '-' });
+    let legal = wanted.chars().map(|c| if is_topic_char(c) { c } else { '-' });
     let start: String = legal.take(MAX_TOPIC_LEN - 9).collect();
     format!("{start}-{:08x}", crc32fast::hash(wanted.as_bytes()))
 }

@@ -121,10 +121,7 @@ impl Operations {
 
     /// The deleted channels that have left dead letters.
     pub(super) async fn remains(&self, namespace: Option<&str>) -> Vec<Key> {
-        let mut keys = Vec::new();
-        for kind in HOLDERS {
-            keys.extend(self.runtime.folders(kind).await);
-        }
+        let mut keys = self.runtime.folders(HOLDERS).await;
         keys.retain(|key| namespace.is_none_or(|own| own == key.namespace) && self.is_deleted(key));
         keys
     }

@@ -35,7 +35,7 @@ impl Reporter {
     }
 
     pub(super) async fn item(&self, item: impl Serialize) {
-        let _ = self.gone.run_until_cancelled(self.lines.send(line("item", item))).await;
+        let _ = self.lines.send(line("item", item)).await;
     }
 
     pub(super) fn progress(&self, done: u64, total: u64) {

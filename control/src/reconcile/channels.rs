@@ -102,16 +102,18 @@ impl Runtime {
         tokio::fs::try_exists(self.folder_of(endpoint)).await.unwrap_or(true)
     }
 
-    /// The channels of that kind that have a folder.
-    pub(crate) async fn folders(&self, kind: &'static Kind) -> Vec<Key> {
+    /// The channels of those kinds that have a folder, a kind at a time.
+    pub(crate) async fn folders(&self, kinds: &'static [&'static Kind]) -> Vec<Key> {
         let root = self.settings.data_dir.clone();
         let key = move |folder: PathBuf| {
             let mut parts = folder.iter().rev().map(|part| part.to_str());
-            let (name, namespace) = (parts.next()??, parts.next()??);
-            (parts.next()?? == kind.plural).then(|| Key::new(kind, namespace, name))
+            let (name, namespace, plural) = (parts.next()??, parts.next()??, parts.next()??);
+            Some(Key::new(kinds.iter().find(|kind| kind.plural == plural)?, namespace, name))
         };
         let list = move || data_folder::channels(&root).flatten().filter_map(key).collect();
-        leat_platform::unblock(list).await.unwrap_or_default()
+        let mut keys: Vec<_> = leat_platform::unblock(list).await.unwrap_or_default();
+        keys.sort_by_key(|key| kinds.iter().position(|kind| *kind == key.kind));
+        keys
     }
 
     /// For a channel that is not open.
