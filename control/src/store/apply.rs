@@ -1,8 +1,9 @@
 //! Declarations: writes that say what a resource should be, and are remembered so that what is no
-//! longer said can be taken out.
+//! longer said can be taken out, and so that saying the same again undoes nothing done since.
 
-use leat_resources::{Key, Object};
-use serde_json::{Value, json};
+use leat_resources::kinds::KNATIVE_SERVICE;
+use leat_resources::{Key, Object, Report};
+use serde_json::{Map, Value, json};
 use uuid::Uuid;
 
 use super::writer::{Entry, has_owner};
@@ -12,11 +13,11 @@ const MAX_APPLIERS: usize = 16;
 const FILES: &str = "files";
 pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// Who declares a resource. All but a client's field manager have the last word on everything
-/// except labels and annotations.
+/// Who declares a resource. All but a client's field manager replace everything except labels and
+/// annotations.
 #[derive(Debug, Clone, Copy)]
 pub enum Applier<'a> {
-    /// The server's own `-f`.
+    /// The server's own `-f`. It writes a resource only when its declaration has changed.
     Files,
     /// The reconciler of the resource's owner.
     Owner,
@@ -50,11 +51,18 @@ impl Transaction<'_> {
         let said = applied.iter().position(|(by, _)| *by == name).map(|at| applied.remove(at).1);
         let mut earlier: Value =
             said.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
+        let declared = digest(&wanted);
+        let repeated = previous
+            .clone()
+            .filter(|previous| earlier["declared"] == declared && !previous.is_retiring());
+        if let (Applier::Files, Some(object)) = (applier, repeated.clone()) {
+            return Ok(Written { object, created: false, report: Report::default() });
+        }
         let mut live = json!({});
         if let Some(previous) = &previous {
             live = previous.to_json();
             // While neither side has changed, the defaults that it got at the time stay.
-            if is_whole && earlier["digest"] != digest(&wanted, previous) {
+            if is_whole && earlier["digest"] != digest(&json!([wanted, previous.content])) {
                 live = json!({"metadata": live["metadata"]});
             }
             // kubectl's two ways of applying share one record of what it last said.
@@ -66,6 +74,9 @@ impl Transaction<'_> {
             }
         }
         three_way(&mut live, &earlier, &wanted);
+        if let (Applier::Cli, Some(previous)) = (applier, &repeated) {
+            keep_traffic(&mut live, previous);
+        }
         if applied.len() >= MAX_APPLIERS {
             return Err(StoreError::Refused(format!(
                 "{key} has {MAX_APPLIERS} field managers; reuse one"
@@ -73,7 +84,8 @@ impl Transaction<'_> {
         }
         let Written { object, created, report } = self.put(key, live, Expect::Either)?;
         let remembered = if is_whole {
-            json!({"metadata": wanted["metadata"], "digest": digest(&wanted, &object)})
+            let with_result = digest(&json!([wanted, object.content]));
+            json!({"metadata": wanted["metadata"], "declared": declared, "digest": with_result})
         } else {
             wanted
         };
@@ -85,6 +97,19 @@ impl Transaction<'_> {
             Applier::Cli | Applier::Client(_) => self.adopt(key),
         }
         Ok(Written { object: self.require(key)?, created, report })
+    }
+
+    /// Applies what the files say as if they had just changed it.
+    pub fn apply_afresh(&mut self, key: &Key, wanted: Value) -> Result<Written, StoreError> {
+        if let Some(mut entry) = self.working.entries.get(key).cloned() {
+            for (_, said) in entry.applied.iter_mut().filter(|(by, _)| by == FILES) {
+                let mut record: Map<String, Value> = serde_json::from_str(said).unwrap_or_default();
+                record.remove("declared");
+                *said = Value::Object(record).to_string().into();
+            }
+            self.replace(key, Some(entry));
+        }
+        self.apply(key, wanted, Applier::Files)
     }
 
     /// Stores a patched resource. A new record of kubectl's in it marks the patch as an apply.
@@ -120,10 +145,19 @@ impl Transaction<'_> {
     }
 }
 
-/// Stands for a declaration together with the content that it led to.
-fn digest(wanted: &Value, result: &Object) -> String {
-    Uuid::new_v5(&Uuid::NAMESPACE_OID, json!([wanted, result.content]).to_string().as_bytes())
-        .to_string()
+fn digest(value: &Value) -> String {
+    Uuid::new_v5(&Uuid::NAMESPACE_OID, value.to_string().as_bytes()).to_string()
+}
+
+/// A Service that says nothing of its traffic keeps the split that an operator gave it.
+fn keep_traffic(live: &mut Value, previous: &Object) {
+    if previous.kind == &KNATIVE_SERVICE
+        && let Some(traffic) = previous.get("spec.traffic")
+        && let Some(spec) = live.get_mut("spec").and_then(Value::as_object_mut)
+        && spec.get("traffic").and_then(Value::as_array).is_none_or(Vec::is_empty)
+    {
+        spec.insert("traffic".into(), traffic.clone());
+    }
 }
 
 /// Applies `wanted` to `live`, after taking out what `earlier` said and `wanted` no longer does.

@@ -8,6 +8,7 @@ use crate::manifests::Manifests;
 use crate::store::{Applier, StoreError, Transaction};
 
 const RELOAD: &str = "send the server SIGHUP to apply the files, or change them to match";
+const KEEP_OR_UNDO: &str = "change the files to match, or undo the change with `leat apply`, `traffic`, `pause` or `resume`";
 
 impl Operations {
     pub(super) async fn examine_files(&self, namespace: Option<&str>) -> Vec<Finding> {
@@ -36,12 +37,16 @@ impl Operations {
             Ok::<_, StoreError>(differences)
         };
         let differences = self.store.write(compare).await.unwrap_or_default().into_iter();
-        let own = differences.filter(|(key, _)| namespace.is_none_or(|own| own == key.namespace));
-        own.map(|(key, cause)| Finding::control(&key, "files", cause, RELOAD)).collect()
+        let own = differences.filter(|(key, ..)| namespace.is_none_or(|own| own == key.namespace));
+        own.map(|(key, cause, next)| Finding::control(&key, "files", cause, next)).collect()
     }
 }
 
-fn differences(manifests: &Manifests, transaction: &mut Transaction<'_>) -> Vec<(Key, String)> {
+/// Each with its cause and the next step.
+fn differences(
+    manifests: &Manifests,
+    transaction: &mut Transaction<'_>,
+) -> Vec<(Key, String, &'static str)> {
     let written = |own: &Object| {
         (
             own.content.clone(),
@@ -62,14 +67,21 @@ fn differences(manifests: &Manifests, transaction: &mut Transaction<'_>) -> Vec<
         ) {
             (_, Err(refusal)) => format!("what the files say would be refused: {refusal}"),
             (None, _) => "the files declare it, and it does not exist".to_owned(),
-            (Some(live), Ok(new)) if written(&live) == written(&new.object) => continue,
+            (Some(live), Ok(new)) if written(&live) == written(&new.object) => {
+                let declared = transaction.apply_afresh(&document.key, document.value.clone());
+                if !declared.is_ok_and(|own| written(&live) == written(&own.object)) {
+                    let cause = "it differs from the files by a live change, which holds until they change this resource";
+                    found.push((document.key.clone(), cause.to_owned(), KEEP_OR_UNDO));
+                }
+                continue;
+            }
             _ => "it differs from the files, and a reload or a restart will change it".to_owned(),
         };
-        found.push((document.key.clone(), cause));
+        found.push((document.key.clone(), cause, RELOAD));
     }
     left.retain(|key| transaction.get(key).is_some_and(|own| !own.is_retiring()));
     found.extend(left.into_iter().map(|key| {
-        (key, "it has left the files, and a reload or a restart will remove it".to_owned())
+        (key, "it has left the files, and a reload or a restart will remove it".to_owned(), RELOAD)
     }));
     found
 }
