@@ -174,6 +174,9 @@ impl Courier {
         let current = self.subscriber.current();
         let delay = current.route.policy.delay(attempts, prospect, fastrand::f64());
         self.subscriber.log_failure(&record.event, attempts, &failure);
+        if delay.is_none() {
+            current.route.subscriber.note_given_up(&record.event.id(), failure.status);
+        }
         let stage = match delay {
             Some(_) => Stage::Subscriber,
             None if prospect == Prospect::Loop => Stage::DeadLetterQueue,

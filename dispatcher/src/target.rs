@@ -21,6 +21,9 @@ pub trait Target: Debug + Send + Sync {
         Ok(())
     }
 
+    /// Called at once after a failed attempt that was the event's last.
+    fn note_given_up(&self, _event_id: &str, _status: Option<u16>) {}
+
     /// The address for logs and dead letters. It holds no secret.
     fn address(&self) -> &str;
 }

@@ -1,5 +1,6 @@
 //! Delivers events to a route. Until an instance has room they wait, and their time does not run.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,21 +17,32 @@ use url::Url;
 
 use crate::Serving;
 use crate::proxy::{Connection, Upstream, reach};
-use crate::workload::{Caller, Lease, Refusal};
+use crate::workload::{Caller, Lease, Pool, Refusal};
 
 /// A route that comes within this time is used at once.
 const ROUTE_PATIENCE: Duration = Duration::from_secs(5);
+/// With these a program asks to be tried later, which is an error only if the event is given up.
+const LATER: [Option<u16>; 2] = [Some(409), Some(429)];
+/// An event is given up right after its attempt, so few others can come between the two.
+const MAX_PUT_OFF: usize = 256;
 
 pub(crate) struct ServiceTarget {
     serving: Serving,
     name: String,
     exchange: Exchange,
+    /// The ids of the last events that were answered with [`LATER`], and who answered.
+    put_off: Mutex<VecDeque<(String, Arc<Pool>)>>,
 }
 
 impl ServiceTarget {
     pub fn new(serving: &Serving, name: &str, url: &Url) -> Self {
         let exchange = Exchange::new(url, serving.shared.settings.max_reply_bytes);
-        Self { serving: serving.clone(), name: name.to_owned(), exchange }
+        Self {
+            serving: serving.clone(),
+            name: name.to_owned(),
+            exchange,
+            put_off: Mutex::default(),
+        }
     }
 
     async fn split(&self) -> Option<Arc<crate::Split>> {
@@ -79,10 +91,21 @@ impl Target for ServiceTarget {
             };
         let transport = ToInstance { upstream, first: Mutex::new(Some(connection)) };
         let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;
-        lease.failed = Some(
-            matches!(&outcome, Outcome::Failed(failure, _) if failure.status.is_none_or(|status| status >= 500)),
-        );
+        match &outcome {
+            Outcome::Failed(failure, _) if LATER.contains(&failure.status) => {
+                let mut put_off = self.put_off.lock();
+                put_off.truncate(MAX_PUT_OFF - 1);
+                put_off.push_front((request.event.id().into_owned(), lease.pool.clone()));
+            }
+            outcome => lease.failed = Some(matches!(outcome, Outcome::Failed(..))),
+        }
         outcome
+    }
+
+    fn note_given_up(&self, event_id: &str, status: Option<u16>) {
+        let put_off = self.put_off.lock();
+        let found = put_off.iter().find(|(id, _)| LATER.contains(&status) && id == event_id);
+        found.inspect(|(_, pool)| pool.count_error());
     }
 
     fn address(&self) -> &str {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use leat_resources::kinds::serving::{RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
 use leat_resources::kinds::{KNATIVE_SERVICE, REVISION};
 use leat_resources::{Key, Object, Truth, Verdict};
 use reqwest::Method;
@@ -40,7 +40,7 @@ pub struct Options {
 pub struct RollbackOptions {
     /// The Service
     name: String,
-    /// Where all traffic goes [default: the last ready Revision before the newest that has any]
+    /// Where all traffic goes [default: the last good Revision before the newest that has any]
     #[arg(long, value_name = "REVISION")]
     to: Option<String>,
     #[command(flatten)]
@@ -98,9 +98,9 @@ pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
     let mut targets = service.spec::<RouteSpec>().traffic;
     divide(&mut targets, &[(to, 100)]);
     apply(&client, &service, targets).await?;
-    eprintln!("New Revisions get no traffic until `leat traffic {} {LATEST}=100`.", options.name);
     eprintln!(
-        "If the server's -f declares the Service, change it there too: a reload or restart undoes this."
+        "This holds until `leat traffic {} {LATEST}=100`, or until the Service's manifest changes.",
+        options.name
     );
     Ok(())
 }
@@ -143,11 +143,15 @@ async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
     // The server has gone back already, and that only has to be kept.
     let is_back = service.status.verdict("RoutesReady").is_some_and(|it| it.reason == "RolledBack");
     let older = &revisions[..revisions.len().min(newest + usize::from(is_back))];
-    let is_ready = |revision: &&Object| revision.status.ready().is_some_and(Verdict::is_true);
+    let rejected: Vec<String> = service.status.field(REJECTED_REVISIONS);
+    let is_good = |revision: &&Object| {
+        revision.status.ready().is_some_and(Verdict::is_true)
+            && !rejected.contains(&revision.metadata.name)
+    };
     // Out of a canary, the way back is to the Revision that has the rest.
-    let found = older.iter().filter(is_ready).max_by_key(|revision| serves(revision));
+    let found = older.iter().filter(is_good).max_by_key(|revision| serves(revision));
     Ok(found
-        .with_context(|| format!("{} has no earlier Revision that is ready", service.key()))?
+        .with_context(|| format!("{} has no earlier Revision that is ready and was not rolled back; name one with --to", service.key()))?
         .metadata
         .name
         .clone())

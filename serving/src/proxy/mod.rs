@@ -92,7 +92,7 @@ impl Split {
             Err(_) => {
                 match &mut held {
                     Some((lease, ..)) => lease.failed = Some(true),
-                    None => workload.pool.count_unserved(),
+                    None => workload.pool.count_error(),
                 }
                 let message =
                     format!("{} did not answer within {:?}", workload.label(), start - arrived);

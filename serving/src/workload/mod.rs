@@ -152,7 +152,7 @@ impl Workload {
         self.has_news.load(Ordering::SeqCst)
     }
 
-    /// How many requests and deliveries it has answered, and how many of those with a 5xx or not at all.
+    /// How many requests and deliveries it has answered, and how many of those badly.
     pub fn tally(&self) -> (u64, u64) {
         self.pool.tally()
     }

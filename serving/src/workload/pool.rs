@@ -45,13 +45,13 @@ struct State {
     queues: [VecDeque<oneshot::Sender<Answer>>; 2],
     failure: Option<Arc<str>>,
     meter: Meter,
-    /// How many have been answered, and how many of those with a 5xx or not at all.
+    /// How many have been answered, and how many of those badly.
     tally: (u64, u64),
 }
 
 /// A place on an instance, or in the queue for one.
 pub(crate) struct Lease {
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
     upstream: Option<Arc<Upstream>>,
     waiting: Option<oneshot::Receiver<Answer>>,
     /// Whether the program failed it; `None` while that is not known.
@@ -151,8 +151,8 @@ impl Pool {
         self.state.lock().queues.iter().flatten().any(|waiter| !waiter.is_closed())
     }
 
-    /// For a request that ran out of time in the queue.
-    pub fn count_unserved(&self) {
+    /// For a request that ran out of time in the queue, or an event that was put off until given up.
+    pub fn count_error(&self) {
         let tally = &mut self.state.lock().tally;
         *tally = (tally.0 + 1, tally.1 + 1);
     }

@@ -1,9 +1,9 @@
 use super::*;
 
-const TO_APP: &str =
+pub const TO_APP: &str =
     "{ref: {apiVersion: serving.knative.dev/v1, kind: Service, name: app}, uri: /in}";
 
-fn trigger_to(subscriber: &str, rest: &str) -> String {
+pub fn trigger_to(subscriber: &str, rest: &str) -> String {
     broker("")
         + &resource(
             "eventing.knative.dev",

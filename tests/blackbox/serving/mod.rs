@@ -4,6 +4,7 @@ mod containers;
 mod events;
 mod lifecycle;
 mod proxy;
+mod rollbacks;
 mod scaling;
 mod traffic;
 

@@ -3,10 +3,12 @@
 mod hosts;
 mod program;
 mod revisions;
+mod rollout;
 mod traffic;
 mod workload;
 
 pub(crate) use self::hosts::{deployment_entrance, entrance_name, public_url};
 pub(crate) use self::revisions::{Routing, collectable, new_revision, revisions_of, routing_of};
-pub(crate) use self::traffic::{RoutePlan, following_of};
+pub(crate) use self::rollout::following_of;
+pub(crate) use self::traffic::RoutePlan;
 pub(crate) use self::workload::{HAS_BEEN_READY, Planner};

@@ -64,7 +64,7 @@ pub(crate) fn revisions_of(configuration: &Object, lookup: &dyn Lookup) -> Vec<A
     own
 }
 
-fn generation_of(revision: &Object) -> u64 {
+pub(super) fn generation_of(revision: &Object) -> u64 {
     revision.label(marks::GENERATION).parse().unwrap_or(0)
 }
 

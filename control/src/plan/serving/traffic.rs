@@ -1,41 +1,17 @@
-//! Which Revisions a Route leads to, and how a rollout moves among them.
-
-use std::time::Duration;
+//! Which Revisions a Route leads to.
 
 use jiff::Timestamp;
-use leat_resources::kinds::serving::{RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
 use leat_resources::kinds::{CONFIGURATION, REVISION};
 use leat_resources::{Key, Object, Truth, Verdict};
-use serde::{Deserialize, Serialize};
 
+use super::revisions::generation_of;
+use super::rollout::{Following, following_of};
 use crate::plan::Lookup;
 
 const REVISION_MISSING: &str = "RevisionMissing";
-/// A new Revision's errors are watched for this long after it has all its traffic, and at least until
-/// it has had this many requests.
-const PROBATION: (Duration, u64) = (Duration::from_secs(60), 100);
-/// Fewer requests, and fewer errors, say too little.
-const EVIDENCE: (u64, u64) = (10, 3);
-
-/// Where a Route stands with one Configuration. It is kept in `status.following`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Following {
-    configuration_name: String,
-    pub revision_name: String,
-    /// While traffic is leaving it, or may go back to it.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub previous_revision_name: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    since: Option<Timestamp>,
-    /// Why traffic has gone back.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub rolled_back: String,
-}
-
-pub(crate) fn following_of(route: &Object) -> Vec<Following> {
-    route.status.field("following")
-}
+/// The oldest are forgotten first.
+const MAX_REJECTED: usize = 100;
 
 /// The Configuration whose latest Revision a target wants.
 pub(super) fn followed_by<'a>(target: &'a TrafficTarget, route: &'a Object) -> Option<&'a str> {
@@ -47,6 +23,10 @@ pub(super) fn followed_by<'a>(target: &'a TrafficTarget, route: &'a Object) -> O
     target.latest_revision.then_some(name)
 }
 
+pub(super) fn share_of(targets: &[TrafficTarget], revision: &str) -> u32 {
+    targets.iter().filter(|target| target.revision_name == revision).map(|own| own.percent).sum()
+}
+
 #[derive(Debug)]
 pub(crate) struct RoutePlan {
     /// Unless it is true, the rest is what the Route had before.
@@ -56,17 +36,19 @@ pub(crate) struct RoutePlan {
     pub is_rolling_out: bool,
     /// The Revisions among the targets that have failed, each with why.
     pub failed: Vec<(String, String)>,
+    pub rejected: Vec<String>,
 }
 
 /// How many requests a Revision has answered, and how many of those badly.
 pub(crate) type Tally<'a> = &'a dyn Fn(&Key) -> (u64, u64);
 
-struct Planner<'a> {
-    route: &'a Object,
-    lookup: &'a dyn Lookup,
-    tally: Tally<'a>,
-    now: Timestamp,
-    earlier: Vec<TrafficTarget>,
+pub(super) struct Planner<'a> {
+    pub route: &'a Object,
+    pub lookup: &'a dyn Lookup,
+    pub tally: Tally<'a>,
+    pub now: Timestamp,
+    /// The targets that the Route has had until now.
+    pub earlier: Vec<TrafficTarget>,
 }
 
 impl RoutePlan {
@@ -83,7 +65,9 @@ impl RoutePlan {
             following: following_of(route),
             is_rolling_out: false,
             failed: Vec::new(),
+            rejected: Vec::new(),
         });
+        plan.rejected = planner.rejected(&plan);
         let failure = |target: &TrafficTarget| {
             Some((target.revision_name.clone(), planner.failure(&target.revision_name)?))
         };
@@ -112,12 +96,28 @@ impl RoutePlan {
 impl Planner<'_> {
     fn plan(&self) -> Result<RoutePlan, Verdict> {
         let (mut targets, mut following, mut is_rolling_out) = (Vec::new(), Vec::new(), false);
-        for asked in self.route.spec::<RouteSpec>().traffic {
+        let all = self.route.spec::<RouteSpec>().traffic;
+        for asked in all.iter().cloned() {
             let Some(configuration) = followed_by(&asked, self.route) else {
-                targets.push(asked);
+                let own = self.watch_named(&asked.revision_name, &all);
+                match own.as_ref().filter(|own| !own.rolled_back.is_empty()) {
+                    // Its tag stays with it, so that it can be looked into.
+                    Some(own) => {
+                        targets.push(TrafficTarget {
+                            revision_name: own.previous_revision_name.clone(),
+                            percent: asked.percent,
+                            ..TrafficTarget::default()
+                        });
+                        targets.push(TrafficTarget { percent: 0, ..asked });
+                    }
+                    None => targets.push(asked),
+                }
+                following.extend(own.filter(|own| !following.contains(own)));
                 continue;
             };
-            let own = self.follow(configuration)?;
+            let alike =
+                all.iter().filter(|own| followed_by(own, self.route) == Some(configuration));
+            let own = self.follow(configuration, alike.map(|own| own.percent).sum())?;
             let target = |name: &str, percent: u32, tag: &str| TrafficTarget {
                 revision_name: name.to_owned(),
                 latest_revision: true,
@@ -155,6 +155,7 @@ impl Planner<'_> {
             following,
             is_rolling_out,
             failed: Vec::new(),
+            rejected: Vec::new(),
         })
     }
 
@@ -192,7 +193,8 @@ impl Planner<'_> {
         }
     }
 
-    fn follow(&self, name: &str) -> Result<Following, Verdict> {
+    /// `share` is what the targets that follow this Configuration have together.
+    fn follow(&self, name: &str, share: u32) -> Result<Following, Verdict> {
         let key = Key::new(&CONFIGURATION, &self.route.metadata.namespace, name);
         let missing = || Verdict::failed("ConfigurationMissing", format!("{key} does not exist"));
         let configuration = self.lookup.get(&key).ok_or_else(missing)?;
@@ -211,98 +213,59 @@ impl Planner<'_> {
                 },
             );
         }
-        let settled = Following {
-            configuration_name: name.to_owned(),
-            revision_name: latest.to_owned(),
-            ..Following::default()
-        };
-        let earlier =
-            following_of(self.route).into_iter().find(|own| own.configuration_name == name);
-        let mut own = match earlier {
-            None => self.leaving_pinned(&settled),
-            Some(earlier) if earlier.revision_name == latest => earlier,
-            Some(earlier) => {
-                let has_taken_over = earlier.rolled_back.is_empty()
-                    && self.progress(&earlier) >= 1.0
-                    && !self.is_untried(&earlier);
-                let previous = if has_taken_over {
-                    earlier.revision_name
-                } else {
-                    earlier.previous_revision_name
-                };
-                Following {
-                    previous_revision_name: previous,
-                    since: Some(self.now),
-                    ..settled.clone()
-                }
-            }
-        };
-        let previous = &own.previous_revision_name;
-        if previous.is_empty() || previous == latest || self.failure(previous).is_some() {
-            return Ok(settled);
-        }
-        let Some(bound) = self.route.rollback_error_rate() else {
-            own.rolled_back.clear();
-            return Ok(if self.progress(&own) < 1.0 { own } else { settled });
-        };
-        let (requests, errors) = (self.tally)(&self.revision(latest));
-        let is_too_high = requests >= EVIDENCE.0
-            && errors >= EVIDENCE.1
-            && errors as f64 > bound * requests as f64;
-        let rate = || {
-            format!(
-                "{latest} failed {errors} of {requests} requests, which is more than {}%",
-                (bound * 1e4).round() / 100.0
-            )
-        };
-        if own.rolled_back.is_empty()
-            && let Some(why) = self.failure(latest).or(is_too_high.then(rate))
+        let own = self.follow_latest(name, latest, share);
+        // A mended template must not hand the traffic to the bad Revision while its own starts.
+        let is_current =
+            configuration.status.observed_generation == configuration.metadata.generation;
+        let is_newest =
+            is_current && configuration.status.text("latestCreatedRevisionName") == latest;
+        let rejected: Vec<String> = self.route.status.field(REJECTED_REVISIONS);
+        if share > 0
+            && !is_newest
+            && own.rolled_back.is_empty()
+            && rejected.contains(&own.revision_name)
         {
-            own.rolled_back =
-                format!("{why}; its traffic is back on {previous} until the template changes");
+            let has_failed =
+                configuration.status.ready().is_some_and(|it| it.status == Truth::False);
+            let truth = if is_current && has_failed { Truth::False } else { Truth::Unknown };
+            let why =
+                format!("{latest} was rolled back, and {key} has no newer Revision that is ready");
+            return Err(Verdict::new(truth, REVISION_MISSING, why));
         }
-        let is_proven = self.elapsed(&own)
-            >= self.route.rollout_duration().unwrap_or_default() + PROBATION.0
-            && requests >= PROBATION.1;
-        Ok(if is_proven && own.rolled_back.is_empty() { settled } else { own })
+        Ok(own)
     }
 
-    /// When traffic first follows the latest Revision, the way back is to the one that had most.
-    fn leaving_pinned(&self, settled: &Following) -> Following {
-        let most = self.earlier.iter().max_by_key(|target| target.percent);
-        Following {
-            previous_revision_name: most.map(|own| own.revision_name.clone()).unwrap_or_default(),
-            // The change was asked for as it is, so there are no steps to take.
-            since: self.now.checked_sub(self.route.rollout_duration().unwrap_or_default()).ok(),
-            ..settled.clone()
+    /// The Revisions that lost all their traffic to older ones, or were replaced while they erred.
+    /// One that gets traffic again is forgiven.
+    fn rejected(&self, plan: &RoutePlan) -> Vec<String> {
+        let serving = || plan.targets.iter().filter(|target| target.percent > 0);
+        let mut rejected: Vec<String> = self.route.status.field(REJECTED_REVISIONS);
+        let left = self.earlier.iter().filter(|target| target.percent > 0);
+        let left = left.map(|target| &target.revision_name).filter(|name| {
+            self.too_many_errors(name).is_some()
+                || serving().all(|target| self.is_older(&target.revision_name, name))
+        });
+        let rolled_back = plan.following.iter().filter(|own| !own.rolled_back.is_empty());
+        for name in left.chain(rolled_back.map(|own| &own.revision_name)) {
+            if !rejected.contains(name) {
+                rejected.push(name.clone());
+            }
         }
+        rejected.retain(|name| {
+            share_of(&plan.targets, name) == 0 && self.lookup.get(&self.revision(name)).is_some()
+        });
+        rejected.split_off(rejected.len().saturating_sub(MAX_REJECTED))
     }
 
-    /// Whether it is being watched, and has yet to answer a request well.
-    fn is_untried(&self, own: &Following) -> bool {
-        let (requests, errors) = (self.tally)(&self.revision(&own.revision_name));
-        self.route.rollback_error_rate().is_some()
-            && !own.previous_revision_name.is_empty()
-            && requests == errors
+    pub fn is_older(&self, one: &str, other: &str) -> bool {
+        let birth = |name: &str| {
+            let revision = self.lookup.get(&self.revision(name))?;
+            Some((revision.metadata.creation_timestamp, generation_of(&revision)))
+        };
+        birth(one).zip(birth(other)).is_some_and(|(one, other)| one < other)
     }
 
-    /// From 0 to 1.
-    fn progress(&self, following: &Following) -> f64 {
-        let duration = self
-            .route
-            .rollout_duration()
-            .filter(|duration| !duration.is_zero() && following.since.is_some());
-        duration.map_or(1.0, |duration| self.elapsed(following).div_duration_f64(duration).min(1.0))
-    }
-
-    fn elapsed(&self, following: &Following) -> Duration {
-        following
-            .since
-            .and_then(|since| self.now.duration_since(since).try_into().ok())
-            .unwrap_or_default()
-    }
-
-    fn failure(&self, revision: &str) -> Option<String> {
+    pub fn failure(&self, revision: &str) -> Option<String> {
         let key = self.revision(revision);
         let Some(revision) = self.lookup.get(&key) else {
             return Some(format!("{key} does not exist"));
@@ -314,7 +277,7 @@ impl Planner<'_> {
         failed.map(|ready| format!("{key} has failed with {}: {}", ready.reason, ready.message))
     }
 
-    fn revision(&self, name: &str) -> Key {
+    pub fn revision(&self, name: &str) -> Key {
         Key::new(&REVISION, &self.route.metadata.namespace, name)
     }
 }

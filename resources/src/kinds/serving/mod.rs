@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use self::template::{PROGRESS_DEADLINE, RevisionSpec, RevisionTemplate, revision_name};
-pub use self::traffic::{ROLLOUT_DURATION, TrafficTarget};
+pub use self::traffic::{REJECTED_REVISIONS, ROLLOUT_DURATION, TrafficTarget};
 use crate::fields::names::check_host_label;
 use crate::fields::settings::{REVISION_HISTORY_LIMIT, ROLLBACK_ERROR_RATE};
 use crate::kind::spec_schema;

@@ -11,6 +11,8 @@ use crate::serving_config::parse_duration;
 use crate::{Context, FieldPath, Key, Object, Report};
 
 pub const ROLLOUT_DURATION: &str = "serving.knative.dev/rollout-duration";
+/// In the status of a Route and its Service: the Revisions that no rollback chooses.
+pub const REJECTED_REVISIONS: &str = "rejectedRevisions";
 const MAX_TARGETS: usize = 1000;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
-use leat_resources::kinds::serving::{TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, TrafficTarget, marks};
 use leat_resources::kinds::{REVISION, ROUTE};
 use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
 use leat_serving::{Entrance, Split};
@@ -67,6 +67,7 @@ impl Reconciler for Route {
             ("assignedTraffic", json!(assigned), effective != assigned),
             ("traffic", json!(effective), true),
             ("following", json!(plan.following), true),
+            (REJECTED_REVISIONS, json!(plan.rejected), true),
         ];
         for (field, list, is_shown) in lists {
             status.fields.extend((is_shown && list != json!([])).then(|| (field.to_owned(), list)));

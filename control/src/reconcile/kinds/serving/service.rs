@@ -47,7 +47,9 @@ impl Reconciler for Service {
         status.fields.remove("following");
         let Some(route) = route else { return status };
         let latest = status.text("latestReadyRevisionName");
-        let is_behind = following_of(&route).iter().any(|own| own.revision_name != latest);
+        let is_behind = following_of(&route)
+            .iter()
+            .any(|own| own.is_of_latest() && own.revision_name != latest);
         match route.status.verdict(ROLLOUT_HEALTHY) {
             _ if !status.verdict(ROUTES_READY).is_some_and(Verdict::is_true) => {}
             _ if is_behind => status.mark(
