@@ -11,6 +11,10 @@ pub(crate) struct Account {
 }
 
 impl Account {
+    pub fn starting_at(next: Offset) -> Self {
+        Self { progress: Progress { next, in_flight: Vec::new() }, ..Self::default() }
+    }
+
     pub fn resume(&self, parked_limit: usize) -> Resume {
         Resume {
             progress: self.progress.clone(),

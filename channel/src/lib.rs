@@ -14,7 +14,7 @@ pub use dead_letter::{Burial, Closure, DeadLetter, Fate, Recollection};
 pub use error::{AppendError, LogError};
 pub use local::{Inspection, Limits, MemoryLog, SledLog};
 pub use log::{
-    Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record,
+    Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record, Start,
     SubscriberId, Usage,
 };
 pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};

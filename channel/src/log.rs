@@ -25,13 +25,43 @@ pub struct Enrolment {
     pub id: SubscriberId,
     /// The name that its processes share, on a log that several can open: Kafka's consumer group.
     pub group: String,
-    /// A new subscriber starts with the events from this time on, and otherwise at the end.
-    pub start: Option<Timestamp>,
+    /// Where it starts if it is new. One that the log knows goes on where it was.
+    pub start: Start,
+    /// The [rules](Log::save_rules) that a new subscriber starts with. They are stored with its
+    /// start, since it can save none before it is given a partition.
+    pub rules: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub enum Start {
+    #[default]
+    End,
+    /// With the kept events that were stored from this time on.
+    Time(Timestamp),
+    /// At these positions, and at the end of any partition that they leave out.
+    At(Arc<[Position]>),
+}
+
+impl Enrolment {
+    pub fn in_group(id: &str, group: String) -> Self {
+        Self { id: id.into(), group, start: Start::End, rules: None }
+    }
 }
 
 impl From<&str> for Enrolment {
     fn from(id: &str) -> Self {
-        Self { id: id.into(), group: id.to_owned(), start: None }
+        Self::in_group(id, id.to_owned())
+    }
+}
+
+impl Start {
+    /// The offset in a log of one partition; `None` is its end.
+    pub(crate) async fn offset_in(&self, log: &impl Log) -> Result<Option<Offset>, LogError> {
+        Ok(match self {
+            Self::End => None,
+            Self::Time(time) => Some(bisect(log, *time).await?),
+            Self::At(positions) => positions.first().map(|position| position.offset),
+        })
     }
 }
 
@@ -146,6 +176,12 @@ pub trait Log: Debug + Send + Sync {
     /// stay.
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError>;
 
+    /// As [`unsubscribe`](Self::unsubscribe), for a subscriber that is deleted. A shared log forgets
+    /// it too once no other process serves it, so that a new one of its name starts afresh.
+    async fn delete_subscriber(&self, id: &SubscriberId) -> Result<(), LogError> {
+        self.unsubscribe(id).await
+    }
+
     /// A subscriber's saved state in every partition, also in those of other processes.
     async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError>;
 
@@ -160,6 +196,12 @@ pub trait Log: Debug + Send + Sync {
         partition: Partition,
         rules: String,
     ) -> Result<(), LogError>;
+
+    /// The text that was last [saved](Self::save_metadata) under `key`, by any process.
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError>;
+
+    /// Durably keeps a text about the channel as a whole, or removes it. It is replaced atomically.
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError>;
 
     /// Durably parks a delivery, or updates it, until a checkpoint releases it.
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;

@@ -43,7 +43,7 @@ pub(crate) struct Contest<'a> {
 
 impl Contest<'_> {
     pub async fn run(self) {
-        let who = Enrolment { id: "leader".into(), group: self.lead.group.clone(), start: None };
+        let who = Enrolment::in_group("leader", self.lead.group.clone());
         loop {
             match kafka::open(self.lead.topic.clone(), Arc::new(|record| record.event())).await {
                 Ok(log) => {

@@ -9,8 +9,8 @@ use tokio::sync::mpsc;
 use super::closures::Closures;
 use crate::account::Account;
 use crate::{
-    AppendError, Checkpoint, Closure, Offset, Ownership, Parked, Partition, Progress, Recollection,
-    Resume, SubscriberId,
+    AppendError, Checkpoint, Closure, Enrolment, Offset, Ownership, Parked, Partition,
+    Recollection, Resume, SubscriberId,
 };
 
 const PARKED_LIMIT: usize = 10_000;
@@ -19,6 +19,7 @@ const PARKED_LIMIT: usize = 10_000;
 pub(super) struct Ledger {
     pub accounts: HashMap<SubscriberId, Account>,
     pub closures: HashMap<SubscriberId, Closures>,
+    pub metadata: HashMap<String, String>,
 }
 
 /// The offsets that some subscriber still needs.
@@ -34,11 +35,9 @@ pub(super) struct Hold {
 
 impl Ledger {
     /// A local subscriber owns the one partition for good.
-    pub fn subscribe(&mut self, id: &SubscriberId, start: Offset) -> mpsc::Receiver<Ownership> {
-        let account = self.accounts.entry(id.clone()).or_insert_with(|| Account {
-            progress: Progress { next: start, in_flight: Vec::new() },
-            ..Account::default()
-        });
+    pub fn subscribe(&mut self, who: Enrolment, start: Offset) -> mpsc::Receiver<Ownership> {
+        let new = || Account { rules: who.rules, ..Account::starting_at(start) };
+        let account = self.accounts.entry(who.id).or_insert_with(new);
         let (sender, ownership) = mpsc::channel(2);
         let _ = sender.try_send(Ownership::Gained(0, account.resume(PARKED_LIMIT)));
         let _ = sender.try_send(Ownership::Complete);
@@ -75,6 +74,13 @@ impl Ledger {
         if let Some(account) = self.accounts.get_mut(id) {
             account.rules = Some(rules);
         }
+    }
+
+    pub fn set_metadata(&mut self, key: &str, text: Option<String>) {
+        match text {
+            Some(text) => self.metadata.insert(key.to_owned(), text),
+            None => self.metadata.remove(key),
+        };
     }
 
     pub fn hold(&self) -> Hold {

@@ -11,7 +11,6 @@ use tokio::sync::{mpsc, watch};
 use super::Limits;
 use super::ledger::{Hold, Ledger};
 use super::limits::QUOTA_REACHED;
-use crate::bisect::bisect;
 use crate::recent::{Recent, weight};
 use crate::{
     AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
@@ -106,11 +105,8 @@ impl Log for MemoryLog {
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        let start = match who.start {
-            Some(time) => Some(bisect(self, time).await?),
-            None => None,
-        };
-        self.move_hold(|ledger, end| ledger.subscribe(&who.id, start.unwrap_or(end)))
+        let start = who.start.offset_in(self).await?;
+        self.move_hold(|ledger, end| ledger.subscribe(who.clone(), start.unwrap_or(end)))
     }
 
     async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
@@ -132,6 +128,15 @@ impl Log for MemoryLog {
         rules: String,
     ) -> Result<(), LogError> {
         self.state.lock().ledger.set_rules(id, rules);
+        Ok(())
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
+        Ok(self.state.lock().ledger.metadata.get(key).cloned())
+    }
+
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
+        self.state.lock().ledger.set_metadata(key, text);
         Ok(())
     }
 

@@ -141,7 +141,7 @@ async fn reading_goes_on_past_what_retention_took() {
 async fn a_partition_that_is_added_is_read_from_its_first_record() {
     let mut kafka = Real::new(ROOMY).await;
     let topic = kafka.spec.topics[0].clone();
-    let who = Enrolment { id: "a".into(), group: topic.clone(), start: None };
+    let who = Enrolment::in_group("a", topic.clone());
     drop(kafka.log().subscribe(&who).await.unwrap());
     let more = NewPartitions::new(&topic, 2);
     kafka.admin().create_partitions([&more], &AdminOptions::new()).await.unwrap();

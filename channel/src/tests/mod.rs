@@ -81,7 +81,7 @@ async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
 
 async fn resume(log: &dyn Log, id: &str) -> Resume {
     // Tests may share a Kafka, where only its log tells one test's group from another's.
-    let who = Enrolment { id: id.into(), group: format!("{id}-{}", log_name(log)), start: None };
+    let who = Enrolment::in_group(id, format!("{id}-{}", log_name(log)));
     match log.subscribe(&who).await.unwrap().recv().await {
         Some(Ownership::Gained(0, resume)) => resume,
         other => panic!("expected to gain the partition, got {other:?}"),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Enrolment, SubscriberId};
+use leat_channel::{Enrolment, Start, SubscriberId};
 use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Policy};
 use leat_event::http::Format;
 use leat_filter::Filter;
@@ -57,7 +57,8 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
 }
 
 pub(crate) fn enrolment(object: &Object) -> Enrolment {
-    Enrolment { id: subscriber_id(object), group: group_of(object), start: object.start() }
+    let start = object.start().map_or(Start::End, Start::Time);
+    Enrolment { start, ..Enrolment::in_group(&subscriber_id(object), group_of(object)) }
 }
 
 impl SubscriptionPlan {

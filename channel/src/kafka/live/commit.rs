@@ -13,6 +13,7 @@
 //!           subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
 //! failures  [destination, status, message, response]
 //! rules     which events are the subscriber's
+//! external  true if the rules are in the state topic instead
 //! ```
 
 use std::sync::Arc;
@@ -27,6 +28,10 @@ use crate::{Failure, Offset, Parked, Progress, Stage};
 const MAX_BYTES: usize = 4096;
 /// About as many as fit that, with room to spare for failures and rules.
 pub(super) const PARKED_LIMIT: usize = 100;
+/// Rules of up to this length leave room for that many parked deliveries.
+pub(super) const SHORT_RULES: usize = 1024;
+/// What the rules may take, as JSON, of a commit that has nothing else beyond its offset.
+const MAX_RULES_BYTES: usize = MAX_BYTES - 128;
 const VERSION: u32 = 1;
 const SHORT_TEXT: usize = 100;
 
@@ -45,16 +50,31 @@ struct Note {
     failures: Vec<(String, Option<u16>, String, String)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rules: Option<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    external: bool,
 }
 
-/// What does not fit goes in the order of least harm: details of failures, then the rules, and last
-/// the newest entries, which are then delivered afresh.
-pub(super) fn encode(account: &Account) -> (Offset, String) {
-    let mut note = Note::of(account);
-    let mut economies = [Note::drop_responses, Note::drop_messages, Note::drop_rules].into_iter();
+/// Where a partition's rules are stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum RulesIn {
+    #[default]
+    Commit,
+    StateTopic,
+}
+
+/// Whether a commit has room for these rules.
+pub(super) fn fits(rules: &str) -> bool {
+    serde_json::json!(rules).to_string().len() <= MAX_RULES_BYTES
+}
+
+/// What does not fit goes in the order of least harm: details of failures, and then the newest
+/// entries, which are delivered afresh. The rules never go, since events would then be misjudged.
+pub(super) fn encode(account: &Account, rules: RulesIn) -> (Offset, String) {
+    let mut note = Note::of(account, rules);
+    let mut economies = [Note::drop_responses, Note::drop_messages].into_iter();
     loop {
         let json = serde_json::to_string(&note).unwrap_or_default();
-        if json.len() <= MAX_BYTES {
+        if json.len() <= MAX_BYTES || (note.parked.is_empty() && note.flying.is_empty()) {
             return (note.floor, json);
         }
         economies.next().unwrap_or(Note::drop_newest)(&mut note);
@@ -68,16 +88,16 @@ pub(super) fn is_too_new(metadata: &str) -> bool {
 }
 
 /// Metadata of another program's, or from before someone moved the offset, says nothing.
-pub(super) fn decode(offset: Offset, metadata: &str) -> Account {
+pub(super) fn decode(offset: Offset, metadata: &str) -> (Account, RulesIn) {
     let note = serde_json::from_str::<Note>(metadata).ok();
-    let account =
-        note.filter(|note| note.leat == VERSION && note.floor == offset).and_then(Note::account);
-    let progress = Progress { next: offset, in_flight: Vec::new() };
-    account.unwrap_or(Account { progress, ..Account::default() })
+    let note = note.filter(|note| note.leat == VERSION && note.floor == offset);
+    let is_external = note.as_ref().is_some_and(|note| note.external);
+    let account = note.and_then(Note::account).unwrap_or_else(|| Account::starting_at(offset));
+    (account, if is_external { RulesIn::StateTopic } else { RulesIn::Commit })
 }
 
 impl Note {
-    fn of(account: &Account) -> Self {
+    fn of(account: &Account, rules_in: RulesIn) -> Self {
         let Account { progress, parked, rules } = account;
         let floor = account.exceptions().fold(progress.next, Offset::min);
         let since =
@@ -106,7 +126,8 @@ impl Note {
             since,
             parked: entries,
             failures: failures.map(|f| (f.destination, f.status, f.message, f.response)).collect(),
-            rules: rules.clone(),
+            rules: rules.clone().filter(|_| rules_in == RulesIn::Commit),
+            external: rules_in == RulesIn::StateTopic,
         }
     }
 
@@ -152,10 +173,6 @@ impl Note {
         self.merge_failures();
     }
 
-    fn drop_rules(&mut self) {
-        self.rules = None;
-    }
-
     fn drop_newest(&mut self) {
         let newest =
             self.parked.iter().map(|entry| entry.0).chain(self.flying.iter().copied()).max();
@@ -196,12 +213,17 @@ mod tests {
             parked: [(40, parked(3))].into(),
             rules: Some("r".into()),
         };
-        assert_eq!(encode(&account), (40, stored.to_owned()));
-        assert_eq!(decode(40, stored), account);
+        assert_eq!(encode(&account, RulesIn::Commit), (40, stored.to_owned()));
+        assert_eq!(decode(40, stored), (account.clone(), RulesIn::Commit));
+        let external = encode(&account, RulesIn::StateTopic).1;
+        assert_eq!(
+            decode(40, &external),
+            (Account { rules: None, ..account }, RulesIn::StateTopic)
+        );
         assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
             assert_eq!(
-                decode(offset, metadata).resume(1).progress,
+                decode(offset, metadata).0.resume(1).progress,
                 Progress { next: 12, in_flight: vec![] }
             );
         }
@@ -221,7 +243,7 @@ mod tests {
             parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
             rules: Some("r".repeat(500)),
         };
-        let read = decode(0, &encode(&account).1);
+        let read = decode(0, &encode(&account, RulesIn::Commit).1).0;
         assert!(read.parked.keys().eq(account.parked.keys()) && read.rules == account.rules);
         assert!(read.parked.values().all(|parked| parked.attempts == 10));
     }
@@ -233,7 +255,7 @@ mod tests {
         fn whatever_is_cut_nothing_unsettled_is_passed(
             entries in btree_map(0..1_u64 << 40, (any::<u32>(), 0..600_usize), 0..130),
             in_flight in btree_set(0..1_u64 << 40, 0..64),
-            rules in 0..6000_usize,
+            rules in 0..=MAX_RULES_BYTES - 2,
         ) {
             let entry = |(offset, (attempts, length)): (u64, (u32, usize))| {
                 let mut parked = parked(attempts);
@@ -245,8 +267,9 @@ mod tests {
                 parked: entries.into_iter().map(entry).collect(),
                 rules: Some("r".repeat(rules)),
             };
-            let (floor, metadata) = encode(&account);
-            let read = decode(floor, &metadata);
+            let (floor, metadata) = encode(&account, RulesIn::Commit);
+            let read = decode(floor, &metadata).0;
+            prop_assert_eq!(&read.rules, &account.rules);
             prop_assert!(metadata.len() <= MAX_BYTES && read.progress.next <= account.progress.next);
             for offset in account.exceptions() {
                 prop_assert!(offset >= floor);

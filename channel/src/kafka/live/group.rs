@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
@@ -15,12 +14,13 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::client::{Client, REQUEST_TIMEOUT};
-use super::commit::{self, PARKED_LIMIT};
+use super::commit::{self, PARKED_LIMIT, RulesIn, SHORT_RULES};
 use super::membership::Rebalances;
+use super::state_topic::StateTopic;
 use super::topics::{Topics, patiently};
 use crate::account::Account;
 use crate::kafka::Role;
-use crate::{Enrolment, LogError, Offset, Partition, Resume};
+use crate::{Enrolment, LogError, Offset, Partition, Position, Resume, Start};
 
 /// A crash repeats the deliveries of about this long.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -32,6 +32,7 @@ pub(super) struct Group {
     pub consumer: Client<BaseConsumer<Rebalances>>,
     /// The consumer has something to be polled for.
     pub stirred: Arc<Notify>,
+    state: Arc<StateTopic>,
     held: Mutex<Held>,
     changed: Notify,
     /// Keeps commits in order, and holds the count of changes that are committed.
@@ -40,7 +41,7 @@ pub(super) struct Group {
 
 #[derive(Default)]
 struct Held {
-    accounts: BTreeMap<Partition, Account>,
+    accounts: BTreeMap<Partition, (Account, RulesIn)>,
     uncommitted: BTreeSet<Partition>,
     /// Counts them.
     changes: u64,
@@ -48,7 +49,11 @@ struct Held {
 
 impl Group {
     /// Returns once the group has a place in every topic. It has not joined yet.
-    pub async fn open(topics: Arc<Topics>, who: &Enrolment) -> Result<Arc<Self>, LogError> {
+    pub async fn open(
+        topics: Arc<Topics>,
+        state: Arc<StateTopic>,
+        who: &Enrolment,
+    ) -> Result<Arc<Self>, LogError> {
         let name = who.group.clone();
         let config = topics.config(&[
             ("group.id", &name),
@@ -67,10 +72,11 @@ impl Group {
             consumer.set_nonempty_callback(move || stir.notify_one());
         });
         let (held, changed, committing) = Default::default();
-        let group = Arc::new(Self { name, topics, consumer, stirred, held, changed, committing });
+        let group =
+            Arc::new(Self { name, topics, consumer, stirred, state, held, changed, committing });
         // Only an empty group takes a commit from outside, and one with members has its places.
-        if group.take_places(who.start).await.is_err() {
-            group.take_places(who.start).await?;
+        if group.take_places(who).await.is_err() {
+            group.take_places(who).await?;
         }
         Ok(group)
     }
@@ -79,18 +85,32 @@ impl Group {
     ///
     /// The starts are fetched before the commits are. They are then older than any other replica's
     /// being ready, so even if they overwrite its commit they pass nothing that it was promised.
-    async fn take_places(self: &Arc<Self>, since: Option<Timestamp>) -> Result<(), LogError> {
+    async fn take_places(self: &Arc<Self>, who: &Enrolment) -> Result<(), LogError> {
         let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
-        let start = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
-        let mut starts = match since {
-            Some(time) => self.topics.offsets_at(time).await?,
-            None => self.topics.offsets(self.topics.partitions(), start).await?,
+        let usual = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
+        let mut starts = match &who.start {
+            Start::Time(time) => self.topics.offsets_at(*time).await?,
+            Start::At(positions) => positions.to_vec(),
+            Start::End => Vec::new(),
         };
+        let mut others = self.topics.partitions();
+        others.retain(|partition| starts.iter().all(|start| start.partition != *partition));
+        starts.extend(self.topics.offsets(others, usual).await?);
         let committed = self.committed(self.topics.partitions()).await?;
         let known: BTreeSet<_> = committed.keys().map(|p| self.topics.locate(*p).0).collect();
         starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
-        let commits = starts.iter().map(|start| (start.partition, (start.offset, String::new())));
-        let (commits, group): (Vec<_>, _) = (commits.collect(), self.clone());
+        let mut commits = Vec::new();
+        for Position { partition, offset } in starts {
+            let (mut account, mut rules_in) = (Account::starting_at(offset), RulesIn::Commit);
+            // Rules that find no room are reported when the subscriber saves them itself.
+            if let Some(rules) = &who.rules
+                && let Ok(place) = self.make_room(partition, rules).await
+            {
+                (account.rules, rules_in) = (Some(rules.clone()), place);
+            }
+            commits.push((partition, commit::encode(&account, rules_in)));
+        }
+        let group = self.clone();
         self.in_time(async { unblock(move || group.write(commits)).await? }).await
     }
 
@@ -101,7 +121,7 @@ impl Group {
         for end in ends {
             if accounts
                 .get(&end.partition)
-                .is_some_and(|account| account.progress.next > end.offset)
+                .is_some_and(|(account, _)| account.progress.next > end.offset)
             {
                 let (topic, partition) = self.topics.locate(end.partition);
                 tracing::warn!(
@@ -133,7 +153,7 @@ impl Group {
         let held = self.held.lock();
         held.accounts
             .iter()
-            .map(|(partition, own)| (*partition, own.resume(PARKED_LIMIT)))
+            .map(|(partition, (own, _))| (*partition, own.resume(PARKED_LIMIT)))
             .collect()
     }
 
@@ -142,14 +162,14 @@ impl Group {
         let (mut all, mut others) = (self.resumes(), self.topics.partitions());
         others.retain(|partition| all.iter().all(|(held, _)| held != partition));
         let committed = self.committed(others).await?.into_iter();
-        all.extend(committed.map(|(partition, own)| (partition, own.resume(PARKED_LIMIT))));
+        all.extend(committed.map(|(partition, (own, _))| (partition, own.resume(PARKED_LIMIT))));
         Ok(all)
     }
 
     /// Says whether the partition is held. `change` says whether it changed anything.
     pub fn update(&self, partition: Partition, change: impl FnOnce(&mut Account) -> bool) -> bool {
         let Held { accounts, uncommitted, changes } = &mut *self.held.lock();
-        let Some(account) = accounts.get_mut(&partition) else { return false };
+        let Some((account, _)) = accounts.get_mut(&partition) else { return false };
         if change(account) {
             *changes += 1;
             uncommitted.insert(partition);
@@ -172,6 +192,43 @@ impl Group {
             return Err(LogError::new("the partition is moving to another replica"));
         }
         self.commit().await
+    }
+
+    pub async fn save_rules(
+        self: &Arc<Self>,
+        partition: Partition,
+        rules: String,
+    ) -> Result<(), LogError> {
+        if rules.len() > SHORT_RULES {
+            // Rules leave out what progress has passed, so that progress has to be stored first.
+            self.save(partition, |_| ()).await?;
+        }
+        let place = self.make_room(partition, &rules).await?;
+        if let Some((account, rules_in)) = self.held.lock().accounts.get_mut(&partition) {
+            (account.rules, *rules_in) = (Some(rules), place);
+        }
+        self.save(partition, |_| ()).await
+    }
+
+    /// Writes long rules to the state topic. Without that topic they take the room in the commit
+    /// that retries would have, and are refused if that is too little.
+    async fn make_room(&self, partition: Partition, rules: &str) -> Result<RulesIn, LogError> {
+        if rules.len() <= SHORT_RULES && commit::fits(rules) {
+            return Ok(RulesIn::Commit);
+        }
+        match self.state.put(&self.rules_key(partition), Some(rules)).await {
+            Ok(()) => Ok(RulesIn::StateTopic),
+            Err(_) if commit::fits(rules) => Ok(RulesIn::Commit),
+            Err(error) => Err(LogError::new(format!(
+                "its filters take {} bytes, which is more than a Kafka commit holds, and {error}",
+                rules.len()
+            ))),
+        }
+    }
+
+    fn rules_key(&self, partition: Partition) -> String {
+        let (topic, number) = self.topics.locate(partition);
+        format!("rules {} {topic} {number}", self.name)
     }
 
     /// Commits, at most once in an interval, what nobody waits for.
@@ -211,7 +268,10 @@ impl Group {
         let commit = move || {
             let mut held = group.held.lock();
             let (partitions, changes) = (std::mem::take(&mut held.uncommitted), held.changes);
-            let encode = |p: &Partition| Some((*p, commit::encode(held.accounts.get(p)?)));
+            let encode = |partition: &Partition| {
+                let (account, rules_in) = held.accounts.get(partition)?;
+                Some((*partition, commit::encode(account, *rules_in)))
+            };
             let commits = partitions.iter().filter_map(encode).collect();
             drop(held);
             group.write(commits).inspect(|()| *turn = changes).inspect_err(|_| {
@@ -245,7 +305,7 @@ impl Group {
     async fn committed(
         self: &Arc<Self>,
         partitions: Vec<Partition>,
-    ) -> Result<BTreeMap<Partition, Account>, LogError> {
+    ) -> Result<BTreeMap<Partition, (Account, RulesIn)>, LogError> {
         if partitions.is_empty() {
             return Ok(BTreeMap::new());
         }
@@ -268,8 +328,23 @@ impl Group {
         };
         let accounts =
             self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await?;
-        accounts.ok_or_else(|| {
+        let mut accounts = accounts.ok_or_else(|| {
             LogError::new(format!("a newer Leat has used the group {}; run that one", self.name))
-        })
+        })?;
+        let external = accounts.iter_mut().filter(|(_, (_, place))| *place == RulesIn::StateTopic);
+        let (keys, external): (Vec<_>, Vec<_>) =
+            external.map(|(partition, own)| (self.rules_key(*partition), own)).unzip();
+        for ((account, rules_in), rules) in external.into_iter().zip(self.state.get(&keys).await?) {
+            if rules.is_none() {
+                tracing::error!(
+                    group = self.name,
+                    topic = self.state.name,
+                    "its filter history is gone from the topic, so its backlog is judged by its present filter"
+                );
+                *rules_in = RulesIn::Commit;
+            }
+            account.rules = rules;
+        }
+        Ok(accounts)
     }
 }

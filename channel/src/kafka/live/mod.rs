@@ -10,6 +10,7 @@ mod fetch;
 mod group;
 mod history;
 mod membership;
+mod state_topic;
 mod tail;
 mod topics;
 mod watch;
@@ -32,6 +33,7 @@ use self::dead_letters::DeadLetters;
 use self::group::Group;
 use self::history::History;
 use self::membership::Membership;
+use self::state_topic::StateTopic;
 use self::tail::Tail;
 use self::topics::Topics;
 use self::writer::Writer;
@@ -45,7 +47,8 @@ pub(super) struct KafkaLog {
     topics: Arc<Topics>,
     writer: Arc<Writer>,
     tail: Arc<Tail>,
-    history: History,
+    history: Arc<History>,
+    state: Arc<StateTopic>,
     dead_letters: DeadLetters,
     /// `None` once the log is closed.
     members: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
@@ -61,9 +64,11 @@ impl KafkaLog {
         let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), verdicts));
         let watcher = AbortOnDropHandle::new(watcher);
         let _ = verdict.wait_for(Option::is_some).await;
+        let history = Arc::new(History::new(topics.clone(), decoder.clone()));
         Ok(Self {
-            tail: Tail::new(topics.clone(), decoder.clone()),
-            history: History::new(topics.clone(), decoder),
+            tail: Tail::new(topics.clone(), decoder),
+            state: Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone())),
+            history,
             dead_letters: DeadLetters::new(topics.clone()),
             members: Mutex::new(Some(HashMap::new())),
             topics,
@@ -129,7 +134,8 @@ impl Log for KafkaLog {
             return Ok(member.listen());
         }
         self.check()?;
-        let member = Membership::join(Group::open(self.topics.clone(), who).await?)?;
+        let group = Group::open(self.topics.clone(), self.state.clone(), who).await?;
+        let member = Membership::join(group)?;
         let (ownership, mut members) = (member.listen(), self.members.lock());
         members.as_mut().ok_or(leat_platform::Stopped)?.insert(who.id.clone(), Arc::new(member));
         Ok(ownership)
@@ -140,6 +146,13 @@ impl Log for KafkaLog {
         if let Some(member) = member {
             member.leave().await;
         }
+        Ok(())
+    }
+
+    async fn delete_subscriber(&self, id: &SubscriberId) -> Result<(), LogError> {
+        let Ok(group) = self.group(id) else { return Ok(()) };
+        self.unsubscribe(id).await?;
+        self.topics.delete_group(&group.name).await;
         Ok(())
     }
 
@@ -164,7 +177,17 @@ impl Log for KafkaLog {
         rules: String,
     ) -> Result<(), LogError> {
         self.check()?;
-        self.group(id)?.save(partition, |account| account.rules = Some(rules)).await
+        self.group(id)?.save_rules(partition, rules).await
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
+        self.check()?;
+        Ok(self.state.get(&[format!("metadata {key}")]).await?.pop().flatten())
+    }
+
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
+        self.check()?;
+        self.state.put(&format!("metadata {key}"), text.as_deref()).await
     }
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
@@ -233,7 +256,7 @@ impl Log for KafkaLog {
         self.tail.stop();
     }
 
-    /// Topics and groups are never deleted: other replicas, or Knative, may still use them.
+    /// Topics are never deleted: other replicas, or Knative, may still use them.
     async fn destroy(&self) -> Result<(), LogError> {
         self.close().await;
         Ok(())

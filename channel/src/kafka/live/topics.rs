@@ -174,6 +174,24 @@ impl Topics {
     }
 
     pub async fn find(self: &Arc<Self>, topic: &str) -> Result<Found, LogError> {
+        let refused =
+            |code| self.failed(&format!("use the topic {topic}"), &KafkaError::Global(code));
+        self.describe(topic).await?.map_err(refused)
+    }
+
+    /// Whether the topic exists, and Leat is allowed to know.
+    pub async fn is_usable(self: &Arc<Self>, topic: &str) -> Result<bool, LogError> {
+        Ok(match self.describe(topic).await? {
+            Ok(found) => found.partitions.is_some(),
+            Err(code) => code != RDKafkaErrorCode::TopicAuthorizationFailed,
+        })
+    }
+
+    /// The inner error is Kafka's answer about this topic.
+    async fn describe(
+        self: &Arc<Self>,
+        topic: &str,
+    ) -> Result<Result<Found, RDKafkaErrorCode>, LogError> {
         let (name, topics) = (topic.to_owned(), self.clone());
         let fetch = move || {
             let metadata =
@@ -191,13 +209,25 @@ impl Topics {
         let partitions = match described.and_then(|topic| topic.error()).map(Into::into) {
             None => described.map(|topic| topic.partitions().len()).filter(|count| *count > 0),
             Some(RDKafkaErrorCode::UnknownTopicOrPartition) => None,
-            Some(code) => {
-                return Err(
-                    self.failed(&format!("use the topic {topic}"), &KafkaError::Global(code))
-                );
-            }
+            Some(code) => return Ok(Err(code)),
         };
-        Ok(Found { brokers: metadata.brokers().len(), partitions })
+        Ok(Ok(Found { brokers: metadata.brokers().len(), partitions }))
+    }
+
+    /// Creates a compacted topic of one partition, unless it exists.
+    pub async fn ensure_compacted(
+        self: &Arc<Self>,
+        topic: &str,
+        (setting, value): (&str, impl ToString),
+    ) -> Result<(), LogError> {
+        let found = self.find(topic).await?;
+        if found.partitions.is_some() {
+            return Ok(());
+        }
+        let config = [("cleanup.policy", "compact".to_owned()), (setting, value.to_string())];
+        let config = config.map(|(name, value)| (name.to_owned(), value)).into();
+        let replication = self.spec.shape.as_ref().and_then(|shape| shape.replication);
+        self.create(topic, &Shape { partitions: 1, replication, config }, found.brokers).await
     }
 
     /// It is no failure if another replica was quicker.
@@ -231,6 +261,26 @@ impl Topics {
             Err(error) => error.to_string(),
         };
         Err(LogError::new(format!("cannot create the topic {topic}: {next_step}")))
+    }
+
+    /// Kafka refuses while the group has members, so the last replica to leave is the one that does it.
+    pub async fn delete_group(&self, group: &str) {
+        let Ok(admin) = self.admin().await else { return };
+        let deleted = admin.delete_groups(&[group], &admin_options()).await;
+        let error = match deleted.map(|results| results.into_iter().find_map(Result::err)) {
+            Ok(None) => return tracing::info!(group, "deleted a consumer group"),
+            Ok(Some((_, RDKafkaErrorCode::NonEmptyGroup | RDKafkaErrorCode::GroupIdNotFound))) => {
+                return;
+            }
+            Ok(Some((_, code))) => KafkaError::AdminOp(code),
+            Err(error) => error,
+        };
+        tracing::warn!(
+            group,
+            error = cause_of(&error),
+            "cannot delete a consumer group, so a new subscriber of its name would take over its \
+             backlog; delete it with Kafka's own tools"
+        );
     }
 
     /// The most that a record of this process's can take.

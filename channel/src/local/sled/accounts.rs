@@ -6,6 +6,7 @@
 //! rules/<subscriber>              its rules, as given
 //! parked/<subscriber><u64 BE>     a parked delivery
 //! closed/<subscriber><u64 BE>     what became of a dead letter
+//! metadata/<key>                  a text about the channel, as given
 //! ```
 //!
 //! Thanks to the shared offset, a checkpoint writes only for subscribers that are busy.
@@ -23,6 +24,7 @@ const PROGRESS: &[u8] = b"progress/";
 const RULES: &[u8] = b"rules/";
 const PARKED: &[u8] = b"parked/";
 const CLOSED: &[u8] = b"closed/";
+const METADATA: &[u8] = b"metadata/";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 enum Key {
@@ -31,6 +33,7 @@ enum Key {
     Rules(SubscriberId),
     Parked(SubscriberId, Offset),
     Closed(SubscriberId, Offset),
+    Metadata(String),
 }
 
 /// A ledger that knows which of its entries are yet to be saved.
@@ -75,6 +78,10 @@ impl Accounts {
             accounts.ledger.conclude(serde_json::from_slice(json)?);
             Ok(())
         })?;
+        database.scan(METADATA, |key, text| {
+            accounts.ledger.set_metadata(&id(key), Some(String::from_utf8_lossy(text).into()));
+            Ok(())
+        })?;
         Ok(accounts)
     }
 
@@ -88,7 +95,7 @@ impl Accounts {
             && !self.stored.contains_key(id)
         {
             self.stored.insert(id.clone(), Some(account.progress.clone()));
-            self.unsaved.insert(Key::Progress(id.clone()));
+            self.unsaved.extend([Key::Progress(id.clone()), Key::Rules(id.clone())]);
         }
     }
 
@@ -105,6 +112,11 @@ impl Accounts {
     pub fn set_rules(&mut self, id: SubscriberId, rules: String) {
         self.ledger.set_rules(&id, rules);
         self.unsaved.insert(Key::Rules(id));
+    }
+
+    pub fn set_metadata(&mut self, key: String, text: Option<String>) {
+        self.ledger.set_metadata(&key, text);
+        self.unsaved.insert(Key::Metadata(key));
     }
 
     pub fn park(&mut self, id: SubscriberId, offset: Offset, parked: Parked) {
@@ -171,6 +183,10 @@ impl Accounts {
             Key::Rules(id) => (
                 [RULES, id.as_bytes()].concat(),
                 account(id).and_then(|account| account.rules.clone()).map(String::into_bytes),
+            ),
+            Key::Metadata(key) => (
+                [METADATA, key.as_bytes()].concat(),
+                self.ledger.metadata.get(key).cloned().map(String::into_bytes),
             ),
             Key::Closed(id, offset) => {
                 let closure = self.ledger.closures.get(id).and_then(|own| own.kept.get(offset));

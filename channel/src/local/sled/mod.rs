@@ -47,7 +47,6 @@ use self::state_writer::{Change, StateJob, StateWriter};
 pub use self::verify::Inspection;
 use super::Limits;
 use super::ledger::{Hold, Ledger};
-use crate::bisect::bisect;
 use crate::recent::Recent;
 use crate::{
     AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
@@ -178,11 +177,8 @@ impl Log for SledLog {
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        let start = match who.start {
-            Some(time) => Some(bisect(self, time).await?),
-            None => None,
-        };
-        self.state_writer.ask(|done| StateJob::Subscribe(who.id.clone(), start, done)).await?
+        let start = who.start.offset_in(self).await?;
+        self.state_writer.ask(|done| StateJob::Subscribe(who.clone(), start, done)).await?
     }
 
     async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
@@ -205,6 +201,15 @@ impl Log for SledLog {
         rules: String,
     ) -> Result<(), LogError> {
         self.change(Change::Rules(id.clone(), rules)).await
+    }
+
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
+        let key = key.to_owned();
+        self.inspect(move |ledger| ledger.metadata.get(&key).cloned()).await
+    }
+
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
+        self.change(Change::Metadata(key.to_owned(), text)).await
     }
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {

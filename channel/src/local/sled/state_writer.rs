@@ -17,7 +17,8 @@ use super::segment_writer::SegmentWriter;
 use crate::local::Limits;
 use crate::local::ledger::Ledger;
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, LogError, Offset, Ownership, Parked, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, LogError, Offset, Ownership, Parked,
+    SubscriberId,
 };
 
 pub(super) const STATE: &str = "state";
@@ -26,7 +27,7 @@ pub(super) enum StateJob {
     Inspect(Box<dyn FnOnce(&Ledger) + Send>),
     /// With where to start, unless at the end.
     Subscribe(
-        SubscriberId,
+        Enrolment,
         Option<Offset>,
         oneshot::Sender<Result<mpsc::Receiver<Ownership>, LogError>>,
     ),
@@ -40,6 +41,7 @@ pub(super) enum Change {
     UnsubscribeAll,
     Checkpoint(Vec<Checkpoint>),
     Rules(SubscriberId, String),
+    Metadata(String, Option<String>),
     Park(SubscriberId, Offset, Parked),
     Conclude(Vec<(Option<u64>, Closure)>),
 }
@@ -107,10 +109,14 @@ impl StateWriter {
                     look(&self.accounts.ledger);
                     continue;
                 }
-                StateJob::Subscribe(id, start, done) => {
-                    let start = start.unwrap_or(*self.shared.end.borrow());
-                    let start = if self.accounts.are_lost() { 0 } else { start };
-                    let ownership = self.accounts.ledger.subscribe(&id, start);
+                StateJob::Subscribe(mut who, start, done) => {
+                    let (id, end) = (who.id.clone(), *self.shared.end.borrow());
+                    let mut start = start.map_or(end, |start| start.min(end));
+                    if self.accounts.are_lost() {
+                        // It may well be an old subscriber, so it does not start as a new one.
+                        (start, who.rules) = (0, None);
+                    }
+                    let ownership = self.accounts.ledger.subscribe(who, start);
                     self.accounts.note_subscriber(&id);
                     self.hold_moved = true;
                     Box::new(|saved| drop(done.send(saved.map(|()| ownership))))
@@ -131,16 +137,21 @@ impl StateWriter {
 
     fn apply(&mut self, change: Change) {
         // What gets parked was in flight or unread, so the hold covers it already.
-        self.hold_moved |=
-            !matches!(change, Change::Park(..) | Change::Rules(..) | Change::Conclude(_));
+        self.hold_moved |= !matches!(
+            change,
+            Change::Park(..) | Change::Rules(..) | Change::Metadata(..) | Change::Conclude(_)
+        );
         match change {
             Change::Unsubscribe(id) => self.accounts.unsubscribe(&id),
             Change::UnsubscribeAll => {
                 let ids: Vec<_> = self.accounts.ledger.accounts.keys().cloned().collect();
                 ids.iter().for_each(|id| self.accounts.unsubscribe(id));
+                let keys: Vec<_> = self.accounts.ledger.metadata.keys().cloned().collect();
+                keys.into_iter().for_each(|key| self.accounts.set_metadata(key, None));
             }
             Change::Checkpoint(all) => self.accounts.checkpoint(all),
             Change::Rules(id, rules) => self.accounts.set_rules(id, rules),
+            Change::Metadata(key, text) => self.accounts.set_metadata(key, text),
             Change::Park(id, offset, parked) => self.accounts.park(id, offset, parked),
             Change::Conclude(closures) => {
                 for (number, closure) in closures {

@@ -57,8 +57,7 @@ impl Reconciler for KafkaSource {
             runtime.close_kafka(&object.key(), "it is stopped").await;
             Verdict::new(Truth::True, "Stopped", "it reads nothing")
         } else {
-            let who =
-                Enrolment { id: SINK.into(), group: spec.consumer_group.clone(), start: None };
+            let who = Enrolment::in_group(SINK, spec.consumer_group.clone());
             let joined = async {
                 let channel = runtime.open_channel(object, Ok(Backend::Kafka), pass).await?;
                 channel.subscribe(&who, Filter::EVERYTHING, route).await.map_err(|e| e.to_string())
