@@ -99,6 +99,10 @@ fn admit_ping(object: &mut Object, _: &Context<'_>, report: &mut Report) {
         Ok(schedule) if schedule.after(jiff::Timestamp::now()).is_none() => {
             report.warn(path.field("schedule"), "names no date that exists, so it never fires");
         }
+        Ok(Schedule { extension: Some(field), .. }) => {
+            let message = format!("has {field:?}, which works here and which Knative refuses");
+            report.warn(path.field("schedule"), message);
+        }
         Ok(_) => {}
         Err((field, message)) => report.error(path.field(field), message),
     }
