@@ -13,4 +13,5 @@ pub mod manifests;
 pub mod operations;
 pub mod plan;
 pub mod reconcile;
+mod redaction;
 pub mod store;

@@ -2,12 +2,15 @@
 //! dispatcher delivers from there.
 
 pub mod api_server;
+mod clock;
 pub mod kafka;
 mod lead;
 mod outbox;
 pub mod ping;
 pub mod signature;
+mod spool;
 pub mod webhook;
 
 pub use lead::Lead;
-pub use outbox::{Outbox, SINK};
+pub use outbox::{Outbox, SINK, extend};
+pub use spool::{Loss, Spool, SpoolState};

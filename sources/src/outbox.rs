@@ -1,10 +1,16 @@
+//! Moves a source's events from its spool into its private channel, in order and each once.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use leat_broker::{Arrival, Channel};
-use leat_event::{Event, InvalidEvent};
-use leat_filter::Filter;
-use leat_platform::Repeats;
+use leat_channel::{AppendError, Position};
+use leat_event::Event;
+use leat_platform::{Backoff, Repeats};
+use parking_lot::Mutex;
+
+use crate::{Spool, SpoolState};
 
 /// The id of a source's one subscriber.
 pub const SINK: &str = "sink";
@@ -12,54 +18,98 @@ pub const SINK: &str = "sink";
 /// A source's private channel, whose one subscriber is its sink.
 #[derive(Debug)]
 pub struct Outbox {
-    channel: Arc<Channel>,
-    /// Knative's `ceOverrides`.
-    extensions: BTreeMap<String, String>,
-    filter: Filter,
-    refusals: Repeats,
+    pub(crate) channel: Arc<Channel>,
+    pub(crate) spool: Arc<dyn Spool>,
+    obstacle: Mutex<Option<String>>,
+    complaints: Repeats,
 }
 
 impl Outbox {
-    pub fn new(
-        channel: Arc<Channel>,
-        extensions: BTreeMap<String, String>,
-        filter: Filter,
-    ) -> Self {
-        channel.intake.restart_quiet();
-        Self { channel, extensions, filter, refusals: Repeats::default() }
+    pub fn new(channel: Arc<Channel>, spool: Arc<dyn Spool>) -> Self {
+        Self { channel, spool, obstacle: Mutex::default(), complaints: Repeats::default() }
     }
 
-    pub(crate) fn label(&self) -> &str {
-        self.channel.label()
+    pub fn state(&self) -> SpoolState {
+        self.spool.state().borrow().clone()
     }
 
-    pub(crate) async fn is_empty(&self) -> bool {
-        self.channel.is_drained(&SINK.into()).await.unwrap_or(false)
+    /// Why events wait outside the channel, until all of them are in it.
+    pub fn obstacle(&self) -> Option<String> {
+        self.obstacle.lock().clone()
     }
 
-    /// A source has no producer to push back on, so what does not fit is reported and dropped.
-    pub async fn send(&self, event: Result<Event, InvalidEvent>) {
-        let stored = match event {
-            Ok(event) if !self.filter.matches(&event) => return,
-            Ok(event) => {
-                let event = extend(event, &self.extensions);
-                self.channel
-                    .append(vec![event], Arrival::Forwarded)
-                    .await
-                    .map_err(|e| e.to_string())
+    /// Runs until the source is deleted.
+    pub async fn fill(&self) {
+        // A crash can fall between storing events and taking them off the spool.
+        let mut last_id = self.last_event().await.map(|event| event.id().into_owned());
+        let mut state = self.spool.state();
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
+        while state.wait_for(|state| state.waiting() > 0).await.is_ok() {
+            match self.move_some(&mut last_id).await {
+                Ok(()) => backoff.reset(),
+                Err(obstacle) => {
+                    obstacle.into_iter().for_each(|why| self.report(why));
+                    backoff.wait().await;
+                }
             }
-            Err(invalid) => Err(invalid.to_string()),
-        };
-        if let Err(error) = stored {
-            let source = self.channel.label().to_owned();
-            self.refusals
-                .log(move |times| tracing::error!(source, error, times, "dropped an event"));
+            if state.borrow().waiting() == 0 {
+                self.obstacle.lock().take();
+            }
         }
+    }
+
+    /// The error has no cause if the channel is only closed, as it is for a moment while it drains.
+    async fn move_some(&self, last_id: &mut Option<String>) -> Result<(), Option<String>> {
+        let (mut events, mut lost) = (self.spool.peek().await?, None);
+        match events.iter().position(|event| Some(&*event.id()) == last_id.as_deref()) {
+            Some(last) => events.truncate(last + 1),
+            None if events.is_empty() => {}
+            None => match self.append_some(&mut events).await {
+                Ok(()) => *last_id = events.last().map(|event| event.id().into_owned()),
+                Err(AppendError::Closed) => return Err(None),
+                Err(error @ AppendError::TooLarge { .. }) => lost = Some(error.to_string()),
+                Err(AppendError::Full { limit, .. }) => {
+                    return Err(Some(format!("its outbox is full, since {limit}")));
+                }
+                Err(error) => return Err(Some(error.to_string())),
+            },
+        }
+        let bytes = events.iter().map(|event| event.stored_len() as u64).sum();
+        Ok(self.spool.pop(events.len().max(1) as u64, bytes, lost).await?)
+    }
+
+    /// Leaves in `events` those that the result is about: all, or else the first alone.
+    async fn append_some(&self, events: &mut Vec<Event>) -> Result<(), AppendError> {
+        match self.channel.append(events.clone(), Arrival::Forwarded).await {
+            Err(AppendError::Full { .. } | AppendError::TooLarge { .. }) if events.len() > 1 => {
+                events.truncate(1);
+                self.channel.append(events.clone(), Arrival::Forwarded).await
+            }
+            other => other,
+        }
+    }
+
+    pub(crate) fn report(&self, why: String) {
+        *self.obstacle.lock() = Some(why.clone());
+        let (source, events) = (self.channel.label().to_owned(), self.state().waiting());
+        self.complaints.log(move |_| tracing::warn!(source, why, events, "a source's events wait"));
+    }
+
+    /// The newest event in the channel, unless it has expired.
+    pub(crate) async fn last_event(&self) -> Option<Event> {
+        let log = self.channel.log();
+        let offset = log.end(0).await.ok()?.checked_sub(1)?;
+        Some(log.read(Position { partition: 0, offset }, 1).await.ok()?.records.pop()?.event)
+    }
+
+    /// Whether the sink has had every event so far.
+    pub(crate) async fn is_empty(&self) -> bool {
+        self.state().waiting() == 0 && self.channel.is_drained(&SINK.into()).await.unwrap_or(false)
     }
 }
 
 /// Applies Knative's `ceOverrides`.
-pub(crate) fn extend(event: Event, extensions: &BTreeMap<String, String>) -> Event {
+pub fn extend(event: Event, extensions: &BTreeMap<String, String>) -> Event {
     let set = |event: Event, (name, value): (&String, &String)| {
         event.with_extension(&name.to_ascii_lowercase(), value)
     };

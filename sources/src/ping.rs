@@ -1,83 +1,48 @@
 //! PingSource: an event on a schedule.
+//!
+//! One task serves a source through all its edits, and stores each tick in one step with the
+//! [`Clock`] that has passed it. So neither an edit nor a crash can lose a tick or make it twice.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use leat_event::{Draft, Event, InvalidEvent};
-use leat_platform::Repeats;
+use leat_platform::Backoff;
 use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
-use crate::lead::{Contest, Turn};
-use crate::{Lead, Outbox};
+use crate::clock::{Clock, Due};
+pub use crate::clock::{Parser, Ticks};
+use crate::lead::{Contest, Mark, Turn, ago};
+use crate::{Lead, Outbox, extend};
 
 pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
 
 /// Timers ignore the wall clock, which may jump, so it is read again at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+/// A timer that is later than this has been through a suspension or a jump of the clock.
+const LONGEST_DELAY: SignedDuration = SignedDuration::from_secs(60);
+/// A new leader makes up for every tick of this long, and for the latest one before.
+const LONGEST_GAP: Duration = Duration::from_secs(3600);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ping {
+    /// With its time zone. An empty one never fires.
+    pub schedule: String,
     pub source: String,
     pub content_type: String,
     pub data: Bytes,
+    /// Knative's `ceOverrides`.
+    pub extensions: BTreeMap<String, String>,
 }
 
 impl Ping {
     pub fn source_of(namespace: &str, name: &str) -> String {
         format!("/apis/v1/namespaces/{namespace}/pingsources/{name}")
-    }
-
-    /// Fires at each tick that `after` gives. Ticks that pass while Leat is not running are skipped.
-    /// With a `lead`, one replica fires for all.
-    pub async fn run(
-        self,
-        after: impl Fn(Timestamp) -> Option<Timestamp>,
-        outbox: Outbox,
-        lead: Option<Lead>,
-    ) {
-        let (turn, turns) = watch::channel(lead.is_none().then_some(Timestamp::MIN));
-        let (ticks, fired) = watch::channel(None);
-        let contest = async {
-            if let Some(lead) = lead {
-                Contest {
-                    lead,
-                    outbox: &outbox,
-                    fired,
-                    turn: turn.clone(),
-                    troubles: Repeats::default(),
-                }
-                .run()
-                .await;
-            }
-        };
-        tokio::join!(contest, self.fire(after, &outbox, turns, ticks));
-    }
-
-    async fn fire(
-        &self,
-        after: impl Fn(Timestamp) -> Option<Timestamp>,
-        outbox: &Outbox,
-        mut turns: watch::Receiver<Turn>,
-        ticks: watch::Sender<Option<Timestamp>>,
-    ) -> Option<()> {
-        let mut last = Timestamp::now();
-        loop {
-            last = last.max((*turns.wait_for(Option::is_some).await.ok()?)?);
-            let began = Timestamp::now();
-            loop {
-                let tick = after(last)?;
-                tokio::select! {
-                    biased;
-                    _ = turns.changed() => break,
-                    () = sleep_until(tick) => outbox.send(self.event(tick)).await,
-                }
-                ticks.send_replace(Some(tick));
-                // What an earlier leader missed is made up for, but not what a suspended machine did.
-                last = if tick < began { tick } else { tick.max(Timestamp::now()) };
-            }
-        }
     }
 
     /// The id follows from the source and the tick, so a receiver can recognise a repeat.
@@ -89,13 +54,137 @@ impl Ping {
         if !self.data.is_empty() {
             draft.data(self.data.clone());
         }
-        draft.finish()
+        Ok(extend(draft.finish()?, &self.extensions))
     }
 }
 
-async fn sleep_until(tick: Timestamp) {
-    while let Ok(left) = Duration::try_from(tick.duration_since(Timestamp::now())) {
-        tokio::time::sleep(left.min(LONGEST_SLEEP)).await;
+/// A running PingSource. Dropping it stops the ticks.
+#[derive(Debug)]
+pub struct Pinger {
+    ping: watch::Sender<Ping>,
+    lead: watch::Sender<Option<Lead>>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Pinger {
+    /// With a `lead`, one replica fires for all.
+    pub fn start(outbox: Arc<Outbox>, parse: Parser, ping: Ping, lead: Option<Lead>) -> Self {
+        let ((ping, pings), (lead, leads)) = (watch::channel(ping), watch::channel(lead));
+        let missed_until = Timestamp::now();
+        let task = tokio::spawn(async move {
+            let (turn, turns) = watch::channel(Turn::Following);
+            let (reached, marks) = watch::channel(None);
+            let timer = Timer { outbox: &outbox, parse, pings, turns, reached, missed_until };
+            tokio::join!(Contest::new(&outbox, marks, turn).run(leads), timer.run());
+        });
+        Self { ping, lead, _task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn lead(&self) -> Option<Lead> {
+        self.lead.borrow().clone()
+    }
+
+    pub fn edit(&self, ping: Ping, lead: Option<Lead>) {
+        self.ping.send_if_modified(|own| std::mem::replace(own, ping) != *own);
+        self.lead.send_if_modified(|own| std::mem::replace(own, lead) != *own);
+    }
+}
+
+struct Timer<'a> {
+    outbox: &'a Outbox,
+    parse: Parser,
+    pings: watch::Receiver<Ping>,
+    turns: watch::Receiver<Turn>,
+    /// Tells the next leader where to go on.
+    reached: watch::Sender<Option<Mark>>,
+    /// The ticks up to this time passed while nobody could fire them.
+    missed_until: Timestamp,
+}
+
+impl Timer<'_> {
+    async fn run(mut self) {
+        let mut clock = self.first_clock().await;
+        let mut backoff = Backoff::default();
+        loop {
+            let next = match self.fire(&mut clock).await {
+                Ok(next) => next,
+                Err(why) => {
+                    self.outbox.report(why);
+                    backoff.wait().await;
+                    continue;
+                }
+            };
+            backoff.reset();
+            let left = next.map(|tick| tick.duration_since(Timestamp::now()));
+            let left = left.map(|left| Duration::try_from(left).unwrap_or_default());
+            tokio::select! {
+                Ok(()) = self.pings.changed() => {}
+                Ok(()) = self.turns.changed() => {
+                    self.missed_until = self.missed_until.max(ago(LONGEST_GAP));
+                }
+                () = tokio::time::sleep(left.unwrap_or_default().min(LONGEST_SLEEP)),
+                    if left.is_some() => {}
+                else => return,
+            }
+            let (now, has_slept) = (Timestamp::now(), left.is_some_and(|left| !left.is_zero()));
+            if has_slept && next.is_some_and(|tick| now.duration_since(tick) > LONGEST_DELAY) {
+                self.missed_until = now;
+            }
+            self.missed_until = self.missed_until.min(now);
+        }
+    }
+
+    /// A source with no bookmark goes on after the last tick in its outbox, or else begins now.
+    async fn first_clock(&self) -> Clock {
+        if let Ok(clock) = serde_json::from_str(&self.outbox.state().bookmark) {
+            return clock;
+        }
+        let last = self.outbox.last_event().await;
+        let since = last.and_then(|event| event.text("time")?.parse().ok());
+        Clock::new(&self.pings.borrow().schedule, since.unwrap_or(self.missed_until))
+    }
+
+    /// Stores the ticks that are due, and returns the next one that is this replica's to fire.
+    async fn fire(&mut self, stored: &mut Clock) -> Result<Option<Timestamp>, String> {
+        let ping = self.pings.borrow_and_update().clone();
+        let turn = self.turns.borrow_and_update().clone();
+        let (mut clock, now) = (stored.clone(), Timestamp::now());
+        clock.adjust(&ping.schedule, now);
+        let due = match &turn {
+            Turn::Following => Due::default(),
+            Turn::Alone(after) => clock.due(self.parse, Some(*after), self.missed_until, now),
+            Turn::Leading(mark) => {
+                // A replica that is new to the source takes over what the others have missed.
+                if let Some(mark) = mark.filter(|mark| mark.is_of(&ping.schedule))
+                    && clock.earlier.is_none()
+                {
+                    clock.current.since = clock.current.since.min(mark.reached);
+                }
+                clock.due(self.parse, mark.map(|mark| mark.reached), self.missed_until, now)
+            }
+        };
+        clock.fired = due.ticks.last().copied().or(clock.fired);
+        let bookmark = serde_json::to_string(&clock).map_err(|error| error.to_string())?;
+        if bookmark != self.outbox.state().bookmark {
+            let events: Result<_, _> = due.ticks.iter().map(|tick| ping.event(*tick)).collect();
+            self.outbox.spool.push(events.map_err(|error| error.to_string())?, bookmark).await?;
+        }
+        if let Some((from, until)) = due.skipped.zip(due.ticks.first()) {
+            tracing::warn!(
+                source = self.outbox.channel.label(),
+                %from,
+                %until,
+                "ticks passed while it was not running; only the latest of them fires"
+            );
+        }
+        if clock.current != stored.current {
+            self.outbox.channel.intake.restart_quiet();
+        }
+        if matches!(turn, Turn::Leading(_)) && due.next.is_none_or(|tick| tick > now) {
+            self.reached.send_replace(Some(Mark::new(clock.reached(), &ping.schedule)));
+        }
+        *stored = clock;
+        Ok(due.next)
     }
 }
 
@@ -106,11 +195,7 @@ mod tests {
     #[test]
     fn a_tick_always_has_the_same_id() {
         let id = |name: &str, second: i64| {
-            let ping = Ping {
-                source: Ping::source_of("default", name),
-                content_type: String::new(),
-                data: Bytes::new(),
-            };
+            let ping = Ping { source: Ping::source_of("default", name), ..Ping::default() };
             ping.event(Timestamp::from_second(second).unwrap()).unwrap().id().into_owned()
         };
         assert_eq!(id("a", 60), "b2714ec8-31a3-5671-a035-4236c364d32b");

@@ -41,7 +41,7 @@ impl Wrapper for Webhook {
         let not_ready = |_| {
             Problem::new(
                 StatusCode::SERVICE_UNAVAILABLE,
-                "the WebhookSource cannot check signatures yet; see its status",
+                "the WebhookSource is not ready; see its status",
             )
         };
         if let Some(verifier) = self.verifier.as_ref().map_err(not_ready)? {

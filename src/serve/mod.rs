@@ -17,7 +17,7 @@ use leat_control::data_folder::{FORMAT_VERSION, RESOURCES};
 use leat_control::manifests::{Inputs, Manifests, SyncError};
 use leat_control::operations::Operations;
 use leat_control::plan::Addresses;
-use leat_control::reconcile::{Reconcilers, Runtime};
+use leat_control::reconcile::{Reconcilers, Runtime, Settings};
 use leat_control::store::Store;
 use leat_platform::http_server::serve;
 use leat_platform::{Folder, heap, telemetry};
@@ -82,11 +82,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (ready, readiness) = tokio::sync::watch::channel(None);
     tokio::spawn(serve(admin, admin::router(readiness), None, CancellationToken::new()));
 
-    let store = open_store(&options, (!inputs.is_empty()).then_some(manifests)).await?;
+    let settings = options.settings(addresses.clone(), api_at);
+    let store = open_store(&settings, (!inputs.is_empty()).then_some(manifests)).await?;
     let plane = DataPlane::default();
     let serving = Serving::start(options.serving(&folder)?).await;
-    let runtime =
-        Runtime::new(plane.clone(), serving.clone(), options.settings(addresses.clone(), api_at));
+    let runtime = Runtime::new(plane.clone(), serving.clone(), settings);
     let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
     // It holds an earlier copy of every resource, and no client can have seen any.
     store.forget_history();
@@ -142,9 +142,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 /// Without manifests, what earlier ones declared stays as it is.
-async fn open_store(options: &Options, manifests: Option<Manifests>) -> anyhow::Result<Store> {
-    let store = Store::open(&options.data_dir.join(RESOURCES), options.default_channel).await?;
-    store.write(|transaction| transaction.ensure_namespace("default")).await?;
+async fn open_store(settings: &Settings, manifests: Option<Manifests>) -> anyhow::Result<Store> {
+    let store = Store::open(&settings.data_dir.join(RESOURCES), settings.default_backend).await?;
+    let api_url = settings.api_url.clone();
+    let begun = store.write(|transaction| {
+        transaction.begin_notices(api_url);
+        transaction.ensure_namespace("default")
+    });
+    begun.await?;
     if let Some(manifests) = manifests {
         match manifests.sync(&store).await {
             Err(SyncError::Invalid(diagnostics)) => validate::report(&diagnostics)?,

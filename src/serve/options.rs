@@ -48,6 +48,10 @@ pub struct Options {
     /// Where the Kubernetes-style API is served, over TLS
     #[arg(long, env = "LEAT_API_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
     pub api_listen: SocketAddr,
+    /// Replicas that have this name and one Kafka share their PingSources [default: those whose
+    /// sink is one topic do]
+    #[arg(long, env = "LEAT_INSTALLATION", value_name = "NAME", value_parser = installation)]
+    installation: Option<String>,
     /// The channel of new Brokers and Channels that name none: sled, memory or kafka
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
     pub default_channel: Backend,
@@ -140,7 +144,7 @@ pub struct AddressOptions {
     /// Give a Service an address, so that Leat does not run it; may be repeated, or separated by spaces
     #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
     resolve: Vec<Override>,
-    /// The Kafka for resources that name none; replicas find each other through it
+    /// The Kafka for resources that name none
     #[arg(
         long,
         env = "LEAT_KAFKA_BOOTSTRAP",
@@ -155,6 +159,13 @@ fn base_url(text: &str) -> Result<Url, &'static str> {
         matches!(url.scheme(), "http" | "https") && url.query().or(url.fragment()).is_none()
     };
     text.parse().ok().filter(is_base).ok_or("expected a URL such as https://events.example.com")
+}
+
+fn installation(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    (is_plain && (1..=63).contains(&text.len()))
+        .then(|| text.to_owned())
+        .ok_or("expected 1 to 63 letters, digits, `-`, `_` or `.`, such as production")
 }
 
 impl AddressOptions {
@@ -201,6 +212,7 @@ impl Options {
             data_dir: self.data_dir.clone(),
             addresses,
             api_url: format!("https://{api}"),
+            installation: self.installation.clone(),
             default_backend: self.default_channel,
             sled_limits: limits(self.disk_quota, self.dead_letter_quota),
             memory_limits: limits(self.memory_quota, self.memory_quota),

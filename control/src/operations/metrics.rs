@@ -153,6 +153,12 @@ impl Operations {
             let name = short_name(&place.key);
             let labels: Labels<'_> = &[("namespace", &place.key.namespace), ("channel", &name)];
             all.add_channel(&place, labels);
+            if let Some(spool) = self.runtime.outbox(&place.key).map(|outbox| outbox.state()) {
+                let help = "Events that wait to enter a source's outbox.";
+                all.add("source_waiting_events", help, labels, spool.waiting());
+                let help = "Events that a source could not keep.";
+                all.add("source_lost_events_total", help, labels, spool.lost);
+            }
             let rows = place.rows(Effort::Glance).await;
             let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));

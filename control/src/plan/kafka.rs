@@ -1,7 +1,5 @@
 //! Which Kafka and which topics stand behind a resource.
 
-use std::sync::Arc;
-
 use leat_channel::kafka::{Cluster, Role, Shape, Spec, topic_name};
 use leat_event::http::Format;
 use leat_resources::kafka_names::{EXTERNAL_TOPIC, topic_of};
@@ -60,18 +58,16 @@ impl KafkaPlan {
     }
 }
 
-/// The topic through which replicas choose who fires a PingSource: on the server's Kafka, or else on
-/// that of the first of `others` that has one.
-pub(crate) fn leader_topic(
-    resolver: Resolver<'_>,
-    mut others: impl Iterator<Item = Arc<Object>>,
-) -> Option<Spec> {
-    let of_others =
-        || others.find_map(|other| Some(KafkaPlan::of(&other, resolver).ok()?.spec.cluster));
-    let cluster = servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS]).ok().or_else(of_others)?;
+/// The topic through which replicas choose who fires a PingSource.
+pub(super) fn leader_topic(cluster: Cluster) -> Spec {
     let shape = Shape { partitions: 1, ..Shape::default() };
     let spec = KafkaPlan::new(cluster, LEADER_TOPIC, Some(shape), Format::Binary).spec;
-    Some(Spec { role: Role::Reader { from_earliest: false }, ..spec })
+    Spec { role: Role::Reader { from_earliest: false }, ..spec }
+}
+
+/// The Kafka of a resource that names none.
+pub(super) fn servers_kafka(resolver: Resolver<'_>) -> Result<Cluster, String> {
+    servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS])
 }
 
 fn dead_letter_topic(of: &str) -> String {
@@ -194,7 +190,7 @@ fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
 /// The server's own credentials never go to brokers that a resource names.
 fn named_or_own(servers: &[String], resolver: Resolver<'_>) -> Result<Cluster, String> {
     if servers.is_empty() {
-        return servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS]);
+        return servers_kafka(resolver);
     }
     Ok(Cluster { bootstrap: parse_servers(&servers.join(","))?, ..Cluster::default() })
 }

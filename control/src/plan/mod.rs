@@ -7,6 +7,7 @@ mod children;
 mod controls;
 mod kafka;
 mod kafka_security;
+mod lead;
 mod references;
 mod resolve;
 pub(crate) mod serving;
@@ -23,7 +24,8 @@ pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
 pub(crate) use self::controls::{controls, guard, read_secret, tokens};
-pub(crate) use self::kafka::{KafkaPlan, leader_topic};
+pub(crate) use self::kafka::KafkaPlan;
+pub(crate) use self::lead::lead_of;
 pub(crate) use self::references::{NOT_SELECTED, dangling_references};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{

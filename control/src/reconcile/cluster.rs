@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_resources::{Key, Kind, Object, Status, Truth};
+use leat_sources::Spool;
 
 use super::RECONCILER_DOWN;
 use crate::plan::Lookup;
@@ -47,7 +48,11 @@ pub trait Cluster: Lookup + Send + Sync {
         annotations: Vec<Mark>,
     ) -> Result<(), StoreError>;
 
-    /// Deletes these together, unless one is no longer draining. Says whether it did.
+    /// Where a source's events wait for its outbox. An ApiServerSource's fills by itself.
+    fn spool(&self, source: Arc<Object>) -> Arc<dyn Spool>;
+
+    /// Deletes these together, unless one is no longer draining or has events in its spool. Says
+    /// whether it did.
     async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError>;
 }
 
@@ -159,11 +164,17 @@ impl Cluster for Store {
         self.write(set).await
     }
 
+    fn spool(&self, source: Arc<Object>) -> Arc<dyn Spool> {
+        Self::spool(self, source)
+    }
+
     async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError> {
         let remove = move |transaction: &mut Transaction<'_>| {
             let present: Vec<_> =
                 objects.iter().filter_map(|object| transaction.current(object)).collect();
-            let all_retiring = present.iter().all(|object| object.is_retiring());
+            let all_retiring = present
+                .iter()
+                .all(|object| object.is_retiring() && !transaction.has_spooled(object));
             for object in present.iter().filter(|_| all_retiring) {
                 // What it owns drains in its own right, so nothing is taken along.
                 transaction.delete(&object.key(), true)?;

@@ -14,6 +14,7 @@ use leat_dispatcher::{
 use leat_resources::fields::Backend;
 use leat_resources::{Key, Object};
 use leat_serving::Serving;
+use leat_sources::Outbox;
 use parking_lot::Mutex;
 
 use super::kafka_logs::KafkaLog;
@@ -29,6 +30,8 @@ pub struct Settings {
     pub addresses: Addresses,
     /// The `source` of an ApiServerSource's events.
     pub api_url: String,
+    /// The name under which replicas share their PingSources.
+    pub installation: Option<String>,
     pub default_backend: Backend,
     pub sled_limits: Limits,
     pub memory_limits: Limits,
@@ -41,6 +44,7 @@ pub struct Runtime {
     pub(crate) serving: Serving,
     pub(crate) settings: Settings,
     pub(super) kafka: Mutex<HashMap<Key, KafkaLog>>,
+    pub(super) outboxes: Mutex<HashMap<Key, Arc<Outbox>>>,
     http: HttpClient,
 }
 
@@ -50,6 +54,7 @@ impl Runtime {
             plane,
             serving,
             kafka: Mutex::default(),
+            outboxes: Mutex::default(),
             http: HttpClient::new(settings.max_body_bytes),
             settings,
         })
@@ -64,6 +69,9 @@ impl Runtime {
             let Some(channel) = self.channel(&endpoint).filter(|_| is_local) else { continue };
             let unknown = Backlog { is_estimate: true, ..Backlog::default() };
             backlogs.push(channel.backlog(&id, Effort::Thorough).await.unwrap_or(unknown));
+        }
+        for outbox in doomed.iter().filter_map(|object| self.outbox(&object.key())) {
+            backlogs.push(Backlog { events: outbox.state().waiting(), ..Backlog::default() });
         }
         backlogs.into_iter().sum()
     }
@@ -102,8 +110,9 @@ impl Runtime {
         self.serving.workload(&owner.key().to_string()).is_some_and(|workload| workload.has_news())
     }
 
-    pub(crate) fn uses_kafka(&self) -> bool {
-        !self.kafka.lock().is_empty()
+    /// That of a PingSource or an ApiServerSource.
+    pub(crate) fn outbox(&self, source: &Key) -> Option<Arc<Outbox>> {
+        self.outboxes.lock().get(source).cloned()
     }
 
     /// A route with the usual settings, to be adjusted.

@@ -102,6 +102,7 @@ impl Rig {
                 data_dir: dir.path().into(),
                 addresses,
                 api_url: String::new(),
+                installation: None,
                 default_backend: Backend::Memory,
                 sled_limits: limits,
                 memory_limits: limits,

@@ -7,11 +7,17 @@
 //! revision                              the last resourceVersion
 //! object/<kind>/<namespace>/<name>      an Entry
 //! deleted/<uid>                         a deleted resource whose reconciler has yet to clean up
+//! source/<uid>                          the state of a source's spool
+//! spooled/<uid>/<number>                an event that waits in it, as channels store one
+//! transient/<kind>/<namespace>/<name>   a Pod or an Event that an ApiServerSource watches, so that
+//!                                       it can be told of as deleted after a restart
 //! ```
 
 mod apply;
 mod error;
 mod events;
+mod notices;
+mod spools;
 mod transaction;
 mod view;
 mod writer;
@@ -44,6 +50,7 @@ pub(crate) fn now() -> Timestamp {
 pub struct Store {
     view: Arc<RwLock<View>>,
     revision: watch::Receiver<u64>,
+    spools: spools::Published,
     writer: Arc<Worker<Job>>,
 }
 
@@ -53,10 +60,12 @@ impl Store {
         let folder = folder.to_owned();
         let mut writer = unblock(move || Writer::open(folder, default_backend)).await??;
         let (view, revision) = (writer.view.clone(), writer.published.subscribe());
+        let spools = writer.spools();
         let writer = Worker::spawn("leat-store", move |jobs| writer.run(jobs));
         Ok(Self {
             view,
             revision,
+            spools,
             writer: Arc::new(writer.map_err(|e| StoreError::Storage(e.to_string()))?),
         })
     }
@@ -112,13 +121,13 @@ impl Store {
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E> + Send + 'static,
     ) -> Result<T, E> {
         let job = |done: tokio::sync::oneshot::Sender<Result<T, E>>| -> Job {
-            Box::new(move |transaction| {
+            Job::Write(Box::new(move |transaction| {
                 let result = work(transaction);
                 if result.is_err() {
                     transaction.roll_back();
                 }
                 Box::new(move |saved| drop(done.send(saved.map_err(E::from).and(result))))
-            })
+            }))
         };
         self.writer.ask(job).await.map_err(StoreError::from)?
     }

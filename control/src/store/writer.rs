@@ -12,15 +12,23 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::notices::Notices;
+use super::spools::{Published, Spools};
 use super::view::{Change, View};
 use super::{StoreError, Transaction};
 
 const REVISION: &str = "revision";
 const OBJECT: &str = "object/";
+const TRANSIENT: &str = "transient/";
 const DELETED: &str = "deleted/";
 
-/// Runs a transaction, and returns what tells its caller how the commit went.
-pub(super) type Job = Box<dyn FnOnce(&mut Transaction<'_>) -> Answer + Send>;
+pub(super) enum Job {
+    /// Runs a transaction, and returns what tells its caller how the commit went.
+    Write(Box<dyn FnOnce(&mut Transaction<'_>) -> Answer + Send>),
+    /// Reads what is in sled and not in memory.
+    Read(Box<dyn FnOnce(&mut Database) + Send>),
+}
+
 type Answer = Box<dyn FnOnce(Result<(), StoreError>)>;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -43,6 +51,8 @@ pub(super) struct Working {
     pub steps: Vec<(Change, Option<Entry>)>,
     /// The uids of deleted resources that are now cleaned up after.
     pub forgotten: Vec<String>,
+    pub notices: Notices,
+    pub spools: Spools,
 }
 
 impl Working {
@@ -71,12 +81,16 @@ pub(super) struct Writer {
 impl Writer {
     pub fn open(folder: PathBuf, default_backend: Backend) -> Result<Self, StoreError> {
         let mut database = Database::new(folder.clone());
-        let (view, entries) = load(&mut database).map_err(|cause| {
+        let unreadable = |cause: io::Error| {
             StoreError::Storage(format!(
                 "cannot read {}: {cause}; restore it from a backup",
                 folder.display()
             ))
-        })?;
+        };
+        let (view, entries) = load(&mut database).map_err(unreadable)?;
+        let spools = Spools::load(&mut database).map_err(unreadable)?;
+        let departed = load_transient(&mut database).map_err(unreadable)?;
+        let doubtful_keys = departed.iter().map(|object| object.key()).collect();
         let owned = view
             .objects
             .values()
@@ -89,24 +103,37 @@ impl Writer {
                 owned,
                 revision: view.revision,
                 default_backend,
+                notices: Notices::new(departed),
+                spools,
                 ..Working::default()
             },
             published: watch::Sender::new(view.revision),
             view: Arc::new(RwLock::new(view)),
-            doubtful_keys: BTreeSet::new(),
+            doubtful_keys,
             doubtful_deletions: Vec::new(),
             folder,
             database,
         })
     }
 
+    pub fn spools(&self) -> Published {
+        self.working.spools.published.clone()
+    }
+
     pub fn run(&mut self, jobs: Vec<Job>) {
-        let run = |job: Job| job(&mut Transaction::new(&mut self.working));
-        let answers: Vec<Answer> = jobs.into_iter().map(run).collect();
-        Transaction::new(&mut self.working).expire_events();
+        let mut answers = Vec::new();
+        for job in jobs {
+            match job {
+                Job::Write(work) => answers.push(self.transact(work)),
+                Job::Read(read) => read(&mut self.database),
+            }
+        }
+        self.transact(|transaction| transaction.expire_events());
         let saved = self.commit().map_err(|cause| {
             self.working.undo_to(0);
             self.working.forgotten.clear();
+            self.working.notices.forget_sources();
+            self.working.spools.undo();
             StoreError::Storage(format!(
                 "cannot write {}: {cause}; check the disk",
                 self.folder.display()
@@ -117,9 +144,23 @@ impl Writer {
         owned.retain(|key| entries.contains_key(key));
     }
 
+    /// Runs one transaction, and spools the events that tell of its changes.
+    fn transact<T>(&mut self, work: impl FnOnce(&mut Transaction<'_>) -> T) -> T {
+        let first = self.working.steps.len();
+        let result = work(&mut Transaction::new(&mut self.working));
+        let Working { entries, steps, notices, spools, .. } = &mut self.working;
+        let changes: Vec<_> = steps[first..].iter().map(|(change, _)| change).collect();
+        // Other kinds may be watched now, and so have to be kept.
+        if notices.tell(&changes, entries, spools) {
+            self.doubtful_keys.extend(entries.keys().filter(|key| key.kind.is_transient).cloned());
+        }
+        result
+    }
+
     fn commit(&mut self) -> io::Result<()> {
-        let Working { entries, revision, steps, forgotten, .. } = &mut self.working;
-        if steps.is_empty() && forgotten.is_empty() {
+        let Working { entries, revision, steps, forgotten, notices, spools, .. } =
+            &mut self.working;
+        if steps.is_empty() && forgotten.is_empty() && spools.is_saved() {
             return Ok(());
         }
         let mut batch = Batch::default();
@@ -136,10 +177,12 @@ impl Writer {
         }
         self.doubtful_keys.extend(steps.iter().map(|(change, _)| change.key.clone()));
         let mut sizes = HashMap::new();
-        for key in self.doubtful_keys.iter().filter(|key| !key.kind.is_transient) {
+        for key in &self.doubtful_keys {
+            let prefix = if key.kind.is_transient { TRANSIENT } else { OBJECT };
+            let is_kept = !key.kind.is_transient || notices.watches(key.kind);
             let name =
-                format!("{OBJECT}{:?}/{}/{}", key.kind, key.namespace, key.name).into_bytes();
-            match entries.get(key).map(serde_json::to_vec).transpose()? {
+                format!("{prefix}{:?}/{}/{}", key.kind, key.namespace, key.name).into_bytes();
+            match entries.get(key).filter(|_| is_kept).map(serde_json::to_vec).transpose()? {
                 Some(json) => {
                     sizes.insert(key, json.len());
                     batch.insert(name, json);
@@ -147,7 +190,9 @@ impl Writer {
                 None => batch.remove(name),
             }
         }
+        spools.stage(&mut batch, forgotten)?;
         self.database.commit(batch)?;
+        spools.publish(forgotten);
 
         let mut view = self.view.write();
         forgotten.drain(..).for_each(|uid| drop(view.deleted.remove(&uid)));
@@ -161,7 +206,7 @@ impl Writer {
         drop(view);
         self.doubtful_keys.clear();
         self.doubtful_deletions.clear();
-        self.published.send_replace(*revision);
+        self.published.send_if_modified(|own| std::mem::replace(own, *revision) != *revision);
         Ok(())
     }
 }
@@ -198,4 +243,13 @@ pub(super) fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, E
         Ok(())
     })?;
     Ok((view, entries))
+}
+
+fn load_transient(database: &mut Database) -> io::Result<Vec<Arc<Object>>> {
+    let mut objects = Vec::new();
+    database.scan(TRANSIENT.as_bytes(), |_, json| {
+        objects.push(serde_json::from_slice::<Entry>(json)?.object);
+        Ok(())
+    })?;
+    Ok(objects)
 }

@@ -16,6 +16,8 @@ use crate::kind::spec_schema;
 use crate::{Column, Context, FieldPath, Kind, Object, Report};
 
 const GROUP: &str = "sources.knative.dev";
+/// The condition of a PingSource that one replica fires for all.
+pub const SHARED: &str = "Shared";
 
 /// What every source has.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -187,6 +189,13 @@ impl TypeName {
 }
 
 impl ApiServerSpec {
+    /// Whether `source`, whose spec this is, watches that namespace.
+    pub fn covers(&self, source: &Object, namespace: &Object) -> bool {
+        let (own, other) = (&source.metadata, &namespace.metadata);
+        let selector = self.namespace_selector.as_ref();
+        selector.map_or(other.name == own.namespace, |selector| selector.matches(&other.labels))
+    }
+
     pub fn filter(&self) -> Filter {
         compile_filters(&self.filters, &FieldPath::default(), &mut Report::default())
     }

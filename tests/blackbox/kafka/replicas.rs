@@ -108,15 +108,14 @@ async fn one_replica_fires_a_ping_source_and_the_next_makes_up_for_it() {
         );
         resource("sources.knative.dev", "PingSource", "p", &spec)
     };
-    let mut replicas = [kafka.replica(&source(0)).await, kafka.replica(&source(1)).await];
+    let mut replicas =
+        [member(&kafka, "a", &source(0)).await, member(&kafka, "a", &source(1)).await];
     let settled = sink.requests("/", sink.received("/").len() + 5).await.len();
     let steady = sink.requests("/", settled + 3).await.split_off(settled);
     assert!(steady.iter().all(|ping| ping.body == steady[0].body));
 
     let leader = steady[0].json().as_u64().unwrap() as usize;
     replicas[leader].stop(Signal::KILL).await;
-    let second =
-        |ping: &Received| ping.header("ce-time").parse::<jiff::Timestamp>().unwrap().as_second();
     let (from, to) = (second(&steady[0]), jiff::Timestamp::now().as_second() + 2);
     until("every tick", async || {
         let seconds: BTreeSet<_> = sink.received("/").iter().map(second).collect();
@@ -124,4 +123,92 @@ async fn one_replica_fires_a_ping_source_and_the_next_makes_up_for_it() {
     })
     .await;
     assert_eq!(sink.received("/").iter().filter(|ping| second(ping) == from).count(), 1);
+}
+
+async fn member(kafka: &Kafka, installation: &str, manifests: &str) -> Server {
+    let flags = ["--kafka-bootstrap", &kafka.bootstrap, "--installation", installation];
+    Server::start_in(&kafka.namespace, manifests, &flags).await
+}
+
+fn ping(schedule: &str, data: &str, sink: &str) -> String {
+    let spec = format!("schedule: '{schedule}', data: '{data}', sink: {sink}");
+    resource("sources.knative.dev", "PingSource", "p", &spec)
+}
+
+fn second(ping: &Received) -> i64 {
+    ping.header("ce-time").parse::<jiff::Timestamp>().unwrap().as_second()
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn installations_that_have_only_a_kafka_in_common_each_fire_their_own_ping_source() {
+    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
+    let to_uri = |name: &str| ping("* * * * * *", name, &format!("{{uri: '{}/{name}'}}", sink.url));
+    let topic = |name: &str| format!("{}-{name}", kafka.namespace);
+    let out = |name: &str| {
+        let spec = format!("topic: {}, numPartitions: 1", topic(name));
+        resource("eventing.knative.dev", "KafkaSink", "out", &spec)
+    };
+    let to_topic = "{ref: {apiVersion: eventing.knative.dev/v1alpha1, kind: KafkaSink, name: out}}";
+    let mut servers = Vec::new();
+    for name in ["staging", "production"] {
+        servers.push(kafka.replica(&(out(name) + &to_uri(name))).await);
+        servers.push(kafka.replica(&(out(name) + &ping("* * * * * *", name, to_topic))).await);
+        servers.push(member(&kafka, name, &to_uri(&format!("named-{name}"))).await);
+    }
+    // Long enough for a group that two of them shared to have settled on one.
+    for name in ["staging", "production"] {
+        for path in [format!("/{name}"), format!("/named-{name}")] {
+            sink.requests(&path, sink.received(&path).len() + 4).await;
+        }
+        let records = kafka.read(&topic(name), sink.received(&format!("/{name}")).len()).await;
+        assert!(records.iter().all(|record| record["payload"] == name));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn replicas_that_share_the_sinks_channel_fire_each_tick_once_also_while_it_is_edited() {
+    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
+    let to_broker = "{ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default}}";
+    let version = |edit: usize| {
+        let source = ping("* * * * * *", &edit.to_string(), to_broker);
+        kafka_broker("") + &trigger("t", &sink.at("/"), "") + &source
+    };
+    let replicas = [kafka.replica(&version(0)).await, kafka.replica(&version(0)).await];
+    let now = || jiff::Timestamp::now().as_second();
+    let from = now() + 2;
+    for edit in (1..).take_while(|_| now() < from + 6) {
+        replicas[edit % 2].reload(&version(edit)).await;
+    }
+    let wanted = from..now() + 2;
+    // A rebalance may repeat a delivery, but only a tick that fired twice has two records.
+    let records = until("every tick", async || {
+        let mut pings = sink.received("/");
+        pings.retain(|ping| wanted.contains(&second(ping)));
+        let place = |ping: &Received| {
+            ["partition", "offset"]
+                .map(|own| ping.header(&format!("ce-knativekafka{own}")).to_owned())
+        };
+        let has_all = wanted.clone().all(|tick| pings.iter().any(|ping| second(ping) == tick));
+        has_all.then(|| pings.iter().map(place).collect::<BTreeSet<_>>())
+    })
+    .await;
+    assert_eq!(records.len(), wanted.count());
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_new_replica_fires_the_tick_that_passed_while_there_was_none() {
+    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
+    let source = ping("*/15 * * * * *", "", &format!("{{uri: '{}'}}", sink.at("/")));
+    let mut first = member(&kafka, "a", &source).await;
+    sink.first("/").await;
+    first.stop(Signal::KILL).await;
+    let now = || jiff::Timestamp::now().as_second();
+    let missed = now() / 15 * 15 + 15;
+    until("the tick to pass", async || (now() > missed).then_some(())).await;
+    let _second = member(&kafka, "a", &source).await;
+    let has_come = || sink.received("/").iter().any(|ping| second(ping) == missed);
+    until("the missed tick", async || has_come().then_some(())).await;
 }

@@ -1,13 +1,14 @@
 //! Whether the resources are Ready, and whether what runs is what they ask for.
 
 use leat_resources::kinds::serving::{TrafficTarget, marks};
+use leat_resources::kinds::sources::SHARED;
 use leat_resources::kinds::{self, CONFIGURATION, DEPLOYMENT, EVENT, POD, REVISION, ROUTE};
 use leat_resources::{Key, Kind, Object, Truth};
 
 use super::{Finding, Operations, command, short_name};
 
 /// The conditions that do not count toward Ready, and still mean trouble.
-const WARNINGS: [&str; 3] = ["WithinInstanceLimit", "ConfigurationCurrent", "Progressing"];
+const WARNINGS: [&str; 4] = ["WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
 
 impl Operations {
     pub(super) fn examine_resources(&self, namespace: Option<&str>) -> Vec<Finding> {

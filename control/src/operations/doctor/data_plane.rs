@@ -9,9 +9,7 @@ use jiff::{SignedDuration, Timestamp};
 use leat_broker::inspect::Effort;
 use leat_dispatcher::Target;
 use leat_resources::Key;
-use leat_resources::fields::Schedule;
-use leat_resources::kinds::sources::PingSpec;
-use leat_resources::kinds::{PING_SOURCE, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::{SUBSCRIPTION, TRIGGER};
 use tokio::time::timeout;
 
 use super::{Finding, Operations, command, short_name};
@@ -23,7 +21,6 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_PROBES: usize = 32;
 /// The share of a quota from which it is near.
 const NEARLY_FULL: f64 = 0.75;
-const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
 const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
 
 /// Why an address cannot be reached.
@@ -34,7 +31,7 @@ impl Operations {
         let (places, mut findings) = (self.places(namespace), Vec::new());
         let unreachable = probe(&places).await;
         for place in &places {
-            findings.extend(room(place).into_iter().chain(self.silence(place)));
+            findings.extend(room(place).into_iter().chain(self.examine_source(place)));
             let retention = self.runtime.settings.sled_limits.retention;
             if place.channel.dedup_window().await > Some(retention)
                 && place.channel.log().usage().is_some()
@@ -67,21 +64,6 @@ impl Operations {
             ));
         }
         findings
-    }
-
-    /// Of several replicas only one fires, so nothing can be told there.
-    fn silence(&self, Place { key, channel }: &Place) -> Option<Finding> {
-        let source = self.store.get(key).filter(|own| {
-            own.kind == &PING_SOURCE && !own.is_retiring() && !self.runtime.uses_kafka()
-        })?;
-        let spec: PingSpec = source.spec();
-
-        let due = Schedule::parse(&spec.schedule, &spec.timezone)
-            .ok()?
-            .after(channel.intake.quiet_since())?;
-        let cause = format!("it was due at {due}, and has stored no event since");
-        (Timestamp::now().duration_since(due) > LATE_PING)
-            .then(|| Finding::data(key, "source", cause, "see the server's log"))
     }
 
     fn volatile_hops(&self, namespace: Option<&str>) -> Vec<Finding> {

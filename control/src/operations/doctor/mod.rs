@@ -3,6 +3,7 @@
 mod control_plane;
 mod data_plane;
 mod drift;
+mod sources;
 
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use serde_json::json;
 
 use super::places::{Scope, short_name};
 use super::{Operations, Outcome, Reporter};
+use crate::redaction::masked;
 
 /// What passes within this time was only a change under way.
 const SECOND_LOOK: Duration = Duration::from_millis(1500);
@@ -88,7 +90,9 @@ impl Operations {
             second.retain(|own| first.iter().any(|earlier| earlier.is_like(own)));
             second
         };
-        let (control, data) = tokio::join!(lasting, self.examine_data_plane(namespace));
+        let (mut control, data) = tokio::join!(lasting, self.examine_data_plane(namespace));
+        // A complaint about the files may quote a URL, and the read-only token can ask for it.
+        control.iter_mut().for_each(|finding| finding.cause = masked(&finding.cause));
         for finding in control.iter().chain(&data) {
             reporter.item(finding).await;
         }

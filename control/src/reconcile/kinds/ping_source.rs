@@ -1,17 +1,15 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_filter::Filter;
-use leat_resources::fields::{Backend, Schedule};
-use leat_resources::kinds::sources::PingSpec;
-use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE, PING_SOURCE};
+use leat_resources::fields::Schedule;
+use leat_resources::kinds::PING_SOURCE;
+use leat_resources::kinds::sources::{PingSpec, SHARED};
 use leat_resources::{Kind, Object, Status, Verdict};
-use leat_sources::ping::{EVENT_TYPE, Ping};
-use leat_sources::{Lead, Outbox};
+use leat_sources::ping::{EVENT_TYPE, Ping, Ticks};
 use serde_json::json;
 
 use super::source::Sources;
-use crate::plan::{Lookup, leader_topic};
+use crate::plan::lead_of;
 use crate::reconcile::{Cluster, Pass, Reconciler};
 
 pub(super) struct PingSource(pub Sources);
@@ -23,22 +21,34 @@ impl Reconciler for PingSource {
     }
 
     async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
-        let spec: PingSpec = object.spec();
-        let (mut status, channel) = self.0.connect(object, &spec.source, pass).await;
+        let (spec, runtime): (PingSpec, _) = (object.spec(), &self.0.runtime);
+        let mut status = self.0.connect_spool(object, &spec.source, pass).await;
         let source = Ping::source_of(&object.metadata.namespace, &object.metadata.name);
         status.set("ceAttributes", json!([{"type": EVENT_TYPE, "source": source}]));
-        let lead = self.lead(object, pass);
-        match (Schedule::parse(&spec.schedule, &spec.timezone), channel) {
-            (Ok(schedule), Some(channel)) => self.0.keep_running(object, lead.clone(), || {
-                let ping =
-                    Ping { source, data: spec.data().into(), content_type: spec.content_type };
-                let outbox =
-                    Outbox::new(channel, spec.source.ce_overrides.extensions, Filter::EVERYTHING);
-                ping.run(move |time| schedule.after(time), outbox, lead)
-            }),
-            (Ok(_), None) => {}
-            // Admission passed it, but a time zone can leave the machine's database.
-            (Err((_, why)), _) => status.mark("Deployed", Verdict::failed("InvalidSchedule", why)),
+        // Admission passed it, but a time zone can leave the machine's database.
+        if let Err((_, why)) = Schedule::parse(&spec.schedule, &spec.timezone) {
+            status.mark("Deployed", Verdict::failed("InvalidSchedule", why));
+            return status;
+        }
+        let installation = runtime.settings.installation.as_deref();
+        let lead = lead_of(object, &spec.source.sink, installation, runtime.resolver(pass));
+        let unshared = lead.clone().err().filter(|_| installation.is_some());
+        let ping = Ping {
+            schedule: match spec.timezone.as_str() {
+                "" => spec.schedule.clone(),
+                zone => format!("CRON_TZ={zone} {}", spec.schedule),
+            },
+            source,
+            data: spec.data().into(),
+            content_type: spec.content_type,
+            extensions: spec.source.ce_overrides.extensions,
+        };
+        let (ping, lead) =
+            if object.is_retiring() { (Ping::default(), Ok(None)) } else { (ping, lead) };
+        if self.0.keep_pinging(&object.key(), ticks, ping, lead) {
+            status.inform(SHARED, Verdict::TRUE);
+        } else if let Some(why) = unshared {
+            status.inform(SHARED, Verdict::failed("NoKafka", why));
         }
         status
     }
@@ -52,17 +62,7 @@ impl Reconciler for PingSource {
     }
 }
 
-impl PingSource {
-    /// A server that uses no Kafka has no replicas.
-    fn lead(&self, source: &Object, pass: &Pass) -> Option<Lead> {
-        let others = [&BROKER, &KAFKA_SINK, &KAFKA_SOURCE]
-            .into_iter()
-            .flat_map(|kind| pass.list(kind, None));
-        let on_kafka = others.filter(|other| {
-            other.kind != &BROKER || other.backend_in_use() == Some(Backend::Kafka)
-        });
-        let topic = leader_topic(self.0.runtime.resolver(pass), on_kafka)?;
-        let group = format!("leat-ping.{}.{}", source.metadata.namespace, source.metadata.name);
-        Some(Lead { topic, group })
-    }
+fn ticks(schedule: &str) -> Option<Ticks> {
+    let schedule = Schedule::parse(schedule, "").ok()?;
+    Some(Box::new(move |time| schedule.after(time)))
 }

@@ -7,9 +7,11 @@ use leat_broker::Channel;
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
 use leat_resources::fields::Backend;
+use leat_resources::kinds::API_SERVER_SOURCE;
 use leat_resources::kinds::sources::SourceSpec;
 use leat_resources::{Key, Object, Status, Verdict};
-use leat_sources::{Lead, SINK};
+use leat_sources::ping::{Parser, Ping, Pinger};
+use leat_sources::{Lead, Outbox, SINK};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -18,26 +20,30 @@ use crate::plan::Resolved;
 use crate::reconcile::{Pass, Runtime, SINK_PROVIDED};
 
 const REACHABLE: &str = "SinkReachable";
+const STORING: &str = "OutboxAccepting";
+const COMPLETE: &str = "NoEventLost";
 
 /// The running sources of one kind. They outlive a panic of its reconciler.
 pub(super) struct Sources {
     pub runtime: Arc<Runtime>,
-    tasks: Mutex<HashMap<Key, Task>>,
+    running: Mutex<HashMap<Key, Running>>,
 }
 
-struct Task {
-    generation: Option<u64>,
-    lead: Option<Lead>,
-    _running: AbortOnDropHandle<()>,
+/// What runs of a source that has a spool. It lasts through the source's edits.
+struct Running {
+    channel: Arc<Channel>,
+    outbox: Arc<Outbox>,
+    pinger: Option<Pinger>,
+    _filling: AbortOnDropHandle<()>,
 }
 
 impl Sources {
     pub fn new(runtime: Arc<Runtime>) -> Self {
-        Self { runtime, tasks: Mutex::default() }
+        Self { runtime, running: Mutex::default() }
     }
 
-    /// Points the source's outbox at its sink. Returns the outbox if the source should run, which it
-    /// also does while the sink is missing, so that its events wait.
+    /// Points the source's outbox at its sink. The outbox is open also while the sink is missing,
+    /// so that events wait.
     pub async fn connect(
         &self,
         object: &Object,
@@ -51,45 +57,86 @@ impl Sources {
         let backend = if is_volatile { Backend::Memory } else { Backend::Sled };
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), pass).await?;
-            // One at a time, so that a sink sees changes in their order.
-            let route =
-                Route { concurrency: 1, order: Order::Key, ..runtime.route(&sink, &key.namespace) };
+            // A change must not overtake an earlier one that is being retried.
+            let order = if key.kind == &API_SERVER_SOURCE { Order::Strict } else { Order::Key };
+            let route = Route { concurrency: 1, order, ..runtime.route(&sink, &key.namespace) };
             let subscribed = outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await;
             subscribed.map(|()| outbox).map_err(|error| error.to_string())
         };
         let outbox = connected.await;
         let mut status = delivery_status(object, &sink, runtime);
         status.mark("Deployed", pass.verdict(&outbox, "DeploymentUnavailable"));
-        let outbox = outbox.ok().filter(|_| !object.is_retiring());
-        if outbox.is_none() {
-            self.tasks.lock().remove(&key);
-        }
-        (status, outbox)
+        (status, outbox.ok())
     }
 
-    /// Runs what `start` makes, unless this generation of the source already runs under this lead.
-    pub fn keep_running<F>(&self, object: &Object, lead: Option<Lead>, start: impl FnOnce() -> F)
-    where
-        F: Future<Output = ()> + Send + 'static,
-    {
-        let (key, generation) = (object.key(), object.metadata.generation);
-        let mut tasks = self.tasks.lock();
-        if tasks.get(&key).is_none_or(|task| task.generation != generation || task.lead != lead) {
-            tasks.insert(
-                key,
-                Task { generation, lead, _running: AbortOnDropHandle::new(tokio::spawn(start())) },
-            );
+    /// The same, for a source whose events come through its spool.
+    pub async fn connect_spool(
+        &self,
+        object: &Arc<Object>,
+        spec: &SourceSpec,
+        pass: &Pass,
+    ) -> Status {
+        let ((mut status, channel), key) = (self.connect(object, spec, pass).await, object.key());
+        let mut running = self.running.lock();
+        let is_new = |channel: &Arc<Channel>| {
+            running.get(&key).is_none_or(|own| !Arc::ptr_eq(&own.channel, channel))
+        };
+        if let Some(channel) = channel.filter(is_new) {
+            let outbox = Arc::new(Outbox::new(channel.clone(), pass.cluster.spool(object.clone())));
+            let own = outbox.clone();
+            let _filling = AbortOnDropHandle::new(tokio::spawn(async move { own.fill().await }));
+            self.runtime.outboxes.lock().insert(key.clone(), outbox.clone());
+            running.insert(key.clone(), Running { channel, outbox, pinger: None, _filling });
         }
+        for (name, verdict) in running.get(&key).into_iter().flat_map(|own| intake(&own.outbox)) {
+            status.inform(name, verdict);
+        }
+        status
+    }
+
+    /// Starts or edits a PingSource whose outbox is open, and says whether replicas share it. While
+    /// its lead cannot be told, it keeps the one that it has.
+    pub fn keep_pinging(
+        &self,
+        source: &Key,
+        parse: Parser,
+        ping: Ping,
+        lead: Result<Option<Lead>, String>,
+    ) -> bool {
+        let mut running = self.running.lock();
+        let Some(Running { outbox, pinger, .. }) = running.get_mut(source) else { return false };
+        let lead = lead.unwrap_or_else(|_| pinger.as_ref().and_then(Pinger::lead));
+        let is_shared = lead.is_some();
+        match pinger {
+            Some(pinger) => pinger.edit(ping, lead),
+            None => *pinger = Some(Pinger::start(outbox.clone(), parse, ping, lead)),
+        }
+        is_shared
     }
 
     pub fn is_stale(&self, object: &Object) -> bool {
-        is_stale(object, &self.runtime)
+        let outbox = self.runtime.outbox(&object.key());
+        let mut verdicts = outbox.into_iter().flat_map(|outbox| intake(&outbox));
+        verdicts.any(|(name, verdict)| object.status.verdict(name) != Some(&verdict))
+            || is_stale(object, &self.runtime)
     }
 
     pub async fn remove(&self, deleted: &Object) -> Result<(), String> {
-        self.tasks.lock().remove(&deleted.key());
+        self.running.lock().remove(&deleted.key());
+        self.runtime.outboxes.lock().remove(&deleted.key());
         self.runtime.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
+}
+
+/// These hold no counts or times. A source may watch itself, and each change of them is an event.
+fn intake(outbox: &Outbox) -> [(&'static str, Verdict); 2] {
+    let waiting = outbox.obstacle().map(|why| {
+        Verdict::failed("EventsWaiting", format!("new events wait: {why}; see `leat doctor`"))
+    });
+    let lost = outbox.state().recent_loss().map(|_| {
+        Verdict::failed("EventsLost", "it has lost events within the last day; see `leat doctor`")
+    });
+    [(STORING, waiting.unwrap_or(Verdict::TRUE)), (COMPLETE, lost.unwrap_or(Verdict::TRUE))]
 }
 
 /// What every source says of its sink.

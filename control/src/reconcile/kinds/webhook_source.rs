@@ -20,7 +20,7 @@ impl Reconciler for WebhookSource {
     }
 
     async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
-        let (runtime, webhook) = (&self.0.runtime, webhook_of(object, pass));
+        let (runtime, mut webhook) = (&self.0.runtime, webhook_of(object, pass));
         let (mut status, outbox) =
             self.0.connect(object, &object.spec::<WebhookSpec>().source, pass).await;
         status.mark("SecretResolved", Verdict::of(&webhook.verifier, "SecretUnusable"));
@@ -35,7 +35,12 @@ impl Reconciler for WebhookSource {
         );
         status.set("address", json!({"url": runtime.settings.addresses.url_of(&object.key())}));
         if let Some(channel) = runtime.channel(&object.key()) {
-            channel.set_wrapper(outbox.map(|_| Arc::new(webhook) as Arc<dyn Wrapper>));
+            // A sender tries again after a 503, and gives up after the 404 of a missing wrapper.
+            if outbox.is_none() {
+                webhook.verifier = Err("its outbox is not ready".into());
+            }
+            let wrapper: Arc<dyn Wrapper> = Arc::new(webhook);
+            channel.set_wrapper((!object.is_retiring()).then_some(wrapper));
         }
         status
     }

@@ -1,0 +1,49 @@
+//! Whether the sources make their events, and can store them.
+
+use jiff::{SignedDuration, Timestamp};
+use leat_resources::Verdict;
+use leat_resources::fields::Schedule;
+use leat_resources::kinds::PING_SOURCE;
+use leat_resources::kinds::sources::{PingSpec, SHARED};
+
+use super::{Finding, Operations};
+use crate::operations::places::Place;
+
+const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
+
+impl Operations {
+    pub(super) fn examine_source(&self, place: &Place) -> Vec<Finding> {
+        let key = &place.key;
+        let Some(outbox) = self.runtime.outbox(key) else { return Vec::new() };
+        let state = outbox.state();
+        let held_up = outbox.obstacle().map(|why| {
+            let cause = format!("{} event(s) wait to enter its outbox: {why}", state.waiting());
+            let next =
+                "mend its sink or its storage, or raise --disk-quota; they go on by themselves";
+            Finding::data(key, "source", cause, next)
+        });
+        let lost = state.recent_loss().map(|loss| {
+            let cause = format!(
+                "it has lost {} event(s), the last at {:.0}: {}",
+                state.lost, loss.at, loss.cause
+            );
+            Finding::data(key, "lost", cause, "make up for them at its sink; this ends after a day")
+        });
+        held_up.or_else(|| self.silence(place)).into_iter().chain(lost).collect()
+    }
+
+    /// Of several replicas only one fires, so nothing can be told there.
+    fn silence(&self, Place { key, channel }: &Place) -> Option<Finding> {
+        let source = self.store.get(key).filter(|own| {
+            let is_shared = own.status.verdict(SHARED).is_some_and(Verdict::is_true);
+            own.kind == &PING_SOURCE && !own.is_retiring() && !is_shared
+        })?;
+        let spec: PingSpec = source.spec();
+        let due = Schedule::parse(&spec.schedule, &spec.timezone)
+            .ok()?
+            .after(channel.intake.quiet_since())?;
+        let cause = format!("it was due at {due}, and has stored no event since");
+        (Timestamp::now().duration_since(due) > LATE_PING)
+            .then(|| Finding::data(key, "source", cause, "see the server's log"))
+    }
+}

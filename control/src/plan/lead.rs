@@ -1,0 +1,50 @@
+//! Which replicas share a PingSource, so that only one of them fires it.
+
+use leat_channel::kafka::Cluster;
+use leat_resources::Object;
+use leat_resources::fields::{Backend, Destination};
+use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
+use leat_sources::Lead;
+
+use super::kafka::{leader_topic, servers_kafka};
+use super::{Address, KafkaPlan, Resolver};
+
+/// Those of one `installation` share it, and without that name those whose sink is one topic.
+/// Merely using one Kafka makes no replicas. An error says why it cannot be told yet.
+pub(crate) fn lead_of(
+    source: &Object,
+    sink: &Destination,
+    installation: Option<&str>,
+    resolver: Resolver<'_>,
+) -> Result<Option<Lead>, String> {
+    // No topic and no name of a resource has `@` or `:`, so two groups cannot come out alike.
+    let group = format!("leat-ping.{}.{}", source.metadata.namespace, source.metadata.name);
+    if let Some(name) = installation {
+        let cluster = servers_kafka(resolver).or_else(|why| any_kafka(resolver).ok_or(why));
+        let cluster = cluster.map_err(|why| format!("each replica fires it, since {why}"))?;
+        return Ok(Some(Lead { topic: leader_topic(cluster), group: format!("{group}@{name}") }));
+    }
+    let Address::Internal { endpoint, .. } = resolver.resolve(sink, source)? else {
+        return Ok(None);
+    };
+    let channel = resolver.lookup.get(&endpoint).ok_or(format!("{endpoint} does not exist"))?;
+    if !is_on_kafka(&channel) {
+        return Ok(None);
+    }
+    let spec = KafkaPlan::of(&channel, resolver)?.spec;
+    let group = format!("{group}:{}", spec.topics.concat());
+    Ok(Some(Lead { topic: leader_topic(spec.cluster), group }))
+}
+
+fn is_on_kafka(channel: &Object) -> bool {
+    [&KAFKA_CHANNEL, &KAFKA_SINK, &KAFKA_SOURCE].contains(&channel.kind)
+        || channel.backend_in_use() == Some(Backend::Kafka)
+}
+
+/// That of the first resource that has one.
+fn any_kafka(resolver: Resolver<'_>) -> Option<Cluster> {
+    let kinds = [&BROKER, &KAFKA_SINK, &KAFKA_SOURCE].into_iter();
+    let users = kinds.flat_map(|kind| resolver.lookup.list(kind, None));
+    let mut users = users.filter(|user| is_on_kafka(user));
+    users.find_map(|user| Some(KafkaPlan::of(&user, resolver).ok()?.spec.cluster))
+}

@@ -1,0 +1,287 @@
+//! The sources' spools. They lie in the store, so that a change and the event that tells of it are
+//! durable together. Only their counts are kept in memory.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+use leat_event::Event;
+use leat_platform::{Batch, Database, Repeats};
+use leat_resources::Object;
+use leat_sources::{Loss, Spool, SpoolState};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::writer::Job;
+use super::{Store, StoreError, Transaction};
+
+const STATE: &str = "source/";
+const EVENT: &str = "spooled/";
+const MAX_MEBIBYTES: u64 = 256;
+const PAGE_EVENTS: u64 = 256;
+const PAGE_BYTES: usize = 1024 * 1024;
+
+/// The durable state of each spool, by its source's uid.
+pub(super) type Published = Arc<Mutex<HashMap<String, watch::Sender<SpoolState>>>>;
+
+/// The spools as the transactions so far have left them.
+#[derive(Debug, Default)]
+pub(super) struct Spools {
+    pub published: Published,
+    unsaved: HashMap<String, SpoolState>,
+    /// The keys of events, with `None` for one that is removed.
+    events: Vec<(String, Option<Vec<u8>>)>,
+    /// What a failed commit may have left in sled, and the next must put right.
+    doubtful_states: BTreeSet<String>,
+    doubtful_events: BTreeSet<String>,
+    losses: Repeats,
+}
+
+impl Spools {
+    pub fn load(database: &mut Database) -> io::Result<Self> {
+        let spools = Self::default();
+        database.scan(STATE.as_bytes(), |uid, json| {
+            let state = watch::Sender::new(serde_json::from_slice(json)?);
+            spools.published.lock().insert(String::from_utf8_lossy(uid).into(), state);
+            Ok(())
+        })?;
+        Ok(spools)
+    }
+
+    pub fn push(&mut self, source: &Object, event: &Event) {
+        let (state, size) = (self.change(source), event.stored_len() as u64);
+        if state.bytes + size > MAX_MEBIBYTES << 20 {
+            let cause = format!(
+                "{MAX_MEBIBYTES} MiB of events already waited for room in its outbox; mend its sink"
+            );
+            return self.lose(source, 1, cause);
+        }
+        let (key, mut stored) = (event_key(&source.metadata.uid, state.next), Vec::new());
+        (state.next, state.bytes) = (state.next + 1, state.bytes + size);
+        event.write_stored(&mut stored);
+        self.events.push((key, Some(stored)));
+    }
+
+    pub fn lose(&mut self, source: &Object, count: u64, cause: String) {
+        let state = self.change(source);
+        state.lost += count;
+        state.last_loss = Some(Loss { at: Timestamp::now(), cause: cause.clone() });
+        let source = source.key().to_string();
+        self.losses.log(move |times| tracing::error!(source, cause, times, "lost an event"));
+    }
+
+    fn pop(&mut self, source: &Object, count: u64, bytes: u64) {
+        let state = self.change(source);
+        let numbers = state.first..state.first + count.min(state.waiting());
+        (state.first, state.bytes) = (numbers.end, state.bytes.saturating_sub(bytes));
+        if state.waiting() == 0 {
+            state.bytes = 0;
+        }
+        self.events.extend(numbers.map(|number| (event_key(&source.metadata.uid, number), None)));
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.unsaved.is_empty()
+    }
+
+    /// Adds the changes to `batch`, and removes the spools of the resources with those uids.
+    pub fn stage(&mut self, batch: &mut Batch, forgotten: &[String]) -> io::Result<()> {
+        self.doubtful_events.iter().for_each(|key| batch.remove(key.as_bytes()));
+        for (key, stored) in self.events.drain(..) {
+            match stored {
+                Some(stored) => {
+                    batch.insert(key.as_bytes(), stored);
+                    self.doubtful_events.insert(key);
+                }
+                None => batch.remove(key.as_bytes()),
+            }
+        }
+        self.doubtful_states.extend(self.unsaved.keys().cloned());
+        for uid in &self.doubtful_states {
+            let json = serde_json::to_vec(&self.state(uid).unwrap_or_default())?;
+            batch.insert(format!("{STATE}{uid}").into_bytes(), json);
+        }
+        for (uid, state) in forgotten.iter().filter_map(|uid| Some((uid, self.state(uid)?))) {
+            batch.remove(format!("{STATE}{uid}").into_bytes());
+            (state.first..state.next).for_each(|n| batch.remove(event_key(uid, n).into_bytes()));
+        }
+        Ok(())
+    }
+
+    /// Follows a commit that succeeded.
+    pub fn publish(&mut self, forgotten: &[String]) {
+        let mut published = self.published.lock();
+        for (uid, state) in self.unsaved.drain() {
+            published.entry(uid).or_default().send_replace(state);
+        }
+        forgotten.iter().for_each(|uid| drop(published.remove(uid)));
+        (self.doubtful_states, self.doubtful_events) = Default::default();
+    }
+
+    /// Follows one that failed.
+    pub fn undo(&mut self) {
+        (self.unsaved, self.events) = Default::default();
+    }
+
+    fn state(&self, uid: &str) -> Option<SpoolState> {
+        let saved = || Some(self.published.lock().get(uid)?.borrow().clone());
+        self.unsaved.get(uid).cloned().or_else(saved)
+    }
+
+    fn change(&mut self, source: &Object) -> &mut SpoolState {
+        let uid = &source.metadata.uid;
+        let saved = if self.unsaved.contains_key(uid) { None } else { self.state(uid) };
+        self.unsaved.entry(uid.clone()).or_insert(saved.unwrap_or_default())
+    }
+}
+
+fn event_key(uid: &str, number: u64) -> String {
+    format!("{EVENT}{uid}/{number:016x}")
+}
+
+impl Transaction<'_> {
+    /// Whether the resource is a source with events that its outbox has yet to take.
+    pub fn has_spooled(&self, object: &Object) -> bool {
+        self.working.spools.state(&object.metadata.uid).is_some_and(|state| state.waiting() > 0)
+    }
+}
+
+impl Store {
+    /// It lasts until the source has been deleted and cleaned up after.
+    pub fn spool(&self, source: Arc<Object>) -> Arc<dyn Spool> {
+        let state = self.spools.lock().entry(source.metadata.uid.clone()).or_default().subscribe();
+        Arc::new(StoredSpool { store: self.clone(), source, state })
+    }
+}
+
+struct StoredSpool {
+    store: Store,
+    source: Arc<Object>,
+    state: watch::Receiver<SpoolState>,
+}
+
+impl StoredSpool {
+    async fn write(
+        &self,
+        change: impl FnOnce(&mut Spools, &Object) + Send + 'static,
+    ) -> Result<(), String> {
+        let source = self.source.clone();
+        let written = self.store.write(move |transaction| {
+            transaction.current(&source).ok_or(StoreError::NotFound(source.key()))?;
+            change(&mut transaction.working.spools, &source);
+            Ok(())
+        });
+        match written.await {
+            // A source that was deleted is about to be stopped.
+            Err(StoreError::NotFound(_)) => std::future::pending().await,
+            other => other.map_err(|error| error.to_string()),
+        }
+    }
+}
+
+#[async_trait]
+impl Spool for StoredSpool {
+    fn state(&self) -> watch::Receiver<SpoolState> {
+        self.state.clone()
+    }
+
+    async fn push(&self, events: Vec<Event>, bookmark: String) -> Result<(), String> {
+        self.write(move |spools, source| {
+            events.iter().for_each(|event| spools.push(source, event));
+            spools.change(source).bookmark = bookmark;
+        })
+        .await
+    }
+
+    async fn peek(&self) -> Result<Vec<Event>, String> {
+        let (uid, state) = (self.source.metadata.uid.clone(), self.state.borrow().clone());
+        let read = move |database: &mut Database| {
+            let (mut events, mut bytes) = (Vec::new(), 0);
+            for number in state.first..state.next.min(state.first + PAGE_EVENTS) {
+                // A pop whose commit failed may have removed it all the same.
+                let Some(stored) = database.get(event_key(&uid, number).as_bytes())? else { break };
+                events.push(Event::from_stored(&stored).ok_or(io::ErrorKind::InvalidData)?);
+                bytes += stored.len();
+                if bytes >= PAGE_BYTES {
+                    break;
+                }
+            }
+            Ok::<_, io::Error>(events)
+        };
+        let job = |done: tokio::sync::oneshot::Sender<_>| {
+            Job::Read(Box::new(move |database| drop(done.send(read(database)))))
+        };
+        let read = self.store.writer.ask(job).await.map_err(|e| StoreError::from(e).to_string())?;
+        read.map_err(|cause| format!("cannot read the resource store: {cause}; check the disk"))
+    }
+
+    async fn pop(&self, count: u64, bytes: u64, lost: Option<String>) -> Result<(), String> {
+        self.write(move |spools, source| {
+            spools.pop(source, count, bytes);
+            lost.into_iter().for_each(|cause| spools.lose(source, count, cause));
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for StoredSpool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the spool of {}", self.source.key())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use leat_event::Draft;
+    use leat_resources::Key;
+    use leat_resources::kinds::PING_SOURCE;
+
+    use super::*;
+
+    fn source_and_event(size: usize) -> (Object, Event) {
+        let mut source = Object::new(&Key::new(&PING_SOURCE, "default", "p"));
+        source.metadata.uid = "u".into();
+        let mut draft = Draft::new("1", "/s", "t").unwrap();
+        draft.data(vec![0; size]);
+        (source, draft.finish().unwrap())
+    }
+
+    #[test]
+    fn what_passes_the_bound_is_counted_as_lost_until_there_is_room_again() {
+        let ((source, event), mut spools) = (source_and_event(1000), Spools::default());
+        spools.change(&source).bytes = (MAX_MEBIBYTES << 20) - 2500;
+        (0..5).for_each(|_| spools.push(&source, &event));
+        spools.pop(&source, 1, event.stored_len() as u64);
+        spools.push(&source, &event);
+        let state = spools.state("u").unwrap();
+        assert_eq!((state.waiting(), state.lost), (2, 3));
+        assert!(state.recent_loss().unwrap().cause.contains("256 MiB"));
+    }
+
+    #[test]
+    fn neither_a_failed_commit_nor_a_deleted_source_leaves_anything_behind() {
+        let ((source, event), mut spools) = (source_and_event(10), Spools::default());
+        let dir = tempfile::tempdir().unwrap();
+        let mut database = Database::new(dir.path().into());
+        let mut commit = |spools: &mut Spools, forgotten: &[String]| {
+            let (mut batch, mut events) = (Batch::default(), 0);
+            spools.stage(&mut batch, forgotten).unwrap();
+            database.commit(batch).unwrap();
+            let count = |_: &[u8], _: &[u8]| {
+                events += 1;
+                Ok(())
+            };
+            database.scan(EVENT.as_bytes(), count).unwrap();
+            (events, Spools::load(&mut database).unwrap().state("u").map(|own| own.waiting()))
+        };
+        (0..3).for_each(|_| spools.push(&source, &event));
+        commit(&mut spools, &[]);
+        spools.undo();
+        spools.push(&source, &event);
+        assert_eq!(commit(&mut spools, &[]), (1, Some(1)));
+        spools.publish(&[]);
+        assert_eq!(commit(&mut spools, &["u".into()]), (0, None));
+    }
+}
