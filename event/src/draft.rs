@@ -5,12 +5,8 @@ use bytes::Bytes;
 
 use crate::error::excerpt;
 use crate::field::{Field, Fields, Form};
+use crate::limits::{self, EXTENDED, MAX_FIELDS};
 use crate::{Event, InvalidEvent, Value};
-
-/// The most attributes and trace headers in one event.
-pub const MAX_ATTRIBUTES: usize = 256;
-/// The most bytes in the names and values of one event's attributes and trace headers.
-pub const MAX_ATTRIBUTE_BYTES: usize = 60 * 1024;
 
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 const OPTIONAL: [&str; 4] = ["subject", "time", "dataschema", "datacontenttype"];
@@ -25,12 +21,24 @@ pub struct Draft {
     data: Option<Bytes>,
     implied_json: bool,
     ttl: u8,
+    limit: Limit,
+}
+
+/// When the limits on attributes apply.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Limit {
+    /// An attribute that does not fit is refused, and the draft can go on without it.
+    EachAttribute,
+    /// A received event is measured once it is whole, since any attribute may extend the limits.
+    Whole { is_extended: bool },
+    /// An event that is already stored is not refused for its size.
+    Waived,
 }
 
 impl Default for Draft {
     fn default() -> Self {
-        let fields = Vec::with_capacity(256);
-        Self { fields, count: 0, bytes: 0, data: None, implied_json: false, ttl: u8::MAX }
+        let (fields, limit) = (Vec::with_capacity(256), Limit::EachAttribute);
+        Self { fields, count: 0, bytes: 0, data: None, implied_json: false, ttl: u8::MAX, limit }
     }
 }
 
@@ -63,11 +71,33 @@ impl Draft {
     }
 
     pub fn finish(self) -> Result<Event, InvalidEvent> {
-        if let Some(name) = REQUIRED.into_iter().find(|name| self.get(name).is_none()) {
-            return Err(InvalidEvent::attribute(name, "is required but missing"));
+        self.check_required()?;
+        self.finish_checked()
+    }
+
+    pub(crate) fn check_required(&self) -> Result<(), InvalidEvent> {
+        let missing = REQUIRED.into_iter().find(|name| self.get(name).is_none());
+        missing.map_or(Ok(()), |name| Err(InvalidEvent::attribute(name, "is required but missing")))
+    }
+
+    /// Finishes a draft that has passed [`check_required`](Self::check_required).
+    pub(crate) fn finish_checked(self) -> Result<Event, InvalidEvent> {
+        // The exact measure is never above the plain sums, so most events need no more than those.
+        if let Limit::Whole { is_extended } = self.limit
+            && limits::passed(self.count, self.bytes).is_some()
+        {
+            limits::check(Fields(&self.fields), is_extended)?;
         }
         let Self { fields, data, implied_json, ttl, .. } = self;
         Ok(Event { fields: fields.into(), data, implied_json, ttl })
+    }
+
+    pub(crate) fn received() -> Self {
+        Self { limit: Limit::Whole { is_extended: false }, ..Self::default() }
+    }
+
+    pub(crate) fn stored() -> Self {
+        Self { limit: Limit::Waived, ..Self::default() }
     }
 
     pub(crate) fn imply_json(&mut self) {
@@ -94,6 +124,12 @@ impl Draft {
             self.ttl = parse_ttl(&field.value().into_text()).map_err(refuse)?;
             return Ok(());
         }
+        if name == EXTENDED {
+            if let Limit::Whole { is_extended } = &mut self.limit {
+                *is_extended = true;
+            }
+            return Ok(());
+        }
         if !is_core(name) {
             check_extension_name(name)?;
         } else if bytes.is_empty() && OPTIONAL.contains(&name) {
@@ -108,20 +144,20 @@ impl Draft {
     }
 
     fn push(&mut self, field: Field<'_>) -> Result<(), InvalidEvent> {
-        self.count += 1;
-        self.bytes += field.name.len() + field.bytes.len();
-        let limit = if self.count > MAX_ATTRIBUTES {
-            format!("{MAX_ATTRIBUTES} attributes")
-        } else if self.bytes > MAX_ATTRIBUTE_BYTES {
-            format!("{MAX_ATTRIBUTE_BYTES} bytes of attributes")
-        } else if field.name.len() > usize::from(u8::MAX) {
-            format!("{} characters in a name", u8::MAX)
+        let (count, bytes) = (self.count + 1, self.bytes + field.name.len() + field.bytes.len());
+        let passed = if field.name.len() > usize::from(u8::MAX) {
+            Some(format!("{} characters in a name", u8::MAX))
+        } else if self.limit == Limit::EachAttribute || count > MAX_FIELDS {
+            limits::passed(count, bytes)
         } else {
-            field.write(&mut self.fields);
-            return Ok(());
+            None
         };
-        let cause = format!("passes the limit of {limit}; move such content into the data");
-        Err(InvalidEvent::attribute(field.name(), cause))
+        if let Some(limit) = passed {
+            return Err(limits::refusal(field.name(), &limit));
+        }
+        (self.count, self.bytes) = (count, bytes);
+        field.write(&mut self.fields);
+        Ok(())
     }
 }
 

@@ -4,6 +4,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::field::{Field, Fields, Form};
+use crate::limits;
 
 const TRACEPARENT: &str = "traceparent";
 
@@ -82,6 +83,11 @@ impl Event {
         Self { data: None, ..self }
     }
 
+    #[must_use]
+    pub fn with_data(self, data: impl Into<Bytes>) -> Self {
+        Self { data: Some(data.into()), ..self }
+    }
+
     /// Sets an extension, replacing any of that name. The name must be one that
     /// [`check_extension_name`](crate::check_extension_name) accepts.
     #[must_use]
@@ -117,12 +123,19 @@ impl Event {
     }
 
     /// Marks this event as a reply to `cause`: it takes over the loop guard, and the trace headers
-    /// that it does not set itself.
+    /// that it does not set itself. Trace headers alone never pass an event's limits, or a chain of
+    /// replies could gather them without end.
     #[must_use]
     pub fn caused_by(self, cause: &Event) -> Self {
         let mut fields = self.fields.to_vec();
+        let size = |field: Field<'_>| field.name.len() + field.bytes.len();
+        let (mut count, mut bytes) =
+            (self.context().count(), self.context().map(size).sum::<usize>());
         for inherited in cause.context() {
-            if !self.context().any(|own| own.name == inherited.name) {
+            if !self.context().any(|own| own.name == inherited.name)
+                && limits::passed(count + 1, bytes + size(inherited)).is_none()
+            {
+                (count, bytes) = (count + 1, bytes + size(inherited));
                 inherited.write(&mut fields);
             }
         }

@@ -1,9 +1,12 @@
 //! Attributes and trace headers, packed into one buffer so that an event costs two allocations.
 //!
-//! Each field is `form: u8, name length: u8, value length: u16 LE, name, value`. This layout is
-//! part of the stored format.
+//! Each field is `form: u8, name length: u8, value length: u16 LE, name, value`. Where the form has
+//! its highest bit set, the value's length is a u32. This layout is part of the stored format.
 
 use crate::{Value, percent};
+
+/// Escaping can take a value that is within the limits past 64 KiB.
+const LONG: u8 = 0x80;
 
 /// How a field's bytes are to be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -52,11 +55,13 @@ impl<'a> Field<'a> {
     /// Callers check the limits first; whatever still does not fit the layout is cut.
     pub fn write(&self, out: &mut Vec<u8>) {
         let name_len = u8::try_from(self.name.len()).unwrap_or(u8::MAX);
-        let value_len = u16::try_from(self.bytes.len()).unwrap_or(u16::MAX);
-        let [low, high] = value_len.to_le_bytes();
-        out.extend_from_slice(&[self.form as u8, name_len, low, high]);
+        let value_len = u32::try_from(self.bytes.len()).unwrap_or(u32::MAX);
+        match value_len.to_le_bytes() {
+            [low, high, 0, 0] => out.extend_from_slice(&[self.form as u8, name_len, low, high]),
+            long => out.extend([self.form as u8 | LONG, name_len].into_iter().chain(long)),
+        }
         out.extend_from_slice(&self.name[..usize::from(name_len)]);
-        out.extend_from_slice(&self.bytes[..usize::from(value_len)]);
+        out.extend_from_slice(&self.bytes[..value_len as usize]);
     }
 }
 
@@ -68,10 +73,13 @@ impl<'a> Iterator for Fields<'a> {
 
     fn next(&mut self) -> Option<Field<'a>> {
         let (&[form, name_len, low, high], rest) = self.0.split_first_chunk()?;
+        let (&[higher, highest], rest) =
+            if form & LONG == 0 { (&[0; 2], rest) } else { rest.split_first_chunk()? };
+        let value_len = u32::from_le_bytes([low, high, higher, highest]);
         let form = *[Form::Header, Form::Text, Form::Boolean, Form::Integer, Form::Context]
-            .get(usize::from(form))?;
+            .get(usize::from(form & !LONG))?;
         let (name, rest) = rest.split_at_checked(usize::from(name_len))?;
-        let (bytes, rest) = rest.split_at_checked(usize::from(u16::from_le_bytes([low, high])))?;
+        let (bytes, rest) = rest.split_at_checked(value_len as usize)?;
         self.0 = rest;
         Some(Field { form, name, bytes })
     }

@@ -7,6 +7,7 @@ use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::field::{Field, Form};
+use crate::limits::EXTENDED;
 use crate::{Draft, Event, InvalidEvent, json, percent};
 
 pub const STRUCTURED: &str = "application/cloudevents+json";
@@ -14,6 +15,10 @@ pub const BATCH: &str = "application/cloudevents-batch+json";
 
 /// A batch copies its trace headers into every event, so their size multiplies.
 const MAX_BATCH_CONTEXT_BYTES: usize = 8 * 1024;
+/// Past either, an event goes in structured mode. With the headers that a delivery adds, more
+/// would not fit what Leat's own listener takes.
+const MAX_BINARY_HEADERS: usize = 276;
+const MAX_BINARY_HEADER_BYTES: usize = 208 * 1024;
 
 /// How one event is written into a message.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -28,6 +33,11 @@ pub fn claims_event(headers: &HeaderMap) -> bool {
     envelope_type(headers).is_some()
         || headers.contains_key("ce-specversion")
         || (headers.contains_key("ce-id") && headers.contains_key("ce-type"))
+}
+
+/// Whether the body is one event in the JSON format.
+pub fn is_structured(headers: &HeaderMap) -> bool {
+    envelope_type(headers).as_deref() == Some(STRUCTURED)
 }
 
 /// Reads the events of a request or response: one, or any number in batch mode.
@@ -76,16 +86,17 @@ fn decode_binary(headers: &HeaderMap, body: Bytes) -> Result<Event, InvalidEvent
     if !body.is_empty() {
         draft.data(body);
     }
-    draft.finish().map_err(|mut error| {
+    if let Err(mut error) = draft.check_required() {
         let name = error.attribute.as_deref().unwrap_or_default();
         error.cause +=
             &format!("; set the ce-{name} header, or post a whole event as {STRUCTURED}");
-        error
-    })
+        return Err(error);
+    }
+    draft.finish_checked()
 }
 
 fn with_context(headers: &HeaderMap) -> Result<Draft, InvalidEvent> {
-    let mut draft = Draft::default();
+    let mut draft = Draft::received();
     for (name, value) in headers.iter().filter(|(name, _)| is_context(name.as_str())) {
         draft.context(name.as_str(), value.as_bytes())?;
     }
@@ -106,7 +117,7 @@ pub(crate) fn nests_an_event(event: &Event) -> bool {
 
 /// Adds the event's headers to `headers` and returns the body.
 pub fn encode(event: &Event, format: Format, headers: &mut HeaderMap) -> Bytes {
-    let binary = format == Format::Binary && !nests_an_event(event);
+    let binary = format == Format::Binary && !nests_an_event(event) && fits_headers(event);
     for field in event.fields().filter(|field| binary || field.form == Form::Context) {
         if let Some((name, value)) = header_name(field).zip(header_value(event, field)) {
             headers.append(name, value);
@@ -119,7 +130,22 @@ pub fn encode(event: &Event, format: Format, headers: &mut HeaderMap) -> Bytes {
     if event.implied_json {
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     }
+    if event.is_extended() {
+        headers.extend(
+            HeaderName::try_from(format!("ce-{EXTENDED}"))
+                .ok()
+                .map(|name| (name, HeaderValue::from_static("true"))),
+        );
+    }
     event.data.clone().unwrap_or_default()
+}
+
+fn fits_headers(event: &Event) -> bool {
+    let size =
+        |field: Field<'_>| field.name.len() + header_value(event, field).map_or(0, |own| own.len());
+    event.has_few_attributes()
+        || (event.fields().count() <= MAX_BINARY_HEADERS
+            && event.fields().map(size).sum::<usize>() <= MAX_BINARY_HEADER_BYTES)
 }
 
 fn header_name(field: Field<'_>) -> Option<HeaderName> {

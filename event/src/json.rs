@@ -8,18 +8,39 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
 use crate::error::excerpt;
+use crate::limits::{EXTENDED, MAX_FIELDS};
 use crate::{Draft, Event, InvalidEvent, MAX_ATTRIBUTES, Value};
 
 /// The most events in one batch.
 pub const MAX_BATCH_EVENTS: usize = 10_000;
+/// The members that may stand beside an event's attributes: the data, and what describes it.
+const DATA_MEMBERS: usize = 4;
+/// Text goes into base64 where its escapes would take this much more.
+const MAX_ESCAPE_BYTES: usize = 64 * 1024;
+/// That, and the most attributes when each of their bytes takes an escape of six.
+const ENVELOPE_BYTES: usize = 1024 * 1024;
+
+/// The most that [`encode`] writes for an event with `data_len` bytes of data.
+pub fn max_len(data_len: usize) -> usize {
+    base64_len(data_len) + ENVELOPE_BYTES
+}
+
+fn base64_len(len: usize) -> usize {
+    len.div_ceil(3) * 4
+}
 
 pub fn decode(json: &[u8]) -> Result<Event, InvalidEvent> {
-    decode_onto(Draft::default(), json)
+    decode_onto(Draft::received(), json)
+}
+
+/// Decodes an event that a channel holds, whatever the size of its attributes.
+pub fn decode_stored(json: &[u8]) -> Result<Event, InvalidEvent> {
+    decode_onto(Draft::stored(), json)
 }
 
 /// Decodes a batch; one bad event refuses them all.
 pub fn decode_batch(json: &[u8]) -> Result<Vec<Event>, InvalidEvent> {
-    decode_batch_onto(|| Ok(Draft::default()), json)
+    decode_batch_onto(|| Ok(Draft::received()), json)
 }
 
 pub(crate) fn decode_batch_onto(
@@ -131,25 +152,36 @@ fn encode_with(event: &Event, is_fit: impl Fn(&str) -> bool) -> Vec<u8> {
             typed => member(name, typed.into_text().as_bytes()),
         }
     }
+    if event.is_extended() {
+        member(EXTENDED, b"true");
+    }
     if let Some(data) = event.data() {
         let media_type = event.content_type().unwrap_or_default();
-        let base64 = || quoted(&BASE64_STANDARD.encode(data));
-        match str::from_utf8(data) {
-            Ok(text)
-                if is_json(&media_type)
-                    && is_fit(text)
-                    && serde_json::from_str::<&RawValue>(text).is_ok() =>
-            {
-                member("data", data);
+        let is_legacy = event.text("specversion").as_deref() == Some("0.3");
+        let encoding = event.text("datacontentencoding").filter(|_| is_legacy);
+        let claims_base64 = encoding.as_ref().is_some_and(|own| own.eq_ignore_ascii_case("base64"));
+        let text = str::from_utf8(data).ok().filter(|_| !claims_base64);
+        let is_value = |text: &str| {
+            is_json(&media_type) && is_fit(text) && serde_json::from_str::<&RawValue>(text).is_ok()
+        };
+        let is_short = |json: &String| json.len() <= base64_len(data.len()) + MAX_ESCAPE_BYTES;
+        if text.is_some_and(is_value) {
+            member("data", data);
+        } else if let Some(json) =
+            text.filter(|_| is_text(&media_type)).map(quoted).filter(is_short)
+        {
+            member("data", json.as_bytes());
+        } else {
+            // Only a JSON value implies its type.
+            if event.implied_json {
+                member("datacontenttype", b"\"application/json\"");
             }
-            Ok(text) if is_text(&media_type) => member("data", quoted(text).as_bytes()),
-            _ if event.text("specversion").as_deref() == Some("0.3") => {
-                if event.get("datacontentencoding").is_none() {
-                    member("datacontentencoding", b"\"base64\"");
-                }
-                member("data", base64().as_bytes());
+            let marks_base64 = is_legacy && encoding.is_none();
+            if marks_base64 {
+                member("datacontentencoding", b"\"base64\"");
             }
-            _ => member("data_base64", base64().as_bytes()),
+            let name = if marks_base64 || claims_base64 { "data" } else { "data_base64" };
+            member(name, quoted(&BASE64_STANDARD.encode(data)).as_bytes());
         }
     }
     out.push(b'}');
@@ -196,7 +228,7 @@ impl<'de> Visitor<'de> for Bounded<Members<'de>> {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         let mut members = Vec::new();
         while let Some(member) = map.next_entry()? {
-            if members.len() > MAX_ATTRIBUTES {
+            if members.len() > MAX_FIELDS + DATA_MEMBERS {
                 return Err(de::Error::custom(format!("more than {MAX_ATTRIBUTES} attributes")));
             }
             members.push(member);

@@ -14,6 +14,7 @@ use bytes::Bytes;
 use crate::draft::TTL;
 use crate::field::{Field, Form};
 use crate::http::{Format, STRUCTURED, is_context, is_envelope, nests_an_event};
+use crate::limits::MAX_FIELDS;
 use crate::{Draft, Event, InvalidEvent, json, percent};
 
 pub const CONTENT_TYPE: &str = "content-type";
@@ -80,8 +81,9 @@ fn lost_form(field: Field<'_>, text: &str) -> Option<Cow<'static, [u8]>> {
     }
 }
 
+/// The record is stored already, so the limits on what a sender may post do not apply.
 pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
-    let mut draft = Draft::default();
+    let mut draft = Draft::stored();
     for &(name, bytes) in headers {
         if name == LOOP_GUARD {
             draft.attribute(TTL, Form::Text, bytes)?;
@@ -96,7 +98,8 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
             _ => Err(InvalidEvent::new(format!("the only event format for Kafka is {STRUCTURED}"))),
         };
     }
-    let has_forms = headers.iter().any(|(name, _)| name.starts_with(FORM));
+    let forms = headers.iter().filter_map(|&(name, note)| Some((name.strip_prefix(FORM)?, note)));
+    let forms: Vec<_> = forms.take(MAX_FIELDS).collect();
     for header @ &(name, text) in headers {
         let name = match name.strip_prefix(ATTRIBUTE) {
             Some("datacontenttype") if content_type.is_some() => continue,
@@ -106,7 +109,7 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
             }
             None => continue,
         };
-        let kept = has_forms.then(|| kept_form(headers, name, text)).flatten();
+        let kept = kept_form(&forms, name, text);
         let (form, bytes) = kept.unwrap_or((Form::Text, text));
         // As in HTTP, where the case of a header's name is lost anyway.
         let lowered =
@@ -121,8 +124,8 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
 
 /// A program in between may have changed the attribute and copied the note on its form, so that
 /// counts only while the two agree.
-fn kept_form<'a>(headers: &[Header<'a>], name: &str, text: &'a [u8]) -> Option<(Form, &'a [u8])> {
-    let (_, note) = headers.iter().find(|(header, _)| header.strip_prefix(FORM) == Some(name))?;
+fn kept_form<'a>(forms: &[Header<'a>], name: &str, text: &'a [u8]) -> Option<(Form, &'a [u8])> {
+    let (_, note) = forms.iter().find(|(attribute, _)| *attribute == name)?;
     let (form, bytes) = match *note {
         b"boolean" => (Form::Boolean, text),
         b"integer" => (Form::Integer, text),

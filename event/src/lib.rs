@@ -11,13 +11,15 @@ mod field;
 pub mod http;
 pub mod json;
 pub mod kafka;
+mod limits;
 mod percent;
 mod stored;
 
 pub use display::Printable;
-pub use draft::{Draft, MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES, check_extension_name};
+pub use draft::{Draft, check_extension_name};
 pub use error::InvalidEvent;
 pub use event::{Event, Value};
+pub use limits::{MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES};
 
 #[cfg(test)]
 mod tests;

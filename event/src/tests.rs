@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::http::{self, Format};
-use crate::{Draft, Event, InvalidEvent, Value, json, kafka};
+use crate::{Draft, Event, InvalidEvent, MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES, Value, json, kafka};
 
 const CORE: &str = r#""specversion":"1.0","id":"1","source":"/s","type":"t""#;
 
@@ -240,6 +240,102 @@ fn kafka_keeps_header_bytes_types_and_the_loop_guard() {
         value.extend(b"x".iter().filter(|_| name == "ce_n"))
     });
     assert_eq!(changed.get("n"), Some(Value::String("7x".into())));
+}
+
+/// Each is just within the limits, in a way that some encoding makes larger.
+fn events_at_the_limits() -> Vec<Event> {
+    const ROOM: usize = MAX_ATTRIBUTE_BYTES - "specversion1.0id1source/stypet".len();
+    let many: Vec<_> = (4..MAX_ATTRIBUTES).map(|number| format!(r#""x{number}":1"#)).collect();
+    let long = |name: &str, unit: &str, len: usize| {
+        from_json(&format!(r#""{name}":"{}""#, unit.repeat((ROOM - name.len()) / len))).unwrap()
+    };
+    vec![
+        from_json(&(many.join(",") + r#","data":{"implied":true}"#)).unwrap(),
+        long("x", "x", 1),
+        long("x", "é", 2),
+        long("x", "\\u0001", 1),
+        long("x", "%41", 1),
+        long("schemaurl", "é", 2),
+        from_headers(&[("ce-x", &vec![0xff; ROOM - 1])], b"\xff").unwrap(),
+    ]
+}
+
+/// Returns the event as each encoding gives it back.
+fn in_every_encoding(event: &Event) -> Vec<Event> {
+    let mut stored = Vec::new();
+    event.write_stored(&mut stored);
+    let line = json::encode_line(event);
+    assert!(line.len() <= json::max_len(event.data().map_or(0, Bytes::len)));
+    let mut all = vec![Event::from_stored(&stored).unwrap(), json::decode(&line).unwrap()];
+    for format in [Format::Binary, Format::Structured] {
+        let (headers, body) = encode(event, format);
+        let size = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 32);
+        assert!(headers.len() <= 280 && size.sum::<usize>() <= 224 * 1024);
+        all.extend(http::decode(&headers, body).unwrap());
+        all.push(through_kafka(event, format, |_, _| {}));
+    }
+    all
+}
+
+#[test]
+fn an_event_at_the_limits_is_accepted_again_with_all_that_leat_adds() {
+    for accepted in events_at_the_limits() {
+        let stamped = ["arrivaltime", "kafkapartition", "kafkaoffset", "errordest", "errordata"]
+            .iter()
+            .fold(accepted.clone(), |event, name| {
+                event.with_extension(&format!("knative{name}"), &"v".repeat(1024))
+            })
+            .with_extension("knativeerrorcode", "500")
+            .with_traceparent("00-1-2-01")
+            .with_ttl(9);
+        assert!(!json_text(&stamped).contains("leatextended"));
+        let overridden = (0..MAX_ATTRIBUTES).fold(stamped.clone(), |event, number| {
+            event.with_extension(&format!("o{number}"), &"v".repeat(200))
+        });
+        let cause = from_headers(&[("baggage", &[b'b'; 50_000])], b"").unwrap();
+        for event in [stamped.clone().caused_by(&cause), overridden, stamped] {
+            for again in in_every_encoding(&event).iter().flat_map(in_every_encoding) {
+                assert!(again.text("x") == accepted.text("x") && again.data() == accepted.data());
+                assert_eq!(again.get("leatextended"), None);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_sender_cannot_pass_the_limits_under_the_names_that_leat_adds() {
+    let many = |count: usize| (4..count).map(|n| format!(r#""x{n}":1,"#)).collect::<String>();
+    for members in [
+        many(MAX_ATTRIBUTES) + r#""last":1"#,
+        many(2 * MAX_ATTRIBUTES) + r#""last":1,"leatextended":true"#,
+        format!(r#""knativeerrordata":"{}""#, "x".repeat(64 * 1024)),
+    ] {
+        assert!(from_json(&members).unwrap_err().cause.contains("passes the limit"));
+    }
+    assert!(from_headers(&[("traceparent", &b"1"[..]); 254], b"").is_err());
+}
+
+#[test]
+fn a_line_of_json_keeps_the_data_and_its_type_within_a_bounded_length() {
+    let legacy = |encoding: &str, data: &'static [u8]| {
+        let mut draft = Draft::default();
+        let core = [("specversion", "0.3"), ("id", "1"), ("source", "/s"), ("type", "t")];
+        let more = [("datacontenttype", "application/json"), ("datacontentencoding", encoding)];
+        core.iter().chain(&more).for_each(|(name, text)| draft.text(name, text).unwrap());
+        draft.data(data);
+        draft.finish().unwrap()
+    };
+    for event in [
+        from_json("\"data\":{\n}").unwrap(),
+        from_headers(&[("content-type", b"text/plain")], &vec![1; 1 << 20]).unwrap(),
+        legacy("base64", b"{}"),
+        legacy("other", b"\xff"),
+    ] {
+        for again in in_every_encoding(&event) {
+            assert!(again.data() == event.data());
+            assert_eq!(again.content_type(), event.content_type());
+        }
+    }
 }
 
 /// Overwrites, cuts and repeats parts.

@@ -30,7 +30,8 @@ const MAX_CONNECTIONS: u32 = 10_000;
 const PATIENCE: Duration = Duration::from_secs(120);
 /// Room for an event with as many attributes as it may have.
 pub const MAX_HEADERS: usize = 320;
-const MAX_HEADER_BYTES: usize = 128 * 1024;
+/// Room for its attributes when every byte of them is escaped.
+const MAX_HEADER_BYTES: usize = 256 * 1024;
 
 /// Who is at the other end of a connection.
 #[derive(Debug)]

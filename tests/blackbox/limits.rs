@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use flate2::write::GzEncoder;
+use reqwest::{RequestBuilder, StatusCode};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
@@ -48,6 +49,7 @@ async fn requests() {
     for (request, status, words) in [
         (server.event(1, "t").body(vec![0; (4 << 20) + 1]), 413, "--max-body-size"),
         (encoded("gzip", gzip(&vec![0; 1 << 20]).repeat(3000)), 413, "--max-body-size"),
+        (with(&mut [("data".into(), json!("x".repeat(4 << 20)))].into_iter()), 413, "--max-body"),
         (encoded("gzip", b"plain".into()), 400, "not the gzip"),
         (encoded("br", Vec::new()), 415, "use gzip"),
         (
@@ -72,6 +74,84 @@ async fn requests() {
     let mut answer = [0; 12];
     stream.read_exact(&mut answer).await.unwrap();
     assert_eq!((&answer, server.metric("events_stored_total", &[]).await), (b"HTTP/1.1 431", 0.0));
+}
+
+/// Posts events that are each at a limit, and follows them into the queue, out of it by an export
+/// and by a redrive, and through a second Leat in both modes.
+async fn what_got_202_can_be_sent_again(start: impl AsyncFnOnce(&str) -> Server) {
+    let sink = Sink::accepting();
+    let second = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
+    let refusing = Sink::answering(|_| async { StatusCode::BAD_REQUEST });
+    let manifests = |first: &str| {
+        let sinks =
+            format!("delivery: {{retry: 0, deadLetterSink: {{uri: '{}'}}}}", second.broker_url());
+        broker("")
+            + &trigger("queued", first, "delivery: {retry: 0}")
+            + &trigger("sunk", &refusing.url, &sinks)
+            + &trigger("json", &second.broker_url(), "delivery: {format: json}")
+    };
+    let server = start(&manifests(&refusing.url)).await;
+    for name in ["queued", "sunk", "json"] {
+        server.ready(&format!("trigger/{name}")).await;
+    }
+
+    let room = leat_event::MAX_ATTRIBUTE_BYTES - "specversion1.0id1source/testtypetx".len();
+    let data: Vec<u8> = (0..4 << 20).map(|at: u32| (at % 251) as u8).collect();
+    let many = |request| {
+        (4..256).fold(request, |own: RequestBuilder, n| own.header(format!("ce-x{n}"), n))
+    };
+    let wide = "é".repeat(room / 2);
+    let whole = json!({"specversion": "1.0", "id": "2", "source": "/test", "type": "t", "x": wide});
+    let structured =
+        server.http.post(server.broker_url()).header("content-type", leat_event::http::STRUCTURED);
+    for request in [
+        many(server.event(0, "t")),
+        server.event(1, "t").header("ce-x", "x".repeat(room)).body(data.clone()),
+        structured.body(whole.to_string()),
+    ] {
+        assert_eq!(request.send().await.unwrap().status(), 202);
+    }
+    assert_eq!(many(server.event(3, "t")).header("ce-x", 1).send().await.unwrap().status(), 400);
+    until("the letters", async || (server.metric("dead_letters", &[]).await == 3.0).then_some(()))
+        .await;
+
+    let exported = server.leat("dlq export trigger/queued").await.ok();
+    server.leat("dlq show trigger/queued").await.ok();
+    run(&mut leat(&["send", &second.broker_url(), "-f", "-"]), &exported).await.ok();
+    server.reload(&manifests(&second.broker_url())).await;
+    server.ready("trigger/queued").await;
+    server.leat("dlq redrive trigger/queued").await.ok();
+
+    let received = sink.requests("/", 12).await;
+    for number in 0..3 {
+        let copies: Vec<_> = received.iter().filter(|own| own.number() == number).collect();
+        assert_eq!(copies.len(), 4);
+        assert!(copies.iter().all(|own| match number {
+            0 => own.header("ce-x255") == "255",
+            1 => own.header("ce-x").len() == room && own.body == data,
+            _ => own.header("ce-x") == "%C3%A9".repeat(room / 2),
+        }));
+    }
+}
+
+#[tokio::test]
+async fn what_got_202_on_a_local_channel_can_be_sent_again() {
+    for flag in ["--default-channel=sled", "--default-channel=memory"] {
+        what_got_202_can_be_sent_again(async |own| Server::start_with(own, &[flag]).await).await;
+    }
+}
+
+#[cfg(feature = "kafka")]
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn what_got_202_on_kafka_can_be_sent_again() {
+    let kafka = Kafka::shared();
+    // The largest letter does not fit a record of this topic.
+    let topic = format!("--create --topic {} --partitions 1", kafka.dead_letter_topic());
+    kafka.tool("TopicCommand", &(topic + " --config cleanup.policy=compact")).await;
+    let flags = ["--default-channel=kafka", "--kafka-bootstrap", &kafka.bootstrap];
+    let start = async |own: &str| Server::start_in(&kafka.namespace, own, &flags).await;
+    what_got_202_can_be_sent_again(start).await;
 }
 
 #[tokio::test]

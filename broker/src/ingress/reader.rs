@@ -10,7 +10,7 @@ use axum::http::header::{CONTENT_ENCODING, EXPECT, TRANSFER_ENCODING};
 use axum::http::{HeaderMap, StatusCode};
 use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
-use leat_event::Event;
+use leat_event::{Event, http, json};
 use leat_platform::{Stopped, unblock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
@@ -44,7 +44,7 @@ impl EventReader {
     pub fn new(max_body_bytes: usize) -> Self {
         Self {
             max_body_bytes,
-            memory: Semaphore::new(BUFFERED_BYTES.max(max_body_bytes)).into(),
+            memory: Semaphore::new(BUFFERED_BYTES.max(json::max_len(max_body_bytes))).into(),
             inflating: Semaphore::new(CONCURRENT_INFLATIONS).into(),
         }
     }
@@ -56,37 +56,48 @@ impl EventReader {
     ) -> Result<(Vec<Event>, Memory), Problem> {
         let (head, mut body) = request.into_parts();
         let is_compressed = is_gzip(&head.headers)?;
-        let collected = timeout(BODY_TIMEOUT, self.collect(&mut body)).await.map_err(|_| {
-            let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
-            Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
-        })?;
+        // The limit is on an event's data, so that one that was accepted in binary mode is accepted
+        // in structured mode too.
+        let room = match wrapper.is_none() && http::is_structured(&head.headers) {
+            true => json::max_len(self.max_body_bytes),
+            false => self.max_body_bytes,
+        };
+        let collected =
+            timeout(BODY_TIMEOUT, self.collect(&mut body, room)).await.map_err(|_| {
+                let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+                Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
+            })?;
         // Reading would tell a client that waits for a go-ahead to start sending.
         if collected.is_err() && !head.headers.contains_key(EXPECT) {
             tokio::spawn(timeout(LINGER, discard(body)));
         }
         let (mut body, mut memory) = collected?;
         if is_compressed {
-            (body, memory) = Box::pin(self.inflate(body)).await?;
+            (body, memory) = Box::pin(self.inflate(body, room)).await?;
         }
         let is_small = body.len() <= INLINE_DECODE_BYTES;
         let decode = move || match wrapper {
             Some(wrapper) => wrapper.wrap(&head.headers, body.into()).map(|event| vec![event]),
-            None => Ok(leat_event::http::decode(&head.headers, body.into())?),
+            None => Ok(http::decode(&head.headers, body.into())?),
         };
         let events = if is_small { decode() } else { unblock(decode).await.map_err(stopping)? };
-        Ok((events?, memory))
+        let events: Vec<Event> = events?;
+        for data in events.iter().filter_map(Event::data) {
+            self.check_size(data.len() as u64, self.max_body_bytes)?;
+        }
+        Ok((events, memory))
     }
 
-    async fn collect(&self, body: &mut Body) -> Result<(Vec<u8>, Memory), Problem> {
+    async fn collect(&self, body: &mut Body, room: usize) -> Result<(Vec<u8>, Memory), Problem> {
         let announced = body.size_hint().lower();
-        self.check_size(announced)?;
+        self.check_size(announced, room)?;
         let mut bytes = Vec::with_capacity((announced as usize).min(INLINE_DECODE_BYTES));
         let mut memory: Memory = None;
         while let Some(frame) = body.frame().await {
             let broken =
                 |e| Problem::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}"));
             let data = frame.map_err(broken)?.into_data().unwrap_or_default();
-            self.check_size((bytes.len() + data.len()) as u64)?;
+            self.check_size((bytes.len() + data.len()) as u64, room)?;
             let share = self.reserve(data.len())?;
             match &mut memory {
                 Some(held) => held.merge(share),
@@ -99,13 +110,16 @@ impl EventReader {
     }
 
     /// The limit holds for what comes out, too.
-    async fn inflate(&self, compressed: Vec<u8>) -> Result<(Vec<u8>, Memory), Problem> {
-        let (turn, limit) =
-            (self.inflating.clone().acquire_owned().await, self.max_body_bytes as u64);
+    async fn inflate(
+        &self,
+        compressed: Vec<u8>,
+        room: usize,
+    ) -> Result<(Vec<u8>, Memory), Problem> {
+        let turn = self.inflating.clone().acquire_owned().await;
         let inflate = move || {
             let (_turn, mut body) = (turn, Vec::new());
             MultiGzDecoder::new(&compressed[..])
-                .take(limit + 1)
+                .take(room as u64 + 1)
                 .read_to_end(&mut body)
                 .map(|_| body)
         };
@@ -116,7 +130,7 @@ impl EventReader {
                 format!("the body is not the gzip that it claims: {cause}"),
             )
         })?;
-        self.check_size(body.len() as u64)?;
+        self.check_size(body.len() as u64, room)?;
         body.shrink_to_fit();
         let memory = self.reserve(body.len())?;
         Ok((body, Some(memory)))
@@ -131,9 +145,9 @@ impl EventReader {
         })
     }
 
-    fn check_size(&self, size: u64) -> Result<(), Problem> {
+    fn check_size(&self, size: u64, room: usize) -> Result<(), Problem> {
         let limit = self.max_body_bytes;
-        if size > limit as u64 {
+        if size > room as u64 {
             let detail = format!("the body passes the limit of {limit} bytes; see --max-body-size");
             return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, detail));
         }

@@ -168,13 +168,27 @@ async fn a_deleted_topic_spoils_the_log() {
 }
 
 #[tokio::test]
-async fn a_dead_letter_that_can_never_fit_is_kept_without_its_data() {
-    let kafka = Mock::new(ROOMY).await;
+async fn a_dead_letter_that_fits_no_record_keeps_its_data_until_it_leaves() {
+    let mut kafka = Mock::new(ROOMY).await;
     let mut draft = Draft::new("1", "/test", "t").unwrap();
-    draft.data(vec![0; 2 << 20]);
-    kafka.log().bury(DeadLetter { event: draft.finish().unwrap(), ..letter(1) }).await.unwrap();
-    let (_, kept) = kafka.log().dead_letters(None, 1).await.unwrap().remove(0);
-    assert!(kept.burial.lacks_data && kept.event.data().is_none());
+    draft.data((0..3_000_001_u32).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+    let large = DeadLetter { event: draft.finish().unwrap(), ..letter(1) };
+    for letter in [letter(0), large.clone(), letter(2)] {
+        kafka.log().bury(letter).await.unwrap();
+    }
+    kafka.restart().await;
+    let log = kafka.log();
+    let (numbers, kept): (Vec<_>, Vec<_>) =
+        log.dead_letters(None, 9).await.unwrap().into_iter().unzip();
+    assert!(kept == [letter(0), large.clone(), letter(2)]);
+    assert_eq!(log.dead_letter_counts().await.unwrap()["a"], 3);
+
+    log.conclude(vec![(Some(numbers[1]), Closure::new(Fate::Purged, large.burial))]).await.unwrap();
+    assert_eq!(log.dead_letters(None, 9).await.unwrap().len(), 2);
+    // Each of the 23 parts has its tombstone, as has the letter.
+    let producer: BaseProducer = kafka.0.client().create().unwrap();
+    let (_, end) = producer.client().fetch_watermarks("events.dead", 0, PATIENCE).unwrap();
+    assert_eq!(end, 2 + 2 * 24);
 }
 
 #[tokio::test]

@@ -126,6 +126,6 @@ impl Item {
     }
 
     pub fn event(&self) -> anyhow::Result<Event> {
-        Ok(leat_event::json::decode(self.event_json().unwrap_or_default().as_bytes())?)
+        Ok(leat_event::json::decode_stored(self.event_json().unwrap_or_default().as_bytes())?)
     }
 }

@@ -2,35 +2,36 @@
 //!
 //! A key is `<owner> <subscriber> <topic> <partition> <offset>`, and its value a stored
 //! [`DeadLetter`]. The last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
+//! A letter that is too large for one record has its data in records before it; see [`Parts`].
 //! A later format is to give its number in a header `leat-version`.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
-use tokio::sync::{Mutex, MutexGuard, OnceCell};
+use tokio::sync::{Mutex, MutexGuard};
 
 use super::history::History;
+use super::letter_parts::{PARTS, Parts};
+use super::letter_topic::{LetterTopic, TOMBSTONE_LIFETIME};
 use super::topics::Topics;
 use super::writer::Writer;
-use crate::kafka::{Consumed, Shape};
+use crate::kafka::Consumed;
 use crate::{
-    AppendError, Closure, DeadLetter, LogError, Offset, Position, Recollection, SubscriberId,
+    AppendError, Closure, DeadLetter, Fate, LogError, Offset, Position, Recollection, SubscriberId,
 };
 
 /// Beyond this many keys, a letter may be listed although it has left, until it is compacted.
 const MAX_INDEXED: usize = 2_000_000;
 const VERSION: &str = "leat-version";
 const CLOSURE: &str = "leat-closure";
-const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct DeadLetters {
     topics: Arc<Topics>,
-    exists: OnceCell<()>,
+    records: LetterTopic,
     hasher: RandomState,
     index: Mutex<Index>,
 }
@@ -39,6 +40,8 @@ pub(super) struct DeadLetters {
 struct Index {
     /// By the hash of each key: its last offset, and whether that is a letter.
     last: HashMap<u64, (Offset, bool)>,
+    /// By the same hash, of the letters that are in parts.
+    parts: HashMap<u64, Parts>,
     counts: HashMap<SubscriberId, u64>,
     /// What has been read of the topic.
     offsets: Range<Offset>,
@@ -47,8 +50,8 @@ struct Index {
 impl DeadLetters {
     pub fn new(topics: Arc<Topics>) -> Self {
         Self {
+            records: LetterTopic::new(topics.clone()),
             topics,
-            exists: OnceCell::new(),
             hasher: RandomState::new(),
             index: Mutex::default(),
         }
@@ -56,30 +59,53 @@ impl DeadLetters {
 
     pub async fn bury(&self, mut letter: DeadLetter, writer: &Writer) -> Result<(), AppendError> {
         let key = self.key(&letter.burial.subscriber, letter.burial.position);
-        let stored = self.put(&key, Some(&letter.to_stored()), None, writer).await;
-        let Err(AppendError::TooLarge { size, .. }) = stored else { return stored };
-        // Another program's record can be of any size, and must not block its partition.
-        tracing::error!(
-            letter = key,
-            size,
-            "a dead letter is too large, so its data stays only in its topic"
-        );
+        let whole = self.records.put(&key, Some(&letter.to_stored()), None, writer).await;
+        let (Err(AppendError::TooLarge { .. }), Some(data)) = (&whole, letter.event.data()) else {
+            return whole.map(drop);
+        };
+        // The letter goes last, so that none is listed before all its data is stored.
+        let parts = Parts::write(&key, data, &self.records, writer).await?.to_string();
         (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
-        self.put(&key, Some(&letter.to_stored()), None, writer).await
+        let header = Some((PARTS, &*parts));
+        self.records.put(&key, Some(&letter.to_stored()), header, writer).await.map(drop)
     }
 
     pub async fn conclude(
         &self,
         closures: Vec<(Option<u64>, Closure)>,
         writer: &Writer,
+        history: &History,
     ) -> Result<(), LogError> {
+        let key = |closure: &Closure| self.key(&closure.burial.subscriber, closure.burial.position);
+        let mut part_keys = Vec::new();
+        if closures.iter().any(|(number, _)| number.is_some()) {
+            let index = self.caught_up(history).await?;
+            for key in closures.iter().map(|(_, closure)| key(closure)) {
+                let parts = index.parts.get(&self.hasher.hash_one(Some(key.as_bytes())));
+                part_keys.extend(parts.into_iter().flat_map(|parts| parts.keys(&key)));
+            }
+        }
+        let has_purge = closures.iter().any(|(_, closure)| closure.fate == Fate::Purged);
         let write = async |(_, closure): (Option<u64>, Closure)| {
-            let key = self.key(&closure.burial.subscriber, closure.burial.position);
-            self.put(&key, None, Some((CLOSURE, &serde_json::json!(closure).to_string())), writer)
-                .await
+            let json = serde_json::json!(closure).to_string();
+            self.records.put(&key(&closure), None, Some((CLOSURE, &json)), writer).await
         };
-        let written = try_join_all(closures.into_iter().map(write)).await;
+        let written = async {
+            // The parts go first, since only their letter says that they are there.
+            try_join_all(part_keys.iter().map(|key| self.records.put(key, None, None, writer)))
+                .await?;
+            try_join_all(closures.into_iter().map(write)).await
+        };
+        let written = written.await;
+        if has_purge {
+            self.records.note_purge();
+        }
         written.map(drop).map_err(|error| LogError::new(error.to_string()))
+    }
+
+    /// Lets Kafka compact what was purged.
+    pub async fn trim(&self, writer: &Writer) -> Result<(), LogError> {
+        self.records.roll_if_due(writer).await
     }
 
     pub async fn list(
@@ -99,17 +125,26 @@ impl DeadLetters {
                     hasher.hash_one(read.key),
                     read.offset,
                     DeadLetter::from_stored(read.value?)?,
+                    Parts::of(read),
                 ))
             };
             let (found, next) = history.scan(self.topic(), from..end, read).await?;
             let counts = |key: &u64, offset: &Offset| {
                 index.last.get(key).is_none_or(|(last, _)| last <= offset)
             };
-            let found = found.into_iter().filter(|(key, offset, _)| counts(key, offset));
-            letters.extend(found.map(|(_, offset, letter)| (offset, letter)));
+            let found = found.into_iter().filter(|(key, offset, ..)| counts(key, offset));
+            for (_, offset, mut letter, parts) in found.take(max - letters.len()) {
+                let key = self.key(&letter.burial.subscriber, letter.burial.position);
+                if let Some(parts) = parts
+                    && let Some(data) = parts.read(&key, self.topic(), start..end, history).await?
+                {
+                    (letter.event, letter.burial.lacks_data) =
+                        (letter.event.with_data(data), false);
+                }
+                letters.push((offset, letter));
+            }
             from = next;
         }
-        letters.truncate(max);
         Ok(letters)
     }
 
@@ -168,6 +203,7 @@ impl DeadLetters {
                         hasher.hash_one(read.key),
                         SubscriberId::from(id),
                         (read.offset, read.value.is_some()),
+                        Parts::of(read),
                     )
                 }))
             };
@@ -176,41 +212,11 @@ impl DeadLetters {
                 LogError::new(format!("a newer Leat has written to {}; run that one", self.topic()))
             };
             let keys: Vec<_> = keys.into_iter().collect::<Option<_>>().ok_or_else(too_new)?;
-            keys.into_iter().for_each(|(key, id, last)| index.note(key, id, last));
+            keys.into_iter().for_each(|(key, id, last, parts)| index.note(key, id, last, parts));
             index.offsets.end = next;
         }
         index.counts.retain(|_, count| *count > 0);
         Ok(index)
-    }
-
-    async fn put(
-        &self,
-        key: &str,
-        value: Option<&[u8]>,
-        header: Option<(&str, &str)>,
-        writer: &Writer,
-    ) -> Result<(), AppendError> {
-        self.exists.get_or_try_init(|| self.create()).await?;
-        let stored = writer.put(self.topic(), key, value, header).await;
-        if let Err(AppendError::Unavailable(_)) = stored {
-            // It may have been deleted.
-            self.create().await?;
-        }
-        stored
-    }
-
-    async fn create(&self) -> Result<(), LogError> {
-        let found = self.topics.find(self.topic()).await?;
-        if found.partitions.is_some() {
-            return Ok(());
-        }
-        let config = [
-            ("cleanup.policy".to_owned(), "compact".to_owned()),
-            ("delete.retention.ms".to_owned(), TOMBSTONE_LIFETIME.as_millis().to_string()),
-        ];
-        let replication = self.topics.spec.shape.as_ref().and_then(|shape| shape.replication);
-        let shape = Shape { partitions: 1, replication, config: config.into() };
-        self.topics.create(self.topic(), &shape, found.brokers).await
     }
 
     fn key(&self, id: &SubscriberId, at: Position) -> String {
@@ -230,7 +236,17 @@ fn subscriber_of<'a>(record: &Consumed<'a>, topics: &Topics) -> Option<&'a str> 
 }
 
 impl Index {
-    fn note(&mut self, key: u64, id: SubscriberId, last @ (_, is_letter): (Offset, bool)) {
+    fn note(
+        &mut self,
+        key: u64,
+        id: SubscriberId,
+        last @ (_, is_letter): (Offset, bool),
+        parts: Option<Parts>,
+    ) {
+        match parts.filter(|_| self.parts.len() < MAX_INDEXED) {
+            Some(parts) => self.parts.insert(key, parts),
+            None => self.parts.remove(&key),
+        };
         let has_room = self.last.len() < MAX_INDEXED || self.last.contains_key(&key);
         let earlier = has_room.then(|| self.last.insert(key, last)).flatten();
         let was_letter = earlier.is_some_and(|(_, was_letter)| was_letter);

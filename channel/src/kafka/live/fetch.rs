@@ -13,9 +13,6 @@ use super::topics::Topics;
 use crate::kafka::Consumed;
 use crate::{LogError, Offset};
 
-/// An event has room for fewer attributes than this, and a record may have any number of headers.
-const MAX_HEADERS: usize = 1024;
-
 pub(super) type Fetcher = Client<BaseConsumer<News>>;
 
 /// This blocks.
@@ -54,6 +51,6 @@ pub(super) fn with_consumed<T>(
 fn headers(all: &BorrowedHeaders) -> Vec<Header<'_>> {
     // rdkafka panics on a name that is not UTF-8, which Kafka lets through. It is left out.
     let get = |index: usize| catch_unwind(AssertUnwindSafe(|| all.try_get(index))).ok()?;
-    let found = (0..all.count().min(MAX_HEADERS)).filter_map(get);
+    let found = (0..all.count()).filter_map(get);
     found.map(|header| (header.key, header.value.unwrap_or_default())).collect()
 }

@@ -9,6 +9,8 @@ mod dead_letters;
 mod fetch;
 mod group;
 mod history;
+mod letter_parts;
+mod letter_topic;
 mod membership;
 mod state_topic;
 mod tail;
@@ -218,7 +220,7 @@ impl Log for KafkaLog {
 
     async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
         self.check()?;
-        self.dead_letters.conclude(closures, &self.writer).await
+        self.dead_letters.conclude(closures, &self.writer, &self.history).await
     }
 
     async fn recall(
@@ -234,7 +236,7 @@ impl Log for KafkaLog {
     async fn trim(&self) -> Result<(), LogError> {
         self.tail.trim();
         self.history.trim();
-        Ok(())
+        if self.check().is_ok() { self.dead_letters.trim(&self.writer).await } else { Ok(()) }
     }
 
     fn is_shared(&self) -> bool {

@@ -21,8 +21,8 @@ use crate::{LogError, Offset, Partition, Position};
 const PARTITION_BITS: u32 = 20;
 /// Each question holds a blocking thread, for seconds while Kafka is away.
 const CONCURRENT_QUESTIONS: usize = 8;
-/// For attributes, headers, and what a dead letter adds.
-const RECORD_SLACK: usize = 256 * 1024;
+/// librdkafka takes no higher limit.
+const LARGEST_RECORD: usize = 1_000_000_000;
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 
 pub(super) struct Topics {
@@ -283,9 +283,9 @@ impl Topics {
         );
     }
 
-    /// The most that a record of this process's can take.
+    /// The most that a record of this process's can take, which is in structured mode.
     pub fn max_record_bytes(&self) -> usize {
-        self.spec.max_event_bytes + RECORD_SLACK
+        leat_event::json::max_len(self.spec.max_event_bytes).min(LARGEST_RECORD)
     }
 
     /// What the topic takes, if Kafka tells.

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 
 use super::client::{Client, News};
 use super::topics::Topics;
-use crate::{AppendError, LogError};
+use crate::{AppendError, LogError, Offset};
 
 /// What a batch and a record add, at most.
 const FRAMING_BYTES: usize = 128;
@@ -85,14 +85,14 @@ impl Writer {
         Ok(())
     }
 
-    /// Writes one record to the first partition of another topic.
+    /// Writes one record to the first partition of another topic, and returns its offset.
     pub async fn put(
         &self,
         topic: &str,
         key: &str,
         payload: Option<&[u8]>,
         header: Option<(&str, &str)>,
-    ) -> Result<(), AppendError> {
+    ) -> Result<Offset, AppendError> {
         let headers = header
             .map(|(key, value)| OwnedHeaders::new().insert(Header { key, value: Some(value) }));
         let record =
@@ -102,9 +102,11 @@ impl Writer {
         self.confirm(sent.map_err(|(error, _)| self.refusal(&error, size))?, size).await
     }
 
-    async fn confirm(&self, delivery: DeliveryFuture, size: usize) -> Result<(), AppendError> {
+    async fn confirm(&self, delivery: DeliveryFuture, size: usize) -> Result<Offset, AppendError> {
         let outcome = delivery.await.map_err(|_| AppendError::Closed)?;
-        outcome.map(drop).map_err(|(error, _)| self.refusal(&error, size))
+        outcome
+            .map(|stored| stored.offset as Offset)
+            .map_err(|(error, _)| self.refusal(&error, size))
     }
 
     fn refusal(&self, error: &KafkaError, size: usize) -> AppendError {

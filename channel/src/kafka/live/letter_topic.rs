@@ -1,0 +1,103 @@
+//! The topic of the dead letters: making it, writing to it, and having Kafka compact it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::topics::Topics;
+use super::writer::Writer;
+use crate::kafka::Shape;
+use crate::{AppendError, LogError, Offset};
+
+pub(super) const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Kafka ends a segment at the first write after this time, and its cleaner then takes it.
+const COMPACTION_LAG: Duration = Duration::from_secs(10);
+const ROLL_DELAY: Duration = COMPACTION_LAG.saturating_add(Duration::from_secs(2));
+/// The key of the tombstone that makes Kafka end a segment. No letter has it.
+const ROLL: &str = "roll";
+
+pub(super) struct LetterTopic {
+    topics: Arc<Topics>,
+    exists: OnceCell<()>,
+    /// When the last purge can be compacted, if only a write follows it.
+    roll_due: Mutex<Option<Instant>>,
+}
+
+impl LetterTopic {
+    pub fn new(topics: Arc<Topics>) -> Self {
+        // The process before this one may have been killed just after a purge.
+        let roll_due = Mutex::new(Some(Instant::now() + ROLL_DELAY));
+        Self { topics, exists: OnceCell::new(), roll_due }
+    }
+
+    pub async fn put(
+        &self,
+        key: &str,
+        value: Option<&[u8]>,
+        header: Option<(&str, &str)>,
+        writer: &Writer,
+    ) -> Result<Offset, AppendError> {
+        self.exists.get_or_try_init(|| self.create()).await?;
+        let stored = writer.put(self.name(), key, value, header).await;
+        if let Err(AppendError::Unavailable(_)) = stored {
+            // It may have been deleted.
+            self.create().await?;
+        }
+        stored
+    }
+
+    pub fn note_purge(&self) {
+        *self.roll_due.lock() = Some(Instant::now() + ROLL_DELAY);
+    }
+
+    /// Kafka never compacts the segment that it writes to, and ends that only at a write.
+    pub async fn roll_if_due(&self, writer: &Writer) -> Result<(), LogError> {
+        let due = *self.roll_due.lock();
+        if due.is_none_or(|due| due > Instant::now()) {
+            return Ok(());
+        }
+        if self.topics.find(self.name()).await?.partitions.is_some() {
+            let written = writer.put(self.name(), ROLL, None, None).await;
+            written.map_err(|error| LogError::new(error.to_string()))?;
+        }
+        self.roll_due.lock().take_if(|now| Some(*now) == due);
+        Ok(())
+    }
+
+    async fn create(&self) -> Result<(), LogError> {
+        let found = self.topics.find(self.name()).await?;
+        if found.partitions.is_some() {
+            return Ok(());
+        }
+        let millis = |time: Duration| time.as_millis().to_string();
+        let needed = [
+            ("cleanup.policy", "compact".to_owned()),
+            ("delete.retention.ms", millis(TOMBSTONE_LIFETIME)),
+        ];
+        let prompt = [
+            ("max.compaction.lag.ms", millis(COMPACTION_LAG)),
+            ("file.delete.delay.ms", millis(Duration::from_secs(5))),
+        ];
+        let create = async |settings: Vec<(&str, String)>| {
+            let replication = self.topics.spec.shape.as_ref().and_then(|shape| shape.replication);
+            let config = settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
+            let shape = Shape { partitions: 1, replication, config };
+            self.topics.create(self.name(), &shape, found.brokers).await
+        };
+        let Err(error) = create([needed.clone(), prompt].concat()).await else { return Ok(()) };
+        // A hosted Kafka may not allow so short a lag, and letters must be stored all the same.
+        create(needed.into()).await?;
+        tracing::warn!(
+            topic = self.name(),
+            %error,
+            "purged dead letters may stay long in Kafka's files; lower max.compaction.lag.ms"
+        );
+        Ok(())
+    }
+
+    fn name(&self) -> &str {
+        &self.topics.spec.dead_letter_topic
+    }
+}
