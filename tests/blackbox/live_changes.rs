@@ -220,7 +220,9 @@ async fn a_broker_that_cannot_open_says_try_later_and_can_be_removed() {
     let server = Server::start(&(broken + &trigger("t", "http://x", ""))).await;
     let refusal = server.event(1, "t").send().await.unwrap();
     assert_eq!(refusal.status(), 503);
-    assert_has(&refusal.text().await.unwrap(), &["ConfigMap default/missing"]);
+    let said = refusal.text().await.unwrap();
+    assert!(said.contains("leat doctor") && !said.contains("missing"), "{said}");
+    assert_has(&server.leat("doctor").await.stdout, &["ConfigMap default/missing"]);
     server.reload("").await;
     server.gone("broker/default").await;
     server.gone("trigger/t").await;

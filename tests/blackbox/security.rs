@@ -243,3 +243,51 @@ async fn listening_beyond_loopback_without_a_token_earns_a_warning() {
         .collect();
     assert!(warnings.len() == 1 && warnings[0].contains("default/default"), "{warnings:?}");
 }
+
+#[tokio::test]
+async fn a_password_in_a_url_reaches_its_sink_and_never_the_read_only_token() {
+    let sink = Sink::answering(async |received| match &*received.path {
+        "/changes" => axum::http::StatusCode::OK,
+        _ => axum::http::StatusCode::BAD_REQUEST,
+    });
+    let uri = sink.at("/").replace("//", "//ann:hunter2@");
+    let watcher = format!(
+        "mode: Resource, resources: [{{apiVersion: eventing.knative.dev/v1, kind: Trigger}}], \
+         sink: {{uri: '{uri}changes'}}"
+    );
+    let server = Server::start(
+        &(broker("") + &resource("sources.knative.dev", "ApiServerSource", "s", &watcher)),
+    )
+    .await;
+    let reader = |words: &str| format!("{words} --kubeconfig leat-data/kubeconfig-read-only");
+    let watch = Process::spawn(&mut server.client_command(&reader("get triggers -w -o json")));
+    let applied = json!({"spec": {"subscriber": {"uri": uri}}}).to_string();
+    let copy = "kubectl.kubernetes.io/last-applied-configuration";
+    let config = "---\n{apiVersion: v1, kind: ConfigMap, metadata: {name: c}, \
+                  data: {a: 'db: postgres://ann:hunter2@db/shop'}}\n";
+    server.apply(&(annotated(&trigger("t", &uri, ""), copy, &applied) + config)).await.ok();
+    server.ready("trigger/t").await;
+    server.post([1], "t").await;
+    assert_eq!(sink.first("/").await.header("authorization"), "Basic YW5uOmh1bnRlcjI=");
+    assert_eq!(server.get("trigger/t").await["spec"]["subscriber"]["uri"], uri);
+    server.drained().await;
+    server.write_manifests(&trigger("t", &uri.replace("http", "ftp"), ""));
+    watch.printed("***@").await;
+
+    let mut seen = vec![watch.stdout(), sink.first("/changes").await.json().to_string()];
+    for words in [
+        "get all -o yaml",
+        "get trigger/t -o json",
+        "get configmaps -o json",
+        "describe trigger/t",
+        "status -o json",
+        "trace 1",
+        "dlq show",
+        "doctor",
+    ] {
+        seen.push(server.leat(&reader(words)).await.stdout);
+    }
+    for text in seen {
+        assert!(!text.is_empty() && !text.contains("hunter2"), "{text}");
+    }
+}

@@ -62,6 +62,10 @@ impl Ingress {
                 return Ok(([(ALLOW, ALLOWED)], problem).into_response());
             }
         }
+        // This comes before the body is judged, since a webhook's is no CloudEvent.
+        if let Endpoint::Broken(why) = &endpoint {
+            return Err(Problem::not_stored("the channel", &why.clone().into()));
+        }
         let Door { guard, wrapper } = endpoint.door();
         guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();

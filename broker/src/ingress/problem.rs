@@ -35,7 +35,14 @@ impl Problem {
             AppendError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
             AppendError::Closed | AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
-        Self::new(status, format!("{channel} cannot take the event: {error}"))
+        let cause = match error {
+            // The cause names paths, Secrets and Kafka's addresses, and anyone may have sent this.
+            AppendError::Unavailable(_) => {
+                "its storage is not available; try again later, or see `leat doctor`".to_owned()
+            }
+            other => other.to_string(),
+        };
+        Self::new(status, format!("{channel} cannot take the event: {cause}"))
     }
 }
 

@@ -118,7 +118,7 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
             return Ok(Json(document).into_response());
         }
     }
-    let target = ResourceRequest::parse(&segments, &uri, &headers)?;
+    let target = ResourceRequest::parse(&segments, &uri, &headers, role)?;
     if method != Method::GET || target.kind == &SECRET {
         role.must_be_admin()?;
     }

@@ -16,15 +16,15 @@ pub(super) async fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Res
     }
     if let Some(key) = request.name.as_deref().map(|name| request.key(name)) {
         let object = api.store.get(&key).ok_or(StoreError::NotFound(key))?;
-        return Ok(Json(table::one(&request, &object)).into_response());
+        return Ok(Json(table::one(&request, &request.visible(&object))).into_response());
     }
     // A long list takes a while to write out.
     Ok(unblock(move || list(&api, &request)).await.map_err(StoreError::from)?)
 }
 
 fn list(api: &Api, request: &ResourceRequest) -> Response {
-    let (mut objects, revision) = api.store.list(request.kind, request.namespace.as_deref());
-    objects.retain(|object| request.selects(object));
+    let (objects, revision) = api.store.list(request.kind, request.namespace.as_deref());
+    let objects: Vec<_> = objects.iter().filter_map(|object| request.select(object)).collect();
     let list = if request.wants_table {
         table::of(request, objects.iter().map(|object| &**object), &revision.to_string())
     } else {

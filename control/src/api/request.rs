@@ -1,5 +1,7 @@
 //! What a request's path and query ask for.
 
+use std::sync::Arc;
+
 use axum::extract::Query;
 use axum::http::header::ACCEPT;
 use axum::http::{HeaderMap, Uri};
@@ -8,7 +10,8 @@ use leat_resources::{Key, Kind, Object, kinds};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::ApiError;
+use super::{ApiError, Role};
+use crate::redaction::without_passwords;
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -47,13 +50,19 @@ pub(super) struct ResourceRequest {
     pub subresource: Option<String>,
     pub wants_table: bool,
     pub options: Options,
+    role: Role,
     labels: Selector,
     /// A field, the text to compare it with, and whether they must be equal.
     fields: Vec<(String, String, bool)>,
 }
 
 impl ResourceRequest {
-    pub fn parse(segments: &[&str], uri: &Uri, headers: &HeaderMap) -> Result<Self, ApiError> {
+    pub fn parse(
+        segments: &[&str],
+        uri: &Uri,
+        headers: &HeaderMap,
+        role: Role,
+    ) -> Result<Self, ApiError> {
         let (group, version, rest) = match segments {
             ["api", version, rest @ ..] => ("", *version, rest),
             ["apis", group, version, rest @ ..] => (*group, *version, rest),
@@ -94,6 +103,7 @@ impl ResourceRequest {
             labels: options.label_selector.parse().map_err(ApiError::bad_request)?,
             fields: parse_fields(&options.field_selector)?,
             options,
+            role,
         })
     }
 
@@ -101,7 +111,17 @@ impl ResourceRequest {
         Key::new(self.kind, self.namespace.as_deref().unwrap_or("default"), name)
     }
 
-    pub fn selects(&self, object: &Object) -> bool {
+    /// The resource as this caller may see it, if the request selects it. It is masked first, or
+    /// a field selector could test guesses at a password.
+    pub fn select(&self, object: &Arc<Object>) -> Option<Arc<Object>> {
+        (object.kind == self.kind).then(|| self.visible(object)).filter(|own| self.selects(own))
+    }
+
+    pub fn visible(&self, object: &Arc<Object>) -> Arc<Object> {
+        if self.role == Role::Admin { object.clone() } else { Arc::new(without_passwords(object)) }
+    }
+
+    fn selects(&self, object: &Object) -> bool {
         let metadata = &object.metadata;
         let holds = |(field, wanted, equal): &(String, String, bool)| {
             let actual = match field.as_str() {

@@ -45,7 +45,7 @@ pub(super) fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Response,
     let (objects, now) = api.store.list(request.kind, request.namespace.as_deref());
     let (mut pending, mut revision) = (VecDeque::new(), from.unwrap_or(now));
     if options.send_initial_events.unwrap_or(from.is_none()) {
-        let selected = objects.into_iter().filter(|object| request.selects(object));
+        let selected = objects.iter().filter_map(|object| request.select(object));
         pending.extend(selected.map(|object| Pending::Object("ADDED", object)));
         pending.extend(options.send_initial_events.map(|_| Pending::EndOfInitialEvents));
         revision = now;
@@ -98,9 +98,7 @@ impl Watch {
     /// Entering and leaving the selection count as being added and deleted.
     fn note(&mut self, change: &Change) {
         self.revision = Some(change.revision);
-        let selected = |object: &Option<Arc<Object>>| {
-            object.clone().filter(|object| self.request.selects(object))
-        };
+        let selected = |object: &Option<Arc<Object>>| self.request.select(object.as_ref()?);
         self.pending.push_back(match (selected(&change.before), selected(&change.after)) {
             (None, None) => return,
             (None, Some(after)) => Pending::Object("ADDED", after),

@@ -137,3 +137,15 @@ async fn attributes_come_from_headers_and_pointers_or_their_absence_is_named() {
     assert_eq!(server.hook("any", &[], "").await.0, 202);
     assert_eq!(sink.first("/any").await.header("ce-type"), "dev.leat.webhook");
 }
+
+#[tokio::test]
+async fn a_source_whose_outbox_cannot_open_has_the_sender_try_again_and_does_not_say_why() {
+    let mut server = Server::start(&source("any", &Sink::accepting(), "")).await;
+    server.stop(rustix::process::Signal::TERM).await.ok();
+    let marker = server.path("leat-data/channels/webhooksources/default/any/format.json");
+    std::fs::write(marker, r#"{"version": 99}"#).unwrap();
+    server.start_again().await;
+    let (status, said) = server.hook("any", &[], "{}").await;
+    assert!(status == 503 && !said.contains("leat-data"), "{status} {said}");
+    assert_has(&server.leat("doctor").await.stdout, &["leat-data", "format version 99"]);
+}
