@@ -3,20 +3,25 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use jiff::Timestamp;
-use leat_channel::{AppendError, Log, LogError, Origin};
+use leat_channel::{AppendError, Log, LogError, Origin, Record};
 use leat_event::Event;
+use leat_platform::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, Semaphore};
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::inspect::Scan;
+use crate::inspect::{Scan, follow};
 
 /// Beyond this many, the oldest are forgotten early. It just fills a hash table.
 const MAX_IDS: usize = 900_000;
 const MAX_APPENDS: usize = 1024;
+/// After a failure, so much is read again, since one partition may have lagged behind the others.
+const LEARNING_SLACK: Duration = Duration::from_secs(60);
 
 /// Wide enough that two never collide, and keyed so that nobody can make them.
 type Digest = [u64; 2];
@@ -26,7 +31,8 @@ pub(crate) struct Dedup {
     pub window: Duration,
     log: Arc<dyn Log>,
     hashers: [RandomState; 2],
-    loaded: OnceCell<()>,
+    /// On a shared log, it holds the task that learns what other replicas store.
+    loaded: OnceCell<Option<AbortOnDropHandle<()>>>,
     state: Mutex<State>,
     appended: Notify,
     turns: Arc<Semaphore>,
@@ -69,7 +75,7 @@ impl Dedup {
     }
 
     async fn append_new(
-        &self,
+        self: &Arc<Self>,
         mut events: Vec<Event>,
         origin: Origin,
         may_drop: bool,
@@ -128,7 +134,8 @@ impl Dedup {
         }
     }
 
-    async fn load(&self) -> Result<(), LogError> {
+    async fn load(self: &Arc<Self>) -> Result<Option<AbortOnDropHandle<()>>, LogError> {
+        let began = Timestamp::now();
         let mut scan =
             Scan::new(self.log.clone(), Some(self.start()), None).await?.newest(MAX_IDS as u64);
         let mut found = Vec::new();
@@ -145,7 +152,19 @@ impl Dedup {
         };
         let state = leat_platform::unblock(sorted).await?;
         *self.state.lock() = state;
-        Ok(())
+        let (own, log) = (Arc::downgrade(self), self.log.clone());
+        let learn = || AbortOnDropHandle::new(tokio::spawn(keep_learning(own, log, began)));
+        Ok(self.log.is_shared().then(learn))
+    }
+
+    fn learn(&self, records: &[Record]) {
+        let mut state = self.state.lock();
+        for record in records {
+            let digest = self.digest(&record.event);
+            if !state.stored.contains_key(&digest) && !state.pending.contains(&digest) {
+                state.remember(digest, record.stored_at.as_millisecond());
+            }
+        }
     }
 
     fn start(&self) -> Timestamp {
@@ -155,6 +174,31 @@ impl Dedup {
     fn digest(&self, event: &Event) -> Digest {
         let identity = (event.text("source"), event.id());
         self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity))
+    }
+}
+
+/// Remembers the ids that are stored from `since` on, whoever stores them.
+async fn keep_learning(dedup: Weak<Dedup>, log: Arc<dyn Log>, mut since: Timestamp) {
+    let learn = |records: &[Record]| dedup.upgrade().inspect(|dedup| dedup.learn(records));
+    let mut backoff = Backoff::default();
+    loop {
+        let read = async {
+            // Following comes first, so that nothing falls between it and the scan.
+            let mut later = pin!(follow(log.clone()).await?);
+            let mut scan = Scan::new(log.clone(), Some(since), None).await?.newest(MAX_IDS as u64);
+            while let Some((_, records)) = scan.next().await? {
+                learn(&records);
+            }
+            while let Some(records) = later.try_next().await? {
+                learn(&records);
+                since = Timestamp::now().checked_sub(LEARNING_SLACK).unwrap_or(since);
+            }
+            Ok::<_, LogError>(())
+        };
+        if let Err(error) = read.await {
+            tracing::debug!(%error, "will read the ids of other replicas again");
+        }
+        backoff.wait().await;
     }
 }
 

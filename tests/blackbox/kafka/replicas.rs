@@ -212,3 +212,24 @@ async fn a_new_replica_fires_the_tick_that_passed_while_there_was_none() {
     let has_come = || sink.received("/").iter().any(|ping| second(ping) == missed);
     until("the missed tick", async || has_come().then_some(())).await;
 }
+
+#[tokio::test]
+async fn a_repeat_is_dropped_also_by_another_replica() {
+    let ((kafka, _cluster), sink) = (Kafka::mock(), Sink::accepting());
+    let deduplicating = annotated(&kafka_broker(""), "leat.dev/dedup-window", "PT1H");
+    let first = kafka.replica(&(deduplicating.clone() + &trigger("t", &sink.at("/"), ""))).await;
+    let second = kafka.replica(&deduplicating).await;
+    second.post([0], "t").await;
+    // A repeat that comes within moments may pass, so each round has ids of its own.
+    let mut round = 0;
+    until("a dropped repeat", async || {
+        round += 1;
+        first.post([round], "t").await;
+        sink.gets("/", [round]).await;
+        second.post([round], "t").await;
+        (second.metric("events_repeated_total", &[]).await > 0.0).then_some(())
+    })
+    .await;
+    first.drained().await;
+    assert_eq!(sink.received("/").iter().filter(|own| own.number() == round).count(), 1);
+}
