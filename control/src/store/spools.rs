@@ -169,15 +169,11 @@ impl StoredSpool {
     ) -> Result<(), String> {
         let source = self.source.clone();
         let written = self.store.write(move |transaction| {
-            transaction.current(&source).ok_or(StoreError::NotFound(source.key()))?;
+            transaction.current(&source).ok_or_else(|| StoreError::NotFound(source.key()))?;
             change(&mut transaction.working.spools, &source);
             Ok(())
         });
-        match written.await {
-            // A source that was deleted is about to be stopped.
-            Err(StoreError::NotFound(_)) => std::future::pending().await,
-            other => other.map_err(|error| error.to_string()),
-        }
+        written.await.map_err(|error: StoreError| error.to_string())
     }
 }
 

@@ -160,3 +160,25 @@ async fn plain_records_map_as_in_knative_from_where_the_source_says() {
     let _other = kafka.replica(&(earliest + &latest(1))).await;
     assert_eq!(sink.requests("/latest", 3).await[2].body, "meanwhile");
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_source_skips_nothing_when_its_topic_comes_late_or_its_group_is_forgotten() {
+    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
+    let topic = &kafka.namespace;
+    let spec =
+        format!("topics: [{topic}], consumerGroup: {topic}, sink: {{uri: '{}'}}", sink.at("/"));
+    let mut server = kafka.replica(&source("s", &spec)).await;
+    server.condition("kafkasource/s", "Ready", "False").await;
+    for (tool, words, record) in [
+        ("TopicCommand", format!("--create --topic {topic}"), "first"),
+        ("consumer.group.ConsumerGroupCommand", format!("--delete --group {topic}"), "second"),
+    ] {
+        server.stop(Signal::TERM).await.ok();
+        assert!(!kafka.tool(tool, &words).await.contains("failed"));
+        kafka.write(topic, &[], record).await;
+        server.start_again().await;
+        let has_come = || sink.received("/").iter().any(|own| own.body == record);
+        until(record, async || has_come().then_some(())).await;
+    }
+}

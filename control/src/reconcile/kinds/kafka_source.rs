@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_channel::Enrolment;
+use jiff::{SignedDuration, Timestamp};
+use leat_broker::Channel;
+use leat_broker::inspect::Effort;
+use leat_channel::{Enrolment, Start};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, Order, Route};
 use leat_filter::Filter;
 use leat_resources::fields::Backend;
 use leat_resources::fields::settings::HIGHEST_CONCURRENCY;
 use leat_resources::kinds::KAFKA_SOURCE;
-use leat_resources::kinds::kafka::{KafkaSourceSpec, Ordering};
+use leat_resources::kinds::kafka::{InitialOffset, KafkaSourceSpec, Ordering};
 use leat_resources::{Kind, Object, Status, Truth, Verdict};
-use leat_sources::SINK;
 use leat_sources::kafka::{EVENT_TYPE, Reading};
+use leat_sources::{SINK, Spool};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::report_dead_letter_sink;
@@ -21,6 +25,18 @@ use crate::plan::{controls, policy};
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 const CONSUMER_GROUP: &str = "ConsumerGroup";
+/// How often the bookmark is moved. It also stays this far behind, for producers' clocks.
+const BOOKMARK_INTERVAL: SignedDuration = SignedDuration::from_hours(1);
+
+/// Where to go on if the group has no offsets: Kafka forgets those of an idle group, and a topic can
+/// have records before Leat first reaches it. This is a stored format.
+#[derive(Serialize, Deserialize)]
+struct Bookmark {
+    group: String,
+    topics: Vec<String>,
+    unread_since: Timestamp,
+    noted: Timestamp,
+}
 
 pub(super) struct KafkaSource(pub Arc<Runtime>);
 
@@ -57,10 +73,17 @@ impl Reconciler for KafkaSource {
             runtime.close_kafka(&object.key(), "it is stopped").await;
             Verdict::new(Truth::True, "Stopped", "it reads nothing")
         } else {
-            let who = Enrolment::in_group(SINK, spec.consumer_group.clone());
+            let spool = pass.cluster.spool(object.clone());
             let joined = async {
+                let start = Bookmark::start(&*spool, &spec).await;
+                let who =
+                    Enrolment { start, ..Enrolment::in_group(SINK, spec.consumer_group.clone()) };
                 let channel = runtime.open_channel(object, Ok(Backend::Kafka), pass).await?;
-                channel.subscribe(&who, Filter::EVERYTHING, route).await.map_err(|e| e.to_string())
+                channel
+                    .subscribe(&who, Filter::EVERYTHING, route)
+                    .await
+                    .map_err(|e| e.to_string())?;
+                Bookmark::advance(&*spool, &channel).await
             };
             pass.verdict(&joined.await, "KafkaUnavailable")
         };
@@ -75,11 +98,56 @@ impl Reconciler for KafkaSource {
         status
     }
 
-    fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
-        is_stale(object, &self.0) || self.0.kafka_has_news(object, CONSUMER_GROUP)
+    fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
+        let is_reading = object.status.verdict(CONSUMER_GROUP) == Some(&Verdict::TRUE);
+        let spool = cluster.get(&object.key()).filter(|_| is_reading).map(|own| cluster.spool(own));
+        is_stale(object, &self.0)
+            || self.0.kafka_has_news(object, CONSUMER_GROUP)
+            || spool.and_then(|spool| Bookmark::read(&*spool)).is_some_and(|own| own.is_old())
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
         self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
+    }
+}
+
+impl Bookmark {
+    /// A source that is new to its group and topics starts where its spec says, and notes when.
+    async fn start(spool: &dyn Spool, spec: &KafkaSourceSpec) -> Start {
+        let (group, topics) = (spec.consumer_group.clone(), spec.topics());
+        match Self::read(spool).filter(|own| own.group == group && own.topics == topics) {
+            _ if spec.initial_offset == InitialOffset::Earliest => Start::default(),
+            Some(bookmark) => Start::Time(bookmark.unread_since),
+            None => {
+                let now = Timestamp::now();
+                Self { group, topics, unread_since: now, noted: now }.save(spool).await;
+                Start::default()
+            }
+        }
+    }
+
+    async fn advance(spool: &dyn Spool, channel: &Channel) -> Result<(), String> {
+        let Some(old) = Self::read(spool).filter(Self::is_old) else { return Ok(()) };
+        let noted = Timestamp::now();
+        let backlog = channel.backlog(&SINK.into(), Effort::Glance).await;
+        let oldest = backlog.map_err(|error| error.to_string())?.oldest.unwrap_or(noted).min(noted);
+        let unread_since = oldest.checked_sub(BOOKMARK_INTERVAL).unwrap_or(oldest);
+        Self { unread_since: unread_since.max(old.unread_since), noted, ..old }.save(spool).await;
+        Ok(())
+    }
+
+    fn read(spool: &dyn Spool) -> Option<Self> {
+        serde_json::from_str(&spool.state().borrow().bookmark).ok()
+    }
+
+    /// A failure must not stop the source, and the next pass tries again.
+    async fn save(&self, spool: &dyn Spool) {
+        if let Err(error) = spool.push(Vec::new(), json!(self).to_string()).await {
+            tracing::warn!(group = self.group, error, "cannot note how far a KafkaSource has read");
+        }
+    }
+
+    fn is_old(&self) -> bool {
+        Timestamp::now().duration_since(self.noted).abs() > BOOKMARK_INTERVAL
     }
 }
