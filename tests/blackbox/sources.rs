@@ -265,6 +265,8 @@ async fn changes_wait_for_a_full_outbox_and_one_that_can_never_fit_is_a_finding(
 
     server.crash_and_restart().await;
     server.reload(&source(&uri(&sink))).await;
+    server.drained().await;
+    assert_eq!(sink.received("/").len(), 21);
     assert_eq!(changes_until(&sink, "c20").await, added(0..21));
     server.condition("apiserversource/s", "OutboxAccepting", "True").await;
     server.process.logged("lost an event").await;

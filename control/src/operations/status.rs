@@ -132,7 +132,10 @@ impl Operations {
             || -> u64 { places.iter().map(|place| place.channel.intake.from_within.get()).sum() };
         let (moved_before, mut is_drained) = (moved(), true);
         for place in &places {
-            let rows = place.rows(Effort::Thorough).await;
+            // This comes first, since an event leaves a source's spool only once it is in the outbox.
+            let spooled = self.runtime.outbox(&place.key).map_or(0, |own| own.state().waiting());
+            let mut rows = place.rows(Effort::Thorough).await;
+            rows.iter_mut().flatten().for_each(|row| row.backlog.events += spooled);
             unknown.extend(rows.as_ref().err().map(|why| format!("{}: {why}", place.key)));
             for row in rows.iter().flatten().filter(|row| only.is_none_or(|name| *name == row.name))
             {
