@@ -75,6 +75,9 @@ enum Command {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     ManualPages { folder: std::path::PathBuf },
+    /// Carry a container's connections to the server that started it
+    #[command(hide = true)]
+    Relay { port: u16 },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -102,6 +105,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::ManualPages { folder } => {
             Ok(clap_mangen::generate_to(Command::command(), folder)?)
         }
+        Command::Relay { port } => block_on(async { Ok(leat_serving::relay(port).await?) }),
         Command::Serve(options) => block_on(serve::run(*options)),
         Command::Validate(options) => validate::run(options),
         Command::Send(options) => block_on(send::run(options)),

@@ -2,6 +2,7 @@
 //!
 //! Variables steer it: `CRASH_IF` and `SICK_IF` name files whose presence makes it exit at its start or
 //! fail `/health`; `STATUS` is its answer; `START_MS` and `WORK_MS` slow it; `DEAF` ignores SIGTERM.
+//! `LISTEN_IF` names a file that it awaits before it listens, and `OTHER_PORT` a second port.
 
 #![allow(clippy::unwrap_used)]
 
@@ -22,9 +23,13 @@ use hyper::body::Frame;
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::sleep;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 static BUSY: AtomicUsize = AtomicUsize::new(0);
+/// Has it close its port and go on running.
+static LET_GO: Notify = Notify::const_new();
 
 fn is_there(variable: &str) -> bool {
     var(variable).is_ok_and(|path| Path::new(&path).exists())
@@ -52,15 +57,37 @@ async fn main() {
         sent.unwrap().error_for_status().unwrap();
     }
     sleep(millis(var("START_MS").ok().as_deref())).await;
+    if let Ok(port) = var("OTHER_PORT") {
+        let note = async |headers: HeaderMap| {
+            println!("other port got {:?}", headers.get("ce-id").unwrap())
+        };
+        listen(&port, axum::Router::new().fallback(note), CancellationToken::new()).await;
+    }
     if let Ok(port) = var("PORT") {
-        let host = var("HOST").unwrap_or("127.0.0.1".into());
-        let listener = tokio::net::TcpListener::bind(format!("{host}:{port}")).await.unwrap();
-        let router = axum::Router::new().fallback(answer);
-        tokio::spawn(leat_platform::http_server::serve(listener, router, None, Default::default()));
+        if var("LISTEN_IF").is_ok() {
+            println!("will listen on {port}");
+            while !is_there("LISTEN_IF") {
+                if timeout(Duration::from_millis(10), terminated.recv()).await.is_ok() {
+                    return;
+                }
+            }
+        }
+        let stop = CancellationToken::new();
+        listen(&port, axum::Router::new().fallback(answer), stop.clone()).await;
+        tokio::spawn(async move {
+            LET_GO.notified().await;
+            stop.cancel();
+        });
     }
     println!("started {} \x1b[31m", std::process::id());
     while terminated.recv().await.is_some() && var("DEAF").is_ok() {}
     println!("terminated");
+}
+
+async fn listen(port: &str, router: axum::Router, stop: CancellationToken) {
+    let host = var("HOST").unwrap_or("127.0.0.1".into());
+    let listener = tokio::net::TcpListener::bind(format!("{host}:{port}")).await.unwrap();
+    tokio::spawn(leat_platform::http_server::serve(listener, router, None, stop));
 }
 
 async fn answer(mut request: Request) -> Response {
@@ -68,6 +95,10 @@ async fn answer(mut request: Request) -> Response {
     match path.as_str() {
         "/health" if is_there("SICK_IF") => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
         "/health" => StatusCode::OK.into_response(),
+        "/let-go" => {
+            LET_GO.notify_one();
+            StatusCode::OK.into_response()
+        }
         "/exit" => std::process::exit(4),
         "/file" => std::fs::read(query.unwrap()).unwrap_or_default().into_response(),
         "/touch" => {

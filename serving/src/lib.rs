@@ -25,5 +25,5 @@ pub use instance::{InstanceReport, Phase};
 pub use output::{Line, Output};
 pub use plane::{Serving, Settings};
 pub use routes::{Entrance, Split};
-pub use runner::Pinned;
+pub use runner::{Pinned, relay};
 pub use workload::{Report, Timeouts, Trouble, Workload, WorkloadSpec};

@@ -156,7 +156,7 @@ impl Shared {
     pub async fn engine(&self) -> Result<&Engine, Trouble> {
         let Settings { folder, server_id, engine, .. } = &self.settings;
         let find = async || {
-            let engine = Engine::find(engine.clone(), server_id).await?;
+            let engine = Engine::find(engine.clone(), server_id, folder).await?;
             let _ = tokio::fs::create_dir_all(folder).await;
             let _ = tokio::fs::write(folder.join(CONTAINERS_MARK), "").await;
             Ok(engine)

@@ -1,5 +1,6 @@
 //! What to run, with every reference resolved.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::Pinned;
@@ -18,7 +19,10 @@ pub struct Program {
     pub port: Option<u16>,
     /// Whether it listens wherever `PORT` says.
     pub follows_port: bool,
-    pub speaks_h2c: bool,
+    /// Where else it takes requests. A process listens on these very ports.
+    pub more_ports: BTreeSet<u16>,
+    /// Those of its ports that speak HTTP/2.
+    pub h2c_ports: Vec<u16>,
     pub startup: Option<Probe>,
     /// Without one, it is ready once its port accepts connections.
     pub readiness: Option<Probe>,
@@ -41,10 +45,17 @@ pub struct Image {
     pub pull: Pull,
     /// What the reference was found to be in an earlier run.
     pub pinned: Option<Pinned>,
-    /// For a program that has to reach this machine's loopback.
-    pub host_network: bool,
+    pub relay: Option<RelayedPort>,
     pub mounts: Vec<Mount>,
     pub confinement: Confinement,
+}
+
+/// A port on a container's loopback that leads to one on this machine's.
+#[derive(Clone, PartialEq)]
+pub struct RelayedPort {
+    pub port: u16,
+    /// As `host:port`.
+    pub to: String,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -106,18 +117,23 @@ pub enum Check {
 }
 
 impl Program {
-    /// Those that only probes use.
-    pub(crate) fn other_ports(&self) -> impl Iterator<Item = u16> {
+    /// Those that requests or probes use, apart from `port`.
+    pub fn other_ports(&self) -> BTreeSet<u16> {
         let probes = [&self.startup, &self.readiness, &self.liveness].into_iter().flatten();
-        probes.filter_map(|probe| match probe.check {
+        let probed = probes.filter_map(|probe| match probe.check {
             Check::Tcp { port } | Check::Http { port, .. } => port,
             Check::Exec(_) => None,
-        })
+        });
+        probed.chain(self.more_ports.iter().copied()).collect()
+    }
+
+    /// `None` stands for `port`.
+    pub(crate) fn speaks_h2c(&self, port: Option<u16>) -> bool {
+        port.or(self.port).is_some_and(|port| self.h2c_ports.contains(&port))
     }
 
     /// Whether two instances can run at once, and so one can take over from another.
     pub(crate) fn can_overlap(&self) -> bool {
-        let shares_network = self.image.as_ref().is_some_and(|image| image.host_network);
-        self.port.is_some() && (self.follows_port || !shares_network)
+        self.port.is_some() && (self.image.is_some() || self.more_ports.is_empty())
     }
 }

@@ -7,9 +7,13 @@ use crate::Workload;
 use crate::proxy::Upstream;
 use crate::workload::{Caller, Lease, Refusal};
 
-/// Workloads, each with its share of the traffic.
 #[derive(Debug, Default, PartialEq)]
-pub struct Split(pub Vec<(Arc<Workload>, u32)>);
+pub struct Split {
+    /// Workloads, each with its share of the traffic.
+    pub shares: Vec<(Arc<Workload>, u32)>,
+    /// The programs' port that it leads to; `None` stands for their main one.
+    pub port: Option<u16>,
+}
 
 /// One way into a route.
 #[derive(Debug)]
@@ -26,14 +30,14 @@ pub struct Entrance {
 impl Split {
     /// By their shares, among those that have not failed if there are any.
     pub(crate) fn choose(&self) -> Option<&Arc<Workload>> {
-        let sound = self.0.iter().filter(|(workload, _)| !workload.pool.has_failed());
+        let sound = self.shares.iter().filter(|(workload, _)| !workload.pool.has_failed());
         let total: u32 = sound.clone().map(|(_, share)| share).sum();
         let mut drawn = fastrand::u32(..total.max(1));
         let mut holds_it = sound
             .filter(|(_, share)| drawn.checked_sub(*share).inspect(|rest| drawn = *rest).is_none());
         holds_it
             .next()
-            .or(self.0.iter().find(|(_, share)| *share > 0))
+            .or(self.shares.iter().find(|(_, share)| *share > 0))
             .map(|(workload, _)| workload)
     }
 

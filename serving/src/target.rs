@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use url::Url;
 
 use crate::Serving;
-use crate::proxy::{Connection, Upstream, reach};
+use crate::proxy::{Connection, Endpoint, reach};
 use crate::workload::{Caller, Lease, Pool, Refusal};
 
 /// A route that comes within this time is used at once.
@@ -48,7 +48,7 @@ impl ServiceTarget {
     async fn split(&self) -> Option<Arc<crate::Split>> {
         let tables = &self.serving.tables;
         let find = || tables.routes.read().named(&self.name);
-        let find = || find().filter(|split| !split.0.is_empty());
+        let find = || find().filter(|split| !split.shares.is_empty());
         if let Some(split) = find() {
             return Some(split);
         }
@@ -59,7 +59,7 @@ impl ServiceTarget {
     }
 
     /// An event may wait for long, so it chooses again when the traffic moves.
-    async fn place(&self) -> Result<(Lease, Arc<Upstream>, Connection), String> {
+    async fn place(&self) -> Result<(Lease, Arc<Endpoint>, Connection), String> {
         let (tables, not_ready) =
             (&self.serving.tables, || format!("{} is not ready", self.address()));
         loop {
@@ -83,13 +83,13 @@ impl ServiceTarget {
 #[async_trait]
 impl Target for ServiceTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
-        let (mut lease, upstream, connection) =
+        let (mut lease, endpoint, connection) =
             match request.stopping.run_until_cancelled(self.place()).await {
                 Some(Ok(place)) => place,
                 Some(Err(why)) => return Outcome::Unavailable(why),
                 None => return Outcome::Unavailable("Leat is stopping".into()),
             };
-        let transport = ToInstance { upstream, first: Mutex::new(Some(connection)) };
+        let transport = ToInstance { endpoint, first: Mutex::new(Some(connection)) };
         let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;
         match &outcome {
             Outcome::Failed(failure, _) if LATER.contains(&failure.status) => {
@@ -120,7 +120,7 @@ impl fmt::Debug for ServiceTarget {
 }
 
 struct ToInstance {
-    upstream: Arc<Upstream>,
+    endpoint: Arc<Endpoint>,
     /// A redirect takes another.
     first: Mutex<Option<Connection>>,
 }
@@ -137,7 +137,7 @@ impl Transport for ToInstance {
         let first = self.first.lock().take();
         let mut connection = match first {
             Some(connection) => connection,
-            None => self.upstream.connection().await.map_err(|error| failed(&error))?,
+            None => self.endpoint.connection().await.map_err(|error| failed(&error))?,
         };
         let response =
             connection.send(request().map(Either::Right)).await.map_err(|error| failed(&error))?;
@@ -145,6 +145,6 @@ impl Transport for ToInstance {
     }
 
     fn keep(&self, connection: Connection) {
-        self.upstream.keep(connection);
+        self.endpoint.keep(connection);
     }
 }

@@ -142,7 +142,12 @@ pub struct AddressOptions {
     #[arg(long, env = "LEAT_EXTERNAL_URL", value_name = "URL", value_parser = base_url)]
     external_url: Option<Url>,
     /// Give a Service an address, so that Leat does not run it; may be repeated, or separated by spaces
-    #[arg(long, env = "LEAT_RESOLVE", value_name = "NAME[.NAMESPACE]=URL", value_delimiter = ' ')]
+    #[arg(
+        long,
+        env = "LEAT_RESOLVE",
+        value_name = "NAME[.NAMESPACE][:PORT]=URL",
+        value_delimiter = ' '
+    )]
     resolve: Vec<Override>,
     /// The Kafka for resources that name none
     #[arg(

@@ -22,12 +22,14 @@ pub struct Addresses {
     pub kafka_bootstrap: Option<String>,
 }
 
-/// Gives a Service an address: `NAME[.NAMESPACE]=URL`.
+/// Gives a Service an address: `NAME[.NAMESPACE][:PORT]=URL`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Override {
     name: String,
     /// `None` stands for every namespace.
     namespace: Option<String>,
+    /// `None` stands for the Service as a whole.
+    port: Option<u16>,
     url: Url,
 }
 
@@ -35,16 +37,21 @@ impl FromStr for Override {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let expected =
-            || "expected NAME[.NAMESPACE]=URL, such as orders=http://127.0.0.1:9000".to_owned();
+        let expected = || {
+            "expected NAME[.NAMESPACE][:PORT]=URL, such as orders=http://127.0.0.1:9000".to_owned()
+        };
         let (service, url) =
             text.split_once('=').filter(|(service, _)| !service.is_empty()).ok_or_else(expected)?;
         let url = Url::parse(url)
             .ok()
             .filter(|url| matches!(url.scheme(), "http" | "https"))
             .ok_or_else(expected)?;
+        let (service, port) = match service.split_once(':') {
+            Some((service, port)) => (service, Some(port.parse().map_err(|_| expected())?)),
+            None => (service, None),
+        };
         let mut parts = service.split('.').map(str::to_owned);
-        Ok(Self { name: parts.next().unwrap_or_default(), namespace: parts.next(), url })
+        Ok(Self { name: parts.next().unwrap_or_default(), namespace: parts.next(), port, url })
     }
 }
 
@@ -62,8 +69,18 @@ impl Addresses {
     }
 
     pub(crate) fn overridden(&self, namespace: &str, name: &str) -> Option<&Url> {
+        self.find_override(namespace, name, None)
+    }
+
+    pub(super) fn overridden_port(&self, namespace: &str, name: &str, port: u16) -> Option<&Url> {
+        self.find_override(namespace, name, Some(port))
+    }
+
+    fn find_override(&self, namespace: &str, name: &str, port: Option<u16>) -> Option<&Url> {
         let applies = |o: &&Override| {
-            o.name == name && o.namespace.as_ref().is_none_or(|own| own == namespace)
+            o.name == name
+                && o.port == port
+                && o.namespace.as_ref().is_none_or(|own| own == namespace)
         };
         self.overrides.iter().filter(applies).max_by_key(|o| o.namespace.is_some()).map(|o| &o.url)
     }

@@ -4,15 +4,12 @@ use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::messaging::BACKING_KINDS;
 use leat_resources::kinds::serving::RouteSpec;
-use leat_resources::kinds::workloads::DeploymentSpec;
-use leat_resources::kinds::{
-    self, DEPLOYMENT, KAFKA_SINK, KNATIVE_SERVICE, LOG_SINK, ROUTE, SERVICE,
-};
+use leat_resources::kinds::{self, KAFKA_SINK, KNATIVE_SERVICE, LOG_SINK, ROUTE, SERVICE};
 use leat_resources::{Key, Object, did_you_mean};
 use url::{Position, Url};
 
 use super::addresses::endpoint_of;
-use super::serving::{deployment_entrance, entrance_name, public_url};
+use super::serving::{entrance_name, public_url, service_entrance};
 use super::{Addresses, Lookup, entry_of};
 
 const BROKER_HOSTS: [&str; 2] = ["broker-ingress", "kafka-broker-ingress"];
@@ -68,8 +65,10 @@ impl Resolver<'_> {
             None => Url::parse(uri),
         };
         let url = url.map_err(|error| format!("{uri:?} makes no valid URL: {error}"))?;
-        let url = self.replace_service(&url).unwrap_or(url);
-        if let Some(name) = self.entrance_at(&url, from) {
+        // A URL forgets its scheme's own port, which one of an unknown scheme does not have.
+        let port = url.port().or_else(|| Url::parse(&format!("x{}", uri.trim())).ok()?.port());
+        let (url, port) = self.replace_service(&url, port).transpose()?.unwrap_or((url, port));
+        if let Some(name) = self.entrance_at(&url, port, from).transpose()? {
             return Ok(Address::Served { name, url });
         }
         let Some(endpoint) = self.addresses.endpoint_at(&url).or_else(|| self.endpoint_named(&url))
@@ -126,23 +125,48 @@ impl Resolver<'_> {
         found.ok_or_else(|| format!("{key} does not exist; events wait until it does"))
     }
 
-    /// Puts what `--resolve` or an ExternalName Service says in place of a cluster name.
-    fn replace_service(&self, url: &Url) -> Option<Url> {
+    /// Puts what `--resolve` or an ExternalName Service says in place of a cluster name. `port` is
+    /// the one that the destination names, and the result has the same for the new URL.
+    fn replace_service(
+        &self,
+        url: &Url,
+        port: Option<u16>,
+    ) -> Option<Result<(Url, Option<u16>), String>> {
         let (name, namespace) = cluster_name(url)?;
-        let rest = &url[Position::BeforePath..];
-        if let Some(base) = self.addresses.overridden(namespace, name) {
+        let (key, rest) = (Key::new(&SERVICE, namespace, name), &url[Position::BeforePath..]);
+        let service =
+            self.lookup.get(&key).map(|own| own.spec::<ServiceSpec>()).unwrap_or_default();
+        let usual =
+            url.port_or_known_default().filter(|own| port.is_none() && service.has_port(*own));
+        let wanted = port.or(usual).unwrap_or(service.usual_port());
+        let for_port = self.addresses.overridden_port(namespace, name, wanted);
+        if let Some(base) = for_port.or(self.addresses.overridden(namespace, name)) {
+            let is_another = service.ports().next().is_some()
+                && port.is_some_and(|port| port != service.usual_port());
+            if for_port.is_none() && is_another {
+                return Some(Err(format!(
+                    "--resolve gives an address only to port {} of {key}; add --resolve {name}.{namespace}:{wanted}=URL",
+                    service.usual_port()
+                )));
+            }
             let joined = format!("{}{rest}", base[..Position::AfterPath].trim_end_matches('/'));
-            return if rest == "/" { Some(base.clone()) } else { joined.parse().ok() };
+            let replaced = if rest == "/" { base.clone() } else { joined.parse().ok()? };
+            return Some(Ok((replaced, base.port())));
         }
-        let service = self.lookup.get(&Key::new(&SERVICE, namespace, name))?;
-        let authority = service.spec::<ServiceSpec>().external_authority()?;
-        let mut replaced: Url = format!("{}://{authority}{rest}", url.scheme()).parse().ok()?;
-        replaced.set_port(url.port().or(replaced.port())).ok()?;
-        Some(replaced)
+        let host = service.external_name()?;
+        let mut replaced: Url = format!("{}://{host}{rest}", url.scheme()).parse().ok()?;
+        let port = port.or(Some(wanted).filter(|own| *own != 80 && usual.is_none()));
+        replaced.set_port(port).ok()?;
+        Some(Ok((replaced, port)))
     }
 
     /// The entrance that `url` leads to, by its cluster name or its public one.
-    fn entrance_at(&self, url: &Url, from: &Object) -> Option<String> {
+    fn entrance_at(
+        &self,
+        url: &Url,
+        port: Option<u16>,
+        from: &Object,
+    ) -> Option<Result<String, String>> {
         let mut labels = url.domain()?.split('.');
         let (name, namespace) = labels.next().zip(labels.next())?;
         let is_inside = cluster_name(url).is_some();
@@ -157,19 +181,12 @@ impl Resolver<'_> {
                     || public_url(&route, tag, *self)
                         .is_some_and(|own| own.origin() == url.origin()))
             {
-                return Some(entrance_name(&route.key(), tag));
+                return Some(Ok(entrance_name(&route.key(), tag)));
             }
         }
-        let service = self
-            .lookup
-            .get(&Key::new(&SERVICE, namespace, name))
-            .filter(|_| is_inside)?
-            .spec::<ServiceSpec>();
-        let deployments = self.lookup.list(&DEPLOYMENT, Some(namespace));
-        let selected = deployments
-            .iter()
-            .find(|own| service.selects(&own.spec::<DeploymentSpec>().pod_labels()));
-        Some(deployment_entrance(&selected?.key()))
+        let service =
+            self.lookup.get(&Key::new(&SERVICE, namespace, name)).filter(|_| is_inside)?;
+        service_entrance(&service, port, self.lookup)
     }
 
     /// The endpoint that has this address in a Knative cluster.

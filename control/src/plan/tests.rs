@@ -15,7 +15,9 @@ const WORLD: &str = "
 {apiVersion: flows.knative.dev/v1, kind: Sequence, metadata: {name: s}, spec: {steps: [{uri: 'http://x'}]}}
 ---
 {apiVersion: v1, kind: Service, metadata: {name: outside},
- spec: {type: ExternalName, externalName: example.test, ports: [{port: 81}]}}
+ spec: {type: ExternalName, externalName: example.test, ports: [{port: 81}, {port: 443}]}}
+---
+{apiVersion: v1, kind: Service, metadata: {name: two}, spec: {ports: [{port: 80}, {port: 81}, {port: 82}]}}
 ";
 
 fn plan(trigger_spec: &str) -> SubscriptionPlan {
@@ -27,9 +29,14 @@ fn plan(trigger_spec: &str) -> SubscriptionPlan {
         listen: "0.0.0.0:8080".parse().unwrap(),
         kafka_bootstrap: None,
         external_url: Some("https://events.test/in/".parse().unwrap()),
-        overrides: ["mapped=http://any:1/base/", "mapped.shop=http://shop:2"]
-            .map(|o| o.parse().unwrap())
-            .into(),
+        overrides: [
+            "mapped=http://any:1/base/",
+            "mapped.shop=http://shop:2",
+            "two=http://a",
+            "two:81=http://b",
+        ]
+        .map(|o| o.parse().unwrap())
+        .into(),
     };
     let mut manifests = Manifests::default();
     manifests.add("test.yaml", &format!("{WORLD}---\n{trigger}"));
@@ -47,6 +54,16 @@ fn destinations_resolve() {
         (service("plain"), "http://plain.default.svc.cluster.local/"),
         (service("plain") + ", uri: /x?y=1", "http://plain.default.svc.cluster.local/x?y=1"),
         (service("outside") + ", uri: hook", "http://example.test:81/hook"),
+        ("uri: 'http://outside.default.svc:80/x'".into(), "http://example.test/x"),
+        ("uri: 'http://outside.default.svc:82'".into(), "http://example.test:82/"),
+        ("uri: 'https://outside.default.svc'".into(), "https://example.test/"),
+        (service("two"), "http://a/"),
+        ("uri: 'http://two.default.svc:80'".into(), "http://a/"),
+        ("uri: 'http://two.default.svc:81/x'".into(), "http://b/x"),
+        (
+            "uri: 'http://two.default.svc:82'".into(),
+            "--resolve gives an address only to port 80 of Service default/two; add --resolve two.default:82=URL",
+        ),
         (service("mapped") + ", uri: hook", "http://any:1/base/hook"),
         (service("mapped, namespace: shop"), "http://shop:2/"),
         (

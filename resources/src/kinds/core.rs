@@ -217,10 +217,10 @@ pub struct ServiceSpec {
     external_name: String,
     /// The labels of the pods of a Deployment, which Leat then runs.
     selector: BTreeMap<String, String>,
-    /// The first of these is used, unless 80 is among them.
+    /// A destination that names no port gets 80, or else the first.
     ports: Vec<ServicePort>,
     #[serde(flatten)]
-    _others: Map<String, Value>,
+    others: Map<String, Value>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -230,7 +230,7 @@ struct ServicePort {
     /// The container's port, by number or name; the same as port unless given.
     target_port: Value,
     #[serde(flatten)]
-    _others: Map<String, Value>,
+    others: Map<String, Value>,
 }
 
 impl ServiceSpec {
@@ -239,19 +239,34 @@ impl ServiceSpec {
         self.kind != "ExternalName" && !self.selector.is_empty() && is_chosen
     }
 
-    pub fn target_port(&self) -> Value {
-        let port = self.ports.iter().find(|port| port.port == 80).or(self.ports.first());
-        port.map_or(Value::Null, |port| {
-            if port.target_port.is_null() { port.port.into() } else { port.target_port.clone() }
+    /// Its TCP ports, each with the number or name of its target.
+    pub fn ports(&self) -> impl Iterator<Item = (u16, String)> {
+        let is_tcp = |own: &&ServicePort| {
+            !matches!(own.others.get("protocol").and_then(Value::as_str), Some("UDP" | "SCTP"))
+        };
+        self.ports.iter().filter(is_tcp).map(|own| match &own.target_port {
+            Value::String(name) if !name.is_empty() => (own.port, name.clone()),
+            Value::Number(number) if number.as_u64() != Some(0) => (own.port, number.to_string()),
+            _ => (own.port, own.port.to_string()),
         })
     }
 
-    /// The host, and port if it is not the usual one, of an ExternalName Service.
-    pub fn external_authority(&self) -> Option<String> {
-        let is_usual = self.ports.iter().any(|port| port.port == 80);
-        let port = self.ports.first().filter(|_| !is_usual).map(|port| format!(":{}", port.port));
-        (self.kind == "ExternalName")
-            .then(|| self.external_name.clone() + &port.unwrap_or_default())
+    pub fn has_port(&self, port: u16) -> bool {
+        self.ports().any(|(own, _)| own == port)
+    }
+
+    /// The port of a destination that names none.
+    pub fn usual_port(&self) -> u16 {
+        self.ports().next().filter(|_| !self.has_port(80)).map_or(80, |(first, _)| first)
+    }
+
+    /// Whether its name stands for the pods themselves.
+    pub fn is_headless(&self) -> bool {
+        self.others.get("clusterIP").is_some_and(|ip| ip == "None")
+    }
+
+    pub fn external_name(&self) -> Option<&str> {
+        (self.kind == "ExternalName").then_some(&self.external_name)
     }
 }
 

@@ -1,7 +1,9 @@
 //! Keeps one instance running: starts it, probes it, restarts it, and in the end drains and stops it.
 
 mod probe;
+mod run;
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +14,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use self::probe::Prober;
+use self::run::Run;
 use crate::program::{Check, Probe, Program};
 use crate::proxy::Upstream;
 use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
@@ -131,23 +134,32 @@ impl Instance {
         program: &Arc<Program>,
         scratch: &Arc<Scratch>,
     ) -> Option<(Trouble, bool)> {
-        let (launch, mut group) =
-            match self.start(runner.clone(), program.clone(), scratch.clone()).await {
-                Ok(started) => started,
-                // As a shell would report it.
-                Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
-            };
-        let (output, pipe, own) = (workload.output.clone(), group.output.take(), launch.clone());
+        let (launch, mut run) = match self.start(runner, program.clone(), scratch.clone()).await {
+            Ok(started) => started?,
+            // As a shell would report it.
+            Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
+        };
+        let (output, pipe, own) =
+            (workload.output.clone(), run.group.output.take(), launch.clone());
         let collecting = tokio::spawn(async move {
             output.collect(pipe?, &own.instance, own.run).await;
             Some(())
         });
-        let upstream =
-            launch.ports.address(None).map(|at| Arc::new(Upstream::new(at, program.speaks_h2c)));
-        let prober = Prober { runner: &**runner, launch: &launch };
+        let (listener, upstream) = run.reach(&**runner, &launch).unzip();
+        let prober = Prober { runner: &**runner, launch: &launch, listener: listener.as_deref() };
         let mut was_ready = false;
+        // The next run gets another port.
+        let port_taken = async {
+            let listener = listener.as_ref()?;
+            listener.taken.cancelled().await;
+            Some(listener.complaint())
+        };
         let end = tokio::select! {
-            status = group.exited() => End::Exited(status.map_or(-1, exit_code)),
+            status = run.ended() => match status {
+                Some(status) => End::Exited(status.map_or(-1, exit_code)),
+                None => End::Unhealthy("the relay to its sink has ended".into()),
+            },
+            Some(why) = port_taken => End::Unhealthy(why),
             why = self.watch(&prober, upstream.as_ref(), workload, &mut was_ready) => End::Unhealthy(why),
             () = self.retired.cancelled() => End::Retired,
         };
@@ -158,10 +170,10 @@ impl Instance {
             workload
                 .shared
                 .out_of_time
-                .run_until_cancelled(stop(&mut group, draining, program.grace))
+                .run_until_cancelled(stop(&mut run.group, draining, program.grace))
                 .await;
         }
-        group.kill().await;
+        run.kill().await;
         let _ = timeout(OUTPUT_PATIENCE, collecting).await;
         let last_words = workload.output.last_words(&launch.instance, launch.run);
         let last_words =
@@ -178,17 +190,16 @@ impl Instance {
 
     async fn start(
         &self,
-        runner: Arc<dyn Runner>,
+        runner: &Arc<dyn Runner>,
         program: Arc<Program>,
         scratch: Arc<Scratch>,
-    ) -> std::io::Result<(Arc<Launch>, Group)> {
+    ) -> io::Result<Option<(Arc<Launch>, Run)>> {
         let InstanceReport { name: instance, restarts: run, .. } = self.report.lock().clone();
-        let start = move || {
-            let launch =
-                Launch { ports: Ports::choose(&program)?, program, instance, run, scratch };
-            runner.start(&launch).map(|group| (Arc::new(launch), group))
+        let prepare = move || {
+            Ports::choose(&program).map(|ports| Launch { ports, program, instance, run, scratch })
         };
-        unblock(start).await.map_err(std::io::Error::other)?
+        let launch = Arc::new(unblock(prepare).await.map_err(io::Error::other)??);
+        Ok(Run::start(runner, &launch, &self.retired).await?.map(|run| (launch, run)))
     }
 
     /// Puts it in and out of service. Returns why it has to be restarted.

@@ -14,8 +14,8 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::program::{Check, Probe};
-use crate::proxy::Upstream;
-use crate::runner::{Group, Launch, Runner, exit_code};
+use crate::proxy::Endpoint;
+use crate::runner::{Group, Launch, Listener, Runner, exit_code};
 
 /// An engine's port forwarder accepts for a program that does not listen yet, and then hangs up.
 const FORWARDER_PATIENCE: Duration = Duration::from_millis(100);
@@ -24,10 +24,13 @@ const EAGERNESS: u32 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const SHORTEST_EXEC_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+const NOT_LISTENING: &str = "nothing listens on its port; it must listen where PORT says";
 
 pub(super) struct Prober<'a> {
     pub runner: &'a dyn Runner,
     pub launch: &'a Arc<Launch>,
+    /// Of the port where it takes requests.
+    pub listener: Option<&'a Listener>,
 }
 
 impl Prober<'_> {
@@ -71,13 +74,21 @@ impl Prober<'_> {
     }
 
     async fn ask(&self, probe: &Probe) -> Result<(), String> {
+        // An engine may take longer to say whose the port is than a probe may take.
+        if probe.check == (Check::Tcp { port: None })
+            && let Some(listener) = self.listener.filter(|own| !own.is_traced())
+        {
+            let connected = timeout(probe.timeout, TcpStream::connect(listener.address)).await;
+            connected.ok().and_then(Result::ok).ok_or(NOT_LISTENING)?;
+            listener.trace().await.map_err(|cause| cause.to_string())?;
+        }
         let address = |port| self.launch.ports.address(port).ok_or("it has no port to probe");
         let ask = async {
             match &probe.check {
                 Check::Tcp { port } => self.connect(address(*port)?).await,
                 Check::Http { port, path, headers } => {
-                    let h2c = port.is_none() && self.launch.program.speaks_h2c;
-                    get(&Upstream::new(address(*port)?, h2c), path, headers).await
+                    let h2c = port.is_none() && self.launch.program.speaks_h2c(None);
+                    get(&Endpoint::for_probe(address(*port)?, h2c), path, headers).await
                 }
                 Check::Exec(words) => self.run(words).await,
             }
@@ -88,12 +99,10 @@ impl Prober<'_> {
     }
 
     async fn connect(&self, address: SocketAddr) -> Result<(), String> {
-        let refused = || "nothing listens on its port; it must listen where PORT says".to_owned();
-        let mut stream = TcpStream::connect(address).await.map_err(|_| refused())?;
-        let is_forwarded =
-            self.launch.program.image.as_ref().is_some_and(|image| !image.host_network);
+        let mut stream = TcpStream::connect(address).await.map_err(|_| NOT_LISTENING)?;
+        let is_forwarded = self.launch.program.image.is_some();
         if is_forwarded && let Ok(Err(_)) = timeout(FORWARDER_PATIENCE, stream.read_u8()).await {
-            return Err(refused());
+            return Err(NOT_LISTENING.into());
         }
         Ok(())
     }
@@ -113,7 +122,7 @@ impl Prober<'_> {
     }
 }
 
-async fn get(upstream: &Upstream, path: &str, headers: &[(String, String)]) -> Result<(), String> {
+async fn get(endpoint: &Endpoint, path: &str, headers: &[(String, String)]) -> Result<(), String> {
     let request = headers
         .iter()
         .fold(Request::get(path), |request, (name, value)| request.header(name, value));
@@ -123,7 +132,7 @@ async fn get(upstream: &Upstream, path: &str, headers: &[(String, String)]) -> R
         request.headers_mut().entry(name).or_insert(http::HeaderValue::from_static(usual));
     }
     let mut connection =
-        upstream.connection().await.map_err(|cause| format!("cannot connect: {cause}"))?;
+        endpoint.connection().await.map_err(|cause| format!("cannot connect: {cause}"))?;
     match connection.send(request).await.map_err(|error| error.to_string())?.status() {
         status if (200..400).contains(&status.as_u16()) => Ok(()),
         status => Err(format!("GET {path} answered {status}")),

@@ -10,13 +10,13 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, Sleep};
 
-use super::{Connection, Upstream};
+use super::{Connection, Endpoint};
 use crate::workload::Lease;
 
 pub(super) struct Relayed {
     pub body: Incoming,
     /// Taken at the end.
-    pub held: Option<(Lease, Arc<Upstream>, Connection)>,
+    pub held: Option<(Lease, Arc<Endpoint>, Connection)>,
     pub deadline: Instant,
     pub idle: Option<Duration>,
     /// Runs while the instance is being waited for.
@@ -25,8 +25,8 @@ pub(super) struct Relayed {
 
 impl Relayed {
     pub fn release(&mut self) {
-        if let Some((_lease, upstream, connection)) = self.held.take() {
-            upstream.keep(connection);
+        if let Some((_lease, endpoint, connection)) = self.held.take() {
+            endpoint.keep(connection);
         }
     }
 }

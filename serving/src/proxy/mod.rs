@@ -1,6 +1,7 @@
 //! Carries requests to instances and their responses back, as streams.
 
 mod body;
+mod endpoint;
 mod headers;
 mod upstream;
 
@@ -20,7 +21,8 @@ use leat_platform::tokens::is_same;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::body::Relayed;
-pub(crate) use self::upstream::{Connection, Upstream};
+pub(crate) use self::endpoint::{Connection, Endpoint};
+pub(crate) use self::upstream::Upstream;
 use crate::plane::INSIDE;
 use crate::workload::{Caller, Lease, Refusal};
 use crate::{Serving, Split, Workload};
@@ -126,12 +128,16 @@ pub(crate) async fn reach(
     split: &Split,
     first: &Arc<Workload>,
     caller: Caller,
-) -> Result<(Lease, Arc<Upstream>, Connection), Refusal> {
+) -> Result<(Lease, Arc<Endpoint>, Connection), Refusal> {
     let mut tries = 1..CONNECT_TRIES;
     loop {
         let (mut lease, upstream) = split.lease(first, caller).await?;
-        match upstream.connection().await {
-            Ok(connection) => return Ok((lease, upstream, connection)),
+        let connect = async {
+            let endpoint = upstream.endpoint(split.port)?;
+            endpoint.connection().await.map(|connection| (endpoint.clone(), connection))
+        };
+        match connect.await {
+            Ok((endpoint, connection)) => return Ok((lease, endpoint, connection)),
             Err(cause) if tries.next().is_none() => {
                 lease.failed = Some(true);
                 return Err(Refusal::Failed(

@@ -13,6 +13,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 
+use super::sockets::Family;
+
 const WARDEN: &str =
     r#"trap '' HUP INT TERM; read -r own; read -r _; "$@"; kill -9 ${own:+-$own} 0"#;
 
@@ -36,6 +38,12 @@ impl Group {
         let program = command.process_group(warden.id().unwrap_or_default() as i32).spawn()?;
         program.id().map(|id| writeln!(leash, "{id}")).transpose()?;
         Ok(Self { warden, leash, program, output: Some(Receiver::from_owned_fd(reader.into())?) })
+    }
+
+    pub fn family(&self) -> Family {
+        let [group, program] =
+            [&self.warden, &self.program].map(|own| own.id().unwrap_or(u32::MAX));
+        Family { group, program }
     }
 
     pub async fn exited(&mut self) -> io::Result<ExitStatus> {

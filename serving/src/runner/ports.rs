@@ -19,7 +19,7 @@ static TAKEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 pub(crate) struct Ports {
     /// Where it takes requests, and where that is on this machine.
     main: Option<(u16, u16)>,
-    /// The same for the ports that only probes use.
+    /// The same for its other ports.
     others: Vec<(u16, u16)>,
     taken: Vec<u16>,
 }
@@ -27,13 +27,12 @@ pub(crate) struct Ports {
 impl Ports {
     pub fn choose(program: &Program) -> io::Result<Self> {
         let mut ports = Self { main: None, others: Vec::new(), taken: Vec::new() };
-        let is_apart = program.image.as_ref().is_some_and(|image| !image.host_network);
-        ports.main = match program.port {
-            Some(own) if is_apart => Some((own, ports.take()?)),
-            Some(_) if program.follows_port => ports.take().map(|free| Some((free, free)))?,
-            own => own.map(|own| (own, own)),
-        };
-        for own in program.other_ports().collect::<BTreeSet<_>>() {
+        let is_apart = program.image.is_some();
+        if let Some(own) = program.port {
+            let free = ports.take()?;
+            ports.main = Some((if is_apart { own } else { free }, free));
+        }
+        for own in program.other_ports() {
             let outside = if is_apart { ports.take()? } else { own };
             ports.others.push((own, outside));
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use tokio::process::Command;
 
 use super::environment::Environment;
-use super::{Group, Launch, Runner};
+use super::{Group, Holder, Launch, Runner};
 
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -30,6 +30,10 @@ impl Runner for Processes {
         Group::spawn(self.beside(launch, &words), &[]).map_err(|cause| {
             io::Error::new(cause.kind(), format!("cannot run {:?}: {cause}", program.command[0]))
         })
+    }
+
+    fn holder(&self, _: &Launch, group: &Group) -> Holder {
+        Holder::Processes(group.family())
     }
 
     fn beside(&self, launch: &Launch, words: &[String]) -> Command {

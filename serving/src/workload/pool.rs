@@ -222,7 +222,7 @@ mod tests {
     use super::*;
 
     fn upstream() -> Option<Arc<Upstream>> {
-        Some(Arc::new(Upstream::new(([127, 0, 0, 1], 1).into(), false)))
+        Some(Arc::new(Upstream::new(Vec::new())))
     }
 
     #[tokio::test]

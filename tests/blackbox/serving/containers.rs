@@ -153,3 +153,48 @@ async fn a_source_in_a_container_reaches_a_broker_on_loopback() {
     server.stop(Signal::TERM).await.ok();
     podman.has_no_containers().await;
 }
+
+#[tokio::test]
+#[ignore = "needs podman, as root"]
+async fn bound_containers_that_listen_on_one_port_each_get_their_own_events() {
+    let (podman, sink) = (Podman::with_image().await, Sink::accepting());
+    let app = App {
+        container: "image: only-here, securityContext: {runAsUser: 1000, readOnlyRootFilesystem: true}",
+        env: &["OTHER_PORT=9090"],
+        ..App::default()
+    };
+    let part = |name: &str, sink: &str| {
+        let subject = format!("subject: {{apiVersion: apps/v1, kind: Deployment, name: {name}}}");
+        deployment_with_service(
+            name,
+            app,
+            "{port: 80, targetPort: 8080}, {port: 8080, targetPort: 9090}",
+        ) + &resource(
+            "sources.knative.dev",
+            "SinkBinding",
+            name,
+            &format!("{subject}, sink: {sink}"),
+        ) + &trigger_by_type(name, &format!("http://{name}.default.svc"))
+    };
+    let manifests = [
+        broker(""),
+        part("a", "{ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default}}"),
+        part("b", &format!("{{uri: '{}'}}", sink.at("/direct"))),
+        trigger_by_type("started", &sink.at("/through")),
+        trigger_by_type("other", "http://b.default.svc:8080"),
+    ];
+    let mut server =
+        Server::start_with(&manifests.concat(), &["--container-engine", &podman.script()]).await;
+    for (id, kind) in [(10, "a"), (20, "b"), (30, "other")] {
+        server.post([id], kind).await;
+    }
+    sink.gets("/through", [1]).await;
+    sink.gets("/direct", [1]).await;
+    server.logs("deployment/b", r#"other port got "30""#).await;
+    for (name, own) in [("a", "event 10"), ("b", "event 20")] {
+        let logs = server.logs(&format!("deployment/{name}"), own).await;
+        assert_eq!(logs.matches("event ").count(), 1, "{logs}");
+    }
+    server.stop(Signal::KILL).await;
+    podman.has_no_containers().await;
+}

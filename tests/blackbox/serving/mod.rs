@@ -3,6 +3,7 @@
 mod containers;
 mod events;
 mod lifecycle;
+mod ports;
 mod proxy;
 mod rollbacks;
 mod scaling;
@@ -84,6 +85,23 @@ impl App<'_> {
 
 fn pairs<'a>(items: &'a [&str]) -> impl Iterator<Item = (&'a str, &'a str)> {
     items.iter().map(|item| item.split_once('=').unwrap())
+}
+
+/// A Deployment and a core Service of one name. `ports` is the inside of the Service's list.
+fn deployment_with_service(name: &str, app: App<'_>, ports: &str) -> String {
+    let template = format!(
+        "template: {{metadata: {{labels: {{app: {name}}}}}, spec: {{containers: [{}]}}}}",
+        app.container()
+    );
+    resource("apps", "Deployment", name, &template)
+        + &format!(
+            "---\n{{apiVersion: v1, kind: Service, metadata: {{name: {name}}}, spec: {{selector: {{app: {name}}}, ports: [{ports}]}}}}\n"
+        )
+}
+
+/// It takes the events whose type is its name.
+fn trigger_by_type(name: &str, uri: &str) -> String {
+    trigger(name, uri, &format!("filter: {{attributes: {{type: {name}}}}}"))
 }
 
 /// With annotations on the Service itself.

@@ -15,10 +15,6 @@ pub(crate) fn entrance_name(route: &Key, tag: &str) -> String {
     format!("{tag}{dash}{}.{}", route.name, route.namespace)
 }
 
-pub(crate) fn deployment_entrance(deployment: &Key) -> String {
-    format!("{}.{}.deployment", deployment.name, deployment.namespace)
-}
-
 /// Of a Route or a Service; `None` if it is cluster-local.
 pub(crate) fn public_url(route: &Object, tag: &str, resolver: Resolver<'_>) -> Option<Url> {
     let config = resolver.lookup.get(&serving_config::key(DOMAINS));

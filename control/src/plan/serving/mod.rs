@@ -1,13 +1,15 @@
 //! From Serving's resources to workloads and routes.
 
 mod hosts;
+mod ports;
 mod program;
 mod revisions;
 mod rollout;
 mod traffic;
 mod workload;
 
-pub(crate) use self::hosts::{deployment_entrance, entrance_name, public_url};
+pub(crate) use self::hosts::{entrance_name, public_url};
+pub(crate) use self::ports::{served_ports, service_entrance};
 pub(crate) use self::revisions::{Routing, collectable, new_revision, revisions_of, routing_of};
 pub(crate) use self::rollout::following_of;
 pub(crate) use self::traffic::RoutePlan;

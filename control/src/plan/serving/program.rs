@@ -37,10 +37,8 @@ impl Translator<'_> {
             own.check != Check::Tcp { port: None }
                 || !container.readiness_probe.as_ref().is_some_and(is_usual)
         });
-        let served = container
-            .ports
-            .iter()
-            .find(|own| own.container_port == 0 || Some(own.container_port) == port);
+        let h2c = container.ports.iter().filter(|own| own.name == "h2c");
+        let h2c = h2c.filter_map(|own| Some(own.container_port).filter(|own| *own != 0).or(port));
         Ok(Program {
             follows_port: image.is_none(),
             image,
@@ -49,7 +47,8 @@ impl Translator<'_> {
             working_dir: Some(container.working_dir.clone()).filter(|folder| !folder.is_empty()),
             env: self.variables(container)?,
             port,
-            speaks_h2c: served.is_some_and(|served| served.name == "h2c"),
+            more_ports: Default::default(),
+            h2c_ports: h2c.collect(),
             startup: probe(&container.startup_probe),
             readiness,
             liveness: probe(&container.liveness_probe),
@@ -115,7 +114,7 @@ impl Translator<'_> {
                 Some(PullPolicy::IfNotPresent) | None => Pull::IfNotPresent,
             },
             pinned: None,
-            host_network: false,
+            relay: None,
             mounts,
             confinement: confinement(container, &pod.security_context),
         })

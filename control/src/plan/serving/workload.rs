@@ -1,22 +1,23 @@
 //! What runs for a Revision or a Deployment.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use leat_resources::fields::pod::USUAL_PORT;
-use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::serving::{PROGRESS_DEADLINE, RevisionSpec, marks};
 use leat_resources::kinds::sources::SinkBindingSpec;
 use leat_resources::kinds::workloads::DeploymentSpec;
-use leat_resources::kinds::{KNATIVE_SERVICE, SERVICE, SINK_BINDING};
+use leat_resources::kinds::{KNATIVE_SERVICE, SINK_BINDING};
 use leat_resources::serving_config::{self, AUTOSCALER, Autoscaling, parse_duration};
 use leat_resources::{FieldPath, Key, Object, Report, Truth};
-use leat_serving::program::{Program, Variable};
+use leat_serving::program::{Program, RelayedPort, Variable};
 use leat_serving::{Metric, Pinned, Scaling, Timeouts, WorkloadSpec};
 use serde_json::{Value, json};
 use url::{Host, Position, Url};
 
 use super::Routing;
+use super::ports::{main_port, served_ports};
 use super::program::Translator;
 use crate::plan::{Address, Addresses, Resolver, path_of};
 
@@ -28,22 +29,14 @@ const USUAL_GRACE_SECONDS: u32 = 30;
 /// Events at once for an instance whose target says nothing of concurrency.
 const USUAL_PACE: usize = 100;
 const DEPLOYMENT_TIMEOUT: Duration = Duration::from_secs(600);
+/// Knative keeps this port for its sidecar, so images leave it free.
+const FIRST_RELAY_PORT: u16 = 8012;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Planner<'a> {
     pub resolver: Resolver<'a>,
     /// The path on the main listener at which a program reaches an entrance.
     pub inside_path: &'a (dyn Fn(&str) -> String + Sync),
-}
-
-/// The core Service that leads to a Deployment, unless `--resolve` has it lead elsewhere.
-fn selecting_service(deployment: &Object, resolver: Resolver<'_>) -> Option<Arc<Object>> {
-    let (namespace, labels) =
-        (&deployment.metadata.namespace, deployment.spec::<DeploymentSpec>().pod_labels());
-    resolver.lookup.list(&SERVICE, Some(namespace)).into_iter().find(|service| {
-        service.spec::<ServiceSpec>().selects(&labels)
-            && resolver.addresses.overridden(namespace, &service.metadata.name).is_none()
-    })
 }
 
 impl Planner<'_> {
@@ -108,25 +101,24 @@ impl Planner<'_> {
 
     /// `None` if nothing selects it.
     pub fn deployment(&self, deployment: &Object) -> Option<Result<WorkloadSpec, String>> {
-        let (service, binding) =
-            (selecting_service(deployment, self.resolver), self.binding_of(deployment));
-        service.as_ref().or(binding.as_ref())?;
+        let (served, binding) =
+            (served_ports(deployment, self.resolver), self.binding_of(deployment));
+        if served.is_none() && binding.is_none() {
+            return None;
+        }
         let plan = || {
-            let spec: DeploymentSpec = deployment.spec();
-            let (pod, mut port) = (spec.pod()?, None);
-            if let Some((service, container)) = service.as_ref().zip(pod.containers.first()) {
-                let wanted = container.port_number(&service.spec::<ServiceSpec>().target_port())?;
-                port = wanted
-                    .or(container.ports.first().map(|own| own.container_port))
-                    .or(Some(USUAL_PORT));
-            }
+            let (spec, served) = (deployment.spec::<DeploymentSpec>(), served.unwrap_or_default());
+            let (pod, port) = (spec.pod()?, main_port(&served, &spec));
             let mut program =
                 self.translator(deployment).program(&pod, port, USUAL_GRACE_SECONDS)?;
+            let targets = served.iter().map(|own| own.target);
+            program.more_ports = targets.filter(|own| Some(*own) != port).collect();
+            let ports = json!([port, program.more_ports]);
             let bound = self.bind(&mut program, binding.as_deref())?;
             Ok(WorkloadSpec {
                 prefix: deployment.metadata.name.chars().take(200).collect(),
                 program: Arc::new(program),
-                incarnation: json!([deployment.get("spec.template"), port, bound]).to_string(),
+                incarnation: json!([deployment.get("spec.template"), ports, bound]).to_string(),
                 scaling: Scaling::fixed(spec.replicas as usize),
                 concurrency: usize::MAX,
                 pace: usize::MAX,
@@ -166,7 +158,7 @@ impl Planner<'_> {
             ),
             Address::External { url, .. } => url.into(),
         };
-        program.image.iter_mut().for_each(|image| image.host_network = is_loopback(&sink));
+        let relayed = relay_to(&sink, program);
         let extensions = &source.ce_overrides.extensions;
         let overrides = if extensions.is_empty() {
             String::new()
@@ -174,11 +166,11 @@ impl Planner<'_> {
             json!({"extensions": extensions}).to_string()
         };
         let given = [
-            ("K_SINK", Some(sink)),
+            ("K_SINK", relayed.or(Some(sink.clone()))),
             ("K_CE_OVERRIDES", Some(overrides)),
             ("K_CA_CERTS", source.sink.ca_certs),
         ];
-        let summary = format!("{given:?}");
+        let summary = format!("{sink} {given:?}");
         set_variables(program, given.into_iter().filter_map(|(name, value)| Some((name, value?))));
         Ok(summary)
     }
@@ -196,13 +188,24 @@ fn set_variables<'a>(
     }
 }
 
-fn is_loopback(url: &str) -> bool {
-    Url::parse(url).is_ok_and(|url| match url.host() {
-        Some(Host::Domain(name)) => name == "localhost",
-        Some(Host::Ipv4(ip)) => ip.is_loopback(),
-        Some(Host::Ipv6(ip)) => ip.is_loopback(),
-        None => false,
-    })
+/// A container has a loopback of its own, so a sink on this machine's is relayed to a port there.
+fn relay_to(sink: &str, program: &mut Program) -> Option<String> {
+    let mut url = Url::parse(sink).ok()?;
+    let is_loopback = match url.host()? {
+        Host::Domain(name) => name == "localhost",
+        Host::Ipv4(ip) => ip.is_loopback(),
+        Host::Ipv6(ip) => ip.is_loopback(),
+    };
+    let port = (FIRST_RELAY_PORT..=u16::MAX)
+        .find(|port| program.port != Some(*port) && !program.other_ports().contains(port))?;
+    let image = program.image.as_mut().filter(|_| is_loopback)?;
+    let to = format!("{}:{}", url.host_str()?, url.port_or_known_default()?);
+    if url.domain().is_none() {
+        url.set_ip_host(Ipv4Addr::LOCALHOST.into()).ok()?;
+    }
+    url.set_port(Some(port)).ok()?;
+    image.relay = Some(RelayedPort { port, to });
+    Some(url.into())
 }
 
 fn pinned(revision: &Object) -> Option<Pinned> {

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::pods;
 use crate::plan::NOT_SELECTED;
-use crate::plan::serving::deployment_entrance;
+use crate::plan::serving::served_ports;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 pub(in super::super) struct Deployment(pub Arc<Runtime>);
@@ -24,10 +24,7 @@ impl Reconciler for Deployment {
         let (serving, label) = (&self.0.serving, deployment.key().to_string());
         let refusal = match self.0.plan(pass, |planner| planner.deployment(deployment)) {
             Some(Ok(spec)) => {
-                let split = Arc::new(Split(vec![(serving.run(&label, spec), 100)]));
-                let name = deployment_entrance(&deployment.key());
-                serving
-                    .set_route(&label, vec![Entrance { name, host: None, is_tag: false, split }]);
+                serving.run(&label, spec);
                 None
             }
             // If it runs, it goes on as it was.
@@ -37,6 +34,7 @@ impl Reconciler for Deployment {
                 Some(Verdict::failed("NotSelected", NOT_SELECTED))
             }
         };
+        self.open(deployment, pass);
         let report = serving.workload(&label).map(|workload| workload.report()).unwrap_or_default();
         let (spec, ready): (DeploymentSpec, _) = (deployment.spec(), pods::ready_count(&report));
         let mut status = Status::default();
@@ -76,6 +74,24 @@ impl Reconciler for Deployment {
 }
 
 impl Deployment {
+    /// The entrances follow the Services even while the template cannot run, so that a port never
+    /// goes on leading to its earlier target.
+    fn open(&self, deployment: &Object, pass: &Pass) {
+        let label = deployment.key().to_string();
+        let Some(workload) = self.0.serving.workload(&label) else { return };
+        let served = served_ports(deployment, self.0.resolver(pass)).unwrap_or_default();
+        let entrances = served.into_iter().map(|own| Entrance {
+            name: own.entrance,
+            host: None,
+            is_tag: false,
+            split: Arc::new(Split {
+                shares: vec![(workload.clone(), 100)],
+                port: Some(own.target),
+            }),
+        });
+        self.0.serving.set_route(&label, entrances.collect());
+    }
+
     fn stop(&self, deployment: &Object) {
         let label = deployment.key().to_string();
         self.0.serving.set_route(&label, Vec::new());

@@ -97,12 +97,12 @@ impl Route {
             serving
                 .workload(&Key::new(&REVISION, &key.namespace, &target.revision_name).to_string())
         };
-        let entrance = |tag: &str, split: Vec<_>| Entrance {
+        let entrance = |tag: &str, shares: Vec<_>| Entrance {
             name: entrance_name(&key, tag),
             host: public_url(route, tag, self.0.resolver(pass))
                 .and_then(|url| url.host_str().map(str::to_owned)),
             is_tag: !tag.is_empty(),
-            split: Arc::new(Split(split)),
+            split: Arc::new(Split { shares, port: None }),
         };
         let main = entrance(
             "",

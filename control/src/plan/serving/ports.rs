@@ -1,0 +1,104 @@
+//! Which port of which Deployment stands behind each port of a core Service.
+
+use leat_resources::fields::pod::USUAL_PORT;
+use leat_resources::kinds::core::ServiceSpec;
+use leat_resources::kinds::workloads::DeploymentSpec;
+use leat_resources::kinds::{DEPLOYMENT, SERVICE};
+use leat_resources::{Key, Object};
+
+use crate::plan::{Lookup, Resolver};
+
+/// One port of a core Service, as one Deployment serves it.
+pub(crate) struct ServedPort {
+    /// It leaves out the target, so that events which wait follow a change of that.
+    pub entrance: String,
+    pub port: u16,
+    /// The container's port.
+    pub target: u16,
+    /// Whether a destination that names no port leads here.
+    is_usual: bool,
+}
+
+/// What leads to a Deployment, but for Services that `--resolve` has lead elsewhere. `None` if no
+/// Service selects it.
+pub(crate) fn served_ports(deployment: &Object, resolver: Resolver<'_>) -> Option<Vec<ServedPort>> {
+    let (key, spec) = (deployment.key(), deployment.spec::<DeploymentSpec>());
+    let (labels, mut all) = (spec.pod_labels(), None::<Vec<_>>);
+    for service in resolver.lookup.list(&SERVICE, Some(&key.namespace)) {
+        let (name, service) = (&service.metadata.name, service.spec::<ServiceSpec>());
+        if service.selects(&labels) && resolver.addresses.overridden(&key.namespace, name).is_none()
+        {
+            all.get_or_insert_default().extend(ports_of(name, &service, &key, &spec));
+        }
+    }
+    all
+}
+
+/// The container's port that `PORT` stands for, and that tells whether an instance is ready.
+pub(super) fn main_port(served: &[ServedPort], deployment: &DeploymentSpec) -> Option<u16> {
+    let first = deployment.container_ports().first().map(|(_, number)| *number);
+    let rank = |own: &&ServedPort| (!own.is_usual, Some(own.target) != first, own.port != 80);
+    served.iter().min_by_key(rank).map(|own| own.target)
+}
+
+/// The entrance behind a Service's port. `None` if the Service selects no Deployment.
+pub(crate) fn service_entrance(
+    service: &Object,
+    port: Option<u16>,
+    lookup: &dyn Lookup,
+) -> Option<Result<String, String>> {
+    let (key, spec) = (service.key(), service.spec::<ServiceSpec>());
+    let (port, mut selected) = (port.unwrap_or(spec.usual_port()), None);
+    for deployment in lookup.list(&DEPLOYMENT, Some(&key.namespace)) {
+        let own = deployment.spec::<DeploymentSpec>();
+        if spec.selects(&own.pod_labels()) {
+            let ports = ports_of(&key.name, &spec, &deployment.key(), &own);
+            if let Some(served) = ports.into_iter().find(|served| served.port == port) {
+                return Some(Ok(served.entrance));
+            }
+            selected.get_or_insert(deployment.key());
+        }
+    }
+    let deployment = selected?;
+    Some(Err(match spec.ports().find(|(own, _)| *own == port) {
+        Some((_, target)) => format!(
+            "port {port} of {key} leads to the port {target:?}, which {deployment} does not have; events wait until it does"
+        ),
+        None => format!("{key} has no port {port}; events wait until it does"),
+    }))
+}
+
+fn ports_of(
+    name: &str,
+    service: &ServiceSpec,
+    key: &Key,
+    deployment: &DeploymentSpec,
+) -> Vec<ServedPort> {
+    let declared = deployment.container_ports();
+    let number = |target: &str| {
+        let named = declared.iter().find(|(name, _)| *name == target);
+        named.map(|(_, number)| *number).or(target.parse().ok())
+    };
+    let mut pairs: Vec<_> =
+        service.ports().filter_map(|(port, target)| Some((port, number(&target)?))).collect();
+    let lists_none = service.ports().next().is_none();
+    if lists_none {
+        pairs.push((80, declared.first().map_or(USUAL_PORT, |(_, number)| *number)));
+    }
+    // Such a Service's name stands for the pod, so the pod's own ports can be named too.
+    if lists_none || service.is_headless() {
+        let targets = pairs.clone().into_iter().map(|(_, target)| target);
+        for own in targets.chain(declared.iter().map(|(_, number)| *number)) {
+            if !service.has_port(own) && pairs.iter().all(|(port, _)| *port != own) {
+                pairs.push((own, own));
+            }
+        }
+    }
+    let served = |(port, target)| ServedPort {
+        entrance: format!("{}.{}.deployment:{name}:{port}", key.name, key.namespace),
+        port,
+        target,
+        is_usual: port == service.usual_port(),
+    };
+    pairs.into_iter().map(served).collect()
+}

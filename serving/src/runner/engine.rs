@@ -1,0 +1,193 @@
+//! Asks Docker or Podman about images and containers, through the command line that they share.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_platform::unblock;
+use serde_json::Value;
+use tokio::process::Command;
+use tokio::sync::OnceCell;
+use tokio::time::timeout;
+
+use super::container::Containers;
+use super::relay::RelayProgram;
+use crate::Trouble;
+use crate::program::{Image, Pull};
+
+pub(super) const LABEL: &str = "dev.leat.server";
+const QUESTION_TIMEOUT: Duration = Duration::from_secs(60);
+const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// One image, whatever its tag comes to name later.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pinned {
+    /// `name@sha256:…`, or the id of an image that is in no registry.
+    pub digest: String,
+    pub id: String,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Engine {
+    pub(super) program: PathBuf,
+    /// Tells this server's containers from all others.
+    pub(super) server: String,
+    /// Where the relay's program is put, when an image first needs it.
+    relay_folder: PathBuf,
+    relay: Arc<OnceCell<RelayProgram>>,
+}
+
+impl Engine {
+    /// Takes the first that works, and removes the containers that an earlier run left in it.
+    pub async fn find(
+        wanted: Option<PathBuf>,
+        server: &str,
+        folder: &Path,
+    ) -> Result<Self, Trouble> {
+        let mut causes = Vec::new();
+        for program in wanted.map_or(vec!["docker".into(), "podman".into()], |wanted| vec![wanted])
+        {
+            let engine = Self {
+                program,
+                server: server.to_owned(),
+                relay_folder: folder.join(".relay"),
+                relay: Arc::default(),
+            };
+            let filter = format!("label={LABEL}={server}");
+            match engine
+                .ask(&["ps", "--all", "--quiet", "--filter", &filter], QUESTION_TIMEOUT)
+                .await
+            {
+                Ok(left) => {
+                    // A relay can go only after the container that shares its network.
+                    let refused = engine.remove(left.split_whitespace().collect()).await;
+                    engine.remove(refused).await;
+                    return Ok(engine);
+                }
+                Err(cause) => causes.push(format!("{}: {cause}", engine.program.display())),
+            }
+        }
+        let causes = causes.join("; ");
+        Err(Trouble::new(
+            "NoContainerEngine",
+            format!(
+                "an image needs Docker or Podman ({causes}); install one, or give a command and no image"
+            ),
+        ))
+    }
+
+    pub async fn runner(&self, image: &Image) -> Result<Containers, Trouble> {
+        let missing = |cause: String| {
+            Trouble::new(
+                "ContainerMissing",
+                format!("cannot get the image {:?}: {cause}", image.reference),
+            )
+        };
+        let found = self.fetch(image).await.map_err(missing)?;
+        let user = found["Config"]["User"].as_str().unwrap_or_default().split(':').next();
+        let is_root = image
+            .confinement
+            .user
+            .map_or(matches!(user, Some("" | "0" | "root")), |user| user == 0);
+        if image.confinement.refuses_root && is_root {
+            let message = "runAsNonRoot is set, and the image would run as root; set runAsUser";
+            return Err(Trouble::new("CreateContainerConfigError", message));
+        }
+        let id = found["Id"].as_str().unwrap_or_default().trim_start_matches("sha256:");
+        let id = format!("sha256:{id}");
+        let digests: Vec<_> = found["RepoDigests"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect();
+        let is_own = |digest: &&&str| {
+            digest.split('@').next().is_some_and(|name| image.reference.starts_with(name))
+        };
+        let digest = digests
+            .iter()
+            .find(is_own)
+            .or(digests.first())
+            .map_or(id.clone(), |own| (*own).to_owned());
+        let digest = image.pinned.as_ref().map_or(digest, |pinned| pinned.digest.clone());
+        let relay = if image.relay.is_some() { Some(self.relay_program().await?) } else { None };
+        Ok(Containers { engine: self.clone(), pinned: Pinned { digest, id }, relay })
+    }
+
+    pub async fn check_running(&self, container: &str) -> io::Result<()> {
+        let question = ["container", "inspect", "--format={{.State.Running}}", container];
+        match self.ask(&question, QUESTION_TIMEOUT).await.map_err(io::Error::other)?.trim() {
+            "true" => Ok(()),
+            _ => Err(io::Error::other("its container is not running")),
+        }
+    }
+
+    /// Returns those that are left.
+    async fn remove<'a>(&self, containers: Vec<&'a str>) -> Vec<&'a str> {
+        let mut left = Vec::new();
+        for container in containers {
+            let removed =
+                self.ask(&["rm", "--force", "--volumes", container], QUESTION_TIMEOUT).await;
+            left.extend(removed.is_err().then_some(container));
+        }
+        left
+    }
+
+    async fn relay_program(&self) -> Result<RelayProgram, Trouble> {
+        let folder = self.relay_folder.clone();
+        let copy = || async {
+            unblock(move || RelayProgram::copy_to(&folder)).await.map_err(io::Error::other)?
+        };
+        self.relay.get_or_try_init(copy).await.cloned().map_err(|cause| {
+            let folder = self.relay_folder.display();
+            let message =
+                format!("cannot copy Leat to {folder}, as the relay to its sink: {cause}");
+            Trouble::new("CreateContainerError", message)
+        })
+    }
+
+    async fn fetch(&self, image: &Image) -> Result<Value, String> {
+        let (here, reference, pull) = match &image.pinned {
+            Some(Pinned { digest, id }) => {
+                (Some(id), digest, image.pull != Pull::Never && digest != id)
+            }
+            None => (
+                Some(&image.reference).filter(|_| image.pull != Pull::Always),
+                &image.reference,
+                image.pull != Pull::Never,
+            ),
+        };
+        if let Some(here) = here {
+            match self.inspect(here).await {
+                Err(_) if pull => {}
+                found => return found,
+            }
+        }
+        self.ask(&["pull", "--quiet", reference], PULL_TIMEOUT).await?;
+        self.inspect(reference).await
+    }
+
+    async fn inspect(&self, reference: &str) -> Result<Value, String> {
+        let json = self.ask(&["image", "inspect", reference], QUESTION_TIMEOUT).await?;
+        let found: Value = serde_json::from_str(&json).map_err(|error| error.to_string())?;
+        found.get(0).cloned().ok_or_else(|| "it is not on this machine".into())
+    }
+
+    /// Returns what it prints, or the last line of its complaint.
+    async fn ask(&self, words: &[&str], patience: Duration) -> Result<String, String> {
+        let mut command = Command::new(&self.program);
+        let output =
+            timeout(patience, command.args(words).stdin(Stdio::null()).kill_on_drop(true).output());
+        let output = output.await.map_err(|_| format!("no answer within {patience:?}"))?;
+        let output = output.map_err(|error| error.to_string())?;
+        if output.status.success() {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        }
+        Err(format!(
+            "{:.500}",
+            String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or("it failed")
+        ))
+    }
+}
