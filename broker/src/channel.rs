@@ -1,6 +1,5 @@
 //! A log with its subscribers: the one mechanism behind Brokers and Channels.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -18,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::dedup::Dedup;
 use crate::ingress::{Guard, Wrapper};
 use crate::inspect::Effort;
-use crate::routing::{Feeds, Member};
+use crate::routing::{EditState, Editor, Feeds, Member, Subscription};
 use crate::{Arrival, Intake};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
@@ -28,8 +27,8 @@ const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub struct ChannelOptions {
     /// Names the channel in messages.
     pub label: String,
-    /// Whether events get `knativearrivaltime`, as on a Broker.
-    pub stamps_arrival: bool,
+    /// A Broker gives events `knativearrivaltime`, and spends their `knativebrokerttl`.
+    pub is_broker: bool,
     /// Whether its events end with the process.
     pub volatile: bool,
     /// These three are how it starts, and can change.
@@ -56,7 +55,7 @@ pub struct Channel {
     /// Every append holds it for reading, so that a change waits for those under way.
     gate: RwLock<Gate>,
     pub(crate) feeds: Arc<Feeds>,
-    members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
+    editing: tokio::sync::Mutex<EditState>,
     trimmer: AbortOnDropHandle<()>,
 }
 
@@ -74,7 +73,8 @@ struct Gate {
 }
 
 impl Channel {
-    pub(crate) fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
+    /// It takes no event until a [`DataPlane`](crate::DataPlane) has it.
+    pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
             feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
@@ -87,12 +87,16 @@ impl Channel {
             }),
             log,
             options,
-            members: Mutex::default(),
+            editing: tokio::sync::Mutex::default(),
         })
     }
 
     pub fn label(&self) -> &str {
         &self.options.label
+    }
+
+    pub(crate) fn is_broker(&self) -> bool {
+        self.options.is_broker
     }
 
     pub fn is_volatile(&self) -> bool {
@@ -161,7 +165,7 @@ impl Channel {
             return Err(AppendError::Closed);
         }
         let now = Timestamp::now();
-        if self.options.stamps_arrival {
+        if self.options.is_broker {
             let now = now.to_string();
             let stamp = |event: Event| event.with_extension("knativearrivaltime", &now);
             events = events.into_iter().map(stamp).collect();
@@ -175,15 +179,20 @@ impl Channel {
         dropped.map(drop)
     }
 
-    /// Adds or updates a subscriber. On success every later event that matches will reach it;
-    /// earlier ones keep the filter under which they arrived. Calls for one `id` must not overlap.
+    /// Waits for the turn to change its subscribers.
+    pub async fn editor(&self) -> Editor<'_> {
+        Editor { feeds: &self.feeds, state: self.editing.lock().await }
+    }
+
+    /// Adds or updates a channel's only subscriber; see [`Editor::apply`].
     pub async fn subscribe(
         &self,
         who: &Enrolment,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        self.enrol(who, filter.clone(), filter, route).await
+        let only = Subscription { who: who.clone(), filter, is_closed: false, route, version: 0 };
+        self.editor().await.apply_alone(only).await
     }
 
     /// As [`subscribe`](Self::subscribe), but no later event is the subscriber's. `filter` picks its
@@ -194,40 +203,27 @@ impl Channel {
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        self.enrol(who, filter, Filter::NOTHING, route).await
+        let only = Subscription { who: who.clone(), filter, is_closed: true, route, version: 0 };
+        self.editor().await.apply_alone(only).await
     }
 
-    async fn enrol(
-        &self,
-        who: &Enrolment,
-        earlier: Filter,
-        filter: Filter,
-        route: Route,
-    ) -> Result<(), SubscribeError> {
-        let id = &who.id;
-        if let Some(member) = self.member(id) {
-            member.subscriber.set_route(route);
-            return member.set_filter(filter).await;
-        }
-        let label = format!("{id} of {}", self.options.label);
-        let subscriber = Subscriber::new(id.clone(), label, self.log.clone(), route);
-        let member =
-            Member::join(self.feeds.clone(), who, subscriber, earlier, filter.clone()).await?;
-        self.members.lock().insert(id.clone(), member.clone());
-        member.set_filter(filter).await
-    }
-
-    /// Removes a subscriber and discards its backlog.
+    /// Stops serving a subscriber. Its backlog is discarded, unless other processes may share it.
     pub async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        let member = self.members.lock().remove(id);
-        if let Some(member) = member {
-            member.leave().await;
-        }
+        self.feeds.remove(id).await;
         self.log.unsubscribe(id).await
     }
 
+    /// Ends a channel that could not be started in full. Its log stays open and loses nothing.
+    pub async fn abandon(&self) {
+        if self.log.is_shared() {
+            // A place that is held for nobody would keep partitions from other replicas.
+            join_all(self.subscribers().iter().map(|id| self.unsubscribe(id))).await;
+        }
+        self.halt().await;
+    }
+
     pub fn subscribers(&self) -> Vec<SubscriberId> {
-        self.members.lock().keys().cloned().collect()
+        self.feeds.members.lock().keys().cloned().collect()
     }
 
     pub fn subscriber(&self, id: &SubscriberId) -> Option<Arc<Subscriber>> {
@@ -236,6 +232,11 @@ impl Channel {
 
     pub fn filter(&self, id: &SubscriberId) -> Option<Arc<Filter>> {
         Some(self.member(id)?.filter())
+    }
+
+    /// The [`Subscription::version`] that was last applied in full. It need not be applied again.
+    pub fn version(&self, id: &SubscriberId) -> Option<u64> {
+        *self.member(id)?.version.lock()
     }
 
     pub fn has_subscriber(&self, id: &SubscriberId) -> bool {
@@ -298,14 +299,14 @@ impl Channel {
             }
         }
         let saved = join_all(self.feeds.all().iter().map(|feed| feed.checkpoint())).await;
-        self.members.lock().clear();
+        self.feeds.members.lock().clear();
         self.log.close().await;
         saved.into_iter().collect()
     }
 
     pub(crate) async fn destroy(&self) -> Result<(), LogError> {
         self.halt().await;
-        self.members.lock().clear();
+        self.feeds.members.lock().clear();
         self.log.destroy().await
     }
 
@@ -316,7 +317,13 @@ impl Channel {
     }
 
     fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
-        self.members.lock().get(id).cloned()
+        self.feeds.member(id)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        self.feeds.members.lock().clear();
     }
 }
 

@@ -11,6 +11,9 @@ use leat_event::Event;
 use crate::channel::Door;
 use crate::{Arrival, Channel, Printer};
 
+/// Ten of the longest Sequences.
+const MAX_HOPS: u16 = 1000;
+
 /// By their path on the main listener.
 pub(crate) type Endpoints = DashMap<String, Endpoint>;
 
@@ -64,6 +67,10 @@ impl Target for Hop {
         }
     }
 
+    fn is_channel(&self) -> bool {
+        true
+    }
+
     fn address(&self) -> &str {
         &self.url
     }
@@ -88,13 +95,17 @@ impl Hop {
                 self.url
             ));
         }
-        let arrival = if request.wants_reply { Arrival::Forwarded } else { Arrival::Consequence };
-        let ttl = event.ttl().saturating_sub(1);
-        if ttl == 0 && matches!(endpoint, Endpoint::Channel(_)) {
-            let message = "knativebrokerttl is used up; break the loop with a filter";
-            return Outcome::failed(&self.url, message, Prospect::Loop);
-        }
-        match endpoint.accept(vec![event.clone().with_ttl(ttl)], arrival).await {
+        let arrival =
+            if request.is_for_subscriber { Arrival::Forwarded } else { Arrival::Consequence };
+        let event = match &endpoint {
+            Endpoint::Channel(channel) => count_entry(event.clone(), channel.is_broker()),
+            Endpoint::Printer(_) | Endpoint::Broken(_) => Ok(event.clone()),
+        };
+        let event = match event {
+            Ok(event) => event,
+            Err(message) => return Outcome::failed(&self.url, message, Prospect::Loop),
+        };
+        match endpoint.accept(vec![event], arrival).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
             Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
             Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {
@@ -105,5 +116,18 @@ impl Hop {
             }
             Err(error) => Outcome::failed(&self.url, error.to_string(), Prospect::Retry(None)),
         }
+    }
+}
+
+/// As on Knative, only a Broker spends the event's time to live. A loop among other channels is
+/// ended by a count of its own.
+fn count_entry(event: Event, is_broker: bool) -> Result<Event, String> {
+    match (is_broker, event.ttl(), event.hops()) {
+        (true, ..=1, _) => Err("knativebrokerttl is used up; break the loop with a filter".into()),
+        (true, ttl, _) => Ok(event.with_ttl(ttl - 1).with_hops(0)),
+        (false, _, MAX_HOPS..) => Err(format!(
+            "it has passed through {MAX_HOPS} channels without a Broker; break the loop"
+        )),
+        (false, _, hops) => Ok(event.with_hops(hops + 1)),
     }
 }

@@ -18,6 +18,7 @@ pub use channel::{Channel, ChannelOptions, SubscribeError};
 pub use intake::{Arrival, Intake};
 pub use plane::DataPlane;
 pub use printer::Printer;
+pub use routing::{Editor, Refusals, Subscription};
 
 #[cfg(test)]
 mod tests;

@@ -28,8 +28,13 @@ impl DataPlane {
         options: ChannelOptions,
     ) -> Arc<Channel> {
         let channel = Channel::start(log, options);
-        self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel.clone()));
+        self.expose(path, channel.clone());
         channel
+    }
+
+    /// The same, for a channel that has been given its subscribers first.
+    pub fn expose(&self, path: &str, channel: Arc<Channel>) {
+        self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel));
     }
 
     pub fn add_printer(&self, path: &str, printer: Printer) {

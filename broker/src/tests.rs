@@ -51,7 +51,7 @@ fn new_log() -> Arc<MemoryLog> {
 fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
     let options = ChannelOptions {
         label: "test".into(),
-        stamps_arrival: false,
+        is_broker: false,
         volatile: false,
         admits_producers: true,
         dedup_window: None,

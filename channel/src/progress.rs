@@ -81,3 +81,11 @@ impl Failure {
         }
     }
 }
+
+impl Resume {
+    /// The lowest offset that is not settled.
+    pub fn floor(&self) -> Offset {
+        let parked = self.parked.iter().map(|(offset, _)| offset);
+        parked.chain(&self.progress.in_flight).copied().fold(self.progress.next, Offset::min)
+    }
+}

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use leat_channel::Failure;
 use leat_event::Event;
+use leat_event::kafka::PARTITION_KEY;
 use leat_platform::telemetry::{self, Span, SpanKind};
 use tokio::time::{Instant, timeout};
 
@@ -63,7 +64,13 @@ impl Courier {
             Err(setback) => return Some(Err(setback)),
         };
         for reply in replies {
-            let reply = reply.caused_by(event);
+            let mut reply = reply.caused_by(event);
+            if self.subscriber.current().route.controls.keeps_key
+                && reply.get(PARTITION_KEY).is_none()
+                && let Some(key) = event.text(PARTITION_KEY)
+            {
+                reply = reply.with_extension(PARTITION_KEY, &key);
+            }
             if let Err(mut setback) = Box::pin(self.send(&reply, Errand::ForwardReply)).await? {
                 if let Setback::Failed(failure, _) = &mut setback {
                     failure.message.insert_str(0, "cannot forward the reply: ");
@@ -109,7 +116,8 @@ impl Courier {
             }
             let started = Instant::now();
             let sent = target.deliver(self.request(&current.route, event, is_delivery));
-            let Some(outcome) = current.moved.run_until_cancelled(sent).await else { continue };
+            let address = if is_delivery { &current.subscriber } else { &current.reply };
+            let Some(outcome) = address.unless_moved(&**target, sent).await else { continue };
             drop(slot);
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.meters.attempt_time.observe(started.elapsed());
@@ -155,15 +163,16 @@ impl Courier {
         &'a self,
         route: &'a Route,
         event: &'a Event,
-        wants_reply: bool,
+        is_for_subscriber: bool,
     ) -> Request<'a> {
         let Route { policy: Policy { format, timeout, .. }, namespace, controls, .. } = route;
         Request {
             event,
             format: *format,
-            wants_reply,
+            is_for_subscriber,
+            wants_reply: is_for_subscriber && !controls.ignores_replies,
             namespace,
-            credentials: controls.credentials.as_deref().filter(|_| wants_reply),
+            credentials: controls.credentials.as_deref().filter(|_| is_for_subscriber),
             timeout: *timeout,
             stopping: &self.stopping,
         }

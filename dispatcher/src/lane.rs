@@ -100,7 +100,11 @@ impl Lane {
         state.queued() + state.in_flight.len() + state.parked
     }
 
-    /// How many of those have not been tried to an end yet.
+    pub fn parked(&self) -> usize {
+        self.mailbox.state.lock().parked
+    }
+
+    /// How many of the unsettled records have not been tried to an end yet.
     pub fn untried(&self) -> usize {
         let state = self.mailbox.state.lock();
         state.queued() + state.in_flight.len()

@@ -3,6 +3,7 @@
 //! A [`Subscriber`] has a [`Lane`] for each partition that this process owns. Someone else decides
 //! which records enter a lane; the lane sees each of them through to a durable verdict.
 
+mod address;
 mod attempt;
 mod controls;
 mod dead_letters;

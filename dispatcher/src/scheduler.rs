@@ -70,13 +70,13 @@ impl Scheduler {
         let mailbox = self.mailbox.clone();
         let mut running = FuturesUnordered::new();
         let mut current = courier.subscriber.current.subscribe();
-        let mut moved = current.borrow().moved.clone();
+        let mut moves = current.borrow().moves;
         let mut stopping = pin!(courier.stopping.cancelled());
         loop {
             let concurrency = {
                 let latest = current.borrow_and_update();
-                if moved.is_cancelled() {
-                    moved = latest.moved.clone();
+                if moves != latest.moves {
+                    moves = latest.moves;
                     self.hasten();
                 }
                 self.order = latest.route.order;

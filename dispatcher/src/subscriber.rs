@@ -10,8 +10,8 @@ use leat_event::Event;
 use leat_platform::Repeats;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
-use tokio_util::sync::CancellationToken;
 
+use crate::address::Address;
 use crate::controls::Breaker;
 use crate::{Controls, Meters, Pacer, Policy, Target};
 
@@ -41,13 +41,6 @@ pub enum Order {
     Key,
     /// One event of a partition at a time: the next waits until this one is settled.
     Strict,
-}
-
-impl Route {
-    fn addresses(&self) -> [Option<&str>; 3] {
-        [Some(&self.subscriber), self.reply.as_ref(), self.dead_letter_sink.as_ref()]
-            .map(|target| Some(target?.address()))
-    }
 }
 
 /// How the last delivery to the subscriber went.
@@ -89,13 +82,28 @@ pub(crate) struct Current {
     pub route: Route,
     /// Holds the concurrency across partitions.
     pub slots: Semaphore,
-    /// Cancelled when one of the route's targets gets another address.
-    pub moved: CancellationToken,
+    pub subscriber: Address,
+    pub reply: Address,
+    pub dead_letter_sink: Address,
+    /// How often one of them has been given another address.
+    pub moves: u64,
 }
 
 impl Current {
-    fn new(route: Route, moved: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { slots: Semaphore::new(route.concurrency), route, moved })
+    /// `before` are the addresses of the subscriber, the reply and the dead-letter sink.
+    fn new(route: Route, before: [&Address; 3], moves: u64) -> Self {
+        Self {
+            slots: Semaphore::new(route.concurrency),
+            subscriber: before[0].then(Some(&*route.subscriber)),
+            reply: before[1].then(route.reply.as_deref()),
+            dead_letter_sink: before[2].then(route.dead_letter_sink.as_deref()),
+            route,
+            moves,
+        }
+    }
+
+    fn addresses(&self) -> [&Address; 3] {
+        [&self.subscriber, &self.reply, &self.dead_letter_sink]
     }
 }
 
@@ -105,7 +113,7 @@ impl Subscriber {
             id,
             label,
             log,
-            current: watch::Sender::new(Current::new(route, CancellationToken::new())),
+            current: watch::Sender::new(Current::new(route, [&Address::default(); 3], 0).into()),
             meters: Meters::default(),
             pacer: Pacer::default(),
             breaker: Breaker::default(),
@@ -127,20 +135,20 @@ impl Subscriber {
         &self.id
     }
 
-    /// Every attempt from now on follows the new route. If it has a new address, attempts under way
-    /// start again there, and parked retries fall due.
+    /// Every attempt from now on follows the new route. Attempts under way at an address that has
+    /// changed start again at the new one, and parked retries fall due.
     pub fn set_route(&self, route: Route) {
-        let old = self.current();
-        let stays = old.route.addresses() == route.addresses();
-        let moved = if stays { old.moved.clone() } else { CancellationToken::new() };
         // Under the lock, so that whoever sees either change finds the other made too.
         self.current.send_modify(|current| {
-            *current = Current::new(route, moved);
-            if !stays {
+            let mut new = Current::new(route, current.addresses(), current.moves);
+            if new.subscriber != current.subscriber {
                 self.set_reachability(Reachability::Untried);
                 self.breaker.reset();
-                old.moved.cancel();
             }
+            new.moves += u64::from(new.addresses() != current.addresses());
+            let both = current.addresses().into_iter().zip(new.addresses());
+            both.filter(|(old, new)| old != new).for_each(|(old, _)| old.leave());
+            *current = new.into();
         });
     }
 

@@ -24,6 +24,12 @@ pub trait Target: Debug + Send + Sync {
     /// Called at once after a failed attempt that was the event's last.
     fn note_given_up(&self, _event_id: &str, _status: Option<u16>) {}
 
+    /// Whether it is one of this process's own channels. An attempt there soon ends by itself, and
+    /// may store the event although it is cancelled.
+    fn is_channel(&self) -> bool {
+        false
+    }
+
     /// The address for logs and dead letters. It holds no secret.
     fn address(&self) -> &str;
 }
@@ -32,7 +38,9 @@ pub trait Target: Debug + Send + Sync {
 pub struct Request<'a> {
     pub event: &'a Event,
     pub format: Format,
-    /// It is for the subscriber itself, and no reply or dead letter. Only then is a response read for events.
+    /// It is for the subscriber itself, and no reply or dead letter.
+    pub is_for_subscriber: bool,
+    /// Whether the response is read for events.
     pub wants_reply: bool,
     pub namespace: &'a HeaderValue,
     pub credentials: Option<&'a Credentials>,

@@ -89,7 +89,7 @@ impl Draft {
             limits::check(Fields(&self.fields), is_extended)?;
         }
         let Self { fields, data, implied_json, ttl, .. } = self;
-        Ok(Event { fields: fields.into(), data, implied_json, ttl })
+        Ok(Event { fields: fields.into(), data, implied_json, ttl, hops: 0 })
     }
 
     pub(crate) fn received() -> Self {

@@ -16,6 +16,7 @@ pub struct Event {
     /// The data came as a JSON value with no `datacontenttype`.
     pub(crate) implied_json: bool,
     pub(crate) ttl: u8,
+    pub(crate) hops: u16,
 }
 
 /// An attribute's value as filters and the JSON format see it.
@@ -67,7 +68,7 @@ impl Event {
         self.text("datacontenttype").or(self.implied_json.then_some("application/json".into()))
     }
 
-    /// Knative's `knativebrokerttl`: how many more channels the event may enter, this one
+    /// Knative's `knativebrokerttl`: how many more Brokers the event may enter, this one
     /// included. It is not among the attributes, since subscribers never see it.
     pub fn ttl(&self) -> u8 {
         self.ttl
@@ -76,6 +77,16 @@ impl Event {
     #[must_use]
     pub fn with_ttl(self, ttl: u8) -> Self {
         Self { ttl, ..self }
+    }
+
+    /// How many channels Leat has handed the event, or what it replies to, since the last Broker.
+    pub fn hops(&self) -> u16 {
+        self.hops
+    }
+
+    #[must_use]
+    pub fn with_hops(self, hops: u16) -> Self {
+        Self { hops, ..self }
     }
 
     #[must_use]
@@ -139,7 +150,7 @@ impl Event {
                 inherited.write(&mut fields);
             }
         }
-        Self { fields: fields.into(), ttl: cause.ttl, ..self }
+        Self { fields: fields.into(), ttl: cause.ttl, hops: cause.hops, ..self }
     }
 
     pub(crate) fn fields(&self) -> Fields<'_> {

@@ -4,6 +4,7 @@
 //!
 //! ```text
 //! leat_ttl        the loop guard, once it has begun to fall
+//! leat_hops       the channels that it has passed since the last Broker, if any
 //! leat_as_<name>  "boolean", "integer", or "header " and the bytes as they stood in HTTP
 //! ```
 
@@ -24,6 +25,7 @@ pub const MAX_TOPIC_LEN: usize = 249;
 
 const ATTRIBUTE: &str = "ce_";
 const LOOP_GUARD: &str = "leat_ttl";
+const HOPS: &str = "leat_hops";
 const FORM: &str = "leat_as_";
 
 /// A record's header. A null value is an empty one.
@@ -60,6 +62,9 @@ pub fn encode(event: &Event, format: Format, mut add: impl FnMut(&str, &[u8])) -
     if event.ttl != u8::MAX {
         add("", LOOP_GUARD, event.ttl.to_string().as_bytes());
     }
+    if event.hops > 0 {
+        add("", HOPS, event.hops.to_string().as_bytes());
+    }
     if !binary {
         add("", CONTENT_TYPE, STRUCTURED.as_bytes());
         return Some(json::encode(event).into());
@@ -83,6 +88,12 @@ fn lost_form(field: Field<'_>, text: &str) -> Option<Cow<'static, [u8]>> {
 
 /// The record is stored already, so the limits on what a sender may post do not apply.
 pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
+    let hops = headers.iter().find(|(name, _)| *name == HOPS);
+    let hops = hops.and_then(|(_, bytes)| str::from_utf8(bytes).ok()?.parse().ok());
+    Ok(decode_content(headers, value)?.with_hops(hops.unwrap_or(0)))
+}
+
+fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
     let mut draft = Draft::stored();
     for &(name, bytes) in headers {
         if name == LOOP_GUARD {

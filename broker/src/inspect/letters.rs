@@ -1,6 +1,11 @@
+use std::collections::HashMap;
+
 use jiff::Timestamp;
-use leat_channel::{DeadLetter, Log, LogError, SubscriberId};
+use leat_channel::{Burial, DeadLetter, Log, LogError, Partition, SubscriberId};
 use serde::{Deserialize, Serialize};
+
+use crate::Channel;
+use crate::routing::Rules;
 
 /// Letters may be large, and a page is held whole.
 const PAGE_LETTERS: usize = 64;
@@ -63,5 +68,25 @@ impl Letters {
         page.retain(|(_, letter)| self.selection.includes(letter));
         tokio::task::yield_now().await;
         Ok(Some(page))
+    }
+}
+
+/// Tells a subscriber's own dead letters from those of an earlier subscriber of its name.
+#[derive(Debug, Default)]
+pub struct Incarnation {
+    rules: HashMap<Partition, Rules>,
+}
+
+impl Incarnation {
+    /// False for every letter of a channel that the subscriber is not on.
+    pub fn may_own(&self, burial: &Burial) -> bool {
+        self.rules.get(&burial.position.partition).is_some_and(|rules| !rules.postdate(burial))
+    }
+}
+
+impl Channel {
+    pub async fn incarnation(&self, id: &SubscriberId) -> Result<Incarnation, LogError> {
+        let standings = self.standings(id).await?.into_iter();
+        Ok(Incarnation { rules: standings.map(|it| (it.partition, it.rules)).collect() })
     }
 }

@@ -8,7 +8,7 @@ mod standing;
 mod trace;
 
 pub use backlog::{Backlog, Effort};
-pub use letters::{Letters, Selection};
+pub use letters::{Incarnation, Letters, Selection};
 pub use scan::{Scan, follow};
 pub(crate) use standing::Standing;
 pub use trace::{Sighting, Whereabouts};

@@ -41,9 +41,7 @@ impl Channel {
                     (checkpoint.progress, checkpoint.released, following, rules)
                 }
                 None => {
-                    let saved =
-                        resume.rules.as_deref().and_then(|json| serde_json::from_str(json).ok());
-                    let rules = saved.unwrap_or_else(|| Rules::new(filter.clone(), &resume));
+                    let rules = Rules::read(&resume, &filter);
                     (resume.progress, Vec::new(), BTreeSet::new(), rules)
                 }
             };

@@ -159,7 +159,7 @@ fn by_progress(standing: &Standing, record: &Record) -> Whereabouts {
     match filter.explain(&record.event).filter(|_| !rules.admit(record)) {
         _ if standing.following.contains(&offset) => Whereabouts::Following,
         _ if standing.in_flight.contains(&offset) => Whereabouts::InFlight,
-        _ if offset < rules.began => Whereabouts::TooEarly,
+        _ if offset < rules.began() => Whereabouts::TooEarly,
         _ if offset < rules.forgotten => {
             Whereabouts::FilterForgotten(rules.current().matches(&record.event))
         }

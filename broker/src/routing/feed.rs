@@ -14,12 +14,12 @@ use leat_filter::Filter;
 use leat_platform::metrics::Counter;
 use leat_platform::{Backoff, Repeats};
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, RwLock};
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::{Choice, Rules};
+use super::rules::{Choice, FilterChange, Rules};
 use super::seats::{Seat, Seats};
 use crate::SubscribeError;
 
@@ -33,6 +33,7 @@ pub(crate) struct Feed {
     channel: String,
     pub partition: Partition,
     unmatched: Arc<Counter>,
+    judging: Arc<RwLock<()>>,
     seats: Mutex<Seats>,
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
@@ -49,6 +50,7 @@ impl Feed {
         channel: String,
         start: Position,
         unmatched: Arc<Counter>,
+        judging: Arc<RwLock<()>>,
         halted: CancellationToken,
     ) -> Arc<Self> {
         let feed = Arc::new(Self {
@@ -56,6 +58,7 @@ impl Feed {
             channel,
             partition: start.partition,
             unmatched,
+            judging,
             seats: Mutex::new(Seats::new(start.offset)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
@@ -68,41 +71,36 @@ impl Feed {
         feed
     }
 
-    /// Starts a subscriber's lane, unless the feed has ended.
+    /// Starts a subscriber's lane, unless the feed has ended. No filter changes below `floor`.
     pub(super) fn seat(
         self: &Arc<Self>,
         subscriber: &Arc<Subscriber>,
         resume: Resume,
         choice: &Choice,
+        floor: Offset,
     ) -> bool {
-        let saved_rules = resume.rules.as_deref().and_then(|json| {
-            let unreadable = |error: &serde_json::Error| self.report("read a stored filter", error);
-            serde_json::from_str::<Rules>(json).inspect_err(unreadable).ok()
-        });
-        let (id, next) = (subscriber.id(), resume.progress.next);
-        let rules =
-            saved_rules.clone().unwrap_or_else(|| Rules::new(choice.earlier.clone(), &resume));
+        let (id, next, is_shared) = (subscriber.id(), resume.progress.next, self.log.is_shared());
+        let rules = Rules::read(&resume, &choice.first);
+        let is_saved = resume.rules.as_ref() == Some(&rules.to_stored());
+        let changes = choice.missing_from(&rules, self.partition, floor.max(next));
         let mut seats = self.seats.lock();
         if self.halted.is_cancelled() {
             return false;
         }
+        let saved_next = if is_shared { resume.floor() } else { next };
         let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
         let mut seat = Seat {
             lane: Arc::new(lane),
+            saved_rules: is_saved.then(|| rules.clone()),
             rules,
-            saved_rules,
-            saved_next: next,
+            saved_next,
             offered: next,
             ceiling: None,
             catching_up: Some(self.catch_up(id)),
         };
-        if *seat.rules.current() != choice.current {
-            // A refusal comes up again when the choice is applied.
-            let _ = seat.change_filter(
-                &choice.current,
-                choice.boundary(self.partition),
-                self.log.is_shared(),
-            );
+        for (offset, filter) in changes {
+            // A refusal comes up again when the subscriber is saved.
+            let _ = seat.change_filter(&filter, offset, is_shared);
         }
         seats.insert(id.clone(), seat);
         true
@@ -129,38 +127,48 @@ impl Feed {
         Some(seat.checkpoint(head))
     }
 
-    /// Brings the subscriber's rules up to its choice, durably.
-    pub(super) async fn apply_choice(
+    /// Gives the subscriber a new filter in memory, unless it has that one.
+    pub(super) fn change_filter(
         self: &Arc<Self>,
         id: &SubscriberId,
-        choice: &Choice,
+        change: &FilterChange,
     ) -> Result<(), SubscribeError> {
+        let mut seats = self.seats.lock();
+        let head = seats.head;
+        if let Some(seat) = seats.get_mut(id).filter(|seat| *seat.rules.current() != change.filter)
         {
-            let mut seats = self.seats.lock();
-            let head = seats.head;
-            if let Some(seat) =
-                seats.get_mut(id).filter(|seat| *seat.rules.current() != choice.current)
-            {
-                seat.offered = seat.unread(head);
-                seat.change_filter(
-                    &choice.current,
-                    choice.boundary(self.partition),
-                    self.log.is_shared(),
-                )?;
-                seat.catching_up.get_or_insert_with(|| self.catch_up(id));
-                seats.reindex();
-            }
+            seat.offered = seat.unread(head);
+            let offset = change.offset_in(self.partition);
+            seat.change_filter(&change.filter, offset, self.log.is_shared())?;
+            seat.catching_up.get_or_insert_with(|| self.catch_up(id));
+            seats.reindex();
         }
-        let unsaved =
-            |seat: &&Seat| seat.ceiling.is_none() && seat.saved_rules.as_ref() != Some(&seat.rules);
-        let rules = self.seats.lock().get(id).filter(unsaved).map(|seat| seat.rules.clone());
-        if let Some(rules) = rules {
-            self.log.save_rules(id, self.partition, serde_json::json!(rules).to_string()).await?;
+        Ok(())
+    }
+
+    pub(super) async fn save_rules(&self, id: &SubscriberId) -> Result<(), LogError> {
+        let unsaved = self.seats.lock().get_mut(id).and_then(|seat| {
+            let is_due = seat.ceiling.is_none() && seat.saved_rules.as_ref() != Some(&seat.rules);
+            is_due.then(|| {
+                // A history that the log had no room for shrinks as the backlog drains.
+                seat.rules.forget_below(seat.saved_next);
+                seat.rules.clone()
+            })
+        });
+        if let Some(rules) = unsaved {
+            self.log.save_rules(id, self.partition, rules.to_stored()).await?;
             if let Some(seat) = self.seats.lock().get_mut(id) {
                 seat.saved_rules = Some(rules);
             }
         }
         Ok(())
+    }
+
+    /// Whether the log has the subscriber's rules up to `filter`. True if it has no seat here.
+    pub(super) fn has_saved(&self, id: &SubscriberId, filter: &Arc<Filter>) -> bool {
+        self.seats.lock().get(id).is_none_or(|seat| {
+            seat.rules.current() == filter && seat.saved_rules.as_ref() == Some(&seat.rules)
+        })
     }
 
     async fn end(&self) -> Result<Offset, LogError> {
@@ -192,12 +200,17 @@ impl Feed {
 
     pub async fn checkpoint(&self) -> Result<(), LogError> {
         let _in_order = self.checkpointing.lock().await;
-        let all: Vec<Checkpoint> = {
+        let is_shared = self.log.is_shared();
+        let (all, saved): (Vec<Checkpoint>, Vec<_>) = {
             let seats = self.seats.lock();
-            seats.iter().map(|seat| seat.checkpoint(seats.head)).collect()
+            let snapshot = |seat: &Seat| {
+                let checkpoint = seat.checkpoint(seats.head);
+                let next = seat.never_read_again(&checkpoint.progress, is_shared);
+                let summary = (checkpoint.subscriber.clone(), next, checkpoint.released.len());
+                (checkpoint, summary)
+            };
+            seats.iter().map(snapshot).unzip()
         };
-        let summary = |c: &Checkpoint| (c.subscriber.clone(), c.progress.next, c.released.len());
-        let saved: Vec<_> = all.iter().map(summary).collect();
         self.log.checkpoint(self.partition, all).await?;
         let mut seats = self.seats.lock();
         for (id, next, released) in saved {
@@ -232,7 +245,9 @@ impl Feed {
             let head = self.seats.lock().head;
             self.log.wait_for(self.at(head)).await;
             let page = self.read(head).await;
+            let judging = self.judging.read().await;
             self.unmatched.add(self.seats.lock().route(&page, |id| self.catch_up(id)));
+            drop(judging);
             self.progressed.notify_one();
             // Lanes get a turn before the next page, so a burst does not push them out.
             yield_now().await;
@@ -261,6 +276,7 @@ impl Feed {
             };
             if let Some(start) = start {
                 let page = self.read(start).await;
+                let _judging = self.judging.read().await;
                 self.seats.lock().catch_up(start, &page);
             }
             drop(turn);

@@ -1,34 +1,48 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
 use leat_channel::{Checkpoint, Log, Offset, Partition, Position, Resume, SubscriberId};
-use leat_dispatcher::{Lane, Subscriber};
+use leat_dispatcher::Lane;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
+use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
+use super::Member;
 use super::feed::Feed;
-use super::rules::Choice;
+use super::takeover::Takeovers;
 
-/// The feeds of one channel. Each runs while some subscriber has its partition.
+/// The feeds of one channel, and its subscribers. A feed runs while one of them has its partition.
 #[derive(Debug)]
 pub(crate) struct Feeds {
     pub(super) log: Arc<dyn Log>,
-    channel: String,
+    pub(super) channel: String,
     pub unmatched: Arc<Counter>,
+    /// They refer back to this, so the channel clears them when it ends.
+    pub members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
+    /// Readers hold it while they judge a page, and an edit holds it to stop them.
+    pub(super) judging: Arc<RwLock<()>>,
     feeds: Mutex<BTreeMap<Partition, Arc<Feed>>>,
+    takeovers: Takeovers,
     halted: CancellationToken,
 }
 
 impl Feeds {
     pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
-        Self {
-            log,
-            channel,
-            unmatched: Arc::default(),
-            feeds: Mutex::default(),
-            halted: CancellationToken::new(),
+        let (unmatched, members, judging, feeds, takeovers, halted) = Default::default();
+        Self { log, channel, unmatched, members, judging, feeds, takeovers, halted }
+    }
+
+    pub fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
+        self.members.lock().get(id).cloned()
+    }
+
+    /// Ends a subscriber's deliveries, and tells the log how far they came.
+    pub async fn remove(&self, id: &SubscriberId) {
+        let member = self.members.lock().remove(id);
+        if let Some(member) = member {
+            member.leave().await;
         }
     }
 
@@ -46,13 +60,14 @@ impl Feeds {
     pub(super) async fn seat(
         &self,
         partition: Partition,
-        subscriber: &Arc<Subscriber>,
+        member: &Member,
         resume: Resume,
-        choice: &Choice,
     ) -> Option<Arc<Feed>> {
         while !self.halted.is_cancelled() {
             let feed = self.get_or_start(partition, resume.progress.next).await;
-            if feed.seat(subscriber, resume.clone(), choice) {
+            // Without an answer, each subscriber changes over where it stands.
+            let floor = self.takeovers.floor(self, member, partition, &resume).await.unwrap_or(0);
+            if feed.seat(&member.subscriber, resume.clone(), &member.choice.lock(), floor) {
                 return Some(feed);
             }
         }
@@ -90,6 +105,7 @@ impl Feeds {
                 self.channel.clone(),
                 start,
                 self.unmatched.clone(),
+                self.judging.clone(),
                 self.halted.child_token(),
             )
         };

@@ -7,42 +7,43 @@ use futures_util::future::join_all;
 use leat_channel::{Enrolment, LogError, Ownership};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
-use tokio::sync::Mutex;
+use parking_lot::Mutex;
 
 use super::Feeds;
-use super::rules::Choice;
+use super::rules::{Choice, FilterChange, MAX_EARLIER};
 use crate::SubscribeError;
 
 #[derive(Debug)]
 pub(crate) struct Member {
     pub subscriber: Arc<Subscriber>,
+    /// Of the subscription that was last applied in full.
+    pub version: Mutex<Option<u64>>,
     feeds: Arc<Feeds>,
-    /// `None` once it has left. Held while seats change, so that none misses a new filter.
-    choice: Mutex<Option<Choice>>,
-    /// The choice's, for those who must not wait.
-    filter: parking_lot::Mutex<Arc<Filter>>,
+    /// Held while a seat is made or changed, so that no seat misses a new filter.
+    pub(super) choice: Mutex<Choice>,
+    /// Whether it is still subscribed. Held while seats are given, taken or saved.
+    is_present: tokio::sync::Mutex<bool>,
     has_its_share: AtomicBool,
 }
 
 impl Member {
     /// Takes the seats that are on offer at once; others follow as the log hands them over.
-    pub async fn join(
+    pub(super) async fn join(
         feeds: Arc<Feeds>,
         who: &Enrolment,
         subscriber: Arc<Subscriber>,
-        earlier: Filter,
-        filter: Filter,
+        choice: Choice,
     ) -> Result<Arc<Self>, LogError> {
         let mut changes = feeds.log.subscribe(who).await?;
-        let since = feeds.log.ends().await?;
-        let choice = Choice { earlier: earlier.into(), current: filter.into(), since };
         let member = Arc::new(Self {
             subscriber,
+            version: Mutex::default(),
             feeds,
-            filter: choice.current.clone().into(),
-            choice: Mutex::new(Some(choice)),
+            choice: Mutex::new(choice),
+            is_present: true.into(),
             has_its_share: false.into(),
         });
+        member.feeds.members.lock().insert(who.id.clone(), member.clone());
         while let Ok(change) = changes.try_recv() {
             member.apply(change).await;
         }
@@ -63,29 +64,47 @@ impl Member {
     }
 
     pub fn filter(&self) -> Arc<Filter> {
-        self.filter.lock().clone()
+        self.choice.lock().latest.filter.clone()
     }
 
-    pub async fn set_filter(&self, filter: Filter) -> Result<(), SubscribeError> {
-        let mut choice = self.choice.lock().await;
-        let Some(choice) = &mut *choice else { return Ok(()) };
-        if *choice.current != filter {
-            choice.since = self.feeds.log.ends().await?;
-            let earlier = std::mem::replace(&mut choice.current, filter.into());
-            *self.filter.lock() = choice.current.clone();
-            if *earlier != Filter::NOTHING {
-                choice.earlier = earlier;
-            }
+    /// Whether the log has its latest filter, in every partition that is this process's to serve.
+    pub(super) fn is_saved(&self) -> bool {
+        let (id, filter) = (self.subscriber.id(), self.filter());
+        self.has_its_share() && self.feeds.all().iter().all(|feed| feed.has_saved(id, &filter))
+    }
+
+    /// Changes the filter in memory. [`save`](Self::save) reports a partition that refuses it.
+    pub(super) fn change_filter(&self, change: FilterChange) {
+        let is_saved = self.is_saved();
+        let mut choice = self.choice.lock();
+        let replaced = std::mem::replace(&mut choice.latest, change);
+        if *replaced.filter != Filter::NOTHING && is_saved {
+            choice.first = replaced.filter;
+            choice.earlier.clear();
+        } else {
+            let surplus = choice.earlier.len().saturating_sub(MAX_EARLIER);
+            choice.earlier.drain(..surplus);
+            choice.earlier.push(replaced);
         }
         for feed in self.feeds.all() {
-            feed.apply_choice(self.subscriber.id(), choice).await?;
+            let _ = feed.change_filter(self.subscriber.id(), &choice.latest);
         }
-        Ok(())
+    }
+
+    /// Makes its filters durable.
+    pub(super) async fn save(&self) -> Result<(), SubscribeError> {
+        let (_seats_stay, id) = (self.is_present.lock().await, self.subscriber.id());
+        let feeds = self.feeds.all();
+        let saved = join_all(feeds.iter().map(async |feed| {
+            feed.change_filter(id, &self.choice.lock().latest)?;
+            Ok(feed.save_rules(id).await?)
+        }));
+        saved.await.into_iter().collect()
     }
 
     pub async fn leave(&self) {
-        let mut choice = self.choice.lock().await;
-        *choice = None;
+        let mut is_present = self.is_present.lock().await;
+        *is_present = false;
         let (feeds, id) = (self.feeds.all(), self.subscriber.id());
         join_all(feeds.iter().map(async |feed| {
             // A log that others share keeps the subscriber's place for them.
@@ -97,13 +116,14 @@ impl Member {
     }
 
     async fn apply(&self, change: Ownership) {
-        let (choice, id) = (self.choice.lock().await, self.subscriber.id());
-        let Some(choice) = &*choice else { return };
+        let (is_present, id) = (self.is_present.lock().await, self.subscriber.id());
+        if !*is_present {
+            return;
+        }
         match change {
             Ownership::Gained(partition, resume) => {
-                if let Some(feed) =
-                    self.feeds.seat(partition, &self.subscriber, resume, choice).await
-                    && let Err(error) = feed.apply_choice(id, choice).await
+                if let Some(feed) = self.feeds.seat(partition, self, resume).await
+                    && let Err(error) = feed.save_rules(id).await
                 {
                     feed.report("store a filter", &error);
                 }

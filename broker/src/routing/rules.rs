@@ -5,61 +5,126 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Offset, Partition, Position, Record, Resume};
+use jiff::Timestamp;
+use leat_channel::{Burial, Offset, Partition, Position, Record, Resume};
 use leat_filter::{Candidate, Filter};
 use serde::{Deserialize, Serialize};
 
 use crate::SubscribeError;
 
-const MAX_EARLIER: usize = 32;
+pub(super) const MAX_EARLIER: usize = 256;
 
-/// A subscriber's filter, and where in the log it was chosen. A partition that is gained later still
-/// changes over at that point.
-#[derive(Debug)]
+/// A filter, and the position from which it applies.
+#[derive(Debug, Clone)]
+pub(super) struct FilterChange {
+    pub at: Arc<[Position]>,
+    pub filter: Arc<Filter>,
+}
+
+impl FilterChange {
+    pub fn offset_in(&self, partition: Partition) -> Offset {
+        self.at.iter().find(|at| at.partition == partition).map_or(0, |at| at.offset)
+    }
+}
+
+/// The filters that this process wants a subscriber to have. A partition that is gained later
+/// still changes over at their positions.
+#[derive(Debug, Clone)]
 pub(super) struct Choice {
-    /// For what lies before, in a partition that has no stored rules.
-    pub earlier: Arc<Filter>,
-    pub current: Arc<Filter>,
-    pub since: Vec<Position>,
+    /// The filter for what lies before them, in a partition that has no stored rules.
+    pub first: Arc<Filter>,
+    /// The changes that some partition may not have stored yet, oldest first.
+    pub earlier: Vec<FilterChange>,
+    pub latest: FilterChange,
 }
 
 impl Choice {
-    pub fn boundary(&self, partition: Partition) -> Offset {
-        self.since.iter().find(|end| end.partition == partition).map_or(0, |end| end.offset)
+    /// The changes that `rules` lack, each with its offset. None is below `floor`.
+    pub fn missing_from(
+        &self,
+        rules: &Rules,
+        partition: Partition,
+        floor: Offset,
+    ) -> Vec<(Offset, Arc<Filter>)> {
+        let unseen = self.earlier.iter().filter(|it| it.offset_in(partition) >= rules.changed_at());
+        let mut missing: Vec<(Offset, Arc<Filter>)> = Vec::new();
+        for change in unseen.chain([&self.latest]) {
+            let offset = change.offset_in(partition).max(floor);
+            // A filter that gave way before any event came has judged none.
+            missing.pop_if(|(earlier, _)| *earlier >= offset);
+            if *missing.last().map_or(&rules.current, |(_, filter)| filter) != change.filter {
+                missing.push((offset, change.filter.clone()));
+            }
+        }
+        missing
     }
 }
 
 /// The serialised form is part of the stored format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Rules {
     /// Oldest first, each with the offset at which it gave way to the next.
     earlier: Vec<(Arc<Filter>, Offset)>,
     current: Arc<Filter>,
-    /// Nothing is known of what the subscriber did below this.
+    /// Nothing is known of what the subscriber did below this. A new subscriber's rules are
+    /// written before its start is known, and get it when they are read.
     #[serde(default)]
-    pub began: Offset,
+    began: Option<Offset>,
+    /// When the subscriber was made, if its rules go back that far.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    began_at: Option<Timestamp>,
     /// Below this, filters applied that are no longer kept.
     #[serde(default)]
     pub forgotten: Offset,
 }
 
 impl Rules {
-    pub fn new(current: Arc<Filter>, resume: &Resume) -> Self {
-        let parked = resume.parked.iter().map(|(offset, _)| offset);
-        let began = parked
-            .chain(&resume.progress.in_flight)
-            .copied()
-            .fold(resume.progress.next, Offset::min);
-        Self { earlier: Vec::new(), current, began, forgotten: 0 }
+    /// The stored form of the rules that a new subscriber starts with.
+    pub fn of_new_subscriber(filter: Arc<Filter>) -> String {
+        Self { began_at: Some(Timestamp::now()), ..Self::of(filter) }.to_stored()
+    }
+
+    /// The rules that the log has, or else `filter` for the whole backlog.
+    pub fn read(resume: &Resume, filter: &Arc<Filter>) -> Self {
+        let stored = resume.rules.as_deref().and_then(|json| {
+            let unreadable = |error: &_| tracing::error!(%error, "cannot read a stored filter");
+            serde_json::from_str(json).inspect_err(unreadable).ok()
+        });
+        let mut rules = stored.unwrap_or_else(|| Self::of(filter.clone()));
+        rules.began.get_or_insert(resume.floor());
+        rules
+    }
+
+    fn of(current: Arc<Filter>) -> Self {
+        Self { earlier: Vec::new(), current, began: None, began_at: None, forgotten: 0 }
+    }
+
+    pub fn to_stored(&self) -> String {
+        serde_json::json!(self).to_string()
     }
 
     pub fn current(&self) -> &Arc<Filter> {
         &self.current
     }
 
-    /// Where the current filter begins.
+    pub fn began(&self) -> Offset {
+        self.began.unwrap_or(0)
+    }
+
+    /// Whether the delivery was given up by an earlier subscriber of the same name.
+    pub fn postdate(&self, burial: &Burial) -> bool {
+        self.began_at.map_or(burial.position.offset < self.began(), |time| burial.buried_at < time)
+    }
+
+    /// Where the current filter begins, among those that are kept.
     pub fn since(&self) -> Offset {
         self.earlier.last().map_or(0, |(_, until)| *until)
+    }
+
+    /// Where the filter last changed.
+    pub fn changed_at(&self) -> Offset {
+        self.since().max(self.forgotten)
     }
 
     pub fn at(&self, offset: Offset) -> &Filter {
@@ -76,6 +141,12 @@ impl Rules {
         if record.defect.is_some() { takes_defects(filter) } else { filter.admits(candidate) }
     }
 
+    /// Drops the filters that gave way at or below `saved`, which will never judge an event again.
+    pub fn forget_below(&mut self, saved: Offset) {
+        let over = self.earlier.partition_point(|(_, until)| *until <= saved);
+        self.forgotten = self.earlier.drain(..over).next_back().map_or(self.forgotten, |it| it.1);
+    }
+
     /// Applies `filter` from `boundary` on. Nothing below `saved` will ever be judged again.
     pub fn change(
         &mut self,
@@ -83,10 +154,7 @@ impl Rules {
         boundary: Offset,
         saved: Offset,
     ) -> Result<(), SubscribeError> {
-        let mut over =
-            self.earlier.drain(..self.earlier.partition_point(|(_, until)| *until <= saved));
-        self.forgotten = over.next_back().map_or(self.forgotten, |(_, until)| until);
-        drop(over);
+        self.forget_below(saved);
         if boundary > self.since().max(saved) {
             if self.earlier.len() >= MAX_EARLIER && *filter != Filter::NOTHING {
                 return Err(SubscribeError::TooManyFilters(self.earlier.len()));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use leat_channel::{Checkpoint, Offset, Page, SubscriberId};
+use leat_channel::{Checkpoint, Offset, Page, Progress, SubscriberId};
 use leat_dispatcher::Lane;
 use leat_filter::{Candidate, Filter, Index};
 use tokio_util::task::AbortOnDropHandle;
@@ -29,7 +29,7 @@ pub(super) struct Seat {
     pub rules: Rules,
     /// The rules as the log has them.
     pub saved_rules: Option<Rules>,
-    /// The read position as the log has it.
+    /// Going by what the log has, nothing below this will be read and judged again.
     pub saved_next: Offset,
     /// Everything of its own below this was offered to the lane.
     pub offered: Offset,
@@ -47,6 +47,16 @@ impl Seat {
 
     pub fn checkpoint(&self, head: Offset) -> Checkpoint {
         self.lane.checkpoint(self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX)))
+    }
+
+    /// What `saved_next` will be once the log has `progress`. A shared log that has no room for
+    /// every unsettled delivery reads again from the first that it left out.
+    pub fn never_read_again(&self, progress: &Progress, is_shared: bool) -> Offset {
+        match (is_shared, self.lane.parked()) {
+            (false, _) => progress.next,
+            (true, 0) => progress.in_flight.iter().copied().fold(progress.next, Offset::min),
+            (true, _) => self.saved_next,
+        }
     }
 
     /// Applies `filter` from `boundary` on, or from what it has not been offered yet.

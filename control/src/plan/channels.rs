@@ -11,7 +11,7 @@ use leat_resources::kinds::{
 use leat_resources::{Key, Kind, Object, knative_config};
 use serde::Deserialize;
 
-use super::{Lookup, children};
+use super::{Lookup, flows};
 
 /// Whether resources of this kind take events at a path of their own.
 pub(super) fn is_endpoint(kind: &Kind) -> bool {
@@ -26,9 +26,9 @@ pub(crate) fn entry_of(object: &Object) -> Option<Key> {
     } else if kind == &CHANNEL {
         backing_channel(object, name)
     } else if kind == &SEQUENCE {
-        backing_channel(object, &children::step_name(name, 0))
+        backing_channel(object, &flows::step_name(name, 0))
     } else if kind == &PARALLEL {
-        backing_channel(object, &children::fan_out_name(name))
+        backing_channel(object, &flows::fan_out_name(name))
     } else {
         None
     }

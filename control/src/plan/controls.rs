@@ -18,7 +18,7 @@ pub(crate) fn controls(subscriber: &Object) -> Controls {
         is_paused: subscriber.is_set(PAUSED),
         interval: subscriber.attempt_interval().unwrap_or_default(),
         holds_when_down: subscriber.is_set(HOLD_WHEN_DOWN),
-        credentials: None,
+        ..Controls::default()
     }
 }
 

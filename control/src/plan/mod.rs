@@ -5,6 +5,7 @@ mod addresses;
 mod channels;
 mod children;
 mod controls;
+mod flows;
 mod kafka;
 mod kafka_security;
 mod lead;
@@ -24,12 +25,13 @@ pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
 pub(crate) use self::controls::{controls, guard, read_secret, tokens};
+pub(crate) use self::flows::{FlowParts, flow_of, next_number, parts_of, without_passwords};
 pub(crate) use self::kafka::KafkaPlan;
 pub(crate) use self::lead::lead_of;
-pub(crate) use self::references::{NOT_SELECTED, dangling_references};
+pub(crate) use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{
-    SubscriptionPlan, channel_of, enrolment, parent_of, policy, subscriber_id,
+    SubscriptionPlan, channel_of, enrolment, is_closed, parent_of, policy, subscriber_id,
 };
 pub(crate) use self::webhook::webhook_of;
 

@@ -1,13 +1,19 @@
-//! References that lead nowhere, for checking manifests offline.
+//! References that lead nowhere, or not where they seem to, for checking manifests offline.
 
+use leat_dispatcher::Order;
+use leat_resources::fields::settings::{ORDER, REPLIES};
 use leat_resources::fields::{Backend, Destination};
-use leat_resources::kinds::{BROKER, DEPLOYMENT, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, TRIGGER};
+use leat_resources::kinds::{
+    BROKER, DEPLOYMENT, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, PARALLEL, SEQUENCE, SUBSCRIPTION,
+    TRIGGER,
+};
 use leat_resources::{FieldPath, Object};
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::serving::Planner;
-use super::{KafkaPlan, Resolver, broker_backend, parent_of};
+use super::subscription::order_of;
+use super::{KafkaPlan, Lookup, Resolver, broker_backend, entry_of, parent_of};
 
 /// The fields that hold a Destination, in whichever kind.
 const DESTINATIONS: [&str; 6] =
@@ -51,7 +57,35 @@ pub(crate) fn dangling_references(
             dangling.extend(resolver.resolve(destination, object).err().map(|why| (path, why)));
         },
     );
+    dangling.extend(mismatches(object, resolver.lookup));
     dangling
+}
+
+/// What a subscriber asks for, and will not get from what it leads to.
+pub(crate) fn mismatches(object: &Object, lookup: &dyn Lookup) -> Vec<(FieldPath, String)> {
+    let mut found = Vec::new();
+    if object.kind == &SUBSCRIPTION
+        && object.get("spec.reply").is_some()
+        && object.annotation(REPLIES).is_none()
+        && !object.routes_replies()
+    {
+        let why = format!("a signed subscriber's replies are ignored; set {REPLIES}: route");
+        found.push(("spec.reply".into(), why));
+    }
+    if order_of(object, None) == Order::Unordered {
+        return found;
+    }
+    let mut check = |path, destination: &Destination| {
+        let key = destination.reference.as_ref().and_then(|it| it.key(&object.metadata.namespace));
+        if let Some(key) = key.filter(|key| [&SEQUENCE, &PARALLEL].contains(&key.kind))
+            && let Some(flow) = lookup.get(&key)
+            && order_of(&flow, entry_of(&flow).as_ref()) == Order::Unordered
+        {
+            found.push((path, format!("{key} does not keep this order; give it {ORDER} too")));
+        }
+    };
+    visit(object.get("spec").unwrap_or(&Value::Null), FieldPath::spec(), false, &mut check);
+    found
 }
 
 fn visit(

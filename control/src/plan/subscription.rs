@@ -14,6 +14,7 @@ use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, TRIGGER};
 use leat_resources::{Key, Object};
 
 use super::controls::{controls, credentials};
+use super::flows::{self, flow_of};
 use super::{Address, Lookup, Resolved, Resolver, entry_of};
 
 /// A Service that Leat runs sets its own pace, and scales by how many events wait for it.
@@ -61,8 +62,29 @@ pub(crate) fn enrolment(object: &Object) -> Enrolment {
     Enrolment { start, ..Enrolment::in_group(&subscriber_id(object), group_of(object)) }
 }
 
+/// Whether a Trigger or a Subscription takes no new events. Where its channel goes with it, only
+/// replies still arrive, and those are part of the backlog.
+pub(crate) fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
+    subscriber.metadata.deletion_timestamp.is_some_and(|own| {
+        let channel = channel_of(subscriber, lookup).and_then(|key| lookup.get(&key));
+        channel.and_then(|it| it.metadata.deletion_timestamp).is_none_or(|since| since > own)
+    })
+}
+
+/// The order that a subscriber or a flow keeps, on a channel of that kind.
+pub(super) fn order_of(object: &Object, channel: Option<&Key>) -> Order {
+    let is_usual = channel.is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
+    match object.order() {
+        Some(settings::Order::Key) => Order::Key,
+        None if !wants_order(object).unwrap_or(is_usual) => Order::Unordered,
+        Some(settings::Order::Strict) | None => Order::Strict,
+    }
+}
+
 impl SubscriptionPlan {
     pub fn of(object: &Object, resolver: Resolver<'_>) -> Self {
+        let part = flow_of(object, resolver.lookup).map(|it| flows::with_settings_of(&it, object));
+        let object = part.as_ref().unwrap_or(object);
         let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
         let channel = channel_of(object, resolver.lookup).and_then(|key| resolver.lookup.get(&key));
         let (filter, subscriber, reply, own) = if object.kind == &TRIGGER {
@@ -77,20 +99,16 @@ impl SubscriptionPlan {
             let reply = reply.map(|reply| resolver.resolve(&reply, object));
             (Filter::EVERYTHING, spec.subscriber, reply, spec.delivery)
         };
-        // Where the channel goes too, only replies still arrive, and those are part of the backlog.
-        let is_closed =
-            object.is_retiring() && !channel.as_ref().is_some_and(|channel| channel.is_retiring());
         let inherited = channel.as_ref().and_then(|channel| channel.spec::<BackingSpec>().delivery);
         let given = [(own, Some(object)), (inherited, channel.as_deref())];
         let mut given = given.iter().filter_map(|(delivery, by)| {
             delivery.as_ref().filter(|delivery| **delivery != Delivery::default()).zip(*by)
         });
-        let policy = policy(given.clone().next().map(|(delivery, _)| delivery));
+        let policy = layered_policy(given.clone().map(|(delivery, _)| delivery));
         let dead_letter_sink = given.find_map(|(delivery, by)| {
             let by = if object.is_retiring() { object } else { by };
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
-        let is_usual = channel.as_ref().is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
         // Without its credentials, it would be refused for good. So events wait.
         let credentials = credentials(object, resolver.lookup);
         let subscriber = credentials.clone().and(resolver.resolve(&subscriber, object));
@@ -99,36 +117,65 @@ impl SubscriptionPlan {
         } else {
             DEFAULT_CONCURRENCY
         };
+        let order = order_of(object, channel.as_ref().map(|it| it.key()).as_ref());
         Self {
-            order: match object.order() {
-                Some(settings::Order::Key) => Order::Key,
-                None if !wants_order(object).unwrap_or(is_usual) => Order::Unordered,
-                Some(settings::Order::Strict) | None => Order::Strict,
+            order,
+            controls: Controls {
+                credentials: credentials.ok().flatten(),
+                ignores_replies: !object.routes_replies(),
+                // The next part orders by it, and few steps think of passing it on.
+                keeps_key: part.is_some() && order == Order::Key,
+                ..controls(object)
             },
-            controls: Controls { credentials: credentials.ok().flatten(), ..controls(object) },
             subscriber,
             concurrency: object.max_concurrency().unwrap_or(window),
             parent,
             channel,
             filter,
-            is_closed,
+            is_closed: is_closed(object, resolver.lookup),
             reply,
             dead_letter_sink,
             policy,
         }
     }
+
+    /// For an ordered subscriber, a removed one that has yet to deliver older events to the same
+    /// place: a step that a flow has dropped, or itself under its old name.
+    pub fn predecessor(&self, object: &Object, lookup: &dyn Lookup) -> Option<Key> {
+        if self.order == Order::Unordered {
+            return None;
+        }
+        let (own, namespace) = (&object.metadata, Some(object.metadata.namespace.as_str()));
+        let is_former_self = |other: &Arc<Object>| {
+            other.metadata.deletion_timestamp.is_some_and(|left| {
+                own.creation_timestamp.is_some_and(|made| made.as_second() >= left.as_second())
+                    && own.deletion_timestamp.is_none_or(|own| own > left)
+                    && other.get("spec.subscriber") == object.get("spec.subscriber")
+                    && parent_of(other) == parent_of(object)
+            })
+        };
+        flows::predecessor(object, lookup).or_else(|| {
+            lookup.list(object.kind, namespace).into_iter().find(is_former_self).map(|it| it.key())
+        })
+    }
 }
 
 pub(crate) fn policy(delivery: Option<&Delivery>) -> Policy {
+    layered_policy(delivery.into_iter())
+}
+
+/// The first `delivery` replaces the later ones. If it says nothing of what becomes of a failure,
+/// it keeps their number of retries.
+fn layered_policy<'a>(mut given: impl Iterator<Item = &'a Delivery> + Clone) -> Policy {
     let usual = Policy::default();
-    let Some(delivery) = delivery.filter(|delivery| **delivery != Delivery::default()) else {
-        return usual;
-    };
+    let Some(delivery) = given.clone().next() else { return usual };
+    // As on Knative, a dead-letter sink without a number of retries gets the first failure.
+    let retry = given.find_map(|it| it.retry.or(it.dead_letter_sink.as_ref().map(|_| 0)));
     let or = |given: &Option<IsoDuration>, usual| {
         given.as_ref().and_then(IsoDuration::get).unwrap_or(usual)
     };
     Policy {
-        retry: delivery.retry.unwrap_or(0),
+        retry: retry.unwrap_or(usual.retry),
         backoff_policy: match delivery.backoff_policy {
             Some(fields::BackoffPolicy::Linear) => BackoffPolicy::Linear,
             Some(fields::BackoffPolicy::Exponential) | None => BackoffPolicy::Exponential,

@@ -1,20 +1,18 @@
 //! Opening, reopening and destroying the channels behind resources.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures_util::future::join_all;
 use leat_broker::{Channel, ChannelOptions};
-use leat_channel::{Enrolment, Log, LogError, MemoryLog, SledLog};
+use leat_channel::{Log, LogError, MemoryLog, SledLog};
 use leat_platform::files::Disk;
 use leat_resources::fields::Backend;
-use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE};
+use leat_resources::kinds::{BROKER, WEBHOOK_SOURCE};
 use leat_resources::{Key, Kind, Object};
 
 use super::{Cluster, Pass, Runtime};
 use crate::data_folder;
-use crate::plan::{channel_of, enrolment, entry_of, guard, path_of};
+use crate::plan::{entry_of, guard, path_of};
 
 impl Runtime {
     pub(crate) fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
@@ -122,8 +120,8 @@ impl Runtime {
         is_on_kafka || self.has_folder(endpoint).await
     }
 
-    /// Its subscribers get their places before the first event can enter. Otherwise what waits for a
-    /// new step of a flow would pass through before that step's Subscription is reconciled.
+    /// Its subscribers are in place before the first event can enter. Otherwise what waits for a new
+    /// step of a flow would pass through before that step's Subscription is reconciled.
     async fn start_channel(
         &self,
         owner: &Object,
@@ -132,26 +130,9 @@ impl Runtime {
         cluster: &dyn Cluster,
     ) -> Result<Arc<Channel>, LogError> {
         let endpoint = &owner.key();
-        let declared = || -> HashSet<Enrolment> {
-            let all = [&TRIGGER, &SUBSCRIPTION]
-                .map(|kind| cluster.list(kind, Some(&endpoint.namespace)))
-                .concat();
-            let own =
-                all.iter().filter(|object| channel_of(object, cluster).as_ref() == Some(endpoint));
-            own.map(|object| enrolment(object)).collect()
-        };
-        let expected = declared();
-        let placed = join_all(expected.iter().map(|who| log.subscribe(who))).await;
-        if let Some(error) = placed.into_iter().find_map(Result::err) {
-            // A place that is held for nobody would keep partitions from other replicas.
-            if backend == Backend::Kafka {
-                join_all(expected.iter().map(|who| log.unsubscribe(&who.id))).await;
-            }
-            return Err(error);
-        }
         let options = ChannelOptions {
             label: endpoint.to_string(),
-            stamps_arrival: endpoint.kind == &BROKER,
+            is_broker: endpoint.kind == &BROKER,
             volatile: backend == Backend::Memory,
             admits_producers: admits_producers(owner),
             dedup_window: owner.dedup_window(),
@@ -162,12 +143,18 @@ impl Runtime {
         {
             self.warn_of_open_door(endpoint);
         }
-        let channel = self.plane.add_channel(&path_of(endpoint), log, options);
-        // One that was deleted meanwhile may have found no channel to leave.
-        let now: HashSet<_> = declared().into_iter().map(|who| who.id).collect();
-        for who in expected.iter().filter(|who| !now.contains(&who.id)) {
-            channel.unsubscribe(&who.id).await?;
+        let channel = Channel::start(log, options);
+        let mut editor = channel.editor().await;
+        if let Err(error) = self.place_subscribers(endpoint, &channel, &mut editor, cluster).await {
+            channel.abandon().await;
+            return Err(error);
         }
+        self.plane.expose(&path_of(endpoint), channel.clone());
+        // One that was deleted meanwhile may have found no channel to leave.
+        for id in self.undeclared_subscribers(endpoint, &channel, cluster) {
+            editor.delete(&id).await?;
+        }
+        drop(editor);
         Ok(channel)
     }
 

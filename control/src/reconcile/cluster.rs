@@ -31,6 +31,16 @@ pub trait Cluster: Lookup + Send + Sync {
         &self,
         owner: Arc<Object>,
         children: Vec<Object>,
+    ) -> Result<(), StoreError> {
+        self.set_parts(owner, children, Vec::new()).await
+    }
+
+    /// The same, and gives the children in `draining` their specs while they drain.
+    async fn set_parts(
+        &self,
+        owner: Arc<Object>,
+        children: Vec<Object>,
+        draining: Vec<Object>,
     ) -> Result<(), StoreError>;
 
     /// Adds a child and leaves the others, unless the owner is going.
@@ -135,10 +145,11 @@ impl Cluster for Store {
         .await
     }
 
-    async fn set_children(
+    async fn set_parts(
         &self,
         owner: Arc<Object>,
         children: Vec<Object>,
+        draining: Vec<Object>,
     ) -> Result<(), StoreError> {
         let set = move |transaction: &mut Transaction<'_>| {
             if transaction.current(&owner).is_none_or(|owner| owner.is_retiring()) {
@@ -152,6 +163,18 @@ impl Cluster for Store {
                     )));
                 }
                 transaction.apply(&key, child.to_json(), Applier::Owner)?;
+            }
+            for mut child in draining {
+                let key = child.key();
+                match transaction.get(&key) {
+                    Some(present) if present.is_owned_by(&owner) => {
+                        child.metadata = present.metadata.clone();
+                    }
+                    // One without a uid was never in this store, and has not just drained away.
+                    None if child.metadata.uid.is_empty() => {}
+                    _ => continue,
+                }
+                transaction.put(&key, child.to_json(), Expect::Either)?;
             }
             for present in transaction.children(&owner) {
                 let is_made = present.metadata.owner_references.contains(&owner.as_owner());

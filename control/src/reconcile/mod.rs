@@ -3,11 +3,13 @@
 mod channels;
 mod cluster;
 mod controller;
+mod flow_parts;
 mod kafka_logs;
 mod kinds;
 mod pass;
 mod queue;
 mod retirement;
+mod routing;
 mod runtime;
 
 use std::sync::Arc;

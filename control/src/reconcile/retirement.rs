@@ -1,9 +1,10 @@
 //! Removes what is no longer declared, once it has drained.
 //!
 //! Resources that were removed together go together, since one may be the subscriber, reply target
-//! or dead-letter sink that another still needs.
+//! or dead-letter sink that another still needs. For the same reason, a resource stays while a
+//! subscriber that was removed at another time still refers to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,12 +12,16 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use leat_platform::Backoff;
-use leat_resources::{Object, kinds};
+use leat_resources::kinds::{PARALLEL, SEQUENCE, SUBSCRIPTION, TRIGGER};
+use leat_resources::{Key, Kind, Object, kinds};
+use parking_lot::Mutex;
 
 use super::{Cluster, Runtime, SINK_PROVIDED};
-use crate::plan::channel_of;
+use crate::plan::{Lookup, SubscriptionPlan, channel_of, flow_of, is_closed};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
+
+type Group = Vec<Arc<Object>>;
 
 pub(super) async fn supervise(cluster: Arc<dyn Cluster>, runtime: Arc<Runtime>) {
     let mut backoff = Backoff::default();
@@ -28,20 +33,28 @@ pub(super) async fn supervise(cluster: Arc<dyn Cluster>, runtime: Arc<Runtime>) 
 async fn run(cluster: &dyn Cluster, runtime: &Runtime) {
     loop {
         let revision = cluster.revision();
-        let groups = groups(cluster);
-        if groups.is_empty() {
+        let mut retiring: Group = kinds::ALL.iter().flat_map(|it| cluster.list(it, None)).collect();
+        retiring.retain(|object| object.is_retiring());
+        if retiring.is_empty() {
             let _ = cluster.changes_after(revision).await;
-        }
-        for group in groups {
-            remove_if_drained(group, cluster, runtime).await;
+        } else if flows_are_reconciled(cluster) {
+            for group in groups(cluster, runtime) {
+                remove_if_drained(group, cluster, runtime).await;
+            }
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// A subscriber whose channel stays is needed by nothing, so it also forms a group by itself.
-fn groups(cluster: &dyn Cluster) -> Vec<Vec<Arc<Object>>> {
-    let mut together: BTreeMap<Timestamp, Vec<Arc<Object>>> = BTreeMap::new();
+/// A flow takes its parts out a moment after it is edited, and they may need what left with them.
+fn flows_are_reconciled(cluster: &dyn Cluster) -> bool {
+    let mut flows = [&SEQUENCE, &PARALLEL].into_iter().flat_map(|kind| cluster.list(kind, None));
+    flows.all(|flow| flow.status.observed_generation == flow.metadata.generation)
+}
+
+/// The sets of resources that can go at once. A resource may be in several.
+fn groups(cluster: &dyn Cluster, runtime: &Runtime) -> Vec<Group> {
+    let mut together: BTreeMap<(Timestamp, Option<Key>), Group> = BTreeMap::new();
     let mut alone = Vec::new();
     for object in kinds::ALL.iter().flat_map(|kind| cluster.list(kind, None)) {
         let Some(since) = object.metadata.deletion_timestamp else { continue };
@@ -50,17 +63,71 @@ fn groups(cluster: &dyn Cluster) -> Vec<Vec<Arc<Object>>> {
             alone.push(vec![object]);
             continue;
         }
-        let channel = channel_of(&object, cluster).and_then(|key| cluster.get(&key));
-        if channel.is_some_and(|channel| !channel.is_retiring()) {
+        // A subscriber whose channel stays is needed by nothing, so it also forms a group by itself.
+        let channel = channel_of(&object, cluster).filter(|key| cluster.get(key).is_some());
+        let has_left_its_channel = channel.is_some() && is_closed(&object, cluster);
+        if has_left_its_channel {
             alone.push(vec![object.clone()]);
         }
-        together.entry(since).or_default().push(object);
+        // The steps that a flow has dropped go one by one, since later steps may wait for each.
+        let is_dropped = flow_of(&object, cluster)
+            .is_some_and(|flow| flow.metadata.deletion_timestamp != Some(since));
+        let step =
+            is_dropped.then(|| channel.filter(|_| !has_left_its_channel).unwrap_or(object.key()));
+        together.entry((since, step)).or_default().push(object);
     }
-    together.into_values().chain(alone).collect()
+    let together: Vec<_> = together.into_values().collect();
+    let users = users_of(&together, cluster, runtime);
+    let with_users = (0..together.len()).map(|first| {
+        let (mut found, mut unvisited) = (HashSet::from([first]), vec![first]);
+        while let Some(group) = unvisited.pop() {
+            unvisited.extend(users[group].iter().filter(|user| found.insert(**user)));
+        }
+        found.into_iter().flat_map(|group| together[group].iter().cloned()).collect()
+    });
+    alone.into_iter().chain(with_users).collect()
 }
 
-async fn remove_if_drained(group: Vec<Arc<Object>>, cluster: &dyn Cluster, runtime: &Runtime) {
-    if !is_drained(&group, cluster, runtime).await {
+/// For each group, those that have a subscriber which refers to something in it.
+fn users_of(groups: &[Group], cluster: &dyn Cluster, runtime: &Runtime) -> Vec<HashSet<usize>> {
+    let members =
+        || groups.iter().zip(0..).flat_map(|(all, group)| all.iter().zip(std::iter::repeat(group)));
+    let group_of: HashMap<Key, usize> = members().map(|(it, group)| (it.key(), group)).collect();
+    let mut users = vec![HashSet::new(); groups.len()];
+    for (object, group) in members().filter(|(it, _)| [&TRIGGER, &SUBSCRIPTION].contains(&it.kind))
+    {
+        let reads = Reads { cluster, keys: Mutex::default() };
+        SubscriptionPlan::of(object, runtime.resolver(&reads));
+        // A Subscription that it reads is one that it waits for, and does not use.
+        let used = reads.keys.into_inner().into_iter().filter(|key| key.kind != &SUBSCRIPTION);
+        used.filter_map(|key| group_of.get(&key)).for_each(|used| _ = users[*used].insert(group));
+    }
+    users
+}
+
+/// Notes which resources a plan is made from.
+struct Reads<'a> {
+    cluster: &'a dyn Cluster,
+    keys: Mutex<Vec<Key>>,
+}
+
+impl Lookup for Reads<'_> {
+    fn get(&self, key: &Key) -> Option<Arc<Object>> {
+        self.keys.lock().push(key.clone());
+        self.cluster.get(key)
+    }
+
+    fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
+        let all = self.cluster.list(kind, namespace);
+        self.keys.lock().extend(all.iter().map(|object| object.key()));
+        all
+    }
+}
+
+async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Runtime) {
+    // Some may have gone with another group.
+    group.retain(|object| cluster.get(&object.key()).is_some());
+    if group.is_empty() || !is_drained(&group, cluster, runtime).await {
         return;
     }
     // A reply may have slipped in behind the check, so it is repeated with every way in closed.
@@ -69,11 +136,7 @@ async fn remove_if_drained(group: Vec<Arc<Object>>, cluster: &dyn Cluster, runti
     for channel in &channels {
         channel.seal(true).await;
     }
-    let names: Vec<_> = group
-        .iter()
-        .filter(|object| cluster.get(&object.key()).is_some())
-        .map(|object| object.key())
-        .collect();
+    let names: Vec<_> = group.iter().map(|object| object.key()).collect();
     if is_drained(&group, cluster, runtime).await
         && cluster.remove_retired(group).await.unwrap_or(false)
     {
@@ -86,6 +149,10 @@ async fn remove_if_drained(group: Vec<Arc<Object>>, cluster: &dyn Cluster, runti
 }
 
 async fn is_drained(group: &[Arc<Object>], cluster: &dyn Cluster, runtime: &Runtime) -> bool {
+    // One that has not been closed yet could be caught up now, and get more before it is.
+    if group.iter().any(|object| runtime.awaits_closing(object, cluster)) {
+        return false;
+    }
     for (endpoint, id) in runtime.subscribers_within(group, cluster) {
         let drained = match runtime.channel(&endpoint) {
             Some(channel) => channel.is_drained(&id).await.unwrap_or(false),

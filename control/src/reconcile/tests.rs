@@ -199,6 +199,7 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
         let request = leat_dispatcher::Request {
             event: &event,
             format: Default::default(),
+            is_for_subscriber: true,
             wants_reply: false,
             credentials: None,
             namespace: &"default".parse().unwrap(),

@@ -41,11 +41,14 @@ pub struct Transaction<'a> {
     /// Whether an unknown field is an error.
     pub strict: bool,
     now: Timestamp,
+    /// Unlike `now`, it tells apart two transactions of one second.
+    exact_time: Timestamp,
 }
 
 impl<'a> Transaction<'a> {
     pub(super) fn new(working: &'a mut Working) -> Self {
-        Self { first_step: working.steps.len(), working, strict: true, now: super::now() }
+        let (now, exact_time) = (super::now(), Timestamp::now());
+        Self { first_step: working.steps.len(), working, strict: true, now, exact_time }
     }
 
     /// One time for the whole transaction.
@@ -146,7 +149,7 @@ impl<'a> Transaction<'a> {
             return;
         };
         let mut object = Object::clone(&current);
-        object.metadata.deletion_timestamp = retiring.then_some(self.now);
+        object.metadata.deletion_timestamp = retiring.then_some(self.exact_time);
         if retiring {
             // With its record intact, `kubectl apply` would see nothing to send, and not take it back.
             object.metadata.annotations.remove(LAST_APPLIED);

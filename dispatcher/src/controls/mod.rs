@@ -22,6 +22,10 @@ pub struct Controls {
     pub holds_when_down: bool,
     /// For the subscriber alone.
     pub credentials: Option<Arc<Credentials>>,
+    /// Whether the subscriber's answer is never read for events.
+    pub ignores_replies: bool,
+    /// Whether a reply without a `partitionkey` gets that of the event that it answers.
+    pub keeps_key: bool,
 }
 
 impl Controls {

@@ -9,7 +9,8 @@ use crate::{FieldPath, Report};
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Delivery {
-    /// How many attempts follow the first; none unless given.
+    /// How many attempts follow the first. Unless given, none beside a deadLetterSink, and
+    /// otherwise as many as without this delivery.
     pub retry: Option<u32>,
     /// Retry n waits backoffDelay x n (linear) or backoffDelay x 2^(n-1) (exponential, the default).
     pub backoff_policy: Option<BackoffPolicy>,

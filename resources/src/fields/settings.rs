@@ -30,6 +30,10 @@ pub const DEDUP_WINDOW: &str = "leat.dev/dedup-window";
 pub const HEADERS_SECRET: &str = "leat.dev/headers-secret";
 pub const TOKEN_SECRET: &str = "leat.dev/token-secret";
 pub const SIGNING_SECRET: &str = "leat.dev/signing-secret";
+pub const REPLIES: &str = "leat.dev/replies";
+
+/// Those that a flow takes for all its parts.
+pub const DELIVERY_CONTROLS: [&str; 4] = [ORDER, PAUSED, RATE_LIMIT, HOLD_WHEN_DOWN];
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
 
@@ -46,6 +50,7 @@ const SETTINGS: &[(&str, Check)] = &[
     (HEADERS_SECRET, check_secret_name),
     (TOKEN_SECRET, check_secret_name),
     (SIGNING_SECRET, check_secret_name),
+    (REPLIES, |text| parse_replies(text).map(drop)),
     (REVISION_HISTORY_LIMIT, |text| parse_count(text).map(drop)),
     (ROLLBACK_ERROR_RATE, |text| parse_share(text).map(drop)),
     (KAFKA_TOPIC, kafka_names::check_topic_name),
@@ -124,6 +129,13 @@ impl Object {
         parse_order(self.annotation(ORDER)?).ok()
     }
 
+    /// Whether its subscriber's replies go on. One that gets signed events is someone else's
+    /// endpoint, which must not be able to publish unless it is asked to.
+    pub fn routes_replies(&self) -> bool {
+        let asked = self.annotation(REPLIES).and_then(|text| parse_replies(text).ok());
+        asked.unwrap_or(self.annotation(SIGNING_SECRET).is_none())
+    }
+
     /// The least time between two attempts.
     pub fn attempt_interval(&self) -> Option<Duration> {
         parse_rate(self.annotation(RATE_LIMIT)?).ok()
@@ -170,6 +182,15 @@ fn parse_order(text: &str) -> Result<Order, String> {
         "key" => Ok(Order::Key),
         "strict" => Ok(Order::Strict),
         _ => Err(format!("expected key or strict, found {text:?}")),
+    }
+}
+
+/// Returns whether they are routed.
+fn parse_replies(text: &str) -> Result<bool, String> {
+    match text.trim() {
+        "route" => Ok(true),
+        "ignore" => Ok(false),
+        _ => Err(format!("expected route or ignore, found {text:?}")),
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::fields::names::check_name;
 use crate::fields::settings::{
     CHANNEL, DATA_FILTER, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, KAFKA_TOPIC,
-    MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, SIGNING_SECRET, START, TOKEN_SECRET,
+    MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, REPLIES, SIGNING_SECRET, START, TOKEN_SECRET,
 };
 use crate::fields::{
     Delivery, Destination, FilterSpec, Reference, compile_attributes, compile_filters,
@@ -113,6 +113,7 @@ pub static TRIGGER: Kind = Kind {
         HOLD_WHEN_DOWN,
         HEADERS_SECRET,
         SIGNING_SECRET,
+        REPLIES,
         DATA_FILTER,
     ],
     content_schema: spec_schema::<TriggerSpec>,

@@ -4,7 +4,9 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::messaging::ChannelTemplate;
-use crate::fields::settings::{CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET};
+use crate::fields::settings::{
+    CHANNEL, HOLD_WHEN_DOWN, MAX_CONCURRENCY, ORDER, PAUSED, RATE_LIMIT, TOKEN_SECRET,
+};
 use crate::fields::{Delivery, Destination};
 use crate::kind::spec_schema;
 use crate::{Context, FieldPath, Kind, Object, Report};
@@ -14,12 +16,14 @@ const GROUP: &str = "flows.knative.dev";
 const MAX_PARTS: usize = 100;
 /// Leaves room for what the names of its channels and Subscriptions add.
 const MAX_NAME_LEN: usize = 220;
+const SETTINGS: &[&str] =
+    &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET, ORDER, PAUSED, RATE_LIMIT, HOLD_WHEN_DOWN];
 
 pub static SEQUENCE: Kind = Kind {
     group: GROUP,
     name: "Sequence",
     plural: "sequences",
-    settings: &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET],
+    settings: SETTINGS,
     content_schema: spec_schema::<SequenceSpec>,
     admit: |object, context, report| {
         let SequenceSpec { steps, reply, .. } = object.spec();
@@ -55,7 +59,7 @@ pub static PARALLEL: Kind = Kind {
     group: GROUP,
     name: "Parallel",
     plural: "parallels",
-    settings: &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET],
+    settings: SETTINGS,
     content_schema: spec_schema::<ParallelSpec>,
     admit: |object, context, report| {
         let ParallelSpec { branches, reply, .. } = object.spec();

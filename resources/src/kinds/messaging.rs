@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::{KAFKA_CHANNEL, SLED_CHANNEL};
 use crate::fields::settings::{
     self, DEDUP_WINDOW, HEADERS_SECRET, HOLD_WHEN_DOWN, KAFKA_GROUP, MAX_CONCURRENCY, ORDER,
-    PAUSED, RATE_LIMIT, SIGNING_SECRET, START, TOKEN_SECRET,
+    PAUSED, RATE_LIMIT, REPLIES, SIGNING_SECRET, START, TOKEN_SECRET,
 };
 use crate::fields::{Backend, Delivery, Destination, Reference};
 use crate::kind::spec_schema;
@@ -168,6 +168,7 @@ pub static SUBSCRIPTION: Kind = Kind {
         HOLD_WHEN_DOWN,
         HEADERS_SECRET,
         SIGNING_SECRET,
+        REPLIES,
     ],
     content_schema: spec_schema::<SubscriptionSpec>,
     admit: admit_subscription,

@@ -6,6 +6,7 @@ use leat_resources::kinds::{self, CONFIGURATION, DEPLOYMENT, EVENT, POD, REVISIO
 use leat_resources::{Key, Kind, Object, Truth};
 
 use super::{Finding, Operations, command, short_name};
+use crate::plan::mismatches;
 
 /// The conditions that do not count toward Ready, and still mean trouble.
 const WARNINGS: [&str; 4] = ["WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
@@ -20,6 +21,10 @@ impl Operations {
                 findings.extend(self.readiness(&object));
                 findings.extend(warnings(&object));
                 findings.extend(shortfall(&object));
+                findings.extend(mismatches(&object, &self.store).into_iter().map(|(_, why)| {
+                    let key = object.key();
+                    Finding::control(&key, "settings", why, see("get -o yaml", &key))
+                }));
             }
         }
         findings

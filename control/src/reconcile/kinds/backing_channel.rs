@@ -46,7 +46,8 @@ impl Reconciler for BackingChannel {
         self.runtime.kafka_has_news(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+        self.runtime.delete_departed(&deleted.key(), &*pass.cluster).await;
         self.runtime.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }

@@ -60,7 +60,8 @@ impl Reconciler for Broker {
         self.0.kafka_has_news(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+        self.0.delete_departed(&deleted.key(), &*pass.cluster).await;
         self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }

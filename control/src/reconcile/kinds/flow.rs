@@ -23,7 +23,8 @@ impl Reconciler for Flow {
     }
 
     async fn reconcile(&self, flow: &Arc<Object>, pass: &Pass) -> Status {
-        let parts = make_parts(flow, pass).await;
+        let (keys, made) = self.runtime.make_flow_parts(flow, pass).await;
+        let parts = inspect_parts(keys, &made, pass);
         let (subscriptions, channels): (Vec<_>, Vec<_>) =
             parts.iter().partition(|part| part.key.kind == &SUBSCRIPTION);
         let channels_ready = Part::all_ready(channels.iter().copied(), "ChannelsNotReady");
@@ -70,8 +71,11 @@ pub(super) struct Part {
 pub(super) async fn make_parts(owner: &Arc<Object>, pass: &Pass) -> Vec<Part> {
     let children = children_of(owner);
     let keys: Vec<_> = children.iter().map(Object::key).collect();
-    let made =
-        pass.verdict(&pass.cluster.set_children(owner.clone(), children).await, "CannotCreate");
+    inspect_parts(keys, &pass.cluster.set_children(owner.clone(), children).await, pass)
+}
+
+fn inspect_parts(keys: Vec<Key>, made: &Result<(), impl ToString>, pass: &Pass) -> Vec<Part> {
+    let made = pass.verdict(made, "CannotCreate");
     let part = |key: Key| {
         let ready = pass.readiness(&key, "NotCreated");
         Part { ready: if made.is_true() { ready } else { made.clone() }, key }

@@ -43,6 +43,11 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         }));
     }
     vec![
+        // First, so that no event moves along a flow as it was before an edit.
+        vec![
+            Arc::new(flow::Flow { kind: &SEQUENCE, runtime: runtime() }),
+            Arc::new(flow::Flow { kind: &PARALLEL, runtime: runtime() }),
+        ],
         endpoints,
         vec![
             Arc::new(channel::Channel(runtime())),
@@ -58,11 +63,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
             Arc::new(subscriber::Subscriber { kind: &TRIGGER, runtime: runtime() }),
             Arc::new(subscriber::Subscriber { kind: &SUBSCRIPTION, runtime: runtime() }),
         ],
-        vec![
-            Arc::new(flow::Flow { kind: &SEQUENCE, runtime: runtime() }),
-            Arc::new(flow::Flow { kind: &PARALLEL, runtime: runtime() }),
-            Arc::new(event_type::EventType),
-        ],
+        vec![Arc::new(event_type::EventType)],
         vec![
             Arc::new(ping_source::PingSource(source::Sources::new(runtime()))),
             Arc::new(api_server_source::ApiServerSource::new(runtime())),

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_broker::Channel;
-use leat_dispatcher::Route;
 use leat_resources::fields::{Backend, settings};
 use leat_resources::kafka_names::{GROUP_IN_USE, group_of};
 use leat_resources::kinds::TRIGGER;
@@ -14,7 +13,8 @@ use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
-use crate::plan::{Lookup, SubscriptionPlan, channel_of, enrolment, parent_of, subscriber_id};
+use crate::plan::{Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
+use crate::reconcile::routing::is_routed;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
 const REACHABLE: &str = "SubscriberReachable";
@@ -60,7 +60,8 @@ impl Reconciler for Subscriber {
         let Some(endpoint) = channel_of(deleted, pass) else { return Ok(()) };
         match self.runtime.channel(&endpoint) {
             Some(channel) => {
-                channel.unsubscribe(&subscriber_id(deleted)).await.map_err(|e| e.to_string())
+                let deleted = channel.editor().await.delete(&subscriber_id(deleted)).await;
+                deleted.map_err(|error| error.to_string())
             }
             None if self.runtime.has_folder(&endpoint).await => {
                 Err(format!("{endpoint} is not open, and may still hold its place"))
@@ -72,7 +73,7 @@ impl Reconciler for Subscriber {
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
         let (channel, id) = (self.channel(object, cluster), subscriber_id(object));
         // A channel that was opened anew has to be joined anew.
-        channel.as_ref().is_some_and(|channel| !channel.has_subscriber(&id))
+        channel.as_ref().is_some_and(|channel| !is_routed(channel, &id))
             || object.status.verdict(REACHABLE) != Some(&reachability(channel.as_deref(), &id))
     }
 }
@@ -81,29 +82,21 @@ impl Subscriber {
     /// Subscribes even with a target unresolved, so that events wait for it.
     async fn subscribe(&self, object: &Object, plan: &SubscriptionPlan, pass: &Pass) -> Verdict {
         let runtime = &self.runtime;
-        let Some(channel) =
-            plan.channel.as_ref().and_then(|channel| runtime.channel(&channel.key()))
+        let endpoint = plan.channel.as_ref().map(|channel| channel.key());
+        let Some((channel, endpoint)) =
+            endpoint.and_then(|key| Some((runtime.channel(&key)?, key)))
         else {
             if plan.parent.is_some() {
                 pass.retry();
             }
             return Verdict::unknown("NotSubscribed", "there is no open channel to subscribe to");
         };
-        let route = Route {
-            reply: plan.reply.as_ref().map(|reply| runtime.target(reply)),
-            dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
-            policy: plan.policy.clone(),
-            concurrency: plan.concurrency,
-            order: plan.order,
-            controls: plan.controls.clone(),
-            ..runtime.route(&plan.subscriber, &object.metadata.namespace)
-        };
-        let (who, filter) = (enrolment(object), plan.filter.clone());
-        let subscribed = if plan.is_closed {
-            channel.drain(&who, filter, route).await
-        } else {
-            channel.subscribe(&who, filter, route).await
-        };
+        // Reading it through the pass brings another pass when it has gone.
+        while let Some(older) = plan.predecessor(object, &*pass.cluster)
+            && pass.get(&older).is_none()
+        {}
+        let subscribed =
+            runtime.subscribe(object, plan, (&endpoint, &channel), &*pass.cluster).await;
         pass.verdict(&subscribed, "NotSubscribed")
     }
 

@@ -1,0 +1,217 @@
+//! Changes any number of a channel's subscribers at one position in its log.
+//!
+//! The readers stand still while the position is chosen, journalled and given to every subscriber.
+//! So each event is judged wholly by the filters before the edit, or wholly by those after it.
+//! Producers are not held up.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use leat_channel::{Enrolment, LogError, Position, Start, SubscriberId};
+use leat_dispatcher::{Route, Subscriber};
+use leat_filter::Filter;
+use leat_platform::Repeats;
+use tokio::sync::MutexGuard;
+
+use super::journal::{Entry, Journal};
+use super::rules::{Choice, FilterChange};
+use super::{Feeds, Member, Rules};
+use crate::SubscribeError;
+
+/// A subscriber as it should be.
+#[derive(Debug, Clone)]
+pub struct Subscription {
+    pub who: Enrolment,
+    pub filter: Filter,
+    /// It takes no new events. `filter` then picks its backlog, if the log has no record of that.
+    pub is_closed: bool,
+    pub route: Route,
+    /// The caller's name for this state of it; see [`Channel::version`](crate::Channel::version).
+    pub version: u64,
+}
+
+/// What an edit could not do. The rest of it is in force.
+pub type Refusals = HashMap<SubscriberId, SubscribeError>;
+
+/// The turn to change a channel's subscribers.
+#[derive(Debug)]
+pub struct Editor<'a> {
+    pub(crate) feeds: &'a Arc<Feeds>,
+    pub(crate) state: MutexGuard<'a, EditState>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct EditState {
+    /// `None` until it has been read from the log.
+    journal: Option<Journal>,
+    unjournalled: Repeats,
+}
+
+impl Subscription {
+    fn filter_from_now(&self) -> Filter {
+        if self.is_closed { Filter::NOTHING } else { self.filter.clone() }
+    }
+}
+
+impl Editor<'_> {
+    /// Adds or updates these subscribers together, and leaves the others as they are. Every later
+    /// event that matches will reach them; earlier ones keep the filters under which they arrived.
+    pub async fn apply(&mut self, all: Vec<Subscription>) -> Result<Refusals, LogError> {
+        let is_first = self.state.journal.is_none();
+        if is_first {
+            self.state.journal = Some(Journal::load(&*self.feeds.log).await?);
+        }
+        let edit = self.change(&all, is_first).await;
+        if is_first && edit.is_err() {
+            self.state.journal = None;
+        }
+        let refusals = edit?;
+        if !self.feeds.log.is_shared() {
+            // The next start would take a stale entry in its stride, so a failure does no harm.
+            let _ = self.update_journal(None).await;
+        }
+        for wanted in all.iter().filter(|wanted| !refusals.contains_key(&wanted.who.id)) {
+            self.feeds
+                .member(&wanted.who.id)
+                .inspect(|it| *it.version.lock() = Some(wanted.version));
+        }
+        Ok(refusals)
+    }
+
+    /// As [`apply`](Self::apply), for a channel's only subscriber. It needs no journal, since
+    /// there is no other to keep in step with.
+    pub(crate) async fn apply_alone(&mut self, only: Subscription) -> Result<(), SubscribeError> {
+        self.change(&[only], false).await?.into_values().next().map_or(Ok(()), Err)
+    }
+
+    /// Removes a subscriber for good, and discards its backlog.
+    pub async fn delete(&mut self, id: &SubscriberId) -> Result<(), LogError> {
+        self.feeds.remove(id).await;
+        // Otherwise a new subscriber of its name would take up its edits.
+        self.update_journal(None).await?;
+        self.feeds.log.delete_subscriber(id).await
+    }
+
+    async fn change(&mut self, all: &[Subscription], is_first: bool) -> Result<Refusals, LogError> {
+        let (feeds, mut newcomers, mut filters) = (self.feeds, Vec::new(), BTreeMap::new());
+        for wanted in all {
+            let (id, filter) = (&wanted.who.id, wanted.filter_from_now());
+            let member = feeds.member(id);
+            match &member {
+                Some(member) => {
+                    *member.version.lock() = None;
+                    // The address goes first, so that no event of a new filter goes to an old one.
+                    member.subscriber.set_route(wanted.route.clone());
+                }
+                None => newcomers.push(wanted),
+            }
+            if member.is_none_or(|member| *member.filter() != filter) {
+                filters.insert(id.clone(), Arc::new(filter));
+            }
+        }
+        let mut refusals = Refusals::new();
+        if !filters.is_empty() {
+            let added = newcomers.iter().map(|wanted| wanted.who.id.clone()).collect();
+            let mut frozen = Some(feeds.judging.write().await);
+            let entry = Entry { at: feeds.log.ends().await?.into(), filters, added };
+            let change_of =
+                |id| FilterChange { at: entry.at.clone(), filter: entry.filters[id].clone() };
+            let choices: Vec<_> =
+                newcomers.iter().map(|new| self.choice_of(new, change_of(&new.who.id))).collect();
+            // An edit that only adds takes no event from anyone, so it is safe half done.
+            if entry.filters.len() > entry.added.len() {
+                self.update_journal(Some(entry.clone())).await?;
+            }
+            for id in entry.filters.keys() {
+                feeds.member(id).inspect(|member| member.change_filter(change_of(id)));
+            }
+            // A local log could trim what its readers have passed before a newcomer holds it.
+            frozen.take_if(|_| feeds.log.is_shared());
+            let joined = newcomers.iter().zip(choices).map(async |(new, (who, choice))| {
+                let label = format!("{} of {}", who.id, feeds.channel);
+                let subscriber =
+                    Subscriber::new(who.id.clone(), label, feeds.log.clone(), new.route.clone());
+                let joined = Member::join(feeds.clone(), &who, subscriber, choice).await;
+                joined.err().map(|error| (who.id, error.into()))
+            });
+            refusals.extend(join_all(joined).await.into_iter().flatten());
+            drop(frozen);
+            if is_first {
+                self.journal_changes_while_stopped(entry).await?;
+            }
+        }
+        let saved = all.iter().map(async |wanted| {
+            let error = feeds.member(&wanted.who.id)?.save().await.err()?;
+            Some((wanted.who.id.clone(), error))
+        });
+        refusals.extend(join_all(saved).await.into_iter().flatten());
+        Ok(refusals)
+    }
+
+    /// How a subscriber that is not running joins: at `latest`, or where the journal added it.
+    fn choice_of(&self, wanted: &Subscription, latest: FilterChange) -> (Enrolment, Choice) {
+        let (id, journal) = (&wanted.who.id, self.state.journal.as_ref());
+        let (at, first): (Arc<[Position]>, _) = match journal.and_then(|it| it.addition_of(id)) {
+            Some(added) if *added.filter != Filter::NOTHING => (added.at, added.filter),
+            _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
+        };
+        let mut who = wanted.who.clone();
+        who.rules = Some(Rules::of_new_subscriber(first.clone()));
+        // A log that others write has a start of its own, and only a journalled edit overrides it.
+        if who.start == Start::End && journal.is_some() {
+            who.start = Start::At(at);
+        }
+        let earlier = journal.map(|journal| journal.changes_of(id)).unwrap_or_default();
+        (who, Choice { first, earlier, latest })
+    }
+
+    /// What was edited while the server was stopped shows only as a difference from the stored
+    /// filters. A shared log stores the new ones when it hands out partitions, which can be late.
+    async fn journal_changes_while_stopped(&mut self, mut entry: Entry) -> Result<(), LogError> {
+        let (log, journal) = (&self.feeds.log, self.state.journal.as_ref());
+        let changed = entry.filters.iter().map(async |(id, filter)| {
+            let journalled = journal.and_then(|journal| journal.changes_of(id).pop());
+            let is_changed = match journalled {
+                Some(last) => last.filter != *filter,
+                None => (log.accounts(id).await.unwrap_or_default().iter())
+                    .any(|(_, resume)| Rules::read(resume, filter).current() != filter),
+            };
+            is_changed.then(|| id.clone())
+        });
+        let changed: BTreeSet<_> = join_all(changed).await.into_iter().flatten().collect();
+        entry.filters.retain(|id, _| changed.contains(id));
+        entry.added.clear();
+        if changed.is_empty() { Ok(()) } else { self.update_journal(Some(entry)).await }
+    }
+
+    /// Drops what the subscribers have stored themselves, adds `entry`, and saves any difference.
+    async fn update_journal(&mut self, entry: Option<Entry>) -> Result<(), LogError> {
+        let (feeds, state) = (self.feeds, &mut *self.state);
+        let Some(journal) = &mut state.journal else { return Ok(()) };
+        let mut updated = journal.clone();
+        updated.retain(|id| feeds.member(id).is_some_and(|member| !member.is_saved()));
+        entry.into_iter().for_each(|entry| updated.push(entry));
+        if updated == *journal {
+            return Ok(());
+        }
+        match updated.save(&*feeds.log).await {
+            Ok(()) => {}
+            // Leat may lack the right to create the topic for it, and must still take edits.
+            Err(error) if feeds.log.is_shared() && feeds.log.health().into_result().is_ok() => {
+                let channel = feeds.channel.clone();
+                state.unjournalled.log(move |times| {
+                    tracing::warn!(
+                        channel,
+                        %error,
+                        times,
+                        "cannot record an edit ahead, so a crash in the next seconds could split it"
+                    );
+                });
+            }
+            Err(error) => return Err(error),
+        }
+        *journal = updated;
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! Finds which of a flow's old parts each of its new parts is.
+
+/// Where a step or a branch leads.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Destinations {
+    pub subscriber: String,
+    /// Empty for a step, and for a branch without a filter.
+    pub filter: String,
+}
+
+/// For each new part, the index of the old part that it is. `None` is a part that was added.
+pub(super) fn match_parts(old: &[Destinations], new: &[Destinations]) -> Vec<Option<usize>> {
+    let mut matches = common_subsequence(old, new);
+    // These were moved.
+    for index in 0..new.len() {
+        let moved = (0..old.len()).find(|&it| old[it] == new[index] && is_free(&matches, it));
+        matches[index] = matches[index].or(moved);
+    }
+    // These have another filter. With two candidates on either side, nothing is guessed.
+    for index in 0..new.len() {
+        let subscriber = &new[index].subscriber;
+        let olds = (0..old.len()).filter(|&it| is_free(&matches, it));
+        let news = (0..new.len()).filter(|&it| matches[it].is_none());
+        if let Some(it) = only(olds.filter(|&it| old[it].subscriber == *subscriber))
+            && only(news.filter(|&it| new[it].subscriber == *subscriber)) == Some(index)
+        {
+            matches[index] = Some(it);
+        }
+    }
+    // These have another address, between the same neighbours as before.
+    let known = matches.clone();
+    for index in (0..new.len()).filter(|&it| known[it].is_none()) {
+        let after_previous = match index.checked_sub(1) {
+            Some(previous) => known[previous].map(|it| it + 1),
+            None => Some(0),
+        };
+        let next = known.get(index + 1).copied().unwrap_or(Some(old.len()));
+        matches[index] = after_previous.filter(|&it| {
+            next == Some(it + 1) && is_free(&known, it) && old[it].filter == new[index].filter
+        });
+    }
+    matches
+}
+
+/// Whether the part at `index` is on the same side of every other matched part as before.
+pub(super) fn keeps_its_place(matches: &[Option<usize>], index: usize) -> bool {
+    matches[index].is_some_and(|old| {
+        let mut others = matches.iter().enumerate();
+        others.all(|(other, was)| was.is_none_or(|was| (other < index) == (was < old)))
+    })
+}
+
+/// The longest one, so that a destination which occurs twice is matched in its order.
+fn common_subsequence(old: &[Destinations], new: &[Destinations]) -> Vec<Option<usize>> {
+    let mut length = vec![vec![0_usize; new.len() + 1]; old.len() + 1];
+    for i in (0..old.len()).rev() {
+        for j in (0..new.len()).rev() {
+            length[i][j] = if old[i] == new[j] {
+                length[i + 1][j + 1] + 1
+            } else {
+                length[i + 1][j].max(length[i][j + 1])
+            };
+        }
+    }
+    let (mut matches, mut i, mut j) = (vec![None; new.len()], 0, 0);
+    while i < old.len() && j < new.len() {
+        if old[i] == new[j] {
+            matches[j] = Some(i);
+            (i, j) = (i + 1, j + 1);
+        } else if length[i + 1][j] >= length[i][j + 1] {
+            i += 1;
+        } else {
+            j += 1;
+        }
+    }
+    matches
+}
+
+fn is_free(matches: &[Option<usize>], old: usize) -> bool {
+    !matches.contains(&Some(old))
+}
+
+fn only(mut all: impl Iterator<Item = usize>) -> Option<usize> {
+    all.next().filter(|_| all.next().is_none())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each word is a subscriber, with its filter after a colon. `+` in the result is a new part.
+    fn matched(old: &str, new: &str) -> String {
+        let parse = |words: &str| -> Vec<Destinations> {
+            let part = |word: &str| {
+                let (subscriber, filter) = word.split_once(':').unwrap_or((word, ""));
+                Destinations { subscriber: subscriber.into(), filter: filter.into() }
+            };
+            words.split_whitespace().map(part).collect()
+        };
+        let matches = match_parts(&parse(old), &parse(new));
+        matches.iter().map(|old| old.map_or("+".into(), |index| index.to_string())).collect()
+    }
+
+    #[test]
+    fn parts_are_matched_by_destination_and_mended_only_where_that_is_plain() {
+        for (old, new, expected) in [
+            ("", "a b", "++"),
+            ("a b", "a b", "01"),
+            ("a b", "x a b", "+01"),
+            ("a b c", "b c", "12"),
+            ("a b c", "c a b", "201"),
+            ("a", "x", "0"),
+            ("a b c", "a x c", "012"),
+            ("a b c", "x b y", "012"),
+            ("a b c", "a x y", "0++"),
+            ("a b", "x y b", "++1"),
+            ("a b c", "c x a", "2+0"),
+            ("log a log", "a log", "12"),
+            ("eu:f us:g", "eu:h us:g", "01"),
+            ("eu:f us:g", "asia:f us:g", "01"),
+            ("eu:f us:g", "asia:h us:g", "+1"),
+            ("a:f a:g", "a:g", "1"),
+            ("a:f a:g", "a:h", "+"),
+        ] {
+            assert_eq!(matched(old, new), expected, "{old} to {new}");
+        }
+    }
+
+    #[test]
+    fn a_part_loses_its_place_only_when_another_crosses_it() {
+        let matches = [None, Some(0), Some(3), Some(2), Some(5)];
+        let kept = [0, 1, 2, 3, 4].map(|index| keeps_its_place(&matches, index));
+        assert_eq!(kept, [false, true, false, false, true]);
+    }
+}

@@ -1,0 +1,185 @@
+//! The channels and Subscriptions of a Sequence or a Parallel.
+//!
+//! Each part has a number, which ends its names. A new flow numbers its parts as Knative does, by
+//! their places. After that a part keeps its number wherever it stands, and no number is given out
+//! twice, so a backlog never passes to another part. A part that is no longer wanted drains.
+
+mod draining;
+mod matching;
+mod parallel;
+mod sequence;
+
+use std::sync::Arc;
+
+use leat_resources::fields::settings::{DELIVERY_CONTROLS, MAX_CONCURRENCY};
+use leat_resources::kafka_names::DELIVERY_ORDER;
+use leat_resources::kinds::{PARALLEL, SEQUENCE, SUBSCRIPTION};
+use leat_resources::{Key, Object};
+use serde_json::{Value, json};
+use url::Url;
+
+pub(super) use self::parallel::fan_out_name;
+pub(super) use self::sequence::step_name;
+use super::Lookup;
+use super::children::{channel, child, to};
+
+/// On a Subscription whose place in the flow's list is not its number.
+const PLACE: &str = "flows.leat.dev/place";
+/// On the flow's first channel, where the parts that are left do not show the next free number.
+const NEXT_NUMBER: &str = "flows.leat.dev/next-number";
+/// The draining Subscriptions that hold older events, which this one's must not overtake.
+const FOLLOWS: &str = "flows.leat.dev/follows";
+
+#[derive(Debug, Default)]
+pub(crate) struct FlowParts {
+    /// A Sequence has a channel and a Subscription for each step. A Parallel has one channel, then
+    /// for each branch a Subscription to its filter, a channel, and a Subscription to its subscriber.
+    pub live: Vec<Object>,
+    /// Those that were taken out, and have yet to deliver what they hold.
+    pub draining: Vec<Object>,
+}
+
+/// What the flow should consist of, given the parts that it has.
+pub(crate) fn parts_of(flow: &Object, present: &[Arc<Object>]) -> FlowParts {
+    let mut edit = Edit { flow, present, next_number: next_number(present), mends: Vec::new() };
+    let mut live = if flow.kind == &SEQUENCE { edit.sequence() } else { edit.parallel() };
+    let highest = live.iter().map(number_of).max().unwrap_or(0);
+    if let Some(entry) = live.first_mut().filter(|_| edit.next_number > highest + 1) {
+        entry.metadata.annotations.insert(NEXT_NUMBER.into(), edit.next_number.to_string());
+    }
+    let is_left_over = |part: &&Arc<Object>| live.iter().all(|own| own.key() != part.key());
+    let mut draining: Vec<_> =
+        present.iter().filter(is_left_over).map(|it| (**it).clone()).collect();
+    draining::mend(&mut draining, &live, &edit.mends);
+    draining::keep_order(flow, &mut live, &draining);
+    FlowParts { live, draining }
+}
+
+/// The number that the next new part gets. It only ever grows.
+pub(crate) fn next_number(parts: &[Arc<Object>]) -> usize {
+    let beyond = |part: &Arc<Object>| {
+        if part.kind == &SUBSCRIPTION {
+            number_of(part) + 1
+        } else {
+            part.annotation(NEXT_NUMBER).and_then(|text| text.parse().ok()).unwrap_or(0)
+        }
+    };
+    parts.iter().map(beyond).max().unwrap_or(0)
+}
+
+/// The Sequence or Parallel that `part` belongs to.
+pub(crate) fn flow_of(part: &Object, lookup: &dyn Lookup) -> Option<Arc<Object>> {
+    part.metadata.owner_references.iter().find_map(|owner| {
+        let kind = [&SEQUENCE, &PARALLEL].into_iter().find(|kind| kind.name == owner.kind)?;
+        let flow = lookup.get(&Key::new(kind, &part.metadata.namespace, &owner.name))?;
+        part.is_owned_by(&flow).then_some(flow)
+    })
+}
+
+/// A flow's Subscription with the flow's settings, wherever it has none of its own. They are looked
+/// up and not copied, so that they reach the parts that drain too.
+pub(super) fn with_settings_of(flow: &Object, part: &Object) -> Object {
+    let mut part = part.clone();
+    for name in DELIVERY_CONTROLS.into_iter().chain([MAX_CONCURRENCY, DELIVERY_ORDER]) {
+        if let Some(value) = flow.annotation(name) {
+            part.metadata.annotations.entry(name.into()).or_insert_with(|| value.into());
+        }
+    }
+    part
+}
+
+/// A draining Subscription that has to go before an ordered `part` delivers.
+pub(super) fn predecessor(part: &Object, lookup: &dyn Lookup) -> Option<Key> {
+    let key = |name| Key::new(&SUBSCRIPTION, &part.metadata.namespace, name);
+    part.annotation(FOLLOWS)?.split(',').map(key).find(|key| lookup.get(key).is_some())
+}
+
+/// A copy that is fit to be stored outside Leat.
+pub(crate) fn without_passwords(value: &Value) -> Value {
+    let field = |(name, value): (&String, &Value)| {
+        let url = value.as_str().filter(|_| name == "uri").and_then(|uri| Url::parse(uri).ok());
+        let stripped = url.filter(|url| url.authority().contains('@')).map(|mut url| {
+            let _ = (url.set_username(""), url.set_password(None));
+            url.as_str().into()
+        });
+        (name.clone(), stripped.unwrap_or_else(|| without_passwords(value)))
+    };
+    match value {
+        Value::Object(fields) => fields.iter().map(field).collect(),
+        other => other.clone(),
+    }
+}
+
+/// One planning of a flow.
+struct Edit<'a> {
+    flow: &'a Object,
+    present: &'a [Arc<Object>],
+    next_number: usize,
+    /// The destinations that have changed within a part, each from and to.
+    mends: Vec<(Value, Value)>,
+}
+
+impl<'a> Edit<'a> {
+    /// The Subscriptions that are in use and have that prefix before their number, in the list's order.
+    fn present_with(&self, prefix: &str) -> Vec<&'a Object> {
+        let is_wanted = |part: &&Object| {
+            part.kind == &SUBSCRIPTION
+                && !part.is_retiring()
+                && part.metadata.name == format!("{prefix}{}", number_of(part))
+        };
+        let mut parts: Vec<_> = self.present.iter().map(|it| &**it).filter(is_wanted).collect();
+        parts.sort_by_key(|part| {
+            part.annotation(PLACE).and_then(|text| text.parse().ok()).unwrap_or(number_of(part))
+        });
+        parts
+    }
+
+    fn new_number(&mut self) -> usize {
+        self.next_number += 1;
+        self.next_number - 1
+    }
+
+    fn channel(&self, name: &str) -> Option<Object> {
+        channel(self.flow, name)
+    }
+
+    fn subscription(
+        &self,
+        (name, place): (&str, usize),
+        channel: &str,
+        [subscriber, reply, delivery]: [Value; 3],
+    ) -> Object {
+        let channel = to(self.flow, channel)["ref"].take();
+        let spec = json!({"channel": channel, "subscriber": subscriber, "reply": reply, "delivery": delivery});
+        let key = Key::new(&SUBSCRIPTION, &self.flow.metadata.namespace, name);
+        let mut part = child(self.flow, &key, spec);
+        if place != number_of(&part) {
+            part.metadata.annotations.insert(PLACE.into(), place.to_string());
+        }
+        part
+    }
+
+    fn note_mend(&mut self, old: &Object, field: &str, new: &Value) {
+        self.mends.push((spec_field(old, field).clone(), new.clone()));
+    }
+}
+
+fn number_of(part: &Object) -> usize {
+    part.metadata.name.rsplit('-').next().and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+fn spec_field<'a>(part: &'a Object, field: &str) -> &'a Value {
+    part.get("spec").map_or(&Value::Null, |spec| &spec[field])
+}
+
+/// Equal for two ways of writing one Destination. Credentials and certificates do not count.
+fn address_of(destination: &Value, namespace: &str) -> String {
+    let destination = without_passwords(destination);
+    let text = |pointer| destination.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+    let uri = Url::parse(text("/uri")).map_or(text("/uri").to_owned(), String::from);
+    if text("/ref/name").is_empty() {
+        return uri;
+    }
+    let namespace = Some(text("/ref/namespace")).filter(|it| !it.is_empty()).unwrap_or(namespace);
+    format!("{} {namespace} {} {uri}", text("/ref/kind"), text("/ref/name"))
+}

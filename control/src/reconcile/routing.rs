@@ -1,0 +1,173 @@
+//! Gives a channel its subscribers, all from one reading of the resources.
+//!
+//! Whichever Trigger or Subscription is reconciled first after a change applies the changes of all
+//! the others on its channel too. What was stored together thus takes effect at one position.
+
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use leat_broker::{Channel, Editor, SubscribeError, Subscription};
+use leat_channel::{LogError, SubscriberId};
+use leat_dispatcher::Route;
+use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
+use leat_resources::{Key, Kind, Object};
+
+use super::{Cluster, Runtime};
+use crate::plan::{SubscriptionPlan, channel_of, enrolment, is_closed, subscriber_id};
+
+/// The version of a subscriber that has its filter, and is yet to get its route.
+const UNROUTED: u64 = 0;
+
+impl Runtime {
+    /// Brings `object` into line with its plan, along with all else that has changed on its channel.
+    pub(super) async fn subscribe(
+        &self,
+        object: &Object,
+        plan: &SubscriptionPlan,
+        (endpoint, channel): (&Key, &Channel),
+        cluster: &dyn Cluster,
+    ) -> Result<(), SubscribeError> {
+        let (id, mut editor) = (subscriber_id(object), channel.editor().await);
+        if channel.version(&id) == Some(version_of(object, plan.is_closed))
+            && let Some(subscriber) = channel.subscriber(&id)
+        {
+            // What it refers to may have changed, which concerns no other subscriber.
+            subscriber.set_route(self.route_of(object, plan, cluster));
+            return Ok(());
+        }
+        let mut changed = declared(endpoint, cluster);
+        changed.retain(|other| {
+            let (other_id, version) =
+                (subscriber_id(other), version_of(other, is_closed(other, cluster)));
+            other_id == id || channel.version(&other_id) != Some(version)
+        });
+        let subscription = |other: &Arc<Object>| {
+            let plan = SubscriptionPlan::of(other, self.resolver(cluster));
+            let (route, version) =
+                (self.route_of(other, &plan, cluster), version_of(other, plan.is_closed));
+            subscription(other, plan, route, version)
+        };
+        let mut refusals = editor.apply(changed.iter().map(subscription).collect()).await?;
+        refusals.remove(&id).map_or(Ok(()), Err)
+    }
+
+    /// Gives a channel that is starting its subscribers. They deliver nothing until they are
+    /// reconciled, since what they deliver to may not have started yet.
+    pub(super) async fn place_subscribers(
+        &self,
+        endpoint: &Key,
+        channel: &Channel,
+        editor: &mut Editor<'_>,
+        cluster: &dyn Cluster,
+    ) -> Result<(), LogError> {
+        let unrouted = |object: &Arc<Object>| {
+            let plan = SubscriptionPlan::of(object, self.resolver(cluster));
+            let mut route = self.route_of(object, &plan, cluster);
+            route.controls.is_paused = true;
+            subscription(object, plan, route, UNROUTED)
+        };
+        let all: Vec<_> = declared(endpoint, cluster).iter().map(unrouted).collect();
+        if all.is_empty() {
+            return Ok(());
+        }
+        // One that only could not store its filter is in place, and says so in its own status.
+        let mut refusals = editor.apply(all).await?.into_iter();
+        match refusals.find(|(id, _)| !channel.has_subscriber(id)) {
+            Some((_, error)) => Err(LogError::new(error.to_string())),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn undeclared_subscribers(
+        &self,
+        endpoint: &Key,
+        channel: &Channel,
+        cluster: &dyn Cluster,
+    ) -> Vec<SubscriberId> {
+        let declared: HashSet<_> =
+            declared(endpoint, cluster).iter().map(|object| subscriber_id(object)).collect();
+        channel.subscribers().into_iter().filter(|id| !declared.contains(id)).collect()
+    }
+
+    /// Has a shared channel that is being removed forget the subscribers that are removed too.
+    pub(super) async fn delete_departed(&self, endpoint: &Key, cluster: &dyn Cluster) {
+        let Some(channel) = self.channel(endpoint).filter(|it| it.log().is_shared()) else {
+            return;
+        };
+        let all = cluster.list(subscribing_kind(endpoint), Some(&endpoint.namespace));
+        let staying: HashSet<_> = all.iter().map(|object| subscriber_id(object)).collect();
+        let mut editor = channel.editor().await;
+        for id in channel.subscribers().iter().filter(|id| !staying.contains(*id)) {
+            if let Err(error) = editor.delete(id).await {
+                tracing::warn!(resource = %endpoint, subscriber = &**id, %error, "cannot delete");
+            }
+        }
+    }
+
+    /// Whether `object` is a subscriber that should be closed, and its open channel does not know.
+    pub(super) fn awaits_closing(&self, object: &Object, cluster: &dyn Cluster) -> bool {
+        let channel = channel_of(object, cluster).and_then(|key| self.channel(&key));
+        channel.is_some_and(|channel| {
+            is_closed(object, cluster)
+                && channel.version(&subscriber_id(object)) != Some(version_of(object, true))
+        })
+    }
+
+    fn route_of(&self, object: &Object, plan: &SubscriptionPlan, cluster: &dyn Cluster) -> Route {
+        let held = plan.predecessor(object, cluster).map(|older| {
+            Err(format!(
+                "{older} was removed and has older events; these follow them, to keep order"
+            ))
+        });
+        // A reply that is on its way would overtake them too.
+        let unless_held = |target| held.as_ref().unwrap_or(target);
+        Route {
+            reply: plan.reply.as_ref().map(|reply| self.target(unless_held(reply))),
+            dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| self.target(sink)),
+            policy: plan.policy.clone(),
+            concurrency: plan.concurrency,
+            order: plan.order,
+            controls: plan.controls.clone(),
+            ..self.route(unless_held(&plan.subscriber), &object.metadata.namespace)
+        }
+    }
+}
+
+/// Whether the subscriber is on the channel, with its route.
+pub(super) fn is_routed(channel: &Channel, id: &SubscriberId) -> bool {
+    channel.version(id).is_some_and(|version| version != UNROUTED)
+}
+
+/// The Triggers or Subscriptions of a channel, as of one moment.
+fn declared(endpoint: &Key, cluster: &dyn Cluster) -> Vec<Arc<Object>> {
+    let kind = subscribing_kind(endpoint);
+    let mut all = cluster.list(kind, Some(&endpoint.namespace));
+    // A new one of an old name waits until the old one has been cleaned up after.
+    let deleted: HashSet<_> = cluster.deleted(kind, None).iter().map(|old| old.key()).collect();
+    all.retain(|object| {
+        channel_of(object, cluster).as_ref() == Some(endpoint) && !deleted.contains(&object.key())
+    });
+    all
+}
+
+fn subscribing_kind(endpoint: &Key) -> &'static Kind {
+    if endpoint.kind == &BROKER { &TRIGGER } else { &SUBSCRIPTION }
+}
+
+fn subscription(
+    object: &Object,
+    plan: SubscriptionPlan,
+    route: Route,
+    version: u64,
+) -> Subscription {
+    let SubscriptionPlan { filter, is_closed, .. } = plan;
+    Subscription { who: enrolment(object), filter, is_closed, route, version }
+}
+
+/// Differs whenever the resource's own part in its channel's routing does.
+fn version_of(object: &Object, is_closed: bool) -> u64 {
+    let (metadata, mut hasher) = (&object.metadata, DefaultHasher::new());
+    (&metadata.uid, metadata.generation, &metadata.annotations, is_closed).hash(&mut hasher);
+    hasher.finish()
+}
