@@ -37,8 +37,14 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
         Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
     }?;
+    let unlisted = "cannot list the channels; check the permissions";
+    for folder in data_folder::missing_channels(&data_dir).context(unlisted)? {
+        let problem = "its folder is missing, with all its events and dead letters";
+        let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
+        report(&name, "missing".into(), vec![problem.into()])?;
+    }
     for folder in data_folder::channels(&data_dir) {
-        let folder = folder.context("cannot list the channels; check the permissions")?;
+        let folder = folder.context(unlisted)?;
         let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
         match SledLog::verify(&folder) {
             Ok(Inspection { events, dead_letters, subscribers, problems }) => {

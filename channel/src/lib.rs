@@ -7,6 +7,7 @@ mod error;
 pub mod kafka;
 mod local;
 mod log;
+mod loss;
 mod progress;
 mod recent;
 
@@ -17,6 +18,7 @@ pub use log::{
     Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record, Start,
     SubscriberId, Usage,
 };
+pub use loss::Loss;
 pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};
 
 #[cfg(test)]

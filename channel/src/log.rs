@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::bisect::bisect;
-use crate::{AppendError, Checkpoint, Closure, DeadLetter, LogError, Parked, Recollection, Resume};
+use crate::{
+    AppendError, Checkpoint, Closure, DeadLetter, LogError, Loss, Parked, Recollection, Resume,
+};
 
 pub type Partition = u32;
 
@@ -235,7 +237,18 @@ pub trait Log: Debug + Send + Sync {
         None
     }
 
-    /// Drops settled events that are older than the retention, and idle caches.
+    /// What is gone though Leat has not deleted it, until that is acknowledged.
+    fn losses(&self) -> Vec<Loss> {
+        Vec::new()
+    }
+
+    /// Ends the report of the losses so far, and returns them.
+    async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
+        Ok(Vec::new())
+    }
+
+    /// Drops settled events that are older than the retention, the data of the dead letters that
+    /// have left the queue, and idle caches.
     async fn trim(&self) -> Result<(), LogError>;
 
     /// Whether other processes may serve the same subscribers.

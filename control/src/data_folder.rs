@@ -9,6 +9,8 @@ use walkdir::{DirEntry, WalkDir};
 pub const FORMAT_VERSION: u32 = 1;
 pub const RESOURCES: &str = "resources";
 const CHANNELS: &str = "channels";
+/// An empty file for each channel that should have a folder, under the same path as that.
+const MARKERS: &str = "expected-channels";
 const UNREADABLE: &str = "unreadable-";
 
 pub(crate) fn redrives(root: &Path) -> PathBuf {
@@ -17,6 +19,23 @@ pub(crate) fn redrives(root: &Path) -> PathBuf {
 
 pub(crate) fn channel(root: &Path, Key { kind, namespace, name }: &Key) -> PathBuf {
     root.join(CHANNELS).join(kind.plural).join(namespace).join(name)
+}
+
+pub(crate) fn marker(root: &Path, Key { kind, namespace, name }: &Key) -> PathBuf {
+    root.join(MARKERS).join(kind.plural).join(namespace).join(name)
+}
+
+/// The folders that channels should have and do not, in order. Blocks.
+pub fn missing_channels(root: &Path) -> walkdir::Result<Vec<PathBuf>> {
+    let (top, mut missing) = (root.join(MARKERS), Vec::new());
+    if top.exists() {
+        for marker in WalkDir::new(&top).min_depth(3).max_depth(3).sort_by_file_name() {
+            let marker = marker?;
+            let folder = marker.path().strip_prefix(&top).map(|own| root.join(CHANNELS).join(own));
+            missing.extend(folder.ok().filter(|own| !own.exists()));
+        }
+    }
+    Ok(missing)
 }
 
 /// A new place for a channel that can be neither opened nor deleted.

@@ -18,7 +18,11 @@ pub trait Files: Debug + Send + Sync + 'static {
     /// Reads `len` bytes, or fewer where the file ends.
     fn read(&self, path: &Path, position: u64, len: usize) -> io::Result<Vec<u8>>;
 
+    /// The removal is durable on return.
     fn remove(&self, path: &Path) -> io::Result<()>;
+
+    /// Replaces `to` in one step, which [`open`](Self::open) makes durable.
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
 
     /// The bytes that this user may still write on the disk that holds `folder`.
     fn free_space(&self, folder: &Path) -> io::Result<u64>;
@@ -70,7 +74,11 @@ impl Files for Disk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        fs::remove_file(path)
+        fs::remove_file(path).and_then(|()| sync_parent(path))
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::rename(from, to)
     }
 
     fn free_space(&self, folder: &Path) -> io::Result<u64> {

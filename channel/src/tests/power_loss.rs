@@ -73,6 +73,14 @@ impl Files for Fragile {
         self.change().and_then(|()| Disk.remove(path))
     }
 
+    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.change().and_then(|()| Disk.rename(from, to))?;
+        let synced = &mut self.0.lock().synced;
+        let bytes = synced.remove(from).unwrap_or_default();
+        synced.insert(to.into(), bytes);
+        Ok(())
+    }
+
     fn free_space(&self, _: &Path) -> io::Result<u64> {
         Ok(u64::MAX)
     }
@@ -121,7 +129,9 @@ impl Promised {
         }
         self.unsettled.retain(|number| !taken.contains(number));
         log.checkpoint(0, vec![checkpoint("a", page.next, &[], &[])]).await.ok()?;
-        for (number, letter) in log.dead_letters(None, 100).await.ok()?.into_iter().skip(3) {
+        let mut letters = log.dead_letters(None, 100).await.ok()?;
+        random.shuffle(&mut letters);
+        for (number, letter) in letters.into_iter().skip(3) {
             self.buried.remove(&letter.burial.position.offset);
             log.conclude(vec![(Some(number), Closure::new(Fate::Purged, letter.burial))])
                 .await
@@ -158,7 +168,7 @@ async fn survives(seed: u64, skipped: &'static str) -> bool {
     let first = open().await;
     resume(&first, "a").await;
     first.close().await;
-    for changes_left in [random.u32(..120), random.u32(..8), random.u32(..120)] {
+    for changes_left in [random.u32(..300), random.u32(..20), random.u32(..300)] {
         let disk =
             Fragile(Arc::new(State { changes_left, synced: BTreeMap::new(), skipped }.into()));
         if let Ok(log) = SledLog::open(dir.path().into(), LIMITS, disk.clone()).await {
@@ -168,7 +178,15 @@ async fn survives(seed: u64, skipped: &'static str) -> bool {
         disk.lose_power(&mut random);
     }
     let log = open().await;
-    promised.is_kept_by(&log).await
+    let is_kept = promised.is_kept_by(&log).await;
+    if skipped == "none" {
+        assert_eq!(log.losses(), [], "a false alarm, with the seed {seed}");
+        log.trim().await.unwrap();
+        let listed = log.dead_letters(None, 1000).await.unwrap().len() as u64;
+        log.close().await;
+        assert_eq!(SledLog::verify(dir.path()).unwrap().dead_letters, listed, "the seed {seed}");
+    }
+    is_kept
 }
 
 #[tokio::test]

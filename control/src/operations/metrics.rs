@@ -162,6 +162,21 @@ impl Operations {
             let rows = place.rows(Effort::Glance).await;
             let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
+            // Counting the backlogs may just have come upon one.
+            let losses = place.channel.log().losses();
+            all.add(
+                "losses",
+                "Losses of stored data that are not acknowledged.",
+                labels,
+                losses.len(),
+            );
+            let records = losses.iter().fold(0, |sum, loss| loss.records.saturating_add(sum));
+            all.add(
+                "lost_records",
+                "The events and dead letters known to be in them.",
+                labels,
+                records,
+            );
             for row in rows.unwrap_or_default() {
                 all.add_subscriber(&place, &row, &[labels, &[("subscriber", &row.name)]].concat());
             }

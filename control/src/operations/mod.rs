@@ -5,6 +5,7 @@ mod dead_letters;
 mod doctor;
 mod explain;
 mod graph;
+mod losses;
 mod metrics;
 mod places;
 mod prometheus;
@@ -48,7 +49,7 @@ impl Operations {
     pub(crate) const READING: [&str; 7] =
         ["status", "graph", "trace", "explain", "tail", "doctor", "dead-letters"];
 
-    /// Also takes up the redrives that a stop or a crash has cut short.
+    /// Also takes up the redrives and purges that a stop or a crash has cut short.
     pub fn start(
         store: Store,
         runtime: Arc<Runtime>,
@@ -58,6 +59,7 @@ impl Operations {
         let (repairs, remains) = Default::default();
         let operations = Arc::new(Self { store, runtime, inputs, stop, repairs, remains });
         tokio::spawn(operations.clone().resume_redrives());
+        tokio::spawn(operations.clone().check_remains());
         operations
     }
 
@@ -77,6 +79,7 @@ impl Operations {
         // What changes something chooses where it stops.
         match name {
             "purge" => self.purge(parse(request)?, reporter).await,
+            "acknowledge" => self.acknowledge(parse(request)?, reporter).await,
             "redrive" => self.redrive(parse(request)?, reporter).await,
             "replay" => self.replay(parse(request)?, reporter).await,
             _ => reporter

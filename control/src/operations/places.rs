@@ -141,6 +141,7 @@ impl Operations {
         if !self.remains(Some(&key.namespace)).await.contains(key) {
             return Ok(None);
         }
+        self.runtime.stop_expecting_folder(key).await?;
         Ok(Some(Queue { log: self.runtime.sled_log(key).await?, turn: Some(turn) }))
     }
 

@@ -35,7 +35,7 @@ impl Runtime {
                 (_, Some(open)) => return Ok(open),
                 (Backend::Memory, None) => Arc::new(MemoryLog::new(self.settings.memory_limits)),
                 (Backend::Sled, None) => {
-                    self.sled_log(&endpoint).await.map_err(|e| e.to_string())?
+                    self.expected_sled_log(&endpoint).await.map_err(|e| e.to_string())?
                 }
             };
             match self.channel(&endpoint) {
@@ -76,6 +76,7 @@ impl Runtime {
     /// Deletes a channel's events, also if it has not been opened since the start.
     pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
         self.close_kafka(endpoint, "it is being removed").await;
+        self.stop_expecting_folder(endpoint).await?;
         let was_open = self.channel(endpoint).is_some();
         self.plane.remove(&path_of(endpoint)).await?;
         if was_open || !self.has_folder(endpoint).await {
@@ -98,6 +99,7 @@ impl Runtime {
 
     pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {
         tokio::fs::try_exists(self.folder_of(endpoint)).await.unwrap_or(true)
+            || self.expects_folder(endpoint).await
     }
 
     /// The channels of those kinds that have a folder, a kind at a time.

@@ -1,5 +1,6 @@
 //! One reconciler for each kind, each run and supervised by a controller of its own.
 
+mod channel_folders;
 mod channels;
 mod cluster;
 mod controller;

@@ -8,15 +8,26 @@ use super::{Answer, Common};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
+    /// First end the report of the losses so far, such as a missing segment
+    #[arg(long)]
+    acknowledge: bool,
     #[command(flatten)]
     common: Common,
 }
 
 /// Unlike the other commands, it looks at every namespace unless it is given one.
-pub async fn run(Options { common }: Options) -> anyhow::Result<()> {
+pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()> {
     let (client, mut out) = (common.connect.connect()?, io::stdout());
-    let mut answer =
-        Answer::to(&client, "doctor", json!({"namespace": common.connect.namespace})).await?;
+    let scope = json!({"namespace": common.connect.namespace});
+    if acknowledge {
+        let losses = Answer::to(&client, "acknowledge", &scope).await?.all().await?;
+        for loss in losses.iter().filter(|_| !common.wants_json()) {
+            let [namespace, resource, cause] =
+                ["namespace", "resource", "cause"].map(|name| plain(&loss[name]));
+            writeln!(out, "acknowledged: {resource} in {namespace}: {cause}")?;
+        }
+    }
+    let mut answer = Answer::to(&client, "doctor", &scope).await?;
     if common.wants_json() {
         answer.print_json().await?;
     } else {

@@ -5,6 +5,20 @@ use super::*;
 
 const CHANNEL: &str = "leat-data/channels/brokers/default/default";
 
+fn segments(server: &Server, kind: &str) -> Vec<PathBuf> {
+    let files = fs::read_dir(server.path(CHANNEL).join(kind)).unwrap();
+    let mut segments: Vec<_> = files.map(|own| own.unwrap().path()).collect();
+    segments.sort();
+    segments
+}
+
+/// The causes of the doctor's findings of that kind.
+async fn findings(server: &Server, check: &str) -> Vec<String> {
+    let all = server.json("doctor").await;
+    let own = all["items"].as_array().unwrap().iter().filter(|own| own["check"] == check);
+    own.map(|own| own["cause"].as_str().unwrap().to_owned()).collect()
+}
+
 #[tokio::test]
 async fn damage_costs_only_its_own_records_and_verify_finds_it() {
     let (checker, mut sink) = (Checker::default(), Sink::down());
@@ -17,11 +31,7 @@ async fn damage_costs_only_its_own_records_and_verify_finds_it() {
         &["200 event(s), 0 dead letter(s), 1 subscriber(s)", "Nothing is damaged"],
     );
 
-    let mut segments: Vec<_> = fs::read_dir(server.path(CHANNEL).join("events"))
-        .unwrap()
-        .map(|own| own.unwrap().path())
-        .collect();
-    segments.sort();
+    let segments = segments(&server, "events");
     let [mut flipped, mut cut] = [1, 2].map(|place| fs::read(&segments[place]).unwrap());
     flipped[3000] ^= 4;
     cut.pop();
@@ -44,8 +54,125 @@ async fn damage_costs_only_its_own_records_and_verify_finds_it() {
     checker.mend(&mut sink);
     server.start_again().await;
     assert_eq!(checker.lost(&server).await, 2);
+    assert_eq!(server.metric("lost_records", &[]).await, 2.0);
     assert_has(&server.process.logged("fail their checksum").await, &["damaged"]);
     assert_eq!(fs::read_dir(server.path(CHANNEL).join("damaged")).unwrap().count(), 2);
+}
+
+#[tokio::test]
+async fn what_is_missing_is_reported_everywhere_until_it_is_acknowledged() {
+    for lost in ["first", "middle", "last", "events", "channel", "channels"] {
+        let mut sink = Sink::down();
+        let manifests = broker("") + &trigger("t", &sink.at("/"), "delivery: {retry: 1000}");
+        let mut server = Server::start_with(&manifests, &["--disk-quota=32KiB"]).await;
+        server.post(0..40, "t").await;
+        server.stop(Signal::KILL).await;
+        assert_has(&server.leat("verify").await.ok(), &["Nothing is damaged"]);
+        let all = segments(&server, "events");
+        match lost {
+            "first" => fs::remove_file(&all[0]),
+            "middle" => fs::remove_file(&all[all.len() / 2]),
+            "last" => fs::remove_file(&all[all.len() - 1]),
+            "events" => fs::remove_dir_all(server.path(CHANNEL).join("events")),
+            "channel" => fs::remove_dir_all(server.path(CHANNEL)),
+            _ => fs::remove_dir_all(server.path("leat-data/channels")),
+        }
+        .unwrap();
+        sink.accept();
+        for _ in 0..2 {
+            let verified = server.leat("verify").await;
+            assert_has(&verified.stdout, &["brokers/default/default", "is missing"]);
+            verified.refused();
+            server.start_again().await;
+            assert_has(&server.process.logged("stored data is missing").await, &["is missing"]);
+            assert_has(&findings(&server, "loss").await[0], &["is missing"]);
+            assert!(server.metric("losses", &[]).await >= 1.0);
+            server.drained().await;
+            if !lost.starts_with("channel") {
+                let delivered = sink.numbers("/").len() as f64;
+                assert_eq!(server.metric("lost_records", &[]).await, 40.0 - delivered, "{lost}");
+            }
+            server.stop(Signal::KILL).await;
+        }
+        server.start_again().await;
+        assert_has(&server.leat("doctor --acknowledge").await.ok(), &["is missing", "Nothing is"]);
+        server.crash_and_restart().await;
+        server.post([40], "t").await;
+        sink.gets("/", [40]).await;
+        assert_eq!(server.metric("losses", &[]).await, 0.0);
+        server.stop(Signal::TERM).await.ok();
+        server.leat("verify").await.ok();
+    }
+}
+
+/// A server with that many dead letters, each with the data `secret-<number>;`.
+async fn with_letters(count: u32, flags: &[&str]) -> (Server, Sink) {
+    let sink = Sink::down();
+    let manifests = broker("") + &trigger("t", &sink.url, "delivery: {retry: 0}");
+    let server = Server::start_with(&manifests, flags).await;
+    for number in 0..count {
+        let request = server.event(number, "t").body(format!("secret-{number};"));
+        assert_eq!(request.send().await.unwrap().status(), 202);
+        server.drained().await;
+    }
+    (server, sink)
+}
+
+#[tokio::test]
+async fn after_a_lost_segment_of_letters_the_list_and_the_doctor_agree() {
+    let (mut server, _sink) = with_letters(9, &["--dead-letter-quota=32KiB"]).await;
+    server.stop(Signal::TERM).await.ok();
+    fs::remove_file(&segments(&server, "dead-letters")[1]).unwrap();
+    assert_has(&server.leat("verify").await.stdout, &["dead-letters/", "is missing"]);
+    server.start_again().await;
+    let listed = server.dead_letters().await.len();
+    assert!((1..9).contains(&listed));
+    assert_eq!(findings(&server, "deadLetters").await, [format!("it has {listed} dead letter(s)")]);
+    server.leat("dlq purge --yes").await.ok();
+    server.crash_and_restart().await;
+    assert!(server.dead_letters().await.is_empty());
+    assert!(findings(&server, "deadLetters").await.is_empty());
+    assert_eq!(findings(&server, "loss").await.len(), 1);
+}
+
+#[tokio::test]
+async fn a_purge_erases_the_data_through_a_kill_and_after_its_channel_is_deleted() {
+    let (mut server, _sink) = with_letters(4, &[]).await;
+    let erased = async |server: &Server, secret: &str| {
+        let read = |path: PathBuf| fs::read(path).ok();
+        let stored = until("the erasure", async || {
+            let files: Option<Vec<_>> =
+                segments(server, "dead-letters").into_iter().map(read).collect();
+            Some(String::from_utf8_lossy(&files?.concat()).into_owned())
+                .filter(|stored| !stored.contains(secret))
+        });
+        assert_has(&stored.await, &["secret-3;"]);
+    };
+    server.leat("dlq purge --id 0 --yes").await.ok();
+    erased(&server, "secret-0;").await;
+
+    server.leat("dlq purge --id 1 --yes").await.ok();
+    server.crash_and_restart().await;
+    erased(&server, "secret-1;").await;
+
+    server.reload("{apiVersion: v1, kind: Namespace, metadata: {name: other}}").await;
+    let is_deleted =
+        async || findings(&server, "deadLetters").await.concat().contains("was deleted");
+    until("the deletion", async || is_deleted().await.then_some(())).await;
+    server.leat("dlq purge --id 2 --yes").await.ok();
+    server.crash_and_restart().await;
+    erased(&server, "secret-2;").await;
+    assert_eq!(server.dead_letters().await.len(), 1);
+
+    // Neither what a deletion takes nor what a purge takes counts as a loss.
+    server.apply(&broker("")).await.ok();
+    server.ready("broker/default").await;
+    server.leat("dlq purge --yes").await.ok();
+    assert!(findings(&server, "loss").await.is_empty());
+    server.leat("delete broker default").await.ok();
+    until("its folder to go", async || (!server.path(CHANNEL).exists()).then_some(())).await;
+    server.stop(Signal::TERM).await.ok();
+    server.leat("verify").await.ok();
 }
 
 struct Mounted(PathBuf);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use leat_platform::{Repeats, unblock};
+use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
@@ -32,23 +32,28 @@ pub(super) struct History {
     fetcher: Arc<tokio::sync::Mutex<Option<Fetcher>>>,
     /// The last used is last.
     blocks: Mutex<VecDeque<(Partition, Recent)>>,
-    losses: Repeats,
 }
 
 impl History {
     pub fn new(topics: Arc<Topics>, decoder: Decoder) -> Self {
-        let (fetcher, blocks, losses) = Default::default();
-        Self { topics, decoder, fetcher, blocks, losses }
+        let (fetcher, blocks) = Default::default();
+        Self { topics, decoder, fetcher, blocks }
     }
 
-    pub async fn page(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
+    /// If Kafka has deleted the record at `from`, `expired` is told the first offset that it has.
+    pub async fn page(
+        &self,
+        from: Position,
+        max_records: usize,
+        expired: impl FnOnce(Offset),
+    ) -> Result<Page, LogError> {
         if let Some(page) = self.kept(from, max_records) {
             return Ok(page);
         }
         let (topic, number) = self.topics.locate(from.partition);
         let (first, end) = self.topics.bounds(topic, number).await?;
         if from.offset < first {
-            self.note_loss(from, first);
+            expired(first);
         }
         if !(first..end).contains(&from.offset) {
             return Ok(Page { records: Vec::new(), next: from.offset.max(first) });
@@ -130,20 +135,6 @@ impl History {
             bytes -= oldest.bytes();
         }
         blocks.push_back((partition, block));
-    }
-
-    fn note_loss(&self, from: Position, first: Offset) {
-        let (topic, partition) = self.topics.locate(from.partition);
-        let (topic, offsets) = (topic.to_owned(), first - from.offset);
-        self.losses.log(move |times| {
-            tracing::error!(
-                topic,
-                partition,
-                offsets,
-                times,
-                "Kafka's retention has deleted records that were not read; raise retention.ms"
-            )
-        });
     }
 }
 

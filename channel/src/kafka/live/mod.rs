@@ -6,6 +6,7 @@
 mod client;
 mod commit;
 mod dead_letters;
+mod expired;
 mod fetch;
 mod group;
 mod history;
@@ -32,6 +33,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::dead_letters::DeadLetters;
+use self::expired::Expired;
 use self::group::Group;
 use self::history::History;
 use self::membership::Membership;
@@ -41,8 +43,8 @@ use self::topics::Topics;
 use self::writer::Writer;
 use super::{Decoder, Role, Spec};
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Health, Log, LogError, Offset, Origin,
-    Ownership, Page, Parked, Partition, Position, Recollection, Resume, SubscriberId,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Health, Log, LogError, Loss, Offset,
+    Origin, Ownership, Page, Parked, Partition, Position, Recollection, Resume, SubscriberId,
 };
 
 pub(super) struct KafkaLog {
@@ -52,6 +54,7 @@ pub(super) struct KafkaLog {
     history: Arc<History>,
     state: Arc<StateTopic>,
     dead_letters: DeadLetters,
+    expired: Expired,
     /// `None` once the log is closed.
     members: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
     verdict: tokio::sync::watch::Receiver<watch::Verdict>,
@@ -72,6 +75,7 @@ impl KafkaLog {
             state: Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone())),
             history,
             dead_letters: DeadLetters::new(topics.clone()),
+            expired: Expired::default(),
             members: Mutex::new(Some(HashMap::new())),
             topics,
             writer,
@@ -87,6 +91,16 @@ impl KafkaLog {
     fn group(&self, id: &SubscriberId) -> Result<Arc<Group>, LogError> {
         let gone = || LogError::new(format!("{id} has left its group"));
         Ok(self.member(id).ok_or_else(gone)?.group.clone())
+    }
+
+    fn note_expiry(&self, first: Position) {
+        let members = self.members.lock().clone().unwrap_or_default();
+        let stand = |(id, member): (SubscriberId, Arc<Membership>)| {
+            let mut resumes = member.group.resumes().into_iter();
+            (id, resumes.find(|(own, _)| *own == first.partition).map(|(_, resume)| resume))
+        };
+        let (topic, _) = self.topics.locate(first.partition);
+        self.expired.note(topic, first, members.into_iter().map(stand).collect());
     }
 
     /// Spares callers a timeout while Kafka is known to be away.
@@ -128,7 +142,8 @@ impl Log for KafkaLog {
             return Ok(page);
         }
         self.check()?;
-        Box::pin(self.history.page(from, max_records)).await
+        let expired = |offset| self.note_expiry(Position { offset, ..from });
+        Box::pin(self.history.page(from, max_records, expired)).await
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
@@ -237,6 +252,14 @@ impl Log for KafkaLog {
         self.tail.trim();
         self.history.trim();
         if self.check().is_ok() { self.dead_letters.trim(&self.writer).await } else { Ok(()) }
+    }
+
+    fn losses(&self) -> Vec<Loss> {
+        self.expired.losses()
+    }
+
+    async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
+        Ok(self.expired.acknowledge())
     }
 
     fn is_shared(&self) -> bool {

@@ -2,16 +2,18 @@
 //!
 //! ```text
 //! dead/<subscriber><offset BE><time BE>   that delivery is buried; the letter's number, u64 BE
-//! gone/<number BE>                        that letter has left the queue, and its segment is still there
+//! gone/<number BE>                        that letter has left the queue, and its bytes are still there
 //! ```
 //!
 //! The time tells apart equal offsets of a channel that was deleted and made again. A letter is listed
-//! unless it is marked as gone, so losing sled's state loses none.
+//! unless it is marked as gone, so losing sled's state loses none. A segment is deleted with its last
+//! letter, and otherwise written anew without those that are gone at the next trim.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use leat_platform::{Batch, Database};
 use parking_lot::Mutex;
@@ -20,7 +22,7 @@ use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
 use super::state_writer::STATE;
 use crate::local::Limits;
-use crate::{AppendError, Burial, DeadLetter, LogError, SubscriberId};
+use crate::{AppendError, Burial, DeadLetter, LogError, Loss, SubscriberId};
 
 const DEAD: &[u8] = b"dead/";
 const GONE: &[u8] = b"gone/";
@@ -43,7 +45,7 @@ pub(super) struct QueueWriter {
     /// The index entries that the next commit sets or removes.
     staged: HashMap<Vec<u8>, Option<u64>>,
     leaving: Vec<u64>,
-    /// Marks of letters whose segments are no more.
+    /// Marks of letters whose bytes are no more.
     stale: Vec<u64>,
 }
 
@@ -62,6 +64,11 @@ impl Queue {
             }
         }
         Ok(letters)
+    }
+
+    /// Whether the files still hold letters that have left the queue.
+    pub fn has_leftovers(&self) -> bool {
+        !self.gone.lock().is_empty()
     }
 
     /// Marks alone cannot say: a segment's numbers may include damaged letters and, after a restart,
@@ -89,7 +96,7 @@ impl QueueWriter {
         limits: Limits,
     ) -> io::Result<Self> {
         let (mut gone, mut counts) = (BTreeSet::new(), HashMap::new());
-        let mut is_cut_short = false;
+        let (reader, mut has_strays) = (segments.reader(), false);
         database.scan(GONE, |number, _| {
             gone.insert(u64::from_be_bytes(
                 *number.first_chunk().ok_or(io::ErrorKind::InvalidData)?,
@@ -97,31 +104,66 @@ impl QueueWriter {
             Ok(())
         })?;
         database.scan(DEAD, |key, number| {
-            is_cut_short |= number >= &segments.end().to_be_bytes()[..];
+            let number = number.first_chunk().ok_or(io::ErrorKind::InvalidData)?;
+            has_strays |= !reader.holds(u64::from_be_bytes(*number));
             *counts.entry(subscriber_in(key)).or_default() += 1;
             Ok(())
         })?;
         // They would hide letters that are yet to come.
-        let stale = gone.split_off(&segments.end()).into_iter().collect();
-        let queue = Arc::new(Queue {
-            segments: segments.reader(),
-            gone: gone.into(),
-            counts: counts.into(),
-        });
-        let is_unindexed = queue.counts.lock().is_empty() && segments.bytes() > 0;
-        let is_suspect = is_cut_short || is_unindexed || queue.segments.has_set_aside();
+        let stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
+        let is_unindexed = counts.is_empty() && segments.bytes() > 0;
+        // Without an inventory, a segment that is missing looks like one that was deleted.
+        let may_have_lost = !segments.has_inventory()
+            || reader.losses.as_ref().is_some_and(|losses| !losses.all().is_empty());
+        let is_suspect = has_strays
+            || is_unindexed
+            || (may_have_lost && !counts.is_empty())
+            || reader.has_set_aside();
+        let queue = Arc::new(Queue { segments: reader, gone: gone.into(), counts: counts.into() });
         let mut writer =
             Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale };
         if is_suspect {
             writer.mend_index(database).map_err(io::Error::other)?;
         }
+        writer.segments.update_inventory();
         Ok(writer)
+    }
+
+    /// Erases the letters that have left the first segment from number `from` on that has any, and
+    /// returns where to go on. Nothing may be staged.
+    pub fn erase(&mut self, from: u64, database: &mut Database) -> Result<Option<u64>, LogError> {
+        if from == 0 {
+            self.segments.check_files().map_err(|cause| self.failed("check", &cause))?;
+            if self.queue.segments.has_new_loss.load(Ordering::Relaxed) {
+                self.mend_index(database)?;
+            }
+        }
+        let queue = self.queue.clone();
+        let Some(number) = queue.gone.lock().range(from..).next().copied() else { return Ok(None) };
+        let Some(numbers) = queue.segments.segment_of(number) else {
+            self.unmark(number..number + 1);
+            return Ok(Some(number + 1));
+        };
+        let erased = match queue.is_emptied(numbers.clone())? {
+            true => self.segments.remove_oldest(|own| own.offsets == numbers).map(drop),
+            false => self.segments.rewrite(numbers.start, |own| !queue.gone.lock().contains(&own)),
+        };
+        erased.map_err(|cause| self.failed("erase letters from", &cause))?;
+        self.unmark(numbers.clone());
+        Ok(Some(numbers.end))
+    }
+
+    /// It waits for the readers that may still see those letters' bytes.
+    fn unmark(&mut self, numbers: Range<u64>) {
+        let _layout = self.queue.segments.layout.write();
+        self.stale.extend(self.queue.gone.lock().extract_if(numbers, |_| true));
     }
 
     /// Makes the index, and so the counts, agree with the letters that can be read.
     fn mend_index(&mut self, database: &mut Database) -> Result<(), LogError> {
+        let mut entries = HashMap::new();
         let indexed = database.scan(DEAD, |key, _| {
-            self.staged.insert([DEAD, key].concat(), None);
+            entries.insert([DEAD, key].concat(), None);
             Ok(())
         });
         indexed.map_err(|cause| self.failed("read the index of", &cause))?;
@@ -131,17 +173,18 @@ impl QueueWriter {
         {
             after = Some(*last);
             for (number, letter) in page {
-                self.staged.insert(index_key(&letter.burial), Some(number));
+                entries.insert(index_key(&letter.burial), Some(number));
             }
         }
-        if let count @ 1.. = self.staged.values().filter(|number| number.is_none()).count() {
-            tracing::error!(
-                folder = %self.queue.segments.folder.display(),
-                count,
-                "dead letters are missing; check the disk"
-            );
+        self.staged = entries;
+        let reader = self.queue.segments.clone();
+        let missing = self.staged.values().filter(|number| number.is_none()).count();
+        if missing > 0 && !reader.has_new_loss.load(Ordering::Relaxed) {
+            reader.note_loss(loss_of(missing as u64));
         }
-        self.commit(database, Database::commit)
+        self.commit(database, Database::commit)?;
+        reader.has_new_loss.store(false, Ordering::Relaxed);
+        Ok(())
     }
 
     pub fn stage(
@@ -220,7 +263,7 @@ impl QueueWriter {
                     .remove_oldest(|own| own.offsets == range)
                     .map_err(|cause| self.failed("delete from", &cause))?
             {
-                self.stale.extend(self.queue.gone.lock().extract_if(range, |_| true));
+                self.unmark(range);
             }
         }
         Ok(())
@@ -238,6 +281,10 @@ impl QueueWriter {
     fn failed(&self, action: &str, cause: &io::Error) -> LogError {
         LogError::io(action, &self.queue.segments.folder, cause)
     }
+}
+
+pub(super) fn loss_of(letters: u64) -> Loss {
+    Loss::new(format!("{letters} dead letter(s) are missing"), letters)
 }
 
 /// At least how many letters the index has beyond the `sound` ones, whose numbers are below `end`.

@@ -48,7 +48,8 @@ pub(super) struct EventWriter {
 }
 
 impl EventWriter {
-    pub fn new(segments: SegmentWriter, limits: Limits, shared: Arc<Shared>) -> Self {
+    pub fn new(mut segments: SegmentWriter, limits: Limits, shared: Arc<Shared>) -> Self {
+        segments.update_inventory();
         *shared.recent.lock() = Recent::starting_at(segments.end());
         shared.end.send_replace(segments.end());
         let (rolled, failures) = (Instant::now(), Repeats::default());
@@ -150,12 +151,13 @@ impl EventWriter {
 
     fn trim(&mut self) -> io::Result<()> {
         self.shared.recent.lock().shrink_to(0);
+        let checked = self.segments.check_files();
         if self.rolled.elapsed() >= self.limits.retention / ROLLS_PER_RETENTION {
             self.segments.roll()?;
             self.rolled = Instant::now();
         }
         while self.remove_settled(self.limits.expiry())? {}
-        Ok(())
+        checked
     }
 
     fn remove_settled(&mut self, written_until: Timestamp) -> io::Result<bool> {

@@ -5,6 +5,8 @@
 //! events/        segment files of events, deleted whole once settled
 //! dead-letters/  segment files of dead letters
 //! state/         sled: progress, parked deliveries, the index of dead letters
+//! *.inventory    the segments that each of those two folders should hold
+//! losses.json    what was found to be missing, until that is acknowledged
 //! damaged/       bytes that failed their checksum, kept for inspection
 //! ```
 //!
@@ -17,13 +19,17 @@
 //! - An offset that saved progress has passed is never given out again.
 
 mod accounts;
+mod damage;
 mod dead_letters;
 mod event_writer;
 mod frame;
 mod gatherer;
+mod inventory;
+mod losses;
 mod segment_reader;
 mod segment_writer;
 mod state_writer;
+mod survey;
 mod verify;
 
 use std::collections::HashMap;
@@ -41,6 +47,8 @@ use tokio::sync::{Semaphore, mpsc, watch};
 use self::dead_letters::Queue;
 use self::event_writer::{EventJob, EventWriter};
 use self::gatherer::Gatherer;
+use self::inventory::Inventory;
+use self::losses::Losses;
 use self::segment_reader::SegmentReader;
 use self::segment_writer::SegmentWriter;
 use self::state_writer::{Change, StateJob, StateWriter};
@@ -49,7 +57,7 @@ use super::Limits;
 use super::ledger::{Hold, Ledger};
 use crate::recent::Recent;
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
+    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Loss, Offset, Origin,
     Ownership, Page, Parked, Partition, Position, Recollection, Record, Resume, SubscriberId,
     Usage,
 };
@@ -66,6 +74,7 @@ pub struct SledLog {
     shared: Arc<Shared>,
     events: Arc<SegmentReader>,
     dead_letters: Arc<Queue>,
+    losses: Arc<Losses>,
     limits: Limits,
     reads: Semaphore,
     gatherer: Gatherer,
@@ -99,8 +108,15 @@ impl SledLog {
         }
         let folder = Folder::open(&path, FORMAT_VERSION)?;
         let failed = |cause| LogError::io("open", &path, &cause);
+        let losses = Arc::new(Losses::load(&path));
+        losses.all().iter().for_each(|earlier| losses.log(earlier));
         let segments = |name: &str, quota: u64, first_unused: Offset| {
-            let reader = SegmentReader::new(files.clone(), path.join(name), folder.salt());
+            let reader = SegmentReader::new(
+                files.clone(),
+                path.join(name),
+                folder.salt(),
+                Some(losses.clone()),
+            );
             SegmentWriter::recover(Arc::new(reader), quota, first_unused).map_err(failed)
         };
         let shared = Arc::new(Shared::default());
@@ -124,6 +140,7 @@ impl SledLog {
             shared,
             events,
             dead_letters,
+            losses,
             limits,
             reads: Semaphore::new(CONCURRENT_READS),
             folder: Mutex::new(Some(folder)),
@@ -138,6 +155,15 @@ impl SledLog {
             StateJob::Inspect(Box::new(|ledger| drop(done.send(look(ledger)))))
         };
         Ok(self.state_writer.ask(job).await?)
+    }
+
+    /// One segment at a time, so that progress is saved in between.
+    async fn erase_letters(&self) -> Result<(), LogError> {
+        let mut next = Some(0);
+        while let Some(from) = next {
+            next = self.state_writer.ask(|done| StateJob::Erase(from, done)).await??;
+        }
+        Ok(())
     }
 
     async fn change(&self, change: Change) -> Result<(), LogError> {
@@ -257,10 +283,27 @@ impl Log for SledLog {
     }
 
     async fn trim(&self) -> Result<(), LogError> {
-        self.event_writer.ask(EventJob::Trim).await?
+        let trimmed = self.event_writer.ask(EventJob::Trim).await?;
+        self.erase_letters().await.and(trimmed)
+    }
+
+    fn losses(&self) -> Vec<Loss> {
+        self.losses.all()
+    }
+
+    async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
+        let losses = self.losses.clone();
+        unblock(move || losses.acknowledge()).await?
     }
 
     async fn close(&self) {
+        let is_open = self.folder.lock().is_some();
+        if is_open
+            && self.dead_letters.has_leftovers()
+            && let Err(error) = self.erase_letters().await
+        {
+            tracing::warn!(%error, "purged dead letters stay in their files until the next start");
+        }
         self.event_writer.stop().await;
         self.state_writer.stop().await;
         self.folder.lock().take();
@@ -268,11 +311,13 @@ impl Log for SledLog {
 
     async fn destroy(&self) -> Result<(), LogError> {
         self.change(Change::UnsubscribeAll).await?;
+        self.acknowledge_losses().await?;
         self.close().await;
         let has_letters = self.dead_letters.segments.bytes() > 0;
         let doomed = if has_letters { self.path.join(EVENTS) } else { self.path.clone() };
-        unblock(move || remove(&doomed).map_err(|cause| LogError::io("delete", &doomed, &cause)))
-            .await?
+        let events = self.events.clone();
+        let delete = move || Inventory::remove(&events).and_then(|()| remove(&doomed));
+        unblock(delete).await?.map_err(|cause| LogError::io("delete", &self.path, &cause))
     }
 }
 

@@ -1,22 +1,21 @@
 //! Reads a folder of segment files. Each is named after its first offset and holds frames back to
 //! back. Every call that touches a file blocks.
 
-use std::borrow::Cow;
 use std::collections::VecDeque;
 use std::io;
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use jiff::Timestamp;
 use leat_platform::files::Files;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::frame::{Frame, HEADER_LEN, Header};
+use super::losses::Losses;
 use crate::recent::PAGE_BYTES;
 use crate::{LogError, Offset};
-
-pub(super) const DAMAGED: &str = "damaged";
 
 /// How far apart, in bytes, the remembered places of a segment lie.
 const LANDMARK_SPACING: u64 = 64 * 1024;
@@ -26,8 +25,14 @@ pub(super) struct SegmentReader {
     pub files: Arc<dyn Files>,
     pub folder: PathBuf,
     pub salt: u32,
-    /// Whether damage is copied out and reported.
-    pub sets_aside: bool,
+    /// Without it, damage is neither copied out nor reported.
+    pub losses: Option<Arc<Losses>>,
+    /// Set by each loss, for whoever counts the records.
+    pub has_new_loss: AtomicBool,
+    /// Damage beyond this offset may be a write that was never acknowledged, and so is no loss.
+    pub promised_end: AtomicU64,
+    /// Held for writing while a segment's file is replaced.
+    pub layout: RwLock<()>,
     /// Oldest first. The writer appends to the last.
     pub segments: Mutex<VecDeque<Segment>>,
 }
@@ -43,6 +48,10 @@ pub(super) struct Segment {
 }
 
 impl Segment {
+    pub fn new(base: Offset, len: u64, last_write: Timestamp) -> Self {
+        Self { offsets: base..base, len, last_write, landmarks: Vec::new() }
+    }
+
     pub fn note_landmark(&mut self, offset: Offset, position: u64) {
         if position >= self.landmarks.last().map_or(0, |last| last.1) + LANDMARK_SPACING {
             self.landmarks.push((offset, position));
@@ -51,8 +60,14 @@ impl Segment {
 }
 
 impl SegmentReader {
-    pub fn new(files: Arc<dyn Files>, folder: PathBuf, salt: u32) -> Self {
-        Self { files, folder, salt, sets_aside: true, segments: Mutex::default() }
+    pub fn new(
+        files: Arc<dyn Files>,
+        folder: PathBuf,
+        salt: u32,
+        losses: Option<Arc<Losses>>,
+    ) -> Self {
+        let (has_new_loss, promised_end, layout, segments) = Default::default();
+        Self { files, folder, salt, losses, has_new_loss, promised_end, layout, segments }
     }
 
     pub fn path(&self, base: Offset) -> PathBuf {
@@ -63,6 +78,15 @@ impl SegmentReader {
         self.segments.lock().iter().map(|segment| segment.len).sum()
     }
 
+    /// The offsets of the segment in which `offset` lies.
+    pub fn segment_of(&self, offset: Offset) -> Option<Range<Offset>> {
+        self.locate(offset).map(|(offsets, _)| offsets).filter(|own| own.contains(&offset))
+    }
+
+    pub fn holds(&self, offset: Offset) -> bool {
+        self.segment_of(offset).is_some()
+    }
+
     /// Decodes a page of records from one segment, and says where to read on.
     pub fn read<T>(
         &self,
@@ -70,6 +94,7 @@ impl SegmentReader {
         max_records: usize,
         decode: impl Fn(Frame<'_>) -> Option<T>,
     ) -> Result<(Vec<T>, Offset), LogError> {
+        let _layout = self.layout.read();
         let Some((offsets, bytes)) = self.locate(from) else { return Ok((Vec::new(), from)) };
         let (mut records, mut size, mut next) = (Vec::new(), 0, offsets.end);
         let read_ahead = if max_records == 1 { LANDMARK_SPACING } else { PAGE_BYTES / 2 };
@@ -117,6 +142,7 @@ impl SegmentReader {
         let mut window =
             Window { reader: self, path, end, read_ahead, start: 0, bytes: Vec::new() };
         let (mut position, mut sound_until) = (bytes.start, bytes.start);
+        let mut wanted = from.max(base);
         let mut next_landmark = position + LANDMARK_SPACING;
         while let head = window.at(position, HEADER_LEN)?
             && head.len() >= HEADER_LEN
@@ -140,14 +166,14 @@ impl SegmentReader {
             } else if let Some(frame) =
                 header.frame(window.at(start, header.frame_len())?, self.salt)
             {
-                self.set_aside(base, sound_until..start);
-                sound_until = position;
+                self.set_aside(base, sound_until..start, wanted..frame.offset);
+                (sound_until, wanted) = (position, frame.offset + 1);
                 if visit(frame, position).is_break() {
                     return Ok(());
                 }
             }
         }
-        self.set_aside(base, sound_until..end);
+        self.set_aside(base, sound_until..end, wanted..offsets.end);
         Ok(())
     }
 
@@ -155,47 +181,6 @@ impl SegmentReader {
         let mut segments = self.segments.lock();
         if let Ok(index) = segments.binary_search_by_key(&base, |segment| segment.offsets.start) {
             segments[index].note_landmark(offset, position);
-        }
-    }
-
-    pub fn has_set_aside(&self) -> bool {
-        let (folder, kind) = (self.folder.with_file_name(DAMAGED), self.kind());
-        let copies =
-            if folder.exists() { self.files.list(&folder).unwrap_or_default() } else { Vec::new() };
-        copies.iter().any(|copy| copy.name.starts_with(&*kind))
-    }
-
-    fn kind(&self) -> Cow<'_, str> {
-        self.folder.file_name().unwrap_or_default().to_string_lossy()
-    }
-
-    /// Copies damaged bytes out and reports them, once. Reading goes on even if that fails.
-    fn set_aside(&self, base: Offset, bytes: Range<u64>) {
-        if bytes.is_empty() || !self.sets_aside {
-            return;
-        }
-        let (segment, len) = (self.path(base), bytes.end - bytes.start);
-        let folder = self.folder.with_file_name(DAMAGED);
-        let name = format!("{}-{base}-at-{}-for-{len}", self.kind(), bytes.start);
-        let copy = || -> io::Result<bool> {
-            if self.files.list(&folder)?.iter().any(|entry| entry.name == name) {
-                return Ok(false);
-            }
-            let damaged = self.files.read(&segment, bytes.start, len as usize)?;
-            let mut file = self.files.open(&folder.join(&name))?;
-            file.write(0, &damaged).and_then(|()| file.sync()).map(|()| true)
-        };
-        let segment = segment.display();
-        match copy() {
-            Ok(false) => {}
-            Ok(true) => tracing::warn!(
-                %segment, bytes = len, copy = %folder.join(&name).display(),
-                "skipped bytes that fail their checksum; at the end of the log after a crash they \
-                 are an unacknowledged write, otherwise check the disk"
-            ),
-            Err(error) => {
-                tracing::error!(%segment, bytes = len, %error, "cannot set damaged bytes aside");
-            }
         }
     }
 }

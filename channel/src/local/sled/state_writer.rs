@@ -11,8 +11,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Shared;
 use super::accounts::Accounts;
+use super::damage::DAMAGED;
 use super::dead_letters::{Queue, QueueWriter};
-use super::segment_reader::DAMAGED;
 use super::segment_writer::SegmentWriter;
 use crate::local::Limits;
 use crate::local::ledger::Ledger;
@@ -33,6 +33,8 @@ pub(super) enum StateJob {
     ),
     Change(Change, oneshot::Sender<Result<(), LogError>>),
     Bury(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
+    /// See [`QueueWriter::erase`].
+    Erase(u64, oneshot::Sender<Result<Option<u64>, LogError>>),
 }
 
 #[derive(Debug)]
@@ -102,11 +104,16 @@ impl StateWriter {
 
     pub fn run(&mut self, jobs: Vec<StateJob>) {
         let mut answers: Vec<Answer> = Vec::with_capacity(jobs.len());
+        let mut erasures = Vec::new();
 
         for job in jobs {
             answers.push(match job {
                 StateJob::Inspect(look) => {
                     look(&self.accounts.ledger);
+                    continue;
+                }
+                StateJob::Erase(from, done) => {
+                    erasures.push((from, done));
                     continue;
                 }
                 StateJob::Subscribe(mut who, start, done) => {
@@ -133,6 +140,9 @@ impl StateWriter {
         }
         let saved = self.commit();
         answers.into_iter().for_each(|answer| answer(saved.clone()));
+        for (from, done) in erasures {
+            drop(done.send(self.letters.erase(from, &mut self.database)));
+        }
     }
 
     fn apply(&mut self, change: Change) {

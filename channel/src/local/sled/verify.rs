@@ -11,12 +11,15 @@ use leat_platform::files::{Disk, Files};
 use leat_platform::{Database, Folder};
 
 use super::accounts::Accounts;
-use super::dead_letters::missing_letters;
+use super::damage::DAMAGED;
+use super::dead_letters::{loss_of, missing_letters};
 use super::frame::HEADER_LEN;
-use super::segment_reader::{DAMAGED, SegmentReader, base_of};
+use super::inventory::Inventory;
+use super::segment_reader::{SegmentReader, base_of};
 use super::state_writer::STATE;
+use super::survey::{Survey, loss_before};
 use super::{DEAD_LETTERS, EVENTS, FORMAT_VERSION, SledLog};
-use crate::{DeadLetter, LogError, Offset};
+use crate::{DeadLetter, LogError, Loss, Offset};
 
 const READ_AHEAD: u64 = 1024 * 1024;
 
@@ -43,9 +46,11 @@ impl SledLog {
         let (events, end) = found
             .segments(&folder, EVENTS, |own| Event::from_stored(own).is_some())
             .map_err(failed)?;
+        let earlier_problems = found.problems.len();
         let (letters, letters_end) = found
             .segments(&folder, DEAD_LETTERS, |own| DeadLetter::from_stored(own).is_some())
             .map_err(failed)?;
+        let are_letters_reported = found.problems.len() > earlier_problems;
         (found.events, found.dead_letters) = (events, letters);
         let (state, lost) =
             (path.join(STATE), "its progress is lost, so every kept event will be routed again");
@@ -59,14 +64,16 @@ impl SledLog {
             Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
             Ok((_, true, _)) => found.problems.push(lost.into()),
             Ok((accounts, _, missing_letters)) => {
-                if missing_letters > 0 {
-                    found.problems.push(format!("{missing_letters} dead letter(s) are missing"));
+                if missing_letters > 0 && !are_letters_reported {
+                    found.problems.push(loss_of(missing_letters).cause);
                 }
                 found.subscribers = accounts.ledger.accounts.len();
-                if let missing @ 1.. = accounts.ledger.horizon().saturating_sub(end) {
-                    found.problems.push(format!("its last {missing} event(s) are missing"));
-                }
+                found.problems.extend(loss_before(accounts.ledger.horizon(), end).map(|own| own.cause));
             }
+        }
+        for Loss { cause, .. } in Self::losses_in(path) {
+            found.problems.retain(|problem| *problem != cause);
+            found.problems.push(format!("{cause}; `leat doctor --acknowledge` ends this report"));
         }
         if let Ok(copies) = path.join(DAMAGED).read_dir()
             && let count @ 1.. = copies.count()
@@ -78,25 +85,24 @@ impl SledLog {
 }
 
 impl Inspection {
-    /// Returns how many records are sound, and the offset after the last.
+    /// Returns how many records are sound, and the first offset that was never given out.
     fn segments(
         &mut self,
         folder: &Folder,
         name: &str,
         is_sound: fn(&[u8]) -> bool,
     ) -> io::Result<(u64, Offset)> {
-        let reader = SegmentReader {
-            sets_aside: false,
-            ..SegmentReader::new(Arc::new(Disk), folder.path().join(name), folder.salt())
-        };
+        let reader =
+            SegmentReader::new(Arc::new(Disk), folder.path().join(name), folder.salt(), None);
         let listed = if reader.folder.exists() { Disk.list(&reader.folder)? } else { Vec::new() };
         let files: BTreeMap<_, _> =
             listed.iter().filter_map(|file| Some((base_of(&file.name)?, file))).collect();
-        let (mut count, mut end) = (0, 0);
+        let Survey { mut losses, end, .. } =
+            Survey::of(&reader, &listed, &Inventory::read(&reader)?)?;
+        let mut count = 0;
         for (&base, file) in &files {
             let next = files.keys().copied().find(|next| *next > base);
             let (mut sound_bytes, mut sound_until) = (0, 0);
-            end = end.max(base);
             reader.walk(
                 base..next.unwrap_or(Offset::MAX),
                 0..file.len,
@@ -105,17 +111,19 @@ impl Inspection {
                 |frame, frame_end| {
                     if is_sound(frame.payload) {
                         sound_bytes += (HEADER_LEN + frame.payload.len()) as u64;
-                        (count, end, sound_until) = (count + 1, frame.offset + 1, frame_end);
+                        (count, sound_until) = (count + 1, frame_end);
                     }
                     ControlFlow::Continue(())
                 },
             )?;
             if let bytes @ 1.. = file.len - sound_bytes {
                 let is_tail = sound_until == sound_bytes && next.is_none();
-                let meaning = if is_tail {
-                    "; at the very end, that may be only a write that a crash cut short"
-                } else {
-                    ""
+                let meaning = match losses.extract_if(.., |(own, _)| *own == base).next() {
+                    Some((_, loss)) => format!("; {}", loss.cause),
+                    None if is_tail => {
+                        "; at the very end, that may be only a write that a crash cut short".into()
+                    }
+                    None => String::new(),
                 };
                 self.problems.push(format!(
                     "{bytes} byte(s) of {name}/{} are no sound record{meaning}",
@@ -123,6 +131,7 @@ impl Inspection {
                 ));
             }
         }
+        self.problems.extend(losses.into_iter().map(|(_, loss)| loss.cause));
         Ok((count, end))
     }
 }

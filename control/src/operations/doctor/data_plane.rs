@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
 use leat_broker::inspect::Effort;
+use leat_channel::Loss;
 use leat_dispatcher::Target;
 use leat_resources::Key;
 use leat_resources::kinds::{SUBSCRIPTION, TRIGGER};
@@ -49,9 +50,13 @@ impl Operations {
                     "mend its storage; Leat goes on by itself",
                 )),
             }
+            // Counting the backlogs may just have come upon one.
+            let log = place.channel.log();
+            findings.extend(losses(&place.key, log.losses(), log.is_shared()));
         }
         findings.extend(self.volatile_hops(namespace));
         for key in self.remains(namespace).await {
+            findings.extend(losses(&key, self.runtime.losses_in_folder(&key).await, false));
             let next = format!(
                 "see {}, then export or purge them",
                 command("dlq list", &short_name(&key), &key.namespace)
@@ -127,6 +132,18 @@ async fn try_to_reach(target: Arc<dyn Target>) -> Option<(String, String)> {
         target.address().to_owned(),
         timeout(PROBE_TIMEOUT, target.probe()).await.unwrap_or_else(late).err()?,
     ))
+}
+
+fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Finding> {
+    let remedy =
+        if is_shared { "raise retention.ms, and" } else { "check the disk; restore a backup, or" };
+    let next = format!(
+        "{remedy} have the producers send them again; {} ends this report",
+        command("doctor", "--acknowledge", &key.namespace)
+    );
+    all.into_iter().map(move |Loss { cause, noticed_at, .. }| {
+        Finding::data(key, "loss", format!("{cause} (noticed at {noticed_at:.0})"), next.clone())
+    })
 }
 
 fn room(Place { key, channel }: &Place) -> Vec<Finding> {

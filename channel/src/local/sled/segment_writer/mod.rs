@@ -1,14 +1,19 @@
 //! Appends to a folder of segment files, and recovers it. Every call that touches a file blocks.
 
+mod rewrite;
+
 use std::io;
-use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
 use leat_platform::files::WritableFile;
 
+use self::rewrite::REWRITE;
 use super::frame;
-use super::segment_reader::{Segment, SegmentReader, base_of};
+use super::inventory::{Inventory, Listed};
+use super::segment_reader::{Segment, SegmentReader};
+use super::survey::{Survey, loss_before};
 use crate::{LogError, Offset};
 
 /// A quota is spread over this many segments, which sets how finely the log is trimmed.
@@ -21,6 +26,7 @@ const BUFFER_BYTES: usize = 1024 * 1024;
 #[derive(Debug)]
 pub(super) struct SegmentWriter {
     reader: Arc<SegmentReader>,
+    inventory: Inventory,
     segment_bytes: u64,
     /// The last segment's file; `None` after a failed write, until it has been recovered.
     file: Option<Box<dyn WritableFile>>,
@@ -36,55 +42,32 @@ pub(super) struct SegmentWriter {
 }
 
 impl SegmentWriter {
-    /// Drops a torn tail, and goes on from no lower than `first_unused`.
+    /// Drops a torn tail, notes what is missing, and goes on from no lower than `first_unused`.
+    /// The inventory stays as it was until [`update_inventory`](Self::update_inventory).
     pub fn recover(
         reader: Arc<SegmentReader>,
         quota: u64,
         first_unused: Offset,
     ) -> io::Result<Self> {
-        let mut segments = Vec::new();
-        for entry in reader.files.list(&reader.folder)? {
-            if let Some(base) = base_of(&entry.name) {
-                segments.push(segment(
-                    base,
-                    entry.len,
-                    entry.modified.try_into().unwrap_or_default(),
-                ));
-            }
+        let (files, inventory) = (reader.files.list(&reader.folder)?, Inventory::read(&reader)?);
+        if files.iter().any(|file| file.name == REWRITE) {
+            reader.files.remove(&reader.folder.join(REWRITE))?;
         }
-        segments.sort_by_key(|segment| segment.offsets.start);
-        for index in 1..segments.len() {
-            segments[index - 1].offsets.end = segments[index].offsets.start;
-        }
-        let is_new = segments.is_empty();
-        let mut last = segments.pop().unwrap_or_else(|| segment(first_unused, 0, Timestamp::now()));
-        let base = last.offsets.start;
-        let (mut len, mut end) = (0, base);
-        reader.walk(
-            base..Offset::MAX,
-            0..last.len,
-            0,
-            BUFFER_BYTES as u64,
-            |frame, frame_end| {
-                (len, end) = (frame_end, end.max(frame.offset + 1));
-                ControlFlow::Continue(())
-            },
-        )?;
-        if let count @ 1.. = first_unused.saturating_sub(if is_new { 0 } else { end }) {
-            tracing::error!(
-                folder = %reader.folder.display(),
-                count,
-                "the last events are missing; check the disk"
-            );
-        }
-        end = end.max(first_unused);
-        (last.len, last.offsets.end) = (len, end);
+        reader.promised_end.store(inventory.end, Ordering::Relaxed);
+        let Survey { mut segments, losses, end } = Survey::of(&reader, &files, &inventory)?;
+        reader.promised_end.store(Offset::MAX, Ordering::Relaxed);
+        let losses = losses.into_iter().map(|(_, loss)| loss);
+        losses.chain(loss_before(first_unused, end)).for_each(|loss| reader.note_loss(loss));
+        let end = end.max(first_unused);
+        let last = segments.pop().unwrap_or_else(|| Segment::new(end, 0, Timestamp::now()));
+        let (base, len, is_short) = (last.offsets.start, last.len, last.offsets.end < end);
         segments.push(last);
         *reader.segments.lock() = segments.into();
         let mut writer = Self {
             segment_bytes: (quota / SEGMENTS_PER_QUOTA).clamp(1, MAX_SEGMENT_BYTES),
             total: reader.bytes(),
             reader,
+            inventory,
             file: None,
             base,
             len,
@@ -93,6 +76,10 @@ impl SegmentWriter {
             staged_records: 0,
         };
         writer.file = Some(writer.reopen()?);
+        if is_short {
+            // The new name keeps the lost offsets from being given out, or reported, again.
+            writer.start_segment()?;
+        }
         Ok(writer)
     }
 
@@ -146,19 +133,26 @@ impl SegmentWriter {
             (last.offsets.end, last.len, last.last_write) = (self.end, self.len, Timestamp::now());
             last.note_landmark(first, position);
         }
+        self.inventory.note_end(&self.reader, self.end);
         Ok(())
     }
 
     /// Starts a new segment, unless the last is empty.
     pub fn roll(&mut self) -> io::Result<()> {
         if self.len > 0 {
-            // What a failed write left behind must go before the file is left for good.
-            self.take_file()?;
-            (self.base, self.len) = (self.end, 0);
-            self.reader.segments.lock().push_back(segment(self.base, 0, Timestamp::now()));
-            // The new name is what keeps the offset once every older segment is deleted.
-            self.file = Some(self.reopen()?);
+            self.start_segment()?;
+            self.update_inventory();
         }
+        Ok(())
+    }
+
+    fn start_segment(&mut self) -> io::Result<()> {
+        // What a failed write left behind must go before the file is left for good.
+        self.take_file()?;
+        (self.base, self.len) = (self.end, 0);
+        self.reader.segments.lock().push_back(Segment::new(self.base, 0, Timestamp::now()));
+        // The new name is what keeps the offset once every older segment is deleted.
+        self.file = Some(self.reopen()?);
         Ok(())
     }
 
@@ -175,10 +169,54 @@ impl SegmentWriter {
             self.roll()?;
         }
         self.file = Some(self.take_file()?);
+        let mut listed = self.listed();
+        listed.remove(index);
+        self.inventory.save(&self.reader, listed)?;
         self.reader.segments.lock().remove(index);
         self.total -= len;
-        self.reader.files.remove(&self.reader.path(base))?;
-        Ok(true)
+        match self.reader.files.remove(&self.reader.path(base)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(true),
+        }
+    }
+
+    /// Whether the folder had an inventory, or has been given one.
+    pub fn has_inventory(&self) -> bool {
+        !self.inventory.segments.is_empty()
+    }
+
+    /// An inventory that lags raises no alarm, so a failure is left to the next call.
+    pub fn update_inventory(&mut self) {
+        let listed = self.listed();
+        // Without a file, the last segment may not exist yet.
+        if self.file.is_some() && !self.inventory.agrees_with(&listed) {
+            let _ = self.inventory.save(&self.reader, listed);
+        }
+        self.inventory.close();
+    }
+
+    /// Notices the segments that were deleted from under the running log, and goes on without them.
+    pub fn check_files(&mut self) -> io::Result<()> {
+        for Listed { offsets, len } in self.listed() {
+            let base = offsets.start;
+            if self.reader.path(base).try_exists().unwrap_or(true) {
+                continue;
+            }
+            if len > 0 {
+                self.reader.note_loss(self.reader.loss(base, "is missing", offsets));
+            } else if base == self.base {
+                self.file = None;
+                self.file = Some(self.reopen()?);
+            }
+            self.remove_oldest(|segment| segment.offsets.start == base)?;
+        }
+        self.update_inventory();
+        self.reader.losses.as_ref().map_or(Ok(()), |losses| losses.save())
+    }
+
+    fn listed(&self) -> Vec<Listed> {
+        let segments = self.reader.segments.lock();
+        segments.iter().map(|own| Listed { offsets: own.offsets.clone(), len: own.len }).collect()
     }
 
     fn take_file(&mut self) -> io::Result<Box<dyn WritableFile>> {
@@ -193,8 +231,4 @@ impl SegmentWriter {
         file.sync()?;
         Ok(file)
     }
-}
-
-fn segment(base: Offset, len: u64, last_write: Timestamp) -> Segment {
-    Segment { offsets: base..base, len, last_write, landmarks: Vec::new() }
 }

@@ -1,0 +1,85 @@
+//! What a reader does about bytes and records that are not as they were written.
+
+use std::borrow::Cow;
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use leat_platform::files::Entry;
+
+use super::EVENTS;
+use super::segment_reader::SegmentReader;
+use crate::{Loss, Offset};
+
+pub(super) const DAMAGED: &str = "damaged";
+
+impl SegmentReader {
+    /// Describes the loss of those `offsets` from the segment that starts at `base`.
+    pub fn loss(&self, base: Offset, what: &str, offsets: Range<Offset>) -> Loss {
+        let (kind, count) = (self.kind(), offsets.end.saturating_sub(offsets.start));
+        // Some of the letters may have left the queue before.
+        let cost = match kind == EVENTS {
+            true => format!("{count} event(s) from offset {}", offsets.start),
+            false => format!("up to {count} dead letter(s) from number {}", offsets.start),
+        };
+        Loss::new(format!("{kind}/{base:020}.log {what}, which has cost {cost}"), count)
+    }
+
+    pub fn note_loss(&self, loss: Loss) {
+        self.has_new_loss.store(true, Ordering::Relaxed);
+        self.losses.as_ref().inspect(|losses| losses.note(loss));
+    }
+
+    pub fn has_set_aside(&self) -> bool {
+        let (folder, kind) = (self.folder.with_file_name(DAMAGED), self.kind());
+        let copies =
+            if folder.exists() { self.files.list(&folder).unwrap_or_default() } else { Vec::new() };
+        copies.iter().any(|copy| copy.name.starts_with(&*kind))
+    }
+
+    /// Copies out and reports, once, the damaged `bytes` that stand where those `offsets` should.
+    /// Reading goes on even if that fails.
+    pub fn set_aside(&self, base: Offset, bytes: Range<u64>, offsets: Range<Offset>) {
+        if bytes.is_empty() || self.losses.is_none() {
+            return;
+        }
+        let (segment, len) = (self.path(base), bytes.end - bytes.start);
+        let folder = self.folder.with_file_name(DAMAGED);
+        let prefix = format!("{}-{base}-at-", self.kind());
+        let name = format!("{prefix}{}-for-{len}", bytes.start);
+        // A read that starts within the damage sees only the rest of it.
+        let covers = |copy: &Entry| {
+            let (start, len) = copy.name.strip_prefix(&prefix)?.split_once("-for-")?;
+            let (start, len): (u64, u64) = (start.parse().ok()?, len.parse().ok()?);
+            Some(start <= bytes.start && bytes.end <= start.saturating_add(len))
+        };
+        if self.files.list(&folder).is_ok_and(|all| all.iter().any(|own| covers(own) == Some(true)))
+        {
+            return;
+        }
+        // The loss goes first, since the copy is what says that this has been done.
+        if !offsets.is_empty() && offsets.end <= self.promised_end.load(Ordering::Relaxed) {
+            self.note_loss(self.loss(base, "fails its checksum", offsets));
+        }
+        let copy = || -> io::Result<()> {
+            let damaged = self.files.read(&segment, bytes.start, len as usize)?;
+            let mut file = self.files.open(&folder.join(&name))?;
+            file.write(0, &damaged).and_then(|()| file.sync())
+        };
+        let segment = segment.display();
+        match copy() {
+            Ok(()) => tracing::warn!(
+                %segment, bytes = len, copy = %folder.join(&name).display(),
+                "skipped bytes that fail their checksum; at the end of the log after a crash they \
+                 are an unacknowledged write, otherwise check the disk"
+            ),
+            Err(error) => {
+                tracing::error!(%segment, bytes = len, %error, "cannot set damaged bytes aside");
+            }
+        }
+    }
+
+    fn kind(&self) -> Cow<'_, str> {
+        self.folder.file_name().unwrap_or_default().to_string_lossy()
+    }
+}

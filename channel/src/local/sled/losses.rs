@@ -1,0 +1,113 @@
+//! The losses that nobody has acknowledged yet, as a JSON array in `losses.json`.
+//!
+//! A log mends itself when it opens, so without this file a loss would be forgotten at the next start.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use leat_platform::Folder;
+use leat_platform::files::{create_private_dir, replace_private};
+use parking_lot::Mutex;
+
+use super::{EVENTS, SledLog};
+use crate::{LogError, Loss};
+
+const LOSSES: &str = "losses.json";
+/// Any further ones are added to the last.
+const MAX_LOSSES: usize = 100;
+
+#[derive(Debug)]
+pub(super) struct Losses {
+    folder: PathBuf,
+    all: Mutex<Vec<Loss>>,
+    /// Whether the file is behind. Holding it is the turn to change either.
+    is_unsaved: Mutex<bool>,
+}
+
+impl SledLog {
+    /// For a log that was in the folder `path`: if nothing is left of it, the log that is opened
+    /// there next reports that. This blocks.
+    pub fn note_if_lost(path: &Path) -> Result<(), LogError> {
+        if Folder::is_marked(path) || path.join(EVENTS).exists() {
+            return Ok(());
+        }
+        let cause = "its folder is missing, with all its events and dead letters";
+        let noted = create_private_dir(path)
+            .and_then(|()| Losses::load(path).write(&[Loss::new(cause.into(), 0)]));
+        noted.map_err(|cause| LogError::io("make", path, &cause))
+    }
+
+    /// The [losses](crate::Log::losses) of a log that is not open. This blocks.
+    pub fn losses_in(path: &Path) -> Vec<Loss> {
+        Losses::load(path).all()
+    }
+}
+
+impl Losses {
+    /// This blocks.
+    pub fn load(folder: &Path) -> Self {
+        let read = || Ok(serde_json::from_slice(&std::fs::read(folder.join(LOSSES))?)?);
+        let all = read().unwrap_or_else(|cause: io::Error| match cause.kind() {
+            io::ErrorKind::NotFound => Vec::new(),
+            _ => vec![Loss::new(format!("{LOSSES} cannot be read: {cause}"), 0)],
+        });
+        Self { folder: folder.into(), all: all.into(), is_unsaved: false.into() }
+    }
+
+    pub fn all(&self) -> Vec<Loss> {
+        self.all.lock().clone()
+    }
+
+    pub fn log(&self, Loss { cause, records, .. }: &Loss) {
+        tracing::error!(
+            folder = %self.folder.display(),
+            cause,
+            records,
+            "stored data is missing; restore a backup, or run `leat doctor --acknowledge`"
+        );
+    }
+
+    /// A full disk must not keep a log from opening, so a failure to save is left to
+    /// [`save`](Self::save). This blocks.
+    pub fn note(&self, loss: Loss) {
+        let (mut is_unsaved, mut all) = (self.is_unsaved.lock(), self.all.lock());
+        // A crash may have kept the last start from mending it.
+        if all.iter().any(|known| known.cause == loss.cause) {
+            return;
+        }
+        self.log(&loss);
+        match all.get_mut(MAX_LOSSES - 1) {
+            Some(last) => {
+                last.cause = "more is missing than can be listed; see the log".into();
+                last.records = last.records.saturating_add(loss.records);
+            }
+            None => all.push(loss),
+        }
+        drop(all);
+        *is_unsaved = self.write(&self.all()).is_err();
+    }
+
+    /// This blocks.
+    pub fn save(&self) -> io::Result<()> {
+        let mut is_unsaved = self.is_unsaved.lock();
+        if *is_unsaved {
+            self.write(&self.all())?;
+            *is_unsaved = false;
+        }
+        Ok(())
+    }
+
+    /// Forgets them for good, and returns them. This blocks.
+    pub fn acknowledge(&self) -> Result<Vec<Loss>, LogError> {
+        let mut is_unsaved = self.is_unsaved.lock();
+        if !self.all.lock().is_empty() {
+            self.write(&[]).map_err(|cause| LogError::io("write to", &self.folder, &cause))?;
+            *is_unsaved = false;
+        }
+        Ok(std::mem::take(&mut self.all.lock()))
+    }
+
+    fn write(&self, all: &[Loss]) -> io::Result<()> {
+        replace_private(&self.folder.join(LOSSES), &serde_json::to_vec(all)?)
+    }
+}

@@ -1,0 +1,99 @@
+//! Compares a folder's segment files with its inventory. It changes none of them, and blocks.
+
+use std::io;
+use std::ops::{ControlFlow, Range};
+
+use leat_platform::files::Entry;
+
+use super::inventory::Inventory;
+use super::segment_reader::{Segment, SegmentReader, base_of};
+use crate::{Loss, Offset};
+
+const READ_AHEAD: u64 = 1024 * 1024;
+
+#[derive(Debug)]
+pub(super) struct Survey {
+    /// Oldest first. The last ends with its last sound record.
+    pub segments: Vec<Segment>,
+    /// Each with the first offset of its segment.
+    pub losses: Vec<(Offset, Loss)>,
+    /// The first offset that has never been given out.
+    pub end: Offset,
+}
+
+impl Survey {
+    pub fn of(reader: &SegmentReader, files: &[Entry], inventory: &Inventory) -> io::Result<Self> {
+        let segment = |file: &Entry| {
+            let last_write = file.modified.try_into().unwrap_or_default();
+            Some(Segment::new(base_of(&file.name)?, file.len, last_write))
+        };
+        let mut segments: Vec<_> = files.iter().filter_map(segment).collect();
+        segments.sort_by_key(|segment| segment.offsets.start);
+        for index in 1..segments.len() {
+            segments[index - 1].offsets.end = segments[index].offsets.start;
+        }
+        if let Some(last) = segments.last_mut() {
+            (last.len, last.offsets.end) = sound_part(reader, last)?;
+        }
+        let end = segments.last().map_or(0, |last| last.offsets.end);
+        let mut survey = Self { segments, losses: Vec::new(), end };
+        for (index, listed) in inventory.segments.iter().enumerate() {
+            let mut offsets = listed.offsets.clone();
+            let is_active = index + 1 == inventory.segments.len();
+            if is_active {
+                offsets.end = offsets.end.max(inventory.end);
+            }
+            survey.compare(reader, offsets, listed.len, is_active)?;
+        }
+        Ok(survey)
+    }
+
+    /// Looks for a segment that had those `offsets`, and at least `len` bytes.
+    fn compare(
+        &mut self,
+        reader: &SegmentReader,
+        mut offsets: Range<Offset>,
+        len: u64,
+        is_active: bool,
+    ) -> io::Result<()> {
+        let base = offsets.start;
+        self.end = self.end.max(offsets.end);
+        let (until, later) = {
+            let place = self.segments.partition_point(|own| own.offsets.start <= base);
+            self.segments.split_at_mut(place)
+        };
+        offsets.end = later.first().map_or(offsets.end, |next| offsets.end.min(next.offsets.start));
+        let Some(found) = until.last_mut().filter(|own| own.offsets.start == base) else {
+            self.losses.push((base, reader.loss(base, "is missing", offsets)));
+            return Ok(());
+        };
+        if found.len < len || (is_active && later.is_empty()) {
+            let sound_end =
+                if later.is_empty() { found.offsets.end } else { sound_part(reader, found)?.1 };
+            if sound_end < offsets.end {
+                self.losses
+                    .push((base, reader.loss(base, "was cut short", sound_end..offsets.end)));
+            }
+        } else if found.len == len && !later.is_empty() {
+            // The offsets from here to the next file were those of segments that are deleted.
+            found.offsets.end = offsets.end;
+        }
+        Ok(())
+    }
+}
+
+/// The place and the offset after a segment's last sound record.
+fn sound_part(reader: &SegmentReader, segment: &Segment) -> io::Result<(u64, Offset)> {
+    let (base, mut sound) = (segment.offsets.start, (0, segment.offsets.start));
+    reader.walk(base..Offset::MAX, 0..segment.len, 0, READ_AHEAD, |frame, frame_end| {
+        sound = (frame_end, frame.offset + 1);
+        ControlFlow::Continue(())
+    })?;
+    Ok(sound)
+}
+
+/// The loss that shows when subscribers have passed `horizon`, and the log ends before that.
+pub(super) fn loss_before(horizon: Offset, end: Offset) -> Option<Loss> {
+    let count = horizon.checked_sub(end).filter(|count| *count > 0)?;
+    Some(Loss::new(format!("its last {count} event(s) are missing"), count))
+}

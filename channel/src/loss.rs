@@ -1,0 +1,19 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// Stored events or dead letters that are gone, though Leat has not deleted them. This is a stored
+/// format.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Loss {
+    pub noticed_at: Timestamp,
+    pub cause: String,
+    /// How many are known to be gone; zero where nothing is left to count them by.
+    pub records: u64,
+}
+
+impl Loss {
+    pub(crate) fn new(cause: String, records: u64) -> Self {
+        Self { noticed_at: Timestamp::now(), cause, records }
+    }
+}

@@ -1,0 +1,65 @@
+//! Tells a channel that has lost its folder from one that is new.
+
+use std::io;
+use std::sync::Arc;
+
+use leat_channel::{Log, LogError, Loss, SledLog};
+use leat_platform::files::{Disk, Files, create_private_dir};
+use leat_platform::unblock;
+use leat_resources::Key;
+
+use super::Runtime;
+use crate::data_folder;
+
+impl Runtime {
+    /// Opens the log of a resource, and expects its folder from then on. One that should be there
+    /// and is not is made anew, with the loss noted in it.
+    pub(super) async fn expected_sled_log(&self, key: &Key) -> Result<Arc<dyn Log>, LogError> {
+        let root = &self.settings.data_dir;
+        let (folder, marker) = (data_folder::channel(root, key), data_folder::marker(root, key));
+        let known = marker.clone();
+        let check = move || match known.exists() {
+            true => SledLog::note_if_lost(&folder).map(|()| true),
+            false => Ok(false),
+        };
+        let is_marked = unblock(check).await??;
+        let log = self.sled_log(key).await?;
+        let mark = move || {
+            marker.parent().map_or(Ok(()), create_private_dir)?;
+            Disk.open(&marker).map(drop)
+        };
+        // The marker goes second, so that a crash raises no alarm. Without it, events still flow.
+        if !is_marked && let Err(error) = unblock(mark).await? {
+            tracing::warn!(
+                resource = %key,
+                %error,
+                "cannot note that it has a folder; check the disk"
+            );
+        }
+        Ok(log)
+    }
+
+    /// For a channel that is not open.
+    pub(crate) async fn losses_in_folder(&self, key: &Key) -> Vec<Loss> {
+        let folder = data_folder::channel(&self.settings.data_dir, key);
+        unblock(move || SledLog::losses_in(&folder)).await.unwrap_or_default()
+    }
+
+    pub(super) async fn expects_folder(&self, key: &Key) -> bool {
+        let marker = data_folder::marker(&self.settings.data_dir, key);
+        tokio::fs::try_exists(marker).await.unwrap_or(true)
+    }
+
+    /// This must succeed before the folder is deleted.
+    pub(crate) async fn stop_expecting_folder(&self, key: &Key) -> Result<(), LogError> {
+        let marker = data_folder::marker(&self.settings.data_dir, key);
+        let remove = move || match Disk.remove(&marker) {
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(LogError::new(format!(
+                "cannot delete {}: {cause}; check the disk",
+                marker.display()
+            ))),
+            _ => Ok(()),
+        };
+        unblock(remove).await?
+    }
+}
