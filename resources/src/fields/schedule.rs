@@ -144,8 +144,9 @@ mod tests {
     fn ticks(schedule: &str, zone: &str, from: &str, format: &str) -> String {
         let schedule = Schedule::parse(schedule, zone).unwrap();
         let all = std::iter::successors(from.parse().ok(), |time| schedule.after(*time));
-        let show =
-            |tick: Timestamp| tick.to_zoned(schedule.zone.clone()).strftime(format).to_string();
+        let show = |tick: Timestamp| {
+            tick.to_zoned_datetime(schedule.zone.clone()).strftime(format).to_string()
+        };
         all.skip(1).take(4).map(show).collect::<Vec<_>>().join(" ")
     }
 
