@@ -12,6 +12,10 @@ groups:
         for: 1m
         annotations:
           summary: "The storage of {{ $labels.channel }} fails; run `leat doctor`"
+      - alert: LeatDataLost
+        expr: leat_losses > 0
+        annotations:
+          summary: "{{ $labels.channel }} has lost stored events; run `leat doctor`"
       - alert: LeatChannelNearlyFull
         expr: leat_channel_held_bytes / leat_channel_limit_bytes > 0.75
         for: 5m

@@ -55,7 +55,7 @@ pub struct Options {
     /// The channel of new Brokers and Channels that name none: sled, memory or kafka
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
     pub default_channel: Backend,
-    /// The largest request or reply
+    /// The most data in an event, and the largest batch or reply
     #[arg(
         long,
         env = "LEAT_MAX_BODY_SIZE",
