@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use leat_channel::{LogError, Loss};
+use leat_channel::{LogError, Loss, SledLog};
+use leat_platform::unblock;
 use leat_resources::Key;
 use serde_json::json;
 
 use super::places::{Scope, short_name};
 use super::{Operations, Outcome, Reporter};
+use crate::data_folder;
 
 impl Operations {
     /// Each item is a loss that is no longer reported.
@@ -31,6 +33,12 @@ impl Operations {
             }
         }
         Ok(json!({"acknowledged": count}))
+    }
+
+    /// For a channel that is not open.
+    pub(super) async fn losses_in_folder(&self, key: &Key) -> Vec<Loss> {
+        let folder = data_folder::channel(&self.runtime.settings.data_dir, key);
+        unblock(move || SledLog::losses_in(&folder)).await.unwrap_or_default()
     }
 
     /// Opens what deleted channels have left, which nothing else does unasked. That notices what is

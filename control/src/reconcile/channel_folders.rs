@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use leat_channel::{Log, LogError, Loss, SledLog};
+use leat_channel::{Log, LogError, SledLog};
 use leat_platform::files::{Disk, Files, create_private_dir};
 use leat_platform::unblock;
 use leat_resources::Key;
@@ -37,12 +37,6 @@ impl Runtime {
             );
         }
         Ok(log)
-    }
-
-    /// For a channel that is not open.
-    pub(crate) async fn losses_in_folder(&self, key: &Key) -> Vec<Loss> {
-        let folder = data_folder::channel(&self.settings.data_dir, key);
-        unblock(move || SledLog::losses_in(&folder)).await.unwrap_or_default()
     }
 
     pub(super) async fn expects_folder(&self, key: &Key) -> bool {

@@ -56,7 +56,7 @@ impl Operations {
         }
         findings.extend(self.volatile_hops(namespace));
         for key in self.remains(namespace).await {
-            findings.extend(losses(&key, self.runtime.losses_in_folder(&key).await, false));
+            findings.extend(losses(&key, self.losses_in_folder(&key).await, false));
             let next = format!(
                 "see {}, then export or purge them",
                 command("dlq list", &short_name(&key), &key.namespace)
