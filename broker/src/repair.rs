@@ -26,6 +26,8 @@ pub struct Repair {
     pub is_dry_run: bool,
     /// No more is begun after this, and what is under way is finished.
     pub stopping: CancellationToken,
+    /// What is under way is given up too. Its letters stay in the queue.
+    pub abandoned: CancellationToken,
     /// How many letters or offsets have been looked at.
     pub passed: Counter,
     pub selected: Counter,
@@ -121,7 +123,10 @@ impl Repair {
 
             async move {
                 let turn = self.stopping.run_until_cancelled(pacer.wait(self.interval));
-                Ok(if self.is_dry_run || turn.await.is_none() { None } else { sent.await })
+                if self.is_dry_run || turn.await.is_none() {
+                    return Ok(None);
+                }
+                Ok(self.abandoned.run_until_cancelled(sent).await.flatten())
             }
         };
         items

@@ -2,13 +2,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::ensure;
-use leat_control::api::CLI_MANAGER;
-use leat_control::manifests::Document;
-use reqwest::Method;
-use reqwest::header::CONTENT_TYPE;
-use serde_json::Value;
+use serde_json::json;
 
-use super::{Client, ConnectOptions, full_name, load};
+use super::{ConnectOptions, full_name, load};
 use crate::validate;
 
 #[derive(Debug, clap::Args)]
@@ -29,43 +25,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     manifests.admit();
     validate::report(&manifests.diagnostics)?;
     ensure!(!manifests.documents.is_empty(), "there is nothing to apply");
-    // A trial run first, so that a refusal of one resource changes none.
-    let mut outcomes = Vec::new();
-    for document in &manifests.documents {
-        let before = client.json_if_found(client.resource(Method::GET, &document.key)).await?;
-        let after = apply(&client, document, true).await?;
-        outcomes.push(match before {
-            None => "created",
-            Some(before) if as_written(&before) == as_written(&after) => "unchanged",
-            Some(_) => "configured",
-        });
-    }
-    for (document, outcome) in manifests.documents.iter().zip(outcomes) {
-        if !options.dry_run {
-            apply(&client, document, false).await?;
-        }
-        let note = if options.dry_run { " (dry run)" } else { "" };
-        // Applying goes on even if nobody reads this.
+    let documents: Vec<_> = manifests.documents.iter().map(|document| &document.value).collect();
+    let request = json!({"documents": documents, "dryRun": options.dry_run});
+    let answer = client.json(client.operation("apply")?.json(&request)).await?;
+    let note = if options.dry_run { " (dry run)" } else { "" };
+    for (index, document) in manifests.documents.iter().enumerate() {
+        let outcome = answer["outcomes"][index].as_str().unwrap_or_default();
+        // All is applied by now, so it is no failure if nobody reads this.
         let _ = writeln!(io::stdout(), "{} {outcome}{note}", full_name(&document.key));
     }
     Ok(())
-}
-
-async fn apply(client: &Client, document: &Document, dry_run: bool) -> anyhow::Result<Value> {
-    let request = (client.resource(Method::PATCH, &document.key))
-        .query(&[
-            ("fieldManager", Some(CLI_MANAGER)),
-            ("fieldValidation", Some("Strict")),
-            ("dryRun", dry_run.then_some("All")),
-        ])
-        .header(CONTENT_TYPE, "application/apply-patch+yaml")
-        .body(document.value.to_string());
-    // The warnings were printed already, with their lines.
-    Ok(client.send_quietly(request).await?.json().await?)
-}
-
-/// What the server changes by itself does not count.
-fn as_written(object: &Value) -> [&Value; 5] {
-    ["generation", "labels", "annotations", "ownerReferences", "deletionTimestamp"]
-        .map(|field| &object["metadata"][field])
 }

@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use leat_channel::{Burial, DeadLetter, Log, LogError, Partition, SubscriberId};
@@ -43,6 +44,8 @@ impl Selection {
 pub struct Letters {
     subscriber: Option<SubscriberId>,
     selection: Selection,
+    /// If it is set, only the letters of that one are selected, or else only those of earlier ones.
+    incarnation: Option<(Arc<Incarnation>, bool)>,
     after: Option<u64>,
     /// How many of the subscriber's it has passed, selected or not.
     pub seen: u64,
@@ -50,7 +53,13 @@ pub struct Letters {
 
 impl Letters {
     pub fn new(subscriber: Option<SubscriberId>, selection: Selection) -> Self {
-        Self { subscriber, selection, after: None, seen: 0 }
+        Self { subscriber, selection, incarnation: None, after: None, seen: 0 }
+    }
+
+    /// Leaves out either the letters of earlier subscribers of the name, or all but those.
+    #[must_use]
+    pub fn of(self, incarnation: Arc<Incarnation>, wants_earlier: bool) -> Self {
+        Self { incarnation: Some((incarnation, wants_earlier)), ..self }
     }
 
     /// Each with its number. A page may be empty.
@@ -66,27 +75,44 @@ impl Letters {
         });
         self.seen += page.len() as u64;
         page.retain(|(_, letter)| self.selection.includes(letter));
+        if let Some((incarnation, wants_earlier)) = &self.incarnation {
+            page.retain(|(_, letter)| incarnation.follows(&letter.burial) == *wants_earlier);
+        }
         tokio::task::yield_now().await;
         Ok(Some(page))
     }
 }
 
 /// Tells a subscriber's own dead letters from those of an earlier subscriber of its name.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Incarnation {
+    created: Timestamp,
+    /// Empty for a channel that the subscriber is not on.
     rules: HashMap<Partition, Rules>,
 }
 
 impl Incarnation {
-    /// False for every letter of a channel that the subscriber is not on.
-    pub fn may_own(&self, burial: &Burial) -> bool {
-        self.rules.get(&burial.position.partition).is_some_and(|rules| !rules.postdate(burial))
+    /// For the letters of any channel but the subscriber's own.
+    pub fn elsewhere(created: Timestamp) -> Self {
+        Self { created, rules: HashMap::new() }
+    }
+
+    /// Whether the letter is an earlier subscriber's. Neither sign is enough alone: a new replica
+    /// creates its resources anew, and a channel can be replaced beneath a subscriber that stays.
+    pub fn follows(&self, burial: &Burial) -> bool {
+        burial.buried_at.as_second() <= self.created.as_second()
+            && self.rules.get(&burial.position.partition).is_none_or(|it| it.postdate(burial))
     }
 }
 
 impl Channel {
-    pub async fn incarnation(&self, id: &SubscriberId) -> Result<Incarnation, LogError> {
+    /// `created` is when the subscriber's resource was made, to the second.
+    pub async fn incarnation(
+        &self,
+        id: &SubscriberId,
+        created: Timestamp,
+    ) -> Result<Incarnation, LogError> {
         let standings = self.standings(id).await?.into_iter();
-        Ok(Incarnation { rules: standings.map(|it| (it.partition, it.rules)).collect() })
+        Ok(Incarnation { created, rules: standings.map(|it| (it.partition, it.rules)).collect() })
     }
 }

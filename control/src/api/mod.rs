@@ -2,6 +2,7 @@
 //! and Leat's own operations.
 
 mod access;
+mod apply;
 mod authority;
 mod body;
 mod console;
@@ -105,6 +106,11 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
             role.must_be_admin()?;
             return api.rotate_tokens().await;
         }
+        (&Method::POST, ["leat", "v1", "apply"]) => {
+            role.must_be_admin()?;
+            let body = read_body(request, apply::MAX_APPLY_BYTES, &term).await?;
+            return apply::serve(&api, body).await;
+        }
         (&Method::POST, ["leat", "v1", name]) => {
             return operations::serve(api, role, &term, name, request).await;
         }
@@ -128,16 +134,20 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
         return read::serve(api, target).await;
     }
-    let body = read_body(request, &term).await?;
+    let body = read_body(request, MAX_BODY_BYTES, &term).await?;
     write::serve(&api, &method, target, body::Body::new(&headers, body)).await
 }
 
 /// A body that is held back must not carry its token past the end of its `term`.
-async fn read_body(request: Request, term: &CancellationToken) -> Result<Bytes, ApiError> {
-    let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), MAX_BODY_BYTES));
+async fn read_body(
+    request: Request,
+    limit: usize,
+    term: &CancellationToken,
+) -> Result<Bytes, ApiError> {
+    let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), limit));
     match term.run_until_cancelled(body).await {
         Some(Ok(read)) => read.map_err(|error| {
-            let message = format!("{error}; a request may have {MAX_BODY_BYTES} bytes");
+            let message = format!("{error}; a request may have {limit} bytes");
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)
         }),
         Some(Err(_)) => {

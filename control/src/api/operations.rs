@@ -12,7 +12,7 @@ use futures_util::stream;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-use super::{Api, ApiError, Role, read_body};
+use super::{Api, ApiError, MAX_BODY_BYTES, Role, read_body};
 use crate::operations::{Operations, Reporter};
 
 static RUNNING: Semaphore = Semaphore::const_new(64);
@@ -27,7 +27,7 @@ pub(super) async fn serve(
     if !Operations::READING.contains(&name) {
         role.must_be_admin()?;
     }
-    let request = read_body(request, term).await?;
+    let request = read_body(request, MAX_BODY_BYTES, term).await?;
     let turn = RUNNING.try_acquire().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,

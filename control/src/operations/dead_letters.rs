@@ -1,12 +1,13 @@
 //! Listing and purging the built-in queues.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_broker::inspect::{Letters, Selection};
-use leat_channel::{Closure, DeadLetter, Fate, Log, SubscriberId};
+use leat_broker::inspect::{Incarnation, Letters, Selection};
+use leat_channel::{Burial, Closure, DeadLetter, Fate, Log, SubscriberId};
 use leat_resources::Key;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -26,6 +27,8 @@ pub(super) struct Request {
     /// Or a channel, for all of its subscribers.
     pub subscriber: Option<String>,
     pub select: Selection,
+    /// Only the letters of an earlier subscriber of the name, which a redrive otherwise leaves.
+    pub earlier: bool,
     /// For a list.
     pub limit: Option<u64>,
     pub with_events: bool,
@@ -52,6 +55,7 @@ impl Operations {
                     "subscriber": subscriber_name(&channel, &burial.subscriber),
                     "channel": short_name(&channel),
                     "arrivedAt": burial.stored_at,
+                    "earlier": walk.is_earlier(&channel, &burial).await?,
                     "lacksData": burial.lacks_data,
                 });
                 let fields =
@@ -107,6 +111,9 @@ impl Operations {
 struct Walk<'a> {
     operations: &'a Operations,
     selection: &'a Selection,
+    wants_earlier: bool,
+    /// Those of the first channel's subscribers that have come up.
+    incarnations: HashMap<SubscriberId, Option<Arc<Incarnation>>>,
     name: Option<String>,
     channels: VecDeque<Key>,
     /// These two are the first channel's. The number is how many letters there are to pass.
@@ -129,12 +136,23 @@ impl<'a> Walk<'a> {
         Self {
             operations,
             selection: &request.select,
+            wants_earlier: request.earlier,
+            incarnations: HashMap::new(),
             name: name.map(exact),
             channels,
             cursor: None,
             queue: None,
             is_known,
         }
+    }
+
+    /// Whether the letter's subscriber was replaced by another of its name.
+    async fn is_earlier(&mut self, channel: &Key, burial: &Burial) -> Outcome<bool> {
+        let id = &burial.subscriber;
+        if !self.incarnations.contains_key(id) {
+            self.incarnations.insert(id.clone(), self.operations.incarnation(channel, id).await?);
+        }
+        Ok(self.incarnations[id].as_ref().is_some_and(|present| present.follows(burial)))
     }
 
     async fn next(
@@ -161,8 +179,15 @@ impl<'a> Walk<'a> {
                 && let Some(page) = letters.next(&**log).await?
             {
                 reporter.progress(letters.seen, *total);
-                return Ok(Some((channel, page)));
+                let mut selected = Vec::new();
+                for (number, letter) in page {
+                    if !self.wants_earlier || self.is_earlier(&channel, &letter.burial).await? {
+                        selected.push((number, letter));
+                    }
+                }
+                return Ok(Some((channel, selected)));
             }
+            self.incarnations.clear();
             (self.cursor, self.queue, _) = (None, None, self.channels.pop_front());
         }
         match self.name.as_ref().filter(|_| !self.is_known) {

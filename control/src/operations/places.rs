@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use leat_broker::Channel;
+use leat_broker::inspect::Incarnation;
 use leat_channel::{Log, SubscriberId};
 use leat_dispatcher::Subscriber;
 use leat_resources::kinds::{
-    API_SERVER_SOURCE, BROKER, CHANNEL, IN_MEMORY_CHANNEL, KAFKA_CHANNEL, KAFKA_SOURCE,
-    PING_SOURCE, SLED_CHANNEL, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE,
+    API_SERVER_SOURCE, BROKER, CHANNEL, IN_MEMORY_CHANNEL, KAFKA_CHANNEL, KAFKA_SOURCE, PARALLEL,
+    PING_SOURCE, SEQUENCE, SLED_CHANNEL, SUBSCRIPTION, TRIGGER, WEBHOOK_SOURCE,
 };
 use leat_resources::{Key, Kind, Object};
 use leat_sources::SINK;
@@ -105,6 +106,21 @@ impl Operations {
         ))?)
     }
 
+    /// The open channels of a Sequence or a Parallel, those that drain included.
+    pub(super) fn flow_places(&self, namespace: &str, name: &str) -> Option<Vec<Place>> {
+        let flow = self.named(&[&SEQUENCE, &PARALLEL], namespace, name)?;
+        let mut places = self.places(Some(namespace));
+        places.retain(|place| self.store.get(&place.key).is_some_and(|it| it.is_owned_by(&flow)));
+        Some(places).filter(|places| !places.is_empty())
+    }
+
+    /// The resource that has this [`short_name`], if it is of one of these kinds.
+    fn named(&self, kinds: &[&'static Kind], namespace: &str, name: &str) -> Option<Arc<Object>> {
+        let (kind, name) = name.split_once('/')?;
+        let kind = kinds.iter().find(|candidate| candidate.singular() == kind)?;
+        self.store.get(&Key::new(kind, namespace, name))
+    }
+
     pub(super) fn subscriber(
         &self,
         namespace: &str,
@@ -117,6 +133,23 @@ impl Operations {
         Ok(found.ok_or(format!(
             "{name} is no subscriber of an open channel in {namespace}; see `leat status`"
         ))?)
+    }
+
+    /// What tells the letters that `id` has left in `channel` from an earlier subscriber's. `None`
+    /// if no Trigger or Subscription has that name now.
+    pub(super) async fn incarnation(
+        &self,
+        channel: &Key,
+        id: &SubscriberId,
+    ) -> Outcome<Option<Arc<Incarnation>>> {
+        let named = self.named(&[&TRIGGER, &SUBSCRIPTION], &channel.namespace, id);
+        let Some(created) = named.and_then(|it| it.metadata.creation_timestamp) else {
+            return Ok(None);
+        };
+        Ok(Some(Arc::new(match self.runtime.channel(channel) {
+            Some(open) => open.incarnation(id, created).await?,
+            None => Incarnation::elsewhere(created),
+        })))
     }
 
     /// The deleted channels that have left dead letters.

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_broker::inspect::{Letters, Scan};
+use leat_broker::inspect::{Incarnation, Letters, Scan};
 use leat_broker::repair::Repair;
 use leat_channel::Health;
 use leat_dispatcher::Subscriber;
-use leat_platform::files::{create_private_dir, replace_private};
+use leat_platform::files::{create_private_dir, remove_durably, replace_private};
 use leat_platform::unblock;
 use leat_resources::fields::settings::parse_rate;
 use serde::Deserialize;
@@ -27,6 +27,8 @@ use crate::data_folder;
 /// After a start, a subscriber on Kafka may take a while to be there.
 const RESUME_TRIES: usize = 600;
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
+/// For the attempts under way when a repair is stopped. A sink that hangs must not keep it going.
+const STOPPING_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -69,10 +71,7 @@ impl Operations {
         let name = request.subscriber.clone().ok_or("name a subscriber, such as trigger/orders")?;
         let namespace = request.namespace.get_or_insert("default".into()).clone();
         if request.cancel {
-            let is_stopped = self.repairs.stop(Job::Redrive, &namespace, &name);
-            return Ok(is_stopped
-                .then(|| json!({}))
-                .ok_or(format!("{name} is not being redriven"))?);
+            return self.cancel_redrive(&namespace, &name).await;
         }
         let (place, to) = self.subscriber(&namespace, &name)?;
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
@@ -83,23 +82,39 @@ impl Operations {
             if other.key == place.key
                 || (name == **to.id() && other.channel.health() == Health::Good)
             {
-                total += dead_letters::count(&**other.channel.log(), Some(to.id())).await?;
-                holders.push(other.channel);
+                let count = dead_letters::count(&**other.channel.log(), Some(to.id())).await?;
+                total += count;
+                if count > 0 {
+                    holders.push((self.incarnation(&other.key, to.id()).await?, other.channel));
+                }
             }
         }
+        let letters = |incarnation: &Option<Arc<Incarnation>>, earlier: bool| {
+            let all = Letters::new(Some(to.id().clone()), request.select.clone());
+            match incarnation {
+                Some(present) => Some(all.of(present.clone(), earlier)),
+                None => (!earlier).then_some(all),
+            }
+        };
         let work = async {
-            for channel in &holders {
-                repair
-                    .redrive(
-                        channel,
-                        &to,
-                        Letters::new(Some(to.id().clone()), request.select.clone()),
-                    )
-                    .await?;
+            for (incarnation, channel) in &holders {
+                if let Some(letters) = letters(incarnation, request.earlier) {
+                    repair.redrive(channel, &to, letters).await?;
+                }
             }
             Ok(())
         };
-        let work = self.watch(&repair, (&place, &to), total, reporter, work);
+        let work = async {
+            let result = self.watch(&repair, (&place, &to), total, reporter, work).await?;
+            let mut left = 0;
+            for (incarnation, channel) in holders.iter().filter(|_| !request.earlier) {
+                let Some(mut earlier) = letters(incarnation, true) else { continue };
+                while let Some(page) = earlier.next(&**channel.log()).await? {
+                    left += page.len();
+                }
+            }
+            Ok(merged(result, json!({"earlier": left})))
+        };
         if request.dry_run {
             return work.await;
         }
@@ -108,9 +123,7 @@ impl Operations {
             self.repairs.list(Job::Redrive, &namespace, &name, &repair)?,
             format!("{namespace}/{name}"),
         );
-        let path = self
-            .redrive_folder()
-            .join(format!("{}.json", Uuid::new_v5(&Uuid::NAMESPACE_URL, job.as_bytes())));
+        let path = self.redrive_file(&namespace, &name);
         let (own, folder, json) = (path.clone(), self.redrive_folder(), json!(request).to_string());
         // With the disk full, a redrive is still a way to make room.
         if let Ok(Err(error)) =
@@ -120,11 +133,24 @@ impl Operations {
             tracing::warn!(subscriber = job, %error, "this redrive will not go on after a restart");
         }
         let outcome = work.await;
-        if !self.stop.is_cancelled() {
-            let _ = tokio::fs::remove_file(path).await;
+        // One that was stopped before the server was has ended, and is not taken up again.
+        if !self.stop.is_cancelled() || repair.abandoned.is_cancelled() {
+            let _ = unblock(move || remove_durably(&path)).await;
         }
-
         outcome
+    }
+
+    /// Returns once the redrive has ended, and no restart can take it up again.
+    async fn cancel_redrive(&self, namespace: &str, name: &str) -> Outcome {
+        let was_running = self.repairs.abandon(Job::Redrive, namespace, name).await;
+        let path = self.redrive_file(namespace, name);
+        let was_due = unblock(move || remove_durably(&path)).await?.map_err(|error| {
+            format!("it has stopped, but would go on after a restart: {error}; cancel it again")
+        })?;
+        if !was_running && !was_due {
+            return Err(format!("{name} is not being redriven").into());
+        }
+        Ok(json!({}))
     }
 
     pub(super) async fn resume_redrives(self: Arc<Self>) {
@@ -158,7 +184,16 @@ impl Operations {
             }
             sleep(RESUME_PAUSE).await;
         }
+        if !tokio::fs::try_exists(self.redrive_file(namespace, name)).await? {
+            return Ok(json!({"cancelled": true}));
+        }
         self.redrive(request, &Reporter::new(self.stop.clone()).0).await
+    }
+
+    fn redrive_file(&self, namespace: &str, subscriber: &str) -> PathBuf {
+        let name =
+            Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{namespace}/{subscriber}").as_bytes());
+        self.redrive_folder().join(format!("{name}.json"))
     }
 
     fn redrive_folder(&self) -> PathBuf {
@@ -189,8 +224,18 @@ impl Operations {
                 );
             }
         };
+        let give_up = async {
+            repair.stopping.cancelled().await;
+            // A server that stops has a grace of its own, and takes the redrive up again.
+            if !self.stop.is_cancelled() {
+                sleep(STOPPING_GRACE).await;
+                repair.abandoned.cancel();
+            }
+            std::future::pending().await
+        };
         tokio::select! {
             done = work => done?,
+            () = give_up => {}
             () = report => {}
         }
         if self.stop.is_cancelled() {

@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Duration;
 
 use leat_broker::repair::Repair;
 use parking_lot::Mutex;
 
 use super::Outcome;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Job {
@@ -50,9 +53,20 @@ impl Running {
         Ok(Listed(self, name))
     }
 
-    /// Says whether there was one.
-    pub fn stop(&self, job: Job, namespace: &str, subscriber: &str) -> bool {
-        self.get(job, namespace, subscriber).map(|repair| repair.stopping.cancel()).is_some()
+    pub fn stop(&self, job: Job, namespace: &str, subscriber: &str) {
+        self.get(job, namespace, subscriber).inspect(|repair| repair.stopping.cancel());
+    }
+
+    /// Gives up the attempts under way too, and returns when the job has ended. Says whether
+    /// there was one.
+    pub async fn abandon(&self, job: Job, namespace: &str, subscriber: &str) -> bool {
+        let Some(repair) = self.get(job, namespace, subscriber) else { return false };
+        repair.stopping.cancel();
+        repair.abandoned.cancel();
+        while self.get(job, namespace, subscriber).is_some_and(|it| Arc::ptr_eq(&it, &repair)) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+        }
+        true
     }
 
     pub fn describe(&self, namespace: &str, subscriber: &str) -> Vec<String> {

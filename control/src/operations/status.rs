@@ -19,7 +19,7 @@ const FRESH: Duration = Duration::from_secs(300);
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Request {
     namespace: Option<String>,
-    /// A subscriber or a channel.
+    /// A subscriber, a channel or a flow.
     resource: Option<String>,
 }
 
@@ -112,12 +112,15 @@ impl Operations {
         let (namespace, mut unknown) = (request.namespace.as_deref(), Vec::new());
         let (own, name) = (namespace.unwrap_or("default"), request.resource.as_ref());
         let mut joining = self.joining(namespace);
-        let (only, places) = match name.map(|name| (name, self.place(own, name))) {
+        let channels = |name| {
+            self.flow_places(own, name).map_or_else(|| self.place(own, name).map(|it| vec![it]), Ok)
+        };
+        let (only, places) = match name.map(|name| (name, channels(name))) {
             None => {
                 unknown = self.closed_channels(namespace);
                 (None, self.places(namespace))
             }
-            Some((_, Ok(place))) => (None, vec![place]),
+            Some((_, Ok(places))) => (None, places),
             Some((name, _)) => match joining.iter().find(|(key, _)| short_name(key) == *name) {
                 Some((_, place)) => (Some(name), vec![place.clone()]),
                 None => (Some(name), vec![self.subscriber(own, name)?.0]),

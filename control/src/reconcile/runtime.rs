@@ -64,9 +64,10 @@ impl Runtime {
     pub async fn undelivered(&self, doomed: &[Arc<Object>], lookup: &dyn Lookup) -> Backlog {
         let mut backlogs = Vec::new();
         for (endpoint, id) in self.subscribers_within(doomed, lookup) {
-            // Nothing in Kafka is deleted.
-            let is_local = !self.kafka.lock().contains_key(&endpoint);
-            let Some(channel) = self.channel(&endpoint).filter(|_| is_local) else { continue };
+            // On Kafka a backlog goes with its subscriber's group, and the topic is never deleted.
+            let is_lost = !self.kafka.lock().contains_key(&endpoint)
+                || doomed.iter().any(|object| subscriber_id(object) == id);
+            let Some(channel) = self.channel(&endpoint).filter(|_| is_lost) else { continue };
             let unknown = Backlog { is_estimate: true, ..Backlog::default() };
             backlogs.push(channel.backlog(&id, Effort::Thorough).await.unwrap_or(unknown));
         }

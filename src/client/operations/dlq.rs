@@ -63,6 +63,9 @@ pub struct Selection {
     /// Only those dead-lettered before then
     #[arg(long, visible_alias = "older-than", value_name = "WHEN", value_parser = units::moment)]
     until: Option<Timestamp>,
+    /// Only those left by a deleted subscriber whose name another has now; a redrive skips them otherwise
+    #[arg(long)]
+    earlier: bool,
     #[command(flatten)]
     everywhere: Everywhere,
     #[command(flatten)]
@@ -86,6 +89,12 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
             if cancel {
                 return Ok(writeln!(io::stdout(), "stopped")?);
             }
+            if let Some(earlier @ 1..) = answer.result["earlier"].as_u64() {
+                eprintln!(
+                    "{earlier} dead letter(s) belong to an earlier subscriber of this name, and \
+                     stay; add --earlier to send them to this one."
+                );
+            }
             pace.conclude(&answer.result, "stay in the list", &selection.common)
         }
     }
@@ -97,9 +106,15 @@ impl Selection {
         let request = json!({
             "namespace": self.everywhere.namespace(&client, self.subscriber.is_some())?,
             "subscriber": self.subscriber.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
+            "earlier": self.earlier,
             "select": {"ids": self.ids, "types": self.types, "statuses": self.statuses, "since": self.since, "until": self.until},
         });
         Ok((client, request))
+    }
+
+    fn owner_of(&self, letter: &Value) -> String {
+        let mark = if letter["earlier"] == true { " (earlier)" } else { "" };
+        subscriber(letter, self.everywhere.all_namespaces) + mark
     }
 
     async fn letters(&self, with_events: bool, limit: Option<u64>) -> anyhow::Result<Answer> {
@@ -120,9 +135,8 @@ async fn list(selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
         return Ok(());
     }
     let row = |own: &Value| {
-        let who = subscriber(own, selection.everywhere.all_namespaces);
         vec![
-            who,
+            selection.owner_of(own),
             plain(&own["id"]),
             plain(&own["type"]),
             age(&own["deadLetteredAt"]),
@@ -150,14 +164,7 @@ async fn show(selection: &Selection) -> anyhow::Result<()> {
         let (own, row) =
             (&item.fields, |title: &str, text: String| vec![format!("{title}:"), text]);
         print_table([
-            row(
-                "Subscriber",
-                format!(
-                    "{} of {}",
-                    subscriber(own, selection.everywhere.all_namespaces),
-                    plain(&own["channel"])
-                ),
-            ),
+            row("Subscriber", format!("{} of {}", selection.owner_of(own), plain(&own["channel"]))),
             row("Arrived", time(&own["arrivedAt"])),
             row(
                 "Dead-lettered",

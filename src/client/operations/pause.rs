@@ -18,7 +18,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// A Trigger's name, or KIND/NAME of a Subscription or a KafkaSource
+    /// A Trigger's name, or KIND/NAME of a Subscription, a Sequence, a Parallel or a KafkaSource
     subscriber: String,
     #[command(flatten)]
     connect: ConnectOptions,
@@ -30,7 +30,7 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     let key = key_of(&options.subscriber, &TRIGGER, &client)?;
     ensure!(
         key.kind.settings.contains(&PAUSED),
-        "a {} cannot be paused; name a Trigger, a Subscription or a KafkaSource",
+        "a {} cannot be paused; name a Trigger, a Subscription, a flow or a KafkaSource",
         key.kind.name
     );
     let patch = json!({"metadata": {"annotations": {PAUSED: is_paused.then_some("true")}}});
