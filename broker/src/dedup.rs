@@ -30,6 +30,8 @@ type Digest = [u64; 2];
 pub(crate) struct Dedup {
     pub window: Duration,
     log: Arc<dyn Log>,
+    /// Has the log keep the whole window, from which the ids are read at a start.
+    _retention: Arc<Duration>,
     hashers: [RandomState; 2],
     /// On a shared log, it holds the task that learns what other replicas store.
     loaded: OnceCell<Option<AbortOnDropHandle<()>>>,
@@ -51,8 +53,11 @@ struct State {
 impl Dedup {
     pub fn new(window: Duration, log: Arc<dyn Log>) -> Arc<Self> {
         let (hashers, loaded, state, appended) = Default::default();
+        let _retention = Arc::new(window);
+        log.extend_retention(Arc::downgrade(&_retention));
         Arc::new(Self {
             window,
+            _retention,
             log,
             hashers,
             loaded,

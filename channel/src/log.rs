@@ -1,6 +1,7 @@
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -246,6 +247,10 @@ pub trait Log: Debug + Send + Sync {
     async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
         Ok(Vec::new())
     }
+
+    /// While `time` lives, settled events are kept for at least that long, room permitting. Only a
+    /// log that Leat trims and that outlasts the process heeds it.
+    fn extend_retention(&self, _time: Weak<Duration>) {}
 
     /// Drops settled events that are older than the retention, the data of the dead letters that
     /// have left the queue, and idle caches.

@@ -149,3 +149,23 @@ async fn a_source_whose_outbox_cannot_open_has_the_sender_try_again_and_does_not
     assert!(status == 503 && !said.contains("leat-data"), "{status} {said}");
     assert_has(&server.leat("doctor").await.stdout, &["leat-data", "format version 99"]);
 }
+
+#[tokio::test]
+async fn a_repeat_is_dropped_after_a_restart_although_the_retention_is_shorter_than_the_window() {
+    let sink = Sink::accepting();
+    let source = |name: &str| source(name, &sink, "id: {pointer: /id}");
+    let manifests = annotated(&source("kept"), "leat.dev/dedup-window", "P7D") + &source("plain");
+    let mut server = Server::start_with(&manifests, &["--retention=1s"]).await;
+    server.hook("kept", &[], r#"{"id": 1}"#).await;
+    // After two trims of the plain channel, one has surely come upon the other's event too.
+    for id in 1..3 {
+        server.hook("plain", &[], &format!(r#"{{"id": {id}}}"#)).await;
+        let bytes = async || server.metric("channel_bytes", &["webhooksource/plain"]).await;
+        until("a trim", async || (bytes().await == 0.0).then_some(())).await;
+    }
+    server.stop(rustix::process::Signal::TERM).await.ok();
+    server.start_again().await;
+    assert_eq!(server.hook("kept", &[], r#"{"id": 1}"#).await.0, 202);
+    server.drained().await;
+    assert_eq!(sink.received("/kept").len(), 1);
+}

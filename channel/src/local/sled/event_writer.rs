@@ -156,7 +156,9 @@ impl EventWriter {
             self.segments.roll()?;
             self.rolled = Instant::now();
         }
-        while self.remove_settled(self.limits.expiry())? {}
+        let least = self.shared.least_retention.lock().upgrade().unwrap_or_default();
+        let limits = Limits { retention: self.limits.retention.max(*least), ..self.limits };
+        while self.remove_settled(limits.expiry())? {}
         checked
     }
 

@@ -34,7 +34,8 @@ mod verify;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
@@ -90,6 +91,7 @@ struct Shared {
     /// Spares a reader that keeps up the trip to the disk.
     recent: Mutex<Recent>,
     hold: Mutex<Arc<Hold>>,
+    least_retention: Mutex<Weak<Duration>>,
 }
 
 impl SledLog {
@@ -280,6 +282,10 @@ impl Log for SledLog {
         let segments = self.events.segments.lock();
         let held = segments.iter().filter(|segment| !hold.is_settled(segment.offsets.clone()));
         Some(self.limits.usage(events, held.map(|segment| segment.len).sum(), letters))
+    }
+
+    fn extend_retention(&self, time: Weak<Duration>) {
+        *self.shared.least_retention.lock() = time;
     }
 
     async fn trim(&self) -> Result<(), LogError> {

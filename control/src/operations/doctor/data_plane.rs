@@ -33,13 +33,6 @@ impl Operations {
         let unreachable = probe(&places).await;
         for place in &places {
             findings.extend(room(place).into_iter().chain(self.examine_source(place)));
-            let retention = self.runtime.settings.sled_limits.retention;
-            if place.channel.dedup_window().await > Some(retention)
-                && place.channel.log().usage().is_some()
-            {
-                let cause = "its dedup-window is longer than --retention, so a restart forgets the older ids";
-                findings.push(Finding::data(&place.key, "dedupWindow", cause, "raise --retention"));
-            }
             match place.rows(Effort::Glance).await {
                 Ok(rows) => findings
                     .extend(rows.iter().flat_map(|row| deliveries(place, row, &unreachable))),
