@@ -13,4 +13,4 @@ pub mod webhook;
 
 pub use lead::Lead;
 pub use outbox::{Outbox, SINK, extend};
-pub use spool::{Loss, Spool, SpoolState};
+pub use spool::{Spool, SpoolState};

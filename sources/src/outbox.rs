@@ -19,7 +19,7 @@ pub const SINK: &str = "sink";
 #[derive(Debug)]
 pub struct Outbox {
     pub(crate) channel: Arc<Channel>,
-    pub(crate) spool: Arc<dyn Spool>,
+    pub spool: Arc<dyn Spool>,
     obstacle: Mutex<Option<String>>,
     complaints: Repeats,
 }

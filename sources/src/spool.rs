@@ -6,13 +6,10 @@
 use std::fmt::Debug;
 
 use async_trait::async_trait;
-use jiff::{SignedDuration, Timestamp};
+use leat_channel::Loss;
 use leat_event::Event;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
-
-/// A loss cannot be mended, so it is reported for this long after it happened.
-const LOSS_REPORTED_FOR: SignedDuration = SignedDuration::from_hours(24);
 
 /// A durable queue of one source's events. A call that fails has changed nothing.
 #[async_trait]
@@ -28,6 +25,9 @@ pub trait Spool: Debug + Send + Sync {
 
     /// Removes the `count` oldest, which take `bytes`. With a cause, they count as lost.
     async fn pop(&self, count: u64, bytes: u64, lost: Option<String>) -> Result<(), String>;
+
+    /// Ends the report of the loss so far, and returns that.
+    async fn acknowledge(&self) -> Result<Option<Loss>, String>;
 }
 
 /// This is a stored format.
@@ -40,24 +40,12 @@ pub struct SpoolState {
     pub bytes: u64,
     /// How far the source has come, in a form of its own.
     pub bookmark: String,
-    /// How many events it has lost since it was created.
-    pub lost: u64,
-    pub last_loss: Option<Loss>,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Loss {
-    pub at: Timestamp,
-    pub cause: String,
+    /// Those that were lost and are not acknowledged, with the latest time and cause.
+    pub loss: Option<Loss>,
 }
 
 impl SpoolState {
     pub fn waiting(&self) -> u64 {
         self.next.saturating_sub(self.first)
-    }
-
-    pub fn recent_loss(&self) -> Option<&Loss> {
-        let is_recent = |loss: &&Loss| Timestamp::now().duration_since(loss.at) < LOSS_REPORTED_FOR;
-        self.last_loss.as_ref().filter(is_recent)
     }
 }

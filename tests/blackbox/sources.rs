@@ -273,7 +273,9 @@ async fn changes_wait_for_a_full_outbox_and_one_that_can_never_fit_is_a_finding(
     server.crash_and_restart().await;
     server.condition("apiserversource/s", "NoEventLost", "False").await;
     assert_has(&server.leat("doctor").await.stdout, &["lost 1 event(s)", "can never fit"]);
-    assert_eq!(server.metric("source_lost_events_total", &[]).await, 1.0);
+    assert_eq!(server.metric("lost_records", &[]).await, 1.0);
+    server.leat("doctor --acknowledge").await.ok();
+    server.condition("apiserversource/s", "NoEventLost", "True").await;
 }
 
 #[tokio::test]

@@ -16,10 +16,13 @@ impl Operations {
     pub(super) async fn acknowledge(&self, scope: Scope, reporter: &Reporter) -> Outcome {
         let mut count = 0;
         for key in self.queues(scope.namespace.as_deref()).await {
-            let losses = match self.runtime.channel(&key) {
+            let mut losses = match self.runtime.channel(&key) {
                 Some(channel) => channel.log().acknowledge_losses().await?,
                 None => self.visit_remains(&key, true).await?,
             };
+            if let Some(outbox) = self.runtime.outbox(&key) {
+                losses.extend(outbox.spool.acknowledge().await?);
+            }
             for Loss { cause, noticed_at, .. } in losses {
                 tracing::info!(resource = %key, cause, "a loss was acknowledged");
                 let item = json!({

@@ -153,17 +153,17 @@ impl Operations {
             let name = short_name(&place.key);
             let labels: Labels<'_> = &[("namespace", &place.key.namespace), ("channel", &name)];
             all.add_channel(&place, labels);
-            if let Some(spool) = self.runtime.outbox(&place.key).map(|outbox| outbox.state()) {
+            let spool = self.runtime.outbox(&place.key).map(|outbox| outbox.state());
+            if let Some(spool) = &spool {
                 let help = "Events that wait to enter a source's outbox.";
                 all.add("source_waiting_events", help, labels, spool.waiting());
-                let help = "Events that a source could not keep.";
-                all.add("source_lost_events_total", help, labels, spool.lost);
             }
             let rows = place.rows(Effort::Glance).await;
             let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
             // Counting the backlogs may just have come upon one.
-            let losses = place.channel.log().losses();
+            let mut losses = place.channel.log().losses();
+            losses.extend(spool.and_then(|spool| spool.loss));
             all.add(
                 "losses",
                 "Losses of stored data that are not acknowledged.",

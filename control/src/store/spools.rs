@@ -7,10 +7,11 @@ use std::{fmt, io};
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use leat_channel::Loss;
 use leat_event::Event;
 use leat_platform::{Batch, Database, Repeats};
 use leat_resources::Object;
-use leat_sources::{Loss, Spool, SpoolState};
+use leat_sources::{Spool, SpoolState};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -66,8 +67,8 @@ impl Spools {
 
     pub fn lose(&mut self, source: &Object, count: u64, cause: String) {
         let state = self.change(source);
-        state.lost += count;
-        state.last_loss = Some(Loss { at: Timestamp::now(), cause: cause.clone() });
+        let records = state.loss.as_ref().map_or(0, |loss| loss.records) + count;
+        state.loss = Some(Loss { noticed_at: Timestamp::now(), cause: cause.clone(), records });
         let source = source.key().to_string();
         self.losses.log(move |times| tracing::error!(source, cause, times, "lost an event"));
     }
@@ -163,15 +164,14 @@ struct StoredSpool {
 }
 
 impl StoredSpool {
-    async fn write(
+    async fn write<T: Send + 'static>(
         &self,
-        change: impl FnOnce(&mut Spools, &Object) + Send + 'static,
-    ) -> Result<(), String> {
+        change: impl FnOnce(&mut Spools, &Object) -> T + Send + 'static,
+    ) -> Result<T, String> {
         let source = self.source.clone();
         let written = self.store.write(move |transaction| {
             transaction.current(&source).ok_or_else(|| StoreError::NotFound(source.key()))?;
-            change(&mut transaction.working.spools, &source);
-            Ok(())
+            Ok(change(&mut transaction.working.spools, &source))
         });
         written.await.map_err(|error: StoreError| error.to_string())
     }
@@ -220,6 +220,10 @@ impl Spool for StoredSpool {
         })
         .await
     }
+
+    async fn acknowledge(&self) -> Result<Option<Loss>, String> {
+        self.write(|spools, source| spools.change(source).loss.take()).await
+    }
 }
 
 impl fmt::Debug for StoredSpool {
@@ -252,8 +256,9 @@ mod tests {
         spools.pop(&source, 1, event.stored_len() as u64);
         spools.push(&source, &event);
         let state = spools.state("u").unwrap();
-        assert_eq!((state.waiting(), state.lost), (2, 3));
-        assert!(state.recent_loss().unwrap().cause.contains("256 MiB"));
+        let loss = state.loss.clone().unwrap();
+        assert_eq!((state.waiting(), loss.records), (2, 3));
+        assert!(loss.cause.contains("256 MiB"));
     }
 
     #[test]

@@ -1,12 +1,13 @@
 //! Whether the sources make their events, and can store them.
 
 use jiff::{SignedDuration, Timestamp};
+use leat_channel::Loss;
 use leat_resources::Verdict;
 use leat_resources::fields::Schedule;
 use leat_resources::kinds::PING_SOURCE;
 use leat_resources::kinds::sources::{PingSpec, SHARED};
 
-use super::{Finding, Operations};
+use super::{Finding, Operations, command};
 use crate::operations::places::Place;
 
 const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
@@ -22,12 +23,12 @@ impl Operations {
                 "mend its sink or its storage, or raise --disk-quota; they go on by themselves";
             Finding::data(key, "source", cause, next)
         });
-        let lost = state.recent_loss().map(|loss| {
-            let cause = format!(
-                "it has lost {} event(s), the last at {:.0}: {}",
-                state.lost, loss.at, loss.cause
-            );
-            Finding::data(key, "lost", cause, "make up for them at its sink; this ends after a day")
+        let lost = state.loss.map(|Loss { noticed_at, cause, records }| {
+            let cause =
+                format!("it has lost {records} event(s), the last at {noticed_at:.0}: {cause}");
+            let acknowledge = command("doctor", "--acknowledge", &key.namespace);
+            let next = format!("make up for them at its sink; {acknowledge} ends this report");
+            Finding::data(key, "loss", cause, next)
         });
         held_up.or_else(|| self.silence(place)).into_iter().chain(lost).collect()
     }

@@ -133,9 +133,10 @@ fn intake(outbox: &Outbox) -> [(&'static str, Verdict); 2] {
     let waiting = outbox.obstacle().map(|why| {
         Verdict::failed("EventsWaiting", format!("new events wait: {why}; see `leat doctor`"))
     });
-    let lost = outbox.state().recent_loss().map(|_| {
-        Verdict::failed("EventsLost", "it has lost events within the last day; see `leat doctor`")
-    });
+    let lost = outbox
+        .state()
+        .loss
+        .map(|_| Verdict::failed("EventsLost", "it has lost events; see `leat doctor`"));
     [(STORING, waiting.unwrap_or(Verdict::TRUE)), (COMPLETE, lost.unwrap_or(Verdict::TRUE))]
 }
 
