@@ -239,7 +239,7 @@ pub trait Log: Debug + Send + Sync {
     }
 
     /// What is gone though Leat has not deleted it, until that is acknowledged.
-    fn losses(&self) -> Vec<Loss> {
+    async fn losses(&self) -> Vec<Loss> {
         Vec::new()
     }
 

@@ -180,7 +180,7 @@ async fn survives(seed: u64, skipped: &'static str) -> bool {
     let log = open().await;
     let is_kept = promised.is_kept_by(&log).await;
     if skipped == "none" {
-        assert_eq!(log.losses(), [], "a false alarm, with the seed {seed}");
+        assert_eq!(log.losses().await, [], "a false alarm, with the seed {seed}");
         log.trim().await.unwrap();
         let listed = log.dead_letters(None, 1000).await.unwrap().len() as u64;
         log.close().await;

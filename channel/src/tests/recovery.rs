@@ -48,7 +48,7 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
         append(&*backend.log(), 30..31).await;
         let records = read_all(&*backend.log(), 0).await;
         let found = numbers(&records);
-        let reported: u64 = backend.log().losses().iter().map(|loss| loss.records).sum();
+        let reported: u64 = backend.log().losses().await.iter().map(|loss| loss.records).sum();
         let lost = 31 - found.len() as u64;
         assert!(reported >= lost && (lost > 0 || reported == 0), "with the seed {seed}: {found:?}");
         assert!(
@@ -86,8 +86,8 @@ fn problems(backend: &Sled) -> Vec<String> {
     SledLog::verify(&backend.dir.path().join("log")).unwrap().problems
 }
 
-fn lost_records(backend: &Sled) -> Vec<u64> {
-    backend.log().losses().iter().map(|loss| loss.records).collect()
+async fn lost_records(backend: &Sled) -> Vec<u64> {
+    backend.log().losses().await.iter().map(|loss| loss.records).collect()
 }
 
 async fn purge(log: &dyn Log, is_chosen: impl Fn(u64) -> bool) {
@@ -122,7 +122,7 @@ async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged
                 let name = format!("{kind}/{base:020}.log");
                 assert!(found.len() == 1 && found[0].contains(&name), "{found:?}");
                 backend.restart().await;
-                assert_eq!(lost_records(&backend), [lost]);
+                assert_eq!(lost_records(&backend).await, [lost]);
                 let log = backend.log();
                 let left = read_all(&*log, 0).await.len() as u64 + letter_count(&*log).await;
                 assert_eq!((left, log.end(0).await.unwrap()), (18 - lost, 9));
@@ -131,7 +131,7 @@ async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged
             backend.restart().await;
             assert_eq!(backend.log().acknowledge_losses().await.unwrap().len(), 1);
             backend.restart().await;
-            assert_eq!(backend.log().losses(), []);
+            assert_eq!(backend.log().losses().await, []);
             backend.log().close().await;
             assert_eq!(problems(&backend), [""; 0]);
         }
@@ -145,11 +145,14 @@ async fn segments_that_go_while_the_log_is_open_are_noticed_at_the_next_trim() {
         fs::remove_file(segment(&backend, kind, base)).unwrap();
     }
     backend.log().trim().await.unwrap();
-    assert_eq!((lost_records(&backend), letter_count(&*backend.log()).await), (vec![3, 3], 6));
+    assert_eq!(
+        (lost_records(&backend).await, letter_count(&*backend.log()).await),
+        (vec![3, 3], 6)
+    );
     append(&*backend.log(), 9..10).await;
     backend.restart().await;
     assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 1, 2, 3, 4, 5, 9]);
-    assert_eq!(lost_records(&backend), [3, 3]);
+    assert_eq!(lost_records(&backend).await, [3, 3]);
 }
 
 #[tokio::test]
@@ -164,7 +167,7 @@ async fn without_an_inventory_gaps_raise_no_alarm_and_lost_letters_are_no_longer
         }
         backend.restart().await;
         assert_eq!(letter_count(&*backend.log()).await, 6);
-        assert_eq!(lost_records(&backend), Vec::from_iter(is_lost.then_some(3)));
+        assert_eq!(lost_records(&backend).await, Vec::from_iter(is_lost.then_some(3)));
     }
 }
 
@@ -185,5 +188,5 @@ async fn a_purged_letter_leaves_its_file_and_the_others_keep_their_numbers() {
     }
     backend.log().bury(letter(9)).await.unwrap();
     assert_eq!(backend.log().dead_letters(Some(7), 100).await.unwrap(), [(9, letter(9))]);
-    assert_eq!(backend.log().losses(), []);
+    assert_eq!(backend.log().losses().await, []);
 }

@@ -41,7 +41,10 @@ async fn a_flipped_byte_costs_one_record_which_is_set_aside() {
         let record_len = fs::metadata(first_segment(&backend)).unwrap().len() / 3;
         damage(&mut backend, |bytes| bytes[record_len as usize + place_in_record] ^= 1).await;
         assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 2]);
-        assert_eq!(backend.log().losses().iter().map(|own| own.records).collect::<Vec<_>>(), [1]);
+        assert_eq!(
+            backend.log().losses().await.iter().map(|own| own.records).collect::<Vec<_>>(),
+            [1]
+        );
         let copies = Disk.list(&backend.dir.path().join("log/damaged")).unwrap();
         assert_eq!(copies.iter().map(|copy| copy.len).collect::<Vec<_>>(), [record_len]);
     }
@@ -100,7 +103,7 @@ async fn letters_that_were_cut_off_are_reported_and_no_longer_counted() {
     fs::write(folder.join(format!("dead-letters/{:020}.log", 0)), "").unwrap();
     assert!(SledLog::verify(&folder).unwrap().problems[0].contains("up to 1 dead letter(s)"));
     backend.restart().await;
-    assert_eq!(backend.log().losses().len(), 1);
+    assert_eq!(backend.log().losses().await.len(), 1);
     assert!(backend.log().dead_letter_counts().await.unwrap().is_empty());
 }
 

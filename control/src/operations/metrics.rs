@@ -162,7 +162,7 @@ impl Operations {
             let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
             // Counting the backlogs may just have come upon one.
-            let mut losses = place.channel.log().losses();
+            let mut losses = place.channel.log().losses().await;
             losses.extend(spool.and_then(|spool| spool.loss));
             all.add(
                 "losses",

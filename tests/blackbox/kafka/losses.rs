@@ -31,9 +31,13 @@ async fn what_retention_takes_from_a_backlog_is_reported_until_it_is_acknowledge
     server.leat("trace 8").await.ok();
 
     server.process.logged("retention has deleted").await;
+    server.crash_and_restart().await;
+    server.ready("trigger/late").await;
     assert_has(&server.leat("doctor").await.stdout, &["7 record(s) that trigger/late"]);
     assert_eq!(server.metric("lost_records", &[]).await, 7.0);
     server.leat("doctor --acknowledge").await.ok();
+    server.crash_and_restart().await;
+    server.ready("trigger/late").await;
     assert_eq!(server.metric("losses", &[]).await, 0.0);
 }
 

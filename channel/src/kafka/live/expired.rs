@@ -1,70 +1,162 @@
 //! Counts the records that Kafka's retention has deleted while a subscriber still needed them.
+//!
+//! The counts are JSON under the key `expired` of the state topic, so that they outlast the commits
+//! that pass those records. This is a stored format. Replicas that count at the same moment may
+//! overwrite each other, which lowers a count but leaves a loss on record.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_platform::Repeats;
-use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
-use crate::{Loss, Offset, Partition, Position, Resume, SubscriberId};
+use super::state_topic::StateTopic;
+use crate::{LogError, Loss, Offset, Partition, Resume, SubscriberId};
 
-/// Subscribers that have gone keep their losses, so those need a bound of their own.
-const MAX_LOSSES: usize = 10_000;
+const KEY: &str = "expired";
+/// Any further subscriber's loss is only logged.
+const MAX_SUBSCRIBERS: usize = 1000;
 
-#[derive(Default)]
 pub(super) struct Expired {
-    /// What lies below each of these offsets has been counted.
-    counted: Mutex<HashMap<SubscriberId, HashMap<Partition, Offset>>>,
-    losses: Mutex<BTreeMap<SubscriberId, Loss>>,
+    topic: Arc<StateTopic>,
+    known: Mutex<Known>,
     reports: Repeats,
 }
 
+#[derive(Default)]
+struct Known {
+    tallies: BTreeMap<SubscriberId, Tally>,
+    /// Where Leat may not write the topic, the counts last as long as the process.
+    is_unsaved: bool,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Tally {
+    noticed_at: Timestamp,
+    /// Since the last acknowledgement.
+    records: u64,
+    /// What lies below each of these offsets has been counted.
+    counted: BTreeMap<Partition, Offset>,
+}
+
 impl Expired {
-    /// `first` is the oldest record that Kafka has. Every subscriber comes with where it stands in
-    /// that partition, if this process holds it. A read for a trace or a replay thus counts nothing.
-    pub fn note(&self, topic: &str, first: Position, all: Vec<(SubscriberId, Option<Resume>)>) {
-        let mut counted = self.counted.lock();
-        counted.retain(|known, _| all.iter().any(|(id, _)| id == known));
-        for (id, resume) in all {
-            let Some(Resume { progress, parked, .. }) = resume else { continue };
-            let from = counted.entry(id.clone()).or_default().entry(first.partition).or_default();
-            let parked = parked.iter().map(|(offset, _)| offset);
-            let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
-            behind.retain(|offset| (*from..first.offset.min(progress.next)).contains(offset));
-            let unread = first.offset.saturating_sub(progress.next.max(*from));
-            *from = first.offset.max(*from);
-            if let records @ 1.. = unread + behind.len() as u64 {
-                self.add(topic, id, records);
+    pub fn new(topic: Arc<StateTopic>) -> Self {
+        Self { topic, known: Mutex::default(), reports: Repeats::default() }
+    }
+
+    /// Kafka has only the `kept` offsets of the partition, in which this process holds those
+    /// `subscribers`. Only what they need counts, so a read for a trace or a replay adds nothing.
+    pub async fn note(
+        &self,
+        topic: &str,
+        partition: Partition,
+        kept: Range<Offset>,
+        subscribers: Vec<(SubscriberId, Resume)>,
+    ) {
+        let mut known = self.known.lock().await;
+        let _ = self.synchronize(&mut known).await;
+        for (id, resume) in subscribers {
+            let counted = known.tallies.get(&id).and_then(|own| own.counted.get(&partition));
+            // One beyond the end is that of an earlier topic of this name.
+            let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(0);
+            if let records @ 1.. = unsettled(&resume, from..kept.start) {
+                known.add(&id, (partition, kept.start), records);
+                let topic = topic.to_owned();
+                self.reports.log(move |times| {
+                    tracing::error!(
+                        topic,
+                        subscriber = &*id,
+                        offsets = records,
+                        times,
+                        "Kafka's retention has deleted records that were not read; raise retention.ms"
+                    )
+                });
             }
         }
-    }
-
-    pub fn losses(&self) -> Vec<Loss> {
-        self.losses.lock().values().cloned().collect()
-    }
-
-    pub fn acknowledge(&self) -> Vec<Loss> {
-        std::mem::take(&mut *self.losses.lock()).into_values().collect()
-    }
-
-    fn add(&self, topic: &str, id: SubscriberId, records: u64) {
-        let mut losses = self.losses.lock();
-        if losses.len() < MAX_LOSSES || losses.contains_key(&id) {
-            let loss = losses.entry(id.clone()).or_insert_with(|| Loss::new(String::new(), 0));
-            loss.records += records;
-            loss.cause = format!(
-                "Kafka's retention has deleted {} record(s) that {id} had not settled",
-                loss.records
-            );
+        if known.is_unsaved {
+            let _ = self.synchronize(&mut known).await;
         }
-        let topic = topic.to_owned();
-        self.reports.log(move |times| {
-            tracing::error!(
-                topic,
-                subscriber = &*id,
-                offsets = records,
-                times,
-                "Kafka's retention has deleted records that were not read; raise retention.ms"
-            )
-        });
     }
+
+    /// Unless Kafka `answers`, they are as last seen.
+    pub async fn losses(&self, answers: bool) -> Vec<Loss> {
+        let mut known = self.known.lock().await;
+        if answers {
+            let _ = self.synchronize(&mut known).await;
+        }
+        known.losses()
+    }
+
+    pub async fn acknowledge(&self) -> Result<Vec<Loss>, LogError> {
+        let mut known = self.known.lock().await;
+        let is_shared = !known.is_unsaved;
+        if is_shared {
+            self.synchronize(&mut known).await?;
+        }
+        let losses = known.losses();
+        if !losses.is_empty() {
+            known.tallies.values_mut().for_each(|tally| tally.records = 0);
+            let saved = self.save(&known).await;
+            known.is_unsaved &= saved.is_err();
+            if is_shared {
+                saved?;
+            }
+        }
+        Ok(losses)
+    }
+
+    /// Writes what the topic lacks, or else reads what other replicas have written.
+    async fn synchronize(&self, known: &mut Known) -> Result<(), LogError> {
+        if known.is_unsaved {
+            self.save(known).await?;
+            known.is_unsaved = false;
+        } else if let Some(json) = self.topic.get(&[KEY.into()]).await?.pop().flatten() {
+            known.tallies = serde_json::from_str(&json).unwrap_or_default();
+        }
+        Ok(())
+    }
+
+    async fn save(&self, known: &Known) -> Result<(), LogError> {
+        self.topic.put(KEY, Some(&serde_json::json!(known.tallies).to_string())).await
+    }
+}
+
+impl Known {
+    fn add(&mut self, id: &SubscriberId, (partition, until): (Partition, Offset), records: u64) {
+        if self.tallies.len() >= MAX_SUBSCRIBERS {
+            self.tallies.retain(|own, tally| tally.records > 0 || own == id);
+        }
+        if self.tallies.len() < MAX_SUBSCRIBERS || self.tallies.contains_key(id) {
+            let tally = self.tallies.entry(id.clone()).or_default();
+            if tally.records == 0 {
+                tally.noticed_at = Timestamp::now();
+            }
+            tally.records = tally.records.saturating_add(records);
+            tally.counted.insert(partition, until);
+            self.is_unsaved = true;
+        }
+    }
+
+    fn losses(&self) -> Vec<Loss> {
+        let loss = |(id, &Tally { noticed_at, records, .. }): (&SubscriberId, &Tally)| Loss {
+            noticed_at,
+            cause: format!(
+                "Kafka's retention has deleted {records} record(s) that {id} had not settled"
+            ),
+            records,
+        };
+        self.tallies.iter().map(loss).filter(|loss| loss.records > 0).collect()
+    }
+}
+
+/// How many of those `offsets` are unread, in flight or parked.
+fn unsettled(Resume { progress, parked, .. }: &Resume, offsets: Range<Offset>) -> u64 {
+    let parked = parked.iter().map(|(offset, _)| offset);
+    let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
+    behind.retain(|offset| offsets.contains(offset) && **offset < progress.next);
+    offsets.end.saturating_sub(progress.next.max(offsets.start)) + behind.len() as u64
 }

@@ -40,12 +40,12 @@ impl History {
         Self { topics, decoder, fetcher, blocks }
     }
 
-    /// If Kafka has deleted the record at `from`, `expired` is told the first offset that it has.
+    /// If Kafka has deleted the record at `from`, `expired` is told the offsets that it has.
     pub async fn page(
         &self,
         from: Position,
         max_records: usize,
-        expired: impl FnOnce(Offset),
+        expired: impl FnOnce(Range<Offset>),
     ) -> Result<Page, LogError> {
         if let Some(page) = self.kept(from, max_records) {
             return Ok(page);
@@ -53,7 +53,7 @@ impl History {
         let (topic, number) = self.topics.locate(from.partition);
         let (first, end) = self.topics.bounds(topic, number).await?;
         if from.offset < first {
-            expired(first);
+            expired(first..end);
         }
         if !(first..end).contains(&from.offset) {
             return Ok(Page { records: Vec::new(), next: from.offset.max(first) });

@@ -21,6 +21,7 @@ mod writer;
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -70,12 +71,13 @@ impl KafkaLog {
         let watcher = AbortOnDropHandle::new(watcher);
         let _ = verdict.wait_for(Option::is_some).await;
         let history = Arc::new(History::new(topics.clone(), decoder.clone()));
+        let state = Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone()));
         Ok(Self {
             tail: Tail::new(topics.clone(), decoder),
-            state: Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone())),
+            expired: Expired::new(state.clone()),
+            state,
             history,
             dead_letters: DeadLetters::new(topics.clone()),
-            expired: Expired::default(),
             members: Mutex::new(Some(HashMap::new())),
             topics,
             writer,
@@ -93,14 +95,14 @@ impl KafkaLog {
         Ok(self.member(id).ok_or_else(gone)?.group.clone())
     }
 
-    fn note_expiry(&self, first: Position) {
+    async fn note_expiry(&self, partition: Partition, kept: Range<Offset>) {
         let members = self.members.lock().clone().unwrap_or_default();
-        let stand = |(id, member): (SubscriberId, Arc<Membership>)| {
-            let mut resumes = member.group.resumes().into_iter();
-            (id, resumes.find(|(own, _)| *own == first.partition).map(|(_, resume)| resume))
+        let held = |(id, member): (SubscriberId, Arc<Membership>)| {
+            let (_, resume) = member.group.resumes().into_iter().find(|own| own.0 == partition)?;
+            Some((id, resume))
         };
-        let (topic, _) = self.topics.locate(first.partition);
-        self.expired.note(topic, first, members.into_iter().map(stand).collect());
+        let subscribers = members.into_iter().filter_map(held).collect();
+        self.expired.note(self.topics.locate(partition).0, partition, kept, subscribers).await;
     }
 
     /// Spares callers a timeout while Kafka is known to be away.
@@ -142,8 +144,13 @@ impl Log for KafkaLog {
             return Ok(page);
         }
         self.check()?;
-        let expired = |offset| self.note_expiry(Position { offset, ..from });
-        Box::pin(self.history.page(from, max_records, expired)).await
+        let mut kept = None;
+        let page = Box::pin(self.history.page(from, max_records, |own| kept = Some(own))).await?;
+        if let Some(kept) = kept {
+            // The loss is stored before the reader can pass it.
+            Box::pin(self.note_expiry(from.partition, kept)).await;
+        }
+        Ok(page)
     }
 
     async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
@@ -254,12 +261,13 @@ impl Log for KafkaLog {
         if self.check().is_ok() { self.dead_letters.trim(&self.writer).await } else { Ok(()) }
     }
 
-    fn losses(&self) -> Vec<Loss> {
-        self.expired.losses()
+    async fn losses(&self) -> Vec<Loss> {
+        self.expired.losses(self.check().is_ok()).await
     }
 
     async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
-        Ok(self.expired.acknowledge())
+        self.check()?;
+        self.expired.acknowledge().await
     }
 
     fn is_shared(&self) -> bool {

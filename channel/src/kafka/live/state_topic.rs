@@ -3,6 +3,7 @@
 //! ```text
 //! <owner> rules <group> <topic> <partition>    a subscriber's long rules
 //! <owner> metadata <key>                       a text about the channel as a whole
+//! <owner> expired                              what retention has taken from backlogs
 //! ```
 //!
 //! The last record of a key counts. The topic is created when it is first written to.

@@ -293,7 +293,7 @@ impl Log for SledLog {
         self.erase_letters().await.and(trimmed)
     }
 
-    fn losses(&self) -> Vec<Loss> {
+    async fn losses(&self) -> Vec<Loss> {
         self.losses.all()
     }
 

@@ -45,7 +45,7 @@ impl Operations {
             }
             // Counting the backlogs may just have come upon one.
             let log = place.channel.log();
-            findings.extend(losses(&place.key, log.losses(), log.is_shared()));
+            findings.extend(losses(&place.key, log.losses().await, log.is_shared()));
         }
         findings.extend(self.volatile_hops(namespace));
         for key in self.remains(namespace).await {
