@@ -2,52 +2,12 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use reqwest::{Certificate, Method, RequestBuilder};
-use serde_json::{Value, json};
+use reqwest::Method;
+use serde_json::json;
 
 use crate::harness::*;
 
 const BROKERS: &str = "/apis/eventing.knative.dev/v1/namespaces/default/brokers";
-
-struct Api {
-    http: reqwest::Client,
-    base: String,
-    token: String,
-}
-
-impl Api {
-    fn of(server: &Server) -> Self {
-        let config: Value =
-            serde_saphyr::from_slice(&std::fs::read(server.path("leat-data/kubeconfig")).unwrap())
-                .unwrap();
-        let text = |pointer: &str| config.pointer(pointer).unwrap().as_str().unwrap().to_owned();
-        let authority =
-            BASE64_STANDARD.decode(text("/clusters/0/cluster/certificate-authority-data")).unwrap();
-        let http =
-            client().tls_certs_only([Certificate::from_pem(&authority).unwrap()]).build().unwrap();
-        Self { http, base: text("/clusters/0/cluster/server"), token: text("/users/0/user/token") }
-    }
-
-    fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.http.request(method, format!("{}{path}", self.base)).bearer_auth(&self.token)
-    }
-
-    async fn call(&self, method: Method, path: &str, body: Value) -> (u16, Value) {
-        let response = self.request(method, path).json(&body).send().await.unwrap();
-        (response.status().as_u16(), response.json().await.unwrap())
-    }
-
-    /// Reads a watch until one of its lines has `text`.
-    async fn watch(&self, path: &str, text: &str) -> Vec<Value> {
-        let (mut response, mut seen) =
-            (self.request(Method::GET, path).send().await.unwrap(), String::new());
-        while !(seen.contains(text) && seen.ends_with('\n')) {
-            seen += str::from_utf8(&response.chunk().await.unwrap().unwrap()).unwrap();
-        }
-        seen.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-}
 
 #[tokio::test]
 async fn the_api_needs_its_token_which_only_its_user_can_read() {

@@ -17,6 +17,7 @@ mod kafka;
 mod kubectl;
 mod limits;
 mod live_changes;
+mod model;
 mod operations;
 mod packaging;
 mod security;

@@ -119,8 +119,8 @@ impl Editor<'_> {
                 |id| FilterChange { at: entry.at.clone(), filter: entry.filters[id].clone() };
             let choices: Vec<_> =
                 newcomers.iter().map(|new| self.choice_of(new, change_of(&new.who.id))).collect();
-            // An edit that only adds takes no event from anyone, so it is safe half done.
-            if entry.filters.len() > entry.added.len() {
+            // A newcomer's start is stored at once, and no event enters before the first edit ends.
+            if entry.filters.len() > entry.added.len() || (entry.added.len() > 1 && !is_first) {
                 self.update_journal(Some(entry.clone())).await?;
             }
             for id in entry.filters.keys() {
@@ -158,7 +158,7 @@ impl Editor<'_> {
         };
         let mut who = wanted.who.clone();
         who.rules = Some(Rules::of_new_subscriber(first.clone()));
-        // A log that others write has a start of its own, and only a journalled edit overrides it.
+        // A channel's only subscriber may read topics that others write, from a start of their own.
         if who.start == Start::End && journal.is_some() {
             who.start = Start::At(at);
         }

@@ -43,9 +43,6 @@ use crate::operations::Operations;
 use crate::reconcile::Runtime;
 use crate::store::Store;
 
-/// The field manager of `leat apply`.
-pub const CLI_MANAGER: &str = "leat";
-
 /// Kubernetes' own limit.
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::body::Body;
 use super::logs::owner_of;
 use super::patch::{self, APPLY};
-use super::{Api, ApiError, CLI_MANAGER, ResourceRequest};
+use super::{Api, ApiError, ResourceRequest};
 use crate::store::{Applier, Expect, StoreError, Transaction, Written};
 
 const MAX_WARNINGS: usize = 20;
@@ -50,9 +50,7 @@ pub(super) async fn serve(
             identify(&mut document, &request)?;
             let (key, manager) = (request.key(&name), request.options.field_manager.clone());
             commit(api, request, move |transaction| {
-                let applier =
-                    if manager == CLI_MANAGER { Applier::Cli } else { Applier::Client(&manager) };
-                Ok(transaction.apply(&key, document, applier)?)
+                Ok(transaction.apply(&key, document, Applier::Client(&manager))?)
             })
             .await
         }

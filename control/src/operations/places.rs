@@ -184,12 +184,14 @@ impl Operations {
 }
 
 impl Drop for Queue {
-    /// A deleted channel's folder goes with its last letter.
+    /// A deleted channel's folder goes with its last letter. One that still has events was not
+    /// deleted but has lost its resource, and waits for that to be declared again.
     fn drop(&mut self) {
         if let Some(turn) = self.turn.take() {
             let log = self.log.clone();
             tokio::spawn(async move {
-                let is_empty = log.dead_letters(None, 1).await.is_ok_and(|left| left.is_empty());
+                let is_empty = log.dead_letters(None, 1).await.is_ok_and(|left| left.is_empty())
+                    && log.usage().is_some_and(|usage| usage.events == 0);
                 if !is_empty || log.destroy().await.is_err() {
                     log.close().await;
                 }

@@ -25,13 +25,15 @@ pub use self::addresses::{Addresses, Override};
 pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
 pub(crate) use self::controls::{controls, guard, read_secret, tokens};
-pub(crate) use self::flows::{FlowParts, flow_of, next_number, parts_of, without_passwords};
+pub(crate) use self::flows::{
+    DRAINED, FlowParts, flow_of, next_number, parts_of, without_passwords,
+};
 pub(crate) use self::kafka::KafkaPlan;
 pub(crate) use self::lead::lead_of;
 pub(crate) use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{
-    SubscriptionPlan, channel_of, enrolment, is_closed, parent_of, policy, subscriber_id,
+    JOINED, SubscriptionPlan, channel_of, enrolment, is_closed, parent_of, policy, subscriber_id,
 };
 pub(crate) use self::webhook::webhook_of;
 

@@ -20,6 +20,9 @@ use super::{Address, Lookup, Resolved, Resolver, entry_of};
 /// A Service that Leat runs sets its own pace, and scales by how many events wait for it.
 const SERVED_CONCURRENCY: usize = 256;
 
+/// In a status: the subscriber has had a consumer group, so it is not new if that has gone.
+pub(crate) const JOINED: &str = "leat.dev/group-joined";
+
 /// All that the data plane needs to serve a Trigger or a Subscription.
 #[derive(Debug)]
 pub(crate) struct SubscriptionPlan {
@@ -58,7 +61,10 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
 }
 
 pub(crate) fn enrolment(object: &Object) -> Enrolment {
-    let start = object.start().map_or(Start::End, Start::Time);
+    // Kafka forgets a group that has had no member for days. Its events are then sent again.
+    let made =
+        object.metadata.creation_timestamp.filter(|_| object.status.annotation(JOINED).is_some());
+    let start = object.start().or(made).map_or(Start::End, Start::Time);
     Enrolment { start, ..Enrolment::in_group(&subscriber_id(object), group_of(object)) }
 }
 

@@ -111,7 +111,8 @@ fn destinations_resolve() {
 fn a_trigger_replaces_its_brokers_delivery_but_keeps_the_dead_letter_sink() {
     for (delivery, retry, timeout, sink) in [
         ("{}", 7, 3, "http://dead/"),
-        ("{backoffDelay: PT1S}", 0, 600, "http://dead/"),
+        ("{backoffDelay: PT1S}", 7, 600, "http://dead/"),
+        ("{deadLetterSink: {uri: 'http://own/'}}", 0, 600, "http://own/"),
         ("{retry: 2, deadLetterSink: {uri: 'http://own/'}}", 2, 600, "http://own/"),
     ] {
         let plan = plan(&format!("subscriber: {{uri: 'http://x'}}, delivery: {delivery}"));

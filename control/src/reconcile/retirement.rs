@@ -17,7 +17,7 @@ use leat_resources::{Key, Kind, Object, kinds};
 use parking_lot::Mutex;
 
 use super::{Cluster, Runtime, SINK_PROVIDED};
-use crate::plan::{Lookup, SubscriptionPlan, channel_of, flow_of, is_closed};
+use crate::plan::{DRAINED, Lookup, SubscriptionPlan, channel_of, flow_of, is_closed};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -130,6 +130,12 @@ async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Ru
     if group.is_empty() || !is_drained(&group, cluster, runtime).await {
         return;
     }
+    if strands_dead_letters(&group, cluster, runtime).await {
+        for object in group.into_iter().filter(|it| it.annotation(DRAINED).is_none()) {
+            let _ = cluster.set_marks(object, Vec::new(), vec![(DRAINED, "true".into())]).await;
+        }
+        return;
+    }
     // A reply may have slipped in behind the check, so it is repeated with every way in closed.
     let channels: Vec<_> =
         group.iter().filter_map(|object| runtime.channel(&object.key())).collect();
@@ -146,6 +152,22 @@ async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Ru
     for channel in &channels {
         channel.seal(false).await;
     }
+}
+
+/// Dead letters that are not in the data folder can be reached only through their channel, and an
+/// edit of a flow must not put them out of reach.
+async fn strands_dead_letters(group: &Group, cluster: &dyn Cluster, runtime: &Runtime) -> bool {
+    for part in group {
+        let is_dropped = flow_of(part, cluster).is_some_and(|flow| !flow.is_retiring());
+        if let Some(channel) = runtime.channel(&part.key())
+            && is_dropped
+            && (channel.log().is_shared() || channel.is_volatile())
+            && !channel.log().dead_letter_counts().await.is_ok_and(|counts| counts.is_empty())
+        {
+            return true;
+        }
+    }
+    false
 }
 
 async fn is_drained(group: &[Arc<Object>], cluster: &dyn Cluster, runtime: &Runtime) -> bool {

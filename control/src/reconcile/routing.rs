@@ -10,6 +10,7 @@ use std::sync::Arc;
 use leat_broker::{Channel, Editor, SubscribeError, Subscription};
 use leat_channel::{LogError, SubscriberId};
 use leat_dispatcher::Route;
+use leat_resources::kinds::messaging::backend_of;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Kind, Object};
 
@@ -67,10 +68,10 @@ impl Runtime {
             route.controls.is_paused = true;
             subscription(object, plan, route, UNROUTED)
         };
-        let all: Vec<_> = declared(endpoint, cluster).iter().map(unrouted).collect();
-        if all.is_empty() {
+        if endpoint.kind != &BROKER && backend_of(endpoint.kind).is_none() {
             return Ok(());
         }
+        let all: Vec<_> = declared(endpoint, cluster).iter().map(unrouted).collect();
         // One that only could not store its filter is in place, and says so in its own status.
         let mut refusals = editor.apply(all).await?.into_iter();
         match refusals.find(|(id, _)| !channel.has_subscriber(id)) {

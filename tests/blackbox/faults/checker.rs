@@ -1,43 +1,41 @@
-//! What must hold through any fault: each event that got a 202 is delivered or dead-lettered,
-//! unchanged, and none appears that was not sent.
+//! The fault model's oracle, for a test that brings its own fault and has one Trigger to check.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::collections::HashSet;
 
 use axum::http::StatusCode;
-use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use crate::harness::*;
+use crate::model::history::{Duty, History, Tick};
+use crate::model::oracle::{Fault, Oracle};
+use crate::model::topology::{Controls, Holder, Id, Kind, Part, Topology};
 
-#[derive(Clone, Default)]
-pub struct Checker(Arc<Books>);
+const BROKER: Id = 1;
+const TRIGGER: Id = 2;
 
-#[derive(Default)]
-struct Books {
-    sent: AtomicU32,
-    accepted: Mutex<BTreeSet<u32>>,
-    /// With how often.
-    taken: Mutex<BTreeMap<u32, u32>>,
-    strange: Mutex<Vec<u32>>,
-}
+#[derive(Clone)]
+pub struct Checker(History);
 
-fn body(number: u32) -> String {
-    format!("{number};").repeat(number as usize % 97 + 1)
+impl Default for Checker {
+    fn default() -> Self {
+        let parts = vec![Part { id: TRIGGER, types: u8::MAX, ..Part::default() }];
+        let broker = Holder { kind: Kind::Broker, controls: Controls::default(), parts };
+        let history = History::default();
+        history.lock().begin_version(Topology { holders: [(BROKER, broker)].into() });
+        // These faults may repeat a delivery at any time.
+        history.lock().upsets.push((0, Tick::MAX));
+        Self(history)
+    }
 }
 
 impl Checker {
     pub fn accepted(&self) -> usize {
-        self.0.accepted.lock().len()
+        self.0.lock().posts.iter().filter(|post| post.is_accepted).count()
     }
 
     /// For a sink that answers with `status`.
     pub fn note(&self, received: &Received, status: StatusCode) -> StatusCode {
-        self.inspect(received.number(), &received.body);
-        if status.is_success() {
-            *self.0.taken.lock().entry(received.number()).or_default() += 1;
-        }
+        self.0.receive(received, (TRIGGER, Duty::Take, 0), status);
         status
     }
 
@@ -51,14 +49,7 @@ impl Checker {
         http: &reqwest::Client,
         url: &str,
     ) -> reqwest::Result<reqwest::Response> {
-        let number = self.0.sent.fetch_add(1, SeqCst);
-        let response = event(http, url, number, "t")
-            .header("content-type", "text/plain")
-            .body(body(number))
-            .send()
-            .await?;
-        self.0.accepted.lock().extend((response.status() == 202).then_some(number));
-        Ok(response)
+        self.0.post(http, BROKER, url).await
     }
 
     pub async fn post_some(&self, server: &Server, count: usize) {
@@ -76,32 +67,16 @@ impl Checker {
         (0..8).map(produce).collect()
     }
 
-    /// Returns how many accepted events are neither delivered nor dead letters.
+    /// Returns how many accepted events are neither delivered nor dead letters. Any other fault
+    /// fails the test.
     pub async fn lost(&self, server: &Server) -> usize {
         server.leat("status t --wait-drained").await.ok();
-        let mut dead = BTreeSet::new();
-        for letter in
-            server.dead_letters().await.iter().filter(|own| own["subscriber"] == "trigger/t")
-        {
-            let number = letter["id"].as_str().unwrap().parse().unwrap();
-            self.inspect(number, letter["event"]["data"].as_str().unwrap().as_bytes());
-            dead.insert(number);
-        }
-        assert_eq!(*self.0.strange.lock(), [0_u32; 0], "these were changed, or never sent");
-        let (accepted, taken) = (self.0.accepted.lock(), self.0.taken.lock());
-        let duplicates: u32 = taken.values().map(|times| times - 1).sum();
-        println!(
-            "{} accepted, {} delivered, {} dead, {duplicates} duplicates",
-            accepted.len(),
-            taken.len(),
-            dead.len()
-        );
-        accepted.iter().filter(|own| !taken.contains_key(own) && !dead.contains(own)).count()
-    }
-
-    fn inspect(&self, number: u32, data: &[u8]) {
-        if number >= self.0.sent.load(SeqCst) || data != body(number).as_bytes() {
-            self.0.strange.lock().push(number);
-        }
+        let letters = server.dead_letters().await;
+        let letters = letters.iter().filter(|letter| letter["subscriber"] == "trigger/t");
+        let letters: HashSet<u32> =
+            letters.map(|letter| letter["id"].as_str().unwrap().parse().unwrap()).collect();
+        let violations = Oracle::judge(&self.0.lock(), &letters);
+        assert!(violations.iter().all(|(fault, _)| *fault == Fault::Lost), "{violations:?}");
+        violations.len()
     }
 }

@@ -2,7 +2,6 @@
 
 mod checker;
 mod disk;
-mod kills;
 mod machine;
 mod peers;
 mod soak;

@@ -1,3 +1,4 @@
+mod api;
 mod browser;
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use reqwest::RequestBuilder;
 use tokio::time::{Instant, sleep};
 
+pub use self::api::Api;
 pub use self::browser::Browser;
 #[cfg(feature = "kafka")]
 pub use self::kafka::{KAFKA_SCRIPT, Kafka, OwnKafka};

@@ -10,7 +10,8 @@ use tokio::task::JoinSet;
 use super::{PATIENCE, until};
 
 pub fn leat(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_leat"));
+    let program = std::env::var("LEAT_UNDER_TEST");
+    let mut command = Command::new(program.as_deref().unwrap_or(env!("CARGO_BIN_EXE_leat")));
     // With no attempts, glibc fails a look-up without asking any name server.
     command.args(arguments).env_clear().env("RES_OPTIONS", "attempts:0");
     // No test talks to an engine that it has not set up.

@@ -29,6 +29,8 @@ const PLACE: &str = "flows.leat.dev/place";
 const NEXT_NUMBER: &str = "flows.leat.dev/next-number";
 /// The draining Subscriptions that hold older events, which this one's must not overtake.
 const FOLLOWS: &str = "flows.leat.dev/follows";
+/// On a dropped part that has delivered all, and stays only so that dead letters can be reached.
+pub(crate) const DRAINED: &str = "flows.leat.dev/drained";
 
 #[derive(Debug, Default)]
 pub(crate) struct FlowParts {
@@ -91,7 +93,8 @@ pub(super) fn with_settings_of(flow: &Object, part: &Object) -> Object {
 /// A draining Subscription that has to go before an ordered `part` delivers.
 pub(super) fn predecessor(part: &Object, lookup: &dyn Lookup) -> Option<Key> {
     let key = |name| Key::new(&SUBSCRIPTION, &part.metadata.namespace, name);
-    part.annotation(FOLLOWS)?.split(',').map(key).find(|key| lookup.get(key).is_some())
+    let has_events = |key: &Key| lookup.get(key).is_some_and(|it| it.annotation(DRAINED).is_none());
+    part.annotation(FOLLOWS)?.split(',').map(key).find(has_events)
 }
 
 /// A copy that is fit to be stored outside Leat.

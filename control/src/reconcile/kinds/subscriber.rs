@@ -13,7 +13,7 @@ use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
-use crate::plan::{Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
+use crate::plan::{JOINED, Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
 use crate::reconcile::routing::is_routed;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
@@ -37,13 +37,17 @@ impl Reconciler for Subscriber {
         // Read before subscribing: Ready must not rest on a channel that was replaced since.
         let parent = parent_of(object).map_or(Verdict::TRUE, |key| pass.readiness(&key, missing));
         let subscribed = self.subscribe(object, &plan, pass).await;
+        let has_joined = subscribed.is_true() || object.status.annotation(JOINED).is_some();
         let mut status = if is_trigger {
             trigger_status(object, &plan, [parent, subscribed], pass)
         } else {
             subscription_status(&plan, [parent, subscribed])
         };
         match plan.channel.as_ref().and_then(|own| backend_of(own.kind).or(own.backend_in_use())) {
-            Some(Backend::Kafka) => status.annotate(GROUP_IN_USE, group_of(object)),
+            Some(Backend::Kafka) => {
+                status.annotate(GROUP_IN_USE, group_of(object));
+                has_joined.then(|| status.annotate(JOINED, "true"));
+            }
             // In an export, this says that the uid names no consumer group.
             Some(local) if !is_trigger => status.annotate(settings::CHANNEL, local.to_string()),
             _ => {}
@@ -92,9 +96,13 @@ impl Subscriber {
             return Verdict::unknown("NotSubscribed", "there is no open channel to subscribe to");
         };
         // Reading it through the pass brings another pass when it has gone.
-        while let Some(older) = plan.predecessor(object, &*pass.cluster)
-            && pass.get(&older).is_none()
-        {}
+        let mut read = None;
+        while let older @ Some(key) = &plan.predecessor(object, &*pass.cluster)
+            && *older != read
+        {
+            pass.get(key);
+            read.clone_from(older);
+        }
         let subscribed =
             runtime.subscribe(object, plan, (&endpoint, &channel), &*pass.cluster).await;
         pass.verdict(&subscribed, "NotSubscribed")

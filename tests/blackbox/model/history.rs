@@ -1,0 +1,216 @@
+//! What was posted, declared and received, in one order of ticks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use parking_lot::{Mutex, MutexGuard};
+
+use super::topology::{Id, Part, REPLY, TYPES, Topology, type_name};
+use crate::harness::{Received, event};
+
+pub type Tick = u64;
+
+/// What a sink's address is for. All but the first two always succeed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Duty {
+    Take,
+    /// It replies with the event, and adds its id to the trail.
+    Answer,
+    /// The same, for two events in three.
+    Filter,
+    /// Where replies end.
+    End,
+    Dead,
+}
+
+const DUTIES: [Duty; 5] = [Duty::Take, Duty::Answer, Duty::Filter, Duty::End, Duty::Dead];
+
+impl Duty {
+    pub fn path(self, id: Id, address: u32) -> String {
+        format!("/{id}/{self:?}/{address}")
+    }
+}
+
+/// A posted event, or a reply that it led to.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Message {
+    pub number: u32,
+    /// The sinks that have replied to it so far.
+    pub trail: String,
+}
+
+impl Message {
+    pub fn posted(number: u32) -> Self {
+        Self { number, trail: "posted".into() }
+    }
+
+    pub fn answered_by(&self, id: Id) -> Self {
+        Self { trail: format!("{}.{id}", self.trail), ..*self }
+    }
+
+    pub fn event_type(&self) -> u8 {
+        if self.trail.contains('.') { REPLY } else { (self.number % u32::from(TYPES)) as u8 }
+    }
+
+    pub fn key(&self) -> u32 {
+        self.number % 7
+    }
+
+    pub fn passes(&self, filter: Id) -> bool {
+        !(self.number / 2 + filter).is_multiple_of(3)
+    }
+
+    pub fn body(&self) -> String {
+        format!("{};", self.number).repeat(self.number as usize % 97 + 1)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Post {
+    pub holder: Id,
+    pub began: Tick,
+    pub ended: Tick,
+    pub is_accepted: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Receipt {
+    pub at: Tick,
+    pub id: Id,
+    pub duty: Duty,
+    pub address: u32,
+    pub message: Message,
+    pub status: StatusCode,
+    pub is_intact: bool,
+}
+
+/// A topology, and the time in which it may have been in force.
+#[derive(Debug, Clone)]
+pub struct Version {
+    pub topology: Topology,
+    pub from: Tick,
+    pub until: Tick,
+}
+
+#[derive(Debug, Default)]
+pub struct Record {
+    pub now: Tick,
+    /// By their numbers.
+    pub posts: Vec<Post>,
+    pub receipts: Vec<Receipt>,
+    pub versions: Vec<Version>,
+    /// For each holder, every part that it has had.
+    pub parts: BTreeMap<Id, BTreeMap<Id, Part>>,
+    /// The holders that are gone, and whose dead letters were not in the data folder.
+    pub unlisted: BTreeSet<Id>,
+    /// The times of kills and of changes of address, after which a delivery may be repeated.
+    pub upsets: Vec<(Tick, Tick)>,
+    /// The parts whose sinks answer 503.
+    pub failing: BTreeSet<Id>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct History(Arc<Mutex<Record>>);
+
+impl Record {
+    pub fn tick(&mut self) -> Tick {
+        self.now += 1;
+        self.now
+    }
+
+    pub fn begin_version(&mut self, topology: Topology) {
+        for (id, holder) in &topology.holders {
+            let parts = holder.parts.iter().map(|part| (part.id, part.clone()));
+            self.parts.entry(*id).or_default().extend(parts);
+        }
+        let from = self.tick();
+        self.versions.push(Version { topology, from, until: Tick::MAX });
+    }
+
+    /// The latest version is in force, and the others are over.
+    pub fn confirm_version(&mut self) {
+        let now = self.tick();
+        let earlier = self.versions.iter_mut().rev().skip(1);
+        earlier.take_while(|it| it.until == Tick::MAX).for_each(|it| it.until = now);
+    }
+}
+
+impl History {
+    pub fn lock(&self) -> MutexGuard<'_, Record> {
+        self.0.lock()
+    }
+
+    pub async fn post(
+        &self,
+        http: &reqwest::Client,
+        holder: Id,
+        url: &str,
+    ) -> reqwest::Result<reqwest::Response> {
+        let number = {
+            let mut record = self.lock();
+            let began = record.tick();
+            record.posts.push(Post { holder, began, ended: Tick::MAX, is_accepted: false });
+            record.posts.len() - 1
+        };
+        let message = Message::posted(number as u32);
+        let response = event(http, url, number, &type_name(message.event_type()))
+            .header("ce-trail", &message.trail)
+            .header("ce-partitionkey", message.key())
+            .header("content-type", "text/plain")
+            .body(message.body())
+            .send()
+            .await;
+        let mut record = self.lock();
+        record.posts[number].ended = record.tick();
+        record.posts[number].is_accepted = response.as_ref().is_ok_and(|it| it.status() == 202);
+        response
+    }
+
+    /// Notes a request, which a subscriber's sink answers with `status`.
+    pub fn receive(
+        &self,
+        received: &Received,
+        (id, duty, address): (Id, Duty, u32),
+        status: StatusCode,
+    ) {
+        let message =
+            Message { number: received.number(), trail: received.header("ce-trail").into() };
+        let is_intact = received.body == message.body()
+            && received.header("ce-type") == type_name(message.event_type());
+        let mut record = self.lock();
+        let at = record.tick();
+        record.receipts.push(Receipt { at, id, duty, address, message, status, is_intact });
+    }
+
+    /// Plays every sink of a topology. Subscribers fail now and then, and refuse a few events for good.
+    pub fn answer(&self, received: &Received) -> Response {
+        let words: Vec<_> = received.path.split('/').collect();
+        let (id, address): (Id, u32) = (words[1].parse().unwrap(), words[3].parse().unwrap());
+        let duty = DUTIES.into_iter().find(|duty| format!("{duty:?}") == words[2]).unwrap();
+        let message =
+            Message { number: received.number(), trail: received.header("ce-trail").into() };
+        let status = match duty {
+            Duty::Filter | Duty::End | Duty::Dead => StatusCode::OK,
+            _ if self.lock().failing.contains(&id) => StatusCode::SERVICE_UNAVAILABLE,
+            _ if received.index % 31 == 30 => StatusCode::INTERNAL_SERVER_ERROR,
+            _ if (message.number + id) % 41 == 40 => StatusCode::BAD_REQUEST,
+            _ => StatusCode::OK,
+        };
+        self.receive(received, (id, duty, address), status);
+        let replies = duty == Duty::Answer || (duty == Duty::Filter && message.passes(id));
+        if !replies || !status.is_success() {
+            return status.into_response();
+        }
+        // It has no partitionkey, which an ordered flow has to carry over.
+        let headers = [
+            ("ce-specversion", "1.0".to_owned()),
+            ("ce-source", "/sink".into()),
+            ("ce-id", message.number.to_string()),
+            ("ce-type", type_name(REPLY)),
+            ("ce-trail", message.answered_by(id).trail),
+        ];
+        (headers, message.body()).into_response()
+    }
+}

@@ -1,0 +1,356 @@
+//! Says of a settled history what went wrong.
+//!
+//! It follows each posted event through the topology. Wherever the event arrives, one version that
+//! could have been in force then must explain exactly who got it. A request that is left
+//! unexplained at the end went to someone who must not get it.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use axum::http::StatusCode;
+
+use super::history::{Duty, Message, Post, Receipt, Record, Tick, Version};
+use super::topology::{Holder, Id, Kind, Part};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    Lost,
+    Misdelivered,
+    Repeated,
+    Skipped,
+    Reordered,
+    Changed,
+    DeliveredWhilePaused,
+    /// `leat trace`, `leat status` or `leat dlq` disagrees with the sinks.
+    Misreported,
+    /// The server did not do in time what a step waited for.
+    Stuck,
+}
+
+pub type Violation = (Fault, String);
+
+/// One message's coming to one holder.
+#[derive(Clone)]
+struct Arrival {
+    holder: Id,
+    message: Message,
+    /// It came at some time between these.
+    from: Tick,
+    until: Tick,
+    /// A post that got no 202 may have been stored or not.
+    is_certain: bool,
+    /// Whether everything on its way so far has promised to keep the order of its key.
+    is_in_order: bool,
+}
+
+pub struct Oracle<'a> {
+    record: &'a Record,
+    /// The numbers of the events in the built-in queues.
+    letters: &'a HashSet<u32>,
+    by_message: HashMap<&'a Message, Vec<&'a Receipt>>,
+    explained: HashSet<Tick>,
+    given_up: HashSet<u32>,
+    /// For each ordered address, entry and key: the events' numbers, and when they first ended there.
+    lines: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
+    violations: Vec<Violation>,
+}
+
+impl<'a> Oracle<'a> {
+    pub fn judge(record: &'a Record, letters: &'a HashSet<u32>) -> Vec<Violation> {
+        let (mut by_message, explained, given_up, lines, violations): (
+            HashMap<_, Vec<_>>,
+            _,
+            _,
+            _,
+            _,
+        ) = Default::default();
+        record.receipts.iter().for_each(|it| by_message.entry(&it.message).or_default().push(it));
+        let mut oracle =
+            Self { record, letters, by_message, explained, given_up, lines, violations };
+        for (post, number) in record.posts.iter().zip(0..) {
+            oracle.arrive(&Arrival {
+                holder: post.holder,
+                message: Message::posted(number),
+                from: post.began,
+                until: post.ended,
+                is_certain: post.is_accepted,
+                is_in_order: post.is_accepted,
+            });
+        }
+        oracle.check_the_rest();
+        oracle.check_order();
+        oracle.violations.sort();
+        oracle.violations
+    }
+
+    fn arrive(&mut self, arrival: &Arrival) {
+        let Some(holder) = self.holders(arrival.holder, 0, Tick::MAX).next() else { return };
+        if holder.kind == Kind::Sequence {
+            return self.pass_on(arrival, &arrival.message, &[]);
+        }
+        let takers = self.parts_of(arrival.holder).into_values();
+        let takers =
+            takers.filter_map(|part| Some((part.id, self.first_sight(part, &arrival.message)?)));
+        let got: BTreeMap<Id, Tick> = takers.collect();
+        let takers = BTreeSet::from_iter(got.keys().copied());
+        // A reply or a hop that was repeated may have come twice, under two versions.
+        let last = self.record.receipts.last().map_or(0, |it| it.at);
+        let may_repeat = arrival.until == Tick::MAX && self.was_upset(&arrival.message, last);
+        let first = got.values().copied().min().filter(|_| !may_repeat);
+        let until = arrival.until.min(first.unwrap_or(Tick::MAX));
+        let wanted =
+            |holder: &Holder| holder.takers(arrival.message.event_type()).map(|it| it.id).collect();
+        let choices: BTreeSet<BTreeSet<Id>> =
+            self.holders(arrival.holder, arrival.from, until).map(wanted).collect();
+        let is_allowed = takers.iter().all(|id| choices.iter().any(|choice| choice.contains(id)));
+        let is_complete = choices.iter().any(|choice| choice.is_subset(&takers));
+        let fault = match (is_allowed, is_complete) {
+            _ if choices.contains(&takers) || (takers.is_empty() && !arrival.is_certain) => None,
+            (true, false) => Some(Fault::Lost),
+            (true, true) if may_repeat => None,
+            _ => Some(Fault::Misdelivered),
+        };
+        if let Some(fault) = fault {
+            let what =
+                format!("in h{} reached {takers:?}, and not one of {choices:?}", arrival.holder);
+            self.report(fault, &arrival.message, what);
+        }
+        for part in self.parts_of(arrival.holder).into_values().filter(|it| takers.contains(&it.id))
+        {
+            self.follow(arrival, holder, part);
+        }
+    }
+
+    /// Follows a message through a Trigger, a Subscription or a branch that has taken it.
+    fn follow(&mut self, arrival: &Arrival, holder: &Holder, part: &Part) {
+        let is_in_order = arrival.is_in_order && holder.controls_of(part).ordered;
+        let mut next =
+            Arrival { until: Tick::MAX, is_certain: true, is_in_order, ..arrival.clone() };
+        if let Some(fed) = part.feeds {
+            return self.arrive(&Arrival { holder: fed, ..next });
+        }
+        if part.has_filter {
+            self.expect(&next.message, part.id, Duty::Filter);
+            if !next.message.passes(part.id) {
+                return;
+            }
+            next.message = next.message.answered_by(part.id);
+        }
+        let taken = self.deliver(&next, &next.message, part);
+        if let Some(taken) = taken.filter(|_| part.replies && !part.ignores_replies) {
+            let message = next.message.answered_by(part.id);
+            if holder.kind == Kind::Broker {
+                self.arrive(&Arrival { message, from: taken, is_in_order: false, ..next });
+            } else {
+                self.expect(&message, part.id, Duty::End);
+            }
+        }
+    }
+
+    /// Follows a message that has passed the steps in `path` through the rest of a Sequence.
+    fn pass_on(&mut self, arrival: &Arrival, message: &Message, path: &[Id]) {
+        let (id, parts) = (arrival.holder, self.parts_of(arrival.holder));
+        let sights =
+            parts.values().filter_map(|it| Some((Some(*it), self.first_sight(it, message)?)));
+        let end = self.receipts(message, id, Duty::End).first().map(|it| (None, it.at));
+        let nexts: Vec<_> = sights.chain(end).collect();
+        let latest = nexts.iter().map(|(_, at)| *at).max();
+        match latest {
+            None if path.is_empty() && !arrival.is_certain => {}
+            None => self.report(Fault::Lost, message, format!("went no further in h{id}")),
+            Some(at) if nexts.len() > 1 && !self.was_upset(message, at) => {
+                self.report(Fault::Repeated, message, format!("went two ways in h{id}"));
+            }
+            Some(_) => {}
+        }
+        for (next, at) in nexts {
+            let until = if path.is_empty() { arrival.until.min(at) } else { at };
+            let lists = self.holders(id, arrival.from, until);
+            let lists: Vec<Vec<Id>> =
+                lists.map(|it| it.parts.iter().map(|it| it.id).collect()).collect();
+            let follows = |list: &Vec<Id>| {
+                let index = path
+                    .last()
+                    .map_or(Some(0), |last| Some(list.iter().position(|it| it == last)? + 1));
+                index.is_some_and(|index| list.get(index).copied() == next.map(|it| it.id))
+            };
+            let name = next.map_or("the end".into(), |it| format!("step {}", it.id));
+            if next.is_some_and(|it| path.contains(&it.id)) {
+                self.report(Fault::Repeated, message, format!("came to {name} again"));
+            } else if !lists.iter().any(follows) {
+                self.report(
+                    Fault::Misdelivered,
+                    message,
+                    format!("came to {name}, under {lists:?}"),
+                );
+            }
+            let Some(part) = next else {
+                let mut lasting =
+                    parts.keys().filter(|it| lists.iter().all(|list| list.contains(it)));
+                if let Some(missed) = lasting.find(|it| !path.contains(it)) {
+                    self.report(Fault::Skipped, message, format!("missed step {missed}"));
+                }
+                self.expect(message, id, Duty::End);
+                continue;
+            };
+            let is_ordered = self.holders(id, 0, Tick::MAX).all(|it| it.controls.ordered);
+            let arrival =
+                Arrival { is_in_order: arrival.is_in_order && is_ordered, ..arrival.clone() };
+            if self.deliver(&arrival, message, part).is_some() {
+                self.pass_on(&arrival, &message.answered_by(part.id), &[path, &[part.id]].concat());
+            }
+        }
+    }
+
+    /// Checks a part's attempts at a message. Returns when its sink first took that, if it did.
+    fn deliver(&mut self, arrival: &Arrival, message: &Message, part: &Part) -> Option<Tick> {
+        let attempts = self.receipts(message, part.id, duty_of(part));
+        let post = self.post_of(message);
+        for attempt in &attempts {
+            self.explained.insert(attempt.at);
+            let states = || self.holders(arrival.holder, post.began, attempt.at);
+            let addresses = || states().filter_map(|it| Some(it.part(part.id)?.address));
+            if addresses().all(|address| address != attempt.address) {
+                let what = format!("went to the address {} of {}", attempt.address, part.id);
+                self.report(Fault::Misdelivered, message, what);
+            }
+            let is_paused = |version: &Version| {
+                let holder = version.topology.holders.get(&arrival.holder);
+                holder.is_some_and(|it| {
+                    it.part(part.id).is_some_and(|own| it.controls_of(own).paused)
+                })
+            };
+            if self.versions(post.began, attempt.at).all(is_paused) {
+                self.report(Fault::DeliveredWhilePaused, message, format!("went to {}", part.id));
+            }
+        }
+        let Some(last) = attempts.iter().find(|it| !it.status.is_server_error()) else {
+            if attempts.is_empty() || !self.letters.contains(&message.number) {
+                self.report(Fault::Lost, message, format!("never ended at {}", part.id));
+            }
+            self.given_up.insert(message.number);
+            return None;
+        };
+        if arrival.is_in_order {
+            let line = (part.id, last.address, post.holder, message.key());
+            self.lines.entry(line).or_default().push((message.number, last.at));
+        }
+        if last.status != StatusCode::BAD_REQUEST {
+            self.expect(message, part.id, duty_of(part));
+            return Some(last.at);
+        }
+        if part.has_dead_letter_sink {
+            self.expect(message, part.id, Duty::Dead);
+        } else {
+            self.given_up.insert(message.number);
+            let is_listed = self.letters.contains(&message.number);
+            if !is_listed && !self.record.unlisted.contains(&arrival.holder) {
+                self.report(Fault::Lost, message, format!("left no dead letter at {}", part.id));
+            }
+        }
+        None
+    }
+
+    /// The sink has taken the message once, or more often after an upset.
+    fn expect(&mut self, message: &Message, id: Id, duty: Duty) {
+        let mut taken = self.receipts(message, id, duty);
+        self.explained.extend(taken.iter().map(|it| it.at));
+        taken.retain(|it| it.status.is_success());
+        match taken.get(1) {
+            _ if taken.is_empty() => {
+                self.report(Fault::Lost, message, format!("never came to {duty:?} of {id}"));
+            }
+            Some(again) if !self.was_upset(message, again.at) => {
+                self.report(Fault::Repeated, message, format!("came twice to {duty:?} of {id}"));
+            }
+            _ => {}
+        }
+    }
+
+    fn check_the_rest(&mut self) {
+        for Receipt { at, id, duty, message, is_intact, .. } in &self.record.receipts {
+            if !is_intact {
+                self.report(Fault::Changed, message, format!("came altered to {id}"));
+            } else if !self.explained.contains(at) {
+                self.report(
+                    Fault::Misdelivered,
+                    message,
+                    format!("had no way to {duty:?} of {id}"),
+                );
+            }
+        }
+        for number in self.letters - &self.given_up {
+            let what = "is a dead letter, and no sink has refused it".into();
+            self.report(Fault::Misreported, &Message::posted(number), what);
+        }
+    }
+
+    /// An event that got its 202 before another was posted ends first at each ordered address.
+    fn check_order(&mut self) {
+        for ((id, ..), mut line) in std::mem::take(&mut self.lines) {
+            line.sort_by_key(|(_, at)| *at);
+            let mut newest: Option<u32> = None;
+            for (number, _) in line {
+                let post = |number: u32| &self.record.posts[number as usize];
+                if let Some(newer) = newest.filter(|it| post(*it).began > post(number).ended) {
+                    let what = format!("was overtaken by {newer} at {id}");
+                    self.report(Fault::Reordered, &Message::posted(number), what);
+                }
+                newest = newest.max(Some(number));
+            }
+        }
+    }
+
+    /// When anything first showed that the part had taken the message.
+    fn first_sight(&self, part: &Part, message: &Message) -> Option<Tick> {
+        let Some(fed) = part.feeds else {
+            let duty = if part.has_filter { Duty::Filter } else { duty_of(part) };
+            return self.receipts(message, part.id, duty).first().map(|it| it.at);
+        };
+        self.parts_of(fed).into_values().filter_map(|it| self.first_sight(it, message)).min()
+    }
+
+    fn receipts(&self, message: &Message, id: Id, duty: Duty) -> Vec<&'a Receipt> {
+        let all = self.by_message.get(message).into_iter().flatten().copied();
+        all.filter(|it| (it.id, it.duty) == (id, duty)).collect()
+    }
+
+    fn versions(&self, from: Tick, until: Tick) -> impl Iterator<Item = &'a Version> + use<'a> {
+        self.record.versions.iter().filter(move |it| it.from <= until && it.until >= from)
+    }
+
+    /// The holder as it may have been in that time. One that is removed drains as it last was.
+    fn holders(
+        &self,
+        id: Id,
+        from: Tick,
+        until: Tick,
+    ) -> impl Iterator<Item = &'a Holder> + use<'a> {
+        let mut versions = self.record.versions.iter();
+        let last = versions.rfind(|it| it.topology.holders.contains_key(&id));
+        let from = from.min(last.map_or(from, |it| it.until));
+        self.versions(from, until).filter_map(move |it| it.topology.holders.get(&id))
+    }
+
+    /// All that it has ever had.
+    fn parts_of(&self, holder: Id) -> BTreeMap<Id, &'a Part> {
+        self.record.parts.get(&holder).into_iter().flatten().map(|(id, part)| (*id, part)).collect()
+    }
+
+    fn post_of(&self, message: &Message) -> &'a Post {
+        &self.record.posts[message.number as usize]
+    }
+
+    fn was_upset(&self, message: &Message, before: Tick) -> bool {
+        let posted = self.post_of(message).began;
+        self.record.upsets.iter().any(|(from, until)| *from <= before && *until >= posted)
+    }
+
+    fn report(&mut self, fault: Fault, message: &Message, what: String) {
+        self.violations
+            .push((fault, format!("event {} ({}) {what}", message.number, message.trail)));
+    }
+}
+
+pub fn duty_of(part: &Part) -> Duty {
+    if part.replies { Duty::Answer } else { Duty::Take }
+}

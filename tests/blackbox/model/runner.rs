@@ -1,0 +1,371 @@
+//! Plays a script against the real binary.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::panic::AssertUnwindSafe;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use rustix::process::Signal;
+use serde_json::Value;
+use tokio::time::sleep;
+
+use super::history::{History, Tick};
+use super::oracle::{Fault, Oracle, Violation};
+use super::reports::{check_status, check_trace};
+use super::script::{Change, Step};
+use super::topology::{Id, Topology, holder_name};
+use crate::harness::*;
+
+/// Small segments, so that they are started and deleted all the time.
+const DISK_QUOTA: &str = "--disk-quota=8MiB";
+const TRACES: usize = 3;
+/// Bounds the events of a step, however slow the machine is.
+const POSTS_PER_PRODUCER: usize = 25;
+const COLLECTIONS: [&str; 6] = [
+    "flows.knative.dev/v1/sequences",
+    "flows.knative.dev/v1/parallels",
+    "messaging.knative.dev/v1/channels",
+    "eventing.knative.dev/v1/brokers",
+    "eventing.knative.dev/v1/triggers",
+    "messaging.knative.dev/v1/subscriptions",
+];
+
+#[derive(Debug, Clone)]
+pub enum Backend {
+    Memory,
+    Sled,
+    /// With its address.
+    Kafka(String),
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts {
+    /// Reloads and applies that changed something.
+    pub edits: u64,
+    pub kills: u64,
+    pub accepted: u64,
+    pub requests: u64,
+}
+
+struct Run {
+    backend: Backend,
+    namespace: String,
+    server: Server,
+    api: Api,
+    sink: Sink,
+    history: History,
+    topology: Topology,
+    /// Where each holder that there has been takes events.
+    paths: BTreeMap<Id, String>,
+    redrives: Vec<Process>,
+    /// The events from this number on have not been traced yet.
+    untraced: usize,
+    counts: Counts,
+}
+
+/// The sleeps in here choose moments; nothing waits on them.
+pub async fn play(script: &[Step], backend: &Backend) -> Result<Counts, Vec<Violation>> {
+    let played = async {
+        let mut run = Run::start(backend).await;
+        for step in script.iter().chain([&Step::Settle]) {
+            Box::pin(run.step(step)).await?;
+        }
+        let record = run.history.lock();
+        let accepted = record.posts.iter().filter(|post| post.is_accepted).count() as u64;
+        Ok(Counts { accepted, requests: record.receipts.len() as u64, ..run.counts })
+    };
+    AssertUnwindSafe(played).catch_unwind().await.unwrap_or_else(|panic| {
+        Err(vec![(Fault::Stuck, panic.downcast_ref::<String>().cloned().unwrap_or_default())])
+    })
+}
+
+impl Run {
+    async fn start(backend: &Backend) -> Self {
+        let (history, namespace) = (History::default(), format!("n{:x}", fastrand::u64(..)));
+        let answering = history.clone();
+        let sink = Sink::answering(move |received| std::future::ready(answering.answer(&received)));
+        let flags = match backend {
+            Backend::Memory => vec!["--default-channel=memory"],
+            Backend::Sled => vec![DISK_QUOTA],
+            Backend::Kafka(at) => vec!["--default-channel=kafka", "--kafka-bootstrap", at],
+        };
+        let server = Server::start_in(&namespace, &placeholder(), &flags).await;
+        history.lock().begin_version(Topology::default());
+        let (api, backend) = (Api::of(&server), backend.clone());
+        let (topology, paths, redrives, untraced, counts) = Default::default();
+        Self {
+            backend,
+            namespace,
+            server,
+            api,
+            sink,
+            history,
+            topology,
+            paths,
+            redrives,
+            untraced,
+            counts,
+        }
+    }
+
+    async fn step(&mut self, step: &Step) -> Result<(), Vec<Violation>> {
+        match step {
+            Step::Post(holder, count) => {
+                for _ in 0..*count {
+                    self.post(*holder).await;
+                }
+            }
+            Step::Reload(changes) => self.edit(changes, false).await,
+            Step::Apply(changes) => self.edit(changes, true).await,
+            Step::Kill(changes, delay) => self.kill(changes, *delay, false).await,
+            Step::KillTwice(changes, delay) => self.kill(changes, *delay, true).await,
+            Step::Fail(part) => _ = self.history.lock().failing.insert(*part),
+            Step::Mend(part) => _ = self.history.lock().failing.remove(part),
+            Step::Redrive(id) => {
+                let mut parts = self.topology.parts().filter(|(_, part)| part.id == *id);
+                if let Some(name) = parts.find_map(|(holder, part)| holder.subscriber_name(part)) {
+                    let mut redrive = self.server.client_command(&format!("dlq redrive {name}"));
+                    self.redrives.push(Process::spawn(&mut redrive));
+                }
+            }
+            Step::Settle => return self.settle().await,
+        }
+        Ok(())
+    }
+
+    async fn edit(&mut self, changes: &[Change], may_apply: bool) {
+        let (before, began) = (self.topology.clone(), self.begin_edit(changes));
+        let (names, manifests) = (self.names(&self.topology), self.manifests());
+        let paths = self.under_load(&before, async {
+            if may_apply && self.names(&before).is_subset(&names) {
+                self.server.apply(&manifests).await.ok();
+                self.confirm(&before).await;
+            }
+            self.server.reload(&manifests).await;
+            self.confirm(&before).await
+        });
+        let paths = paths.await;
+        self.paths.extend(paths);
+        if changes.iter().any(|change| matches!(change, Change::Readdress(_))) {
+            self.note_upset(began);
+        }
+    }
+
+    async fn kill(&mut self, changes: &[Change], delay: u64, is_twice: bool) {
+        if matches!(self.backend, Backend::Memory) {
+            // It is meant to lose its events then.
+            return self.edit(changes, false).await;
+        }
+        let (before, delay) = (self.topology.clone(), Duration::from_micros(delay));
+        let began = self.history.lock().tick();
+        if !is_twice {
+            self.begin_edit(changes);
+        }
+        self.under_load(&before, async {
+            self.server.write_manifests(&self.manifests());
+            self.server.process.signal(Signal::HUP);
+            sleep(delay).await;
+            self.server.process.signal(Signal::KILL);
+        })
+        .await;
+        self.server.process.wait().await;
+        self.counts.kills += 1;
+        if is_twice {
+            self.begin_edit(changes);
+            self.server.write_manifests(&self.manifests());
+            let mut starting = Process::spawn(&mut self.server.command());
+            sleep(delay).await;
+            starting.signal(Signal::KILL);
+            starting.wait().await;
+            self.counts.kills += 1;
+        }
+        self.server.start_again().await;
+        self.api = Api::of(&self.server);
+        let paths = self.confirm(&before).await;
+        self.paths.extend(paths);
+        self.note_upset(began);
+    }
+
+    async fn settle(&mut self) -> Result<(), Vec<Violation>> {
+        let rows = self.items("status").await;
+        let mut violations = check_status(&self.history.lock(), &rows);
+        self.history.lock().failing.clear();
+        let everything = self.topology.parts().map(|(_, part)| part.id);
+        let everything = everything.chain(self.topology.holders.keys().copied());
+        self.edit(&Vec::from_iter(everything.map(|id| Change::Pause(id, false))), false).await;
+        for removed in self.resources().await {
+            if removed["metadata"]["annotations"]["leat.dev/paused"] == "true" {
+                // It may have drained and gone meanwhile.
+                self.server.leat(&format!("resume {}", name_of(&removed))).await;
+            }
+        }
+        join_all(self.redrives.drain(..).map(async |mut redrive| redrive.wait().await)).await;
+        self.server.drained().await;
+        until("what was removed to go", async || self.has_nothing_draining().await.then_some(()))
+            .await;
+
+        let (rows, letters) = (self.items("status").await, self.items("dlq list").await);
+        let counted: u64 = rows.iter().map(|row| row["dead"].as_u64().unwrap()).sum();
+        let is_counted =
+            |letter: &&Value| rows.iter().any(|row| row["channel"] == letter["channel"]);
+        if counted != letters.iter().filter(is_counted).count() as u64 {
+            violations.push((Fault::Misreported, format!("status counts {counted} dead letters")));
+        }
+        let letters: HashSet<u32> =
+            letters.iter().map(|letter| letter["id"].as_str().unwrap().parse().unwrap()).collect();
+        violations.extend(Oracle::judge(&self.history.lock(), &letters));
+        for number in self.sample_to_trace() {
+            let trace = self.server.json(&format!("trace {number}")).await;
+            violations.extend(check_trace(&self.history.lock(), number, &trace));
+        }
+        violations.sort();
+        if violations.is_empty() { Ok(()) } else { Err(violations) }
+    }
+
+    fn begin_edit(&mut self, changes: &[Change]) -> Tick {
+        let (after, mut record) = (self.topology.after(changes), self.history.lock());
+        if after != self.topology {
+            self.counts.edits += 1;
+            record.begin_version(after.clone());
+        }
+        if !matches!(self.backend, Backend::Sled) {
+            record
+                .unlisted
+                .extend(self.topology.holders.keys().filter(|id| !after.holders.contains_key(id)));
+        }
+        self.topology = after;
+        record.now
+    }
+
+    /// Waits until the latest version is in force, and returns where its holders take events.
+    async fn confirm(&self, before: &Topology) -> BTreeMap<Id, String> {
+        let declared = self.names(&self.topology);
+        let resources = until("the edit to be in force", async || {
+            let all = self.resources().await;
+            let names = BTreeSet::from_iter(all.iter().map(name_of));
+            let is_current = |resource: &Value| {
+                let (metadata, status) = (&resource["metadata"], &resource["status"]);
+                let mut conditions = status["conditions"].as_array().into_iter().flatten();
+                let ready = conditions.find(|it| it["type"] == "Ready").unwrap_or(&Value::Null);
+                let is_part = metadata["ownerReferences"][0].is_object();
+                let is_meant = declared.contains(&name_of(resource))
+                    || (is_part && metadata["deletionTimestamp"].is_null());
+                status["observedGeneration"] == metadata["generation"]
+                    && if is_meant {
+                        ready["status"] == "True"
+                    } else {
+                        ready["reason"] == "Draining"
+                    }
+            };
+            (declared.is_subset(&names) && all.iter().all(is_current)).then_some(all)
+        })
+        .await;
+        // A pause is an annotation, which no generation shows.
+        for name in self.paused(before).symmetric_difference(&self.paused(&self.topology)) {
+            let is_paused = self.paused(&self.topology).contains(name);
+            until("a pause to be in force", async || {
+                let rows = self.items(&format!("status {name}")).await;
+                (!declared.contains(name) || rows.iter().all(|row| row["paused"] == is_paused))
+                    .then_some(())
+            })
+            .await;
+        }
+        self.history.lock().confirm_version();
+        let path = |id: &Id| {
+            let holder = resources.iter().find(|it| it["metadata"]["name"] == holder_name(*id));
+            let url: url::Url =
+                holder.unwrap()["status"]["address"]["url"].as_str().unwrap().parse().unwrap();
+            (*id, url.path().to_owned())
+        };
+        self.topology.holders.keys().map(path).collect()
+    }
+
+    /// Posts to the holders that differ from `before`, and to the first, for as long as `work` takes.
+    async fn under_load<T>(&self, before: &Topology, work: impl Future<Output = T>) -> T {
+        let is_edited = |id: &&Id| before.holders.get(id) != self.topology.holders.get(id);
+        let first = before.holders.keys().take(1);
+        let holders: Vec<_> = before.holders.keys().filter(is_edited).chain(first).collect();
+        let is_done = Cell::new(false);
+        let produce = async |holder: &&Id| {
+            for _ in (0..POSTS_PER_PRODUCER).take_while(|_| !is_done.get()) {
+                self.post(**holder).await;
+            }
+        };
+        let work = async {
+            let outcome = work.await;
+            is_done.set(true);
+            outcome
+        };
+        tokio::join!(work, join_all(holders.iter().map(produce))).0
+    }
+
+    async fn post(&self, holder: Id) {
+        if let Some(path) = self.paths.get(&holder) {
+            let url = format!("http://{}{path}", self.server.address("events"));
+            let _ = self.history.post(&self.server.http, holder, &url).await;
+        }
+    }
+
+    async fn has_nothing_draining(&self) -> bool {
+        let is_draining = |it: &Value| it["metadata"]["deletionTimestamp"].is_string();
+        // Except on sled, a flow's part stays for as long as it has dead letters.
+        let is_kept =
+            |it: &Value| it["metadata"]["annotations"]["flows.leat.dev/drained"].is_string();
+        !self.resources().await.iter().any(|it| is_draining(it) && !is_kept(it))
+    }
+
+    fn sample_to_trace(&mut self) -> Vec<u32> {
+        let record = self.history.lock();
+        let numbers =
+            (self.untraced..record.posts.len()).filter(|it| record.posts[*it].is_accepted);
+        let mut random = fastrand::Rng::with_seed(self.untraced as u64);
+        self.untraced = record.posts.len();
+        random.choose_multiple(numbers.map(|number| number as u32), TRACES)
+    }
+
+    fn note_upset(&self, began: Tick) {
+        let mut record = self.history.lock();
+        let now = record.tick();
+        record.upsets.push((began, now));
+    }
+
+    /// Flows come first, since their parts are sure to be there once they say so.
+    async fn resources(&self) -> Vec<Value> {
+        let mut all = Vec::new();
+        for collection in COLLECTIONS {
+            all.extend(self.api.list(&format!("/apis/{collection}")).await);
+        }
+        all
+    }
+
+    async fn items(&self, words: &str) -> Vec<Value> {
+        serde_json::from_value(self.server.json(words).await["items"].take()).unwrap_or_default()
+    }
+
+    fn manifests(&self) -> String {
+        let documents = self.topology.manifests(&self.namespace, &self.sink.url);
+        let documents: String = documents.iter().map(|it| format!("---\n{it}\n")).collect();
+        placeholder() + &documents
+    }
+
+    fn names(&self, topology: &Topology) -> BTreeSet<String> {
+        topology.manifests("", "").iter().map(name_of).collect()
+    }
+
+    fn paused(&self, topology: &Topology) -> BTreeSet<String> {
+        let is_paused = |it: &&Value| it["metadata"]["annotations"]["leat.dev/paused"] == "true";
+        topology.manifests("", "").iter().filter(is_paused).map(name_of).collect()
+    }
+}
+
+/// Keeps the manifests from being empty.
+fn placeholder() -> String {
+    secret("unused", "key: value")
+}
+
+fn name_of(resource: &Value) -> String {
+    let (kind, name) = (resource["kind"].as_str(), resource["metadata"]["name"].as_str());
+    format!("{}/{}", kind.unwrap().to_lowercase(), name.unwrap())
+}

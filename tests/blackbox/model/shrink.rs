@@ -1,0 +1,57 @@
+//! Cuts a failing script down to the steps that its fault needs.
+
+use super::oracle::Fault;
+use super::runner::{Backend, play};
+use super::script::Step;
+
+/// A fault that needs a race does not show every time.
+const TRIES: usize = 2;
+
+struct Shrinker<'a> {
+    backend: &'a Backend,
+    fault: Fault,
+    runs_left: u64,
+}
+
+/// Drops ever shorter stretches of steps, and then single changes, for as long as the fault stays.
+pub async fn shrink(
+    mut script: Vec<Step>,
+    fault: Fault,
+    backend: &Backend,
+    runs: u64,
+) -> Vec<Step> {
+    let mut shrinker = Shrinker { backend, fault, runs_left: runs };
+    let mut length = script.len().div_ceil(2);
+    while length > 0 {
+        // From the end, since what follows the fault is the most likely to be idle.
+        let mut end = script.len();
+        while end > 0 {
+            let start = end.saturating_sub(length);
+            let shorter = [&script[..start], &script[end..]].concat();
+            shrinker.try_out(&mut script, shorter).await;
+            end = start;
+        }
+        length /= 2;
+    }
+    for step in (0..script.len()).rev() {
+        for change in (0..script[step].changes_mut().map_or(0, |all| all.len())).rev() {
+            let mut simpler = script.clone();
+            simpler[step].changes_mut().unwrap().remove(change);
+            shrinker.try_out(&mut script, simpler).await;
+        }
+    }
+    script
+}
+
+impl Shrinker<'_> {
+    async fn try_out(&mut self, script: &mut Vec<Step>, candidate: Vec<Step>) {
+        for _ in 0..TRIES {
+            let Some(fewer) = self.runs_left.checked_sub(1) else { return };
+            self.runs_left = fewer;
+            let violations = play(&candidate, self.backend).await.err().unwrap_or_default();
+            if violations.iter().any(|(fault, _)| *fault == self.fault) {
+                return *script = candidate;
+            }
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! What is declared, and its manifests.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::history::Duty;
+
+/// Names a holder or a part for good, whatever its resource is called and wherever it stands.
+pub type Id = u32;
+
+/// The types of posted events. A filter is a set of bits: one for each, and one for replies.
+pub const TYPES: u8 = 3;
+pub const REPLY: u8 = TYPES;
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Topology {
+    pub holders: BTreeMap<Id, Holder>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Broker,
+    Channel,
+    Sequence,
+    Parallel,
+}
+
+/// Something that takes events.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Holder {
+    pub kind: Kind,
+    /// For a flow.
+    pub controls: Controls,
+    pub parts: Vec<Part>,
+}
+
+/// A Trigger, a Subscription, a step or a branch.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Part {
+    pub id: Id,
+    /// These two count how often it was renamed and readdressed.
+    #[serde(skip)]
+    pub name: u32,
+    #[serde(skip)]
+    pub address: u32,
+    /// For a Trigger.
+    #[serde(skip_serializing_if = "is_default")]
+    pub types: u8,
+    /// The holder that is its subscriber, in place of a sink.
+    #[serde(skip_serializing_if = "is_default")]
+    pub feeds: Option<Id>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub replies: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ignores_replies: bool,
+    /// For a branch.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_filter: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_dead_letter_sink: bool,
+    /// For a Trigger or a Subscription.
+    #[serde(skip_serializing_if = "is_default")]
+    pub controls: Controls,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Controls {
+    #[serde(skip)]
+    pub paused: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub ordered: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub limited: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub holds: bool,
+}
+
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+pub fn type_name(index: u8) -> String {
+    if index == REPLY { "reply".into() } else { format!("type-{index}") }
+}
+
+impl Kind {
+    pub fn is_flow(self) -> bool {
+        matches!(self, Self::Sequence | Self::Parallel)
+    }
+
+    fn reference(self, id: Id) -> Value {
+        let group = match self {
+            Self::Broker => "eventing",
+            Self::Channel => "messaging",
+            Self::Sequence | Self::Parallel => "flows",
+        };
+        json!({"apiVersion": format!("{group}.knative.dev/v1"), "kind": self, "name": holder_name(id)})
+    }
+}
+
+pub fn holder_name(id: Id) -> String {
+    format!("h{id}")
+}
+
+impl Holder {
+    pub fn controls_of(&self, part: &Part) -> Controls {
+        if self.kind.is_flow() { self.controls } else { part.controls }
+    }
+
+    pub fn part(&self, id: Id) -> Option<&Part> {
+        self.parts.iter().find(|part| part.id == id)
+    }
+
+    /// The parts that take an event of this type as it arrives.
+    pub fn takers(&self, event_type: u8) -> impl Iterator<Item = &Part> {
+        let count = if self.kind == Kind::Sequence { 1 } else { self.parts.len() };
+        let takes =
+            move |part: &&Part| self.kind != Kind::Broker || part.types & 1 << event_type != 0;
+        self.parts.iter().take(count).filter(takes)
+    }
+
+    /// As `leat status` names a part. A flow chooses the names of its own.
+    pub fn subscriber_name(&self, part: &Part) -> Option<String> {
+        match self.kind {
+            Kind::Broker => Some(format!("trigger/{}", part.resource_name())),
+            Kind::Channel => Some(format!("subscription/{}", part.resource_name())),
+            Kind::Sequence | Kind::Parallel => None,
+        }
+    }
+}
+
+impl Part {
+    pub fn resource_name(&self) -> String {
+        format!("p{}-{}", self.id, self.name)
+    }
+}
+
+impl Topology {
+    pub fn parts(&self) -> impl Iterator<Item = (&Holder, &Part)> {
+        self.holders.values().flat_map(|holder| holder.parts.iter().map(move |part| (holder, part)))
+    }
+
+    pub fn manifests(&self, namespace: &str, sink: &str) -> Vec<Value> {
+        let writer = Writer { topology: self, namespace, sink };
+        self.holders.iter().flat_map(|(id, holder)| writer.holder(*id, holder)).collect()
+    }
+}
+
+struct Writer<'a> {
+    topology: &'a Topology,
+    namespace: &'a str,
+    sink: &'a str,
+}
+
+impl Writer<'_> {
+    fn holder(&self, id: Id, holder: &Holder) -> Vec<Value> {
+        let parts = holder.parts.iter();
+        let spec = match holder.kind {
+            Kind::Broker | Kind::Channel => json!({}),
+            Kind::Sequence => {
+                let step = |part: &Part| {
+                    let mut step = self.uri(part.id, Duty::Answer, part.address);
+                    step["delivery"] = self.delivery(part);
+                    step
+                };
+                json!({"steps": Value::from_iter(parts.clone().map(step)), "reply": self.uri(id, Duty::End, 0)})
+            }
+            Kind::Parallel => {
+                let branch = |part: &Part| {
+                    let mut branch = self.subscription(part);
+                    if part.has_filter {
+                        branch["filter"] = self.uri(part.id, Duty::Filter, 0);
+                    }
+                    branch
+                };
+                json!({"branches": Value::from_iter(parts.clone().map(branch))})
+            }
+        };
+        let own = self.resource(holder.kind.reference(id), holder.controls, spec);
+        let subscribers = parts.filter(|_| !holder.kind.is_flow());
+        [own]
+            .into_iter()
+            .chain(subscribers.map(|it| self.subscriber(id, holder.kind, it)))
+            .collect()
+    }
+
+    fn subscriber(&self, holder: Id, kind: Kind, part: &Part) -> Value {
+        let (mut reference, mut spec) = (kind.reference(holder), self.subscription(part));
+        if kind == Kind::Broker {
+            let wanted = (0..=REPLY).filter(|index| part.types & 1 << index != 0);
+            let exact = wanted.map(|index| json!({"exact": {"type": type_name(index)}}));
+            let any = exact.chain([json!({"exact": {"type": "never-sent"}})]);
+            spec.as_object_mut().unwrap().remove("reply");
+            spec["filters"] = json!([{"any": Value::from_iter(any)}]);
+            spec["broker"] = holder_name(holder).into();
+        } else {
+            spec["channel"] = reference.clone();
+        }
+        reference["kind"] = if kind == Kind::Broker { "Trigger" } else { "Subscription" }.into();
+        reference["name"] = part.resource_name().into();
+        let mut resource = self.resource(reference, part.controls, spec);
+        if part.ignores_replies {
+            resource["metadata"]["annotations"]["leat.dev/replies"] = "ignore".into();
+        }
+        resource
+    }
+
+    fn subscription(&self, part: &Part) -> Value {
+        let duty = if part.replies { Duty::Answer } else { Duty::Take };
+        let subscriber = match part.feeds {
+            Some(fed) => json!({"ref": self.topology.holders[&fed].kind.reference(fed)}),
+            None => self.uri(part.id, duty, part.address),
+        };
+        let mut spec = json!({"subscriber": subscriber, "delivery": self.delivery(part)});
+        if part.replies {
+            spec["reply"] = self.uri(part.id, Duty::End, 0);
+        }
+        spec
+    }
+
+    fn delivery(&self, part: &Part) -> Value {
+        let mut delivery =
+            json!({"retry": 1_000_000, "backoffDelay": "PT0.01S", "backoffMax": "PT0.5S"});
+        if part.has_dead_letter_sink {
+            delivery["deadLetterSink"] = self.uri(part.id, Duty::Dead, 0);
+        }
+        delivery
+    }
+
+    fn uri(&self, id: Id, duty: Duty, address: u32) -> Value {
+        json!({"uri": format!("{}{}", self.sink, duty.path(id, address))})
+    }
+
+    fn resource(&self, reference: Value, controls: Controls, spec: Value) -> Value {
+        let settings = [
+            (controls.paused, "leat.dev/paused", "true"),
+            (controls.ordered, "leat.dev/order", "key"),
+            (controls.limited, "leat.dev/rate-limit", "2000/s"),
+            (controls.holds, "leat.dev/hold-when-down", "true"),
+        ];
+        let annotations: Value =
+            settings.into_iter().filter(|it| it.0).map(|(_, name, value)| (name, value)).collect();
+        json!({
+            "apiVersion": reference["apiVersion"],
+            "kind": reference["kind"],
+            "metadata": {"name": reference["name"], "namespace": self.namespace, "annotations": annotations},
+            "spec": spec,
+        })
+    }
+}
