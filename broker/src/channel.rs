@@ -130,6 +130,10 @@ impl Channel {
         self.gate.write().await.is_sealed = sealed;
     }
 
+    pub async fn is_sealed(&self) -> bool {
+        self.gate.read().await.is_sealed
+    }
+
     /// With one, it takes any request that the wrapper makes an event of, whatever else it admits.
     pub fn set_wrapper(&self, wrapper: Option<Arc<dyn Wrapper>>) {
         self.door.lock().wrapper = wrapper;

@@ -1,5 +1,7 @@
 //! Notices when one of a route's targets gets another address.
 
+use std::time::Duration;
+
 use tokio_util::sync::CancellationToken;
 
 use crate::Target;
@@ -27,17 +29,29 @@ impl Address {
         self.left.cancel();
     }
 
-    /// Gives up an attempt when its address is left, since that one may hang. An attempt at a
-    /// channel is seen through, or the event could enter both the old and the new one.
+    pub fn is_left(&self) -> bool {
+        self.left.is_cancelled()
+    }
+
+    /// Gives up an attempt `grace` after its address is left, since that one may hang. An attempt
+    /// at a channel is seen through, or the event could enter both the old and the new one.
     pub async fn unless_moved<T>(
         &self,
         target: &dyn Target,
+        grace: Duration,
         attempt: impl Future<Output = T>,
     ) -> Option<T> {
+        let given_up = async {
+            self.left.cancelled().await;
+            if !grace.is_zero() {
+                // Boxed, since every delivery would otherwise carry this timer.
+                Box::pin(tokio::time::sleep(grace)).await;
+            }
+        };
         tokio::select! {
             biased;
             outcome = attempt => Some(outcome),
-            () = self.left.cancelled(), if !target.is_channel() => None,
+            () = given_up, if !target.is_channel() => None,
         }
     }
 }

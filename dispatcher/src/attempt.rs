@@ -16,6 +16,8 @@ use crate::{Outcome, Policy, Prospect, Request, Route, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
+/// For a reply that is on its way when a flow gains a step. Sent again at once, it would go both ways.
+const REPLY_GRACE: Duration = Duration::from_secs(5);
 
 /// Why an event is not delivered.
 pub(crate) enum Setback {
@@ -116,8 +118,15 @@ impl Courier {
             }
             let started = Instant::now();
             let sent = target.deliver(self.request(&current.route, event, is_delivery));
-            let address = if is_delivery { &current.subscriber } else { &current.reply };
-            let Some(outcome) = address.unless_moved(&**target, sent).await else { continue };
+            let (address, grace) = if is_delivery {
+                (&current.subscriber, Duration::ZERO)
+            } else {
+                (&current.reply, REPLY_GRACE)
+            };
+            let outcome = address.unless_moved(&**target, grace, sent).await;
+            // What an address that was left makes of it counts only if it took the event.
+            let counts = |it: &Outcome| matches!(it, Outcome::Accepted(_)) || !address.is_left();
+            let Some(outcome) = outcome.filter(counts) else { continue };
             drop(slot);
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.meters.attempt_time.observe(started.elapsed());

@@ -75,7 +75,8 @@ impl Courier {
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
         let sent = sink.deliver(self.request(&current.route, &letter, false));
-        let Some(outcome) = current.dead_letter_sink.unless_moved(sink, sent).await else {
+        let Some(outcome) = current.dead_letter_sink.unless_moved(sink, Duration::ZERO, sent).await
+        else {
             return Box::pin(self.offer_dead_letter(record, parked)).await;
         };
         match &outcome {

@@ -135,7 +135,10 @@ impl Editor<'_> {
                 let joined = Member::join(feeds.clone(), &who, subscriber, choice).await;
                 joined.err().map(|error| (who.id, error.into()))
             });
-            refusals.extend(join_all(joined).await.into_iter().flatten());
+            // The others save at once, so that their progress is not stored before their filters.
+            let changed = entry.filters.keys().filter_map(|id| feeds.member(id));
+            let saved = join_all(changed.map(async |member| member.save().await));
+            refusals.extend(tokio::join!(join_all(joined), saved).0.into_iter().flatten());
             drop(frozen);
             if is_first {
                 self.journal_changes_while_stopped(entry).await?;

@@ -39,6 +39,17 @@ pub(super) struct Choice {
 }
 
 impl Choice {
+    /// The changes that `rules` may lack. The latest is always among them, since it has the last word.
+    pub fn unseen_by(
+        &self,
+        rules: &Rules,
+        partition: Partition,
+    ) -> impl Iterator<Item = &FilterChange> {
+        let changed_at = rules.changed_at();
+        let unseen = self.earlier.iter().filter(move |it| it.offset_in(partition) >= changed_at);
+        unseen.chain([&self.latest])
+    }
+
     /// The changes that `rules` lack, each with its offset. None is below `floor`.
     pub fn missing_from(
         &self,
@@ -46,9 +57,8 @@ impl Choice {
         partition: Partition,
         floor: Offset,
     ) -> Vec<(Offset, Arc<Filter>)> {
-        let unseen = self.earlier.iter().filter(|it| it.offset_in(partition) >= rules.changed_at());
         let mut missing: Vec<(Offset, Arc<Filter>)> = Vec::new();
-        for change in unseen.chain([&self.latest]) {
+        for change in self.unseen_by(rules, partition) {
             let offset = change.offset_in(partition).max(floor);
             // A filter that gave way before any event came has judged none.
             missing.pop_if(|(earlier, _)| *earlier >= offset);

@@ -5,13 +5,15 @@
 //! it stands, an event could fall between two of them, so all change beyond the furthest.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use leat_channel::{LogError, Offset, Partition, Resume};
+use leat_channel::{LogError, Offset, Partition, Position, Resume};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
+use super::rules::{Choice, FilterChange};
 use super::{Feeds, Member, Rules};
 
 /// A partition moves in all of a channel's groups within about this long.
@@ -19,8 +21,15 @@ const HANDOVER: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 pub(super) struct Takeovers {
-    /// For each partition, the offset that was last settled on, and when.
-    floors: Mutex<HashMap<Partition, (Instant, Offset)>>,
+    /// For each partition, the last edit that was moved in it.
+    moves: Mutex<HashMap<Partition, Moved>>,
+}
+
+#[derive(Debug)]
+struct Moved {
+    from: Arc<[Position]>,
+    to: Offset,
+    decided: Instant,
 }
 
 impl Takeovers {
@@ -32,45 +41,56 @@ impl Takeovers {
         partition: Partition,
         resume: &Resume,
     ) -> Result<Offset, LogError> {
-        let wanted = member.filter();
-        if !feeds.log.is_shared() || *Rules::read(resume, &wanted).current() == wanted {
-            return Ok(0);
-        }
-        let mut floors = self.floors.lock().await;
-        if let Some((at, floor)) = floors.get(&partition)
-            && at.elapsed() < HANDOVER
-            && *floor >= resume.progress.next
+        let choice = member.choice.lock().clone();
+        let missing = first_missing(&choice, partition, resume).filter(|_| feeds.log.is_shared());
+        let Some(edit) = missing else { return Ok(0) };
+        let mut moves = self.moves.lock().await;
+        if let Some(moved) = moves.get(&partition)
+            && moved.from == edit.at
+            && moved.decided.elapsed() < HANDOVER
+            && moved.to >= resume.progress.next
         {
-            return Ok(*floor);
+            return Ok(moved.to);
         }
-        let floor = survey(feeds, member, partition).await?;
-        floors.insert(partition, (Instant::now(), floor));
-        Ok(floor)
+        let to = survey(feeds, &edit, partition).await?;
+        moves.insert(partition, Moved { from: edit.at, to, decided: Instant::now() });
+        Ok(to)
     }
 }
 
+fn first_missing(choice: &Choice, partition: Partition, resume: &Resume) -> Option<FilterChange> {
+    let stored = Rules::read(resume, &choice.first);
+    choice.unseen_by(&stored, partition).find(|it| it.filter != *stored.current()).cloned()
+}
+
 /// Looks at how far the subscribers of the same edit have come.
-async fn survey(feeds: &Feeds, member: &Member, partition: Partition) -> Result<Offset, LogError> {
-    let edit = member.choice.lock().latest.clone();
-    let mut peers: Vec<_> = feeds.members.lock().values().cloned().collect();
-    peers.retain(|peer| peer.choice.lock().latest.at == edit.at);
-    let accounts = join_all(peers.iter().map(|peer| feeds.log.accounts(peer.subscriber.id())));
-    let (mut floor, mut is_overrun) = (edit.offset_in(partition), false);
-    for (peer, accounts) in peers.iter().zip(accounts.await) {
-        let (wanted, accounts) = (peer.filter(), accounts.unwrap_or_default());
-        let Some((_, resume)) = accounts.iter().find(|(own, _)| *own == partition) else {
-            continue;
-        };
-        let stored = Rules::read(resume, &wanted);
-        if *stored.current() == wanted {
-            floor = floor.max(stored.changed_at());
-        } else {
-            is_overrun |= resume.progress.next > edit.offset_in(partition);
+async fn survey(
+    feeds: &Feeds,
+    edit: &FilterChange,
+    partition: Partition,
+) -> Result<Offset, LogError> {
+    let members: Vec<_> = feeds.members.lock().values().cloned().collect();
+    let peers = members.iter().filter_map(|peer| {
+        let choice = peer.choice.lock().clone();
+        let own =
+            choice.earlier.iter().chain([&choice.latest]).find(|it| it.at == edit.at)?.clone();
+        Some(async move { (choice, own, feeds.log.accounts(peer.subscriber.id()).await) })
+    });
+    let (intended, mut settled, mut is_overrun) = (edit.offset_in(partition), None, false);
+    for (choice, own, accounts) in join_all(peers).await {
+        let accounts = accounts?;
+        let Some((_, resume)) = accounts.iter().find(|it| it.0 == partition) else { continue };
+        let stored = Rules::read(resume, &choice.first);
+        if first_missing(&choice, partition, resume).is_some() {
+            is_overrun |= resume.progress.next > intended && stored.changed_at() <= intended;
+        } else if own.filter == choice.latest.filter && stored.changed_at() >= intended.max(1) {
+            settled = settled.max(Some(stored.changed_at()));
         }
     }
-    // The other replica may have judged more than it has committed, but nothing beyond the end.
-    if is_overrun && floor == edit.offset_in(partition) {
-        floor = feeds.log.end(partition).await?;
+    match settled {
+        Some(offset) => Ok(offset),
+        // The other replica may have judged more than it has committed, but nothing beyond the end.
+        None if is_overrun => feeds.log.end(partition).await,
+        None => Ok(intended),
     }
-    Ok(floor)
 }

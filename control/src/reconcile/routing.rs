@@ -15,7 +15,7 @@ use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Kind, Object};
 
 use super::{Cluster, Runtime};
-use crate::plan::{SubscriptionPlan, channel_of, enrolment, is_closed, subscriber_id};
+use crate::plan::{SubscriptionPlan, channel_of, enrolment, flow_of, is_closed, subscriber_id};
 
 /// The version of a subscriber that has its filter, and is yet to get its route.
 const UNROUTED: u64 = 0;
@@ -50,6 +50,12 @@ impl Runtime {
             subscription(other, plan, route, version)
         };
         let mut refusals = editor.apply(changed.iter().map(subscription).collect()).await?;
+        if refusals.is_empty()
+            && channel.is_sealed().await
+            && cluster.get(endpoint).is_some_and(|holder| !holder.is_retiring())
+        {
+            channel.seal(false).await;
+        }
         refusals.remove(&id).map_or(Ok(()), Err)
     }
 
@@ -72,6 +78,11 @@ impl Runtime {
             return Ok(());
         }
         let all: Vec<_> = declared(endpoint, cluster).iter().map(unrouted).collect();
+        // A flow's first channel can be there before its first step, which must miss nothing.
+        if all.is_empty() && cluster.get(endpoint).is_some_and(|it| flow_of(&it, cluster).is_some())
+        {
+            channel.seal(true).await;
+        }
         // One that only could not store its filter is in place, and says so in its own status.
         let mut refusals = editor.apply(all).await?.into_iter();
         match refusals.find(|(id, _)| !channel.has_subscriber(id)) {

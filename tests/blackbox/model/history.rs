@@ -1,13 +1,13 @@
 //! What was posted, declared and received, in one order of ticks.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::topology::{Id, Part, REPLY, TYPES, Topology, type_name};
+use super::topology::{Holder, Id, Part, REPLY, TYPES, Topology, type_name};
 use crate::harness::{Received, event};
 
 pub type Tick = u64;
@@ -127,6 +127,38 @@ impl Record {
         }
         let from = self.tick();
         self.versions.push(Version { topology, from, until: Tick::MAX });
+    }
+
+    /// All that happened to an event and meanwhile, a line each. Repeated failures are left out.
+    pub fn story_of(&self, number: u32) -> String {
+        let post = &self.posts[number as usize];
+        let mut receipts: Vec<_> =
+            self.receipts.iter().filter(|it| it.message.number == number).collect();
+        let mut seen = HashSet::new();
+        receipts.retain(|it| {
+            !it.status.is_server_error() || seen.insert((it.id, it.address, &it.message))
+        });
+        let last = receipts.last().map_or(post.ended, |it| it.at);
+        let mut lines = vec![(post.began, format!("{post:?}"))];
+        for Receipt { at, id, duty, address, message, status, .. } in receipts {
+            lines.push((
+                *at,
+                format!("{} gets {}: {status}", duty.path(*id, *address), message.trail),
+            ));
+        }
+        for version in self.versions.iter().filter(|it| it.until >= post.began && it.from <= last) {
+            let ids = |holder: &Holder| Vec::from_iter(holder.parts.iter().map(|part| part.id));
+            let lists = version.topology.holders.iter().map(|(id, holder)| (id, ids(holder)));
+            lines.push((
+                version.from,
+                format!("until {}: {:?}", version.until, BTreeMap::from_iter(lists)),
+            ));
+        }
+        for (from, until) in self.upsets.iter().filter(|it| it.1 >= post.began && it.0 <= last) {
+            lines.push((*from, format!("until {until}: a kill or a new address")));
+        }
+        lines.sort();
+        lines.iter().map(|(at, line)| format!("\n    {at}: {line}")).collect()
     }
 
     /// The latest version is in force, and the others are over.

@@ -51,6 +51,8 @@ pub struct Oracle<'a> {
     given_up: HashSet<u32>,
     /// For each ordered address, entry and key: the events' numbers, and when they first ended there.
     lines: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
+    /// The events that some sink has taken twice. A repeat keeps no order.
+    repeated: HashSet<u32>,
     violations: Vec<Violation>,
 }
 
@@ -64,8 +66,16 @@ impl<'a> Oracle<'a> {
             _,
         ) = Default::default();
         record.receipts.iter().for_each(|it| by_message.entry(&it.message).or_default().push(it));
-        let mut oracle =
-            Self { record, letters, by_message, explained, given_up, lines, violations };
+        let mut oracle = Self {
+            record,
+            letters,
+            by_message,
+            explained,
+            given_up,
+            lines,
+            repeated: HashSet::new(),
+            violations,
+        };
         for (post, number) in record.posts.iter().zip(0..) {
             oracle.arrive(&Arrival {
                 holder: post.holder,
@@ -78,7 +88,7 @@ impl<'a> Oracle<'a> {
         }
         oracle.check_the_rest();
         oracle.check_order();
-        oracle.violations.sort();
+        oracle.violations.sort_by_key(|(fault, _)| *fault);
         oracle.violations
     }
 
@@ -154,6 +164,7 @@ impl<'a> Oracle<'a> {
         let end = self.receipts(message, id, Duty::End).first().map(|it| (None, it.at));
         let nexts: Vec<_> = sights.chain(end).collect();
         let latest = nexts.iter().map(|(_, at)| *at).max();
+        self.repeated.extend(nexts.get(1).map(|_| message.number));
         match latest {
             None if path.is_empty() && !arrival.is_certain => {}
             None => self.report(Fault::Lost, message, format!("went no further in h{id}")),
@@ -255,6 +266,7 @@ impl<'a> Oracle<'a> {
         let mut taken = self.receipts(message, id, duty);
         self.explained.extend(taken.iter().map(|it| it.at));
         taken.retain(|it| it.status.is_success());
+        self.repeated.extend(taken.get(1).map(|_| message.number));
         match taken.get(1) {
             _ if taken.is_empty() => {
                 self.report(Fault::Lost, message, format!("never came to {duty:?} of {id}"));
@@ -287,6 +299,7 @@ impl<'a> Oracle<'a> {
     /// An event that got its 202 before another was posted ends first at each ordered address.
     fn check_order(&mut self) {
         for ((id, ..), mut line) in std::mem::take(&mut self.lines) {
+            line.retain(|(number, _)| !self.repeated.contains(number));
             line.sort_by_key(|(_, at)| *at);
             let mut newest: Option<u32> = None;
             for (number, _) in line {
@@ -346,8 +359,11 @@ impl<'a> Oracle<'a> {
     }
 
     fn report(&mut self, fault: Fault, message: &Message, what: String) {
-        self.violations
-            .push((fault, format!("event {} ({}) {what}", message.number, message.trail)));
+        let mut text = format!("event {} ({}) {what}", message.number, message.trail);
+        if self.violations.iter().all(|(known, _)| *known != fault) {
+            text += &self.record.story_of(message.number);
+        }
+        self.violations.push((fault, text));
     }
 }
 

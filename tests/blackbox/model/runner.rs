@@ -139,7 +139,11 @@ impl Run {
         let (before, began) = (self.topology.clone(), self.begin_edit(changes));
         let (names, manifests) = (self.names(&self.topology), self.manifests());
         let paths = self.under_load(&before, async {
-            if may_apply && self.names(&before).is_subset(&names) {
+            // An apply takes away nothing that the files have declared.
+            if may_apply
+                && self.names(&before).is_subset(&names)
+                && self.paused(&before).is_subset(&self.paused(&self.topology))
+            {
                 self.server.apply(&manifests).await.ok();
                 self.confirm(&before).await;
             }
@@ -220,7 +224,7 @@ impl Run {
             let trace = self.server.json(&format!("trace {number}")).await;
             violations.extend(check_trace(&self.history.lock(), number, &trace));
         }
-        violations.sort();
+        violations.sort_by_key(|(fault, _)| *fault);
         if violations.is_empty() { Ok(()) } else { Err(violations) }
     }
 

@@ -12,7 +12,7 @@ pub enum Step {
     Post(Id, u32),
     /// Makes these changes in one reload, under load.
     Reload(Vec<Change>),
-    /// The same with `leat apply`, unless they remove a resource.
+    /// The same with `leat apply`, unless they remove a resource or a pause.
     Apply(Vec<Change>),
     /// Kills the server under load, that many microseconds after it was told to make the changes.
     Kill(Vec<Change>, u64),
