@@ -11,6 +11,7 @@ use leat_event::Event;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::Channel;
 use crate::inspect::{Letters, Scan};
@@ -46,8 +47,13 @@ impl Repair {
         letters: Letters,
     ) -> Result<(), LogError> {
         let pages = stream::try_unfold(letters, |mut letters| async move {
-            let seen = letters.seen;
-            let page = letters.next(&*channel.log).await?;
+            let (seen, log) = (letters.seen, channel.log.clone());
+            // In a task of its own, since this stream is not polled while letters are taken out. A
+            // read that stood still meanwhile could hold a lock that the taking out needs.
+            let read = async move { (letters.next(&*log).await, letters) };
+            let read = AbortOnDropHandle::new(tokio::spawn(read)).await;
+            let (page, letters) = read.map_err(|error| LogError::new(error.to_string()))?;
+            let page = page?;
             self.passed.add(letters.seen - seen);
             Ok(page.map(|page| (page, letters)))
         });

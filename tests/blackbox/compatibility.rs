@@ -125,3 +125,25 @@ async fn the_manuals_backup_restores_the_backlog_and_the_dead_letters() {
     sink.gets("/", 0..20).await;
     assert_eq!(server.dead_letters().await.len(), 20);
 }
+
+#[tokio::test]
+async fn flows_of_format_1_keep_their_backlogs_through_an_edit_at_the_upgrade() {
+    let (mut server, sink) = (Server::start("").await, Sink::accepting());
+    server.stop(Signal::TERM).await.ok();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1-flows.tar.gz");
+    shell(&server, &format!("rm -r leat-data; tar -xzf {archive}")).await.ok();
+    let line_of = |path: &str| {
+        let mut lines = include_str!("../data/flows.yaml").split_inclusive('\n');
+        lines.find(|line| line.contains(path)).unwrap()
+    };
+    let with_fraud = line_of("/charge").replace("/charge", "/fraud") + line_of("/charge");
+    let edited = include_str!("../data/flows.yaml").replace(line_of("/charge"), &with_fraud);
+    server.write_manifests(&edited.replace(line_of("/eu"), ""));
+    server.flags = ["early", "late"].map(|name| format!("--resolve={name}={}", sink.url)).into();
+    server.start_again().await;
+    server.drained().await;
+    let counts = ["/fraud", "/charge", "/pack", "/eu", "/us"].map(|path| sink.received(path).len());
+    assert_eq!(counts, [0, 0, 3, 3, 0]);
+    server.ready("sledchannel/orders-kn-sequence-1").await;
+    server.ready("sledchannel/regions-kn-parallel-1").await;
+}

@@ -275,3 +275,15 @@ async fn events_wait_for_a_cluster_name_until_it_is_resolved() {
     server.start_again().await;
     sink.gets("/in", 0..3).await;
 }
+
+#[tokio::test]
+async fn a_delivery_that_sets_only_a_timeout_keeps_its_retries() {
+    let sink = Sink::answering(|received| async move {
+        if received.index < 2 { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }
+    });
+    let timed = trigger("t", &sink.at("/"), "delivery: {timeout: PT20S}");
+    let server = Server::start(&(broker("") + &timed)).await;
+    server.post([1], "t").await;
+    server.drained().await;
+    assert_eq!((sink.received("/").len(), server.dead_letters().await.len()), (3, 0));
+}

@@ -2,11 +2,6 @@ use crate::harness::*;
 
 const MESSAGING: &str = "messaging.knative.dev";
 
-async fn address_of(server: &Server, resource: &str) -> String {
-    server.ready(resource).await;
-    server.get(resource).await["status"]["address"]["url"].as_str().unwrap().to_owned()
-}
-
 /// Replies with the event's own id, and its path added to the type.
 fn stamping() -> impl Fn(Received) -> std::future::Ready<[(&'static str, String); 4]> + Clone {
     |received| {
@@ -79,7 +74,7 @@ async fn every_kind_of_channel_fans_out_and_forwards_replies() {
             &(resource(group, kind, "c", "") + &subscriptions + &broker("") + &by_cluster_name),
         )
         .await;
-        let url = address_of(&server, &format!("{kind}/c")).await;
+        let url = server.address_of(&format!("{kind}/c")).await;
         assert_eq!(event(&server.http, &url, 1, "t").send().await.unwrap().status(), 202);
         server.post([2], "t").await;
         for path in ["a", "b", "reply"] {
@@ -108,7 +103,7 @@ async fn a_step_that_is_removed_drains_and_deleting_the_sequence_takes_its_parts
         )
     };
     let server = Server::start(&sequence(&[sink.at("/a"), last.at("/b")])).await;
-    let url = address_of(&server, "sequence/s").await;
+    let url = server.address_of("sequence/s").await;
     event(&server.http, &url, 1, "t").send().await.unwrap();
     server.condition("sub/s-kn-sequence-1", "SubscriberReachable", "False").await;
 
@@ -146,4 +141,127 @@ async fn making_growing_and_shrinking_a_sequence_under_load_loses_nothing() {
     };
     let posted = server.post_during(changes).await;
     sink.gets("/end", 0..posted).await;
+}
+
+fn sequence(uris: &[String], rest: &str) -> String {
+    let step = |uri| format!("{{uri: '{uri}', delivery: {{retry: 10000, backoffMax: PT0.2S}}}}");
+    let steps = uris.iter().map(step).collect::<Vec<_>>().join(", ");
+    resource("flows.knative.dev", "Sequence", "s", &format!("steps: [{steps}], {rest}"))
+}
+
+fn feeding_the_sequence(spec: &str) -> String {
+    let to = "subscriber: {ref: {apiVersion: flows.knative.dev/v1, kind: Sequence, name: s}}";
+    resource("eventing.knative.dev", "Trigger", "t", &format!("broker: default, {to}, {spec}"))
+}
+
+#[tokio::test]
+async fn a_mended_address_gets_the_backlog_also_after_its_step_has_moved() {
+    let (sink, down) = (Sink::answering(stamping()), Sink::down());
+    let end = format!("reply: {{uri: '{}'}}", sink.at("/end"));
+    let server =
+        Server::start(&sequence(&[sink.at("/a"), down.at("/b"), sink.at("/c")], &end)).await;
+    let url = server.address_of("sequence/s").await;
+    event(&server.http, &url, 1, "t").send().await.unwrap();
+    server.condition("sub/s-kn-sequence-1", "SubscriberReachable", "False").await;
+    for b in [down.at("/b"), sink.at("/b")] {
+        server.apply(&sequence(&[sink.at("/a"), sink.at("/c"), b], &end)).await.ok();
+        server.ready("sequence/s").await;
+    }
+    assert_eq!(sink.first("/end").await.header("ce-type"), "t/a/b/c");
+    event(&server.http, &url, 2, "t").send().await.unwrap();
+    assert_eq!(sink.requests("/end", 2).await[1].header("ce-type"), "t/a/c/b");
+    server.gone("sub/s-kn-sequence-2").await;
+    let names =
+        [0, 3, 4].map(|n| format!("subscription.messaging.knative.dev/s-kn-sequence-{n}\n"));
+    assert_eq!(server.leat("get subscriptions -o name").await.ok(), names.concat());
+}
+
+#[tokio::test]
+async fn what_a_dropped_step_needs_stays_until_it_has_drained() {
+    let (sink, mut down) = (Sink::answering(stamping()), Sink::down());
+    let to_broker =
+        "deadLetterSink: {ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default}}";
+    let first = format!("{{uri: '{}'}}", sink.at("/a"));
+    let second = format!(
+        "{{uri: '{}', delivery: {{retry: 10000, backoffMax: PT0.2S, {to_broker}}}}}",
+        down.url
+    );
+    let flow =
+        |steps: &str| resource("flows.knative.dev", "Sequence", "s", &format!("steps: [{steps}]"));
+    let rest = broker("") + &trigger("t", &sink.at("/dead"), "filter: {attributes: {type: t/a}}");
+    let server = Server::start(&(flow(&format!("{first}, {second}")) + &rest)).await;
+    event(&server.http, &server.address_of("sequence/s").await, 1, "t").send().await.unwrap();
+    server.condition("sub/s-kn-sequence-1", "SubscriberReachable", "False").await;
+    // A resource that nothing needs shows that the others have been looked at.
+    server.reload(&(flow(&first) + &secret("later", "a: b"))).await;
+    server.reload(&flow(&first)).await;
+    server.gone("secret/later").await;
+    down.answer(|_| async { axum::http::StatusCode::BAD_REQUEST });
+    sink.gets("/dead", [1]).await;
+    server.gone("broker/default").await;
+}
+
+#[tokio::test]
+async fn a_flow_is_paused_and_ordered_as_a_whole() {
+    let sink = Sink::answering(|received| {
+        let fails = received.index == 0;
+        let reply = stamping()(received);
+        async move { if fails { Err(axum::http::StatusCode::BAD_GATEWAY) } else { Ok(reply.await) } }
+    });
+    let (flow, feeder) = (sequence(&[sink.at("/a"), sink.at("/b")], ""), feeding_the_sequence(""));
+    let ordered = |manifest: &str| annotated(manifest, "leat.dev/order", "key");
+    let server = Server::start(&(broker("") + &ordered(&feeder) + &flow)).await;
+    for told in
+        [server.leat("validate -f manifests.yaml").await.stderr, server.leat("doctor").await.stdout]
+    {
+        assert_has(&told, &["Sequence default/s does not keep this order"]);
+    }
+
+    server.reload(&(broker("") + &ordered(&feeder) + &ordered(&flow))).await;
+    server.leat("pause sequence/s").await.ok();
+    for (number, kind) in [(0, "created"), (1, "cancelled")] {
+        server.event(number, kind).header("ce-partitionkey", "k").send().await.unwrap();
+    }
+    server.leat("status t --wait-drained").await.ok();
+    assert_has(
+        &server.leat("status sequence/s").await.ok(),
+        &["s-kn-sequence-1", "paused; ordered by key"],
+    );
+    assert!(sink.received("/a").is_empty());
+    server.leat("resume sequence/s").await.ok();
+    let last = sink.requests("/b", 2).await;
+    assert_eq!(Vec::from_iter(sink.received("/a").iter().map(Received::number)), [0, 0, 1]);
+    assert_eq!((last[0].number(), last[0].header("ce-partitionkey")), (0, "k"));
+}
+
+#[tokio::test]
+async fn only_brokers_spend_the_time_to_live_and_a_loop_of_channels_ends_too() {
+    let rounds = Sink::answering(|received| async move {
+        let (id, is_last) = (received.number(), received.path == "/c");
+        let kind = if is_last && id == 100 { "done" } else { "t" };
+        let id = (id + u32::from(is_last)).to_string();
+        [
+            ("ce-specversion", "1.0".into()),
+            ("ce-source", "/s".into()),
+            ("ce-type", kind.into()),
+            ("ce-id", id),
+        ]
+    });
+    let steps = ["/a", "/b", "/c"].map(|path| rounds.at(path));
+    let back = "reply: {ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default}}";
+    let done = Sink::accepting();
+    let manifests = broker("")
+        + &sequence(&steps, back)
+        + &feeding_the_sequence("filter: {attributes: {type: t}}")
+        + &trigger("done", &done.at("/"), "filter: {attributes: {type: done}}");
+    let server = Server::start_with(&manifests, &["--default-channel=memory"]).await;
+    server.post([1], "t").await;
+    done.gets("/", [101]).await;
+
+    let again = "reply: {ref: {apiVersion: flows.knative.dev/v1, kind: Sequence, name: s}}";
+    server.apply(&sequence(&steps, again)).await.ok();
+    server.ready("sequence/s").await;
+    server.post([200], "t").await;
+    let letters = until("a dead letter", async || server.dead_letters().await.pop()).await;
+    assert_has(&letters["error"].to_string(), &["1000 channels without a Broker"]);
 }

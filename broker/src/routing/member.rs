@@ -126,6 +126,8 @@ impl Member {
                     && let Err(error) = feed.save_rules(id).await
                 {
                     feed.report("store a filter", &error);
+                    // Its subscription is then applied again, and the caller hears why that fails.
+                    *self.version.lock() = None;
                 }
             }
             Ownership::Lost(partition, last) => {

@@ -75,6 +75,8 @@ macro_rules! contract {
                 a_delivery_is_buried_once,
                 letters_leave_the_queue_and_their_fates_are_recalled,
                 rules_outlive_a_restart,
+                a_new_subscriber_starts_where_it_asks_with_its_rules,
+                metadata_is_replaced_and_removed,
             ]
         );
     };
@@ -332,9 +334,36 @@ async fn a_full_dead_letter_queue_refuses<B: Backend>() {
 async fn rules_outlive_a_restart<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
-    backend.log().save_rules(&"a".into(), 0, "rules".into()).await.unwrap();
+    for rules in
+        ["short".to_owned(), "long".repeat(10_000), noise(10_000), "short again".to_owned()]
+    {
+        backend.log().save_rules(&"a".into(), 0, rules.clone()).await.unwrap();
+        backend.restart().await;
+        assert_eq!(resume(&*backend.log(), "a").await.rules, Some(rules));
+    }
+}
+
+async fn a_new_subscriber_starts_where_it_asks_with_its_rules<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    append(&*backend.log(), 0..5).await;
+    let (start, rules) = (Start::At([at(2)].into()), Some("first".to_owned()));
+    let who = Enrolment { start, rules, ..enrolment(&*backend.log(), "a") };
+    backend.log().subscribe(&who).await.unwrap();
     backend.restart().await;
-    assert_eq!(resume(&*backend.log(), "a").await.rules.as_deref(), Some("rules"));
+    let resumed = resume(&*backend.log(), "a").await;
+    assert_eq!((resumed.progress.next, resumed.rules), (2, who.rules));
+}
+
+async fn metadata_is_replaced_and_removed<B: Backend>() {
+    let mut backend = B::new(ROOMY).await;
+    assert_eq!(backend.log().metadata("key").await.unwrap(), None);
+    backend.log().save_metadata("other", Some("kept".into())).await.unwrap();
+    for text in [Some("first".to_owned()), Some("second".to_owned()), None] {
+        backend.log().save_metadata("key", text.clone()).await.unwrap();
+        backend.restart().await;
+        assert_eq!(backend.log().metadata("key").await.unwrap(), text);
+    }
+    assert_eq!(backend.log().metadata("other").await.unwrap().as_deref(), Some("kept"));
 }
 
 async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {

@@ -77,7 +77,7 @@ pub(super) struct Mock(Real, MockCluster<'static, DefaultProducerContext>);
 impl Backend for Mock {
     async fn new(_: Limits) -> Self {
         let cluster = MockCluster::new(1).unwrap();
-        for topic in ["events", "events.dead"] {
+        for topic in ["events", "events.dead", "events.leat-state"] {
             cluster.create_topic(topic, 1, 1).unwrap();
         }
         Self(Real::at(cluster.bootstrap_servers(), "events").await, cluster)

@@ -47,6 +47,12 @@ pub(crate) fn parked(attempts: u32) -> Parked {
     Parked { stage: Stage::Subscriber, attempts, failure: Arc::new(failure), parked_at, due }
 }
 
+/// Text that hardly shrinks when it is compressed.
+pub(crate) fn noise(length: usize) -> String {
+    let mut random = fastrand::Rng::with_seed(1);
+    std::iter::repeat_with(|| random.alphanumeric()).take(length).collect()
+}
+
 fn letter(number: u64) -> DeadLetter {
     let Parked { failure, parked_at, due, .. } = parked(0);
     let burial = Burial {
@@ -79,10 +85,13 @@ async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
     records
 }
 
+/// Tests may share a Kafka, where only its log tells one test's group from another's.
+fn enrolment(log: &dyn Log, id: &str) -> Enrolment {
+    Enrolment::in_group(id, format!("{id}-{}", log_name(log)))
+}
+
 async fn resume(log: &dyn Log, id: &str) -> Resume {
-    // Tests may share a Kafka, where only its log tells one test's group from another's.
-    let who = Enrolment::in_group(id, format!("{id}-{}", log_name(log)));
-    match log.subscribe(&who).await.unwrap().recv().await {
+    match log.subscribe(&enrolment(log, id)).await.unwrap().recv().await {
         Some(Ownership::Gained(0, resume)) => resume,
         other => panic!("expected to gain the partition, got {other:?}"),
     }

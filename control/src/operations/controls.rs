@@ -25,6 +25,7 @@ pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
         (errors > 0, format!("its filter failed on {errors} event(s)")),
         (credentials.is_some_and(|own| !own.headers().is_empty()), "adds headers".into()),
         (credentials.is_some_and(|own| own.signs()), "signed".into()),
+        (controls.ignores_replies, "ignores replies".into()),
     ];
     all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).collect()
 }

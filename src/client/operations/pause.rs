@@ -41,10 +41,9 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     // One that is not subscribed delivers nothing, and starts as it should.
     let in_force = async {
         while let Ok(mut answer) = Answer::to(&client, "status", &request).await
-            && answer
-                .all()
-                .await
-                .is_ok_and(|rows| rows.iter().any(|row| row["paused"] != is_paused))
+            && answer.all().await.is_ok_and(|rows| {
+                rows.iter().any(|row| row["exists"] == true && row["paused"] != is_paused)
+            })
         {
             sleep(POLL_INTERVAL).await;
         }

@@ -1,4 +1,5 @@
 mod order;
+mod replies;
 mod secrets;
 mod webhooks;
 

@@ -147,6 +147,12 @@ impl Server {
         self.condition(resource, "Ready", "True").await;
     }
 
+    /// Waits until the resource is Ready.
+    pub async fn address_of(&self, resource: &str) -> String {
+        self.ready(resource).await;
+        self.get(resource).await["status"]["address"]["url"].as_str().unwrap().to_owned()
+    }
+
     pub async fn gone(&self, resource: &str) {
         let get = format!("get {resource}");
         until(&get, async || self.leat(&get).await.stderr.contains("not found").then_some(()))

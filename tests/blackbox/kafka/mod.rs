@@ -2,6 +2,7 @@
 
 mod channel;
 mod compose;
+mod edits;
 mod losses;
 mod outages;
 mod replicas;

@@ -271,8 +271,9 @@ impl Run {
             let is_paused = self.paused(&self.topology).contains(name);
             until("a pause to be in force", async || {
                 let rows = self.items(&format!("status {name}")).await;
-                (!declared.contains(name) || rows.iter().all(|row| row["paused"] == is_paused))
-                    .then_some(())
+                (!declared.contains(name)
+                    || rows.iter().all(|row| row["exists"] == false || row["paused"] == is_paused))
+                .then_some(())
             })
             .await;
         }

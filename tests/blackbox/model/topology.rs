@@ -224,7 +224,7 @@ impl Writer<'_> {
 
     fn delivery(&self, part: &Part) -> Value {
         let mut delivery =
-            json!({"retry": 1_000_000, "backoffDelay": "PT0.01S", "backoffMax": "PT0.5S"});
+            json!({"retry": 1_000_000, "backoffDelay": "PT0.05S", "backoffMax": "PT1S"});
         if part.has_dead_letter_sink {
             delivery["deadLetterSink"] = self.uri(part.id, Duty::Dead, 0);
         }

@@ -139,3 +139,47 @@ async fn brokers_that_share_a_topic_do_not_share_their_letters() {
     assert_eq!((failing.dead_ids("").await, sound.dead_ids("").await), (vec![1], vec![]));
     assert_eq!(sound.traced(1, "trigger/t").await["state"], "delivered");
 }
+
+#[tokio::test]
+async fn a_cancelled_redrive_ends_at_once_and_for_good() {
+    let hanging = Sink::answering(|_| std::future::pending::<()>());
+    let (down, mut mended) = (Sink::down(), Sink::down());
+    let mut server = Server::start(&(broker(ONCE) + &trigger("t", &down.url, ""))).await;
+    server.post(0..100, "t").await;
+    server.drained().await;
+    server.reload(&(broker(ONCE) + &trigger("t", &hanging.at("/"), ""))).await;
+    server.ready("trigger/t").await;
+    let mut redrive = Process::spawn(&mut server.client_command("dlq redrive t"));
+    hanging.first("/").await;
+    server.leat("dlq redrive t --cancel").await.ok();
+    assert_has(&server.leat("dlq redrive t --id none").await.ok(), &["delivered 0 of 0"]);
+    assert_has(&redrive.wait().await.refused(), &["stopped after 0 event(s)"]);
+
+    mended.accept();
+    server.write_manifests(&(broker(ONCE) + &trigger("t", &mended.at("/"), "")));
+    server.crash_and_restart().await;
+    assert_has(&server.leat("dlq redrive t --cancel").await.refused(), &["not being redriven"]);
+    assert_eq!((server.dead_ids("").await.len(), mended.received("/").len()), (100, 0));
+}
+
+#[tokio::test]
+async fn a_new_trigger_gets_the_letters_of_an_earlier_one_only_when_they_are_asked_for() {
+    let (sink, answer) = switchable(500);
+    let mut server = Server::start(&broker(ONCE)).await;
+    for (path, numbers) in [("/old", 0..3), ("/new", 3..5)] {
+        server.leat("delete trigger t").await;
+        server.apply(&trigger("t", &sink.at(path), "")).await.ok();
+        server.ready("trigger/t").await;
+        server.post(numbers, "t").await;
+        server.drained().await;
+    }
+    server.crash_and_restart().await;
+    answer(202);
+    assert_eq!(server.dead_ids("t --earlier").await, [0, 1, 2]);
+    assert_eq!(server.leat("dlq list").await.ok().matches("trigger/t (earlier)").count(), 3);
+    let redrive = server.leat("dlq redrive t").await;
+    assert_has(&redrive.stderr, &["3 dead letter(s) belong to an earlier subscriber"]);
+    assert_has(&redrive.ok(), &["delivered 2 of 2"]);
+    assert_eq!(sink.numbers("/new"), [3, 4].into());
+    assert_has(&server.leat("dlq redrive t --earlier").await.ok(), &["delivered 3 of 3"]);
+}

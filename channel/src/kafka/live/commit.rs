@@ -13,11 +13,16 @@
 //!           subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
 //! failures  [destination, status, message, response]
 //! rules     which events are the subscriber's
+//! packed    the same for long rules, deflated and in base64
 //! external  true if the rules are in the state topic instead
 //! ```
 
+use std::io::Read;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::Compression;
+use flate2::read::{DeflateDecoder, DeflateEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -28,10 +33,10 @@ use crate::{Failure, Offset, Parked, Progress, Stage};
 const MAX_BYTES: usize = 4096;
 /// About as many as fit that, with room to spare for failures and rules.
 pub(super) const PARKED_LIMIT: usize = 100;
-/// Rules of up to this length leave room for that many parked deliveries.
+/// Rules that take up to this leave room for that many parked deliveries.
 pub(super) const SHORT_RULES: usize = 1024;
-/// What the rules may take, as JSON, of a commit that has nothing else beyond its offset.
-const MAX_RULES_BYTES: usize = MAX_BYTES - 128;
+/// What the rules may take of a commit that has nothing else beyond its offset.
+pub(super) const LONGEST_RULES: usize = MAX_BYTES - 128;
 const VERSION: u32 = 1;
 const SHORT_TEXT: usize = 100;
 
@@ -50,6 +55,8 @@ struct Note {
     failures: Vec<(String, Option<u16>, String, String)>,
     #[serde(skip_serializing_if = "Option::is_none")]
     rules: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    packed: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     external: bool,
 }
@@ -62,9 +69,24 @@ pub(super) enum RulesIn {
     StateTopic,
 }
 
-/// Whether a commit has room for these rules.
-pub(super) fn fits(rules: &str) -> bool {
-    serde_json::json!(rules).to_string().len() <= MAX_RULES_BYTES
+/// How much of a commit these rules take.
+pub(super) fn room_for(rules: &str) -> usize {
+    pack(rules).map_or_else(|| serde_json::json!(rules).to_string().len(), |packed| packed.len())
+}
+
+/// `None` for rules that are short as they are. Filters repeat themselves, and so shrink a lot.
+fn pack(rules: &str) -> Option<String> {
+    let mut deflated = Vec::new();
+    (serde_json::json!(rules).to_string().len() > SHORT_RULES).then_some(())?;
+    DeflateEncoder::new(rules.as_bytes(), Compression::default())
+        .read_to_end(&mut deflated)
+        .ok()?;
+    Some(BASE64_STANDARD.encode(deflated))
+}
+
+/// Deflate expands about a thousandfold at most, so a commit's size bounds the result.
+fn unpack(packed: &str) -> Option<String> {
+    std::io::read_to_string(DeflateDecoder::new(&BASE64_STANDARD.decode(packed).ok()?[..])).ok()
 }
 
 /// What does not fit goes in the order of least harm: details of failures, and then the newest
@@ -118,6 +140,8 @@ impl Note {
         }
         let flying = progress.in_flight.iter().filter(|offset| !parked.contains_key(offset));
         let failures = failures.into_iter().cloned();
+        let rules = rules.as_ref().filter(|_| rules_in == RulesIn::Commit);
+        let packed = rules.and_then(|rules| pack(rules));
         Self {
             leat: VERSION,
             floor,
@@ -126,7 +150,8 @@ impl Note {
             since,
             parked: entries,
             failures: failures.map(|f| (f.destination, f.status, f.message, f.response)).collect(),
-            rules: rules.clone().filter(|_| rules_in == RulesIn::Commit),
+            rules: rules.filter(|_| packed.is_none()).cloned(),
+            packed,
             external: rules_in == RulesIn::StateTopic,
         }
     }
@@ -154,7 +179,7 @@ impl Note {
         Some(Account {
             progress: Progress { next: offset(self.next)?, in_flight },
             parked: self.parked.into_iter().map(entry).collect::<Option<_>>()?,
-            rules: self.rules,
+            rules: self.packed.as_deref().and_then(unpack).or(self.rules),
         })
     }
 
@@ -203,7 +228,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::tests::parked;
+    use crate::tests::{noise, parked};
 
     #[test]
     fn the_stored_form_reads_back() {
@@ -255,7 +280,7 @@ mod tests {
         fn whatever_is_cut_nothing_unsettled_is_passed(
             entries in btree_map(0..1_u64 << 40, (any::<u32>(), 0..600_usize), 0..130),
             in_flight in btree_set(0..1_u64 << 40, 0..64),
-            rules in 0..=MAX_RULES_BYTES - 2,
+            rules in 0..3500_usize,
         ) {
             let entry = |(offset, (attempts, length)): (u64, (u32, usize))| {
                 let mut parked = parked(attempts);
@@ -265,7 +290,7 @@ mod tests {
             let account = Account {
                 progress: Progress { next: 1 << 40, in_flight: in_flight.into_iter().collect() },
                 parked: entries.into_iter().map(entry).collect(),
-                rules: Some("r".repeat(rules)),
+                rules: Some(noise(rules)),
             };
             let (floor, metadata) = encode(&account, RulesIn::Commit);
             let read = decode(floor, &metadata).0;

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::client::{Client, REQUEST_TIMEOUT};
-use super::commit::{self, PARKED_LIMIT, RulesIn, SHORT_RULES};
+use super::commit::{self, LONGEST_RULES, PARKED_LIMIT, RulesIn, SHORT_RULES};
 use super::membership::Rebalances;
 use super::state_topic::StateTopic;
 use super::topics::{Topics, patiently};
@@ -199,7 +199,7 @@ impl Group {
         partition: Partition,
         rules: String,
     ) -> Result<(), LogError> {
-        if rules.len() > SHORT_RULES {
+        if commit::room_for(&rules) > SHORT_RULES {
             // Rules leave out what progress has passed, so that progress has to be stored first.
             self.save(partition, |_| ()).await?;
         }
@@ -213,15 +213,15 @@ impl Group {
     /// Writes long rules to the state topic. Without that topic they take the room in the commit
     /// that retries would have, and are refused if that is too little.
     async fn make_room(&self, partition: Partition, rules: &str) -> Result<RulesIn, LogError> {
-        if rules.len() <= SHORT_RULES && commit::fits(rules) {
+        let bytes = commit::room_for(rules);
+        if bytes <= SHORT_RULES {
             return Ok(RulesIn::Commit);
         }
         match self.state.put(&self.rules_key(partition), Some(rules)).await {
             Ok(()) => Ok(RulesIn::StateTopic),
-            Err(_) if commit::fits(rules) => Ok(RulesIn::Commit),
+            Err(_) if bytes <= LONGEST_RULES => Ok(RulesIn::Commit),
             Err(error) => Err(LogError::new(format!(
-                "its filters take {} bytes, which is more than a Kafka commit holds, and {error}",
-                rules.len()
+                "its filters take {bytes} bytes, which is more than a Kafka commit holds, and {error}"
             ))),
         }
     }

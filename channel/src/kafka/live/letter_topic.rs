@@ -8,7 +8,6 @@ use tokio::sync::OnceCell;
 
 use super::topics::Topics;
 use super::writer::Writer;
-use crate::kafka::Shape;
 use crate::{AppendError, LogError, Offset};
 
 pub(super) const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
@@ -67,28 +66,18 @@ impl LetterTopic {
     }
 
     async fn create(&self) -> Result<(), LogError> {
-        let found = self.topics.find(self.name()).await?;
-        if found.partitions.is_some() {
-            return Ok(());
-        }
         let millis = |time: Duration| time.as_millis().to_string();
-        let needed = [
-            ("cleanup.policy", "compact".to_owned()),
-            ("delete.retention.ms", millis(TOMBSTONE_LIFETIME)),
-        ];
+        let needed = ("delete.retention.ms", millis(TOMBSTONE_LIFETIME));
         let prompt = [
+            needed.clone(),
             ("max.compaction.lag.ms", millis(COMPACTION_LAG)),
             ("file.delete.delay.ms", millis(Duration::from_secs(5))),
         ];
-        let create = async |settings: Vec<(&str, String)>| {
-            let replication = self.topics.spec.shape.as_ref().and_then(|shape| shape.replication);
-            let config = settings.into_iter().map(|(name, value)| (name.into(), value)).collect();
-            let shape = Shape { partitions: 1, replication, config };
-            self.topics.create(self.name(), &shape, found.brokers).await
+        let Err(error) = self.topics.ensure_compacted(self.name(), &prompt).await else {
+            return Ok(());
         };
-        let Err(error) = create([needed.clone(), prompt].concat()).await else { return Ok(()) };
         // A hosted Kafka may not allow so short a lag, and letters must be stored all the same.
-        create(needed.into()).await?;
+        self.topics.ensure_compacted(self.name(), &[needed]).await?;
         tracing::warn!(
             topic = self.name(),
             %error,

@@ -131,8 +131,8 @@ impl StateTopic {
             }
             Existence::Refused(..) | Existence::Unknown => {}
         }
-        let created = self.topics.ensure_compacted(&self.name, ("segment.bytes", SEGMENT_BYTES));
-        let created = created.await;
+        let settings = [("segment.bytes", SEGMENT_BYTES.to_string())];
+        let created = self.topics.ensure_compacted(&self.name, &settings).await;
         *existence = match &created {
             Ok(()) => Existence::Exists,
             Err(why) => Existence::Refused(Instant::now(), why.clone()),

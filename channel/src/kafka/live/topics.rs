@@ -218,16 +218,20 @@ impl Topics {
     pub async fn ensure_compacted(
         self: &Arc<Self>,
         topic: &str,
-        (setting, value): (&str, impl ToString),
+        settings: &[(&str, String)],
     ) -> Result<(), LogError> {
         let found = self.find(topic).await?;
         if found.partitions.is_some() {
             return Ok(());
         }
-        let config = [("cleanup.policy", "compact".to_owned()), (setting, value.to_string())];
-        let config = config.map(|(name, value)| (name.to_owned(), value)).into();
+        let compact = [("cleanup.policy", "compact".to_owned())];
+        let config =
+            compact.iter().chain(settings).map(|(name, value)| (name.to_string(), value.clone()));
+        let config = config.collect();
         let replication = self.spec.shape.as_ref().and_then(|shape| shape.replication);
-        self.create(topic, &Shape { partitions: 1, replication, config }, found.brokers).await
+        self.create(topic, &Shape { partitions: 1, replication, config }, found.brokers).await?;
+        // Writes that reach a leader as it starts can be taken out of order, which stalls the producer.
+        self.bounds(topic, 0).await.map(drop)
     }
 
     /// It is no failure if another replica was quicker.
