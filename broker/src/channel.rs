@@ -243,6 +243,11 @@ impl Channel {
         *self.member(id)?.version.lock()
     }
 
+    /// Its former name, while that has earlier events to deliver which this one must not overtake.
+    pub fn predecessor(&self, id: &SubscriberId) -> Option<SubscriberId> {
+        self.feeds.all().iter().find_map(|feed| feed.predecessor(id))
+    }
+
     pub fn has_subscriber(&self, id: &SubscriberId) -> bool {
         self.member(id).is_some()
     }

@@ -156,6 +156,13 @@ impl Subscriber {
         self.current().route.clone()
     }
 
+    /// Where its events go, if it keeps their order and that is known.
+    pub fn ordered_address(&self) -> Option<String> {
+        let current = self.current.borrow();
+        let address = current.route.subscriber.address();
+        (current.route.order != Order::Unordered && !address.is_empty()).then(|| address.to_owned())
+    }
+
     /// Whether events are being held for a sink that is down.
     pub fn is_holding(&self) -> bool {
         self.current().route.controls.holds_when_down && self.breaker.is_open()

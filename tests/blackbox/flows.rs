@@ -228,6 +228,10 @@ async fn a_flow_is_paused_and_ordered_as_a_whole() {
         &["s-kn-sequence-1", "paused; ordered by key"],
     );
     assert!(sink.received("/a").is_empty());
+    let part = server.leat("resume subscription/s-kn-sequence-0").await.refused();
+    for told in [part, server.leat("doctor").await.stdout] {
+        assert_has(&told, &["leat resume sequence/s"]);
+    }
     server.leat("resume sequence/s").await.ok();
     let last = sink.requests("/b", 2).await;
     assert_eq!(Vec::from_iter(sink.received("/a").iter().map(Received::number)), [0, 0, 1]);
@@ -264,4 +268,83 @@ async fn only_brokers_spend_the_time_to_live_and_a_loop_of_channels_ends_too() {
     server.post([200], "t").await;
     let letters = until("a dead letter", async || server.dead_letters().await.pop()).await;
     assert_has(&letters["error"].to_string(), &["1000 channels without a Broker"]);
+}
+
+#[tokio::test]
+async fn the_dead_letters_of_a_step_that_has_moved_can_be_redriven() {
+    let (sink, mut down) = (Sink::answering(stamping()), Sink::down());
+    let (once, next) = (
+        format!("{{uri: '{}', delivery: {{retry: 0}}}}", down.at("/a")),
+        format!("{{uri: '{}'}}", sink.at("/b")),
+    );
+    let flow =
+        |steps: &str| resource("flows.knative.dev", "Sequence", "s", &format!("steps: [{steps}]"));
+    let server = Server::start(&flow(&format!("{once}, {next}"))).await;
+    event(&server.http, &server.address_of("sequence/s").await, 1, "t").send().await.unwrap();
+    server.drained().await;
+    server.reload(&flow(&format!("{next}, {once}"))).await;
+    let part = "subscription/s-kn-sequence-0";
+    until("it to be kept", async || {
+        server.get(part).await.to_string().contains("/drained").then_some(())
+    })
+    .await;
+    assert_has(&server.leat("dlq list sequence/s").await.ok(), &[part]);
+    down.answer(stamping());
+    server.leat(&format!("dlq redrive {part}")).await.ok();
+    assert_eq!(sink.first("/b").await.header("ce-type"), "t/a");
+    server.gone(part).await;
+}
+
+/// Both branches lead to one endpoint, as two customers.
+async fn a_removed_branch_keeps_its_own_credentials_and_reply(
+    start: impl AsyncFnOnce(String) -> Server,
+) {
+    let (mut shared, replies) = (Sink::down(), Sink::accepting());
+    let branch = |user: &str, rest: &str| {
+        let uri = shared.at("/").replace("//", &format!("//{user}:{user}@"));
+        format!(
+            "{{subscriber: {{uri: '{uri}'}}, delivery: {{retry: 10000, backoffMax: PT0.2S}}, {rest}}}"
+        )
+    };
+    let flow = |branches: &[String]| {
+        resource(
+            "flows.knative.dev",
+            "Parallel",
+            "p",
+            &format!("branches: [{}]", branches.join(", ")),
+        )
+    };
+    let server = start(flow(&[branch("eu", ""), branch("us", "")])).await;
+    event(&server.http, &server.address_of("parallel/p").await, 1, "t").send().await.unwrap();
+    server.reload(&flow(&[branch("us", &format!("reply: {{uri: '{}'}}", replies.url))])).await;
+    server.ready("parallel/p").await;
+    shared.answer(stamping());
+    server.gone("subscription/p-kn-parallel-0").await;
+    server.drained().await;
+    let mut users =
+        Vec::from_iter(shared.received("/").iter().map(|it| it.header("authorization").to_owned()));
+    users.sort();
+    assert_eq!(
+        (users, replies.received("/").len()),
+        (vec!["Basic ZXU6ZXU=".into(), "Basic dXM6dXM=".into()], 1)
+    );
+}
+
+#[tokio::test]
+async fn a_removed_branch_keeps_its_own_credentials_and_reply_on_sled() {
+    a_removed_branch_keeps_its_own_credentials_and_reply(async |it| Server::start(&it).await).await;
+}
+
+#[cfg(feature = "kafka")]
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_removed_branch_keeps_its_own_credentials_and_reply_on_kafka() {
+    let start = async |it: String| {
+        let mut server = Kafka::shared().replica("").await;
+        server.flags.push("--default-channel=kafka".into());
+        server.write_manifests(&it);
+        server.crash_and_restart().await;
+        server
+    };
+    a_removed_branch_keeps_its_own_credentials_and_reply(start).await;
 }

@@ -114,17 +114,19 @@ impl Editor<'_> {
         if !filters.is_empty() {
             let added = newcomers.iter().map(|wanted| wanted.who.id.clone()).collect();
             let mut frozen = Some(feeds.judging.write().await);
-            let entry = Entry { at: feeds.log.ends().await?.into(), filters, added };
-            let change_of =
-                |id| FilterChange { at: entry.at.clone(), filter: entry.filters[id].clone() };
-            let choices: Vec<_> =
-                newcomers.iter().map(|new| self.choice_of(new, change_of(&new.who.id))).collect();
+            let closes = filters.values().any(|filter| **filter == Filter::NOTHING);
+            let entry = Entry { at: feeds.log.ends().await?.into(), filters, added, closes };
+            let choice_of =
+                |new: &&Subscription| Some(self.choice_of(new, entry.change_of(&new.who.id)?));
+            let choices: Vec<_> = newcomers.iter().filter_map(choice_of).collect();
             // A newcomer's start is stored at once, and no event enters before the first edit ends.
             if entry.filters.len() > entry.added.len() || (entry.added.len() > 1 && !is_first) {
                 self.update_journal(Some(entry.clone())).await?;
             }
             for id in entry.filters.keys() {
-                feeds.member(id).inspect(|member| member.change_filter(change_of(id)));
+                if let Some((member, change)) = feeds.member(id).zip(entry.change_of(id)) {
+                    member.change_filter(change);
+                }
             }
             // A local log could trim what its readers have passed before a newcomer holds it.
             frozen.take_if(|_| feeds.log.is_shared());

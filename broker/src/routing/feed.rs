@@ -21,11 +21,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::rules::{Choice, FilterChange, Rules};
 use super::seats::{Seat, Seats};
+use super::succession::Successions;
 use crate::SubscribeError;
 
 pub(crate) const PAGE_RECORDS: usize = 256;
 /// A crash repeats the deliveries of about this long.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
+const SUCCESSION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub(crate) struct Feed {
@@ -51,6 +53,7 @@ impl Feed {
         start: Position,
         unmatched: Arc<Counter>,
         judging: Arc<RwLock<()>>,
+        successions: Arc<Successions>,
         halted: CancellationToken,
     ) -> Arc<Self> {
         let feed = Arc::new(Self {
@@ -59,7 +62,7 @@ impl Feed {
             partition: start.partition,
             unmatched,
             judging,
-            seats: Mutex::new(Seats::new(start.offset)),
+            seats: Mutex::new(Seats::new(start.offset, successions)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
             catching_up: tokio::sync::Mutex::default(),
@@ -90,6 +93,7 @@ impl Feed {
         let saved_next = if is_shared { resume.floor() } else { next };
         let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
         let mut seat = Seat {
+            subscriber: subscriber.clone(),
             lane: Arc::new(lane),
             saved_rules: is_saved.then(|| rules.clone()),
             rules,
@@ -98,9 +102,9 @@ impl Feed {
             ceiling: None,
             catching_up: Some(self.catch_up(id)),
         };
-        for (offset, filter) in changes {
+        for (offset, change) in changes {
             // A refusal comes up again when the subscriber is saved.
-            let _ = seat.change_filter(&filter, offset, is_shared);
+            let _ = seat.change_filter(change, offset, is_shared);
         }
         seats.insert(id.clone(), seat);
         true
@@ -139,7 +143,7 @@ impl Feed {
         {
             seat.offered = seat.unread(head);
             let offset = change.offset_in(self.partition);
-            seat.change_filter(&change.filter, offset, self.log.is_shared())?;
+            seat.change_filter(change, offset, self.log.is_shared())?;
             seat.catching_up.get_or_insert_with(|| self.catch_up(id));
             seats.reindex();
         }
@@ -262,16 +266,19 @@ impl Feed {
     }
 
     async fn read_until_rejoined(&self, id: &SubscriberId) {
-        while let Some((lane, from)) = self.rejoin_or_locate(id) {
+        while let Some((lane, from)) = self.rejoin_or_locate(id).await {
             lane.room().await;
             self.log.wait_for(self.at(from)).await;
+            if self.predecessor(id).is_some() {
+                tokio::time::sleep(SUCCESSION_POLL_INTERVAL).await;
+                continue;
+            }
             let turn = self.catching_up.lock().await;
             let start = {
                 let seats = self.seats.lock();
                 // Another's turn may have brought it further, or filled its lane.
-                let own = seats
-                    .get(id)
-                    .filter(|seat| seat.lane.has_room() && !seat.may_follow(seats.head));
+                let own =
+                    seats.get(id).filter(|seat| seat.lane.has_room() && !seats.may_follow(seat));
                 own.map(|seat| seats.meeting_point(seat.offered))
             };
             if let Some(start) = start {
@@ -286,15 +293,24 @@ impl Feed {
     }
 
     /// Where the subscriber reads next, unless it can go back to the shared reader.
-    fn rejoin_or_locate(&self, id: &SubscriberId) -> Option<(Arc<Lane>, Offset)> {
+    async fn rejoin_or_locate(&self, id: &SubscriberId) -> Option<(Arc<Lane>, Offset)> {
+        // Half an edit could show it as free to go on.
+        let _judging = self.judging.read().await;
         let mut seats = self.seats.lock();
-        let head = seats.head;
+        let may_follow = seats.may_follow(seats.get(id)?);
         let seat = seats.get_mut(id)?;
-        if seat.may_follow(head) {
+        if may_follow {
             seat.catching_up = None;
             return None;
         }
         Some((seat.lane.clone(), seat.offered))
+    }
+
+    /// The subscriber that has to deliver earlier events before this one reads on.
+    pub fn predecessor(&self, id: &SubscriberId) -> Option<SubscriberId> {
+        let seats = self.seats.lock();
+        let seat = seats.get(id).filter(|seat| seat.catching_up.is_some())?;
+        seats.barrier(seat).filter(|(offset, _)| *offset <= seat.offered).map(|(_, other)| other)
     }
 
     async fn read(&self, from: Offset) -> Page {

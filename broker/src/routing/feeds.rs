@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Member;
 use super::feed::Feed;
+use super::succession::Successions;
 use super::takeover::Takeovers;
 
 /// The feeds of one channel, and its subscribers. A feed runs while one of them has its partition.
@@ -24,14 +25,16 @@ pub(crate) struct Feeds {
     /// Readers hold it while they judge a page, and an edit holds it to stop them.
     pub(super) judging: Arc<RwLock<()>>,
     feeds: Mutex<BTreeMap<Partition, Arc<Feed>>>,
+    pub(super) successions: Arc<Successions>,
     takeovers: Takeovers,
     halted: CancellationToken,
 }
 
 impl Feeds {
     pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
-        let (unmatched, members, judging, feeds, takeovers, halted) = Default::default();
-        Self { log, channel, unmatched, members, judging, feeds, takeovers, halted }
+        let (unmatched, members, judging, feeds, successions, takeovers, halted) =
+            Default::default();
+        Self { log, channel, unmatched, members, judging, feeds, successions, takeovers, halted }
     }
 
     pub fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
@@ -43,6 +46,7 @@ impl Feeds {
         let member = self.members.lock().remove(id);
         if let Some(member) = member {
             member.leave().await;
+            self.successions.forget(id);
         }
     }
 
@@ -106,6 +110,7 @@ impl Feeds {
                 start,
                 self.unmatched.clone(),
                 self.judging.clone(),
+                self.successions.clone(),
                 self.halted.child_token(),
             )
         };

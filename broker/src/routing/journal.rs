@@ -26,6 +26,15 @@ pub(super) struct Entry {
     pub filters: BTreeMap<SubscriberId, Arc<Filter>>,
     /// Those of them that the edit added.
     pub added: BTreeSet<SubscriberId>,
+    /// Whether it closed any subscriber.
+    pub closes: bool,
+}
+
+impl Entry {
+    pub fn change_of(&self, id: &SubscriberId) -> Option<FilterChange> {
+        let (at, filter) = (self.at.clone(), self.filters.get(id)?.clone());
+        Some(FilterChange { at, filter, replaces_another: self.closes })
+    }
 }
 
 impl Journal {
@@ -57,15 +66,11 @@ impl Journal {
 
     /// The subscriber's changes, oldest first.
     pub fn changes_of(&self, id: &SubscriberId) -> Vec<FilterChange> {
-        let change = |entry: &Entry| {
-            Some(FilterChange { at: entry.at.clone(), filter: entry.filters.get(id)?.clone() })
-        };
-        self.edits.iter().filter_map(change).collect()
+        self.edits.iter().filter_map(|entry| entry.change_of(id)).collect()
     }
 
     /// Where and with which filter the subscriber was added, if one of these edits did that.
     pub fn addition_of(&self, id: &SubscriberId) -> Option<FilterChange> {
-        let entry = self.edits.iter().find(|entry| entry.added.contains(id))?;
-        Some(FilterChange { at: entry.at.clone(), filter: entry.filters.get(id)?.clone() })
+        self.edits.iter().find(|entry| entry.added.contains(id))?.change_of(id)
     }
 }

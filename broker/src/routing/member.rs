@@ -43,6 +43,7 @@ impl Member {
             is_present: true.into(),
             has_its_share: false.into(),
         });
+        member.feeds.successions.note(&member);
         member.feeds.members.lock().insert(who.id.clone(), member.clone());
         while let Ok(change) = changes.try_recv() {
             member.apply(change).await;
@@ -74,7 +75,7 @@ impl Member {
     }
 
     /// Changes the filter in memory. [`save`](Self::save) reports a partition that refuses it.
-    pub(super) fn change_filter(&self, change: FilterChange) {
+    pub(super) fn change_filter(self: &Arc<Self>, change: FilterChange) {
         let is_saved = self.is_saved();
         let mut choice = self.choice.lock();
         let replaced = std::mem::replace(&mut choice.latest, change);
@@ -89,6 +90,8 @@ impl Member {
         for feed in self.feeds.all() {
             let _ = feed.change_filter(self.subscriber.id(), &choice.latest);
         }
+        drop(choice);
+        self.feeds.successions.note(self);
     }
 
     /// Makes its filters durable.

@@ -11,6 +11,7 @@ mod journal;
 mod member;
 mod rules;
 mod seats;
+mod succession;
 mod takeover;
 
 pub(crate) use edit::EditState;

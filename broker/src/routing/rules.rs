@@ -19,6 +19,8 @@ pub(super) const MAX_EARLIER: usize = 256;
 pub(super) struct FilterChange {
     pub at: Arc<[Position]>,
     pub filter: Arc<Filter>,
+    /// Whether the same edit closes some subscriber, as a rename does.
+    pub replaces_another: bool,
 }
 
 impl FilterChange {
@@ -56,14 +58,14 @@ impl Choice {
         rules: &Rules,
         partition: Partition,
         floor: Offset,
-    ) -> Vec<(Offset, Arc<Filter>)> {
-        let mut missing: Vec<(Offset, Arc<Filter>)> = Vec::new();
+    ) -> Vec<(Offset, &FilterChange)> {
+        let mut missing: Vec<(Offset, &FilterChange)> = Vec::new();
         for change in self.unseen_by(rules, partition) {
             let offset = change.offset_in(partition).max(floor);
             // A filter that gave way before any event came has judged none.
             missing.pop_if(|(earlier, _)| *earlier >= offset);
-            if *missing.last().map_or(&rules.current, |(_, filter)| filter) != change.filter {
-                missing.push((offset, change.filter.clone()));
+            if *missing.last().map_or(&rules.current, |(_, last)| &last.filter) != change.filter {
+                missing.push((offset, change));
             }
         }
         missing

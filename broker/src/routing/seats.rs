@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use leat_channel::{Checkpoint, Offset, Page, Progress, SubscriberId};
-use leat_dispatcher::Lane;
+use leat_dispatcher::{Lane, Subscriber};
 use leat_filter::{Candidate, Filter, Index};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::{Rules, takes_defects};
+use super::rules::{FilterChange, Rules, takes_defects};
+use super::succession::{Barrier, Successions};
 use crate::SubscribeError;
 
 /// Subscribers that stopped together have saved their places about this close.
@@ -21,10 +22,12 @@ pub(super) struct Seats {
     seats: IndexMap<SubscriberId, Seat>,
     /// Over the seats' current filters, in their order; built when it is next needed.
     index: Option<Index>,
+    successions: Arc<Successions>,
 }
 
 #[derive(Debug)]
 pub(super) struct Seat {
+    pub subscriber: Arc<Subscriber>,
     pub lane: Arc<Lane>,
     pub rules: Rules,
     /// The rules as the log has them.
@@ -62,26 +65,32 @@ impl Seat {
     /// Applies `filter` from `boundary` on, or from what it has not been offered yet.
     pub fn change_filter(
         &mut self,
-        filter: &Arc<Filter>,
+        FilterChange { filter, replaces_another, .. }: &FilterChange,
         boundary: Offset,
         is_shared: bool,
     ) -> Result<(), SubscribeError> {
-        let boundary = self.ceiling.unwrap_or(boundary.max(self.offered));
+        // One that returns takes what it had left for other replicas, unless it went under another name.
+        let returns_at = self.ceiling.filter(|_| !replaces_another || **filter == Filter::NOTHING);
+        let boundary = returns_at.unwrap_or(boundary.max(self.offered));
         self.rules.change(filter.clone(), boundary, self.saved_next)?;
         self.offered = self.offered.min(boundary);
         self.ceiling = (is_shared && **filter == Filter::NOTHING).then_some(boundary);
         Ok(())
     }
-
-    /// The shared reader knows only current filters, and never goes back.
-    pub fn may_follow(&self, head: Offset) -> bool {
-        self.offered >= head.max(self.rules.since())
-    }
 }
 
 impl Seats {
-    pub fn new(head: Offset) -> Self {
-        Self { head, seats: IndexMap::new(), index: None }
+    pub fn new(head: Offset, successions: Arc<Successions>) -> Self {
+        Self { head, seats: IndexMap::new(), index: None, successions }
+    }
+
+    pub fn barrier(&self, seat: &Seat) -> Option<Barrier> {
+        self.successions.barrier(seat, self)
+    }
+
+    /// The shared reader knows only current filters, never goes back, and waits for nobody.
+    pub fn may_follow(&self, seat: &Seat) -> bool {
+        seat.offered >= self.head.max(seat.rules.since()) && self.barrier(seat).is_none()
     }
 
     pub fn get(&self, id: &SubscriberId) -> Option<&Seat> {
@@ -125,25 +134,27 @@ impl Seats {
 
     /// Offers a page that begins at `from` to every seat that is behind and has come that far.
     pub fn catch_up(&mut self, from: Offset, page: &Page) {
-        let mut takers: Vec<_> = self
-            .seats
-            .values_mut()
-            .filter(|seat| seat.catching_up.is_some() && (from..page.next).contains(&seat.offered))
-            .collect();
+        let limit = |seat: &Seat| {
+            let has_come = seat.catching_up.is_some() && (from..page.next).contains(&seat.offered);
+            has_come.then(|| self.barrier(seat).map_or(Offset::MAX, |(offset, _)| offset))
+        };
+        let limits: Vec<_> = self.iter().map(limit).collect();
+        let takers = self.seats.values_mut().zip(limits);
+        let mut takers: Vec<_> = takers.filter_map(|(seat, limit)| Some((seat, limit?))).collect();
         for record in &page.records {
             let candidate = Candidate::new(&record.event);
-            // One whose lane is full stays at this record.
-            takers.retain_mut(|seat| {
+            // One whose lane is full, or whose turn it is not, stays at this record.
+            takers.retain_mut(|(seat, limit)| {
                 let is_refused = record.offset >= seat.offered
                     && seat.rules.admit_as(record, &candidate)
-                    && !seat.lane.offer(record);
+                    && (record.offset >= *limit || !seat.lane.offer(record));
                 if is_refused {
                     seat.offered = record.offset;
                 }
                 !is_refused
             });
         }
-        takers.into_iter().for_each(|seat| seat.offered = page.next);
+        takers.into_iter().for_each(|(seat, _)| seat.offered = page.next);
     }
 
     /// Offers each record to the seats that follow and want it. One whose lane is full gets a

@@ -14,8 +14,11 @@ pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
     let judges_data = |filter: &Filter| matches!(filter, Filter::All(parts) if matches!(parts.last(), Some(Filter::Data(_))));
     let errors = channel.filter(id).map_or(0, |own| own.evaluation_errors());
     let credentials = controls.credentials.as_deref();
+    let predecessor = channel.predecessor(id).unwrap_or_default();
     let all = [
-        (controls.is_paused, "paused".to_owned()),
+        (channel.filter(id).is_some_and(|own| *own == Filter::NOTHING), "draining".to_owned()),
+        (!predecessor.is_empty(), format!("follows {predecessor}")),
+        (controls.is_paused, "paused".into()),
         (subscriber.is_holding(), "held while its sink is down".into()),
         (controls.holds_when_down && !subscriber.is_holding(), "holds when down".into()),
         (order == Order::Key && **id != *SINK, "ordered by key".into()),

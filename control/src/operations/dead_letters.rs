@@ -24,7 +24,7 @@ const STALLED_READER: Duration = Duration::from_secs(1);
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Request {
     pub namespace: Option<String>,
-    /// Or a channel, for all of its subscribers.
+    /// Or a channel or a flow, for all of its subscribers.
     pub subscriber: Option<String>,
     pub select: Selection,
     /// Only the letters of an earlier subscriber of the name, which a redrive otherwise leaves.
@@ -130,9 +130,14 @@ impl<'a> Walk<'a> {
         let exact = |name: &str| {
             operations.place(own, name).map_or(name.to_owned(), |own| short_name(&own.key))
         };
+        let flow = name.and_then(|name| operations.flow_places(own, name));
+        let name = name.filter(|_| flow.is_none());
         let is_known = name.is_none_or(|name| operations.subscriber(own, name).is_ok())
             || !operations.closed_channels(namespace).is_empty();
-        let channels = operations.queues(namespace).await.into();
+        let channels = match flow {
+            Some(places) => places.into_iter().map(|place| place.key).collect(),
+            None => operations.queues(namespace).await.into(),
+        };
         Self {
             operations,
             selection: &request.select,

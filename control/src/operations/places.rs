@@ -115,7 +115,12 @@ impl Operations {
     }
 
     /// The resource that has this [`short_name`], if it is of one of these kinds.
-    fn named(&self, kinds: &[&'static Kind], namespace: &str, name: &str) -> Option<Arc<Object>> {
+    pub(super) fn named(
+        &self,
+        kinds: &[&'static Kind],
+        namespace: &str,
+        name: &str,
+    ) -> Option<Arc<Object>> {
         let (kind, name) = name.split_once('/')?;
         let kind = kinds.iter().find(|candidate| candidate.singular() == kind)?;
         self.store.get(&Key::new(kind, namespace, name))

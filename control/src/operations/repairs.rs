@@ -73,6 +73,11 @@ impl Operations {
         if request.cancel {
             return self.cancel_redrive(&namespace, &name).await;
         }
+        if self.flow_places(&namespace, &name).is_some() {
+            return Err(
+                format!("redrive one part at a time; `leat dlq list {name}` names them").into()
+            );
+        }
         let (place, to) = self.subscriber(&namespace, &name)?;
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
         request.select.until.get_or_insert_with(Timestamp::now);

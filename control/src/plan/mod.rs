@@ -26,7 +26,7 @@ pub(crate) use self::channels::{broker_backend, entry_of};
 pub(crate) use self::children::children_of;
 pub(crate) use self::controls::{controls, guard, read_secret, tokens};
 pub(crate) use self::flows::{
-    DRAINED, FlowParts, flow_of, next_number, parts_of, without_passwords,
+    DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
 };
 pub(crate) use self::kafka::KafkaPlan;
 pub(crate) use self::lead::lead_of;

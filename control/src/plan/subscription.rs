@@ -39,6 +39,8 @@ pub(crate) struct SubscriptionPlan {
     pub policy: Policy,
     pub concurrency: usize,
     pub order: Order,
+    /// A part that its flow has dropped, and whose older events this one must not overtake.
+    pub predecessor: Option<Key>,
     pub controls: Controls,
 }
 
@@ -126,6 +128,8 @@ impl SubscriptionPlan {
         let order = order_of(object, channel.as_ref().map(|it| it.key()).as_ref());
         Self {
             order,
+            predecessor: flows::predecessor(object, resolver.lookup)
+                .filter(|_| order != Order::Unordered),
             controls: Controls {
                 credentials: credentials.ok().flatten(),
                 ignores_replies: !object.routes_replies(),
@@ -143,26 +147,6 @@ impl SubscriptionPlan {
             dead_letter_sink,
             policy,
         }
-    }
-
-    /// For an ordered subscriber, a removed one that has yet to deliver older events to the same
-    /// place: a step that a flow has dropped, or itself under its old name.
-    pub fn predecessor(&self, object: &Object, lookup: &dyn Lookup) -> Option<Key> {
-        if self.order == Order::Unordered {
-            return None;
-        }
-        let (own, namespace) = (&object.metadata, Some(object.metadata.namespace.as_str()));
-        let is_former_self = |other: &Arc<Object>| {
-            other.metadata.deletion_timestamp.is_some_and(|left| {
-                own.creation_timestamp.is_some_and(|made| made.as_second() >= left.as_second())
-                    && own.deletion_timestamp.is_none_or(|own| own > left)
-                    && other.get("spec.subscriber") == object.get("spec.subscriber")
-                    && parent_of(other) == parent_of(object)
-            })
-        };
-        flows::predecessor(object, lookup).or_else(|| {
-            lookup.list(object.kind, namespace).into_iter().find(is_former_self).map(|it| it.key())
-        })
     }
 }
 

@@ -79,7 +79,8 @@ impl Runtime {
             Err(error) if is_edited => return Err(error.to_string()),
             Err(_) => return Ok(()),
         };
-        let recorded = stored.as_deref().map(|json| read_record(json, flow)).unwrap_or_default();
+        let recorded =
+            stored.as_deref().map(|json| read_record(json, flow, present)).unwrap_or_default();
         if is_edited && !recorded.is_empty() && next_number(&recorded) >= next_number(present) {
             *parts = parts_of(flow, &recorded);
         }
@@ -98,7 +99,9 @@ fn present_parts(flow: &Object, pass: &Pass) -> Vec<Arc<Object>> {
     let kinds = entry_of(flow).map(|entry| entry.kind).into_iter().chain([&SUBSCRIPTION]);
     // Past the pass, which would otherwise follow every channel and Subscription of the namespace.
     let all = kinds.flat_map(|kind| pass.cluster.list(kind, Some(&flow.metadata.namespace)));
-    all.filter(|part| part.metadata.owner_references.contains(&flow.as_owner())).collect()
+    let owner = flow.as_owner();
+    all.filter(|part| part.is_owned_by(flow) && part.metadata.owner_references.contains(&owner))
+        .collect()
 }
 
 /// Whether `wanted` are just those of `parts` that do not drain.
@@ -127,7 +130,8 @@ fn write_record(parts: &FlowParts) -> String {
         .to_string()
 }
 
-fn read_record(json: &str, flow: &Object) -> Vec<Arc<Object>> {
+/// The record has no passwords, so a spec that the store has too is taken from there.
+fn read_record(json: &str, flow: &Object, present: &[Arc<Object>]) -> Vec<Arc<Object>> {
     let part = |recorded: Recorded| {
         let kind = Kind::find(&recorded.api_version, &recorded.kind)?;
         let mut part = Object::new(&Key::new(kind, &flow.metadata.namespace, &recorded.name));
@@ -136,11 +140,21 @@ fn read_record(json: &str, flow: &Object) -> Vec<Arc<Object>> {
             annotations.filter_map(|(name, value)| Some((name, value.as_str()?.into()))).collect();
         part.metadata.owner_references.push(flow.as_owner());
         part.metadata.deletion_timestamp = recorded.is_draining.then(jiff::Timestamp::now);
-        part.content.insert("spec".into(), recorded.spec);
+        let own =
+            present.iter().find(|own| own.key() == part.key()).and_then(|own| own.get("spec"));
+        let own = own.filter(|own| leads_alike(&without_passwords(own), &recorded.spec));
+        part.content.insert("spec".into(), own.cloned().unwrap_or(recorded.spec));
         Some(Arc::new(part))
     };
     let all: Vec<Recorded> = serde_json::from_str(json).unwrap_or_default();
     all.into_iter().filter_map(part).collect()
+}
+
+/// Only what tells the parts apart is compared, since the store fills in defaults elsewhere.
+fn leads_alike(first: &Value, second: &Value) -> bool {
+    ["/subscriber/uri", "/subscriber/ref/name", "/reply/uri", "/reply/ref/name"]
+        .iter()
+        .all(|field| first.pointer(field) == second.pointer(field))
 }
 
 /// Leat may lack the right to create the topic for it, and the flow must still run.

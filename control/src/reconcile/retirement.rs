@@ -17,7 +17,9 @@ use leat_resources::{Key, Kind, Object, kinds};
 use parking_lot::Mutex;
 
 use super::{Cluster, Runtime, SINK_PROVIDED};
-use crate::plan::{DRAINED, Lookup, SubscriptionPlan, channel_of, flow_of, is_closed};
+use crate::plan::{
+    DRAINED, Lookup, SubscriptionPlan, channel_of, flow_of, is_closed, is_step_of, subscriber_id,
+};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -154,17 +156,23 @@ async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Ru
     }
 }
 
-/// Dead letters that are not in the data folder can be reached only through their channel, and an
-/// edit of a flow must not put them out of reach.
+/// An edit of a flow must not put dead letters out of reach. A step that has only moved can still be
+/// redriven, and letters that are not in the data folder can be reached only through their channel.
 async fn strands_dead_letters(group: &Group, cluster: &dyn Cluster, runtime: &Runtime) -> bool {
     for part in group {
-        let is_dropped = flow_of(part, cluster).is_some_and(|flow| !flow.is_retiring());
-        if let Some(channel) = runtime.channel(&part.key())
-            && is_dropped
-            && (channel.log().is_shared() || channel.is_volatile())
-            && !channel.log().dead_letter_counts().await.is_ok_and(|counts| counts.is_empty())
-        {
-            return true;
+        let Some(flow) = flow_of(part, cluster).filter(|flow| !flow.is_retiring()) else {
+            continue;
+        };
+        let (endpoint, id) = match channel_of(part, cluster) {
+            Some(endpoint) if is_step_of(part, &flow) => (endpoint, Some(subscriber_id(part))),
+            _ => (part.key(), None),
+        };
+        let Some(channel) = runtime.channel(&endpoint) else { continue };
+        if id.is_some() || channel.log().is_shared() || channel.is_volatile() {
+            let Ok(counts) = channel.log().dead_letter_counts().await else { return true };
+            if id.map_or(!counts.is_empty(), |id| counts.contains_key(&id)) {
+                return true;
+            }
         }
     }
     false

@@ -34,7 +34,7 @@ impl Runtime {
             && let Some(subscriber) = channel.subscriber(&id)
         {
             // What it refers to may have changed, which concerns no other subscriber.
-            subscriber.set_route(self.route_of(object, plan, cluster));
+            subscriber.set_route(self.route_of(object, plan));
             return Ok(());
         }
         let mut changed = declared(endpoint, cluster);
@@ -45,8 +45,7 @@ impl Runtime {
         });
         let subscription = |other: &Arc<Object>| {
             let plan = SubscriptionPlan::of(other, self.resolver(cluster));
-            let (route, version) =
-                (self.route_of(other, &plan, cluster), version_of(other, plan.is_closed));
+            let (route, version) = (self.route_of(other, &plan), version_of(other, plan.is_closed));
             subscription(other, plan, route, version)
         };
         let mut refusals = editor.apply(changed.iter().map(subscription).collect()).await?;
@@ -70,7 +69,7 @@ impl Runtime {
     ) -> Result<(), LogError> {
         let unrouted = |object: &Arc<Object>| {
             let plan = SubscriptionPlan::of(object, self.resolver(cluster));
-            let mut route = self.route_of(object, &plan, cluster);
+            let mut route = self.route_of(object, &plan);
             route.controls.is_paused = true;
             subscription(object, plan, route, UNROUTED)
         };
@@ -126,8 +125,8 @@ impl Runtime {
         })
     }
 
-    fn route_of(&self, object: &Object, plan: &SubscriptionPlan, cluster: &dyn Cluster) -> Route {
-        let held = plan.predecessor(object, cluster).map(|older| {
+    fn route_of(&self, object: &Object, plan: &SubscriptionPlan) -> Route {
+        let held = plan.predecessor.as_ref().map(|older| {
             Err(format!(
                 "{older} was removed and has older events; these follow them, to keep order"
             ))

@@ -52,9 +52,12 @@ impl Transaction<'_> {
         let mut earlier: Value =
             said.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
         let declared = digest(&wanted);
-        let repeated = previous
-            .clone()
-            .filter(|previous| earlier["declared"] == declared && !previous.is_retiring());
+        // The first `leat apply` of a resource may repeat what the files say.
+        let by_files = applied.iter().find(|(by, _)| by == FILES && earlier.is_null());
+        let by_files: Option<Value> =
+            by_files.and_then(|(_, json)| serde_json::from_str(json).ok());
+        let is_repeat = by_files.as_ref().unwrap_or(&earlier)["declared"] == declared;
+        let repeated = previous.clone().filter(|previous| is_repeat && !previous.is_retiring());
         if let (Applier::Files, Some(object)) = (applier, repeated.clone()) {
             return Ok(Written { object, created: false, report: Report::default() });
         }

@@ -46,7 +46,7 @@ pub enum Command {
 
 #[derive(Debug, clap::Args)]
 pub struct Selection {
-    /// A subscriber such as trigger/orders, or, except for a redrive, a channel or nothing for all
+    /// A subscriber such as trigger/orders, or, except for a redrive, a channel, a flow or nothing for all
     subscriber: Option<String>,
     /// Only the event with this id; may be repeated
     #[arg(long = "id", value_name = "ID")]

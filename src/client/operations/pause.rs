@@ -36,7 +36,19 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     let patch = json!({"metadata": {"annotations": {PAUSED: is_paused.then_some("true")}}});
     let request =
         client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/merge-patch+json");
-    client.send(request.body(patch.to_string())).await?;
+    let patched = client.json(request.body(patch.to_string())).await?;
+    let owner = &patched["metadata"]["ownerReferences"][0];
+    if let Some((kind, name)) = owner["kind"].as_str().zip(owner["name"].as_str())
+        && !is_paused
+    {
+        let flow = key_of(&format!("{kind}/{name}"), &TRIGGER, &client)?;
+        let declared = client.json(client.resource(Method::GET, &flow)).await?;
+        let flow = short_name(&flow);
+        ensure!(
+            declared["metadata"]["annotations"][PAUSED] != "true",
+            "it is paused along with its flow; see `leat resume {flow}`"
+        );
+    }
     let request = json!({"namespace": key.namespace, "resource": short_name(&key)});
     // One that is not subscribed delivers nothing, and starts as it should.
     let in_force = async {

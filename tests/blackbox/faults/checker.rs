@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use tokio::task::JoinSet;
 
 use crate::harness::*;
-use crate::model::history::{Duty, History, Tick};
+use crate::model::history::{Duty, History, Tick, Upset};
 use crate::model::oracle::{Fault, Oracle};
 use crate::model::topology::{Controls, Holder, Id, Kind, Part, Topology};
 
@@ -23,7 +23,8 @@ impl Default for Checker {
         let history = History::default();
         history.lock().begin_version(Topology { holders: [(BROKER, broker)].into() });
         // These faults may repeat a delivery at any time.
-        history.lock().upsets.push((0, Tick::MAX));
+        history.lock().upsets.push(Upset { from: 0, until: Tick::MAX, part: None });
+        history.lock().limits_retries = true;
         Self(history)
     }
 }
@@ -73,8 +74,8 @@ impl Checker {
         server.leat("status t --wait-drained").await.ok();
         let letters = server.dead_letters().await;
         let letters = letters.iter().filter(|letter| letter["subscriber"] == "trigger/t");
-        let letters: HashSet<u32> =
-            letters.map(|letter| letter["id"].as_str().unwrap().parse().unwrap()).collect();
+        let numbers = letters.map(|letter| letter["id"].as_str().unwrap().parse().unwrap());
+        let letters = HashSet::from_iter(numbers.map(|number| (number, TRIGGER)));
         let violations = Oracle::judge(&self.0.lock(), &letters);
         assert!(violations.iter().all(|(fault, _)| *fault == Fault::Lost), "{violations:?}");
         violations.len()

@@ -1,7 +1,9 @@
 //! Scripts for faults that are known, so that no seed has to find them again.
 
 use super::runner::Backend;
-use super::script::Change::{Add, AddHolder, Move, Readdress, Refilter, Remove, Rename};
+use super::script::Change::{
+    Add, AddHolder, Move, Readdress, Refilter, Remove, Rename, RenameBack,
+};
 use super::script::Step::{self, Fail, Kill, Mend, Post, Reload};
 use super::topology::{Controls, Id, Kind, Part};
 use super::{check, kafka};
@@ -72,6 +74,32 @@ fn reordering_an_ordered_sequence() -> Vec<Step> {
     ]
 }
 
+fn taking_back_a_rename() -> Vec<Step> {
+    let controls = Controls { ordered: true, ..Controls::default() };
+    let mut script =
+        vec![holder(Kind::Broker, vec![Part { controls, ..trigger(2, 0b111) }]), Fail(2)];
+    for change in [Rename(2), RenameBack(2), Rename(2), Rename(2)] {
+        script.extend([Post(HOLDER, 15), Reload(vec![change])]);
+    }
+    script
+}
+
+fn moving_a_step_in_two_edits() -> Vec<Step> {
+    let sequence = holder(Kind::Sequence, vec![step(2), step(3), step(4)]);
+    let edits = [Remove(3), Add(HOLDER, 2, step(3))].map(|change| Reload(vec![change]));
+    [sequence, Fail(4), Post(HOLDER, 10)].into_iter().chain(edits).collect()
+}
+
+#[tokio::test]
+async fn a_rename_that_is_taken_back_keeps_the_order() {
+    check(taking_back_a_rename(), &Backend::Sled, "the case").await;
+}
+
+#[tokio::test]
+async fn a_step_that_returns_further_on_is_not_repeated() {
+    check(moving_a_step_in_two_edits(), &Backend::Sled, "the case").await;
+}
+
 #[tokio::test]
 async fn a_removed_branch_keeps_its_backlog() {
     check(removing_a_branch(), &Backend::Sled, "the case").await;
@@ -110,6 +138,8 @@ async fn all_hold_on_kafka() {
         ("inserting a step", inserting_a_step()),
         ("adding and removing a branch", adding_and_removing_a_branch()),
         ("renaming a Trigger", renaming_a_trigger()),
+        ("taking back a rename", taking_back_a_rename()),
+        ("moving a step in two edits", moving_a_step_in_two_edits()),
         ("swapping filters", swapping_filters()),
         ("reordering a Sequence", reordering_an_ordered_sequence()),
     ] {

@@ -12,12 +12,18 @@ struct Generator {
     random: Rng,
     topology: Topology,
     last_id: Id,
+    /// The steps and branches that were removed, each with its flow.
+    removed: Vec<(Id, Part)>,
 }
 
 /// `kills` is the share of the steps that kill the server, in percent.
 pub fn generate(seed: u64, length: usize, kills: u8) -> Vec<Step> {
-    let mut generator =
-        Generator { random: Rng::with_seed(seed), topology: Topology::default(), last_id: 0 };
+    let mut generator = Generator {
+        random: Rng::with_seed(seed),
+        topology: Topology::default(),
+        last_id: 0,
+        removed: Vec::new(),
+    };
     let kinds = [Kind::Broker, Kind::Channel, Kind::Sequence, Kind::Parallel];
     let first = kinds.into_iter().flat_map(|kind| generator.add_holder(kind)).collect();
     let rest = std::iter::repeat_with(|| generator.step(kills)).take(length);
@@ -75,9 +81,16 @@ impl Generator {
             (0, _) if Some(&id) != self.topology.holders.keys().next() => {
                 vec![Change::RemoveHolder(id)]
             }
+            (..3, _) if !is_full && self.removed.iter().any(|(flow, _)| *flow == id) => {
+                let index = self.removed.iter().rposition(|(flow, _)| *flow == id).unwrap();
+                vec![Change::Add(id, place, self.removed.remove(index).1)]
+            }
             (..6, _) | (_, None) if !is_full => vec![Change::Add(id, place, self.part(kind))],
             (_, None) => Vec::new(),
-            (..10, Some((part, _))) => vec![Change::Remove(part.id)],
+            (..10, Some((part, _))) => {
+                self.removed.extend(kind.is_flow().then(|| (id, part.clone())));
+                vec![Change::Remove(part.id)]
+            }
             (10..13, Some((part, _))) => vec![Change::Readdress(part.id)],
             (13..15, _) if kind.is_flow() => vec![Change::Pause(id, !holder.controls.paused)],
             (13..15, Some((part, _))) => vec![Change::Pause(part.id, !part.controls.paused)],
@@ -88,6 +101,7 @@ impl Generator {
             (18..20, Some((part, _))) if kind == Kind::Broker => {
                 vec![Change::Refilter(part.id, self.random.u8(..2 << REPLY))]
             }
+            (22.., Some((part, _))) if part.name > 0 => vec![Change::RenameBack(part.id)],
             (_, Some((part, _))) => vec![Change::Rename(part.id)],
         };
         self.topology = self.topology.after(&changes);

@@ -94,6 +94,15 @@ pub struct Version {
     pub until: Tick,
 }
 
+/// A time in which a delivery may be cut short, and so be repeated later.
+#[derive(Debug, Clone, Copy)]
+pub struct Upset {
+    pub from: Tick,
+    pub until: Tick,
+    /// The part that got another address; `None` is a kill.
+    pub part: Option<Id>,
+}
+
 #[derive(Debug, Default)]
 pub struct Record {
     pub now: Tick,
@@ -105,8 +114,9 @@ pub struct Record {
     pub parts: BTreeMap<Id, BTreeMap<Id, Part>>,
     /// The holders that are gone, and whose dead letters were not in the data folder.
     pub unlisted: BTreeSet<Id>,
-    /// The times of kills and of changes of address, after which a delivery may be repeated.
-    pub upsets: Vec<(Tick, Tick)>,
+    pub upsets: Vec<Upset>,
+    /// Whether a subscriber may be given up on after server errors alone.
+    pub limits_retries: bool,
     /// The parts whose sinks answer 503.
     pub failing: BTreeSet<Id>,
 }
@@ -154,8 +164,8 @@ impl Record {
                 format!("until {}: {:?}", version.until, BTreeMap::from_iter(lists)),
             ));
         }
-        for (from, until) in self.upsets.iter().filter(|it| it.1 >= post.began && it.0 <= last) {
-            lines.push((*from, format!("until {until}: a kill or a new address")));
+        for upset in self.upsets.iter().filter(|it| it.until >= post.began && it.from <= last) {
+            lines.push((upset.from, format!("{upset:?}")));
         }
         lines.sort();
         lines.iter().map(|(at, line)| format!("\n    {at}: {line}")).collect()

@@ -28,6 +28,9 @@ pub enum Fault {
 
 pub type Violation = (Fault, String);
 
+/// An entry of a built-in queue: the event's number, and the part that was given up on.
+pub type Letter = (u32, Id);
+
 /// One message's coming to one holder.
 #[derive(Clone)]
 struct Arrival {
@@ -44,11 +47,10 @@ struct Arrival {
 
 pub struct Oracle<'a> {
     record: &'a Record,
-    /// The numbers of the events in the built-in queues.
-    letters: &'a HashSet<u32>,
+    letters: &'a HashSet<Letter>,
     by_message: HashMap<&'a Message, Vec<&'a Receipt>>,
     explained: HashSet<Tick>,
-    given_up: HashSet<u32>,
+    given_up: HashSet<Letter>,
     /// For each ordered address, entry and key: the events' numbers, and when they first ended there.
     lines: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
     /// The events that some sink has taken twice. A repeat keeps no order.
@@ -57,7 +59,7 @@ pub struct Oracle<'a> {
 }
 
 impl<'a> Oracle<'a> {
-    pub fn judge(record: &'a Record, letters: &'a HashSet<u32>) -> Vec<Violation> {
+    pub fn judge(record: &'a Record, letters: &'a HashSet<Letter>) -> Vec<Violation> {
         let (mut by_message, explained, given_up, lines, violations): (
             HashMap<_, Vec<_>>,
             _,
@@ -104,7 +106,7 @@ impl<'a> Oracle<'a> {
         let takers = BTreeSet::from_iter(got.keys().copied());
         // A reply or a hop that was repeated may have come twice, under two versions.
         let last = self.record.receipts.last().map_or(0, |it| it.at);
-        let may_repeat = arrival.until == Tick::MAX && self.was_upset(&arrival.message, last);
+        let may_repeat = arrival.until == Tick::MAX && self.was_upset(&arrival.message, None, last);
         let first = got.values().copied().min().filter(|_| !may_repeat);
         let until = arrival.until.min(first.unwrap_or(Tick::MAX));
         let wanted =
@@ -168,7 +170,7 @@ impl<'a> Oracle<'a> {
         match latest {
             None if path.is_empty() && !arrival.is_certain => {}
             None => self.report(Fault::Lost, message, format!("went no further in h{id}")),
-            Some(at) if nexts.len() > 1 && !self.was_upset(message, at) => {
+            Some(at) if nexts.len() > 1 && !self.was_upset(message, None, at) => {
                 self.report(Fault::Repeated, message, format!("went two ways in h{id}"));
             }
             Some(_) => {}
@@ -215,7 +217,7 @@ impl<'a> Oracle<'a> {
     /// Checks a part's attempts at a message. Returns when its sink first took that, if it did.
     fn deliver(&mut self, arrival: &Arrival, message: &Message, part: &Part) -> Option<Tick> {
         let attempts = self.receipts(message, part.id, duty_of(part));
-        let post = self.post_of(message);
+        let (post, letter) = (self.post_of(message), (message.number, part.id));
         for attempt in &attempts {
             self.explained.insert(attempt.at);
             let states = || self.holders(arrival.holder, post.began, attempt.at);
@@ -235,10 +237,11 @@ impl<'a> Oracle<'a> {
             }
         }
         let Some(last) = attempts.iter().find(|it| !it.status.is_server_error()) else {
-            if attempts.is_empty() || !self.letters.contains(&message.number) {
+            let may_give_up = self.record.limits_retries && !attempts.is_empty();
+            if !may_give_up || !self.letters.contains(&letter) {
                 self.report(Fault::Lost, message, format!("never ended at {}", part.id));
             }
-            self.given_up.insert(message.number);
+            self.given_up.insert(letter);
             return None;
         };
         if arrival.is_in_order {
@@ -252,8 +255,8 @@ impl<'a> Oracle<'a> {
         if part.has_dead_letter_sink {
             self.expect(message, part.id, Duty::Dead);
         } else {
-            self.given_up.insert(message.number);
-            let is_listed = self.letters.contains(&message.number);
+            self.given_up.insert(letter);
+            let is_listed = self.letters.contains(&letter);
             if !is_listed && !self.record.unlisted.contains(&arrival.holder) {
                 self.report(Fault::Lost, message, format!("left no dead letter at {}", part.id));
             }
@@ -271,7 +274,7 @@ impl<'a> Oracle<'a> {
             _ if taken.is_empty() => {
                 self.report(Fault::Lost, message, format!("never came to {duty:?} of {id}"));
             }
-            Some(again) if !self.was_upset(message, again.at) => {
+            Some(again) if !self.was_upset(message, Some(id), again.at) => {
                 self.report(Fault::Repeated, message, format!("came twice to {duty:?} of {id}"));
             }
             _ => {}
@@ -290,8 +293,8 @@ impl<'a> Oracle<'a> {
                 );
             }
         }
-        for number in self.letters - &self.given_up {
-            let what = "is a dead letter, and no sink has refused it".into();
+        for (number, id) in self.letters - &self.given_up {
+            let what = format!("is a dead letter of {id}, which has not refused it");
             self.report(Fault::Misreported, &Message::posted(number), what);
         }
     }
@@ -353,9 +356,15 @@ impl<'a> Oracle<'a> {
         &self.record.posts[message.number as usize]
     }
 
-    fn was_upset(&self, message: &Message, before: Tick) -> bool {
+    /// Whether the server was killed, or `sink` or one on the message's trail got another address.
+    fn was_upset(&self, message: &Message, sink: Option<Id>, before: Tick) -> bool {
+        let is_on_its_way = |part: Id| {
+            Some(part) == sink || message.trail.split('.').any(|id| id == part.to_string())
+        };
         let posted = self.post_of(message).began;
-        self.record.upsets.iter().any(|(from, until)| *from <= before && *until >= posted)
+        let mut upsets = self.record.upsets.iter();
+        upsets
+            .any(|it| it.from <= before && it.until >= posted && it.part.is_none_or(is_on_its_way))
     }
 
     fn report(&mut self, fault: Fault, message: &Message, what: String) {

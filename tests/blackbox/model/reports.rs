@@ -68,7 +68,12 @@ pub fn check_trace(record: &Record, number: u32, trace: &Value) -> Vec<Violation
         let since = record.versions.iter().filter(|version| version.until >= post.began);
         let mut since = since.map(|version| version.topology.holders.get(&post.holder));
         let is_unchanged = since.all(|holder| holder.filter(is_as_it_was).is_some());
-        if state != truth && (is_unchanged || state != "unknown") {
+        // It may have gone to the part's other name.
+        let is_renamed = record.versions.iter().filter(|it| it.until >= post.began).any(|it| {
+            it.topology.parts().any(|(_, then)| then.id == part.id && then.name != part.name)
+        });
+        let is_modest = state == "unknown" || (is_renamed && state == "not matched");
+        if state != truth && (is_unchanged || !is_modest) {
             let what = format!("event {number} was {truth} at {name}, and trace has {state}");
             violations.push((Fault::Misreported, what));
         }

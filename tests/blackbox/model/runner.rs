@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::history::{History, Tick};
+use super::history::{History, Tick, Upset};
 use super::oracle::{Fault, Oracle, Violation};
 use super::reports::{check_status, check_trace};
 use super::script::{Change, Step};
@@ -152,8 +152,10 @@ impl Run {
         });
         let paths = paths.await;
         self.paths.extend(paths);
-        if changes.iter().any(|change| matches!(change, Change::Readdress(_))) {
-            self.note_upset(began);
+        for change in changes {
+            if let Change::Readdress(part) = change {
+                self.note_upset(began, Some(*part));
+            }
         }
     }
 
@@ -189,7 +191,7 @@ impl Run {
         self.api = Api::of(&self.server);
         let paths = self.confirm(&before).await;
         self.paths.extend(paths);
-        self.note_upset(began);
+        self.note_upset(began, None);
     }
 
     async fn settle(&mut self) -> Result<(), Vec<Violation>> {
@@ -217,8 +219,11 @@ impl Run {
         if counted != letters.iter().filter(is_counted).count() as u64 {
             violations.push((Fault::Misreported, format!("status counts {counted} dead letters")));
         }
-        let letters: HashSet<u32> =
-            letters.iter().map(|letter| letter["id"].as_str().unwrap().parse().unwrap()).collect();
+        let letter = |listed: &Value| {
+            let [number, url] = ["id", "destination"].map(|field| listed[field].as_str().unwrap());
+            (number.parse().unwrap(), url.split('/').nth(3).unwrap().parse().unwrap())
+        };
+        let letters = HashSet::from_iter(letters.iter().map(letter));
         violations.extend(Oracle::judge(&self.history.lock(), &letters));
         for number in self.sample_to_trace() {
             let trace = self.server.json(&format!("trace {number}")).await;
@@ -315,7 +320,7 @@ impl Run {
 
     async fn has_nothing_draining(&self) -> bool {
         let is_draining = |it: &Value| it["metadata"]["deletionTimestamp"].is_string();
-        // Except on sled, a flow's part stays for as long as it has dead letters.
+        // A flow's part may stay for as long as it has dead letters.
         let is_kept =
             |it: &Value| it["metadata"]["annotations"]["flows.leat.dev/drained"].is_string();
         !self.resources().await.iter().any(|it| is_draining(it) && !is_kept(it))
@@ -330,10 +335,10 @@ impl Run {
         random.choose_multiple(numbers.map(|number| number as u32), TRACES)
     }
 
-    fn note_upset(&self, began: Tick) {
+    fn note_upset(&self, from: Tick, part: Option<Id>) {
         let mut record = self.history.lock();
-        let now = record.tick();
-        record.upsets.push((began, now));
+        let until = record.tick();
+        record.upsets.push(Upset { from, until, part });
     }
 
     /// Flows come first, since their parts are sure to be there once they say so.

@@ -39,10 +39,12 @@ pub enum Change {
     },
     /// Along with the part that feeds it.
     RemoveHolder(Id),
-    /// To a holder, at a place in its list.
+    /// To a holder, at a place in its list. A flow may get back a part that it has had.
     Add(Id, usize, Part),
     Remove(Id),
     Rename(Id),
+    /// To the name that it had before.
+    RenameBack(Id),
     /// To another place in its list.
     Move(Id, usize),
     Refilter(Id, u8),
@@ -96,6 +98,7 @@ impl Topology {
                 self.holders.remove(&id);
             }
             Change::Add(holder, place, part) => {
+                self.holder_of(part.id).is_none().then_some(())?;
                 part.feeds.is_none_or(|fed| self.holders.contains_key(&fed)).then_some(())?;
                 let parts = &mut self.holders.get_mut(&holder)?.parts;
                 parts.insert(place.min(parts.len()), part);
@@ -110,6 +113,10 @@ impl Topology {
             Change::Rename(id) => {
                 let (holder, index) = self.locate(id).filter(|it| !it.0.kind.is_flow())?;
                 holder.parts[index].name += 1;
+            }
+            Change::RenameBack(id) => {
+                let (holder, index) = self.locate(id)?;
+                holder.parts[index].name = holder.parts[index].name.checked_sub(1)?;
             }
             Change::Move(id, place) => {
                 let (holder, index) = self.locate(id)?;

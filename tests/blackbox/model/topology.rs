@@ -44,7 +44,7 @@ pub struct Part {
     /// These two count how often it was renamed and readdressed.
     #[serde(skip)]
     pub name: u32,
-    #[serde(skip)]
+    #[serde(skip_serializing_if = "is_default")]
     pub address: u32,
     /// For a Trigger.
     #[serde(skip_serializing_if = "is_default")]

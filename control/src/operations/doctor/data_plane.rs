@@ -10,13 +10,14 @@ use leat_broker::inspect::Effort;
 use leat_channel::Loss;
 use leat_dispatcher::Target;
 use leat_resources::Key;
+use leat_resources::fields::settings::PAUSED;
 use leat_resources::kinds::{SUBSCRIPTION, TRIGGER};
 use tokio::time::timeout;
 
 use super::{Finding, Operations, command, short_name};
 use crate::operations::places::Place;
 use crate::operations::status::Row;
-use crate::plan::{Address, channel_of};
+use crate::plan::{Address, channel_of, flow_of};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_PROBES: usize = 32;
@@ -34,8 +35,9 @@ impl Operations {
         for place in &places {
             findings.extend(room(place).into_iter().chain(self.examine_source(place)));
             match place.rows(Effort::Glance).await {
-                Ok(rows) => findings
-                    .extend(rows.iter().flat_map(|row| deliveries(place, row, &unreachable))),
+                Ok(rows) => findings.extend(rows.iter().flat_map(|row| {
+                    deliveries(place, row, &self.pauser(place, row), &unreachable)
+                })),
                 Err(why) => findings.push(Finding::data(
                     &place.key,
                     "channel",
@@ -62,6 +64,13 @@ impl Operations {
             ));
         }
         findings
+    }
+
+    /// What has to be resumed if the row is paused: itself, or its flow.
+    fn pauser(&self, place: &Place, row: &Row) -> String {
+        let part = self.named(&[&SUBSCRIPTION], &place.key.namespace, &row.name);
+        let flow = part.and_then(|part| flow_of(&part, &self.store)).filter(|it| it.is_set(PAUSED));
+        flow.map_or(row.name.clone(), |flow| short_name(&flow.key()))
     }
 
     fn volatile_hops(&self, namespace: Option<&str>) -> Vec<Finding> {
@@ -173,14 +182,20 @@ fn room(Place { key, channel }: &Place) -> Vec<Finding> {
     findings
 }
 
-fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -> Vec<Finding> {
+fn deliveries(
+    Place { key, channel }: &Place,
+    row: &Row,
+    pauser: &str,
+    unreachable: &Unreachable,
+) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut add = |check: &'static str, cause: String, next: String| {
         findings
             .push(Finding { resource: row.name.clone(), ..Finding::data(key, check, cause, next) });
     };
     let own = |words: &str| command(words, &row.name, &key.namespace);
-    let route = row.subscriber.as_ref().map(|subscriber| subscriber.route());
+    let subscriber = row.subscriber.as_ref();
+    let route = subscriber.map(|subscriber| subscriber.route());
     let targets = route.into_iter().flat_map(|route| {
         [
             ("sink", Some(route.subscriber)),
@@ -210,7 +225,27 @@ fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -
         add(
             "paused",
             format!("it is paused, and {} event(s) wait", row.backlog.events),
-            own("resume"),
+            command("resume", pauser, &key.namespace),
+        );
+    } else if let Some(older) = subscriber.and_then(|it| channel.predecessor(it.id()))
+        && row.backlog.events > 0
+    {
+        add(
+            "backlog",
+            format!("{} event(s) follow those of {older}, to keep their order", row.backlog.events),
+            format!(
+                "let that one drain; {} discards its events",
+                command("delete", &older, &key.namespace)
+            ),
+        );
+    } else if let Some(why) = subscriber.filter(|it| !it.is_holding()).and_then(|it| it.waits_for())
+        && !is_explained
+        && row.backlog.events > 0
+    {
+        add(
+            "sink",
+            format!("its events wait: {why}"),
+            "see to that; they go on by themselves".into(),
         );
     } else if let Some(why) = row.trouble().filter(|_| !is_explained && row.has_fresh_trouble()) {
         add(
@@ -240,7 +275,10 @@ fn deliveries(Place { key, .. }: &Place, row: &Row, unreachable: &Unreachable) -
         );
     }
     if row.dead > 0 {
-        let then = if row.subscriber.is_some() { own("dlq redrive") } else { own("dlq purge") };
+        let then = match subscriber {
+            Some(_) => own("dlq redrive"),
+            None => format!("{} or {}", own("dlq export"), own("dlq purge")),
+        };
         add(
             "deadLetters",
             format!("it has {} dead letter(s)", row.dead),

@@ -6,6 +6,8 @@ pub(super) struct Destinations {
     pub subscriber: String,
     /// Empty for a step, and for a branch without a filter.
     pub filter: String,
+    /// Empty for a step, and for a branch without a reply.
+    pub reply: String,
 }
 
 /// For each new part, the index of the old part that it is. `None` is a part that was added.
@@ -16,17 +18,9 @@ pub(super) fn match_parts(old: &[Destinations], new: &[Destinations]) -> Vec<Opt
         let moved = (0..old.len()).find(|&it| old[it] == new[index] && is_free(&matches, it));
         matches[index] = matches[index].or(moved);
     }
-    // These have another filter. With two candidates on either side, nothing is guessed.
-    for index in 0..new.len() {
-        let subscriber = &new[index].subscriber;
-        let olds = (0..old.len()).filter(|&it| is_free(&matches, it));
-        let news = (0..new.len()).filter(|&it| matches[it].is_none());
-        if let Some(it) = only(olds.filter(|&it| old[it].subscriber == *subscriber))
-            && only(news.filter(|&it| new[it].subscriber == *subscriber)) == Some(index)
-        {
-            matches[index] = Some(it);
-        }
-    }
+    // These have another reply, and then these another filter.
+    match_unique(old, new, &mut matches, |it| [&it.subscriber, &it.filter]);
+    match_unique(old, new, &mut matches, |it| [&it.subscriber, &it.subscriber]);
     // These have another address, between the same neighbours as before.
     let known = matches.clone();
     for index in (0..new.len()).filter(|&it| known[it].is_none()) {
@@ -36,7 +30,9 @@ pub(super) fn match_parts(old: &[Destinations], new: &[Destinations]) -> Vec<Opt
         };
         let next = known.get(index + 1).copied().unwrap_or(Some(old.len()));
         matches[index] = after_previous.filter(|&it| {
-            next == Some(it + 1) && is_free(&known, it) && old[it].filter == new[index].filter
+            next == Some(it + 1)
+                && is_free(&known, it)
+                && (&old[it].filter, &old[it].reply) == (&new[index].filter, &new[index].reply)
         });
     }
     matches
@@ -48,6 +44,24 @@ pub(super) fn keeps_its_place(matches: &[Option<usize>], index: usize) -> bool {
         let mut others = matches.iter().enumerate();
         others.all(|(other, was)| was.is_none_or(|was| (other < index) == (was < old)))
     })
+}
+
+/// Matches the free parts that agree in `key`. With two candidates on either side, nothing is guessed.
+fn match_unique(
+    old: &[Destinations],
+    new: &[Destinations],
+    matches: &mut [Option<usize>],
+    key: fn(&Destinations) -> [&String; 2],
+) {
+    for (index, part) in new.iter().enumerate() {
+        let olds = (0..old.len()).filter(|&it| is_free(matches, it) && key(&old[it]) == key(part));
+        let news = (0..new.len()).filter(|&it| matches[it].is_none() && key(&new[it]) == key(part));
+        if let Some(it) = only(olds)
+            && only(news) == Some(index)
+        {
+            matches[index] = Some(it);
+        }
+    }
 }
 
 /// The longest one, so that a destination which occurs twice is matched in its order.
@@ -88,12 +102,14 @@ fn only(mut all: impl Iterator<Item = usize>) -> Option<usize> {
 mod tests {
     use super::*;
 
-    /// Each word is a subscriber, with its filter after a colon. `+` in the result is a new part.
+    /// Each word is `subscriber[:filter[:reply]]`. `+` in the result is a new part.
     fn matched(old: &str, new: &str) -> String {
         let parse = |words: &str| -> Vec<Destinations> {
             let part = |word: &str| {
-                let (subscriber, filter) = word.split_once(':').unwrap_or((word, ""));
-                Destinations { subscriber: subscriber.into(), filter: filter.into() }
+                let mut fields = word.split(':').map(String::from);
+                let [subscriber, filter, reply] =
+                    [(); 3].map(|()| fields.next().unwrap_or_default());
+                Destinations { subscriber, filter, reply }
             };
             words.split_whitespace().map(part).collect()
         };
@@ -121,6 +137,9 @@ mod tests {
             ("eu:f us:g", "asia:h us:g", "+1"),
             ("a:f a:g", "a:g", "1"),
             ("a:f a:g", "a:h", "+"),
+            ("a::r a::s", "a::s", "1"),
+            ("a:f:r a:g:r", "a:g:s a:f:s", "10"),
+            ("eu::r", "asia::s", "+"),
         ] {
             assert_eq!(matched(old, new), expected, "{old} to {new}");
         }

@@ -17,6 +17,7 @@ use leat_resources::kinds::{PARALLEL, SEQUENCE, SUBSCRIPTION};
 use leat_resources::{Key, Object};
 use serde_json::{Value, json};
 use url::Url;
+use uuid::Uuid;
 
 pub(super) use self::parallel::fan_out_name;
 pub(super) use self::sequence::step_name;
@@ -29,6 +30,7 @@ const PLACE: &str = "flows.leat.dev/place";
 const NEXT_NUMBER: &str = "flows.leat.dev/next-number";
 /// The draining Subscriptions that hold older events, which this one's must not overtake.
 const FOLLOWS: &str = "flows.leat.dev/follows";
+const REDACTED: &str = "redacted-";
 /// On a dropped part that has delivered all, and stays only so that dead letters can be reached.
 pub(crate) const DRAINED: &str = "flows.leat.dev/drained";
 
@@ -52,7 +54,9 @@ pub(crate) fn parts_of(flow: &Object, present: &[Arc<Object>]) -> FlowParts {
     let is_left_over = |part: &&Arc<Object>| live.iter().all(|own| own.key() != part.key());
     let mut draining: Vec<_> =
         present.iter().filter(is_left_over).map(|it| (**it).clone()).collect();
-    draining::mend(&mut draining, &live, &edit.mends);
+    if flow.kind == &SEQUENCE {
+        draining::mend(&mut draining, &live, &edit.mends);
+    }
     draining::keep_order(flow, &mut live, &draining);
     FlowParts { live, draining }
 }
@@ -78,6 +82,13 @@ pub(crate) fn flow_of(part: &Object, lookup: &dyn Lookup) -> Option<Arc<Object>>
     })
 }
 
+/// Whether the Subscription leads to what is a step of the flow now.
+pub(crate) fn is_step_of(part: &Object, flow: &Object) -> bool {
+    let address = |destination| address_of(destination, &flow.metadata.namespace);
+    let mut steps = spec_field(flow, "steps").as_array().into_iter().flatten();
+    steps.any(|step| address(step) == address(spec_field(part, "subscriber")))
+}
+
 /// A flow's Subscription with the flow's settings, wherever it has none of its own. They are looked
 /// up and not copied, so that they reach the parts that drain too.
 pub(super) fn with_settings_of(flow: &Object, part: &Object) -> Object {
@@ -97,12 +108,16 @@ pub(super) fn predecessor(part: &Object, lookup: &dyn Lookup) -> Option<Key> {
     part.annotation(FOLLOWS)?.split(',').map(key).find(has_events)
 }
 
-/// A copy that is fit to be stored outside Leat.
+/// A copy that is fit to be stored outside Leat. A user name can be a token, so only its digest stays.
 pub(crate) fn without_passwords(value: &Value) -> Value {
     let field = |(name, value): (&String, &Value)| {
         let url = value.as_str().filter(|_| name == "uri").and_then(|uri| Url::parse(uri).ok());
         let stripped = url.filter(|url| url.authority().contains('@')).map(|mut url| {
-            let _ = (url.set_username(""), url.set_password(None));
+            if !url.username().starts_with(REDACTED) {
+                let digest = Uuid::new_v5(&Uuid::NAMESPACE_URL, url.username().as_bytes());
+                let _ = url.set_username(&format!("{REDACTED}{:.8}", digest.to_string()));
+            }
+            let _ = url.set_password(None);
             url.as_str().into()
         });
         (name.clone(), stripped.unwrap_or_else(|| without_passwords(value)))
@@ -175,7 +190,7 @@ fn spec_field<'a>(part: &'a Object, field: &str) -> &'a Value {
     part.get("spec").map_or(&Value::Null, |spec| &spec[field])
 }
 
-/// Equal for two ways of writing one Destination. Credentials and certificates do not count.
+/// Equal for two ways of writing one Destination. Passwords and certificates do not count.
 fn address_of(destination: &Value, namespace: &str) -> String {
     let destination = without_passwords(destination);
     let text = |pointer| destination.pointer(pointer).and_then(Value::as_str).unwrap_or_default();

@@ -21,17 +21,24 @@ impl Edit<'_> {
             let first = old_filters.iter().find(|it| number_of(it) == number_of(part));
             first.filter(|first| given(spec_field(first, "reply")).is_some()).copied()
         };
-        let leading_to = |subscriber: &Value, filter: &Value| Destinations {
+        let leading_to = |subscriber: &Value, filter: &Value, reply: &Value| Destinations {
             subscriber: address_of(subscriber, &flow.metadata.namespace),
             filter: address_of(filter, &flow.metadata.namespace),
+            reply: address_of(reply, &flow.metadata.namespace),
         };
         let was = |part: &&Object| {
             let filter = old_filter(part).map_or(&Value::Null, |it| spec_field(it, "subscriber"));
-            leading_to(spec_field(part, "subscriber"), filter)
+            leading_to(spec_field(part, "subscriber"), filter, spec_field(part, "reply"))
         };
+        let reply_of =
+            |branch: &Value| given(&branch["reply"]).unwrap_or(spec_field(flow, "reply")).clone();
         let matches = match_parts(
             &Vec::from_iter(old.iter().map(was)),
-            &Vec::from_iter(branches.iter().map(|it| leading_to(&it["subscriber"], &it["filter"]))),
+            &Vec::from_iter(
+                branches
+                    .iter()
+                    .map(|it| leading_to(&it["subscriber"], &it["filter"], &reply_of(it))),
+            ),
         );
 
         let mut parts = Vec::from_iter(self.channel(&fan_out));
@@ -44,12 +51,8 @@ impl Edit<'_> {
                 Some(filter) => [filter.clone(), to(flow, &here), Value::Null],
                 None => [to(flow, &here), Value::Null, Value::Null],
             };
-            let reply = given(&branch["reply"]).unwrap_or(spec_field(flow, "reply"));
-            if let Some(was) = was {
-                self.note_mend(was, "subscriber", &branch["subscriber"]);
-                self.note_mend(was, "reply", reply);
-            }
-            let second = [&branch["subscriber"], reply, &branch["delivery"]].map(Value::clone);
+            let second =
+                [branch["subscriber"].clone(), reply_of(branch), branch["delivery"].clone()];
             parts.push(self.subscription((&filter, number), &fan_out, first));
             parts.extend(self.channel(&here));
             parts.push(self.subscription((&here, index), &here, second));

@@ -5,9 +5,16 @@
 
 use leat_resources::Object;
 use serde_json::Value;
+use uuid::Uuid;
 
 use super::matching::{Destinations, keeps_its_place, match_parts};
 use super::{Edit, address_of, number_of, spec_field, to};
+
+/// On a step: the removed steps that its waiting events may have passed. If one of those returns
+/// further on, it has moved across this step.
+const PASSED: &str = "flows.leat.dev/passed";
+/// As many as a Sequence can have.
+const MAX_PASSED: usize = 100;
 
 pub(in crate::plan) fn step_name(sequence: &str, number: usize) -> String {
     format!("{}{number}", prefix(sequence))
@@ -24,18 +31,27 @@ impl Edit<'_> {
         let old = self.present_with(&prefix(name));
         let leading_to = |step: &Value| Destinations {
             subscriber: address_of(step, &flow.metadata.namespace),
-            filter: String::new(),
+            ..Destinations::default()
         };
-        let matches = match_parts(
-            &Vec::from_iter(old.iter().map(|part| leading_to(spec_field(part, "subscriber")))),
-            &Vec::from_iter(steps.iter().map(leading_to)),
-        );
-        let number = |index: usize| match matches[index] {
-            Some(was) if keeps_its_place(&matches, index) && (was == 0) == (index == 0) => {
-                number_of(old[was])
-            }
-            _ => self.new_number(),
-        };
+        let before =
+            Vec::from_iter(old.iter().map(|part| leading_to(spec_field(part, "subscriber"))));
+        let after = Vec::from_iter(steps.iter().map(leading_to));
+        let (matches, marks) =
+            (match_parts(&before, &after), Vec::from_iter(after.iter().map(mark_of)));
+        let passed = removed_steps_passed(&old, &before, &matches);
+        let kept: Vec<_> = (0..steps.len())
+            .map(|index| {
+                matches[index].filter(|&was| {
+                    keeps_its_place(&matches, index)
+                        && (was == 0) == (index == 0)
+                        && !(index + 1..steps.len()).any(|later| {
+                            matches[later].is_none() && passed[was].contains(&marks[later])
+                        })
+                })
+            })
+            .collect();
+        let number =
+            |index: usize| kept[index].map_or_else(|| self.new_number(), |was| number_of(old[was]));
         let names: Vec<_> = (0..steps.len()).map(number).map(|it| step_name(name, it)).collect();
 
         let mut parts = Vec::new();
@@ -50,11 +66,38 @@ impl Edit<'_> {
             let channel = if index == 0 { step_name(name, 0) } else { names[index].clone() };
             let spec = [subscriber, reply, delivery.into()];
             parts.extend(self.channel(&channel));
-            parts.push(self.subscription((&names[index], index), &channel, spec));
+            let mut part = self.subscription((&names[index], index), &channel, spec);
+            if let Some(marks) = kept[index].map(|was| &passed[was]).filter(|it| !it.is_empty()) {
+                part.metadata.annotations.insert(PASSED.into(), marks.join(","));
+            }
+            parts.push(part);
         }
         if let Some(last) = old.last() {
             self.note_mend(last, "reply", spec_field(flow, "reply"));
         }
         parts
     }
+}
+
+/// For each old step, the marks of the removed steps that came before it, oldest first.
+fn removed_steps_passed(
+    old: &[&Object],
+    destinations: &[Destinations],
+    matches: &[Option<usize>],
+) -> Vec<Vec<String>> {
+    let (mut all, mut passed) = (Vec::new(), Vec::<String>::new());
+    for (index, step) in old.iter().enumerate() {
+        let removed = index.checked_sub(1).filter(|it| !matches.contains(&Some(*it)));
+        let recorded = step.annotation(PASSED).into_iter().flat_map(|text| text.split(','));
+        for mark in recorded.map(String::from).chain(removed.map(|it| mark_of(&destinations[it]))) {
+            passed.extend((!passed.contains(&mark)).then_some(mark));
+        }
+        passed.drain(..passed.len().saturating_sub(MAX_PASSED));
+        all.push(passed.clone());
+    }
+    all
+}
+
+fn mark_of(step: &Destinations) -> String {
+    format!("{:.8}", Uuid::new_v5(&Uuid::NAMESPACE_URL, step.subscriber.as_bytes()).to_string())
 }

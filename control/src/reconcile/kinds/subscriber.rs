@@ -95,14 +95,6 @@ impl Subscriber {
             }
             return Verdict::unknown("NotSubscribed", "there is no open channel to subscribe to");
         };
-        // Reading it through the pass brings another pass when it has gone.
-        let mut read = None;
-        while let older @ Some(key) = &plan.predecessor(object, &*pass.cluster)
-            && *older != read
-        {
-            pass.get(key);
-            read.clone_from(older);
-        }
         let subscribed =
             runtime.subscribe(object, plan, (&endpoint, &channel), &*pass.cluster).await;
         pass.verdict(&subscribed, "NotSubscribed")
