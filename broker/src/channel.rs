@@ -230,6 +230,10 @@ impl Channel {
         self.feeds.members.lock().keys().cloned().collect()
     }
 
+    pub fn enrolments(&self) -> Vec<Enrolment> {
+        self.feeds.members.lock().values().map(|member| member.who.clone()).collect()
+    }
+
     pub fn subscriber(&self, id: &SubscriberId) -> Option<Arc<Subscriber>> {
         Some(self.member(id)?.subscriber.clone())
     }

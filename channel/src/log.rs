@@ -181,8 +181,8 @@ pub trait Log: Debug + Send + Sync {
 
     /// As [`unsubscribe`](Self::unsubscribe), for a subscriber that is deleted. A shared log forgets
     /// it too once no other process serves it, so that a new one of its name starts afresh.
-    async fn delete_subscriber(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.unsubscribe(id).await
+    async fn delete_subscriber(&self, who: &Enrolment) -> Result<(), LogError> {
+        self.unsubscribe(&who.id).await
     }
 
     /// A subscriber's saved state in every partition, also in those of other processes.

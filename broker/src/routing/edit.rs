@@ -45,6 +45,8 @@ pub struct Editor<'a> {
 pub(crate) struct EditState {
     /// `None` until it has been read from the log.
     journal: Option<Journal>,
+    /// Whether an edit has been applied since the channel started.
+    has_begun: bool,
     unjournalled: Repeats,
 }
 
@@ -58,15 +60,9 @@ impl Editor<'_> {
     /// Adds or updates these subscribers together, and leaves the others as they are. Every later
     /// event that matches will reach them; earlier ones keep the filters under which they arrived.
     pub async fn apply(&mut self, all: Vec<Subscription>) -> Result<Refusals, LogError> {
-        let is_first = self.state.journal.is_none();
-        if is_first {
-            self.state.journal = Some(Journal::load(&*self.feeds.log).await?);
-        }
-        let edit = self.change(&all, is_first).await;
-        if is_first && edit.is_err() {
-            self.state.journal = None;
-        }
-        let refusals = edit?;
+        self.journal().await?;
+        let refusals = self.change(&all, !self.state.has_begun).await?;
+        self.state.has_begun = true;
         if !self.feeds.log.is_shared() {
             // The next start would take a stale entry in its stride, so a failure does no harm.
             let _ = self.update_journal(None).await;
@@ -86,11 +82,21 @@ impl Editor<'_> {
     }
 
     /// Removes a subscriber for good, and discards its backlog.
-    pub async fn delete(&mut self, id: &SubscriberId) -> Result<(), LogError> {
-        self.feeds.remove(id).await;
+    pub async fn delete(&mut self, who: &Enrolment) -> Result<(), LogError> {
+        self.feeds.remove(&who.id).await;
         // Otherwise a new subscriber of its name would take up its edits.
-        self.update_journal(None).await?;
-        self.feeds.log.delete_subscriber(id).await
+        let mut journal = self.journal().await?.clone();
+        journal.retain(|id| *id != who.id);
+        self.save_journal(journal).await?;
+        self.feeds.log.delete_subscriber(who).await
+    }
+
+    async fn journal(&mut self) -> Result<&Journal, LogError> {
+        let journal = match self.state.journal.take() {
+            Some(journal) => journal,
+            None => Journal::load(&*self.feeds.log).await?,
+        };
+        Ok(self.state.journal.insert(journal))
     }
 
     async fn change(&mut self, all: &[Subscription], is_first: bool) -> Result<Refusals, LogError> {
@@ -190,16 +196,19 @@ impl Editor<'_> {
         if changed.is_empty() { Ok(()) } else { self.update_journal(Some(entry)).await }
     }
 
-    /// Drops what the subscribers have stored themselves, adds `entry`, and saves any difference.
+    /// Drops what the subscribers have stored themselves, and adds `entry`.
     async fn update_journal(&mut self, entry: Option<Entry>) -> Result<(), LogError> {
-        let (feeds, state) = (self.feeds, &mut *self.state);
-        let Some(journal) = &mut state.journal else { return Ok(()) };
-        let mut updated = journal.clone();
-        updated.retain(|id| feeds.member(id).is_some_and(|member| !member.is_saved()));
+        let Some(mut updated) = self.state.journal.clone() else { return Ok(()) };
+        updated.retain(|id| self.feeds.member(id).is_some_and(|member| !member.is_saved()));
         entry.into_iter().for_each(|entry| updated.push(entry));
-        if updated == *journal {
+        self.save_journal(updated).await
+    }
+
+    async fn save_journal(&mut self, updated: Journal) -> Result<(), LogError> {
+        let (feeds, state) = (self.feeds, &mut *self.state);
+        let Some(journal) = state.journal.as_mut().filter(|it| **it != updated) else {
             return Ok(());
-        }
+        };
         match updated.save(&*feeds.log).await {
             Ok(()) => {}
             // Leat may lack the right to create the topic for it, and must still take edits.

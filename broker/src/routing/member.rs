@@ -15,6 +15,7 @@ use crate::SubscribeError;
 
 #[derive(Debug)]
 pub(crate) struct Member {
+    pub who: Enrolment,
     pub subscriber: Arc<Subscriber>,
     /// Of the subscription that was last applied in full.
     pub version: Mutex<Option<u64>>,
@@ -36,6 +37,7 @@ impl Member {
     ) -> Result<Arc<Self>, LogError> {
         let mut changes = feeds.log.subscribe(who).await?;
         let member = Arc::new(Self {
+            who: Enrolment::in_group(&who.id, who.group.clone()),
             subscriber,
             version: Mutex::default(),
             feeds,

@@ -1,6 +1,7 @@
 //! Finds channels and subscribers by the names that users know them by.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use leat_broker::Channel;
 use leat_broker::inspect::Incarnation;
@@ -14,9 +15,13 @@ use leat_resources::{Key, Kind, Object};
 use leat_sources::SINK;
 use serde::Deserialize;
 use tokio::sync::OwnedMutexGuard;
+use tokio::time::{sleep, timeout};
 
 use super::{Operations, Outcome};
 use crate::plan::{channel_of, entry_of, subscriber_id};
+
+const DELETION_PATIENCE: Duration = Duration::from_secs(2);
+const DELETION_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The kinds whose resources hold events for subscribers, in the order in which events tend to flow.
 const HOLDERS: &[&Kind] = &[
@@ -166,6 +171,13 @@ impl Operations {
 
     /// Every channel that may have dead letters.
     pub(super) async fn queues(&self, namespace: Option<&str>) -> Vec<Key> {
+        // One that is being deleted is neither open nor among the remains.
+        let deletions_end = async {
+            while HOLDERS.iter().any(|kind| !self.store.deleted(kind, None).is_empty()) {
+                sleep(DELETION_POLL_INTERVAL).await;
+            }
+        };
+        let _ = timeout(DELETION_PATIENCE, deletions_end).await;
         let open = self.places(namespace).into_iter().map(|place| place.key);
         open.chain(self.remains(namespace).await).collect()
     }

@@ -153,8 +153,8 @@ impl Runtime {
         }
         self.plane.expose(&path_of(endpoint), channel.clone());
         // One that was deleted meanwhile may have found no channel to leave.
-        for id in self.undeclared_subscribers(endpoint, &channel, cluster) {
-            editor.delete(&id).await?;
+        for who in self.undeclared_subscribers(endpoint, &channel, cluster) {
+            editor.delete(&who).await?;
         }
         drop(editor);
         Ok(channel)

@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use leat_broker::{Channel, Editor, SubscribeError, Subscription};
-use leat_channel::{LogError, SubscriberId};
+use leat_channel::{Enrolment, LogError, SubscriberId};
 use leat_dispatcher::Route;
 use leat_resources::kinds::messaging::backend_of;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
@@ -38,6 +38,7 @@ impl Runtime {
             return Ok(());
         }
         let mut changed = declared(endpoint, cluster);
+        delete_replaced(&changed, endpoint, &mut editor, cluster).await?;
         changed.retain(|other| {
             let (other_id, version) =
                 (subscriber_id(other), version_of(other, is_closed(other, cluster)));
@@ -76,7 +77,9 @@ impl Runtime {
         if endpoint.kind != &BROKER && backend_of(endpoint.kind).is_none() {
             return Ok(());
         }
-        let all: Vec<_> = declared(endpoint, cluster).iter().map(unrouted).collect();
+        let declared = declared(endpoint, cluster);
+        delete_replaced(&declared, endpoint, editor, cluster).await?;
+        let all: Vec<_> = declared.iter().map(unrouted).collect();
         // A flow's first channel can be there before its first step, which must miss nothing.
         if all.is_empty() && cluster.get(endpoint).is_some_and(|it| flow_of(&it, cluster).is_some())
         {
@@ -95,10 +98,10 @@ impl Runtime {
         endpoint: &Key,
         channel: &Channel,
         cluster: &dyn Cluster,
-    ) -> Vec<SubscriberId> {
+    ) -> Vec<Enrolment> {
         let declared: HashSet<_> =
             declared(endpoint, cluster).iter().map(|object| subscriber_id(object)).collect();
-        channel.subscribers().into_iter().filter(|id| !declared.contains(id)).collect()
+        channel.enrolments().into_iter().filter(|who| !declared.contains(&who.id)).collect()
     }
 
     /// Has a shared channel that is being removed forget the subscribers that are removed too.
@@ -109,9 +112,9 @@ impl Runtime {
         let all = cluster.list(subscribing_kind(endpoint), Some(&endpoint.namespace));
         let staying: HashSet<_> = all.iter().map(|object| subscriber_id(object)).collect();
         let mut editor = channel.editor().await;
-        for id in channel.subscribers().iter().filter(|id| !staying.contains(*id)) {
-            if let Err(error) = editor.delete(id).await {
-                tracing::warn!(resource = %endpoint, subscriber = &**id, %error, "cannot delete");
+        for who in channel.enrolments().iter().filter(|who| !staying.contains(&who.id)) {
+            if let Err(error) = editor.delete(who).await {
+                tracing::warn!(resource = %endpoint, subscriber = &*who.id, %error, "cannot delete");
             }
         }
     }
@@ -154,12 +157,29 @@ pub(super) fn is_routed(channel: &Channel, id: &SubscriberId) -> bool {
 fn declared(endpoint: &Key, cluster: &dyn Cluster) -> Vec<Arc<Object>> {
     let kind = subscribing_kind(endpoint);
     let mut all = cluster.list(kind, Some(&endpoint.namespace));
-    // A new one of an old name waits until the old one has been cleaned up after.
-    let deleted: HashSet<_> = cluster.deleted(kind, None).iter().map(|old| old.key()).collect();
-    all.retain(|object| {
-        channel_of(object, cluster).as_ref() == Some(endpoint) && !deleted.contains(&object.key())
-    });
+    all.retain(|object| channel_of(object, cluster).as_ref() == Some(endpoint));
     all
+}
+
+/// Cleans up after the deleted subscribers whose names are declared again. The new ones could
+/// otherwise not be part of this edit, and would miss the events until their own.
+async fn delete_replaced(
+    declared: &[Arc<Object>],
+    endpoint: &Key,
+    editor: &mut Editor<'_>,
+    cluster: &dyn Cluster,
+) -> Result<(), LogError> {
+    for old in cluster.deleted(subscribing_kind(endpoint), None) {
+        let is_replaced = |new: &Arc<Object>| {
+            new.metadata.name == old.metadata.name && new.metadata.uid != old.metadata.uid
+        };
+        if channel_of(&old, cluster).as_ref() == Some(endpoint) && declared.iter().any(is_replaced)
+        {
+            editor.delete(&enrolment(&old)).await?;
+            cluster.forget(old).await.map_err(|error| LogError::new(error.to_string()))?;
+        }
+    }
+    Ok(())
 }
 
 fn subscribing_kind(endpoint: &Key) -> &'static Kind {

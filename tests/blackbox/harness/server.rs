@@ -160,7 +160,8 @@ impl Server {
     }
 
     pub async fn json(&self, words: &str) -> Value {
-        serde_json::from_str(&self.leat(&format!("{words} -o json")).await.stdout).unwrap()
+        let output = self.leat(&format!("{words} -o json")).await;
+        serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("leat {words}: {output:?}"))
     }
 
     /// As `leat dlq show` has them.

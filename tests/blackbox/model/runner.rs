@@ -212,13 +212,18 @@ impl Run {
         until("what was removed to go", async || self.has_nothing_draining().await.then_some(()))
             .await;
 
-        let (rows, letters) = (self.items("status").await, self.items("dlq list").await);
-        let counted: u64 = rows.iter().map(|row| row["dead"].as_u64().unwrap()).sum();
-        let is_counted =
-            |letter: &&Value| rows.iter().any(|row| row["channel"] == letter["channel"]);
-        if counted != letters.iter().filter(is_counted).count() as u64 {
-            violations.push((Fault::Misreported, format!("status counts {counted} dead letters")));
-        }
+        // A part that was kept for its dead letters may be going just now.
+        let letters = until("status and the list to agree on the dead letters", async || {
+            let (rows, list) =
+                (self.items("status").await, self.server.leat("dlq list -o json").await);
+            let letters =
+                serde_json::from_str::<Value>(&list.stdout).ok()?["items"].as_array()?.clone();
+            let counted: u64 = rows.iter().map(|row| row["dead"].as_u64().unwrap()).sum();
+            let is_counted =
+                |letter: &&Value| rows.iter().any(|row| row["channel"] == letter["channel"]);
+            (counted == letters.iter().filter(is_counted).count() as u64).then_some(letters)
+        })
+        .await;
         let letter = |listed: &Value| {
             let [number, url] = ["id", "destination"].map(|field| listed[field].as_str().unwrap());
             (number.parse().unwrap(), url.split('/').nth(3).unwrap().parse().unwrap())
@@ -272,13 +277,12 @@ impl Run {
         })
         .await;
         // A pause is an annotation, which no generation shows.
-        for name in self.paused(before).symmetric_difference(&self.paused(&self.topology)) {
-            let is_paused = self.paused(&self.topology).contains(name);
+        let paused = self.paused(&self.topology);
+        for name in (&self.paused(before) ^ &paused).intersection(&declared) {
+            let is_in_force =
+                |row: &Value| row["exists"] == false || row["paused"] == paused.contains(name);
             until("a pause to be in force", async || {
-                let rows = self.items(&format!("status {name}")).await;
-                (!declared.contains(name)
-                    || rows.iter().all(|row| row["exists"] == false || row["paused"] == is_paused))
-                .then_some(())
+                self.items(&format!("status {name}")).await.iter().all(is_in_force).then_some(())
             })
             .await;
         }

@@ -173,10 +173,9 @@ impl Log for KafkaLog {
         Ok(())
     }
 
-    async fn delete_subscriber(&self, id: &SubscriberId) -> Result<(), LogError> {
-        let Ok(group) = self.group(id) else { return Ok(()) };
-        self.unsubscribe(id).await?;
-        self.topics.delete_group(&group.name).await;
+    async fn delete_subscriber(&self, who: &Enrolment) -> Result<(), LogError> {
+        self.unsubscribe(&who.id).await?;
+        self.topics.delete_group(&who.group).await;
         Ok(())
     }
 

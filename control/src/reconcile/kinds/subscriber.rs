@@ -13,7 +13,9 @@ use leat_resources::{Kind, Object, Status, Verdict};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
-use crate::plan::{JOINED, Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id};
+use crate::plan::{
+    JOINED, Lookup, SubscriptionPlan, channel_of, enrolment, parent_of, subscriber_id,
+};
 use crate::reconcile::routing::is_routed;
 use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
 
@@ -64,8 +66,13 @@ impl Reconciler for Subscriber {
         let Some(endpoint) = channel_of(deleted, pass) else { return Ok(()) };
         match self.runtime.channel(&endpoint) {
             Some(channel) => {
-                let deleted = channel.editor().await.delete(&subscriber_id(deleted)).await;
-                deleted.map_err(|error| error.to_string())
+                let mut editor = channel.editor().await;
+                // An edit may have done it meanwhile, and have added a new one of its name.
+                let pending = pass.cluster.deleted(deleted.kind, Some(&deleted.key()));
+                if pending.iter().all(|it| it.metadata.uid != deleted.metadata.uid) {
+                    return Ok(());
+                }
+                editor.delete(&enrolment(deleted)).await.map_err(|error| error.to_string())
             }
             None if self.runtime.has_folder(&endpoint).await => {
                 Err(format!("{endpoint} is not open, and may still hold its place"))
