@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use leat_channel::{AppendError, Enrolment, Health, Log, LogError, SubscriberId};
-use leat_dispatcher::{Lane, Reachability, Route, Subscriber};
+use leat_channel::{AppendError, Health, Log, LogError, SubscriberId, SubscriberSpec};
+use leat_dispatcher::{PartitionDispatcher, Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
 use parking_lot::Mutex;
@@ -17,8 +17,8 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::dedup::Dedup;
 use crate::ingress::{Guard, Wrapper};
 use crate::inspect::Effort;
-use crate::routing::{EditState, Editor, Feeds, Member, Subscription};
-use crate::{Arrival, Intake};
+use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
+use crate::{Arrival, IngressStats};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -47,21 +47,21 @@ pub enum SubscribeError {
 
 #[derive(Debug)]
 pub struct Channel {
-    pub intake: Intake,
+    pub intake: IngressStats,
     pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
-    pub(crate) door: Mutex<Door>,
+    pub(crate) door: Mutex<IngressPolicy>,
     /// Every append holds it for reading, so that a change waits for those under way.
     gate: RwLock<Gate>,
-    pub(crate) feeds: Arc<Feeds>,
+    pub(crate) feeds: Arc<Router>,
     editing: tokio::sync::Mutex<EditState>,
     trimmer: AbortOnDropHandle<()>,
 }
 
 /// What a request has to pass.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Door {
+pub(crate) struct IngressPolicy {
     pub guard: Option<Arc<Guard>>,
     pub wrapper: Option<Arc<dyn Wrapper>>,
 }
@@ -77,10 +77,10 @@ impl Channel {
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
-            feeds: Arc::new(Feeds::new(log.clone(), options.label.clone())),
-            intake: Intake::new(),
+            feeds: Arc::new(Router::new(log.clone(), options.label.clone())),
+            intake: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
-            door: Mutex::new(Door { guard: options.guard.clone(), wrapper: None }),
+            door: Mutex::new(IngressPolicy { guard: options.guard.clone(), wrapper: None }),
             gate: RwLock::new(Gate {
                 is_sealed: false,
                 dedup: options.dedup_window.map(|window| Dedup::new(window, log.clone())),
@@ -191,11 +191,12 @@ impl Channel {
     /// Adds or updates a channel's only subscriber; see [`Editor::apply`].
     pub async fn subscribe(
         &self,
-        who: &Enrolment,
+        who: &SubscriberSpec,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        let only = Subscription { who: who.clone(), filter, is_closed: false, route, version: 0 };
+        let only =
+            SubscriptionConfig { who: who.clone(), filter, is_closed: false, route, version: 0 };
         self.editor().await.apply_alone(only).await
     }
 
@@ -203,11 +204,12 @@ impl Channel {
     /// backlog if the log has no record of its filters.
     pub async fn drain(
         &self,
-        who: &Enrolment,
+        who: &SubscriberSpec,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        let only = Subscription { who: who.clone(), filter, is_closed: true, route, version: 0 };
+        let only =
+            SubscriptionConfig { who: who.clone(), filter, is_closed: true, route, version: 0 };
         self.editor().await.apply_alone(only).await
     }
 
@@ -230,7 +232,7 @@ impl Channel {
         self.feeds.members.lock().keys().cloned().collect()
     }
 
-    pub fn enrolments(&self) -> Vec<Enrolment> {
+    pub fn subscriber_specs(&self) -> Vec<SubscriberSpec> {
         self.feeds.members.lock().values().map(|member| member.who.clone()).collect()
     }
 
@@ -242,7 +244,7 @@ impl Channel {
         Some(self.member(id)?.filter())
     }
 
-    /// The [`Subscription::version`] that was last applied in full. It need not be applied again.
+    /// The [`SubscriptionConfig::version`] that was last applied in full. It need not be applied again.
     pub fn version(&self, id: &SubscriberId) -> Option<u64> {
         *self.member(id)?.version.lock()
     }
@@ -262,13 +264,13 @@ impl Channel {
 
     /// Whether the subscriber has settled every event that is its own so far.
     pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
-        self.has_nothing_left(id, Lane::unsettled).await
+        self.has_nothing_left(id, PartitionDispatcher::unsettled).await
     }
 
     async fn has_nothing_left(
         &self,
         id: &SubscriberId,
-        left: fn(&Lane) -> usize,
+        left: fn(&PartitionDispatcher) -> usize,
     ) -> Result<bool, LogError> {
         let has_its_share = || self.member(id).is_some_and(|member| member.has_its_share());
         let (had_its_share, feeds) = (has_its_share(), self.feeds.all());
@@ -284,7 +286,10 @@ impl Channel {
                     self.subscriber(&id).is_some_and(|own| own.route().controls.is_paused);
                 while !is_paused
                     && !matches!(self.reachability(&id), Reachability::Failing(_))
-                    && !self.has_nothing_left(&id, Lane::untried).await.unwrap_or(true)
+                    && !self
+                        .has_nothing_left(&id, PartitionDispatcher::untried)
+                        .await
+                        .unwrap_or(true)
                 {
                     tokio::time::sleep(DRAIN_POLL_INTERVAL).await;
                 }
@@ -329,7 +334,7 @@ impl Channel {
         self.feeds.halt().await;
     }
 
-    fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
+    fn member(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
         self.feeds.member(id)
     }
 }

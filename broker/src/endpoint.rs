@@ -5,10 +5,10 @@ use std::sync::{Arc, Weak};
 use async_trait::async_trait;
 use dashmap::DashMap;
 use leat_channel::{AppendError, LogError};
-use leat_dispatcher::{Credentials, Outcome, Prospect, Request, Target};
+use leat_dispatcher::{Credentials, Outcome, Request, Retryability, Target};
 use leat_event::Event;
 
-use crate::channel::Door;
+use crate::channel::IngressPolicy;
 use crate::{Arrival, Channel, Printer};
 
 /// Ten of the longest Sequences.
@@ -26,11 +26,11 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
-    pub fn door(&self) -> Door {
+    pub fn door(&self) -> IngressPolicy {
         if let Self::Channel(channel) = self {
             channel.door.lock().clone()
         } else {
-            Door::default()
+            IngressPolicy::default()
         }
     }
 
@@ -47,14 +47,14 @@ impl Endpoint {
 
 /// Looks its endpoint up for each delivery, so either may come and go without the other.
 #[derive(Debug)]
-pub(crate) struct Hop {
+pub(crate) struct LocalTarget {
     pub endpoints: Weak<Endpoints>,
     pub path: String,
     pub url: String,
 }
 
 #[async_trait]
-impl Target for Hop {
+impl Target for LocalTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
         request.in_time(self, self.enter(request)).await
     }
@@ -76,7 +76,7 @@ impl Target for Hop {
     }
 }
 
-impl Hop {
+impl LocalTarget {
     fn endpoint(&self) -> Option<Endpoint> {
         Some(self.endpoints.upgrade()?.get(&self.path)?.clone())
     }
@@ -103,7 +103,7 @@ impl Hop {
         };
         let event = match event {
             Ok(event) => event,
-            Err(message) => return Outcome::failed(&self.url, message, Prospect::Loop),
+            Err(message) => return Outcome::failed(&self.url, message, Retryability::Loop),
         };
         match endpoint.accept(vec![event], arrival).await {
             Ok(()) => Outcome::Accepted(Vec::new()),
@@ -112,9 +112,9 @@ impl Hop {
                 Outcome::Unavailable(format!("{}: {why}", self.url))
             }
             Err(error @ AppendError::TooLarge { .. }) => {
-                Outcome::failed(&self.url, error.to_string(), Prospect::Hopeless)
+                Outcome::failed(&self.url, error.to_string(), Retryability::Permanent)
             }
-            Err(error) => Outcome::failed(&self.url, error.to_string(), Prospect::Retry(None)),
+            Err(error) => Outcome::failed(&self.url, error.to_string(), Retryability::Retry(None)),
         }
     }
 }

@@ -7,18 +7,18 @@ mod channel;
 mod dedup;
 mod endpoint;
 pub mod ingress;
+mod ingress_stats;
 pub mod inspect;
-mod intake;
 mod plane;
 mod printer;
 pub mod repair;
 mod routing;
 
 pub use channel::{Channel, ChannelOptions, SubscribeError};
-pub use intake::{Arrival, Intake};
+pub use ingress_stats::{Arrival, IngressStats};
 pub use plane::DataPlane;
 pub use printer::Printer;
-pub use routing::{Editor, Refusals, Subscription};
+pub use routing::{Editor, Refusals, SubscriptionConfig};
 
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use leat_channel::{Log, LogError};
 use leat_dispatcher::Target;
 
-use crate::endpoint::{Endpoint, Endpoints, Hop};
+use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
 use crate::ingress::Answers;
 use crate::{Channel, ChannelOptions, Printer};
 
@@ -72,7 +72,7 @@ impl DataPlane {
     /// A target that delivers to `path` by a function call. `url` names it in messages.
     pub fn target(&self, path: &str, url: &str) -> Arc<dyn Target> {
         let endpoints = Arc::downgrade(&self.endpoints);
-        Arc::new(Hop { endpoints, path: path.to_owned(), url: url.to_owned() })
+        Arc::new(LocalTarget { endpoints, path: path.to_owned(), url: url.to_owned() })
     }
 
     /// Lets deliveries finish until `give_up` returns, then saves progress and closes every log.

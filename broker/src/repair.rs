@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
-use leat_channel::{Closure, DeadLetter, Failure, Fate, LogError, Partition, Record};
+use leat_channel::{DeadLetter, Failure, Fate, FateKind, LogError, Partition, Record};
 use leat_dispatcher::{Pacer, Subscriber};
 use leat_event::Event;
 use leat_platform::metrics::Counter;
@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Channel;
-use crate::inspect::{Letters, Scan};
+use crate::inspect::{DeadLetterScan, Scan};
 
 /// Letters that were delivered leave the queue in groups of at most this many.
 const GROUP: usize = 256;
@@ -44,7 +44,7 @@ impl Repair {
         &self,
         channel: &Channel,
         to: &Arc<Subscriber>,
-        letters: Letters,
+        letters: DeadLetterScan,
     ) -> Result<(), LogError> {
         let pages = stream::try_unfold(letters, |mut letters| async move {
             let (seen, log) = (letters.seen, channel.log.clone());
@@ -70,13 +70,13 @@ impl Repair {
                 _ => to.try_once(&event, &self.stopping).await?,
             };
             let is_delivered = self.count(&event, outcome.map_err(Arc::new));
-            is_delivered.then(|| (Some(number), Closure::new(Fate::Redriven, burial)))
+            is_delivered.then(|| (Some(number), Fate::new(FateKind::Redriven, burial)))
         };
         let mut groups = self.send_all(pages, to, send).ready_chunks(GROUP);
         while let Some(group) = groups.next().await {
             let closures: Vec<_> = group.iter().flatten().flatten().cloned().collect();
             if !closures.is_empty() {
-                channel.log.conclude(closures).await?;
+                channel.log.record_fates(closures).await?;
             }
             group.into_iter().try_for_each(|sent| sent.map(drop))?;
         }

@@ -113,7 +113,7 @@ async fn a_slow_subscriber_delays_nobody_and_gets_each_event_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
-    let (log, who) = (new_log(), leat_channel::Enrolment::from("s"));
+    let (log, who) = (new_log(), leat_channel::SubscriberSpec::from("s"));
     for (round, filter) in (0..).zip([of_type("even"), of_type("odd"), Filter::NOTHING]) {
         let plane = DataPlane::default();
         let channel = open(&plane, &log);

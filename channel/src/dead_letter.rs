@@ -10,17 +10,18 @@ use crate::{Failure, Position, SubscriberId};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeadLetter {
     pub event: Event,
-    pub burial: Burial,
+    pub burial: FailedDelivery,
 }
 
 /// Whose delivery of which record was given up, and why.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Burial {
+pub struct FailedDelivery {
     pub subscriber: SubscriberId,
     pub position: Position,
     pub stored_at: Timestamp,
-    pub buried_at: Timestamp,
+    #[serde(rename = "buriedAt")]
+    pub dead_lettered_at: Timestamp,
     pub attempts: u32,
     pub failure: Arc<Failure>,
     /// The data did not fit, and is only at `position`.
@@ -31,15 +32,15 @@ pub struct Burial {
 /// What became of a delivery that was given up, once it is in no queue. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Closure {
-    pub fate: Fate,
+pub struct Fate {
+    pub fate: FateKind,
     pub closed_at: Timestamp,
-    pub burial: Burial,
+    pub burial: FailedDelivery,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Fate {
+pub enum FateKind {
     SentToSink,
     Redriven,
     Purged,
@@ -47,16 +48,16 @@ pub enum Fate {
 
 /// What a log remembers of a delivery that is settled and not in the queue.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Recollection {
+pub enum FateLookup {
     /// It was never given up.
     Nothing,
-    Closed(Closure),
+    Closed(Fate),
     /// Closures from that far back are not all kept.
     Forgotten,
 }
 
-impl Closure {
-    pub fn new(fate: Fate, burial: Burial) -> Self {
+impl Fate {
+    pub fn new(fate: FateKind, burial: FailedDelivery) -> Self {
         Self { fate, closed_at: Timestamp::now(), burial }
     }
 }

@@ -1,6 +1,5 @@
 //! A channel is a log: [`Log`] states the contract, and each backend keeps it.
 
-mod account;
 mod bisect;
 mod dead_letter;
 mod error;
@@ -9,17 +8,18 @@ mod local;
 mod log;
 mod loss;
 mod progress;
-mod recent;
+mod record_cache;
+mod subscriber_state;
 
-pub use dead_letter::{Burial, Closure, DeadLetter, Fate, Recollection};
+pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use local::{Inspection, Limits, MemoryLog, SledLog};
 pub use log::{
-    Enrolment, Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record, Start,
-    SubscriberId, Usage,
+    Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record, Start, SubscriberId,
+    SubscriberSpec, Usage,
 };
 pub use loss::Loss;
-pub use progress::{Checkpoint, Failure, Parked, Progress, Resume, Stage};
+pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
 
 #[cfg(test)]
 mod tests;

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::bisect::bisect;
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, LogError, Loss, Parked, Recollection, Resume,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, LogError, Loss, Parked, ResumeState,
 };
 
 pub type Partition = u32;
@@ -24,7 +24,7 @@ pub type SubscriberId = Arc<str>;
 
 /// Who subscribes.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Enrolment {
+pub struct SubscriberSpec {
     pub id: SubscriberId,
     /// The name that its processes share, on a log that several can open: Kafka's consumer group.
     pub group: String,
@@ -45,13 +45,13 @@ pub enum Start {
     At(Arc<[Position]>),
 }
 
-impl Enrolment {
+impl SubscriberSpec {
     pub fn in_group(id: &str, group: String) -> Self {
         Self { id: id.into(), group, start: Start::End, rules: None }
     }
 }
 
-impl From<&str> for Enrolment {
+impl From<&str> for SubscriberSpec {
     fn from(id: &str) -> Self {
         Self::in_group(id, id.to_owned())
     }
@@ -104,7 +104,7 @@ pub enum Origin {
 /// A change in the partitions for which this process delivers to a subscriber.
 #[derive(Debug)]
 pub enum Ownership {
-    Gained(Partition, Resume),
+    Gained(Partition, ResumeState),
     /// Stop at once, and send the last checkpoint.
     Lost(Partition, oneshot::Sender<Checkpoint>),
     /// What was gained so far is this process's whole share.
@@ -117,16 +117,16 @@ pub enum Ownership {
 pub enum Health {
     Good,
     /// The storage is out of reach, and the log will go on by itself when it is back.
-    Away(LogError),
+    Unavailable(LogError),
     /// The log has to be closed and opened anew.
-    Spoiled(LogError),
+    NeedsReopen(LogError),
 }
 
 impl Health {
     pub fn into_result(self) -> Result<(), LogError> {
         match self {
             Self::Good => Ok(()),
-            Self::Away(error) | Self::Spoiled(error) => Err(error),
+            Self::Unavailable(error) | Self::NeedsReopen(error) => Err(error),
         }
     }
 }
@@ -173,7 +173,7 @@ pub trait Log: Debug + Send + Sync {
 
     /// Starts a subscriber, or finds it where it was. Its start is durable
     /// on return, and from then on nothing that it has not settled is trimmed.
-    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError>;
+    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError>;
 
     /// Forgets a subscriber and its backlog, unless other processes may share those. Its dead letters
     /// stay.
@@ -181,19 +181,22 @@ pub trait Log: Debug + Send + Sync {
 
     /// As [`unsubscribe`](Self::unsubscribe), for a subscriber that is deleted. A shared log forgets
     /// it too once no other process serves it, so that a new one of its name starts afresh.
-    async fn delete_subscriber(&self, who: &Enrolment) -> Result<(), LogError> {
+    async fn delete_subscriber(&self, who: &SubscriberSpec) -> Result<(), LogError> {
         self.unsubscribe(&who.id).await
     }
 
     /// A subscriber's saved state in every partition, also in those of other processes.
-    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError>;
+    async fn subscriber_states(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError>;
 
     /// Saves progress, which is durable within about a second and before anything that the subscriber
     /// saves later. Checkpoints of unknown subscribers are ignored.
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError>;
 
-    /// Durably keeps a text that says which events are the subscriber's; see [`Resume::rules`].
-    async fn save_rules(
+    /// Durably keeps a text that says which events are the subscriber's; see [`ResumeState::rules`].
+    async fn save_filter_history(
         &self,
         id: &SubscriberId,
         partition: Partition,
@@ -210,7 +213,7 @@ pub trait Log: Debug + Send + Sync {
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
 
     /// Durably adds to the dead-letter queue. Burying the same delivery again changes nothing.
-    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError>;
+    async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError>;
 
     /// Up to `max` dead letters, oldest first, each with a number to continue `after`.
     async fn dead_letters(
@@ -223,15 +226,15 @@ pub trait Log: Debug + Send + Sync {
     async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError>;
 
     /// Durably notes what became of these deliveries. Those with a number leave the queue.
-    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError>;
+    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError>;
 
     /// What was concluded of the subscriber's delivery of the record that was stored then and there.
-    async fn recall(
+    async fn fate(
         &self,
         id: &SubscriberId,
         at: Position,
         stored_at: Timestamp,
-    ) -> Result<Recollection, LogError>;
+    ) -> Result<FateLookup, LogError>;
 
     /// `None` where the room is someone else's to manage.
     fn usage(&self) -> Option<Usage> {

@@ -26,13 +26,13 @@ pub struct Checkpoint {
 
 /// Where a subscriber goes on in one partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Resume {
+pub struct ResumeState {
     pub progress: Progress,
     /// These may lie at or beyond `progress.next`, since parking does not wait for a checkpoint.
     pub parked: Vec<(Offset, Parked)>,
     /// The most deliveries that can be parked or in flight at once.
     pub parked_limit: usize,
-    /// What was last given to [`Log::save_rules`](crate::Log::save_rules).
+    /// What was last given to [`Log::save_filter_history`](crate::Log::save_filter_history).
     pub rules: Option<String>,
 }
 
@@ -82,7 +82,7 @@ impl Failure {
     }
 }
 
-impl Resume {
+impl ResumeState {
     /// The lowest offset that is not settled.
     pub fn floor(&self) -> Offset {
         let parked = self.parked.iter().map(|(offset, _)| offset);

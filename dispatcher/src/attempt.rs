@@ -9,10 +9,10 @@ use leat_event::kafka::PARTITION_KEY;
 use leat_platform::telemetry::{self, Span, SpanKind};
 use tokio::time::{Instant, timeout};
 
-use crate::controls::Pass;
-use crate::delivery::Courier;
-use crate::subscriber::Current;
-use crate::{Outcome, Policy, Prospect, Request, Route, span_for};
+use crate::controls::Permit;
+use crate::delivery::Deliverer;
+use crate::subscriber::ActiveRoute;
+use crate::{Outcome, Policy, Request, Retryability, Route, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -20,8 +20,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 const REPLY_GRACE: Duration = Duration::from_secs(5);
 
 /// Why an event is not delivered.
-pub(crate) enum Setback {
-    Failed(Failure, Prospect),
+pub(crate) enum AttemptError {
+    Failed(Failure, Retryability),
     /// The sink is down, which is no attempt of the event's.
     Held(Failure),
     /// The order changed while it waited, and its turn has to be decided anew.
@@ -29,23 +29,23 @@ pub(crate) enum Setback {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Errand {
+enum Purpose {
     Deliver { is_retry: bool },
     ForwardReply,
 }
 
-impl Courier {
-    pub async fn attempt(&self, event: &Event, is_retry: bool) -> Option<Result<(), Setback>> {
+impl Deliverer {
+    pub async fn attempt(&self, event: &Event, is_retry: bool) -> Option<Result<(), AttemptError>> {
         let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
         let traced = span.as_ref().map(|span| event.clone().with_traceparent(&span.traceparent()));
         let attempt = self.hand_over(traced.as_ref().unwrap_or(event), is_retry).await?;
         match &attempt {
             Ok(()) => self.subscriber.note_success(),
-            Err(Setback::Failed(failure, _)) => self.subscriber.note_failure(failure),
-            Err(Setback::Held(failure)) => self.subscriber.note_hold(failure),
-            Err(Setback::Reordered) => {}
+            Err(AttemptError::Failed(failure, _)) => self.subscriber.note_failure(failure),
+            Err(AttemptError::Held(failure)) => self.subscriber.note_hold(failure),
+            Err(AttemptError::Reordered) => {}
         }
-        if let (Some(span), Err(Setback::Failed(failure, _) | Setback::Held(failure))) =
+        if let (Some(span), Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure))) =
             (&mut span, &attempt)
         {
             span.fail(&failure.message);
@@ -60,8 +60,8 @@ impl Courier {
     }
 
     /// It succeeds only once the replies are with their own target.
-    async fn hand_over(&self, event: &Event, is_retry: bool) -> Option<Result<(), Setback>> {
-        let replies = match self.send(event, Errand::Deliver { is_retry }).await? {
+    async fn hand_over(&self, event: &Event, is_retry: bool) -> Option<Result<(), AttemptError>> {
+        let replies = match self.send(event, Purpose::Deliver { is_retry }).await? {
             Ok(replies) => replies,
             Err(setback) => return Some(Err(setback)),
         };
@@ -73,8 +73,8 @@ impl Courier {
             {
                 reply = reply.with_extension(PARTITION_KEY, &key);
             }
-            if let Err(mut setback) = Box::pin(self.send(&reply, Errand::ForwardReply)).await? {
-                if let Setback::Failed(failure, _) = &mut setback {
+            if let Err(mut setback) = Box::pin(self.send(&reply, Purpose::ForwardReply)).await? {
+                if let AttemptError::Failed(failure, _) = &mut setback {
                     failure.message.insert_str(0, "cannot forward the reply: ");
                 }
                 return Some(Err(setback));
@@ -84,8 +84,12 @@ impl Courier {
     }
 
     /// Sends to one of the route's targets, waiting for as long as that is unavailable.
-    async fn send(&self, event: &Event, errand: Errand) -> Option<Result<Vec<Event>, Setback>> {
-        let (is_delivery, mut order) = (errand != Errand::ForwardReply, None);
+    async fn send(
+        &self,
+        event: &Event,
+        errand: Purpose,
+    ) -> Option<Result<Vec<Event>, AttemptError>> {
+        let (is_delivery, mut order) = (errand != Purpose::ForwardReply, None);
         loop {
             let current = self.subscriber.current();
             let Route { subscriber, reply, controls, policy, .. } = &current.route;
@@ -93,19 +97,19 @@ impl Courier {
                 && self.is_patient
                 && *order.get_or_insert(current.route.order) != current.route.order
             {
-                return Some(Err(Setback::Reordered));
+                return Some(Err(AttemptError::Reordered));
             }
             let Some(target) = (if is_delivery { Some(subscriber) } else { reply.as_ref() }) else {
                 return Some(Ok(Vec::new()));
             };
             let refusal = |why: String| {
-                Some(Err(Setback::Failed(
+                Some(Err(AttemptError::Failed(
                     Failure::plain(target.address(), why),
-                    Prospect::Hopeless,
+                    Retryability::Permanent,
                 )))
             };
             let (slot, mut pass) = (current.slots.acquire().await, None);
-            if let Errand::Deliver { is_retry } = errand
+            if let Purpose::Deliver { is_retry } = errand
                 && controls.hold_anything_back()
             {
                 if controls.is_paused && !self.is_patient {
@@ -134,9 +138,11 @@ impl Courier {
             let is_held = pass.is_some_and(|own| own.holds(&outcome, policy.retry_after_max));
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
-                Outcome::Failed(failure, _) if is_held => return Some(Err(Setback::Held(failure))),
+                Outcome::Failed(failure, _) if is_held => {
+                    return Some(Err(AttemptError::Held(failure)));
+                }
                 Outcome::Failed(failure, prospect) => {
-                    return Some(Err(Setback::Failed(failure, prospect)));
+                    return Some(Err(AttemptError::Failed(failure, prospect)));
                 }
                 Outcome::Unavailable(_) if self.stopping.is_cancelled() => return None,
                 Outcome::Unavailable(why) if !self.is_patient => return refusal(why),
@@ -150,7 +156,7 @@ impl Courier {
     }
 
     /// Waits for the controls to let an attempt go. `None` if it has to ask again.
-    async fn turn(&self, current: &Arc<Current>, is_retry: bool) -> Option<Option<Pass<'_>>> {
+    async fn turn(&self, current: &Arc<ActiveRoute>, is_retry: bool) -> Option<Option<Permit<'_>>> {
         let (subscriber, controls) = (&self.subscriber, &current.route.controls);
         let granted = async {
             let pass = if controls.holds_when_down && self.is_patient {
@@ -159,7 +165,7 @@ impl Courier {
                 None
             };
             subscriber.pacer.wait(controls.interval).await;
-            (!pass.as_ref().is_some_and(Pass::is_stale)).then_some(pass)
+            (!pass.as_ref().is_some_and(Permit::is_stale)).then_some(pass)
         };
         tokio::select! {
             biased;

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use leat_channel::{Burial, Closure, DeadLetter, Failure, Fate, Parked, Position, Record, Stage};
+use leat_channel::{
+    DeadLetter, FailedDelivery, Failure, Fate, FateKind, Parked, Position, Record, Stage,
+};
 
-use crate::delivery::{Courier, Next};
+use crate::delivery::{Deliverer, Next};
 use crate::{Outcome, Route};
 
 /// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.
@@ -23,7 +25,7 @@ impl Route {
     }
 }
 
-impl Courier {
+impl Deliverer {
     /// A record that is no event is never offered to the subscriber.
     pub(crate) fn give_up_on(&self, defect: &str) -> Next {
         let route = &self.subscriber.current().route;
@@ -84,8 +86,8 @@ impl Courier {
                 self.subscriber.meters.sent_to_dead_letter_sink.add(1);
                 self.subscriber.note_burial(&record.event, parked, sink.address());
                 // Waiting for this would keep from the sink what it can take, for the trace's sake.
-                let closure = Closure::new(Fate::SentToSink, self.burial(record, parked));
-                if let Err(error) = self.subscriber.log.conclude(vec![(None, closure)]).await {
+                let closure = Fate::new(FateKind::SentToSink, self.burial(record, parked));
+                if let Err(error) = self.subscriber.log.record_fates(vec![(None, closure)]).await {
                     self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
                     self.subscriber
                         .note_trouble("note a dead letter for its trace", error.to_string());
@@ -98,12 +100,12 @@ impl Courier {
         Some(outcome)
     }
 
-    fn burial(&self, record: &Record, parked: &Parked) -> Burial {
-        Burial {
+    fn burial(&self, record: &Record, parked: &Parked) -> FailedDelivery {
+        FailedDelivery {
             subscriber: self.subscriber.id.clone(),
             position: Position { partition: self.partition, offset: record.offset },
             stored_at: record.stored_at,
-            buried_at: Timestamp::now(),
+            dead_lettered_at: Timestamp::now(),
             attempts: parked.attempts,
             failure: parked.failure.clone(),
             lacks_data: false,
@@ -112,8 +114,11 @@ impl Courier {
 
     pub(crate) async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
         let burial = self.burial(record, parked);
-        let Err(error) =
-            self.subscriber.log.bury(DeadLetter { event: record.event.clone(), burial }).await
+        let Err(error) = self
+            .subscriber
+            .log
+            .dead_letter(DeadLetter { event: record.event.clone(), burial })
+            .await
         else {
             self.subscriber.meters.buried.add(1);
             self.subscriber.note_burial(&record.event, parked, "the built-in queue");

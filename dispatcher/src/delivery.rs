@@ -16,9 +16,9 @@ use leat_platform::Backoff;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::attempt::Setback;
+use crate::attempt::AttemptError;
 use crate::controls::next_pause;
-use crate::{Prospect, Subscriber};
+use crate::{Retryability, Subscriber};
 
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -42,7 +42,7 @@ impl Job {
 }
 
 #[derive(Debug)]
-pub(crate) enum Verdict {
+pub(crate) enum StepOutcome {
     Settled {
         was_parked: bool,
     },
@@ -81,7 +81,7 @@ impl Next {
 }
 
 #[derive(Debug)]
-pub(crate) struct Courier {
+pub(crate) struct Deliverer {
     pub subscriber: Arc<Subscriber>,
     pub partition: Partition,
     pub stopping: CancellationToken,
@@ -89,15 +89,15 @@ pub(crate) struct Courier {
     pub is_patient: bool,
 }
 
-impl Courier {
-    pub async fn step(&self, job: Job) -> (Offset, Verdict) {
-        (job.offset, self.try_step(job).await.unwrap_or(Verdict::None))
+impl Deliverer {
+    pub async fn step(&self, job: Job) -> (Offset, StepOutcome) {
+        (job.offset, self.try_step(job).await.unwrap_or(StepOutcome::None))
     }
 
     /// `None`, here and below, means that the lane stopped while there was nothing to do but wait.
-    async fn try_step(&self, job: Job) -> Option<Verdict> {
+    async fn try_step(&self, job: Job) -> Option<StepOutcome> {
         let Job { offset, record, mut parked, mut is_unsaved } = job;
-        let settled = Verdict::Settled { was_parked: parked.is_some() };
+        let settled = StepOutcome::Settled { was_parked: parked.is_some() };
         let position = Position { partition: self.partition, offset };
         let record = match record {
             Some(record) => Some(record),
@@ -117,7 +117,7 @@ impl Courier {
             }
         }
         let job = Job { offset, record: Some(record), parked, is_unsaved };
-        Some(Verdict::Later { job: Box::new(job), delay })
+        Some(StepOutcome::Later { job: Box::new(job), delay })
     }
 
     /// The rare paths are boxed, which keeps the future of a plain delivery small.
@@ -148,7 +148,7 @@ impl Courier {
     ) -> Option<Next> {
         let (attempt, meters) =
             (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.meters);
-        if parked.is_some() && !matches!(attempt, Err(Setback::Reordered)) {
+        if parked.is_some() && !matches!(attempt, Err(AttemptError::Reordered)) {
             meters.retries.add(1);
         }
         let (failure, prospect) = match attempt {
@@ -158,8 +158,8 @@ impl Courier {
                     .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
                 return Some(Next::Settle);
             }
-            Err(Setback::Reordered) => return Some(Next::Postpone(Duration::ZERO)),
-            Err(Setback::Held(failure)) => {
+            Err(AttemptError::Reordered) => return Some(Next::Postpone(Duration::ZERO)),
+            Err(AttemptError::Held(failure)) => {
                 let last = parked.map(|own| own.due.duration_since(own.parked_at).unsigned_abs());
                 return Some(Next::park(
                     Stage::Subscriber,
@@ -168,7 +168,7 @@ impl Courier {
                     next_pause(last),
                 ));
             }
-            Err(Setback::Failed(failure, prospect)) => (failure, prospect),
+            Err(AttemptError::Failed(failure, prospect)) => (failure, prospect),
         };
         let attempts = spent.saturating_add(1);
         let current = self.subscriber.current();
@@ -179,7 +179,7 @@ impl Courier {
         }
         let stage = match delay {
             Some(_) => Stage::Subscriber,
-            None if prospect == Prospect::Loop => Stage::DeadLetterQueue,
+            None if prospect == Retryability::Loop => Stage::DeadLetterQueue,
             None => current.route.first_dead_stage(),
         };
         Some(Next::park(stage, attempts, failure.into(), delay.unwrap_or_default()))

@@ -1,6 +1,6 @@
 //! Delivers one subscriber's events: pace, retries, replies and dead letters.
 //!
-//! A [`Subscriber`] has a [`Lane`] for each partition that this process owns. Someone else decides
+//! A [`Subscriber`] has a [`PartitionDispatcher`] for each partition that this process owns. Someone else decides
 //! which records enter a lane; the lane sees each of them through to a durable verdict.
 
 mod address;
@@ -9,10 +9,10 @@ mod controls;
 mod dead_letters;
 mod delivery;
 mod http;
-mod lane;
-mod mailbox;
-mod meters;
+mod metrics;
+mod partition_dispatcher;
 mod policy;
+mod queue;
 mod redelivery;
 mod scheduler;
 mod spans;
@@ -21,12 +21,12 @@ mod target;
 
 pub use self::http::{Exchange, HttpClient, SendError, Transport};
 pub use controls::{Controls, Credentials, Pacer};
-pub use lane::Lane;
-pub use meters::Meters;
+pub use metrics::SubscriberMetrics;
+pub use partition_dispatcher::PartitionDispatcher;
 pub use policy::{BackoffPolicy, Policy};
 pub use spans::span_for;
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
-pub use target::{Outcome, Prospect, Request, Target, Unresolved};
+pub use target::{Outcome, Request, Retryability, Target, Unresolved};
 
 #[cfg(test)]
 mod tests;

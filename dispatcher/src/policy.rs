@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use leat_event::http::Format;
 
-use crate::Prospect;
+use crate::Retryability;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const MAX_JITTER: f64 = 0.1;
@@ -48,11 +48,16 @@ impl Policy {
     /// How long to wait after `attempts` failed attempts; `None` if there is to be no other.
     ///
     /// `chance`, from 0 to 1, sets the jitter, which only ever lengthens a delay.
-    pub(crate) fn delay(&self, attempts: u32, prospect: Prospect, chance: f64) -> Option<Duration> {
+    pub(crate) fn delay(
+        &self,
+        attempts: u32,
+        prospect: Retryability,
+        chance: f64,
+    ) -> Option<Duration> {
         let asked = match prospect {
-            Prospect::Retry(asked) => asked,
-            Prospect::Unreachable => None,
-            Prospect::Hopeless | Prospect::Loop => return None,
+            Retryability::Retry(asked) => asked,
+            Retryability::Unreachable => None,
+            Retryability::Permanent | Retryability::Loop => return None,
         };
         if attempts > self.retry {
             return None;
@@ -76,7 +81,7 @@ mod tests {
     use super::*;
 
     fn millis(policy: &Policy, asked: Option<u64>) -> Vec<u128> {
-        let prospect = Prospect::Retry(asked.map(Duration::from_millis));
+        let prospect = Retryability::Retry(asked.map(Duration::from_millis));
         (1..).map_while(|n| policy.delay(n, prospect, 0.0)).map(|delay| delay.as_millis()).collect()
     }
 
@@ -104,7 +109,7 @@ mod tests {
         ) {
             let backoff_delay = Duration::from_nanos(nanos);
             let policy = Policy { retry: u32::MAX, backoff_delay, ..Policy::default() };
-            let delay = |chance| policy.delay(attempts, Prospect::Retry(None), chance).unwrap();
+            let delay = |chance| policy.delay(attempts, Retryability::Retry(None), chance).unwrap();
             prop_assert!(delay(0.0) <= delay(chance));
             prop_assert!(delay(chance) <= HOUR.min(delay(0.0).mul_f64(1.101)));
         }

@@ -7,8 +7,8 @@ use leat_event::Event;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::attempt::Setback;
-use crate::delivery::{Courier, Next};
+use crate::attempt::AttemptError;
+use crate::delivery::{Deliverer, Next};
 use crate::{Order, Subscriber};
 
 impl Subscriber {
@@ -26,8 +26,10 @@ impl Subscriber {
     ) -> Option<Result<(), Failure>> {
         match self.courier(0, stopping).attempt(event, true).await? {
             Ok(()) => Some(Ok(())),
-            Err(Setback::Failed(failure, _) | Setback::Held(failure)) => Some(Err(failure)),
-            Err(Setback::Reordered) => None,
+            Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure)) => {
+                Some(Err(failure))
+            }
+            Err(AttemptError::Reordered) => None,
         }
     }
 
@@ -39,7 +41,7 @@ impl Subscriber {
         stopping: &CancellationToken,
     ) -> Option<Result<(), Arc<Failure>>> {
         let (courier, mut parked) =
-            (Courier { is_patient: true, ..self.courier(partition, stopping) }, None);
+            (Deliverer { is_patient: true, ..self.courier(partition, stopping) }, None);
         loop {
             let next = courier.advance(record, parked.as_ref()).await?;
             let Some(delay) = next.delay() else {
@@ -53,8 +55,8 @@ impl Subscriber {
         }
     }
 
-    fn courier(self: &Arc<Self>, partition: Partition, stopping: &CancellationToken) -> Courier {
-        Courier {
+    fn courier(self: &Arc<Self>, partition: Partition, stopping: &CancellationToken) -> Deliverer {
+        Deliverer {
             subscriber: self.clone(),
             partition,
             stopping: stopping.clone(),

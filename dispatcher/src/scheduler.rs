@@ -8,20 +8,20 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use jiff::Timestamp;
-use leat_channel::{Offset, Position, Resume};
+use leat_channel::{Offset, Position, ResumeState};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
 use crate::controls::KeyLines;
-use crate::delivery::{Courier, Job, Verdict};
-use crate::mailbox::{Mailbox, Unsettled};
+use crate::delivery::{Deliverer, Job, StepOutcome};
+use crate::queue::{DeliveryQueue, Unsettled};
 
 /// Events that wait stay in memory up to this many bytes; the others are read again when due.
 const KEPT_BYTES: usize = 512 * 1024;
 
 pub(crate) struct Scheduler {
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<DeliveryQueue>,
     progressed: Arc<Notify>,
     waiting: BTreeMap<(Instant, Offset), Job>,
     kept_bytes: usize,
@@ -36,8 +36,8 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(mailbox: Arc<Mailbox>, resume: Resume, progressed: Arc<Notify>) -> Self {
-        let Resume { progress, parked, parked_limit, .. } = resume;
+    pub fn new(mailbox: Arc<DeliveryQueue>, resume: ResumeState, progressed: Arc<Notify>) -> Self {
+        let ResumeState { progress, parked, parked_limit, .. } = resume;
         let mut taken: BTreeSet<Offset> = parked.iter().map(|(offset, _)| *offset).collect();
         let cut_short: BTreeSet<Offset> =
             progress.in_flight.into_iter().filter(|offset| !taken.contains(offset)).collect();
@@ -66,7 +66,7 @@ impl Scheduler {
         }
     }
 
-    pub async fn run(mut self, courier: &Courier) {
+    pub async fn run(mut self, courier: &Deliverer) {
         let mailbox = self.mailbox.clone();
         let mut running = FuturesUnordered::new();
         let mut current = courier.subscriber.current.subscribe();
@@ -133,7 +133,7 @@ impl Scheduler {
     }
 
     /// Reads the keys of those that wait, which are not stored apart from their events.
-    async fn line_up(&mut self, courier: &Courier) -> Option<()> {
+    async fn line_up(&mut self, courier: &Deliverer) -> Option<()> {
         let (mut lines, mut all) =
             (KeyLines::default(), Vec::from_iter(std::mem::take(&mut self.waiting)));
         all.sort_by_key(|(_, job)| job.offset);
@@ -212,12 +212,12 @@ impl Scheduler {
         None
     }
 
-    fn book(&mut self, (offset, verdict): (Offset, Verdict)) {
+    fn book(&mut self, (offset, verdict): (Offset, StepOutcome)) {
         let mailbox = self.mailbox.clone();
         let mut state = mailbox.state.lock();
         match verdict {
-            Verdict::None => return,
-            Verdict::Settled { was_parked } => {
+            StepOutcome::None => return,
+            StepOutcome::Settled { was_parked } => {
                 if !state.in_flight.remove(&offset) {
                     state.parked -= 1;
                 }
@@ -227,7 +227,7 @@ impl Scheduler {
                     self.release(next, &mut state);
                 }
             }
-            Verdict::Later { job, delay } => {
+            StepOutcome::Later { job, delay } => {
                 if job.parked.is_some() && !job.is_unsaved && state.in_flight.remove(&offset) {
                     state.parked += 1;
                 }

@@ -7,13 +7,13 @@ use std::time::Instant;
 use http::HeaderValue;
 use leat_channel::{Failure, Log, Offset, Parked, Partition, SubscriberId};
 use leat_event::Event;
-use leat_platform::Repeats;
+use leat_platform::LogThrottle;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 
 use crate::address::Address;
 use crate::controls::Breaker;
-use crate::{Controls, Meters, Pacer, Policy, Target};
+use crate::{Controls, Pacer, Policy, SubscriberMetrics, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
 
@@ -58,8 +58,8 @@ pub struct Subscriber {
     /// Names the subscriber in logs.
     label: String,
     pub(crate) log: Arc<dyn Log>,
-    pub(crate) current: watch::Sender<Arc<Current>>,
-    pub meters: Meters,
+    pub(crate) current: watch::Sender<Arc<ActiveRoute>>,
+    pub meters: SubscriberMetrics,
     pub(crate) pacer: Pacer,
     pub(crate) breaker: Breaker,
     reachability: Mutex<Reachability>,
@@ -69,16 +69,16 @@ pub struct Subscriber {
     is_waiting: AtomicBool,
     /// Whether the log lacks the fate of some event that was given up.
     pub(crate) has_unnoted: AtomicBool,
-    failures: Repeats,
-    recoveries: Repeats,
-    burials: Repeats,
-    troubles: Repeats,
-    losses: Repeats,
-    stalls: Repeats,
+    failures: LogThrottle,
+    recoveries: LogThrottle,
+    burials: LogThrottle,
+    troubles: LogThrottle,
+    losses: LogThrottle,
+    stalls: LogThrottle,
 }
 
 #[derive(Debug)]
-pub(crate) struct Current {
+pub(crate) struct ActiveRoute {
     pub route: Route,
     /// Holds the concurrency across partitions.
     pub slots: Semaphore,
@@ -89,7 +89,7 @@ pub(crate) struct Current {
     pub moves: u64,
 }
 
-impl Current {
+impl ActiveRoute {
     /// `before` are the addresses of the subscriber, the reply and the dead-letter sink.
     fn new(route: Route, before: [&Address; 3], moves: u64) -> Self {
         Self {
@@ -113,8 +113,10 @@ impl Subscriber {
             id,
             label,
             log,
-            current: watch::Sender::new(Current::new(route, [&Address::default(); 3], 0).into()),
-            meters: Meters::default(),
+            current: watch::Sender::new(
+                ActiveRoute::new(route, [&Address::default(); 3], 0).into(),
+            ),
+            meters: SubscriberMetrics::default(),
             pacer: Pacer::default(),
             breaker: Breaker::default(),
             reachability: Mutex::default(),
@@ -122,12 +124,12 @@ impl Subscriber {
             reachable: false.into(),
             is_waiting: false.into(),
             has_unnoted: false.into(),
-            failures: Repeats::default(),
-            recoveries: Repeats::default(),
-            burials: Repeats::default(),
-            troubles: Repeats::default(),
-            losses: Repeats::default(),
-            stalls: Repeats::default(),
+            failures: LogThrottle::default(),
+            recoveries: LogThrottle::default(),
+            burials: LogThrottle::default(),
+            troubles: LogThrottle::default(),
+            losses: LogThrottle::default(),
+            stalls: LogThrottle::default(),
         })
     }
 
@@ -140,7 +142,7 @@ impl Subscriber {
     pub fn set_route(&self, route: Route) {
         // Under the lock, so that whoever sees either change finds the other made too.
         self.current.send_modify(|current| {
-            let mut new = Current::new(route, current.addresses(), current.moves);
+            let mut new = ActiveRoute::new(route, current.addresses(), current.moves);
             if new.subscriber != current.subscriber {
                 self.set_reachability(Reachability::Untried);
                 self.breaker.reset();
@@ -186,11 +188,11 @@ impl Subscriber {
         self.reachability.lock().clone()
     }
 
-    pub(crate) fn current(&self) -> Arc<Current> {
+    pub(crate) fn current(&self) -> Arc<ActiveRoute> {
         self.current.borrow().clone()
     }
 
-    pub(crate) async fn rerouted(&self, from: &Arc<Current>) {
+    pub(crate) async fn rerouted(&self, from: &Arc<ActiveRoute>) {
         let _ = self.current.subscribe().wait_for(|new| !Arc::ptr_eq(new, from)).await;
     }
 

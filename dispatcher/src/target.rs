@@ -58,7 +58,7 @@ impl Request<'_> {
     ) -> Outcome {
         tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
             let message = format!("no answer within the timeout of {:?}", self.timeout);
-            Outcome::failed(target.address(), message, Prospect::Unreachable)
+            Outcome::failed(target.address(), message, Retryability::Unreachable)
         })
     }
 }
@@ -67,26 +67,26 @@ impl Request<'_> {
 pub enum Outcome {
     /// The target has the event, and replied with these.
     Accepted(Vec<Event>),
-    Failed(Failure, Prospect),
+    Failed(Failure, Retryability),
     /// There is nowhere to send yet, for the reason given. No attempt is spent.
     Unavailable(String),
 }
 
 /// What trying again would bring.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Prospect {
+pub enum Retryability {
     /// It may work, though not before the delay that the target asked for.
     Retry(Option<Duration>),
     /// The same, where there was no answer at all.
     Unreachable,
-    Hopeless,
+    Permanent,
     /// The event has gone round a loop, so it must not enter another channel either.
     Loop,
 }
 
 impl Outcome {
     /// A failure without an HTTP response.
-    pub fn failed(address: &str, message: impl Into<String>, prospect: Prospect) -> Self {
+    pub fn failed(address: &str, message: impl Into<String>, prospect: Retryability) -> Self {
         Self::Failed(Failure::plain(address, message), prospect)
     }
 }

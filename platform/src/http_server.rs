@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use crate::Repeats;
+use crate::LogThrottle;
 
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: u32 = 10_000;
@@ -66,7 +66,7 @@ pub async fn serve(
 ) {
     let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
     let handler = Arc::new(handler);
-    let failures = Repeats::default();
+    let failures = LogThrottle::default();
     let accept = async {
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {

@@ -6,8 +6,8 @@ pub mod files;
 mod folder;
 pub mod heap;
 pub mod http_server;
+mod log_throttle;
 pub mod metrics;
-mod repeats;
 pub mod signatures;
 pub mod telemetry;
 pub mod tls;
@@ -17,7 +17,7 @@ mod worker;
 pub use self::backoff::Backoff;
 pub use database::{Batch, Database};
 pub use folder::{Folder, FolderError};
-pub use repeats::Repeats;
+pub use log_throttle::LogThrottle;
 pub use worker::{Stopped, Worker};
 
 /// Runs blocking work off the async runtime.

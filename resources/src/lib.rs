@@ -18,7 +18,7 @@ pub use admission::{Context, Recognition, admit, recognise};
 pub use kind::{Column, Kind, age};
 pub use object::{Key, Metadata, Object, OwnerReference};
 pub use report::{FieldPath, Problem, Report, Severity, did_you_mean};
-pub use status::{Condition, Status, Truth, Verdict};
+pub use status::{Condition, ConditionState, Status, Truth};
 
 #[cfg(test)]
 mod tests;

@@ -30,7 +30,7 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub name: String,
     #[serde(flatten)]
-    pub verdict: Verdict,
+    pub verdict: ConditionState,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub severity: String,
     /// When the status last changed.
@@ -40,7 +40,7 @@ pub struct Condition {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Verdict {
+pub struct ConditionState {
     pub status: Truth,
     /// The cause, for programs.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -60,7 +60,7 @@ pub enum Truth {
     True,
 }
 
-impl Verdict {
+impl ConditionState {
     pub const TRUE: Self =
         Self { status: Truth::True, reason: String::new(), message: String::new() };
 
@@ -92,12 +92,12 @@ impl Status {
     }
 
     /// Sets a condition that Ready depends on.
-    pub fn mark(&mut self, name: &str, verdict: Verdict) {
+    pub fn mark(&mut self, name: &str, verdict: ConditionState) {
         self.put(name, verdict, "");
     }
 
     /// Sets a condition that Ready does not depend on.
-    pub fn inform(&mut self, name: &str, verdict: Verdict) {
+    pub fn inform(&mut self, name: &str, verdict: ConditionState) {
         self.put(name, verdict, "Info");
     }
 
@@ -133,11 +133,11 @@ impl Status {
         self.conditions.iter().find(|condition| condition.name == name)
     }
 
-    pub fn verdict(&self, name: &str) -> Option<&Verdict> {
+    pub fn verdict(&self, name: &str) -> Option<&ConditionState> {
         self.condition(name).map(|condition| &condition.verdict)
     }
 
-    pub fn ready(&self) -> Option<&Verdict> {
+    pub fn ready(&self) -> Option<&ConditionState> {
         self.verdict(READY)
     }
 
@@ -145,7 +145,7 @@ impl Status {
     pub fn conclude(&mut self, generation: Option<u64>, previous: &Status, now: Timestamp) {
         let deciding = self.conditions.iter().filter(|c| c.severity.is_empty());
         let worst = deciding.map(|c| &c.verdict).filter(|v| !v.is_true()).min_by_key(|v| v.status);
-        self.mark(READY, worst.cloned().unwrap_or(Verdict::TRUE));
+        self.mark(READY, worst.cloned().unwrap_or(ConditionState::TRUE));
         self.conditions.sort_by(|a, b| a.name.cmp(&b.name));
         for condition in &mut self.conditions {
             let before = previous.condition(&condition.name);
@@ -156,7 +156,7 @@ impl Status {
         self.observed_generation = generation;
     }
 
-    fn put(&mut self, name: &str, verdict: Verdict, severity: &str) {
+    fn put(&mut self, name: &str, verdict: ConditionState, severity: &str) {
         self.conditions.retain(|condition| condition.name != name);
         let (name, severity) = (name.to_owned(), severity.to_owned());
         let last_transition_time = Timestamp::UNIX_EPOCH;

@@ -203,8 +203,8 @@ fn a_secret_is_encoded_and_never_quoted_in_a_message() {
 #[test]
 fn an_object_reads_back_from_its_json() {
     let mut object = valid(&trigger("delivery: {retry: 1}"));
-    object.status.mark("BrokerReady", Verdict::failed("BrokerDoesNotExist", "no"));
-    object.status.inform("SubscriberReachable", Verdict::failed("Down", "down"));
+    object.status.mark("BrokerReady", ConditionState::failed("BrokerDoesNotExist", "no"));
+    object.status.inform("SubscriberReachable", ConditionState::failed("Down", "down"));
     object.status.set("subscriberUri", "http://x");
     object.status.conclude(Some(1), &Status::default(), Timestamp::UNIX_EPOCH);
     assert_eq!(object.status.ready().unwrap().reason, "BrokerDoesNotExist");

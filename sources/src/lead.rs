@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_channel::kafka::{self, Spec};
-use leat_channel::{Enrolment, Health, Log, LogError, Ownership};
-use leat_platform::Repeats;
+use leat_channel::{Health, Log, LogError, Ownership, SubscriberSpec};
+use leat_platform::LogThrottle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
 use tokio::time::sleep;
@@ -65,7 +65,7 @@ pub(crate) struct Contest<'a> {
     turn: watch::Sender<Turn>,
     /// How far the leader of a group that this replica has left is taken to have come.
     inherited: Option<Mark>,
-    troubles: Repeats,
+    troubles: LogThrottle,
 }
 
 impl<'a> Contest<'a> {
@@ -74,7 +74,7 @@ impl<'a> Contest<'a> {
         reached: watch::Receiver<Option<Mark>>,
         turn: watch::Sender<Turn>,
     ) -> Self {
-        Self { outbox, reached, turn, inherited: None, troubles: Repeats::default() }
+        Self { outbox, reached, turn, inherited: None, troubles: LogThrottle::default() }
     }
 
     /// A replica with no lead fires by itself.
@@ -95,7 +95,7 @@ impl<'a> Contest<'a> {
     /// Returns only if there is no lead.
     async fn contend(&self, lead: Option<Lead>) -> Option<()> {
         let Lead { topic, group } = lead?;
-        let who = Enrolment::in_group("leader", group);
+        let who = SubscriberSpec::in_group("leader", group);
         loop {
             match kafka::open(topic.clone(), Arc::new(|record| record.event())).await {
                 Ok(log) => {
@@ -109,8 +109,8 @@ impl<'a> Contest<'a> {
     }
 
     /// Returns when the log is spoiled.
-    async fn take_part(&self, log: &dyn Log, who: &Enrolment) {
-        while !matches!(log.health(), Health::Spoiled(_)) {
+    async fn take_part(&self, log: &dyn Log, who: &SubscriberSpec) {
+        while !matches!(log.health(), Health::NeedsReopen(_)) {
             match log.subscribe(who).await {
                 Ok(changes) => return self.follow(log, who, changes).await,
                 Err(error) => self.go_alone(error),
@@ -119,13 +119,18 @@ impl<'a> Contest<'a> {
         }
     }
 
-    async fn follow(&self, log: &dyn Log, who: &Enrolment, mut changes: mpsc::Receiver<Ownership>) {
+    async fn follow(
+        &self,
+        log: &dyn Log,
+        who: &SubscriberSpec,
+        mut changes: mpsc::Receiver<Ownership>,
+    ) {
         let (mut held, mut saved) = (Turn::Following, None::<Mark>);
         loop {
             match log.health() {
                 Health::Good => self.set_turn(held.clone()),
-                Health::Away(error) => self.go_alone(error),
-                Health::Spoiled(_) => return,
+                Health::Unavailable(error) => self.go_alone(error),
+                Health::NeedsReopen(_) => return,
             }
             let change = tokio::select! {
                 Some(change) = changes.recv() => Some(change),
@@ -141,7 +146,7 @@ impl<'a> Contest<'a> {
             if held != Turn::Following
                 && let Some(text) = mark.and_then(|mark| serde_json::to_string(&mark).ok())
                 && (is_handing_over || self.outbox.is_empty().await)
-                && log.save_rules(&who.id, 0, text).await.is_ok()
+                && log.save_filter_history(&who.id, 0, text).await.is_ok()
             {
                 saved = mark;
             }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use leat_broker::{Arrival, Channel};
 use leat_channel::{AppendError, Position};
 use leat_event::Event;
-use leat_platform::{Backoff, Repeats};
+use leat_platform::{Backoff, LogThrottle};
 use parking_lot::Mutex;
 
 use crate::{Spool, SpoolState};
@@ -21,12 +21,12 @@ pub struct Outbox {
     pub(crate) channel: Arc<Channel>,
     pub spool: Arc<dyn Spool>,
     obstacle: Mutex<Option<String>>,
-    complaints: Repeats,
+    complaints: LogThrottle,
 }
 
 impl Outbox {
     pub fn new(channel: Arc<Channel>, spool: Arc<dyn Spool>) -> Self {
-        Self { channel, spool, obstacle: Mutex::default(), complaints: Repeats::default() }
+        Self { channel, spool, obstacle: Mutex::default(), complaints: LogThrottle::default() }
     }
 
     pub fn state(&self) -> SpoolState {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
 use leat_resources::kinds::{KNATIVE_SERVICE, REVISION};
-use leat_resources::{Key, Object, Truth, Verdict};
+use leat_resources::{ConditionState, Key, Object, Truth};
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
@@ -145,7 +145,7 @@ async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
     let older = &revisions[..revisions.len().min(newest + usize::from(is_back))];
     let rejected: Vec<String> = service.status.field(REJECTED_REVISIONS);
     let is_good = |revision: &&Object| {
-        revision.status.ready().is_some_and(Verdict::is_true)
+        revision.status.ready().is_some_and(ConditionState::is_true)
             && !rejected.contains(&revision.metadata.name)
     };
     // Out of a canary, the way back is to the Revision that has the rest.

@@ -20,7 +20,7 @@ pub use self::answers::Answers;
 pub use self::guard::Guard;
 pub use self::problem::Problem;
 pub use self::reader::{EventReader, Wrapper};
-use crate::channel::Door;
+use crate::channel::IngressPolicy;
 use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
 
@@ -66,7 +66,7 @@ impl Ingress {
         if let Endpoint::Broken(why) = &endpoint {
             return Err(Problem::not_stored("the channel", &why.clone().into()));
         }
-        let Door { guard, wrapper } = endpoint.door();
+        let IngressPolicy { guard, wrapper } = endpoint.door();
         guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();
         let (mut events, memory) = self.reader.read(request, wrapper).await?;

@@ -4,7 +4,7 @@ use leat_channel::{LogError, Offset, Position, Stage, SubscriberId};
 use leat_filter::Filter;
 use tokio::task::yield_now;
 
-use super::Standing;
+use super::SubscriberSnapshot;
 use crate::Channel;
 use crate::routing::PAGE_RECORDS;
 
@@ -28,7 +28,7 @@ pub struct Backlog {
 /// How many pages of each partition may be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
-    Glance = 12,
+    Quick = 12,
     Thorough = 200,
 }
 
@@ -54,7 +54,7 @@ impl Channel {
         effort: Effort,
     ) -> Result<Backlog, LogError> {
         let standings = self.standings(id).await?;
-        let end_of = |own: &Standing| {
+        let end_of = |own: &SubscriberSnapshot| {
             ends.iter().find(|end| end.partition == own.partition).map_or(0, |end| end.offset)
         };
         let parts = standings.iter().map(|own| self.count(own, end_of(own), effort));
@@ -63,11 +63,11 @@ impl Channel {
 
     async fn count(
         &self,
-        standing: &Standing,
+        standing: &SubscriberSnapshot,
         end: Offset,
         effort: Effort,
     ) -> Result<Backlog, LogError> {
-        let Standing { partition, in_flight, parked, rules, .. } = standing;
+        let SubscriberSnapshot { partition, in_flight, parked, rules, .. } = standing;
         let at = |offset: Offset| Position { partition: *partition, offset };
         let (mut first, mut oldest) = (parked.keys().chain(in_flight).min().copied(), None);
         if let Some(offset) = first {
@@ -93,7 +93,7 @@ impl Channel {
             let (span, rest) = ((page.next - next).max(1), end.saturating_sub(page.next));
             let skipped = match page.records.is_empty() && pages_left > 0 {
                 true => 0,
-                false if takes_all && effort == Effort::Glance => rest,
+                false if takes_all && effort == Effort::Quick => rest,
                 false => rest.saturating_sub(span * pages_left) / (pages_left + 1),
             };
             (next, is_estimate) = (page.next + skipped, is_estimate || skipped > 0);

@@ -2,13 +2,13 @@
 //! the records of failures, so a delivery pays nothing for them.
 
 mod backlog;
-mod letters;
+mod dead_letters;
 mod scan;
-mod standing;
+mod snapshot;
 mod trace;
 
 pub use backlog::{Backlog, Effort};
-pub use letters::{Incarnation, Letters, Selection};
+pub use dead_letters::{DeadLetterScan, Incarnation, Selection};
 pub use scan::{Scan, follow};
-pub(crate) use standing::Standing;
-pub use trace::{Sighting, Whereabouts};
+pub(crate) use snapshot::SubscriberSnapshot;
+pub use trace::{DeliveryState, TracedArrival};

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use leat_channel::{
-    Burial, Closure, Log, LogError, Parked, Position, Recollection, Record, SubscriberId,
+    FailedDelivery, Fate, FateLookup, Log, LogError, Parked, Position, Record, SubscriberId,
 };
 use leat_event::Event;
 use leat_filter::{Filter, Mismatch};
 
-use super::{Letters, Selection, Standing};
+use super::{DeadLetterScan, Selection, SubscriberSnapshot};
 use crate::Channel;
 
 /// One arrival of an event in a channel.
 #[derive(Debug)]
-pub struct Sighting {
+pub struct TracedArrival {
     pub position: Position,
     pub stored_at: Timestamp,
     pub event: Event,
@@ -22,11 +22,11 @@ pub struct Sighting {
     pub is_retained: bool,
     /// How often it has come again and been dropped, within the window.
     pub repeats: u32,
-    pub deliveries: BTreeMap<SubscriberId, Whereabouts>,
+    pub deliveries: BTreeMap<SubscriberId, DeliveryState>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Whereabouts {
+pub enum DeliveryState {
     /// With whether it was an earlier filter that said so.
     NotMatched(Mismatch, bool),
     /// It came while the subscriber was being removed.
@@ -39,8 +39,8 @@ pub enum Whereabouts {
     InFlight,
     Parked(Parked),
     Delivered,
-    Buried(Burial),
-    Concluded(Closure),
+    DeadLettered(FailedDelivery),
+    Recorded(Fate),
     /// It came before the subscriber, or before what is known of it.
     TooEarly,
     /// It is settled, under a filter that is not known any more. With whether today's would match.
@@ -55,7 +55,7 @@ impl Channel {
         &self,
         id: &str,
         found: Vec<(Position, Record)>,
-    ) -> Result<Vec<Sighting>, LogError> {
+    ) -> Result<Vec<TracedArrival>, LogError> {
         // Progress, the queue, closures: a delivery that moves on meanwhile is met again.
         let mut seen: Vec<_> = found.iter().map(|_| BTreeMap::new()).collect();
         for subscriber in self.subscribers().into_iter().filter(|_| !found.is_empty()) {
@@ -63,19 +63,19 @@ impl Channel {
             for ((position, record), deliveries) in found.iter().zip(&mut seen) {
                 let standing = standings.iter().find(|own| own.partition == position.partition);
                 let whereabouts =
-                    standing.map_or(Whereabouts::Waiting, |own| by_progress(own, record));
+                    standing.map_or(DeliveryState::Waiting, |own| by_progress(own, record));
                 let stranded = self
                     .subscriber(&subscriber)
                     .and_then(|own| own.waits_for())
-                    .filter(|_| whereabouts == Whereabouts::InFlight);
+                    .filter(|_| whereabouts == DeliveryState::InFlight);
                 deliveries.insert(
                     subscriber.clone(),
-                    stranded.map_or(whereabouts, Whereabouts::Stranded),
+                    stranded.map_or(whereabouts, DeliveryState::Stranded),
                 );
             }
         }
         let dedup = self.dedup().await;
-        let sighting = |((position, record), deliveries): ((Position, Record), _)| Sighting {
+        let sighting = |((position, record), deliveries): ((Position, Record), _)| TracedArrival {
             position,
             stored_at: record.stored_at,
             repeats: dedup.as_ref().map_or(0, |own| own.repeats(&record.event)),
@@ -84,24 +84,24 @@ impl Channel {
             deliveries,
         };
         let mut sightings: Vec<_> = found.into_iter().zip(seen).map(sighting).collect();
-        Sighting::add_dead_letters(&mut sightings, id, &*self.log).await?;
-        for Sighting { position, stored_at, deliveries, .. } in &mut sightings {
+        TracedArrival::add_dead_letters(&mut sightings, id, &*self.log).await?;
+        for TracedArrival { position, stored_at, deliveries, .. } in &mut sightings {
             for (subscriber, whereabouts) in deliveries {
                 if !matches!(
                     whereabouts,
-                    Whereabouts::Delivered
-                        | Whereabouts::FilterForgotten(_)
-                        | Whereabouts::TooEarly
+                    DeliveryState::Delivered
+                        | DeliveryState::FilterForgotten(_)
+                        | DeliveryState::TooEarly
                 ) {
                     continue;
                 }
                 let has_gaps =
                     self.subscriber(subscriber).is_some_and(|own| own.has_unnoted_dead_letters());
-                match self.log.recall(subscriber, *position, *stored_at).await? {
-                    Recollection::Closed(closure) => *whereabouts = Whereabouts::Concluded(closure),
-                    Recollection::Nothing if !has_gaps => {}
-                    _ if *whereabouts == Whereabouts::Delivered => {
-                        *whereabouts = Whereabouts::FateForgotten
+                match self.log.fate(subscriber, *position, *stored_at).await? {
+                    FateLookup::Closed(closure) => *whereabouts = DeliveryState::Recorded(closure),
+                    FateLookup::Nothing if !has_gaps => {}
+                    _ if *whereabouts == DeliveryState::Delivered => {
+                        *whereabouts = DeliveryState::FateForgotten
                     }
                     _ => {}
                 }
@@ -111,7 +111,7 @@ impl Channel {
     }
 }
 
-impl Sighting {
+impl TracedArrival {
     /// An id can be used any number of times. As many again may be found among the dead letters.
     pub const MOST: usize = 100;
 
@@ -120,11 +120,13 @@ impl Sighting {
         id: &str,
         log: &dyn Log,
     ) -> Result<(), LogError> {
-        let mut letters =
-            Letters::new(None, Selection { ids: vec![id.to_owned()], ..Selection::default() });
+        let mut letters = DeadLetterScan::new(
+            None,
+            Selection { ids: vec![id.to_owned()], ..Selection::default() },
+        );
         while let Some(page) = letters.next(log).await? {
             for (_, letter) in page {
-                let Burial { position, stored_at, .. } = letter.burial;
+                let FailedDelivery { position, stored_at, .. } = letter.burial;
                 let is_it = |own: &Self| (own.position, own.stored_at) == (position, stored_at);
                 if !sightings.iter().any(is_it) && sightings.len() < 2 * Self::MOST {
                     let deliveries = BTreeMap::new();
@@ -140,7 +142,7 @@ impl Sighting {
                 if let Some(own) = sightings.iter_mut().find(|own| is_it(own)) {
                     own.deliveries.insert(
                         letter.burial.subscriber.clone(),
-                        Whereabouts::Buried(letter.burial),
+                        DeliveryState::DeadLettered(letter.burial),
                     );
                 }
             }
@@ -150,22 +152,22 @@ impl Sighting {
 }
 
 /// "Delivered" here is only "settled".
-fn by_progress(standing: &Standing, record: &Record) -> Whereabouts {
+fn by_progress(standing: &SubscriberSnapshot, record: &Record) -> DeliveryState {
     let (offset, rules) = (record.offset, &standing.rules);
     if let Some(parked) = standing.parked.get(&offset) {
-        return Whereabouts::Parked(parked.clone());
+        return DeliveryState::Parked(parked.clone());
     }
     let filter = rules.at(offset);
     match filter.explain(&record.event).filter(|_| !rules.admit(record)) {
-        _ if standing.following.contains(&offset) => Whereabouts::Following,
-        _ if standing.in_flight.contains(&offset) => Whereabouts::InFlight,
-        _ if offset < rules.began() => Whereabouts::TooEarly,
+        _ if standing.following.contains(&offset) => DeliveryState::Following,
+        _ if standing.in_flight.contains(&offset) => DeliveryState::InFlight,
+        _ if offset < rules.began() => DeliveryState::TooEarly,
         _ if offset < rules.forgotten => {
-            Whereabouts::FilterForgotten(rules.current().matches(&record.event))
+            DeliveryState::FilterForgotten(rules.current().matches(&record.event))
         }
-        Some(_) if *filter == Filter::NOTHING => Whereabouts::Closed,
-        Some(mismatch) => Whereabouts::NotMatched(mismatch, offset < rules.since()),
-        None if standing.is_past(offset) => Whereabouts::Delivered,
-        None => Whereabouts::Waiting,
+        Some(_) if *filter == Filter::NOTHING => DeliveryState::Closed,
+        Some(mismatch) => DeliveryState::NotMatched(mismatch, offset < rules.since()),
+        None if standing.is_past(offset) => DeliveryState::Delivered,
+        None => DeliveryState::Waiting,
     }
 }

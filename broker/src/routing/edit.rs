@@ -8,21 +8,21 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use leat_channel::{Enrolment, LogError, Position, Start, SubscriberId};
+use leat_channel::{LogError, Position, Start, SubscriberId, SubscriberSpec};
 use leat_dispatcher::{Route, Subscriber};
 use leat_filter::Filter;
-use leat_platform::Repeats;
+use leat_platform::LogThrottle;
 use tokio::sync::MutexGuard;
 
+use super::filter_history::{FilterChange, WantedFilters};
 use super::journal::{Entry, Journal};
-use super::rules::{Choice, FilterChange};
-use super::{Feeds, Member, Rules};
+use super::{FilterHistory, Router, Subscription};
 use crate::SubscribeError;
 
 /// A subscriber as it should be.
 #[derive(Debug, Clone)]
-pub struct Subscription {
-    pub who: Enrolment,
+pub struct SubscriptionConfig {
+    pub who: SubscriberSpec,
     pub filter: Filter,
     /// It takes no new events. `filter` then picks its backlog, if the log has no record of that.
     pub is_closed: bool,
@@ -37,7 +37,7 @@ pub type Refusals = HashMap<SubscriberId, SubscribeError>;
 /// The turn to change a channel's subscribers.
 #[derive(Debug)]
 pub struct Editor<'a> {
-    pub(crate) feeds: &'a Arc<Feeds>,
+    pub(crate) feeds: &'a Arc<Router>,
     pub(crate) state: MutexGuard<'a, EditState>,
 }
 
@@ -47,10 +47,10 @@ pub(crate) struct EditState {
     journal: Option<Journal>,
     /// Whether an edit has been applied since the channel started.
     has_begun: bool,
-    unjournalled: Repeats,
+    unjournalled: LogThrottle,
 }
 
-impl Subscription {
+impl SubscriptionConfig {
     fn filter_from_now(&self) -> Filter {
         if self.is_closed { Filter::NOTHING } else { self.filter.clone() }
     }
@@ -59,7 +59,7 @@ impl Subscription {
 impl Editor<'_> {
     /// Adds or updates these subscribers together, and leaves the others as they are. Every later
     /// event that matches will reach them; earlier ones keep the filters under which they arrived.
-    pub async fn apply(&mut self, all: Vec<Subscription>) -> Result<Refusals, LogError> {
+    pub async fn apply(&mut self, all: Vec<SubscriptionConfig>) -> Result<Refusals, LogError> {
         self.journal().await?;
         let refusals = self.change(&all, !self.state.has_begun).await?;
         self.state.has_begun = true;
@@ -77,12 +77,15 @@ impl Editor<'_> {
 
     /// As [`apply`](Self::apply), for a channel's only subscriber. It needs no journal, since
     /// there is no other to keep in step with.
-    pub(crate) async fn apply_alone(&mut self, only: Subscription) -> Result<(), SubscribeError> {
+    pub(crate) async fn apply_alone(
+        &mut self,
+        only: SubscriptionConfig,
+    ) -> Result<(), SubscribeError> {
         self.change(&[only], false).await?.into_values().next().map_or(Ok(()), Err)
     }
 
     /// Removes a subscriber for good, and discards its backlog.
-    pub async fn delete(&mut self, who: &Enrolment) -> Result<(), LogError> {
+    pub async fn delete(&mut self, who: &SubscriberSpec) -> Result<(), LogError> {
         self.feeds.remove(&who.id).await;
         // Otherwise a new subscriber of its name would take up its edits.
         let mut journal = self.journal().await?.clone();
@@ -99,7 +102,11 @@ impl Editor<'_> {
         Ok(self.state.journal.insert(journal))
     }
 
-    async fn change(&mut self, all: &[Subscription], is_first: bool) -> Result<Refusals, LogError> {
+    async fn change(
+        &mut self,
+        all: &[SubscriptionConfig],
+        is_first: bool,
+    ) -> Result<Refusals, LogError> {
         let (feeds, mut newcomers, mut filters) = (self.feeds, Vec::new(), BTreeMap::new());
         for wanted in all {
             let (id, filter) = (&wanted.who.id, wanted.filter_from_now());
@@ -122,8 +129,9 @@ impl Editor<'_> {
             let mut frozen = Some(feeds.judging.write().await);
             let closes = filters.values().any(|filter| **filter == Filter::NOTHING);
             let entry = Entry { at: feeds.log.ends().await?.into(), filters, added, closes };
-            let choice_of =
-                |new: &&Subscription| Some(self.choice_of(new, entry.change_of(&new.who.id)?));
+            let choice_of = |new: &&SubscriptionConfig| {
+                Some(self.choice_of(new, entry.change_of(&new.who.id)?))
+            };
             let choices: Vec<_> = newcomers.iter().filter_map(choice_of).collect();
             // A newcomer's start is stored at once, and no event enters before the first edit ends.
             if entry.filters.len() > entry.added.len() || (entry.added.len() > 1 && !is_first) {
@@ -140,7 +148,7 @@ impl Editor<'_> {
                 let label = format!("{} of {}", who.id, feeds.channel);
                 let subscriber =
                     Subscriber::new(who.id.clone(), label, feeds.log.clone(), new.route.clone());
-                let joined = Member::join(feeds.clone(), &who, subscriber, choice).await;
+                let joined = Subscription::join(feeds.clone(), &who, subscriber, choice).await;
                 joined.err().map(|error| (who.id, error.into()))
             });
             // The others save at once, so that their progress is not stored before their filters.
@@ -161,20 +169,24 @@ impl Editor<'_> {
     }
 
     /// How a subscriber that is not running joins: at `latest`, or where the journal added it.
-    fn choice_of(&self, wanted: &Subscription, latest: FilterChange) -> (Enrolment, Choice) {
+    fn choice_of(
+        &self,
+        wanted: &SubscriptionConfig,
+        latest: FilterChange,
+    ) -> (SubscriberSpec, WantedFilters) {
         let (id, journal) = (&wanted.who.id, self.state.journal.as_ref());
         let (at, first): (Arc<[Position]>, _) = match journal.and_then(|it| it.addition_of(id)) {
             Some(added) if *added.filter != Filter::NOTHING => (added.at, added.filter),
             _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
         };
         let mut who = wanted.who.clone();
-        who.rules = Some(Rules::of_new_subscriber(first.clone()));
+        who.rules = Some(FilterHistory::of_new_subscriber(first.clone()));
         // A channel's only subscriber may read topics that others write, from a start of their own.
         if who.start == Start::End && journal.is_some() {
             who.start = Start::At(at);
         }
         let earlier = journal.map(|journal| journal.changes_of(id)).unwrap_or_default();
-        (who, Choice { first, earlier, latest })
+        (who, WantedFilters { first, earlier, latest })
     }
 
     /// What was edited while the server was stopped shows only as a difference from the stored
@@ -185,8 +197,8 @@ impl Editor<'_> {
             let journalled = journal.and_then(|journal| journal.changes_of(id).pop());
             let is_changed = match journalled {
                 Some(last) => last.filter != *filter,
-                None => (log.accounts(id).await.unwrap_or_default().iter())
-                    .any(|(_, resume)| Rules::read(resume, filter).current() != filter),
+                None => (log.subscriber_states(id).await.unwrap_or_default().iter())
+                    .any(|(_, resume)| FilterHistory::read(resume, filter).current() != filter),
             };
             is_changed.then(|| id.clone())
         });

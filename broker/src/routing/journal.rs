@@ -10,7 +10,7 @@ use leat_channel::{Log, LogError, Position, SubscriberId};
 use leat_filter::Filter;
 use serde::{Deserialize, Serialize};
 
-use super::rules::{FilterChange, MAX_EARLIER};
+use super::filter_history::{FilterChange, MAX_EARLIER};
 
 const KEY: &str = "edits";
 

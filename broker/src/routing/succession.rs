@@ -12,19 +12,19 @@ use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use parking_lot::Mutex;
 
-use super::Member;
-use super::seats::{Seat, Seats};
+use super::Subscription;
+use super::cursors::{Cursor, Cursors};
 
 /// The members of a channel that are closed.
 #[derive(Debug, Default)]
-pub(super) struct Successions(Mutex<HashMap<SubscriberId, Weak<Member>>>);
+pub(super) struct Successions(Mutex<HashMap<SubscriberId, Weak<Subscription>>>);
 
 /// The first offset that a subscriber may not be offered yet, and whom it waits for.
 pub(super) type Barrier = (Offset, SubscriberId);
 
 impl Successions {
     /// To be called when a member joins, and when its filter changes.
-    pub fn note(&self, member: &Arc<Member>) {
+    pub fn note(&self, member: &Arc<Subscription>) {
         if *member.filter() == Filter::NOTHING {
             self.0.lock().insert(member.subscriber.id().clone(), Arc::downgrade(member));
         } else {
@@ -36,7 +36,7 @@ impl Successions {
         self.0.lock().remove(id);
     }
 
-    pub fn barrier(&self, seat: &Seat, seats: &Seats) -> Option<Barrier> {
+    pub fn barrier(&self, seat: &Cursor, seats: &Cursors) -> Option<Barrier> {
         let closed = self.0.lock();
         if closed.is_empty() || is_done(seat, seats.head) {
             return None;
@@ -55,24 +55,24 @@ impl Successions {
         } else {
             closed.keys().filter_map(|id| seats.get(id)).collect()
         };
-        let barrier = |other: &Seat| {
+        let barrier = |other: &Cursor| {
             Some((wait_for(seat, other, seats.head)?, other.subscriber.id().clone()))
         };
         others.into_iter().filter(|other| is_twin(&other.subscriber)).filter_map(barrier).min()
     }
 }
 
-fn is_closed(seat: &Seat) -> bool {
+fn is_closed(seat: &Cursor) -> bool {
     **seat.rules.current() == Filter::NOTHING
 }
 
 /// Whether it has been offered all that it will ever get.
-fn is_done(seat: &Seat, head: Offset) -> bool {
+fn is_done(seat: &Cursor, head: Offset) -> bool {
     is_closed(seat) && seat.unread(head) >= seat.rules.changed_at()
 }
 
-fn wait_for(seat: &Seat, other: &Seat, head: Offset) -> Option<Offset> {
-    let succeeds = |later: &Seat, earlier: &Seat| {
+fn wait_for(seat: &Cursor, other: &Cursor, head: Offset) -> Option<Offset> {
+    let succeeds = |later: &Cursor, earlier: &Cursor| {
         is_closed(earlier)
             && later.rules.began().max(later.rules.changed_at()) >= earlier.rules.changed_at()
     };

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use leat_channel::{LogError, Offset, Partition, Position, Resume};
+use leat_channel::{LogError, Offset, Partition, Position, ResumeState};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::rules::{Choice, FilterChange};
-use super::{Feeds, Member, Rules};
+use super::filter_history::{FilterChange, WantedFilters};
+use super::{FilterHistory, Router, Subscription};
 
 /// A partition moves in all of a channel's groups within about this long.
 const HANDOVER: Duration = Duration::from_secs(15);
@@ -36,10 +36,10 @@ impl Takeovers {
     /// The offset below which the member's stored filters stay in force.
     pub async fn floor(
         &self,
-        feeds: &Feeds,
-        member: &Member,
+        feeds: &Router,
+        member: &Subscription,
         partition: Partition,
-        resume: &Resume,
+        resume: &ResumeState,
     ) -> Result<Offset, LogError> {
         let choice = member.choice.lock().clone();
         let missing = first_missing(&choice, partition, resume).filter(|_| feeds.log.is_shared());
@@ -58,14 +58,18 @@ impl Takeovers {
     }
 }
 
-fn first_missing(choice: &Choice, partition: Partition, resume: &Resume) -> Option<FilterChange> {
-    let stored = Rules::read(resume, &choice.first);
+fn first_missing(
+    choice: &WantedFilters,
+    partition: Partition,
+    resume: &ResumeState,
+) -> Option<FilterChange> {
+    let stored = FilterHistory::read(resume, &choice.first);
     choice.unseen_by(&stored, partition).find(|it| it.filter != *stored.current()).cloned()
 }
 
 /// Looks at how far the subscribers of the same edit have come.
 async fn survey(
-    feeds: &Feeds,
+    feeds: &Router,
     edit: &FilterChange,
     partition: Partition,
 ) -> Result<Offset, LogError> {
@@ -74,13 +78,13 @@ async fn survey(
         let choice = peer.choice.lock().clone();
         let own =
             choice.earlier.iter().chain([&choice.latest]).find(|it| it.at == edit.at)?.clone();
-        Some(async move { (choice, own, feeds.log.accounts(peer.subscriber.id()).await) })
+        Some(async move { (choice, own, feeds.log.subscriber_states(peer.subscriber.id()).await) })
     });
     let (intended, mut settled, mut is_overrun) = (edit.offset_in(partition), None, false);
     for (choice, own, accounts) in join_all(peers).await {
         let accounts = accounts?;
         let Some((_, resume)) = accounts.iter().find(|it| it.0 == partition) else { continue };
-        let stored = Rules::read(resume, &choice.first);
+        let stored = FilterHistory::read(resume, &choice.first);
         if first_missing(&choice, partition, resume).is_some() {
             is_overrun |= resume.progress.next > intended && stored.changed_at() <= intended;
         } else if own.filter == choice.latest.filter && stored.changed_at() >= intended.max(1) {

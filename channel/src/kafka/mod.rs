@@ -10,7 +10,7 @@ mod spec;
 use std::sync::Arc;
 
 pub use self::consumed::{Consumed, Decoder};
-pub use self::spec::{Cluster, Role, Sasl, Secret, Shape, Spec, Tls, topic_name};
+pub use self::spec::{Cluster, Role, Sasl, Secret, Spec, Tls, TopicConfig, topic_name};
 use crate::{Log, LogError};
 
 /// Returns within a few seconds also while Kafka is away, which [`Log::health`] then tells.

@@ -12,7 +12,7 @@ pub struct Spec {
     /// Appends go to the first.
     pub topics: Vec<String>,
     /// How to create a topic that is missing; with `None` the log waits for someone else to.
-    pub shape: Option<Shape>,
+    pub shape: Option<TopicConfig>,
     pub role: Role,
     /// Where dead letters go. It is created when the first one comes.
     pub dead_letter_topic: String,
@@ -31,7 +31,7 @@ pub enum Role {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Shape {
+pub struct TopicConfig {
     pub partitions: u32,
     /// `None` is three, or as many brokers as there are.
     pub replication: Option<u32>,

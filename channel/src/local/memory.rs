@@ -9,13 +9,13 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::Limits;
-use super::ledger::{Hold, Ledger};
 use super::limits::QUOTA_REACHED;
-use crate::recent::{Recent, weight};
+use super::subscriber_states::{RetainedOffsets, SubscriberStates};
+use crate::record_cache::{RecordCache, weight};
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Offset, Origin,
-    Ownership, Page, Parked, Partition, Position, Recollection, Record, Resume, SubscriberId,
-    Usage,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, Log, LogError, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, Record, ResumeState, SubscriberId,
+    SubscriberSpec, Usage,
 };
 
 #[derive(Debug)]
@@ -27,12 +27,12 @@ pub struct MemoryLog {
 
 #[derive(Debug, Default)]
 struct State {
-    records: Recent,
+    records: RecordCache,
     /// Unsettled records from below those, set apart so that the settled ones around them could go.
-    stragglers: Recent,
-    ledger: Ledger,
+    stragglers: RecordCache,
+    ledger: SubscriberStates,
     /// The ledger's hold, kept so that an append need not visit every subscriber.
-    hold: Hold,
+    hold: RetainedOffsets,
     dead_letters: BTreeMap<u64, DeadLetter>,
     next_letter: u64,
     buried: HashMap<SubscriberId, HashSet<Offset>>,
@@ -61,7 +61,10 @@ impl MemoryLog {
         Self { limits, state: Mutex::default(), end: watch::Sender::new(0) }
     }
 
-    fn move_hold<T>(&self, change: impl FnOnce(&mut Ledger, Offset) -> T) -> Result<T, LogError> {
+    fn move_hold<T>(
+        &self,
+        change: impl FnOnce(&mut SubscriberStates, Offset) -> T,
+    ) -> Result<T, LogError> {
         let state = &mut *self.state.lock();
         let result = change(&mut state.ledger, state.records.end());
         state.hold = state.ledger.hold();
@@ -104,12 +107,15 @@ impl Log for MemoryLog {
             .page(from.offset, max_records))
     }
 
-    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
         let start = who.start.offset_in(self).await?;
         self.move_hold(|ledger, end| ledger.subscribe(who.clone(), start.unwrap_or(end)))
     }
 
-    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+    async fn subscriber_states(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         Ok(self.state.lock().ledger.resumes(id))
     }
 
@@ -121,7 +127,7 @@ impl Log for MemoryLog {
         self.move_hold(|ledger, _| all.into_iter().for_each(|one| ledger.checkpoint(one)))
     }
 
-    async fn save_rules(
+    async fn save_filter_history(
         &self,
         id: &SubscriberId,
         _: Partition,
@@ -145,7 +151,7 @@ impl Log for MemoryLog {
         Ok(())
     }
 
-    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
+    async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
         let mut state = self.state.lock();
         let (id, offset) = (letter.burial.subscriber.clone(), letter.burial.position.offset);
         if !state.buried.get(&id).is_some_and(|own| own.contains(&offset)) {
@@ -174,7 +180,7 @@ impl Log for MemoryLog {
         Ok(buried.iter().map(|(id, own)| (id.clone(), own.len() as u64)).collect())
     }
 
-    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
+    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
         let mut state = self.state.lock();
         for (number, closure) in closures {
             if let Some(letter) = number.and_then(|number| state.dead_letters.remove(&number)) {
@@ -182,19 +188,19 @@ impl Log for MemoryLog {
                 let own = state.buried.entry(letter.burial.subscriber).or_default();
                 own.remove(&letter.burial.position.offset);
             }
-            state.ledger.conclude(closure);
+            state.ledger.record_fates(closure);
         }
         state.buried.retain(|_, own| !own.is_empty());
         Ok(())
     }
 
-    async fn recall(
+    async fn fate(
         &self,
         id: &SubscriberId,
         at: Position,
         stored_at: Timestamp,
-    ) -> Result<Recollection, LogError> {
-        Ok(self.state.lock().ledger.recall(id, at.offset, stored_at))
+    ) -> Result<FateLookup, LogError> {
+        Ok(self.state.lock().ledger.fate(id, at.offset, stored_at))
     }
 
     fn usage(&self) -> Option<Usage> {

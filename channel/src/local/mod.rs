@@ -1,10 +1,10 @@
 //! The backends that live in this process. Each has one partition.
 
-mod closures;
-mod ledger;
+mod fates;
 mod limits;
 mod memory;
 mod sled;
+mod subscriber_states;
 
 pub use self::sled::{Inspection, SledLog};
 pub use limits::Limits;

@@ -201,11 +201,11 @@ async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
 async fn a_delivery_is_buried_once<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     for number in [0, 1, 0] {
-        backend.log().bury(letter(number)).await.unwrap();
+        backend.log().dead_letter(letter(number)).await.unwrap();
     }
     backend.restart().await;
     let log = backend.log();
-    log.bury(letter(1)).await.unwrap();
+    log.dead_letter(letter(1)).await.unwrap();
     let first = log.dead_letters(None, 1).await.unwrap();
     let rest = log.dead_letters(Some(first[0].0), 10).await.unwrap();
     let letters: Vec<_> = first.into_iter().chain(rest).map(|(_, letter)| letter).collect();
@@ -216,16 +216,16 @@ async fn letters_leave_the_queue_and_their_fates_are_recalled<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     for number in 0..3 {
-        backend.log().bury(letter(number)).await.unwrap();
+        backend.log().dead_letter(letter(number)).await.unwrap();
     }
     let (number, second) = backend.log().dead_letters(None, 9).await.unwrap().remove(1);
     let closures = [
-        Closure::new(Fate::Purged, second.burial),
-        Closure::new(Fate::SentToSink, letter(7).burial),
+        Fate::new(FateKind::Purged, second.burial),
+        Fate::new(FateKind::SentToSink, letter(7).burial),
     ];
     backend
         .log()
-        .conclude([Some(number), None].into_iter().zip(closures.clone()).collect())
+        .record_fates([Some(number), None].into_iter().zip(closures.clone()).collect())
         .await
         .unwrap();
     backend.restart().await;
@@ -235,11 +235,11 @@ async fn letters_leave_the_queue_and_their_fates_are_recalled<B: Backend>() {
     };
     assert_eq!(left().await, [letter(0), letter(2)]);
     assert_eq!(log.dead_letter_counts().await.unwrap(), [("a".into(), 2)].into());
-    let [purged, sent] = closures.map(Recollection::Closed);
-    for (offset, expected) in [(1, purged), (7, sent), (8, Recollection::Nothing)] {
-        assert_eq!(log.recall(&"a".into(), at(offset), stored_at).await.unwrap(), expected);
+    let [purged, sent] = closures.map(FateLookup::Closed);
+    for (offset, expected) in [(1, purged), (7, sent), (8, FateLookup::Nothing)] {
+        assert_eq!(log.fate(&"a".into(), at(offset), stored_at).await.unwrap(), expected);
     }
-    log.bury(letter(1)).await.unwrap();
+    log.dead_letter(letter(1)).await.unwrap();
     assert_eq!(left().await, [letter(0), letter(2), letter(1)]);
 }
 
@@ -247,16 +247,13 @@ async fn only_so_many_fates_are_kept_and_the_rest_are_not_guessed<B: Backend>() 
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     let closures = (1..=10_001)
-        .map(|number| (None, Closure::new(Fate::SentToSink, letter(2 * number).burial)));
-    backend.log().conclude(closures.collect()).await.unwrap();
+        .map(|number| (None, Fate::new(FateKind::SentToSink, letter(2 * number).burial)));
+    backend.log().record_fates(closures.collect()).await.unwrap();
     backend.restart().await;
-    let recall = async |offset| {
-        backend.log().recall(&"a".into(), at(offset), letter(0).burial.stored_at).await.unwrap()
+    let fate = async |offset| {
+        backend.log().fate(&"a".into(), at(offset), letter(0).burial.stored_at).await.unwrap()
     };
-    assert_eq!(
-        [recall(2).await, recall(5).await],
-        [Recollection::Forgotten, Recollection::Nothing]
-    );
+    assert_eq!([fate(2).await, fate(5).await], [FateLookup::Forgotten, FateLookup::Nothing]);
 }
 
 async fn a_time_is_found_among_the_records<B: Backend>() {
@@ -327,8 +324,11 @@ async fn only_settled_events_expire<B: Backend>() {
 
 async fn a_full_dead_letter_queue_refuses<B: Backend>() {
     let backend = B::new(Limits { dead_letter_quota: 2000, ..ROOMY }).await;
-    backend.log().bury(letter(0)).await.unwrap();
-    assert!(matches!(backend.log().bury(letter(1)).await, Err(AppendError::DeadLettersFull)));
+    backend.log().dead_letter(letter(0)).await.unwrap();
+    assert!(matches!(
+        backend.log().dead_letter(letter(1)).await,
+        Err(AppendError::DeadLettersFull)
+    ));
 }
 
 async fn rules_outlive_a_restart<B: Backend>() {
@@ -337,7 +337,7 @@ async fn rules_outlive_a_restart<B: Backend>() {
     for rules in
         ["short".to_owned(), "long".repeat(10_000), noise(10_000), "short again".to_owned()]
     {
-        backend.log().save_rules(&"a".into(), 0, rules.clone()).await.unwrap();
+        backend.log().save_filter_history(&"a".into(), 0, rules.clone()).await.unwrap();
         backend.restart().await;
         assert_eq!(resume(&*backend.log(), "a").await.rules, Some(rules));
     }
@@ -347,7 +347,7 @@ async fn a_new_subscriber_starts_where_it_asks_with_its_rules<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     append(&*backend.log(), 0..5).await;
     let (start, rules) = (Start::At([at(2)].into()), Some("first".to_owned()));
-    let who = Enrolment { start, rules, ..enrolment(&*backend.log(), "a") };
+    let who = SubscriberSpec { start, rules, ..subscriber_spec(&*backend.log(), "a") };
     backend.log().subscribe(&who).await.unwrap();
     backend.restart().await;
     let resumed = resume(&*backend.log(), "a").await;
@@ -370,7 +370,7 @@ async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..2).await;
-    backend.log().save_rules(&"a".into(), 0, "rules".into()).await.unwrap();
+    backend.log().save_filter_history(&"a".into(), 0, "rules".into()).await.unwrap();
     backend.log().park(&"a".into(), at(0), parked(1)).await.unwrap();
     backend.restart().await;
     backend.log().unsubscribe(&"a".into()).await.unwrap();

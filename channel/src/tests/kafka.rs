@@ -9,7 +9,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Produc
 
 use super::contract::Backend;
 use super::*;
-use crate::kafka::{Cluster, Role, Shape, Spec};
+use crate::kafka::{Cluster, Role, Spec, TopicConfig};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -23,7 +23,7 @@ impl Real {
         let spec = Spec {
             cluster: Cluster { bootstrap, ..Cluster::default() },
             topics: vec![topic.to_owned()],
-            shape: Some(Shape { partitions: 1, ..Shape::default() }),
+            shape: Some(TopicConfig { partitions: 1, ..TopicConfig::default() }),
             role: Role::Writer(Format::Binary),
             owner: "test".into(),
             dead_letter_topic: format!("{topic}.dead"),
@@ -141,7 +141,7 @@ async fn reading_goes_on_past_what_retention_took() {
 async fn a_partition_that_is_added_is_read_from_its_first_record() {
     let mut kafka = Real::new(ROOMY).await;
     let topic = kafka.spec.topics[0].clone();
-    let who = Enrolment::in_group("a", topic.clone());
+    let who = SubscriberSpec::in_group("a", topic.clone());
     drop(kafka.log().subscribe(&who).await.unwrap());
     let more = NewPartitions::new(&topic, 2);
     kafka.admin().create_partitions([&more], &AdminOptions::new()).await.unwrap();
@@ -164,7 +164,7 @@ async fn a_partition_that_is_added_is_read_from_its_first_record() {
 async fn a_deleted_topic_spoils_the_log() {
     let kafka = Real::new(ROOMY).await;
     kafka.admin().delete_topics(&[&kafka.spec.topics[0]], &AdminOptions::new()).await.unwrap();
-    until(|| matches!(kafka.log().health(), Health::Spoiled(_))).await;
+    until(|| matches!(kafka.log().health(), Health::NeedsReopen(_))).await;
 }
 
 #[tokio::test]
@@ -174,7 +174,7 @@ async fn a_dead_letter_that_fits_no_record_keeps_its_data_until_it_leaves() {
     draft.data((0..3_000_001_u32).map(|at| (at % 251) as u8).collect::<Vec<_>>());
     let large = DeadLetter { event: draft.finish().unwrap(), ..letter(1) };
     for letter in [letter(0), large.clone(), letter(2)] {
-        kafka.log().bury(letter).await.unwrap();
+        kafka.log().dead_letter(letter).await.unwrap();
     }
     kafka.restart().await;
     let log = kafka.log();
@@ -183,7 +183,9 @@ async fn a_dead_letter_that_fits_no_record_keeps_its_data_until_it_leaves() {
     assert!(kept == [letter(0), large.clone(), letter(2)]);
     assert_eq!(log.dead_letter_counts().await.unwrap()["a"], 3);
 
-    log.conclude(vec![(Some(numbers[1]), Closure::new(Fate::Purged, large.burial))]).await.unwrap();
+    log.record_fates(vec![(Some(numbers[1]), Fate::new(FateKind::Purged, large.burial))])
+        .await
+        .unwrap();
     assert_eq!(log.dead_letters(None, 9).await.unwrap().len(), 2);
     // Each of the 23 parts has its tombstone, as has the letter.
     let producer: BaseProducer = kafka.0.client().create().unwrap();
@@ -197,12 +199,12 @@ async fn a_commit_that_kafka_never_answers_ends_in_an_error_and_blocks_no_later_
     let log = kafka.log();
     resume(&*log, "a").await;
     kafka.1.broker_round_trip_time(1, Duration::from_secs(600)).unwrap();
-    let saved = tokio::time::timeout(PATIENCE, log.save_rules(&id, 0, "{}".into())).await;
+    let saved = tokio::time::timeout(PATIENCE, log.save_filter_history(&id, 0, "{}".into())).await;
     kafka.1.broker_round_trip_time(1, Duration::ZERO).unwrap();
     kafka.1.broker_down(1).and_then(|()| kafka.1.broker_up(1)).unwrap();
     assert!(saved.unwrap().unwrap_err().to_string().contains("cannot reach Kafka"));
     let again = async {
-        while log.save_rules(&id, 0, "{}".into()).await.is_err() {
+        while log.save_filter_history(&id, 0, "{}".into()).await.is_err() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };

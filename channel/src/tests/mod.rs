@@ -55,11 +55,11 @@ pub(crate) fn noise(length: usize) -> String {
 
 fn letter(number: u64) -> DeadLetter {
     let Parked { failure, parked_at, due, .. } = parked(0);
-    let burial = Burial {
+    let burial = FailedDelivery {
         subscriber: "a".into(),
         position: at(number),
         stored_at: parked_at,
-        buried_at: due,
+        dead_lettered_at: due,
         attempts: 4,
         failure,
         lacks_data: false,
@@ -86,12 +86,12 @@ async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
 }
 
 /// Tests may share a Kafka, where only its log tells one test's group from another's.
-fn enrolment(log: &dyn Log, id: &str) -> Enrolment {
-    Enrolment::in_group(id, format!("{id}-{}", log_name(log)))
+fn subscriber_spec(log: &dyn Log, id: &str) -> SubscriberSpec {
+    SubscriberSpec::in_group(id, format!("{id}-{}", log_name(log)))
 }
 
-async fn resume(log: &dyn Log, id: &str) -> Resume {
-    match log.subscribe(&enrolment(log, id)).await.unwrap().recv().await {
+async fn resume(log: &dyn Log, id: &str) -> ResumeState {
+    match log.subscribe(&subscriber_spec(log, id)).await.unwrap().recv().await {
         Some(Ownership::Gained(0, resume)) => resume,
         other => panic!("expected to gain the partition, got {other:?}"),
     }

@@ -124,7 +124,7 @@ impl Promised {
             log.read(at(resume(log, "a").await.progress.next), random.usize(1..5)).await.ok()?;
         let taken = numbers(&page.records);
         for &number in taken.iter().filter(|_| random.u8(..4) == 0) {
-            log.bury(letter(number)).await.ok()?;
+            log.dead_letter(letter(number)).await.ok()?;
             self.buried.insert(number);
         }
         self.unsettled.retain(|number| !taken.contains(number));
@@ -133,7 +133,7 @@ impl Promised {
         random.shuffle(&mut letters);
         for (number, letter) in letters.into_iter().skip(3) {
             self.buried.remove(&letter.burial.position.offset);
-            log.conclude(vec![(Some(number), Closure::new(Fate::Purged, letter.burial))])
+            log.record_fates(vec![(Some(number), Fate::new(FateKind::Purged, letter.burial))])
                 .await
                 .ok()?;
         }

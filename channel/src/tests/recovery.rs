@@ -73,7 +73,7 @@ async fn filled() -> Sled {
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..9).await;
     for number in 0..9 {
-        backend.log().bury(letter(number)).await.unwrap();
+        backend.log().dead_letter(letter(number)).await.unwrap();
     }
     backend
 }
@@ -94,8 +94,8 @@ async fn purge(log: &dyn Log, is_chosen: impl Fn(u64) -> bool) {
     let letters = log.dead_letters(None, 100).await.unwrap().into_iter();
     let closures = letters
         .filter(|(number, _)| is_chosen(*number))
-        .map(|(number, own)| (Some(number), Closure::new(Fate::Purged, own.burial)));
-    log.conclude(closures.collect()).await.unwrap();
+        .map(|(number, own)| (Some(number), Fate::new(FateKind::Purged, own.burial)));
+    log.record_fates(closures.collect()).await.unwrap();
 }
 
 /// How many letters there are, once the list and the counts are seen to agree.
@@ -186,7 +186,7 @@ async fn a_purged_letter_leaves_its_file_and_the_others_keep_their_numbers() {
         assert_eq!(letters, [1, 4, 7].map(|number| (number, letter(number))));
         backend.restart().await;
     }
-    backend.log().bury(letter(9)).await.unwrap();
+    backend.log().dead_letter(letter(9)).await.unwrap();
     assert_eq!(backend.log().dead_letters(Some(7), 100).await.unwrap(), [(9, letter(9))]);
     assert_eq!(backend.log().losses().await, []);
 }

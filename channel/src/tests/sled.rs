@@ -85,7 +85,7 @@ async fn a_state_that_has_slipped_back_counts_as_lost() {
     backend.restart().await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..3).await;
-    backend.log().bury(letter(1)).await.unwrap();
+    backend.log().dead_letter(letter(1)).await.unwrap();
     backend.log().close().await;
     fs::copy(early, folder.join("state/db")).unwrap();
     assert!(SledLog::verify(&folder).unwrap().problems[0].contains("progress is lost"));
@@ -98,7 +98,7 @@ async fn a_state_that_has_slipped_back_counts_as_lost() {
 async fn letters_that_were_cut_off_are_reported_and_no_longer_counted() {
     let mut backend = Sled::new(ROOMY).await;
     let folder = backend.dir.path().join("log");
-    backend.log().bury(letter(1)).await.unwrap();
+    backend.log().dead_letter(letter(1)).await.unwrap();
     backend.log().close().await;
     fs::write(folder.join(format!("dead-letters/{:020}.log", 0)), "").unwrap();
     assert!(SledLog::verify(&folder).unwrap().problems[0].contains("up to 1 dead letter(s)"));
@@ -129,14 +129,14 @@ async fn a_second_opener_is_refused() {
 async fn letters_give_their_space_back_in_whatever_order_they_leave() {
     let mut backend = Sled::new(Limits { dead_letter_quota: 32_000, ..ROOMY }).await;
     for number in 0..9 {
-        backend.log().bury(letter(number)).await.unwrap();
+        backend.log().dead_letter(letter(number)).await.unwrap();
     }
     for leaving in [3..6, 0..3, 6..9] {
         let letters = backend.log().dead_letters(None, 100).await.unwrap().into_iter();
         let closures = letters
             .filter(|(number, _)| leaving.contains(number))
-            .map(|(number, own)| (Some(number), Closure::new(Fate::Purged, own.burial)));
-        backend.log().conclude(closures.collect()).await.unwrap();
+            .map(|(number, own)| (Some(number), Fate::new(FateKind::Purged, own.burial)));
+        backend.log().record_fates(closures.collect()).await.unwrap();
         backend.restart().await;
     }
     assert_eq!(backend.log().usage().unwrap().dead_letters, 0);
@@ -151,7 +151,7 @@ async fn destroying_keeps_only_dead_letters() {
     backend.restart().await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..2).await;
-    backend.log().bury(letter(0)).await.unwrap();
+    backend.log().dead_letter(letter(0)).await.unwrap();
     backend.log().destroy().await.unwrap();
     backend.restart().await;
     assert_eq!(read_all(&*backend.log(), 0).await, []);

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_broker::inspect::{Incarnation, Letters, Selection};
-use leat_channel::{Burial, Closure, DeadLetter, Fate, Log, SubscriberId};
+use leat_broker::inspect::{DeadLetterScan, Incarnation, Selection};
+use leat_channel::{DeadLetter, FailedDelivery, Fate, FateKind, Log, SubscriberId};
 use leat_resources::Key;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::places::{Queue, short_name, subscriber_name};
+use super::open_channels::{Queue, short_name, subscriber_name};
 use super::running::Job;
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter};
@@ -94,9 +94,9 @@ impl Operations {
                     );
                 }
                 let close = |(number, letter): (u64, DeadLetter)| {
-                    (Some(number), Closure::new(Fate::Purged, letter.burial))
+                    (Some(number), Fate::new(FateKind::Purged, letter.burial))
                 };
-                log.conclude(letters.into_iter().map(close).collect()).await?;
+                log.record_fates(letters.into_iter().map(close).collect()).await?;
             }
         }
         Ok(json!({
@@ -117,7 +117,7 @@ struct Walk<'a> {
     name: Option<String>,
     channels: VecDeque<Key>,
     /// These two are the first channel's. The number is how many letters there are to pass.
-    cursor: Option<(Letters, u64)>,
+    cursor: Option<(DeadLetterScan, u64)>,
     queue: Option<Queue>,
     /// Whether the name means anything.
     is_known: bool,
@@ -152,7 +152,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Whether the letter's subscriber was replaced by another of its name.
-    async fn is_earlier(&mut self, channel: &Key, burial: &Burial) -> Outcome<bool> {
+    async fn is_earlier(&mut self, channel: &Key, burial: &FailedDelivery) -> Outcome<bool> {
         let id = &burial.subscriber;
         if !self.incarnations.contains_key(id) {
             self.incarnations.insert(id.clone(), self.operations.incarnation(channel, id).await?);
@@ -177,7 +177,7 @@ impl<'a> Walk<'a> {
                 let total =
                     count(&**log, id.as_ref()).await.map_err(|why| format!("{channel}: {why}"))?;
                 self.is_known |= id.is_none() || total > 0;
-                self.cursor = Some((Letters::new(id, self.selection.clone()), total));
+                self.cursor = Some((DeadLetterScan::new(id, self.selection.clone()), total));
             }
             if let (Some(Queue { log, .. }), Some((letters, total))) =
                 (&self.queue, &mut self.cursor)

@@ -11,7 +11,7 @@ use leat_resources::{Key, Object};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::places::{Scope, short_name};
+use super::open_channels::{Scope, short_name};
 use super::views::merged;
 use super::{Operations, Outcome};
 use crate::plan::serving::entrance_name;
@@ -46,7 +46,7 @@ impl Operations {
         let namespace = scope.namespace.as_deref();
         let mut rows = HashMap::new();
         for place in self.places(namespace) {
-            for row in place.rows(Effort::Glance).await.unwrap_or_default() {
+            for row in place.rows(Effort::Quick).await.unwrap_or_default() {
                 rows.insert(format!("{}/{}", place.key.namespace, row.name), row.to_json(&place));
             }
         }

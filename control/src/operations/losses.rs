@@ -7,7 +7,7 @@ use leat_platform::unblock;
 use leat_resources::Key;
 use serde_json::json;
 
-use super::places::{Scope, short_name};
+use super::open_channels::{Scope, short_name};
 use super::{Operations, Outcome, Reporter};
 use crate::data_folder;
 

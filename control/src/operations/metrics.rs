@@ -5,12 +5,12 @@ use leat_resources::kinds::serving::marks;
 use leat_resources::kinds::{self, EVENT, POD, REVISION};
 
 use super::Operations;
-use super::places::{Place, short_name};
+use super::open_channels::{OpenChannel, short_name};
 use super::prometheus::{Families, Labels};
 use super::status::Row;
 
 impl Families {
-    fn add_channel(&mut self, Place { channel, .. }: &Place, labels: Labels<'_>) {
+    fn add_channel(&mut self, OpenChannel { channel, .. }: &OpenChannel, labels: Labels<'_>) {
         let intake = &channel.intake;
         for (origin, counter) in
             [("producer", &intake.from_producers), ("internal", &intake.from_within)]
@@ -60,7 +60,12 @@ impl Families {
         }
     }
 
-    fn add_subscriber(&mut self, Place { channel, .. }: &Place, row: &Row, labels: Labels<'_>) {
+    fn add_subscriber(
+        &mut self,
+        OpenChannel { channel, .. }: &OpenChannel,
+        row: &Row,
+        labels: Labels<'_>,
+    ) {
         self.add("dead_letters", "Letters in the built-in queue.", labels, row.dead);
         let Some(subscriber) = &row.subscriber else { return };
         let (meters, backlog) = (&subscriber.meters, &row.backlog);
@@ -158,7 +163,7 @@ impl Operations {
                 let help = "Events that wait to enter a source's outbox.";
                 all.add("source_waiting_events", help, labels, spool.waiting());
             }
-            let rows = place.rows(Effort::Glance).await;
+            let rows = place.rows(Effort::Quick).await;
             let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
             // Counting the backlogs may just have come upon one.

@@ -7,7 +7,7 @@ mod explain;
 mod graph;
 mod losses;
 mod metrics;
-mod places;
+mod open_channels;
 mod prometheus;
 mod repairs;
 mod reporter;
@@ -24,7 +24,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 pub use self::explain::explain;
-pub use self::places::short_name;
+pub use self::open_channels::short_name;
 pub(crate) use self::reporter::Reporter;
 use crate::manifests::Inputs;
 use crate::reconcile::Runtime;

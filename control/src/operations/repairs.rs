@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_broker::inspect::{Incarnation, Letters, Scan};
+use leat_broker::inspect::{DeadLetterScan, Incarnation, Scan};
 use leat_broker::repair::Repair;
 use leat_channel::Health;
 use leat_dispatcher::Subscriber;
@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::time::sleep;
 use uuid::Uuid;
 
-use super::places::Place;
+use super::open_channels::OpenChannel;
 use super::reporter::PROGRESS_INTERVAL;
 use super::running::Job;
 use super::views::{self, merged};
@@ -95,7 +95,7 @@ impl Operations {
             }
         }
         let letters = |incarnation: &Option<Arc<Incarnation>>, earlier: bool| {
-            let all = Letters::new(Some(to.id().clone()), request.select.clone());
+            let all = DeadLetterScan::new(Some(to.id().clone()), request.select.clone());
             match incarnation {
                 Some(present) => Some(all.of(present.clone(), earlier)),
                 None => (!earlier).then_some(all),
@@ -208,7 +208,7 @@ impl Operations {
     async fn watch(
         &self,
         repair: &Repair,
-        (place, to): (&Place, &Arc<Subscriber>),
+        (place, to): (&OpenChannel, &Arc<Subscriber>),
         total: u64,
         reporter: &Reporter,
         work: impl Future<Output = Outcome<()>>,

@@ -9,7 +9,7 @@ use leat_dispatcher::{Reachability, Subscriber};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::places::{Place, short_name, subscriber_name};
+use super::open_channels::{OpenChannel, short_name, subscriber_name};
 use super::views::merged;
 use super::{Operations, Outcome, Reporter, controls};
 
@@ -32,7 +32,7 @@ pub(super) struct Row {
     pub controls: Vec<String>,
 }
 
-impl Place {
+impl OpenChannel {
     pub async fn rows(&self, effort: Effort) -> Result<Vec<Row>, LogError> {
         let mut backlogs = self.channel.backlogs(effort).await?;
         // Afterwards, since an event leaves the backlog only once it is in the queue.
@@ -84,7 +84,7 @@ impl Row {
         self.subscriber.as_ref().is_some_and(|own| own.route().controls.is_paused)
     }
 
-    pub fn to_json(&self, place: &Place) -> Value {
+    pub fn to_json(&self, place: &OpenChannel) -> Value {
         let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, own) =
             (self.backlog, self.subscriber.as_ref());
         json!({

@@ -2,13 +2,13 @@
 
 use jiff::Timestamp;
 use leat_broker::Channel;
-use leat_broker::inspect::{Scan, Sighting, Whereabouts};
-use leat_channel::{Closure, Fate, LogError, Position, Stage};
+use leat_broker::inspect::{DeliveryState, Scan, TracedArrival};
+use leat_channel::{Fate, FateKind, LogError, Position, Stage};
 use leat_resources::Key;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::places::{Place, short_name, subscriber_name};
+use super::open_channels::{OpenChannel, short_name, subscriber_name};
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter, controls};
 
@@ -59,7 +59,7 @@ impl Operations {
             let (Some(queue), mut sightings) = (self.queue(&key).await?, Vec::new()) else {
                 continue;
             };
-            Sighting::add_dead_letters(&mut sightings, &request.id, &*queue.log).await?;
+            TracedArrival::add_dead_letters(&mut sightings, &request.id, &*queue.log).await?;
             found.extend(sightings.into_iter().map(|own| (key.clone(), own)));
         }
         found.sort_by_key(|(_, sighting)| sighting.stored_at);
@@ -88,7 +88,11 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    async fn through(&mut self, place: &Place, mut scan: Scan) -> Result<Vec<Sighting>, LogError> {
+    async fn through(
+        &mut self,
+        place: &OpenChannel,
+        mut scan: Scan,
+    ) -> Result<Vec<TracedArrival>, LogError> {
         let mut found = Vec::new();
         self.done += scan.left();
         while let Some((partition, records)) = scan.next().await? {
@@ -96,24 +100,24 @@ impl Search<'_> {
                 self.oldest.into_iter().chain(records.first().map(|own| own.stored_at)).min();
             let own = records.into_iter().filter(|record| record.event.id() == self.id);
             found.extend(own.map(|record| (Position { partition, offset: record.offset }, record)));
-            self.is_cut |= found.len() > Sighting::MOST;
-            found.drain(..found.len().saturating_sub(Sighting::MOST));
+            self.is_cut |= found.len() > TracedArrival::MOST;
+            found.drain(..found.len().saturating_sub(TracedArrival::MOST));
             self.reporter.progress(self.done - scan.left(), self.total);
         }
         place.channel.trace(self.id, found).await
     }
 }
 
-fn describe(channel: &Key, open: Option<&Channel>, sighting: Sighting) -> Value {
+fn describe(channel: &Key, open: Option<&Channel>, sighting: TracedArrival) -> Value {
     let deliveries = sighting.deliveries.into_iter().map(|(id, whereabouts)| {
         // They are today's, and say nothing of a delivery that is over.
         let is_pending = matches!(
             whereabouts,
-            Whereabouts::Waiting
-                | Whereabouts::Following
-                | Whereabouts::Stranded(_)
-                | Whereabouts::InFlight
-                | Whereabouts::Parked(_)
+            DeliveryState::Waiting
+                | DeliveryState::Following
+                | DeliveryState::Stranded(_)
+                | DeliveryState::InFlight
+                | DeliveryState::Parked(_)
         );
         let controls =
             open.filter(|_| is_pending).map(|own| controls::in_force(own, &id)).unwrap_or_default();
@@ -140,21 +144,21 @@ fn describe(channel: &Key, open: Option<&Channel>, sighting: Sighting) -> Value 
     merged(views::identity(&sighting.event), fields)
 }
 
-fn state_of(whereabouts: Whereabouts) -> (&'static str, Value) {
+fn state_of(whereabouts: DeliveryState) -> (&'static str, Value) {
     let note = |text: &str| json!({"note": text});
     match whereabouts {
-        Whereabouts::NotMatched(mismatch, false) => ("not matched", views::mismatch(mismatch)),
-        Whereabouts::NotMatched(mismatch, true) => {
+        DeliveryState::NotMatched(mismatch, false) => ("not matched", views::mismatch(mismatch)),
+        DeliveryState::NotMatched(mismatch, true) => {
             ("not matched", merged(views::mismatch(mismatch), note("the filter has changed since")))
         }
-        Whereabouts::Closed => {
+        DeliveryState::Closed => {
             ("not matched", note("it was being removed, and took no new events"))
         }
-        Whereabouts::Waiting => ("waiting", json!({})),
-        Whereabouts::Following => ("waiting", note("it follows an earlier event with its key")),
-        Whereabouts::Stranded(why) => ("waiting", note(&why)),
-        Whereabouts::InFlight => ("in flight", json!({})),
-        Whereabouts::Parked(parked) => {
+        DeliveryState::Waiting => ("waiting", json!({})),
+        DeliveryState::Following => ("waiting", note("it follows an earlier event with its key")),
+        DeliveryState::Stranded(why) => ("waiting", note(&why)),
+        DeliveryState::InFlight => ("in flight", json!({})),
+        DeliveryState::Parked(parked) => {
             let next = match parked.stage {
                 Stage::Subscriber => json!({}),
                 Stage::DeadLetterSink { .. } => {
@@ -167,25 +171,27 @@ fn state_of(whereabouts: Whereabouts) -> (&'static str, Value) {
             let failure = merged(views::failure(&parked.failure, parked.attempts), next);
             ("retrying", merged(failure, json!({"due": parked.due})))
         }
-        Whereabouts::Delivered => ("delivered", json!({})),
-        Whereabouts::Buried(burial) => {
+        DeliveryState::Delivered => ("delivered", json!({})),
+        DeliveryState::DeadLettered(burial) => {
             ("dead-lettered", merged(views::burial(&burial), note("it is in the built-in queue")))
         }
-        Whereabouts::Concluded(Closure { fate, closed_at, burial }) => {
+        DeliveryState::Recorded(Fate { fate, closed_at, burial }) => {
             let (state, text) = match fate {
-                Fate::SentToSink => ("dead-lettered", "the dead-letter sink has it".to_owned()),
-                Fate::Redriven => {
+                FateKind::SentToSink => ("dead-lettered", "the dead-letter sink has it".to_owned()),
+                FateKind::Redriven => {
                     ("redriven", format!("it was delivered from the queue at {closed_at:.0}"))
                 }
-                Fate::Purged => ("purged", format!("its dead letter was purged at {closed_at:.0}")),
+                FateKind::Purged => {
+                    ("purged", format!("its dead letter was purged at {closed_at:.0}"))
+                }
             };
             (state, merged(views::burial(&burial), note(&text)))
         }
-        Whereabouts::TooEarly => (
+        DeliveryState::TooEarly => (
             "unknown",
             note("it came before this subscriber, or before Leat's record of it begins"),
         ),
-        Whereabouts::FilterForgotten(matches) => {
+        DeliveryState::FilterForgotten(matches) => {
             let today = if matches { "would" } else { "would not" };
             (
                 "unknown",
@@ -194,7 +200,7 @@ fn state_of(whereabouts: Whereabouts) -> (&'static str, Value) {
                 )),
             )
         }
-        Whereabouts::FateForgotten => (
+        DeliveryState::FateForgotten => (
             "unknown",
             note("it was delivered or dead-lettered, and the record of which is no longer kept"),
         ),

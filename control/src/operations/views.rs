@@ -1,7 +1,7 @@
 //! The JSON that several operations share. Its fields are public.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use leat_channel::{Burial, Failure};
+use leat_channel::{FailedDelivery, Failure};
 use leat_event::Event;
 use leat_filter::Mismatch;
 use serde::Serialize;
@@ -38,8 +38,11 @@ pub(super) fn failure(failure: &Failure, attempts: u32) -> Value {
     })
 }
 
-pub(super) fn burial(burial: &Burial) -> Value {
-    merged(failure(&burial.failure, burial.attempts), json!({"deadLetteredAt": burial.buried_at}))
+pub(super) fn burial(burial: &FailedDelivery) -> Value {
+    merged(
+        failure(&burial.failure, burial.attempts),
+        json!({"deadLetteredAt": burial.dead_lettered_at}),
+    )
 }
 
 pub(super) fn mismatch(Mismatch { clause, actual, error }: Mismatch) -> Value {

@@ -1,6 +1,6 @@
 //! Which Kafka and which topics stand behind a resource.
 
-use leat_channel::kafka::{Cluster, Role, Shape, Spec, topic_name};
+use leat_channel::kafka::{Cluster, Role, Spec, TopicConfig, topic_name};
 use leat_event::http::Format;
 use leat_resources::kafka_names::{EXTERNAL_TOPIC, topic_of};
 use leat_resources::kinds::eventing::is_kafka_class;
@@ -43,7 +43,7 @@ impl KafkaPlan {
         }
     }
 
-    fn new(cluster: Cluster, topic: &str, shape: Option<Shape>, format: Format) -> Self {
+    fn new(cluster: Cluster, topic: &str, shape: Option<TopicConfig>, format: Format) -> Self {
         let topic = topic_name(topic);
         let spec = Spec {
             cluster,
@@ -60,7 +60,7 @@ impl KafkaPlan {
 
 /// The topic through which replicas choose who fires a PingSource.
 pub(super) fn leader_topic(cluster: Cluster) -> Spec {
-    let shape = Shape { partitions: 1, ..Shape::default() };
+    let shape = TopicConfig { partitions: 1, ..TopicConfig::default() };
     let spec = KafkaPlan::new(cluster, LEADER_TOPIC, Some(shape), Format::Binary).spec;
     Spec { role: Role::Reader { from_earliest: false }, ..spec }
 }
@@ -98,7 +98,7 @@ fn broker(broker: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
         ));
     }
     let cluster = configured(config.as_deref(), resolver)?;
-    let mut shape = Shape { partitions: BROKER_PARTITIONS, ..Shape::default() };
+    let mut shape = TopicConfig { partitions: BROKER_PARTITIONS, ..TopicConfig::default() };
     if let Some(config) = config {
         shape.partitions = count(&config, "default.topic.partitions")?.unwrap_or(BROKER_PARTITIONS);
         shape.replication = count(&config, "default.topic.replication.factor")?;
@@ -125,7 +125,7 @@ fn channel(
     resolver: Resolver<'_>,
 ) -> Result<KafkaPlan, String> {
     let retention = spec.retention_duration.as_ref().and_then(|time| time.get());
-    let shape = Shape {
+    let shape = TopicConfig {
         partitions: spec.size.num_partitions.unwrap_or(1),
         replication: spec.size.replication_factor,
         config: retention
@@ -146,10 +146,10 @@ fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
         (cluster.tls, cluster.sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
     }
     let (partitions, replication) = (spec.size.num_partitions, spec.size.replication_factor);
-    let shape = Shape {
+    let shape = TopicConfig {
         partitions: partitions.unwrap_or(BROKER_PARTITIONS),
         replication,
-        ..Shape::default()
+        ..TopicConfig::default()
     };
     let format = match spec.content_mode {
         ContentMode::Binary => Format::Binary,

@@ -33,7 +33,8 @@ pub(crate) use self::lead::lead_of;
 pub(crate) use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub(crate) use self::resolve::{Address, Resolved, Resolver};
 pub(crate) use self::subscription::{
-    JOINED, SubscriptionPlan, channel_of, enrolment, is_closed, parent_of, policy, subscriber_id,
+    JOINED, SubscriptionPlan, channel_of, is_closed, parent_of, policy, subscriber_id,
+    subscriber_spec,
 };
 pub(crate) use self::webhook::webhook_of;
 

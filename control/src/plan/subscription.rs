@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Enrolment, Start, SubscriberId};
+use leat_channel::{Start, SubscriberId, SubscriberSpec};
 use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Policy};
 use leat_event::http::Format;
 use leat_filter::Filter;
@@ -62,12 +62,12 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
     format!("{}/{}", object.kind.singular(), object.metadata.name).into()
 }
 
-pub(crate) fn enrolment(object: &Object) -> Enrolment {
+pub(crate) fn subscriber_spec(object: &Object) -> SubscriberSpec {
     // Kafka forgets a group that has had no member for days. Its events are then sent again.
     let made =
         object.metadata.creation_timestamp.filter(|_| object.status.annotation(JOINED).is_some());
     let start = object.start().or(made).map_or(Start::End, Start::Time);
-    Enrolment { start, ..Enrolment::in_group(&subscriber_id(object), group_of(object)) }
+    SubscriberSpec { start, ..SubscriberSpec::in_group(&subscriber_id(object), group_of(object)) }
 }
 
 /// Whether a Trigger or a Subscription takes no new events. Where its channel goes with it, only

@@ -10,7 +10,7 @@ use leat_resources::fields::Backend;
 use leat_resources::kinds::{BROKER, WEBHOOK_SOURCE};
 use leat_resources::{Key, Kind, Object};
 
-use super::{Cluster, Pass, Runtime};
+use super::{Cluster, ReconcileContext, Runtime};
 use crate::data_folder;
 use crate::plan::{entry_of, guard, path_of};
 
@@ -25,7 +25,7 @@ impl Runtime {
         &self,
         owner: &Object,
         backend: Result<Backend, String>,
-        pass: &Pass,
+        pass: &ReconcileContext,
     ) -> Result<Arc<Channel>, String> {
         let endpoint = owner.key();
         let opened = async {

@@ -6,15 +6,15 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use leat_platform::Backoff;
 use leat_resources::kinds::{CONFIGURATION, ROUTE};
-use leat_resources::{Key, Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Key, Object, Status, Truth};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
-use super::pass::Dependencies;
+use super::context::Dependencies;
 use super::queue::Queue;
-use super::{Cluster, Pass, RECONCILER_DOWN, Reconciler};
+use super::{Cluster, RECONCILER_DOWN, ReconcileContext, Reconciler};
 use crate::store::{self, Change};
 
 /// Passes mostly wait for syncs, and the more wait together, the fewer syncs there are.
@@ -50,7 +50,7 @@ impl Controller {
                 "the reconciler panicked and will restart; traffic goes on"
             );
             self.caught_up.send_replace(Some(u64::MAX));
-            let down = Verdict::unknown(
+            let down = ConditionState::unknown(
                 RECONCILER_DOWN,
                 format!("the {} reconciler is restarting; see the log", kind.name),
             );
@@ -80,7 +80,8 @@ impl Controller {
             while passes.len() < CONCURRENT_PASSES
                 && let Some(key) = queue.start()
             {
-                let pass = Pass::new(key.clone(), self.cluster.clone(), dependencies.clone());
+                let pass =
+                    ReconcileContext::new(key.clone(), self.cluster.clone(), dependencies.clone());
                 passes.spawn(self.clone().pass(key, pass));
             }
             if passes.is_empty() {
@@ -142,7 +143,7 @@ impl Controller {
     }
 
     /// Says whether the key needs another pass.
-    async fn pass(self, key: Arc<Key>, pass: Pass) -> (Arc<Key>, bool) {
+    async fn pass(self, key: Arc<Key>, pass: ReconcileContext) -> (Arc<Key>, bool) {
         // Read first: if this is a new resource of an old name, the old one is then surely listed.
         let mut object = self.cluster.get(&key);
         let result = async {
@@ -163,7 +164,7 @@ impl Controller {
                     "it is no longer declared, and goes once its backlog and those of what was \
                      removed with it are delivered; `{delete}` discards its own"
                 );
-                status.mark("Declared", Verdict::failed("Draining", message));
+                status.mark("Declared", ConditionState::failed("Draining", message));
                 // First, so that Ready gives this reason.
                 status.conditions.rotate_right(1);
             }

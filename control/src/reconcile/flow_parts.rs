@@ -13,7 +13,7 @@ use leat_resources::{Key, Kind, Object};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::{Pass, Runtime};
+use super::{ReconcileContext, Runtime};
 use crate::plan::{FlowParts, Lookup, entry_of, next_number, parts_of, without_passwords};
 
 const METADATA_KEY: &str = "flow";
@@ -35,7 +35,7 @@ impl Runtime {
     pub(super) async fn make_flow_parts(
         &self,
         flow: &Arc<Object>,
-        pass: &Pass,
+        pass: &ReconcileContext,
     ) -> (Vec<Key>, Result<(), String>) {
         let present = present_parts(flow, pass);
         let mut parts = parts_of(flow, &present);
@@ -95,7 +95,7 @@ impl Runtime {
     }
 }
 
-fn present_parts(flow: &Object, pass: &Pass) -> Vec<Arc<Object>> {
+fn present_parts(flow: &Object, pass: &ReconcileContext) -> Vec<Arc<Object>> {
     let kinds = entry_of(flow).map(|entry| entry.kind).into_iter().chain([&SUBSCRIPTION]);
     // Past the pass, which would otherwise follow every channel and Subscription of the namespace.
     let all = kinds.flat_map(|kind| pass.cluster.list(kind, Some(&flow.metadata.namespace)));

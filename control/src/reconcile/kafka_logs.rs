@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use leat_channel::kafka::{self, Decoder, Spec};
 use leat_channel::{Health, Log};
-use leat_resources::{Key, Object, Verdict};
+use leat_resources::{ConditionState, Key, Object};
 
-use super::{Pass, Runtime};
+use super::{ReconcileContext, Runtime};
 use crate::plan::{KafkaPlan, path_of};
 
 /// A log on Kafka, which is kept while Kafka is away so that it goes on trying.
@@ -21,12 +21,12 @@ impl Runtime {
     pub(super) async fn kafka_log(
         &self,
         owner: &Object,
-        pass: &Pass,
+        pass: &ReconcileContext,
     ) -> Result<Arc<dyn Log>, String> {
         let (endpoint, plan) = (owner.key(), KafkaPlan::of(owner, self.resolver(pass))?);
         let open = self.kafka.lock().get(&endpoint).cloned();
         let why = match open.as_ref().map(|open| (open, open.log.health())) {
-            Some((_, Health::Spoiled(why))) => why.to_string(),
+            Some((_, Health::NeedsReopen(why))) => why.to_string(),
             Some((open, _)) if open.plan == plan => return answering(&open.log),
             _ => "its settings have changed".to_owned(),
         };
@@ -52,11 +52,11 @@ impl Runtime {
         else {
             return false;
         };
-        let was_good = object.status.verdict(condition).is_some_and(Verdict::is_true);
+        let was_good = object.status.verdict(condition).is_some_and(ConditionState::is_true);
         match health {
             Health::Good => !was_good,
-            Health::Away(_) => was_good,
-            Health::Spoiled(_) => true,
+            Health::Unavailable(_) => was_good,
+            Health::NeedsReopen(_) => true,
         }
     }
 

@@ -3,11 +3,11 @@
 mod channel_folders;
 mod channels;
 mod cluster;
+mod context;
 mod controller;
 mod flow_parts;
 mod kafka_logs;
 mod kinds;
-mod pass;
 mod queue;
 mod retirement;
 mod routing;
@@ -22,8 +22,8 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 pub use self::cluster::Cluster;
+use self::context::ReconcileContext;
 use self::controller::Controller;
-use self::pass::Pass;
 pub use self::runtime::{Runtime, Settings};
 
 const RECONCILER_DOWN: &str = "ReconcilerDown";
@@ -40,11 +40,11 @@ trait Reconciler: Send + Sync {
 
     /// Returns the status, less Ready, which is derived. Whatever it reads through `pass` brings
     /// another call when that changes.
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status;
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status;
 
     /// Undoes what was made for a deleted resource. It is called until it succeeds, also after a
     /// restart, and before a new resource of the same name is reconciled.
-    async fn clean_up(&self, _deleted: &Object, _pass: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, _deleted: &Object, _pass: &ReconcileContext) -> Result<(), String> {
         Ok(())
     }
 

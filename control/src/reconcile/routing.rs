@@ -7,15 +7,17 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use leat_broker::{Channel, Editor, SubscribeError, Subscription};
-use leat_channel::{Enrolment, LogError, SubscriberId};
+use leat_broker::{Channel, Editor, SubscribeError, SubscriptionConfig};
+use leat_channel::{LogError, SubscriberId, SubscriberSpec};
 use leat_dispatcher::Route;
 use leat_resources::kinds::messaging::backend_of;
 use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Kind, Object};
 
 use super::{Cluster, Runtime};
-use crate::plan::{SubscriptionPlan, channel_of, enrolment, flow_of, is_closed, subscriber_id};
+use crate::plan::{
+    SubscriptionPlan, channel_of, flow_of, is_closed, subscriber_id, subscriber_spec,
+};
 
 /// The version of a subscriber that has its filter, and is yet to get its route.
 const UNROUTED: u64 = 0;
@@ -98,10 +100,10 @@ impl Runtime {
         endpoint: &Key,
         channel: &Channel,
         cluster: &dyn Cluster,
-    ) -> Vec<Enrolment> {
+    ) -> Vec<SubscriberSpec> {
         let declared: HashSet<_> =
             declared(endpoint, cluster).iter().map(|object| subscriber_id(object)).collect();
-        channel.enrolments().into_iter().filter(|who| !declared.contains(&who.id)).collect()
+        channel.subscriber_specs().into_iter().filter(|who| !declared.contains(&who.id)).collect()
     }
 
     /// Has a shared channel that is being removed forget the subscribers that are removed too.
@@ -112,7 +114,7 @@ impl Runtime {
         let all = cluster.list(subscribing_kind(endpoint), Some(&endpoint.namespace));
         let staying: HashSet<_> = all.iter().map(|object| subscriber_id(object)).collect();
         let mut editor = channel.editor().await;
-        for who in channel.enrolments().iter().filter(|who| !staying.contains(&who.id)) {
+        for who in channel.subscriber_specs().iter().filter(|who| !staying.contains(&who.id)) {
             if let Err(error) = editor.delete(who).await {
                 tracing::warn!(resource = %endpoint, subscriber = &*who.id, %error, "cannot delete");
             }
@@ -175,7 +177,7 @@ async fn delete_replaced(
         };
         if channel_of(&old, cluster).as_ref() == Some(endpoint) && declared.iter().any(is_replaced)
         {
-            editor.delete(&enrolment(&old)).await?;
+            editor.delete(&subscriber_spec(&old)).await?;
             cluster.forget(old).await.map_err(|error| LogError::new(error.to_string()))?;
         }
     }
@@ -191,9 +193,9 @@ fn subscription(
     plan: SubscriptionPlan,
     route: Route,
     version: u64,
-) -> Subscription {
+) -> SubscriptionConfig {
     let SubscriptionPlan { filter, is_closed, .. } = plan;
-    Subscription { who: enrolment(object), filter, is_closed, route, version }
+    SubscriptionConfig { who: subscriber_spec(object), filter, is_closed, route, version }
 }
 
 /// Differs whenever the resource's own part in its channel's routing does.

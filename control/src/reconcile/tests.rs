@@ -28,7 +28,7 @@ impl Reconciler for Faulty {
         self.0.kind()
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         assert!(!self.1.load(SeqCst), "made to panic");
         self.0.reconcile(object, pass).await
     }

@@ -9,7 +9,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_channel::Loss;
 use leat_event::Event;
-use leat_platform::{Batch, Database, Repeats};
+use leat_platform::{Batch, Database, LogThrottle};
 use leat_resources::Object;
 use leat_sources::{Spool, SpoolState};
 use parking_lot::Mutex;
@@ -37,7 +37,7 @@ pub(super) struct Spools {
     /// What a failed commit may have left in sled, and the next must put right.
     doubtful_states: BTreeSet<String>,
     doubtful_events: BTreeSet<String>,
-    losses: Repeats,
+    losses: LogThrottle,
 }
 
 impl Spools {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Outcome, Prospect};
+use crate::{Outcome, Retryability};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -37,7 +37,7 @@ struct State {
 }
 
 /// The right to make one attempt.
-pub(crate) struct Pass<'a> {
+pub(crate) struct Permit<'a> {
     breaker: &'a Breaker,
     round: u64,
     is_retry: bool,
@@ -49,7 +49,7 @@ pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
 }
 
 impl Breaker {
-    pub async fn admit(&self, is_retry: bool) -> Pass<'_> {
+    pub async fn admit(&self, is_retry: bool) -> Permit<'_> {
         let _first = self.lines[usize::from(is_retry)].lock().await;
         loop {
             let mut changed = std::pin::pin!(self.changed.notified());
@@ -64,7 +64,7 @@ impl Breaker {
                     && state.window.is_none_or(|window| state.running < window)
                 {
                     state.running += 1;
-                    return Pass { breaker: self, round: state.round, is_retry };
+                    return Permit { breaker: self, round: state.round, is_retry };
                 }
                 // The one that it gives way to may leave without a word.
                 due.or(gives_way.then(|| Instant::now() + LATELY))
@@ -88,7 +88,7 @@ impl Breaker {
     }
 }
 
-impl Pass<'_> {
+impl Permit<'_> {
     /// Whether the sink has been found down since it was given.
     pub fn is_stale(&self) -> bool {
         self.breaker.state.lock().round != self.round
@@ -98,8 +98,8 @@ impl Pass<'_> {
     pub fn holds(self, outcome: &Outcome, longest_wait: Duration) -> bool {
         let asked = match outcome {
             Outcome::Unavailable(_) => return false,
-            Outcome::Failed(_, Prospect::Unreachable) => Some(None),
-            Outcome::Failed(failure, Prospect::Retry(asked))
+            Outcome::Failed(_, Retryability::Unreachable) => Some(None),
+            Outcome::Failed(failure, Retryability::Retry(asked))
                 if matches!(failure.status, Some(502..=504)) =>
             {
                 Some(*asked)
@@ -127,7 +127,7 @@ impl Pass<'_> {
     }
 }
 
-impl Drop for Pass<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         let mut state = self.breaker.state.lock();
         state.running -= usize::from(self.round == state.round);

@@ -8,7 +8,7 @@ mod pacer;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::breaker::{Breaker, Pass, next_pause};
+pub(crate) use self::breaker::{Breaker, Permit, next_pause};
 pub use self::credentials::Credentials;
 pub(crate) use self::key_lines::KeyLines;
 pub use self::pacer::Pacer;

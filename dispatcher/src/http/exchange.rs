@@ -11,7 +11,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_enco
 use url::{Position, Url};
 
 use super::{SendError, Transport, response};
-use crate::{Outcome, Prospect, Request};
+use crate::{Outcome, Request, Retryability};
 
 const MAX_REDIRECTS: usize = 5;
 const PREFER: HeaderName = HeaderName::from_static("prefer");
@@ -94,7 +94,7 @@ impl Exchange {
     /// One attempt, for as long as it takes.
     pub async fn run(&self, request: Request<'_>, transport: &impl Transport) -> Outcome {
         let retry =
-            |message: String| Outcome::failed(self.address(), message, Prospect::Retry(None));
+            |message: String| Outcome::failed(self.address(), message, Retryability::Retry(None));
         let (mut redirected, mut redirects) = (None, 0);
         loop {
             let path = redirected.as_ref().unwrap_or(&self.path);
@@ -102,7 +102,7 @@ impl Exchange {
                 Ok(sent) => sent,
                 Err(SendError::Unresolved(why)) => return Outcome::Unavailable(why),
                 Err(SendError::Failed(why)) => {
-                    return Outcome::failed(self.address(), why, Prospect::Unreachable);
+                    return Outcome::failed(self.address(), why, Retryability::Unreachable);
                 }
             };
             let (head, body) = answer.into_parts();

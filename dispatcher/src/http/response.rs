@@ -11,7 +11,7 @@ use hyper::body::{Body, Incoming};
 use leat_event::Event;
 use tokio::time::timeout;
 
-use crate::Prospect;
+use crate::Retryability;
 
 /// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
 const EXCERPT_BYTES: usize = 768;
@@ -58,16 +58,16 @@ pub(super) async fn replies(
 }
 
 /// Knative's table of the statuses that are worth another try.
-pub(super) fn prospect(head: &Parts) -> Prospect {
+pub(super) fn prospect(head: &Parts) -> Retryability {
     match head.status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            Prospect::Retry(retry_after(&head.headers))
+            Retryability::Retry(retry_after(&head.headers))
         }
         StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::CONFLICT => {
-            Prospect::Retry(None)
+            Retryability::Retry(None)
         }
-        status if status.as_u16() >= 500 => Prospect::Retry(None),
-        _ => Prospect::Hopeless,
+        status if status.as_u16() >= 500 => Retryability::Retry(None),
+        _ => Retryability::Permanent,
     }
 }
 

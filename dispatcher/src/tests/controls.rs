@@ -1,7 +1,7 @@
 use super::*;
 
 const SECOND: Duration = Duration::from_secs(1);
-const DOWN: Answer = Answer::Fail(Prospect::Unreachable);
+const DOWN: Answer = Answer::Fail(Retryability::Unreachable);
 
 impl Sink {
     /// Fails the event with that id for ever.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ::http::HeaderValue;
 use async_trait::async_trait;
-use leat_channel::{Limits, Log, MemoryLog, Origin, Ownership, Position, Progress, Resume};
+use leat_channel::{Limits, Log, MemoryLog, Origin, Ownership, Position, Progress, ResumeState};
 use leat_event::{Draft, Event};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -20,12 +20,12 @@ const MINUTE: Duration = Duration::from_secs(60);
 enum Answer {
     Accept,
     Reply,
-    Fail(Prospect),
+    Fail(Retryability),
     Hang,
     AcceptSlowly,
 }
 
-const RETRY: Answer = Answer::Fail(Prospect::Retry(None));
+const RETRY: Answer = Answer::Fail(Retryability::Retry(None));
 
 type Script = Box<dyn Fn(&Event) -> Answer + Send + Sync>;
 
@@ -118,7 +118,7 @@ impl Rig {
         }
     }
 
-    async fn resume(&self) -> Resume {
+    async fn resume(&self) -> ResumeState {
         match self.log.subscribe(&"s".into()).await.unwrap().recv().await {
             Some(Ownership::Gained(_, resume)) => resume,
             other => panic!("{other:?}"),
@@ -126,17 +126,17 @@ impl Rig {
     }
 
     /// Starts a lane where the log says, as a restart would.
-    async fn lane(&self, parked_limit: usize) -> Lane {
-        let resume = Resume { parked_limit, ..self.resume().await };
+    async fn lane(&self, parked_limit: usize) -> PartitionDispatcher {
+        let resume = ResumeState { parked_limit, ..self.resume().await };
         let from = Position { partition: 0, offset: resume.progress.next };
-        let lane = Lane::start(self.subscriber.clone(), 0, resume, Arc::default());
+        let lane = PartitionDispatcher::start(self.subscriber.clone(), 0, resume, Arc::default());
         for record in self.log.read(from, 500).await.unwrap().records {
             assert!(lane.offer(&record));
         }
         lane
     }
 
-    async fn save(&self, lane: &Lane) {
+    async fn save(&self, lane: &PartitionDispatcher) {
         self.log.checkpoint(0, vec![lane.checkpoint(self.events)]).await.unwrap();
     }
 
@@ -146,7 +146,7 @@ impl Rig {
     }
 }
 
-async fn run(route: Route, events: u64) -> (Rig, Lane) {
+async fn run(route: Route, events: u64) -> (Rig, PartitionDispatcher) {
     let rig = Rig::new(route, events, 1 << 20).await;
     let lane = rig.lane(100).await;
     sleep(MINUTE).await;
@@ -217,7 +217,7 @@ async fn waiting_for_an_address_spends_no_attempt() {
 
 #[tokio::test(start_paused = true)]
 async fn a_failing_dead_letter_sink_is_retried_and_then_passed_over() {
-    let (sink, dead) = (Sink::new(|_| Answer::Fail(Prospect::Hopeless)), Sink::new(|_| RETRY));
+    let (sink, dead) = (Sink::new(|_| Answer::Fail(Retryability::Permanent)), Sink::new(|_| RETRY));
     let route = Route { dead_letter_sink: Some(dead.clone()), ..route(sink.clone(), 2) };
     let (rig, _lane) = run(route, 1).await;
     assert_eq!((sink.ids().len(), dead.ids().len()), (1, 3));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use leat_platform::Repeats;
+use leat_platform::LogThrottle;
 use leat_platform::metrics::Histogram;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -91,7 +91,7 @@ pub struct Workload {
     /// An instance has changed.
     stirred: Notify,
     closed: CancellationToken,
-    exits: Repeats,
+    exits: LogThrottle,
 }
 
 #[derive(Default)]
@@ -114,7 +114,7 @@ impl Workload {
             has_news: false.into(),
             stirred: Notify::new(),
             closed: shared.stopping.child_token(),
-            exits: Repeats::default(),
+            exits: LogThrottle::default(),
         });
         shared.tasks.spawn(Supervisor::new(workload.clone()).run());
         workload

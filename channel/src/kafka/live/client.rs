@@ -58,15 +58,15 @@ pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
 
 /// Where clients leave their errors.
 #[derive(Debug, Clone, Default)]
-pub(super) struct News(Arc<Mutex<Heard>>);
+pub(super) struct ClientErrors(Arc<Mutex<LastErrors>>);
 
 #[derive(Debug, Default)]
-struct Heard {
+struct LastErrors {
     last_error: Option<String>,
     spoiled: Option<LogError>,
 }
 
-impl News {
+impl ClientErrors {
     /// Why the last connection failed, which says more than the timeout that follows.
     pub fn last_error(&self) -> Option<String> {
         self.0.lock().last_error.clone()
@@ -85,7 +85,7 @@ impl News {
     }
 }
 
-impl ClientContext for News {
+impl ClientContext for ClientErrors {
     fn error(&self, error: KafkaError, reason: &str) {
         tracing::debug!(%error, reason, "a Kafka client reports");
         match error.rdkafka_error_code() {
@@ -99,7 +99,7 @@ impl ClientContext for News {
     }
 }
 
-impl ConsumerContext for News {}
+impl ConsumerContext for ClientErrors {}
 
 /// A client that is destroyed on a thread of its own, since that waits for the network.
 pub(super) struct Client<T: Send + 'static>(Option<T>);

@@ -26,7 +26,7 @@ use flate2::read::{DeflateDecoder, DeflateEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::account::Account;
+use crate::subscriber_state::SubscriberState;
 use crate::{Failure, Offset, Parked, Progress, Stage};
 
 /// Kafka's default for `offset.metadata.max.bytes`.
@@ -91,7 +91,7 @@ fn unpack(packed: &str) -> Option<String> {
 
 /// What does not fit goes in the order of least harm: details of failures, and then the newest
 /// entries, which are delivered afresh. The rules never go, since events would then be misjudged.
-pub(super) fn encode(account: &Account, rules: RulesIn) -> (Offset, String) {
+pub(super) fn encode(account: &SubscriberState, rules: RulesIn) -> (Offset, String) {
     let mut note = Note::of(account, rules);
     let mut economies = [Note::drop_responses, Note::drop_messages].into_iter();
     loop {
@@ -110,17 +110,18 @@ pub(super) fn is_too_new(metadata: &str) -> bool {
 }
 
 /// Metadata of another program's, or from before someone moved the offset, says nothing.
-pub(super) fn decode(offset: Offset, metadata: &str) -> (Account, RulesIn) {
+pub(super) fn decode(offset: Offset, metadata: &str) -> (SubscriberState, RulesIn) {
     let note = serde_json::from_str::<Note>(metadata).ok();
     let note = note.filter(|note| note.leat == VERSION && note.floor == offset);
     let is_external = note.as_ref().is_some_and(|note| note.external);
-    let account = note.and_then(Note::account).unwrap_or_else(|| Account::starting_at(offset));
+    let account =
+        note.and_then(Note::account).unwrap_or_else(|| SubscriberState::starting_at(offset));
     (account, if is_external { RulesIn::StateTopic } else { RulesIn::Commit })
 }
 
 impl Note {
-    fn of(account: &Account, rules_in: RulesIn) -> Self {
-        let Account { progress, parked, rules } = account;
+    fn of(account: &SubscriberState, rules_in: RulesIn) -> Self {
+        let SubscriberState { progress, parked, rules } = account;
         let floor = account.exceptions().fold(progress.next, Offset::min);
         let since =
             parked.values().map(|parked| parked.parked_at.as_millisecond()).min().unwrap_or(0);
@@ -156,7 +157,7 @@ impl Note {
         }
     }
 
-    fn account(self) -> Option<Account> {
+    fn account(self) -> Option<SubscriberState> {
         let offset = |beyond: Offset| self.floor.checked_add(beyond);
         let failures: Vec<Arc<Failure>> = (self.failures.into_iter())
             .map(|(destination, status, message, response)| {
@@ -176,7 +177,7 @@ impl Note {
             Some((offset(beyond)?, Parked { stage, attempts, failure, parked_at, due }))
         };
         let in_flight = self.flying.into_iter().map(offset).collect::<Option<_>>()?;
-        Some(Account {
+        Some(SubscriberState {
             progress: Progress { next: offset(self.next)?, in_flight },
             parked: self.parked.into_iter().map(entry).collect::<Option<_>>()?,
             rules: self.packed.as_deref().and_then(unpack).or(self.rules),
@@ -233,7 +234,7 @@ mod tests {
     #[test]
     fn the_stored_form_reads_back() {
         let stored = r#"{"leat":1,"floor":40,"next":10,"flying":[7],"since":1800000000000,"parked":[[0,3,0,0,5000,0]],"failures":[["http://sink/",503,"503 Service Unavailable","YnVzeQ=="]],"rules":"r"}"#;
-        let account = Account {
+        let account = SubscriberState {
             progress: Progress { next: 50, in_flight: vec![47] },
             parked: [(40, parked(3))].into(),
             rules: Some("r".into()),
@@ -243,7 +244,7 @@ mod tests {
         let external = encode(&account, RulesIn::StateTopic).1;
         assert_eq!(
             decode(40, &external),
-            (Account { rules: None, ..account }, RulesIn::StateTopic)
+            (SubscriberState { rules: None, ..account }, RulesIn::StateTopic)
         );
         assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
@@ -263,7 +264,7 @@ mod tests {
             Arc::make_mut(&mut parked.failure).response = format!("{index:01024}");
             (index * 1000, parked)
         };
-        let account = Account {
+        let account = SubscriberState {
             progress: Progress { next: 100_000, in_flight: Vec::new() },
             parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
             rules: Some("r".repeat(500)),
@@ -287,7 +288,7 @@ mod tests {
                 Arc::make_mut(&mut parked.failure).message = "é".repeat(length);
                 (offset, parked)
             };
-            let account = Account {
+            let account = SubscriberState {
                 progress: Progress { next: 1 << 40, in_flight: in_flight.into_iter().collect() },
                 parked: entries.into_iter().map(entry).collect(),
                 rules: Some(noise(rules)),

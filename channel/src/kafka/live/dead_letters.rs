@@ -1,7 +1,7 @@
 //! The dead-letter queue: a compacted topic of one partition. This is a stored format.
 //!
 //! A key is `<owner> <subscriber> <topic> <partition> <offset>`, and its value a stored
-//! [`DeadLetter`]. The last record of a key counts. A tombstone has a [`Closure`] as JSON in its header `leat-closure`.
+//! [`DeadLetter`]. The last record of a key counts. A tombstone has a [`Fate`] as JSON in its header `leat-closure`.
 //! A letter that is too large for one record has its data in records before it; see [`Parts`].
 //! A later format is to give its number in a header `leat-version`.
 
@@ -21,7 +21,7 @@ use super::topics::Topics;
 use super::writer::Writer;
 use crate::kafka::Consumed;
 use crate::{
-    AppendError, Closure, DeadLetter, Fate, LogError, Offset, Position, Recollection, SubscriberId,
+    AppendError, DeadLetter, Fate, FateKind, FateLookup, LogError, Offset, Position, SubscriberId,
 };
 
 /// Beyond this many keys, a letter may be listed although it has left, until it is compacted.
@@ -57,7 +57,11 @@ impl DeadLetters {
         }
     }
 
-    pub async fn bury(&self, mut letter: DeadLetter, writer: &Writer) -> Result<(), AppendError> {
+    pub async fn dead_letter(
+        &self,
+        mut letter: DeadLetter,
+        writer: &Writer,
+    ) -> Result<(), AppendError> {
         let key = self.key(&letter.burial.subscriber, letter.burial.position);
         let whole = self.records.put(&key, Some(&letter.to_stored()), None, writer).await;
         let (Err(AppendError::TooLarge { .. }), Some(data)) = (&whole, letter.event.data()) else {
@@ -70,13 +74,13 @@ impl DeadLetters {
         self.records.put(&key, Some(&letter.to_stored()), header, writer).await.map(drop)
     }
 
-    pub async fn conclude(
+    pub async fn record_fates(
         &self,
-        closures: Vec<(Option<u64>, Closure)>,
+        closures: Vec<(Option<u64>, Fate)>,
         writer: &Writer,
         history: &History,
     ) -> Result<(), LogError> {
-        let key = |closure: &Closure| self.key(&closure.burial.subscriber, closure.burial.position);
+        let key = |closure: &Fate| self.key(&closure.burial.subscriber, closure.burial.position);
         let mut part_keys = Vec::new();
         if closures.iter().any(|(number, _)| number.is_some()) {
             let index = self.caught_up(history).await?;
@@ -85,8 +89,8 @@ impl DeadLetters {
                 part_keys.extend(parts.into_iter().flat_map(|parts| parts.keys(&key)));
             }
         }
-        let has_purge = closures.iter().any(|(_, closure)| closure.fate == Fate::Purged);
-        let write = async |(_, closure): (Option<u64>, Closure)| {
+        let has_purge = closures.iter().any(|(_, closure)| closure.fate == FateKind::Purged);
+        let write = async |(_, closure): (Option<u64>, Fate)| {
             let json = serde_json::json!(closure).to_string();
             self.records.put(&key(&closure), None, Some((CLOSURE, &json)), writer).await
         };
@@ -152,32 +156,28 @@ impl DeadLetters {
         Ok(self.caught_up(history).await?.counts.clone())
     }
 
-    pub async fn recall(
+    pub async fn fate(
         &self,
         id: &SubscriberId,
         at: Position,
         stored_at: Timestamp,
         history: &History,
-    ) -> Result<Recollection, LogError> {
+    ) -> Result<FateLookup, LogError> {
         let (index, key) = (self.caught_up(history).await?, self.key(id, at));
         let last = index.last.get(&self.hasher.hash_one(Some(key.as_bytes()))).copied();
         let is_full = index.last.len() >= MAX_INDEXED;
         drop(index);
         let Some((offset, _)) = last else {
             let is_old = stored_at < Timestamp::now() - TOMBSTONE_LIFETIME;
-            return Ok(if is_old || is_full {
-                Recollection::Forgotten
-            } else {
-                Recollection::Nothing
-            });
+            return Ok(if is_old || is_full { FateLookup::Forgotten } else { FateLookup::Nothing });
         };
         let read = |read: &Consumed<'_>| {
             let (_, json) = read.headers.iter().find(|(name, _)| *name == CLOSURE)?;
-            serde_json::from_slice::<Closure>(json).ok()
+            serde_json::from_slice::<Fate>(json).ok()
         };
         let (mut found, _) = history.scan(self.topic(), offset..offset + 1, read).await?;
         let closure = found.pop().filter(|closure| closure.burial.stored_at == stored_at);
-        Ok(closure.map_or(Recollection::Forgotten, Recollection::Closed))
+        Ok(closure.map_or(FateLookup::Forgotten, FateLookup::Closed))
     }
 
     async fn caught_up(&self, history: &History) -> Result<MutexGuard<'_, Index>, LogError> {

@@ -9,12 +9,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_platform::Repeats;
+use leat_platform::LogThrottle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::state_topic::StateTopic;
-use crate::{LogError, Loss, Offset, Partition, Resume, SubscriberId};
+use crate::{LogError, Loss, Offset, Partition, ResumeState, SubscriberId};
 
 const KEY: &str = "expired";
 /// Any further subscriber's loss is only logged.
@@ -23,7 +23,7 @@ const MAX_SUBSCRIBERS: usize = 1000;
 pub(super) struct Expired {
     topic: Arc<StateTopic>,
     known: Mutex<Known>,
-    reports: Repeats,
+    reports: LogThrottle,
 }
 
 #[derive(Default)]
@@ -45,7 +45,7 @@ struct Tally {
 
 impl Expired {
     pub fn new(topic: Arc<StateTopic>) -> Self {
-        Self { topic, known: Mutex::default(), reports: Repeats::default() }
+        Self { topic, known: Mutex::default(), reports: LogThrottle::default() }
     }
 
     /// Kafka has only the `kept` offsets of the partition, in which this process holds those
@@ -55,7 +55,7 @@ impl Expired {
         topic: &str,
         partition: Partition,
         kept: Range<Offset>,
-        subscribers: Vec<(SubscriberId, Resume)>,
+        subscribers: Vec<(SubscriberId, ResumeState)>,
     ) {
         let mut known = self.known.lock().await;
         let _ = self.synchronize(&mut known).await;
@@ -154,7 +154,7 @@ impl Known {
 }
 
 /// How many of those `offsets` are unread, in flight or parked.
-fn unsettled(Resume { progress, parked, .. }: &Resume, offsets: Range<Offset>) -> u64 {
+fn unsettled(ResumeState { progress, parked, .. }: &ResumeState, offsets: Range<Offset>) -> u64 {
     let parked = parked.iter().map(|(offset, _)| offset);
     let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
     behind.retain(|offset| offsets.contains(offset) && **offset < progress.next);

@@ -8,12 +8,12 @@ use rdkafka::Message;
 use rdkafka::consumer::BaseConsumer;
 use rdkafka::message::{BorrowedHeaders, BorrowedMessage, Headers};
 
-use super::client::{Client, News};
+use super::client::{Client, ClientErrors};
 use super::topics::Topics;
 use crate::kafka::Consumed;
 use crate::{LogError, Offset};
 
-pub(super) type Fetcher = Client<BaseConsumer<News>>;
+pub(super) type Fetcher = Client<BaseConsumer<ClientErrors>>;
 
 /// This blocks.
 pub(super) fn fetcher(topics: &Topics, own: &[(&str, &str)]) -> Result<Fetcher, LogError> {

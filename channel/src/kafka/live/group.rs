@@ -18,9 +18,9 @@ use super::commit::{self, LONGEST_RULES, PARKED_LIMIT, RulesIn, SHORT_RULES};
 use super::membership::Rebalances;
 use super::state_topic::StateTopic;
 use super::topics::{Topics, patiently};
-use crate::account::Account;
 use crate::kafka::Role;
-use crate::{Enrolment, LogError, Offset, Partition, Position, Resume, Start};
+use crate::subscriber_state::SubscriberState;
+use crate::{LogError, Offset, Partition, Position, ResumeState, Start, SubscriberSpec};
 
 /// A crash repeats the deliveries of about this long.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ pub(super) struct Group {
 
 #[derive(Default)]
 struct Held {
-    accounts: BTreeMap<Partition, (Account, RulesIn)>,
+    accounts: BTreeMap<Partition, (SubscriberState, RulesIn)>,
     uncommitted: BTreeSet<Partition>,
     /// Counts them.
     changes: u64,
@@ -52,7 +52,7 @@ impl Group {
     pub async fn open(
         topics: Arc<Topics>,
         state: Arc<StateTopic>,
-        who: &Enrolment,
+        who: &SubscriberSpec,
     ) -> Result<Arc<Self>, LogError> {
         let name = who.group.clone();
         let config = topics.config(&[
@@ -85,7 +85,7 @@ impl Group {
     ///
     /// The starts are fetched before the commits are. They are then older than any other replica's
     /// being ready, so even if they overwrite its commit they pass nothing that it was promised.
-    async fn take_places(self: &Arc<Self>, who: &Enrolment) -> Result<(), LogError> {
+    async fn take_places(self: &Arc<Self>, who: &SubscriberSpec) -> Result<(), LogError> {
         let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
         let usual = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
         let mut starts = match &who.start {
@@ -101,7 +101,8 @@ impl Group {
         starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
         let mut commits = Vec::new();
         for Position { partition, offset } in starts {
-            let (mut account, mut rules_in) = (Account::starting_at(offset), RulesIn::Commit);
+            let (mut account, mut rules_in) =
+                (SubscriberState::starting_at(offset), RulesIn::Commit);
             // Rules that find no room are reported when the subscriber saves them itself.
             if let Some(rules) = &who.rules
                 && let Ok(place) = self.make_room(partition, rules).await
@@ -149,7 +150,7 @@ impl Group {
         committed
     }
 
-    pub fn resumes(&self) -> Vec<(Partition, Resume)> {
+    pub fn resumes(&self) -> Vec<(Partition, ResumeState)> {
         let held = self.held.lock();
         held.accounts
             .iter()
@@ -158,7 +159,7 @@ impl Group {
     }
 
     /// Also of the partitions that it does not hold, as they were last committed.
-    pub async fn all_resumes(self: &Arc<Self>) -> Result<Vec<(Partition, Resume)>, LogError> {
+    pub async fn all_resumes(self: &Arc<Self>) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         let (mut all, mut others) = (self.resumes(), self.topics.partitions());
         others.retain(|partition| all.iter().all(|(held, _)| held != partition));
         let committed = self.committed(others).await?.into_iter();
@@ -167,7 +168,11 @@ impl Group {
     }
 
     /// Says whether the partition is held. `change` says whether it changed anything.
-    pub fn update(&self, partition: Partition, change: impl FnOnce(&mut Account) -> bool) -> bool {
+    pub fn update(
+        &self,
+        partition: Partition,
+        change: impl FnOnce(&mut SubscriberState) -> bool,
+    ) -> bool {
         let Held { accounts, uncommitted, changes } = &mut *self.held.lock();
         let Some((account, _)) = accounts.get_mut(&partition) else { return false };
         if change(account) {
@@ -182,9 +187,9 @@ impl Group {
     pub async fn save(
         self: &Arc<Self>,
         partition: Partition,
-        change: impl FnOnce(&mut Account),
+        change: impl FnOnce(&mut SubscriberState),
     ) -> Result<(), LogError> {
-        let change = |account: &mut Account| {
+        let change = |account: &mut SubscriberState| {
             change(account);
             true
         };
@@ -194,7 +199,7 @@ impl Group {
         self.commit().await
     }
 
-    pub async fn save_rules(
+    pub async fn save_filter_history(
         self: &Arc<Self>,
         partition: Partition,
         rules: String,
@@ -305,7 +310,7 @@ impl Group {
     async fn committed(
         self: &Arc<Self>,
         partitions: Vec<Partition>,
-    ) -> Result<BTreeMap<Partition, (Account, RulesIn)>, LogError> {
+    ) -> Result<BTreeMap<Partition, (SubscriberState, RulesIn)>, LogError> {
         if partitions.is_empty() {
             return Ok(BTreeMap::new());
         }

@@ -15,7 +15,7 @@ use super::client::REQUEST_TIMEOUT;
 use super::fetch::{Fetcher, fetcher, with_consumed};
 use super::topics::Topics;
 use crate::kafka::{Consumed, Decoder};
-use crate::recent::Recent;
+use crate::record_cache::RecordCache;
 use crate::{LogError, Offset, Page, Partition, Position};
 
 /// A fetch brings several pages, which are kept for the reads that follow.
@@ -31,7 +31,7 @@ pub(super) struct History {
     /// Made when it is first needed. Holding it is the turn to fetch.
     fetcher: Arc<tokio::sync::Mutex<Option<Fetcher>>>,
     /// The last used is last.
-    blocks: Mutex<VecDeque<(Partition, Recent)>>,
+    blocks: Mutex<VecDeque<(Partition, RecordCache)>>,
 }
 
 impl History {
@@ -67,7 +67,7 @@ impl History {
         let decode = move |read: &Consumed<'_>| read.record(&decoder);
         let (records, next, _turn) =
             self.fetch(turn, (topic, number), from.offset..end, decode).await?;
-        let mut block = Recent::starting_at(from.offset);
+        let mut block = RecordCache::starting_at(from.offset);
         records.into_iter().for_each(|record| block.push(record));
         block.skip_to(next);
         let page = block.page(from.offset, max_records);
@@ -126,7 +126,7 @@ impl History {
         Some(page)
     }
 
-    fn keep(&self, partition: Partition, block: Recent) {
+    fn keep(&self, partition: Partition, block: RecordCache) {
         let mut blocks = self.blocks.lock();
         let mut bytes: u64 = blocks.iter().map(|(_, block)| block.bytes()).sum();
         while (bytes + block.bytes() > KEPT_BYTES || blocks.len() >= KEPT_BLOCKS)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use leat_platform::{Backoff, Repeats, unblock};
+use leat_platform::{Backoff, LogThrottle, unblock};
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, KafkaResult};
@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::{News, REQUEST_TIMEOUT};
+use super::client::{ClientErrors, REQUEST_TIMEOUT};
 use super::group::Group;
 use crate::{LogError, Ownership, Partition};
 
@@ -30,7 +30,7 @@ pub(super) struct Membership {
 
 /// Holds a rebalance until the task has dealt with it. librdkafka waits meanwhile.
 pub(super) struct Rebalances {
-    news: News,
+    news: ClientErrors,
     pending: Mutex<Option<Rebalance>>,
     /// There is no task any more, so each is answered at once.
     is_leaving: AtomicBool,
@@ -46,11 +46,11 @@ impl Membership {
         let topics: Vec<_> = group.topics.spec.topics.iter().map(String::as_str).collect();
         group.consumer.subscribe(&topics).map_err(|e| group.topics.failed("join a group", &e))?;
         let (listener, listeners) = watch::channel(None);
-        let member = Member {
+        let member = GroupMember {
             group: group.clone(),
             listeners,
             is_assigned: false,
-            troubles: Repeats::default(),
+            troubles: LogThrottle::default(),
         };
         let own = group.clone();
         let task = tokio::spawn(async move {
@@ -100,14 +100,14 @@ impl Drop for Membership {
     }
 }
 
-struct Member {
+struct GroupMember {
     group: Arc<Group>,
     listeners: watch::Receiver<Option<mpsc::Sender<Ownership>>>,
     is_assigned: bool,
-    troubles: Repeats,
+    troubles: LogThrottle,
 }
 
-impl Member {
+impl GroupMember {
     async fn run(mut self) {
         loop {
             while self.group.consumer.poll(Duration::ZERO).is_some() {}
@@ -190,7 +190,7 @@ async fn answer(
 }
 
 impl Rebalances {
-    pub fn new(news: News) -> Self {
+    pub fn new(news: ClientErrors) -> Self {
         Self { news, pending: Mutex::default(), is_leaving: false.into() }
     }
 }

@@ -44,8 +44,9 @@ use self::topics::Topics;
 use self::writer::Writer;
 use super::{Decoder, Role, Spec};
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Health, Log, LogError, Loss, Offset,
-    Origin, Ownership, Page, Parked, Partition, Position, Recollection, Resume, SubscriberId,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, Health, Log, LogError, Loss, Offset,
+    Origin, Ownership, Page, Parked, Partition, Position, ResumeState, SubscriberId,
+    SubscriberSpec,
 };
 
 pub(super) struct KafkaLog {
@@ -58,7 +59,7 @@ pub(super) struct KafkaLog {
     expired: Expired,
     /// `None` once the log is closed.
     members: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
-    verdict: tokio::sync::watch::Receiver<watch::Verdict>,
+    verdict: tokio::sync::watch::Receiver<watch::ProbeResult>,
     watcher: AbortOnDropHandle<()>,
 }
 
@@ -153,7 +154,7 @@ impl Log for KafkaLog {
         Ok(page)
     }
 
-    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
         if let Some(member) = self.member(&who.id).filter(|member| member.group.name == who.group) {
             return Ok(member.listen());
         }
@@ -173,13 +174,16 @@ impl Log for KafkaLog {
         Ok(())
     }
 
-    async fn delete_subscriber(&self, who: &Enrolment) -> Result<(), LogError> {
+    async fn delete_subscriber(&self, who: &SubscriberSpec) -> Result<(), LogError> {
         self.unsubscribe(&who.id).await?;
         self.topics.delete_group(&who.group).await;
         Ok(())
     }
 
-    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+    async fn subscriber_states(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         self.check()?;
         self.group(id)?.all_resumes().await
     }
@@ -193,14 +197,14 @@ impl Log for KafkaLog {
         Ok(())
     }
 
-    async fn save_rules(
+    async fn save_filter_history(
         &self,
         id: &SubscriberId,
         partition: Partition,
         rules: String,
     ) -> Result<(), LogError> {
         self.check()?;
-        self.group(id)?.save_rules(partition, rules).await
+        self.group(id)?.save_filter_history(partition, rules).await
     }
 
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
@@ -220,9 +224,9 @@ impl Log for KafkaLog {
             .await
     }
 
-    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
+    async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
         self.check()?;
-        self.dead_letters.bury(letter, &self.writer).await
+        self.dead_letters.dead_letter(letter, &self.writer).await
     }
 
     async fn dead_letters(
@@ -239,19 +243,19 @@ impl Log for KafkaLog {
         self.dead_letters.counts(&self.history).await
     }
 
-    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
+    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
         self.check()?;
-        self.dead_letters.conclude(closures, &self.writer, &self.history).await
+        self.dead_letters.record_fates(closures, &self.writer, &self.history).await
     }
 
-    async fn recall(
+    async fn fate(
         &self,
         id: &SubscriberId,
         at: Position,
         stored_at: Timestamp,
-    ) -> Result<Recollection, LogError> {
+    ) -> Result<FateLookup, LogError> {
         self.check()?;
-        self.dead_letters.recall(id, at, stored_at, &self.history).await
+        self.dead_letters.fate(id, at, stored_at, &self.history).await
     }
 
     async fn trim(&self) -> Result<(), LogError> {
@@ -275,8 +279,8 @@ impl Log for KafkaLog {
 
     fn health(&self) -> Health {
         match (self.topics.news.spoiled(), &*self.verdict.borrow()) {
-            (Some(why), _) => Health::Spoiled(why),
-            (None, Some(Err(why))) => Health::Away(why.clone()),
+            (Some(why), _) => Health::NeedsReopen(why),
+            (None, Some(Err(why))) => Health::Unavailable(why.clone()),
             (None, _) => Health::Good,
         }
     }

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use super::fetch::{Fetcher, fetcher, with_consumed};
 use super::topics::Topics;
 use crate::kafka::Decoder;
-use crate::recent::Recent;
+use crate::record_cache::RecordCache;
 use crate::{LogError, Page, Partition, Position};
 
 /// For all partitions together, though each may have the least and none more than the most.
@@ -41,7 +41,7 @@ struct State {
 }
 
 struct Followed {
-    recent: Mutex<Recent>,
+    recent: Mutex<RecordCache>,
     grown: Notify,
     was_wanted: AtomicBool,
 }
@@ -119,7 +119,7 @@ impl Tail {
             }
         }
         let new = || {
-            let recent = Mutex::new(Recent::starting_at(end));
+            let recent = Mutex::new(RecordCache::starting_at(end));
             Arc::new(Followed { recent, grown: Notify::new(), was_wanted: true.into() })
         };
         state.followed.entry(partition).or_insert_with(new).clone()

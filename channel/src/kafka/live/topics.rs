@@ -13,8 +13,8 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, TopicPartitionList};
 use tokio::sync::Semaphore;
 
-use super::client::{self, Client, News, REQUEST_TIMEOUT};
-use crate::kafka::{Shape, Spec};
+use super::client::{self, Client, ClientErrors, REQUEST_TIMEOUT};
+use crate::kafka::{Spec, TopicConfig};
 use crate::{LogError, Offset, Partition, Position};
 
 /// A log's partition is its topic's place in the list, followed by this many bits of Kafka's number.
@@ -27,10 +27,10 @@ const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 
 pub(super) struct Topics {
     pub spec: Spec,
-    pub news: News,
+    pub news: ClientErrors,
     config: ClientConfig,
     places: HashMap<String, u32>,
-    inspector: Client<BaseConsumer<News>>,
+    inspector: Client<BaseConsumer<ClientErrors>>,
     questions: Semaphore,
     /// As last seen.
     partitions: Mutex<Vec<Partition>>,
@@ -48,7 +48,7 @@ impl Topics {
         // Kafka hands out partitions in the order of client ids. With one id for all its groups, a
         // process gets the same partitions in each, and so reads a record once.
         let config = client::config(&spec.cluster, &format!("leat-{:016x}", fastrand::u64(..)));
-        let news = News::default();
+        let news = ClientErrors::default();
         Ok(Self {
             inspector: Client::create(&config, news.clone())?,
             places: spec.topics.iter().cloned().zip(0..).collect(),
@@ -229,13 +229,19 @@ impl Topics {
             compact.iter().chain(settings).map(|(name, value)| (name.to_string(), value.clone()));
         let config = config.collect();
         let replication = self.spec.shape.as_ref().and_then(|shape| shape.replication);
-        self.create(topic, &Shape { partitions: 1, replication, config }, found.brokers).await?;
+        self.create(topic, &TopicConfig { partitions: 1, replication, config }, found.brokers)
+            .await?;
         // Writes that reach a leader as it starts can be taken out of order, which stalls the producer.
         self.bounds(topic, 0).await.map(drop)
     }
 
     /// It is no failure if another replica was quicker.
-    pub async fn create(&self, topic: &str, shape: &Shape, brokers: usize) -> Result<(), LogError> {
+    pub async fn create(
+        &self,
+        topic: &str,
+        shape: &TopicConfig,
+        brokers: usize,
+    ) -> Result<(), LogError> {
         let replication = shape.replication.unwrap_or(brokers.clamp(1, 3) as u32);
         let mut config = shape.config.clone();
         config.entry(MAX_MESSAGE_BYTES.into()).or_insert(self.max_record_bytes().to_string());
@@ -299,7 +305,7 @@ impl Topics {
         described.ok()?.get(MAX_MESSAGE_BYTES)?.value.as_ref()?.parse().ok()
     }
 
-    async fn admin(&self) -> Result<Client<AdminClient<News>>, LogError> {
+    async fn admin(&self) -> Result<Client<AdminClient<ClientErrors>>, LogError> {
         let (config, news) = (self.config.clone(), self.news.clone());
         unblock(move || Client::create(&config, news)).await?
     }

@@ -19,9 +19,13 @@ const CREATION_POLLS: usize = 100;
 const CREATION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// `None` until the first probe has ended.
-pub(super) type Verdict = Option<Result<(), LogError>>;
+pub(super) type ProbeResult = Option<Result<(), LogError>>;
 
-pub(super) async fn run(topics: Arc<Topics>, writer: Arc<Writer>, verdict: watch::Sender<Verdict>) {
+pub(super) async fn run(
+    topics: Arc<Topics>,
+    writer: Arc<Writer>,
+    verdict: watch::Sender<ProbeResult>,
+) {
     loop {
         let was_good = *verdict.borrow() == Some(Ok(()));
         let mut result = probe(&topics, &writer).await;

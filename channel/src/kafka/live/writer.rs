@@ -13,7 +13,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord};
 use tokio::sync::OnceCell;
 
-use super::client::{Client, News};
+use super::client::{Client, ClientErrors};
 use super::topics::Topics;
 use crate::{AppendError, LogError, Offset};
 
@@ -34,7 +34,7 @@ pub(super) struct Writer {
 }
 
 struct Ready {
-    producer: Client<FutureProducer<News>>,
+    producer: Client<FutureProducer<ClientErrors>>,
     /// The topic's, if Kafka told.
     limit: Option<usize>,
 }

@@ -22,7 +22,7 @@ use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
 use super::state_writer::STATE;
 use crate::local::Limits;
-use crate::{AppendError, Burial, DeadLetter, LogError, Loss, SubscriberId};
+use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, SubscriberId};
 
 const DEAD: &[u8] = b"dead/";
 const GONE: &[u8] = b"gone/";
@@ -196,13 +196,14 @@ impl QueueWriter {
         if !self.is_buried(&key, database)? {
             let stored = letter.to_stored();
             self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64)?;
-            let number = self.segments.stage(letter.burial.buried_at, |out| out.extend(stored));
+            let number =
+                self.segments.stage(letter.burial.dead_lettered_at, |out| out.extend(stored));
             self.staged.insert(key, Some(number));
         }
         Ok(())
     }
 
-    pub fn remove(&mut self, number: u64, burial: &Burial) {
+    pub fn remove(&mut self, number: u64, burial: &FailedDelivery) {
         self.staged.insert(index_key(burial), None);
         self.leaving.push(number);
     }
@@ -297,7 +298,7 @@ pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> 
     Ok(indexed.saturating_sub(sound).max(beyond))
 }
 
-fn index_key(burial: &Burial) -> Vec<u8> {
+fn index_key(burial: &FailedDelivery) -> Vec<u8> {
     let (offset, time) = (burial.position.offset, burial.stored_at.as_microsecond());
     [DEAD, burial.subscriber.as_bytes(), &offset.to_be_bytes(), &time.to_be_bytes()].concat()
 }

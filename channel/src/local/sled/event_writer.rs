@@ -6,14 +6,14 @@ use std::{io, vec};
 
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_platform::Repeats;
+use leat_platform::LogThrottle;
 use tokio::sync::oneshot;
 
 use super::Shared;
 use super::segment_writer::SegmentWriter;
 use crate::local::Limits;
 use crate::local::limits::QUOTA_REACHED;
-use crate::recent::{Recent, weight};
+use crate::record_cache::{RecordCache, weight};
 use crate::{AppendError, LogError, Origin, Record};
 
 const RECENT_BYTES: u64 = 2 * 1024 * 1024;
@@ -44,15 +44,15 @@ pub(super) struct EventWriter {
     /// When the disk was last seen to have room.
     disk_checked: Option<Instant>,
     rolled: Instant,
-    failures: Repeats,
+    failures: LogThrottle,
 }
 
 impl EventWriter {
     pub fn new(mut segments: SegmentWriter, limits: Limits, shared: Arc<Shared>) -> Self {
         segments.update_inventory();
-        *shared.recent.lock() = Recent::starting_at(segments.end());
+        *shared.recent.lock() = RecordCache::starting_at(segments.end());
         shared.end.send_replace(segments.end());
-        let (rolled, failures) = (Instant::now(), Repeats::default());
+        let (rolled, failures) = (Instant::now(), LogThrottle::default());
         Self { segments, limits, shared, disk_checked: None, rolled, failures }
     }
 

@@ -18,17 +18,17 @@
 //! - A segment is deleted only when synced progress says that all of it is settled.
 //! - An offset that saved progress has passed is never given out again.
 
-mod accounts;
+mod append_batcher;
 mod damage;
 mod dead_letters;
 mod event_writer;
 mod frame;
-mod gatherer;
 mod inventory;
 mod losses;
 mod segment_reader;
 mod segment_writer;
 mod state_writer;
+mod stored_states;
 mod survey;
 mod verify;
 
@@ -45,9 +45,9 @@ use leat_platform::{Folder, Worker, unblock};
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, watch};
 
+use self::append_batcher::AppendBatcher;
 use self::dead_letters::Queue;
 use self::event_writer::{EventJob, EventWriter};
-use self::gatherer::Gatherer;
 use self::inventory::Inventory;
 use self::losses::Losses;
 use self::segment_reader::SegmentReader;
@@ -55,12 +55,12 @@ use self::segment_writer::SegmentWriter;
 use self::state_writer::{Change, StateJob, StateWriter};
 pub use self::verify::Inspection;
 use super::Limits;
-use super::ledger::{Hold, Ledger};
-use crate::recent::Recent;
+use super::subscriber_states::{RetainedOffsets, SubscriberStates};
+use crate::record_cache::RecordCache;
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, Log, LogError, Loss, Offset, Origin,
-    Ownership, Page, Parked, Partition, Position, Recollection, Record, Resume, SubscriberId,
-    Usage,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, Log, LogError, Loss, Offset, Origin,
+    Ownership, Page, Parked, Partition, Position, Record, ResumeState, SubscriberId,
+    SubscriberSpec, Usage,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -78,7 +78,7 @@ pub struct SledLog {
     losses: Arc<Losses>,
     limits: Limits,
     reads: Semaphore,
-    gatherer: Gatherer,
+    gatherer: AppendBatcher,
     event_writer: Arc<Worker<EventJob>>,
     state_writer: Worker<StateJob>,
     folder: Mutex<Option<Folder>>,
@@ -89,8 +89,8 @@ pub struct SledLog {
 struct Shared {
     end: watch::Sender<Offset>,
     /// Spares a reader that keeps up the trip to the disk.
-    recent: Mutex<Recent>,
-    hold: Mutex<Arc<Hold>>,
+    recent: Mutex<RecordCache>,
+    hold: Mutex<Arc<RetainedOffsets>>,
     least_retention: Mutex<Weak<Duration>>,
 }
 
@@ -134,7 +134,7 @@ impl SledLog {
         let event_writer =
             Arc::new(Worker::spawn("leat-events", move |jobs| writer.run(jobs)).map_err(failed)?);
         Ok(Self {
-            gatherer: Gatherer::start(&event_writer),
+            gatherer: AppendBatcher::start(&event_writer),
             event_writer,
             state_writer: Worker::spawn("leat-state", move |jobs| state.run(jobs))
                 .map_err(failed)?,
@@ -151,7 +151,7 @@ impl SledLog {
 
     async fn inspect<T: Send + 'static>(
         &self,
-        look: impl FnOnce(&Ledger) -> T + Send + 'static,
+        look: impl FnOnce(&SubscriberStates) -> T + Send + 'static,
     ) -> Result<T, LogError> {
         let job = |done: tokio::sync::oneshot::Sender<T>| {
             StateJob::Inspect(Box::new(|ledger| drop(done.send(look(ledger)))))
@@ -204,12 +204,15 @@ impl Log for SledLog {
         Ok(Page { records, next })
     }
 
-    async fn subscribe(&self, who: &Enrolment) -> Result<mpsc::Receiver<Ownership>, LogError> {
+    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
         let start = who.start.offset_in(self).await?;
         self.state_writer.ask(|done| StateJob::Subscribe(who.clone(), start, done)).await?
     }
 
-    async fn accounts(&self, id: &SubscriberId) -> Result<Vec<(Partition, Resume)>, LogError> {
+    async fn subscriber_states(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         let id = id.clone();
         self.inspect(move |ledger| ledger.resumes(&id)).await
     }
@@ -222,7 +225,7 @@ impl Log for SledLog {
         self.change(Change::Checkpoint(all)).await
     }
 
-    async fn save_rules(
+    async fn save_filter_history(
         &self,
         id: &SubscriberId,
         _: Partition,
@@ -244,8 +247,8 @@ impl Log for SledLog {
         self.change(Change::Park(id.clone(), at.offset, parked)).await
     }
 
-    async fn bury(&self, letter: DeadLetter) -> Result<(), AppendError> {
-        let buried = self.state_writer.ask(|done| StateJob::Bury(letter, done));
+    async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
+        let buried = self.state_writer.ask(|done| StateJob::DeadLetter(letter, done));
         buried.await.map_err(LogError::from)?
     }
 
@@ -262,18 +265,18 @@ impl Log for SledLog {
         Ok(self.dead_letters.counts.lock().clone())
     }
 
-    async fn conclude(&self, closures: Vec<(Option<u64>, Closure)>) -> Result<(), LogError> {
-        self.change(Change::Conclude(closures)).await
+    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
+        self.change(Change::RecordFates(closures)).await
     }
 
-    async fn recall(
+    async fn fate(
         &self,
         id: &SubscriberId,
         at: Position,
         stored_at: Timestamp,
-    ) -> Result<Recollection, LogError> {
+    ) -> Result<FateLookup, LogError> {
         let id = id.clone();
-        self.inspect(move |ledger| ledger.recall(&id, at.offset, stored_at)).await
+        self.inspect(move |ledger| ledger.fate(&id, at.offset, stored_at)).await
     }
 
     fn usage(&self) -> Option<Usage> {

@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::frame::{Frame, HEADER_LEN, Header};
 use super::losses::Losses;
-use crate::recent::PAGE_BYTES;
+use crate::record_cache::PAGE_BYTES;
 use crate::{LogError, Offset};
 
 /// How far apart, in bytes, the remembered places of a segment lie.

@@ -10,29 +10,29 @@ use leat_platform::{Batch, Database};
 use tokio::sync::{mpsc, oneshot};
 
 use super::Shared;
-use super::accounts::Accounts;
 use super::damage::DAMAGED;
 use super::dead_letters::{Queue, QueueWriter};
 use super::segment_writer::SegmentWriter;
+use super::stored_states::StoredStates;
 use crate::local::Limits;
-use crate::local::ledger::Ledger;
+use crate::local::subscriber_states::SubscriberStates;
 use crate::{
-    AppendError, Checkpoint, Closure, DeadLetter, Enrolment, LogError, Offset, Ownership, Parked,
-    SubscriberId,
+    AppendError, Checkpoint, DeadLetter, Fate, LogError, Offset, Ownership, Parked, SubscriberId,
+    SubscriberSpec,
 };
 
 pub(super) const STATE: &str = "state";
 
 pub(super) enum StateJob {
-    Inspect(Box<dyn FnOnce(&Ledger) + Send>),
+    Inspect(Box<dyn FnOnce(&SubscriberStates) + Send>),
     /// With where to start, unless at the end.
     Subscribe(
-        Enrolment,
+        SubscriberSpec,
         Option<Offset>,
         oneshot::Sender<Result<mpsc::Receiver<Ownership>, LogError>>,
     ),
     Change(Change, oneshot::Sender<Result<(), LogError>>),
-    Bury(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
+    DeadLetter(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
     /// See [`QueueWriter::erase`].
     Erase(u64, oneshot::Sender<Result<Option<u64>, LogError>>),
 }
@@ -45,7 +45,7 @@ pub(super) enum Change {
     Rules(SubscriberId, String),
     Metadata(String, Option<String>),
     Park(SubscriberId, Offset, Parked),
-    Conclude(Vec<(Option<u64>, Closure)>),
+    RecordFates(Vec<(Option<u64>, Fate)>),
 }
 
 /// Tells a caller how the commit went.
@@ -54,7 +54,7 @@ type Answer = Box<dyn FnOnce(Result<(), LogError>)>;
 #[derive(Debug)]
 pub(super) struct StateWriter {
     database: Database,
-    accounts: Accounts,
+    accounts: StoredStates,
     /// Whether the hold that was last published may be out of date.
     hold_moved: bool,
     letters: QueueWriter,
@@ -80,7 +80,7 @@ impl StateWriter {
                 folder.join(DAMAGED).join(format!("{STATE}-{}", Timestamp::now().as_millisecond())),
             )?;
         }
-        let mut accounts = Accounts::load(&mut database, has_events)?;
+        let mut accounts = StoredStates::load(&mut database, has_events)?;
         if accounts.are_lost() {
             tracing::error!(
                 state = %path.display(),
@@ -132,7 +132,7 @@ impl StateWriter {
                     self.apply(change);
                     Box::new(|saved| drop(done.send(saved)))
                 }
-                StateJob::Bury(letter, done) => {
+                StateJob::DeadLetter(letter, done) => {
                     let staged = self.letters.stage(&letter, &mut self.database);
                     Box::new(|saved| drop(done.send(staged.and(saved.map_err(Into::into)))))
                 }
@@ -149,7 +149,7 @@ impl StateWriter {
         // What gets parked was in flight or unread, so the hold covers it already.
         self.hold_moved |= !matches!(
             change,
-            Change::Park(..) | Change::Rules(..) | Change::Metadata(..) | Change::Conclude(_)
+            Change::Park(..) | Change::Rules(..) | Change::Metadata(..) | Change::RecordFates(_)
         );
         match change {
             Change::Unsubscribe(id) => self.accounts.unsubscribe(&id),
@@ -163,10 +163,10 @@ impl StateWriter {
             Change::Rules(id, rules) => self.accounts.set_rules(id, rules),
             Change::Metadata(key, text) => self.accounts.set_metadata(key, text),
             Change::Park(id, offset, parked) => self.accounts.park(id, offset, parked),
-            Change::Conclude(closures) => {
+            Change::RecordFates(closures) => {
                 for (number, closure) in closures {
                     number.inspect(|number| self.letters.remove(*number, &closure.burial));
-                    self.accounts.conclude(closure);
+                    self.accounts.record_fates(closure);
                 }
             }
         }

@@ -10,13 +10,13 @@ use leat_event::Event;
 use leat_platform::files::{Disk, Files};
 use leat_platform::{Database, Folder};
 
-use super::accounts::Accounts;
 use super::damage::DAMAGED;
 use super::dead_letters::{loss_of, missing_letters};
 use super::frame::HEADER_LEN;
 use super::inventory::Inventory;
 use super::segment_reader::{SegmentReader, base_of};
 use super::state_writer::STATE;
+use super::stored_states::StoredStates;
 use super::survey::{Survey, loss_before};
 use super::{DEAD_LETTERS, EVENTS, FORMAT_VERSION, SledLog};
 use crate::{DeadLetter, LogError, Loss, Offset};
@@ -55,7 +55,7 @@ impl SledLog {
         let (state, lost) =
             (path.join(STATE), "its progress is lost, so every kept event will be routed again");
         let look = |copy: &mut Database| {
-            let accounts = Accounts::load(copy, events > 0)?;
+            let accounts = StoredStates::load(copy, events > 0)?;
             let is_lost = copy.is_rolled_back()? || accounts.are_lost();
             Ok((accounts, is_lost, missing_letters(copy, letters, letters_end)?))
         };

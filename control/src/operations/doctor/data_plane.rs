@@ -15,7 +15,7 @@ use leat_resources::kinds::{SUBSCRIPTION, TRIGGER};
 use tokio::time::timeout;
 
 use super::{Finding, Operations, command, short_name};
-use crate::operations::places::Place;
+use crate::operations::open_channels::OpenChannel;
 use crate::operations::status::Row;
 use crate::plan::{Address, channel_of, flow_of};
 
@@ -34,7 +34,7 @@ impl Operations {
         let unreachable = probe(&places).await;
         for place in &places {
             findings.extend(room(place).into_iter().chain(self.examine_source(place)));
-            match place.rows(Effort::Glance).await {
+            match place.rows(Effort::Quick).await {
                 Ok(rows) => findings.extend(rows.iter().flat_map(|row| {
                     deliveries(place, row, &self.pauser(place, row), &unreachable)
                 })),
@@ -67,7 +67,7 @@ impl Operations {
     }
 
     /// What has to be resumed if the row is paused: itself, or its flow.
-    fn pauser(&self, place: &Place, row: &Row) -> String {
+    fn pauser(&self, place: &OpenChannel, row: &Row) -> String {
         let part = self.named(&[&SUBSCRIPTION], &place.key.namespace, &row.name);
         let flow = part.and_then(|part| flow_of(&part, &self.store)).filter(|it| it.is_set(PAUSED));
         flow.map_or(row.name.clone(), |flow| short_name(&flow.key()))
@@ -107,9 +107,9 @@ impl Operations {
 }
 
 /// Opens a connection to each address, once.
-async fn probe(places: &[Place]) -> Unreachable {
+async fn probe(places: &[OpenChannel]) -> Unreachable {
     let mut targets = HashMap::new();
-    for Place { channel, .. } in places {
+    for OpenChannel { channel, .. } in places {
         for route in
             channel.subscribers().iter().filter_map(|id| Some(channel.subscriber(id)?.route()))
         {
@@ -148,7 +148,7 @@ fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Fi
     })
 }
 
-fn room(Place { key, channel }: &Place) -> Vec<Finding> {
+fn room(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
     let mut findings = Vec::from_iter(channel.intake.failure().map(|why| {
         Finding::data(
             key,
@@ -183,7 +183,7 @@ fn room(Place { key, channel }: &Place) -> Vec<Finding> {
 }
 
 fn deliveries(
-    Place { key, channel }: &Place,
+    OpenChannel { key, channel }: &OpenChannel,
     row: &Row,
     pauser: &str,
     unreachable: &Unreachable,

@@ -11,7 +11,7 @@ use leat_resources::Key;
 use serde::Serialize;
 use serde_json::json;
 
-use super::places::{Scope, short_name};
+use super::open_channels::{Scope, short_name};
 use super::{Operations, Outcome, Reporter};
 use crate::redaction::masked;
 

@@ -2,18 +2,18 @@
 
 use jiff::{SignedDuration, Timestamp};
 use leat_channel::Loss;
-use leat_resources::Verdict;
+use leat_resources::ConditionState;
 use leat_resources::fields::Schedule;
 use leat_resources::kinds::PING_SOURCE;
 use leat_resources::kinds::sources::{PingSpec, SHARED};
 
 use super::{Finding, Operations, command};
-use crate::operations::places::Place;
+use crate::operations::open_channels::OpenChannel;
 
 const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
 
 impl Operations {
-    pub(super) fn examine_source(&self, place: &Place) -> Vec<Finding> {
+    pub(super) fn examine_source(&self, place: &OpenChannel) -> Vec<Finding> {
         let key = &place.key;
         let Some(outbox) = self.runtime.outbox(key) else { return Vec::new() };
         let state = outbox.state();
@@ -34,9 +34,9 @@ impl Operations {
     }
 
     /// Of several replicas only one fires, so nothing can be told there.
-    fn silence(&self, Place { key, channel }: &Place) -> Option<Finding> {
+    fn silence(&self, OpenChannel { key, channel }: &OpenChannel) -> Option<Finding> {
         let source = self.store.get(key).filter(|own| {
-            let is_shared = own.status.verdict(SHARED).is_some_and(Verdict::is_true);
+            let is_shared = own.status.verdict(SHARED).is_some_and(ConditionState::is_true);
             own.kind == &PING_SOURCE && !own.is_retiring() && !is_shared
         })?;
         let spec: PingSpec = source.spec();

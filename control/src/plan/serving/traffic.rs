@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
 use leat_resources::kinds::{CONFIGURATION, REVISION};
-use leat_resources::{Key, Object, Truth, Verdict};
+use leat_resources::{ConditionState, Key, Object, Truth};
 
 use super::revisions::generation_of;
 use super::rollout::{Following, following_of};
@@ -30,7 +30,7 @@ pub(super) fn share_of(targets: &[TrafficTarget], revision: &str) -> u32 {
 #[derive(Debug)]
 pub(crate) struct RoutePlan {
     /// Unless it is true, the rest is what the Route had before.
-    pub assigned: Verdict,
+    pub assigned: ConditionState,
     pub targets: Vec<TrafficTarget>,
     pub following: Vec<Following>,
     pub is_rolling_out: bool,
@@ -94,7 +94,7 @@ impl RoutePlan {
 }
 
 impl Planner<'_> {
-    fn plan(&self) -> Result<RoutePlan, Verdict> {
+    fn plan(&self) -> Result<RoutePlan, ConditionState> {
         let (mut targets, mut following, mut is_rolling_out) = (Vec::new(), Vec::new(), false);
         let all = self.route.spec::<RouteSpec>().traffic;
         for asked in all.iter().cloned() {
@@ -144,13 +144,13 @@ impl Planner<'_> {
             .filter(|target| target.percent > 0)
             .map(|target| self.failure(&target.revision_name));
         if failures.clone().all(|failure| failure.is_some()) {
-            return Err(Verdict::failed(
+            return Err(ConditionState::failed(
                 REVISION_MISSING,
                 failures.next().flatten().unwrap_or_default(),
             ));
         }
         Ok(RoutePlan {
-            assigned: Verdict::TRUE,
+            assigned: ConditionState::TRUE,
             targets,
             following,
             is_rolling_out,
@@ -160,7 +160,7 @@ impl Planner<'_> {
     }
 
     /// One that is in use already may be in any state, since its share can move.
-    fn check(&self, target: &TrafficTarget) -> Result<(), Verdict> {
+    fn check(&self, target: &TrafficTarget) -> Result<(), ConditionState> {
         let key = self.revision(&target.revision_name);
         let Some(revision) = self.lookup.get(&key) else {
             let own = self.lookup.get(&Key::new(
@@ -171,11 +171,15 @@ impl Planner<'_> {
             let may_come =
                 own.is_some_and(|own| own.status.observed_generation != own.metadata.generation);
             let truth = if may_come { Truth::Unknown } else { Truth::False };
-            return Err(Verdict::new(truth, REVISION_MISSING, format!("{key} does not exist")));
+            return Err(ConditionState::new(
+                truth,
+                REVISION_MISSING,
+                format!("{key} does not exist"),
+            ));
         };
         let service = self.route.label(marks::SERVICE);
         if !service.is_empty() && revision.label(marks::SERVICE) != service {
-            return Err(Verdict::failed(
+            return Err(ConditionState::failed(
                 "RevisionNotOwned",
                 format!("{key} is not this Service's own"),
             ));
@@ -187,26 +191,29 @@ impl Planner<'_> {
             Some(ready) if ready.is_true() => Ok(()),
             _ if self.earlier.iter().any(is_in_use) => Ok(()),
             _ => Err(match self.failure(&key.name) {
-                Some(why) => Verdict::failed(REVISION_MISSING, why),
-                None => Verdict::unknown(REVISION_MISSING, format!("{key} is not ready yet")),
+                Some(why) => ConditionState::failed(REVISION_MISSING, why),
+                None => {
+                    ConditionState::unknown(REVISION_MISSING, format!("{key} is not ready yet"))
+                }
             }),
         }
     }
 
     /// `share` is what the targets that follow this Configuration have together.
-    fn follow(&self, name: &str, share: u32) -> Result<Following, Verdict> {
+    fn follow(&self, name: &str, share: u32) -> Result<Following, ConditionState> {
         let key = Key::new(&CONFIGURATION, &self.route.metadata.namespace, name);
-        let missing = || Verdict::failed("ConfigurationMissing", format!("{key} does not exist"));
+        let missing =
+            || ConditionState::failed("ConfigurationMissing", format!("{key} does not exist"));
         let configuration = self.lookup.get(&key).ok_or_else(missing)?;
         let latest = configuration.status.text("latestReadyRevisionName");
         if latest.is_empty() {
             return Err(
                 match configuration.status.ready().filter(|ready| ready.status == Truth::False) {
-                    Some(ready) => Verdict::failed(
+                    Some(ready) => ConditionState::failed(
                         REVISION_MISSING,
                         format!("{key} has no ready Revision: {}", ready.message),
                     ),
-                    None => Verdict::unknown(
+                    None => ConditionState::unknown(
                         REVISION_MISSING,
                         format!("{key} is waiting for its first Revision"),
                     ),
@@ -230,7 +237,7 @@ impl Planner<'_> {
             let truth = if is_current && has_failed { Truth::False } else { Truth::Unknown };
             let why =
                 format!("{latest} was rolled back, and {key} has no newer Revision that is ready");
-            return Err(Verdict::new(truth, REVISION_MISSING, why));
+            return Err(ConditionState::new(truth, REVISION_MISSING, why));
         }
         Ok(own)
     }

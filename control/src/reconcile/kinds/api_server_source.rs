@@ -5,13 +5,13 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::kinds::sources::{ApiServerSpec, Mode};
 use leat_resources::kinds::{API_SERVER_SOURCE, NAMESPACE};
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 use leat_sources::api_server::{Action, event_type};
 use serde_json::{Value, json};
 
 use super::source::Sources;
 use crate::plan::Lookup;
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 pub(super) struct ApiServerSource(Sources);
 
@@ -27,7 +27,7 @@ impl Reconciler for ApiServerSource {
         &API_SERVER_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let spec: ApiServerSpec = object.spec();
         let mut status = self.0.connect_spool(object, &spec.source, pass).await;
         let source = &self.0.runtime.settings.api_url;
@@ -43,7 +43,7 @@ impl Reconciler for ApiServerSource {
             "namespaces",
             namespaces.iter().map(|n| n.metadata.name.as_str()).collect::<Value>(),
         );
-        status.mark("SufficientPermissions", Verdict::TRUE);
+        status.mark("SufficientPermissions", ConditionState::TRUE);
         status
     }
 
@@ -51,7 +51,7 @@ impl Reconciler for ApiServerSource {
         self.0.is_stale(object)
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.remove(deleted).await
     }
 }

@@ -10,7 +10,7 @@ use leat_resources::{Kind, Object, Status};
 use super::{
     ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink, report_tokens,
 };
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 pub(super) struct BackingChannel {
     pub kind: &'static Kind,
@@ -24,7 +24,7 @@ impl Reconciler for BackingChannel {
         self.kind
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let channel = self.runtime.open_channel(object, Ok(self.backend), pass).await;
         let open = pass.verdict(&channel, failure_of(self.backend));
         let mut status = addressable(object, &self.runtime, &open);
@@ -46,7 +46,7 @@ impl Reconciler for BackingChannel {
         self.runtime.kafka_has_news(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
         self.runtime.delete_departed(&deleted.key(), &*pass.cluster).await;
         self.runtime.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }

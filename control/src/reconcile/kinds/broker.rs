@@ -4,13 +4,13 @@ use async_trait::async_trait;
 use leat_resources::fields::Backend;
 use leat_resources::fields::settings::CHANNEL;
 use leat_resources::kinds::{BROKER, TRIGGER};
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 
 use super::{
     ADDRESSABLE, addressable, failure_of, report_kafka, report_own_dead_letter_sink, report_tokens,
 };
 use crate::plan::{Lookup, broker_backend};
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 /// The status is rewritten whenever a Trigger changes, so it must stay small.
 const LISTED_TRIGGERS: usize = 100;
@@ -23,7 +23,7 @@ impl Reconciler for Broker {
         &BROKER
     }
 
-    async fn reconcile(&self, broker: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, broker: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let runtime = &self.0;
         let asked = broker_backend(broker, pass);
         let wanted = asked.clone().map(|asked| asked.unwrap_or(runtime.settings.default_backend));
@@ -48,7 +48,10 @@ impl Reconciler for Broker {
                 let message = format!(
                     "it stays on {backend}; to move it to {wanted}, delete it and make it again"
                 );
-                status.inform("ChannelAsConfigured", Verdict::failed("BackendIsFixed", message));
+                status.inform(
+                    "ChannelAsConfigured",
+                    ConditionState::failed("BackendIsFixed", message),
+                );
             }
         }
         report_own_dead_letter_sink(&mut status, broker, runtime, pass);
@@ -60,13 +63,13 @@ impl Reconciler for Broker {
         self.0.kafka_has_news(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
         self.0.delete_departed(&deleted.key(), &*pass.cluster).await;
         self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }
 
-fn list_triggers(status: &mut Status, broker: &Object, pass: &Pass) {
+fn list_triggers(status: &mut Status, broker: &Object, pass: &ReconcileContext) {
     let mut triggers = pass.list(&TRIGGER, Some(&broker.metadata.namespace));
     triggers.retain(|trigger| trigger.text("spec.broker") == broker.metadata.name);
     let names = triggers.iter().take(LISTED_TRIGGERS).map(|trigger| trigger.metadata.name.as_str());

@@ -8,7 +8,7 @@ use leat_resources::{Kind, Object, Status};
 
 use super::flow::{Part, make_parts};
 use super::{addressable, report_own_dead_letter_sink};
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use crate::reconcile::{ReconcileContext, Reconciler, Runtime};
 
 pub(super) struct Channel(pub Arc<Runtime>);
 
@@ -18,7 +18,7 @@ impl Reconciler for Channel {
         &CHANNEL
     }
 
-    async fn reconcile(&self, channel: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, channel: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let parts = make_parts(channel, pass).await;
         let ready = Part::all_ready(parts.iter(), "ChannelFailure");
         let mut status = addressable(channel, &self.0, &ready);

@@ -3,10 +3,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::kinds::EVENT_TYPE;
 use leat_resources::kinds::eventing::EventTypeSpec;
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 
 use crate::plan::Lookup;
-use crate::reconcile::{Pass, Reconciler};
+use crate::reconcile::{ReconcileContext, Reconciler};
 
 pub(super) struct EventType;
 
@@ -16,12 +16,12 @@ impl Reconciler for EventType {
         &EVENT_TYPE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let missing = object.spec::<EventTypeSpec>().reference.filter(|reference| {
             reference.key(&object.metadata.namespace).is_none_or(|key| pass.get(&key).is_none())
         });
-        let verdict = missing.map_or(Verdict::TRUE, |reference| {
-            Verdict::failed(
+        let verdict = missing.map_or(ConditionState::TRUE, |reference| {
+            ConditionState::failed(
                 "ResourceDoesNotExist",
                 format!("{:?} {} does not exist", reference.kind, reference.name),
             )

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_resources::kinds::{SEQUENCE, SUBSCRIPTION};
-use leat_resources::{Key, Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Key, Kind, Object, Status};
 use serde_json::{Value, json};
 
 use super::addressable;
 use crate::plan::children_of;
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use crate::reconcile::{ReconcileContext, Reconciler, Runtime};
 
 pub(super) struct Flow {
     pub kind: &'static Kind,
@@ -22,7 +22,7 @@ impl Reconciler for Flow {
         self.kind
     }
 
-    async fn reconcile(&self, flow: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, flow: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (keys, made) = self.runtime.make_flow_parts(flow, pass).await;
         let parts = inspect_parts(keys, &made, pass);
         let (subscriptions, channels): (Vec<_>, Vec<_>) =
@@ -64,17 +64,21 @@ impl Reconciler for Flow {
 /// A resource that another is made of.
 pub(super) struct Part {
     key: Key,
-    pub ready: Verdict,
+    pub ready: ConditionState,
 }
 
 /// Creates or updates the owner's children, and sees how they are.
-pub(super) async fn make_parts(owner: &Arc<Object>, pass: &Pass) -> Vec<Part> {
+pub(super) async fn make_parts(owner: &Arc<Object>, pass: &ReconcileContext) -> Vec<Part> {
     let children = children_of(owner);
     let keys: Vec<_> = children.iter().map(Object::key).collect();
     inspect_parts(keys, &pass.cluster.set_children(owner.clone(), children).await, pass)
 }
 
-fn inspect_parts(keys: Vec<Key>, made: &Result<(), impl ToString>, pass: &Pass) -> Vec<Part> {
+fn inspect_parts(
+    keys: Vec<Key>,
+    made: &Result<(), impl ToString>,
+    pass: &ReconcileContext,
+) -> Vec<Part> {
     let made = pass.verdict(made, "CannotCreate");
     let part = |key: Key| {
         let ready = pass.readiness(&key, "NotCreated");
@@ -84,12 +88,15 @@ fn inspect_parts(keys: Vec<Key>, made: &Result<(), impl ToString>, pass: &Pass) 
 }
 
 impl Part {
-    pub fn all_ready<'a>(parts: impl Iterator<Item = &'a Self>, reason: &str) -> Verdict {
+    pub fn all_ready<'a>(parts: impl Iterator<Item = &'a Self>, reason: &str) -> ConditionState {
         let worst = parts
             .map(|part| &part.ready)
             .filter(|ready| !ready.is_true())
             .min_by_key(|ready| ready.status);
-        worst.map_or(Verdict::TRUE, |worst| Verdict { reason: reason.to_owned(), ..worst.clone() })
+        worst.map_or(ConditionState::TRUE, |worst| ConditionState {
+            reason: reason.to_owned(),
+            ..worst.clone()
+        })
     }
 
     pub fn reference(&self) -> Value {

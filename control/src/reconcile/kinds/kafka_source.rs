@@ -6,14 +6,14 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use leat_broker::Channel;
 use leat_broker::inspect::Effort;
-use leat_channel::{Enrolment, Start};
+use leat_channel::{Start, SubscriberSpec};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, Order, Route};
 use leat_filter::Filter;
 use leat_resources::fields::Backend;
 use leat_resources::fields::settings::HIGHEST_CONCURRENCY;
 use leat_resources::kinds::KAFKA_SOURCE;
 use leat_resources::kinds::kafka::{InitialOffset, KafkaSourceSpec, Ordering};
-use leat_resources::{Kind, Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status, Truth};
 use leat_sources::kafka::{EVENT_TYPE, Reading};
 use leat_sources::{SINK, Spool};
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ use serde_json::{Value, json};
 use super::report_dead_letter_sink;
 use super::source::{delivery_status, is_stale};
 use crate::plan::{controls, policy};
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 const CONSUMER_GROUP: &str = "ConsumerGroup";
 /// How often the bookmark is moved. It also stays this far behind, for producers' clocks.
@@ -46,7 +46,7 @@ impl Reconciler for KafkaSource {
         &KAFKA_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (runtime, metadata, spec): (_, _, KafkaSourceSpec) =
             (&self.0, &object.metadata, object.spec());
         let sink = runtime.resolver(pass).resolve(&spec.source.sink, object);
@@ -71,13 +71,15 @@ impl Reconciler for KafkaSource {
         // What it has not delivered stays in the topics, so it has nothing to drain.
         let consuming = if spec.consumers == 0 || object.is_retiring() {
             runtime.close_kafka(&object.key(), "it is stopped").await;
-            Verdict::new(Truth::True, "Stopped", "it reads nothing")
+            ConditionState::new(Truth::True, "Stopped", "it reads nothing")
         } else {
             let spool = pass.cluster.spool(object.clone());
             let joined = async {
                 let start = Bookmark::start(&*spool, &spec).await;
-                let who =
-                    Enrolment { start, ..Enrolment::in_group(SINK, spec.consumer_group.clone()) };
+                let who = SubscriberSpec {
+                    start,
+                    ..SubscriberSpec::in_group(SINK, spec.consumer_group.clone())
+                };
                 let channel = runtime.open_channel(object, Ok(Backend::Kafka), pass).await?;
                 channel
                     .subscribe(&who, Filter::EVERYTHING, route)
@@ -99,14 +101,14 @@ impl Reconciler for KafkaSource {
     }
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
-        let is_reading = object.status.verdict(CONSUMER_GROUP) == Some(&Verdict::TRUE);
+        let is_reading = object.status.verdict(CONSUMER_GROUP) == Some(&ConditionState::TRUE);
         let spool = cluster.get(&object.key()).filter(|_| is_reading).map(|own| cluster.spool(own));
         is_stale(object, &self.0)
             || self.0.kafka_has_news(object, CONSUMER_GROUP)
             || spool.and_then(|spool| Bookmark::read(&*spool)).is_some_and(|own| own.is_old())
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }
@@ -129,7 +131,7 @@ impl Bookmark {
     async fn advance(spool: &dyn Spool, channel: &Channel) -> Result<(), String> {
         let Some(old) = Self::read(spool).filter(Self::is_old) else { return Ok(()) };
         let noted = Timestamp::now();
-        let backlog = channel.backlog(&SINK.into(), Effort::Glance).await;
+        let backlog = channel.backlog(&SINK.into(), Effort::Quick).await;
         let oldest = backlog.map_err(|error| error.to_string())?.oldest.unwrap_or(noted).min(noted);
         let unread_since = oldest.checked_sub(BOOKMARK_INTERVAL).unwrap_or(oldest);
         Self { unread_since: unread_since.max(old.unread_since), noted, ..old }.save(spool).await;

@@ -21,10 +21,10 @@ use leat_resources::fields::Backend;
 use leat_resources::kafka_names::TOPIC_IN_USE;
 use leat_resources::kinds::messaging::{BACKING_KINDS, BackingSpec};
 use leat_resources::kinds::{KAFKA_SINK, PARALLEL, SEQUENCE, SUBSCRIPTION, TRIGGER};
-use leat_resources::{Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Object, Status, Truth};
 use serde_json::json;
 
-use super::{Pass, Reconciler, Runtime};
+use super::{ReconcileContext, Reconciler, Runtime};
 use crate::plan::{KafkaPlan, Resolved, entry_of, tokens};
 
 const ADDRESSABLE: &str = "Addressable";
@@ -76,7 +76,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
 }
 
 /// The status that everything with an address starts from. `open` says whether it takes events.
-fn addressable(object: &Object, runtime: &Runtime, open: &Verdict) -> Status {
+fn addressable(object: &Object, runtime: &Runtime, open: &ConditionState) -> Status {
     let mut status = Status::default();
     if let Some(entry) = entry_of(object) {
         let url = runtime.settings.addresses.url_of(&entry);
@@ -89,9 +89,9 @@ fn addressable(object: &Object, runtime: &Runtime, open: &Verdict) -> Status {
     status
 }
 
-fn report_tokens(status: &mut Status, channel: &Object, pass: &Pass) {
+fn report_tokens(status: &mut Status, channel: &Object, pass: &ReconcileContext) {
     if let Some(tokens) = tokens(channel, pass) {
-        status.mark("TokensResolved", Verdict::of(&tokens, "SecretUnusable"));
+        status.mark("TokensResolved", ConditionState::of(&tokens, "SecretUnusable"));
     }
 }
 
@@ -104,12 +104,12 @@ fn failure_of(backend: Backend) -> &'static str {
 fn report_kafka(
     status: &mut Status,
     object: &Object,
-    open: &Verdict,
+    open: &ConditionState,
     runtime: &Runtime,
-    pass: &Pass,
+    pass: &ReconcileContext,
 ) {
     let plan = KafkaPlan::of(object, runtime.resolver(pass));
-    status.mark("ConfigParsed", Verdict::of(&plan, "InvalidConfiguration"));
+    status.mark("ConfigParsed", ConditionState::of(&plan, "InvalidConfiguration"));
     for condition in ["TopicReady", "ConfigMapUpdated", "DataPlaneAvailable", "ProbeSucceeded"] {
         status.mark(condition, open.clone());
     }
@@ -120,18 +120,18 @@ fn report_kafka(
     }
 }
 
-fn reachability(channel: Option<&Channel>, subscriber: &SubscriberId) -> Verdict {
+fn reachability(channel: Option<&Channel>, subscriber: &SubscriberId) -> ConditionState {
     match channel.map(|channel| channel.reachability(subscriber)).unwrap_or_default() {
         Reachability::Untried => {
-            Verdict::unknown("NoDeliveryYet", "nothing has been sent to it yet")
+            ConditionState::unknown("NoDeliveryYet", "nothing has been sent to it yet")
         }
-        Reachability::Reachable => Verdict::TRUE,
-        Reachability::Failing(why) => Verdict::failed("DeliveryFailed", why),
+        Reachability::Reachable => ConditionState::TRUE,
+        Reachability::Failing(why) => ConditionState::failed("DeliveryFailed", why),
     }
 }
 
-fn without_oidc() -> Verdict {
-    Verdict::new(Truth::True, "OIDCDisabled", "")
+fn without_oidc() -> ConditionState {
+    ConditionState::new(Truth::True, "OIDCDisabled", "")
 }
 
 /// Reports the dead-letter sink in a Broker's or a channel's own `delivery`.
@@ -139,7 +139,7 @@ fn report_own_dead_letter_sink(
     status: &mut Status,
     object: &Object,
     runtime: &Runtime,
-    pass: &Pass,
+    pass: &ReconcileContext,
 ) {
     let sink = object.spec::<BackingSpec>().delivery.and_then(|delivery| delivery.dead_letter_sink);
     report_dead_letter_sink(
@@ -150,7 +150,7 @@ fn report_own_dead_letter_sink(
 
 fn report_dead_letter_sink(status: &mut Status, sink: Option<&Resolved>) {
     let Some(sink) = sink else {
-        let verdict = Verdict::new(
+        let verdict = ConditionState::new(
             Truth::True,
             "DeadLetterSinkNotConfigured",
             "dead letters go to the built-in queue",
@@ -159,7 +159,7 @@ fn report_dead_letter_sink(status: &mut Status, sink: Option<&Resolved>) {
     };
     status.mark(
         DEAD_LETTER_SINK_RESOLVED,
-        Verdict::of(sink, "Unable to get the dead letter sink's URI"),
+        ConditionState::of(sink, "Unable to get the dead letter sink's URI"),
     );
     if let Ok(address) = sink {
         status.set("deadLetterSinkUri", address.shown());

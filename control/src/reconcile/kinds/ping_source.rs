@@ -4,13 +4,13 @@ use async_trait::async_trait;
 use leat_resources::fields::Schedule;
 use leat_resources::kinds::PING_SOURCE;
 use leat_resources::kinds::sources::{PingSpec, SHARED};
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 use leat_sources::ping::{EVENT_TYPE, Ping, Ticks};
 use serde_json::json;
 
 use super::source::Sources;
 use crate::plan::lead_of;
-use crate::reconcile::{Cluster, Pass, Reconciler};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler};
 
 pub(super) struct PingSource(pub Sources);
 
@@ -20,14 +20,14 @@ impl Reconciler for PingSource {
         &PING_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (spec, runtime): (PingSpec, _) = (object.spec(), &self.0.runtime);
         let mut status = self.0.connect_spool(object, &spec.source, pass).await;
         let source = Ping::source_of(&object.metadata.namespace, &object.metadata.name);
         status.set("ceAttributes", json!([{"type": EVENT_TYPE, "source": source}]));
         // Admission passed it, but a time zone can leave the machine's database.
         if let Err((_, why)) = Schedule::parse(&spec.schedule, &spec.timezone) {
-            status.mark("Deployed", Verdict::failed("InvalidSchedule", why));
+            status.mark("Deployed", ConditionState::failed("InvalidSchedule", why));
             return status;
         }
         let installation = runtime.settings.installation.as_deref();
@@ -46,9 +46,9 @@ impl Reconciler for PingSource {
         let (ping, lead) =
             if object.is_retiring() { (Ping::default(), Ok(None)) } else { (ping, lead) };
         if self.0.keep_pinging(&object.key(), ticks, ping, lead) {
-            status.inform(SHARED, Verdict::TRUE);
+            status.inform(SHARED, ConditionState::TRUE);
         } else if let Some(why) = unshared {
-            status.inform(SHARED, Verdict::failed("NoKafka", why));
+            status.inform(SHARED, ConditionState::failed("NoKafka", why));
         }
         status
     }
@@ -57,7 +57,7 @@ impl Reconciler for PingSource {
         self.0.is_stale(object)
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.remove(deleted).await
     }
 }

@@ -9,7 +9,7 @@ use leat_filter::Filter;
 use leat_resources::fields::Backend;
 use leat_resources::kinds::API_SERVER_SOURCE;
 use leat_resources::kinds::sources::SourceSpec;
-use leat_resources::{Key, Object, Status, Verdict};
+use leat_resources::{ConditionState, Key, Object, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
 use leat_sources::{Lead, Outbox, SINK};
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{reachability, without_oidc};
 use crate::plan::Resolved;
-use crate::reconcile::{Pass, Runtime, SINK_PROVIDED};
+use crate::reconcile::{ReconcileContext, Runtime, SINK_PROVIDED};
 
 const REACHABLE: &str = "SinkReachable";
 const STORING: &str = "OutboxAccepting";
@@ -48,7 +48,7 @@ impl Sources {
         &self,
         object: &Object,
         spec: &SourceSpec,
-        pass: &Pass,
+        pass: &ReconcileContext,
     ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
         let sink = runtime.resolver(pass).resolve(&spec.sink, object);
@@ -74,7 +74,7 @@ impl Sources {
         &self,
         object: &Arc<Object>,
         spec: &SourceSpec,
-        pass: &Pass,
+        pass: &ReconcileContext,
     ) -> Status {
         let ((mut status, channel), key) = (self.connect(object, spec, pass).await, object.key());
         let mut running = self.running.lock();
@@ -129,21 +129,27 @@ impl Sources {
 }
 
 /// These hold no counts or times. A source may watch itself, and each change of them is an event.
-fn intake(outbox: &Outbox) -> [(&'static str, Verdict); 2] {
+fn intake(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
     let waiting = outbox.obstacle().map(|why| {
-        Verdict::failed("EventsWaiting", format!("new events wait: {why}; see `leat doctor`"))
+        ConditionState::failed(
+            "EventsWaiting",
+            format!("new events wait: {why}; see `leat doctor`"),
+        )
     });
     let lost = outbox
         .state()
         .loss
-        .map(|_| Verdict::failed("EventsLost", "it has lost events; see `leat doctor`"));
-    [(STORING, waiting.unwrap_or(Verdict::TRUE)), (COMPLETE, lost.unwrap_or(Verdict::TRUE))]
+        .map(|_| ConditionState::failed("EventsLost", "it has lost events; see `leat doctor`"));
+    [
+        (STORING, waiting.unwrap_or(ConditionState::TRUE)),
+        (COMPLETE, lost.unwrap_or(ConditionState::TRUE)),
+    ]
 }
 
 /// What every source says of its sink.
 pub(super) fn sink_status(sink: &Resolved) -> Status {
     let mut status = Status::default();
-    status.mark(SINK_PROVIDED, Verdict::of(sink, "NotFound"));
+    status.mark(SINK_PROVIDED, ConditionState::of(sink, "NotFound"));
     status.mark("OIDCIdentityCreated", without_oidc());
 
     if let Ok(address) = sink {
@@ -163,6 +169,6 @@ pub(super) fn is_stale(source: &Object, runtime: &Runtime) -> bool {
     source.status.verdict(REACHABLE) != Some(&sink_reachability(source, runtime))
 }
 
-fn sink_reachability(source: &Object, runtime: &Runtime) -> Verdict {
+fn sink_reachability(source: &Object, runtime: &Runtime) -> ConditionState {
     reachability(runtime.channel(&source.key()).as_deref(), &SINK.into())
 }

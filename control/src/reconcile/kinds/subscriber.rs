@@ -9,15 +9,15 @@ use leat_resources::kafka_names::{GROUP_IN_USE, group_of};
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::dependency;
 use leat_resources::kinds::messaging::backend_of;
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 use serde_json::{Map, Value};
 
 use super::{reachability, report_dead_letter_sink, without_oidc};
 use crate::plan::{
-    JOINED, Lookup, SubscriptionPlan, channel_of, enrolment, parent_of, subscriber_id,
+    JOINED, Lookup, SubscriptionPlan, channel_of, parent_of, subscriber_id, subscriber_spec,
 };
 use crate::reconcile::routing::is_routed;
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 const REACHABLE: &str = "SubscriberReachable";
 
@@ -32,12 +32,13 @@ impl Reconciler for Subscriber {
         self.kind
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let plan = SubscriptionPlan::of(object, self.runtime.resolver(pass));
         let is_trigger = self.kind == &TRIGGER;
         let missing = if is_trigger { "BrokerDoesNotExist" } else { "ChannelReferenceFailed" };
         // Read before subscribing: Ready must not rest on a channel that was replaced since.
-        let parent = parent_of(object).map_or(Verdict::TRUE, |key| pass.readiness(&key, missing));
+        let parent =
+            parent_of(object).map_or(ConditionState::TRUE, |key| pass.readiness(&key, missing));
         let subscribed = self.subscribe(object, &plan, pass).await;
         let has_joined = subscribed.is_true() || object.status.annotation(JOINED).is_some();
         let mut status = if is_trigger {
@@ -62,7 +63,7 @@ impl Reconciler for Subscriber {
         status
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
         let Some(endpoint) = channel_of(deleted, pass) else { return Ok(()) };
         match self.runtime.channel(&endpoint) {
             Some(channel) => {
@@ -72,7 +73,7 @@ impl Reconciler for Subscriber {
                 if pending.iter().all(|it| it.metadata.uid != deleted.metadata.uid) {
                     return Ok(());
                 }
-                editor.delete(&enrolment(deleted)).await.map_err(|error| error.to_string())
+                editor.delete(&subscriber_spec(deleted)).await.map_err(|error| error.to_string())
             }
             None if self.runtime.has_folder(&endpoint).await => {
                 Err(format!("{endpoint} is not open, and may still hold its place"))
@@ -91,7 +92,12 @@ impl Reconciler for Subscriber {
 
 impl Subscriber {
     /// Subscribes even with a target unresolved, so that events wait for it.
-    async fn subscribe(&self, object: &Object, plan: &SubscriptionPlan, pass: &Pass) -> Verdict {
+    async fn subscribe(
+        &self,
+        object: &Object,
+        plan: &SubscriptionPlan,
+        pass: &ReconcileContext,
+    ) -> ConditionState {
         let runtime = &self.runtime;
         let endpoint = plan.channel.as_ref().map(|channel| channel.key());
         let Some((channel, endpoint)) =
@@ -100,7 +106,10 @@ impl Subscriber {
             if plan.parent.is_some() {
                 pass.retry();
             }
-            return Verdict::unknown("NotSubscribed", "there is no open channel to subscribe to");
+            return ConditionState::unknown(
+                "NotSubscribed",
+                "there is no open channel to subscribe to",
+            );
         };
         let subscribed =
             runtime.subscribe(object, plan, (&endpoint, &channel), &*pass.cluster).await;
@@ -115,24 +124,24 @@ impl Subscriber {
 fn trigger_status(
     trigger: &Object,
     plan: &SubscriptionPlan,
-    [broker, subscribed]: [Verdict; 2],
-    pass: &Pass,
+    [broker, subscribed]: [ConditionState; 2],
+    pass: &ReconcileContext,
 ) -> Status {
     let mut status = Status::default();
     status.mark("BrokerReady", broker);
     status.mark(
         "SubscriberResolved",
-        Verdict::of(&plan.subscriber, "Unable to get the Subscriber's URI"),
+        ConditionState::of(&plan.subscriber, "Unable to get the Subscriber's URI"),
     );
     if let Ok(address) = &plan.subscriber {
         status.set("subscriberUri", address.shown());
     }
     report_dead_letter_sink(&mut status, plan.dead_letter_sink.as_ref());
     status.mark("SubscriptionReady", subscribed);
-    let dependency = dependency(trigger).map_or(Verdict::TRUE, |reference| {
+    let dependency = dependency(trigger).map_or(ConditionState::TRUE, |reference| {
         let missing = "DependencyDoesNotExist";
         let unknown_kind =
-            || Verdict::failed(missing, format!("Leat has no kind {:?}", reference.kind));
+            || ConditionState::failed(missing, format!("Leat has no kind {:?}", reference.kind));
         reference
             .key(&trigger.metadata.namespace)
             .map_or_else(unknown_kind, |key| pass.readiness(&key, missing))
@@ -141,8 +150,11 @@ fn trigger_status(
     status
 }
 
-fn subscription_status(plan: &SubscriptionPlan, [channel, subscribed]: [Verdict; 2]) -> Status {
-    let mut resolved = if plan.parent.is_some() { Verdict::TRUE } else { channel.clone() };
+fn subscription_status(
+    plan: &SubscriptionPlan,
+    [channel, subscribed]: [ConditionState; 2],
+) -> Status {
+    let mut resolved = if plan.parent.is_some() { ConditionState::TRUE } else { channel.clone() };
     let mut physical = Map::new();
     for (field, reason, target) in [
         ("subscriberUri", "SubscriberResolveFailed", Some(&plan.subscriber)),
@@ -151,7 +163,7 @@ fn subscription_status(plan: &SubscriptionPlan, [channel, subscribed]: [Verdict;
     ] {
         match target {
             Some(Ok(address)) => drop(physical.insert(field.to_owned(), address.shown().into())),
-            Some(Err(why)) if resolved.is_true() => resolved = Verdict::failed(reason, why),
+            Some(Err(why)) if resolved.is_true() => resolved = ConditionState::failed(reason, why),
             _ => {}
         }
     }

@@ -4,12 +4,12 @@ use async_trait::async_trait;
 use leat_broker::ingress::Wrapper;
 use leat_resources::kinds::WEBHOOK_SOURCE;
 use leat_resources::kinds::webhook::WebhookSpec;
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 use serde_json::json;
 
 use super::source::Sources;
 use crate::plan::webhook_of;
-use crate::reconcile::{Cluster, Pass, Reconciler};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler};
 
 pub(super) struct WebhookSource(pub Sources);
 
@@ -19,18 +19,18 @@ impl Reconciler for WebhookSource {
         &WEBHOOK_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (runtime, mut webhook) = (&self.0.runtime, webhook_of(object, pass));
         let (mut status, outbox) =
             self.0.connect(object, &object.spec::<WebhookSpec>().source, pass).await;
-        status.mark("SecretResolved", Verdict::of(&webhook.verifier, "SecretUnusable"));
+        status.mark("SecretResolved", ConditionState::of(&webhook.verifier, "SecretUnusable"));
         let is_open = matches!(webhook.verifier, Ok(None));
         status.inform(
             "SignatureChecked",
             if is_open {
-                Verdict::unknown("Unsigned", "it takes any request; see spec.signature")
+                ConditionState::unknown("Unsigned", "it takes any request; see spec.signature")
             } else {
-                Verdict::TRUE
+                ConditionState::TRUE
             },
         );
         status.set("address", json!({"url": runtime.settings.addresses.url_of(&object.key())}));
@@ -49,7 +49,7 @@ impl Reconciler for WebhookSource {
         self.0.is_stale(object)
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.remove(deleted).await
     }
 }

@@ -5,11 +5,11 @@ use jiff::Timestamp;
 use leat_resources::kinds::serving::revision_name;
 use leat_resources::kinds::{CONFIGURATION, REVISION};
 use leat_resources::serving_config::AUTOSCALING;
-use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Key, Kind, Object, Status, Truth};
 
 use crate::plan::Lookup;
 use crate::plan::serving::{collectable, new_revision, revisions_of};
-use crate::reconcile::{Pass, Reconciler};
+use crate::reconcile::{ReconcileContext, Reconciler};
 
 const LATEST_READY: &str = "latestReadyRevisionName";
 
@@ -21,7 +21,7 @@ impl Reconciler for Configuration {
         &CONFIGURATION
     }
 
-    async fn reconcile(&self, configuration: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, configuration: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let name = revision_name(configuration, configuration.metadata.generation.unwrap_or(1));
         let key = Key::new(&REVISION, &configuration.metadata.namespace, &name);
         let mut status = Status::default();
@@ -31,7 +31,7 @@ impl Reconciler for Configuration {
         };
         let is_failure = verdict.status == Truth::False && created == name;
         let reason = if is_failure { "RevisionFailed".into() } else { verdict.reason };
-        status.mark("Ready", Verdict { reason, ..verdict });
+        status.mark("Ready", ConditionState { reason, ..verdict });
 
         let mut revisions = revisions_of(configuration, pass);
         let ready = latest_ready(configuration, &revisions, created).to_owned();
@@ -52,7 +52,11 @@ impl Reconciler for Configuration {
     }
 }
 
-async fn create(configuration: &Arc<Object>, key: &Key, pass: &Pass) -> Result<(), Verdict> {
+async fn create(
+    configuration: &Arc<Object>,
+    key: &Key,
+    pass: &ReconcileContext,
+) -> Result<(), ConditionState> {
     let wanted = new_revision(configuration, &key.name);
     let has_all = |present: &Object| {
         let (own, wanted) = (&present.metadata.annotations, &wanted.metadata.annotations);
@@ -68,7 +72,7 @@ async fn create(configuration: &Arc<Object>, key: &Key, pass: &Pass) -> Result<(
         {
             Ok(())
         }
-        Some(_) => Err(Verdict::failed(
+        Some(_) => Err(ConditionState::failed(
             "RevisionNameTaken",
             format!("{key} exists, and is another one; choose a new name"),
         )),
@@ -88,7 +92,7 @@ fn latest_ready<'a>(
     oldest_first: &'a [Arc<Object>],
     created: &str,
 ) -> &'a str {
-    let is_ready = |revision: &Object| revision.status.ready().is_some_and(Verdict::is_true);
+    let is_ready = |revision: &Object| revision.status.ready().is_some_and(ConditionState::is_true);
     let named = |name: &str| oldest_first.iter().find(|revision| revision.metadata.name == name);
     let last = configuration.status.text(LATEST_READY);
     let newest = || oldest_first.iter().rfind(|revision| is_ready(revision));

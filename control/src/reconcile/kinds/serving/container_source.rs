@@ -6,7 +6,7 @@ use leat_resources::kinds::sources::ContainerSourceSpec;
 use leat_resources::{Kind, Object, Status};
 
 use crate::reconcile::kinds::flow::make_parts;
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use crate::reconcile::{ReconcileContext, Reconciler, Runtime};
 
 pub(in super::super) struct ContainerSource(pub Arc<Runtime>);
 
@@ -16,7 +16,7 @@ impl Reconciler for ContainerSource {
         &CONTAINER_SOURCE
     }
 
-    async fn reconcile(&self, source: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, source: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let mut status = Status::default();
         for (condition, part) in ["SinkBindingReady", "ReceiveAdapterReady"]
             .into_iter()

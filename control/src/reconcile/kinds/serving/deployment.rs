@@ -3,14 +3,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::kinds::DEPLOYMENT;
 use leat_resources::kinds::workloads::DeploymentSpec;
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 use leat_serving::{Entrance, Phase, Report, Split};
 use tokio::sync::watch;
 
 use super::pods;
 use crate::plan::NOT_SELECTED;
 use crate::plan::serving::served_ports;
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 pub(in super::super) struct Deployment(pub Arc<Runtime>);
 
@@ -20,7 +20,7 @@ impl Reconciler for Deployment {
         &DEPLOYMENT
     }
 
-    async fn reconcile(&self, deployment: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, deployment: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (serving, label) = (&self.0.serving, deployment.key().to_string());
         let refusal = match self.0.plan(pass, |planner| planner.deployment(deployment)) {
             Some(Ok(spec)) => {
@@ -28,10 +28,10 @@ impl Reconciler for Deployment {
                 None
             }
             // If it runs, it goes on as it was.
-            Some(Err(why)) => Some(Verdict::failed("CreateContainerConfigError", why)),
+            Some(Err(why)) => Some(ConditionState::failed("CreateContainerConfigError", why)),
             None => {
                 self.stop(deployment);
-                Some(Verdict::failed("NotSelected", NOT_SELECTED))
+                Some(ConditionState::failed("NotSelected", NOT_SELECTED))
             }
         };
         self.open(deployment, pass);
@@ -59,7 +59,7 @@ impl Reconciler for Deployment {
         status
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.stop(deleted);
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Reconciler for Deployment {
 impl Deployment {
     /// The entrances follow the Services even while the template cannot run, so that a port never
     /// goes on leading to its earlier target.
-    fn open(&self, deployment: &Object, pass: &Pass) {
+    fn open(&self, deployment: &Object, pass: &ReconcileContext) {
         let label = deployment.key().to_string();
         let Some(workload) = self.0.serving.workload(&label) else { return };
         let served = served_ports(deployment, self.0.resolver(pass)).unwrap_or_default();
@@ -99,20 +99,23 @@ impl Deployment {
     }
 }
 
-fn availability(report: &Report, wanted: usize) -> Verdict {
+fn availability(report: &Report, wanted: usize) -> ConditionState {
     match (&report.trouble, pods::ready_count(report)) {
-        (_, ready) if ready >= wanted => Verdict::TRUE,
-        (Some(trouble), _) => Verdict::failed(&trouble.reason, &trouble.message),
-        (None, ready) => Verdict::unknown(
+        (_, ready) if ready >= wanted => ConditionState::TRUE,
+        (Some(trouble), _) => ConditionState::failed(&trouble.reason, &trouble.message),
+        (None, ready) => ConditionState::unknown(
             "MinimumReplicasUnavailable",
             format!("{ready} of {wanted} instances are ready"),
         ),
     }
 }
 
-fn progress(report: &Report) -> Verdict {
+fn progress(report: &Report) -> ConditionState {
     let failing = report.instances.iter().find(|own| own.phase == Phase::BackingOff);
-    failing.map_or(Verdict::TRUE, |own| {
-        Verdict::failed("CrashLoopBackOff", format!("{} has ended; see `leat logs`", own.name))
+    failing.map_or(ConditionState::TRUE, |own| {
+        ConditionState::failed(
+            "CrashLoopBackOff",
+            format!("{} has ended; see `leat logs`", own.name),
+        )
     })
 }

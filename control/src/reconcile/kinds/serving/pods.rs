@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use leat_resources::kinds::POD;
-use leat_resources::{Key, Object, Verdict};
+use leat_resources::{ConditionState, Key, Object};
 use leat_serving::{InstanceReport, Phase, Report};
 use serde_json::{Value, json};
 
-use crate::reconcile::Pass;
+use crate::reconcile::ReconcileContext;
 
 /// `spec` is the pod spec as it was written.
 pub(super) async fn show(
@@ -16,7 +16,7 @@ pub(super) async fn show(
     labels: BTreeMap<String, String>,
     spec: Option<&Value>,
     report: &Report,
-    pass: &Pass,
+    pass: &ReconcileContext,
 ) {
     let container = spec.map_or(&Value::Null, |spec| &spec["containers"][0]);
     let (name, image) = (
@@ -38,7 +38,7 @@ pub(super) async fn show(
         let is_ready = instance.phase == Phase::Ready;
         pod.status.mark(
             "ContainersReady",
-            if is_ready { Verdict::TRUE } else { Verdict::failed(reason, "") },
+            if is_ready { ConditionState::TRUE } else { ConditionState::failed(reason, "") },
         );
         pod.status.set("phase", "Running");
         let status = json!({
@@ -62,11 +62,11 @@ pub(super) fn ready_count(report: &Report) -> usize {
 }
 
 /// Says, if it is so, that the server's limit holds instances back.
-pub(super) fn within_limit(report: &Report) -> Verdict {
+pub(super) fn within_limit(report: &Report) -> ConditionState {
     if !report.is_capped {
-        return Verdict::TRUE;
+        return ConditionState::TRUE;
     }
-    Verdict::failed(
+    ConditionState::failed(
         "InstanceLimit",
         "the server runs as many instances as it may; raise --max-instances",
     )

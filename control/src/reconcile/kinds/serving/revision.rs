@@ -3,14 +3,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::kinds::REVISION;
 use leat_resources::kinds::serving::marks;
-use leat_resources::{Kind, Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status, Truth};
 use leat_serving::Report;
 use serde_json::json;
 use tokio::sync::watch;
 
 use super::pods;
 use crate::plan::serving::{HAS_BEEN_READY, Routing, routing_of};
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 use crate::store;
 
 const RESOURCES: &str = "ResourcesAvailable";
@@ -24,7 +24,7 @@ impl Reconciler for Revision {
         &REVISION
     }
 
-    async fn reconcile(&self, revision: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, revision: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let (runtime, label, routing) =
             (&self.0, revision.key().to_string(), routing_of(revision, pass));
         let mut status = Status::default();
@@ -34,7 +34,7 @@ impl Reconciler for Revision {
             .overridden(&revision.metadata.namespace, revision.label(marks::SERVICE))
         {
             let host = url.host_str().unwrap_or_default();
-            let elsewhere = Verdict::new(
+            let elsewhere = ConditionState::new(
                 Truth::True,
                 "ResolvedElsewhere",
                 format!("--resolve leads to {host}, so it is not run"),
@@ -53,8 +53,9 @@ impl Reconciler for Revision {
         let report = workload.as_ref().map(|workload| workload.report()).unwrap_or_default();
         match planned {
             Err(why) if workload.is_none() => {
-                status.mark(RESOURCES, Verdict::failed("CreateContainerConfigError", why));
-                status.mark(HEALTHY, Verdict::unknown("Deploying", "it has not been started"));
+                status.mark(RESOURCES, ConditionState::failed("CreateContainerConfigError", why));
+                status
+                    .mark(HEALTHY, ConditionState::unknown("Deploying", "it has not been started"));
             }
             planned => {
                 judge(
@@ -65,7 +66,7 @@ impl Reconciler for Revision {
                 );
                 status.inform(
                     "ConfigurationCurrent",
-                    Verdict::of(&planned, "CreateContainerConfigError"),
+                    ConditionState::of(&planned, "CreateContainerConfigError"),
                 );
             }
         }
@@ -80,7 +81,7 @@ impl Reconciler for Revision {
         status
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.serving.remove(&deleted.key().to_string());
         Ok(())
     }
@@ -103,12 +104,12 @@ fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: b
     for condition in [RESOURCES, HEALTHY] {
         let earlier = revision.status.verdict(condition).filter(|_| !is_on_trial);
         let verdict = match earlier {
-            _ if has_been_ready => Verdict::TRUE,
+            _ if has_been_ready => ConditionState::TRUE,
             Some(earlier) => earlier.clone(),
             None if report.is_capped => {
-                Verdict::unknown("Deploying", "it waits for room under --max-instances")
+                ConditionState::unknown("Deploying", "it waits for room under --max-instances")
             }
-            None => Verdict::unknown("Deploying", "it is starting"),
+            None => ConditionState::unknown("Deploying", "it is starting"),
         };
         status.mark(condition, verdict);
     }
@@ -117,7 +118,7 @@ fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: b
             || matches!(&*trouble.reason, "Unhealthy" | "ContainerMissing");
         status.mark(
             if is_the_program { HEALTHY } else { RESOURCES },
-            Verdict::failed(&trouble.reason, &trouble.message),
+            ConditionState::failed(&trouble.reason, &trouble.message),
         );
     }
 }
@@ -125,9 +126,9 @@ fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: b
 fn describe(status: &mut Status, revision: &Object, report: &Report) {
     let ready = pods::ready_count(report);
     let active = match (ready, report.desired) {
-        (1.., _) => Verdict::TRUE,
-        (0, 1..) => Verdict::unknown("Queued", "requests wait while an instance starts"),
-        (0, 0) => Verdict::failed("NoTraffic", "it is at zero until a request comes"),
+        (1.., _) => ConditionState::TRUE,
+        (0, 1..) => ConditionState::unknown("Queued", "requests wait while an instance starts"),
+        (0, 0) => ConditionState::failed("NoTraffic", "it is at zero until a request comes"),
     };
     status.inform("Active", active);
     status.inform("WithinInstanceLimit", pods::within_limit(report));
@@ -150,7 +151,7 @@ fn describe(status: &mut Status, revision: &Object, report: &Report) {
 }
 
 /// The label and annotations with which Knative says whether a Revision is in use.
-async fn mark_routing(revision: &Arc<Object>, routing: &Routing, pass: &Pass) {
+async fn mark_routing(revision: &Arc<Object>, routing: &Routing, pass: &ReconcileContext) {
     let state = match (routing.routes.is_empty(), routing.is_pending) {
         (false, _) => "active",
         (true, true) => "pending",

@@ -4,13 +4,13 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_resources::kinds::serving::{REJECTED_REVISIONS, TrafficTarget, marks};
 use leat_resources::kinds::{REVISION, ROUTE};
-use leat_resources::{Key, Kind, Object, Status, Truth, Verdict};
+use leat_resources::{ConditionState, Key, Kind, Object, Status, Truth};
 use leat_serving::{Entrance, Split};
 use serde_json::json;
 
 use crate::plan::Address;
 use crate::plan::serving::{RoutePlan, entrance_name, following_of, public_url};
-use crate::reconcile::{Cluster, Pass, Reconciler, Runtime};
+use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 pub(super) const TARGETS_HEALTHY: &str = "TargetsHealthy";
 pub(super) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
@@ -23,35 +23,38 @@ impl Reconciler for Route {
         &ROUTE
     }
 
-    async fn reconcile(&self, route: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, route: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let tally =
             |key: &Key| self.0.serving.workload(&key.to_string()).map_or((0, 0), |own| own.tally());
         let plan = RoutePlan::of(route, pass, &tally, Timestamp::now());
         self.open(route, &plan.targets, pass);
 
         let mut status = Status::default();
-        let rolling =
-            Verdict::unknown("RolloutInProgress", "traffic is moving to the latest Revision");
+        let rolling = ConditionState::unknown(
+            "RolloutInProgress",
+            "traffic is moving to the latest Revision",
+        );
         status.mark("AllTrafficAssigned", plan.assigned.clone());
         let ingress = if plan.targets.is_empty() {
-            Verdict::unknown("IngressNotConfigured", "it leads nowhere yet")
+            ConditionState::unknown("IngressNotConfigured", "it leads nowhere yet")
         } else {
-            Verdict::TRUE
+            ConditionState::TRUE
         };
         status.mark("IngressReady", if plan.is_rolling_out { rolling } else { ingress });
-        status.mark("CertificateProvisioned", Verdict::new(Truth::True, "TLSNotEnabled", ""));
+        status
+            .mark("CertificateProvisioned", ConditionState::new(Truth::True, "TLSNotEnabled", ""));
         let failures: Vec<_> = plan.failed.iter().map(|(_, why)| why.as_str()).collect();
         let rollback =
             plan.following.iter().map(|own| &own.rolled_back).find(|why| !why.is_empty());
         status.inform(
             TARGETS_HEALTHY,
-            failures
-                .first()
-                .map_or(Verdict::TRUE, |_| Verdict::failed("RevisionFailed", failures.join("; "))),
+            failures.first().map_or(ConditionState::TRUE, |_| {
+                ConditionState::failed("RevisionFailed", failures.join("; "))
+            }),
         );
         status.inform(
             ROLLOUT_HEALTHY,
-            rollback.map_or(Verdict::TRUE, |why| Verdict::failed("RolledBack", why)),
+            rollback.map_or(ConditionState::TRUE, |why| ConditionState::failed("RolledBack", why)),
         );
 
         let shown = |targets: Vec<TrafficTarget>| -> Vec<_> {
@@ -77,7 +80,7 @@ impl Reconciler for Route {
         status
     }
 
-    async fn clean_up(&self, deleted: &Object, _: &Pass) -> Result<(), String> {
+    async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
         self.0.serving.set_route(&deleted.key().to_string(), Vec::new());
         Ok(())
     }
@@ -91,7 +94,7 @@ impl Reconciler for Route {
 }
 
 impl Route {
-    fn open(&self, route: &Object, targets: &[TrafficTarget], pass: &Pass) {
+    fn open(&self, route: &Object, targets: &[TrafficTarget], pass: &ReconcileContext) {
         let (serving, key) = (&self.0.serving, route.key());
         let workload = |target: &TrafficTarget| {
             serving
@@ -115,7 +118,7 @@ impl Route {
         serving.set_route(&key.to_string(), tags.chain([main]).collect());
     }
 
-    fn url(&self, route: &Object, tag: &str, pass: &Pass) -> String {
+    fn url(&self, route: &Object, tag: &str, pass: &ReconcileContext) -> String {
         let elsewhere = self
             .0
             .settings

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_resources::kinds::{CONFIGURATION, KNATIVE_SERVICE, ROUTE};
-use leat_resources::{Key, Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Key, Kind, Object, Status};
 
 use super::route::{ROLLOUT_HEALTHY, TARGETS_HEALTHY};
 use crate::plan::serving::following_of;
 use crate::plan::{Lookup, children_of};
-use crate::reconcile::{Pass, Reconciler};
+use crate::reconcile::{ReconcileContext, Reconciler};
 use crate::store::StoreError;
 
 const ROUTES_READY: &str = "RoutesReady";
@@ -22,7 +22,7 @@ impl Reconciler for Service {
         &KNATIVE_SERVICE
     }
 
-    async fn reconcile(&self, service: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, service: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let made = pass.cluster.set_children(service.clone(), children_of(service)).await;
         let made = pass.verdict(
             &made,
@@ -38,7 +38,7 @@ impl Reconciler for Service {
             let current = child
                 .as_ref()
                 .filter(|child| child.status.observed_generation == child.metadata.generation);
-            let waiting = || Verdict::unknown("OutOfDate", "the change is being applied");
+            let waiting = || ConditionState::unknown("OutOfDate", "the change is being applied");
             let ready =
                 current.and_then(|child| child.status.ready().cloned()).unwrap_or_else(waiting);
             status.mark(condition, if made.is_true() { ready } else { made.clone() });
@@ -51,10 +51,10 @@ impl Reconciler for Service {
             .iter()
             .any(|own| own.is_of_latest() && own.revision_name != latest);
         match route.status.verdict(ROLLOUT_HEALTHY) {
-            _ if !status.verdict(ROUTES_READY).is_some_and(Verdict::is_true) => {}
+            _ if !status.verdict(ROUTES_READY).is_some_and(ConditionState::is_true) => {}
             _ if is_behind => status.mark(
                 ROUTES_READY,
-                Verdict::unknown("TrafficNotMigrated", "traffic is yet to move"),
+                ConditionState::unknown("TrafficNotMigrated", "traffic is yet to move"),
             ),
             // Whoever waits for a deploy must not take this for success.
             Some(rollback) if !rollback.is_true() => status.mark(ROUTES_READY, rollback.clone()),

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_resources::kinds::SINK_BINDING;
 use leat_resources::kinds::sources::SinkBindingSpec;
-use leat_resources::{Kind, Object, Status, Verdict};
+use leat_resources::{ConditionState, Kind, Object, Status};
 
 use crate::plan::Lookup;
 use crate::reconcile::kinds::source::sink_status;
-use crate::reconcile::{Pass, Reconciler, Runtime};
+use crate::reconcile::{ReconcileContext, Reconciler, Runtime};
 
 pub(in super::super) struct SinkBinding(pub Arc<Runtime>);
 
@@ -19,7 +19,7 @@ impl Reconciler for SinkBinding {
         &SINK_BINDING
     }
 
-    async fn reconcile(&self, binding: &Arc<Object>, pass: &Pass) -> Status {
+    async fn reconcile(&self, binding: &Arc<Object>, pass: &ReconcileContext) -> Status {
         let SinkBindingSpec { subject, source } = binding.spec();
         let mut status = sink_status(&self.0.resolver(pass).resolve(&source.sink, binding));
         let candidates =
@@ -27,11 +27,11 @@ impl Reconciler for SinkBinding {
         // A selector may well match nothing yet.
         let is_there = subject.selector.is_some()
             || candidates.iter().flatten().any(|own| subject.selects(own));
-        let missing = Verdict::failed(
+        let missing = ConditionState::failed(
             "SubjectMissing",
             format!("{} {} does not exist", subject.type_name.kind, subject.name),
         );
-        status.mark("SinkBindingAvailable", if is_there { Verdict::TRUE } else { missing });
+        status.mark("SinkBindingAvailable", if is_there { ConditionState::TRUE } else { missing });
         status
     }
 }

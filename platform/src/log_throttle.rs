@@ -10,7 +10,7 @@ const QUIET_PERIOD: Duration = Duration::from_secs(10);
 
 /// Keeps a recurring message to one log line every ten seconds.
 #[derive(Default)]
-pub struct Repeats(Arc<Mutex<State>>);
+pub struct LogThrottle(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
@@ -19,7 +19,7 @@ struct State {
     latest: Option<Box<dyn FnOnce(u64) + Send>>,
 }
 
-impl Repeats {
+impl LogThrottle {
     /// Calls `write` with the number of occurrences that its line stands for: at once if it has
     /// been quiet, and otherwise, for the latest only, when the ten seconds are over.
     pub fn log(&self, write: impl FnOnce(u64) + Send + 'static) {
@@ -51,7 +51,7 @@ impl State {
     }
 }
 
-impl fmt::Debug for Repeats {
+impl fmt::Debug for LogThrottle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Repeats")
     }
@@ -63,7 +63,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_gives_its_first_line_and_then_one_for_the_rest() {
-        let (repeats, lines) = (Repeats::default(), Arc::new(Mutex::new(Vec::new())));
+        let (repeats, lines) = (LogThrottle::default(), Arc::new(Mutex::new(Vec::new())));
         for number in 0..5 {
             let lines = lines.clone();
             repeats.log(move |times| lines.lock().push((number, times)));

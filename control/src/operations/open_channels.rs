@@ -44,7 +44,7 @@ pub(super) struct Scope {
 
 /// An open channel.
 #[derive(Clone)]
-pub(super) struct Place {
+pub(super) struct OpenChannel {
     pub key: Key,
     pub channel: Arc<Channel>,
 }
@@ -66,9 +66,9 @@ pub(super) fn subscriber_name(channel: &Key, id: &str) -> String {
 }
 
 impl Operations {
-    pub(super) fn places(&self, namespace: Option<&str>) -> Vec<Place> {
+    pub(super) fn places(&self, namespace: Option<&str>) -> Vec<OpenChannel> {
         let objects = HOLDERS.iter().flat_map(|kind| self.store.list(kind, namespace).0);
-        let place = |key: Key| Some(Place { channel: self.runtime.channel(&key)?, key });
+        let place = |key: Key| Some(OpenChannel { channel: self.runtime.channel(&key)?, key });
         objects.filter_map(|object| place(object.key())).collect()
     }
 
@@ -84,7 +84,7 @@ impl Operations {
     }
 
     /// The subscribers that are declared on an open channel, and are not on it yet.
-    pub(super) fn joining(&self, namespace: Option<&str>) -> Vec<(Key, Place)> {
+    pub(super) fn joining(&self, namespace: Option<&str>) -> Vec<(Key, OpenChannel)> {
         let declared = [&TRIGGER, &SUBSCRIPTION]
             .into_iter()
             .flat_map(|kind| self.store.list(kind, namespace).0);
@@ -94,13 +94,13 @@ impl Operations {
                 .runtime
                 .channel(&key)
                 .filter(|own| !own.has_subscriber(&subscriber_id(&object)))?;
-            Some((object.key(), Place { key, channel }))
+            Some((object.key(), OpenChannel { key, channel }))
         };
         declared.filter_map(joining).collect()
     }
 
     /// A Channel stands for the one that backs it.
-    pub(super) fn place(&self, namespace: &str, name: &str) -> Outcome<Place> {
+    pub(super) fn place(&self, namespace: &str, name: &str) -> Outcome<OpenChannel> {
         let generic = name.strip_prefix("channel/").map(|name| Key::new(&CHANNEL, namespace, name));
         let backing = generic.and_then(|key| entry_of(&*self.store.get(&key)?));
         let name = backing.map_or(name.to_owned(), |key| short_name(&key));
@@ -112,7 +112,7 @@ impl Operations {
     }
 
     /// The open channels of a Sequence or a Parallel, those that drain included.
-    pub(super) fn flow_places(&self, namespace: &str, name: &str) -> Option<Vec<Place>> {
+    pub(super) fn flow_places(&self, namespace: &str, name: &str) -> Option<Vec<OpenChannel>> {
         let flow = self.named(&[&SEQUENCE, &PARALLEL], namespace, name)?;
         let mut places = self.places(Some(namespace));
         places.retain(|place| self.store.get(&place.key).is_some_and(|it| it.is_owned_by(&flow)));
@@ -135,7 +135,7 @@ impl Operations {
         &self,
         namespace: &str,
         name: &str,
-    ) -> Outcome<(Place, Arc<Subscriber>)> {
+    ) -> Outcome<(OpenChannel, Arc<Subscriber>)> {
         let found = self.places(Some(namespace)).into_iter().find_map(|place| {
             let id = SubscriberId::from(if short_name(&place.key) == name { SINK } else { name });
             Some((place.clone(), place.channel.subscriber(&id)?))

@@ -16,8 +16,8 @@ use std::io;
 
 use leat_platform::{Batch, Database};
 
-use crate::local::ledger::Ledger;
-use crate::{Checkpoint, Closure, Offset, Parked, Progress, SubscriberId};
+use crate::local::subscriber_states::SubscriberStates;
+use crate::{Checkpoint, Fate, Offset, Parked, Progress, SubscriberId};
 
 const SHARED: &[u8] = b"shared";
 const PROGRESS: &[u8] = b"progress/";
@@ -38,8 +38,8 @@ enum Key {
 
 /// A ledger that knows which of its entries are yet to be saved.
 #[derive(Debug, Default)]
-pub(super) struct Accounts {
-    pub ledger: Ledger,
+pub(super) struct StoredStates {
+    pub ledger: SubscriberStates,
     shared: Offset,
     /// From finding events but no state, until the first checkpoint.
     lost: bool,
@@ -48,7 +48,7 @@ pub(super) struct Accounts {
     unsaved: HashSet<Key>,
 }
 
-impl Accounts {
+impl StoredStates {
     /// sled opens a damaged file as an empty one. Since `shared` is written before any event, its
     /// absence tells that from a new log.
     pub fn load(database: &mut Database, has_events: bool) -> io::Result<Self> {
@@ -75,7 +75,7 @@ impl Accounts {
             Ok(())
         })?;
         database.scan(CLOSED, |_, json| {
-            accounts.ledger.conclude(serde_json::from_slice(json)?);
+            accounts.ledger.record_fates(serde_json::from_slice(json)?);
             Ok(())
         })?;
         database.scan(METADATA, |key, text| {
@@ -124,9 +124,9 @@ impl Accounts {
         self.unsaved.insert(Key::Parked(id, offset));
     }
 
-    pub fn conclude(&mut self, closure: Closure) {
+    pub fn record_fates(&mut self, closure: Fate) {
         let (id, offset) = (closure.burial.subscriber.clone(), closure.burial.position.offset);
-        let changed = self.ledger.conclude(closure).into_iter().chain([offset]);
+        let changed = self.ledger.record_fates(closure).into_iter().chain([offset]);
         self.unsaved.extend(changed.map(|at| Key::Closed(id.clone(), at)));
     }
 

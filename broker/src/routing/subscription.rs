@@ -4,40 +4,40 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::future::join_all;
-use leat_channel::{Enrolment, LogError, Ownership};
+use leat_channel::{LogError, Ownership, SubscriberSpec};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use parking_lot::Mutex;
 
-use super::Feeds;
-use super::rules::{Choice, FilterChange, MAX_EARLIER};
+use super::Router;
+use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
 use crate::SubscribeError;
 
 #[derive(Debug)]
-pub(crate) struct Member {
-    pub who: Enrolment,
+pub(crate) struct Subscription {
+    pub who: SubscriberSpec,
     pub subscriber: Arc<Subscriber>,
     /// Of the subscription that was last applied in full.
     pub version: Mutex<Option<u64>>,
-    feeds: Arc<Feeds>,
+    feeds: Arc<Router>,
     /// Held while a seat is made or changed, so that no seat misses a new filter.
-    pub(super) choice: Mutex<Choice>,
+    pub(super) choice: Mutex<WantedFilters>,
     /// Whether it is still subscribed. Held while seats are given, taken or saved.
     is_present: tokio::sync::Mutex<bool>,
     has_its_share: AtomicBool,
 }
 
-impl Member {
+impl Subscription {
     /// Takes the seats that are on offer at once; others follow as the log hands them over.
     pub(super) async fn join(
-        feeds: Arc<Feeds>,
-        who: &Enrolment,
+        feeds: Arc<Router>,
+        who: &SubscriberSpec,
         subscriber: Arc<Subscriber>,
-        choice: Choice,
+        choice: WantedFilters,
     ) -> Result<Arc<Self>, LogError> {
         let mut changes = feeds.log.subscribe(who).await?;
         let member = Arc::new(Self {
-            who: Enrolment::in_group(&who.id, who.group.clone()),
+            who: SubscriberSpec::in_group(&who.id, who.group.clone()),
             subscriber,
             version: Mutex::default(),
             feeds,
@@ -102,7 +102,7 @@ impl Member {
         let feeds = self.feeds.all();
         let saved = join_all(feeds.iter().map(async |feed| {
             feed.change_filter(id, &self.choice.lock().latest)?;
-            Ok(feed.save_rules(id).await?)
+            Ok(feed.save_filter_history(id).await?)
         }));
         saved.await.into_iter().collect()
     }
@@ -128,7 +128,7 @@ impl Member {
         match change {
             Ownership::Gained(partition, resume) => {
                 if let Some(feed) = self.feeds.seat(partition, self, resume).await
-                    && let Err(error) = feed.save_rules(id).await
+                    && let Err(error) = feed.save_filter_history(id).await
                 {
                     feed.report("store a filter", &error);
                     // Its subscription is then applied again, and the caller hears why that fails.

@@ -1,39 +1,39 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, Resume};
+use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, ResumeState};
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::Subscriber;
-use crate::delivery::Courier;
-use crate::mailbox::Mailbox;
+use crate::delivery::Deliverer;
+use crate::queue::DeliveryQueue;
 use crate::scheduler::Scheduler;
 
 /// One subscriber's deliveries from one partition. Dropping it abandons them without a verdict,
 /// so they are made again.
 #[derive(Debug)]
-pub struct Lane {
+pub struct PartitionDispatcher {
     subscriber: Arc<Subscriber>,
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<DeliveryQueue>,
     stopping: CancellationToken,
     stopped: CancellationToken,
     task: AbortHandle,
 }
 
-impl Lane {
+impl PartitionDispatcher {
     /// Takes up what `resume` left unsettled. `progressed` is told when a checkpoint would differ.
     pub fn start(
         subscriber: Arc<Subscriber>,
         partition: Partition,
-        resume: Resume,
+        resume: ResumeState,
         progressed: Arc<Notify>,
     ) -> Self {
-        let mailbox = Arc::new(Mailbox::default());
+        let mailbox = Arc::new(DeliveryQueue::default());
         let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
         let scheduler = Scheduler::new(mailbox.clone(), resume, progressed);
-        let courier = Courier {
+        let courier = Deliverer {
             subscriber: subscriber.clone(),
             partition,
             stopping: stopping.clone(),
@@ -126,7 +126,7 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for PartitionDispatcher {
     fn drop(&mut self) {
         self.abandon();
     }

@@ -6,25 +6,25 @@ use std::ops::Range;
 use jiff::Timestamp;
 use tokio::sync::mpsc;
 
-use super::closures::Closures;
-use crate::account::Account;
+use super::fates::Fates;
+use crate::subscriber_state::SubscriberState;
 use crate::{
-    AppendError, Checkpoint, Closure, Enrolment, Offset, Ownership, Parked, Partition,
-    Recollection, Resume, SubscriberId,
+    AppendError, Checkpoint, Fate, FateLookup, Offset, Ownership, Parked, Partition, ResumeState,
+    SubscriberId, SubscriberSpec,
 };
 
 const PARKED_LIMIT: usize = 10_000;
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
-    pub accounts: HashMap<SubscriberId, Account>,
-    pub closures: HashMap<SubscriberId, Closures>,
+pub(super) struct SubscriberStates {
+    pub accounts: HashMap<SubscriberId, SubscriberState>,
+    pub closures: HashMap<SubscriberId, Fates>,
     pub metadata: HashMap<String, String>,
 }
 
 /// The offsets that some subscriber still needs.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Hold {
+pub(super) struct RetainedOffsets {
     /// All from here on; `None` without subscribers.
     unread: Option<Offset>,
     /// And these, which are in flight or parked. Sorted.
@@ -33,10 +33,10 @@ pub(super) struct Hold {
     holder: Option<SubscriberId>,
 }
 
-impl Ledger {
+impl SubscriberStates {
     /// A local subscriber owns the one partition for good.
-    pub fn subscribe(&mut self, who: Enrolment, start: Offset) -> mpsc::Receiver<Ownership> {
-        let new = || Account { rules: who.rules, ..Account::starting_at(start) };
+    pub fn subscribe(&mut self, who: SubscriberSpec, start: Offset) -> mpsc::Receiver<Ownership> {
+        let new = || SubscriberState { rules: who.rules, ..SubscriberState::starting_at(start) };
         let account = self.accounts.entry(who.id).or_insert_with(new);
         let (sender, ownership) = mpsc::channel(2);
         let _ = sender.try_send(Ownership::Gained(0, account.resume(PARKED_LIMIT)));
@@ -44,18 +44,18 @@ impl Ledger {
         ownership
     }
 
-    pub fn resumes(&self, id: &SubscriberId) -> Vec<(Partition, Resume)> {
+    pub fn resumes(&self, id: &SubscriberId) -> Vec<(Partition, ResumeState)> {
         self.accounts.get(id).map(|own| (0, own.resume(PARKED_LIMIT))).into_iter().collect()
     }
 
     /// Returns the offset of a closure that it has forgotten in turn.
-    pub fn conclude(&mut self, closure: Closure) -> Option<Offset> {
+    pub fn record_fates(&mut self, closure: Fate) -> Option<Offset> {
         let (id, _) = self.accounts.get_key_value(&closure.burial.subscriber)?;
         self.closures.entry(id.clone()).or_default().insert(closure)
     }
 
-    pub fn recall(&self, id: &SubscriberId, offset: Offset, stored_at: Timestamp) -> Recollection {
-        self.closures.get(id).map_or(Recollection::Nothing, |own| own.recall(offset, stored_at))
+    pub fn fate(&self, id: &SubscriberId, offset: Offset, stored_at: Timestamp) -> FateLookup {
+        self.closures.get(id).map_or(FateLookup::Nothing, |own| own.fate(offset, stored_at))
     }
 
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) {
@@ -83,23 +83,23 @@ impl Ledger {
         };
     }
 
-    pub fn hold(&self) -> Hold {
+    pub fn hold(&self) -> RetainedOffsets {
         let accounts = || self.accounts.values();
-        let mut exceptions: Vec<_> = accounts().flat_map(Account::exceptions).collect();
+        let mut exceptions: Vec<_> = accounts().flat_map(SubscriberState::exceptions).collect();
         exceptions.sort_unstable();
         exceptions.dedup();
         let horizon = self.horizon();
-        let needs = |account: &Account| {
+        let needs = |account: &SubscriberState| {
             horizon - account.progress.next + account.exceptions().count() as u64
         };
         let holder = self.accounts.iter().max_by_key(|(id, account)| (needs(account), *id));
         let unread = accounts().map(|account| account.progress.next).min();
-        Hold { unread, exceptions, holder: holder.map(|(id, _)| id.clone()) }
+        RetainedOffsets { unread, exceptions, holder: holder.map(|(id, _)| id.clone()) }
     }
 
     /// The first offset that no subscriber has heard of.
     pub fn horizon(&self) -> Offset {
-        let beyond = |account: &Account| {
+        let beyond = |account: &SubscriberState| {
             let parked = account.parked.last_key_value().map_or(0, |(offset, _)| offset + 1);
             parked.max(account.progress.next)
         };
@@ -107,7 +107,7 @@ impl Ledger {
     }
 }
 
-impl Hold {
+impl RetainedOffsets {
     /// Whether every subscriber has read all that is below `offset`.
     pub fn is_read(&self, offset: Offset) -> bool {
         self.unread.is_none_or(|unread| unread >= offset)

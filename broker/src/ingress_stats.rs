@@ -23,7 +23,7 @@ impl Arrival {
 
 /// How storing events in a channel has gone in this process.
 #[derive(Debug, Default)]
-pub struct Intake {
+pub struct IngressStats {
     pub from_producers: Counter,
     /// Replies, hops, and what Leat's own sources make.
     pub from_within: Counter,
@@ -35,7 +35,7 @@ pub struct Intake {
     refusal: Mutex<String>,
 }
 
-impl Intake {
+impl IngressStats {
     pub(crate) fn new() -> Self {
         Self { last_stored: Timestamp::now().as_millisecond().into(), ..Self::default() }
     }

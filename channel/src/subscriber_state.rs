@@ -1,22 +1,22 @@
 use std::collections::BTreeMap;
 
-use crate::{Checkpoint, Offset, Parked, Progress, Resume};
+use crate::{Checkpoint, Offset, Parked, Progress, ResumeState};
 
 /// All that a log keeps for one subscriber in one partition.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Account {
+pub(crate) struct SubscriberState {
     pub progress: Progress,
     pub parked: BTreeMap<Offset, Parked>,
     pub rules: Option<String>,
 }
 
-impl Account {
+impl SubscriberState {
     pub fn starting_at(next: Offset) -> Self {
         Self { progress: Progress { next, in_flight: Vec::new() }, ..Self::default() }
     }
 
-    pub fn resume(&self, parked_limit: usize) -> Resume {
-        Resume {
+    pub fn resume(&self, parked_limit: usize) -> ResumeState {
+        ResumeState {
             progress: self.progress.clone(),
             parked: self.parked.clone().into_iter().collect(),
             parked_limit,

@@ -2,7 +2,7 @@ use leat_platform::metrics::{Counter, Histogram};
 
 /// What a subscriber has done in this process.
 #[derive(Debug, Default)]
-pub struct Meters {
+pub struct SubscriberMetrics {
     /// Events that entered a lane.
     pub matched: Counter,
     pub delivered: Counter,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_channel::{Burial, Offset, Partition, Position, Record, Resume};
+use leat_channel::{FailedDelivery, Offset, Partition, Position, Record, ResumeState};
 use leat_filter::{Candidate, Filter};
 use serde::{Deserialize, Serialize};
 
@@ -32,7 +32,7 @@ impl FilterChange {
 /// The filters that this process wants a subscriber to have. A partition that is gained later
 /// still changes over at their positions.
 #[derive(Debug, Clone)]
-pub(super) struct Choice {
+pub(super) struct WantedFilters {
     /// The filter for what lies before them, in a partition that has no stored rules.
     pub first: Arc<Filter>,
     /// The changes that some partition may not have stored yet, oldest first.
@@ -40,11 +40,11 @@ pub(super) struct Choice {
     pub latest: FilterChange,
 }
 
-impl Choice {
+impl WantedFilters {
     /// The changes that `rules` may lack. The latest is always among them, since it has the last word.
     pub fn unseen_by(
         &self,
-        rules: &Rules,
+        rules: &FilterHistory,
         partition: Partition,
     ) -> impl Iterator<Item = &FilterChange> {
         let changed_at = rules.changed_at();
@@ -55,7 +55,7 @@ impl Choice {
     /// The changes that `rules` lack, each with its offset. None is below `floor`.
     pub fn missing_from(
         &self,
-        rules: &Rules,
+        rules: &FilterHistory,
         partition: Partition,
         floor: Offset,
     ) -> Vec<(Offset, &FilterChange)> {
@@ -75,7 +75,7 @@ impl Choice {
 /// The serialised form is part of the stored format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Rules {
+pub(crate) struct FilterHistory {
     /// Oldest first, each with the offset at which it gave way to the next.
     earlier: Vec<(Arc<Filter>, Offset)>,
     current: Arc<Filter>,
@@ -91,14 +91,14 @@ pub(crate) struct Rules {
     pub forgotten: Offset,
 }
 
-impl Rules {
+impl FilterHistory {
     /// The stored form of the rules that a new subscriber starts with.
     pub fn of_new_subscriber(filter: Arc<Filter>) -> String {
         Self { began_at: Some(Timestamp::now()), ..Self::of(filter) }.to_stored()
     }
 
     /// The rules that the log has, or else `filter` for the whole backlog.
-    pub fn read(resume: &Resume, filter: &Arc<Filter>) -> Self {
+    pub fn read(resume: &ResumeState, filter: &Arc<Filter>) -> Self {
         let stored = resume.rules.as_deref().and_then(|json| {
             let unreadable = |error: &_| tracing::error!(%error, "cannot read a stored filter");
             serde_json::from_str(json).inspect_err(unreadable).ok()
@@ -125,8 +125,9 @@ impl Rules {
     }
 
     /// Whether the delivery was given up by an earlier subscriber of the same name.
-    pub fn postdate(&self, burial: &Burial) -> bool {
-        self.began_at.map_or(burial.position.offset < self.began(), |time| burial.buried_at < time)
+    pub fn postdate(&self, burial: &FailedDelivery) -> bool {
+        self.began_at
+            .map_or(burial.position.offset < self.began(), |time| burial.dead_lettered_at < time)
     }
 
     /// Where the current filter begins, among those that are kept.

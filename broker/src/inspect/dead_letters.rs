@@ -2,11 +2,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_channel::{Burial, DeadLetter, Log, LogError, Partition, SubscriberId};
+use leat_channel::{DeadLetter, FailedDelivery, Log, LogError, Partition, SubscriberId};
 use serde::{Deserialize, Serialize};
 
 use crate::Channel;
-use crate::routing::Rules;
+use crate::routing::FilterHistory;
 
 /// Letters may be large, and a page is held whole.
 const PAGE_LETTERS: usize = 64;
@@ -34,14 +34,14 @@ impl Selection {
             && allows(&self.types, "type")
             && (self.statuses.is_empty()
                 || self.statuses.contains(&burial.failure.status.unwrap_or(0)))
-            && self.since.is_none_or(|since| burial.buried_at >= since)
-            && self.until.is_none_or(|until| burial.buried_at < until)
+            && self.since.is_none_or(|since| burial.dead_lettered_at >= since)
+            && self.until.is_none_or(|until| burial.dead_lettered_at < until)
     }
 }
 
 /// Walks through a log's dead letters, oldest first.
 #[derive(Debug)]
-pub struct Letters {
+pub struct DeadLetterScan {
     subscriber: Option<SubscriberId>,
     selection: Selection,
     /// If it is set, only the letters of that one are selected, or else only those of earlier ones.
@@ -51,7 +51,7 @@ pub struct Letters {
     pub seen: u64,
 }
 
-impl Letters {
+impl DeadLetterScan {
     pub fn new(subscriber: Option<SubscriberId>, selection: Selection) -> Self {
         Self { subscriber, selection, incarnation: None, after: None, seen: 0 }
     }
@@ -88,7 +88,7 @@ impl Letters {
 pub struct Incarnation {
     created: Timestamp,
     /// Empty for a channel that the subscriber is not on.
-    rules: HashMap<Partition, Rules>,
+    rules: HashMap<Partition, FilterHistory>,
 }
 
 impl Incarnation {
@@ -99,8 +99,8 @@ impl Incarnation {
 
     /// Whether the letter is an earlier subscriber's. Neither sign is enough alone: a new replica
     /// creates its resources anew, and a channel can be replaced beneath a subscriber that stays.
-    pub fn follows(&self, burial: &Burial) -> bool {
-        burial.buried_at.as_second() <= self.created.as_second()
+    pub fn follows(&self, burial: &FailedDelivery) -> bool {
+        burial.dead_lettered_at.as_second() <= self.created.as_second()
             && self.rules.get(&burial.position.partition).is_none_or(|it| it.postdate(burial))
     }
 }

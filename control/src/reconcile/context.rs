@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use leat_resources::{Key, Kind, Object, Verdict};
+use leat_resources::{ConditionState, Key, Kind, Object};
 use parking_lot::Mutex;
 
 use super::Cluster;
@@ -45,14 +45,14 @@ impl Dependencies {
     }
 }
 
-pub(super) struct Pass {
+pub(super) struct ReconcileContext {
     pub cluster: Arc<dyn Cluster>,
     key: Arc<Key>,
     dependencies: Arc<Mutex<Dependencies>>,
     wants_retry: AtomicBool,
 }
 
-impl Pass {
+impl ReconcileContext {
     pub fn new(
         key: Arc<Key>,
         cluster: Arc<dyn Cluster>,
@@ -68,30 +68,30 @@ impl Pass {
     }
 
     /// The verdict on something that was tried; a failure is tried again.
-    pub fn verdict<T>(&self, result: &Result<T, impl ToString>, reason: &str) -> Verdict {
+    pub fn verdict<T>(&self, result: &Result<T, impl ToString>, reason: &str) -> ConditionState {
         if result.is_err() {
             self.retry();
         }
-        Verdict::of(result, reason)
+        ConditionState::of(result, reason)
     }
 
     /// Another resource's Ready, once it speaks of that resource's latest spec.
-    pub fn readiness(&self, key: &Key, missing: &str) -> Verdict {
+    pub fn readiness(&self, key: &Key, missing: &str) -> ConditionState {
         let Some(object) = self.get(key) else {
-            return Verdict::failed(missing, format!("{key} does not exist; create it"));
+            return ConditionState::failed(missing, format!("{key} does not exist; create it"));
         };
         match object
             .status
             .ready()
             .filter(|_| object.status.observed_generation == object.metadata.generation)
         {
-            _ if key.kind.group.is_empty() => Verdict::TRUE,
-            Some(ready) if ready.is_true() => Verdict::TRUE,
-            Some(ready) => Verdict {
+            _ if key.kind.group.is_empty() => ConditionState::TRUE,
+            Some(ready) if ready.is_true() => ConditionState::TRUE,
+            Some(ready) => ConditionState {
                 message: format!("{key} is not ready: {}", ready.message),
                 ..ready.clone()
             },
-            None => Verdict::unknown("NotReconciled", format!("{key} is being reconciled")),
+            None => ConditionState::unknown("NotReconciled", format!("{key} is being reconciled")),
         }
     }
 
@@ -104,7 +104,7 @@ impl Pass {
     }
 }
 
-impl Lookup for Pass {
+impl Lookup for ReconcileContext {
     /// Notes the key before it reads, so that no change can fall between the two.
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         self.dependencies.lock().add(&self.key, key.clone());

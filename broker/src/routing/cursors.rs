@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use leat_channel::{Checkpoint, Offset, Page, Progress, SubscriberId};
-use leat_dispatcher::{Lane, Subscriber};
+use leat_dispatcher::{PartitionDispatcher, Subscriber};
 use leat_filter::{Candidate, Filter, Index};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::{FilterChange, Rules, takes_defects};
+use super::filter_history::{FilterChange, FilterHistory, takes_defects};
 use super::succession::{Barrier, Successions};
 use crate::SubscribeError;
 
@@ -16,22 +16,22 @@ use crate::SubscribeError;
 const MEETING_DISTANCE: Offset = 50_000;
 
 #[derive(Debug)]
-pub(super) struct Seats {
+pub(super) struct Cursors {
     /// The shared reader has routed everything below this.
     pub head: Offset,
-    seats: IndexMap<SubscriberId, Seat>,
+    seats: IndexMap<SubscriberId, Cursor>,
     /// Over the seats' current filters, in their order; built when it is next needed.
     index: Option<Index>,
     successions: Arc<Successions>,
 }
 
 #[derive(Debug)]
-pub(super) struct Seat {
+pub(super) struct Cursor {
     pub subscriber: Arc<Subscriber>,
-    pub lane: Arc<Lane>,
-    pub rules: Rules,
+    pub lane: Arc<PartitionDispatcher>,
+    pub rules: FilterHistory,
     /// The rules as the log has them.
-    pub saved_rules: Option<Rules>,
+    pub saved_rules: Option<FilterHistory>,
     /// Going by what the log has, nothing below this will be read and judged again.
     pub saved_next: Offset,
     /// Everything of its own below this was offered to the lane.
@@ -42,7 +42,7 @@ pub(super) struct Seat {
     pub catching_up: Option<AbortOnDropHandle<()>>,
 }
 
-impl Seat {
+impl Cursor {
     /// A seat with the shared reader moves along with it at no cost.
     pub fn unread(&self, head: Offset) -> Offset {
         if self.catching_up.is_some() { self.offered } else { self.offered.max(head) }
@@ -79,26 +79,26 @@ impl Seat {
     }
 }
 
-impl Seats {
+impl Cursors {
     pub fn new(head: Offset, successions: Arc<Successions>) -> Self {
         Self { head, seats: IndexMap::new(), index: None, successions }
     }
 
-    pub fn barrier(&self, seat: &Seat) -> Option<Barrier> {
+    pub fn barrier(&self, seat: &Cursor) -> Option<Barrier> {
         self.successions.barrier(seat, self)
     }
 
     /// The shared reader knows only current filters, never goes back, and waits for nobody.
-    pub fn may_follow(&self, seat: &Seat) -> bool {
+    pub fn may_follow(&self, seat: &Cursor) -> bool {
         seat.offered >= self.head.max(seat.rules.since()) && self.barrier(seat).is_none()
     }
 
-    pub fn get(&self, id: &SubscriberId) -> Option<&Seat> {
+    pub fn get(&self, id: &SubscriberId) -> Option<&Cursor> {
         self.seats.get(id)
     }
 
     /// Whoever changes the seat's rules must call [`reindex`](Self::reindex).
-    pub fn get_mut(&mut self, id: &SubscriberId) -> Option<&mut Seat> {
+    pub fn get_mut(&mut self, id: &SubscriberId) -> Option<&mut Cursor> {
         self.seats.get_mut(id)
     }
 
@@ -106,16 +106,16 @@ impl Seats {
         self.seats.is_empty()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Seat> {
+    pub fn iter(&self) -> impl Iterator<Item = &Cursor> {
         self.seats.values()
     }
 
-    pub fn insert(&mut self, id: SubscriberId, seat: Seat) {
+    pub fn insert(&mut self, id: SubscriberId, seat: Cursor) {
         self.seats.insert(id, seat);
         self.reindex();
     }
 
-    pub fn remove(&mut self, id: &SubscriberId) -> Option<Seat> {
+    pub fn remove(&mut self, id: &SubscriberId) -> Option<Cursor> {
         self.reindex();
         self.seats.swap_remove(id)
     }
@@ -134,7 +134,7 @@ impl Seats {
 
     /// Offers a page that begins at `from` to every seat that is behind and has come that far.
     pub fn catch_up(&mut self, from: Offset, page: &Page) {
-        let limit = |seat: &Seat| {
+        let limit = |seat: &Cursor| {
             let has_come = seat.catching_up.is_some() && (from..page.next).contains(&seat.offered);
             has_come.then(|| self.barrier(seat).map_or(Offset::MAX, |(offset, _)| offset))
         };

@@ -2,42 +2,42 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use leat_channel::{Checkpoint, Log, Offset, Partition, Position, Resume, SubscriberId};
-use leat_dispatcher::Lane;
+use leat_channel::{Checkpoint, Log, Offset, Partition, Position, ResumeState, SubscriberId};
+use leat_dispatcher::PartitionDispatcher;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
-use super::Member;
-use super::feed::Feed;
+use super::Subscription;
+use super::partition_reader::PartitionReader;
 use super::succession::Successions;
 use super::takeover::Takeovers;
 
 /// The feeds of one channel, and its subscribers. A feed runs while one of them has its partition.
 #[derive(Debug)]
-pub(crate) struct Feeds {
+pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
     pub(super) channel: String,
     pub unmatched: Arc<Counter>,
     /// They refer back to this, so the channel clears them when it ends.
-    pub members: Mutex<HashMap<SubscriberId, Arc<Member>>>,
+    pub members: Mutex<HashMap<SubscriberId, Arc<Subscription>>>,
     /// Readers hold it while they judge a page, and an edit holds it to stop them.
     pub(super) judging: Arc<RwLock<()>>,
-    feeds: Mutex<BTreeMap<Partition, Arc<Feed>>>,
+    feeds: Mutex<BTreeMap<Partition, Arc<PartitionReader>>>,
     pub(super) successions: Arc<Successions>,
     takeovers: Takeovers,
     halted: CancellationToken,
 }
 
-impl Feeds {
+impl Router {
     pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
         let (unmatched, members, judging, feeds, successions, takeovers, halted) =
             Default::default();
         Self { log, channel, unmatched, members, judging, feeds, successions, takeovers, halted }
     }
 
-    pub fn member(&self, id: &SubscriberId) -> Option<Arc<Member>> {
+    pub fn member(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
         self.members.lock().get(id).cloned()
     }
 
@@ -50,23 +50,23 @@ impl Feeds {
         }
     }
 
-    pub fn all(&self) -> Vec<Arc<Feed>> {
+    pub fn all(&self) -> Vec<Arc<PartitionReader>> {
         self.feeds.lock().values().cloned().collect()
     }
 
     /// Ends every task. What they had reached can still be checkpointed.
     pub async fn halt(&self) {
         self.halted.cancel();
-        join_all(self.all().iter().map(|feed| feed.end_lanes(Lane::abandon))).await;
+        join_all(self.all().iter().map(|feed| feed.end_lanes(PartitionDispatcher::abandon))).await;
     }
 
     /// `None` once the channel is halted.
     pub(super) async fn seat(
         &self,
         partition: Partition,
-        member: &Member,
-        resume: Resume,
-    ) -> Option<Arc<Feed>> {
+        member: &Subscription,
+        resume: ResumeState,
+    ) -> Option<Arc<PartitionReader>> {
         while !self.halted.is_cancelled() {
             let feed = self.get_or_start(partition, resume.progress.next).await;
             // Without an answer, each subscriber changes over where it stands.
@@ -91,20 +91,20 @@ impl Feeds {
         last
     }
 
-    fn get(&self, partition: Partition) -> Option<Arc<Feed>> {
+    fn get(&self, partition: Partition) -> Option<Arc<PartitionReader>> {
         self.feeds.lock().get(&partition).cloned()
     }
 
     /// A new feed starts at the end of the log, so that nobody waits behind an old backlog. Any
     /// other start is correct too, so `fallback` serves if the end is not known.
-    async fn get_or_start(&self, partition: Partition, fallback: Offset) -> Arc<Feed> {
+    async fn get_or_start(&self, partition: Partition, fallback: Offset) -> Arc<PartitionReader> {
         if let Some(feed) = self.get(partition) {
             return feed;
         }
         let start =
             Position { partition, offset: self.log.end(partition).await.unwrap_or(fallback) };
         let new = || {
-            Feed::start(
+            PartitionReader::start(
                 self.log.clone(),
                 self.channel.clone(),
                 start,
@@ -118,7 +118,7 @@ impl Feeds {
     }
 }
 
-impl Drop for Feeds {
+impl Drop for Router {
     fn drop(&mut self) {
         self.halted.cancel();
     }

@@ -7,20 +7,20 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use leat_channel::{
-    Checkpoint, Log, LogError, Offset, Page, Partition, Position, Resume, SubscriberId,
+    Checkpoint, Log, LogError, Offset, Page, Partition, Position, ResumeState, SubscriberId,
 };
-use leat_dispatcher::{Lane, Subscriber};
+use leat_dispatcher::{PartitionDispatcher, Subscriber};
 use leat_filter::Filter;
 use leat_platform::metrics::Counter;
-use leat_platform::{Backoff, Repeats};
+use leat_platform::{Backoff, LogThrottle};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
 use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::rules::{Choice, FilterChange, Rules};
-use super::seats::{Seat, Seats};
+use super::cursors::{Cursor, Cursors};
+use super::filter_history::{FilterChange, FilterHistory, WantedFilters};
 use super::succession::Successions;
 use crate::SubscribeError;
 
@@ -30,23 +30,23 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 const SUCCESSION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
-pub(crate) struct Feed {
+pub(crate) struct PartitionReader {
     log: Arc<dyn Log>,
     channel: String,
     pub partition: Partition,
     unmatched: Arc<Counter>,
     judging: Arc<RwLock<()>>,
-    seats: Mutex<Seats>,
+    seats: Mutex<Cursors>,
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
     checkpointing: tokio::sync::Mutex<()>,
     /// One page is read at a time for those that are behind, and serves all that it can.
     catching_up: tokio::sync::Mutex<()>,
-    troubles: Repeats,
+    troubles: LogThrottle,
     halted: CancellationToken,
 }
 
-impl Feed {
+impl PartitionReader {
     pub(super) fn start(
         log: Arc<dyn Log>,
         channel: String,
@@ -62,11 +62,11 @@ impl Feed {
             partition: start.partition,
             unmatched,
             judging,
-            seats: Mutex::new(Seats::new(start.offset, successions)),
+            seats: Mutex::new(Cursors::new(start.offset, successions)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
             catching_up: tokio::sync::Mutex::default(),
-            troubles: Repeats::default(),
+            troubles: LogThrottle::default(),
             halted: halted.clone(),
         });
         tokio::spawn(halted.clone().run_until_cancelled_owned(feed.clone().follow()));
@@ -78,12 +78,12 @@ impl Feed {
     pub(super) fn seat(
         self: &Arc<Self>,
         subscriber: &Arc<Subscriber>,
-        resume: Resume,
-        choice: &Choice,
+        resume: ResumeState,
+        choice: &WantedFilters,
         floor: Offset,
     ) -> bool {
         let (id, next, is_shared) = (subscriber.id(), resume.progress.next, self.log.is_shared());
-        let rules = Rules::read(&resume, &choice.first);
+        let rules = FilterHistory::read(&resume, &choice.first);
         let is_saved = resume.rules.as_ref() == Some(&rules.to_stored());
         let changes = choice.missing_from(&rules, self.partition, floor.max(next));
         let mut seats = self.seats.lock();
@@ -91,8 +91,13 @@ impl Feed {
             return false;
         }
         let saved_next = if is_shared { resume.floor() } else { next };
-        let lane = Lane::start(subscriber.clone(), self.partition, resume, self.progressed.clone());
-        let mut seat = Seat {
+        let lane = PartitionDispatcher::start(
+            subscriber.clone(),
+            self.partition,
+            resume,
+            self.progressed.clone(),
+        );
+        let mut seat = Cursor {
             subscriber: subscriber.clone(),
             lane: Arc::new(lane),
             saved_rules: is_saved.then(|| rules.clone()),
@@ -150,7 +155,7 @@ impl Feed {
         Ok(())
     }
 
-    pub(super) async fn save_rules(&self, id: &SubscriberId) -> Result<(), LogError> {
+    pub(super) async fn save_filter_history(&self, id: &SubscriberId) -> Result<(), LogError> {
         let unsaved = self.seats.lock().get_mut(id).and_then(|seat| {
             let is_due = seat.ceiling.is_none() && seat.saved_rules.as_ref() != Some(&seat.rules);
             is_due.then(|| {
@@ -160,7 +165,7 @@ impl Feed {
             })
         });
         if let Some(rules) = unsaved {
-            self.log.save_rules(id, self.partition, rules.to_stored()).await?;
+            self.log.save_filter_history(id, self.partition, rules.to_stored()).await?;
             if let Some(seat) = self.seats.lock().get_mut(id) {
                 seat.saved_rules = Some(rules);
             }
@@ -183,7 +188,7 @@ impl Feed {
     pub async fn is_drained(
         &self,
         id: &SubscriberId,
-        left: fn(&Lane) -> usize,
+        left: fn(&PartitionDispatcher) -> usize,
     ) -> Result<bool, LogError> {
         let end = self.end().await?;
         let seats = self.seats.lock();
@@ -195,7 +200,10 @@ impl Feed {
     }
 
     /// How far the subscriber has come, if it has a seat here.
-    pub fn snapshot(&self, id: &SubscriberId) -> Option<(Checkpoint, BTreeSet<Offset>, Rules)> {
+    pub fn snapshot(
+        &self,
+        id: &SubscriberId,
+    ) -> Option<(Checkpoint, BTreeSet<Offset>, FilterHistory)> {
         let seats = self.seats.lock();
         seats
             .get(id)
@@ -207,7 +215,7 @@ impl Feed {
         let is_shared = self.log.is_shared();
         let (all, saved): (Vec<Checkpoint>, Vec<_>) = {
             let seats = self.seats.lock();
-            let snapshot = |seat: &Seat| {
+            let snapshot = |seat: &Cursor| {
                 let checkpoint = seat.checkpoint(seats.head);
                 let next = seat.never_read_again(&checkpoint.progress, is_shared);
                 let summary = (checkpoint.subscriber.clone(), next, checkpoint.released.len());
@@ -227,7 +235,7 @@ impl Feed {
     }
 
     pub async fn finish_deliveries(&self) {
-        self.end_lanes(Lane::stop).await;
+        self.end_lanes(PartitionDispatcher::stop).await;
     }
 
     pub async fn finish_deliveries_of(&self, id: &SubscriberId) {
@@ -238,7 +246,7 @@ impl Feed {
         }
     }
 
-    pub(super) async fn end_lanes(&self, end: fn(&Lane)) {
+    pub(super) async fn end_lanes(&self, end: fn(&PartitionDispatcher)) {
         let lanes: Vec<_> = self.seats.lock().iter().map(|seat| seat.lane.clone()).collect();
         lanes.iter().for_each(|lane| end(lane));
         join_all(lanes.iter().map(|lane| lane.stopped())).await;
@@ -293,7 +301,10 @@ impl Feed {
     }
 
     /// Where the subscriber reads next, unless it can go back to the shared reader.
-    async fn rejoin_or_locate(&self, id: &SubscriberId) -> Option<(Arc<Lane>, Offset)> {
+    async fn rejoin_or_locate(
+        &self,
+        id: &SubscriberId,
+    ) -> Option<(Arc<PartitionDispatcher>, Offset)> {
         // Half an edit could show it as free to go on.
         let _judging = self.judging.read().await;
         let mut seats = self.seats.lock();

@@ -20,9 +20,9 @@ const MAX_ROUNDS: usize = 8;
 type Waiting = (Append, oneshot::Sender<Result<(), AppendError>>);
 
 #[derive(Debug)]
-pub(super) struct Gatherer(mpsc::Sender<Waiting>);
+pub(super) struct AppendBatcher(mpsc::Sender<Waiting>);
 
-impl Gatherer {
+impl AppendBatcher {
     pub fn start(writer: &Arc<Worker<EventJob>>) -> Self {
         let (sender, mut queue) = mpsc::channel::<Waiting>(QUEUE_LEN);
         let writer = Arc::downgrade(writer);

@@ -18,14 +18,14 @@ pub(crate) fn weight(event: &Event) -> u64 {
 
 /// Every record from `start` up to `end`.
 #[derive(Debug, Default)]
-pub(crate) struct Recent {
+pub(crate) struct RecordCache {
     records: VecDeque<Record>,
     start: Offset,
     end: Offset,
     bytes: u64,
 }
 
-impl Recent {
+impl RecordCache {
     pub fn starting_at(offset: Offset) -> Self {
         Self { start: offset, end: offset, ..Self::default() }
     }

@@ -11,7 +11,7 @@ const QUEUE_RECORDS: usize = 512;
 const QUEUE_BYTES: usize = 1024 * 1024;
 
 #[derive(Debug, Default)]
-pub(crate) struct Mailbox {
+pub(crate) struct DeliveryQueue {
     pub state: Mutex<Unsettled>,
     pub arrived: Notify,
     pub half_empty: Notify,
