@@ -241,3 +241,28 @@ async fn a_nearly_full_disk_refuses_producers_but_not_replies() {
     append(&log, 2..3).await;
     assert_eq!(numbers(&read_all(&log, 0).await), [1, 2]);
 }
+
+#[tokio::test]
+async fn a_letter_that_a_crash_left_unindexed_is_counted_and_not_stored_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let (path, earlier) = (dir.path().join("log"), dir.path().join("earlier-state"));
+    let open =
+        async || SledLog::open(path.clone(), ROOMY, leat_platform::files::Disk).await.unwrap();
+    for number in 0..2 {
+        let log = open().await;
+        log.dead_letter(letter(number)).await.unwrap();
+        log.close().await;
+        if number == 0 {
+            let mut copy = std::process::Command::new("cp");
+            assert!(
+                copy.arg("-r").args([&path.join("state"), &earlier]).status().unwrap().success()
+            );
+        }
+    }
+    std::fs::remove_dir_all(path.join("state")).unwrap();
+    std::fs::rename(earlier, path.join("state")).unwrap();
+    let log = open().await;
+    log.dead_letter(letter(1)).await.unwrap();
+    assert_eq!(log.dead_letters(None, 10).await.unwrap().len(), 2);
+    assert_eq!(log.dead_letter_counts().await.unwrap()["a"], 2);
+}

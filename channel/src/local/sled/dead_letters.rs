@@ -103,26 +103,29 @@ impl QueueWriter {
             ));
             Ok(())
         })?;
+        let mut last_indexed = None;
         database.scan(DEAD, |key, number| {
-            let number = number.first_chunk().ok_or(io::ErrorKind::InvalidData)?;
-            has_strays |= !reader.holds(u64::from_be_bytes(*number));
+            let number =
+                u64::from_be_bytes(*number.first_chunk().ok_or(io::ErrorKind::InvalidData)?);
+            has_strays |= !reader.holds(number);
+            last_indexed = last_indexed.max(Some(number));
             *counts.entry(subscriber_in(key)).or_default() += 1;
             Ok(())
         })?;
         // They would hide letters that are yet to come.
         let stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
-        let is_unindexed = counts.is_empty() && segments.bytes() > 0;
         // Without an inventory, a segment that is missing looks like one that was deleted.
         let may_have_lost = !segments.has_inventory()
             || reader.losses.as_ref().is_some_and(|losses| !losses.all().is_empty());
-        let is_suspect = has_strays
-            || is_unindexed
-            || (may_have_lost && !counts.is_empty())
-            || reader.has_set_aside();
+        let is_suspect =
+            has_strays || (may_have_lost && !counts.is_empty()) || reader.has_set_aside();
         let queue = Arc::new(Queue { segments: reader, gone: gone.into(), counts: counts.into() });
         let mut writer =
             Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale };
-        if is_suspect {
+        // A crash can come between a letter and its index entry, and it would then be stored again.
+        let has_unindexed =
+            || writer.queue.list(last_indexed, 1).is_ok_and(|page| !page.is_empty());
+        if is_suspect || has_unindexed() {
             writer.mend_index(database).map_err(io::Error::other)?;
         }
         writer.segments.update_inventory();
@@ -223,7 +226,7 @@ impl QueueWriter {
         // The letter goes first: an index entry without one would make a later burial a loss.
         self.segments.commit()?;
         let (mut batch, mut counted) = (Batch::default(), Vec::new());
-        for (key, number) in staged {
+        for (key, number) in staged.clone() {
             let change = i64::from(number.is_some()) - i64::from(self.is_buried(&key, database)?);
             counted.push((subscriber_in(&key[DEAD.len()..]), change));
             match number {
@@ -235,6 +238,8 @@ impl QueueWriter {
         self.stale.iter().for_each(|number| batch.remove(mark(number)));
         leaving.iter().for_each(|number| batch.insert(mark(number), &[]));
         save(database, batch).map_err(|cause| {
+            // These letters are written, so the next commit has to index them.
+            self.staged.extend(staged.into_iter().filter(|(_, number)| number.is_some()));
             LogError::io("write", &self.queue.segments.folder.with_file_name(STATE), &cause)
         })?;
         self.stale.clear();
