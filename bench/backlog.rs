@@ -12,7 +12,8 @@ pub const MILLION: u64 = 1_000_000;
 pub async fn run(rig: &Rig, millions: u64) -> Result<()> {
     let (folder, down) = (Rig::folder()?, format!("http://127.0.0.1:{}", free_port()?));
     let flags: &[&str] = if millions > 1 { &["--disk-quota=20GiB"] } else { &[] };
-    // Its retries never run out, and none is left over for later.
+    // The Trigger's retries never run out, and its backoff is capped so that no retry is still
+    // pending long after the sink is back.
     let patient = manifests(1, EXACT, &down)
         .replace(r#""broker":"#, r#""delivery":{"retry":1000000,"backoffMax":"PT10S"},"broker":"#);
     let (leat, _) = rig.leat(&folder, &patient, flags).await?;

@@ -40,8 +40,9 @@ pub async fn run(rig: &Rig) -> Result<()> {
     let mut watch = Rig::client(&folder, &["get", "triggers", "--watch"], "")?;
     let mut rows = BufReader::new(watch.stdout.take().context("no stdout")?).lines();
     let mut until_ready = |number: usize| {
-        let is_it = |row: &String| row.starts_with(&format!("t{number} ")) && row.contains("True");
-        rows.by_ref().map_while(Result::ok).find(is_it).context("the watch ended")
+        let is_ready_row =
+            |row: &String| row.starts_with(&format!("t{number} ")) && row.contains("True");
+        rows.by_ref().map_while(Result::ok).find(is_ready_row).context("the watch ended")
     };
     until_ready(999)?;
     let mut delays = Vec::new();

@@ -15,9 +15,9 @@ use crate::load::{EXACT, Load, ROUNDS, TYPE, manifests, median};
 use crate::rig::{RIG_CORE, Rig, SUBJECT_CORE, cpu_of, free_port, pinned};
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka");
-/// The argument with which this program is the bare client.
+/// The argument that makes this program act as the bare Kafka client.
 pub const BARE: &str = "--bare-kafka-client";
-/// Leat's Broker makes it.
+/// The topic for the bare client. Leat creates it for a Broker named `bare`.
 const TOPIC: &str = "knative-broker-default-bare";
 const PARTITIONS: i32 = 10;
 
@@ -56,7 +56,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
     );
     let (sled, on_kafka) =
         (rig.leat(&folders[0], &one, &[]).await?.0, rig.leat(&folders[1], &one, &flags).await?.0);
-    // Kafka's compiler warms up.
+    // This first run lets Kafka's JIT compiler warm up.
     Load::USUAL.cost(rig, &on_kafka).await?;
     let mut costs = [const { Vec::new() }; 3];
     for _ in 0..ROUNDS {
@@ -80,7 +80,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
     takeover(rig, &one, &flags, on_kafka).await
 }
 
-/// How long the events of a killed replica's partitions wait for the other one.
+/// Measures how long the events in a killed replica's partitions wait for the other replica.
 async fn takeover(
     rig: &Rig,
     manifests: &str,
@@ -89,7 +89,7 @@ async fn takeover(
 ) -> Result<()> {
     let folder = Rig::folder()?;
     let (survivor, _) = rig.leat(&folder, manifests, flags).await?;
-    // Both have their share by then.
+    // After this wait, each replica has been assigned its share of the partitions.
     tokio::time::sleep(Duration::from_secs(5)).await;
     drop(doomed);
     let (killed, mut expected) = (Instant::now(), rig.count().await? + 100);
@@ -103,7 +103,7 @@ async fn takeover(
             .await?
             .error_for_status()?;
     }
-    // Asking counts as a request too.
+    // The sink also counts each request for its count.
     while rig.count().await? <= expected {
         ensure!(killed.elapsed() < Duration::from_secs(120), "nobody took over");
         expected += 1;

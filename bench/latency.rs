@@ -1,4 +1,5 @@
-//! From post to arrival at a fixed rate. This process is the load and the sink, so one clock serves.
+//! Measures the time from post to arrival at a fixed rate. This process is both the load and the
+//! sink, so both times come from one clock.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use tokio::task::JoinSet;
 use crate::load::{EXACT, ROUNDS, TYPE, manifests, median};
 use crate::rig::{Process, Rig};
 
-/// Five in each millisecond, which is as fine as the timer is.
+/// Five events are posted each millisecond, which is the timer's resolution.
 const EVENTS_A_TICK: usize = 5;
 const TICKS: usize = 2000;
 
@@ -71,7 +72,8 @@ pub async fn run(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-/// Each event has the time of its tick as its id, whether or not earlier ones have been answered.
+/// Posts events at a fixed rate, whether or not earlier ones have been answered. Each event's id is
+/// the time at which it was posted.
 async fn offer(rig: &Rig, subject: &Process, epoch: Instant) -> Result<()> {
     let (mut ticks, mut posts, url) =
         (tokio::time::interval(Duration::from_millis(1)), JoinSet::new(), subject.url());

@@ -1,4 +1,4 @@
-//! What the subjects are given: manifests, and requests.
+//! The manifests and requests that the measured servers are given.
 
 use std::process::Command;
 
@@ -17,7 +17,7 @@ pub type Filter = fn(usize) -> Value;
 pub const EXACT: Filter = |number| json!([{"exact": {"type": format!("t{number}.placed")}}]);
 pub const PREFIX: Filter = |number| json!([{"prefix": {"type": format!("t{number}.")}}]);
 pub const CESQL: Filter = |number| json!([{"cesql": format!("type = 't{number}.placed'")}]);
-/// Unlike with the others, all match.
+/// With this filter, every Trigger matches the load.
 pub const ALL: Filter = |_| EXACT(0);
 pub const TYPE: &str = "t0.placed";
 

@@ -1,4 +1,5 @@
-//! CPU for each delivered event, beside nginx. The subjects of a group take turns.
+//! Measures CPU for each delivered event, compared with nginx. The servers that are compared take
+//! turns in each round.
 
 use anyhow::Result;
 
@@ -9,7 +10,8 @@ const BOTH_CORES: &str = "0,1";
 
 /// Returns each case with its ratio to nginx.
 pub async fn usual(rig: &Rig) -> Result<Vec<(&'static str, f64)>> {
-    // These take events faster than they deliver them, and the rest of the round is the drain.
+    // In the cases with this load, Leat accepts events faster than it delivers them, and spends the
+    // rest of the round draining the backlog.
     let short = Load { seconds: 1, ..Load::USUAL };
     let cases: [(&str, usize, Filter, &str, Load); 8] = [
         ("sled, 1 Trigger", 1, EXACT, "sled", Load::USUAL),

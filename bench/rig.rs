@@ -1,4 +1,5 @@
-//! The processes of a measurement. The subject has one core; the load and the sink share another.
+//! The processes of a measurement. The measured server (the subject) has one core; the load
+//! generator and the sink share another.
 
 use std::fs;
 use std::io::Write;
@@ -34,7 +35,8 @@ impl Process {
         cpu_of(self.child.id())
     }
 
-    /// `field` is `VmRSS` for now, or `VmHWM` for the peak.
+    /// Returns the process's memory in MiB. `field` is `VmRSS` for current use, or `VmHWM` for the
+    /// peak.
     pub fn mib(&self, field: &str) -> Result<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
         let line = status
@@ -67,7 +69,7 @@ impl Rig {
         Ok(Self { http, sink, dir, subject_cores })
     }
 
-    /// On the disk that holds the build, since `/tmp` may be memory.
+    /// Makes a temporary folder on the disk that holds the build, since `/tmp` may be in memory.
     pub fn folder() -> Result<TempDir> {
         Ok(TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?)
     }
@@ -146,13 +148,13 @@ impl Rig {
 
     /// Waits until the sink gets no more, and returns how many it has had since `before`.
     pub async fn delivered_since(&self, before: u64) -> Result<u64> {
-        let (mut last, mut own) = (before, 0);
+        let (mut last, mut polls) = (before, 0);
         loop {
             tokio::time::sleep(Duration::from_millis(300)).await;
             let now = self.count().await?;
-            own += 1;
+            polls += 1;
             if std::mem::replace(&mut last, now) + 1 == now {
-                return Ok(now - before - own);
+                return Ok(now - before - polls);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The proxy beside nginx, and what a start from zero adds.
+//! Compares the Service proxy with nginx, and measures the time that scaling from zero adds.
 
 use std::time::{Duration, Instant};
 
@@ -42,19 +42,19 @@ pub async fn run(rig: &Rig) -> Result<()> {
             costs.push((subject.cpu()? - before).as_secs_f64() * 1e6 / requests as f64);
         }
     }
-    let [nginx, own] = costs.map(median);
-    println!("| CPU per request: Service proxy | {own:.1} µs, {:.2}× nginx |", own / nginx);
+    let [nginx, proxied] = costs.map(median);
+    println!("| CPU per request: Service proxy | {proxied:.1} µs, {:.2}× nginx |", proxied / nginx);
 
     let mut times = [const { Vec::new() }; 2];
     for number in 0..COLD_STARTS {
-        times[0].push(own_start(rig).await?);
+        times[0].push(direct_start(rig).await?);
         let (request, started) = (
             rig.http.get(leat.url()).header("host", format!("s{number}.default.localhost")),
             Instant::now(),
         );
         request.send().await?.error_for_status()?;
         times[1].push(started.elapsed().as_secs_f64() * 1e3);
-        // What Leat notes of the start is not to slow the next one.
+        // This pause lets Leat finish recording the start, so that the next start is not slowed.
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     let [alone, woken] = times.map(median);
@@ -66,7 +66,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
 }
 
 /// Milliseconds from launching the program until it has answered.
-async fn own_start(rig: &Rig) -> Result<f64> {
+async fn direct_start(rig: &Rig) -> Result<f64> {
     let (port, mut command) = (free_port()?, pinned(SUBJECT_CORE, LEAT));
     command.args(["listen", "--port", &port.to_string()]).stderr(std::process::Stdio::null());
     let started = Instant::now();

@@ -74,7 +74,7 @@ fn media_type_of(data: &[u8]) -> &'static str {
     }
 }
 
-/// All are checked before any is sent.
+/// Reads every event in a file, so that all are validated before any is sent.
 pub fn read_events(path: &Path) -> anyhow::Result<Vec<Event>> {
     let bytes = read(path)?;
     let text = str::from_utf8(&bytes)

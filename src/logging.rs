@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::EnvFilter;
 
-/// Lines beyond these are dropped while standard error is stalled.
+/// How many log lines are buffered. Further lines are dropped while standard error is stalled.
 const BUFFERED_LINES: usize = 8192;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -23,7 +23,7 @@ pub fn parse_level(text: &str) -> Result<String, String> {
     EnvFilter::try_new(text).map(|_| text.to_owned()).map_err(|error| error.to_string())
 }
 
-/// Dropping the guard writes out what is buffered.
+/// Starts logging. Dropping the returned guard flushes the buffered lines.
 pub fn start(format: Format, level: &str) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(io::stderr());
@@ -38,9 +38,10 @@ pub fn start(format: Format, level: &str) -> WorkerGuard {
         Format::Json => builder.json().flatten_event(true).init(),
     }
     std::panic::set_hook(Box::new(|panic| match panic.location() {
-        // A record's header with a name that is not UTF-8; the caller expects it.
-        Some(place) if place.file().contains("rdkafka") && place.file().ends_with("message.rs") => {
-        }
+        // rdkafka panics on a record header whose name is not UTF-8. The caller expects that panic,
+        // so it is not logged.
+        Some(location)
+            if location.file().contains("rdkafka") && location.file().ends_with("message.rs") => {}
         _ => tracing::error!(%panic, "this is a bug in Leat; please report it"),
     }));
     guard

@@ -84,7 +84,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let Err(error) = run(Command::parse()) else { return ExitCode::SUCCESS };
-    // A reader such as `head` has had enough.
+    // A broken pipe is not a failure: a reader such as `head` has read all that it wants.
     if error
         .downcast_ref::<io::Error>()
         .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)

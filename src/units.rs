@@ -9,7 +9,8 @@ pub fn size(text: &str) -> Result<u64, String> {
     bytes.ok_or_else(|| "expected a size such as 512KiB, 4MiB or 10GiB".into())
 }
 
-/// An event must fit a record, whose length has 32 bits.
+/// Parses the largest body size. It is capped because an event must fit in a record, whose length
+/// has 32 bits.
 pub fn body_size(text: &str) -> Result<usize, String> {
     match size(text)? {
         bytes @ ..=0x4000_0000 => Ok(bytes as usize),
@@ -24,7 +25,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected a duration such as 0s, 250ms, 24h or 7d".into())
 }
 
-/// A time, or how long ago it was.
+/// Parses a timestamp, or an age such as `10m` that is counted back from now.
 pub fn moment(text: &str) -> Result<Timestamp, String> {
     let ago = || Timestamp::now().checked_sub(duration(text).ok()?).ok();
     text.parse()

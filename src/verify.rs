@@ -26,10 +26,11 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         data_dir.display()
     );
     let (_lock, mut problems) = (Folder::open(&data_dir, FORMAT_VERSION)?, 0);
-    let mut report = |part: &str, summary: String, own: Vec<String>| {
-        problems += own.len();
+    let mut report = |part: &str, summary: String, found: Vec<String>| {
+        problems += found.len();
         writeln!(io::stdout(), "{}: {summary}", Printable(part))?;
-        own.iter()
+        found
+            .iter()
             .try_for_each(|problem| writeln!(io::stdout(), "  problem: {}", Printable(problem)))
     };
     match Store::verify(&data_dir.join(RESOURCES)) {

@@ -1,8 +1,9 @@
 //! The program that the black-box tests have Leat run. It speaks HTTP/1.1 and h2c.
 //!
-//! Variables steer it: `CRASH_IF` and `SICK_IF` name files whose presence makes it exit at its start or
-//! fail `/health`; `STATUS` is its answer; `START_MS` and `WORK_MS` slow it; `DEAF` ignores SIGTERM.
-//! `LISTEN_IF` names a file that it awaits before it listens, and `OTHER_PORT` a second port.
+//! Environment variables control it. `CRASH_IF` and `SICK_IF` name files whose presence makes it
+//! exit at startup or fail `/health`. `STATUS` is its response status, `START_MS` and `WORK_MS`
+//! slow it down, and `DEAF` makes it ignore SIGTERM. `LISTEN_IF` names a file that it waits for
+//! before it listens, and `OTHER_PORT` gives a second port.
 
 #![allow(clippy::unwrap_used)]
 
@@ -28,7 +29,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 static BUSY: AtomicUsize = AtomicUsize::new(0);
-/// Has it close its port and go on running.
+/// Notifying this makes the program close its port and keep running.
 static LET_GO: Notify = Notify::const_new();
 
 fn is_there(variable: &str) -> bool {

@@ -1,5 +1,5 @@
-//! The topics and consumer groups behind resources. Every replica must come to the same names, and
-//! they are Knative's, so that Leat can take over from it.
+//! The names of the Kafka topics and consumer groups behind resources. Every replica must derive
+//! the same names. They are the names that Knative uses, so that Leat can take over from it.
 
 use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 use serde_json::Value;
@@ -10,11 +10,12 @@ use crate::{Context, FieldPath, Kind, Object, Report};
 
 pub const EXTERNAL_TOPIC: &str = "kafka.eventing.knative.dev/external.topic";
 pub const DELIVERY_ORDER: &str = "kafka.eventing.knative.dev/delivery.order";
-/// In `status.annotations`.
+/// The keys in `status.annotations` that record the topic and the consumer group in use.
 pub const TOPIC_IN_USE: &str = "default.topic";
 pub const GROUP_IN_USE: &str = "group.id";
 
-/// Of a Broker or a KafkaChannel. A long one still has to be made to fit.
+/// The topic of a Broker or a KafkaChannel. The caller must still shorten a name that is too long
+/// for Kafka.
 pub fn topic_of(channel: &Object) -> String {
     let (namespace, name) = (&channel.metadata.namespace, &channel.metadata.name);
     match channel.annotation(EXTERNAL_TOPIC).or(channel.annotation(KAFKA_TOPIC)) {
@@ -24,7 +25,7 @@ pub fn topic_of(channel: &Object) -> String {
     }
 }
 
-/// Of a Trigger or a Subscription.
+/// The consumer group of a Trigger or a Subscription.
 pub fn group_of(subscriber: &Object) -> String {
     let (namespace, name) = (&subscriber.metadata.namespace, &subscriber.metadata.name);
     match subscriber.annotation(KAFKA_GROUP) {
@@ -34,7 +35,8 @@ pub fn group_of(subscriber: &Object) -> String {
     }
 }
 
-/// What `delivery.order` asks for, if it is there.
+/// Whether the `delivery.order` annotation asks for ordered delivery; `None` if it is absent or
+/// invalid.
 pub fn wants_order(subscriber: &Object) -> Option<bool> {
     match subscriber.annotation(DELIVERY_ORDER)?.trim().to_ascii_lowercase().as_str() {
         "ordered" => Some(true),
@@ -43,14 +45,14 @@ pub fn wants_order(subscriber: &Object) -> Option<bool> {
     }
 }
 
-/// An export tells its names in fields that only a server may write. This moves them to the
-/// annotations that say the same.
+/// Copies an exported resource's topic or consumer group into the matching `leat.dev/` annotation.
+/// An export gives these names only in fields that a client may not write.
 pub fn adopt_exported(kind: &Kind, document: &mut Value) {
     let text = |pointer: &str| document.pointer(pointer).and_then(Value::as_str);
     let in_use = |name: &str| text(&format!("/status/annotations/{name}")).map(str::to_owned);
     let by_uid = || {
         let channel_kind = text("/spec/channel/kind")?;
-        // Leat's own export of one that is not on Kafka has no such status.
+        // Leat's own export of a Subscription that is not on Kafka has this status annotation.
         let is_knatives = text("/status/annotations/leat.dev~1channel").is_none();
         let may_be_kafka = channel_kind == KAFKA_CHANNEL.name || channel_kind == CHANNEL.name;
         let namespace = text("/metadata/namespace").unwrap_or("default");
@@ -102,17 +104,18 @@ pub(crate) fn check_topic(name: &str, path: FieldPath, report: &mut Report) {
     }
 }
 
-/// For a Broker or a KafkaChannel.
+/// Checks a Broker's or a KafkaChannel's external topic, and that an update keeps the topic in use.
 pub(crate) fn check_topic_stays(object: &Object, context: &Context<'_>, report: &mut Report) {
     let external = object.annotation(EXTERNAL_TOPIC);
     external
         .iter()
         .for_each(|name| check_topic(name, FieldPath::annotation(EXTERNAL_TOPIC), report));
     let annotation = if external.is_some() { EXTERNAL_TOPIC } else { KAFKA_TOPIC };
-    check_stays(object, context, (TOPIC_IN_USE, annotation), topic_of, report);
+    check_name_unchanged(object, context, (TOPIC_IN_USE, annotation), topic_of, report);
 }
 
-/// For a Trigger or a Subscription.
+/// Checks a Trigger's or a Subscription's order annotations, and that an update keeps the consumer
+/// group in use.
 pub(crate) fn check_subscriber(object: &Object, context: &Context<'_>, report: &mut Report) {
     if object.annotation(DELIVERY_ORDER).is_some() && wants_order(object).is_none() {
         report
@@ -124,11 +127,12 @@ pub(crate) fn check_subscriber(object: &Object, context: &Context<'_>, report: &
             "is ignored, since leat.dev/order is given",
         );
     }
-    check_stays(object, context, (GROUP_IN_USE, KAFKA_GROUP), group_of, report);
+    check_name_unchanged(object, context, (GROUP_IN_USE, KAFKA_GROUP), group_of, report);
 }
 
-/// Another name would leave the backlog behind.
-fn check_stays(
+/// Refuses an update that changes a topic or a group in use, since that would leave the backlog
+/// behind.
+fn check_name_unchanged(
     object: &Object,
     context: &Context<'_>,
     (in_use, annotation): (&str, &str),

@@ -14,17 +14,17 @@ use crate::{Context, Metadata, Object, Report, Status, kinds};
 
 /// All that the generic code needs to know about one kind.
 pub struct Kind {
-    /// Empty for Kubernetes' core group.
+    /// The API group. It is empty for Kubernetes' core group.
     pub group: &'static str,
-    /// The preferred one first. All share one schema.
+    /// The API versions, with the preferred one first. They all share one schema.
     pub versions: &'static [&'static str],
     pub name: &'static str,
     pub plural: &'static str,
     pub short_names: &'static [&'static str],
     pub namespaced: bool,
-    /// Only the server writes it, and it ends with that run of the server.
+    /// Whether only the server creates resources of this kind, and they are lost when it stops.
     pub is_transient: bool,
-    /// Those that follow the name in a listing.
+    /// The columns that follow the name in a listing.
     pub columns: &'static [Column],
     /// Fields that cannot change once the resource exists.
     pub(crate) immutable: &'static [&'static str],
@@ -38,7 +38,7 @@ pub struct Kind {
 #[derive(Debug, Clone, Copy)]
 pub struct Column {
     pub name: &'static str,
-    /// Shown only with `-o wide`.
+    /// Whether the column is shown only with `-o wide`.
     pub wide: bool,
     pub cell: fn(&Object) -> String,
 }
@@ -59,7 +59,7 @@ impl Column {
     }
 }
 
-/// How long ago, in the one unit that suits it.
+/// Formats the time since `since` in a single unit, such as `5m` or `3d`.
 pub fn age(since: Option<Timestamp>) -> String {
     let seconds = since.map_or(0, |since| Timestamp::now().duration_since(since).as_secs().max(0));
     let units = [(86_400, "d"), (3600, "h"), (60, "m")];
@@ -68,7 +68,7 @@ pub fn age(since: Option<Timestamp>) -> String {
 }
 
 impl Kind {
-    /// What most kinds share, for `..Kind::USUAL`.
+    /// The values that most kinds share. A kind's declaration ends with `..Kind::USUAL`.
     pub(crate) const USUAL: Self = Self {
         group: "",
         versions: &["v1"],
@@ -102,12 +102,12 @@ impl Kind {
         self.name.to_lowercase()
     }
 
-    /// `word.group`, as in `triggers.eventing.knative.dev`.
+    /// Appends the API group to `word`, as in `triggers.eventing.knative.dev`.
     pub fn qualify(&self, word: &str) -> String {
         if self.group.is_empty() { word.to_owned() } else { format!("{word}.{}", self.group) }
     }
 
-    /// The names under which `kubectl get` lists it along with others.
+    /// The categories, such as `all`, under which `kubectl get` lists this kind along with others.
     pub fn categories(&self) -> Vec<&'static str> {
         match self.group.split('.').next() {
             _ if self.name == "Pod" => vec!["all"],
@@ -166,7 +166,8 @@ fn drop_null_types(schema: &mut Value) {
         .for_each(drop_null_types);
 }
 
-/// The content of a kind that has just a `spec`, described by the spec's own comment.
+/// Returns the schema of a kind whose only content is a `spec`. The spec's doc comment becomes the
+/// kind's description.
 pub(crate) fn spec_schema<T: JsonSchema>() -> Value {
     let mut spec = schema_of::<T>();
     let components = spec.as_object_mut().and_then(|spec| spec.remove("components"));

@@ -17,13 +17,14 @@ use crate::{FieldPath, Key, Object, Report};
 const NAMESPACE: &str = "knative-eventing";
 const BROKER_DEFAULTS: (&str, &str) = ("config-br-defaults", "default-br-config");
 const CHANNEL_DEFAULTS: (&str, &str) = ("default-ch-webhook", "default-ch-config");
-/// The ConfigMap that Knative's installer supplies for `spec.config`, and the key in any such one.
+/// The ConfigMap that Knative's installer supplies for a Broker's `spec.config`, and the key that
+/// holds the channel template in any such ConfigMap.
 const BROKER_CHANNEL: (&str, &str) = ("config-br-default-channel", "channel-template-spec");
 
 pub const KAFKA_BROKERS: &str = "kafka-broker-config";
 pub const KAFKA_CHANNELS: &str = "kafka-channel-config";
 
-/// What applies where a resource does not say.
+/// The defaults for fields that a resource leaves out.
 #[derive(Debug, Clone, Default)]
 pub struct Defaults {
     pub backend: Backend,
@@ -44,7 +45,7 @@ struct BrokerDefault {
     broker_class: String,
     broker_classes: BTreeMap<String, ClassDefault>,
     #[serde(flatten)]
-    own: ClassDefault,
+    class_default: ClassDefault,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -58,7 +59,7 @@ struct ClassDefault {
 }
 
 impl Defaults {
-    /// `config_map` finds one by its key.
+    /// Reads the defaults from Knative's ConfigMaps. `config_map` looks one up by its key.
     pub fn new<'a>(backend: Backend, config_map: impl Fn(&Key) -> Option<&'a Object>) -> Self {
         let find = |name: &str| config_map(&key(name));
         let ignored = &mut Report::default();
@@ -83,8 +84,8 @@ impl Defaults {
     pub(crate) fn broker_spec(&self, namespace: &str, class: &str) -> (Option<Value>, Value) {
         let inherited = self.broker_class(namespace);
         let for_class = scopes(&self.brokers, namespace).filter_map(|scope| {
-            let is_own = scope["brokerClass"].as_str().unwrap_or(inherited) == class;
-            scope["brokerClasses"].get(class).or(is_own.then_some(scope))
+            let is_default_class = scope["brokerClass"].as_str().unwrap_or(inherited) == class;
+            scope["brokerClasses"].get(class).or(is_default_class.then_some(scope))
         });
         let config =
             for_class.clone().filter_map(Value::as_object).find(|found| found.contains_key("name"));
@@ -103,7 +104,7 @@ impl Defaults {
     }
 }
 
-/// What is said for the namespace, then what is said for all.
+/// Returns the namespace's defaults, then the cluster's.
 fn scopes<'a>(
     config: &'a Value,
     namespace: &str,
@@ -111,7 +112,7 @@ fn scopes<'a>(
     [config["namespaceDefaults"].get(namespace), config.get("clusterDefault")].into_iter().flatten()
 }
 
-/// One of Knative Eventing's own ConfigMaps.
+/// Returns the key of one of Knative Eventing's own ConfigMaps.
 pub fn key(name: &str) -> Key {
     Key::new(&CONFIG_MAP, NAMESPACE, name)
 }
@@ -149,10 +150,10 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) {
             for (path, scope) in
                 read::<Scoped<BrokerDefault>>(config_map, key, &mut inner).1.entries()
             {
-                Delivery::check(scope.own.delivery.as_ref(), &path, &mut inner);
-                for (class, own) in &scope.broker_classes {
+                Delivery::check(scope.class_default.delivery.as_ref(), &path, &mut inner);
+                for (class, class_default) in &scope.broker_classes {
                     Delivery::check(
-                        own.delivery.as_ref(),
+                        class_default.delivery.as_ref(),
                         &path.field("brokerClasses").field(class),
                         &mut inner,
                     );

@@ -13,7 +13,7 @@ use crate::{Kind, Status};
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     pub kind: &'static Kind,
-    /// Empty for a Namespace.
+    /// The namespace is empty for a cluster-scoped kind, which only Namespace is.
     pub namespace: String,
     pub name: String,
 }
@@ -111,7 +111,8 @@ impl Object {
         Key::new(self.kind, &self.metadata.namespace, &self.metadata.name)
     }
 
-    /// Admission has checked the spec against the schema of its type, so reading it cannot fail.
+    /// Reads the spec as its Rust type. Admission has checked it against that type's schema, so
+    /// this cannot fail.
     pub fn spec<T: DeserializeOwned + Default>(&self) -> T {
         self.get("spec").and_then(|spec| T::deserialize(spec).ok()).unwrap_or_default()
     }
@@ -130,7 +131,7 @@ impl Object {
         self.metadata.annotations.get(name).map(String::as_str)
     }
 
-    /// Empty if it has none.
+    /// Returns a label's value, or an empty string if the label is absent.
     pub fn label(&self, name: &str) -> &str {
         self.metadata.labels.get(name).map_or("", String::as_str)
     }
@@ -143,7 +144,7 @@ impl Object {
         self.metadata.owner_references.iter().any(|reference| reference.uid == owner.metadata.uid)
     }
 
-    /// The reference that the resources it makes carry.
+    /// Returns the owner reference to put on the resources that this one creates.
     pub fn as_owner(&self) -> OwnerReference {
         OwnerReference {
             api_version: self.kind.api_version(),

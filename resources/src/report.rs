@@ -2,10 +2,10 @@
 
 use std::fmt;
 
-/// Beyond this a list helps nobody.
+/// The most problems of each severity that a report keeps, since a longer list helps nobody.
 const MAX_PROBLEMS: usize = 200;
 
-/// Such as `spec.filters[0].exact.type`; empty for the document itself.
+/// The path of a field, such as `spec.filters[0].exact.type`. It is empty for the document itself.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct FieldPath(String);
 
@@ -34,7 +34,7 @@ impl FieldPath {
         Self(format!("{}[{index}]", self.0))
     }
 
-    /// This path, then ever shorter ones, down to the empty one.
+    /// Returns this path and then each of its parents, ending with the empty path.
     pub fn ancestors(&self) -> impl Iterator<Item = &str> {
         std::iter::successors(Some(self.0.as_str()), |path| {
             (!path.is_empty()).then(|| &path[..path.rfind(['.', '[']).unwrap_or(0)])
@@ -77,7 +77,8 @@ impl fmt::Display for Problem {
 #[derive(Debug, Clone, Default)]
 pub struct Report {
     pub problems: Vec<Problem>,
-    /// Fields that were taken out, whose absence is no news.
+    /// Fields that were removed for being invalid. Their absence is not reported as a second
+    /// problem.
     explained: Vec<FieldPath>,
 }
 
@@ -112,7 +113,7 @@ impl Report {
         }
     }
 
-    /// Adds the problems of a document that lies as text in the field at `path`.
+    /// Adds the problems of a document that is embedded in the field at `path`.
     pub(crate) fn nest(&mut self, path: &FieldPath, inner: Report) {
         for problem in inner.problems {
             self.add(problem.severity, path.clone(), problem.to_string());
@@ -127,15 +128,15 @@ impl Report {
     }
 
     fn add(&mut self, severity: Severity, path: FieldPath, message: String) {
-        let is_news =
+        let is_unexplained =
             !self.explained.iter().any(|known| path.ancestors().any(|p| p == known.as_str()));
-        if is_news && self.of(severity).count() < MAX_PROBLEMS {
+        if is_unexplained && self.of(severity).count() < MAX_PROBLEMS {
             self.problems.push(Problem { severity, path, message });
         }
     }
 }
 
-/// The candidate that `written` is most likely a slip for.
+/// Returns the candidate that `written` is most likely a typo of, if any is close enough.
 pub(crate) fn nearest<'a>(
     written: &str,
     candidates: impl IntoIterator<Item = &'a str>,

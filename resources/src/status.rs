@@ -76,7 +76,8 @@ impl ConditionState {
         Self::new(Truth::Unknown, reason, message)
     }
 
-    /// True if `result` is, and otherwise false with its error as the message.
+    /// Returns a true state if `result` is `Ok`, and otherwise a false one with the error as its
+    /// message.
     pub fn of<T>(result: &Result<T, impl ToString>, reason: &str) -> Self {
         result.as_ref().map_or_else(|error| Self::failed(reason, error.to_string()), |_| Self::TRUE)
     }
@@ -92,13 +93,13 @@ impl Status {
     }
 
     /// Sets a condition that Ready depends on.
-    pub fn mark(&mut self, name: &str, verdict: ConditionState) {
-        self.put(name, verdict, "");
+    pub fn mark(&mut self, name: &str, state: ConditionState) {
+        self.put(name, state, "");
     }
 
     /// Sets a condition that Ready does not depend on.
-    pub fn inform(&mut self, name: &str, verdict: ConditionState) {
-        self.put(name, verdict, "Info");
+    pub fn inform(&mut self, name: &str, state: ConditionState) {
+        self.put(name, state, "Info");
     }
 
     pub fn set(&mut self, field: &str, value: impl Into<Value>) {
@@ -119,12 +120,13 @@ impl Status {
         descend(&self.fields, path).and_then(Value::as_str).unwrap_or_default()
     }
 
-    /// Zero if there is none.
+    /// Returns a number among the kind's own fields, or zero if it is absent.
     pub fn number(&self, field: &str) -> u64 {
         self.fields.get(field).and_then(Value::as_u64).unwrap_or(0)
     }
 
-    /// The default if there is none.
+    /// Reads one of the kind's own fields, or returns the type's default if it is absent or
+    /// unreadable.
     pub fn field<T: DeserializeOwned + Default>(&self, field: &str) -> T {
         self.fields.get(field).and_then(|json| T::deserialize(json).ok()).unwrap_or_default()
     }
@@ -141,7 +143,8 @@ impl Status {
         self.verdict(READY)
     }
 
-    /// Derives Ready from the first of the worst conditions, and dates those that have changed.
+    /// Derives Ready from the first of the worst conditions, and sets the transition time of each
+    /// condition whose status has changed.
     pub fn conclude(&mut self, generation: Option<u64>, previous: &Status, now: Timestamp) {
         let deciding = self.conditions.iter().filter(|c| c.severity.is_empty());
         let worst = deciding.map(|c| &c.verdict).filter(|v| !v.is_true()).min_by_key(|v| v.status);
@@ -156,10 +159,10 @@ impl Status {
         self.observed_generation = generation;
     }
 
-    fn put(&mut self, name: &str, verdict: ConditionState, severity: &str) {
+    fn put(&mut self, name: &str, state: ConditionState, severity: &str) {
         self.conditions.retain(|condition| condition.name != name);
         let (name, severity) = (name.to_owned(), severity.to_owned());
         let last_transition_time = Timestamp::UNIX_EPOCH;
-        self.conditions.push(Condition { name, verdict, severity, last_transition_time });
+        self.conditions.push(Condition { name, verdict: state, severity, last_transition_time });
     }
 }

@@ -213,7 +213,7 @@ fn an_object_reads_back_from_its_json() {
 
 #[test]
 fn schedules_follow_knative() {
-    // A Wednesday.
+    // This date is a Wednesday.
     let now: Timestamp = "2026-07-01T10:20:30.5Z".parse().unwrap();
     for (schedule, zone, next) in [
         ("* * * * *", "", "2026-07-01T10:21:00Z"),
@@ -320,11 +320,11 @@ fn annotations_override_config_autoscaler_and_concurrency_caps_the_target() {
          {stable-window: 2m, container-concurrency-target-percentage: 0.5, min-scale: 1, _example: x}}",
     );
     let read = |annotations: &[(&str, &str)], limit| {
-        let own = annotations
+        let prefixed = annotations
             .iter()
             .map(|(name, value)| (format!("autoscaling.knative.dev/{name}"), value.to_string()));
         let read = serving_config::Autoscaling::of(
-            &own.collect(),
+            &prefixed.collect(),
             limit,
             Some(&config),
             &FieldPath::default(),

@@ -7,7 +7,8 @@
 //!                      autoscaler
 //! ```
 //!
-//! Like the rest of the data plane it is handed plain configuration, and goes on without more.
+//! Like the rest of the data plane, this crate is given plain configuration, and keeps working if
+//! no update comes.
 
 mod autoscaler;
 mod instance;

@@ -15,7 +15,7 @@ const LINE_OVERHEAD: usize = 64;
 
 #[derive(Debug, Clone)]
 pub struct Line {
-    /// Counts the workload's lines, from 1.
+    /// The line's number in the workload's output, counted from 1.
     pub number: u64,
     pub at: Timestamp,
     pub instance: Arc<str>,
@@ -47,17 +47,17 @@ impl Output {
         lines.range(lines.partition_point(|line| line.number <= number)..).cloned().collect()
     }
 
-    pub(crate) fn last_words(&self, instance: &str, run: u32) -> Option<Arc<str>> {
-        let is_own = |line: &&Line| &*line.instance == instance && line.run == run;
+    pub(crate) fn last_line(&self, instance: &str, run: u32) -> Option<Arc<str>> {
+        let is_of_run = |line: &&Line| &*line.instance == instance && line.run == run;
         let lines = &self.kept.lock().lines;
         lines
             .iter()
-            .filter(is_own)
+            .filter(is_of_run)
             .map(|line| line.text.clone())
             .rfind(|text| !text.trim().is_empty())
     }
 
-    /// Returns at the end of `pipe`.
+    /// Stores each line that is read from `pipe`, and returns when the pipe ends.
     pub(crate) async fn collect(
         &self,
         pipe: impl AsyncRead + Unpin,
@@ -97,6 +97,6 @@ mod tests {
         let text = [vec![b'x'; 4 * KEPT_BYTES], b"\nlast \xff\r\n\n".to_vec()].concat();
         output.collect(&text[..], &"a".into(), 0).await;
         assert!(output.after(0).iter().map(|line| line.text.len()).sum::<usize>() <= KEPT_BYTES);
-        assert_eq!(output.last_words("a", 0).as_deref(), Some("last \u{fffd}"));
+        assert_eq!(output.last_line("a", 0).as_deref(), Some("last \u{fffd}"));
     }
 }

@@ -16,18 +16,18 @@ use crate::runner::Engine;
 use crate::target::ServiceTarget;
 use crate::{Entrance, Trouble, Workload, WorkloadSpec};
 
-/// In the folder, once a container has been run from it.
+/// A marker file that is written to the instances' folder once a container engine has been used.
 const CONTAINERS_MARK: &str = ".containers";
-/// The start of the paths at which Leat's own programs reach a route.
+/// The prefix of the paths at which programs that Leat runs reach a route.
 pub(crate) const INSIDE: &str = "/.leat/";
 
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// For instances' volumes. It is emptied at the start.
+    /// The folder for instances' volumes. It is emptied at startup.
     pub folder: PathBuf,
-    /// Tells this server's containers from others', also after a restart.
+    /// An id that distinguishes this server's containers from others, and that survives a restart.
     pub server_id: String,
-    /// `None` takes Docker or Podman, whichever works.
+    /// The container engine's program. With `None`, Docker or Podman is used, whichever works.
     pub engine: Option<PathBuf>,
     pub max_instances: usize,
     pub max_reply_bytes: usize,
@@ -47,10 +47,10 @@ pub(crate) struct Shared {
     /// How many workloads wait for a permit for their first instance.
     pub starved: AtomicUsize,
     pub tasks: TaskTracker,
-    pub news: watch::Sender<()>,
+    pub report_changed: watch::Sender<()>,
     pub printed: watch::Sender<()>,
     pub stopping: CancellationToken,
-    /// Ends every grace period.
+    /// Cancelling this token ends every grace period.
     pub out_of_time: CancellationToken,
     engine: OnceCell<Engine>,
 }
@@ -59,7 +59,7 @@ pub(crate) struct Tables {
     workloads: Mutex<HashMap<String, Arc<Workload>>>,
     pub routes: RwLock<Routes>,
     pub rerouted: watch::Sender<()>,
-    /// Only the programs that Leat runs are told it.
+    /// The secret part of the [`INSIDE`] paths. Only the programs that Leat runs are told it.
     pub secret: String,
 }
 
@@ -77,7 +77,7 @@ impl Serving {
             settings,
             starved: AtomicUsize::new(0),
             tasks: TaskTracker::new(),
-            news: watch::Sender::new(()),
+            report_changed: watch::Sender::new(()),
             printed: watch::Sender::new(()),
             stopping: CancellationToken::new(),
             out_of_time: CancellationToken::new(),
@@ -108,7 +108,7 @@ impl Serving {
         self.tables.workloads.lock().get(label).cloned()
     }
 
-    /// Requests under way may finish.
+    /// Removes a workload. Its requests in flight may finish.
     pub fn remove(&self, label: &str) {
         self.tables.workloads.lock().remove(label).inspect(|workload| workload.close());
     }
@@ -119,7 +119,8 @@ impl Serving {
         self.tables.rerouted.send_replace(());
     }
 
-    /// Delivers to the entrance `name`. `url` gives the path and the host, and names it in messages.
+    /// Returns a target that delivers to the entrance `name`. `url` gives the request's path and
+    /// host, and names the target in messages.
     pub fn target(&self, name: &str, url: &Url) -> Arc<dyn Target> {
         Arc::new(ServiceTarget::new(self, name, url))
     }
@@ -129,12 +130,13 @@ impl Serving {
         format!("{INSIDE}{}/{name}", self.tables.secret)
     }
 
-    /// Changes when some workload [has news](Workload::has_news).
+    /// Returns a receiver that is notified when any workload's [report
+    /// changes](Workload::has_news).
     pub fn news(&self) -> watch::Receiver<()> {
-        self.shared.news.subscribe()
+        self.shared.report_changed.subscribe()
     }
 
-    /// Changes when some instance has printed.
+    /// Returns a receiver that is notified when any instance prints a line.
     pub fn printed(&self) -> watch::Receiver<()> {
         self.shared.printed.subscribe()
     }

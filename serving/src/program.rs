@@ -5,35 +5,37 @@ use std::time::Duration;
 
 use crate::Pinned;
 
-/// It has no `Debug`, since it holds what Secrets say.
+/// A program to run. It does not implement `Debug`, since it holds values from Secrets.
 #[derive(Clone, Default, PartialEq)]
 pub struct Program {
-    /// Without one, the command runs as a process of this machine.
+    /// The container image. Without one, the command runs as a local process.
     pub image: Option<Image>,
     pub command: Vec<String>,
     pub args: Vec<String>,
     pub working_dir: Option<String>,
-    /// A later entry replaces an earlier one of its name.
+    /// The environment variables. A later entry replaces an earlier one of the same name.
     pub env: Vec<(String, Variable)>,
-    /// Where it takes requests, as a container. A process is told a free port instead.
+    /// The main port, on which a container takes requests. A local process is given a free port
+    /// instead.
     pub port: Option<u16>,
-    /// Whether it listens wherever `PORT` says.
+    /// Whether the program listens on the port that `PORT` gives.
     pub follows_port: bool,
-    /// Where else it takes requests. A process listens on these very ports.
+    /// The other ports on which the program takes requests. A local process listens on exactly
+    /// these numbers.
     pub more_ports: BTreeSet<u16>,
-    /// Those of its ports that speak HTTP/2.
+    /// The ports that speak HTTP/2 without TLS.
     pub h2c_ports: Vec<u16>,
     pub startup: Option<Probe>,
-    /// Without one, it is ready once its port accepts connections.
+    /// The readiness probe. Without one, an instance is ready once its port accepts connections.
     pub readiness: Option<Probe>,
     pub liveness: Option<Probe>,
-    /// From when it is taken out of service until SIGKILL.
+    /// The time from taking an instance out of service until it gets SIGKILL.
     pub grace: Duration,
 }
 
 #[derive(Clone, PartialEq)]
 pub enum Variable {
-    /// `$(NAME)` in it stands for an earlier variable.
+    /// A value in which `$(NAME)` stands for an earlier variable.
     Template(String),
     Verbatim(String),
     InstanceName,
@@ -43,7 +45,7 @@ pub enum Variable {
 pub struct Image {
     pub reference: String,
     pub pull: Pull,
-    /// What the reference was found to be in an earlier run.
+    /// The image that `reference` resolved to in an earlier run.
     pub pinned: Option<Pinned>,
     pub relay: Option<RelayedPort>,
     pub mounts: Vec<Mount>,
@@ -54,7 +56,7 @@ pub struct Image {
 #[derive(Clone, PartialEq)]
 pub struct RelayedPort {
     pub port: u16,
-    /// As `host:port`.
+    /// The destination, as `host:port`.
     pub to: String,
 }
 
@@ -68,13 +70,13 @@ pub enum Pull {
 
 #[derive(Clone, PartialEq)]
 pub struct Mount {
-    /// Mounts of one volume share a folder.
+    /// The volume's name. Mounts of the same volume share a folder.
     pub volume: String,
-    /// Empty for the whole of it.
+    /// The path within the volume, which is empty to mount the whole volume.
     pub sub_path: String,
     pub path: String,
     pub read_only: bool,
-    /// `None` for a folder that starts empty and that anyone may write.
+    /// The volume's files, or `None` for a folder that starts empty and that anyone may write to.
     pub files: Option<Vec<File>>,
 }
 
@@ -108,7 +110,7 @@ pub struct Probe {
     pub failures: u32,
 }
 
-/// A `port` of `None` is the one where the program takes requests.
+/// What a probe checks. A `port` of `None` stands for the program's main port.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Check {
     Tcp { port: Option<u16> },
@@ -117,7 +119,7 @@ pub enum Check {
 }
 
 impl Program {
-    /// Those that requests or probes use, apart from `port`.
+    /// Returns the ports that requests or probes use, apart from the main port.
     pub fn other_ports(&self) -> BTreeSet<u16> {
         let probes = [&self.startup, &self.readiness, &self.liveness].into_iter().flatten();
         let probed = probes.filter_map(|probe| match probe.check {
@@ -127,7 +129,7 @@ impl Program {
         probed.chain(self.more_ports.iter().copied()).collect()
     }
 
-    /// `None` stands for `port`.
+    /// Whether a port speaks HTTP/2 without TLS. `None` stands for the main port.
     pub(crate) fn speaks_h2c(&self, port: Option<u16>) -> bool {
         port.or(self.port).is_some_and(|port| self.h2c_ports.contains(&port))
     }

@@ -11,37 +11,39 @@ use crate::workload::{Caller, Lease, Refusal};
 pub struct Split {
     /// Workloads, each with its share of the traffic.
     pub shares: Vec<(Arc<Workload>, u32)>,
-    /// The programs' port that it leads to; `None` stands for their main one.
+    /// The programs' port that the traffic goes to; `None` stands for their main port.
     pub port: Option<u16>,
 }
 
-/// One way into a route.
+/// A name, and optionally a host, under which a route's traffic split is reached.
 #[derive(Debug)]
 pub struct Entrance {
-    /// What events and Leat's own programs know it by.
+    /// The name that event deliveries and the programs that Leat runs use.
     pub name: String,
-    /// What everyone else knows it by, if they may enter.
+    /// The host name that all other callers use, or `None` if the route is not exposed to them.
     pub host: Option<String>,
-    /// It gives way to one that is no tag's and has the same name.
+    /// Whether this belongs to a traffic tag. An untagged entrance of the same name or host takes
+    /// precedence.
     pub is_tag: bool,
     pub split: Arc<Split>,
 }
 
 impl Split {
-    /// By their shares, among those that have not failed if there are any.
+    /// Picks a workload at random, weighted by the shares. Failed workloads are left out unless all
+    /// have failed.
     pub(crate) fn choose(&self) -> Option<&Arc<Workload>> {
-        let sound = self.shares.iter().filter(|(workload, _)| !workload.pool.has_failed());
-        let total: u32 = sound.clone().map(|(_, share)| share).sum();
+        let healthy = self.shares.iter().filter(|(workload, _)| !workload.pool.has_failed());
+        let total: u32 = healthy.clone().map(|(_, share)| share).sum();
         let mut drawn = fastrand::u32(..total.max(1));
-        let mut holds_it = sound
+        let mut chosen = healthy
             .filter(|(_, share)| drawn.checked_sub(*share).inspect(|rest| drawn = *rest).is_none());
-        holds_it
+        chosen
             .next()
             .or(self.shares.iter().find(|(_, share)| *share > 0))
             .map(|(workload, _)| workload)
     }
 
-    /// Waits for a place on `first`, or on another if that one fails.
+    /// Waits for a request slot on `first`, or on another workload if that one fails.
     pub(crate) async fn lease<'a>(
         &'a self,
         mut first: &'a Arc<Workload>,
@@ -60,7 +62,7 @@ impl Split {
 #[derive(Debug, Default)]
 pub(crate) struct Routes {
     owned: HashMap<String, Vec<Arc<Entrance>>>,
-    /// Several may claim a name or a host; the first counts.
+    /// Several entrances may claim one name or host; the first in the list is used.
     names: HashMap<String, Vec<Arc<Entrance>>>,
     hosts: HashMap<String, Vec<Arc<Entrance>>>,
 }

@@ -1,4 +1,5 @@
-//! Delivers events to a route. Until an instance has room they wait, and their time does not run.
+//! Delivers events to a route. An event waits until an instance has room, and its delivery timeout
+//! starts only then.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -19,19 +20,23 @@ use crate::Serving;
 use crate::proxy::{Connection, Endpoint, reach};
 use crate::workload::{Caller, Lease, Pool, Refusal};
 
-/// A route that comes within this time is used at once.
-const ROUTE_PATIENCE: Duration = Duration::from_secs(5);
-/// With these a program asks to be tried later, which is an error only if the event is given up.
-const LATER: [Option<u16>; 2] = [Some(409), Some(429)];
-/// An event is given up right after its attempt, so few others can come between the two.
-const MAX_PUT_OFF: usize = 256;
+/// How long a delivery waits for a missing route. A route that appears within this time is used at
+/// once.
+const ROUTE_TIMEOUT: Duration = Duration::from_secs(5);
+/// The statuses with which a program asks to be retried later. They count as errors only if the
+/// event is then given up.
+const RETRY_LATER: [Option<u16>; 2] = [Some(409), Some(429)];
+/// How many deferred events are remembered. An event is given up right after its last attempt, so
+/// few others can come in between.
+const MAX_DEFERRED: usize = 256;
 
 pub(crate) struct ServiceTarget {
     serving: Serving,
     name: String,
     exchange: Exchange,
-    /// The ids of the last events that were answered with [`LATER`], and who answered.
-    put_off: Mutex<VecDeque<(String, Arc<Pool>)>>,
+    /// The ids of the latest events that were answered with [`RETRY_LATER`], each with the pool of
+    /// the workload that answered.
+    deferred: Mutex<VecDeque<(String, Arc<Pool>)>>,
 }
 
 impl ServiceTarget {
@@ -41,7 +46,7 @@ impl ServiceTarget {
             serving: serving.clone(),
             name: name.to_owned(),
             exchange,
-            put_off: Mutex::default(),
+            deferred: Mutex::default(),
         }
     }
 
@@ -52,14 +57,14 @@ impl ServiceTarget {
         if let Some(split) = find() {
             return Some(split);
         }
-        let _ =
-            timeout(ROUTE_PATIENCE, tables.rerouted.subscribe().wait_for(|()| find().is_some()))
-                .await;
+        let _ = timeout(ROUTE_TIMEOUT, tables.rerouted.subscribe().wait_for(|()| find().is_some()))
+            .await;
         find()
     }
 
-    /// An event may wait for long, so it chooses again when the traffic moves.
-    async fn place(&self) -> Result<(Lease, Arc<Endpoint>, Connection), String> {
+    /// Waits for a request slot on an instance. The wait may be long, so the workload is chosen
+    /// again whenever the traffic split changes.
+    async fn acquire_slot(&self) -> Result<(Lease, Arc<Endpoint>, Connection), String> {
         let (tables, not_ready) =
             (&self.serving.tables, || format!("{} is not ready", self.address()));
         loop {
@@ -68,8 +73,8 @@ impl ServiceTarget {
                 |(): &()| tables.routes.read().named(&self.name).as_ref() != Some(&split);
             tokio::select! {
                 biased;
-                place = reach(&split, split.choose().ok_or_else(not_ready)?, Caller::Delivery) => {
-                    return place.map_err(|refusal| match refusal {
+                slot = reach(&split, split.choose().ok_or_else(not_ready)?, Caller::Delivery) => {
+                    return slot.map_err(|refusal| match refusal {
                         Refusal::Failed(why) => why.to_string(),
                         Refusal::Full => not_ready(),
                     });
@@ -84,18 +89,18 @@ impl ServiceTarget {
 impl Target for ServiceTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
         let (mut lease, endpoint, connection) =
-            match request.stopping.run_until_cancelled(self.place()).await {
-                Some(Ok(place)) => place,
+            match request.stopping.run_until_cancelled(self.acquire_slot()).await {
+                Some(Ok(slot)) => slot,
                 Some(Err(why)) => return Outcome::Unavailable(why),
                 None => return Outcome::Unavailable("Leat is stopping".into()),
             };
         let transport = ToInstance { endpoint, first: Mutex::new(Some(connection)) };
         let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;
         match &outcome {
-            Outcome::Failed(failure, _) if LATER.contains(&failure.status) => {
-                let mut put_off = self.put_off.lock();
-                put_off.truncate(MAX_PUT_OFF - 1);
-                put_off.push_front((request.event.id().into_owned(), lease.pool.clone()));
+            Outcome::Failed(failure, _) if RETRY_LATER.contains(&failure.status) => {
+                let mut deferred = self.deferred.lock();
+                deferred.truncate(MAX_DEFERRED - 1);
+                deferred.push_front((request.event.id().into_owned(), lease.pool.clone()));
             }
             outcome => lease.failed = Some(matches!(outcome, Outcome::Failed(..))),
         }
@@ -103,8 +108,8 @@ impl Target for ServiceTarget {
     }
 
     fn note_given_up(&self, event_id: &str, status: Option<u16>) {
-        let put_off = self.put_off.lock();
-        let found = put_off.iter().find(|(id, _)| LATER.contains(&status) && id == event_id);
+        let deferred = self.deferred.lock();
+        let found = deferred.iter().find(|(id, _)| RETRY_LATER.contains(&status) && id == event_id);
         found.inspect(|(_, pool)| pool.count_error());
     }
 
@@ -121,7 +126,7 @@ impl fmt::Debug for ServiceTarget {
 
 struct ToInstance {
     endpoint: Arc<Endpoint>,
-    /// A redirect takes another.
+    /// The connection for the first request. A redirect uses another connection.
     first: Mutex<Option<Connection>>,
 }
 

@@ -31,7 +31,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let note = if options.dry_run { " (dry run)" } else { "" };
     for (index, document) in manifests.documents.iter().enumerate() {
         let outcome = answer["outcomes"][index].as_str().unwrap_or_default();
-        // All is applied by now, so it is no failure if nobody reads this.
+        // Everything has been applied by now, so a failure to print is ignored.
         let _ = writeln!(io::stdout(), "{} {outcome}{note}", full_name(&document.key));
     }
     Ok(())

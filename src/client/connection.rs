@@ -33,7 +33,7 @@ pub struct ConnectOptions {
     kubeconfig: Option<PathBuf>,
 }
 
-/// The API's refusal.
+/// An error response from the API.
 #[derive(Debug)]
 pub struct Refusal {
     pub code: StatusCode,
@@ -180,7 +180,7 @@ impl Client {
         Ok(self.send(request).await?.json().await?)
     }
 
-    /// `None` if the resource does not exist.
+    /// Returns the response's JSON, or `None` if the resource does not exist.
     pub async fn json_if_found(&self, request: RequestBuilder) -> anyhow::Result<Option<Value>> {
         match self.json(request).await {
             Err(error)

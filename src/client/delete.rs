@@ -47,7 +47,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             options.all || selection.selector.is_some(),
             "name what to delete, or pass -l or --all"
         );
-        // Some may go along with their owners.
+        // Some of the listed resources may be deleted along with their owners before their turn
+        // comes.
         must_exist = false;
         selection.fetch(&client).await?.iter().map(Object::key).collect()
     };

@@ -78,13 +78,13 @@ fn describe(object: &Object, events: &[Object]) -> anyhow::Result<String> {
         text += "Conditions:\n  TYPE\tSTATUS\tREASON\tMESSAGE\n";
     }
     for condition in &object.status.conditions {
-        let (name, verdict) = (&condition.name, &condition.verdict);
+        let (name, state) = (&condition.name, &condition.verdict);
         writeln!(
             text,
             "  {name}\t{:?}\t{}\t{}",
-            verdict.status,
-            verdict.reason,
-            Printable(&verdict.message)
+            state.status,
+            state.reason,
+            Printable(&state.message)
         )?;
     }
     text += if events.is_empty() {
@@ -100,7 +100,7 @@ fn describe(object: &Object, events: &[Object]) -> anyhow::Result<String> {
     Ok(align(&text)?)
 }
 
-/// Each field as a heading with its value in YAML below.
+/// Formats each field as a heading, with its value in YAML below.
 fn fields(fields: &Map<String, Value>) -> anyhow::Result<String> {
     let mut text = String::new();
     for (name, value) in fields {

@@ -1,4 +1,4 @@
-//! The commands that talk to a running server's API, with kubectl's habits.
+//! The commands that talk to a running server's API. They follow kubectl's conventions.
 
 pub mod apply;
 mod connection;
@@ -30,7 +30,7 @@ fn load(paths: &[PathBuf], connect: &ConnectOptions, client: &Client) -> Manifes
     manifests
 }
 
-/// As kubectl prints it, such as `trigger.eventing.knative.dev/orders`.
+/// Returns a resource's name as kubectl prints it, such as `trigger.eventing.knative.dev/orders`.
 fn full_name(key: &Key) -> String {
     format!("{}/{}", key.kind.qualify(&key.kind.singular()), key.name)
 }

@@ -49,7 +49,7 @@ impl Selection {
             !by_name || (self.selector.is_none() && !self.all_namespaces),
             "a name cannot be combined with -l or -A"
         );
-        // The server would take these for a request about the whole collection.
+        // The server would take these names for a request about the whole collection.
         ensure!(
             !targets.iter().any(|(_, name)| matches!(name, Some("" | "." | ".."))),
             "that is no resource's name"
@@ -95,12 +95,12 @@ impl Selection {
     }
 
     pub fn report_nothing(&self, client: &Client) {
-        let place = if self.all_namespaces {
+        let in_namespace = if self.all_namespaces {
             String::new()
         } else {
             format!(" in the namespace {}", client.namespace)
         };
-        eprintln!("No resources found{place}.");
+        eprintln!("No resources found{in_namespace}.");
     }
 }
 
@@ -114,7 +114,8 @@ pub fn key_of(word: &str, usual: &'static Kind, client: &Client) -> anyhow::Resu
     Ok(Key::new(kind, &client.namespace, name))
 }
 
-/// By plural, singular, short name or category, with or without the group.
+/// Finds the kinds that `word` names by plural, singular, short name or category, with or without
+/// the group.
 fn kinds_called(word: &str) -> anyhow::Result<Vec<&'static Kind>> {
     let word = word.to_lowercase();
     let (name, group) = word.split_once('.').unwrap_or((&word, ""));

@@ -16,7 +16,7 @@ use super::get::align;
 use super::{Client, ConnectOptions};
 
 const LATEST: &str = "@latest";
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
@@ -76,9 +76,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let wanted = target(name);
         match targets
             .iter_mut()
-            .find(|own| own.revision_name == wanted.revision_name && own.tag.is_empty())
+            .find(|entry| entry.revision_name == wanted.revision_name && entry.tag.is_empty())
         {
-            Some(own) => own.tag.clone_from(tag),
+            Some(entry) => entry.tag.clone_from(tag),
             None => targets.push(TrafficTarget { tag: tag.clone(), ..wanted }),
         }
     }
@@ -110,23 +110,26 @@ fn target(name: &str) -> TrafficTarget {
     TrafficTarget { revision_name, latest_revision: name == LATEST, ..TrafficTarget::default() }
 }
 
-/// Tagged targets that get no share stay, at zero.
+/// Gives the targets these shares of the traffic. Tagged targets that get no share are kept, at
+/// zero percent.
 fn divide(targets: &mut Vec<TrafficTarget>, shares: &[(String, u32)]) {
-    targets.iter_mut().for_each(|own| own.percent = 0);
+    targets.iter_mut().for_each(|entry| entry.percent = 0);
     for (name, percent) in shares {
         let wanted = TrafficTarget { percent: *percent, ..target(name) };
-        let by_tag = targets.iter().position(|own| own.tag == *name);
-        match by_tag.or(targets.iter().position(|own| own.revision_name == wanted.revision_name)) {
-            Some(place) => targets[place].percent += percent,
+        let by_tag = targets.iter().position(|entry| entry.tag == *name);
+        match by_tag
+            .or(targets.iter().position(|entry| entry.revision_name == wanted.revision_name))
+        {
+            Some(index) => targets[index].percent += percent,
             None => targets.push(wanted),
         }
     }
 }
 
 async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
-    let own = format!("{}={}", marks::SERVICE, service.metadata.name);
+    let selector = format!("{}={}", marks::SERVICE, service.metadata.name);
     let request =
-        client.collection(&REVISION, Some(&client.namespace)).query(&[("labelSelector", own)]);
+        client.collection(&REVISION, Some(&client.namespace)).query(&[("labelSelector", selector)]);
     let mut revisions: Vec<Object> =
         serde_json::from_value(client.json(request).await?["items"].take())?;
     revisions.sort_by_key(|revision| revision.label(marks::GENERATION).parse::<u64>().ok());
@@ -137,18 +140,23 @@ async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
     };
     let serving: Vec<TrafficTarget> = service.status.field(field);
     let serves = |revision: &Object| {
-        serving.iter().any(|own| own.percent > 0 && own.revision_name == revision.metadata.name)
+        serving
+            .iter()
+            .any(|entry| entry.percent > 0 && entry.revision_name == revision.metadata.name)
     };
     let newest = revisions.iter().rposition(serves).unwrap_or(revisions.len());
-    // The server has gone back already, and that only has to be kept.
-    let is_back = service.status.verdict("RoutesReady").is_some_and(|it| it.reason == "RolledBack");
+    // If the server has already rolled back by itself, the Revision that serves now is the one to
+    // keep.
+    let is_back =
+        service.status.verdict("RoutesReady").is_some_and(|routes| routes.reason == "RolledBack");
     let older = &revisions[..revisions.len().min(newest + usize::from(is_back))];
     let rejected: Vec<String> = service.status.field(REJECTED_REVISIONS);
     let is_good = |revision: &&Object| {
         revision.status.ready().is_some_and(ConditionState::is_true)
             && !rejected.contains(&revision.metadata.name)
     };
-    // Out of a canary, the way back is to the Revision that has the rest.
+    // During a canary release, the rollback prefers the older Revision that has the rest of the
+    // traffic.
     let found = older.iter().filter(is_good).max_by_key(|revision| serves(revision));
     Ok(found
         .with_context(|| format!("{} has no earlier Revision that is ready and was not rolled back; name one with --to", service.key()))?
@@ -163,7 +171,7 @@ async fn fetch(client: &Client, name: &str) -> anyhow::Result<Object> {
     Ok(serde_json::from_value(client.json(client.resource(Method::GET, &key)).await?)?)
 }
 
-/// Returns once the traffic has moved, or has begun to in a rollout.
+/// Stores the new targets. Returns once the traffic has moved, or once a gradual rollout has begun.
 async fn apply(
     client: &Client,
     service: &Object,
@@ -179,7 +187,7 @@ async fn apply(
     let request =
         client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/json-patch+json");
     client.send(request.body(patch.to_string())).await?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         let service = fetch(client, &key.name).await?;
         let is_current = service.status.observed_generation == service.metadata.generation;

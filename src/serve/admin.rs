@@ -11,7 +11,8 @@ use axum::routing::get;
 use leat_control::api::Api;
 use tokio::sync::watch;
 
-/// Holds the API while the manifests are loaded and routing is live.
+/// This holds the API while the server is ready, which is when the manifests are loaded and routing
+/// is live.
 pub type Readiness = watch::Receiver<Option<Arc<Api>>>;
 
 pub fn router(readiness: Readiness) -> Router {

@@ -15,7 +15,8 @@ pub struct Listeners {
     pub events: TcpListener,
     pub admin: TcpListener,
     pub api: TcpListener,
-    /// For `events`, with a listener that has none for the programs that Leat runs.
+    /// The TLS configuration for `events`, and a plaintext listener for the programs that Leat
+    /// runs.
     pub tls: Option<(Arc<ServerConfig>, TcpListener)>,
 }
 

@@ -36,14 +36,16 @@ use self::reload::Reloader;
 use crate::signals::StopSignals;
 use crate::{logging, validate};
 
-/// For deliveries under way at a stop. Requests under way get the first part of it.
+/// How long deliveries in flight may take at shutdown. Requests in flight get the first part of
+/// this time.
 const GRACE: Duration = Duration::from_secs(20);
 const REQUEST_GRACE: Duration = Duration::from_secs(5);
-/// For programs, after that.
+/// How long programs may take to stop, once the deliveries have ended.
 const PROGRAM_GRACE: Duration = Duration::from_secs(5);
 const ANNOUNCED: usize = 10;
 
-/// This runs on the main thread, apart from the runtime's workers, so it may block.
+/// Runs the server. This runs on the main thread, apart from the runtime's workers, so it may
+/// block.
 pub async fn run(options: Options) -> anyhow::Result<()> {
     heap::begin();
     let inputs = Inputs::new(&options.filename, &options.data_dir);
@@ -88,11 +90,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let serving = Serving::start(options.serving(&folder)?).await;
     let runtime = Runtime::new(plane.clone(), serving.clone(), settings);
     let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
-    // It holds an earlier copy of every resource, and no client can have seen any.
+    // The store's history holds an earlier copy of every resource, which no client can have seen
+    // yet.
     store.forget_history();
     heap::settle();
 
-    // Only now, so that no event is accepted before the Triggers that should get it are there.
+    // The listeners are served only now, so that no event is accepted before the Triggers that
+    // should get it exist.
     let (stop, mut servers) = (CancellationToken::new(), JoinSet::new());
     let front = Front {
         ingress: Ingress::new(plane.clone(), options.max_body_size).into(),
@@ -124,7 +128,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let give_up = async |deadline| drop(timeout_at(deadline, hurried.cancelled()).await);
     let wind_down = async {
         let saved = plane.shut_down(give_up(deadline)).await;
-        // Only now, since deliveries may have been bound for them.
+        // Programs are stopped only now, since deliveries in flight may have been addressed to
+        // them.
         serving.shut_down(give_up(Instant::now() + PROGRAM_GRACE)).await;
         saved
     };
@@ -141,7 +146,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     saved.context("cannot save progress, so some events will be delivered again")
 }
 
-/// Without manifests, what earlier ones declared stays as it is.
+/// Opens the resource store and applies the manifests. Without manifests, the resources that
+/// earlier ones declared stay as they are.
 async fn open_store(settings: &Settings, manifests: Option<Manifests>) -> anyhow::Result<Store> {
     let store = Store::open(&settings.data_dir.join(RESOURCES), settings.default_backend).await?;
     let api_url = settings.api_url.clone();
@@ -159,7 +165,8 @@ async fn open_store(settings: &Settings, manifests: Option<Manifests>) -> anyhow
     Ok(store)
 }
 
-/// The usual soft limit of 1,024 is the windows of just sixteen subscribers.
+/// Raises the soft limit on open files to the hard limit. Just sixteen subscribers at full
+/// concurrency would use up the usual 1,024.
 fn raise_open_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {

@@ -174,7 +174,8 @@ fn installation(text: &str) -> Result<String, &'static str> {
 }
 
 impl AddressOptions {
-    /// `listen` is the address that was bound, which differs if the port was 0.
+    /// Returns the server's addresses. `listen` is the address that was bound, which differs from
+    /// the flag if the port was 0.
     pub fn at(&self, listen: SocketAddr) -> Addresses {
         Addresses {
             listen,
@@ -193,7 +194,8 @@ impl Options {
 
     pub fn serving(&self, folder: &Folder) -> io::Result<leat_serving::Settings> {
         let path = folder.path().canonicalize()?;
-        // A copy of the folder has the same salt, and must not take the original's containers for its own.
+        // The path is part of the id because a copy of the folder has the same salt, and must not
+        // take the original's containers for its own.
         let identity = format!("{}{}", folder.salt(), path.display());
         Ok(leat_serving::Settings {
             server_id: format!(

@@ -17,7 +17,7 @@ pub struct Reloader {
     pub addresses: Addresses,
     pub store: Store,
     pub hangup: Signal,
-    /// What the files were when last read; `None` without `--watch`.
+    /// The fingerprint of the files when they were last read; `None` without `--watch`.
     pub watched: Option<Fingerprint>,
 }
 

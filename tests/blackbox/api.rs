@@ -1,4 +1,4 @@
-//! The API without kubectl: its guards, and the requests that kn makes.
+//! Tests of the API without kubectl: its access checks, and the requests that kn makes.
 
 use std::os::unix::fs::PermissionsExt;
 

@@ -1,4 +1,4 @@
-//! What a release stored opens whole in every later one.
+//! Data that one release stored must be fully readable by every later release.
 
 use std::fs;
 

@@ -29,7 +29,7 @@ async fn attempt_counts_and_due_times_outlive_restarts() {
         server.start_again().await;
     }
     let attempts = sink.requests("/", 4).await;
-    // Wherever the last restart fell, this run ends with the burial done.
+    // Whenever the last restart happened, this wait ends only once the event is a dead letter.
     until("the burial", async || {
         server.leat("delete trigger t --dry-run").await.stderr.is_empty().then_some(())
     })

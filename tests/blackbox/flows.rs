@@ -192,7 +192,8 @@ async fn what_a_dropped_step_needs_stays_until_it_has_drained() {
     let server = Server::start(&(flow(&format!("{first}, {second}")) + &rest)).await;
     event(&server.http, &server.address_of("sequence/s").await, 1, "t").send().await.unwrap();
     server.condition("sub/s-kn-sequence-1", "SubscriberReachable", "False").await;
-    // A resource that nothing needs shows that the others have been looked at.
+    // Once this unneeded Secret is gone, the server has also considered the other removed
+    // resources.
     server.reload(&(flow(&first) + &secret("later", "a: b"))).await;
     server.reload(&flow(&first)).await;
     server.gone("secret/later").await;
@@ -295,7 +296,7 @@ async fn the_dead_letters_of_a_step_that_has_moved_can_be_redriven() {
     server.gone(part).await;
 }
 
-/// Both branches lead to one endpoint, as two customers.
+/// Both branches lead to the same endpoint, each with a different customer's credentials.
 async fn a_removed_branch_keeps_its_own_credentials_and_reply(
     start: impl AsyncFnOnce(String) -> Server,
 ) {
@@ -321,8 +322,9 @@ async fn a_removed_branch_keeps_its_own_credentials_and_reply(
     shared.answer(stamping());
     server.gone("subscription/p-kn-parallel-0").await;
     server.drained().await;
-    let mut users =
-        Vec::from_iter(shared.received("/").iter().map(|it| it.header("authorization").to_owned()));
+    let mut users = Vec::from_iter(
+        shared.received("/").iter().map(|received| received.header("authorization").to_owned()),
+    );
     users.sort();
     assert_eq!(
         (users, replies.received("/").len()),
@@ -332,17 +334,20 @@ async fn a_removed_branch_keeps_its_own_credentials_and_reply(
 
 #[tokio::test]
 async fn a_removed_branch_keeps_its_own_credentials_and_reply_on_sled() {
-    a_removed_branch_keeps_its_own_credentials_and_reply(async |it| Server::start(&it).await).await;
+    a_removed_branch_keeps_its_own_credentials_and_reply(async |manifests| {
+        Server::start(&manifests).await
+    })
+    .await;
 }
 
 #[cfg(feature = "kafka")]
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_removed_branch_keeps_its_own_credentials_and_reply_on_kafka() {
-    let start = async |it: String| {
+    let start = async |manifests: String| {
         let mut server = Kafka::shared().replica("").await;
         server.flags.push("--default-channel=kafka".into());
-        server.write_manifests(&it);
+        server.write_manifests(&manifests);
         server.crash_and_restart().await;
         server
     };

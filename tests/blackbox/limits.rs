@@ -1,4 +1,5 @@
-//! Past a limit comes a clear refusal, within a gibibyte of memory and a bounded processor time.
+//! Input that passes a limit must be refused clearly, within a gibibyte of memory and a bounded
+//! processor time.
 
 use std::io::Write;
 
@@ -76,8 +77,8 @@ async fn requests() {
     assert_eq!((&answer, server.metric("events_stored_total", &[]).await), (b"HTTP/1.1 431", 0.0));
 }
 
-/// Posts events that are each at a limit, and follows them into the queue, out of it by an export
-/// and by a redrive, and through a second Leat in both modes.
+/// Posts events that are each at a limit. Follows them into the dead-letter queue, out of it by an
+/// export and by a redrive, and through a second Leat in both content modes.
 async fn what_got_202_can_be_sent_again(start: impl AsyncFnOnce(&str) -> Server) {
     let sink = Sink::accepting();
     let second = Server::start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await;
@@ -98,7 +99,7 @@ async fn what_got_202_can_be_sent_again(start: impl AsyncFnOnce(&str) -> Server)
     let room = leat_event::MAX_ATTRIBUTE_BYTES - "specversion1.0id1source/testtypetx".len();
     let data: Vec<u8> = (0..4 << 20).map(|at: u32| (at % 251) as u8).collect();
     let many = |request| {
-        (4..256).fold(request, |own: RequestBuilder, n| own.header(format!("ce-x{n}"), n))
+        (4..256).fold(request, |request: RequestBuilder, n| request.header(format!("ce-x{n}"), n))
     };
     let wide = "é".repeat(room / 2);
     let whole = json!({"specversion": "1.0", "id": "2", "source": "/test", "type": "t", "x": wide});
@@ -124,12 +125,12 @@ async fn what_got_202_can_be_sent_again(start: impl AsyncFnOnce(&str) -> Server)
 
     let received = sink.requests("/", 12).await;
     for number in 0..3 {
-        let copies: Vec<_> = received.iter().filter(|own| own.number() == number).collect();
+        let copies: Vec<_> = received.iter().filter(|copy| copy.number() == number).collect();
         assert_eq!(copies.len(), 4);
-        assert!(copies.iter().all(|own| match number {
-            0 => own.header("ce-x255") == "255",
-            1 => own.header("ce-x").len() == room && own.body == data,
-            _ => own.header("ce-x") == "%C3%A9".repeat(room / 2),
+        assert!(copies.iter().all(|copy| match number {
+            0 => copy.header("ce-x255") == "255",
+            1 => copy.header("ce-x").len() == room && copy.body == data,
+            _ => copy.header("ce-x") == "%C3%A9".repeat(room / 2),
         }));
     }
 }
@@ -137,7 +138,10 @@ async fn what_got_202_can_be_sent_again(start: impl AsyncFnOnce(&str) -> Server)
 #[tokio::test]
 async fn what_got_202_on_a_local_channel_can_be_sent_again() {
     for flag in ["--default-channel=sled", "--default-channel=memory"] {
-        what_got_202_can_be_sent_again(async |own| Server::start_with(own, &[flag]).await).await;
+        what_got_202_can_be_sent_again(async |manifests| {
+            Server::start_with(manifests, &[flag]).await
+        })
+        .await;
     }
 }
 
@@ -146,11 +150,11 @@ async fn what_got_202_on_a_local_channel_can_be_sent_again() {
 #[ignore = "needs Kafka"]
 async fn what_got_202_on_kafka_can_be_sent_again() {
     let kafka = Kafka::shared();
-    // The largest letter does not fit a record of this topic.
+    // The largest dead letter does not fit in a record of this topic.
     let topic = format!("--create --topic {} --partitions 1", kafka.dead_letter_topic());
     kafka.tool("TopicCommand", &(topic + " --config cleanup.policy=compact")).await;
     let flags = ["--default-channel=kafka", "--kafka-bootstrap", &kafka.bootstrap];
-    let start = async |own: &str| Server::start_in(&kafka.namespace, own, &flags).await;
+    let start = async |manifests: &str| Server::start_in(&kafka.namespace, manifests, &flags).await;
     what_got_202_can_be_sent_again(start).await;
 }
 

@@ -189,7 +189,7 @@ async fn knatives_config_maps_choose_the_defaults() {
   '{apiVersion: messaging.knative.dev/v1, kind: InMemoryChannel}'}}
 ";
     let server = Server::start(&(broker("") + "---" + config)).await;
-    // Defaults that it already has stay when their ConfigMap goes.
+    // The Broker keeps the defaults that it already has when their ConfigMap is removed.
     server.reload(&broker("")).await;
     server.gone("cm/imc -n knative-eventing").await;
     server.reload(&broker("")).await;

@@ -52,7 +52,7 @@ async fn a_token_is_demanded_on_every_road_and_a_missing_secret_admits_nobody() 
     }
     run(leat(&["send", &server.broker_url(), "-t", "t"]).env("LEAT_TOKEN", "one"), "").await.ok();
 
-    // From another namespace, a hop needs it too, and cannot name this one's Secret.
+    // A Trigger in another namespace needs the token too, and cannot name this namespace's Secret.
     let elsewhere =
         |manifest: String| manifest.replace("metadata: {", "metadata: {namespace: other, ");
     let hop = trigger("hop", &server.broker_url(), "");
@@ -209,8 +209,10 @@ async fn the_data_folder_is_private_also_if_it_was_made_beforehand() {
     fs::set_permissions(dir.path(), fs::Permissions::from_mode(0o755)).unwrap();
     let _server =
         Server::start_with(&broker(""), &["--data-dir", dir.path().to_str().unwrap()]).await;
-    for path in
-        fs::read_dir(dir.path()).unwrap().map(|own| own.unwrap().path()).chain([dir.path().into()])
+    for path in fs::read_dir(dir.path())
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .chain([dir.path().into()])
     {
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
     }

@@ -141,7 +141,7 @@ async fn clock_passes(second: i64) {
     until("the clock", async || (now() > second).then_some(())).await;
 }
 
-/// Waits for a tick from `second` on, and returns the seconds of all so far.
+/// Waits for a tick at or after `second`, and returns the second of every tick so far.
 async fn ticks_until(sink: &Sink, second: i64) -> Vec<i64> {
     let time = |ping: &Received| ping.header("ce-time").parse::<jiff::Timestamp>().unwrap();
     until("a tick", async || {
@@ -156,7 +156,7 @@ fn assert_unbroken(ticks: &[i64]) {
     assert!(ticks.windows(2).all(|pair| pair[1] == pair[0] + 1), "{ticks:?}");
 }
 
-/// Waits for the change of that resource, and returns all so far, such as `add c1`.
+/// Waits for a change to the named resource, and returns every change so far, such as `add c1`.
 async fn changes_until(sink: &Sink, name: &str) -> Vec<String> {
     let show = |change: &Received| {
         let action = change.header("ce-type").rsplit('.').next().unwrap();
@@ -194,7 +194,8 @@ async fn the_latest_tick_that_a_stop_has_missed_fires_at_the_start_and_only_then
     let sink = Sink::accepting();
     let mut server = Server::start(&ping(EACH_SECOND, &uri(&sink))).await;
     ticks_until(&sink, 0).await;
-    // Two ticks a day, both of which fall in the stop, unless the edit is too slow for them.
+    // This schedule has two ticks a day, and both should pass while the server is stopped. If the
+    // edit is too slow for that, it is tried again.
     let (first, manifest) = until("an edit in time", async || {
         let first = now() + 4;
         let (second, time) = (first % 60, jiff::Timestamp::from_second(first).unwrap());
@@ -222,7 +223,7 @@ async fn the_latest_tick_that_a_stop_has_missed_fires_at_the_start_and_only_then
     server.start_again().await;
     server.reload(&manifest.replace("schedule", "data: again, schedule")).await;
     server.ready("pingsource/p").await;
-    // A new schedule owes nothing for the time before the edit.
+    // A new schedule fires no ticks for the time before the edit.
     clock_passes(first + 3).await;
     let edited = now();
     server.reload(&ping(EACH_SECOND, &uri(&sink))).await;

@@ -11,7 +11,7 @@ pub use self::recognition::{Recognition, recognise};
 use crate::knative_config::Defaults;
 use crate::{FieldPath, Key, Kind, Metadata, Object, Report, Status, kafka_names};
 
-/// What a cluster adds to an export, and Leat has no use for.
+/// Metadata fields that a cluster adds to an export, and that Leat drops.
 const CLUSTER_METADATA: [&str; 4] =
     ["managedFields", "finalizers", "selfLink", "deletionGracePeriodSeconds"];
 
@@ -26,7 +26,8 @@ pub struct Context<'a> {
     pub strict: bool,
 }
 
-/// The object is fit to store only if the report has no errors.
+/// Applies defaults to a document and validates it. The object may be stored only if the report has
+/// no errors.
 pub fn admit(kind: &'static Kind, document: Value, context: &Context<'_>) -> (Object, Report) {
     let (mut document, mut report) = (document, Report::default());
     if context.previous.is_none() {

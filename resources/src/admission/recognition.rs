@@ -1,5 +1,5 @@
-//! Which kind a document is. A slip or a missing Knative feature must never pass for a document
-//! that is merely none of Leat's business.
+//! Finds a document's kind. A typo or an unsupported Knative feature must be an error, and never be
+//! skipped like a document that has nothing to do with Leat.
 
 use serde_json::Value;
 
@@ -10,7 +10,8 @@ use crate::{Kind, Problem, Severity, did_you_mean, kinds};
 #[derive(Debug)]
 pub enum Recognition {
     Known(&'static Kind),
-    /// With a warning the document is skipped; an error stops everything.
+    /// The document is not to be applied. A warning skips only this document; an error stops all of
+    /// them.
     Other(Problem),
 }
 
@@ -62,9 +63,9 @@ pub fn recognise(document: &Value) -> Recognition {
         return other(Severity::Error, "apiVersion", message);
     }
     let siblings = kinds::ALL.iter().filter(|kind| kind.group == group).map(|kind| kind.name);
-    let is_slip =
+    let is_typo =
         |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &name.to_lowercase()) <= 2;
-    if name.len() < 100 && siblings.clone().any(is_slip) {
+    if name.len() < 100 && siblings.clone().any(is_typo) {
         other(
             Severity::Error,
             "kind",
@@ -80,7 +81,8 @@ pub fn recognise(document: &Value) -> Recognition {
     }
 }
 
-/// An export also holds what Knative's controllers made, such as a Subscription for each Trigger.
+/// Returns the kind of the Knative or Leat resource that controls this document, if any. An export
+/// also holds what Knative's controllers made, such as a Subscription for each Trigger.
 fn controller_of(document: &Value) -> Option<&str> {
     document.pointer("/metadata/ownerReferences")?.as_array()?.iter().find_map(|owner| {
         let kind = Kind::find(owner["apiVersion"].as_str()?, owner["kind"].as_str()?)?;

@@ -8,9 +8,11 @@ use serde_json::{Map, Value};
 use crate::report::nearest;
 use crate::{FieldPath, Report, did_you_mean};
 
-/// Kubernetes fields that people carry over, and that have nothing to act on here.
+/// Kubernetes fields that people carry over and that have no effect here. They are dropped with a
+/// warning.
 const MEANINGLESS: [&str; 2] = ["serviceAccountName", "serviceAccount"];
-/// Those that would have an effect, and so are refused even where unknown fields are let through.
+/// Kubernetes fields that would have an effect but that Leat lacks. They are refused even where
+/// unknown fields are allowed.
 const UNSUPPORTED: [&str; 26] = [
     "affinity",
     "csi",
@@ -52,7 +54,7 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    /// Whether the value may stay.
+    /// Checks a value, and returns whether it may stay in the document.
     fn check(&mut self, value: &mut Value, schema: &'a Value, path: &FieldPath) -> bool {
         let schema = self.resolve(schema);
         let wanted = schema["type"].as_str().unwrap_or_default();
@@ -104,7 +106,8 @@ impl<'a> Checker<'a> {
         true
     }
 
-    /// A bad item leaves a blank, so that the others keep their indices.
+    /// Checks a list. A bad item is replaced by an empty mapping, so that the others keep their
+    /// indices.
     fn check_items(&mut self, items: &mut [Value], schema: &'a Value, path: &FieldPath) -> bool {
         let mut sound = true;
         for (index, item) in items.iter_mut().enumerate() {

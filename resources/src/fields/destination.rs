@@ -44,11 +44,11 @@ impl Reference {
         }
     }
 
-    pub fn namespace_or<'a>(&'a self, own: &'a str) -> &'a str {
-        if self.namespace.is_empty() { own } else { &self.namespace }
+    pub fn namespace_or<'a>(&'a self, own_namespace: &'a str) -> &'a str {
+        if self.namespace.is_empty() { own_namespace } else { &self.namespace }
     }
 
-    /// `None` for a kind that Leat does not have.
+    /// Returns the key of the referenced resource, or `None` for a kind that Leat does not have.
     pub fn key(&self, own_namespace: &str) -> Option<Key> {
         let kind = Kind::find(&self.api_version(), &self.kind)?;
         Some(Key::new(kind, self.namespace_or(own_namespace), &self.name))
@@ -67,7 +67,8 @@ impl Reference {
 }
 
 impl Destination {
-    /// `reply: {}` is how some clients write that there is none.
+    /// Whether no field is set. Some clients write `reply: {}` to say that there is no reply
+    /// destination.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }

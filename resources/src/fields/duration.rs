@@ -13,7 +13,7 @@ const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 pub struct IsoDuration(pub(super) String);
 
 impl IsoDuration {
-    /// `None` only where admission has refused it.
+    /// Returns the duration. It is `None` only for a value that admission refuses.
     pub fn get(&self) -> Option<Duration> {
         let span = SpanParser::new().parse_span(&self.0).ok()?;
         let duration = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;

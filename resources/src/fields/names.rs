@@ -41,7 +41,7 @@ pub(crate) fn check_namespace(name: &str, path: FieldPath, report: &mut Report) 
     );
 }
 
-/// For a name that becomes part of a host name.
+/// Checks a name that becomes part of a host name.
 pub(crate) fn check_host_label(name: &str, path: FieldPath, report: &mut Report) {
     let valid = name.len() <= 63
         && is_dns_label(name)

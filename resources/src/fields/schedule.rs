@@ -12,14 +12,14 @@ use jiff::tz::TimeZone;
 
 const MAX_LENGTH: usize = 1024;
 
-/// The values that a field can have. Its names count from `min`.
+/// The values that a cron field can have. The first of `names` stands for `min`.
 struct Field {
     min: usize,
     max: usize,
     names: &'static [&'static str],
 }
 
-/// From seconds to weekdays.
+/// The cron fields in order, from seconds to weekdays.
 const FIELDS: [Field; 6] = [
     Field { min: 0, max: 59, names: &[] },
     Field { min: 0, max: 59, names: &[] },
@@ -44,7 +44,8 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// An error names the field at fault, and why.
+    /// Parses a schedule. An error gives the name of the spec's field that is at fault, and the
+    /// reason.
     pub fn parse(schedule: &str, timezone: &str) -> Result<Self, (&'static str, String)> {
         let schedule = schedule.trim();
         let zoned = schedule.strip_prefix("CRON_TZ=").or(schedule.strip_prefix("TZ="));
@@ -131,7 +132,7 @@ impl Field {
 
     fn value(&self, text: &str) -> Option<usize> {
         let named = self.names.iter().position(|name| name.eq_ignore_ascii_case(text));
-        let value = named.map(|place| place + self.min).or_else(|| text.parse().ok());
+        let value = named.map(|index| index + self.min).or_else(|| text.parse().ok());
         value.filter(|value| (self.min..=self.max).contains(value))
     }
 }
@@ -140,7 +141,7 @@ impl Field {
 mod tests {
     use super::*;
 
-    /// The next four ticks, with their zone's wall clock in that format.
+    /// Returns the next four ticks, as wall-clock times of the zone in the given format.
     fn ticks(schedule: &str, zone: &str, from: &str, format: &str) -> String {
         let schedule = Schedule::parse(schedule, zone).unwrap();
         let all = std::iter::successors(from.parse().ok(), |time| schedule.after(*time));

@@ -67,7 +67,7 @@ impl Selector {
     }
 }
 
-/// kubectl's syntax, such as `app=shop,tier notin (test,dev),!old`.
+/// Parses kubectl's syntax, such as `app=shop,tier notin (test,dev),!old`.
 impl FromStr for Selector {
     type Err = String;
 
@@ -89,7 +89,8 @@ impl FromStr for Selector {
     }
 }
 
-/// What is none of the other forms becomes a bare key, which fails the check if it is no key.
+/// Parses one term. A term that has none of the other forms is read as a bare key, and fails
+/// validation later if it is not a valid key.
 fn parse_term(term: &str) -> Requirement {
     let forms = [
         ("!=", Operator::NotIn),

@@ -32,7 +32,7 @@ pub const TOKEN_SECRET: &str = "leat.dev/token-secret";
 pub const SIGNING_SECRET: &str = "leat.dev/signing-secret";
 pub const REPLIES: &str = "leat.dev/replies";
 
-/// Those that a flow takes for all its parts.
+/// The settings that a Sequence or a Parallel passes on to all its Subscriptions.
 pub const DELIVERY_CONTROLS: [&str; 4] = [ORDER, PAUSED, RATE_LIMIT, HOLD_WHEN_DOWN];
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
@@ -96,12 +96,12 @@ impl fmt::Display for Backend {
 }
 
 impl Object {
-    /// The backend that its annotation asks for.
+    /// The backend that the resource's `leat.dev/channel` annotation asks for.
     pub fn chosen_backend(&self) -> Option<Backend> {
         self.annotation(CHANNEL)?.parse().ok()
     }
 
-    /// The backend that holds its events, once it has one.
+    /// The backend that holds the resource's events, once its status records one.
     pub fn backend_in_use(&self) -> Option<Backend> {
         self.status.annotation(CHANNEL)?.parse().ok()
     }
@@ -114,13 +114,14 @@ impl Object {
         parse_share(self.annotation(ROLLBACK_ERROR_RATE)?).ok()
     }
 
-    /// Its annotations, less the settings that a resource of `kind` does not have.
+    /// Returns the resource's annotations, without the `leat.dev/` settings that do not apply to
+    /// `kind`.
     pub fn annotations_for(&self, kind: &Kind) -> impl Iterator<Item = (String, String)> {
         let applies = |name: &str| !name.starts_with(PREFIX) || kind.settings.contains(&name);
         self.metadata.annotations.clone().into_iter().filter(move |(name, _)| applies(name))
     }
 
-    /// From when on a new subscriber takes the events that are there already.
+    /// The time from which a new subscriber also receives events that are already stored.
     pub fn start(&self) -> Option<Timestamp> {
         parse_start(self.annotation(START)?).ok()
     }
@@ -129,19 +130,19 @@ impl Object {
         parse_order(self.annotation(ORDER)?).ok()
     }
 
-    /// Whether its subscriber's replies go on. One that gets signed events is someone else's
-    /// endpoint, which must not be able to publish unless it is asked to.
+    /// Whether the subscriber's replies are routed onward. A subscriber that gets signed events is
+    /// a third party's endpoint, so it may publish replies only if the annotation allows that.
     pub fn routes_replies(&self) -> bool {
         let asked = self.annotation(REPLIES).and_then(|text| parse_replies(text).ok());
         asked.unwrap_or(self.annotation(SIGNING_SECRET).is_none())
     }
 
-    /// The least time between two attempts.
+    /// The shortest time between two delivery attempts that the rate limit allows.
     pub fn attempt_interval(&self) -> Option<Duration> {
         parse_rate(self.annotation(RATE_LIMIT)?).ok()
     }
 
-    /// For a setting that is true or false.
+    /// Whether a boolean setting is present and true.
     pub fn is_set(&self, setting: &str) -> bool {
         self.annotation(setting).is_some_and(|text| parse_flag(text) == Ok(true))
     }
@@ -164,7 +165,7 @@ fn parse_start(text: &str) -> Result<Timestamp, String> {
     }
 }
 
-/// Returns the time between two.
+/// Parses a rate such as `100/s`, and returns the interval between two events at that rate.
 pub fn parse_rate(text: &str) -> Result<Duration, String> {
     let parse = || {
         let (count, unit) = text.split_once('/')?;
@@ -185,7 +186,7 @@ fn parse_order(text: &str) -> Result<Order, String> {
     }
 }
 
-/// Returns whether they are routed.
+/// Parses `leat.dev/replies`, and returns whether replies are routed.
 fn parse_replies(text: &str) -> Result<bool, String> {
     match text.trim() {
         "route" => Ok(true),
@@ -207,7 +208,8 @@ fn parse_window(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| format!("expected an ISO 8601 duration such as PT5M, found {text:?}"))
 }
 
-/// It quotes nothing, in case the secret itself was put here.
+/// Checks the name of a Secret. The error does not quote the text, in case someone put the secret
+/// itself here.
 pub(crate) fn check_secret_name(text: &str) -> Result<(), String> {
     is_subdomain(text)
         .then_some(())

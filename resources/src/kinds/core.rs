@@ -128,7 +128,7 @@ impl Object {
         })
     }
 
-    /// The same, as text.
+    /// The entries of a ConfigMap or a Secret, decoded as text.
     pub fn entries(&self) -> impl Iterator<Item = (&str, String)> {
         self.entry_bytes().map(|(name, bytes)| (name, String::from_utf8_lossy(&bytes).into_owned()))
     }
@@ -138,7 +138,7 @@ impl Object {
     }
 }
 
-/// Line breaks are allowed, since `base64` on the command line writes them.
+/// Decodes base64. Line breaks are allowed, since the `base64` command writes them.
 pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
     BASE64_STANDARD.decode(text.replace(['\r', '\n'], "")).ok()
 }
@@ -239,20 +239,25 @@ impl ServiceSpec {
         self.kind != "ExternalName" && !self.selector.is_empty() && is_chosen
     }
 
-    /// Its TCP ports, each with the number or name of its target.
+    /// The Service's TCP ports, each with the number or name of its target port.
     pub fn ports(&self) -> impl Iterator<Item = (u16, String)> {
-        let is_tcp = |own: &&ServicePort| {
-            !matches!(own.others.get("protocol").and_then(Value::as_str), Some("UDP" | "SCTP"))
+        let is_tcp = |service_port: &&ServicePort| {
+            !matches!(
+                service_port.others.get("protocol").and_then(Value::as_str),
+                Some("UDP" | "SCTP")
+            )
         };
-        self.ports.iter().filter(is_tcp).map(|own| match &own.target_port {
-            Value::String(name) if !name.is_empty() => (own.port, name.clone()),
-            Value::Number(number) if number.as_u64() != Some(0) => (own.port, number.to_string()),
-            _ => (own.port, own.port.to_string()),
+        self.ports.iter().filter(is_tcp).map(|service_port| match &service_port.target_port {
+            Value::String(name) if !name.is_empty() => (service_port.port, name.clone()),
+            Value::Number(number) if number.as_u64() != Some(0) => {
+                (service_port.port, number.to_string())
+            }
+            _ => (service_port.port, service_port.port.to_string()),
         })
     }
 
     pub fn has_port(&self, port: u16) -> bool {
-        self.ports().any(|(own, _)| own == port)
+        self.ports().any(|(number, _)| number == port)
     }
 
     /// The port of a destination that names none.
@@ -260,7 +265,7 @@ impl ServiceSpec {
         self.ports().next().filter(|_| !self.has_port(80)).map_or(80, |(first, _)| first)
     }
 
-    /// Whether its name stands for the pods themselves.
+    /// Whether the Service has `clusterIP: None`, so that its name stands for the pods themselves.
     pub fn is_headless(&self) -> bool {
         self.others.get("clusterIP").is_some_and(|ip| ip == "None")
     }

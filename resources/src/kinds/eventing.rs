@@ -159,10 +159,11 @@ impl TriggerSpec {
 }
 
 pub fn filter_of(trigger: &Object) -> Filter {
-    let own = trigger.spec::<TriggerSpec>().compile(&mut Report::default());
-    let Some(source) = trigger.annotation(DATA_FILTER) else { return own };
-    // Last, so that the data is parsed only for an event that passes the rest.
-    Filter::All(vec![own, DataExpression::parse(source).map_or(Filter::NOTHING, Filter::Data)])
+    let filter = trigger.spec::<TriggerSpec>().compile(&mut Report::default());
+    let Some(source) = trigger.annotation(DATA_FILTER) else { return filter };
+    // The data filter comes last, so that the data is parsed only for an event that passes the
+    // other filters.
+    Filter::All(vec![filter, DataExpression::parse(source).map_or(Filter::NOTHING, Filter::Data)])
 }
 
 /// What a Trigger's `knative.dev/dependency` annotation names.

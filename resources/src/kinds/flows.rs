@@ -12,9 +12,9 @@ use crate::kind::spec_schema;
 use crate::{Context, FieldPath, Kind, Object, Report};
 
 const GROUP: &str = "flows.knative.dev";
-/// Each part is a channel, with threads and files of its own.
+/// The most steps or branches in a flow. Each has a channel, with threads and files of its own.
 const MAX_PARTS: usize = 100;
-/// Leaves room for what the names of its channels and Subscriptions add.
+/// This limit leaves room for the suffixes in the names of the flow's channels and Subscriptions.
 const MAX_NAME_LEN: usize = 220;
 const SETTINGS: &[&str] =
     &[CHANNEL, MAX_CONCURRENCY, TOKEN_SECRET, ORDER, PAUSED, RATE_LIMIT, HOLD_WHEN_DOWN];
@@ -97,7 +97,8 @@ pub struct Branch {
     pub delivery: Option<Delivery>,
 }
 
-/// Returns the path of the parts.
+/// Applies the defaults and checks that Sequence and Parallel share. Returns the field path of the
+/// steps or branches.
 fn admit_flow(
     object: &mut Object,
     (field, count): (&str, usize),

@@ -231,7 +231,7 @@ pub struct FromSecret {
 }
 
 impl KafkaSourceSpec {
-    /// Sorted, and each once.
+    /// Returns the topics' names, sorted and without duplicates.
     pub fn topics(&self) -> Vec<String> {
         let names = self.topics.iter().flat_map(|item| item.split(',')).map(str::trim);
         let names: std::collections::BTreeSet<_> = names.filter(|name| !name.is_empty()).collect();
@@ -240,7 +240,8 @@ impl KafkaSourceSpec {
 }
 
 fn admit_source(object: &mut Object, context: &Context<'_>, report: &mut Report) {
-    // Knative draws it at random, but every replica has to come to the same one.
+    // Knative picks a random consumer group. Leat derives it from the source's key, since every
+    // replica must use the same one.
     let derived = Uuid::new_v5(&Uuid::NAMESPACE_URL, object.key().to_string().as_bytes());
     let group = context.previous.and_then(|previous| previous.get("spec.consumerGroup")).cloned();
     let delivery = json!({"retry": 10, "backoffPolicy": "exponential", "backoffDelay": "PT0.3S"});
@@ -289,7 +290,8 @@ fn check_servers(servers: &[String], report: &mut Report) {
     }
 }
 
-/// Returns `HOST:PORT`s with commas between them. As in Kafka's own clients, a scheme means nothing.
+/// Normalises bootstrap servers to a comma-separated list of `HOST:PORT`. A scheme is ignored, as
+/// in Kafka's own clients.
 pub fn parse_servers(text: &str) -> Result<String, String> {
     let items = text.split([',', ' ', '\t', '\r', '\n']).filter(|item| !item.is_empty());
     let items: Vec<_> =
@@ -300,7 +302,7 @@ pub fn parse_servers(text: &str) -> Result<String, String> {
         })
     };
     if items.is_empty() || !items.iter().all(is_address) {
-        // Not quoted, since a URL there may hold a password.
+        // The error does not quote the text, since a URL in it may hold a password.
         return Err("expected HOST:PORT, or several with commas between them".into());
     }
     Ok(items.join(","))

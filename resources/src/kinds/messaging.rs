@@ -88,7 +88,7 @@ impl ChannelTemplate {
         report.nest(path, crate::admit(kind, document, &context).1);
     }
 
-    /// Settles `spec.channelTemplate` for good when a resource is first made.
+    /// Fills in and checks `spec.channelTemplate`. Its kind is fixed when the resource is created.
     pub(crate) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Report) {
         let (defaults, chosen) = (context.defaults, object.chosen_backend());
         let naming = |backend: Backend| {

@@ -24,7 +24,8 @@ pub use workloads::{DEPLOYMENT, POD};
 
 use crate::Kind;
 
-/// In the order in which a set of manifests is applied: what supplies defaults comes first.
+/// Every kind, in the order in which a set of manifests is applied. Kinds that supply defaults come
+/// first.
 pub static ALL: &[&Kind] = &[
     &NAMESPACE,
     &CONFIG_MAP,

@@ -1,4 +1,4 @@
-//! `sources.knative.dev`: what makes events by itself.
+//! `sources.knative.dev`: the kinds that produce events.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::kind::spec_schema;
 use crate::{Column, Context, FieldPath, Kind, Object, Report};
 
 const GROUP: &str = "sources.knative.dev";
-/// The condition of a PingSource that one replica fires for all.
+/// The condition that a PingSource has when one replica fires it on behalf of all.
 pub const SHARED: &str = "Shared";
 
 /// What every source has.
@@ -191,9 +191,11 @@ impl TypeName {
 impl ApiServerSpec {
     /// Whether `source`, whose spec this is, watches that namespace.
     pub fn covers(&self, source: &Object, namespace: &Object) -> bool {
-        let (own, other) = (&source.metadata, &namespace.metadata);
+        let (source, namespace) = (&source.metadata, &namespace.metadata);
         let selector = self.namespace_selector.as_ref();
-        selector.map_or(other.name == own.namespace, |selector| selector.matches(&other.labels))
+        selector.map_or(namespace.name == source.namespace, |selector| {
+            selector.matches(&namespace.labels)
+        })
     }
 
     pub fn filter(&self) -> Filter {
@@ -284,7 +286,7 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// For a resource in the SinkBinding's namespace.
+    /// Whether the subject selects `object`, which must be in the SinkBinding's namespace.
     pub fn selects(&self, object: &Object) -> bool {
         let by_labels = |selector: &Selector| selector.matches(&object.metadata.labels);
         self.type_name.find() == Some(object.kind)

@@ -121,7 +121,7 @@ impl PickSpec {
         }
         if [&self.header, &self.pointer, &self.value]
             .iter()
-            .all(|own| own.as_deref().unwrap_or_default().is_empty())
+            .all(|field| field.as_deref().unwrap_or_default().is_empty())
         {
             report.incomplete(path.clone(), "needs a header, a pointer or a value");
         }

@@ -50,10 +50,12 @@ impl DeploymentSpec {
         labels.into_iter().flatten().map(|(name, value)| (name.clone(), text(value))).collect()
     }
 
-    /// Each with its name. They can be read even from a template that cannot run.
+    /// Returns the name and number of each container port. They can be read even from a template
+    /// that cannot run.
     pub fn container_ports(&self) -> Vec<(&str, u16)> {
         let containers = self.template.get("spec").and_then(|spec| spec["containers"].as_array());
-        let ports = containers.into_iter().flatten().filter_map(|own| own["ports"].as_array());
+        let ports =
+            containers.into_iter().flatten().filter_map(|container| container["ports"].as_array());
         let read = ports.flatten().filter_map(|port| {
             let number = u16::try_from(port["containerPort"].as_u64()?).ok()?;
             (number != 0).then(|| (port["name"].as_str().unwrap_or_default(), number))
@@ -61,7 +63,7 @@ impl DeploymentSpec {
         read.collect()
     }
 
-    /// Or all that keeps it from running.
+    /// Returns the pod's spec, or every error that keeps it from running.
     pub fn pod(&self) -> Result<PodSpec, String> {
         let (mut template, mut report) = (Value::Object(self.template.clone()), Report::default());
         structure::check(&mut template, &schema_of::<PodTemplate>(), true, &mut report);

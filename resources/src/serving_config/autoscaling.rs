@@ -11,11 +11,11 @@ const MOST: usize = 1_000_000;
 /// How a Revision scales. Times are in seconds.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Autoscaling {
-    /// Whether the metric is requests in a second, and not concurrency.
+    /// Whether the metric is requests per second rather than concurrency.
     pub is_rps: bool,
-    /// What one instance can take.
+    /// The load that one instance can take, in the metric's unit.
     pub target: f64,
-    /// The share of that to aim for.
+    /// The fraction of `target` that the autoscaler aims for.
     pub utilization: f64,
     pub window: u64,
     pub panic_window_share: f64,
@@ -23,7 +23,7 @@ pub struct Autoscaling {
     pub up_rate: f64,
     pub down_rate: f64,
     pub down_delay: u64,
-    /// How long the last instance stays at least; `None` if it never goes.
+    /// The least time for which the last instance is kept; `None` if scaling to zero is disabled.
     pub retention: Option<u64>,
     pub min: usize,
     pub max: Option<usize>,
@@ -32,7 +32,8 @@ pub struct Autoscaling {
 }
 
 impl Autoscaling {
-    /// `path` is that of the annotations.
+    /// Reads the settings from a Revision's annotations and `config-autoscaler`. Problems are
+    /// reported under `path`, the path of the annotations.
     pub fn of(
         annotations: &BTreeMap<String, String>,
         container_concurrency: u32,
@@ -41,10 +42,10 @@ impl Autoscaling {
         report: &mut Report,
     ) -> Self {
         let mut knobs = Knobs::of(config_map);
-        let own = annotations
+        let unprefixed = annotations
             .iter()
             .filter_map(|(name, value)| Some((name.strip_prefix(AUTOSCALING)?, value.as_str())));
-        knobs.annotations.extend(own);
+        knobs.annotations.extend(unprefixed);
         let read = Self::from(&mut knobs, container_concurrency);
         let path_of = |name: &str| path.field(&format!("{AUTOSCALING}{name}"));
         knobs.bad_annotations.into_iter().for_each(|(name, why)| report.error(path_of(name), why));
@@ -62,7 +63,8 @@ impl Autoscaling {
         knobs.read(&["class"], "pod-autoscaler-class", &only_kpa, |text| {
             (text == KPA).then_some(())
         });
-        // The proxy is always in the path, so this has nothing to decide.
+        // The proxy is always in the request path, so the burst capacity is validated but has no
+        // effect.
         knobs.number(
             &["target-burst-capacity", "targetBurstCapacity"],
             "target-burst-capacity",
@@ -80,7 +82,7 @@ impl Autoscaling {
             0.0 => given.unwrap_or(usual),
             limit => given.unwrap_or(limit).min(limit),
         };
-        // The ConfigMap may also give it as a fraction.
+        // The ConfigMap may give the target percentage as a fraction too.
         let share = knobs.number(&[], "container-concurrency-target-percentage", 0.01..=100.0);
         let share =
             share.filter(|_| !is_rps).map(|share| if share <= 1.0 { share * 100.0 } else { share });

@@ -10,9 +10,10 @@ use jiff::SignedDuration;
 
 use crate::{FieldPath, Object, Report};
 
-/// Each source loses the entries that are read.
+/// The settings that have not been read yet. Reading one removes it, so those left at the end are
+/// unknown.
 pub(super) struct Knobs<'a> {
-    /// By their names without the prefix.
+    /// The annotations, keyed by their names without the prefix.
     pub annotations: BTreeMap<&'a str, &'a str>,
     config: BTreeMap<&'a str, String>,
     pub bad_annotations: Vec<(&'a str, String)>,
@@ -30,7 +31,8 @@ impl<'a> Knobs<'a> {
         }
     }
 
-    /// `names` are the annotation's spellings. A bad value is noted, and counts as none.
+    /// Reads one setting from an annotation, or else from the ConfigMap's `key`. `names` are the
+    /// annotation's spellings. An invalid value is recorded and treated as absent.
     pub fn read<T>(
         &mut self,
         names: &[&str],
@@ -80,7 +82,7 @@ impl<'a> Knobs<'a> {
         self.read(&[], key, "true or false", |text| text.to_lowercase().parse().ok())
     }
 
-    /// Once all has been read.
+    /// Reports the ConfigMap's invalid and unknown keys. Call it after every setting has been read.
     pub fn report_config(self, report: &mut Report) {
         let path = |key: &str| FieldPath::from("data").field(key);
         self.bad_keys.into_iter().for_each(|(key, why)| report.error(path(key), why));
@@ -90,7 +92,7 @@ impl<'a> Knobs<'a> {
     }
 }
 
-/// As Go writes them, such as `1m30s`; and up to a hundred years.
+/// Parses a duration in Go's syntax, such as `1m30s`. It must be under a hundred years.
 pub fn parse_duration(text: &str) -> Option<Duration> {
     let signed = if text == "0" { SignedDuration::ZERO } else { text.parse().ok()? };
     Duration::try_from(signed).ok().filter(|time| time.as_secs() < 100 * 365 * 86_400)

@@ -48,7 +48,7 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) -> bool {
     true
 }
 
-/// What `config-defaults` says.
+/// The settings in `config-defaults`.
 pub(crate) struct RevisionDefaults {
     pub timeout_seconds: u32,
     pub max_timeout_seconds: u32,
@@ -98,7 +98,8 @@ impl RevisionDefaults {
     }
 }
 
-/// What `config-gc` says. `None` is its `disabled`.
+/// The settings in `config-gc`, for the garbage collection of Revisions. `None` stands for
+/// `disabled`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Collection {
     pub since_creation: Option<Duration>,
@@ -140,7 +141,8 @@ struct DomainRule {
     selector: BTreeMap<String, String>,
 }
 
-/// The domain of a Route with these labels: that of `config-domain` whose selector says the most.
+/// Returns the domain of a Route with these labels: the entry of `config-domain` with the most
+/// specific selector that matches.
 pub fn domain_of(labels: &BTreeMap<String, String>, config_map: Option<&Object>) -> String {
     let rules = config_map.into_iter().flat_map(domains).filter_map(|(_, rule)| rule.ok());
     let fitting = rules.filter(|(_, rule)| {

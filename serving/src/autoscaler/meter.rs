@@ -1,9 +1,9 @@
 use tokio::time::Instant;
 
-/// Of one interval, for each second.
+/// A workload's load over one sampling interval, averaged per second.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Load {
-    /// Requests under way or waiting, weighted by time.
+    /// The mean number of requests that were in flight or queued, weighted by time.
     pub concurrency: f64,
     pub requests: f64,
 }
@@ -12,7 +12,7 @@ pub(crate) struct Load {
 pub(crate) struct Meter {
     present: usize,
     arrivals: u64,
-    /// Request-seconds up to `changed`.
+    /// The request-seconds accumulated from the last sample until `changed`.
     area: f64,
     changed: Instant,
     sampled: Instant,
@@ -29,19 +29,19 @@ impl Meter {
     }
 
     pub fn arrive(&mut self) {
-        self.settle();
+        self.accumulate();
         self.present += 1;
         self.arrivals += 1;
     }
 
     pub fn leave(&mut self) {
-        self.settle();
+        self.accumulate();
         self.present -= 1;
     }
 
     /// The load since the last call.
     pub fn sample(&mut self) -> Load {
-        self.settle();
+        self.accumulate();
         let seconds = (self.changed - std::mem::replace(&mut self.sampled, self.changed))
             .as_secs_f64()
             .max(1e-3);
@@ -49,7 +49,7 @@ impl Meter {
         Load { concurrency: area / seconds, requests: arrivals as f64 / seconds }
     }
 
-    fn settle(&mut self) {
+    fn accumulate(&mut self) {
         let now = Instant::now();
         self.area +=
             self.present as f64 * (now - std::mem::replace(&mut self.changed, now)).as_secs_f64();

@@ -1,4 +1,5 @@
-//! Knative's pod autoscaler. It knows no clock: each sample is the second after the last.
+//! Knative's pod autoscaler. It reads no clock: each sample counts as one second after the previous
+//! one.
 
 mod meter;
 
@@ -15,25 +16,25 @@ pub enum Metric {
     Rps,
 }
 
-/// Times are in seconds.
+/// A workload's autoscaling settings. Times are in seconds.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Scaling {
     pub metric: Metric,
-    /// The load for one instance, with the utilisation applied.
+    /// The load that one instance should carry, with the target utilisation already applied.
     pub target: f64,
     pub window: u64,
     pub panic_window: u64,
-    /// How many times the ready instances the panic window must want.
+    /// Panic mode starts when the panic window's load needs this many times the ready instances.
     pub panic_threshold: f64,
     pub up_rate: f64,
     pub down_rate: f64,
     pub down_delay: u64,
-    /// How long the last instance is kept at least; `None` is for ever.
+    /// The least time for which the last instance is kept; `None` keeps it for ever.
     pub last_instance_stays: Option<u64>,
     pub min: usize,
     pub max: usize,
     pub initial: usize,
-    /// The fewest while there is any load.
+    /// The fewest instances to run while there is any load.
     pub activation: usize,
 }
 
@@ -59,15 +60,17 @@ impl Scaling {
 
 #[derive(Debug, Default)]
 pub(crate) struct Autoscaler {
-    /// Seconds so far.
+    /// The number of seconds observed so far.
     now: u64,
-    /// The newest is last.
+    /// One load sample for each second of the window, with the newest last.
     samples: VecDeque<f64>,
     last_busy: u64,
-    /// When the threshold was last passed, and the most that has been wanted since the panic began.
+    /// In panic mode, the second at which the threshold was last passed, and the highest instance
+    /// count wanted since the panic began.
     panic: Option<(u64, usize)>,
-    /// For the delay before scaling down.
-    wishes: VecDeque<(u64, usize)>,
+    /// Recent instance counts, each with the second of its decision. The highest one within the
+    /// scale-down delay applies.
+    recommendations: VecDeque<(u64, usize)>,
 }
 
 impl Autoscaler {
@@ -89,13 +92,15 @@ impl Autoscaler {
         let is_over = stays
             .is_some_and(|stays| self.now - self.last_busy >= (scaling.window + delay).max(stays));
         let wanted = if is_over || current == 0 {
-            // The proxy is always in the path, so nothing has to be waited for.
+            // The proxy is always in the request path, so scaling to or from zero needs no grace
+            // period.
             usize::from(stays.is_none() || (current == 0 && self.last_busy == self.now))
         } else if self.now.is_multiple_of(TICK) {
-            let wish = self.decide(scaling, situation);
-            self.wishes.retain(|(at, earlier)| at + delay > self.now && *earlier > wish);
-            self.wishes.push_back((self.now, wish));
-            self.wishes.front().map_or(wish, |(_, most)| *most).max(1)
+            let recommendation = self.decide(scaling, situation);
+            self.recommendations
+                .retain(|(at, earlier)| at + delay > self.now && *earlier > recommendation);
+            self.recommendations.push_back((self.now, recommendation));
+            self.recommendations.front().map_or(recommendation, |(_, most)| *most).max(1)
         } else {
             current
         };
@@ -124,7 +129,7 @@ impl Autoscaler {
         self.panic.map_or(bounded(stable), |(_, peak)| peak)
     }
 
-    /// Over as much of the window as has been seen.
+    /// Averages the samples over the window, or over as much of it as has been observed.
     fn average(&self, window: u64) -> f64 {
         let seen = self.samples.iter().rev().take(window.max(1) as usize);
         seen.clone().sum::<f64>() / seen.len() as f64
@@ -133,7 +138,7 @@ impl Autoscaler {
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Situation {
-    /// What was last decided.
+    /// The instance count that was last decided.
     pub current: usize,
     pub ready: usize,
     pub is_routed: bool,

@@ -16,12 +16,12 @@ fn usual() -> Scaling {
     }
 }
 
-/// Plays spells of `(seconds, concurrency)` to instances that are ready at once, and returns the
-/// second and the count of each change.
-fn changes(scaling: &Scaling, is_routed: bool, spells: &[(u64, f64)]) -> Vec<(u64, usize)> {
+/// Runs the autoscaler through periods of `(seconds, concurrency)`, with instances that are ready
+/// at once. Returns the second and the new count of each change.
+fn changes(scaling: &Scaling, is_routed: bool, periods: &[(u64, f64)]) -> Vec<(u64, usize)> {
     let (mut autoscaler, mut current, mut changes) = (Autoscaler::default(), 1, Vec::new());
     let loads =
-        spells.iter().flat_map(|&(seconds, load)| std::iter::repeat_n(load, seconds as usize));
+        periods.iter().flat_map(|&(seconds, load)| std::iter::repeat_n(load, seconds as usize));
     for (second, concurrency) in (1..).zip(loads) {
         let load = Load { concurrency, requests: concurrency * 10.0 };
         let next =
@@ -56,10 +56,10 @@ fn one_idle_window_ends_at_zero_whatever_came_before() {
 
 #[test]
 fn bounds_delays_and_floors_hold() {
-    let spells = [(10, 70.0), (400, 0.0)];
-    let last = |scaling: Scaling, is_routed| changes(&scaling, is_routed, &spells).pop();
+    let periods = [(10, 70.0), (400, 0.0)];
+    let last = |scaling: Scaling, is_routed| changes(&scaling, is_routed, &periods).pop();
     assert_eq!(
-        changes(&Scaling { min: 2, max: 4, ..usual() }, true, &spells),
+        changes(&Scaling { min: 2, max: 4, ..usual() }, true, &periods),
         [(1, 2), (2, 4), (70, 2)]
     );
     assert_eq!(last(Scaling { min: 2, down_delay: 99, ..usual() }, false), Some((70, 0)));

@@ -22,12 +22,12 @@ use crate::{Trouble, Workload, WorkloadSpec};
 
 const FIRST_RESTART: Duration = Duration::from_millis(250);
 const SLOWEST_RESTART: Duration = Duration::from_secs(60);
-/// A run that lasts this long was no part of a crash loop.
+/// A run that lasts this long does not count towards a crash loop.
 const STEADY: Duration = Duration::from_secs(10);
 /// After this many short runs in a row, being ready for a moment no longer counts as working.
 const CRASH_LOOP: u32 = 3;
-/// How long the last output may take to arrive.
-const OUTPUT_PATIENCE: Duration = Duration::from_millis(200);
+/// How long to wait for a program's remaining output after it has ended.
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
 
 const LISTENING: Probe = Probe {
     check: Check::Tcp { port: None },
@@ -48,7 +48,7 @@ pub struct InstanceReport {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
-    /// It runs, and is not ready.
+    /// The instance is running but not ready.
     Starting,
     Ready,
     BackingOff,
@@ -57,9 +57,9 @@ pub enum Phase {
 
 pub(crate) struct Instance {
     pub report: Mutex<InstanceReport>,
-    /// Why its readiness probe last failed.
-    pub complaint: Mutex<Option<String>>,
-    /// Set while it is in service.
+    /// The reason why the instance's startup or readiness probe last failed.
+    pub probe_failure: Mutex<Option<String>>,
+    /// The instance's endpoints, which are set only while it is in service.
     pub upstream: Mutex<Option<Arc<Upstream>>>,
     pub retired: CancellationToken,
 }
@@ -78,15 +78,16 @@ impl Instance {
             phase: Phase::Starting,
             restarts: 0,
         };
-        let (complaint, upstream, retired) = Default::default();
-        Arc::new(Self { report: Mutex::new(report), complaint, upstream, retired })
+        let (probe_failure, upstream, retired) = Default::default();
+        Arc::new(Self { report: Mutex::new(report), probe_failure, upstream, retired })
     }
 
     pub fn phase(&self) -> Phase {
         self.report.lock().phase
     }
 
-    /// Returns once it has been retired and is gone.
+    /// Runs the program and restarts it whenever it ends. Returns once the instance has been
+    /// retired and has stopped.
     pub async fn run(
         &self,
         workload: &Workload,
@@ -111,22 +112,24 @@ impl Instance {
             }
             self.enter(Phase::BackingOff, None, workload);
             workload.note_exit(&name, trouble, !was_ready || short_runs >= CRASH_LOOP);
-            // A mended Secret or ConfigMap is tried at once.
+            // A changed program, as after a fix to a Secret or a ConfigMap, is tried without
+            // waiting for the backoff.
             let mut specs = workload.spec.subscribe();
-            let is_mended = |new: &Arc<WorkloadSpec>| {
+            let is_fixed = |new: &Arc<WorkloadSpec>| {
                 new.incarnation == spec.incarnation && new.program != spec.program
             };
-            let mended = async { specs.wait_for(is_mended).await.map(|new| new.clone()) };
+            let fixed = async { specs.wait_for(is_fixed).await.map(|new| new.clone()) };
             spec = tokio::select! {
                 biased;
                 () = self.retired.cancelled() => return,
-                Ok(mended) = mended => mended,
+                Ok(fixed) = fixed => fixed,
                 () = backoff.wait() => continue,
             };
         }
     }
 
-    /// Returns why it ended and whether it had been ready, unless it was retired.
+    /// Runs the program once. Returns why it ended and whether it had been ready, or `None` if the
+    /// instance was retired.
     async fn run_once(
         &self,
         workload: &Workload,
@@ -136,23 +139,23 @@ impl Instance {
     ) -> Option<(Trouble, bool)> {
         let (launch, mut run) = match self.start(runner, program.clone(), scratch.clone()).await {
             Ok(started) => started?,
-            // As a shell would report it.
+            // A shell also reports exit code 127 for a command that it cannot start.
             Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
         };
-        let (output, pipe, own) =
+        let (output, pipe, collected) =
             (workload.output.clone(), run.group.output.take(), launch.clone());
         let collecting = tokio::spawn(async move {
-            output.collect(pipe?, &own.instance, own.run).await;
+            output.collect(pipe?, &collected.instance, collected.run).await;
             Some(())
         });
         let (listener, upstream) = run.reach(&**runner, &launch).unzip();
         let prober = Prober { runner: &**runner, launch: &launch, listener: listener.as_deref() };
         let mut was_ready = false;
-        // The next run gets another port.
+        // If another program has taken the port, this run ends, and the next run gets another port.
         let port_taken = async {
             let listener = listener.as_ref()?;
             listener.taken.cancelled().await;
-            Some(listener.complaint())
+            Some(listener.taken_message())
         };
         let end = tokio::select! {
             status = run.ended() => match status {
@@ -174,15 +177,15 @@ impl Instance {
                 .await;
         }
         run.kill().await;
-        let _ = timeout(OUTPUT_PATIENCE, collecting).await;
-        let last_words = workload.output.last_words(&launch.instance, launch.run);
-        let last_words =
-            last_words.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
+        let _ = timeout(OUTPUT_TIMEOUT, collecting).await;
+        let last_line = workload.output.last_line(&launch.instance, launch.run);
+        let last_line =
+            last_line.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
         match end {
             End::Retired => None,
             End::Unhealthy(why) => Some((Trouble::new("Unhealthy", why), was_ready)),
             End::Exited(code) => {
-                let message = format!("it exited with code {code}{last_words}; see `leat logs`");
+                let message = format!("it exited with code {code}{last_line}; see `leat logs`");
                 Some((Trouble::new(&format!("ExitCode{code}"), message), was_ready))
             }
         }
@@ -202,7 +205,8 @@ impl Instance {
         Ok(Run::start(runner, &launch, &self.retired).await?.map(|run| (launch, run)))
     }
 
-    /// Puts it in and out of service. Returns why it has to be restarted.
+    /// Probes the instance, and puts it in and out of service. Returns the reason once it has to be
+    /// restarted.
     async fn watch(
         &self,
         prober: &Prober<'_>,
@@ -211,17 +215,20 @@ impl Instance {
         was_ready: &mut bool,
     ) -> String {
         let (program, started) = (&prober.launch.program, Instant::now());
-        let complain = |why: String| *self.complaint.lock() = Some(why);
+        let record_failure = |why: String| *self.probe_failure.lock() = Some(why);
         let is_due = |probe: &Probe| tokio::time::sleep_until(started + probe.initial_delay);
         if let Some(probe) = &program.startup {
             is_due(probe).await;
-            if timeout(probe.period.saturating_mul(probe.failures), prober.passes(probe, complain))
-                .await
-                .is_err()
+            if timeout(
+                probe.period.saturating_mul(probe.failures),
+                prober.passes(probe, record_failure),
+            )
+            .await
+            .is_err()
             {
                 return format!(
                     "its startup probe failed: {}",
-                    self.complaint.lock().clone().unwrap_or_default()
+                    self.probe_failure.lock().clone().unwrap_or_default()
                 );
             }
         }
@@ -232,9 +239,9 @@ impl Instance {
                 is_due(probe).await;
             }
             loop {
-                // A probe of something else says nothing about the port.
+                // The port is checked first, since the readiness probe may test something else.
                 for probe in upstream.map(|_| &LISTENING).into_iter().chain(&program.readiness) {
-                    prober.passes(probe, complain).await;
+                    prober.passes(probe, record_failure).await;
                 }
                 *was_ready = true;
                 self.enter(Phase::Ready, upstream, workload);
@@ -245,7 +252,7 @@ impl Instance {
                     "Unhealthy",
                     format!("its readiness probe failed: {why}"),
                 )));
-                complain(why);
+                record_failure(why);
             }
         };
         let liveness = async {
@@ -266,7 +273,7 @@ impl Instance {
     }
 }
 
-/// Lets its requests finish, then asks it to end, all within its grace period.
+/// Lets the instance's requests finish and then sends it SIGTERM, all within its grace period.
 async fn stop(group: &mut Group, draining: Option<&Upstream>, grace: Duration) {
     let deadline = Instant::now() + grace;
     if let Some(upstream) = draining {

@@ -17,10 +17,11 @@ use crate::program::{Check, Probe};
 use crate::proxy::Endpoint;
 use crate::runner::{Group, Launch, Listener, Runner, exit_code};
 
-/// An engine's port forwarder accepts for a program that does not listen yet, and then hangs up.
-const FORWARDER_PATIENCE: Duration = Duration::from_millis(100);
-/// While it is awaited, an instance is asked after a share of the time that it has taken so far.
-const EAGERNESS: u32 = 20;
+/// How long to watch for a new connection being closed. A container engine's port forwarder accepts
+/// connections before the program listens, and then closes them.
+const FORWARDER_TIMEOUT: Duration = Duration::from_millis(100);
+/// Until a probe passes, the pause between tries is the time taken so far divided by this.
+const PAUSE_DIVISOR: u32 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const SHORTEST_EXEC_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
@@ -29,13 +30,14 @@ const NOT_LISTENING: &str = "nothing listens on its port; it must listen where P
 pub(super) struct Prober<'a> {
     pub runner: &'a dyn Runner,
     pub launch: &'a Arc<Launch>,
-    /// Of the port where it takes requests.
+    /// The listener on the instance's main port.
     pub listener: Option<&'a Listener>,
 }
 
 impl Prober<'_> {
-    /// Returns once the probe has passed as often in a row as it must. Its period is not waited for
-    /// after a failure, since requests may be waiting. `note` is told each failure.
+    /// Returns once the probe has passed as often in a row as it must. After a failure it is
+    /// retried sooner than its period, since requests may be waiting. `note` is called with each
+    /// failure.
     pub async fn passes(&self, probe: &Probe, note: impl Fn(String)) {
         let (started, mut successes) = (Instant::now(), 0);
         let shortest = if matches!(probe.check, Check::Exec(_)) {
@@ -53,7 +55,7 @@ impl Prober<'_> {
                 Err(why) => {
                     successes = 0;
                     note(why);
-                    (started.elapsed() / EAGERNESS).clamp(shortest, LONGEST_PAUSE)
+                    (started.elapsed() / PAUSE_DIVISOR).clamp(shortest, LONGEST_PAUSE)
                 }
             };
             sleep(pause).await;
@@ -74,9 +76,10 @@ impl Prober<'_> {
     }
 
     async fn ask(&self, probe: &Probe) -> Result<(), String> {
-        // An engine may take longer to say whose the port is than a probe may take.
+        // The port's owner is verified outside the probe's timeout, since a container engine may
+        // take longer than that to answer.
         if probe.check == (Check::Tcp { port: None })
-            && let Some(listener) = self.listener.filter(|own| !own.is_traced())
+            && let Some(listener) = self.listener.filter(|listener| !listener.is_traced())
         {
             let connected = timeout(probe.timeout, TcpStream::connect(listener.address)).await;
             connected.ok().and_then(Result::ok).ok_or(NOT_LISTENING)?;
@@ -101,7 +104,7 @@ impl Prober<'_> {
     async fn connect(&self, address: SocketAddr) -> Result<(), String> {
         let mut stream = TcpStream::connect(address).await.map_err(|_| NOT_LISTENING)?;
         let is_forwarded = self.launch.program.image.is_some();
-        if is_forwarded && let Ok(Err(_)) = timeout(FORWARDER_PATIENCE, stream.read_u8()).await {
+        if is_forwarded && let Ok(Err(_)) = timeout(FORWARDER_TIMEOUT, stream.read_u8()).await {
             return Err(NOT_LISTENING.into());
         }
         Ok(())

@@ -22,11 +22,11 @@ impl Run {
         launch: &Arc<Launch>,
         retired: &CancellationToken,
     ) -> io::Result<Option<Self>> {
-        let own = (runner.clone(), launch.clone());
+        let (relay_runner, relay_launch) = (runner.clone(), launch.clone());
         let mut relay = match launch.program.image {
-            Some(_) => {
-                unblock(move || own.0.start_relay(&own.1)).await.map_err(io::Error::other)??
-            }
+            Some(_) => unblock(move || relay_runner.start_relay(&relay_launch))
+                .await
+                .map_err(io::Error::other)??,
             None => None,
         };
         let start = async {
@@ -49,7 +49,8 @@ impl Run {
         }
     }
 
-    /// Its main port's listener and all its ports, unless it takes no requests.
+    /// Returns the listener on the main port and the endpoints of all ports, or `None` if the
+    /// program takes no requests.
     pub fn reach(
         &self,
         runner: &dyn Runner,
@@ -78,7 +79,7 @@ impl Run {
         }
     }
 
-    /// Returns once all of it is gone.
+    /// Kills the program and its relay, and returns once both are gone.
     pub async fn kill(self) {
         self.group.kill().await;
         if let Some(relay) = self.relay {

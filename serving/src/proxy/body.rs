@@ -1,4 +1,5 @@
-//! A response on its way back, which holds its place on the instance until it ends.
+//! A response body that is streamed back to the caller. It holds its lease on the instance until it
+//! ends.
 
 use std::io;
 use std::pin::Pin;
@@ -15,11 +16,11 @@ use crate::workload::Lease;
 
 pub(super) struct Relayed {
     pub body: Incoming,
-    /// Taken at the end.
+    /// The lease and the connection, which are released when the body ends.
     pub held: Option<(Lease, Arc<Endpoint>, Connection)>,
     pub deadline: Instant,
     pub idle: Option<Duration>,
-    /// Runs while the instance is being waited for.
+    /// The timer for the deadline or the idle timeout, which runs while the next frame is awaited.
     pub timer: Option<Pin<Box<Sleep>>>,
 }
 

@@ -27,10 +27,12 @@ pub(crate) type Body = Either<Incoming, Full<Bytes>>;
 
 pub(crate) struct Endpoint {
     address: SocketAddr,
-    /// Only a probe, which carries nobody's data, goes without.
+    /// The listener verifies that the instance still holds the port. Only a probe has none, since
+    /// it carries no user's data.
     listener: Option<Arc<Listener>>,
     speaks_h2c: bool,
-    /// The last used is last. There are never more than were once busy.
+    /// Idle connections, with the most recently used last. There are never more than were once busy
+    /// at the same time.
     idle: Mutex<Vec<(Instant, http1::SendRequest<Body>)>>,
     shared: Mutex<Option<http2::SendRequest<Body>>>,
 }
@@ -51,13 +53,14 @@ impl Endpoint {
         Self { address, listener: None, speaks_h2c, idle, shared }
     }
 
-    /// Many servers do not end while a connection is open.
+    /// Closes the pooled connections, since many servers do not exit while a connection is open.
     pub fn hang_up(&self) {
         self.idle.lock().clear();
         *self.shared.lock() = None;
     }
 
-    /// A server with one thread serves no other connection while one is open.
+    /// Closes connections that have been idle too long, since a single-threaded server serves no
+    /// other connection while one is open.
     pub fn close_idle(&self) {
         self.idle.lock().retain(|(since, _)| since.elapsed() <= LONGEST_IDLE);
     }
@@ -77,7 +80,7 @@ impl Endpoint {
         Box::pin(self.connect()).await
     }
 
-    /// For a connection whose response has been read to its end.
+    /// Returns a connection to the pool. Its response must have been read to the end.
     pub fn keep(&self, connection: Connection) {
         if let Connection::Http1(connection) = connection {
             self.idle.lock().push((Instant::now(), connection));
@@ -115,7 +118,7 @@ impl Endpoint {
 }
 
 impl Connection {
-    /// Takes a request in the form of HTTP/1.1: a path, and a `Host`.
+    /// Sends a request, which must be in HTTP/1.1's form, with a path and a `Host` header.
     pub async fn send(&mut self, mut request: Request<Body>) -> hyper::Result<Response<Incoming>> {
         match self {
             Self::Http1(sender) => sender.send_request(request).await,

@@ -1,4 +1,4 @@
-//! What changes in a message's head on its way through.
+//! Rewrites the headers of the requests and responses that pass through the proxy.
 
 use http::header::{CONNECTION, COOKIE, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::request::Parts;
@@ -8,7 +8,7 @@ use leat_platform::http_server::Peer;
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
-/// Brings a request into the form of HTTP/1.1. Says whether it asks for another protocol.
+/// Converts a request to HTTP/1.1's form, and returns whether it asks for a protocol upgrade.
 pub(super) fn prepare_request(head: &mut Parts, peer: &Peer) -> bool {
     if let Some(authority) = head.uri.authority() {
         head.headers.extend(HeaderValue::from_str(authority.as_str()).map(|host| (HOST, host)));
@@ -26,16 +26,16 @@ pub(super) fn prepare_request(head: &mut Parts, peer: &Peer) -> bool {
     true
 }
 
-/// Removes what is about one connection, and what only Knative's own hops may say.
+/// Removes the hop-by-hop headers, and those that only Knative's own proxies may set.
 pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
     let is_dropped = |name: &HeaderName| match name.as_str() {
         "connection" | "keep-alive" | "proxy-connection" | "upgrade" | "http2-settings" => true,
         "knative-serving-revision" | "knative-serving-namespace" => true,
-        // gRPC needs this one.
+        // gRPC needs `TE: trailers`.
         "te" => headers[TE] != "trailers",
         _ => name == TRANSFER_ENCODING,
     };
-    // One pass over few names costs less than a look-up for each of these.
+    // One pass over a message's few headers costs less than a look-up for each name to drop.
     let mut dropped: Vec<_> = headers.keys().filter(|name| is_dropped(name)).cloned().collect();
     if dropped.contains(&CONNECTION) {
         let listed = headers
@@ -88,7 +88,7 @@ fn forward(headers: &mut HeaderMap, peer: &Peer) {
     }
 }
 
-/// As RFC 7239 has it: in quotes unless it is a token.
+/// Appends a parameter of `Forwarded`. RFC 7239 requires quotes unless the value is a token.
 fn parameter(text: &mut Vec<u8>, name: &str, value: &[u8]) {
     text.extend_from_slice(name.as_bytes());
     text.push(b'=');

@@ -32,7 +32,8 @@ const CONNECT_TRIES: usize = 50;
 const CONNECT_PAUSE: Duration = Duration::from_millis(20);
 
 impl Serving {
-    /// The route that a request is for, if any. One from Leat's own programs loses its prefix.
+    /// Returns the route that a request is for, if any. A request from a program that Leat runs has
+    /// its internal path prefix removed.
     pub fn route_of(&self, request: &mut Request<Incoming>) -> Option<Arc<Split>> {
         if let Some(rest) = request.uri().path().strip_prefix(INSIDE)
             && let Some((secret, rest)) = rest.split_once('/')
@@ -69,14 +70,16 @@ impl Split {
             .then(|| head.extensions.remove::<OnUpgrade>());
         let (timeouts, arrived) = (workload.timeouts(), Instant::now());
         let deadline = arrived + timeouts.total;
-        // Where the lease stays if time runs out, so that the instance is blamed.
+        // The lease is kept outside the future, so that a timeout can be counted against the
+        // instance.
         let mut held = None;
         let exchange = async {
             let (lease, _, connection) =
                 held.insert(reach(self, workload, Caller::Request).await.map_err(refused)?);
             let sent = connection.send(Request::from_parts(head, Either::Left(body))).await;
             sent.map_err(|error| {
-                // The caller may be the one that broke off.
+                // An error on the caller's side, such as an aborted body, is not counted against
+                // the instance.
                 lease.failed = (!error.is_user()).then_some(true);
                 refuse(
                     StatusCode::BAD_GATEWAY,
@@ -123,7 +126,7 @@ impl Split {
     }
 }
 
-/// A place on an instance, and a connection to it.
+/// Leases a request slot on an instance, and connects to that instance.
 pub(crate) async fn reach(
     split: &Split,
     first: &Arc<Workload>,

@@ -10,9 +10,9 @@ use super::Endpoint;
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 pub(crate) struct Upstream {
-    /// By the program's own numbers for them. The main one is first.
+    /// The endpoints, each with the port number that the program declares. The main port is first.
     endpoints: Vec<(u16, Arc<Endpoint>)>,
-    /// Requests under way. It changes under its pool's lock.
+    /// The number of requests in flight. It changes only under the pool's lock.
     busy: AtomicUsize,
 }
 
@@ -21,10 +21,14 @@ impl Upstream {
         Self { endpoints, busy: AtomicUsize::new(0) }
     }
 
-    /// `None` stands for the main port. An instance that is being replaced may lack another.
+    /// Returns the endpoint for a port; `None` stands for the main port. An instance that is being
+    /// replaced may lack a newly added port.
     pub fn endpoint(&self, port: Option<u16>) -> io::Result<&Arc<Endpoint>> {
-        let found = self.endpoints.iter().find(|(own, _)| port.is_none_or(|port| port == *own));
-        found.map(|(_, own)| own).ok_or_else(|| io::Error::other("no instance has that port yet"))
+        let found =
+            self.endpoints.iter().find(|(number, _)| port.is_none_or(|port| port == *number));
+        found
+            .map(|(_, endpoint)| endpoint)
+            .ok_or_else(|| io::Error::other("no instance has that port yet"))
     }
 
     pub fn busy(&self) -> usize {
@@ -46,10 +50,10 @@ impl Upstream {
     }
 
     pub fn hang_up(&self) {
-        self.endpoints.iter().for_each(|(_, own)| own.hang_up());
+        self.endpoints.iter().for_each(|(_, endpoint)| endpoint.hang_up());
     }
 
     pub fn close_idle(&self) {
-        self.endpoints.iter().for_each(|(_, own)| own.close_idle());
+        self.endpoints.iter().for_each(|(_, endpoint)| endpoint.close_idle());
     }
 }

@@ -11,8 +11,9 @@ use super::relay::RelayProgram;
 use super::{Engine, Group, Holder, Launch, Pinned, Relay, Runner};
 use crate::program::Confinement;
 
-/// Podman removes no container whose network another still uses, and that one is on its way out.
-const REMOVE_PATIENTLY: &str = r#"for _ in 1 2 3 4 5 6 7 8 9; do "$@" && break; sleep 1; done"#;
+/// A script that retries the removal of a relay's container. Podman refuses to remove it while the
+/// program's container, which is still stopping, uses its network.
+const REMOVE_WITH_RETRIES: &str = r#"for _ in 1 2 3 4 5 6 7 8 9; do "$@" && break; sleep 1; done"#;
 
 pub(crate) struct Containers {
     pub(super) engine: Engine,
@@ -55,8 +56,8 @@ impl Runner for Containers {
             command.args(publish(launch));
             command.args(confine(&Confinement { user, group, ..Confinement::default() }));
             program.run_in(&mut command, &self.pinned.id, relayed.port, sockets);
-            let patiently = ["/bin/sh", "-c", REMOVE_PATIENTLY, "sh"].map(OsString::from);
-            Group::spawn(command, &[&patiently, &self.removal(&name)[..]].concat())
+            let with_retries = ["/bin/sh", "-c", REMOVE_WITH_RETRIES, "sh"].map(OsString::from);
+            Group::spawn(command, &[&with_retries, &self.removal(&name)[..]].concat())
         });
         relay.map(Some)
     }
@@ -71,8 +72,9 @@ impl Runner for Containers {
         } else {
             command.args(publish(launch));
         }
-        // No value goes on the command line, where other users could read it. The file cannot hold a
-        // line break, and the engine's own environment could mistake a name such as HOME for its own.
+        // Values go in a file, since other users could read them on the command line. Only a value
+        // with a line break, which the file cannot hold, goes through the engine's environment,
+        // where the engine could mistake a name such as HOME for its own.
         let mut file = String::new();
         for (name, value) in &environment.0 {
             if value.contains(['\n', '\r']) {
@@ -118,7 +120,7 @@ impl Runner for Containers {
 }
 
 fn publish(launch: &Launch) -> impl Iterator<Item = String> {
-    launch.ports.all().map(|(own, outside)| format!("--publish=127.0.0.1:{outside}:{own}"))
+    launch.ports.all().map(|(inside, outside)| format!("--publish=127.0.0.1:{outside}:{inside}"))
 }
 
 fn confine(confinement: &Confinement) -> Vec<String> {

@@ -21,7 +21,7 @@ pub(super) const LABEL: &str = "dev.leat.server";
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(60);
 const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
 
-/// One image, whatever its tag comes to name later.
+/// The identity of an image, which stays the same if its tag is moved later.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pinned {
     /// `name@sha256:…`, or the id of an image that is in no registry.
@@ -32,7 +32,7 @@ pub struct Pinned {
 #[derive(Debug, Clone)]
 pub(crate) struct Engine {
     pub(super) program: PathBuf,
-    /// Tells this server's containers from all others.
+    /// The id that distinguishes this server's containers from all others.
     pub(super) server: String,
     /// Where the relay's program is put, when an image first needs it.
     relay_folder: PathBuf,
@@ -40,7 +40,8 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    /// Takes the first that works, and removes the containers that an earlier run left in it.
+    /// Finds the first container engine that works, and removes the containers that an earlier run
+    /// of this server left in it.
     pub async fn find(
         wanted: Option<PathBuf>,
         server: &str,
@@ -61,7 +62,8 @@ impl Engine {
                 .await
             {
                 Ok(left) => {
-                    // A relay can go only after the container that shares its network.
+                    // Removal is tried twice, since a relay can be removed only after the container
+                    // that shares its network.
                     let refused = engine.remove(left.split_whitespace().collect()).await;
                     engine.remove(refused).await;
                     return Ok(engine);
@@ -103,14 +105,14 @@ impl Engine {
             .flatten()
             .filter_map(Value::as_str)
             .collect();
-        let is_own = |digest: &&&str| {
+        let is_of_repository = |digest: &&&str| {
             digest.split('@').next().is_some_and(|name| image.reference.starts_with(name))
         };
         let digest = digests
             .iter()
-            .find(is_own)
+            .find(is_of_repository)
             .or(digests.first())
-            .map_or(id.clone(), |own| (*own).to_owned());
+            .map_or(id.clone(), |digest| (*digest).to_owned());
         let digest = image.pinned.as_ref().map_or(digest, |pinned| pinned.digest.clone());
         let relay = if image.relay.is_some() { Some(self.relay_program().await?) } else { None };
         Ok(Containers { engine: self.clone(), pinned: Pinned { digest, id }, relay })
@@ -124,7 +126,7 @@ impl Engine {
         }
     }
 
-    /// Returns those that are left.
+    /// Removes containers, and returns those that could not be removed.
     async fn remove<'a>(&self, containers: Vec<&'a str>) -> Vec<&'a str> {
         let mut left = Vec::new();
         for container in containers {
@@ -175,12 +177,15 @@ impl Engine {
         found.get(0).cloned().ok_or_else(|| "it is not on this machine".into())
     }
 
-    /// Returns what it prints, or the last line of its complaint.
-    async fn ask(&self, words: &[&str], patience: Duration) -> Result<String, String> {
+    /// Runs an engine command. Returns its standard output, or the last line of its standard error
+    /// if it fails.
+    async fn ask(&self, words: &[&str], time_limit: Duration) -> Result<String, String> {
         let mut command = Command::new(&self.program);
-        let output =
-            timeout(patience, command.args(words).stdin(Stdio::null()).kill_on_drop(true).output());
-        let output = output.await.map_err(|_| format!("no answer within {patience:?}"))?;
+        let output = timeout(
+            time_limit,
+            command.args(words).stdin(Stdio::null()).kill_on_drop(true).output(),
+        );
+        let output = output.await.map_err(|_| format!("no answer within {time_limit:?}"))?;
         let output = output.map_err(|error| error.to_string())?;
         if output.status.success() {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::Launch;
 use crate::program::Variable;
 
-/// Linux takes no longer a variable or argument, and references could double a text without end.
+/// The longest variable or argument that Linux accepts. Expansion stops here, since references
+/// could otherwise double a text without end.
 const MAX_BYTES: usize = 128 * 1024;
 
 pub(super) struct Environment(pub BTreeMap<String, String>);
@@ -26,7 +27,8 @@ impl Environment {
         known
     }
 
-    /// `$$` is `$`, and a reference to nothing stays as it is.
+    /// Expands each `$(NAME)`. `$$` becomes `$`, and a reference to an unknown variable stays as it
+    /// is.
     pub fn expand(&self, mut text: &str) -> String {
         let mut expanded = String::new();
         while let Some((before, after)) =

@@ -1,8 +1,8 @@
-//! A process with all that it starts, none of which outlives Leat.
+//! A process and everything that it starts, none of which outlives Leat.
 //!
-//! The leader of their process group is a shell that waits on a pipe from Leat. When the pipe closes,
-//! because Leat lets go of it or because Leat is dead, the shell kills the group, and the one that the
-//! program may have made for itself.
+//! The leader of their process group is the watchdog, a shell that waits on a pipe from Leat. The
+//! pipe closes when Leat drops it or dies. The watchdog then kills the group, and any group that
+//! the program has made for itself.
 
 use std::ffi::OsString;
 use std::io::{self, PipeWriter, Write};
@@ -15,34 +15,41 @@ use tokio::process::{Child, Command};
 
 use super::sockets::Family;
 
-const WARDEN: &str =
+const WATCHDOG: &str =
     r#"trap '' HUP INT TERM; read -r own; read -r _; "$@"; kill -9 ${own:+-$own} 0"#;
 
 pub(crate) struct Group {
-    warden: Child,
-    leash: PipeWriter,
+    watchdog: Child,
+    watchdog_pipe: PipeWriter,
     program: Child,
     /// Standard output and standard error together.
     pub output: Option<Receiver>,
 }
 
 impl Group {
-    /// `clean_up` is a command for the warden to run before it kills; it may be empty. This blocks.
+    /// Starts a command in a new process group. `clean_up` is a command for the watchdog to run
+    /// before it kills the group; it may be empty. This blocks.
     pub fn spawn(mut command: Command, clean_up: &[OsString]) -> io::Result<Self> {
-        let mut warden = Command::new("/bin/sh");
-        warden.args(["-c", WARDEN, "leat-warden"]).args(clean_up).process_group(0);
-        let (collar, mut leash) = io::pipe()?;
-        let warden = warden.stdin(collar).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let mut watchdog = Command::new("/bin/sh");
+        watchdog.args(["-c", WATCHDOG, "leat-warden"]).args(clean_up).process_group(0);
+        let (watchdog_stdin, mut watchdog_pipe) = io::pipe()?;
+        let watchdog =
+            watchdog.stdin(watchdog_stdin).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let (reader, writer) = io::pipe()?;
         command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
-        let program = command.process_group(warden.id().unwrap_or_default() as i32).spawn()?;
-        program.id().map(|id| writeln!(leash, "{id}")).transpose()?;
-        Ok(Self { warden, leash, program, output: Some(Receiver::from_owned_fd(reader.into())?) })
+        let program = command.process_group(watchdog.id().unwrap_or_default() as i32).spawn()?;
+        program.id().map(|id| writeln!(watchdog_pipe, "{id}")).transpose()?;
+        Ok(Self {
+            watchdog,
+            watchdog_pipe,
+            program,
+            output: Some(Receiver::from_owned_fd(reader.into())?),
+        })
     }
 
     pub fn family(&self) -> Family {
         let [group, program] =
-            [&self.warden, &self.program].map(|own| own.id().unwrap_or(u32::MAX));
+            [&self.watchdog, &self.program].map(|child| child.id().unwrap_or(u32::MAX));
         Family { group, program }
     }
 
@@ -51,18 +58,19 @@ impl Group {
     }
 
     pub fn terminate(&self) {
-        let own = self.program.id().and_then(|id| Pid::from_raw(id as i32));
-        for group in self.id().into_iter().chain(own) {
+        let program_group = self.program.id().and_then(|id| Pid::from_raw(id as i32));
+        for group in self.id().into_iter().chain(program_group) {
             let _ = kill_process_group(group, Signal::TERM);
         }
     }
 
-    /// Returns once the group is gone.
+    /// Kills the group, and returns once it is gone.
     pub async fn kill(mut self) {
         let group = self.id();
-        drop(self.leash);
-        let ended = self.warden.wait().await;
-        // A signal can reach a warden that has only just started, and end it too soon.
+        drop(self.watchdog_pipe);
+        let ended = self.watchdog.wait().await;
+        // A signal can reach a watchdog that has only just started, and end it before it kills the
+        // group.
         if ended.is_ok_and(|status| status.signal() != Some(Signal::KILL.as_raw()))
             && let Some(group) = group.filter(|_| self.program.id().is_some())
         {
@@ -71,13 +79,13 @@ impl Group {
         let _ = self.program.kill().await;
     }
 
-    /// Until the warden is reaped, no other group can have its number.
+    /// Returns the process group's id. No other group can reuse it until the watchdog is reaped.
     fn id(&self) -> Option<Pid> {
-        Pid::from_raw(self.warden.id()? as i32)
+        Pid::from_raw(self.watchdog.id()? as i32)
     }
 }
 
-/// As a shell gives it.
+/// Returns the exit code as a shell reports it: 128 plus the signal's number for a killed process.
 pub(crate) fn exit_code(status: ExitStatus) -> i32 {
     status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(-1)
 }

@@ -27,18 +27,21 @@ pub(crate) enum Holder {
 
 pub(crate) struct Listener {
     pub address: SocketAddr,
-    /// Cancelled once another program has been found on the port.
+    /// This token is cancelled once another program has been found on the port.
     pub taken: CancellationToken,
     holder: Holder,
     known: Mutex<Option<Arc<Known>>>,
-    /// Held while the socket is traced, so that many connections cost one search.
+    /// This lock is held while the socket's owner is looked up, so that many connections share one
+    /// search.
     tracing: tokio::sync::Mutex<()>,
 }
 
 struct Known {
-    /// It is empty where an engine forwards the port without a socket.
+    /// The inodes of the listening sockets. The list is empty where an engine forwards the port
+    /// without a socket.
     sockets: Vec<u64>,
-    /// One for the first socket. It is much quicker to read than the table of all sockets.
+    /// The path under `/proc` of a descriptor for the first socket. It is much quicker to read than
+    /// the table of all sockets.
     descriptor: Option<PathBuf>,
 }
 
@@ -96,7 +99,7 @@ impl Listener {
                 Holding::Unknown => first.get_or_insert(None),
                 Holding::No if self.sockets().await?.contains(&socket) => {
                     self.taken.cancel();
-                    return Err(io::Error::other(self.complaint()));
+                    return Err(io::Error::other(self.taken_message()));
                 }
                 Holding::No => return Err(io::ErrorKind::ConnectionRefused.into()),
             };
@@ -104,15 +107,15 @@ impl Listener {
         first.ok_or_else(|| io::ErrorKind::ConnectionRefused.into())
     }
 
-    /// What to say when the port is [taken](Self::taken).
-    pub fn complaint(&self) -> String {
+    /// The error message for a port that is [taken](Self::taken).
+    pub fn taken_message(&self) -> String {
         format!("another program holds its port {}, and is sent nothing", self.address.port())
     }
 
     async fn is_unchanged(&self) -> bool {
         let Some(known) = self.known.lock().clone() else { return false };
         match &known.descriptor {
-            // The kernel answers this from memory.
+            // This call does not block, since the kernel answers it from memory.
             Some(descriptor) => sockets::socket_at(descriptor) == known.sockets.first().copied(),
             None => self.sockets().await.is_ok_and(|now| now == known.sockets),
         }

@@ -43,7 +43,7 @@ pub(crate) trait Runner: Send + Sync {
         Ok(None)
     }
 
-    /// This blocks.
+    /// Starts the program. This blocks.
     fn start(&self, launch: &Launch) -> io::Result<Group>;
 
     /// Who holds the ports of what was started as `group`.
@@ -52,7 +52,7 @@ pub(crate) trait Runner: Send + Sync {
     /// A command that runs beside the program, for a probe.
     fn beside(&self, launch: &Launch, words: &[String]) -> Command;
 
-    /// What the image turned out to be.
+    /// The image that the reference resolved to, if this runner uses one.
     fn pinned(&self) -> Option<&Pinned> {
         None
     }

@@ -9,17 +9,17 @@ use parking_lot::Mutex;
 
 use crate::program::Program;
 
-/// Below those that Linux gives to outgoing connections, one of which could otherwise take a port
-/// between its being chosen and the program's listening on it.
+/// The range that ports are chosen from. It lies below Linux's ephemeral ports, since an outgoing
+/// connection could otherwise take a chosen port before the program listens on it.
 const CHOSEN_FROM: Range<u16> = 20_000..32_768;
 const TRIES: usize = 200;
 
 static TAKEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
 
 pub(crate) struct Ports {
-    /// Where it takes requests, and where that is on this machine.
+    /// The main port, as the program sees it and as it is reached on this machine.
     main: Option<(u16, u16)>,
-    /// The same for its other ports.
+    /// The program's other ports, as pairs of the same form.
     others: Vec<(u16, u16)>,
     taken: Vec<u16>,
 }
@@ -27,14 +27,14 @@ pub(crate) struct Ports {
 impl Ports {
     pub fn choose(program: &Program) -> io::Result<Self> {
         let mut ports = Self { main: None, others: Vec::new(), taken: Vec::new() };
-        let is_apart = program.image.is_some();
-        if let Some(own) = program.port {
+        let has_own_network = program.image.is_some();
+        if let Some(declared) = program.port {
             let free = ports.take()?;
-            ports.main = Some((if is_apart { own } else { free }, free));
+            ports.main = Some((if has_own_network { declared } else { free }, free));
         }
-        for own in program.other_ports() {
-            let outside = if is_apart { ports.take()? } else { own };
-            ports.others.push((own, outside));
+        for declared in program.other_ports() {
+            let outside = if has_own_network { ports.take()? } else { declared };
+            ports.others.push((declared, outside));
         }
         Ok(ports)
     }
@@ -43,9 +43,9 @@ impl Ports {
         self.main.map(|(inside, _)| inside)
     }
 
-    /// Of one of the program's ports; `None` stands for the one where it takes requests.
+    /// Returns the loopback address of one of the program's ports; `None` stands for the main port.
     pub fn address(&self, port: Option<u16>) -> Option<SocketAddr> {
-        let other = |port| self.others.iter().copied().find(|(own, _)| *own == port);
+        let other = |port| self.others.iter().copied().find(|(declared, _)| *declared == port);
         port.map_or(self.main, other).map(|(_, outside)| (Ipv4Addr::LOCALHOST, outside).into())
     }
 

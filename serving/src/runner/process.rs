@@ -45,7 +45,8 @@ impl Runner for Processes {
             Some(folder) if name.contains('/') => folder.join(name),
             _ => PathBuf::from(name),
         });
-        // Of Leat's own variables, only what it takes to find programs and their files.
+        // The process inherits only `PATH` and `HOME` from Leat, which it needs to find programs
+        // and their files.
         command.env_clear().env("PATH", search_path());
         command.envs(std::env::var_os("HOME").map(|home| ("HOME", home)));
         command.args(arguments).envs(Environment::of(launch).0);
@@ -54,11 +55,12 @@ impl Runner for Processes {
     }
 }
 
-/// With Leat's own folder last, so that `leat listen` can be a Service however Leat was started.
+/// Returns `PATH` with Leat's own folder added last, so that `leat listen` can be a Service however
+/// Leat was started.
 fn search_path() -> OsString {
     let mut path = std::env::var_os("PATH").unwrap_or(USUAL_PATH.into());
-    if let Some(own) = std::env::current_exe().ok().as_deref().and_then(Path::parent) {
-        path.extend([":".as_ref(), own.as_os_str()]);
+    if let Some(leat_folder) = std::env::current_exe().ok().as_deref().and_then(Path::parent) {
+        path.extend([":".as_ref(), leat_folder.as_os_str()]);
     }
     path
 }

@@ -26,7 +26,7 @@ use super::scratch::make_folder;
 use super::{Group, Launch};
 use crate::program::RelayedPort;
 
-/// Where the relay's container has Leat's own program, and the folder of the socket.
+/// The paths at which Leat's program and the socket's folder are mounted in the relay's container.
 const PROGRAM_FOLDER: &str = "/.leat/program";
 const SOCKET_FOLDER: &str = "/.leat/socket";
 const SOCKET: &str = "sink";
@@ -34,7 +34,7 @@ const SOCKET: &str = "sink";
 const LISTENING: &str = "listening";
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const MAX_OUTPUT_BYTES: u64 = 64 * 1024;
-/// Further connections wait in the kernel's queue.
+/// The most connections that are relayed at once. Further ones wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 1024;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
@@ -47,7 +47,7 @@ pub(super) struct RelayProgram {
 }
 
 impl RelayProgram {
-    /// This blocks.
+    /// Copies the running program and its libraries into `folder`. This blocks.
     pub fn copy_to(folder: &Path) -> io::Result<Self> {
         make_folder(folder, 0o755)?;
         let copy = |from: &str, name: &str| {
@@ -57,7 +57,7 @@ impl RelayProgram {
         // This is the running program even after an upgrade has replaced its file.
         copy("/proc/self/exe", "leat")?;
         let listed = std::process::Command::new("ldd").arg(folder.join("leat")).output();
-        let (listed, mut loader) = (listed.map(|own| own.stdout).unwrap_or_default(), None);
+        let (listed, mut loader) = (listed.map(|output| output.stdout).unwrap_or_default(), None);
         for line in String::from_utf8_lossy(&listed).lines() {
             let Some((line, _)) = line.trim().rsplit_once(" (0x") else { continue };
             let (name, path) = line.split_once(" => ").unwrap_or((line, line));
@@ -72,7 +72,8 @@ impl RelayProgram {
         Ok(Self { folder: folder.canonicalize()?, loader })
     }
 
-    /// Ends an engine's `run` command, so that it runs the relay in `image`.
+    /// Appends the last arguments to an engine's `run` command, so that it runs the relay in
+    /// `image`.
     pub fn run_in(&self, command: &mut Command, image: &str, port: u16, sockets: &Path) {
         for (folder, inside) in [(&*self.folder, PROGRAM_FOLDER), (sockets, SOCKET_FOLDER)] {
             let mut volume = folder.as_os_str().to_owned();
@@ -99,7 +100,8 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    /// `spawn` starts the container, given the socket's folder. This blocks.
+    /// Listens on the Unix socket, and calls `spawn` with the socket's folder to start the
+    /// container. This blocks.
     pub(super) fn start(
         launch: &Launch,
         relayed: &RelayedPort,
@@ -107,7 +109,8 @@ impl Relay {
     ) -> io::Result<Self> {
         let folder = launch.scratch.0.join("relay");
         make_folder(&folder, 0o755)?;
-        // A socket's path may have 107 bytes, which one in the data folder can pass.
+        // A socket's path is limited to 107 bytes, and one in the data folder can be longer, so the
+        // folder is named by its descriptor.
         let opened = File::open(&folder)?;
         let path = format!("/proc/self/fd/{}/{SOCKET}", opened.as_raw_fd());
         let _ = fs::remove_file(&path);
@@ -121,7 +124,7 @@ impl Relay {
         Ok(Self { group: spawn(&folder.canonicalize()?)?, _forwarding: forwarding })
     }
 
-    /// Returns once it listens.
+    /// Returns once the relay reports that it is listening.
     pub async fn listens(&mut self) -> io::Result<()> {
         let output = self.group.output.take().ok_or(io::ErrorKind::BrokenPipe)?;
         let (mut lines, mut last) = (BufReader::new(output.take(MAX_OUTPUT_BYTES)).lines(), None);
@@ -144,7 +147,7 @@ impl Relay {
     }
 }
 
-/// The container's end, which `leat relay` runs.
+/// Runs the container's end of the relay, for `leat relay`.
 pub async fn relay(port: u16) -> io::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await?;
     writeln!(io::stdout(), "{LISTENING}")?;
@@ -153,7 +156,8 @@ pub async fn relay(port: u16) -> io::Result<()> {
     Ok(())
 }
 
-/// A Unix socket whose queue is full refuses at once, where a TCP one would have the caller wait.
+/// Connects to the server's socket, and retries while its queue is full. A Unix socket then refuses
+/// at once, where a TCP socket would make the caller wait.
 async fn connect_to_server() -> io::Result<UnixStream> {
     loop {
         match UnixStream::connect(Path::new(SOCKET_FOLDER).join(SOCKET)).await {
@@ -167,7 +171,8 @@ fn without_delay(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true).map(|()| stream)
 }
 
-/// Joins each connection that comes with a new one. It never returns, and they end when it is dropped.
+/// Pipes each accepted connection to a new outgoing one. The future never completes, and dropping
+/// it closes the connections.
 async fn forward<Near, Far, Accepted, Connected>(
     accept: impl Fn() -> Accepted,
     connect: impl Fn() -> Connected,

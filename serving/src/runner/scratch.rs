@@ -1,4 +1,5 @@
-//! An instance's own folder, for its volumes. It is made when needed, and goes with the instance.
+//! An instance's own folder, for its volumes. It is created when needed, and removed with the
+//! instance.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -10,7 +11,7 @@ use crate::program::Mount;
 pub(crate) struct Scratch(pub PathBuf);
 
 impl Scratch {
-    /// This blocks, as does the next.
+    /// Writes a file in the folder, and returns its path. This blocks.
     pub fn write(&self, name: &str, content: &[u8], mode: u32) -> io::Result<PathBuf> {
         let path = self.0.join(name);
         let parents = path.ancestors().skip(1).take_while(|folder| folder.starts_with(&self.0));
@@ -25,7 +26,7 @@ impl Scratch {
         Ok(path)
     }
 
-    /// Returns what is to be mounted.
+    /// Creates a mount's volume with its files, and returns the path to mount. This blocks.
     pub fn volume(&self, mount: &Mount) -> io::Result<PathBuf> {
         let name = format!("volumes/{}", mount.volume);
         let (folder, mode) =
@@ -38,7 +39,8 @@ impl Scratch {
         if !part.exists() {
             make_folder(&part, mode)?;
         }
-        // An earlier run may have left a link in a folder that it could write.
+        // The path is resolved and checked, since an earlier run may have left a symbolic link in a
+        // writable folder.
         let part = part.canonicalize()?;
         if !part.starts_with(folder.canonicalize()?) {
             return Err(io::Error::other(format!(

@@ -7,7 +7,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
 const LISTENING: &str = "0A";
-/// The kernel writes only as much of a table as is asked for, and listeners come first in it.
+/// The buffer is small because the kernel generates only as much of a table as is read, and
+/// listening sockets come first in it.
 const READ_BYTES: usize = 256;
 
 /// The inodes of the sockets that take a connection to this port of 127.0.0.1.
@@ -25,8 +26,8 @@ fn listeners_in(table: &str, port: u16) -> io::Result<Vec<u64>> {
         let line = line?;
         let fields: Vec<_> = line.split_whitespace().collect();
         let [_, local, _, LISTENING, _, _, _, _, _, inode, ..] = fields[..] else { break };
-        let is_reached = |(ip, own): (IpAddr, u16)| {
-            own == port && (ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST)
+        let is_reached = |(ip, bound_port): (IpAddr, u16)| {
+            bound_port == port && (ip.is_unspecified() || ip == Ipv4Addr::LOCALHOST)
         };
         if address(local).is_some_and(is_reached) {
             found.extend(inode.parse::<u64>());
@@ -36,7 +37,8 @@ fn listeners_in(table: &str, port: u16) -> io::Result<Vec<u64>> {
     Ok(found)
 }
 
-/// The address is in hexadecimal words of the machine's own byte order.
+/// Parses an address from the table, where it is written as hexadecimal words in the machine's byte
+/// order.
 fn address(text: &str) -> Option<(IpAddr, u16)> {
     let (ip, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
@@ -62,7 +64,7 @@ pub(crate) struct Family {
 }
 
 pub(super) enum Holding {
-    /// With a descriptor of the socket.
+    /// A process holds the socket, through the descriptor at this path.
     Yes(PathBuf),
     /// One of the processes hides its descriptors, as one does that has gained privileges.
     Unknown,
@@ -78,7 +80,9 @@ impl Family {
             match fs::read_dir(format!("/proc/{pid}/fd")) {
                 Ok(all) => {
                     let mut all = all.flatten().map(|entry| entry.path());
-                    if let Some(found) = all.find(|own| socket_at(own) == Some(socket)) {
+                    if let Some(found) =
+                        all.find(|descriptor| socket_at(descriptor) == Some(socket))
+                    {
                         return Holding::Yes(found);
                     }
                 }
@@ -108,7 +112,7 @@ impl Family {
     }
 }
 
-/// `None` for a process that has ended.
+/// Returns a process's parent and process group, or `None` if the process has ended.
 fn parent_and_group(pid: u32) -> Option<(u32, u32)> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);

@@ -24,7 +24,7 @@ use crate::{InstanceReport, Output, Phase, Pinned, Scaling};
 
 #[derive(Clone, PartialEq)]
 pub struct WorkloadSpec {
-    /// The start of its instances' names.
+    /// The prefix of the instances' names.
     pub prefix: String,
     pub program: Arc<Program>,
     /// Instances are replaced when this changes. Other changes to the program apply to new ones.
@@ -32,26 +32,27 @@ pub struct WorkloadSpec {
     pub scaling: Scaling,
     /// The most requests that one instance is given at once.
     pub concurrency: usize,
-    /// How many it may have under way and still be given an event.
+    /// An instance is given an event only while it has fewer requests in flight than this.
     pub pace: usize,
     pub timeouts: Timeouts,
     pub is_routed: bool,
-    /// Whether it has yet to show, by starting its initial instances, that it works.
+    /// Whether the workload must still prove that it works, by starting its initial instances.
     pub is_on_trial: bool,
-    /// When a trial fails; `None` goes on for ever.
+    /// How long the initial instances may take to become ready. With `None`, the workload keeps
+    /// trying for ever.
     pub progress_deadline: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Timeouts {
-    /// For the whole request, from its arrival.
+    /// The time limit for the whole request, from its arrival.
     pub total: Duration,
     pub response_start: Option<Duration>,
-    /// Between parts of the response.
+    /// The longest pause between parts of the response.
     pub idle: Option<Duration>,
 }
 
-/// Why a program does not work, in the words of a condition.
+/// Why a program does not work, as a condition's reason and message.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Trouble {
     pub reason: String,
@@ -68,13 +69,14 @@ impl Trouble {
 pub struct Report {
     pub desired: usize,
     pub instances: Vec<InstanceReport>,
-    /// How many of them are of the latest incarnation.
+    /// How many of the instances are of the latest incarnation.
     pub updated: usize,
     pub has_passed_trial: bool,
-    /// Set only while no instance is ready.
+    /// Why the program does not work. This is set only while no instance is ready.
     pub trouble: Option<Trouble>,
     pub image: Option<Pinned>,
-    /// It has fewer instances than it wants, because the server runs as many as it may.
+    /// Whether the workload has fewer instances than it wants because the server is at its instance
+    /// limit.
     pub is_capped: bool,
 }
 
@@ -84,12 +86,13 @@ pub struct Workload {
     pub(crate) spec: watch::Sender<Arc<WorkloadSpec>>,
     pub(crate) pool: Arc<Pool>,
     pub output: Arc<Output>,
-    /// From a request or an event that finds it at zero until an instance is ready.
+    /// The durations of cold starts, from the request or event that finds no instance until one is
+    /// ready.
     pub cold_starts: Histogram,
     state: Mutex<State>,
-    has_news: AtomicBool,
-    /// An instance has changed.
-    stirred: Notify,
+    report_changed: AtomicBool,
+    /// Wakes the supervisor when an instance's phase or the workload's trouble has changed.
+    instances_changed: Notify,
     closed: CancellationToken,
     exits: LogThrottle,
 }
@@ -97,7 +100,7 @@ pub struct Workload {
 #[derive(Default)]
 struct State {
     instances: Vec<Arc<Instance>>,
-    /// Less the instances.
+    /// The report without its list of instances, which is filled in on reading.
     report: Report,
 }
 
@@ -111,8 +114,8 @@ impl Workload {
             output: Arc::new(Output::new(shared.printed.clone())),
             cold_starts: Histogram::default(),
             state: Mutex::default(),
-            has_news: false.into(),
-            stirred: Notify::new(),
+            report_changed: false.into(),
+            instances_changed: Notify::new(),
             closed: shared.stopping.child_token(),
             exits: LogThrottle::default(),
         });
@@ -121,38 +124,40 @@ impl Workload {
     }
 
     pub(crate) fn update(&self, spec: WorkloadSpec) {
-        self.spec.send_if_modified(|own| *std::mem::replace(own, Arc::new(spec)) != **own);
+        self.spec
+            .send_if_modified(|current| *std::mem::replace(current, Arc::new(spec)) != **current);
     }
 
-    /// Turns callers away, and has its instances drain and stop.
+    /// Refuses new callers, and makes the instances drain and stop.
     pub(crate) fn close(&self) {
         self.closed.cancel();
     }
 
-    /// Has that instance drain and stop, and another take its place.
+    /// Drains and stops the named instance, so that a new one replaces it.
     pub fn replace(&self, instance: &str) {
         let instances = &self.state.lock().instances;
         instances
             .iter()
-            .filter(|own| &*own.report.lock().name == instance)
-            .for_each(|own| own.retired.cancel());
+            .filter(|candidate| &*candidate.report.lock().name == instance)
+            .for_each(|candidate| candidate.retired.cancel());
     }
 
     pub fn report(&self) -> Report {
-        self.has_news.store(false, Ordering::SeqCst);
+        self.report_changed.store(false, Ordering::SeqCst);
         let State { instances, report } = &*self.state.lock();
         Report {
-            instances: instances.iter().map(|own| own.report.lock().clone()).collect(),
+            instances: instances.iter().map(|instance| instance.report.lock().clone()).collect(),
             ..report.clone()
         }
     }
 
-    /// Whether a report would differ from the last.
+    /// Whether the report has changed since it was last read.
     pub fn has_news(&self) -> bool {
-        self.has_news.load(Ordering::SeqCst)
+        self.report_changed.load(Ordering::SeqCst)
     }
 
-    /// How many requests and deliveries it has answered, and how many of those badly.
+    /// Returns how many requests and deliveries the workload has answered, and how many of those
+    /// failed.
     pub fn tally(&self) -> (u64, u64) {
         self.pool.tally()
     }
@@ -175,26 +180,29 @@ impl Workload {
         if phase == Phase::Ready {
             self.set_trouble(None);
         }
-        self.stirred.notify_one();
-        self.announce();
+        self.instances_changed.notify_one();
+        self.notify_report_changed();
     }
 
-    /// `is_telling` says whether the end of this one means that the program does not work.
-    pub(crate) fn note_exit(&self, instance: &str, trouble: Trouble, is_telling: bool) {
+    /// Logs that an instance has exited. `means_failure` says whether this exit shows that the
+    /// program does not work.
+    pub(crate) fn note_exit(&self, instance: &str, trouble: Trouble, means_failure: bool) {
         let (workload, instance, why) =
             (self.label.clone(), instance.to_owned(), trouble.message.clone());
         self.exits.log(move |times| {
             tracing::warn!(workload, instance, why, times, "an instance will be restarted")
         });
-        if is_telling {
+        if means_failure {
             self.set_trouble(Some(trouble));
         }
     }
 
-    /// One that has a ready instance has no trouble.
+    /// Records or clears why the program does not work. Trouble is ignored while any instance is
+    /// ready.
     pub(crate) fn set_trouble(&self, trouble: Option<Trouble>) {
         let State { instances, report } = &mut *self.state.lock();
-        let trouble = trouble.filter(|_| instances.iter().all(|own| own.phase() != Phase::Ready));
+        let trouble =
+            trouble.filter(|_| instances.iter().all(|instance| instance.phase() != Phase::Ready));
         if !self.closed.is_cancelled() {
             let failure = trouble
                 .as_ref()
@@ -202,23 +210,23 @@ impl Workload {
             self.pool.set_failure(failure.map(Into::into));
         }
         if std::mem::replace(&mut report.trouble, trouble) != report.trouble {
-            self.stirred.notify_one();
-            self.announce();
+            self.instances_changed.notify_one();
+            self.notify_report_changed();
         }
     }
 
-    fn amend(&self, change: impl FnOnce(&mut Report)) {
+    fn update_report(&self, change: impl FnOnce(&mut Report)) {
         let report = &mut self.state.lock().report;
         let before = report.clone();
         change(report);
         if *report != before {
-            self.announce();
+            self.notify_report_changed();
         }
     }
 
-    fn announce(&self) {
-        self.has_news.store(true, Ordering::SeqCst);
-        self.shared.news.send_replace(());
+    fn notify_report_changed(&self) {
+        self.report_changed.store(true, Ordering::SeqCst);
+        self.shared.report_changed.send_replace(());
     }
 }
 

@@ -1,4 +1,4 @@
-//! Who gets which instance, and who waits.
+//! Assigns requests and deliveries to a workload's instances, and queues those that must wait.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,13 +10,14 @@ use tokio::sync::{Notify, oneshot};
 use crate::autoscaler::{Load, Meter};
 use crate::proxy::Upstream;
 
-/// Requests that may wait for one workload. Deliveries are bounded by their subscribers' windows.
+/// The most requests that may queue for one workload. Deliveries are bounded by their subscribers'
+/// concurrency limits instead.
 const MAX_WAITING: usize = 10_000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
     Request,
-    /// It can wait, so it never loads an instance beyond its target.
+    /// An event delivery. It can wait, so it never loads an instance beyond its target.
     Delivery,
 }
 
@@ -30,9 +31,9 @@ type Answer = Result<Arc<Upstream>, Refusal>;
 
 pub(crate) struct Pool {
     state: Mutex<State>,
-    /// Mirrors the state, so that choosing among workloads takes no lock.
+    /// A copy of whether `State::failure` is set, so that choosing among workloads takes no lock.
     has_failed: AtomicBool,
-    /// Someone waits, and no instance is ready.
+    /// Wakes the supervisor when a caller is queued and no instance is ready.
     pub wanted: Notify,
 }
 
@@ -40,21 +41,21 @@ struct State {
     ready: Vec<Arc<Upstream>>,
     /// Where the next search begins, so that instances take turns.
     turn: usize,
-    /// The following are by [`Caller`].
+    /// The limits and the queues are indexed by [`Caller`].
     limits: [usize; 2],
     queues: [VecDeque<oneshot::Sender<Answer>>; 2],
     failure: Option<Arc<str>>,
     meter: Meter,
-    /// How many have been answered, and how many of those badly.
+    /// How many requests and deliveries have been answered, and how many of those failed.
     tally: (u64, u64),
 }
 
-/// A place on an instance, or in the queue for one.
+/// A request slot on an instance, or a position in the queue for one.
 pub(crate) struct Lease {
     pub pool: Arc<Pool>,
     upstream: Option<Arc<Upstream>>,
     waiting: Option<oneshot::Receiver<Answer>>,
-    /// Whether the program failed it; `None` while that is not known.
+    /// Whether the program failed the request; `None` while that is not known.
     pub failed: Option<bool>,
 }
 
@@ -94,7 +95,7 @@ impl Pool {
         let (upstream, mut waiting) = (state.take(caller), None);
         if upstream.is_none() {
             let queue = &mut state.queues[caller as usize];
-            // Those that gave up are dropped whenever the queue would have to grow.
+            // Callers that gave up waiting are removed whenever the queue would have to grow.
             if queue.len() == queue.capacity() || queue.len() == MAX_WAITING {
                 queue.retain(|waiter| !waiter.is_closed());
             }
@@ -116,7 +117,8 @@ impl Pool {
         self.has_failed.load(Ordering::Relaxed)
     }
 
-    /// While there is a failure, nobody waits.
+    /// Sets or clears the workload's failure. While it is set, queued and new callers are refused
+    /// at once.
     pub fn set_failure(&self, failure: Option<Arc<str>>) {
         let mut state = self.state.lock();
         self.has_failed.store(failure.is_some(), Ordering::Relaxed);
@@ -128,7 +130,8 @@ impl Pool {
         state.failure = failure;
     }
 
-    /// The most that one instance is given, of anything and of deliveries.
+    /// Sets how many requests an instance may have in flight before it takes no more requests, and
+    /// before it takes no more deliveries.
     pub fn set_limits(&self, limits: [usize; 2]) {
         let mut state = self.state.lock();
         state.limits = limits;
@@ -137,12 +140,14 @@ impl Pool {
 
     pub fn replace(&self, leaving: Option<Arc<Upstream>>, joining: Option<Arc<Upstream>>) {
         let mut state = self.state.lock();
-        state.ready.retain(|own| leaving.as_ref().is_none_or(|leaving| !Arc::ptr_eq(own, leaving)));
+        state.ready.retain(|upstream| {
+            leaving.as_ref().is_none_or(|leaving| !Arc::ptr_eq(upstream, leaving))
+        });
         state.ready.extend(joining);
         state.serve_waiting();
     }
 
-    /// How many are under way or waiting.
+    /// Returns how many requests and deliveries are in flight or queued.
     pub fn present(&self) -> usize {
         self.state.lock().meter.present()
     }
@@ -151,7 +156,8 @@ impl Pool {
         self.state.lock().queues.iter().flatten().any(|waiter| !waiter.is_closed())
     }
 
-    /// For a request that ran out of time in the queue, or an event that was put off until given up.
+    /// Counts a failure that has no lease: a request that timed out in the queue, or an event that
+    /// was deferred until it was given up.
     pub fn count_error(&self) {
         let tally = &mut self.state.lock().tally;
         *tally = (tally.0 + 1, tally.1 + 1);
@@ -171,7 +177,7 @@ impl Pool {
 }
 
 impl State {
-    /// The least busy instance, if it has room.
+    /// Takes a slot on the least busy instance, if that has room.
     fn take(&mut self, caller: Caller) -> Option<Arc<Upstream>> {
         self.turn = (self.turn + 1).checked_rem(self.ready.len())?;
         let (before, after) = self.ready.split_at(self.turn);
@@ -198,7 +204,7 @@ impl State {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // It may have been served just as it gave up.
+        // The caller may have been granted a slot just as it gave up waiting.
         let granted = self.waiting.take().and_then(|mut waiting| {
             waiting.close();
             waiting.try_recv().ok()?.ok()
@@ -237,7 +243,7 @@ mod tests {
         waiting.pop();
         waiting.push(pool.enter(Caller::Request).ok().unwrap());
 
-        // The first is served, and gives up without having looked.
+        // The first waiter is granted a slot, and is dropped before it sees that.
         pool.replace(None, upstream());
         drop(waiting);
         let (lease, upstream) = delivery.await.ok().unwrap();

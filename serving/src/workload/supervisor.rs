@@ -25,11 +25,11 @@ pub(super) struct Supervisor {
     spec: Arc<WorkloadSpec>,
     autoscaler: Autoscaler,
     desired: usize,
-    /// Since when it has wanted instances and had too few.
+    /// The time since which the workload has wanted instances and had none ready.
     waiting_since: Option<Instant>,
     /// Instances of an earlier incarnation.
     outdated: Vec<Arc<Instance>>,
-    /// It has no instance, and the server may start no more.
+    /// Whether the workload has no instance because the server is at its instance limit.
     is_starved: bool,
 }
 
@@ -60,7 +60,7 @@ impl Supervisor {
         };
         workload.closed.run_until_cancelled(supervise).await;
         self.set_starved(false);
-        // Those that came before the traffic moved away are still served.
+        // Callers that queued before the traffic moved away are still served.
         let served = async {
             while workload.pool.is_waited_for() && self.ready() > 0 {
                 sleep(QUEUE_POLL_INTERVAL).await;
@@ -72,7 +72,8 @@ impl Supervisor {
         state.instances.iter().for_each(|instance| instance.retired.cancel());
     }
 
-    /// Returns `None` if a new incarnation has come meanwhile.
+    /// Returns the runner for the program, after fetching its image if it has one. Returns `None`
+    /// if a new incarnation arrives meanwhile.
     async fn prepare(&mut self) -> Option<Arc<dyn Runner>> {
         self.spec = self.specs.borrow_and_update().clone();
         let (workload, spec) = (&self.workload, &self.spec);
@@ -80,7 +81,8 @@ impl Supervisor {
         let find = async {
             let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
             loop {
-                // One that nothing uses is not fetched.
+                // The image is not fetched until the workload is routed to or has to prove that it
+                // works.
                 let mut specs = workload.spec.subscribe();
                 let _ = specs.wait_for(|spec| spec.is_routed || spec.is_on_trial).await;
                 match async { workload.shared.engine().await?.runner(image).await }.await {
@@ -95,11 +97,11 @@ impl Supervisor {
             _ = async { self.specs.wait_for(|new| new.incarnation != spec.incarnation).await.map(drop) } => return None,
         };
         workload.set_trouble(None);
-        workload.amend(|report| report.image = runner.pinned().cloned());
+        workload.update_report(|report| report.image = runner.pinned().cloned());
         Some(Arc::new(runner))
     }
 
-    /// Returns when a new incarnation has come.
+    /// Scales the workload and keeps its instances running. Returns when a new incarnation arrives.
     async fn supervise(&mut self, runner: &Arc<dyn Runner>) {
         let (workload, mut next_sample, mut woken) = (self.workload.clone(), None, None);
         loop {
@@ -121,7 +123,8 @@ impl Supervisor {
             if self.desired == 0 {
                 next_sample = None;
             } else if was_asleep {
-                // What came before a sleep says nothing about what woke it.
+                // The autoscaler starts afresh, since samples from before scaling to zero say
+                // nothing about the new load.
                 (self.autoscaler, _) = (Autoscaler::default(), workload.pool.sample());
                 woken = workload.pool.is_waited_for().then(Instant::now);
             } else if let Some(woken) = woken.take_if(|_| self.ready() > 0) {
@@ -131,7 +134,7 @@ impl Supervisor {
                 .then(|| *next_sample.get_or_insert(Instant::now() + SAMPLE_INTERVAL));
             tokio::select! {
                 () = workload.pool.wanted.notified() => {}
-                () = workload.stirred.notified() => {}
+                () = workload.instances_changed.notified() => {}
                 _ = self.specs.changed() => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
             }
@@ -145,14 +148,15 @@ impl Supervisor {
         let load = pool.sample();
         pool.close_idle();
         self.desired = self.autoscaler.observe(load, scaling, situation);
-        // Another has none at all, so this one gives up what it can do without.
+        // Another workload cannot start its first instance, so this one gives up an instance that
+        // it can do without.
         if !self.is_starved && self.workload.shared.starved.load(Ordering::Relaxed) > 0 {
             let needed = usize::from(load.concurrency > 0.0 || pool.present() > 0);
             self.desired = self.desired.min(self.live().len().saturating_sub(1).max(needed));
         }
     }
 
-    /// What it must have whatever its load has been.
+    /// Raises the desired count to the minimums that apply whatever the load has been.
     fn apply_floors(&mut self) {
         let (workload, ready) = (self.workload.clone(), self.ready());
         let WorkloadSpec { scaling, is_routed, is_on_trial, progress_deadline, .. } =
@@ -170,19 +174,21 @@ impl Supervisor {
         } else {
             0
         };
-        // The room for the rest may come only when it has taken over.
+        // At the server's instance limit, there may be room for the remaining instances only after
+        // this workload has taken over the traffic.
         let can_have = if is_capped { updated.max(1) } else { usize::MAX };
         if ready >= to_prove.min(can_have) && *is_on_trial && !has_passed {
-            // Its first window begins now.
+            // The autoscaler's first window begins now.
             self.autoscaler = Autoscaler::default();
-            workload.amend(|report| report.has_passed_trial = true);
+            workload.update_report(|report| report.has_passed_trial = true);
         }
         let is_late = self
             .waiting_since
             .is_some_and(|since| since.elapsed() > progress_deadline.unwrap_or(USUAL_DEADLINE));
         if is_late && !has_trouble {
-            let complaint = self.live().iter().find_map(|own| own.complaint.lock().clone());
-            let why = complaint
+            let probe_failure =
+                self.live().iter().find_map(|instance| instance.probe_failure.lock().clone());
+            let why = probe_failure
                 .unwrap_or("the server runs as many instances as --max-instances allows".into());
             workload.set_trouble(Some(Trouble::new(
                 "ProgressDeadlineExceeded",
@@ -194,10 +200,11 @@ impl Supervisor {
             return;
         }
         let to_serve = if workload.pool.present() > 0 { scaling.activation } else { 0 };
-        // Nothing is sent to one that has failed, so only trying can show that it works again.
-        let to_heal = usize::from(has_trouble && *is_routed);
+        // No traffic is sent to a failed workload, so it keeps one instance to find out when it
+        // works again.
+        let to_recover = usize::from(has_trouble && *is_routed);
         self.desired =
-            self.desired.max(least).max(to_prove).max(to_serve).max(to_heal).min(scaling.max);
+            self.desired.max(least).max(to_prove).max(to_serve).max(to_recover).min(scaling.max);
         let is_short = self.desired > 0 && ready == 0;
         self.waiting_since = is_short.then(|| self.waiting_since.unwrap_or_else(Instant::now));
     }
@@ -212,17 +219,23 @@ impl Supervisor {
             self.outdated.iter().take(1).for_each(|old| old.retired.cancel());
         }
         let running = self.workload.state.lock().instances.clone();
-        self.outdated.retain(|old| running.iter().any(|own| Arc::ptr_eq(own, old)));
+        self.outdated.retain(|old| running.iter().any(|instance| Arc::ptr_eq(instance, old)));
 
-        // One that does not work gives way to one that has no instance.
+        // A failed workload gives up its instances that are backing off to a workload that has
+        // none.
         let is_broken = self.workload.pool.has_failed();
         let gives_way = is_broken && self.workload.shared.starved.load(Ordering::Relaxed) > 0;
-        for idle in self.live().iter().filter(|own| gives_way && own.phase() == Phase::BackingOff) {
+        for idle in
+            self.live().iter().filter(|instance| gives_way && instance.phase() == Phase::BackingOff)
+        {
             idle.retired.cancel();
         }
         let mut live = self.live();
-        live.sort_by_key(|own| {
-            (own.phase() == Phase::Ready, own.upstream.lock().as_ref().map(|up| up.busy()))
+        live.sort_by_key(|instance| {
+            (
+                instance.phase() == Phase::Ready,
+                instance.upstream.lock().as_ref().map(|up| up.busy()),
+            )
         });
         live.iter()
             .take(live.len().saturating_sub(self.desired))
@@ -236,7 +249,7 @@ impl Supervisor {
         let (desired, is_capped) = (self.desired, may_start && count < self.desired);
         self.set_starved(is_capped && count == 0 && !is_broken);
         let updated = count.min(desired);
-        self.workload.amend(|report| {
+        self.workload.update_report(|report| {
             (report.desired, report.updated, report.is_capped) = (desired, updated, is_capped)
         });
     }
@@ -262,17 +275,18 @@ impl Supervisor {
         true
     }
 
-    /// Of this incarnation, and not on their way out.
+    /// Returns the instances of the current incarnation that have not been retired.
     fn live(&self) -> Vec<Arc<Instance>> {
         let mut all = self.workload.state.lock().instances.clone();
-        all.retain(|own| {
-            !own.retired.is_cancelled() && !self.outdated.iter().any(|old| Arc::ptr_eq(old, own))
+        all.retain(|instance| {
+            !instance.retired.is_cancelled()
+                && !self.outdated.iter().any(|old| Arc::ptr_eq(old, instance))
         });
         all
     }
 
     fn ready(&self) -> usize {
-        self.live().iter().filter(|own| own.phase() == Phase::Ready).count()
+        self.live().iter().filter(|instance| instance.phase() == Phase::Ready).count()
     }
 
     fn set_starved(&mut self, is_starved: bool) {

@@ -26,13 +26,13 @@ pub(super) struct Answer {
     lines: Lines,
     bar: Option<ProgressBar>,
     warns: bool,
-    /// Set once the items have ended.
+    /// The operation's result, which is set once the items have ended.
     pub result: Value,
 }
 
 pub(super) struct Item {
     pub raw: Box<RawValue>,
-    /// Less the event.
+    /// The item's fields, without the event.
     pub fields: Value,
     event: Option<Box<RawValue>>,
 }
@@ -70,7 +70,7 @@ impl Answer {
                 });
                 continue;
             }
-            // What is printed next must not run into it.
+            // The progress bar is cleared so that the next output does not run into it.
             self.bar.take().inspect(ProgressBar::finish_and_clear);
             match line {
                 Line::Item(raw) => return Item::new(raw).map(Some),

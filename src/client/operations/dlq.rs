@@ -95,7 +95,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
                      stay; add --earlier to send them to this one."
                 );
             }
-            pace.conclude(&answer.result, "stay in the list", &selection.common)
+            pace.print_summary(&answer.result, "stay in the list", &selection.common)
         }
     }
 }
@@ -112,12 +112,12 @@ impl Selection {
         Ok((client, request))
     }
 
-    fn owner_of(&self, letter: &Value) -> String {
-        let mark = if letter["earlier"] == true { " (earlier)" } else { "" };
-        subscriber(letter, self.everywhere.all_namespaces) + mark
+    fn owner_of(&self, dead_letter: &Value) -> String {
+        let mark = if dead_letter["earlier"] == true { " (earlier)" } else { "" };
+        subscriber(dead_letter, self.everywhere.all_namespaces) + mark
     }
 
-    async fn letters(&self, with_events: bool, limit: Option<u64>) -> anyhow::Result<Answer> {
+    async fn dead_letters(&self, with_events: bool, limit: Option<u64>) -> anyhow::Result<Answer> {
         let (client, mut request) = self.request()?;
         (request["withEvents"], request["limit"]) = (json!(with_events), json!(limit));
         Answer::to(&client, "dead-letters", request).await
@@ -126,28 +126,28 @@ impl Selection {
 
 async fn list(selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
     if selection.common.wants_json() {
-        return selection.letters(false, limit).await?.print_json().await;
+        return selection.dead_letters(false, limit).await?.print_json().await;
     }
-    let mut answer = selection.letters(false, limit.or(Some(USUAL_LIMIT))).await?;
-    let letters = answer.all().await?;
-    if letters.is_empty() {
+    let mut answer = selection.dead_letters(false, limit.or(Some(USUAL_LIMIT))).await?;
+    let dead_letters = answer.all().await?;
+    if dead_letters.is_empty() {
         eprintln!("No dead letter matches.");
         return Ok(());
     }
-    let row = |own: &Value| {
+    let row = |dead_letter: &Value| {
         vec![
-            selection.owner_of(own),
-            plain(&own["id"]),
-            plain(&own["type"]),
-            age(&own["deadLetteredAt"]),
-            plain(&own["attempts"]),
-            failure(own),
+            selection.owner_of(dead_letter),
+            plain(&dead_letter["id"]),
+            plain(&dead_letter["type"]),
+            age(&dead_letter["deadLetteredAt"]),
+            plain(&dead_letter["attempts"]),
+            failure(dead_letter),
         ]
     };
     print_table(
         [header("SUBSCRIBER,ID,TYPE,AGE,ATTEMPTS,LAST ERROR")]
             .into_iter()
-            .chain(letters.iter().map(row)),
+            .chain(dead_letters.iter().map(row)),
     )?;
     if answer.result["more"] == true {
         eprintln!("There are more; narrow the selection, or raise --limit.");
@@ -156,26 +156,42 @@ async fn list(selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
 }
 
 async fn show(selection: &Selection) -> anyhow::Result<()> {
-    let (mut answer, mut count) = (selection.letters(true, None).await?, 0);
+    let (mut answer, mut count) = (selection.dead_letters(true, None).await?, 0);
     if selection.common.wants_json() {
         return answer.print_json().await;
     }
     while let Some(item) = answer.next().await? {
-        let (own, row) =
+        let (dead_letter, row) =
             (&item.fields, |title: &str, text: String| vec![format!("{title}:"), text]);
         print_table([
-            row("Subscriber", format!("{} of {}", selection.owner_of(own), plain(&own["channel"]))),
-            row("Arrived", time(&own["arrivedAt"])),
+            row(
+                "Subscriber",
+                format!(
+                    "{} of {}",
+                    selection.owner_of(dead_letter),
+                    plain(&dead_letter["channel"])
+                ),
+            ),
+            row("Arrived", time(&dead_letter["arrivedAt"])),
             row(
                 "Dead-lettered",
-                format!("{}, after {} attempt(s)", time(&own["deadLetteredAt"]), own["attempts"]),
+                format!(
+                    "{}, after {} attempt(s)",
+                    time(&dead_letter["deadLetteredAt"]),
+                    dead_letter["attempts"]
+                ),
             ),
-            row("Destination", plain(&own["destination"])),
-            row("Error", plain(&own["error"])),
-            row("Response", plain(&own["response"])),
+            row("Destination", plain(&dead_letter["destination"])),
+            row("Error", plain(&dead_letter["error"])),
+            row("Response", plain(&dead_letter["response"])),
             row(
                 "Event",
-                if own["lacksData"] == true { "its data was too large to keep" } else { "" }.into(),
+                if dead_letter["lacksData"] == true {
+                    "its data was too large to keep"
+                } else {
+                    ""
+                }
+                .into(),
             ),
         ])?;
         writeln!(io::stdout(), "{}", item.event()?)?;
@@ -186,7 +202,7 @@ async fn show(selection: &Selection) -> anyhow::Result<()> {
 }
 
 async fn export(selection: &Selection) -> anyhow::Result<()> {
-    let mut answer = selection.letters(true, None).await?;
+    let mut answer = selection.dead_letters(true, None).await?;
     while let Some(item) = answer.next().await? {
         if item.fields["lacksData"] == true {
             eprintln!("warning: the data of {} was too large to keep", plain(&item.fields["id"]));

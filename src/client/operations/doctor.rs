@@ -15,7 +15,8 @@ pub struct Options {
     common: Common,
 }
 
-/// Unlike the other commands, it looks at every namespace unless it is given one.
+/// Runs `leat doctor`. Unlike the other commands, it looks at every namespace unless it is given
+/// one.
 pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()> {
     let (client, mut out) = (common.connect.connect()?, io::stdout());
     let scope = json!({"namespace": common.connect.namespace});
@@ -35,12 +36,15 @@ pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()>
             let [plane, namespace, resource, cause, next] =
                 ["plane", "namespace", "resource", "cause", "next"]
                     .map(|name| plain(&finding[name]));
-            let place = if matches!(&*namespace, "default" | "") {
+            let in_namespace = if matches!(&*namespace, "default" | "") {
                 String::new()
             } else {
                 format!(" in {namespace}")
             };
-            writeln!(out, "{plane} plane: {resource}{place}\n  cause: {cause}\n  next:  {next}\n")?;
+            writeln!(
+                out,
+                "{plane} plane: {resource}{in_namespace}\n  cause: {cause}\n  next:  {next}\n"
+            )?;
         }
         if let result = &answer.result
             && result["findings"] == 0

@@ -64,8 +64,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         eprintln!("There is no Trigger to match it against.");
     }
     let row = |item: &Value| {
-        let verdict = if item["matches"] == true { "yes" } else { "no" };
-        vec![plain(&item["subscriber"]), plain(&item["channel"]), verdict.into(), mismatch(item)]
+        let matches = if item["matches"] == true { "yes" } else { "no" };
+        vec![plain(&item["subscriber"]), plain(&item["channel"]), matches.into(), mismatch(item)]
     };
     Ok(print_table(
         [header("SUBSCRIBER,CHANNEL,MATCHES,WHY NOT")].into_iter().chain(items.iter().map(row)),

@@ -1,4 +1,4 @@
-//! The commands that ask where events are, and that repair.
+//! The commands that show where events are, and those that repair their delivery.
 
 mod answer;
 pub mod console;
@@ -55,7 +55,8 @@ impl Everywhere {
     }
 }
 
-/// As the server names it, from `NAME` or any spelling of `KIND/NAME`.
+/// Converts `NAME`, or any spelling of `KIND/NAME`, to the name that the server uses for the
+/// resource.
 fn name_of(word: &str, usual: &'static Kind, client: &Client) -> anyhow::Result<String> {
     Ok(short_name(&key_of(word, usual, client)?))
 }

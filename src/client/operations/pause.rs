@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use super::Answer;
 use crate::client::{ConnectOptions, key_of};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
@@ -24,7 +24,7 @@ pub struct Options {
     connect: ConnectOptions,
 }
 
-/// Returns once the change is in force.
+/// Pauses or resumes a subscriber, and returns once the change has taken effect.
 pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     let client = options.connect.connect()?;
     let key = key_of(&options.subscriber, &TRIGGER, &client)?;
@@ -50,7 +50,8 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
         );
     }
     let request = json!({"namespace": key.namespace, "resource": short_name(&key)});
-    // One that is not subscribed delivers nothing, and starts as it should.
+    // There is no need to wait for a subscriber that is not subscribed yet: it delivers nothing,
+    // and will start with the new setting.
     let in_force = async {
         while let Ok(mut answer) = Answer::to(&client, "status", &request).await
             && answer.all().await.is_ok_and(|rows| {
@@ -60,7 +61,7 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
             sleep(POLL_INTERVAL).await;
         }
     };
-    timeout(PATIENCE, in_force)
+    timeout(TIMEOUT, in_force)
         .await
         .ok()
         .context("the change is stored, but not yet in force; see `leat doctor`")?;

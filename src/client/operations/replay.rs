@@ -54,12 +54,13 @@ pub async fn run(
     if oldest.as_str().and_then(|text| text.parse().ok()) > Some(since) {
         eprintln!("The retained events begin at {}.", time(oldest));
     }
-    pace.conclude(&answer.result, "were dead-lettered", &common)
+    pace.print_summary(&answer.result, "were dead-lettered", &common)
 }
 
 impl Pace {
-    /// `fate` is that of those that failed.
-    pub fn conclude(&self, result: &Value, fate: &str, common: &Common) -> anyhow::Result<()> {
+    /// Prints the result of a replay or a redrive, and fails if any delivery failed. `fate` says
+    /// what became of the failed events.
+    pub fn print_summary(&self, result: &Value, fate: &str, common: &Common) -> anyhow::Result<()> {
         let text = match self.dry_run {
             _ if common.wants_json() => escape_json(&result.to_string()),
             true => format!("{} event(s) would be sent", result["selected"]),

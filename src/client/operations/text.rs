@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::client::get::align;
 
-/// Null is empty.
+/// Formats a value as printable text. Null becomes an empty string.
 pub(super) fn plain(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
@@ -16,7 +16,8 @@ pub(super) fn plain(value: &Value) -> String {
     }
 }
 
-/// JSON escapes only some of what can steer a terminal. A file or a pipe gets the bytes as they are.
+/// Escapes the characters that can control a terminal and that JSON leaves unescaped. Output to a
+/// file or a pipe is left as it is.
 pub(super) fn escape_json(json: &str) -> String {
     let is_terminal = io::stdout().is_terminal();
     let mut escaped = String::with_capacity(json.len());
@@ -36,21 +37,21 @@ pub(super) fn age(time: &Value) -> String {
         .map_or("-".into(), |time| leat_resources::age(Some(time)))
 }
 
-/// To the millisecond.
+/// Formats a timestamp to the millisecond.
 pub(super) fn time(time: &Value) -> String {
     time.as_str()
         .and_then(|text| text.parse::<jiff::Timestamp>().ok())
         .map_or_else(String::new, |time| format!("{time:.3}"))
 }
 
-/// What went wrong in a delivery, with the start of the answer.
+/// Describes a failed delivery: the error, and the start of the response.
 pub(super) fn failure(fields: &Value) -> String {
     let response = Some(plain(&fields["response"]))
         .filter(|text| !text.is_empty() && fields["response"] != fields["error"]);
     plain(&fields["error"]) + &response.map(|text| format!(": {text:.120}")).unwrap_or_default()
 }
 
-/// The clause that an event fails, with what the event has.
+/// Describes the filter clause that an event fails, with the event's actual values.
 pub(super) fn mismatch(fields: &Value) -> String {
     let actual =
         fields["actual"].as_object().into_iter().flatten().map(|(name, value)| match value {
@@ -67,7 +68,7 @@ pub(super) fn print_table(rows: impl IntoIterator<Item = Vec<String>>) -> io::Re
     io::stdout().write_all(align(&text)?.as_bytes())
 }
 
-/// With the namespace first where there may be several.
+/// Formats a subscriber's name, with its namespace first if `is_qualified` is set.
 pub(super) fn subscriber(fields: &Value, is_qualified: bool) -> String {
     let namespace = is_qualified.then(|| plain(&fields["namespace"]) + "/");
     namespace.unwrap_or_default() + &plain(&fields["subscriber"])

@@ -59,20 +59,24 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn print(sighting: &Value) -> io::Result<()> {
+fn print(arrival: &Value) -> io::Result<()> {
     let [id, kind, source, channel, namespace] =
-        ["id", "type", "source", "channel", "namespace"].map(|name| plain(&sighting[name]));
+        ["id", "type", "source", "channel", "namespace"].map(|name| plain(&arrival[name]));
     let (mut out, deliveries) =
-        (io::stdout(), sighting["deliveries"].as_array().map_or(&[][..], Vec::as_slice));
+        (io::stdout(), arrival["deliveries"].as_array().map_or(&[][..], Vec::as_slice));
     writeln!(out, "{id} ({kind} from {source})")?;
-    writeln!(out, "arrived at {} in {channel} of {namespace}", time(&sighting["arrivedAt"]))?;
-    print_table(deliveries.iter().map(|own| {
-        vec![format!("  {}", plain(&own["subscriber"])), plain(&own["state"]), details(own)]
+    writeln!(out, "arrived at {} in {channel} of {namespace}", time(&arrival["arrivedAt"]))?;
+    print_table(deliveries.iter().map(|delivery| {
+        vec![
+            format!("  {}", plain(&delivery["subscriber"])),
+            plain(&delivery["state"]),
+            details(delivery),
+        ]
     }))?;
-    if let Some(repeats @ 1..) = sighting["repeatsDropped"].as_u64() {
+    if let Some(repeats @ 1..) = arrival["repeatsDropped"].as_u64() {
         writeln!(out, "  It came {repeats} more time(s) within the channel's dedup-window.")?;
     }
-    if sighting["retained"] == false {
+    if arrival["retained"] == false {
         writeln!(
             out,
             "  The event itself has aged out or was not searched for, so nothing is known of other subscribers."

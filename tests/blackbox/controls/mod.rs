@@ -12,8 +12,8 @@ use serde_json::json;
 use crate::harness::*;
 
 fn with(manifest: &str, settings: &[(&str, &str)]) -> String {
-    settings.iter().fold(manifest.to_owned(), |own, (name, value)| {
-        annotated(&own, &format!("leat.dev/{name}"), value)
+    settings.iter().fold(manifest.to_owned(), |manifest, (name, value)| {
+        annotated(&manifest, &format!("leat.dev/{name}"), value)
     })
 }
 

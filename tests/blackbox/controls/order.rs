@@ -7,10 +7,10 @@ use super::*;
 
 const KEYS: u32 = 40;
 const EVENTS: u32 = 1200;
-/// Its events are 7, 47, 87 and so on.
+/// The key whose deliveries always fail. Its events are 7, 47, 87 and so on.
 const DOOMED: u32 = 7;
 
-/// What the sink has seen. An event's key is its number's remainder.
+/// What the sink has seen. An event's key is its number modulo `KEYS`.
 struct Record {
     random: fastrand::Rng,
     taken: BTreeSet<u32>,
@@ -80,7 +80,8 @@ async fn on_sled() {
     .await;
 }
 
-/// After each kill, the group waits for the dead member.
+/// This makes fewer kills, since after each one the consumer group waits for the dead member to
+/// time out.
 #[cfg(feature = "kafka")]
 #[tokio::test]
 #[ignore = "needs Kafka"]

@@ -20,7 +20,8 @@ impl Server {
         let request = self
             .http
             .post(format!("http://{}/webhooksources/default/{name}", self.address("events")));
-        let request = headers.iter().fold(request, |own, (name, value)| own.header(*name, *value));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         let response = request
             .header("content-type", "application/json")
             .body(body.to_owned())
@@ -111,7 +112,7 @@ async fn each_scheme_takes_its_own_signature_and_no_other() {
     let identities = ["/stripe", "/standard"].map(|path| {
         sink.received(path)
             .iter()
-            .map(|own| format!("{} {}", own.header("ce-id"), own.header("ce-type")))
+            .map(|received| format!("{} {}", received.header("ce-id"), received.header("ce-type")))
             .collect::<String>()
     });
     assert_eq!(identities, ["evt_1 invoice.paid", "msg_1 invoice.paid"]);
@@ -157,7 +158,8 @@ async fn a_repeat_is_dropped_after_a_restart_although_the_retention_is_shorter_t
     let manifests = annotated(&source("kept"), "leat.dev/dedup-window", "P7D") + &source("plain");
     let mut server = Server::start_with(&manifests, &["--retention=1s"]).await;
     server.hook("kept", &[], r#"{"id": 1}"#).await;
-    // After two trims of the plain channel, one has surely come upon the other's event too.
+    // Once the plain channel has been trimmed twice, a trim has surely also run on the other
+    // channel since its event expired.
     for id in 1..3 {
         server.hook("plain", &[], &format!(r#"{{"id": {id}}}"#)).await;
         let bytes = async || server.metric("channel_bytes", &["webhooksource/plain"]).await;

@@ -22,7 +22,7 @@ impl Default for Checker {
         let broker = Holder { kind: Kind::Broker, controls: Controls::default(), parts };
         let history = History::default();
         history.lock().begin_version(Topology { holders: [(BROKER, broker)].into() });
-        // These faults may repeat a delivery at any time.
+        // These faults may cause a repeated delivery at any time.
         history.lock().upsets.push(Upset { from: 0, until: Tick::MAX, part: None });
         history.lock().limits_retries = true;
         Self(history)
@@ -34,15 +34,15 @@ impl Checker {
         self.0.lock().posts.iter().filter(|post| post.is_accepted).count()
     }
 
-    /// For a sink that answers with `status`.
+    /// Records a request that the sink answers with `status`, and returns that status.
     pub fn note(&self, received: &Received, status: StatusCode) -> StatusCode {
         self.0.receive(received, (TRIGGER, Duty::Take, 0), status);
         status
     }
 
     pub fn sink(&self) -> Sink {
-        let own = self.clone();
-        Sink::answering(move |received| std::future::ready(own.note(&received, StatusCode::OK)))
+        let checker = self.clone();
+        Sink::answering(move |received| std::future::ready(checker.note(&received, StatusCode::OK)))
     }
 
     pub async fn post(
@@ -59,11 +59,11 @@ impl Checker {
         }
     }
 
-    /// Eight producers, which end when the server does.
+    /// Starts eight producers, which post until the server stops.
     pub fn load(&self, server: &Server) -> JoinSet<()> {
         let produce = |_| {
-            let (own, http, url) = (self.clone(), server.http.clone(), server.broker_url());
-            async move { while own.post(&http, &url).await.is_ok() {} }
+            let (checker, http, url) = (self.clone(), server.http.clone(), server.broker_url());
+            async move { while checker.post(&http, &url).await.is_ok() {} }
         };
         (0..8).map(produce).collect()
     }

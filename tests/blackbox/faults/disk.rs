@@ -7,16 +7,17 @@ const CHANNEL: &str = "leat-data/channels/brokers/default/default";
 
 fn segments(server: &Server, kind: &str) -> Vec<PathBuf> {
     let files = fs::read_dir(server.path(CHANNEL).join(kind)).unwrap();
-    let mut segments: Vec<_> = files.map(|own| own.unwrap().path()).collect();
+    let mut segments: Vec<_> = files.map(|entry| entry.unwrap().path()).collect();
     segments.sort();
     segments
 }
 
-/// The causes of the doctor's findings of that kind.
+/// Returns the causes of the doctor's findings for the given check.
 async fn findings(server: &Server, check: &str) -> Vec<String> {
     let all = server.json("doctor").await;
-    let own = all["items"].as_array().unwrap().iter().filter(|own| own["check"] == check);
-    own.map(|own| own["cause"].as_str().unwrap().to_owned()).collect()
+    let matching =
+        all["items"].as_array().unwrap().iter().filter(|finding| finding["check"] == check);
+    matching.map(|finding| finding["cause"].as_str().unwrap().to_owned()).collect()
 }
 
 #[tokio::test]
@@ -32,7 +33,7 @@ async fn damage_costs_only_its_own_records_and_verify_finds_it() {
     );
 
     let segments = segments(&server, "events");
-    let [mut flipped, mut cut] = [1, 2].map(|place| fs::read(&segments[place]).unwrap());
+    let [mut flipped, mut cut] = [1, 2].map(|index| fs::read(&segments[index]).unwrap());
     flipped[3000] ^= 4;
     cut.pop();
     fs::write(&segments[1], flipped).and(fs::write(&segments[2], cut)).unwrap();
@@ -105,8 +106,8 @@ async fn what_is_missing_is_reported_everywhere_until_it_is_acknowledged() {
     }
 }
 
-/// A server with that many dead letters, each with the data `secret-<number>;`.
-async fn with_letters(count: u32, flags: &[&str]) -> (Server, Sink) {
+/// Starts a server with `count` dead letters, each with the data `secret-<number>;`.
+async fn with_dead_letters(count: u32, flags: &[&str]) -> (Server, Sink) {
     let sink = Sink::down();
     let manifests = broker("") + &trigger("t", &sink.url, "delivery: {retry: 0}");
     let server = Server::start_with(&manifests, flags).await;
@@ -120,7 +121,7 @@ async fn with_letters(count: u32, flags: &[&str]) -> (Server, Sink) {
 
 #[tokio::test]
 async fn after_a_lost_segment_of_letters_the_list_and_the_doctor_agree() {
-    let (mut server, _sink) = with_letters(9, &["--dead-letter-quota=32KiB"]).await;
+    let (mut server, _sink) = with_dead_letters(9, &["--dead-letter-quota=32KiB"]).await;
     server.stop(Signal::TERM).await.ok();
     fs::remove_file(&segments(&server, "dead-letters")[1]).unwrap();
     assert_has(&server.leat("verify").await.stdout, &["dead-letters/", "is missing"]);
@@ -137,7 +138,7 @@ async fn after_a_lost_segment_of_letters_the_list_and_the_doctor_agree() {
 
 #[tokio::test]
 async fn a_purge_erases_the_data_through_a_kill_and_after_its_channel_is_deleted() {
-    let (mut server, _sink) = with_letters(4, &[]).await;
+    let (mut server, _sink) = with_dead_letters(4, &[]).await;
     let erased = async |server: &Server, secret: &str| {
         let read = |path: PathBuf| fs::read(path).ok();
         let stored = until("the erasure", async || {
@@ -164,7 +165,7 @@ async fn a_purge_erases_the_data_through_a_kill_and_after_its_channel_is_deleted
     erased(&server, "secret-2;").await;
     assert_eq!(server.dead_letters().await.len(), 1);
 
-    // Neither what a deletion takes nor what a purge takes counts as a loss.
+    // Data that a deletion or a purge removes does not count as a loss.
     server.apply(&broker("")).await.ok();
     server.ready("broker/default").await;
     server.leat("dlq purge --yes").await.ok();
@@ -204,7 +205,8 @@ async fn a_full_disk_refuses_with_the_cause_delivers_what_it_has_and_recovers() 
     std::io::copy(&mut std::io::repeat(0), &mut fs::File::create(&filler).unwrap()).unwrap_err();
     let post = async || checker.post(&server.http, &server.broker_url()).await.unwrap();
     let refusal =
-        until("a refusal", async || Some(post().await).filter(|own| own.status() == 429)).await;
+        until("a refusal", async || Some(post().await).filter(|response| response.status() == 429))
+            .await;
     assert_has(&refusal.text().await.unwrap(), &["the disk has under 256 MiB free"]);
     server.process.logged("No space left").await;
 
@@ -246,25 +248,27 @@ async fn what_an_answer_rests_on_is_really_synced_first() {
     strace.wait().await;
 
     let calls = fs::read_to_string(calls).unwrap();
-    let places = |call: &str, file: &str| -> Vec<usize> {
+    let lines_of = |call: &str, file: &str| -> Vec<usize> {
         calls
             .lines()
             .enumerate()
             .filter(|(_, line)| line.contains(call) && line.contains(file))
-            .map(|(place, _)| place)
+            .map(|(index, _)| index)
             .collect()
     };
-    assert!(places("fdatasync(", "/events/")[0] < places("writev(", "HTTP/1.1 202")[0]);
-    // The letter is durable before the state that says so is written, and that is synced in turn.
-    let buried = places("fdatasync(", "/dead-letters/")[0];
+    assert!(lines_of("fdatasync(", "/events/")[0] < lines_of("writev(", "HTTP/1.1 202")[0]);
+    // The dead letter is synced before the state that refers to it is written, and that state is
+    // then synced too.
+    let dead_letter_synced = lines_of("fdatasync(", "/dead-letters/")[0];
     assert!(
-        places("pwrite64(", "/dead-letters/")[0] < buried
-            && places("pwrite64(", "/state/db").last() > Some(&buried)
+        lines_of("pwrite64(", "/dead-letters/")[0] < dead_letter_synced
+            && lines_of("pwrite64(", "/state/db").last() > Some(&dead_letter_synced)
     );
     for file in ["/events/", "/dead-letters/", "/state/db", "/resources/db"] {
-        let (writes, syncs) = (places("pwrite64(", file), places("sync(", file));
+        let (writes, syncs) = (lines_of("pwrite64(", file), lines_of("sync(", file));
         assert!(!writes.is_empty() && writes.last() < syncs.last(), "{file}:\n{calls}");
     }
-    // One each for the subscriber, its filter, the parked event and the letter, at the least.
-    assert!(places("fdatasync(", "/state/db").len() >= 4);
+    // The state is synced at least once each for the subscriber, its filter, the parked event and
+    // the dead letter.
+    assert!(lines_of("fdatasync(", "/state/db").len() >= 4);
 }

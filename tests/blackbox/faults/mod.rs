@@ -1,4 +1,4 @@
-//! The subscriber that is checked is always the Trigger `t`.
+//! Tests that inject faults. The subscriber that they check is always the Trigger `t`.
 
 mod checker;
 mod disk;
@@ -23,12 +23,12 @@ fn checked(sink: &Sink, delivery: &str) -> String {
 
 impl Checker {
     fn mend(&self, sink: &mut Sink) {
-        let own = self.clone();
-        sink.answer(move |received| std::future::ready(own.note(&received, StatusCode::OK)));
+        let checker = self.clone();
+        sink.answer(move |received| std::future::ready(checker.note(&received, StatusCode::OK)));
     }
 
     fn flaky_sink(&self, seed: u64) -> Sink {
-        let (own, random) = (
+        let (checker, random) = (
             self.clone(),
             std::sync::Arc::new(parking_lot::Mutex::new(fastrand::Rng::with_seed(seed))),
         );
@@ -38,7 +38,7 @@ impl Checker {
             } else {
                 StatusCode::OK
             };
-            std::future::ready(own.note(&received, status))
+            std::future::ready(checker.note(&received, status))
         })
     }
 }

@@ -2,7 +2,7 @@ use tokio::time::{Instant, interval};
 
 use super::*;
 
-/// Memory in KiB, descriptors, and disk in KiB.
+/// Returns the server's memory in KiB, its open descriptors, and its disk use in KiB.
 async fn sample(server: &Server) -> [u64; 3] {
     let disk = run(Command::new("du").arg("-sk").arg(server.path("leat-data")), "").await.stdout;
     [
@@ -63,13 +63,13 @@ async fn memory_descriptors_and_disk_stay_flat_while_resources_change() {
     }
     assert_eq!(checker.lost(&server).await, 0);
     let quarters: Vec<_> = samples.chunks(samples.len().div_ceil(4)).collect();
-    // In a short run, the bounded caches are still filling.
-    for (place, (name, slack)) in
+    // Each figure has some slack, since the bounded caches are still filling in a short run.
+    for (index, (name, slack)) in
         [("memory", 16 << 10), ("descriptors", 40), ("disk", 4 << 10)].into_iter().enumerate()
     {
         let peaks: Vec<_> = quarters
             .iter()
-            .map(|own| own.iter().map(|sample| sample[place]).max().unwrap())
+            .map(|quarter| quarter.iter().map(|sample| sample[index]).max().unwrap())
             .collect();
         println!("{name}, at the peak of each quarter: {peaks:?}");
         assert!(peaks[3] <= peaks[1].max(peaks[2]) + slack, "{name} grows: {peaks:?}");

@@ -35,7 +35,7 @@ impl Browser {
             "--no-sandbox",
             "--no-proxy-server",
             "--window-size=1440,1130",
-            // It must reach nothing but the server under test.
+            // The browser must reach nothing but the server under test.
             "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
             &format!("--user-data-dir={}", profile.path().display()),
         ];
@@ -99,12 +99,12 @@ impl Browser {
         self.post("/actions", json!({"actions": [keyboard]})).await;
     }
 
-    /// The errors on its console since the last call.
+    /// Returns the errors in the browser's console since the last call.
     pub async fn errors(&self) -> Value {
         self.post("/se/log", json!({"type": "browser"})).await
     }
 
-    /// Into the folder `SCREENSHOTS`, if that is set.
+    /// Saves a screenshot in the folder that `SCREENSHOTS` names, if that is set.
     pub async fn screenshot(&self, name: &str) {
         if let Ok(folder) = std::env::var("SCREENSHOTS") {
             let shot = self

@@ -18,12 +18,13 @@ pub struct Kafka {
 }
 
 impl Kafka {
-    /// The one that `scripts/kafka` has started for all tests.
+    /// Uses the Kafka that `scripts/kafka` has started for all tests.
     pub fn shared() -> Self {
         Self::at(std::env::var("KAFKA_BOOTSTRAP").expect("see CONTRIBUTING.md"))
     }
 
-    /// It cannot create topics, so the Broker's are made here.
+    /// Starts a mock cluster. Clients cannot create topics on it, so the Broker's topics are
+    /// created here.
     pub fn mock() -> (Self, MockCluster<'static, DefaultProducerContext>) {
         let cluster = MockCluster::new(1).unwrap();
         let kafka = Self::at(cluster.bootstrap_servers());
@@ -36,7 +37,7 @@ impl Kafka {
         Self { bootstrap, namespace: format!("n{:x}", fastrand::u64(..)) }
     }
 
-    /// That of the Broker `default`.
+    /// The topic of the Broker `default`.
     pub fn topic(&self) -> String {
         format!("knative-broker-{}-default", self.namespace)
     }
@@ -89,7 +90,8 @@ impl Kafka {
 /// A real Kafka for one test, which may stop it or give it other listeners.
 pub struct OwnKafka {
     pub dir: TempDir,
-    /// For the controller, and for as many listeners as the test likes. The first is plain text.
+    /// The first port is the plaintext listener's and the last is the controller's. A test may use
+    /// the others for more listeners.
     pub ports: [u16; 5],
     pub settings: Vec<String>,
     process: Option<Process>,
@@ -97,7 +99,8 @@ pub struct OwnKafka {
 
 impl OwnKafka {
     pub fn new() -> Self {
-        // Below the range from which the system hands out ports, so that none is taken meanwhile.
+        // These ports lie below the system's ephemeral range, so that none is taken before Kafka
+        // binds it.
         let free = std::iter::repeat_with(|| fastrand::u16(20_000..32_000));
         let mut free = free.filter_map(|port| TcpListener::bind(("127.0.0.1", port)).ok());
         let ports =

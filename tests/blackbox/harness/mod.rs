@@ -65,7 +65,7 @@ pub fn secret(name: &str, entries: &str) -> String {
     )
 }
 
-/// A number from the environment, for a longer run than the usual.
+/// Reads a number from the environment, such as one that asks for a longer run than usual.
 pub fn setting(name: &str, usual: u64) -> u64 {
     std::env::var(name).map_or(usual, |text| text.parse().unwrap())
 }

@@ -95,7 +95,8 @@ impl Process {
         Pid::from_raw(self.child.id().unwrap() as i32).unwrap()
     }
 
-    /// In KiB: `VmRSS` for now, or `VmHWM` for the peak.
+    /// Returns the process's memory in KiB. `field` is `VmRSS` for current use, or `VmHWM` for the
+    /// peak.
     pub fn memory(&self, field: &str) -> u64 {
         let status =
             std::fs::read_to_string(format!("/proc/{}/status", self.id().as_raw_pid())).unwrap();

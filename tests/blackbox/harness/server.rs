@@ -14,7 +14,7 @@ pub struct Server {
     pub process: Process,
     pub http: reqwest::Client,
     pub flags: Vec<String>,
-    /// Where its manifests go, and where its client commands look.
+    /// The namespace of the server's manifests and client commands.
     namespace: String,
     dir: TempDir,
     addresses: Value,
@@ -147,7 +147,7 @@ impl Server {
         self.condition(resource, "Ready", "True").await;
     }
 
-    /// Waits until the resource is Ready.
+    /// Waits until the resource is Ready, and returns its address.
     pub async fn address_of(&self, resource: &str) -> String {
         self.ready(resource).await;
         self.get(resource).await["status"]["address"]["url"].as_str().unwrap().to_owned()
@@ -164,7 +164,7 @@ impl Server {
         serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("leat {words}: {output:?}"))
     }
 
-    /// As `leat dlq show` has them.
+    /// Returns the dead letters as `leat dlq show` prints them.
     pub async fn dead_letters(&self) -> Vec<Value> {
         serde_json::from_value(self.json("dlq show").await["items"].take()).unwrap()
     }
@@ -181,10 +181,10 @@ impl Server {
     /// The sum of the samples of that name which have all these parts.
     pub async fn metric(&self, name: &str, parts: &[&str]) -> f64 {
         let (text, start) = (self.metrics().await, format!("leat_{name}{{"));
-        let own = text.lines().filter(|line| {
+        let samples = text.lines().filter(|line| {
             line.starts_with(&start) && parts.iter().all(|part| line.contains(part))
         });
-        own.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        samples.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 }
 

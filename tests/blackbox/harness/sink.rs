@@ -23,7 +23,7 @@ pub struct Received {
 }
 
 impl Received {
-    /// Empty if it is absent.
+    /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
@@ -41,7 +41,7 @@ impl Received {
 pub struct Sink {
     pub url: String,
     pub tls: Option<Arc<rustls::ServerConfig>>,
-    /// Bound but not listening, so that the port is held and refuses connections.
+    /// The socket is bound but not listening, so that the port is held and refuses connections.
     socket: Option<TcpSocket>,
     received: Arc<Mutex<Vec<Received>>>,
     running: Option<DropGuard>,

@@ -86,9 +86,9 @@ async fn kcat_reads_what_leat_wrote_and_leat_what_kcat_wrote() {
         ("dev.leat.kafka.undecodable", &b"not an event"[..])
     );
     server.process.logged("the built-in queue").await;
-    let buried = kafka.read(&kafka.dead_letter_topic(), 1).await.remove(0);
+    let dead_letter = kafka.read(&kafka.dead_letter_topic(), 1).await.remove(0);
     assert_has(
-        buried["payload"].as_str().unwrap(),
+        dead_letter["payload"].as_str().unwrap(),
         &["trigger/b", "not a CloudEvent", "not an event"],
     );
 
@@ -175,7 +175,7 @@ async fn an_external_topic_is_waited_for_and_its_size_limit_holds() {
         server.event(id, "t").body(vec![b'x'; size]).send().await.unwrap().status()
     };
     assert_eq!(post(100, 20_000).await, 413);
-    // Together they pass the limit, which Kafka puts on a batch.
+    // Together these events pass the size limit, which Kafka applies to a whole batch.
     assert!(
         futures_util::future::join_all((0..30).map(|id| post(id, 15_000)))
             .await

@@ -29,8 +29,8 @@ async fn the_stack_is_valid_and_its_manifests_deliver_to_both_sinks() {
         );
     }
 
-    let (mut own, mut sinks) = (OwnKafka::new(), Vec::new());
-    own.start().await;
+    let (mut kafka, mut sinks) = (OwnKafka::new(), Vec::new());
+    kafka.start().await;
     let mut resolve =
         services["leat-1"]["environment"]["LEAT_RESOLVE"].as_str().unwrap().to_owned();
     for name in ["healthy", "flaky"] {
@@ -42,7 +42,7 @@ async fn the_stack_is_valid_and_its_manifests_deliver_to_both_sinks() {
     }
     let folder = services["leat-1"]["volumes"][0]["source"].as_str().unwrap();
     let manifests = std::fs::read_to_string(format!("{folder}/stack.yaml")).unwrap();
-    let flags = ["--kafka-bootstrap", &own.client().bootstrap, "--resolve", &resolve];
+    let flags = ["--kafka-bootstrap", &kafka.client().bootstrap, "--resolve", &resolve];
     let replicas = tokio::join!(
         Server::start_with(&manifests, &flags),
         Server::start_with(&manifests, &flags)

@@ -78,7 +78,7 @@ async fn no_event_falls_between_swapped_filters_in_a_rollout() {
     let mut old = kafka.replica(&(kafka_broker("") + &of_type("a", "x", &sink) + &lagging)).await;
     let swapped = kafka_broker("") + &of_type("a", "y", &sink) + &of_type("b", "x", &sink);
     let new = kafka.replica(&swapped).await;
-    // Each has its own key, so that they lie in the partitions of both replicas.
+    // Each event has its own key, so that the events land in the partitions of both replicas.
     for number in 0..100 {
         let event = old.event(number, ["x", "y"][number % 2]).header("ce-partitionkey", number);
         assert_eq!(event.send().await.unwrap().status(), 202);

@@ -1,4 +1,5 @@
-//! What Kafka deletes that Leat still needs, and what it should delete once it is purged.
+//! Tests of records that Kafka deletes while Leat still needs them, and of purged dead letters that
+//! it should delete.
 
 use super::*;
 

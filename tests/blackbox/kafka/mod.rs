@@ -1,4 +1,4 @@
-//! Those that are ignored need Java, kcat, and a Kafka at `KAFKA_BOOTSTRAP`.
+//! Tests with Kafka. The ignored ones need Java, kcat, and a Kafka at `KAFKA_BOOTSTRAP`.
 
 mod channel;
 mod compose;
@@ -17,7 +17,7 @@ fn kafka_broker(spec: &str) -> String {
     annotated(&broker(spec), "eventing.knative.dev/broker.class", "Kafka")
 }
 
-/// Posts with the number's remainder by five as the key.
+/// Posts events whose partition key is their number modulo five.
 async fn post_keyed(server: &Server, numbers: impl IntoIterator<Item = u32>) {
     for number in numbers {
         let request = server.event(number, "t").header("ce-partitionkey", number % 5);
@@ -25,7 +25,7 @@ async fn post_keyed(server: &Server, numbers: impl IntoIterator<Item = u32>) {
     }
 }
 
-/// Whether, among the events of each key, first arrivals came in the order of their numbers.
+/// Asserts that each key's events first arrived in the order of their numbers.
 #[track_caller]
 fn assert_in_order(received: &[Received]) {
     let mut next = [0, 1, 2, 3, 4];

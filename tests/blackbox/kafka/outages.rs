@@ -5,8 +5,8 @@ use super::*;
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
-    let (mut own, sink) = (OwnKafka::new(), Sink::accepting());
-    let kafka = own.client();
+    let (mut cluster, sink) = (OwnKafka::new(), Sink::accepting());
+    let kafka = cluster.client();
     let local = resource("eventing.knative.dev", "Broker", "local", "")
         + &trigger("local", &sink.at("/local"), "").replace("broker: default", "broker: local")
         + &resource(
@@ -35,16 +35,16 @@ async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
         sink.gets("/local", [round]).await;
         sink.requests("/ping", sink.received("/ping").len() + 2).await;
 
-        own.start().await;
+        cluster.start().await;
         server.ready("trigger/t").await;
         server.post([round], "t").await;
         sink.gets("/", [round]).await;
-        own.stop(Signal::KILL).await;
+        cluster.stop(Signal::KILL).await;
     }
     assert_eq!(sink.numbers("/"), [0, 1].into());
 }
 
-/// Posts each until it is taken, as a producer should.
+/// Posts each event until it is accepted, as a producer should.
 async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
     for number in numbers {
         until("Kafka to take an event", async || {
@@ -60,9 +60,9 @@ async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn nothing_is_lost_and_order_holds_through_a_restart_of_kafka() {
-    let (mut own, sink) = (OwnKafka::new(), Sink::accepting());
-    own.start().await;
-    let kafka = own.client();
+    let (mut cluster, sink) = (OwnKafka::new(), Sink::accepting());
+    cluster.start().await;
+    let kafka = cluster.client();
     let server = kafka
         .replica(
             &(kafka_broker("") + &annotated(&trigger("t", &sink.at("/"), ""), ORDER, "ordered")),
@@ -70,19 +70,19 @@ async fn nothing_is_lost_and_order_holds_through_a_restart_of_kafka() {
         .await;
     let restart = async {
         sink.requests("/", 200).await;
-        own.stop(Signal::KILL).await;
+        cluster.stop(Signal::KILL).await;
         server.condition("broker/default", "Ready", "False").await;
-        own.start().await;
+        cluster.start().await;
     };
     tokio::join!(post_patiently(&server, 0..1000), restart);
     sink.gets("/", 0..1000).await;
     assert_in_order(&sink.received("/"));
 
     // A Kafka that has lost its data counts from zero again.
-    own.stop(Signal::KILL).await;
-    std::fs::remove_dir_all(own.dir.path().join("data")).unwrap();
+    cluster.stop(Signal::KILL).await;
+    std::fs::remove_dir_all(cluster.dir.path().join("data")).unwrap();
     server.condition("broker/default", "Ready", "False").await;
-    own.start().await;
+    cluster.start().await;
     post_patiently(&server, 1000..1020).await;
     sink.gets("/", 1000..1020).await;
 }

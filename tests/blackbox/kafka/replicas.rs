@@ -19,7 +19,7 @@ async fn nothing_is_lost_and_order_holds_while_replicas_join_and_die() {
     let mut first = kafka.replica(&manifests).await;
     post_keyed(&first, 0..300).await;
     let (mut second, ()) = tokio::join!(kafka.replica(&manifests), post_keyed(&first, 300..900));
-    // Both take part only once the second has failed some delivery of its own.
+    // A failed delivery in the second replica's log shows that both replicas are delivering.
     let mut posted = 900;
     until("the second replica to deliver", async || {
         post_keyed(&second, posted..posted + 20).await;
@@ -109,7 +109,7 @@ async fn one_replica_fires_a_ping_source_and_the_next_makes_up_for_it() {
         resource("sources.knative.dev", "PingSource", "p", &spec)
     };
     let mut replicas =
-        [member(&kafka, "a", &source(0)).await, member(&kafka, "a", &source(1)).await];
+        [replica_of(&kafka, "a", &source(0)).await, replica_of(&kafka, "a", &source(1)).await];
     let settled = sink.requests("/", sink.received("/").len() + 5).await.len();
     let steady = sink.requests("/", settled + 3).await.split_off(settled);
     assert!(steady.iter().all(|ping| ping.body == steady[0].body));
@@ -125,7 +125,7 @@ async fn one_replica_fires_a_ping_source_and_the_next_makes_up_for_it() {
     assert_eq!(sink.received("/").iter().filter(|ping| second(ping) == from).count(), 1);
 }
 
-async fn member(kafka: &Kafka, installation: &str, manifests: &str) -> Server {
+async fn replica_of(kafka: &Kafka, installation: &str, manifests: &str) -> Server {
     let flags = ["--kafka-bootstrap", &kafka.bootstrap, "--installation", installation];
     Server::start_in(&kafka.namespace, manifests, &flags).await
 }
@@ -154,9 +154,10 @@ async fn installations_that_have_only_a_kafka_in_common_each_fire_their_own_ping
     for name in ["staging", "production"] {
         servers.push(kafka.replica(&(out(name) + &to_uri(name))).await);
         servers.push(kafka.replica(&(out(name) + &ping("* * * * * *", name, to_topic))).await);
-        servers.push(member(&kafka, name, &to_uri(&format!("named-{name}"))).await);
+        servers.push(replica_of(&kafka, name, &to_uri(&format!("named-{name}"))).await);
     }
-    // Long enough for a group that two of them shared to have settled on one.
+    // This waits long enough that a consumer group shared by two servers would have settled on one
+    // of them.
     for name in ["staging", "production"] {
         for path in [format!("/{name}"), format!("/named-{name}")] {
             sink.requests(&path, sink.received(&path).len() + 4).await;
@@ -186,12 +187,12 @@ async fn replicas_that_share_the_sinks_channel_fire_each_tick_once_also_while_it
     let records = until("every tick", async || {
         let mut pings = sink.received("/");
         pings.retain(|ping| wanted.contains(&second(ping)));
-        let place = |ping: &Received| {
+        let position = |ping: &Received| {
             ["partition", "offset"]
-                .map(|own| ping.header(&format!("ce-knativekafka{own}")).to_owned())
+                .map(|suffix| ping.header(&format!("ce-knativekafka{suffix}")).to_owned())
         };
         let has_all = wanted.clone().all(|tick| pings.iter().any(|ping| second(ping) == tick));
-        has_all.then(|| pings.iter().map(place).collect::<BTreeSet<_>>())
+        has_all.then(|| pings.iter().map(position).collect::<BTreeSet<_>>())
     })
     .await;
     assert_eq!(records.len(), wanted.count());
@@ -202,13 +203,13 @@ async fn replicas_that_share_the_sinks_channel_fire_each_tick_once_also_while_it
 async fn a_new_replica_fires_the_tick_that_passed_while_there_was_none() {
     let (kafka, sink) = (Kafka::shared(), Sink::accepting());
     let source = ping("*/15 * * * * *", "", &format!("{{uri: '{}'}}", sink.at("/")));
-    let mut first = member(&kafka, "a", &source).await;
+    let mut first = replica_of(&kafka, "a", &source).await;
     sink.first("/").await;
     first.stop(Signal::KILL).await;
     let now = || jiff::Timestamp::now().as_second();
     let missed = now() / 15 * 15 + 15;
     until("the tick to pass", async || (now() > missed).then_some(())).await;
-    let _second = member(&kafka, "a", &source).await;
+    let _second = replica_of(&kafka, "a", &source).await;
     let has_come = || sink.received("/").iter().any(|ping| second(ping) == missed);
     until("the missed tick", async || has_come().then_some(())).await;
 }
@@ -231,5 +232,5 @@ async fn a_repeat_is_dropped_also_by_another_replica() {
     })
     .await;
     first.drained().await;
-    assert_eq!(sink.received("/").iter().filter(|own| own.number() == round).count(), 1);
+    assert_eq!(sink.received("/").iter().filter(|received| received.number() == round).count(), 1);
 }

@@ -26,13 +26,13 @@ async fn mutual_tls_and_sasl_over_tls_work_and_no_password_shows() {
     let (ca, (broker_certificate, broker_key), (certificate, key)) =
         (authority.pem(), issue(), issue());
 
-    let mut own = OwnKafka::new();
-    let ([plain, mutual, sasl, _, controller], dir) = (own.ports, own.dir.path().display());
+    let mut cluster = OwnKafka::new();
+    let ([plain, mutual, sasl, _, controller], dir) = (cluster.ports, cluster.dir.path().display());
     std::fs::write(format!("{dir}/broker.pem"), broker_key + &broker_certificate).unwrap();
     std::fs::write(format!("{dir}/ca.pem"), &ca).unwrap();
     let module =
         |name: &str| format!("org.apache.kafka.common.security.{name}LoginModule required");
-    own.settings = vec![
+    cluster.settings = vec![
         format!(
             "listeners=PLAINTEXT://127.0.0.1:{plain},SSL://127.0.0.1:{mutual},SASL_SSL://127.0.0.1:{sasl},CONTROLLER://127.0.0.1:{controller}"
         ),
@@ -46,8 +46,8 @@ async fn mutual_tls_and_sasl_over_tls_work_and_no_password_shows() {
         ),
         format!("listener.name.sasl_ssl.scram-sha-512.sasl.jaas.config={};", module("scram.Scram")),
     ];
-    own.start().await;
-    let (kafka, sink) = (own.client(), Sink::accepting());
+    cluster.start().await;
+    let (kafka, sink) = (cluster.client(), Sink::accepting());
     let mut add_user = tokio::process::Command::new(KAFKA_SCRIPT);
     add_user.args([
         "tool",

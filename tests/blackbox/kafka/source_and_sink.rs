@@ -178,7 +178,7 @@ async fn a_source_skips_nothing_when_its_topic_comes_late_or_its_group_is_forgot
         assert!(!kafka.tool(tool, &words).await.contains("failed"));
         kafka.write(topic, &[], record).await;
         server.start_again().await;
-        let has_come = || sink.received("/").iter().any(|own| own.body == record);
+        let has_come = || sink.received("/").iter().any(|received| received.body == record);
         until(record, async || has_come().then_some(())).await;
     }
 }

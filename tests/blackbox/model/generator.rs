@@ -16,7 +16,7 @@ struct Generator {
     removed: Vec<(Id, Part)>,
 }
 
-/// `kills` is the share of the steps that kill the server, in percent.
+/// Generates a script. `kills` is the percentage of its steps that kill the server.
 pub fn generate(seed: u64, length: usize, kills: u8) -> Vec<Step> {
     let mut generator = Generator {
         random: Rng::with_seed(seed),
@@ -33,7 +33,7 @@ pub fn generate(seed: u64, length: usize, kills: u8) -> Vec<Step> {
 impl Generator {
     fn step(&mut self, kills: u8) -> Step {
         if self.by_chance(kills, 100) {
-            // An edit takes some milliseconds, and a start some hundreds.
+            // An edit takes a few milliseconds, and a start a few hundred.
             return match self.random.u8(..4) {
                 0 => Step::KillTwice(self.changes(), self.random.u64(..300_000)),
                 1 => Step::Kill(Vec::new(), self.random.u64(..200_000)),
@@ -52,8 +52,9 @@ impl Generator {
         }
     }
 
-    /// Each flow gets one change at most. A step that goes where another comes is the same step
-    /// mended, which the oracle is not told.
+    /// Generates the changes of one edit. Each flow gets at most one, since Leat takes a step that
+    /// replaces another in place for the same step with a new address, and the oracle does not
+    /// model that.
     fn changes(&mut self) -> Vec<Change> {
         let (mut changes, mut edited) = (Vec::new(), Vec::new());
         for _ in 0..self.random.u8(1..=3) {
@@ -70,7 +71,7 @@ impl Generator {
     fn change(&mut self, id: Id, kind: Kind) -> Vec<Change> {
         let holder = self.topology.holders[&id].clone();
         let [part, other] = [(); 2].map(|()| self.random.choice(&holder.parts));
-        let (place, is_full) =
+        let (position, is_full) =
             (self.random.usize(..=holder.parts.len()), holder.parts.len() >= MAX_PARTS);
         let changes = match (self.random.u8(..24), part.zip(other)) {
             (0, _) if self.topology.holders.len() < MAX_HOLDERS => {
@@ -83,9 +84,9 @@ impl Generator {
             }
             (..3, _) if !is_full && self.removed.iter().any(|(flow, _)| *flow == id) => {
                 let index = self.removed.iter().rposition(|(flow, _)| *flow == id).unwrap();
-                vec![Change::Add(id, place, self.removed.remove(index).1)]
+                vec![Change::Add(id, position, self.removed.remove(index).1)]
             }
-            (..6, _) | (_, None) if !is_full => vec![Change::Add(id, place, self.part(kind))],
+            (..6, _) | (_, None) if !is_full => vec![Change::Add(id, position, self.part(kind))],
             (_, None) => Vec::new(),
             (..10, Some((part, _))) => {
                 self.removed.extend(kind.is_flow().then(|| (id, part.clone())));
@@ -94,7 +95,7 @@ impl Generator {
             (10..13, Some((part, _))) => vec![Change::Readdress(part.id)],
             (13..15, _) if kind.is_flow() => vec![Change::Pause(id, !holder.controls.paused)],
             (13..15, Some((part, _))) => vec![Change::Pause(part.id, !part.controls.paused)],
-            (_, Some((part, _))) if kind.is_flow() => vec![Change::Move(part.id, place)],
+            (_, Some((part, _))) if kind.is_flow() => vec![Change::Move(part.id, position)],
             (15..18, Some((part, other))) if kind == Kind::Broker => {
                 vec![Change::Refilter(part.id, other.types), Change::Refilter(other.id, part.types)]
             }
@@ -153,7 +154,9 @@ impl Generator {
     }
 
     fn any_part(&mut self) -> Id {
-        self.random.choice(Vec::from_iter(self.topology.parts().map(|it| it.1.id))).unwrap_or(0)
+        self.random
+            .choice(Vec::from_iter(self.topology.parts().map(|(_, part)| part.id)))
+            .unwrap_or(0)
     }
 
     fn new_id(&mut self) -> Id {

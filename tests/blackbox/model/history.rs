@@ -1,4 +1,4 @@
-//! What was posted, declared and received, in one order of ticks.
+//! A record of what was posted, declared and received, ordered by one logical clock.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
@@ -12,15 +12,15 @@ use crate::harness::{Received, event};
 
 pub type Tick = u64;
 
-/// What a sink's address is for. All but the first two always succeed.
+/// The role of a sink's address. Only `Take` and `Answer` can fail.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Duty {
     Take,
-    /// It replies with the event, and adds its id to the trail.
+    /// The sink replies with the event, and adds its own id to the trail.
     Answer,
-    /// The same, for two events in three.
+    /// The sink replies like `Answer`, but only to two events in three.
     Filter,
-    /// Where replies end.
+    /// The sink is the final destination of replies.
     End,
     Dead,
 }
@@ -94,19 +94,19 @@ pub struct Version {
     pub until: Tick,
 }
 
-/// A time in which a delivery may be cut short, and so be repeated later.
+/// A period in which a delivery may be interrupted, and so be repeated later.
 #[derive(Debug, Clone, Copy)]
 pub struct Upset {
     pub from: Tick,
     pub until: Tick,
-    /// The part that got another address; `None` is a kill.
+    /// The part whose address changed, or `None` if the server was killed.
     pub part: Option<Id>,
 }
 
 #[derive(Debug, Default)]
 pub struct Record {
     pub now: Tick,
-    /// By their numbers.
+    /// The posts, indexed by their events' numbers.
     pub posts: Vec<Post>,
     pub receipts: Vec<Receipt>,
     pub versions: Vec<Version>,
@@ -139,16 +139,18 @@ impl Record {
         self.versions.push(Version { topology, from, until: Tick::MAX });
     }
 
-    /// All that happened to an event and meanwhile, a line each. Repeated failures are left out.
+    /// Describes what happened to an event, and the edits and kills in that time, one to a line.
+    /// Repeated failures are left out.
     pub fn story_of(&self, number: u32) -> String {
         let post = &self.posts[number as usize];
         let mut receipts: Vec<_> =
-            self.receipts.iter().filter(|it| it.message.number == number).collect();
+            self.receipts.iter().filter(|receipt| receipt.message.number == number).collect();
         let mut seen = HashSet::new();
-        receipts.retain(|it| {
-            !it.status.is_server_error() || seen.insert((it.id, it.address, &it.message))
+        receipts.retain(|receipt| {
+            !receipt.status.is_server_error()
+                || seen.insert((receipt.id, receipt.address, &receipt.message))
         });
-        let last = receipts.last().map_or(post.ended, |it| it.at);
+        let last = receipts.last().map_or(post.ended, |receipt| receipt.at);
         let mut lines = vec![(post.began, format!("{post:?}"))];
         for Receipt { at, id, duty, address, message, status, .. } in receipts {
             lines.push((
@@ -156,7 +158,11 @@ impl Record {
                 format!("{} gets {}: {status}", duty.path(*id, *address), message.trail),
             ));
         }
-        for version in self.versions.iter().filter(|it| it.until >= post.began && it.from <= last) {
+        for version in self
+            .versions
+            .iter()
+            .filter(|version| version.until >= post.began && version.from <= last)
+        {
             let ids = |holder: &Holder| Vec::from_iter(holder.parts.iter().map(|part| part.id));
             let lists = version.topology.holders.iter().map(|(id, holder)| (id, ids(holder)));
             lines.push((
@@ -164,18 +170,22 @@ impl Record {
                 format!("until {}: {:?}", version.until, BTreeMap::from_iter(lists)),
             ));
         }
-        for upset in self.upsets.iter().filter(|it| it.until >= post.began && it.from <= last) {
+        for upset in
+            self.upsets.iter().filter(|upset| upset.until >= post.began && upset.from <= last)
+        {
             lines.push((upset.from, format!("{upset:?}")));
         }
         lines.sort();
         lines.iter().map(|(at, line)| format!("\n    {at}: {line}")).collect()
     }
 
-    /// The latest version is in force, and the others are over.
+    /// Records that the latest version is in force, which ends all earlier ones.
     pub fn confirm_version(&mut self) {
         let now = self.tick();
         let earlier = self.versions.iter_mut().rev().skip(1);
-        earlier.take_while(|it| it.until == Tick::MAX).for_each(|it| it.until = now);
+        earlier
+            .take_while(|version| version.until == Tick::MAX)
+            .for_each(|version| version.until = now);
     }
 }
 
@@ -206,7 +216,8 @@ impl History {
             .await;
         let mut record = self.lock();
         record.posts[number].ended = record.tick();
-        record.posts[number].is_accepted = response.as_ref().is_ok_and(|it| it.status() == 202);
+        record.posts[number].is_accepted =
+            response.as_ref().is_ok_and(|response| response.status() == 202);
         response
     }
 
@@ -226,7 +237,8 @@ impl History {
         record.receipts.push(Receipt { at, id, duty, address, message, status, is_intact });
     }
 
-    /// Plays every sink of a topology. Subscribers fail now and then, and refuse a few events for good.
+    /// Answers as any of a topology's sinks. Subscribers fail now and then, and refuse a few events
+    /// for good.
     pub fn answer(&self, received: &Received) -> Response {
         let words: Vec<_> = received.path.split('/').collect();
         let (id, address): (Id, u32) = (words[1].parse().unwrap(), words[3].parse().unwrap());
@@ -245,7 +257,7 @@ impl History {
         if !replies || !status.is_success() {
             return status.into_response();
         }
-        // It has no partitionkey, which an ordered flow has to carry over.
+        // The reply has no partitionkey, so an ordered flow has to carry the key over.
         let headers = [
             ("ce-specversion", "1.0".to_owned()),
             ("ce-source", "/sink".into()),

@@ -1,4 +1,4 @@
-//! Says of a settled history what went wrong.
+//! Finds the faults in a history, once every backlog has drained.
 //!
 //! It follows each posted event through the topology. Wherever the event arrives, one version that
 //! could have been in force then must explain exactly who got it. A request that is left
@@ -28,18 +28,18 @@ pub enum Fault {
 
 pub type Violation = (Fault, String);
 
-/// An entry of a built-in queue: the event's number, and the part that was given up on.
+/// An entry of a built-in dead-letter queue: the event's number, and the part that gave up on it.
 pub type Letter = (u32, Id);
 
-/// One message's coming to one holder.
+/// The arrival of one message at one holder.
 #[derive(Clone)]
 struct Arrival {
     holder: Id,
     message: Message,
-    /// It came at some time between these.
+    /// The message arrived at some time between `from` and `until`.
     from: Tick,
     until: Tick,
-    /// A post that got no 202 may have been stored or not.
+    /// Whether the message surely arrived. A post that got no 202 may or may not have been stored.
     is_certain: bool,
     /// Whether everything on its way so far has promised to keep the order of its key.
     is_in_order: bool,
@@ -51,30 +51,34 @@ pub struct Oracle<'a> {
     by_message: HashMap<&'a Message, Vec<&'a Receipt>>,
     explained: HashSet<Tick>,
     given_up: HashSet<Letter>,
-    /// For each ordered address, entry and key: the events' numbers, and when they first ended there.
-    lines: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
-    /// The events that some sink has taken twice. A repeat keeps no order.
+    /// The events' numbers and when each one's delivery first ended, for each ordered part,
+    /// address, entry holder and key.
+    ordered_deliveries: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
+    /// The events that some sink has taken twice. They are left out of the order check.
     repeated: HashSet<u32>,
     violations: Vec<Violation>,
 }
 
 impl<'a> Oracle<'a> {
     pub fn judge(record: &'a Record, letters: &'a HashSet<Letter>) -> Vec<Violation> {
-        let (mut by_message, explained, given_up, lines, violations): (
+        let (mut by_message, explained, given_up, ordered_deliveries, violations): (
             HashMap<_, Vec<_>>,
             _,
             _,
             _,
             _,
         ) = Default::default();
-        record.receipts.iter().for_each(|it| by_message.entry(&it.message).or_default().push(it));
+        record
+            .receipts
+            .iter()
+            .for_each(|receipt| by_message.entry(&receipt.message).or_default().push(receipt));
         let mut oracle = Self {
             record,
             letters,
             by_message,
             explained,
             given_up,
-            lines,
+            ordered_deliveries,
             repeated: HashSet::new(),
             violations,
         };
@@ -88,7 +92,7 @@ impl<'a> Oracle<'a> {
                 is_in_order: post.is_accepted,
             });
         }
-        oracle.check_the_rest();
+        oracle.check_unexplained();
         oracle.check_order();
         oracle.violations.sort_by_key(|(fault, _)| *fault);
         oracle.violations
@@ -105,12 +109,13 @@ impl<'a> Oracle<'a> {
         let got: BTreeMap<Id, Tick> = takers.collect();
         let takers = BTreeSet::from_iter(got.keys().copied());
         // A reply or a hop that was repeated may have come twice, under two versions.
-        let last = self.record.receipts.last().map_or(0, |it| it.at);
+        let last = self.record.receipts.last().map_or(0, |receipt| receipt.at);
         let may_repeat = arrival.until == Tick::MAX && self.was_upset(&arrival.message, None, last);
         let first = got.values().copied().min().filter(|_| !may_repeat);
         let until = arrival.until.min(first.unwrap_or(Tick::MAX));
-        let wanted =
-            |holder: &Holder| holder.takers(arrival.message.event_type()).map(|it| it.id).collect();
+        let wanted = |holder: &Holder| {
+            holder.takers(arrival.message.event_type()).map(|part| part.id).collect()
+        };
         let choices: BTreeSet<BTreeSet<Id>> =
             self.holders(arrival.holder, arrival.from, until).map(wanted).collect();
         let is_allowed = takers.iter().all(|id| choices.iter().any(|choice| choice.contains(id)));
@@ -126,7 +131,8 @@ impl<'a> Oracle<'a> {
                 format!("in h{} reached {takers:?}, and not one of {choices:?}", arrival.holder);
             self.report(fault, &arrival.message, what);
         }
-        for part in self.parts_of(arrival.holder).into_values().filter(|it| takers.contains(&it.id))
+        for part in
+            self.parts_of(arrival.holder).into_values().filter(|part| takers.contains(&part.id))
         {
             self.follow(arrival, holder, part);
         }
@@ -162,8 +168,8 @@ impl<'a> Oracle<'a> {
     fn pass_on(&mut self, arrival: &Arrival, message: &Message, path: &[Id]) {
         let (id, parts) = (arrival.holder, self.parts_of(arrival.holder));
         let sights =
-            parts.values().filter_map(|it| Some((Some(*it), self.first_sight(it, message)?)));
-        let end = self.receipts(message, id, Duty::End).first().map(|it| (None, it.at));
+            parts.values().filter_map(|part| Some((Some(*part), self.first_sight(part, message)?)));
+        let end = self.receipts(message, id, Duty::End).first().map(|receipt| (None, receipt.at));
         let nexts: Vec<_> = sights.chain(end).collect();
         let latest = nexts.iter().map(|(_, at)| *at).max();
         self.repeated.extend(nexts.get(1).map(|_| message.number));
@@ -179,15 +185,15 @@ impl<'a> Oracle<'a> {
             let until = if path.is_empty() { arrival.until.min(at) } else { at };
             let lists = self.holders(id, arrival.from, until);
             let lists: Vec<Vec<Id>> =
-                lists.map(|it| it.parts.iter().map(|it| it.id).collect()).collect();
+                lists.map(|holder| holder.parts.iter().map(|part| part.id).collect()).collect();
             let follows = |list: &Vec<Id>| {
                 let index = path
                     .last()
-                    .map_or(Some(0), |last| Some(list.iter().position(|it| it == last)? + 1));
-                index.is_some_and(|index| list.get(index).copied() == next.map(|it| it.id))
+                    .map_or(Some(0), |last| Some(list.iter().position(|step| step == last)? + 1));
+                index.is_some_and(|index| list.get(index).copied() == next.map(|part| part.id))
             };
-            let name = next.map_or("the end".into(), |it| format!("step {}", it.id));
-            if next.is_some_and(|it| path.contains(&it.id)) {
+            let name = next.map_or("the end".into(), |part| format!("step {}", part.id));
+            if next.is_some_and(|part| path.contains(&part.id)) {
                 self.report(Fault::Repeated, message, format!("came to {name} again"));
             } else if !lists.iter().any(follows) {
                 self.report(
@@ -198,14 +204,14 @@ impl<'a> Oracle<'a> {
             }
             let Some(part) = next else {
                 let mut lasting =
-                    parts.keys().filter(|it| lists.iter().all(|list| list.contains(it)));
-                if let Some(missed) = lasting.find(|it| !path.contains(it)) {
+                    parts.keys().filter(|step| lists.iter().all(|list| list.contains(step)));
+                if let Some(missed) = lasting.find(|step| !path.contains(step)) {
                     self.report(Fault::Skipped, message, format!("missed step {missed}"));
                 }
                 self.expect(message, id, Duty::End);
                 continue;
             };
-            let is_ordered = self.holders(id, 0, Tick::MAX).all(|it| it.controls.ordered);
+            let is_ordered = self.holders(id, 0, Tick::MAX).all(|holder| holder.controls.ordered);
             let arrival =
                 Arrival { is_in_order: arrival.is_in_order && is_ordered, ..arrival.clone() };
             if self.deliver(&arrival, message, part).is_some() {
@@ -221,22 +227,22 @@ impl<'a> Oracle<'a> {
         for attempt in &attempts {
             self.explained.insert(attempt.at);
             let states = || self.holders(arrival.holder, post.began, attempt.at);
-            let addresses = || states().filter_map(|it| Some(it.part(part.id)?.address));
+            let addresses = || states().filter_map(|holder| Some(holder.part(part.id)?.address));
             if addresses().all(|address| address != attempt.address) {
                 let what = format!("went to the address {} of {}", attempt.address, part.id);
                 self.report(Fault::Misdelivered, message, what);
             }
             let is_paused = |version: &Version| {
                 let holder = version.topology.holders.get(&arrival.holder);
-                holder.is_some_and(|it| {
-                    it.part(part.id).is_some_and(|own| it.controls_of(own).paused)
+                holder.is_some_and(|holder| {
+                    holder.part(part.id).is_some_and(|part| holder.controls_of(part).paused)
                 })
             };
             if self.versions(post.began, attempt.at).all(is_paused) {
                 self.report(Fault::DeliveredWhilePaused, message, format!("went to {}", part.id));
             }
         }
-        let Some(last) = attempts.iter().find(|it| !it.status.is_server_error()) else {
+        let Some(last) = attempts.iter().find(|attempt| !attempt.status.is_server_error()) else {
             let may_give_up = self.record.limits_retries && !attempts.is_empty();
             if !may_give_up || !self.letters.contains(&letter) {
                 self.report(Fault::Lost, message, format!("never ended at {}", part.id));
@@ -245,8 +251,8 @@ impl<'a> Oracle<'a> {
             return None;
         };
         if arrival.is_in_order {
-            let line = (part.id, last.address, post.holder, message.key());
-            self.lines.entry(line).or_default().push((message.number, last.at));
+            let stream = (part.id, last.address, post.holder, message.key());
+            self.ordered_deliveries.entry(stream).or_default().push((message.number, last.at));
         }
         if last.status != StatusCode::BAD_REQUEST {
             self.expect(message, part.id, duty_of(part));
@@ -264,11 +270,12 @@ impl<'a> Oracle<'a> {
         None
     }
 
-    /// The sink has taken the message once, or more often after an upset.
+    /// Checks that the sink took the message exactly once, or more often only after a kill or a
+    /// change of address.
     fn expect(&mut self, message: &Message, id: Id, duty: Duty) {
         let mut taken = self.receipts(message, id, duty);
-        self.explained.extend(taken.iter().map(|it| it.at));
-        taken.retain(|it| it.status.is_success());
+        self.explained.extend(taken.iter().map(|receipt| receipt.at));
+        taken.retain(|receipt| receipt.status.is_success());
         self.repeated.extend(taken.get(1).map(|_| message.number));
         match taken.get(1) {
             _ if taken.is_empty() => {
@@ -281,7 +288,7 @@ impl<'a> Oracle<'a> {
         }
     }
 
-    fn check_the_rest(&mut self) {
+    fn check_unexplained(&mut self) {
         for Receipt { at, id, duty, message, is_intact, .. } in &self.record.receipts {
             if !is_intact {
                 self.report(Fault::Changed, message, format!("came altered to {id}"));
@@ -299,15 +306,17 @@ impl<'a> Oracle<'a> {
         }
     }
 
-    /// An event that got its 202 before another was posted ends first at each ordered address.
+    /// Checks that an event that got its 202 before another was posted also ends first at each
+    /// ordered address.
     fn check_order(&mut self) {
-        for ((id, ..), mut line) in std::mem::take(&mut self.lines) {
-            line.retain(|(number, _)| !self.repeated.contains(number));
-            line.sort_by_key(|(_, at)| *at);
+        for ((id, ..), mut deliveries) in std::mem::take(&mut self.ordered_deliveries) {
+            deliveries.retain(|(number, _)| !self.repeated.contains(number));
+            deliveries.sort_by_key(|(_, at)| *at);
             let mut newest: Option<u32> = None;
-            for (number, _) in line {
+            for (number, _) in deliveries {
                 let post = |number: u32| &self.record.posts[number as usize];
-                if let Some(newer) = newest.filter(|it| post(*it).began > post(number).ended) {
+                if let Some(newer) = newest.filter(|newer| post(*newer).began > post(number).ended)
+                {
                     let what = format!("was overtaken by {newer} at {id}");
                     self.report(Fault::Reordered, &Message::posted(number), what);
                 }
@@ -320,21 +329,25 @@ impl<'a> Oracle<'a> {
     fn first_sight(&self, part: &Part, message: &Message) -> Option<Tick> {
         let Some(fed) = part.feeds else {
             let duty = if part.has_filter { Duty::Filter } else { duty_of(part) };
-            return self.receipts(message, part.id, duty).first().map(|it| it.at);
+            return self.receipts(message, part.id, duty).first().map(|receipt| receipt.at);
         };
-        self.parts_of(fed).into_values().filter_map(|it| self.first_sight(it, message)).min()
+        self.parts_of(fed).into_values().filter_map(|part| self.first_sight(part, message)).min()
     }
 
     fn receipts(&self, message: &Message, id: Id, duty: Duty) -> Vec<&'a Receipt> {
         let all = self.by_message.get(message).into_iter().flatten().copied();
-        all.filter(|it| (it.id, it.duty) == (id, duty)).collect()
+        all.filter(|receipt| (receipt.id, receipt.duty) == (id, duty)).collect()
     }
 
     fn versions(&self, from: Tick, until: Tick) -> impl Iterator<Item = &'a Version> + use<'a> {
-        self.record.versions.iter().filter(move |it| it.from <= until && it.until >= from)
+        self.record
+            .versions
+            .iter()
+            .filter(move |version| version.from <= until && version.until >= from)
     }
 
-    /// The holder as it may have been in that time. One that is removed drains as it last was.
+    /// Returns each version of the holder that may have been in force in that time. A removed
+    /// holder drains as its last version.
     fn holders(
         &self,
         id: Id,
@@ -342,12 +355,12 @@ impl<'a> Oracle<'a> {
         until: Tick,
     ) -> impl Iterator<Item = &'a Holder> + use<'a> {
         let mut versions = self.record.versions.iter();
-        let last = versions.rfind(|it| it.topology.holders.contains_key(&id));
-        let from = from.min(last.map_or(from, |it| it.until));
-        self.versions(from, until).filter_map(move |it| it.topology.holders.get(&id))
+        let last = versions.rfind(|version| version.topology.holders.contains_key(&id));
+        let from = from.min(last.map_or(from, |version| version.until));
+        self.versions(from, until).filter_map(move |version| version.topology.holders.get(&id))
     }
 
-    /// All that it has ever had.
+    /// Returns every part that the holder has ever had.
     fn parts_of(&self, holder: Id) -> BTreeMap<Id, &'a Part> {
         self.record.parts.get(&holder).into_iter().flatten().map(|(id, part)| (*id, part)).collect()
     }
@@ -363,8 +376,9 @@ impl<'a> Oracle<'a> {
         };
         let posted = self.post_of(message).began;
         let mut upsets = self.record.upsets.iter();
-        upsets
-            .any(|it| it.from <= before && it.until >= posted && it.part.is_none_or(is_on_its_way))
+        upsets.any(|upset| {
+            upset.from <= before && upset.until >= posted && upset.part.is_none_or(is_on_its_way)
+        })
     }
 
     fn report(&mut self, fault: Fault, message: &Message, what: String) {

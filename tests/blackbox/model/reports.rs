@@ -1,4 +1,4 @@
-//! Holds what `leat status` and `leat trace` say against what the sinks saw.
+//! Compares what `leat status` and `leat trace` report with what the sinks saw.
 
 use std::collections::HashMap;
 
@@ -9,10 +9,11 @@ use super::history::{Message, Post, Record};
 use super::oracle::{Fault, Violation, duty_of};
 use super::topology::{Holder, Id, Part, holder_name};
 
-/// How each part's sink has ended each posted event, where it has.
+/// The status with which each part's sink ended each posted event, for those that have ended.
 type Endings = HashMap<(Id, u32), StatusCode>;
 
-/// `rows` were read before the record was, so whatever is undelivered now was in their backlogs.
+/// Checks the rows of `leat status`. They were read before the record was, so whatever is
+/// undelivered now must be in their backlogs.
 pub fn check_status(record: &Record, rows: &[Value]) -> Vec<Violation> {
     let (endings, mut violations) = (endings(record), Vec::new());
     for (id, holder, part) in named_parts(record) {
@@ -28,7 +29,10 @@ pub fn check_status(record: &Record, rows: &[Value]) -> Vec<Violation> {
                 && !endings.contains_key(&(part.id, *number))
         };
         let owed = record.posts.iter().zip(0..).filter(is_owed).count() as u64;
-        let taken = record.receipts.iter().filter(|it| it.id == part.id && it.status.is_success());
+        let taken = record
+            .receipts
+            .iter()
+            .filter(|receipt| receipt.id == part.id && receipt.status.is_success());
         let count = |field: &str| row[field].as_u64().unwrap();
         if (count("backlog") < owed && row["estimated"] == false)
             || count("delivered") > taken.count() as u64
@@ -40,26 +44,28 @@ pub fn check_status(record: &Record, rows: &[Value]) -> Vec<Violation> {
     violations
 }
 
-/// For a settled event.
+/// Checks the output of `leat trace` for an event whose deliveries have all ended.
 pub fn check_trace(record: &Record, number: u32, trace: &Value) -> Vec<Violation> {
     let (post, endings) = (&record.posts[number as usize], endings(record));
     let is_the_post = |item: &&Value| {
         let channel = item["channel"].as_str().unwrap();
         channel.ends_with(&format!("/{}", holder_name(post.holder))) && item["type"] != "reply"
     };
-    let sighting = trace["items"].as_array().into_iter().flatten().find(is_the_post);
-    let deliveries = sighting.and_then(|it| it["deliveries"].as_array());
+    let arrival = trace["items"].as_array().into_iter().flatten().find(is_the_post);
+    let deliveries = arrival.and_then(|arrival| arrival["deliveries"].as_array());
     let mut violations = Vec::new();
     for (_, holder, part) in named_parts(record).filter(|(id, ..)| *id == post.holder) {
         let name = holder.subscriber_name(part).unwrap();
-        let delivery = deliveries.into_iter().flatten().find(|it| it["subscriber"] == name);
-        let state = delivery.and_then(|it| it["state"].as_str()).unwrap_or("missing");
+        let delivery =
+            deliveries.into_iter().flatten().find(|delivery| delivery["subscriber"] == name);
+        let state = delivery.and_then(|delivery| delivery["state"].as_str()).unwrap_or("missing");
         let truth = match endings.get(&(part.id, number)) {
             Some(status) if status.is_success() => "delivered",
             Some(_) => "dead-lettered",
             None => "not matched",
         };
-        // Trace may not know what came before a filter, but it must not say what is false.
+        // Trace may not know about events from before a change of filter, but it must not say
+        // anything false.
         let is_as_it_was = |holder: &&Holder| {
             holder
                 .part(part.id)
@@ -68,12 +74,16 @@ pub fn check_trace(record: &Record, number: u32, trace: &Value) -> Vec<Violation
         let since = record.versions.iter().filter(|version| version.until >= post.began);
         let mut since = since.map(|version| version.topology.holders.get(&post.holder));
         let is_unchanged = since.all(|holder| holder.filter(is_as_it_was).is_some());
-        // It may have gone to the part's other name.
-        let is_renamed = record.versions.iter().filter(|it| it.until >= post.began).any(|it| {
-            it.topology.parts().any(|(_, then)| then.id == part.id && then.name != part.name)
-        });
-        let is_modest = state == "unknown" || (is_renamed && state == "not matched");
-        if state != truth && (is_unchanged || !is_modest) {
+        // The event may have been delivered under the part's other name.
+        let is_renamed =
+            record.versions.iter().filter(|version| version.until >= post.began).any(|version| {
+                version
+                    .topology
+                    .parts()
+                    .any(|(_, then)| then.id == part.id && then.name != part.name)
+            });
+        let is_inconclusive = state == "unknown" || (is_renamed && state == "not matched");
+        if state != truth && (is_unchanged || !is_inconclusive) {
             let what = format!("event {number} was {truth} at {name}, and trace has {state}");
             violations.push((Fault::Misreported, what));
         }
@@ -83,32 +93,36 @@ pub fn check_trace(record: &Record, number: u32, trace: &Value) -> Vec<Violation
 
 /// The Triggers and Subscriptions that are declared now, and lead to a sink.
 fn named_parts(record: &Record) -> impl Iterator<Item = (Id, &Holder, &Part)> {
-    let holders = record.versions.last().into_iter().flat_map(|it| &it.topology.holders);
+    let holders = record.versions.last().into_iter().flat_map(|version| &version.topology.holders);
     let holders = holders.filter(|(_, holder)| !holder.kind.is_flow());
     let parts =
-        holders.flat_map(|(id, holder)| holder.parts.iter().map(move |it| (*id, holder, it)));
+        holders.flat_map(|(id, holder)| holder.parts.iter().map(move |part| (*id, holder, part)));
     parts.filter(|(.., part)| part.feeds.is_none())
 }
 
 /// Whether the part, under its present name, takes the event; `None` if versions differ on that.
 fn surely_takes(record: &Record, post: &Post, number: u32, part: &Part) -> Option<bool> {
-    let versions =
-        record.versions.iter().filter(|it| it.from <= post.ended && it.until >= post.began);
+    let versions = record
+        .versions
+        .iter()
+        .filter(|version| version.from <= post.ended && version.until >= post.began);
     let mut answers = versions.map(|version| {
         let holder = version.topology.holders.get(&post.holder);
-        let mut takers =
-            holder.into_iter().flat_map(|it| it.takers(Message::posted(number).event_type()));
+        let mut takers = holder
+            .into_iter()
+            .flat_map(|holder| holder.takers(Message::posted(number).event_type()));
         takers.any(|then| (then.id, then.name) == (part.id, part.name))
     });
     answers.next().filter(|first| answers.all(|other| other == *first))
 }
 
 fn endings(record: &Record) -> Endings {
-    let duties: HashMap<_, _> = named_parts(record).map(|(.., it)| (it.id, duty_of(it))).collect();
-    let ended = record.receipts.iter().filter(|it| {
-        !it.status.is_server_error()
-            && duties.get(&it.id) == Some(&it.duty)
-            && it.message == Message::posted(it.message.number)
+    let duties: HashMap<_, _> =
+        named_parts(record).map(|(.., part)| (part.id, duty_of(part))).collect();
+    let ended = record.receipts.iter().filter(|receipt| {
+        !receipt.status.is_server_error()
+            && duties.get(&receipt.id) == Some(&receipt.duty)
+            && receipt.message == Message::posted(receipt.message.number)
     });
-    ended.map(|it| ((it.id, it.message.number), it.status)).collect()
+    ended.map(|receipt| ((receipt.id, receipt.message.number), receipt.status)).collect()
 }

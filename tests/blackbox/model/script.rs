@@ -1,5 +1,5 @@
-//! What a run does. A step that names something which is not there does nothing, so any part of a
-//! script is a script too.
+//! The steps of a run. A step that names something absent does nothing, so any subset of a script
+//! is a valid script too.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ pub enum Step {
     Post(Id, u32),
     /// Makes these changes in one reload, under load.
     Reload(Vec<Change>),
-    /// The same with `leat apply`, unless they remove a resource or a pause.
+    /// Makes the changes with `leat apply` instead, unless they remove a resource or a pause.
     Apply(Vec<Change>),
     /// Kills the server under load, that many microseconds after it was told to make the changes.
     Kill(Vec<Change>, u64),
@@ -37,15 +37,16 @@ pub enum Change {
         controls: Controls,
         parts: Vec<Part>,
     },
-    /// Along with the part that feeds it.
+    /// Removes a holder, along with the part that feeds it.
     RemoveHolder(Id),
-    /// To a holder, at a place in its list. A flow may get back a part that it has had.
+    /// Adds a part to a holder, at a position in its list. A flow may get back a part that it has
+    /// had before.
     Add(Id, usize, Part),
     Remove(Id),
     Rename(Id),
-    /// To the name that it had before.
+    /// Gives a part the name that it had before.
     RenameBack(Id),
-    /// To another place in its list.
+    /// Moves a part to another position in its list.
     Move(Id, usize),
     Refilter(Id, u8),
     Readdress(Id),
@@ -64,7 +65,7 @@ impl Step {
     }
 }
 
-/// One step on each line.
+/// Writes a script as JSON, with one step on each line.
 pub fn to_text(script: &[Step]) -> String {
     script.iter().map(|step| serde_json::to_string(step).unwrap() + "\n").collect()
 }
@@ -84,7 +85,7 @@ impl Topology {
         self.holders.iter().find(|(_, holder)| holder.part(part).is_some()).map(|(id, _)| *id)
     }
 
-    /// `None` if it does not apply.
+    /// Applies a change, or returns `None` if it does not apply.
     fn change(&mut self, change: &Change) -> Option<()> {
         match change.clone() {
             Change::AddHolder { id, kind, controls, parts } => {
@@ -97,31 +98,33 @@ impl Topology {
                 }
                 self.holders.remove(&id);
             }
-            Change::Add(holder, place, part) => {
+            Change::Add(holder, position, part) => {
                 self.holder_of(part.id).is_none().then_some(())?;
                 part.feeds.is_none_or(|fed| self.holders.contains_key(&fed)).then_some(())?;
                 let parts = &mut self.holders.get_mut(&holder)?.parts;
-                parts.insert(place.min(parts.len()), part);
+                parts.insert(position.min(parts.len()), part);
             }
             Change::Remove(id) => {
-                // The oracle sees that an event has reached a holder only by where it goes next.
+                // Only a Broker may lose its last part, since the oracle sees that an event has
+                // reached a holder only by where it goes next.
                 let (holder, _) = self
                     .locate(id)
                     .filter(|(holder, _)| holder.kind == Kind::Broker || holder.parts.len() > 1)?;
                 holder.parts.retain(|part| part.id != id);
             }
             Change::Rename(id) => {
-                let (holder, index) = self.locate(id).filter(|it| !it.0.kind.is_flow())?;
+                let (holder, index) =
+                    self.locate(id).filter(|(holder, _)| !holder.kind.is_flow())?;
                 holder.parts[index].name += 1;
             }
             Change::RenameBack(id) => {
                 let (holder, index) = self.locate(id)?;
                 holder.parts[index].name = holder.parts[index].name.checked_sub(1)?;
             }
-            Change::Move(id, place) => {
+            Change::Move(id, position) => {
                 let (holder, index) = self.locate(id)?;
                 let part = holder.parts.remove(index);
-                holder.parts.insert(place.min(holder.parts.len()), part);
+                holder.parts.insert(position.min(holder.parts.len()), part);
             }
             Change::Refilter(id, types) => {
                 let (holder, index) = self.locate(id)?;
@@ -136,7 +139,8 @@ impl Topology {
             Change::Pause(id, paused) => match self.holders.get_mut(&id) {
                 Some(holder) => holder.controls.paused = paused && holder.kind.is_flow(),
                 None => {
-                    let (holder, index) = self.locate(id).filter(|it| !it.0.kind.is_flow())?;
+                    let (holder, index) =
+                        self.locate(id).filter(|(holder, _)| !holder.kind.is_flow())?;
                     holder.parts[index].controls.paused = paused;
                 }
             },
@@ -147,7 +151,7 @@ impl Topology {
     fn locate(&mut self, part: Id) -> Option<(&mut Holder, usize)> {
         let holder = self.holder_of(part)?;
         let holder = self.holders.get_mut(&holder)?;
-        let index = holder.parts.iter().position(|own| own.id == part)?;
+        let index = holder.parts.iter().position(|candidate| candidate.id == part)?;
         Some((holder, index))
     }
 }

@@ -4,7 +4,7 @@ use super::oracle::Fault;
 use super::runner::{Backend, play};
 use super::script::Step;
 
-/// A fault that needs a race does not show every time.
+/// How often each candidate is played, since a fault that needs a race does not show every time.
 const TRIES: usize = 2;
 
 struct Shrinker<'a> {
@@ -23,7 +23,8 @@ pub async fn shrink(
     let mut shrinker = Shrinker { backend, fault, runs_left: runs };
     let mut length = script.len().div_ceil(2);
     while length > 0 {
-        // From the end, since what follows the fault is the most likely to be idle.
+        // Steps are dropped from the end first, since those after the fault are the least likely to
+        // matter.
         let mut end = script.len();
         while end > 0 {
             let start = end.saturating_sub(length);

@@ -1,4 +1,4 @@
-//! What is declared, and its manifests.
+//! A model of the declared resources, and the manifests for it.
 
 use std::collections::BTreeMap;
 
@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::history::Duty;
 
-/// Names a holder or a part for good, whatever its resource is called and wherever it stands.
+/// Identifies a holder or a part for good, whatever its resource's name or its position.
 pub type Id = u32;
 
-/// The types of posted events. A filter is a set of bits: one for each, and one for replies.
+/// The number of types of posted events. A filter is a set of bits: one for each type, and one for
+/// replies.
 pub const TYPES: u8 = 3;
 pub const REPLY: u8 = TYPES;
 
@@ -27,11 +28,11 @@ pub enum Kind {
     Parallel,
 }
 
-/// Something that takes events.
+/// A resource that takes events: a Broker, a Channel, a Sequence or a Parallel.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Holder {
     pub kind: Kind,
-    /// For a flow.
+    /// The delivery settings of a flow. Other kinds keep them on each part.
     pub controls: Controls,
     pub parts: Vec<Part>,
 }
@@ -41,27 +42,27 @@ pub struct Holder {
 #[serde(default)]
 pub struct Part {
     pub id: Id,
-    /// These two count how often it was renamed and readdressed.
+    /// `name` and `address` count how often the part was renamed and readdressed.
     #[serde(skip)]
     pub name: u32,
     #[serde(skip_serializing_if = "is_default")]
     pub address: u32,
-    /// For a Trigger.
+    /// A Trigger's filter, as a set of bits for the types that it takes.
     #[serde(skip_serializing_if = "is_default")]
     pub types: u8,
-    /// The holder that is its subscriber, in place of a sink.
+    /// The holder that this part delivers to, in place of a sink.
     #[serde(skip_serializing_if = "is_default")]
     pub feeds: Option<Id>,
     #[serde(skip_serializing_if = "is_default")]
     pub replies: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub ignores_replies: bool,
-    /// For a branch.
+    /// Whether a Parallel's branch has a filter.
     #[serde(skip_serializing_if = "is_default")]
     pub has_filter: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub has_dead_letter_sink: bool,
-    /// For a Trigger or a Subscription.
+    /// The delivery settings of a Trigger or a Subscription.
     #[serde(skip_serializing_if = "is_default")]
     pub controls: Controls,
 }
@@ -123,7 +124,8 @@ impl Holder {
         self.parts.iter().take(count).filter(takes)
     }
 
-    /// As `leat status` names a part. A flow chooses the names of its own.
+    /// Returns a part's name in `leat status`, or `None` for a flow, which chooses its parts' names
+    /// itself.
     pub fn subscriber_name(&self, part: &Part) -> Option<String> {
         match self.kind {
             Kind::Broker => Some(format!("trigger/{}", part.resource_name())),
@@ -180,11 +182,11 @@ impl Writer<'_> {
                 json!({"branches": Value::from_iter(parts.clone().map(branch))})
             }
         };
-        let own = self.resource(holder.kind.reference(id), holder.controls, spec);
+        let resource = self.resource(holder.kind.reference(id), holder.controls, spec);
         let subscribers = parts.filter(|_| !holder.kind.is_flow());
-        [own]
+        [resource]
             .into_iter()
-            .chain(subscribers.map(|it| self.subscriber(id, holder.kind, it)))
+            .chain(subscribers.map(|part| self.subscriber(id, holder.kind, part)))
             .collect()
     }
 
@@ -242,8 +244,11 @@ impl Writer<'_> {
             (controls.limited, "leat.dev/rate-limit", "2000/s"),
             (controls.holds, "leat.dev/hold-when-down", "true"),
         ];
-        let annotations: Value =
-            settings.into_iter().filter(|it| it.0).map(|(_, name, value)| (name, value)).collect();
+        let annotations: Value = settings
+            .into_iter()
+            .filter(|(is_set, ..)| *is_set)
+            .map(|(_, name, value)| (name, value))
+            .collect();
         json!({
             "apiVersion": reference["apiVersion"],
             "kind": reference["kind"],

@@ -2,8 +2,8 @@ use super::*;
 
 async fn checks(server: &Server) -> Vec<String> {
     let findings = server.json("doctor").await;
-    let line = |own: &Value| {
-        ["plane", "check", "resource"].map(|name| own[name].as_str().unwrap()).join(" ")
+    let line = |finding: &Value| {
+        ["plane", "check", "resource"].map(|name| finding[name].as_str().unwrap()).join(" ")
     };
     let mut lines: Vec<_> = findings["items"].as_array().unwrap().iter().map(line).collect();
     lines.sort();

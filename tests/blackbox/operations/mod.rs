@@ -29,16 +29,20 @@ fn switchable(status: u16) -> (Sink, impl Fn(u16)) {
 }
 
 impl Server {
-    /// The subscriber's part in the event's first arrival.
+    /// Returns what `leat trace` says of the delivery to `subscriber`, for the event's first
+    /// arrival.
     pub async fn traced(&self, id: impl std::fmt::Display, subscriber: &str) -> Value {
         let trace = self.json(&format!("trace {id}")).await;
         let mut deliveries = trace["items"][0]["deliveries"].as_array().into_iter().flatten();
-        deliveries.find(|own| own["subscriber"] == subscriber).cloned().unwrap_or_default()
+        deliveries
+            .find(|delivery| delivery["subscriber"] == subscriber)
+            .cloned()
+            .unwrap_or_default()
     }
 
     pub async fn traced_as(&self, id: u32, subscriber: &str, state: &str) -> Value {
         until(state, async || {
-            Some(self.traced(id, subscriber).await).filter(|own| own["state"] == state)
+            Some(self.traced(id, subscriber).await).filter(|delivery| delivery["state"] == state)
         })
         .await
     }
@@ -53,7 +57,7 @@ impl Server {
             .as_array()
             .unwrap()
             .iter()
-            .map(|own| own["id"].as_str().unwrap().parse().unwrap());
+            .map(|dead_letter| dead_letter["id"].as_str().unwrap().parse().unwrap());
         ids.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
     }
 }

@@ -1,4 +1,4 @@
-//! From a broken sink to a mended one, on each kind of channel.
+//! Follows an operator from a broken sink to a repaired one, on each kind of channel.
 
 use super::*;
 
@@ -89,23 +89,24 @@ async fn story(start: impl AsyncFnOnce(String) -> Server) {
     assert_eq!(server.traced(24, "trigger/orders").await["state"], "purged");
     server.leat("doctor").await.ok();
 
-    let own = async |name: &str, part: &str| {
+    let metric = async |name: &str, part: &str| {
         server.metric(name, &["trigger/orders", part]).await as usize
     };
     let (delivered, failed) =
-        (own("deliveries_total", "delivered").await, own("deliveries_total", "failed").await);
+        (metric("deliveries_total", "delivered").await, metric("deliveries_total", "failed").await);
     assert_eq!((delivered, delivered + failed), (24, sink.received("/orders").len()));
     assert_eq!(
         (
-            own("dead_lettered_total", "queue").await,
-            own("retries_total", "").await,
-            own("dead_letters", "").await
+            metric("dead_lettered_total", "queue").await,
+            metric("retries_total", "").await,
+            metric("dead_letters", "").await
         ),
         (20, 20, 0)
     );
     assert_eq!(server.metric("events_stored_total", &[]).await, 25.0);
 
-    // Kafka keeps milliseconds, and the doctor took longer than one.
+    // Kafka's timestamps have millisecond precision. That is enough, since the doctor ran for
+    // longer than that between the two batches.
     assert_has(
         &server.leat(&format!("replay audit --since {broke}")).await.ok(),
         &["delivered 20 of 20"],

@@ -25,11 +25,11 @@ async fn spans_continue_the_producers_trace() {
 
     let exports: Vec<_> = collector.received("/v1/traces").iter().map(Received::json).collect();
     assert_has(&exports[0].to_string(), &["service.name", "\"leat\"", "cloudevents.event_id"]);
-    let spans = exports
-        .iter()
-        .flat_map(|own| own["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap());
+    let spans = exports.iter().flat_map(|export| {
+        export["resourceSpans"][0]["scopeSpans"][0]["spans"].as_array().unwrap()
+    });
     let [receive, deliver] = ["receive /default/default", "deliver trigger/t"]
-        .map(|name| spans.clone().find(|own| own["name"] == name).unwrap());
+        .map(|name| spans.clone().find(|span| span["name"] == name).unwrap());
     assert_eq!((&receive["traceId"], &receive["parentSpanId"]), (&json!(trace), &json!(parent)));
     assert_eq!(deliver["parentSpanId"], receive["spanId"]);
     assert_eq!(

@@ -75,7 +75,7 @@ async fn it_follows_an_event_through_a_channel_and_past_its_retention() {
         &["sledchannel/c", "subscription/s", "dead-lettered"],
     );
     let aged = until("it to age out", async || {
-        Some(server.json("trace 1").await).filter(|own| own["searched"] == 0)
+        Some(server.json("trace 1").await).filter(|trace| trace["searched"] == 0)
     })
     .await;
     assert_eq!((&aged["found"], &aged["items"][0]["retained"]), (&json!(1), &json!(false)));
@@ -100,12 +100,12 @@ async fn explain_says_the_same_with_and_without_a_server_and_sends_nothing() {
         live
     );
     let event = r#"{"specversion": "1.0", "id": "1", "source": "/", "type": "x", "size": 6}"#;
-    let verdicts: Value = serde_json::from_str(
+    let explained: Value = serde_json::from_str(
         &run(&mut server.client_command("explain - -o json"), event).await.ok(),
     )
     .unwrap();
     assert_eq!(
-        [0, 1, 2].map(|place| verdicts["items"][place]["matches"] == true),
+        [0, 1, 2].map(|index| explained["items"][index]["matches"] == true),
         [false, false, true]
     );
     assert_has(&server.leat("explain -t t -b other").await.refused(), &["does not exist"]);

@@ -118,7 +118,7 @@ async fn a_local_image_runs_pinned_and_confined_and_no_container_is_left() {
     server.start_again().await;
     assert_eq!(server.ask("app").await["env"]["BUILD"], "1");
 
-    // As a power cut would leave it.
+    // This creates a leftover container, such as a power cut would leave.
     let label = podman.run(&["ps", "--format", "{{index .Labels \"dev.leat.server\"}}"]).await;
     server.stop(Signal::TERM).await.ok();
     podman.has_no_containers().await;
@@ -191,8 +191,8 @@ async fn bound_containers_that_listen_on_one_port_each_get_their_own_events() {
     sink.gets("/through", [1]).await;
     sink.gets("/direct", [1]).await;
     server.logs("deployment/b", r#"other port got "30""#).await;
-    for (name, own) in [("a", "event 10"), ("b", "event 20")] {
-        let logs = server.logs(&format!("deployment/{name}"), own).await;
+    for (name, expected) in [("a", "event 10"), ("b", "event 20")] {
+        let logs = server.logs(&format!("deployment/{name}"), expected).await;
         assert_eq!(logs.matches("event ").count(), 1, "{logs}");
     }
     server.stop(Signal::KILL).await;

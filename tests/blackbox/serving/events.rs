@@ -21,7 +21,8 @@ async fn a_backlog_wakes_a_service_and_scales_it_without_spending_an_attempt() {
         scaling: &["max-scale=3"],
         ..App::default()
     };
-    // One attempt, which a start or a wait for a turn would outlast.
+    // Each event has one attempt, whose timeout is shorter than a cold start or the wait in the
+    // queue.
     let server = Server::start(
         &(trigger_to(TO_APP, "delivery: {retry: 0, timeout: PT3S}") + &app.service()),
     )

@@ -28,7 +28,7 @@ fn app() -> PathBuf {
 /// The parts of the Service `app`, each the inside of a flow mapping.
 #[derive(Default, Clone, Copy)]
 struct App<'a> {
-    /// As `NAME=VALUE`.
+    /// Environment variables, as `NAME=VALUE`.
     env: &'a [&'a str],
     container: &'a str,
     revision: &'a str,
@@ -70,7 +70,7 @@ impl App<'_> {
         )
     }
 
-    /// Returns once it is ready.
+    /// Starts a server with this Service, and returns once the Service is ready.
     async fn start(self) -> Server {
         let server = Server::start(&self.service()).await;
         server.ready("ksvc/app").await;
@@ -99,12 +99,12 @@ fn deployment_with_service(name: &str, app: App<'_>, ports: &str) -> String {
         )
 }
 
-/// It takes the events whose type is its name.
+/// A Trigger that takes the events whose type is its name.
 fn trigger_by_type(name: &str, uri: &str) -> String {
     trigger(name, uri, &format!("filter: {{attributes: {{type: {name}}}}}"))
 }
 
-/// With annotations on the Service itself.
+/// Adds annotations to the Service itself, not to its template.
 fn with_annotations(service: &str, annotations: &str) -> String {
     service.replacen("metadata: {", &format!("metadata: {{annotations: {{{annotations}}}, "), 1)
 }
@@ -137,7 +137,7 @@ impl Server {
         self.ask(name).await["env"]["K_REVISION"].as_str().unwrap().to_owned()
     }
 
-    /// How many of that many requests reach `revision`.
+    /// Sends `requests` requests, and returns how many of them reach `revision`.
     async fn share_of(&self, revision: &str, requests: usize) -> usize {
         let mut share = 0;
         for _ in 0..requests {

@@ -9,7 +9,7 @@ use tokio::net::TcpListener;
 use super::events::{TO_APP, trigger_to};
 use super::*;
 
-/// Below those that Leat and the kernel give out.
+/// Returns a free port below the ranges that Leat and the kernel choose from.
 fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..19_000));
     ports.find(|port| std::net::TcpListener::bind(("127.0.0.1", *port)).is_ok()).unwrap()

@@ -53,7 +53,7 @@ async fn a_rollback_holds_until_the_file_changes_that_service() {
     assert_eq!(server.revision_at("app").await, "app-00001");
     assert_has(&server.leat("doctor").await.stdout, &["service/app", "holds until they change"]);
 
-    // The bad one gets nothing while its successor starts, or if that fails.
+    // The bad Revision gets no traffic while its successor starts, or if the successor fails.
     server.reload(&App { container: "workingDir: /nowhere", ..App::default() }.service()).await;
     server.condition("ksvc/app", "RoutesReady", "False").await;
     assert_eq!(server.revision_at("app").await, "app-00001");
@@ -109,7 +109,7 @@ async fn events_that_are_given_up_roll_back_and_that_revision_is_never_returned_
     server.crash_and_restart().await;
     assert_eq!(server.revision_at("app").await, "app-00001");
 
-    // It is replaced before it has erred often enough to be rolled back.
+    // This Revision is replaced before it has failed often enough to be rolled back.
     server.deploy(&watched(&["STATUS=400", "V=4"], "")).await;
     assert_eq!(server.status_of("app", "/").await, 400);
     server.post(0..2, "t").await;
@@ -133,7 +133,7 @@ async fn a_revision_that_asks_for_another_try_is_not_rolled_back() {
         (server.logs("rev/app-00002", "event").await.matches("event ").count() == 20).then_some(())
     })
     .await;
-    // A change of the Route has it judged at once.
+    // A change to the Route makes the server check its error rate at once.
     server.leat("traffic app --tag @latest=new").await.ok();
     assert!(!server.is_rolled_back().await);
 }

@@ -28,7 +28,7 @@ async fn canary_blue_green_and_rollback_fail_no_request_under_load() {
             &server.leat("traffic app app-00001=90 @latest=10").await.ok(),
             &["90%", "10%", "green-app.default.localhost"],
         );
-        // Seven standard deviations either way.
+        // The range allows seven standard deviations either way.
         assert!((33..167).contains(&server.share_of("app-00002", 1000).await));
         server.leat("traffic app green=100").await.ok();
         assert_eq!(server.share_of("app-00002", 50).await, 50);
@@ -48,7 +48,7 @@ async fn canary_blue_green_and_rollback_fail_no_request_under_load() {
             (server.share_of("app-00001", 50).await, server.names("revisions").await.len()),
             (50, 2)
         );
-        // One that the same update makes may be named.
+        // The traffic may name a Revision that the same update creates.
         App {
             env: &["VERSION=3"],
             traffic: "{revisionName: app-00003, percent: 100}",

@@ -1,4 +1,5 @@
-//! Refuses, by name, what Leat could not honour.
+//! Validates a pod's spec. Each setting that Leat could not honour is refused with its field's
+//! name.
 
 use std::collections::BTreeSet;
 
@@ -7,13 +8,13 @@ use crate::fields::names::{check_label_value, check_name, check_namespace, check
 use crate::{FieldPath, Report};
 
 const INJECTED: [&str; 4] = ["PORT", "K_SERVICE", "K_CONFIGURATION", "K_REVISION"];
-/// Knative's own sidecar has them.
+/// Knative's queue-proxy sidecar uses these ports.
 const RESERVED_PORTS: [u16; 6] = [8008, 8012, 8013, 8022, 9090, 9091];
 const NEEDS_IMAGE: &str = "applies only to a container with an image; remove it, or give one";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Contract {
-    /// A Revision's.
+    /// The pod belongs to a Revision, so Knative's runtime contract applies.
     Knative,
     Plain,
 }
@@ -137,8 +138,8 @@ impl Container {
                 );
                 report.require(path.field("valueFrom").field(field).field("key"), &selector.key);
             }
-            if from.field_ref.as_ref().is_some_and(|own| {
-                !matches!(&*own.field_path, "metadata.name" | "metadata.namespace")
+            if from.field_ref.as_ref().is_some_and(|field_ref| {
+                !matches!(&*field_ref.field_path, "metadata.name" | "metadata.namespace")
             }) {
                 let path = path.field("valueFrom").field("fieldRef").field("fieldPath");
                 report

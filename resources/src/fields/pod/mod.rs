@@ -13,7 +13,7 @@ pub(crate) use self::check::Contract;
 pub use self::quantity::Quantity;
 use crate::kinds::core::KeySelector;
 
-/// Where a container listens unless it says.
+/// The port on which a container listens unless it declares one.
 pub const USUAL_PORT: u16 = 8080;
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -271,7 +271,11 @@ impl Container {
     /// The number of a port that is given by number or by name; `None` if it is not given.
     pub fn port_number(&self, port: &Value) -> Result<Option<u16>, String> {
         let text = port.as_str().map_or(port.to_string(), str::to_owned);
-        let named = self.ports.iter().find(|own| own.name == text).map(|own| own.container_port);
+        let named = self
+            .ports
+            .iter()
+            .find(|declared| declared.name == text)
+            .map(|declared| declared.container_port);
         match named.or(text.parse().ok()) {
             _ if port.is_null() || text.is_empty() => Ok(None),
             Some(number) => Ok(Some(number).filter(|number| *number != 0)),

@@ -18,7 +18,7 @@ const SUFFIXES: [(&str, f64); 9] = [
 pub struct Quantity(pub(crate) String);
 
 impl Quantity {
-    /// `None` only where admission has refused it.
+    /// Returns the quantity as a number. It is `None` only for a value that admission refuses.
     pub fn get(&self) -> Option<f64> {
         let text = self.0.trim();
         let scaled = SUFFIXES

@@ -134,7 +134,7 @@ fn check_metadata(object: &Object, report: &mut Report) {
         report
             .error(FieldPath::annotation(name), "belongs under spec.template.metadata.annotations");
     }
-    // Ignoring it would make a private Service public.
+    // The old label is refused, since ignoring it would make a private Service public.
     if !object.label(OLD_VISIBILITY).is_empty() && object.label(marks::VISIBILITY).is_empty() {
         report.error(
             FieldPath::from("metadata.labels").field(OLD_VISIBILITY),

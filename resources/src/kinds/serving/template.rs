@@ -41,29 +41,33 @@ pub struct RevisionSpec {
     pub idle_timeout_seconds: u32,
 }
 
-/// The Revision that a Service's or a Configuration's template makes in that generation.
+/// The name of the Revision that a Service's or a Configuration's template makes in the given
+/// generation.
 pub fn revision_name(owner: &Object, generation: u64) -> String {
-    let (given, own) = (owner.text("spec.template.metadata.name"), &owner.metadata.name);
+    let (given, owner_name) = (owner.text("spec.template.metadata.name"), &owner.metadata.name);
     let suffix = format!("-{generation:05}");
     if !given.is_empty() {
         given.to_owned()
-    } else if own.len() + suffix.len() <= MAX_NAME_LEN {
-        format!("{own}{suffix}")
+    } else if owner_name.len() + suffix.len() <= MAX_NAME_LEN {
+        format!("{owner_name}{suffix}")
     } else {
-        let hash = Uuid::new_v5(&Uuid::NAMESPACE_DNS, own.as_bytes()).simple().to_string();
-        format!("{own:.kept$}{hash}{suffix}", kept = MAX_NAME_LEN - hash.len() - suffix.len())
+        let hash = Uuid::new_v5(&Uuid::NAMESPACE_DNS, owner_name.as_bytes()).simple().to_string();
+        format!(
+            "{owner_name:.kept$}{hash}{suffix}",
+            kept = MAX_NAME_LEN - hash.len() - suffix.len()
+        )
     }
 }
 
-/// For a Service or a Configuration.
+/// Applies defaults to a Service's or a Configuration's template, and validates it.
 pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Report) {
-    let (defaults, own) = (defaults(context), object.metadata.name.clone());
-    // A Service has settled its Configuration's already.
+    let (defaults, owner_name) = (defaults(context), object.metadata.name.clone());
+    // A Configuration that a Service owns already has the defaults from that Service.
     if object.metadata.owner_references.is_empty()
         && let Some(spec) =
             object.content.get_mut("spec").and_then(|spec| spec.pointer_mut("/template/spec"))
     {
-        fill_in(spec, &defaults, &own);
+        fill_in(spec, &defaults, &owner_name);
     }
     let path = FieldPath::from("spec.template");
     let template =
@@ -71,11 +75,12 @@ pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Rep
     let RevisionTemplate { metadata, spec } = template.unwrap_or_default();
     metadata.check(&path.field("metadata"), report);
     check(&spec, &metadata.annotations, &path, context, report);
-    // Limits that have been lowered since do not hold against what is there already.
+    // Limits are checked only for a new or changed template, so that lowering a limit does not
+    // invalidate an existing one.
     let earlier = context.previous.and_then(|previous| previous.get(path.as_str()));
     let difference = earlier
         .zip(object.get(path.as_str()))
-        .map(|(earlier, own)| difference(earlier, own, path.clone()));
+        .map(|(earlier, current)| difference(earlier, current, path.clone()));
     if difference != Some(None) {
         check_limits(&spec, &path.field("spec"), &defaults, report);
     }
@@ -85,8 +90,8 @@ pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Rep
         return;
     }
     check_host_label(name, path.clone(), report);
-    if !name.starts_with(&format!("{own}-")) {
-        report.error(path, format!("must start with \"{own}-\""));
+    if !name.starts_with(&format!("{owner_name}-")) {
+        report.error(path, format!("must start with \"{owner_name}-\""));
     } else if let Some(Some(field)) = difference
         && context.previous.is_some_and(|previous| previous.text(path.as_str()) == name)
     {
@@ -97,14 +102,16 @@ pub(super) fn admit(object: &mut Object, context: &Context<'_>, report: &mut Rep
     }
 }
 
-/// The first field in which they differ.
+/// Returns the path of the first field in which the two values differ.
 fn difference(one: &Value, other: &Value, path: FieldPath) -> Option<FieldPath> {
     match (one, other) {
         _ if one == other => None,
-        (Value::Object(own), Value::Object(others)) => (own.keys().chain(others.keys()))
-            .find_map(|name| difference(&one[name], &other[name], path.field(name)))
-            .or(Some(path)),
-        (Value::Array(own), Value::Array(_)) => (0..own.len())
+        (Value::Object(fields), Value::Object(other_fields)) => {
+            (fields.keys().chain(other_fields.keys()))
+                .find_map(|name| difference(&one[name], &other[name], path.field(name)))
+                .or(Some(path))
+        }
+        (Value::Array(items), Value::Array(_)) => (0..items.len())
             .find_map(|index| difference(&one[index], &other[index], path.index(index)))
             .or(Some(path)),
         _ => Some(path),
@@ -163,7 +170,8 @@ fn fill_in(spec: &mut Value, defaults: &RevisionDefaults, owner: &str) {
     }
 }
 
-/// `parent` is the path of what has the spec and the annotations.
+/// Validates a Revision's spec and annotations. `parent` is the path of the template or Revision
+/// that has them.
 fn check(
     spec: &RevisionSpec,
     annotations: &BTreeMap<String, String>,

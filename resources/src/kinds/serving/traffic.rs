@@ -11,7 +11,8 @@ use crate::serving_config::parse_duration;
 use crate::{Context, FieldPath, Key, Object, Report};
 
 pub const ROLLOUT_DURATION: &str = "serving.knative.dev/rollout-duration";
-/// In the status of a Route and its Service: the Revisions that no rollback chooses.
+/// The field in the status of a Route and its Service that lists the Revisions that a rollback must
+/// not choose.
 pub const REJECTED_REVISIONS: &str = "rejectedRevisions";
 const MAX_TARGETS: usize = 1000;
 
@@ -43,7 +44,7 @@ impl Object {
     }
 }
 
-/// For a Service or a Route.
+/// Applies defaults to a Service's or a Route's `spec.traffic`, and validates it.
 pub(super) fn admit(object: &mut Object, report: &mut Report) {
     let (is_service, path) = (object.kind == &KNATIVE_SERVICE, FieldPath::from("spec.traffic"));
     if is_service && object.get("spec.traffic").is_none_or(|given| *given == json!([])) {
@@ -102,8 +103,9 @@ pub(super) fn admit(object: &mut Object, report: &mut Report) {
     }
 }
 
-/// A slip in an update is refused while it is easy to mend. Names that were there before are not
-/// judged again, so that an unchanged file always applies.
+/// Refuses an update that sends traffic to an unknown Revision, so that a typo is caught while it
+/// is easy to fix. Names that were in the previous spec are not checked again, so that an unchanged
+/// file always applies.
 pub(super) fn check_revisions_exist(service: &Object, context: &Context<'_>, report: &mut Report) {
     let Some(previous) = context.previous else { return };
     let find =
@@ -112,7 +114,8 @@ pub(super) fn check_revisions_exist(service: &Object, context: &Context<'_>, rep
     // The Configuration may not have caught up with the previous template yet.
     let templates =
         [configuration, Some(previous), Some(service)].map(|object| object?.get("spec.template"));
-    let mut generation = configuration.and_then(|own| own.metadata.generation).unwrap_or(0);
+    let mut generation =
+        configuration.and_then(|configuration| configuration.metadata.generation).unwrap_or(0);
     let mut coming = Vec::new();
     for (pair, owner) in templates.windows(2).zip([previous, service]) {
         generation += u64::from(pair[0] != pair[1]);
