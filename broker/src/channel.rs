@@ -27,11 +27,12 @@ const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 pub struct ChannelOptions {
     /// Names the channel in messages.
     pub label: String,
-    /// A Broker gives events `knativearrivaltime`, and spends their `knativebrokerttl`.
+    /// Whether the channel is a Broker, which stamps events with `knativearrivaltime` and
+    /// decrements their `knativebrokerttl`.
     pub is_broker: bool,
-    /// Whether its events end with the process.
+    /// Whether the channel's events are lost when the process ends.
     pub volatile: bool,
-    /// These three are how it starts, and can change.
+    /// This field and the next two are initial values, which can be changed while the channel runs.
     pub admits_producers: bool,
     pub dedup_window: Option<Duration>,
     pub guard: Option<Arc<Guard>>,
@@ -51,15 +52,15 @@ pub struct Channel {
     pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
-    pub(crate) door: Mutex<IngressPolicy>,
-    /// Every append holds it for reading, so that a change waits for those under way.
+    pub(crate) ingress_policy: Mutex<IngressPolicy>,
+    /// Every append holds this lock for reading, so that a change waits for the appends under way.
     gate: RwLock<Gate>,
-    pub(crate) feeds: Arc<Router>,
+    pub(crate) router: Arc<Router>,
     editing: tokio::sync::Mutex<EditState>,
     trimmer: AbortOnDropHandle<()>,
 }
 
-/// What a request has to pass.
+/// How a channel authenticates HTTP requests and turns them into events.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct IngressPolicy {
     pub guard: Option<Arc<Guard>>,
@@ -73,14 +74,18 @@ struct Gate {
 }
 
 impl Channel {
-    /// It takes no event until a [`DataPlane`](crate::DataPlane) has it.
+    /// Starts the channel. It receives no events until it is added to a
+    /// [`DataPlane`](crate::DataPlane).
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
-            feeds: Arc::new(Router::new(log.clone(), options.label.clone())),
+            router: Arc::new(Router::new(log.clone(), options.label.clone())),
             intake: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
-            door: Mutex::new(IngressPolicy { guard: options.guard.clone(), wrapper: None }),
+            ingress_policy: Mutex::new(IngressPolicy {
+                guard: options.guard.clone(),
+                wrapper: None,
+            }),
             gate: RwLock::new(Gate {
                 is_sealed: false,
                 dedup: options.dedup_window.map(|window| Dedup::new(window, log.clone())),
@@ -107,9 +112,9 @@ impl Channel {
         &self.log
     }
 
-    /// How many events no subscriber has wanted.
+    /// How many events have matched no subscriber.
     pub fn unmatched(&self) -> u64 {
-        self.feeds.unmatched.get()
+        self.router.unmatched.get()
     }
 
     pub fn health(&self) -> Health {
@@ -125,7 +130,8 @@ impl Channel {
         self.admits_producers.store(admit, Ordering::Relaxed);
     }
 
-    /// A sealed channel takes nothing, so once it is drained it stays so.
+    /// Seals or unseals the channel. A sealed channel takes no events, so once it is drained it
+    /// stays drained.
     pub async fn seal(&self, sealed: bool) {
         self.gate.write().await.is_sealed = sealed;
     }
@@ -134,14 +140,15 @@ impl Channel {
         self.gate.read().await.is_sealed
     }
 
-    /// With one, it takes any request that the wrapper makes an event of, whatever else it admits.
+    /// With a wrapper, the channel takes any request that the wrapper turns into an event, even
+    /// while it does not admit producers.
     pub fn set_wrapper(&self, wrapper: Option<Arc<dyn Wrapper>>) {
-        self.door.lock().wrapper = wrapper;
+        self.ingress_policy.lock().wrapper = wrapper;
     }
 
-    /// Returns the one before.
+    /// Replaces the guard, and returns the previous one.
     pub fn set_guard(&self, guard: Option<Arc<Guard>>) -> Option<Arc<Guard>> {
-        std::mem::replace(&mut self.door.lock().guard, guard)
+        std::mem::replace(&mut self.ingress_policy.lock().guard, guard)
     }
 
     pub async fn set_dedup_window(&self, window: Option<Duration>) {
@@ -183,9 +190,9 @@ impl Channel {
         dropped.map(drop)
     }
 
-    /// Waits for the turn to change its subscribers.
+    /// Waits for the exclusive right to change the channel's subscribers.
     pub async fn editor(&self) -> Editor<'_> {
-        Editor { feeds: &self.feeds, state: self.editing.lock().await }
+        Editor { router: &self.router, state: self.editing.lock().await }
     }
 
     /// Adds or updates a channel's only subscriber; see [`Editor::apply`].
@@ -200,8 +207,8 @@ impl Channel {
         self.editor().await.apply_alone(only).await
     }
 
-    /// As [`subscribe`](Self::subscribe), but no later event is the subscriber's. `filter` picks its
-    /// backlog if the log has no record of its filters.
+    /// Works like [`subscribe`](Self::subscribe), but the subscriber gets no later events. `filter`
+    /// selects its backlog if the log has no filter history for it.
     pub async fn drain(
         &self,
         who: &SubscriberSpec,
@@ -215,54 +222,63 @@ impl Channel {
 
     /// Stops serving a subscriber. Its backlog is discarded, unless other processes may share it.
     pub async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.feeds.remove(id).await;
+        self.router.remove(id).await;
         self.log.unsubscribe(id).await
     }
 
     /// Ends a channel that could not be started in full. Its log stays open and loses nothing.
     pub async fn abandon(&self) {
         if self.log.is_shared() {
-            // A place that is held for nobody would keep partitions from other replicas.
+            // A group membership that serves no subscriber would keep partitions from other
+            // replicas.
             join_all(self.subscribers().iter().map(|id| self.unsubscribe(id))).await;
         }
         self.halt().await;
     }
 
     pub fn subscribers(&self) -> Vec<SubscriberId> {
-        self.feeds.members.lock().keys().cloned().collect()
+        self.router.subscriptions.lock().keys().cloned().collect()
     }
 
     pub fn subscriber_specs(&self) -> Vec<SubscriberSpec> {
-        self.feeds.members.lock().values().map(|member| member.who.clone()).collect()
+        self.router
+            .subscriptions
+            .lock()
+            .values()
+            .map(|subscription| subscription.who.clone())
+            .collect()
     }
 
     pub fn subscriber(&self, id: &SubscriberId) -> Option<Arc<Subscriber>> {
-        Some(self.member(id)?.subscriber.clone())
+        Some(self.subscription(id)?.subscriber.clone())
     }
 
     pub fn filter(&self, id: &SubscriberId) -> Option<Arc<Filter>> {
-        Some(self.member(id)?.filter())
+        Some(self.subscription(id)?.filter())
     }
 
     /// The [`SubscriptionConfig::version`] that was last applied in full. It need not be applied again.
     pub fn version(&self, id: &SubscriberId) -> Option<u64> {
-        *self.member(id)?.version.lock()
+        *self.subscription(id)?.version.lock()
     }
 
-    /// Its former name, while that has earlier events to deliver which this one must not overtake.
+    /// Returns the subscriber's former name, while that one still has earlier events to deliver
+    /// which must not be overtaken.
     pub fn predecessor(&self, id: &SubscriberId) -> Option<SubscriberId> {
-        self.feeds.all().iter().find_map(|feed| feed.predecessor(id))
+        self.router.readers().iter().find_map(|reader| reader.predecessor(id))
     }
 
     pub fn has_subscriber(&self, id: &SubscriberId) -> bool {
-        self.member(id).is_some()
+        self.subscription(id).is_some()
     }
 
     pub fn reachability(&self, id: &SubscriberId) -> Reachability {
-        self.member(id).map(|member| member.subscriber.reachability()).unwrap_or_default()
+        self.subscription(id)
+            .map(|subscription| subscription.subscriber.reachability())
+            .unwrap_or_default()
     }
 
-    /// Whether the subscriber has settled every event that is its own so far.
+    /// Whether the subscriber has settled every event that has matched it so far.
     pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
         self.has_nothing_left(id, PartitionDispatcher::unsettled).await
     }
@@ -272,18 +288,21 @@ impl Channel {
         id: &SubscriberId,
         left: fn(&PartitionDispatcher) -> usize,
     ) -> Result<bool, LogError> {
-        let has_its_share = || self.member(id).is_some_and(|member| member.has_its_share());
-        let (had_its_share, feeds) = (has_its_share(), self.feeds.all());
-        let parts = try_join_all(feeds.iter().map(|feed| feed.is_drained(id, left))).await?;
-        Ok(had_its_share && has_its_share() && parts.into_iter().all(|drained| drained))
+        let is_assigned =
+            || self.subscription(id).is_some_and(|subscription| subscription.is_assigned());
+        let (was_assigned, readers) = (is_assigned(), self.router.readers());
+        let parts = try_join_all(readers.iter().map(|reader| reader.is_drained(id, left))).await?;
+        Ok(was_assigned && is_assigned() && parts.into_iter().all(|drained| drained))
     }
 
     pub(crate) async fn finish_deliveries(&self) {
         if self.options.volatile {
             for id in self.subscribers() {
-                // What is left now is lost, so a subscriber gets it for as long as it takes it.
-                let is_paused =
-                    self.subscriber(&id).is_some_and(|own| own.route().controls.is_paused);
+                // The events that are left will be lost, so delivery goes on for as long as the
+                // subscriber accepts them.
+                let is_paused = self
+                    .subscriber(&id)
+                    .is_some_and(|subscriber| subscriber.route().controls.is_paused);
                 while !is_paused
                     && !matches!(self.reachability(&id), Reachability::Failing(_))
                     && !self
@@ -296,14 +315,18 @@ impl Channel {
             }
         }
         if self.log.is_shared() {
-            // Each hands its partitions over when it is done, so that a slow sink holds up no other.
+            // Each subscriber hands its partitions over when it is done, so that a slow sink holds
+            // up no other.
             let hand_over = async |id: SubscriberId| {
-                join_all(self.feeds.all().iter().map(|feed| feed.finish_deliveries_of(&id))).await;
+                join_all(
+                    self.router.readers().iter().map(|reader| reader.finish_deliveries_of(&id)),
+                )
+                .await;
                 self.unsubscribe(&id).await
             };
             join_all(self.subscribers().into_iter().map(hand_over)).await;
         }
-        join_all(self.feeds.all().iter().map(|feed| feed.finish_deliveries())).await;
+        join_all(self.router.readers().iter().map(|reader| reader.finish_deliveries())).await;
     }
 
     pub(crate) async fn close(&self) -> Result<(), LogError> {
@@ -316,32 +339,32 @@ impl Channel {
                 }
             }
         }
-        let saved = join_all(self.feeds.all().iter().map(|feed| feed.checkpoint())).await;
-        self.feeds.members.lock().clear();
+        let saved = join_all(self.router.readers().iter().map(|reader| reader.checkpoint())).await;
+        self.router.subscriptions.lock().clear();
         self.log.close().await;
         saved.into_iter().collect()
     }
 
     pub(crate) async fn destroy(&self) -> Result<(), LogError> {
         self.halt().await;
-        self.feeds.members.lock().clear();
+        self.router.subscriptions.lock().clear();
         self.log.destroy().await
     }
 
     async fn halt(&self) {
         self.seal(true).await;
         self.trimmer.abort();
-        self.feeds.halt().await;
+        self.router.halt().await;
     }
 
-    fn member(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
-        self.feeds.member(id)
+    fn subscription(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
+        self.router.subscription(id)
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        self.feeds.members.lock().clear();
+        self.router.subscriptions.lock().clear();
     }
 }
 

@@ -1,4 +1,5 @@
-//! Drops an event whose `source` and `id` were stored a short while ago. The log is its only record.
+//! Drops an event whose `source` and `id` were stored a short while ago. The ids are not stored
+//! separately: they are read back from the log.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{BuildHasher, RandomState};
@@ -17,36 +18,42 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::inspect::{Scan, follow};
 
-/// Beyond this many, the oldest are forgotten early. It just fills a hash table.
+/// Beyond this many ids, the oldest are forgotten early. The number is chosen to just fill a hash
+/// table.
 const MAX_IDS: usize = 900_000;
 const MAX_APPENDS: usize = 1024;
-/// After a failure, so much is read again, since one partition may have lagged behind the others.
+/// After a failure, this much of the log is read again, since one partition may have lagged behind
+/// the others.
 const LEARNING_SLACK: Duration = Duration::from_secs(60);
 
-/// Wide enough that two never collide, and keyed so that nobody can make them.
+/// A hash of an event's `source` and `id`. It is wide enough that two never collide, and keyed so
+/// that nobody can craft a collision.
 type Digest = [u64; 2];
 
 #[derive(Debug)]
 pub(crate) struct Dedup {
     pub window: Duration,
     log: Arc<dyn Log>,
-    /// Has the log keep the whole window, from which the ids are read at a start.
+    /// While this is alive, the log retains the whole window, from which the ids are read at a
+    /// start.
     _retention: Arc<Duration>,
     hashers: [RandomState; 2],
-    /// On a shared log, it holds the task that learns what other replicas store.
+    /// This is set once the ids have been read from the log. On a shared log, it holds the task
+    /// that reads the ids that other replicas store.
     loaded: OnceCell<Option<AbortOnDropHandle<()>>>,
     state: Mutex<State>,
     appended: Notify,
-    turns: Arc<Semaphore>,
+    append_permits: Arc<Semaphore>,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// With how many repeats of each were dropped.
+    /// The ids that are stored, each with the number of its duplicates that were dropped.
     stored: HashMap<Digest, u32>,
-    /// With their times in milliseconds.
+    /// The stored ids, each with its time in milliseconds.
     oldest_first: VecDeque<(i64, Digest)>,
-    /// Being appended. A repeat of one waits, since it may yet fail.
+    /// The ids that are being appended. A duplicate of one of them waits, since the append may
+    /// still fail.
     pending: HashSet<Digest>,
 }
 
@@ -63,19 +70,21 @@ impl Dedup {
             loaded,
             state,
             appended,
-            turns: Semaphore::new(MAX_APPENDS).into(),
+            append_permits: Semaphore::new(MAX_APPENDS).into(),
         })
     }
 
-    /// Returns how many were dropped. It outlives its caller, since the append would go on unnoted.
+    /// Appends the events, and returns how many were dropped as duplicates. The work runs in its
+    /// own task, because the append would go on if the caller were cancelled, and its ids must
+    /// still be recorded.
     pub async fn append(
         self: Arc<Self>,
         events: Vec<Event>,
         origin: Origin,
         may_drop: bool,
     ) -> Result<usize, AppendError> {
-        let turn = self.turns.clone().acquire_owned().await;
-        let append = async move { (self.append_new(events, origin, may_drop).await, turn).0 };
+        let permit = self.append_permits.clone().acquire_owned().await;
+        let append = async move { (self.append_new(events, origin, may_drop).await, permit).0 };
         tokio::spawn(append).await.unwrap_or(Err(AppendError::Closed))
     }
 
@@ -91,7 +100,7 @@ impl Dedup {
         let claimed: Vec<_> = digests
             .into_iter()
             .zip(is_new.clone())
-            .filter_map(|(own, is_new)| is_new.then_some(own))
+            .filter_map(|(digest, is_new)| is_new.then_some(digest))
             .collect();
         events.retain(|_| is_new.next() == Some(true) || !may_drop);
         let dropped = count - events.len();
@@ -107,18 +116,19 @@ impl Dedup {
         stored.map(|()| dropped)
     }
 
-    /// How often it has come again within the window, in this process.
+    /// How many duplicates of the event this process has seen within the window.
     pub fn repeats(&self, event: &Event) -> u32 {
         self.state.lock().stored.get(&self.digest(event)).copied().unwrap_or(0)
     }
 
-    /// Says of each whether it is new. All are claimed at once, so two batches cannot wait for each other.
+    /// Returns whether each digest is new, and marks the new ones as pending. All are claimed at
+    /// once, so two batches cannot wait for each other.
     async fn claim(&self, digests: &[Digest]) -> Vec<bool> {
         loop {
             let mut appended = pin!(self.appended.notified());
             appended.as_mut().enable();
             if let state = &mut *self.state.lock()
-                && !digests.iter().any(|own| state.pending.contains(own))
+                && !digests.iter().any(|digest| state.pending.contains(digest))
             {
                 let start = self.start().as_millisecond();
                 while let Some((_, expired)) =
@@ -146,7 +156,9 @@ impl Dedup {
         let mut found = Vec::new();
         while let Some((_, records)) = scan.next().await? {
             found.extend(
-                records.iter().map(|own| (own.stored_at.as_millisecond(), self.digest(&own.event))),
+                records
+                    .iter()
+                    .map(|record| (record.stored_at.as_millisecond(), self.digest(&record.event))),
             );
         }
         let sorted = move || {
@@ -157,8 +169,8 @@ impl Dedup {
         };
         let state = leat_platform::unblock(sorted).await?;
         *self.state.lock() = state;
-        let (own, log) = (Arc::downgrade(self), self.log.clone());
-        let learn = || AbortOnDropHandle::new(tokio::spawn(keep_learning(own, log, began)));
+        let (weak, log) = (Arc::downgrade(self), self.log.clone());
+        let learn = || AbortOnDropHandle::new(tokio::spawn(keep_learning(weak, log, began)));
         Ok(self.log.is_shared().then(learn))
     }
 
@@ -188,7 +200,7 @@ async fn keep_learning(dedup: Weak<Dedup>, log: Arc<dyn Log>, mut since: Timesta
     let mut backoff = Backoff::default();
     loop {
         let read = async {
-            // Following comes first, so that nothing falls between it and the scan.
+            // The log is followed before it is scanned, so that no record falls between the two.
             let mut later = pin!(follow(log.clone()).await?);
             let mut scan = Scan::new(log.clone(), Some(since), None).await?.newest(MAX_IDS as u64);
             while let Some((_, records)) = scan.next().await? {

@@ -1,4 +1,4 @@
-//! What stands behind an address, and how a delivery reaches it without leaving the process.
+//! The endpoints that receive events, and how a delivery reaches one without leaving the process.
 
 use std::sync::{Arc, Weak};
 
@@ -11,10 +11,10 @@ use leat_event::Event;
 use crate::channel::IngressPolicy;
 use crate::{Arrival, Channel, Printer};
 
-/// Ten of the longest Sequences.
+/// This many hops are enough for ten of the longest Sequences in a row.
 const MAX_HOPS: u16 = 1000;
 
-/// By their path on the main listener.
+/// The endpoints, keyed by their path on the main listener.
 pub(crate) type Endpoints = DashMap<String, Endpoint>;
 
 #[derive(Debug, Clone)]
@@ -26,9 +26,9 @@ pub(crate) enum Endpoint {
 }
 
 impl Endpoint {
-    pub fn door(&self) -> IngressPolicy {
+    pub fn ingress_policy(&self) -> IngressPolicy {
         if let Self::Channel(channel) = self {
-            channel.door.lock().clone()
+            channel.ingress_policy.lock().clone()
         } else {
             IngressPolicy::default()
         }
@@ -45,7 +45,8 @@ impl Endpoint {
     }
 }
 
-/// Looks its endpoint up for each delivery, so either may come and go without the other.
+/// A target within this process. It looks its endpoint up for each delivery, so the target and the
+/// endpoint can be added and removed independently.
 #[derive(Debug)]
 pub(crate) struct LocalTarget {
     pub endpoints: Weak<Endpoints>,
@@ -87,7 +88,8 @@ impl LocalTarget {
         else {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
-        if let Some(guard) = endpoint.door().guard.filter(|own| *request.namespace != own.namespace)
+        if let Some(guard) =
+            endpoint.ingress_policy().guard.filter(|guard| *request.namespace != guard.namespace)
             && guard.check(request.credentials.map(Credentials::headers)).is_err()
         {
             return Outcome::Unavailable(format!(
@@ -119,8 +121,8 @@ impl LocalTarget {
     }
 }
 
-/// As on Knative, only a Broker spends the event's time to live. A loop among other channels is
-/// ended by a count of its own.
+/// As on Knative, only a Broker decrements the event's time to live. A loop among other channels is
+/// ended by a separate count of hops.
 fn count_entry(event: Event, is_broker: bool) -> Result<Event, String> {
     match (is_broker, event.ttl(), event.hops()) {
         (true, ..=1, _) => Err("knativebrokerttl is used up; break the loop with a filter".into()),

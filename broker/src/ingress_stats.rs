@@ -9,9 +9,10 @@ use parking_lot::Mutex;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
     Posted,
-    /// From a subscriber or a source of Leat's own.
+    /// The event comes from a subscriber or a source within Leat.
     Forwarded,
-    /// A reply or a dead letter, which may well have the id of its cause.
+    /// The event is a reply or a dead letter, which may well have the same id as the event that
+    /// caused it.
     Consequence,
 }
 
@@ -25,11 +26,11 @@ impl Arrival {
 #[derive(Debug, Default)]
 pub struct IngressStats {
     pub from_producers: Counter,
-    /// Replies, hops, and what Leat's own sources make.
+    /// Counts replies, hops between channels, and the events of Leat's own sources.
     pub from_within: Counter,
     pub refused: Counter,
     pub repeats: Counter,
-    /// In milliseconds since 1970.
+    /// When the last event was stored, in milliseconds since 1970.
     last_stored: AtomicI64,
     is_refusing: AtomicBool,
     refusal: Mutex<String>,
@@ -40,7 +41,8 @@ impl IngressStats {
         Self { last_stored: Timestamp::now().as_millisecond().into(), ..Self::default() }
     }
 
-    /// `dropped` is how many of them were repeats.
+    /// Records an append of `count` events. `dropped` is its result: how many of them were
+    /// duplicates, or the error.
     pub(crate) fn note(
         &self,
         count: usize,
@@ -72,7 +74,8 @@ impl IngressStats {
         }
     }
 
-    /// For a source that begins anew, and owes nothing for the time before.
+    /// Resets [`quiet_since`](Self::quiet_since) to now, for a source that begins anew and was not
+    /// expected to send anything before.
     pub fn restart_quiet(&self) {
         self.last_stored.store(Timestamp::now().as_millisecond(), Ordering::Relaxed);
     }

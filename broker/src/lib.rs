@@ -1,7 +1,7 @@
 //! The data plane: ingress, and routing from channels to their subscribers.
 //!
-//! It is handed plain configuration and never asks for any, so traffic follows the last good rules
-//! whatever becomes of the control plane.
+//! It is handed plain configuration and never asks for any, so traffic follows the last good
+//! configuration whatever becomes of the control plane.
 
 mod channel;
 mod dedup;

@@ -9,7 +9,7 @@ use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
 use crate::ingress::Answers;
 use crate::{Channel, ChannelOptions, Printer};
 
-/// For the deliveries under way when one channel is closed.
+/// How long the deliveries under way may take to finish when a single channel is closed.
 const CLOSING_GRACE: Duration = Duration::from_secs(2);
 
 /// Every live endpoint, by its path on the main listener. Clones share them.
@@ -32,7 +32,8 @@ impl DataPlane {
         channel
     }
 
-    /// The same, for a channel that has been given its subscribers first.
+    /// Starts taking events at `path` for a channel that is already started, so that its
+    /// subscribers can be added first.
     pub fn expose(&self, path: &str, channel: Arc<Channel>) {
         self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel));
     }
@@ -41,7 +42,7 @@ impl DataPlane {
         self.endpoints.insert(path.to_owned(), Endpoint::Printer(Arc::new(printer)));
     }
 
-    /// Has producers try again later, until something else is added at `path`.
+    /// Tells producers at `path` to try again later, until another endpoint is added there.
     pub fn add_broken(&self, path: &str, why: String) {
         self.endpoints.insert(path.to_owned(), Endpoint::Broken(LogError::new(why)));
     }

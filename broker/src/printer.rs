@@ -5,12 +5,12 @@ use leat_platform::unblock;
 use tokio::sync::Mutex;
 
 /// Callers queue here, so a stalled terminal holds one blocking thread at most.
-static TURN: Mutex<()> = Mutex::const_new(());
+static STDOUT_LOCK: Mutex<()> = Mutex::const_new(());
 
 /// Prints events to standard output.
 #[derive(Debug, Clone)]
 pub enum Printer {
-    /// For people, under this heading.
+    /// Prints text for people to read, with this heading above each event.
     Text(String),
     JsonLines,
 }
@@ -28,7 +28,7 @@ impl Printer {
             }
             text.push(b'\n');
         }
-        let _turn = TURN.lock().await;
+        let _guard = STDOUT_LOCK.lock().await;
         unblock(move || io::stdout().write_all(&text)).await.map_err(io::Error::other)?
     }
 }

@@ -1,5 +1,5 @@
-//! Deliveries that an operator asks for. Each goes to one subscriber, and past the log, so no other
-//! sees it.
+//! Deliveries that an operator asks for. Each goes straight to one subscriber and is not appended
+//! to the log, so no other subscriber sees it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,30 +16,31 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::Channel;
 use crate::inspect::{DeadLetterScan, Scan};
 
-/// Letters that were delivered leave the queue in groups of at most this many.
+/// Dead letters that were delivered are removed from the queue in groups of at most this many.
 const GROUP: usize = 256;
 
-/// One redrive or replay, which others may watch.
+/// One redrive or replay, with counters through which other tasks can watch its progress.
 #[derive(Debug, Default)]
 pub struct Repair {
     /// The least time between two events.
     pub interval: Duration,
     pub is_dry_run: bool,
-    /// No more is begun after this, and what is under way is finished.
+    /// Once this is cancelled, no new delivery starts, and those under way are finished.
     pub stopping: CancellationToken,
-    /// What is under way is given up too. Its letters stay in the queue.
+    /// Once this is cancelled, the deliveries under way are given up too. Their dead letters stay
+    /// in the queue.
     pub abandoned: CancellationToken,
-    /// How many letters or offsets have been looked at.
+    /// How many dead letters or offsets have been looked at.
     pub passed: Counter,
     pub selected: Counter,
     pub delivered: Counter,
     pub failed: Counter,
-    /// With the event's id.
+    /// The most recent failure, with the id of its event.
     pub last_failure: Mutex<Option<(String, Arc<Failure>)>>,
 }
 
 impl Repair {
-    /// Tries each letter once. It leaves the queue only when it has been delivered.
+    /// Tries each dead letter once. A dead letter leaves the queue only when it has been delivered.
     pub async fn redrive(
         &self,
         channel: &Channel,
@@ -48,8 +49,9 @@ impl Repair {
     ) -> Result<(), LogError> {
         let pages = stream::try_unfold(letters, |mut letters| async move {
             let (seen, log) = (letters.seen, channel.log.clone());
-            // In a task of its own, since this stream is not polled while letters are taken out. A
-            // read that stood still meanwhile could hold a lock that the taking out needs.
+            // The read runs in its own task, since this stream is not polled while dead letters are
+            // being removed. A read that was suspended meanwhile could hold a lock that the removal
+            // needs.
             let read = async move { (letters.next(&*log).await, letters) };
             let read = AbortOnDropHandle::new(tokio::spawn(read)).await;
             let (page, letters) = read.map_err(|error| LogError::new(error.to_string()))?;
@@ -57,8 +59,8 @@ impl Repair {
             self.passed.add(letters.seen - seen);
             Ok(page.map(|page| (page, letters)))
         });
-        let send = |(number, DeadLetter { event, burial }): (u64, DeadLetter)| async move {
-            let outcome = match (burial.lacks_data, burial.attempts) {
+        let send = |(number, DeadLetter { event, burial: failed_delivery }): (u64, DeadLetter)| async move {
+            let outcome = match (failed_delivery.lacks_data, failed_delivery.attempts) {
                 (true, _) => Err(Failure::plain(
                     "",
                     "its data was too large to keep, and is only in its topic",
@@ -70,29 +72,32 @@ impl Repair {
                 _ => to.try_once(&event, &self.stopping).await?,
             };
             let is_delivered = self.count(&event, outcome.map_err(Arc::new));
-            is_delivered.then(|| (Some(number), Fate::new(FateKind::Redriven, burial)))
+            is_delivered.then(|| (Some(number), Fate::new(FateKind::Redriven, failed_delivery)))
         };
         let mut groups = self.send_all(pages, to, send).ready_chunks(GROUP);
         while let Some(group) = groups.next().await {
-            let closures: Vec<_> = group.iter().flatten().flatten().cloned().collect();
-            if !closures.is_empty() {
-                channel.log.record_fates(closures).await?;
+            let fates: Vec<_> = group.iter().flatten().flatten().cloned().collect();
+            if !fates.is_empty() {
+                channel.log.record_fates(fates).await?;
             }
             group.into_iter().try_for_each(|sent| sent.map(drop))?;
         }
         Ok(())
     }
 
-    /// Takes what the subscriber's filter matches today, less what it has yet to get anyway.
+    /// Delivers again the scanned events that the subscriber's current filter matches, except those
+    /// that it has yet to get anyway.
     pub async fn replay(
         &self,
         channel: &Channel,
         to: &Arc<Subscriber>,
         scan: Scan,
     ) -> Result<(), LogError> {
-        let (standings, filter) = (channel.standings(to.id()).await?, channel.filter(to.id()));
+        let (snapshots, filter) = (channel.snapshots(to.id()).await?, channel.filter(to.id()));
         let is_wanted = &|partition: Partition, record: &Record| {
-            standings.iter().any(|own| own.partition == partition && own.is_past(record.offset))
+            snapshots
+                .iter()
+                .any(|snapshot| snapshot.partition == partition && snapshot.is_past(record.offset))
                 && record.defect.is_none()
                 && filter.as_ref().is_some_and(|filter| filter.matches(&record.event))
         };

@@ -89,7 +89,7 @@ async fn post(channel: &Channel, numbers: std::ops::Range<u64>) {
     channel.append(events, Arrival::Posted).await.unwrap();
 }
 
-async fn pass(seconds: u64) {
+async fn advance(seconds: u64) {
     tokio::time::sleep(Duration::from_secs(seconds)).await;
 }
 
@@ -102,10 +102,10 @@ async fn a_slow_subscriber_delays_nobody_and_gets_each_event_once() {
     channel.subscribe(&"slow".into(), of_type("odd"), to(slow.clone())).await.unwrap();
     for round in 0..3 {
         post(&channel, round * 3000..(round + 1) * 3000).await;
-        pass(1).await;
+        advance(1).await;
         assert_eq!(fast.sorted(), Vec::from_iter(0..(round + 1) * 3000));
         assert!(!channel.is_drained(&"slow".into()).await.unwrap());
-        pass(100 + round * 200).await;
+        advance(100 + round * 200).await;
     }
     assert_eq!(slow.sorted(), Vec::from_iter((1..9000).step_by(2)));
     assert!(channel.is_drained(&"slow".into()).await.unwrap());
@@ -119,7 +119,7 @@ async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
         let channel = open(&plane, &log);
         channel.subscribe(&who, filter, nowhere()).await.unwrap();
         post(&channel, round * 2000..(round + 1) * 2000).await;
-        pass(20).await;
+        advance(20).await;
         plane.shut_down(std::future::pending()).await.unwrap();
     }
     let (channel, sink) = (open(&DataPlane::default(), &log), Arc::new(Sink::default()));
@@ -129,7 +129,7 @@ async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
         2000
     );
     channel.subscribe(&who, Filter::NOTHING, to(sink.clone())).await.unwrap();
-    pass(5).await;
+    advance(5).await;
     assert_eq!(sink.sorted(), Vec::from_iter((0..2000).step_by(2).chain((2001..4000).step_by(2))));
     assert!(channel.is_drained(&who.id).await.unwrap());
 }
@@ -139,11 +139,11 @@ async fn a_filter_change_splits_the_log_exactly_even_ahead_of_the_reader() {
     let (channel, sink, who) =
         (open(&DataPlane::default(), &new_log()), Arc::new(Sink::default()), "s".into());
     channel.subscribe(&who, of_type("even"), to(sink.clone())).await.unwrap();
-    pass(1).await;
+    advance(1).await;
     post(&channel, 0..4).await;
     channel.subscribe(&who, of_type("odd"), to(sink.clone())).await.unwrap();
     post(&channel, 4..8).await;
-    pass(1).await;
+    advance(1).await;
     assert_eq!(sink.sorted(), [0, 2, 5, 7]);
 }
 
@@ -153,7 +153,7 @@ async fn a_subscriber_that_matches_nothing_holds_nothing() {
     let channel = open(&DataPlane::default(), &log);
     channel.subscribe(&"s".into(), of_type("other"), nowhere()).await.unwrap();
     post(&channel, 0..100).await;
-    pass(20).await;
+    advance(20).await;
     let start = leat_channel::Position { partition: 0, offset: 0 };
     assert_eq!(leat_channel::Log::read(&*log, start, 10).await.unwrap().records, []);
 }

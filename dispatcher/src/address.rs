@@ -9,32 +9,34 @@ use crate::Target;
 /// The last address that a target was known to have.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Address {
-    /// `None` while the route has no such target.
+    /// The address is `None` while the route has no such target.
     text: Option<String>,
-    left: CancellationToken,
+    retired: CancellationToken,
 }
 
 impl Address {
-    /// The address in a route that has `target`. One that is unresolved for the moment may come back
-    /// as it was, so the attempts under way are not repeated for it.
+    /// Returns the address that follows this one when the route changes to `target`. A target that
+    /// is unresolved for the moment keeps its address: it may come back unchanged, so the attempts
+    /// under way are not repeated.
     pub fn then(&self, target: Option<&dyn Target>) -> Self {
         let text = target.map(|target| target.address());
         if text == self.text.as_deref() || (text == Some("") && self.text.is_some()) {
             return self.clone();
         }
-        Self { text: text.map(str::to_owned), left: CancellationToken::new() }
+        Self { text: text.map(str::to_owned), retired: CancellationToken::new() }
     }
 
-    pub fn leave(&self) {
-        self.left.cancel();
+    pub fn retire(&self) {
+        self.retired.cancel();
     }
 
-    pub fn is_left(&self) -> bool {
-        self.left.is_cancelled()
+    pub fn is_retired(&self) -> bool {
+        self.retired.is_cancelled()
     }
 
-    /// Gives up an attempt `grace` after its address is left, since that one may hang. An attempt
-    /// at a channel is seen through, or the event could enter both the old and the new one.
+    /// Runs an attempt, but gives it up `grace` after its address is retired, since the old address
+    /// may hang. An attempt at a channel always runs to its end, or the event could enter both the
+    /// old and the new channel.
     pub async fn unless_moved<T>(
         &self,
         target: &dyn Target,
@@ -42,9 +44,10 @@ impl Address {
         attempt: impl Future<Output = T>,
     ) -> Option<T> {
         let given_up = async {
-            self.left.cancelled().await;
+            self.retired.cancelled().await;
             if !grace.is_zero() {
-                // Boxed, since every delivery would otherwise carry this timer.
+                // The timer is boxed, since it would otherwise enlarge the future of every
+                // delivery.
                 Box::pin(tokio::time::sleep(grace)).await;
             }
         };

@@ -16,15 +16,16 @@ use crate::{Outcome, Policy, Request, Retryability, Route, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
-/// For a reply that is on its way when a flow gains a step. Sent again at once, it would go both ways.
+/// How long a reply that is under way may still take after its target changes, as when a flow gains
+/// a step. If it were sent again at once, it would reach both targets.
 const REPLY_GRACE: Duration = Duration::from_secs(5);
 
 /// Why an event is not delivered.
 pub(crate) enum AttemptError {
     Failed(Failure, Retryability),
-    /// The sink is down, which is no attempt of the event's.
+    /// The sink is down. This does not count as one of the event's attempts.
     Held(Failure),
-    /// The order changed while it waited, and its turn has to be decided anew.
+    /// The route's ordering changed while the event waited, so it has to be scheduled again.
     Reordered,
 }
 
@@ -59,11 +60,12 @@ impl Deliverer {
         span_for(event, name, SpanKind::Client, ("url.full", address))
     }
 
-    /// It succeeds only once the replies are with their own target.
+    /// Sends the event and forwards its replies. It succeeds only once the reply target has
+    /// accepted them all.
     async fn hand_over(&self, event: &Event, is_retry: bool) -> Option<Result<(), AttemptError>> {
         let replies = match self.send(event, Purpose::Deliver { is_retry }).await? {
             Ok(replies) => replies,
-            Err(setback) => return Some(Err(setback)),
+            Err(error) => return Some(Err(error)),
         };
         for reply in replies {
             let mut reply = reply.caused_by(event);
@@ -73,11 +75,11 @@ impl Deliverer {
             {
                 reply = reply.with_extension(PARTITION_KEY, &key);
             }
-            if let Err(mut setback) = Box::pin(self.send(&reply, Purpose::ForwardReply)).await? {
-                if let AttemptError::Failed(failure, _) = &mut setback {
+            if let Err(mut error) = Box::pin(self.send(&reply, Purpose::ForwardReply)).await? {
+                if let AttemptError::Failed(failure, _) = &mut error {
                     failure.message.insert_str(0, "cannot forward the reply: ");
                 }
-                return Some(Err(setback));
+                return Some(Err(error));
             }
         }
         Some(Ok(()))
@@ -87,14 +89,14 @@ impl Deliverer {
     async fn send(
         &self,
         event: &Event,
-        errand: Purpose,
+        purpose: Purpose,
     ) -> Option<Result<Vec<Event>, AttemptError>> {
-        let (is_delivery, mut order) = (errand != Purpose::ForwardReply, None);
+        let (is_delivery, mut order) = (purpose != Purpose::ForwardReply, None);
         loop {
             let current = self.subscriber.current();
             let Route { subscriber, reply, controls, policy, .. } = &current.route;
             if is_delivery
-                && self.is_patient
+                && self.waits_for_target
                 && *order.get_or_insert(current.route.order) != current.route.order
             {
                 return Some(Err(AttemptError::Reordered));
@@ -108,17 +110,17 @@ impl Deliverer {
                     Retryability::Permanent,
                 )))
             };
-            let (slot, mut pass) = (current.slots.acquire().await, None);
-            if let Purpose::Deliver { is_retry } = errand
+            let (slot, mut permit) = (current.slots.acquire().await, None);
+            if let Purpose::Deliver { is_retry } = purpose
                 && controls.hold_anything_back()
             {
-                if controls.is_paused && !self.is_patient {
+                if controls.is_paused && !self.waits_for_target {
                     return refusal("it is paused; see `leat resume`".into());
                 }
                 let turn =
                     Box::pin(self.stopping.run_until_cancelled(self.turn(&current, is_retry)));
                 let Some(granted) = turn.await? else { continue };
-                pass = granted;
+                permit = granted;
             }
             let started = Instant::now();
             let sent = target.deliver(self.request(&current.route, event, is_delivery));
@@ -128,24 +130,27 @@ impl Deliverer {
                 (&current.reply, REPLY_GRACE)
             };
             let outcome = address.unless_moved(&**target, grace, sent).await;
-            // What an address that was left makes of it counts only if it took the event.
-            let counts = |it: &Outcome| matches!(it, Outcome::Accepted(_)) || !address.is_left();
+            // The outcome from a retired address counts only if that address accepted the event.
+            let counts = |outcome: &Outcome| {
+                matches!(outcome, Outcome::Accepted(_)) || !address.is_retired()
+            };
             let Some(outcome) = outcome.filter(counts) else { continue };
             drop(slot);
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.meters.attempt_time.observe(started.elapsed());
             }
-            let is_held = pass.is_some_and(|own| own.holds(&outcome, policy.retry_after_max));
+            let is_held =
+                permit.is_some_and(|permit| permit.holds(&outcome, policy.retry_after_max));
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
                 Outcome::Failed(failure, _) if is_held => {
                     return Some(Err(AttemptError::Held(failure)));
                 }
-                Outcome::Failed(failure, prospect) => {
-                    return Some(Err(AttemptError::Failed(failure, prospect)));
+                Outcome::Failed(failure, retryability) => {
+                    return Some(Err(AttemptError::Failed(failure, retryability)));
                 }
                 Outcome::Unavailable(_) if self.stopping.is_cancelled() => return None,
-                Outcome::Unavailable(why) if !self.is_patient => return refusal(why),
+                Outcome::Unavailable(why) if !self.waits_for_target => return refusal(why),
                 Outcome::Unavailable(why) => {
                     self.subscriber.note_waiting(why);
                     let rerouted = timeout(POLL_INTERVAL, self.subscriber.rerouted(&current));
@@ -155,17 +160,18 @@ impl Deliverer {
         }
     }
 
-    /// Waits for the controls to let an attempt go. `None` if it has to ask again.
+    /// Waits until the controls allow an attempt. Returns `None` if the caller has to ask again,
+    /// because the route changed or the permit is stale.
     async fn turn(&self, current: &Arc<ActiveRoute>, is_retry: bool) -> Option<Option<Permit<'_>>> {
         let (subscriber, controls) = (&self.subscriber, &current.route.controls);
         let granted = async {
-            let pass = if controls.holds_when_down && self.is_patient {
+            let permit = if controls.holds_when_down && self.waits_for_target {
                 Some(subscriber.breaker.admit(is_retry).await)
             } else {
                 None
             };
             subscriber.pacer.wait(controls.interval).await;
-            (!pass.as_ref().is_some_and(Permit::is_stale)).then_some(pass)
+            (!permit.as_ref().is_some_and(Permit::is_stale)).then_some(permit)
         };
         tokio::select! {
             biased;

@@ -1,4 +1,5 @@
-//! What becomes of an event that its subscriber will not get: the dead-letter sink, then the queue.
+//! Handles an event that could not be delivered: it goes to the dead-letter sink, or failing that
+//! to the dead-letter queue.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -26,7 +27,8 @@ impl Route {
 }
 
 impl Deliverer {
-    /// A record that is no event is never offered to the subscriber.
+    /// Dead-letters a record that holds no valid event. Such a record is never offered to the
+    /// subscriber.
     pub(crate) fn give_up_on(&self, defect: &str) -> Next {
         let route = &self.subscriber.current().route;
         let failure = Failure {
@@ -48,14 +50,15 @@ impl Deliverer {
         let move_to = |stage: Stage, failure: Arc<Failure>, delay: Duration| {
             Next::park(stage, parked.attempts, failure, delay)
         };
-        let (refusal, prospect) = match self.offer_dead_letter(record, parked).await {
+        let (refusal, retryability) = match self.offer_dead_letter(record, parked).await {
             None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
             Some(Outcome::Accepted(_)) => return Next::Settle,
             Some(Outcome::Unavailable(_)) => return Next::Postpone(POSTPONEMENT),
-            Some(Outcome::Failed(refusal, prospect)) => (refusal, prospect),
+            Some(Outcome::Failed(refusal, retryability)) => (refusal, retryability),
         };
         let attempts = spent.saturating_add(1);
-        match self.subscriber.current().route.policy.delay(attempts, prospect, fastrand::f64()) {
+        match self.subscriber.current().route.policy.delay(attempts, retryability, fastrand::f64())
+        {
             Some(delay) => {
                 move_to(Stage::DeadLetterSink { attempts }, parked.failure.clone(), delay)
             }
@@ -67,7 +70,7 @@ impl Deliverer {
         }
     }
 
-    /// One attempt at the dead-letter sink; `None` if there is none.
+    /// Makes one attempt at the dead-letter sink. Returns `None` if the route has no such sink.
     async fn offer_dead_letter(&self, record: &Record, parked: &Parked) -> Option<Outcome> {
         let current = self.subscriber.current();
         let sink = current.route.dead_letter_sink.as_deref()?;
@@ -84,23 +87,24 @@ impl Deliverer {
         match &outcome {
             Outcome::Accepted(_) => {
                 self.subscriber.meters.sent_to_dead_letter_sink.add(1);
-                self.subscriber.note_burial(&record.event, parked, sink.address());
-                // Waiting for this would keep from the sink what it can take, for the trace's sake.
-                let closure = Fate::new(FateKind::SentToSink, self.burial(record, parked));
-                if let Err(error) = self.subscriber.log.record_fates(vec![(None, closure)]).await {
+                self.subscriber.note_dead_letter(&record.event, parked, sink.address());
+                // The fate serves only the trace, so a failure to record it is not retried. That
+                // would hold back dead letters that the sink can take.
+                let fate = Fate::new(FateKind::SentToSink, self.failed_delivery(record, parked));
+                if let Err(error) = self.subscriber.log.record_fates(vec![(None, fate)]).await {
                     self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
                     self.subscriber
-                        .note_trouble("note a dead letter for its trace", error.to_string());
+                        .log_error("note a dead letter for its trace", error.to_string());
                 }
             }
             Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {
-                self.subscriber.note_trouble("deliver to the dead-letter sink", why.clone());
+                self.subscriber.log_error("deliver to the dead-letter sink", why.clone());
             }
         }
         Some(outcome)
     }
 
-    fn burial(&self, record: &Record, parked: &Parked) -> FailedDelivery {
+    fn failed_delivery(&self, record: &Record, parked: &Parked) -> FailedDelivery {
         FailedDelivery {
             subscriber: self.subscriber.id.clone(),
             position: Position { partition: self.partition, offset: record.offset },
@@ -113,22 +117,23 @@ impl Deliverer {
     }
 
     pub(crate) async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
-        let burial = self.burial(record, parked);
+        let failed_delivery = self.failed_delivery(record, parked);
         let Err(error) = self
             .subscriber
             .log
-            .dead_letter(DeadLetter { event: record.event.clone(), burial })
+            .dead_letter(DeadLetter { event: record.event.clone(), burial: failed_delivery })
             .await
         else {
             self.subscriber.meters.buried.add(1);
-            self.subscriber.note_burial(&record.event, parked, "the built-in queue");
+            self.subscriber.note_dead_letter(&record.event, parked, "the built-in queue");
             return Next::Settle;
         };
-        // A sink that was mended or added since is the way out of a full queue.
+        // If the queue is full, a dead-letter sink that has since been repaired or added can still
+        // take the event.
         if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(record, parked).await {
             return Next::Settle;
         }
-        self.subscriber.note_trouble("store a dead letter", error.to_string());
+        self.subscriber.log_error("store a dead letter", error.to_string());
         Next::Postpone(POSTPONEMENT)
     }
 }

@@ -23,9 +23,9 @@ use crate::{Retryability, Subscriber};
 #[derive(Debug)]
 pub(crate) struct Job {
     pub offset: Offset,
-    /// `None` when it has to be read from the log.
+    /// The record is `None` when it has to be read from the log.
     pub record: Option<Record>,
-    /// `None` before the first failure.
+    /// The retry state is `None` before the first failure.
     pub parked: Option<Parked>,
     /// Whether the log has failed to store `parked`.
     pub is_unsaved: bool,
@@ -46,21 +46,23 @@ pub(crate) enum StepOutcome {
     Settled {
         was_parked: bool,
     },
-    /// It is parked, unless its job says that it has not failed yet, or is unsaved.
+    /// The job is to run again after `delay`. It is parked in the log, unless it has not failed yet
+    /// or `is_unsaved` is set.
     Later {
         job: Box<Job>,
         delay: Duration,
     },
-    /// The lane is stopping, and the delivery stays as the log has it.
+    /// The dispatcher is stopping, and the delivery stays as the log has it.
     None,
 }
 
-/// What an attempt calls for.
+/// What has to happen after an attempt.
 pub(crate) enum Next {
     Settle,
-    /// With the delay until it is due.
+    /// The event is to be parked, and is due after the given delay.
     Park(Parked, Duration),
-    /// Nothing happened, so there is nothing to store.
+    /// The step is to be repeated after the given delay. Nothing has changed, so there is nothing
+    /// to store.
     Postpone(Duration),
 }
 
@@ -71,7 +73,7 @@ impl Next {
         Self::Park(Parked { stage, attempts, failure, parked_at, due }, delay)
     }
 
-    /// `None` when there is no further step.
+    /// Returns the delay until the next step, or `None` when there is no further step.
     pub fn delay(&self) -> Option<Duration> {
         match self {
             Self::Settle => None,
@@ -85,8 +87,9 @@ pub(crate) struct Deliverer {
     pub subscriber: Arc<Subscriber>,
     pub partition: Partition,
     pub stopping: CancellationToken,
-    /// Whether it waits for a target that is unavailable. Otherwise that is a failure.
-    pub is_patient: bool,
+    /// Whether a delivery waits for a target that is unavailable. Otherwise an unavailable target
+    /// is a failure.
+    pub waits_for_target: bool,
 }
 
 impl Deliverer {
@@ -94,7 +97,8 @@ impl Deliverer {
         (job.offset, self.try_step(job).await.unwrap_or(StepOutcome::None))
     }
 
-    /// `None`, here and below, means that the lane stopped while there was nothing to do but wait.
+    /// Here and in the functions below, `None` means that the dispatcher stopped while the delivery
+    /// was only waiting.
     async fn try_step(&self, job: Job) -> Option<StepOutcome> {
         let Job { offset, record, mut parked, mut is_unsaved } = job;
         let settled = StepOutcome::Settled { was_parked: parked.is_some() };
@@ -109,11 +113,12 @@ impl Deliverer {
         if let Next::Park(entry, _) = next {
             (parked, is_unsaved) = (Some(entry), true);
         }
-        // Waiting for a full disk to take this would hold a slot, and soon all of them.
+        // A failed write is not retried here: waiting for a full disk would hold a delivery slot,
+        // and soon all of them.
         if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
             match self.subscriber.log.park(&self.subscriber.id, position, entry.clone()).await {
                 Ok(()) => is_unsaved = false,
-                Err(error) => self.subscriber.note_trouble("park a retry", error.to_string()),
+                Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
             }
         }
         let job = Job { offset, record: Some(record), parked, is_unsaved };
@@ -146,21 +151,22 @@ impl Deliverer {
         spent: u32,
         parked: Option<&Parked>,
     ) -> Option<Next> {
-        let (attempt, meters) =
+        let (attempt, metrics) =
             (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.meters);
         if parked.is_some() && !matches!(attempt, Err(AttemptError::Reordered)) {
-            meters.retries.add(1);
+            metrics.retries.add(1);
         }
-        let (failure, prospect) = match attempt {
+        let (failure, retryability) = match attempt {
             Ok(()) => {
-                meters
+                metrics
                     .latency
                     .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
                 return Some(Next::Settle);
             }
             Err(AttemptError::Reordered) => return Some(Next::Postpone(Duration::ZERO)),
             Err(AttemptError::Held(failure)) => {
-                let last = parked.map(|own| own.due.duration_since(own.parked_at).unsigned_abs());
+                let last =
+                    parked.map(|retry| retry.due.duration_since(retry.parked_at).unsigned_abs());
                 return Some(Next::park(
                     Stage::Subscriber,
                     spent,
@@ -168,30 +174,31 @@ impl Deliverer {
                     next_pause(last),
                 ));
             }
-            Err(AttemptError::Failed(failure, prospect)) => (failure, prospect),
+            Err(AttemptError::Failed(failure, retryability)) => (failure, retryability),
         };
         let attempts = spent.saturating_add(1);
         let current = self.subscriber.current();
-        let delay = current.route.policy.delay(attempts, prospect, fastrand::f64());
+        let delay = current.route.policy.delay(attempts, retryability, fastrand::f64());
         self.subscriber.log_failure(&record.event, attempts, &failure);
         if delay.is_none() {
             current.route.subscriber.note_given_up(&record.event.id(), failure.status);
         }
         let stage = match delay {
             Some(_) => Stage::Subscriber,
-            None if prospect == Retryability::Loop => Stage::DeadLetterQueue,
+            None if retryability == Retryability::Loop => Stage::DeadLetterQueue,
             None => current.route.first_dead_stage(),
         };
         Some(Next::park(stage, attempts, failure.into(), delay.unwrap_or_default()))
     }
 
-    /// The inner `None` is a record that damage or the backend's own retention has taken.
+    /// Reads one record. The inner `None` means that it was lost to damage or to the backend's own
+    /// retention.
     pub async fn read(&self, position: Position) -> Option<Option<Record>> {
         let mut backoff = Backoff::default();
         let page = loop {
             match self.subscriber.log.read(position, 1).await {
                 Ok(page) => break page,
-                Err(error) => self.subscriber.note_trouble("read an event", error.to_string()),
+                Err(error) => self.subscriber.log_error("read an event", error.to_string()),
             }
             self.stopping.run_until_cancelled(sleep(backoff.next_delay())).await?;
         };

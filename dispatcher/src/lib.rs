@@ -1,7 +1,8 @@
 //! Delivers one subscriber's events: pace, retries, replies and dead letters.
 //!
-//! A [`Subscriber`] has a [`PartitionDispatcher`] for each partition that this process owns. Someone else decides
-//! which records enter a lane; the lane sees each of them through to a durable verdict.
+//! A [`Subscriber`] has a [`PartitionDispatcher`] for each partition that this process owns. The
+//! caller decides which records to offer to a dispatcher, and the dispatcher sees each of them
+//! through to a durable outcome.
 
 mod address;
 mod attempt;

@@ -11,69 +11,71 @@ use crate::delivery::Deliverer;
 use crate::queue::DeliveryQueue;
 use crate::scheduler::Scheduler;
 
-/// One subscriber's deliveries from one partition. Dropping it abandons them without a verdict,
-/// so they are made again.
+/// Delivers one subscriber's events from one partition. Dropping it abandons the deliveries under
+/// way without an outcome, so they are made again.
 #[derive(Debug)]
 pub struct PartitionDispatcher {
     subscriber: Arc<Subscriber>,
-    mailbox: Arc<DeliveryQueue>,
+    queue: Arc<DeliveryQueue>,
     stopping: CancellationToken,
     stopped: CancellationToken,
     task: AbortHandle,
 }
 
 impl PartitionDispatcher {
-    /// Takes up what `resume` left unsettled. `progressed` is told when a checkpoint would differ.
+    /// Starts the dispatcher with the deliveries that `resume` left unsettled. `progressed` is
+    /// notified whenever a checkpoint would differ from the last.
     pub fn start(
         subscriber: Arc<Subscriber>,
         partition: Partition,
         resume: ResumeState,
         progressed: Arc<Notify>,
     ) -> Self {
-        let mailbox = Arc::new(DeliveryQueue::default());
+        let queue = Arc::new(DeliveryQueue::default());
         let (stopping, stopped) = (CancellationToken::new(), CancellationToken::new());
-        let scheduler = Scheduler::new(mailbox.clone(), resume, progressed);
-        let courier = Deliverer {
+        let scheduler = Scheduler::new(queue.clone(), resume, progressed);
+        let deliverer = Deliverer {
             subscriber: subscriber.clone(),
             partition,
             stopping: stopping.clone(),
-            is_patient: true,
+            waits_for_target: true,
         };
         let ended = stopped.clone().drop_guard();
         let task = tokio::spawn(async move {
-            scheduler.run(&courier).await;
+            scheduler.run(&deliverer).await;
             drop(ended);
         });
-        Self { subscriber, mailbox, stopping, stopped, task: task.abort_handle() }
+        Self { subscriber, queue, stopping, stopped, task: task.abort_handle() }
     }
 
-    /// Queues a record unless the lane is full. Records must come in the order of their offsets.
+    /// Queues a record, or returns false if the queue is full. Records must come in the order of
+    /// their offsets.
     pub fn offer(&self, record: &Record) -> bool {
-        let mut state = self.mailbox.state.lock();
+        let mut state = self.queue.state.lock();
         if state.is_full() {
             return false;
         }
         state.push(record.clone());
         drop(state);
-        self.mailbox.arrived.notify_one();
+        self.queue.arrived.notify_one();
         self.subscriber.meters.matched.add(1);
         true
     }
 
     /// Whether the queue is at most half full.
     pub fn has_room(&self) -> bool {
-        self.mailbox.state.lock().is_half_empty()
+        self.queue.state.lock().is_half_empty()
     }
 
     pub async fn room(&self) {
         while !self.has_room() {
-            self.mailbox.half_empty.notified().await;
+            self.queue.half_empty.notified().await;
         }
     }
 
-    /// The lane's progress, given that it was offered all its records below `unread`.
+    /// Returns the dispatcher's progress, given that it was offered all its records below `unread`.
     pub fn checkpoint(&self, unread: Offset) -> Checkpoint {
-        let state = self.mailbox.state.lock();
+        let state = self.queue.state.lock();
         let next = state.first_queued().unwrap_or(unread);
         let progress = Progress { next, in_flight: state.in_flight.iter().copied().collect() };
         Checkpoint {
@@ -83,30 +85,32 @@ impl PartitionDispatcher {
         }
     }
 
-    /// Those of a checkpoint's `in_flight` that only wait for an earlier event with their key.
+    /// Returns the offsets in a checkpoint's `in_flight` that only wait for an earlier event with
+    /// the same key.
     pub fn following(&self) -> BTreeSet<Offset> {
-        self.mailbox.state.lock().following.clone()
+        self.queue.state.lock().following.clone()
     }
 
     /// Notes that the last checkpoint, which released that many deliveries, is durable.
     pub fn checkpoint_saved(&self, released: usize) {
-        let pending = &mut self.mailbox.state.lock().released;
+        let pending = &mut self.queue.state.lock().released;
         pending.drain(..released.min(pending.len()));
     }
 
     /// How many of the records that it has taken are not settled.
     pub fn unsettled(&self) -> usize {
-        let state = self.mailbox.state.lock();
+        let state = self.queue.state.lock();
         state.queued() + state.in_flight.len() + state.parked
     }
 
     pub fn parked(&self) -> usize {
-        self.mailbox.state.lock().parked
+        self.queue.state.lock().parked
     }
 
-    /// How many of the unsettled records have not been tried to an end yet.
+    /// How many records are queued or in flight, which is all the unsettled ones that are not
+    /// parked.
     pub fn untried(&self) -> usize {
-        let state = self.mailbox.state.lock();
+        let state = self.queue.state.lock();
         state.queued() + state.in_flight.len()
     }
 
@@ -115,7 +119,7 @@ impl PartitionDispatcher {
         self.stopping.cancel();
     }
 
-    /// Gives up the deliveries under way too.
+    /// Stops the dispatcher and cancels the deliveries under way too.
     pub fn abandon(&self) {
         self.task.abort();
     }

@@ -12,12 +12,12 @@ const MAX_JITTER: f64 = 0.1;
 /// Knative's DeliverySpec with every default filled in.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Policy {
-    /// Attempts after the first.
+    /// The number of attempts after the first.
     pub retry: u32,
     pub backoff_policy: BackoffPolicy,
     pub backoff_delay: Duration,
     pub backoff_max: Duration,
-    /// For each attempt.
+    /// The timeout applies to each attempt separately.
     pub timeout: Duration,
     /// The longest `Retry-After` to honour; zero ignores the header.
     pub retry_after_max: Duration,
@@ -51,10 +51,10 @@ impl Policy {
     pub(crate) fn delay(
         &self,
         attempts: u32,
-        prospect: Retryability,
+        retryability: Retryability,
         chance: f64,
     ) -> Option<Duration> {
-        let asked = match prospect {
+        let asked = match retryability {
             Retryability::Retry(asked) => asked,
             Retryability::Unreachable => None,
             Retryability::Permanent | Retryability::Loop => return None,
@@ -81,8 +81,11 @@ mod tests {
     use super::*;
 
     fn millis(policy: &Policy, asked: Option<u64>) -> Vec<u128> {
-        let prospect = Retryability::Retry(asked.map(Duration::from_millis));
-        (1..).map_while(|n| policy.delay(n, prospect, 0.0)).map(|delay| delay.as_millis()).collect()
+        let retryability = Retryability::Retry(asked.map(Duration::from_millis));
+        (1..)
+            .map_while(|n| policy.delay(n, retryability, 0.0))
+            .map(|delay| delay.as_millis())
+            .collect()
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! A lane's unsettled work, under one lock so that a checkpoint sees each record in exactly one
-//! place: queued, in flight, parked, or released.
+//! A dispatcher's unsettled work. It is under one lock, so that a checkpoint sees each record in
+//! exactly one state: queued, in flight, parked, or released.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -21,12 +21,13 @@ pub(crate) struct DeliveryQueue {
 pub(crate) struct Unsettled {
     queue: VecDeque<Record>,
     queued_bytes: usize,
-    /// Started, and neither settled nor durably parked.
+    /// The deliveries that have started, and are neither settled nor durably parked.
     pub in_flight: BTreeSet<Offset>,
-    /// Those of them that wait for an earlier event with their key.
+    /// The offsets in `in_flight` that wait for an earlier event with the same key.
     pub following: BTreeSet<Offset>,
     pub parked: usize,
-    /// Settled, but parked in the log until a checkpoint says otherwise.
+    /// The deliveries that are settled, but stay parked in the log until a checkpoint releases
+    /// them.
     pub released: Vec<Offset>,
 }
 

@@ -1,4 +1,5 @@
-//! Deliveries that someone asks for, outside the lanes. Nothing is parked, so a crash ends them.
+//! Redrives and replays, which bypass the partition dispatchers. Nothing is parked in the log, so
+//! they do not resume after a crash.
 
 use std::sync::Arc;
 
@@ -12,19 +13,19 @@ use crate::delivery::{Deliverer, Next};
 use crate::{Order, Subscriber};
 
 impl Subscriber {
-    /// How many of them may be under way at once.
+    /// How many redeliveries may be under way at once.
     pub fn window(&self) -> usize {
         let route = &self.current().route;
         if route.order == Order::Unordered { route.concurrency } else { 1 }
     }
 
-    /// One attempt. `None` if it was stopped before it was made.
+    /// Makes one attempt. Returns `None` if it was stopped before the attempt was made.
     pub async fn try_once(
         self: &Arc<Self>,
         event: &Event,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
-        match self.courier(0, stopping).attempt(event, true).await? {
+        match self.deliverer(0, stopping).attempt(event, true).await? {
             Ok(()) => Some(Ok(())),
             Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure)) => {
                 Some(Err(failure))
@@ -33,20 +34,21 @@ impl Subscriber {
         }
     }
 
-    /// With waits, retries and dead letters as usual. An error is why it was given up.
+    /// Delivers a record with the usual waits, retries and dead-lettering. An error is the failure
+    /// for which the event was given up.
     pub async fn deliver_again(
         self: &Arc<Self>,
         partition: Partition,
         record: &Record,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Arc<Failure>>> {
-        let (courier, mut parked) =
-            (Deliverer { is_patient: true, ..self.courier(partition, stopping) }, None);
+        let (deliverer, mut parked) =
+            (Deliverer { waits_for_target: true, ..self.deliverer(partition, stopping) }, None);
         loop {
-            let next = courier.advance(record, parked.as_ref()).await?;
+            let next = deliverer.advance(record, parked.as_ref()).await?;
             let Some(delay) = next.delay() else {
-                let given_up = parked.filter(|own| own.stage != Stage::Subscriber);
-                return Some(given_up.map_or(Ok(()), |own| Err(own.failure)));
+                let given_up = parked.filter(|parked| parked.stage != Stage::Subscriber);
+                return Some(given_up.map_or(Ok(()), |parked| Err(parked.failure)));
             };
             if let Next::Park(entry, _) = next {
                 parked = Some(entry);
@@ -55,12 +57,16 @@ impl Subscriber {
         }
     }
 
-    fn courier(self: &Arc<Self>, partition: Partition, stopping: &CancellationToken) -> Deliverer {
+    fn deliverer(
+        self: &Arc<Self>,
+        partition: Partition,
+        stopping: &CancellationToken,
+    ) -> Deliverer {
         Deliverer {
             subscriber: self.clone(),
             partition,
             stopping: stopping.clone(),
-            is_patient: false,
+            waits_for_target: false,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Decides which delivery of a lane runs next, and books each verdict.
+//! Decides which of a dispatcher's deliveries runs next, and records each outcome.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
-use crate::controls::KeyLines;
+use crate::controls::KeyQueues;
 use crate::delivery::{Deliverer, Job, StepOutcome};
 use crate::queue::{DeliveryQueue, Unsettled};
 
@@ -21,22 +21,24 @@ use crate::queue::{DeliveryQueue, Unsettled};
 const KEPT_BYTES: usize = 512 * 1024;
 
 pub(crate) struct Scheduler {
-    mailbox: Arc<DeliveryQueue>,
+    queue: Arc<DeliveryQueue>,
     progressed: Arc<Notify>,
     waiting: BTreeMap<(Instant, Offset), Job>,
     kept_bytes: usize,
-    /// Parked after the last checkpoint of an earlier run, so the log will offer them again.
+    /// The offsets that were parked after the last checkpoint of an earlier run. They will be
+    /// offered again, and must then be skipped.
     already_taken: BTreeSet<Offset>,
     parked_limit: usize,
     /// Retries and new events take turns, so that neither starves the other.
     retry_first: bool,
     order: Order,
-    /// In key order, once the keys of all that it has taken are known.
-    lines: Option<KeyLines>,
+    /// The queues for ordering by key. They exist only in that order, once the keys of all waiting
+    /// jobs have been read.
+    key_queues: Option<KeyQueues>,
 }
 
 impl Scheduler {
-    pub fn new(mailbox: Arc<DeliveryQueue>, resume: ResumeState, progressed: Arc<Notify>) -> Self {
+    pub fn new(queue: Arc<DeliveryQueue>, resume: ResumeState, progressed: Arc<Notify>) -> Self {
         let ResumeState { progress, parked, parked_limit, .. } = resume;
         let mut taken: BTreeSet<Offset> = parked.iter().map(|(offset, _)| *offset).collect();
         let cut_short: BTreeSet<Offset> =
@@ -49,12 +51,12 @@ impl Scheduler {
             let job = Job::new(offset, None, Some(parked));
             waiting.insert((now + remaining(&job), offset), job);
         }
-        let mut state = mailbox.state.lock();
+        let mut state = queue.state.lock();
         (state.parked, state.in_flight) = (taken.len(), cut_short);
         drop(state);
         let already_taken = taken.split_off(&progress.next);
         Self {
-            mailbox,
+            queue,
             progressed,
             waiting,
             kept_bytes: 0,
@@ -62,53 +64,54 @@ impl Scheduler {
             parked_limit,
             retry_first: true,
             order: Order::Unordered,
-            lines: None,
+            key_queues: None,
         }
     }
 
-    pub async fn run(mut self, courier: &Deliverer) {
-        let mailbox = self.mailbox.clone();
+    pub async fn run(mut self, deliverer: &Deliverer) {
+        let queue = self.queue.clone();
         let mut running = FuturesUnordered::new();
-        let mut current = courier.subscriber.current.subscribe();
+        let mut current = deliverer.subscriber.current.subscribe();
         let mut moves = current.borrow().moves;
-        let mut stopping = pin!(courier.stopping.cancelled());
+        let mut stopping = pin!(deliverer.stopping.cancelled());
         loop {
             let concurrency = {
                 let latest = current.borrow_and_update();
                 if moves != latest.moves {
                     moves = latest.moves;
-                    self.hasten();
+                    self.make_all_due();
                 }
                 self.order = latest.route.order;
                 match self.order {
                     _ if latest.route.controls.is_paused => 0,
-                    Order::Key if self.lines.is_none() => 0,
+                    Order::Key if self.key_queues.is_none() => 0,
                     Order::Strict => 1,
                     Order::Key | Order::Unordered => latest.route.concurrency,
                 }
             };
             if self.order != Order::Key {
-                let followers = self.lines.take().into_iter().flat_map(KeyLines::into_followers);
-                followers.for_each(|job| self.release(job, &mut mailbox.state.lock()));
-            } else if self.lines.is_none() && running.is_empty() {
-                if Box::pin(self.line_up(courier)).await.is_none() {
+                let followers =
+                    self.key_queues.take().into_iter().flat_map(KeyQueues::into_followers);
+                followers.for_each(|job| self.release(job, &mut queue.state.lock()));
+            } else if self.key_queues.is_none() && running.is_empty() {
+                if Box::pin(self.build_key_queues(deliverer)).await.is_none() {
                     break;
                 }
                 continue;
             }
             {
-                let mut state = mailbox.state.lock();
+                let mut state = queue.state.lock();
                 while running.len() < concurrency
                     && let Some(job) = self.next_job(&mut state)
                 {
-                    running.push(courier.step(job));
+                    running.push(deliverer.step(job));
                 }
                 let stuck = state.parked + state.following.len();
                 if stuck >= self.parked_limit && state.parked > 0 && state.queued() > 0 {
-                    courier.subscriber.note_stall(courier.partition, stuck);
+                    deliverer.subscriber.note_stall(deliverer.partition, stuck);
                 }
                 if state.is_half_empty() {
-                    mailbox.half_empty.notify_one();
+                    queue.half_empty.notify_one();
                 }
             }
             let has_slot = running.len() < concurrency;
@@ -117,53 +120,56 @@ impl Scheduler {
                 biased;
                 () = &mut stopping => break,
                 Some(done) = running.next() => {
-                    self.book(done);
+                    self.record_outcome(done);
                     while let Some(Some(done)) = running.next().now_or_never() {
-                        self.book(done);
+                        self.record_outcome(done);
                     }
                 }
-                () = mailbox.arrived.notified(), if has_slot => {}
+                () = queue.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 _ = current.changed() => {}
             }
         }
         while let Some(done) = running.next().await {
-            self.book(done);
+            self.record_outcome(done);
         }
     }
 
-    /// Reads the keys of those that wait, which are not stored apart from their events.
-    async fn line_up(&mut self, courier: &Deliverer) -> Option<()> {
-        let (mut lines, mut all) =
-            (KeyLines::default(), Vec::from_iter(std::mem::take(&mut self.waiting)));
+    /// Sorts the waiting jobs into queues by key. It reads their records, since keys are not stored
+    /// apart from their events.
+    async fn build_key_queues(&mut self, deliverer: &Deliverer) -> Option<()> {
+        let (mut key_queues, mut all) =
+            (KeyQueues::default(), Vec::from_iter(std::mem::take(&mut self.waiting)));
         all.sort_by_key(|(_, job)| job.offset);
-        for (place, job) in all {
-            let position = Position { partition: courier.partition, offset: job.offset };
-            let record = courier.stopping.run_until_cancelled(courier.read(position)).await??;
-            match lines.join(record.and_then(|own| lines.key_of(&own.event)), job.offset) {
-                Some(line) => {
-                    self.mailbox
+        for (due_key, job) in all {
+            let position = Position { partition: deliverer.partition, offset: job.offset };
+            let record = deliverer.stopping.run_until_cancelled(deliverer.read(position)).await??;
+            match key_queues
+                .join(record.and_then(|record| key_queues.key_of(&record.event)), job.offset)
+            {
+                Some(key_queue) => {
+                    self.queue
                         .state
                         .lock()
                         .following
                         .extend(job.parked.is_none().then_some(job.offset));
-                    line.push_back(job);
+                    key_queue.push_back(job);
                 }
-                None => drop(self.waiting.insert(place, job)),
+                None => drop(self.waiting.insert(due_key, job)),
             }
         }
-        self.lines = Some(lines);
+        self.key_queues = Some(key_queues);
         Some(())
     }
 
-    /// For one that follows no other any more.
+    /// Schedules a job that no longer waits for an earlier event with the same key.
     fn release(&mut self, job: Job, state: &mut Unsettled) {
         state.following.remove(&job.offset);
         self.waiting.insert((Instant::now() + remaining(&job), job.offset), job);
     }
 
     /// Makes every parked delivery due.
-    fn hasten(&mut self) {
+    fn make_all_due(&mut self) {
         let (now, waiting) = (Instant::now(), std::mem::take(&mut self.waiting));
         self.waiting = waiting.into_values().map(|job| ((now, job.offset), job)).collect();
     }
@@ -200,30 +206,32 @@ impl Scheduler {
             let mut queued = std::iter::from_fn(|| state.pop());
             let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
             state.in_flight.insert(record.offset);
-            let line = self
-                .lines
-                .as_mut()
-                .and_then(|lines| lines.join(lines.key_of(&record.event), record.offset));
+            let key_queue = self.key_queues.as_mut().and_then(|key_queues| {
+                key_queues.join(key_queues.key_of(&record.event), record.offset)
+            });
             let job = Job::new(record.offset, Some(record), None);
-            let Some(line) = line else { return Some(job) };
+            let Some(key_queue) = key_queue else { return Some(job) };
             state.following.insert(job.offset);
-            line.push_back(keep(job, &mut self.kept_bytes));
+            key_queue.push_back(keep(job, &mut self.kept_bytes));
         }
         None
     }
 
-    fn book(&mut self, (offset, verdict): (Offset, StepOutcome)) {
-        let mailbox = self.mailbox.clone();
-        let mut state = mailbox.state.lock();
-        match verdict {
+    fn record_outcome(&mut self, (offset, outcome): (Offset, StepOutcome)) {
+        let queue = self.queue.clone();
+        let mut state = queue.state.lock();
+        match outcome {
             StepOutcome::None => return,
             StepOutcome::Settled { was_parked } => {
                 if !state.in_flight.remove(&offset) {
                     state.parked -= 1;
                 }
-                // Even a park that failed may have reached the log since.
+                // Even a write of the parked entry that failed may have reached the log since, so
+                // the entry is released in any case.
                 state.released.extend(was_parked.then_some(offset));
-                if let Some(next) = self.lines.as_mut().and_then(|lines| lines.advance(offset)) {
+                if let Some(next) =
+                    self.key_queues.as_mut().and_then(|key_queues| key_queues.advance(offset))
+                {
                     self.release(next, &mut state);
                 }
             }
@@ -239,7 +247,8 @@ impl Scheduler {
     }
 }
 
-/// Lets go of the event if there is no room for it.
+/// Counts the job's record toward `kept_bytes`, or drops the record from memory if there is no room
+/// for it.
 fn keep(mut job: Job, kept_bytes: &mut usize) -> Job {
     if *kept_bytes + job.kept_bytes() > KEPT_BYTES {
         job.record = None;
@@ -248,7 +257,8 @@ fn keep(mut job: Job, kept_bytes: &mut usize) -> Job {
     job
 }
 
-/// Never more than the whole delay, in case the clock was set back.
+/// Returns the time until the job is due. That is never more than its whole delay, in case the
+/// clock was set back.
 fn remaining(job: &Job) -> Duration {
     let Some(parked) = &job.parked else { return Duration::ZERO };
     let from = Timestamp::now().max(parked.parked_at);

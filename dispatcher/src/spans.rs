@@ -1,12 +1,13 @@
 use leat_event::Event;
 use leat_platform::telemetry::{Span, SpanKind};
 
-/// A span within the event's trace, with OpenTelemetry's attributes for CloudEvents and one more.
+/// Starts a span within the event's trace, with OpenTelemetry's attributes for CloudEvents and
+/// `extra_attribute`.
 pub fn span_for(
     event: &Event,
     name: String,
     kind: SpanKind,
-    own: (&'static str, String),
+    extra_attribute: (&'static str, String),
 ) -> Option<Span> {
     let names = [
         ("cloudevents.event_id", "id"),
@@ -15,5 +16,10 @@ pub fn span_for(
     ];
     let attributes =
         names.map(|(key, name)| (key, event.text(name).unwrap_or_default().into_owned()));
-    Span::start(name, kind, event.traceparent().as_deref(), attributes.into_iter().chain([own]))
+    Span::start(
+        name,
+        kind,
+        event.traceparent().as_deref(),
+        attributes.into_iter().chain([extra_attribute]),
+    )
 }

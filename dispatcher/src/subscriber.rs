@@ -1,4 +1,4 @@
-//! What all of one subscriber's lanes share.
+//! The state that all of one subscriber's partition dispatchers share.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +21,7 @@ pub const DEFAULT_CONCURRENCY: usize = 64;
 #[derive(Debug, Clone)]
 pub struct Route {
     pub subscriber: Arc<dyn Target>,
-    /// Without one, replies are discarded.
+    /// Without a reply target, replies are discarded.
     pub reply: Option<Arc<dyn Target>>,
     pub dead_letter_sink: Option<Arc<dyn Target>>,
     pub policy: Policy,
@@ -37,7 +37,7 @@ pub struct Route {
 pub enum Order {
     #[default]
     Unordered,
-    /// The same as `Strict`, among the events with one `partitionkey`.
+    /// Events with the same `partitionkey` are delivered one at a time, as in `Strict`.
     Key,
     /// One event of a partition at a time: the next waits until this one is settled.
     Strict,
@@ -69,28 +69,29 @@ pub struct Subscriber {
     is_waiting: AtomicBool,
     /// Whether the log lacks the fate of some event that was given up.
     pub(crate) has_unnoted: AtomicBool,
-    failures: LogThrottle,
-    recoveries: LogThrottle,
-    burials: LogThrottle,
-    troubles: LogThrottle,
-    losses: LogThrottle,
-    stalls: LogThrottle,
+    failure_log: LogThrottle,
+    recovery_log: LogThrottle,
+    dead_letter_log: LogThrottle,
+    error_log: LogThrottle,
+    loss_log: LogThrottle,
+    stall_log: LogThrottle,
 }
 
 #[derive(Debug)]
 pub(crate) struct ActiveRoute {
     pub route: Route,
-    /// Holds the concurrency across partitions.
+    /// Enforces the concurrency limit across all partitions.
     pub slots: Semaphore,
     pub subscriber: Address,
     pub reply: Address,
     pub dead_letter_sink: Address,
-    /// How often one of them has been given another address.
+    /// How many route changes have given one of the three targets another address.
     pub moves: u64,
 }
 
 impl ActiveRoute {
-    /// `before` are the addresses of the subscriber, the reply and the dead-letter sink.
+    /// `before` holds the previous addresses of the subscriber, the reply target and the
+    /// dead-letter sink.
     fn new(route: Route, before: [&Address; 3], moves: u64) -> Self {
         Self {
             slots: Semaphore::new(route.concurrency),
@@ -124,12 +125,12 @@ impl Subscriber {
             reachable: false.into(),
             is_waiting: false.into(),
             has_unnoted: false.into(),
-            failures: LogThrottle::default(),
-            recoveries: LogThrottle::default(),
-            burials: LogThrottle::default(),
-            troubles: LogThrottle::default(),
-            losses: LogThrottle::default(),
-            stalls: LogThrottle::default(),
+            failure_log: LogThrottle::default(),
+            recovery_log: LogThrottle::default(),
+            dead_letter_log: LogThrottle::default(),
+            error_log: LogThrottle::default(),
+            loss_log: LogThrottle::default(),
+            stall_log: LogThrottle::default(),
         })
     }
 
@@ -140,7 +141,8 @@ impl Subscriber {
     /// Every attempt from now on follows the new route. Attempts under way at an address that has
     /// changed start again at the new one, and parked retries fall due.
     pub fn set_route(&self, route: Route) {
-        // Under the lock, so that whoever sees either change finds the other made too.
+        // The old addresses are retired and the route is replaced under one lock, so that a task
+        // that sees either change also sees the other.
         self.current.send_modify(|current| {
             let mut new = ActiveRoute::new(route, current.addresses(), current.moves);
             if new.subscriber != current.subscriber {
@@ -149,7 +151,7 @@ impl Subscriber {
             }
             new.moves += u64::from(new.addresses() != current.addresses());
             let both = current.addresses().into_iter().zip(new.addresses());
-            both.filter(|(old, new)| old != new).for_each(|(old, _)| old.leave());
+            both.filter(|(old, new)| old != new).for_each(|(old, _)| old.retire());
             *current = new.into();
         });
     }
@@ -158,7 +160,7 @@ impl Subscriber {
         self.current().route.clone()
     }
 
-    /// Where its events go, if it keeps their order and that is known.
+    /// Returns the subscriber's address, if its deliveries are ordered and the address is known.
     pub fn ordered_address(&self) -> Option<String> {
         let current = self.current.borrow();
         let address = current.route.subscriber.address();
@@ -170,7 +172,7 @@ impl Subscriber {
         self.current().route.controls.holds_when_down && self.breaker.is_open()
     }
 
-    /// Why its deliveries have nowhere to go, if that is so.
+    /// Returns why the subscriber's deliveries are waiting for a target, if they are.
     pub fn waits_for(&self) -> Option<String> {
         let Reachability::Failing(why) = self.reachability() else { return None };
         self.is_waiting.load(Ordering::Relaxed).then_some(why)
@@ -202,7 +204,7 @@ impl Subscriber {
             && let Reachability::Failing(_) = self.set_reachability(Reachability::Reachable)
         {
             let subscriber = self.label.clone();
-            self.recoveries
+            self.recovery_log
                 .log(move |times| tracing::info!(subscriber, times, "deliveries succeed again"));
         }
     }
@@ -216,7 +218,7 @@ impl Subscriber {
     pub(crate) fn log_failure(&self, event: &Event, attempts: u32, failure: &Failure) {
         let error = format!("{}: {}", failure.destination, failure.message);
         let (subscriber, id) = (self.label.clone(), event.id().into_owned());
-        self.failures.log(move |times| {
+        self.failure_log.log(move |times| {
             tracing::warn!(subscriber, id, attempts, error, times, "delivery failed")
         });
     }
@@ -230,27 +232,27 @@ impl Subscriber {
         self.set_reachability(Reachability::Failing(why.clone()));
         self.is_waiting.store(true, Ordering::Relaxed);
         let subscriber = self.label.clone();
-        self.failures.log(move |_| tracing::warn!(subscriber, why, "events are waiting"));
+        self.failure_log.log(move |_| tracing::warn!(subscriber, why, "events are waiting"));
     }
 
-    pub(crate) fn note_burial(&self, event: &Event, parked: &Parked, to: &str) {
+    pub(crate) fn note_dead_letter(&self, event: &Event, parked: &Parked, to: &str) {
         let (subscriber, id, to) = (self.label.clone(), event.id().into_owned(), to.to_owned());
         let (attempts, error) = (parked.attempts, parked.failure.message.clone());
-        self.burials.log(move |times| {
+        self.dead_letter_log.log(move |times| {
             tracing::warn!(subscriber, id, attempts, error, to, times, "dead-lettered")
         });
     }
 
-    pub(crate) fn note_trouble(&self, action: &'static str, error: String) {
+    pub(crate) fn log_error(&self, action: &'static str, error: String) {
         let subscriber = self.label.clone();
-        self.troubles.log(move |times| {
+        self.error_log.log(move |times| {
             tracing::warn!(subscriber, error, times, "cannot {action}; the event is kept")
         });
     }
 
     pub(crate) fn note_stall(&self, partition: Partition, parked: usize) {
         let subscriber = self.label.clone();
-        self.stalls.log(move |_| {
+        self.stall_log.log(move |_| {
             tracing::warn!(
                 subscriber,
                 partition,
@@ -262,7 +264,7 @@ impl Subscriber {
 
     pub(crate) fn note_loss(&self, offset: Offset) {
         let subscriber = self.label.clone();
-        self.losses.log(move |times| {
+        self.loss_log.log(move |times| {
             tracing::error!(
                 subscriber,
                 offset,

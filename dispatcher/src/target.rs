@@ -13,15 +13,16 @@ use crate::Credentials;
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
 pub trait Target: Debug + Send + Sync {
-    /// Makes one attempt, [in time](Request::in_time). It may be cancelled at any point.
+    /// Makes one attempt, within the timeout that [`Request::in_time`] applies. It may be cancelled
+    /// at any point.
     async fn deliver(&self, request: Request<'_>) -> Outcome;
 
-    /// Why an attempt could not even begin, found out without sending an event.
+    /// Checks, without sending an event, whether an attempt could begin. The error says why not.
     async fn probe(&self) -> Result<(), String> {
         Ok(())
     }
 
-    /// Called at once after a failed attempt that was the event's last.
+    /// The dispatcher calls this right after a failed attempt that was the event's last.
     fn note_given_up(&self, _event_id: &str, _status: Option<u16>) {}
 
     /// Whether it is one of this process's own channels. An attempt there soon ends by itself, and
@@ -38,19 +39,20 @@ pub trait Target: Debug + Send + Sync {
 pub struct Request<'a> {
     pub event: &'a Event,
     pub format: Format,
-    /// It is for the subscriber itself, and no reply or dead letter.
+    /// Whether the request is for the subscriber itself, rather than a reply or a dead letter.
     pub is_for_subscriber: bool,
     /// Whether the response is read for events.
     pub wants_reply: bool,
     pub namespace: &'a HeaderValue,
     pub credentials: Option<&'a Credentials>,
     pub timeout: Duration,
-    /// Ends a wait for the target's being ready.
+    /// Cancelling this ends any wait for the target to become ready.
     pub stopping: &'a CancellationToken,
 }
 
 impl Request<'_> {
-    /// Holds an attempt to the timeout. A target does its waiting before that.
+    /// Applies the timeout to an attempt. A target that has to wait until it is ready does so
+    /// before it calls this.
     pub async fn in_time(
         self,
         target: &dyn Target,
@@ -72,12 +74,12 @@ pub enum Outcome {
     Unavailable(String),
 }
 
-/// What trying again would bring.
+/// Whether a failed attempt is worth repeating.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Retryability {
-    /// It may work, though not before the delay that the target asked for.
+    /// A retry may work, though not before the delay that the target asked for, if any.
     Retry(Option<Duration>),
-    /// The same, where there was no answer at all.
+    /// The target did not answer at all, and a retry may work.
     Unreachable,
     Permanent,
     /// The event has gone round a loop, so it must not enter another channel either.
@@ -86,8 +88,8 @@ pub enum Retryability {
 
 impl Outcome {
     /// A failure without an HTTP response.
-    pub fn failed(address: &str, message: impl Into<String>, prospect: Retryability) -> Self {
-        Self::Failed(Failure::plain(address, message), prospect)
+    pub fn failed(address: &str, message: impl Into<String>, retryability: Retryability) -> Self {
+        Self::Failed(Failure::plain(address, message), retryability)
     }
 }
 

@@ -13,10 +13,11 @@ use leat_event::{Event, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-/// In bytes.
+/// The longest expression, in bytes.
 const MAX_LENGTH: usize = 4096;
 const MAX_DEPTH: u16 = 32;
-/// The crate's parser needs more than a worker's stack to reach its own limit on depth.
+/// The `cel` crate's parser needs more stack than a worker thread has to reach its own limit on
+/// depth.
 const PARSER_STACK_BYTES: usize = 256 * 1024 * 1024;
 const DATA: &str = "data";
 
@@ -26,7 +27,8 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     Arc::new(environment)
 });
 
-/// An event that filters are judging. They share its parsed data, which the first to need it makes.
+/// An event that is being matched against filters. Its data is parsed when the first filter needs
+/// it, and the other filters share the result.
 pub struct Candidate<'a> {
     pub event: &'a Event,
     data: OnceLock<Result<Box<dyn Val>, String>>,
@@ -81,7 +83,7 @@ impl DataExpression {
         }
         let parser = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
         let parsed = std::thread::scope(|scope| {
-            parser.spawn_scoped(scope, || parse(source)).map(|own| own.join())
+            parser.spawn_scoped(scope, || parse(source)).map(|thread| thread.join())
         });
         let root = parsed
             .map_err(|error| format!("cannot be parsed: {error}"))?
@@ -93,13 +95,13 @@ impl DataExpression {
         &self.0.source
     }
 
-    pub(crate) fn verdict(&self, candidate: &Candidate<'_>) -> Result<bool, String> {
+    pub(crate) fn evaluate_bool(&self, candidate: &Candidate<'_>) -> Result<bool, String> {
         let mut context = Context::with_env(ENVIRONMENT.clone());
         context.set_variable_resolver(candidate);
         match catch_unwind(AssertUnwindSafe(|| context.resolve(&self.0.root)))
             .map_err(|_| "it cannot be evaluated")?
         {
-            Ok(cel::Value::Bool(verdict)) => Ok(verdict),
+            Ok(cel::Value::Bool(result)) => Ok(result),
             Ok(_) => Err("the result is no boolean".into()),
             Err(error) => Err(match candidate.data.get() {
                 Some(Err(why)) => why.clone(),
@@ -109,7 +111,7 @@ impl DataExpression {
     }
 
     pub(crate) fn matches(&self, candidate: &Candidate<'_>) -> bool {
-        self.verdict(candidate).unwrap_or_else(|_| {
+        self.evaluate_bool(candidate).unwrap_or_else(|_| {
             self.0.errors.fetch_add(1, Ordering::Relaxed);
             false
         })
@@ -119,7 +121,8 @@ impl DataExpression {
         self.0.errors.load(Ordering::Relaxed)
     }
 
-    /// The attributes and the fields of the data that it names, where the event has a plain value there.
+    /// Returns the attributes and data fields that the expression names, with the event's values.
+    /// Arrays, objects and long values are left out.
     pub(crate) fn operands(&self, candidate: &Candidate<'_>) -> Vec<(String, Option<Json>)> {
         let (mut paths, data) = (Vec::new(), candidate.json().unwrap_or_default());
         collect_paths(&self.0.root.expr, &mut paths);
@@ -128,12 +131,12 @@ impl DataExpression {
         let operand = |path: Vec<&str>| {
             let value = match path.split_first()? {
                 (&DATA, fields) => {
-                    fields.iter().try_fold(&data, |own, field| own.get(field)).cloned()
+                    fields.iter().try_fold(&data, |parent, field| parent.get(field)).cloned()
                 }
                 (attribute, _) => candidate.event.get(attribute).map(to_json),
             };
-            let is_plain = value.as_ref().is_none_or(|own| {
-                !own.is_array() && !own.is_object() && own.to_string().len() <= 200
+            let is_plain = value.as_ref().is_none_or(|value| {
+                !value.is_array() && !value.is_object() && value.to_string().len() <= 200
             });
             is_plain.then(|| (path.join("."), value))
         };
@@ -144,25 +147,25 @@ impl DataExpression {
 fn parse(source: &str) -> Result<IdedExpr, String> {
     let root =
         ENVIRONMENT.parser().max_recursion_depth(MAX_DEPTH).parse(source).map_err(|all| {
-            let first = all
-                .errors
-                .first()
-                .map(|own| format!("{:.200} at line {}, column {}", own.msg, own.pos.0, own.pos.1));
+            let first = all.errors.first().map(|error| {
+                format!("{:.200} at line {}, column {}", error.msg, error.pos.0, error.pos.1)
+            });
             format!("is not valid CEL: {}", first.unwrap_or_default())
         })?;
     let levels = std::iter::successors(Some(vec![&root]), |level| {
-        Some(level.iter().flat_map(|own| parts_of(&own.expr)).collect::<Vec<_>>())
+        Some(level.iter().flat_map(|node| parts_of(&node.expr)).collect::<Vec<_>>())
             .filter(|next| !next.is_empty())
     });
     let levels: Vec<_> = levels.collect();
-    if let Some(name) = levels.iter().flatten().find_map(|own| unknown_function(own)) {
+    if let Some(name) = levels.iter().flatten().find_map(|node| unknown_function(node)) {
         return Err(format!("calls {name}, which is no function here"));
     }
     let is_shallow = levels.len() <= usize::from(MAX_DEPTH);
     is_shallow.then_some(root).ok_or(format!("passes the limit of {MAX_DEPTH} levels"))
 }
 
-/// The crate has no checker, so the call is tried on nulls.
+/// Returns the name of the function that `expression` calls, if there is no such function. The
+/// `cel` crate has no checker, so the call is tried with null arguments.
 fn unknown_function(expression: &IdedExpr) -> Option<&str> {
     let Expr::Call(call) = &expression.expr else { return None };
     let null = IdedExpr { id: 0, expr: Expr::Literal(LiteralValue::Null) };
@@ -170,7 +173,7 @@ fn unknown_function(expression: &IdedExpr) -> Option<&str> {
     let target = call
         .target
         .as_deref()
-        .map(|own| Box::new(if is_namespace(own) { own.clone() } else { null.clone() }));
+        .map(|target| Box::new(if is_namespace(target) { target.clone() } else { null.clone() }));
     let trial =
         CallExpr { func_name: call.func_name.clone(), target, args: vec![null; call.args.len()] };
     let tried = Context::with_env(ENVIRONMENT.clone())
@@ -181,8 +184,8 @@ fn unknown_function(expression: &IdedExpr) -> Option<&str> {
 fn parts_of(expression: &Expr) -> Vec<&IdedExpr> {
     fn of_entry(entry: &IdedEntryExpr) -> Vec<&IdedExpr> {
         match &entry.expr {
-            EntryExpr::MapEntry(own) => vec![&own.key, &own.value],
-            EntryExpr::StructField(own) => vec![&own.value],
+            EntryExpr::MapEntry(entry) => vec![&entry.key, &entry.value],
+            EntryExpr::StructField(field) => vec![&field.value],
         }
     }
     match expression {
@@ -193,7 +196,7 @@ fn parts_of(expression: &Expr) -> Vec<&IdedExpr> {
         }
         Expr::List(list) => list.elements.iter().collect(),
         Expr::Map(map) => map.entries.iter().flat_map(of_entry).collect(),
-        Expr::Struct(own) => own.entries.iter().flat_map(of_entry).collect(),
+        Expr::Struct(structure) => structure.entries.iter().flat_map(of_entry).collect(),
         Expr::Ident(_) | Expr::Literal(_) | Expr::Unspecified => Vec::new(),
     }
 }
@@ -201,9 +204,10 @@ fn parts_of(expression: &Expr) -> Vec<&IdedExpr> {
 fn collect_paths<'a>(expression: &'a Expr, paths: &mut Vec<Vec<&'a str>>) {
     match (path_of(expression), expression) {
         (Some(path), _) => paths.push(path),
-        // The rest speaks of its own variables.
+        // Only the range is searched, since the rest of a comprehension refers to its own
+        // variables.
         (_, Expr::Comprehension(each)) => collect_paths(&each.iter_range.expr, paths),
-        _ => parts_of(expression).into_iter().for_each(|own| collect_paths(&own.expr, paths)),
+        _ => parts_of(expression).into_iter().for_each(|part| collect_paths(&part.expr, paths)),
     }
 }
 
@@ -225,7 +229,8 @@ fn to_json(value: Value<'_>) -> Json {
     }
 }
 
-/// The crate's own conversion makes every natural number a `uint`, to which `+ 1` does not apply.
+/// Converts JSON to CEL. The `cel` crate's own conversion makes every natural number a `uint`, to
+/// which `+ 1` does not apply.
 fn to_cel(json: Json) -> cel::Value {
     match json {
         Json::Null => cel::Value::Null,
@@ -237,7 +242,7 @@ fn to_cel(json: Json) -> cel::Value {
         Json::Array(items) => items.into_iter().map(to_cel).collect::<Vec<_>>().into(),
         Json::Object(members) => members
             .into_iter()
-            .map(|(name, own)| (name, to_cel(own)))
+            .map(|(name, value)| (name, to_cel(value)))
             .collect::<HashMap<_, _>>()
             .into(),
     }

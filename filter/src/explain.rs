@@ -1,4 +1,5 @@
-//! Why an event did not match. This evaluates the filter again, so matching pays nothing for it.
+//! Explains why an event did not match. This evaluates the filter again, so it adds no cost to
+//! matching.
 
 use leat_event::Event;
 
@@ -15,23 +16,23 @@ pub struct Mismatch {
 }
 
 impl Filter {
-    /// `None` when the event matches.
+    /// Returns the clause that rejects the event, or `None` when the event matches.
     pub fn explain(&self, event: &Event) -> Option<Mismatch> {
         let error = match self {
             Self::All(filters) => return filters.iter().find_map(|filter| filter.explain(event)),
-            Self::Cesql(expression) => match expression.verdict(event) {
+            Self::Cesql(expression) => match expression.evaluate_bool(event) {
                 Ok(true) => return None,
                 Ok(false) => None,
                 Err(error) => Some(error.to_string()),
             },
             Self::Data(expression) => {
                 let candidate = Candidate::new(event);
-                let verdict = expression.verdict(&candidate);
+                let result = expression.evaluate_bool(&candidate);
                 let (clause, actual) = (self.to_string(), expression.operands(&candidate));
-                return (verdict != Ok(true)).then(|| Mismatch {
+                return (result != Ok(true)).then(|| Mismatch {
                     clause,
                     actual,
-                    error: verdict.err(),
+                    error: result.err(),
                 });
             }
             _ if self.matches(event) => return None,

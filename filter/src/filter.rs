@@ -40,7 +40,8 @@ impl Filter {
         self.admits(&Candidate::new(event))
     }
 
-    /// The same, for an event that other filters judge too.
+    /// Works like [`matches`](Self::matches), but shares the event's parsed data with other
+    /// filters.
     pub fn admits(&self, candidate: &Candidate<'_>) -> bool {
         let event = candidate.event;
         match self {

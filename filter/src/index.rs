@@ -1,4 +1,5 @@
-//! Matches an event against many filters at a cost that follows those that match.
+//! Matches an event against many filters, at a cost that depends on how many match rather than on
+//! how many there are.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,9 +9,10 @@ use leat_event::Event;
 use crate::guard::{self, Key};
 use crate::{Candidate, Comparison, Filter};
 
-/// An immutable index over filters, each known by its place in the list that it was built from.
+/// An immutable index over filters, each identified by its position in the list that the index was
+/// built from.
 ///
-/// Look-ups only propose candidates; the filter itself always has the last word.
+/// Look-ups only propose candidates, and each candidate filter is then evaluated in full.
 #[derive(Debug, Default)]
 pub struct Index {
     filters: Vec<Arc<Filter>>,
@@ -39,35 +41,35 @@ impl Index {
         }
         let mut tables: HashMap<(&str, Comparison), Table> = HashMap::new();
         let mut unguarded = Vec::new();
-        for (place, filter) in filters.iter().enumerate() {
+        for (position, filter) in filters.iter().enumerate() {
             let Some(keys) = guard::of_filter(filter, &mut |key| *uses.get(&key).unwrap_or(&0))
             else {
-                unguarded.push(place);
+                unguarded.push(position);
                 continue;
             };
             for key in keys {
                 let table = tables.entry((key.attribute, key.how));
-                table.or_insert_with(|| Table::new(key)).insert(key.value, place);
+                table.or_insert_with(|| Table::new(key)).insert(key.value, position);
             }
         }
         let tables = tables.into_values().collect();
         Self { filters, tables, unguarded }
     }
 
-    /// Fills `places` with the filters that match, in ascending order.
-    pub fn matches(&self, event: &Event, places: &mut Vec<usize>) {
-        self.candidates(event, places);
+    /// Fills `positions` with the positions of the filters that match, in ascending order.
+    pub fn matches(&self, event: &Event, positions: &mut Vec<usize>) {
+        self.candidates(event, positions);
         let candidate = Candidate::new(event);
-        places.retain(|&place| self.filters[place].admits(&candidate));
+        positions.retain(|&position| self.filters[position].admits(&candidate));
     }
 
-    pub(crate) fn candidates(&self, event: &Event, places: &mut Vec<usize>) {
-        places.clone_from(&self.unguarded);
+    pub(crate) fn candidates(&self, event: &Event, positions: &mut Vec<usize>) {
+        positions.clone_from(&self.unguarded);
         for table in &self.tables {
-            table.propose(event, places);
+            table.propose(event, positions);
         }
-        places.sort_unstable();
-        places.dedup();
+        positions.sort_unstable();
+        positions.dedup();
     }
 }
 
@@ -77,17 +79,17 @@ impl Table {
         Self { attribute, how: key.how, lengths: Vec::new(), candidates: HashMap::new() }
     }
 
-    fn insert(&mut self, value: &str, place: usize) {
+    fn insert(&mut self, value: &str, position: usize) {
         if let Err(at) = self.lengths.binary_search(&value.len()) {
             self.lengths.insert(at, value.len());
         }
-        self.candidates.entry(value.into()).or_default().push(place);
+        self.candidates.entry(value.into()).or_default().push(position);
     }
 
-    fn propose(&self, event: &Event, places: &mut Vec<usize>) {
+    fn propose(&self, event: &Event, positions: &mut Vec<usize>) {
         let Some(actual) = event.text(&self.attribute) else { return };
         let mut look_up = |part: Option<&str>| {
-            places.extend(part.and_then(|part| self.candidates.get(part)).into_iter().flatten());
+            positions.extend(part.and_then(|part| self.candidates.get(part)).into_iter().flatten());
         };
         let lengths = self.lengths.iter().take_while(|&&length| length <= actual.len());
         match self.how {

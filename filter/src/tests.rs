@@ -57,9 +57,9 @@ fn the_index_proposes_one_filter_among_a_thousand() {
     ];
     for shape in shapes {
         let index = Index::new((0..1000).map(|n| Arc::new(shape(&format!("t{n}.")))).collect());
-        let mut places = Vec::new();
-        index.candidates(&event("t77."), &mut places);
-        assert_eq!(places, [77]);
+        let mut positions = Vec::new();
+        index.candidates(&event("t77."), &mut positions);
+        assert_eq!(positions, [77]);
     }
 }
 
@@ -126,11 +126,11 @@ proptest! {
         events in prop::collection::vec(any_event(), 10),
     ) {
         let index = Index::new(filters.iter().cloned().map(Arc::new).collect());
-        let mut places = Vec::new();
+        let mut positions = Vec::new();
         for event in &events {
-            index.matches(event, &mut places);
-            for (place, filter) in filters.iter().enumerate() {
-                prop_assert_eq!(places.contains(&place), filter.matches(event), "{}", filter);
+            index.matches(event, &mut positions);
+            for (position, filter) in filters.iter().enumerate() {
+                prop_assert_eq!(positions.contains(&position), filter.matches(event), "{}", filter);
                 prop_assert_eq!(filter.explain(event).is_none(), filter.matches(event));
             }
         }

@@ -1,4 +1,5 @@
-//! Which of a PingSource's ticks are due. A [`Clock`] is its bookmark, and so a stored format.
+//! Works out which of a PingSource's ticks are due. A [`Clock`] is saved as the source's bookmark,
+//! so it is a stored format.
 
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -6,13 +7,14 @@ use serde::{Deserialize, Serialize};
 /// Gives a schedule's first tick after a time.
 pub type Ticks = Box<dyn Fn(Timestamp) -> Option<Timestamp> + Send + Sync>;
 
-/// Reads a schedule.
+/// Parses a schedule, and returns `None` if it is not valid.
 pub type Parser = fn(&str) -> Option<Ticks>;
 
 /// The most ticks that are stored in one step.
 const BATCH: usize = 256;
-/// A wall clock that goes back by less is waited for, so that no tick comes twice.
-const LONGEST_SETBACK: SignedDuration = SignedDuration::from_hours(1);
+/// If the wall clock goes back by less than this, the source waits for it to catch up, so that no
+/// tick fires twice.
+const LONGEST_REWIND: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Clock {
@@ -25,7 +27,7 @@ pub(crate) struct Clock {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Period {
-    /// It is empty while the source is being removed.
+    /// The schedule is empty while the source is being removed.
     pub schedule: String,
     pub since: Timestamp,
 }
@@ -33,9 +35,9 @@ pub(crate) struct Period {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Due {
     pub ticks: Vec<Timestamp>,
-    /// The first of the ticks that are left out, all of which precede `ticks`.
+    /// The first of the missed ticks that are skipped, all of which precede `ticks`.
     pub skipped: Option<Timestamp>,
-    /// The tick after these, which may be due as well.
+    /// The tick that follows `ticks`, which may be due as well.
     pub next: Option<Timestamp>,
 }
 
@@ -48,9 +50,9 @@ impl Clock {
         }
     }
 
-    /// Takes up an edit of the schedule, and a wall clock that was set back.
+    /// Adjusts the clock to an edit of the schedule, or to a wall clock that was set back.
     pub fn adjust(&mut self, schedule: &str, now: Timestamp) {
-        if self.reached().duration_since(now) > LONGEST_SETBACK {
+        if self.reached().duration_since(now) > LONGEST_REWIND {
             *self = Self::new(schedule, now);
         } else if self.current.schedule != schedule {
             let new = Period { schedule: schedule.to_owned(), since: now };
@@ -59,7 +61,7 @@ impl Clock {
         }
     }
 
-    /// Once nothing is due, no tick up to this time is left.
+    /// Returns the time up to which every tick has been handled, provided that none is still due.
     pub fn reached(&self) -> Timestamp {
         self.fired.map_or(self.current.since, |fired| fired.max(self.current.since))
     }
@@ -95,7 +97,8 @@ impl Clock {
     }
 }
 
-/// Finds it by halves, since a long stop may span millions of ticks.
+/// Finds the latest tick up to `end` by binary search, since a long stop may span millions of
+/// ticks.
 fn latest_until(
     next: impl Fn(Timestamp) -> Option<Timestamp>,
     first: Timestamp,

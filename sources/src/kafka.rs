@@ -28,12 +28,13 @@ pub enum KeyType {
 }
 
 impl Reading {
-    /// An event's `source` is this, `#` and the topic.
+    /// Returns the prefix of an event's `source`, which is followed by `#` and the topic.
     pub fn source_of(namespace: &str, name: &str) -> String {
         format!("/apis/v1/namespaces/{namespace}/kafkasources/{name}")
     }
 
-    /// A CloudEvent stays as it is. Anything else, a malformed one too, becomes the data of one.
+    /// A record that is a CloudEvent stays as it is. Any other record, including a malformed
+    /// CloudEvent, becomes the data of a new event.
     pub fn event(&self, record: &Consumed<'_>) -> Result<Event, InvalidEvent> {
         let event = record.event().or_else(|_| {
             let mut draft =
@@ -50,7 +51,7 @@ impl Reading {
 }
 
 impl KeyType {
-    /// A key that has not the length of its type is text.
+    /// Decodes a record's key. A key whose length does not fit its type is read as text.
     fn read(self, key: &[u8]) -> Value<'_> {
         Value::String(match (self, key.try_into(), key.try_into()) {
             (Self::Int, Ok(four), _) => return Value::Integer(i32::from_be_bytes(four)),
@@ -62,7 +63,8 @@ impl KeyType {
     }
 }
 
-/// Knative's source is in Java, and filters match the text.
+/// Formats a number as Java does, because Knative's source is written in Java and filters match on
+/// the text.
 fn as_java_prints<F: Copy + Into<f64> + std::fmt::Debug + std::fmt::UpperExp>(number: F) -> String {
     let size = number.into().abs();
     if size == 0.0 || (1e-3..1e7).contains(&size) || !size.is_finite() {

@@ -1,8 +1,10 @@
-//! Which of several replicas fires a schedule: the one that holds a topic's only partition.
+//! Leader election for a schedule: the replica that is assigned a topic's only partition fires the
+//! ticks.
 //!
-//! The text that its subscriber keeps in the log is a [`Mark`] of what was delivered, so the next
-//! leader makes up for what a dead one missed. While Kafka is away nobody can tell, and all fire:
-//! a tick has the same id wherever it fires, and a repeat is better than a loss.
+//! In place of a filter history, the leader's subscriber stores a [`Watermark`] of what was
+//! delivered, so the next leader makes up for the ticks that a dead one missed. While Kafka is
+//! unavailable no leader can be known, and every replica fires: a tick has the same id wherever it
+//! fires, and a duplicate is better than a loss.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,8 +22,8 @@ use crate::Outbox;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
-/// It takes at most this long to notice that Kafka or the leader is away.
-const NOTICE: Duration = Duration::from_secs(20);
+/// It takes at most this long to notice that Kafka or the leader is unavailable.
+const DETECTION_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Lead {
@@ -30,24 +32,24 @@ pub struct Lead {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(crate) enum Role {
     /// Another replica fires, or none is chosen yet.
     Following,
     /// No leader can be chosen, so this replica fires the ticks after that time.
     Alone(Timestamp),
-    /// This replica fires, and goes on from the last leader's mark.
-    Leading(Option<Mark>),
+    /// This replica fires, and goes on from the last leader's watermark.
+    Leading(Option<Watermark>),
 }
 
 /// Every tick up to `reached` has been fired. This is a stored format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Mark {
+pub(crate) struct Watermark {
     pub reached: Timestamp,
-    /// A digest, since the text has to fit a Kafka commit.
+    /// A digest of the schedule, since the watermark has to fit in the metadata of a Kafka commit.
     schedule: u64,
 }
 
-impl Mark {
+impl Watermark {
     pub fn new(reached: Timestamp, schedule: &str) -> Self {
         let digest = Uuid::new_v5(&Uuid::NAMESPACE_OID, schedule.as_bytes());
         Self { reached, schedule: digest.as_u64_pair().0 }
@@ -58,42 +60,43 @@ impl Mark {
     }
 }
 
-pub(crate) struct Contest<'a> {
+pub(crate) struct Election<'a> {
     outbox: &'a Outbox,
-    /// How far the ticks in the outbox go.
-    reached: watch::Receiver<Option<Mark>>,
-    turn: watch::Sender<Turn>,
-    /// How far the leader of a group that this replica has left is taken to have come.
-    inherited: Option<Mark>,
-    troubles: LogThrottle,
+    /// The watermark of the ticks that this replica has put into its outbox.
+    reached: watch::Receiver<Option<Watermark>>,
+    role: watch::Sender<Role>,
+    /// The watermark that is assumed for the leader of a group that this replica has left.
+    inherited: Option<Watermark>,
+    error_log: LogThrottle,
 }
 
-impl<'a> Contest<'a> {
+impl<'a> Election<'a> {
     pub fn new(
         outbox: &'a Outbox,
-        reached: watch::Receiver<Option<Mark>>,
-        turn: watch::Sender<Turn>,
+        reached: watch::Receiver<Option<Watermark>>,
+        role: watch::Sender<Role>,
     ) -> Self {
-        Self { outbox, reached, turn, inherited: None, troubles: LogThrottle::default() }
+        Self { outbox, reached, role, inherited: None, error_log: LogThrottle::default() }
     }
 
-    /// A replica with no lead fires by itself.
+    /// Takes part in the election that `leads` currently names. If it names none, this replica
+    /// fires by itself.
     pub async fn run(mut self, mut leads: watch::Receiver<Option<Lead>>) {
         loop {
             let lead = leads.borrow_and_update().clone();
-            self.set_turn(lead.as_ref().map_or(Turn::Leading(self.inherited), |_| Turn::Following));
+            self.set_role(lead.as_ref().map_or(Role::Leading(self.inherited), |_| Role::Following));
             tokio::select! {
-                Some(()) = self.contend(lead) => {}
+                Some(()) = self.campaign(lead) => {}
                 changed = leads.changed() => if changed.is_err() { return },
             }
-            if *self.turn.borrow() == Turn::Following {
-                self.inherited = Some(Mark::new(ago(NOTICE), ""));
+            if *self.role.borrow() == Role::Following {
+                self.inherited = Some(Watermark::new(ago(DETECTION_TIME), ""));
             }
         }
     }
 
-    /// Returns only if there is no lead.
-    async fn contend(&self, lead: Option<Lead>) -> Option<()> {
+    /// Stays in the election, reopening its log as needed. Returns only if `lead` is `None`.
+    async fn campaign(&self, lead: Option<Lead>) -> Option<()> {
         let Lead { topic, group } = lead?;
         let who = SubscriberSpec::in_group("leader", group);
         loop {
@@ -108,7 +111,7 @@ impl<'a> Contest<'a> {
         }
     }
 
-    /// Returns when the log is spoiled.
+    /// Subscribes to the election's log, and returns when that log needs to be reopened.
     async fn take_part(&self, log: &dyn Log, who: &SubscriberSpec) {
         while !matches!(log.health(), Health::NeedsReopen(_)) {
             match log.subscribe(who).await {
@@ -125,10 +128,10 @@ impl<'a> Contest<'a> {
         who: &SubscriberSpec,
         mut changes: mpsc::Receiver<Ownership>,
     ) {
-        let (mut held, mut saved) = (Turn::Following, None::<Mark>);
+        let (mut held, mut saved) = (Role::Following, None::<Watermark>);
         loop {
             match log.health() {
-                Health::Good => self.set_turn(held.clone()),
+                Health::Good => self.set_role(held.clone()),
                 Health::Unavailable(error) => self.go_alone(error),
                 Health::NeedsReopen(_) => return,
             }
@@ -138,12 +141,14 @@ impl<'a> Contest<'a> {
             };
             let is_handing_over = matches!(change, Some(Ownership::Lost(0, _)));
             if is_handing_over {
-                self.set_turn(Turn::Following);
+                self.set_role(Role::Following);
             }
-            let is_news = |mark: &Mark| saved.is_none_or(|saved| mark.reached > saved.reached);
-            let mark = self.reached.borrow().filter(is_news);
-            // A replica that hands over lives on, and will deliver what its outbox holds.
-            if held != Turn::Following
+            let is_newer =
+                |mark: &Watermark| saved.is_none_or(|saved| mark.reached > saved.reached);
+            let mark = self.reached.borrow().filter(is_newer);
+            // The watermark is saved once the outbox is empty, or at a handover: a replica that
+            // hands over keeps running, and will deliver what its outbox holds.
+            if held != Role::Following
                 && let Some(text) = mark.and_then(|mark| serde_json::to_string(&mark).ok())
                 && (is_handing_over || self.outbox.is_empty().await)
                 && log.save_filter_history(&who.id, 0, text).await.is_ok()
@@ -154,26 +159,26 @@ impl<'a> Contest<'a> {
                 Some(Ownership::Gained(0, resume)) => {
                     saved = resume.rules.and_then(|text| serde_json::from_str(&text).ok());
                     let marks = saved.into_iter().chain(self.inherited);
-                    held = Turn::Leading(marks.max_by_key(|mark| mark.reached));
+                    held = Role::Leading(marks.max_by_key(|mark| mark.reached));
                 }
-                Some(Ownership::Lost(0, _)) => held = Turn::Following,
+                Some(Ownership::Lost(0, _)) => held = Role::Following,
                 _ => {}
             }
         }
     }
 
     fn go_alone(&self, error: LogError) {
-        if *self.turn.borrow() == Turn::Following {
-            self.set_turn(Turn::Alone(ago(NOTICE)));
+        if *self.role.borrow() == Role::Following {
+            self.set_role(Role::Alone(ago(DETECTION_TIME)));
             let source = self.outbox.channel.label().to_owned();
-            self.troubles.log(move |_| {
+            self.error_log.log(move |_| {
                 tracing::warn!(source, %error, "no leader can be chosen, so each replica fires")
             });
         }
     }
 
-    fn set_turn(&self, turn: Turn) {
-        self.turn.send_if_modified(|own| std::mem::replace(own, turn) != *own);
+    fn set_role(&self, role: Role) {
+        self.role.send_if_modified(|current| std::mem::replace(current, role) != *current);
     }
 }
 

@@ -1,5 +1,5 @@
-//! Sources make events. Each puts them into an [`Outbox`], or has them in Kafka already, and the one
-//! dispatcher delivers from there.
+//! Sources make events. Each puts them into an [`Outbox`], or has them in Kafka already, and the
+//! same dispatcher that serves channels delivers them from there.
 
 pub mod api_server;
 mod clock;

@@ -21,26 +21,28 @@ pub struct Outbox {
     pub(crate) channel: Arc<Channel>,
     pub spool: Arc<dyn Spool>,
     obstacle: Mutex<Option<String>>,
-    complaints: LogThrottle,
+    wait_log: LogThrottle,
 }
 
 impl Outbox {
     pub fn new(channel: Arc<Channel>, spool: Arc<dyn Spool>) -> Self {
-        Self { channel, spool, obstacle: Mutex::default(), complaints: LogThrottle::default() }
+        Self { channel, spool, obstacle: Mutex::default(), wait_log: LogThrottle::default() }
     }
 
     pub fn state(&self) -> SpoolState {
         self.spool.state().borrow().clone()
     }
 
-    /// Why events wait outside the channel, until all of them are in it.
+    /// Returns why events are waiting outside the channel. The reason is kept until all of them are
+    /// in it.
     pub fn obstacle(&self) -> Option<String> {
         self.obstacle.lock().clone()
     }
 
-    /// Runs until the source is deleted.
+    /// Moves events from the spool into the channel, until the source is deleted.
     pub async fn fill(&self) {
-        // A crash can fall between storing events and taking them off the spool.
+        // A crash can come between storing events and removing them from the spool, so the id of
+        // the last stored event is used to skip those.
         let mut last_id = self.last_event().await.map(|event| event.id().into_owned());
         let mut state = self.spool.state();
         let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(1));
@@ -58,7 +60,8 @@ impl Outbox {
         }
     }
 
-    /// The error has no cause if the channel is only closed, as it is for a moment while it drains.
+    /// Moves one batch of events. The error is `None` if the channel is merely closed, as it is for
+    /// a moment while it drains.
     async fn move_some(&self, last_id: &mut Option<String>) -> Result<(), Option<String>> {
         let (mut events, mut lost) = (self.spool.peek().await?, None);
         match events.iter().position(|event| Some(&*event.id()) == last_id.as_deref()) {
@@ -78,7 +81,8 @@ impl Outbox {
         Ok(self.spool.pop(events.len().max(1) as u64, bytes, lost).await?)
     }
 
-    /// Leaves in `events` those that the result is about: all, or else the first alone.
+    /// Appends all the events, or only the first if they do not fit together. Afterwards, `events`
+    /// holds those that the result is about.
     async fn append_some(&self, events: &mut Vec<Event>) -> Result<(), AppendError> {
         match self.channel.append(events.clone(), Arrival::Forwarded).await {
             Err(AppendError::Full { .. } | AppendError::TooLarge { .. }) if events.len() > 1 => {
@@ -92,7 +96,7 @@ impl Outbox {
     pub(crate) fn report(&self, why: String) {
         *self.obstacle.lock() = Some(why.clone());
         let (source, events) = (self.channel.label().to_owned(), self.state().waiting());
-        self.complaints.log(move |_| tracing::warn!(source, why, events, "a source's events wait"));
+        self.wait_log.log(move |_| tracing::warn!(source, why, events, "a source's events wait"));
     }
 
     /// The newest event in the channel, unless it has expired.

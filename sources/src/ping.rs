@@ -1,7 +1,7 @@
 //! PingSource: an event on a schedule.
 //!
-//! One task serves a source through all its edits, and stores each tick in one step with the
-//! [`Clock`] that has passed it. So neither an edit nor a crash can lose a tick or make it twice.
+//! One task serves a source through all its edits, and stores each tick atomically with the
+//! [`Clock`] that has passed it. So neither an edit nor a crash can lose a tick or fire it twice.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use uuid::Uuid;
 
 use crate::clock::{Clock, Due};
 pub use crate::clock::{Parser, Ticks};
-use crate::lead::{Contest, Mark, Turn, ago};
+use crate::lead::{Election, Role, Watermark, ago};
 use crate::{Lead, Outbox, extend};
 
 pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
@@ -26,12 +26,13 @@ pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 /// A timer that is later than this has been through a suspension or a jump of the clock.
 const LONGEST_DELAY: SignedDuration = SignedDuration::from_secs(60);
-/// A new leader makes up for every tick of this long, and for the latest one before.
+/// A new leader makes up for every missed tick within this much time, and for the latest one before
+/// that.
 const LONGEST_GAP: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Ping {
-    /// With its time zone. An empty one never fires.
+    /// The schedule, including its time zone. An empty schedule never fires.
     pub schedule: String,
     pub source: String,
     pub content_type: String,
@@ -67,15 +68,15 @@ pub struct Pinger {
 }
 
 impl Pinger {
-    /// With a `lead`, one replica fires for all.
+    /// Starts the ticks. With a `lead`, the replicas elect one of them to fire for all.
     pub fn start(outbox: Arc<Outbox>, parse: Parser, ping: Ping, lead: Option<Lead>) -> Self {
         let ((ping, pings), (lead, leads)) = (watch::channel(ping), watch::channel(lead));
         let missed_until = Timestamp::now();
         let task = tokio::spawn(async move {
-            let (turn, turns) = watch::channel(Turn::Following);
+            let (role, roles) = watch::channel(Role::Following);
             let (reached, marks) = watch::channel(None);
-            let timer = Timer { outbox: &outbox, parse, pings, turns, reached, missed_until };
-            tokio::join!(Contest::new(&outbox, marks, turn).run(leads), timer.run());
+            let timer = Timer { outbox: &outbox, parse, pings, roles, reached, missed_until };
+            tokio::join!(Election::new(&outbox, marks, role).run(leads), timer.run());
         });
         Self { ping, lead, _task: AbortOnDropHandle::new(task) }
     }
@@ -85,8 +86,8 @@ impl Pinger {
     }
 
     pub fn edit(&self, ping: Ping, lead: Option<Lead>) {
-        self.ping.send_if_modified(|own| std::mem::replace(own, ping) != *own);
-        self.lead.send_if_modified(|own| std::mem::replace(own, lead) != *own);
+        self.ping.send_if_modified(|current| std::mem::replace(current, ping) != *current);
+        self.lead.send_if_modified(|current| std::mem::replace(current, lead) != *current);
     }
 }
 
@@ -94,9 +95,9 @@ struct Timer<'a> {
     outbox: &'a Outbox,
     parse: Parser,
     pings: watch::Receiver<Ping>,
-    turns: watch::Receiver<Turn>,
-    /// Tells the next leader where to go on.
-    reached: watch::Sender<Option<Mark>>,
+    roles: watch::Receiver<Role>,
+    /// Publishes the watermark from which the next leader goes on.
+    reached: watch::Sender<Option<Watermark>>,
     /// The ticks up to this time passed while nobody could fire them.
     missed_until: Timestamp,
 }
@@ -119,7 +120,7 @@ impl Timer<'_> {
             let left = left.map(|left| Duration::try_from(left).unwrap_or_default());
             tokio::select! {
                 Ok(()) = self.pings.changed() => {}
-                Ok(()) = self.turns.changed() => {
+                Ok(()) = self.roles.changed() => {
                     self.missed_until = self.missed_until.max(ago(LONGEST_GAP));
                 }
                 () = tokio::time::sleep(left.unwrap_or_default().min(LONGEST_SLEEP)),
@@ -147,13 +148,13 @@ impl Timer<'_> {
     /// Stores the ticks that are due, and returns the next one that is this replica's to fire.
     async fn fire(&mut self, stored: &mut Clock) -> Result<Option<Timestamp>, String> {
         let ping = self.pings.borrow_and_update().clone();
-        let turn = self.turns.borrow_and_update().clone();
+        let role = self.roles.borrow_and_update().clone();
         let (mut clock, now) = (stored.clone(), Timestamp::now());
         clock.adjust(&ping.schedule, now);
-        let due = match &turn {
-            Turn::Following => Due::default(),
-            Turn::Alone(after) => clock.due(self.parse, Some(*after), self.missed_until, now),
-            Turn::Leading(mark) => {
+        let due = match &role {
+            Role::Following => Due::default(),
+            Role::Alone(after) => clock.due(self.parse, Some(*after), self.missed_until, now),
+            Role::Leading(mark) => {
                 // A replica that is new to the source takes over what the others have missed.
                 if let Some(mark) = mark.filter(|mark| mark.is_of(&ping.schedule))
                     && clock.earlier.is_none()
@@ -180,8 +181,8 @@ impl Timer<'_> {
         if clock.current != stored.current {
             self.outbox.channel.intake.restart_quiet();
         }
-        if matches!(turn, Turn::Leading(_)) && due.next.is_none_or(|tick| tick > now) {
-            self.reached.send_replace(Some(Mark::new(clock.reached(), &ping.schedule)));
+        if matches!(role, Role::Leading(_)) && due.next.is_none_or(|tick| tick > now) {
+            self.reached.send_replace(Some(Watermark::new(clock.reached(), &ping.schedule)));
         }
         *stored = clock;
         Ok(due.next)

@@ -1,4 +1,4 @@
-//! Checks that a webhook comes from who has the secret.
+//! Checks that a webhook request comes from a sender that has the secret.
 
 use axum::http::HeaderMap;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,7 +15,7 @@ pub enum Scheme {
     Standard,
 }
 
-/// Any of its keys will do, so that they can be rotated.
+/// Verifies signatures. A signature by any of its keys is accepted, so that keys can be rotated.
 #[derive(Debug)]
 pub struct Verifier {
     pub scheme: Scheme,
@@ -43,7 +43,7 @@ impl Verifier {
         let header = |name: &str| {
             headers
                 .get(name)
-                .and_then(|own| own.to_str().ok())
+                .and_then(|value| value.to_str().ok())
                 .ok_or(format!("the header {name} is missing"))
         };
         let (id, time, signatures): (_, _, Vec<_>) = match self.scheme {
@@ -54,7 +54,7 @@ impl Verifier {
             ),
             Scheme::Stripe => {
                 let all = header("stripe-signature")?;
-                let fields = |mark| all.split(',').flat_map(move |own| marked(own, mark));
+                let fields = |mark| all.split(',').flat_map(move |field| marked(field, mark));
                 (
                     None,
                     Some(fields("t=").next().unwrap_or_default()),
@@ -63,7 +63,7 @@ impl Verifier {
             }
             Scheme::Standard => {
                 let signatures = marked(header("webhook-signature")?, "v1,")
-                    .flat_map(|own| BASE64_STANDARD.decode(own));
+                    .flat_map(|encoded| BASE64_STANDARD.decode(encoded));
                 (
                     Some(header("webhook-id")?),
                     Some(header("webhook-timestamp")?),

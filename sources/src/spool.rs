@@ -1,7 +1,7 @@
 //! Where a source's events wait until its outbox takes them.
 //!
-//! A tick or a change has no producer that could be refused and try again. So its event is first
-//! stored in one step with its cause, and only then moved on.
+//! A tick or a change to a resource has no producer that could be refused and try again. So its
+//! event is first stored atomically with its cause, and only then moved to the outbox.
 
 use std::fmt::Debug;
 
@@ -14,19 +14,21 @@ use tokio::sync::watch;
 /// A durable queue of one source's events. A call that fails has changed nothing.
 #[async_trait]
 pub trait Spool: Debug + Send + Sync {
-    /// Shows only what is durable.
+    /// Watches the spool's state, which shows only what is durable.
     fn state(&self) -> watch::Receiver<SpoolState>;
 
-    /// Adds events and replaces the bookmark, in one step. What does not fit counts as lost.
+    /// Adds events and replaces the bookmark, atomically. Events that do not fit count as lost.
     async fn push(&self, events: Vec<Event>, bookmark: String) -> Result<(), String>;
 
-    /// Reads the oldest events. It gives none if the oldest is gone, which then only has to be popped.
+    /// Reads the oldest events. It returns none if the oldest event is gone, and the caller then
+    /// only has to pop that one.
     async fn peek(&self) -> Result<Vec<Event>, String>;
 
-    /// Removes the `count` oldest, which take `bytes`. With a cause, they count as lost.
+    /// Removes the `count` oldest events, which take up `bytes`. If `lost` gives a cause, they
+    /// count as lost.
     async fn pop(&self, count: u64, bytes: u64, lost: Option<String>) -> Result<(), String>;
 
-    /// Ends the report of the loss so far, and returns that.
+    /// Clears the record of the events lost so far, and returns it.
     async fn acknowledge(&self) -> Result<Option<Loss>, String>;
 }
 
@@ -38,9 +40,9 @@ pub struct SpoolState {
     pub first: u64,
     pub next: u64,
     pub bytes: u64,
-    /// How far the source has come, in a form of its own.
+    /// How far the source has come, in a format that the source chooses.
     pub bookmark: String,
-    /// Those that were lost and are not acknowledged, with the latest time and cause.
+    /// The lost events that have not been acknowledged, with the time and cause of the latest loss.
     pub loss: Option<Loss>,
 }
 

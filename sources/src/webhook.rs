@@ -25,14 +25,15 @@ pub struct Webhook {
     pub verifier: Result<Option<Verifier>, String>,
 }
 
-/// Where an attribute's value comes from. The first of the three that has one counts.
+/// Where an attribute's value comes from. The first of `header`, `pointer` and `value` that yields
+/// a value is used.
 #[derive(Debug, Default)]
 pub struct Pick {
     pub header: Option<String>,
     /// A JSON pointer into the body.
     pub pointer: Option<String>,
     pub value: Option<String>,
-    /// For what a header or the body gives.
+    /// This is put in front of a value that comes from a header or the body.
     pub prefix: String,
 }
 
@@ -64,14 +65,16 @@ impl Wrapper for Webhook {
         let mut draft = Draft::default();
         let content_type = headers
             .get(CONTENT_TYPE)
-            .map(|own| String::from_utf8_lossy(own.as_bytes()).into_owned());
+            .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
         let fixed = [
             ("specversion", "1.0".into()),
             ("source", self.source.clone()),
             ("time", Timestamp::now().to_string()),
         ];
-        for (name, value) in
-            fixed.into_iter().chain(values).chain(content_type.map(|own| ("datacontenttype", own)))
+        for (name, value) in fixed
+            .into_iter()
+            .chain(values)
+            .chain(content_type.map(|value| ("datacontenttype", value)))
         {
             draft.text(name, &value)?;
         }
@@ -89,7 +92,8 @@ impl Pick {
         });
         let in_body = self.pointer.as_ref().and_then(|pointer| match json.pointer(pointer)? {
             Value::String(text) => Some(text.clone()),
-            // A larger one has been rounded, and would be taken for another's.
+            // Only 64-bit integers are used. A larger number has been rounded, and could be
+            // mistaken for another event's.
             Value::Number(number) if !number.is_f64() => Some(number.to_string()),
             _ => None,
         });

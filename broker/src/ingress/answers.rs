@@ -6,7 +6,8 @@ use leat_platform::metrics::{Counter, Histogram};
 /// Every status that ingress gives.
 const STATUSES: [u16; 11] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 503];
 
-/// How ingress has answered. An address is no label here, since anyone can make one up.
+/// Metrics of the responses that ingress has given. They are not labelled by address, since a
+/// client can make up any number of addresses.
 #[derive(Debug, Default)]
 pub struct Answers {
     counts: [Counter; STATUSES.len()],
@@ -15,7 +16,10 @@ pub struct Answers {
 
 impl Answers {
     pub(super) fn note(&self, status: StatusCode, time: Duration) {
-        STATUSES.iter().position(|own| status == *own).inspect(|place| self.counts[*place].add(1));
+        STATUSES
+            .iter()
+            .position(|known| status == *known)
+            .inspect(|index| self.counts[*index].add(1));
         self.time.observe(time);
     }
 

@@ -7,9 +7,10 @@ use super::Problem;
 
 /// Demands a bearer token of whoever adds events to a channel.
 pub struct Guard {
-    /// Its subscribers and sources need none, since their authors can read the Secret anyway.
+    /// Subscribers and sources in this namespace need no token, since their authors can read the
+    /// Secret anyway.
     pub namespace: String,
-    /// Any will do. With none, nobody gets in.
+    /// Any one of these tokens is accepted. If there are none, every request is refused.
     pub tokens: Vec<String>,
 }
 
@@ -20,7 +21,7 @@ impl Guard {
                 StatusCode::SERVICE_UNAVAILABLE,
                 "its token-secret cannot be used; see its status",
             )),
-            Some(given) if self.tokens.iter().any(|own| is_same(own, given)) => Ok(()),
+            Some(given) if self.tokens.iter().any(|token| is_same(token, given)) => Ok(()),
             _ => Err(Problem::new(
                 StatusCode::UNAUTHORIZED,
                 "the token is missing or wrong; send Authorization: Bearer TOKEN",

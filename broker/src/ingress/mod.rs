@@ -25,7 +25,8 @@ use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
 
 const ALLOWED: HeaderValue = HeaderValue::from_static("POST, OPTIONS");
-/// For smaller ones, the length of the channel's queue is bound enough.
+/// A body above this size keeps its memory reserved even if its producer disconnects. For smaller
+/// bodies, the length of the channel's queue is bound enough.
 const LARGE_BODY_BYTES: usize = 64 * 1024;
 
 #[derive(Debug)]
@@ -62,11 +63,11 @@ impl Ingress {
                 return Ok(([(ALLOW, ALLOWED)], problem).into_response());
             }
         }
-        // This comes before the body is judged, since a webhook's is no CloudEvent.
+        // This check comes before the body is parsed, since a webhook's body is not a CloudEvent.
         if let Endpoint::Broken(why) = &endpoint {
             return Err(Problem::not_stored("the channel", &why.clone().into()));
         }
-        let IngressPolicy { guard, wrapper } = endpoint.door();
+        let IngressPolicy { guard, wrapper } = endpoint.ingress_policy();
         guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();
         let (mut events, memory) = self.reader.read(request, wrapper).await?;
@@ -83,9 +84,10 @@ impl Ingress {
             Endpoint::Broken(_) => "the channel",
         };
         let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
-        let stored = match memory.as_ref().map_or(0, |own| own.num_permits()) {
+        let stored = match memory.as_ref().map_or(0, |permit| permit.num_permits()) {
             ..=LARGE_BODY_BYTES => endpoint.accept(events, Arrival::Posted).await,
-            // The channel's queue keeps the events if the producer goes, so they must still count.
+            // The channel's queue keeps the events if the producer disconnects, so a task holds
+            // their memory reservation until they are stored.
             _ => {
                 let endpoint = endpoint.clone();
                 let store =
@@ -101,7 +103,8 @@ impl Ingress {
     }
 }
 
-/// Each event is stored with its span, of which its deliveries are then the children.
+/// Starts a span for each event and writes it into the event's `traceparent`, so that the spans of
+/// its deliveries become children of it.
 fn begin_spans(events: &mut [Event], path: &str) -> Vec<Span> {
     let begin = |event: &mut Event| {
         let span = span_for(

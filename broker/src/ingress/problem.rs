@@ -36,7 +36,8 @@ impl Problem {
             AppendError::Closed | AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         let cause = match error {
-            // The cause names paths, Secrets and Kafka's addresses, and anyone may have sent this.
+            // The cause is withheld, because it names paths, Secrets and Kafka's addresses, and
+            // anyone may have sent this request.
             AppendError::Unavailable(_) => {
                 "its storage is not available; try again later, or see `leat doctor`".to_owned()
             }
@@ -72,9 +73,9 @@ impl IntoResponse for Problem {
         if let Some(index) = index {
             body["index"] = index.into();
         }
-        let passes =
+        let is_transient =
             matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
-        let retry_after = passes.then_some([(RETRY_AFTER, "1")]);
+        let retry_after = is_transient.then_some([(RETRY_AFTER, "1")]);
         let challenge =
             (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
         (

@@ -19,13 +19,14 @@ use super::Problem;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 const LINGER: Duration = Duration::from_secs(2);
-/// A small request can take a whole body's memory while it is inflated.
+/// Inflations are limited, because a small compressed request can take as much memory as the
+/// largest body.
 const CONCURRENT_INFLATIONS: usize = 4;
 const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
 /// Parsing a larger body could hold up the runtime for over a millisecond.
 const INLINE_DECODE_BYTES: usize = 256 * 1024;
 
-/// Makes an event of a request that is none, or refuses it.
+/// Turns a request that is not a CloudEvent into one, or refuses it.
 pub trait Wrapper: std::fmt::Debug + Send + Sync {
     fn wrap(&self, headers: &HeaderMap, body: Bytes) -> Result<Event, Problem>;
 }
@@ -67,7 +68,8 @@ impl EventReader {
                 let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
             })?;
-        // Reading would tell a client that waits for a go-ahead to start sending.
+        // The rest of a refused body is discarded, unless the client sent `Expect`: reading would
+        // tell it to start sending.
         if collected.is_err() && !head.headers.contains_key(EXPECT) {
             tokio::spawn(timeout(LINGER, discard(body)));
         }
@@ -109,15 +111,15 @@ impl EventReader {
         Ok((bytes, memory))
     }
 
-    /// The limit holds for what comes out, too.
+    /// Decompresses a gzip body. The size limit applies to the decompressed bytes too.
     async fn inflate(
         &self,
         compressed: Vec<u8>,
         room: usize,
     ) -> Result<(Vec<u8>, Memory), Problem> {
-        let turn = self.inflating.clone().acquire_owned().await;
+        let permit = self.inflating.clone().acquire_owned().await;
         let inflate = move || {
-            let (_turn, mut body) = (turn, Vec::new());
+            let (_permit, mut body) = (permit, Vec::new());
             MultiGzDecoder::new(&compressed[..])
                 .take(room as u64 + 1)
                 .read_to_end(&mut body)
@@ -156,11 +158,11 @@ impl EventReader {
 }
 
 fn is_gzip(headers: &HeaderMap) -> Result<bool, Problem> {
-    // hyper undoes the chunks alone.
+    // hyper decodes only the `chunked` transfer coding.
     if let Some(coding) = headers
         .get_all(TRANSFER_ENCODING)
         .iter()
-        .find(|own| !own.as_bytes().eq_ignore_ascii_case(b"chunked"))
+        .find(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
     {
         let detail =
             format!("Transfer-Encoding {coding:?} is not supported; put gzip in Content-Encoding");
@@ -181,7 +183,8 @@ fn stopping(_: Stopped) -> Problem {
     Problem::new(StatusCode::SERVICE_UNAVAILABLE, "Leat is stopping")
 }
 
-/// Many clients read the answer only once they have sent all, and would see a broken pipe instead.
+/// Reads and drops the rest of a body. Many clients read the response only once they have sent
+/// everything, and would otherwise see a broken pipe.
 async fn discard(mut body: Body) {
     while let Some(Ok(_)) = body.frame().await {}
 }

@@ -11,17 +11,19 @@ use crate::routing::PAGE_RECORDS;
 /// What a subscriber has yet to settle.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Backlog {
-    /// With those in flight and those that are retried.
+    /// The number of unsettled events, including those in flight and those that are being retried.
     pub events: u64,
-    /// Only samples were read.
+    /// Whether `events` was extrapolated from samples of the log.
     pub is_estimate: bool,
     pub in_flight: u64,
     pub retrying: u64,
-    /// Those of them that only wait for a dead-letter sink or the queue to take them.
+    /// How many of `retrying` only wait for a dead-letter sink or the dead-letter queue to take
+    /// them.
     pub given_up: u64,
-    /// When the oldest was stored.
+    /// When the oldest unsettled event was stored.
     pub oldest: Option<Timestamp>,
-    /// The offsets from the oldest to the end, whoever's they are.
+    /// The number of offsets from the oldest unsettled event to the end of the log, whether or not
+    /// their records match this subscriber.
     pub lag: u64,
 }
 
@@ -37,7 +39,7 @@ impl Channel {
         self.backlog_below(&self.log.ends().await?, id, effort).await
     }
 
-    /// Of every subscriber.
+    /// Returns the backlog of every subscriber, sorted by id.
     pub async fn backlogs(&self, effort: Effort) -> Result<Vec<(SubscriberId, Backlog)>, LogError> {
         let (ends, mut all) = (self.log.ends().await?, Vec::new());
         for id in self.subscribers() {
@@ -53,43 +55,45 @@ impl Channel {
         id: &SubscriberId,
         effort: Effort,
     ) -> Result<Backlog, LogError> {
-        let standings = self.standings(id).await?;
-        let end_of = |own: &SubscriberSnapshot| {
-            ends.iter().find(|end| end.partition == own.partition).map_or(0, |end| end.offset)
+        let snapshots = self.snapshots(id).await?;
+        let end_of = |snapshot: &SubscriberSnapshot| {
+            ends.iter().find(|end| end.partition == snapshot.partition).map_or(0, |end| end.offset)
         };
-        let parts = standings.iter().map(|own| self.count(own, end_of(own), effort));
+        let parts = snapshots.iter().map(|snapshot| self.count(snapshot, end_of(snapshot), effort));
         Ok(try_join_all(parts).await?.into_iter().sum())
     }
 
     async fn count(
         &self,
-        standing: &SubscriberSnapshot,
+        snapshot: &SubscriberSnapshot,
         end: Offset,
         effort: Effort,
     ) -> Result<Backlog, LogError> {
-        let SubscriberSnapshot { partition, in_flight, parked, rules, .. } = standing;
+        let SubscriberSnapshot { partition, in_flight, parked, history, .. } = snapshot;
         let at = |offset: Offset| Position { partition: *partition, offset };
         let (mut first, mut oldest) = (parked.keys().chain(in_flight).min().copied(), None);
         if let Some(offset) = first {
-            oldest = self.log.read(at(offset), 1).await?.records.first().map(|own| own.stored_at);
+            oldest =
+                self.log.read(at(offset), 1).await?.records.first().map(|record| record.stored_at);
         }
-        let (mut next, mut waiting, mut is_estimate) = (standing.next, 0, false);
-        let takes_all = **rules.current() == Filter::EVERYTHING && rules.since() <= next;
+        let (mut next, mut waiting, mut is_estimate) = (snapshot.next, 0, false);
+        let takes_all = **history.current() == Filter::EVERYTHING && history.since() <= next;
         for pages_left in (0..effort as u64).rev() {
             if next >= end {
                 break;
             }
-            let (page, mut own) = (self.log.read(at(next), PAGE_RECORDS).await?, 0);
+            let (page, mut matched) = (self.log.read(at(next), PAGE_RECORDS).await?, 0);
             for record in page
                 .records
                 .iter()
-                .filter(|own| !parked.contains_key(&own.offset) && rules.admit(own))
+                .filter(|record| !parked.contains_key(&record.offset) && history.admit(record))
             {
                 (first, oldest) =
                     (first.or(Some(record.offset)), oldest.or(Some(record.stored_at)));
-                own += 1;
+                matched += 1;
             }
-            // What the pages that are left cannot cover is skipped evenly, and taken to be like this one.
+            // If the remaining pages cannot cover the rest of the log, an equal stretch is skipped
+            // after each page, and is assumed to match at the same rate as that page.
             let (span, rest) = ((page.next - next).max(1), end.saturating_sub(page.next));
             let skipped = match page.records.is_empty() && pages_left > 0 {
                 true => 0,
@@ -97,15 +101,16 @@ impl Channel {
                 false => rest.saturating_sub(span * pages_left) / (pages_left + 1),
             };
             (next, is_estimate) = (page.next + skipped, is_estimate || skipped > 0);
-            waiting += own + skipped * own / span;
+            waiting += matched + skipped * matched / span;
             yield_now().await;
         }
         let (in_flight, retrying) = (in_flight.len() as u64, parked.len() as u64);
         Ok(Backlog {
             events: waiting + in_flight + retrying,
             is_estimate,
-            given_up: parked.values().filter(|own| own.stage != Stage::Subscriber).count() as u64,
-            in_flight: in_flight.saturating_sub(standing.following.len() as u64),
+            given_up: parked.values().filter(|retry| retry.stage != Stage::Subscriber).count()
+                as u64,
+            in_flight: in_flight.saturating_sub(snapshot.following.len() as u64),
             retrying,
             oldest,
             lag: end.saturating_sub(first.unwrap_or(next)),

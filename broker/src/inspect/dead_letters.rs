@@ -8,34 +8,34 @@ use serde::{Deserialize, Serialize};
 use crate::Channel;
 use crate::routing::FilterHistory;
 
-/// Letters may be large, and a page is held whole.
-const PAGE_LETTERS: usize = 64;
+/// The page size is small, because dead letters may be large and a whole page is held in memory.
+const PAGE_DEAD_LETTERS: usize = 64;
 
-/// Which dead letters are meant. A list that is empty allows any.
+/// Selects dead letters. An empty list allows any value.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Selection {
     pub ids: Vec<String>,
     pub types: Vec<String>,
-    /// Zero stands for no answer at all.
+    /// The HTTP statuses of the failures. Zero stands for no response at all.
     pub statuses: Vec<u16>,
-    /// Of their burial.
+    /// `since` and `until` bound the time at which the event was dead-lettered.
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
 }
 
 impl Selection {
-    fn includes(&self, DeadLetter { event, burial }: &DeadLetter) -> bool {
+    fn includes(&self, DeadLetter { event, burial: failed_delivery }: &DeadLetter) -> bool {
         let allows = |wanted: &[String], name: &str| {
             wanted.is_empty()
-                || event.text(name).is_some_and(|own| wanted.iter().any(|one| *one == own))
+                || event.text(name).is_some_and(|actual| wanted.iter().any(|one| *one == actual))
         };
         allows(&self.ids, "id")
             && allows(&self.types, "type")
             && (self.statuses.is_empty()
-                || self.statuses.contains(&burial.failure.status.unwrap_or(0)))
-            && self.since.is_none_or(|since| burial.dead_lettered_at >= since)
-            && self.until.is_none_or(|until| burial.dead_lettered_at < until)
+                || self.statuses.contains(&failed_delivery.failure.status.unwrap_or(0)))
+            && self.since.is_none_or(|since| failed_delivery.dead_lettered_at >= since)
+            && self.until.is_none_or(|until| failed_delivery.dead_lettered_at < until)
     }
 }
 
@@ -44,10 +44,11 @@ impl Selection {
 pub struct DeadLetterScan {
     subscriber: Option<SubscriberId>,
     selection: Selection,
-    /// If it is set, only the letters of that one are selected, or else only those of earlier ones.
+    /// If this is set, the scan selects only the dead letters of earlier subscribers of the same
+    /// name (`true`), or only those of the present one (`false`).
     incarnation: Option<(Arc<Incarnation>, bool)>,
     after: Option<u64>,
-    /// How many of the subscriber's it has passed, selected or not.
+    /// How many of the subscriber's dead letters the scan has read, selected or not.
     pub seen: u64,
 }
 
@@ -56,18 +57,20 @@ impl DeadLetterScan {
         Self { subscriber, selection, incarnation: None, after: None, seen: 0 }
     }
 
-    /// Leaves out either the letters of earlier subscribers of the name, or all but those.
+    /// Restricts the scan to the dead letters of earlier subscribers of the same name if
+    /// `wants_earlier` is set, and otherwise to those of the present subscriber.
     #[must_use]
     pub fn of(self, incarnation: Arc<Incarnation>, wants_earlier: bool) -> Self {
         Self { incarnation: Some((incarnation, wants_earlier)), ..self }
     }
 
-    /// Each with its number. A page may be empty.
+    /// Returns the next page of dead letters, each with its number, or `None` at the end. A page
+    /// may be empty.
     pub async fn next(
         &mut self,
         log: &dyn Log,
     ) -> Result<Option<Vec<(u64, DeadLetter)>>, LogError> {
-        let mut page = log.dead_letters(self.after, PAGE_LETTERS).await?;
+        let mut page = log.dead_letters(self.after, PAGE_DEAD_LETTERS).await?;
         let Some((last, _)) = page.last() else { return Ok(None) };
         self.after = Some(*last);
         page.retain(|(_, letter)| {
@@ -87,21 +90,28 @@ impl DeadLetterScan {
 #[derive(Debug)]
 pub struct Incarnation {
     created: Timestamp,
-    /// Empty for a channel that the subscriber is not on.
-    rules: HashMap<Partition, FilterHistory>,
+    /// The subscriber's filter history in each partition. It is empty for a channel that the
+    /// subscriber is not on.
+    history: HashMap<Partition, FilterHistory>,
 }
 
 impl Incarnation {
-    /// For the letters of any channel but the subscriber's own.
+    /// Makes an incarnation for checking the dead letters of a channel that the subscriber is not
+    /// on.
     pub fn elsewhere(created: Timestamp) -> Self {
-        Self { created, rules: HashMap::new() }
+        Self { created, history: HashMap::new() }
     }
 
-    /// Whether the letter is an earlier subscriber's. Neither sign is enough alone: a new replica
-    /// creates its resources anew, and a channel can be replaced beneath a subscriber that stays.
-    pub fn follows(&self, burial: &FailedDelivery) -> bool {
-        burial.dead_lettered_at.as_second() <= self.created.as_second()
-            && self.rules.get(&burial.position.partition).is_none_or(|it| it.postdate(burial))
+    /// Whether the dead letter belongs to an earlier subscriber of the same name. Both the
+    /// resource's creation time and the filter history must say so, because neither is enough
+    /// alone: a new replica creates its resources anew, and a channel can be replaced while its
+    /// subscriber stays.
+    pub fn follows(&self, failed_delivery: &FailedDelivery) -> bool {
+        failed_delivery.dead_lettered_at.as_second() <= self.created.as_second()
+            && self
+                .history
+                .get(&failed_delivery.position.partition)
+                .is_none_or(|history| history.postdate(failed_delivery))
     }
 }
 
@@ -112,7 +122,10 @@ impl Channel {
         id: &SubscriberId,
         created: Timestamp,
     ) -> Result<Incarnation, LogError> {
-        let standings = self.standings(id).await?.into_iter();
-        Ok(Incarnation { created, rules: standings.map(|it| (it.partition, it.rules)).collect() })
+        let snapshots = self.snapshots(id).await?.into_iter();
+        Ok(Incarnation {
+            created,
+            history: snapshots.map(|snapshot| (snapshot.partition, snapshot.history)).collect(),
+        })
     }
 }

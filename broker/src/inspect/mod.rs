@@ -1,5 +1,5 @@
-//! Answers to an operator's questions. All are worked out from the log, the subscribers' progress and
-//! the records of failures, so a delivery pays nothing for them.
+//! Answers to an operator's questions. All are worked out from the log, the subscribers' progress
+//! and the records of failures, so they add no cost to a delivery.
 
 mod backlog;
 mod dead_letters;

@@ -1,4 +1,5 @@
-//! Readers that are no subscribers: they hold nothing back, and nobody waits for them.
+//! Reads a log without subscribing to it. Such a reader does not keep records from being trimmed,
+//! and nothing waits for it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -37,7 +38,8 @@ impl Scan {
         Ok(Self { left: starts.into_iter().filter_map(range).collect(), log })
     }
 
-    /// Leaves at most that many offsets, from the partitions' ends in proportion.
+    /// Limits the scan to at most `most` offsets. Each partition keeps its newest ones, in
+    /// proportion to its size.
     pub fn newest(mut self, most: u64) -> Self {
         let share = (most as f64 / self.left() as f64).min(1.0);
         for (_, offsets) in &mut self.left {
@@ -46,7 +48,7 @@ impl Scan {
         self
     }
 
-    /// In offsets.
+    /// How many offsets are still to be read.
     pub fn left(&self) -> u64 {
         self.left.iter().map(|(_, offsets)| offsets.end - offsets.start).sum()
     }
@@ -57,7 +59,7 @@ impl Scan {
         while let Some((partition, records)) = self.next().await? {
             if let Some(first) = records.first() {
                 oldest = Some(first.stored_at.min(oldest.unwrap_or(Timestamp::MAX)));
-                self.left.retain(|(own, _)| *own != partition);
+                self.left.retain(|(other, _)| *other != partition);
             }
         }
         Ok(oldest)
@@ -76,7 +78,8 @@ impl Scan {
     }
 }
 
-/// The records that come from now on. One that is read slowly falls behind, and skips what is trimmed.
+/// Streams the records that are appended from now on. A slow consumer falls behind, and skips the
+/// records that are trimmed meanwhile.
 pub async fn follow(
     log: Arc<dyn Log>,
 ) -> Result<impl Stream<Item = Result<Vec<Record>, LogError>>, LogError> {

@@ -5,20 +5,21 @@ use leat_channel::{LogError, Offset, Parked, Partition, SubscriberId};
 use crate::Channel;
 use crate::routing::FilterHistory;
 
-/// Where a subscriber stands in one partition.
+/// A subscriber's progress in one partition.
 #[derive(Debug)]
 pub(crate) struct SubscriberSnapshot {
     pub partition: Partition,
     pub next: Offset,
     pub in_flight: BTreeSet<Offset>,
-    /// Those of them that wait for an earlier event with their key.
+    /// The offsets in `in_flight` that wait for an earlier event with the same key.
     pub following: BTreeSet<Offset>,
     pub parked: BTreeMap<Offset, Parked>,
-    pub rules: FilterHistory,
+    pub history: FilterHistory,
 }
 
 impl SubscriberSnapshot {
-    /// Whether it has nothing more to do with that record, be it its own or not.
+    /// Whether the subscriber has finished with the record at `offset`, by settling it or by
+    /// passing over it.
     pub fn is_past(&self, offset: Offset) -> bool {
         offset < self.next
             && !self.in_flight.contains(&offset)
@@ -27,25 +28,29 @@ impl SubscriberSnapshot {
 }
 
 impl Channel {
-    /// As it is now in this process's partitions, and as it was last saved in the others.
-    pub(crate) async fn standings(
+    /// Returns the subscriber's progress in each partition: the live state where this process owns
+    /// the partition, and the last saved state elsewhere.
+    pub(crate) async fn snapshots(
         &self,
         id: &SubscriberId,
     ) -> Result<Vec<SubscriberSnapshot>, LogError> {
         let Some(filter) = self.filter(id) else { return Ok(Vec::new()) };
-        // In the order in which a delivery moves, so that none slips between the two.
-        let feeds = self.feeds.all();
-        let mut live: HashMap<_, _> =
-            feeds.iter().filter_map(|feed| Some((feed.partition, feed.snapshot(id)?))).collect();
-        let accounts = self.log.subscriber_states(id).await?;
-        let standings = accounts.into_iter().map(|(partition, resume)| {
-            let (progress, released, following, rules) = match live.remove(&partition) {
-                Some((checkpoint, following, rules)) => {
-                    (checkpoint.progress, checkpoint.released, following, rules)
+        // The live state is read before the stored state. A delivery moves from in flight to parked
+        // in the same order, so none is missed between the two reads.
+        let readers = self.router.readers();
+        let mut live: HashMap<_, _> = readers
+            .iter()
+            .filter_map(|reader| Some((reader.partition, reader.snapshot(id)?)))
+            .collect();
+        let states = self.log.subscriber_states(id).await?;
+        let snapshots = states.into_iter().map(|(partition, resume)| {
+            let (progress, released, following, history) = match live.remove(&partition) {
+                Some((checkpoint, following, history)) => {
+                    (checkpoint.progress, checkpoint.released, following, history)
                 }
                 None => {
-                    let rules = FilterHistory::read(&resume, &filter);
-                    (resume.progress, Vec::new(), BTreeSet::new(), rules)
+                    let history = FilterHistory::read(&resume, &filter);
+                    (resume.progress, Vec::new(), BTreeSet::new(), history)
                 }
             };
             let (mut parked, mut in_flight) =
@@ -58,9 +63,9 @@ impl Channel {
                 in_flight,
                 following,
                 parked,
-                rules,
+                history,
             }
         });
-        Ok(standings.collect())
+        Ok(snapshots.collect())
     }
 }

@@ -18,105 +18,112 @@ pub struct TracedArrival {
     pub position: Position,
     pub stored_at: Timestamp,
     pub event: Event,
-    /// Otherwise only its dead letters are left, and nothing is known of other subscribers.
+    /// Whether the log still has the record. If not, only its dead letters are left, and nothing is
+    /// known of other subscribers.
     pub is_retained: bool,
-    /// How often it has come again and been dropped, within the window.
+    /// How many duplicates of the event were dropped within the deduplication window.
     pub repeats: u32,
     pub deliveries: BTreeMap<SubscriberId, DeliveryState>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum DeliveryState {
-    /// With whether it was an earlier filter that said so.
+    /// The filter rejected the event. The flag says whether that was an earlier filter than the
+    /// current one.
     NotMatched(Mismatch, bool),
-    /// It came while the subscriber was being removed.
+    /// The event arrived while the subscriber was being removed.
     Closed,
     Waiting,
-    /// For an earlier event with its key.
+    /// The event waits for an earlier event with the same key.
     Following,
-    /// For a sink that is not there, as this says.
+    /// The event waits for a sink that is unavailable, for the reason given.
     Stranded(String),
     InFlight,
     Parked(Parked),
     Delivered,
     DeadLettered(FailedDelivery),
     Recorded(Fate),
-    /// It came before the subscriber, or before what is known of it.
+    /// The event arrived before the subscriber existed, or before its known history begins.
     TooEarly,
-    /// It is settled, under a filter that is not known any more. With whether today's would match.
+    /// The event is settled, under a filter that is no longer known. The flag says whether the
+    /// current filter would match it.
     FilterForgotten(bool),
-    /// It matched and is settled, but may have been given up.
+    /// The event matched and is settled, but it is not known whether it was delivered or given up.
     FateForgotten,
 }
 
 impl Channel {
-    /// `found` are the log's records with that id. Its dead letters are looked for here.
+    /// Traces the event with that `id`. The caller passes the log's records with the id as `found`,
+    /// and this function looks for its dead letters.
     pub async fn trace(
         &self,
         id: &str,
         found: Vec<(Position, Record)>,
     ) -> Result<Vec<TracedArrival>, LogError> {
-        // Progress, the queue, closures: a delivery that moves on meanwhile is met again.
+        // Progress is read first, then the dead-letter queue, then the recorded fates. A delivery
+        // moves in the same order, so one that moves on meanwhile is seen at a later step.
         let mut seen: Vec<_> = found.iter().map(|_| BTreeMap::new()).collect();
         for subscriber in self.subscribers().into_iter().filter(|_| !found.is_empty()) {
-            let standings = self.standings(&subscriber).await?;
+            let snapshots = self.snapshots(&subscriber).await?;
             for ((position, record), deliveries) in found.iter().zip(&mut seen) {
-                let standing = standings.iter().find(|own| own.partition == position.partition);
-                let whereabouts =
-                    standing.map_or(DeliveryState::Waiting, |own| by_progress(own, record));
+                let snapshot =
+                    snapshots.iter().find(|snapshot| snapshot.partition == position.partition);
+                let state = snapshot
+                    .map_or(DeliveryState::Waiting, |snapshot| by_progress(snapshot, record));
                 let stranded = self
                     .subscriber(&subscriber)
-                    .and_then(|own| own.waits_for())
-                    .filter(|_| whereabouts == DeliveryState::InFlight);
-                deliveries.insert(
-                    subscriber.clone(),
-                    stranded.map_or(whereabouts, DeliveryState::Stranded),
-                );
+                    .and_then(|subscriber| subscriber.waits_for())
+                    .filter(|_| state == DeliveryState::InFlight);
+                deliveries
+                    .insert(subscriber.clone(), stranded.map_or(state, DeliveryState::Stranded));
             }
         }
         let dedup = self.dedup().await;
-        let sighting = |((position, record), deliveries): ((Position, Record), _)| TracedArrival {
-            position,
-            stored_at: record.stored_at,
-            repeats: dedup.as_ref().map_or(0, |own| own.repeats(&record.event)),
-            event: record.event,
-            is_retained: true,
-            deliveries,
-        };
-        let mut sightings: Vec<_> = found.into_iter().zip(seen).map(sighting).collect();
-        TracedArrival::add_dead_letters(&mut sightings, id, &*self.log).await?;
-        for TracedArrival { position, stored_at, deliveries, .. } in &mut sightings {
-            for (subscriber, whereabouts) in deliveries {
+        let to_arrival =
+            |((position, record), deliveries): ((Position, Record), _)| TracedArrival {
+                position,
+                stored_at: record.stored_at,
+                repeats: dedup.as_ref().map_or(0, |dedup| dedup.repeats(&record.event)),
+                event: record.event,
+                is_retained: true,
+                deliveries,
+            };
+        let mut arrivals: Vec<_> = found.into_iter().zip(seen).map(to_arrival).collect();
+        TracedArrival::add_dead_letters(&mut arrivals, id, &*self.log).await?;
+        for TracedArrival { position, stored_at, deliveries, .. } in &mut arrivals {
+            for (subscriber, state) in deliveries {
                 if !matches!(
-                    whereabouts,
+                    state,
                     DeliveryState::Delivered
                         | DeliveryState::FilterForgotten(_)
                         | DeliveryState::TooEarly
                 ) {
                     continue;
                 }
-                let has_gaps =
-                    self.subscriber(subscriber).is_some_and(|own| own.has_unnoted_dead_letters());
+                let has_gaps = self
+                    .subscriber(subscriber)
+                    .is_some_and(|subscriber| subscriber.has_unnoted_dead_letters());
                 match self.log.fate(subscriber, *position, *stored_at).await? {
-                    FateLookup::Closed(closure) => *whereabouts = DeliveryState::Recorded(closure),
+                    FateLookup::Closed(fate) => *state = DeliveryState::Recorded(fate),
                     FateLookup::Nothing if !has_gaps => {}
-                    _ if *whereabouts == DeliveryState::Delivered => {
-                        *whereabouts = DeliveryState::FateForgotten
+                    _ if *state == DeliveryState::Delivered => {
+                        *state = DeliveryState::FateForgotten
                     }
                     _ => {}
                 }
             }
         }
-        Ok(sightings)
+        Ok(arrivals)
     }
 }
 
 impl TracedArrival {
-    /// An id can be used any number of times. As many again may be found among the dead letters.
+    /// The most arrivals that are traced in the log, since an id can be used any number of times.
+    /// As many again may be found among the dead letters.
     pub const MOST: usize = 100;
 
     pub async fn add_dead_letters(
-        sightings: &mut Vec<Self>,
+        arrivals: &mut Vec<Self>,
         id: &str,
         log: &dyn Log,
     ) -> Result<(), LogError> {
@@ -127,10 +134,11 @@ impl TracedArrival {
         while let Some(page) = letters.next(log).await? {
             for (_, letter) in page {
                 let FailedDelivery { position, stored_at, .. } = letter.burial;
-                let is_it = |own: &Self| (own.position, own.stored_at) == (position, stored_at);
-                if !sightings.iter().any(is_it) && sightings.len() < 2 * Self::MOST {
+                let is_same_arrival =
+                    |arrival: &Self| (arrival.position, arrival.stored_at) == (position, stored_at);
+                if !arrivals.iter().any(is_same_arrival) && arrivals.len() < 2 * Self::MOST {
                     let deliveries = BTreeMap::new();
-                    sightings.push(Self {
+                    arrivals.push(Self {
                         position,
                         stored_at,
                         event: letter.event,
@@ -139,8 +147,9 @@ impl TracedArrival {
                         deliveries,
                     });
                 }
-                if let Some(own) = sightings.iter_mut().find(|own| is_it(own)) {
-                    own.deliveries.insert(
+                if let Some(arrival) = arrivals.iter_mut().find(|arrival| is_same_arrival(arrival))
+                {
+                    arrival.deliveries.insert(
                         letter.burial.subscriber.clone(),
                         DeliveryState::DeadLettered(letter.burial),
                     );
@@ -151,23 +160,24 @@ impl TracedArrival {
     }
 }
 
-/// "Delivered" here is only "settled".
-fn by_progress(standing: &SubscriberSnapshot, record: &Record) -> DeliveryState {
-    let (offset, rules) = (record.offset, &standing.rules);
-    if let Some(parked) = standing.parked.get(&offset) {
+/// Works out a delivery's state from the subscriber's progress alone. `Delivered` here means only
+/// that the event is settled; it may have been dead-lettered.
+fn by_progress(snapshot: &SubscriberSnapshot, record: &Record) -> DeliveryState {
+    let (offset, history) = (record.offset, &snapshot.history);
+    if let Some(parked) = snapshot.parked.get(&offset) {
         return DeliveryState::Parked(parked.clone());
     }
-    let filter = rules.at(offset);
-    match filter.explain(&record.event).filter(|_| !rules.admit(record)) {
-        _ if standing.following.contains(&offset) => DeliveryState::Following,
-        _ if standing.in_flight.contains(&offset) => DeliveryState::InFlight,
-        _ if offset < rules.began() => DeliveryState::TooEarly,
-        _ if offset < rules.forgotten => {
-            DeliveryState::FilterForgotten(rules.current().matches(&record.event))
+    let filter = history.at(offset);
+    match filter.explain(&record.event).filter(|_| !history.admit(record)) {
+        _ if snapshot.following.contains(&offset) => DeliveryState::Following,
+        _ if snapshot.in_flight.contains(&offset) => DeliveryState::InFlight,
+        _ if offset < history.began() => DeliveryState::TooEarly,
+        _ if offset < history.forgotten => {
+            DeliveryState::FilterForgotten(history.current().matches(&record.event))
         }
         Some(_) if *filter == Filter::NOTHING => DeliveryState::Closed,
-        Some(mismatch) => DeliveryState::NotMatched(mismatch, offset < rules.since()),
-        None if standing.is_past(offset) => DeliveryState::Delivered,
+        Some(mismatch) => DeliveryState::NotMatched(mismatch, offset < history.since()),
+        None if snapshot.is_past(offset) => DeliveryState::Delivered,
         None => DeliveryState::Waiting,
     }
 }

@@ -1,4 +1,4 @@
-//! The routing state of one partition. Nothing here waits.
+//! The routing state of one partition: a cursor for each subscriber. Nothing here blocks or awaits.
 
 use std::sync::Arc;
 
@@ -12,15 +12,17 @@ use super::filter_history::{FilterChange, FilterHistory, takes_defects};
 use super::succession::{Barrier, Successions};
 use crate::SubscribeError;
 
-/// Subscribers that stopped together have saved their places about this close.
+/// A catch-up read starts up to this many offsets early, so that it can serve other subscribers
+/// too. Subscribers that stopped together have saved offsets about this close.
 const MEETING_DISTANCE: Offset = 50_000;
 
 #[derive(Debug)]
 pub(super) struct Cursors {
     /// The shared reader has routed everything below this.
     pub head: Offset,
-    seats: IndexMap<SubscriberId, Cursor>,
-    /// Over the seats' current filters, in their order; built when it is next needed.
+    cursors: IndexMap<SubscriberId, Cursor>,
+    /// An index over the cursors' current filters, in the cursors' order. It is built when it is
+    /// next needed.
     index: Option<Index>,
     successions: Arc<Successions>,
 }
@@ -28,51 +30,56 @@ pub(super) struct Cursors {
 #[derive(Debug)]
 pub(super) struct Cursor {
     pub subscriber: Arc<Subscriber>,
-    pub lane: Arc<PartitionDispatcher>,
-    pub rules: FilterHistory,
-    /// The rules as the log has them.
-    pub saved_rules: Option<FilterHistory>,
-    /// Going by what the log has, nothing below this will be read and judged again.
+    pub dispatcher: Arc<PartitionDispatcher>,
+    pub history: FilterHistory,
+    /// The filter history as it was last saved in the log.
+    pub saved_history: Option<FilterHistory>,
+    /// According to the progress saved in the log, no record below this offset will be read and
+    /// filtered again.
     pub saved_next: Offset,
-    /// Everything of its own below this was offered to the lane.
+    /// Every matching record below this offset has been offered to the dispatcher.
     pub offered: Offset,
-    /// Set while it drains on a shared log. What lies beyond is left for whoever still wants it.
+    /// While the subscriber drains on a shared log, its checkpoints stop at this offset. Later
+    /// records are left for any replica that still wants them.
     pub ceiling: Option<Offset>,
-    /// The task that reads for it while it is not with the shared reader.
+    /// The task that reads for this subscriber while it does not follow the shared reader.
     pub catching_up: Option<AbortOnDropHandle<()>>,
 }
 
 impl Cursor {
-    /// A seat with the shared reader moves along with it at no cost.
+    /// Returns the first offset that has not been read for this subscriber. A cursor that follows
+    /// the shared reader advances with `head`, without being updated.
     pub fn unread(&self, head: Offset) -> Offset {
         if self.catching_up.is_some() { self.offered } else { self.offered.max(head) }
     }
 
     pub fn checkpoint(&self, head: Offset) -> Checkpoint {
-        self.lane.checkpoint(self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX)))
+        self.dispatcher.checkpoint(self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX)))
     }
 
     /// What `saved_next` will be once the log has `progress`. A shared log that has no room for
     /// every unsettled delivery reads again from the first that it left out.
     pub fn never_read_again(&self, progress: &Progress, is_shared: bool) -> Offset {
-        match (is_shared, self.lane.parked()) {
+        match (is_shared, self.dispatcher.parked()) {
             (false, _) => progress.next,
             (true, 0) => progress.in_flight.iter().copied().fold(progress.next, Offset::min),
             (true, _) => self.saved_next,
         }
     }
 
-    /// Applies `filter` from `boundary` on, or from what it has not been offered yet.
+    /// Applies `filter` from `boundary` on, or from the first offset that has not been offered yet
+    /// if that is later.
     pub fn change_filter(
         &mut self,
         FilterChange { filter, replaces_another, .. }: &FilterChange,
         boundary: Offset,
         is_shared: bool,
     ) -> Result<(), SubscribeError> {
-        // One that returns takes what it had left for other replicas, unless it went under another name.
+        // A draining subscriber that is reopened takes the records that it had left for other
+        // replicas, unless they went to it under another name.
         let returns_at = self.ceiling.filter(|_| !replaces_another || **filter == Filter::NOTHING);
         let boundary = returns_at.unwrap_or(boundary.max(self.offered));
-        self.rules.change(filter.clone(), boundary, self.saved_next)?;
+        self.history.change(filter.clone(), boundary, self.saved_next)?;
         self.offered = self.offered.min(boundary);
         self.ceiling = (is_shared && **filter == Filter::NOTHING).then_some(boundary);
         Ok(())
@@ -81,109 +88,120 @@ impl Cursor {
 
 impl Cursors {
     pub fn new(head: Offset, successions: Arc<Successions>) -> Self {
-        Self { head, seats: IndexMap::new(), index: None, successions }
+        Self { head, cursors: IndexMap::new(), index: None, successions }
     }
 
-    pub fn barrier(&self, seat: &Cursor) -> Option<Barrier> {
-        self.successions.barrier(seat, self)
+    pub fn barrier(&self, cursor: &Cursor) -> Option<Barrier> {
+        self.successions.barrier(cursor, self)
     }
 
-    /// The shared reader knows only current filters, never goes back, and waits for nobody.
-    pub fn may_follow(&self, seat: &Cursor) -> bool {
-        seat.offered >= self.head.max(seat.rules.since()) && self.barrier(seat).is_none()
+    /// Whether the cursor can follow the shared reader, which knows only the current filters, never
+    /// goes back, and waits for no subscriber.
+    pub fn may_follow(&self, cursor: &Cursor) -> bool {
+        cursor.offered >= self.head.max(cursor.history.since()) && self.barrier(cursor).is_none()
     }
 
     pub fn get(&self, id: &SubscriberId) -> Option<&Cursor> {
-        self.seats.get(id)
+        self.cursors.get(id)
     }
 
-    /// Whoever changes the seat's rules must call [`reindex`](Self::reindex).
+    /// A caller that changes the cursor's filter history must call [`reindex`](Self::reindex).
     pub fn get_mut(&mut self, id: &SubscriberId) -> Option<&mut Cursor> {
-        self.seats.get_mut(id)
+        self.cursors.get_mut(id)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.seats.is_empty()
+        self.cursors.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Cursor> {
-        self.seats.values()
+        self.cursors.values()
     }
 
-    pub fn insert(&mut self, id: SubscriberId, seat: Cursor) {
-        self.seats.insert(id, seat);
+    pub fn insert(&mut self, id: SubscriberId, cursor: Cursor) {
+        self.cursors.insert(id, cursor);
         self.reindex();
     }
 
     pub fn remove(&mut self, id: &SubscriberId) -> Option<Cursor> {
         self.reindex();
-        self.seats.swap_remove(id)
+        self.cursors.swap_remove(id)
     }
 
     pub fn reindex(&mut self) {
         self.index = None;
     }
 
-    /// Where to read for a seat that is at `from`: a little earlier, if others can then come along.
+    /// Returns where to start reading for a cursor that is at `from`. That is a little earlier if
+    /// the read can then serve other cursors that are behind.
     pub fn meeting_point(&self, from: Offset) -> Offset {
-        let behind = self.iter().filter(|seat| seat.catching_up.is_some() && seat.offered < from);
-        let near =
-            behind.filter(|seat| from - seat.offered <= MEETING_DISTANCE && seat.lane.has_room());
-        near.map(|seat| seat.offered).min().unwrap_or(from)
+        let behind =
+            self.iter().filter(|cursor| cursor.catching_up.is_some() && cursor.offered < from);
+        let near = behind.filter(|cursor| {
+            from - cursor.offered <= MEETING_DISTANCE && cursor.dispatcher.has_room()
+        });
+        near.map(|cursor| cursor.offered).min().unwrap_or(from)
     }
 
-    /// Offers a page that begins at `from` to every seat that is behind and has come that far.
+    /// Offers a page that begins at `from` to every cursor that is catching up and whose next
+    /// offset lies in the page.
     pub fn catch_up(&mut self, from: Offset, page: &Page) {
-        let limit = |seat: &Cursor| {
-            let has_come = seat.catching_up.is_some() && (from..page.next).contains(&seat.offered);
-            has_come.then(|| self.barrier(seat).map_or(Offset::MAX, |(offset, _)| offset))
+        let limit = |cursor: &Cursor| {
+            let has_come =
+                cursor.catching_up.is_some() && (from..page.next).contains(&cursor.offered);
+            has_come.then(|| self.barrier(cursor).map_or(Offset::MAX, |(offset, _)| offset))
         };
         let limits: Vec<_> = self.iter().map(limit).collect();
-        let takers = self.seats.values_mut().zip(limits);
-        let mut takers: Vec<_> = takers.filter_map(|(seat, limit)| Some((seat, limit?))).collect();
+        let receivers = self.cursors.values_mut().zip(limits);
+        let mut receivers: Vec<_> =
+            receivers.filter_map(|(cursor, limit)| Some((cursor, limit?))).collect();
         for record in &page.records {
             let candidate = Candidate::new(&record.event);
-            // One whose lane is full, or whose turn it is not, stays at this record.
-            takers.retain_mut(|(seat, limit)| {
-                let is_refused = record.offset >= seat.offered
-                    && seat.rules.admit_as(record, &candidate)
-                    && (record.offset >= *limit || !seat.lane.offer(record));
+            // A cursor stops at this record if its dispatcher is full, or if it must wait for its
+            // predecessor.
+            receivers.retain_mut(|(cursor, limit)| {
+                let is_refused = record.offset >= cursor.offered
+                    && cursor.history.admit_as(record, &candidate)
+                    && (record.offset >= *limit || !cursor.dispatcher.offer(record));
                 if is_refused {
-                    seat.offered = record.offset;
+                    cursor.offered = record.offset;
                 }
                 !is_refused
             });
         }
-        takers.into_iter().for_each(|(seat, _)| seat.offered = page.next);
+        receivers.into_iter().for_each(|(cursor, _)| cursor.offered = page.next);
     }
 
-    /// Offers each record to the seats that follow and want it. One whose lane is full gets a
-    /// reader of its own from `catch_up`. Returns how many records nobody wants.
+    /// Offers each record to the cursors that follow the shared reader and match it. A cursor whose
+    /// dispatcher is full gets its own reader task from `catch_up`. Returns how many records
+    /// matched no subscriber.
     pub fn route(
         &mut self,
         page: &Page,
         catch_up: impl Fn(&SubscriberId) -> AbortOnDropHandle<()>,
     ) -> u64 {
         let index = self.index.get_or_insert_with(|| {
-            Index::new(self.seats.values().map(|seat| seat.rules.current().clone()).collect())
+            Index::new(
+                self.cursors.values().map(|cursor| cursor.history.current().clone()).collect(),
+            )
         });
-        let (mut places, mut unmatched) = (Vec::new(), 0);
+        let (mut matched, mut unmatched) = (Vec::new(), 0);
         for record in &page.records {
             if record.defect.is_none() {
-                index.matches(&record.event, &mut places);
+                index.matches(&record.event, &mut matched);
             } else {
-                places = (0..self.seats.len()).collect();
-                places.retain(|&place| takes_defects(self.seats[place].rules.current()));
+                matched = (0..self.cursors.len()).collect();
+                matched.retain(|&position| takes_defects(self.cursors[position].history.current()));
             }
-            unmatched += u64::from(places.is_empty());
-            for &place in &places {
-                if let Some((id, seat)) = self.seats.get_index_mut(place)
-                    && seat.catching_up.is_none()
-                    && record.offset >= seat.offered
-                    && !seat.lane.offer(record)
+            unmatched += u64::from(matched.is_empty());
+            for &position in &matched {
+                if let Some((id, cursor)) = self.cursors.get_index_mut(position)
+                    && cursor.catching_up.is_none()
+                    && record.offset >= cursor.offered
+                    && !cursor.dispatcher.offer(record)
                 {
-                    seat.offered = record.offset;
-                    seat.catching_up = Some(catch_up(id));
+                    cursor.offered = record.offset;
+                    cursor.catching_up = Some(catch_up(id));
                 }
             }
         }

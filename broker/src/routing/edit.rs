@@ -1,8 +1,8 @@
 //! Changes any number of a channel's subscribers at one position in its log.
 //!
-//! The readers stand still while the position is chosen, journalled and given to every subscriber.
-//! So each event is judged wholly by the filters before the edit, or wholly by those after it.
-//! Producers are not held up.
+//! The readers are paused while the position is chosen, journalled and given to every subscriber.
+//! So each event is matched either against all the filters before the edit, or against all those
+//! after it. Producers are not held up.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -19,31 +19,34 @@ use super::journal::{Entry, Journal};
 use super::{FilterHistory, Router, Subscription};
 use crate::SubscribeError;
 
-/// A subscriber as it should be.
+/// The desired configuration of a subscriber.
 #[derive(Debug, Clone)]
 pub struct SubscriptionConfig {
     pub who: SubscriberSpec,
     pub filter: Filter,
-    /// It takes no new events. `filter` then picks its backlog, if the log has no record of that.
+    /// Whether the subscriber takes no new events. `filter` then selects its backlog, if the log
+    /// has no filter history for it.
     pub is_closed: bool,
     pub route: Route,
-    /// The caller's name for this state of it; see [`Channel::version`](crate::Channel::version).
+    /// The caller's version number for this configuration; see
+    /// [`Channel::version`](crate::Channel::version).
     pub version: u64,
 }
 
-/// What an edit could not do. The rest of it is in force.
+/// The subscribers that an edit could not change, each with the reason. The rest of the edit is in
+/// force.
 pub type Refusals = HashMap<SubscriberId, SubscribeError>;
 
-/// The turn to change a channel's subscribers.
+/// Holds the exclusive right to change a channel's subscribers.
 #[derive(Debug)]
 pub struct Editor<'a> {
-    pub(crate) feeds: &'a Arc<Router>,
+    pub(crate) router: &'a Arc<Router>,
     pub(crate) state: MutexGuard<'a, EditState>,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct EditState {
-    /// `None` until it has been read from the log.
+    /// The journal is `None` until it has been read from the log.
     journal: Option<Journal>,
     /// Whether an edit has been applied since the channel started.
     has_begun: bool,
@@ -63,20 +66,20 @@ impl Editor<'_> {
         self.journal().await?;
         let refusals = self.change(&all, !self.state.has_begun).await?;
         self.state.has_begun = true;
-        if !self.feeds.log.is_shared() {
-            // The next start would take a stale entry in its stride, so a failure does no harm.
+        if !self.router.log.is_shared() {
+            // A stale journal entry is harmless at the next start, so a failure here is ignored.
             let _ = self.update_journal(None).await;
         }
         for wanted in all.iter().filter(|wanted| !refusals.contains_key(&wanted.who.id)) {
-            self.feeds
-                .member(&wanted.who.id)
-                .inspect(|it| *it.version.lock() = Some(wanted.version));
+            self.router
+                .subscription(&wanted.who.id)
+                .inspect(|subscription| *subscription.version.lock() = Some(wanted.version));
         }
         Ok(refusals)
     }
 
-    /// As [`apply`](Self::apply), for a channel's only subscriber. It needs no journal, since
-    /// there is no other to keep in step with.
+    /// Works like [`apply`](Self::apply), for a channel's only subscriber. It needs no journal,
+    /// since there is no other subscriber to keep in step with.
     pub(crate) async fn apply_alone(
         &mut self,
         only: SubscriptionConfig,
@@ -86,18 +89,19 @@ impl Editor<'_> {
 
     /// Removes a subscriber for good, and discards its backlog.
     pub async fn delete(&mut self, who: &SubscriberSpec) -> Result<(), LogError> {
-        self.feeds.remove(&who.id).await;
-        // Otherwise a new subscriber of its name would take up its edits.
+        self.router.remove(&who.id).await;
+        // The journal must forget the subscriber, or a new one of the same name would inherit its
+        // edits.
         let mut journal = self.journal().await?.clone();
         journal.retain(|id| *id != who.id);
         self.save_journal(journal).await?;
-        self.feeds.log.delete_subscriber(who).await
+        self.router.log.delete_subscriber(who).await
     }
 
     async fn journal(&mut self) -> Result<&Journal, LogError> {
         let journal = match self.state.journal.take() {
             Some(journal) => journal,
-            None => Journal::load(&*self.feeds.log).await?,
+            None => Journal::load(&*self.router.log).await?,
         };
         Ok(self.state.journal.insert(journal))
     }
@@ -107,53 +111,65 @@ impl Editor<'_> {
         all: &[SubscriptionConfig],
         is_first: bool,
     ) -> Result<Refusals, LogError> {
-        let (feeds, mut newcomers, mut filters) = (self.feeds, Vec::new(), BTreeMap::new());
+        let (router, mut newcomers, mut filters) = (self.router, Vec::new(), BTreeMap::new());
         for wanted in all {
             let (id, filter) = (&wanted.who.id, wanted.filter_from_now());
-            let member = feeds.member(id);
-            match &member {
-                Some(member) => {
-                    *member.version.lock() = None;
-                    // The address goes first, so that no event of a new filter goes to an old one.
-                    member.subscriber.set_route(wanted.route.clone());
+            let subscription = router.subscription(id);
+            match &subscription {
+                Some(subscription) => {
+                    *subscription.version.lock() = None;
+                    // The route changes first, so that no event that matches the new filter goes to
+                    // the old address.
+                    subscription.subscriber.set_route(wanted.route.clone());
                 }
                 None => newcomers.push(wanted),
             }
-            if member.is_none_or(|member| *member.filter() != filter) {
+            if subscription.is_none_or(|subscription| *subscription.filter() != filter) {
                 filters.insert(id.clone(), Arc::new(filter));
             }
         }
         let mut refusals = Refusals::new();
         if !filters.is_empty() {
             let added = newcomers.iter().map(|wanted| wanted.who.id.clone()).collect();
-            let mut frozen = Some(feeds.judging.write().await);
+            let mut frozen = Some(router.filtering.write().await);
             let closes = filters.values().any(|filter| **filter == Filter::NOTHING);
-            let entry = Entry { at: feeds.log.ends().await?.into(), filters, added, closes };
-            let choice_of = |new: &&SubscriptionConfig| {
-                Some(self.choice_of(new, entry.change_of(&new.who.id)?))
+            let entry = Entry { at: router.log.ends().await?.into(), filters, added, closes };
+            let joining_state_of = |new: &&SubscriptionConfig| {
+                Some(self.joining_state_of(new, entry.change_of(&new.who.id)?))
             };
-            let choices: Vec<_> = newcomers.iter().filter_map(choice_of).collect();
-            // A newcomer's start is stored at once, and no event enters before the first edit ends.
+            let joining_states: Vec<_> = newcomers.iter().filter_map(joining_state_of).collect();
+            // Some edits need no journal entry: a single new subscriber's start is stored at once,
+            // and no event enters the channel before the first edit ends.
             if entry.filters.len() > entry.added.len() || (entry.added.len() > 1 && !is_first) {
                 self.update_journal(Some(entry.clone())).await?;
             }
             for id in entry.filters.keys() {
-                if let Some((member, change)) = feeds.member(id).zip(entry.change_of(id)) {
-                    member.change_filter(change);
+                if let Some((subscription, change)) =
+                    router.subscription(id).zip(entry.change_of(id))
+                {
+                    subscription.change_filter(change);
                 }
             }
-            // A local log could trim what its readers have passed before a newcomer holds it.
-            frozen.take_if(|_| feeds.log.is_shared());
-            let joined = newcomers.iter().zip(choices).map(async |(new, (who, choice))| {
-                let label = format!("{} of {}", who.id, feeds.channel);
-                let subscriber =
-                    Subscriber::new(who.id.clone(), label, feeds.log.clone(), new.route.clone());
-                let joined = Subscription::join(feeds.clone(), &who, subscriber, choice).await;
-                joined.err().map(|error| (who.id, error.into()))
-            });
-            // The others save at once, so that their progress is not stored before their filters.
-            let changed = entry.filters.keys().filter_map(|id| feeds.member(id));
-            let saved = join_all(changed.map(async |member| member.save().await));
+            // On a local log the readers stay paused, because the log could trim the records that
+            // they have passed before a new subscriber holds them.
+            frozen.take_if(|_| router.log.is_shared());
+            let joined =
+                newcomers.iter().zip(joining_states).map(async |(new, (who, wanted_filters))| {
+                    let label = format!("{} of {}", who.id, router.channel);
+                    let subscriber = Subscriber::new(
+                        who.id.clone(),
+                        label,
+                        router.log.clone(),
+                        new.route.clone(),
+                    );
+                    let joined =
+                        Subscription::join(router.clone(), &who, subscriber, wanted_filters).await;
+                    joined.err().map(|error| (who.id, error.into()))
+                });
+            // The existing subscribers save at once, so that their progress is not stored before
+            // their filters.
+            let changed = entry.filters.keys().filter_map(|id| router.subscription(id));
+            let saved = join_all(changed.map(async |subscription| subscription.save().await));
             refusals.extend(tokio::join!(join_all(joined), saved).0.into_iter().flatten());
             drop(frozen);
             if is_first {
@@ -161,27 +177,30 @@ impl Editor<'_> {
             }
         }
         let saved = all.iter().map(async |wanted| {
-            let error = feeds.member(&wanted.who.id)?.save().await.err()?;
+            let error = router.subscription(&wanted.who.id)?.save().await.err()?;
             Some((wanted.who.id.clone(), error))
         });
         refusals.extend(join_all(saved).await.into_iter().flatten());
         Ok(refusals)
     }
 
-    /// How a subscriber that is not running joins: at `latest`, or where the journal added it.
-    fn choice_of(
+    /// Returns the spec and the filters with which a subscriber that is not running joins. It
+    /// starts where the journal says that it was added, or else at `latest`.
+    fn joining_state_of(
         &self,
         wanted: &SubscriptionConfig,
         latest: FilterChange,
     ) -> (SubscriberSpec, WantedFilters) {
         let (id, journal) = (&wanted.who.id, self.state.journal.as_ref());
-        let (at, first): (Arc<[Position]>, _) = match journal.and_then(|it| it.addition_of(id)) {
-            Some(added) if *added.filter != Filter::NOTHING => (added.at, added.filter),
-            _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
-        };
+        let (at, first): (Arc<[Position]>, _) =
+            match journal.and_then(|journal| journal.addition_of(id)) {
+                Some(added) if *added.filter != Filter::NOTHING => (added.at, added.filter),
+                _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
+            };
         let mut who = wanted.who.clone();
         who.rules = Some(FilterHistory::of_new_subscriber(first.clone()));
-        // A channel's only subscriber may read topics that others write, from a start of their own.
+        // A channel's only subscriber has no journal and keeps the start in its spec, since it may
+        // read topics that others write.
         if who.start == Start::End && journal.is_some() {
             who.start = Start::At(at);
         }
@@ -189,10 +208,11 @@ impl Editor<'_> {
         (who, WantedFilters { first, earlier, latest })
     }
 
-    /// What was edited while the server was stopped shows only as a difference from the stored
-    /// filters. A shared log stores the new ones when it hands out partitions, which can be late.
+    /// Journals the filters that were edited while the server was stopped, which show only as a
+    /// difference from the stored filters. A shared log stores the new filters when it assigns
+    /// partitions, which can be late.
     async fn journal_changes_while_stopped(&mut self, mut entry: Entry) -> Result<(), LogError> {
-        let (log, journal) = (&self.feeds.log, self.state.journal.as_ref());
+        let (log, journal) = (&self.router.log, self.state.journal.as_ref());
         let changed = entry.filters.iter().map(async |(id, filter)| {
             let journalled = journal.and_then(|journal| journal.changes_of(id).pop());
             let is_changed = match journalled {
@@ -208,24 +228,26 @@ impl Editor<'_> {
         if changed.is_empty() { Ok(()) } else { self.update_journal(Some(entry)).await }
     }
 
-    /// Drops what the subscribers have stored themselves, and adds `entry`.
+    /// Drops the journalled changes that their subscribers have since stored, and adds `entry`.
     async fn update_journal(&mut self, entry: Option<Entry>) -> Result<(), LogError> {
         let Some(mut updated) = self.state.journal.clone() else { return Ok(()) };
-        updated.retain(|id| self.feeds.member(id).is_some_and(|member| !member.is_saved()));
+        updated.retain(|id| {
+            self.router.subscription(id).is_some_and(|subscription| !subscription.is_saved())
+        });
         entry.into_iter().for_each(|entry| updated.push(entry));
         self.save_journal(updated).await
     }
 
     async fn save_journal(&mut self, updated: Journal) -> Result<(), LogError> {
-        let (feeds, state) = (self.feeds, &mut *self.state);
-        let Some(journal) = state.journal.as_mut().filter(|it| **it != updated) else {
+        let (router, state) = (self.router, &mut *self.state);
+        let Some(journal) = state.journal.as_mut().filter(|journal| **journal != updated) else {
             return Ok(());
         };
-        match updated.save(&*feeds.log).await {
+        match updated.save(&*router.log).await {
             Ok(()) => {}
-            // Leat may lack the right to create the topic for it, and must still take edits.
-            Err(error) if feeds.log.is_shared() && feeds.log.health().into_result().is_ok() => {
-                let channel = feeds.channel.clone();
+            // Leat may lack the right to create the journal's topic, and must still accept edits.
+            Err(error) if router.log.is_shared() && router.log.health().into_result().is_ok() => {
+                let channel = router.channel.clone();
                 state.unjournalled.log(move |times| {
                     tracing::warn!(
                         channel,

@@ -1,7 +1,7 @@
 //! Which filter applies to which part of the log.
 //!
-//! An event is judged by the filter that was in force when it arrived, so changing a filter takes
-//! nothing out of a backlog. A subscriber that drains is one whose last filter matches nothing.
+//! An event is matched against the filter that was in force when it arrived, so changing a filter
+//! takes nothing out of a backlog. A draining subscriber is one whose last filter matches nothing.
 
 use std::sync::Arc;
 
@@ -29,11 +29,12 @@ impl FilterChange {
     }
 }
 
-/// The filters that this process wants a subscriber to have. A partition that is gained later
-/// still changes over at their positions.
+/// The filters that this process wants a subscriber to have. A partition that is assigned later
+/// still changes its filter at the positions recorded here.
 #[derive(Debug, Clone)]
 pub(super) struct WantedFilters {
-    /// The filter for what lies before them, in a partition that has no stored rules.
+    /// The filter for the records before the first change, in a partition that has no stored filter
+    /// history.
     pub first: Arc<Filter>,
     /// The changes that some partition may not have stored yet, oldest first.
     pub earlier: Vec<FilterChange>,
@@ -41,30 +42,33 @@ pub(super) struct WantedFilters {
 }
 
 impl WantedFilters {
-    /// The changes that `rules` may lack. The latest is always among them, since it has the last word.
+    /// Returns the changes that `history` may lack. The latest is always among them, since it
+    /// overrides whatever is stored.
     pub fn unseen_by(
         &self,
-        rules: &FilterHistory,
+        history: &FilterHistory,
         partition: Partition,
     ) -> impl Iterator<Item = &FilterChange> {
-        let changed_at = rules.changed_at();
-        let unseen = self.earlier.iter().filter(move |it| it.offset_in(partition) >= changed_at);
+        let changed_at = history.changed_at();
+        let unseen =
+            self.earlier.iter().filter(move |change| change.offset_in(partition) >= changed_at);
         unseen.chain([&self.latest])
     }
 
-    /// The changes that `rules` lack, each with its offset. None is below `floor`.
+    /// Returns the changes that `history` lacks, each with its offset. No offset is below `floor`.
     pub fn missing_from(
         &self,
-        rules: &FilterHistory,
+        history: &FilterHistory,
         partition: Partition,
         floor: Offset,
     ) -> Vec<(Offset, &FilterChange)> {
         let mut missing: Vec<(Offset, &FilterChange)> = Vec::new();
-        for change in self.unseen_by(rules, partition) {
+        for change in self.unseen_by(history, partition) {
             let offset = change.offset_in(partition).max(floor);
-            // A filter that gave way before any event came has judged none.
+            // A filter that was replaced before any event arrived applies to nothing, so it is
+            // dropped.
             missing.pop_if(|(earlier, _)| *earlier >= offset);
-            if *missing.last().map_or(&rules.current, |(_, last)| &last.filter) != change.filter {
+            if *missing.last().map_or(&history.current, |(_, last)| &last.filter) != change.filter {
                 missing.push((offset, change));
             }
         }
@@ -72,40 +76,42 @@ impl WantedFilters {
     }
 }
 
-/// The serialised form is part of the stored format.
+/// A subscriber's filters in one partition, with the offsets to which each applies. The serialised
+/// form is part of the stored format.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct FilterHistory {
-    /// Oldest first, each with the offset at which it gave way to the next.
+    /// The earlier filters, oldest first, each with the offset at which the next one replaced it.
     earlier: Vec<(Arc<Filter>, Offset)>,
     current: Arc<Filter>,
-    /// Nothing is known of what the subscriber did below this. A new subscriber's rules are
-    /// written before its start is known, and get it when they are read.
+    /// Nothing is known of what the subscriber did below this offset. A new subscriber's history is
+    /// written before its start is known, so this is filled in when the history is read.
     #[serde(default)]
     began: Option<Offset>,
-    /// When the subscriber was made, if its rules go back that far.
+    /// When the subscriber was created, if its history goes back that far.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     began_at: Option<Timestamp>,
-    /// Below this, filters applied that are no longer kept.
+    /// The filters that applied below this offset are no longer kept.
     #[serde(default)]
     pub forgotten: Offset,
 }
 
 impl FilterHistory {
-    /// The stored form of the rules that a new subscriber starts with.
+    /// Returns the stored form of the history that a new subscriber starts with.
     pub fn of_new_subscriber(filter: Arc<Filter>) -> String {
         Self { began_at: Some(Timestamp::now()), ..Self::of(filter) }.to_stored()
     }
 
-    /// The rules that the log has, or else `filter` for the whole backlog.
+    /// Returns the history that the log has stored, or else one in which `filter` applies to the
+    /// whole backlog.
     pub fn read(resume: &ResumeState, filter: &Arc<Filter>) -> Self {
         let stored = resume.rules.as_deref().and_then(|json| {
             let unreadable = |error: &_| tracing::error!(%error, "cannot read a stored filter");
             serde_json::from_str(json).inspect_err(unreadable).ok()
         });
-        let mut rules = stored.unwrap_or_else(|| Self::of(filter.clone()));
-        rules.began.get_or_insert(resume.floor());
-        rules
+        let mut history = stored.unwrap_or_else(|| Self::of(filter.clone()));
+        history.began.get_or_insert(resume.floor());
+        history
     }
 
     fn of(current: Arc<Filter>) -> Self {
@@ -125,17 +131,18 @@ impl FilterHistory {
     }
 
     /// Whether the delivery was given up by an earlier subscriber of the same name.
-    pub fn postdate(&self, burial: &FailedDelivery) -> bool {
-        self.began_at
-            .map_or(burial.position.offset < self.began(), |time| burial.dead_lettered_at < time)
+    pub fn postdate(&self, failed_delivery: &FailedDelivery) -> bool {
+        self.began_at.map_or(failed_delivery.position.offset < self.began(), |time| {
+            failed_delivery.dead_lettered_at < time
+        })
     }
 
-    /// Where the current filter begins, among those that are kept.
+    /// The offset at which the last of the kept earlier filters ends, or zero if none is kept.
     pub fn since(&self) -> Offset {
         self.earlier.last().map_or(0, |(_, until)| *until)
     }
 
-    /// Where the filter last changed.
+    /// The offset at which the filter last changed.
     pub fn changed_at(&self) -> Offset {
         self.since().max(self.forgotten)
     }
@@ -154,13 +161,15 @@ impl FilterHistory {
         if record.defect.is_some() { takes_defects(filter) } else { filter.admits(candidate) }
     }
 
-    /// Drops the filters that gave way at or below `saved`, which will never judge an event again.
+    /// Drops the filters that were replaced at or below `saved`, which will never be applied to an
+    /// event again.
     pub fn forget_below(&mut self, saved: Offset) {
         let over = self.earlier.partition_point(|(_, until)| *until <= saved);
-        self.forgotten = self.earlier.drain(..over).next_back().map_or(self.forgotten, |it| it.1);
+        self.forgotten =
+            self.earlier.drain(..over).next_back().map_or(self.forgotten, |dropped| dropped.1);
     }
 
-    /// Applies `filter` from `boundary` on. Nothing below `saved` will ever be judged again.
+    /// Applies `filter` from `boundary` on. No record below `saved` will ever be filtered again.
     pub fn change(
         &mut self,
         filter: Arc<Filter>,
@@ -181,7 +190,8 @@ impl FilterHistory {
     }
 }
 
-/// No filter can judge a record that is no event, so whoever takes anything gets it as a dead letter.
+/// Whether a subscriber with this filter gets the records that hold no valid event. No filter can
+/// be applied to those, so every subscriber that is not closed gets them as dead letters.
 pub(super) fn takes_defects(filter: &Filter) -> bool {
     *filter != Filter::NOTHING
 }

@@ -16,7 +16,7 @@ const KEY: &str = "edits";
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Journal {
-    /// Oldest first.
+    /// The edits are ordered oldest first.
     edits: Vec<Entry>,
 }
 
@@ -24,9 +24,9 @@ pub(super) struct Journal {
 pub(super) struct Entry {
     pub at: Arc<[Position]>,
     pub filters: BTreeMap<SubscriberId, Arc<Filter>>,
-    /// Those of them that the edit added.
+    /// The subscribers in `filters` that the edit added.
     pub added: BTreeSet<SubscriberId>,
-    /// Whether it closed any subscriber.
+    /// Whether the edit closed any subscriber.
     pub closes: bool,
 }
 

@@ -1,8 +1,9 @@
-//! Gets each record to the lanes of the subscribers that want it.
+//! Routes each record to the dispatchers of the subscribers whose filters match it.
 //!
-//! Each partition has one [`PartitionReader`](feed::PartitionReader), which reads every record once and matches it
-//! through an index. A subscriber whose lane is full drops out, reads at its own pace, along
-//! with others that are as far behind, and rejoins; it slows nobody, and its backlog stays in the log.
+//! Each partition has one [`PartitionReader`](partition_reader::PartitionReader), which reads every
+//! record once and matches it through an index. A subscriber whose dispatcher is full leaves that
+//! shared reader, reads at its own pace along with others that are as far behind, and rejoins when
+//! it has caught up. It slows no other subscriber, and its backlog stays in the log.
 
 mod cursors;
 mod edit;

@@ -25,7 +25,7 @@ use super::succession::Successions;
 use crate::SubscribeError;
 
 pub(crate) const PAGE_RECORDS: usize = 256;
-/// A crash repeats the deliveries of about this long.
+/// After a crash, the deliveries of about this much time are repeated.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 const SUCCESSION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -35,14 +35,15 @@ pub(crate) struct PartitionReader {
     channel: String,
     pub partition: Partition,
     unmatched: Arc<Counter>,
-    judging: Arc<RwLock<()>>,
-    seats: Mutex<Cursors>,
+    filtering: Arc<RwLock<()>>,
+    cursors: Mutex<Cursors>,
     progressed: Arc<Notify>,
     /// Keeps checkpoints in order.
     checkpointing: tokio::sync::Mutex<()>,
-    /// One page is read at a time for those that are behind, and serves all that it can.
+    /// This lock lets one page at a time be read for the subscribers that are behind. Each page
+    /// serves as many of them as it can.
     catching_up: tokio::sync::Mutex<()>,
-    troubles: LogThrottle,
+    error_log: LogThrottle,
     halted: CancellationToken,
 }
 
@@ -52,131 +53,136 @@ impl PartitionReader {
         channel: String,
         start: Position,
         unmatched: Arc<Counter>,
-        judging: Arc<RwLock<()>>,
+        filtering: Arc<RwLock<()>>,
         successions: Arc<Successions>,
         halted: CancellationToken,
     ) -> Arc<Self> {
-        let feed = Arc::new(Self {
+        let reader = Arc::new(Self {
             log,
             channel,
             partition: start.partition,
             unmatched,
-            judging,
-            seats: Mutex::new(Cursors::new(start.offset, successions)),
+            filtering,
+            cursors: Mutex::new(Cursors::new(start.offset, successions)),
             progressed: Arc::default(),
             checkpointing: tokio::sync::Mutex::default(),
             catching_up: tokio::sync::Mutex::default(),
-            troubles: LogThrottle::default(),
+            error_log: LogThrottle::default(),
             halted: halted.clone(),
         });
-        tokio::spawn(halted.clone().run_until_cancelled_owned(feed.clone().follow()));
-        tokio::spawn(halted.run_until_cancelled_owned(feed.clone().keep_saving()));
-        feed
+        tokio::spawn(halted.clone().run_until_cancelled_owned(reader.clone().follow()));
+        tokio::spawn(halted.run_until_cancelled_owned(reader.clone().keep_saving()));
+        reader
     }
 
-    /// Starts a subscriber's lane, unless the feed has ended. No filter changes below `floor`.
-    pub(super) fn seat(
+    /// Adds a cursor for the subscriber and starts its dispatcher. No filter change takes effect
+    /// below `floor`. Returns false if this reader has already ended.
+    pub(super) fn add_cursor(
         self: &Arc<Self>,
         subscriber: &Arc<Subscriber>,
         resume: ResumeState,
-        choice: &WantedFilters,
+        wanted_filters: &WantedFilters,
         floor: Offset,
     ) -> bool {
         let (id, next, is_shared) = (subscriber.id(), resume.progress.next, self.log.is_shared());
-        let rules = FilterHistory::read(&resume, &choice.first);
-        let is_saved = resume.rules.as_ref() == Some(&rules.to_stored());
-        let changes = choice.missing_from(&rules, self.partition, floor.max(next));
-        let mut seats = self.seats.lock();
+        let history = FilterHistory::read(&resume, &wanted_filters.first);
+        let is_saved = resume.rules.as_ref() == Some(&history.to_stored());
+        let changes = wanted_filters.missing_from(&history, self.partition, floor.max(next));
+        let mut cursors = self.cursors.lock();
         if self.halted.is_cancelled() {
             return false;
         }
         let saved_next = if is_shared { resume.floor() } else { next };
-        let lane = PartitionDispatcher::start(
+        let dispatcher = PartitionDispatcher::start(
             subscriber.clone(),
             self.partition,
             resume,
             self.progressed.clone(),
         );
-        let mut seat = Cursor {
+        let mut cursor = Cursor {
             subscriber: subscriber.clone(),
-            lane: Arc::new(lane),
-            saved_rules: is_saved.then(|| rules.clone()),
-            rules,
+            dispatcher: Arc::new(dispatcher),
+            saved_history: is_saved.then(|| history.clone()),
+            history,
             saved_next,
             offered: next,
             ceiling: None,
             catching_up: Some(self.catch_up(id)),
         };
         for (offset, change) in changes {
-            // A refusal comes up again when the subscriber is saved.
-            let _ = seat.change_filter(change, offset, is_shared);
+            // If the change is refused, the error is reported when the subscription is saved.
+            let _ = cursor.change_filter(change, offset, is_shared);
         }
-        seats.insert(id.clone(), seat);
+        cursors.insert(id.clone(), cursor);
         true
     }
 
-    /// Ends the feed if it has no seat, and says whether it did.
+    /// Ends this reader if it has no cursors, and returns whether it did.
     pub(super) fn end_if_idle(&self) -> bool {
-        let seats = self.seats.lock();
-        if seats.is_empty() {
+        let cursors = self.cursors.lock();
+        if cursors.is_empty() {
             self.halted.cancel();
         }
-        seats.is_empty()
+        cursors.is_empty()
     }
 
-    /// Ends a subscriber's lane, and returns how far it came.
-    pub(super) async fn unseat(&self, id: &SubscriberId) -> Option<Checkpoint> {
+    /// Removes a subscriber's cursor, ends its dispatcher, and returns its last checkpoint.
+    pub(super) async fn remove_cursor(&self, id: &SubscriberId) -> Option<Checkpoint> {
         let _in_order = self.checkpointing.lock().await;
-        let (seat, head) = {
-            let mut seats = self.seats.lock();
-            (seats.remove(id)?, seats.head)
+        let (cursor, head) = {
+            let mut cursors = self.cursors.lock();
+            (cursors.remove(id)?, cursors.head)
         };
-        seat.lane.abandon();
-        seat.lane.stopped().await;
-        Some(seat.checkpoint(head))
+        cursor.dispatcher.abandon();
+        cursor.dispatcher.stopped().await;
+        Some(cursor.checkpoint(head))
     }
 
-    /// Gives the subscriber a new filter in memory, unless it has that one.
+    /// Gives the subscriber a new filter in memory, unless that is already its current filter.
     pub(super) fn change_filter(
         self: &Arc<Self>,
         id: &SubscriberId,
         change: &FilterChange,
     ) -> Result<(), SubscribeError> {
-        let mut seats = self.seats.lock();
-        let head = seats.head;
-        if let Some(seat) = seats.get_mut(id).filter(|seat| *seat.rules.current() != change.filter)
+        let mut cursors = self.cursors.lock();
+        let head = cursors.head;
+        if let Some(cursor) =
+            cursors.get_mut(id).filter(|cursor| *cursor.history.current() != change.filter)
         {
-            seat.offered = seat.unread(head);
+            cursor.offered = cursor.unread(head);
             let offset = change.offset_in(self.partition);
-            seat.change_filter(change, offset, self.log.is_shared())?;
-            seat.catching_up.get_or_insert_with(|| self.catch_up(id));
-            seats.reindex();
+            cursor.change_filter(change, offset, self.log.is_shared())?;
+            cursor.catching_up.get_or_insert_with(|| self.catch_up(id));
+            cursors.reindex();
         }
         Ok(())
     }
 
     pub(super) async fn save_filter_history(&self, id: &SubscriberId) -> Result<(), LogError> {
-        let unsaved = self.seats.lock().get_mut(id).and_then(|seat| {
-            let is_due = seat.ceiling.is_none() && seat.saved_rules.as_ref() != Some(&seat.rules);
+        let unsaved = self.cursors.lock().get_mut(id).and_then(|cursor| {
+            let is_due =
+                cursor.ceiling.is_none() && cursor.saved_history.as_ref() != Some(&cursor.history);
             is_due.then(|| {
                 // A history that the log had no room for shrinks as the backlog drains.
-                seat.rules.forget_below(seat.saved_next);
-                seat.rules.clone()
+                cursor.history.forget_below(cursor.saved_next);
+                cursor.history.clone()
             })
         });
-        if let Some(rules) = unsaved {
-            self.log.save_filter_history(id, self.partition, rules.to_stored()).await?;
-            if let Some(seat) = self.seats.lock().get_mut(id) {
-                seat.saved_rules = Some(rules);
+        if let Some(history) = unsaved {
+            self.log.save_filter_history(id, self.partition, history.to_stored()).await?;
+            if let Some(cursor) = self.cursors.lock().get_mut(id) {
+                cursor.saved_history = Some(history);
             }
         }
         Ok(())
     }
 
-    /// Whether the log has the subscriber's rules up to `filter`. True if it has no seat here.
+    /// Whether the log has the subscriber's filter history up to `filter`. It is true if the
+    /// subscriber has no cursor here.
     pub(super) fn has_saved(&self, id: &SubscriberId, filter: &Arc<Filter>) -> bool {
-        self.seats.lock().get(id).is_none_or(|seat| {
-            seat.rules.current() == filter && seat.saved_rules.as_ref() == Some(&seat.rules)
+        self.cursors.lock().get(id).is_none_or(|cursor| {
+            cursor.history.current() == filter
+                && cursor.saved_history.as_ref() == Some(&cursor.history)
         })
     }
 
@@ -184,144 +190,155 @@ impl PartitionReader {
         self.log.end(self.partition).await
     }
 
-    /// `left` says which of a lane's records count.
+    /// Whether the subscriber has read all its records in this partition and has none left to
+    /// deliver. `left` counts the dispatcher's records that are to be waited for.
     pub async fn is_drained(
         &self,
         id: &SubscriberId,
         left: fn(&PartitionDispatcher) -> usize,
     ) -> Result<bool, LogError> {
         let end = self.end().await?;
-        let seats = self.seats.lock();
-        Ok(seats.get(id).is_none_or(|seat| {
-            let is_closed = **seat.rules.current() == Filter::NOTHING;
-            let last = if is_closed { seat.rules.since() } else { end };
-            left(&seat.lane) == 0 && seat.unread(seats.head) >= last
+        let cursors = self.cursors.lock();
+        Ok(cursors.get(id).is_none_or(|cursor| {
+            let is_closed = **cursor.history.current() == Filter::NOTHING;
+            let last = if is_closed { cursor.history.since() } else { end };
+            left(&cursor.dispatcher) == 0 && cursor.unread(cursors.head) >= last
         }))
     }
 
-    /// How far the subscriber has come, if it has a seat here.
+    /// Returns the subscriber's checkpoint, the offsets that wait for an earlier event with the
+    /// same key, and its filter history, if it has a cursor here.
     pub fn snapshot(
         &self,
         id: &SubscriberId,
     ) -> Option<(Checkpoint, BTreeSet<Offset>, FilterHistory)> {
-        let seats = self.seats.lock();
-        seats
-            .get(id)
-            .map(|seat| (seat.checkpoint(seats.head), seat.lane.following(), seat.rules.clone()))
+        let cursors = self.cursors.lock();
+        cursors.get(id).map(|cursor| {
+            (cursor.checkpoint(cursors.head), cursor.dispatcher.following(), cursor.history.clone())
+        })
     }
 
     pub async fn checkpoint(&self) -> Result<(), LogError> {
         let _in_order = self.checkpointing.lock().await;
         let is_shared = self.log.is_shared();
         let (all, saved): (Vec<Checkpoint>, Vec<_>) = {
-            let seats = self.seats.lock();
-            let snapshot = |seat: &Cursor| {
-                let checkpoint = seat.checkpoint(seats.head);
-                let next = seat.never_read_again(&checkpoint.progress, is_shared);
+            let cursors = self.cursors.lock();
+            let snapshot = |cursor: &Cursor| {
+                let checkpoint = cursor.checkpoint(cursors.head);
+                let next = cursor.never_read_again(&checkpoint.progress, is_shared);
                 let summary = (checkpoint.subscriber.clone(), next, checkpoint.released.len());
                 (checkpoint, summary)
             };
-            seats.iter().map(snapshot).unzip()
+            cursors.iter().map(snapshot).unzip()
         };
         self.log.checkpoint(self.partition, all).await?;
-        let mut seats = self.seats.lock();
+        let mut cursors = self.cursors.lock();
         for (id, next, released) in saved {
-            if let Some(seat) = seats.get_mut(&id) {
-                seat.saved_next = next;
-                seat.lane.checkpoint_saved(released);
+            if let Some(cursor) = cursors.get_mut(&id) {
+                cursor.saved_next = next;
+                cursor.dispatcher.checkpoint_saved(released);
             }
         }
         Ok(())
     }
 
     pub async fn finish_deliveries(&self) {
-        self.end_lanes(PartitionDispatcher::stop).await;
+        self.end_dispatchers(PartitionDispatcher::stop).await;
     }
 
     pub async fn finish_deliveries_of(&self, id: &SubscriberId) {
-        let lane = self.seats.lock().get(id).map(|seat| seat.lane.clone());
-        if let Some(lane) = lane {
-            lane.stop();
-            lane.stopped().await;
+        let dispatcher = self.cursors.lock().get(id).map(|cursor| cursor.dispatcher.clone());
+        if let Some(dispatcher) = dispatcher {
+            dispatcher.stop();
+            dispatcher.stopped().await;
         }
     }
 
-    pub(super) async fn end_lanes(&self, end: fn(&PartitionDispatcher)) {
-        let lanes: Vec<_> = self.seats.lock().iter().map(|seat| seat.lane.clone()).collect();
-        lanes.iter().for_each(|lane| end(lane));
-        join_all(lanes.iter().map(|lane| lane.stopped())).await;
+    pub(super) async fn end_dispatchers(&self, end: fn(&PartitionDispatcher)) {
+        let dispatchers: Vec<_> =
+            self.cursors.lock().iter().map(|cursor| cursor.dispatcher.clone()).collect();
+        dispatchers.iter().for_each(|dispatcher| end(dispatcher));
+        join_all(dispatchers.iter().map(|dispatcher| dispatcher.stopped())).await;
     }
 
     async fn follow(self: Arc<Self>) {
         loop {
-            let head = self.seats.lock().head;
+            let head = self.cursors.lock().head;
             self.log.wait_for(self.at(head)).await;
             let page = self.read(head).await;
-            let judging = self.judging.read().await;
-            self.unmatched.add(self.seats.lock().route(&page, |id| self.catch_up(id)));
-            drop(judging);
+            let filtering = self.filtering.read().await;
+            self.unmatched.add(self.cursors.lock().route(&page, |id| self.catch_up(id)));
+            drop(filtering);
             self.progressed.notify_one();
-            // Lanes get a turn before the next page, so a burst does not push them out.
+            // The dispatchers get to run before the next page, so that a burst does not fill their
+            // queues and push them off the shared reader.
             yield_now().await;
         }
     }
 
     fn catch_up(self: &Arc<Self>, id: &SubscriberId) -> AbortOnDropHandle<()> {
-        let (feed, id) = (self.clone(), id.clone());
+        let (reader, id) = (self.clone(), id.clone());
         AbortOnDropHandle::new(tokio::spawn(async move {
-            feed.halted.run_until_cancelled(feed.read_until_rejoined(&id)).await;
+            reader.halted.run_until_cancelled(reader.read_until_rejoined(&id)).await;
         }))
     }
 
     async fn read_until_rejoined(&self, id: &SubscriberId) {
-        while let Some((lane, from)) = self.rejoin_or_locate(id).await {
-            lane.room().await;
+        while let Some((dispatcher, from)) = self.rejoin_or_locate(id).await {
+            dispatcher.room().await;
             self.log.wait_for(self.at(from)).await;
             if self.predecessor(id).is_some() {
                 tokio::time::sleep(SUCCESSION_POLL_INTERVAL).await;
                 continue;
             }
-            let turn = self.catching_up.lock().await;
+            let catch_up_guard = self.catching_up.lock().await;
             let start = {
-                let seats = self.seats.lock();
-                // Another's turn may have brought it further, or filled its lane.
-                let own =
-                    seats.get(id).filter(|seat| seat.lane.has_room() && !seats.may_follow(seat));
-                own.map(|seat| seats.meeting_point(seat.offered))
+                let cursors = self.cursors.lock();
+                // A page read for another subscriber may have advanced this cursor, or filled its
+                // dispatcher.
+                let behind = cursors
+                    .get(id)
+                    .filter(|cursor| cursor.dispatcher.has_room() && !cursors.may_follow(cursor));
+                behind.map(|cursor| cursors.meeting_point(cursor.offered))
             };
             if let Some(start) = start {
                 let page = self.read(start).await;
-                let _judging = self.judging.read().await;
-                self.seats.lock().catch_up(start, &page);
+                let _filtering = self.filtering.read().await;
+                self.cursors.lock().catch_up(start, &page);
             }
-            drop(turn);
+            drop(catch_up_guard);
             self.progressed.notify_one();
             yield_now().await;
         }
     }
 
-    /// Where the subscriber reads next, unless it can go back to the shared reader.
+    /// Moves the subscriber back to the shared reader if it can follow that again. Otherwise
+    /// returns its dispatcher and the offset at which it reads next.
     async fn rejoin_or_locate(
         &self,
         id: &SubscriberId,
     ) -> Option<(Arc<PartitionDispatcher>, Offset)> {
-        // Half an edit could show it as free to go on.
-        let _judging = self.judging.read().await;
-        let mut seats = self.seats.lock();
-        let may_follow = seats.may_follow(seats.get(id)?);
-        let seat = seats.get_mut(id)?;
+        // The lock waits out any edit, since a half-applied edit could show the subscriber as free
+        // to rejoin.
+        let _filtering = self.filtering.read().await;
+        let mut cursors = self.cursors.lock();
+        let may_follow = cursors.may_follow(cursors.get(id)?);
+        let cursor = cursors.get_mut(id)?;
         if may_follow {
-            seat.catching_up = None;
+            cursor.catching_up = None;
             return None;
         }
-        Some((seat.lane.clone(), seat.offered))
+        Some((cursor.dispatcher.clone(), cursor.offered))
     }
 
     /// The subscriber that has to deliver earlier events before this one reads on.
     pub fn predecessor(&self, id: &SubscriberId) -> Option<SubscriberId> {
-        let seats = self.seats.lock();
-        let seat = seats.get(id).filter(|seat| seat.catching_up.is_some())?;
-        seats.barrier(seat).filter(|(offset, _)| *offset <= seat.offered).map(|(_, other)| other)
+        let cursors = self.cursors.lock();
+        let cursor = cursors.get(id).filter(|cursor| cursor.catching_up.is_some())?;
+        cursors
+            .barrier(cursor)
+            .filter(|(offset, _)| *offset <= cursor.offered)
+            .map(|(_, other)| other)
     }
 
     async fn read(&self, from: Offset) -> Page {
@@ -352,7 +369,7 @@ impl PartitionReader {
 
     pub(super) fn report(&self, action: &'static str, error: &dyn std::error::Error) {
         let (channel, error) = (self.channel.clone(), error.to_string());
-        self.troubles.log(move |times| {
+        self.error_log.log(move |times| {
             tracing::error!(channel, error, times, "cannot {action}");
         });
     }

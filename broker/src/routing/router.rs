@@ -14,17 +14,19 @@ use super::partition_reader::PartitionReader;
 use super::succession::Successions;
 use super::takeover::Takeovers;
 
-/// The feeds of one channel, and its subscribers. A feed runs while one of them has its partition.
+/// The partition readers and the subscriptions of one channel. A reader runs while some
+/// subscription is assigned its partition.
 #[derive(Debug)]
 pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
     pub(super) channel: String,
     pub unmatched: Arc<Counter>,
-    /// They refer back to this, so the channel clears them when it ends.
-    pub members: Mutex<HashMap<SubscriberId, Arc<Subscription>>>,
-    /// Readers hold it while they judge a page, and an edit holds it to stop them.
-    pub(super) judging: Arc<RwLock<()>>,
-    feeds: Mutex<BTreeMap<Partition, Arc<PartitionReader>>>,
+    /// Each subscription refers back to the router, so the channel clears this map when it ends.
+    pub subscriptions: Mutex<HashMap<SubscriberId, Arc<Subscription>>>,
+    /// Readers hold this lock while they filter a page, and an edit takes it for writing to pause
+    /// them.
+    pub(super) filtering: Arc<RwLock<()>>,
+    readers: Mutex<BTreeMap<Partition, Arc<PartitionReader>>>,
     pub(super) successions: Arc<Successions>,
     takeovers: Takeovers,
     halted: CancellationToken,
@@ -32,74 +34,97 @@ pub(crate) struct Router {
 
 impl Router {
     pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
-        let (unmatched, members, judging, feeds, successions, takeovers, halted) =
+        let (unmatched, subscriptions, filtering, readers, successions, takeovers, halted) =
             Default::default();
-        Self { log, channel, unmatched, members, judging, feeds, successions, takeovers, halted }
+        Self {
+            log,
+            channel,
+            unmatched,
+            subscriptions,
+            filtering,
+            readers,
+            successions,
+            takeovers,
+            halted,
+        }
     }
 
-    pub fn member(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
-        self.members.lock().get(id).cloned()
+    pub fn subscription(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
+        self.subscriptions.lock().get(id).cloned()
     }
 
     /// Ends a subscriber's deliveries, and tells the log how far they came.
     pub async fn remove(&self, id: &SubscriberId) {
-        let member = self.members.lock().remove(id);
-        if let Some(member) = member {
-            member.leave().await;
+        let subscription = self.subscriptions.lock().remove(id);
+        if let Some(subscription) = subscription {
+            subscription.leave().await;
             self.successions.forget(id);
         }
     }
 
-    pub fn all(&self) -> Vec<Arc<PartitionReader>> {
-        self.feeds.lock().values().cloned().collect()
+    pub fn readers(&self) -> Vec<Arc<PartitionReader>> {
+        self.readers.lock().values().cloned().collect()
     }
 
-    /// Ends every task. What they had reached can still be checkpointed.
+    /// Ends every task. The progress that they had made can still be checkpointed.
     pub async fn halt(&self) {
         self.halted.cancel();
-        join_all(self.all().iter().map(|feed| feed.end_lanes(PartitionDispatcher::abandon))).await;
+        join_all(
+            self.readers()
+                .iter()
+                .map(|reader| reader.end_dispatchers(PartitionDispatcher::abandon)),
+        )
+        .await;
     }
 
+    /// Adds the subscription's cursor to the partition's reader, and returns that reader. Returns
     /// `None` once the channel is halted.
-    pub(super) async fn seat(
+    pub(super) async fn add_cursor(
         &self,
         partition: Partition,
-        member: &Subscription,
+        subscription: &Subscription,
         resume: ResumeState,
     ) -> Option<Arc<PartitionReader>> {
         while !self.halted.is_cancelled() {
-            let feed = self.get_or_start(partition, resume.progress.next).await;
-            // Without an answer, each subscriber changes over where it stands.
-            let floor = self.takeovers.floor(self, member, partition, &resume).await.unwrap_or(0);
-            if feed.seat(&member.subscriber, resume.clone(), &member.choice.lock(), floor) {
-                return Some(feed);
+            let reader = self.get_or_start(partition, resume.progress.next).await;
+            // If the floor cannot be determined, each subscriber changes its filter at its own
+            // offset.
+            let floor =
+                self.takeovers.floor(self, subscription, partition, &resume).await.unwrap_or(0);
+            if reader.add_cursor(
+                &subscription.subscriber,
+                resume.clone(),
+                &subscription.wanted_filters.lock(),
+                floor,
+            ) {
+                return Some(reader);
             }
         }
         None
     }
 
-    pub(super) async fn unseat(
+    pub(super) async fn remove_cursor(
         &self,
         partition: Partition,
         id: &SubscriberId,
     ) -> Option<Checkpoint> {
-        let last = self.get(partition)?.unseat(id).await;
-        let mut feeds = self.feeds.lock();
-        if feeds.get(&partition).is_some_and(|feed| feed.end_if_idle()) {
-            feeds.remove(&partition);
+        let last = self.get(partition)?.remove_cursor(id).await;
+        let mut readers = self.readers.lock();
+        if readers.get(&partition).is_some_and(|reader| reader.end_if_idle()) {
+            readers.remove(&partition);
         }
         last
     }
 
     fn get(&self, partition: Partition) -> Option<Arc<PartitionReader>> {
-        self.feeds.lock().get(&partition).cloned()
+        self.readers.lock().get(&partition).cloned()
     }
 
-    /// A new feed starts at the end of the log, so that nobody waits behind an old backlog. Any
-    /// other start is correct too, so `fallback` serves if the end is not known.
+    /// A new reader starts at the end of the log, so that no subscriber waits behind an old
+    /// backlog. Any other start is correct too, so `fallback` is used if the end is not known.
     async fn get_or_start(&self, partition: Partition, fallback: Offset) -> Arc<PartitionReader> {
-        if let Some(feed) = self.get(partition) {
-            return feed;
+        if let Some(reader) = self.get(partition) {
+            return reader;
         }
         let start =
             Position { partition, offset: self.log.end(partition).await.unwrap_or(fallback) };
@@ -109,12 +134,12 @@ impl Router {
                 self.channel.clone(),
                 start,
                 self.unmatched.clone(),
-                self.judging.clone(),
+                self.filtering.clone(),
                 self.successions.clone(),
                 self.halted.child_token(),
             )
         };
-        self.feeds.lock().entry(partition).or_insert_with(new).clone()
+        self.readers.lock().entry(partition).or_insert_with(new).clone()
     }
 }
 

@@ -1,4 +1,4 @@
-//! A subscriber's seats, which follow the partitions that the log gives it.
+//! Adds and removes a subscriber's cursors as the log assigns and revokes its partitions.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -17,92 +17,97 @@ use crate::SubscribeError;
 pub(crate) struct Subscription {
     pub who: SubscriberSpec,
     pub subscriber: Arc<Subscriber>,
-    /// Of the subscription that was last applied in full.
+    /// The version of the configuration that was last applied in full.
     pub version: Mutex<Option<u64>>,
-    feeds: Arc<Router>,
-    /// Held while a seat is made or changed, so that no seat misses a new filter.
-    pub(super) choice: Mutex<WantedFilters>,
-    /// Whether it is still subscribed. Held while seats are given, taken or saved.
+    router: Arc<Router>,
+    /// This lock is held while a cursor is added or changed, so that no cursor misses a new filter.
+    pub(super) wanted_filters: Mutex<WantedFilters>,
+    /// Whether the subscriber is still subscribed. The lock is held while cursors are added,
+    /// removed or saved.
     is_present: tokio::sync::Mutex<bool>,
-    has_its_share: AtomicBool,
+    is_assigned: AtomicBool,
 }
 
 impl Subscription {
-    /// Takes the seats that are on offer at once; others follow as the log hands them over.
+    /// Subscribes to the log, and adds cursors for the partitions that are assigned at once. A
+    /// background task applies later changes of ownership.
     pub(super) async fn join(
-        feeds: Arc<Router>,
+        router: Arc<Router>,
         who: &SubscriberSpec,
         subscriber: Arc<Subscriber>,
-        choice: WantedFilters,
+        wanted_filters: WantedFilters,
     ) -> Result<Arc<Self>, LogError> {
-        let mut changes = feeds.log.subscribe(who).await?;
-        let member = Arc::new(Self {
+        let mut changes = router.log.subscribe(who).await?;
+        let subscription = Arc::new(Self {
             who: SubscriberSpec::in_group(&who.id, who.group.clone()),
             subscriber,
             version: Mutex::default(),
-            feeds,
-            choice: Mutex::new(choice),
+            router,
+            wanted_filters: Mutex::new(wanted_filters),
             is_present: true.into(),
-            has_its_share: false.into(),
+            is_assigned: false.into(),
         });
-        member.feeds.successions.note(&member);
-        member.feeds.members.lock().insert(who.id.clone(), member.clone());
+        subscription.router.successions.note(&subscription);
+        subscription.router.subscriptions.lock().insert(who.id.clone(), subscription.clone());
         while let Ok(change) = changes.try_recv() {
-            member.apply(change).await;
+            subscription.apply(change).await;
         }
-        let weak = Arc::downgrade(&member);
+        let weak = Arc::downgrade(&subscription);
         tokio::spawn(async move {
             while let Some(change) = changes.recv().await
-                && let Some(member) = weak.upgrade()
+                && let Some(subscription) = weak.upgrade()
             {
-                member.apply(change).await;
+                subscription.apply(change).await;
             }
         });
-        Ok(member)
+        Ok(subscription)
     }
 
-    /// While it has not, it may yet be given a backlog.
-    pub fn has_its_share(&self) -> bool {
-        self.has_its_share.load(Ordering::SeqCst)
+    /// Whether the log has assigned the subscriber all the partitions that it is to have. Until
+    /// then, it may still be given one with a backlog.
+    pub fn is_assigned(&self) -> bool {
+        self.is_assigned.load(Ordering::SeqCst)
     }
 
     pub fn filter(&self) -> Arc<Filter> {
-        self.choice.lock().latest.filter.clone()
+        self.wanted_filters.lock().latest.filter.clone()
     }
 
-    /// Whether the log has its latest filter, in every partition that is this process's to serve.
+    /// Whether the log has stored the subscriber's latest filter, in every partition that this
+    /// process serves.
     pub(super) fn is_saved(&self) -> bool {
         let (id, filter) = (self.subscriber.id(), self.filter());
-        self.has_its_share() && self.feeds.all().iter().all(|feed| feed.has_saved(id, &filter))
+        self.is_assigned()
+            && self.router.readers().iter().all(|reader| reader.has_saved(id, &filter))
     }
 
     /// Changes the filter in memory. [`save`](Self::save) reports a partition that refuses it.
     pub(super) fn change_filter(self: &Arc<Self>, change: FilterChange) {
         let is_saved = self.is_saved();
-        let mut choice = self.choice.lock();
-        let replaced = std::mem::replace(&mut choice.latest, change);
+        let mut wanted_filters = self.wanted_filters.lock();
+        let replaced = std::mem::replace(&mut wanted_filters.latest, change);
         if *replaced.filter != Filter::NOTHING && is_saved {
-            choice.first = replaced.filter;
-            choice.earlier.clear();
+            wanted_filters.first = replaced.filter;
+            wanted_filters.earlier.clear();
         } else {
-            let surplus = choice.earlier.len().saturating_sub(MAX_EARLIER);
-            choice.earlier.drain(..surplus);
-            choice.earlier.push(replaced);
+            let surplus = wanted_filters.earlier.len().saturating_sub(MAX_EARLIER);
+            wanted_filters.earlier.drain(..surplus);
+            wanted_filters.earlier.push(replaced);
         }
-        for feed in self.feeds.all() {
-            let _ = feed.change_filter(self.subscriber.id(), &choice.latest);
+        for reader in self.router.readers() {
+            let _ = reader.change_filter(self.subscriber.id(), &wanted_filters.latest);
         }
-        drop(choice);
-        self.feeds.successions.note(self);
+        drop(wanted_filters);
+        self.router.successions.note(self);
     }
 
-    /// Makes its filters durable.
+    /// Makes the subscriber's filter history durable.
     pub(super) async fn save(&self) -> Result<(), SubscribeError> {
-        let (_seats_stay, id) = (self.is_present.lock().await, self.subscriber.id());
-        let feeds = self.feeds.all();
-        let saved = join_all(feeds.iter().map(async |feed| {
-            feed.change_filter(id, &self.choice.lock().latest)?;
-            Ok(feed.save_filter_history(id).await?)
+        let (_cursors_locked, id) = (self.is_present.lock().await, self.subscriber.id());
+        let readers = self.router.readers();
+        let saved = join_all(readers.iter().map(async |reader| {
+            reader.change_filter(id, &self.wanted_filters.lock().latest)?;
+            Ok(reader.save_filter_history(id).await?)
         }));
         saved.await.into_iter().collect()
     }
@@ -110,11 +115,11 @@ impl Subscription {
     pub async fn leave(&self) {
         let mut is_present = self.is_present.lock().await;
         *is_present = false;
-        let (feeds, id) = (self.feeds.all(), self.subscriber.id());
-        join_all(feeds.iter().map(async |feed| {
-            // A log that others share keeps the subscriber's place for them.
-            if let Some(last) = self.feeds.unseat(feed.partition, id).await {
-                let _ = self.feeds.log.checkpoint(feed.partition, vec![last]).await;
+        let (readers, id) = (self.router.readers(), self.subscriber.id());
+        join_all(readers.iter().map(async |reader| {
+            // A shared log keeps the subscriber's progress for other replicas.
+            if let Some(last) = self.router.remove_cursor(reader.partition, id).await {
+                let _ = self.router.log.checkpoint(reader.partition, vec![last]).await;
             }
         }))
         .await;
@@ -127,21 +132,22 @@ impl Subscription {
         }
         match change {
             Ownership::Gained(partition, resume) => {
-                if let Some(feed) = self.feeds.seat(partition, self, resume).await
-                    && let Err(error) = feed.save_filter_history(id).await
+                if let Some(reader) = self.router.add_cursor(partition, self, resume).await
+                    && let Err(error) = reader.save_filter_history(id).await
                 {
-                    feed.report("store a filter", &error);
-                    // Its subscription is then applied again, and the caller hears why that fails.
+                    reader.report("store a filter", &error);
+                    // Clearing the version has the configuration applied again, and the caller then
+                    // learns why that fails.
                     *self.version.lock() = None;
                 }
             }
             Ownership::Lost(partition, last) => {
-                if let Some(checkpoint) = self.feeds.unseat(partition, id).await {
+                if let Some(checkpoint) = self.router.remove_cursor(partition, id).await {
                     let _ = last.send(checkpoint);
                 }
             }
-            Ownership::Complete => self.has_its_share.store(true, Ordering::SeqCst),
-            Ownership::Incomplete => self.has_its_share.store(false, Ordering::SeqCst),
+            Ownership::Complete => self.is_assigned.store(true, Ordering::SeqCst),
+            Ownership::Incomplete => self.is_assigned.store(false, Ordering::SeqCst),
         }
     }
 }

@@ -1,8 +1,9 @@
 //! Keeps the order of an ordered subscriber's events across a rename.
 //!
-//! The old name drains while the new one takes over, and a rename can be taken back. Ordered
-//! subscribers that deliver to one address, and of which one began where another was closed, therefore
-//! take turns: none is offered an event while another has an earlier one left.
+//! The subscriber with the old name drains while the one with the new name takes over, and a rename
+//! can be reverted. So two ordered subscribers take turns if they deliver to one address and one
+//! began where the other was closed: neither is offered an event while the other has an earlier one
+//! left.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -15,20 +16,23 @@ use parking_lot::Mutex;
 use super::Subscription;
 use super::cursors::{Cursor, Cursors};
 
-/// The members of a channel that are closed.
+/// The subscriptions of a channel that are closed, which means that they only drain their backlog.
 #[derive(Debug, Default)]
 pub(super) struct Successions(Mutex<HashMap<SubscriberId, Weak<Subscription>>>);
 
-/// The first offset that a subscriber may not be offered yet, and whom it waits for.
+/// The first offset that a subscriber may not be offered yet, and the subscriber that it waits for.
 pub(super) type Barrier = (Offset, SubscriberId);
 
 impl Successions {
-    /// To be called when a member joins, and when its filter changes.
-    pub fn note(&self, member: &Arc<Subscription>) {
-        if *member.filter() == Filter::NOTHING {
-            self.0.lock().insert(member.subscriber.id().clone(), Arc::downgrade(member));
+    /// Records whether the subscription is closed. It must be called when a subscription joins, and
+    /// when its filter changes.
+    pub fn note(&self, subscription: &Arc<Subscription>) {
+        if *subscription.filter() == Filter::NOTHING {
+            self.0
+                .lock()
+                .insert(subscription.subscriber.id().clone(), Arc::downgrade(subscription));
         } else {
-            self.forget(member.subscriber.id());
+            self.forget(subscription.subscriber.id());
         }
     }
 
@@ -36,49 +40,56 @@ impl Successions {
         self.0.lock().remove(id);
     }
 
-    pub fn barrier(&self, seat: &Cursor, seats: &Cursors) -> Option<Barrier> {
+    pub fn barrier(&self, cursor: &Cursor, cursors: &Cursors) -> Option<Barrier> {
         let closed = self.0.lock();
-        if closed.is_empty() || is_done(seat, seats.head) {
+        if closed.is_empty() || is_done(cursor, cursors.head) {
             return None;
         }
-        let address = Some(seat.subscriber.ordered_address()?);
-        let is_twin = |other: &Subscriber| {
-            other.id() != seat.subscriber.id() && other.ordered_address() == address
+        let address = Some(cursor.subscriber.ordered_address()?);
+        let shares_address = |other: &Subscriber| {
+            other.id() != cursor.subscriber.id() && other.ordered_address() == address
         };
-        // One that has no seat here yet may still be given this partition, with a backlog.
-        let mut unseated = closed.values().filter_map(Weak::upgrade);
-        if let Some(other) = unseated.find(|it| !it.has_its_share() && is_twin(&it.subscriber)) {
+        // A closed subscription whose assignment is incomplete may still be given this partition,
+        // with a backlog.
+        let mut closed_subscriptions = closed.values().filter_map(Weak::upgrade);
+        if let Some(other) = closed_subscriptions
+            .find(|other| !other.is_assigned() && shares_address(&other.subscriber))
+        {
             return Some((0, other.subscriber.id().clone()));
         }
-        let others: Vec<_> = if is_closed(seat) {
-            seats.iter().collect()
+        let others: Vec<_> = if is_closed(cursor) {
+            cursors.iter().collect()
         } else {
-            closed.keys().filter_map(|id| seats.get(id)).collect()
+            closed.keys().filter_map(|id| cursors.get(id)).collect()
         };
         let barrier = |other: &Cursor| {
-            Some((wait_for(seat, other, seats.head)?, other.subscriber.id().clone()))
+            Some((wait_for(cursor, other, cursors.head)?, other.subscriber.id().clone()))
         };
-        others.into_iter().filter(|other| is_twin(&other.subscriber)).filter_map(barrier).min()
+        others
+            .into_iter()
+            .filter(|other| shares_address(&other.subscriber))
+            .filter_map(barrier)
+            .min()
     }
 }
 
-fn is_closed(seat: &Cursor) -> bool {
-    **seat.rules.current() == Filter::NOTHING
+fn is_closed(cursor: &Cursor) -> bool {
+    **cursor.history.current() == Filter::NOTHING
 }
 
-/// Whether it has been offered all that it will ever get.
-fn is_done(seat: &Cursor, head: Offset) -> bool {
-    is_closed(seat) && seat.unread(head) >= seat.rules.changed_at()
+/// Whether the subscriber is closed and has been offered every record that it will ever get.
+fn is_done(cursor: &Cursor, head: Offset) -> bool {
+    is_closed(cursor) && cursor.unread(head) >= cursor.history.changed_at()
 }
 
-fn wait_for(seat: &Cursor, other: &Cursor, head: Offset) -> Option<Offset> {
+fn wait_for(cursor: &Cursor, other: &Cursor, head: Offset) -> Option<Offset> {
     let succeeds = |later: &Cursor, earlier: &Cursor| {
         is_closed(earlier)
-            && later.rules.began().max(later.rules.changed_at()) >= earlier.rules.changed_at()
+            && later.history.began().max(later.history.changed_at()) >= earlier.history.changed_at()
     };
-    if !(succeeds(seat, other) || succeeds(other, seat)) {
+    if !(succeeds(cursor, other) || succeeds(other, cursor)) {
         None
-    } else if other.lane.unsettled() > 0 {
+    } else if other.dispatcher.unsettled() > 0 {
         Some(0)
     } else {
         (!is_done(other, head)).then(|| other.unread(head) + 1)

@@ -1,8 +1,9 @@
 //! Where an edit takes effect in a partition that another replica has served meanwhile.
 //!
-//! In a rollout, a replica with the old manifests judges events beyond the position at which this
-//! one made the edit. Its subscribers have come differently far. If each changed its filter where
-//! it stands, an event could fall between two of them, so all change beyond the furthest.
+//! In a rollout, a replica with the old manifests filters events beyond the position at which this
+//! replica made the edit, and its subscribers reach different offsets. If each changed its filter
+//! at its own offset, an event could be missed by all of them, so they all change at one offset
+//! beyond the furthest.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,12 +17,13 @@ use tokio::time::Instant;
 use super::filter_history::{FilterChange, WantedFilters};
 use super::{FilterHistory, Router, Subscription};
 
-/// A partition moves in all of a channel's groups within about this long.
+/// A partition is reassigned in all of a channel's consumer groups within about this long.
 const HANDOVER: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 pub(super) struct Takeovers {
-    /// For each partition, the last edit that was moved in it.
+    /// For each partition, this holds the last edit whose offset was decided, so that the edit's
+    /// other subscribers get the same offset.
     moves: Mutex<HashMap<Partition, Moved>>,
 }
 
@@ -33,16 +35,17 @@ struct Moved {
 }
 
 impl Takeovers {
-    /// The offset below which the member's stored filters stay in force.
+    /// Returns the offset below which the subscription's stored filters stay in force.
     pub async fn floor(
         &self,
-        feeds: &Router,
-        member: &Subscription,
+        router: &Router,
+        subscription: &Subscription,
         partition: Partition,
         resume: &ResumeState,
     ) -> Result<Offset, LogError> {
-        let choice = member.choice.lock().clone();
-        let missing = first_missing(&choice, partition, resume).filter(|_| feeds.log.is_shared());
+        let wanted_filters = subscription.wanted_filters.lock().clone();
+        let missing =
+            first_missing(&wanted_filters, partition, resume).filter(|_| router.log.is_shared());
         let Some(edit) = missing else { return Ok(0) };
         let mut moves = self.moves.lock().await;
         if let Some(moved) = moves.get(&partition)
@@ -52,49 +55,62 @@ impl Takeovers {
         {
             return Ok(moved.to);
         }
-        let to = survey(feeds, &edit, partition).await?;
+        let to = choose_floor(router, &edit, partition).await?;
         moves.insert(partition, Moved { from: edit.at, to, decided: Instant::now() });
         Ok(to)
     }
 }
 
 fn first_missing(
-    choice: &WantedFilters,
+    wanted_filters: &WantedFilters,
     partition: Partition,
     resume: &ResumeState,
 ) -> Option<FilterChange> {
-    let stored = FilterHistory::read(resume, &choice.first);
-    choice.unseen_by(&stored, partition).find(|it| it.filter != *stored.current()).cloned()
+    let stored = FilterHistory::read(resume, &wanted_filters.first);
+    wanted_filters
+        .unseen_by(&stored, partition)
+        .find(|change| change.filter != *stored.current())
+        .cloned()
 }
 
-/// Looks at how far the subscribers of the same edit have come.
-async fn survey(
-    feeds: &Router,
+/// Chooses the offset at which an edit takes effect, from the stored progress of all the
+/// subscribers that it changes.
+async fn choose_floor(
+    router: &Router,
     edit: &FilterChange,
     partition: Partition,
 ) -> Result<Offset, LogError> {
-    let members: Vec<_> = feeds.members.lock().values().cloned().collect();
-    let peers = members.iter().filter_map(|peer| {
-        let choice = peer.choice.lock().clone();
-        let own =
-            choice.earlier.iter().chain([&choice.latest]).find(|it| it.at == edit.at)?.clone();
-        Some(async move { (choice, own, feeds.log.subscriber_states(peer.subscriber.id()).await) })
+    let subscriptions: Vec<_> = router.subscriptions.lock().values().cloned().collect();
+    let peers = subscriptions.iter().filter_map(|peer| {
+        let wanted_filters = peer.wanted_filters.lock().clone();
+        let peer_edit = wanted_filters
+            .earlier
+            .iter()
+            .chain([&wanted_filters.latest])
+            .find(|change| change.at == edit.at)?
+            .clone();
+        Some(async move {
+            (wanted_filters, peer_edit, router.log.subscriber_states(peer.subscriber.id()).await)
+        })
     });
     let (intended, mut settled, mut is_overrun) = (edit.offset_in(partition), None, false);
-    for (choice, own, accounts) in join_all(peers).await {
-        let accounts = accounts?;
-        let Some((_, resume)) = accounts.iter().find(|it| it.0 == partition) else { continue };
-        let stored = FilterHistory::read(resume, &choice.first);
-        if first_missing(&choice, partition, resume).is_some() {
+    for (wanted_filters, peer_edit, states) in join_all(peers).await {
+        let states = states?;
+        let Some((_, resume)) = states.iter().find(|state| state.0 == partition) else { continue };
+        let stored = FilterHistory::read(resume, &wanted_filters.first);
+        if first_missing(&wanted_filters, partition, resume).is_some() {
             is_overrun |= resume.progress.next > intended && stored.changed_at() <= intended;
-        } else if own.filter == choice.latest.filter && stored.changed_at() >= intended.max(1) {
+        } else if peer_edit.filter == wanted_filters.latest.filter
+            && stored.changed_at() >= intended.max(1)
+        {
             settled = settled.max(Some(stored.changed_at()));
         }
     }
     match settled {
         Some(offset) => Ok(offset),
-        // The other replica may have judged more than it has committed, but nothing beyond the end.
-        None if is_overrun => feeds.log.end(partition).await,
+        // The other replica may have filtered more records than it has committed, but none beyond
+        // the end of the log.
+        None if is_overrun => router.log.end(partition).await,
         None => Ok(intended),
     }
 }

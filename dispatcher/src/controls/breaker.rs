@@ -1,7 +1,9 @@
-//! Lets one probe at a time through to a sink that is down, then more and more.
+//! A circuit breaker. It lets one probe at a time through to a sink that is down, and more and more
+//! attempts once the sink answers.
 //!
-//! An event that has failed before may itself be the cause. So it probes only when no other waits, and
-//! does not make a sink that answers others count as down.
+//! An event that has failed before may itself be the cause of the failure. So it is used as a probe
+//! only when no first attempt waits, and its failure does not mark a sink as down that answers
+//! other events.
 
 use std::time::Duration;
 
@@ -13,25 +15,27 @@ use crate::{Outcome, Retryability};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A sink that has answered this lately is up.
-const LATELY: Duration = Duration::from_secs(1);
+/// A sink that has answered within this time counts as up.
+const RECENT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Breaker {
-    /// Of first attempts, and of retries. Only the first of each looks at the state.
-    lines: [tokio::sync::Mutex<()>; 2],
+    /// One queue of waiting tasks for first attempts, and one for retries. Only the task at the
+    /// front of each looks at the state.
+    waiters: [tokio::sync::Mutex<()>; 2],
     state: Mutex<State>,
     changed: Notify,
 }
 
 #[derive(Debug, Default)]
 struct State {
-    /// Counts the failed probes. What was let through before the latest has no say.
+    /// Counts the failed probes. The outcome of an attempt that was admitted in an earlier round
+    /// does not change the state.
     round: u64,
-    /// How many may be under way; `None` until the first outage.
+    /// How many attempts may be under way. It is `None` until the first outage.
     window: Option<usize>,
     running: usize,
-    /// While it is down: when the next probe may go, and the pause before that.
+    /// While the sink is down, this holds the time of the next probe and the pause before it.
     probe: Option<(Instant, Duration)>,
     last_answer: Option<Instant>,
 }
@@ -43,14 +47,15 @@ pub(crate) struct Permit<'a> {
     is_retry: bool,
 }
 
-/// Both the breaker's and a held event's.
+/// Returns the pause that follows `last`. Both the breaker's probes and held events back off in
+/// this way.
 pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
     last.map_or(FIRST_PAUSE, |last| last.saturating_mul(2).clamp(FIRST_PAUSE, LONGEST_PAUSE))
 }
 
 impl Breaker {
     pub async fn admit(&self, is_retry: bool) -> Permit<'_> {
-        let _first = self.lines[usize::from(is_retry)].lock().await;
+        let _first = self.waiters[usize::from(is_retry)].lock().await;
         loop {
             let mut changed = std::pin::pin!(self.changed.notified());
             changed.as_mut().enable();
@@ -58,7 +63,7 @@ impl Breaker {
                 let mut state = self.state.lock();
                 let due = state.probe.map(|(due, _)| due).filter(|due| *due > Instant::now());
                 let gives_way =
-                    is_retry && state.probe.is_some() && self.lines[0].try_lock().is_err();
+                    is_retry && state.probe.is_some() && self.waiters[0].try_lock().is_err();
                 if due.is_none()
                     && !gives_way
                     && state.window.is_none_or(|window| state.running < window)
@@ -66,8 +71,9 @@ impl Breaker {
                     state.running += 1;
                     return Permit { breaker: self, round: state.round, is_retry };
                 }
-                // The one that it gives way to may leave without a word.
-                due.or(gives_way.then(|| Instant::now() + LATELY))
+                // The first attempt that this retry gives way to may be cancelled without a
+                // notification, so the retry looks again after a while.
+                due.or(gives_way.then(|| Instant::now() + RECENT))
             };
             tokio::select! {
                 () = changed => {}
@@ -80,7 +86,7 @@ impl Breaker {
         self.state.lock().probe.is_some()
     }
 
-    /// For a sink at another address.
+    /// Forgets the sink's state, for when the subscriber gets another address.
     pub fn reset(&self) {
         let mut state = self.state.lock();
         *state = State { round: state.round + 1, ..State::default() };
@@ -89,12 +95,13 @@ impl Breaker {
 }
 
 impl Permit<'_> {
-    /// Whether the sink has been found down since it was given.
+    /// Whether the sink has been found down since this permit was given.
     pub fn is_stale(&self) -> bool {
         self.breaker.state.lock().round != self.round
     }
 
-    /// Says whether the event is held, rather than having had an attempt.
+    /// Records the outcome in the breaker. Returns true if the event is to be held because the sink
+    /// is down, in which case no attempt is counted.
     pub fn holds(self, outcome: &Outcome, longest_wait: Duration) -> bool {
         let asked = match outcome {
             Outcome::Unavailable(_) => return false,
@@ -108,7 +115,7 @@ impl Permit<'_> {
         };
         let state = &mut *self.breaker.state.lock();
         let is_up =
-            state.probe.is_none() && state.last_answer.is_some_and(|at| at.elapsed() < LATELY);
+            state.probe.is_none() && state.last_answer.is_some_and(|at| at.elapsed() < RECENT);
         match asked {
             _ if self.round != state.round => {}
             None => {

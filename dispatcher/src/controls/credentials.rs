@@ -1,4 +1,4 @@
-//! What shows a sink who is calling.
+//! The headers and signatures that authenticate Leat to a sink.
 
 use std::fmt;
 
@@ -12,7 +12,7 @@ use uuid::Uuid;
 const MAX_HEADERS: usize = 32;
 const MAX_HEADER_BYTES: usize = 16 * 1024;
 const MAX_KEYS: usize = 4;
-/// Leat's or HTTP's own.
+/// These headers are set by Leat or by HTTP itself, and cannot be overridden.
 const RESERVED: [&str; 8] = [
     "host",
     "content-length",
@@ -23,10 +23,11 @@ const RESERVED: [&str; 8] = [
     "upgrade",
     "expect",
 ];
-/// A run of this many bytes of a secret is taken for an echo of it.
+/// A run of this many bytes of a secret in a response is treated as an echo of the secret, and
+/// masked.
 const ECHO_BYTES: usize = 6;
 
-/// No error of its own quotes a value.
+/// The secret headers and signing keys for a sink. The errors of its methods never quote a value.
 #[derive(Default)]
 pub struct Credentials {
     headers: HeaderMap,
@@ -35,14 +36,14 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn add_header(&mut self, name: &str, value: &str) -> Result<(), String> {
-        let is_free = |own: &HeaderName| {
-            !RESERVED.contains(&own.as_str()) && !own.as_str().starts_with("ce-")
+        let is_free = |header: &HeaderName| {
+            !RESERVED.contains(&header.as_str()) && !header.as_str().starts_with("ce-")
         };
         let header =
             name.parse().ok().filter(is_free).ok_or("cannot be the name of a header here")?;
         let value = Some(value.trim())
-            .filter(|own| own.len() <= MAX_HEADER_BYTES)
-            .and_then(|own| HeaderValue::from_str(own).ok());
+            .filter(|text| text.len() <= MAX_HEADER_BYTES)
+            .and_then(|text| HeaderValue::from_str(text).ok());
         let mut value =
             value.ok_or(format!("is not one line of at most {MAX_HEADER_BYTES} bytes"))?;
         value.set_sensitive(true);
@@ -59,13 +60,14 @@ impl Credentials {
             .ok_or(format!("passes the limit of {MAX_KEYS} keys"))
     }
 
-    /// The signature is that of Standard Webhooks.
+    /// Adds the secret headers, and signs the request as Standard Webhooks specifies.
     pub(crate) fn apply(&self, event: &Event, body: &[u8], headers: &mut HeaderMap) {
         headers.extend(self.headers.clone());
         if self.keys.is_empty() {
             return;
         }
-        // The same for each attempt. An event's id is unique only within its source, and may have a dot.
+        // The message id is the same for each attempt. It is a hash, because an event's id is
+        // unique only within its source, and may contain a dot.
         let identity = format!("{}\n{}", event.text("source").unwrap_or_default(), event.id());
         let id =
             format!("msg_{}", Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).simple());
@@ -84,10 +86,12 @@ impl Credentials {
         }
     }
 
-    /// A sink may quote a header in its refusal, which goes into traces and dead letters.
+    /// Masks secrets in a response body. A sink may quote a header in its refusal, which goes into
+    /// traces and dead letters.
     pub(crate) fn mask(&self, answer: &mut [u8]) {
         let original = answer.to_vec();
-        for secret in self.headers.values().map(HeaderValue::as_bytes).filter(|own| !own.is_empty())
+        for secret in
+            self.headers.values().map(HeaderValue::as_bytes).filter(|secret| !secret.is_empty())
         {
             let length = secret.len().min(ECHO_BYTES);
             let parts: std::collections::HashSet<_> = secret.windows(length).collect();

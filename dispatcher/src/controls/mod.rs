@@ -2,7 +2,7 @@
 
 mod breaker;
 mod credentials;
-mod key_lines;
+mod key_queues;
 mod pacer;
 
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub(crate) use self::breaker::{Breaker, Permit, next_pause};
 pub use self::credentials::Credentials;
-pub(crate) use self::key_lines::KeyLines;
+pub(crate) use self::key_queues::KeyQueues;
 pub use self::pacer::Pacer;
 
 #[derive(Debug, Clone, Default)]
@@ -20,9 +20,10 @@ pub struct Controls {
     pub interval: Duration,
     /// Whether events wait, and spend no attempt, while the sink is down.
     pub holds_when_down: bool,
-    /// For the subscriber alone.
+    /// The credentials are sent to the subscriber only, never to the reply target or the
+    /// dead-letter sink.
     pub credentials: Option<Arc<Credentials>>,
-    /// Whether the subscriber's answer is never read for events.
+    /// Whether the subscriber's response is never read for reply events.
     pub ignores_replies: bool,
     /// Whether a reply without a `partitionkey` gets that of the event that it answers.
     pub keeps_key: bool,

@@ -3,7 +3,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-/// Timers are coarse, so lateness up to this much is made up for.
+/// Timers are coarse, so a turn that is late by up to this much does not delay the following ones.
 const SLACK: Duration = Duration::from_millis(10);
 
 /// Spaces turns evenly, in the order in which they are asked for. Idle time earns no burst.
@@ -13,7 +13,7 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    /// A wait that is given up takes no turn.
+    /// Waits for the next turn. A wait that is cancelled does not use up a turn.
     pub async fn wait(&self, interval: Duration) {
         if interval.is_zero() {
             return;

@@ -1,4 +1,4 @@
-//! Posts an event to a URL, and judges the answer.
+//! Posts an event to a URL, and turns the response into an outcome.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
@@ -16,12 +16,13 @@ use crate::{Outcome, Request, Retryability};
 const MAX_REDIRECTS: usize = 5;
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 const NAMESPACE: HeaderName = HeaderName::from_static("kn-namespace");
-/// `url` leaves these in a path or query, and `http` may refuse them.
+/// The `url` crate leaves these characters in a path or query, and the `http` crate may refuse
+/// them.
 const UNSAFE_IN_PATH: &AsciiSet = &CONTROLS.add(b'`').add(b'^').add(b'\\');
 
 #[derive(Debug)]
 pub struct Exchange {
-    /// Without its credentials.
+    /// The URL, without its user name and password.
     url: Url,
     path: Uri,
     host: Option<HeaderValue>,
@@ -52,14 +53,16 @@ impl Exchange {
         headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
         let body = leat_event::http::encode(request.event, request.format, &mut headers);
         if body.is_empty() {
-            // hyper would leave it out, and some servers insist on it for a POST.
+            // hyper would leave this header out, and some servers insist on it for a POST.
             headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
         }
         if request.wants_reply {
             headers.insert(PREFER, HeaderValue::from_static("reply"));
         }
         headers.insert(NAMESPACE, request.namespace.clone());
-        request.credentials.inspect(|own| own.apply(request.event, &body, &mut headers));
+        request
+            .credentials
+            .inspect(|credentials| credentials.apply(request.event, &body, &mut headers));
         let mut message = http::Request::new(Full::new(body));
         *message.method_mut() = Method::POST;
         *message.uri_mut() = path.clone();
@@ -67,7 +70,8 @@ impl Exchange {
         message
     }
 
-    /// Only 307 and 308 keep the event, and only this origin was meant to have it.
+    /// Returns the path to follow a redirect to. Only 307 and 308 are followed, since they keep the
+    /// request's body, and only within the origin that was meant to get the event.
     fn redirect(&self, from: &Uri, head: &Parts) -> Option<Uri> {
         if !matches!(head.status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT) {
             return None;
@@ -88,10 +92,10 @@ impl Exchange {
             message,
             response: BASE64_STANDARD.encode(excerpt),
         };
-        Outcome::Failed(failure, response::prospect(head))
+        Outcome::Failed(failure, response::retryability(head))
     }
 
-    /// One attempt, for as long as it takes.
+    /// Makes one attempt, with no timeout of its own.
     pub async fn run(&self, request: Request<'_>, transport: &impl Transport) -> Outcome {
         let retry =
             |message: String| Outcome::failed(self.address(), message, Retryability::Retry(None));
@@ -120,7 +124,7 @@ impl Exchange {
             if accepted {
                 return Outcome::Accepted(Vec::new());
             }
-            request.credentials.inspect(|own| own.mask(&mut excerpt));
+            request.credentials.inspect(|credentials| credentials.mask(&mut excerpt));
             match self.redirect(path, &head).filter(|_| redirects < MAX_REDIRECTS) {
                 Some(to) => (redirected, redirects) = (Some(to), redirects + 1),
                 None => return self.refusal(&head, &excerpt),

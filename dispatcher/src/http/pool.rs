@@ -28,7 +28,7 @@ pub(super) struct Pool {
 
 #[derive(Debug, Default)]
 struct Idle {
-    /// The most recently used is last.
+    /// The most recently used connection is last.
     connections: VecDeque<Connection>,
     /// How many at the front have not been used since the last sweep.
     untouched: usize,

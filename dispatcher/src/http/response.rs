@@ -15,7 +15,8 @@ use crate::Retryability;
 
 /// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
 const EXCERPT_BYTES: usize = 768;
-/// A body that is no reply is read only to save its connection, which is worth this much.
+/// A body that is not a reply is read only so that its connection can be reused, which is worth at
+/// most this many bytes and this much time.
 const SKIM_BYTES: usize = 64 * 1024;
 const SKIM_TIME: Duration = Duration::from_millis(250);
 
@@ -52,13 +53,13 @@ pub(super) async fn replies(
             format!("the reply broke off: {error}")
         }
     })?;
-    // A copy, so that the stored event does not pin the connection's buffer.
+    // The body is copied, so that the stored event does not pin the connection's buffer.
     leat_event::http::decode(headers, Bytes::copy_from_slice(&body.to_bytes()))
         .map_err(|error| format!("the reply is not a valid event: {error}"))
 }
 
 /// Knative's table of the statuses that are worth another try.
-pub(super) fn prospect(head: &Parts) -> Retryability {
+pub(super) fn retryability(head: &Parts) -> Retryability {
     match head.status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             Retryability::Retry(retry_after(&head.headers))

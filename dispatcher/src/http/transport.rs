@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 pub trait Transport: Sync {
     type Connection: Send;
 
-    /// It may make the request more than once.
+    /// Sends a request. It may call `request` and send the result more than once.
     fn send(
         &self,
         request: impl Fn() -> Request<Full<Bytes>> + Send,
@@ -19,7 +19,7 @@ pub trait Transport: Sync {
 
 #[derive(Debug)]
 pub enum SendError {
-    /// A name that only a cluster's DNS knows.
+    /// The host has a cluster name, which only a cluster's DNS can resolve.
     Unresolved(String),
     Failed(String),
 }

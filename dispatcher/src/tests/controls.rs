@@ -5,7 +5,7 @@ const DOWN: Answer = Answer::Fail(Retryability::Unreachable);
 
 impl Sink {
     /// Fails the event with that id for ever.
-    fn hating(id: &'static str, failure: Answer) -> Arc<Self> {
+    fn failing_on(id: &'static str, failure: Answer) -> Arc<Self> {
         Self::new(move |event| if event.id() == id { failure } else { Answer::Accept })
     }
 
@@ -28,23 +28,23 @@ fn with(controls: Controls, sink: &Arc<Sink>, retry: u32) -> Route {
 
 #[tokio::test(start_paused = true)]
 async fn a_failing_key_holds_back_only_itself_until_it_is_dead_lettered() {
-    let sink = Sink::hating("3", RETRY);
-    let (rig, lane) = run(by_key(&sink, 2), 12).await;
+    let sink = Sink::failing_on("3", RETRY);
+    let (rig, dispatcher) = run(by_key(&sink, 2), 12).await;
     assert_eq!([sink.of_key(0), sink.of_key(1)], [vec![0, 3, 3, 3, 6, 9], vec![1, 4, 7, 10]]);
     assert_eq!(sink.millis().iter().filter(|at| **at == 0).count(), 10);
-    assert_eq!((rig.dead_attempts().await, lane.unsettled()), (vec![3], 0));
+    assert_eq!((rig.dead_attempts().await, dispatcher.unsettled()), (vec![3], 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn followers_count_toward_the_bound_and_keep_their_places_through_a_restart() {
-    let sink = Sink::hating("0", RETRY);
+    let sink = Sink::failing_on("0", RETRY);
     let rig = Rig::new(by_key(&sink, 100), 30, 1 << 20).await;
-    let lane = rig.lane(4).await;
+    let dispatcher = rig.dispatcher(4).await;
     sleep(MINUTE).await;
-    assert_eq!((lane.following(), sink.of_key(1)), ([3, 6, 9].into(), vec![1, 4, 7]));
-    rig.save(&lane).await;
-    drop(lane);
-    let _lane = rig.lane(100).await;
+    assert_eq!((dispatcher.following(), sink.of_key(1)), ([3, 6, 9].into(), vec![1, 4, 7]));
+    rig.save(&dispatcher).await;
+    drop(dispatcher);
+    let _dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
     assert!(sink.of_key(0).iter().all(|id| *id == 0) && sink.of_key(1).len() == 10);
     let mended = Sink::new(|_| Answer::AcceptSlowly);
@@ -56,23 +56,23 @@ async fn followers_count_toward_the_bound_and_keep_their_places_through_a_restar
 #[tokio::test(start_paused = true)]
 async fn the_order_can_be_changed_while_events_wait() {
     let sink = Sink::new(|_| RETRY);
-    let (rig, lane) = run(route(sink.clone(), 100), 9).await;
+    let (rig, dispatcher) = run(route(sink.clone(), 100), 9).await;
     let mended = Sink::new(|_| Answer::AcceptSlowly);
     rig.subscriber.set_route(by_key(&mended, 0));
     sleep(SECOND / 2).await;
     assert_eq!(mended.ids(), [0, 1, 2]);
     rig.subscriber.set_route(route(mended.clone(), 0));
     sleep(60 * MINUTE).await;
-    assert_eq!((mended.ids().len(), lane.unsettled()), (9, 0));
+    assert_eq!((mended.ids().len(), dispatcher.unsettled()), (9, 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_rate_paces_retries_too_and_a_new_one_applies_at_once() {
-    let sink = Sink::hating("0", RETRY);
+    let sink = Sink::failing_on("0", RETRY);
     let paced = |interval| with(Controls { interval, ..Controls::default() }, &sink, 2);
-    let (rig, _lane) = run(paced(25 * SECOND), 5).await;
+    let (rig, _dispatcher) = run(paced(25 * SECOND), 5).await;
     assert_eq!(sink.millis(), [0, 25_000, 50_000]);
-    // Longer than any backoff with its jitter, so that the rate alone decides.
+    // The interval is longer than any backoff with its jitter, so that the rate alone decides.
     rig.subscriber.set_route(paced(3 * SECOND));
     sleep(MINUTE).await;
     assert_eq!(sink.millis()[3..], [60_000, 63_000, 66_000, 69_000]);
@@ -81,11 +81,11 @@ async fn a_rate_paces_retries_too_and_a_new_one_applies_at_once() {
 #[tokio::test(start_paused = true)]
 async fn a_pause_spends_nothing_and_holds_even_those_that_waited_for_their_turn() {
     let sink = Sink::new(|_| Answer::Accept);
-    let (rig, lane) =
+    let (rig, dispatcher) =
         run(with(Controls { interval: 2 * MINUTE, ..Controls::default() }, &sink, 0), 9).await;
     rig.subscriber.set_route(with(Controls { is_paused: true, ..Controls::default() }, &sink, 0));
     sleep(60 * MINUTE).await;
-    assert_eq!((sink.ids(), lane.unsettled()), (vec![0], 8));
+    assert_eq!((sink.ids(), dispatcher.unsettled()), (vec![0], 8));
     rig.subscriber.set_route(route(sink.clone(), 0));
     sleep(SECOND).await;
     assert_eq!((sink.ids().len(), rig.dead_attempts().await), (9, vec![]));
@@ -99,7 +99,7 @@ async fn a_sink_that_is_down_gets_one_probe_at_a_time_and_then_more_and_more() {
         concurrency: 8,
         ..with(Controls { holds_when_down: true, ..Controls::default() }, &sink, 0)
     };
-    let (rig, lane) = run(route, 40).await;
+    let (rig, dispatcher) = run(route, 40).await;
     assert!(rig.subscriber.is_holding());
     assert_eq!(
         sink.millis(),
@@ -108,7 +108,7 @@ async fn a_sink_that_is_down_gets_one_probe_at_a_time_and_then_more_and_more() {
     sleep(MINUTE).await;
     let waves: Vec<_> = sink.millis()[12..].chunk_by(PartialEq::eq).map(<[_]>::len).collect();
     assert_eq!(waves[..5], [1, 2, 4, 8, 8]);
-    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![]));
+    assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (0, vec![]));
 }
 
 fn holding() -> Controls {
@@ -118,25 +118,25 @@ fn holding() -> Controls {
 #[tokio::test(start_paused = true)]
 async fn events_that_take_the_sink_down_each_time_keep_no_other_from_it() {
     let sink = Sink::new(|event| if event.id().len() == 1 { DOWN } else { Answer::Accept });
-    let (rig, lane) = run(Route { concurrency: 1, ..with(holding(), &sink, 0) }, 40).await;
+    let (rig, dispatcher) = run(Route { concurrency: 1, ..with(holding(), &sink, 0) }, 40).await;
     sleep(2 * MINUTE).await;
-    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (10, vec![]));
+    assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (10, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_sink_that_is_down_half_the_time_costs_no_attempt() {
     let random = Mutex::new(fastrand::Rng::with_seed(1));
     let sink = Sink::new(move |_| if random.lock().bool() { DOWN } else { Answer::Accept });
-    let (rig, lane) = run(with(holding(), &sink, 0), 60).await;
+    let (rig, dispatcher) = run(with(holding(), &sink, 0), 60).await;
     sleep(10 * MINUTE).await;
-    assert_eq!((lane.unsettled(), rig.dead_attempts().await), (0, vec![]));
+    assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (0, vec![]));
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_order_that_is_asked_for_during_an_outage_holds_afterwards() {
     let back = Instant::now() + 2 * MINUTE;
     let sink = Sink::new(move |_| if Instant::now() < back { DOWN } else { Answer::AcceptSlowly });
-    let (rig, _lane) = run(Route { concurrency: 64, ..with(holding(), &sink, 0) }, 30).await;
+    let (rig, _dispatcher) = run(Route { concurrency: 64, ..with(holding(), &sink, 0) }, 30).await;
     rig.subscriber.set_route(Route { order: Order::Key, ..with(holding(), &sink, 0) });
     sleep(MINUTE).await;
     sink.seen.lock().clear();

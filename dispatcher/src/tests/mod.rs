@@ -1,4 +1,4 @@
-//! A lane over a memory log and scripted targets, on a paused clock.
+//! Tests a partition dispatcher over a memory log and scripted targets, on a paused clock.
 
 mod controls;
 
@@ -43,7 +43,7 @@ impl Target for Sink {
         match (self.script)(request.event) {
             Answer::Accept => Outcome::Accepted(Vec::new()),
             Answer::Reply => Outcome::Accepted(vec![event(99)]),
-            Answer::Fail(prospect) => Outcome::failed(&self.address, "no", prospect),
+            Answer::Fail(retryability) => Outcome::failed(&self.address, "no", retryability),
             Answer::AcceptSlowly => {
                 sleep(Duration::from_secs(1)).await;
                 Outcome::Accepted(Vec::new())
@@ -125,19 +125,20 @@ impl Rig {
         }
     }
 
-    /// Starts a lane where the log says, as a restart would.
-    async fn lane(&self, parked_limit: usize) -> PartitionDispatcher {
+    /// Starts a dispatcher from the log's saved state, as a restart would.
+    async fn dispatcher(&self, parked_limit: usize) -> PartitionDispatcher {
         let resume = ResumeState { parked_limit, ..self.resume().await };
         let from = Position { partition: 0, offset: resume.progress.next };
-        let lane = PartitionDispatcher::start(self.subscriber.clone(), 0, resume, Arc::default());
+        let dispatcher =
+            PartitionDispatcher::start(self.subscriber.clone(), 0, resume, Arc::default());
         for record in self.log.read(from, 500).await.unwrap().records {
-            assert!(lane.offer(&record));
+            assert!(dispatcher.offer(&record));
         }
-        lane
+        dispatcher
     }
 
-    async fn save(&self, lane: &PartitionDispatcher) {
-        self.log.checkpoint(0, vec![lane.checkpoint(self.events)]).await.unwrap();
+    async fn save(&self, dispatcher: &PartitionDispatcher) {
+        self.log.checkpoint(0, vec![dispatcher.checkpoint(self.events)]).await.unwrap();
     }
 
     async fn dead_attempts(&self) -> Vec<u32> {
@@ -148,19 +149,19 @@ impl Rig {
 
 async fn run(route: Route, events: u64) -> (Rig, PartitionDispatcher) {
     let rig = Rig::new(route, events, 1 << 20).await;
-    let lane = rig.lane(100).await;
+    let dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
-    (rig, lane)
+    (rig, dispatcher)
 }
 
 #[tokio::test(start_paused = true)]
 async fn retries_back_off_and_end_in_the_queue() {
     let sink = Sink::new(|_| RETRY);
-    let (rig, lane) = run(route(sink.clone(), 3), 1).await;
+    let (rig, dispatcher) = run(route(sink.clone(), 3), 1).await;
     let seconds: Vec<_> = sink.seen.lock().iter().map(|(at, _)| at.as_secs()).collect();
     assert_eq!(seconds, [0, 1, 3, 7]);
     assert_eq!(rig.dead_attempts().await, [4]);
-    assert_eq!((lane.unsettled(), lane.checkpoint(1).released), (0, vec![0]));
+    assert_eq!((dispatcher.unsettled(), dispatcher.checkpoint(1).released), (0, vec![0]));
 }
 
 #[tokio::test(start_paused = true)]
@@ -168,7 +169,7 @@ async fn a_restart_before_any_checkpoint_keeps_the_count() {
     let sink = Sink::new(|_| RETRY);
     let rig = Rig::new(route(sink.clone(), 3), 1, 1 << 20).await;
     for lifetime in [0.5, 1.5, 60.0] {
-        let _lane = rig.lane(100).await;
+        let _dispatcher = rig.dispatcher(100).await;
         sleep(Duration::from_secs_f64(lifetime)).await;
     }
     assert_eq!((sink.ids().len(), rig.dead_attempts().await), (4, vec![4]));
@@ -177,11 +178,11 @@ async fn a_restart_before_any_checkpoint_keeps_the_count() {
 #[tokio::test(start_paused = true)]
 async fn a_hung_delivery_blocks_nothing_and_alone_is_repeated_after_a_restart() {
     let sink = Sink::new(|event| if event.id() == "1" { Answer::Hang } else { Answer::Accept });
-    let (rig, lane) = run(route(sink.clone(), 3), 50).await;
-    assert_eq!(lane.checkpoint(50).progress, Progress { next: 50, in_flight: vec![1] });
-    rig.save(&lane).await;
-    drop(lane);
-    let _lane = rig.lane(100).await;
+    let (rig, dispatcher) = run(route(sink.clone(), 3), 50).await;
+    assert_eq!(dispatcher.checkpoint(50).progress, Progress { next: 50, in_flight: vec![1] });
+    rig.save(&dispatcher).await;
+    drop(dispatcher);
+    let _dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
     assert_eq!(sink.ids(), (0..50).chain([1]).collect::<Vec<_>>());
 }
@@ -189,7 +190,7 @@ async fn a_hung_delivery_blocks_nothing_and_alone_is_repeated_after_a_restart() 
 #[tokio::test(start_paused = true)]
 async fn the_window_is_bounded_and_a_timeout_is_a_failed_attempt() {
     let sink = Sink::new(|_| Answer::Hang);
-    let (rig, _lane) = run(route(sink.clone(), 0), 10).await;
+    let (rig, _dispatcher) = run(route(sink.clone(), 0), 10).await;
     assert_eq!(sink.ids(), [0, 1, 2, 3]);
     sleep(31 * MINUTE).await;
     assert_eq!(rig.dead_attempts().await, [1; 10]);
@@ -199,7 +200,7 @@ async fn the_window_is_bounded_and_a_timeout_is_a_failed_attempt() {
 async fn at_the_parked_bound_only_retries_run() {
     let sink = Sink::new(|_| RETRY);
     let rig = Rig::new(route(sink.clone(), 100), 20, 1 << 20).await;
-    let _lane = rig.lane(6).await;
+    let _dispatcher = rig.dispatcher(6).await;
     sleep(MINUTE).await;
     assert_eq!(rig.resume().await.parked.len(), 6);
     assert_eq!((sink.ids().len(), sink.ids().into_iter().max()), (6 * 6, Some(5)));
@@ -207,19 +208,22 @@ async fn at_the_parked_bound_only_retries_run() {
 
 #[tokio::test(start_paused = true)]
 async fn waiting_for_an_address_spends_no_attempt() {
-    let (rig, lane) = run(route(Arc::new(Unresolved("gone".into())), 0), 10).await;
+    let (rig, dispatcher) = run(route(Arc::new(Unresolved("gone".into())), 0), 10).await;
     assert_eq!(rig.subscriber.reachability(), Reachability::Failing("gone".into()));
     let sink = Sink::new(|_| Answer::Accept);
     rig.subscriber.set_route(route(sink.clone(), 0));
     sleep(Duration::from_millis(1)).await;
-    assert_eq!((sink.ids().len(), lane.unsettled(), rig.dead_attempts().await), (10, 0, vec![]));
+    assert_eq!(
+        (sink.ids().len(), dispatcher.unsettled(), rig.dead_attempts().await),
+        (10, 0, vec![])
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failing_dead_letter_sink_is_retried_and_then_passed_over() {
     let (sink, dead) = (Sink::new(|_| Answer::Fail(Retryability::Permanent)), Sink::new(|_| RETRY));
     let route = Route { dead_letter_sink: Some(dead.clone()), ..route(sink.clone(), 2) };
-    let (rig, _lane) = run(route, 1).await;
+    let (rig, _dispatcher) = run(route, 1).await;
     assert_eq!((sink.ids().len(), dead.ids().len()), (1, 3));
     assert_eq!(dead.seen.lock()[0].1.text("knativeerrorcode").unwrap(), "500");
     assert_eq!(rig.log.dead_letters(None, 9).await.unwrap()[0].1.event, event(0));
@@ -229,21 +233,21 @@ async fn a_failing_dead_letter_sink_is_retried_and_then_passed_over() {
 async fn with_the_queue_full_an_event_stays_parked_until_there_is_a_sink() {
     let sink = Sink::new(|_| RETRY);
     let rig = Rig::new(route(sink.clone(), 0), 1, 0).await;
-    let lane = rig.lane(100).await;
+    let dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
-    rig.save(&lane).await;
+    rig.save(&dispatcher).await;
     assert_eq!((sink.ids().len(), rig.resume().await.parked.len()), (1, 1));
 
     let dead = Sink::new(|_| Answer::Accept);
     rig.subscriber.set_route(Route { dead_letter_sink: Some(dead.clone()), ..route(sink, 0) });
     sleep(MINUTE).await;
-    assert_eq!((dead.ids(), lane.unsettled()), (vec![0], 0));
+    assert_eq!((dead.ids(), dispatcher.unsettled()), (vec![0], 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_reply_that_cannot_be_forwarded_fails_its_cause() {
     let (sink, onward) = (Sink::new(|_| Answer::Reply), Sink::new(|_| RETRY));
-    let (rig, _lane) =
+    let (rig, _dispatcher) =
         run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
     assert_eq!((sink.ids(), onward.ids()), (vec![0, 0], vec![99, 99]));
     assert_eq!(rig.dead_attempts().await, [2]);
@@ -254,11 +258,14 @@ async fn a_new_address_gets_hung_and_parked_deliveries_at_once() {
     let old = Sink::new(|event| if event.id() == "0" { RETRY } else { Answer::Hang });
     let mut slow = route(old, 1);
     slow.policy.backoff_delay = 30 * MINUTE;
-    let (rig, lane) = run(slow, 10).await;
+    let (rig, dispatcher) = run(slow, 10).await;
     let new = Sink::new(|_| Answer::Accept);
     rig.subscriber.set_route(route(new.clone(), 0));
     sleep(Duration::from_millis(1)).await;
-    assert_eq!((new.ids().len(), lane.unsettled(), rig.dead_attempts().await), (10, 0, vec![]));
+    assert_eq!(
+        (new.ids().len(), dispatcher.unsettled(), rig.dead_attempts().await),
+        (10, 0, vec![])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -266,22 +273,22 @@ async fn a_new_dead_letter_sink_takes_over_from_one_that_hangs() {
     let sink = Sink::new(|_| RETRY);
     let with =
         |dead: &Arc<Sink>| Route { dead_letter_sink: Some(dead.clone()), ..route(sink.clone(), 0) };
-    let (rig, lane) = run(with(&Sink::new(|_| Answer::Hang)), 10).await;
+    let (rig, dispatcher) = run(with(&Sink::new(|_| Answer::Hang)), 10).await;
     let mended = Sink::new(|_| Answer::Accept);
     rig.subscriber.set_route(with(&mended));
     sleep(Duration::from_millis(1)).await;
-    assert_eq!((mended.ids().len(), lane.unsettled()), (10, 0));
+    assert_eq!((mended.ids().len(), dispatcher.unsettled()), (10, 0));
 }
 
 #[tokio::test(start_paused = true)]
 async fn in_strict_order_a_failing_event_holds_the_rest_back_also_after_a_restart() {
     let sink = Sink::new(|event| if event.id() == "1" { RETRY } else { Answer::Accept });
     let rig = Rig::new(Route { order: Order::Strict, ..route(sink.clone(), 3) }, 4, 1 << 20).await;
-    let lane = rig.lane(100).await;
+    let dispatcher = rig.dispatcher(100).await;
     sleep(Duration::from_secs(2)).await;
-    rig.save(&lane).await;
-    drop(lane);
-    let _lane = rig.lane(100).await;
+    rig.save(&dispatcher).await;
+    drop(dispatcher);
+    let _dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
     assert_eq!(sink.ids(), [0, 1, 1, 1, 1, 2, 3]);
     assert_eq!(rig.dead_attempts().await, [4]);

@@ -54,7 +54,8 @@ pub(super) fn or_zero<'a, T>(result: Outcome<'a, T>, zero: Value<'a>) -> Outcome
     result.map_err(|fault| Fault { value: zero, ..fault })
 }
 
-/// The conformance kit has NOT refuse an integer, and go on as if its operand were false.
+/// The conformance kit requires NOT to refuse an integer, and to go on as if its operand were
+/// false.
 fn not(value: Value<'_>) -> Outcome<'_> {
     let operand = match value {
         Value::Integer(_) => Err(cast_error("NOT needs a boolean, not an integer", FALSE)),

@@ -1,4 +1,4 @@
-//! `LIKE` patterns. Each run between two `%` takes the leftmost place that fits, and is never
+//! `LIKE` patterns. Each run between two `%` takes the leftmost position that fits, and is never
 //! tried again, so matching costs at most the text's length times the pattern's.
 
 use crate::Comparison;

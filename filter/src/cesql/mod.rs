@@ -83,8 +83,8 @@ impl Expression {
         &self.0.source
     }
 
-    /// Whether different ones of AND, OR and XOR meet without parentheses. They share one
-    /// precedence and group to the right, as in Knative, which is rarely what an author expects.
+    /// Whether the expression mixes AND, OR and XOR without parentheses. They share one precedence
+    /// and group to the right, as in Knative, which is rarely what an author expects.
     pub fn mixes_operators(&self) -> bool {
         self.0.mixes_operators
     }
@@ -94,15 +94,15 @@ impl Expression {
         evaluate::evaluate(&self.0.root, event)
     }
 
-    pub(crate) fn verdict<'a>(&'a self, event: &'a Event) -> Result<bool, Fault<'a>> {
+    pub(crate) fn evaluate_bool<'a>(&'a self, event: &'a Event) -> Result<bool, Fault<'a>> {
         match self.evaluate(event)? {
-            Value::Boolean(verdict) => Ok(verdict),
+            Value::Boolean(result) => Ok(result),
             value => Err(Fault { kind: ErrorKind::Cast, value, cause: "the result is no boolean" }),
         }
     }
 
     pub(crate) fn matches(&self, event: &Event) -> bool {
-        self.verdict(event).unwrap_or_else(|_| {
+        self.evaluate_bool(event).unwrap_or_else(|_| {
             self.0.errors.fetch_add(1, Ordering::Relaxed);
             false
         })

@@ -166,7 +166,7 @@ impl Parser {
         Ok(Node::Call(function, arguments))
     }
 
-    /// One or more expressions, and the closing parenthesis.
+    /// Parses one or more expressions, and the closing parenthesis.
     fn list(&mut self) -> Parse<Vec<Node>> {
         self.nesting += 1;
         let mut items = vec![self.logic()?];

@@ -168,13 +168,13 @@ proptest! {
     #[test]
     fn no_expression_panics_and_the_index_agrees_on_each(source in any_expression(), cut in any::<prop::sample::Index>(), stray in any::<char>()) {
         let mut damaged: Vec<char> = source.chars().collect();
-        let place = cut.index(damaged.len());
-        damaged[place] = stray;
-        for source in [source, damaged[..place].iter().collect(), damaged.iter().collect()] {
+        let position = cut.index(damaged.len());
+        damaged[position] = stray;
+        for source in [source, damaged[..position].iter().collect(), damaged.iter().collect()] {
             let Ok(expression) = Expression::parse(&source) else { continue };
-            let (filter, event, mut places) = (Arc::new(crate::Filter::Cesql(expression)), event(), Vec::new());
-            crate::Index::new(vec![filter.clone()]).matches(&event, &mut places);
-            prop_assert_eq!(places.is_empty(), filter.explain(&event).is_some());
+            let (filter, event, mut positions) = (Arc::new(crate::Filter::Cesql(expression)), event(), Vec::new());
+            crate::Index::new(vec![filter.clone()]).matches(&event, &mut positions);
+            prop_assert_eq!(positions.is_empty(), filter.explain(&event).is_some());
         }
     }
 }

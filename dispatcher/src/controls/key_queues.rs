@@ -1,4 +1,5 @@
-//! Of a lane's unsettled events with one `partitionkey`, the first is tried and the others follow it.
+//! Ordering by key. Of a dispatcher's unsettled events with the same `partitionkey`, only the first
+//! is tried, and the others queue behind it.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
@@ -10,32 +11,34 @@ use leat_event::kafka::PARTITION_KEY;
 
 use crate::delivery::Job;
 
-/// A key is known by its hash. Two that collide only wait for each other.
+/// A queue for each key, identified by the key's hash. If two keys collide, their events merely
+/// wait for each other.
 #[derive(Default)]
-pub(crate) struct KeyLines {
+pub(crate) struct KeyQueues {
     hasher: RandomState,
     firsts: HashMap<Offset, u64>,
     followers: HashMap<u64, VecDeque<Job>>,
 }
 
-impl KeyLines {
+impl KeyQueues {
     pub fn key_of(&self, event: &Event) -> Option<u64> {
         event.text(PARTITION_KEY).map(|key| self.hasher.hash_one(key))
     }
 
-    /// Where the event has to wait, unless it is first. Events must come in the order of their offsets.
+    /// Returns the queue in which the event has to wait, or `None` if it has no key or is the first
+    /// with its key. Events must come in the order of their offsets.
     pub fn join(&mut self, key: Option<u64>, offset: Offset) -> Option<&mut VecDeque<Job>> {
         match self.followers.entry(key?) {
-            Entry::Occupied(line) => Some(line.into_mut()),
-            Entry::Vacant(line) => {
-                self.firsts.insert(offset, *line.key());
-                line.insert(VecDeque::new());
+            Entry::Occupied(key_queue) => Some(key_queue.into_mut()),
+            Entry::Vacant(key_queue) => {
+                self.firsts.insert(offset, *key_queue.key());
+                key_queue.insert(VecDeque::new());
                 None
             }
         }
     }
 
-    /// Returns the one that is first in place of this settled one.
+    /// Returns the next job with the same key as the settled event, which now becomes the first.
     pub fn advance(&mut self, settled: Offset) -> Option<Job> {
         let key = self.firsts.remove(&settled)?;
         let Some(next) = self.followers.get_mut(&key)?.pop_front() else {
