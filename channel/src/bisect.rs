@@ -2,7 +2,8 @@ use jiff::Timestamp;
 
 use crate::{Log, LogError, Offset, Position, Record};
 
-/// The first kept record from `time` on, or the end. Records are taken to be in the order of their times.
+/// Finds the offset of the first retained record that was stored at or after `time`, or else the
+/// end. It assumes that records are in the order of their times.
 pub(crate) async fn bisect(log: &(impl Log + ?Sized), time: Timestamp) -> Result<Offset, LogError> {
     let end = log.end(0).await?;
     let (mut low, mut high, mut found) = (0, end, end);

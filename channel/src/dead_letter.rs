@@ -13,7 +13,7 @@ pub struct DeadLetter {
     pub burial: FailedDelivery,
 }
 
-/// Whose delivery of which record was given up, and why.
+/// Says which subscriber's delivery of which record was given up, and why.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FailedDelivery {
@@ -24,12 +24,13 @@ pub struct FailedDelivery {
     pub dead_lettered_at: Timestamp,
     pub attempts: u32,
     pub failure: Arc<Failure>,
-    /// The data did not fit, and is only at `position`.
+    /// The event's data did not fit in the dead letter, and remains only in the log at `position`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lacks_data: bool,
 }
 
-/// What became of a delivery that was given up, once it is in no queue. This is a stored format.
+/// What became of a failed delivery that went to a dead-letter sink or has left the dead-letter
+/// queue. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fate {
@@ -49,21 +50,21 @@ pub enum FateKind {
 /// What a log remembers of a delivery that is settled and not in the queue.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum FateLookup {
-    /// It was never given up.
+    /// The delivery was never given up.
     Nothing,
     Closed(Fate),
-    /// Closures from that far back are not all kept.
+    /// The log does not keep every fate from that far back, so it cannot tell.
     Forgotten,
 }
 
 impl Fate {
-    pub fn new(fate: FateKind, burial: FailedDelivery) -> Self {
-        Self { fate, closed_at: Timestamp::now(), burial }
+    pub fn new(fate: FateKind, delivery: FailedDelivery) -> Self {
+        Self { fate, closed_at: Timestamp::now(), burial: delivery }
     }
 }
 
 impl DeadLetter {
-    /// The stored form: the burial as one line of JSON, then the stored event.
+    /// The stored form: the [`FailedDelivery`] as one line of JSON, then the stored event.
     pub(crate) fn to_stored(&self) -> Vec<u8> {
         let mut stored = serde_json::json!(self.burial).to_string().into_bytes();
         stored.push(b'\n');
@@ -73,7 +74,7 @@ impl DeadLetter {
 
     pub(crate) fn from_stored(stored: &[u8]) -> Option<Self> {
         let mut parts = stored.splitn(2, |&byte| byte == b'\n');
-        let burial = serde_json::from_slice(parts.next()?).ok()?;
-        Some(Self { event: Event::from_stored(parts.next()?)?, burial })
+        let delivery = serde_json::from_slice(parts.next()?).ok()?;
+        Some(Self { event: Event::from_stored(parts.next()?)?, burial: delivery })
     }
 }

@@ -7,7 +7,8 @@ use crate::SubscriberId;
 /// Why events were not stored.
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum AppendError {
-    /// Trying again helps once the holder has caught up.
+    /// The channel is full. A retry can succeed once `holder`, the subscriber with the largest
+    /// backlog, has caught up.
     #[error(
         "{limit}, and {}; try again later",
         .holder.as_ref().map_or("no subscriber holds events back".into(), |holder| {
@@ -17,13 +18,13 @@ pub enum AppendError {
     Full { limit: &'static str, holder: Option<SubscriberId> },
     #[error("the built-in queue is full; use `leat dlq`, or raise --dead-letter-quota")]
     DeadLettersFull,
-    /// Trying again never helps.
+    /// The events exceed the limit by themselves, so a retry never succeeds.
     #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]
     TooLarge { size: u64, limit: u64 },
-    /// Trying again helps if something else takes its place.
+    /// The log is closed. A retry can succeed if another log replaces it.
     #[error("it is being removed or stopped")]
     Closed,
-    /// Trying again helps once the storage is mended.
+    /// The storage failed. A retry can succeed once it is repaired.
     #[error(transparent)]
     Unavailable(#[from] LogError),
 }

@@ -16,22 +16,23 @@ use crate::{
 
 pub type Partition = u32;
 
-/// Grows within a partition, and may have gaps.
+/// Offsets grow within a partition, and may have gaps.
 pub type Offset = u64;
 
 /// Names a subscriber within its channel, such as `trigger/orders`.
 pub type SubscriberId = Arc<str>;
 
-/// Who subscribes.
+/// Identifies a subscriber, and says how it starts if it is new.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct SubscriberSpec {
     pub id: SubscriberId,
-    /// The name that its processes share, on a log that several can open: Kafka's consumer group.
+    /// The name that all processes use for this subscriber on a shared log: Kafka's consumer group.
     pub group: String,
-    /// Where it starts if it is new. One that the log knows goes on where it was.
+    /// Where a new subscriber starts. One that the log already knows resumes where it was.
     pub start: Start,
-    /// The [rules](Log::save_rules) that a new subscriber starts with. They are stored with its
-    /// start, since it can save none before it is given a partition.
+    /// The [filter history](Log::save_filter_history) that a new subscriber starts with. It is
+    /// stored with the start position, since the subscriber cannot save one before it is given a
+    /// partition.
     pub rules: Option<String>,
 }
 
@@ -39,9 +40,10 @@ pub struct SubscriberSpec {
 pub enum Start {
     #[default]
     End,
-    /// With the kept events that were stored from this time on.
+    /// The subscriber starts with the retained events that were stored from this time on.
     Time(Timestamp),
-    /// At these positions, and at the end of any partition that they leave out.
+    /// The subscriber starts at these positions, and at the end of any partition that they leave
+    /// out.
     At(Arc<[Position]>),
 }
 
@@ -58,7 +60,7 @@ impl From<&str> for SubscriberSpec {
 }
 
 impl Start {
-    /// The offset in a log of one partition; `None` is its end.
+    /// Resolves the start in a log of one partition. `None` means its end.
     pub(crate) async fn offset_in(&self, log: &impl Log) -> Result<Option<Offset>, LogError> {
         Ok(match self {
             Self::End => None,
@@ -79,8 +81,8 @@ pub struct Record {
     pub offset: Offset,
     pub stored_at: Timestamp,
     pub event: Event,
-    /// Why what another program wrote here is no event. `event` then only wraps its bytes, to be
-    /// dead-lettered.
+    /// Set if another program wrote a record here that is not a CloudEvent, and says why. `event`
+    /// then only wraps the record's bytes, so that they can be dead-lettered.
     pub defect: Option<Arc<str>>,
 }
 
@@ -105,11 +107,11 @@ pub enum Origin {
 #[derive(Debug)]
 pub enum Ownership {
     Gained(Partition, ResumeState),
-    /// Stop at once, and send the last checkpoint.
+    /// The partition was revoked. The subscriber must stop at once, and send its last checkpoint.
     Lost(Partition, oneshot::Sender<Checkpoint>),
-    /// What was gained so far is this process's whole share.
+    /// The partitions gained so far are this process's whole assignment.
     Complete,
-    /// Shares are being dealt anew.
+    /// A rebalance has begun, so the assignment is about to change.
     Incomplete,
 }
 
@@ -131,13 +133,13 @@ impl Health {
     }
 }
 
-/// In bytes.
+/// How full a log is, in bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Usage {
     pub events: u64,
-    /// Those of them that cannot give way, since some subscriber still needs them.
+    /// The part of `events` that cannot be deleted, since some subscriber still needs it.
     pub held: u64,
-    /// Where producers are refused.
+    /// The size at which producers are refused.
     pub ceiling: u64,
     pub dead_letters: u64,
     pub dead_letter_quota: u64,
@@ -165,27 +167,30 @@ pub trait Log: Debug + Send + Sync {
         Ok(vec![Position { partition: 0, offset: bisect(self, time).await? }])
     }
 
-    /// Returns once a read from `position` would move on.
+    /// Returns once a read from `position` would advance.
     async fn wait_for(&self, position: Position);
 
     /// Reads up to `max_records`, and fewer where they are large. It does not wait for new ones.
     async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError>;
 
-    /// Starts a subscriber, or finds it where it was. Its start is durable
-    /// on return, and from then on nothing that it has not settled is trimmed.
-    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError>;
+    /// Adds a subscriber, or resumes one that the log knows. Its start position is durable on
+    /// return, and from then on nothing that it has not settled is trimmed.
+    async fn subscribe(
+        &self,
+        subscriber: &SubscriberSpec,
+    ) -> Result<mpsc::Receiver<Ownership>, LogError>;
 
     /// Forgets a subscriber and its backlog, unless other processes may share those. Its dead letters
     /// stay.
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError>;
 
-    /// As [`unsubscribe`](Self::unsubscribe), for a subscriber that is deleted. A shared log forgets
-    /// it too once no other process serves it, so that a new one of its name starts afresh.
-    async fn delete_subscriber(&self, who: &SubscriberSpec) -> Result<(), LogError> {
-        self.unsubscribe(&who.id).await
+    /// Like [`unsubscribe`](Self::unsubscribe), but for a subscriber that is deleted. A shared log
+    /// forgets it too once no other process serves it, so that a new one of its name starts afresh.
+    async fn delete_subscriber(&self, subscriber: &SubscriberSpec) -> Result<(), LogError> {
+        self.unsubscribe(&subscriber.id).await
     }
 
-    /// A subscriber's saved state in every partition, also in those of other processes.
+    /// A subscriber's saved state in every partition, including those that other processes own.
     async fn subscriber_states(
         &self,
         id: &SubscriberId,
@@ -195,12 +200,13 @@ pub trait Log: Debug + Send + Sync {
     /// saves later. Checkpoints of unknown subscribers are ignored.
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError>;
 
-    /// Durably keeps a text that says which events are the subscriber's; see [`ResumeState::rules`].
+    /// Durably stores the subscriber's filter history, a text that says which events are meant for
+    /// it. It comes back in the [`ResumeState`].
     async fn save_filter_history(
         &self,
         id: &SubscriberId,
         partition: Partition,
-        rules: String,
+        filter_history: String,
     ) -> Result<(), LogError>;
 
     /// The text that was last [saved](Self::save_metadata) under `key`, by any process.
@@ -212,7 +218,7 @@ pub trait Log: Debug + Send + Sync {
     /// Durably parks a delivery, or updates it, until a checkpoint releases it.
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
 
-    /// Durably adds to the dead-letter queue. Burying the same delivery again changes nothing.
+    /// Durably adds to the dead-letter queue. Adding the same delivery again changes nothing.
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError>;
 
     /// Up to `max` dead letters, oldest first, each with a number to continue `after`.
@@ -222,13 +228,14 @@ pub trait Log: Debug + Send + Sync {
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError>;
 
-    /// How many dead letters each subscriber has, also one that is gone.
+    /// How many dead letters each subscriber has, including subscribers that were removed.
     async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError>;
 
-    /// Durably notes what became of these deliveries. Those with a number leave the queue.
-    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError>;
+    /// Durably records what became of these deliveries. A fate that comes with a dead letter's
+    /// number also removes that letter from the queue.
+    async fn record_fates(&self, fates: Vec<(Option<u64>, Fate)>) -> Result<(), LogError>;
 
-    /// What was concluded of the subscriber's delivery of the record that was stored then and there.
+    /// Looks up what became of the subscriber's delivery of the record with this position and time.
     async fn fate(
         &self,
         id: &SubscriberId,
@@ -236,23 +243,23 @@ pub trait Log: Debug + Send + Sync {
         stored_at: Timestamp,
     ) -> Result<FateLookup, LogError>;
 
-    /// `None` where the room is someone else's to manage.
+    /// How full the log is, or `None` if an outside system manages its space.
     fn usage(&self) -> Option<Usage> {
         None
     }
 
-    /// What is gone though Leat has not deleted it, until that is acknowledged.
+    /// The unacknowledged losses: stored data that is gone though Leat has not deleted it.
     async fn losses(&self) -> Vec<Loss> {
         Vec::new()
     }
 
-    /// Ends the report of the losses so far, and returns them.
+    /// Stops reporting the losses so far, and returns them.
     async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
         Ok(Vec::new())
     }
 
-    /// While `time` lives, settled events are kept for at least that long, room permitting. Only a
-    /// log that Leat trims and that outlasts the process heeds it.
+    /// While `time` has a strong reference, settled events are kept for at least that long, room
+    /// permitting. This affects only a log that Leat trims and that outlasts the process.
     fn extend_retention(&self, _time: Weak<Duration>) {}
 
     /// Drops settled events that are older than the retention, the data of the dead letters that
@@ -264,7 +271,7 @@ pub trait Log: Debug + Send + Sync {
         false
     }
 
-    /// As last seen; it asks nobody.
+    /// The health as last observed. This makes no request to the storage.
     fn health(&self) -> Health {
         Health::Good
     }
@@ -272,7 +279,7 @@ pub trait Log: Debug + Send + Sync {
     /// Finishes the writes under way and lets go of the storage.
     async fn close(&self);
 
-    /// Closes the log, and deletes the events and subscribers that are this process's alone. Dead
+    /// Closes the log, and deletes the events and subscribers that no other process shares. Dead
     /// letters stay.
     async fn destroy(&self) -> Result<(), LogError>;
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub struct Loss {
     pub noticed_at: Timestamp,
     pub cause: String,
-    /// How many are known to be gone; zero where nothing is left to count them by.
+    /// How many records are known to be gone. It is zero if nothing is left to count them by.
     pub records: u64,
 }
 

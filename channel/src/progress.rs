@@ -1,5 +1,5 @@
-//! What a subscriber has done: a read position, and the exceptions below it. The serialised forms
-//! are part of the stored format.
+//! A subscriber's progress: a read position, and the events below it that are still in flight or
+//! parked. The serialised forms are part of the stored format.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub struct Checkpoint {
     pub released: Vec<Offset>,
 }
 
-/// Where a subscriber goes on in one partition.
+/// The state from which a subscriber resumes in one partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ResumeState {
     pub progress: Progress,
@@ -71,7 +71,7 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// One without an HTTP response.
+    /// Describes a failure that has no HTTP response.
     pub fn plain(destination: &str, message: impl Into<String>) -> Self {
         Self {
             destination: destination.to_owned(),

@@ -16,7 +16,7 @@ pub(crate) fn weight(event: &Event) -> u64 {
     event.stored_len() as u64 + RECORD_OVERHEAD
 }
 
-/// Every record from `start` up to `end`.
+/// Holds every record from `start` up to `end`.
 #[derive(Debug, Default)]
 pub(crate) struct RecordCache {
     records: VecDeque<Record>,
@@ -68,7 +68,12 @@ impl RecordCache {
 
     /// The bytes of the newest records, back to the first that is not `wanted`.
     pub fn bytes_while(&self, wanted: impl Fn(&Record) -> bool) -> u64 {
-        self.records.iter().rev().take_while(|own| wanted(own)).map(|own| weight(&own.event)).sum()
+        self.records
+            .iter()
+            .rev()
+            .take_while(|record| wanted(record))
+            .map(|record| weight(&record.event))
+            .sum()
     }
 
     pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {

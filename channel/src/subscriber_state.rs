@@ -7,7 +7,7 @@ use crate::{Checkpoint, Offset, Parked, Progress, ResumeState};
 pub(crate) struct SubscriberState {
     pub progress: Progress,
     pub parked: BTreeMap<Offset, Parked>,
-    pub rules: Option<String>,
+    pub filter_history: Option<String>,
 }
 
 impl SubscriberState {
@@ -20,11 +20,11 @@ impl SubscriberState {
             progress: self.progress.clone(),
             parked: self.parked.clone().into_iter().collect(),
             parked_limit,
-            rules: self.rules.clone(),
+            rules: self.filter_history.clone(),
         }
     }
 
-    /// Says whether that changed anything.
+    /// Applies a checkpoint, and returns whether that changed anything.
     pub fn advance(&mut self, checkpoint: Checkpoint) -> bool {
         let mut changed = self.progress != checkpoint.progress;
         self.progress = checkpoint.progress;
@@ -34,7 +34,7 @@ impl SubscriberState {
         changed
     }
 
-    /// What is in flight or parked.
+    /// The offsets that are in flight or parked.
     pub fn exceptions(&self) -> impl Iterator<Item = Offset> {
         self.progress.in_flight.iter().chain(self.parked.keys()).copied()
     }

@@ -1,4 +1,4 @@
-//! Events for a terminal.
+//! Formats events for a terminal.
 
 use std::fmt::{self, Write};
 
@@ -10,7 +10,7 @@ use crate::Event;
 pub struct Printable<'a>(pub &'a str);
 
 impl Printable<'_> {
-    /// Controls, and what reorders text.
+    /// Whether `c` is escaped: control characters are, and so are those that reorder text.
     pub fn escapes(c: char) -> bool {
         c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     }

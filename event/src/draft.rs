@@ -82,9 +82,10 @@ impl Draft {
 
     /// Finishes a draft that has passed [`check_required`](Self::check_required).
     pub(crate) fn finish_checked(self) -> Result<Event, InvalidEvent> {
-        // The exact measure is never above the plain sums, so most events need no more than those.
+        // The exact measure never exceeds the running totals, so it is taken only if those are over
+        // a limit.
         if let Limit::Whole { is_extended } = self.limit
-            && limits::passed(self.count, self.bytes).is_some()
+            && limits::exceeded(self.count, self.bytes).is_some()
         {
             limits::check(Fields(&self.fields), is_extended)?;
         }
@@ -145,14 +146,14 @@ impl Draft {
 
     fn push(&mut self, field: Field<'_>) -> Result<(), InvalidEvent> {
         let (count, bytes) = (self.count + 1, self.bytes + field.name.len() + field.bytes.len());
-        let passed = if field.name.len() > usize::from(u8::MAX) {
+        let exceeded = if field.name.len() > usize::from(u8::MAX) {
             Some(format!("{} characters in a name", u8::MAX))
         } else if self.limit == Limit::EachAttribute || count > MAX_FIELDS {
-            limits::passed(count, bytes)
+            limits::exceeded(count, bytes)
         } else {
             None
         };
-        if let Some(limit) = passed {
+        if let Some(limit) = exceeded {
             return Err(limits::refusal(field.name(), &limit));
         }
         (self.count, self.bytes) = (count, bytes);
@@ -197,7 +198,7 @@ fn is_rfc3339(text: &str) -> bool {
             text.as_bytes(),
             [_, _, _, _, b'-', _, _, b'-', _, _, b'T' | b't', _, _, b':', _, _, b':', _, _, ..]
         ) && matches!(text.as_bytes(), [.., b'Z' | b'z'] | [.., b'+' | b'-', _, _, b':', _, _]);
-    // RFC 3339 allows any number of decimals, and jiff nine.
+    // The decimals are removed, since RFC 3339 allows any number of them and jiff only nine.
     let whole_seconds = match text.split_once('.') {
         Some((start, rest)) if rest.starts_with(|c: char| c.is_ascii_digit()) => {
             &[start, rest.trim_start_matches(|c: char| c.is_ascii_digit())].concat()

@@ -3,7 +3,7 @@ use std::fmt;
 /// Why some input is not a CloudEvent.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub struct InvalidEvent {
-    /// The place in a batch, from zero.
+    /// The event's index in its batch, from zero.
     pub index: Option<usize>,
     pub attribute: Option<String>,
     pub cause: String,

@@ -79,7 +79,8 @@ impl Event {
         Self { ttl, ..self }
     }
 
-    /// How many channels Leat has handed the event, or what it replies to, since the last Broker.
+    /// How many channels the event, or the event that it replies to, has passed through since the
+    /// last Broker.
     pub fn hops(&self) -> u16 {
         self.hops
     }
@@ -112,7 +113,8 @@ impl Event {
         header.map(|field| field.value().into_text()).or_else(|| self.text(TRACEPARENT))
     }
 
-    /// Sets the header. The extension is the producer's, and stays.
+    /// Sets the `traceparent` header. The extension of that name belongs to the producer, and is
+    /// unchanged.
     #[must_use]
     pub fn with_traceparent(self, text: &str) -> Self {
         self.with_field(Field {
@@ -128,14 +130,14 @@ impl Event {
         let is_header = |field: &Field<'_>| field.form == Form::Context;
         let others = self
             .fields()
-            .filter(|own| own.name != added.name || is_header(own) != is_header(&added));
+            .filter(|field| field.name != added.name || is_header(field) != is_header(&added));
         others.chain([added]).for_each(|field| field.write(&mut fields));
         Self { fields: fields.into(), ..self }
     }
 
-    /// Marks this event as a reply to `cause`: it takes over the loop guard, and the trace headers
-    /// that it does not set itself. Trace headers alone never pass an event's limits, or a chain of
-    /// replies could gather them without end.
+    /// Marks this event as a reply to `cause`: it inherits the TTL, the hop count, and the trace
+    /// headers that it does not set itself. The trace headers by themselves are kept within an
+    /// event's limits, since a chain of replies could otherwise gather them without end.
     #[must_use]
     pub fn caused_by(self, cause: &Event) -> Self {
         let mut fields = self.fields.to_vec();
@@ -143,8 +145,8 @@ impl Event {
         let (mut count, mut bytes) =
             (self.context().count(), self.context().map(size).sum::<usize>());
         for inherited in cause.context() {
-            if !self.context().any(|own| own.name == inherited.name)
-                && limits::passed(count + 1, bytes + size(inherited)).is_none()
+            if !self.context().any(|field| field.name == inherited.name)
+                && limits::exceeded(count + 1, bytes + size(inherited)).is_none()
             {
                 (count, bytes) = (count + 1, bytes + size(inherited));
                 inherited.write(&mut fields);

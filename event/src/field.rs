@@ -5,7 +5,8 @@
 
 use crate::{Value, percent};
 
-/// Escaping can take a value that is within the limits past 64 KiB.
+/// The bit that marks a u32 length. Escaping can take a value that is within the limits past 64
+/// KiB.
 const LONG: u8 = 0x80;
 
 /// How a field's bytes are to be read.
@@ -17,7 +18,7 @@ pub(crate) enum Form {
     Text = 1,
     Boolean = 2,
     Integer = 3,
-    /// No attribute, but a request header that travels with the event.
+    /// A request header that travels with the event, and is not an attribute.
     Context = 4,
 }
 
@@ -43,7 +44,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn value(&self) -> Value<'a> {
-        let text = percent::spell(self.bytes);
+        let text = percent::to_text(self.bytes);
         match self.form {
             Form::Header if !self.is_verbatim() => Value::String(percent::decode(text)),
             Form::Boolean => Value::Boolean(text == "true"),

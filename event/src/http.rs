@@ -15,8 +15,8 @@ pub const BATCH: &str = "application/cloudevents-batch+json";
 
 /// A batch copies its trace headers into every event, so their size multiplies.
 const MAX_BATCH_CONTEXT_BYTES: usize = 8 * 1024;
-/// Past either, an event goes in structured mode. With the headers that a delivery adds, more
-/// would not fit what Leat's own listener takes.
+/// An event that exceeds either of these limits is sent in structured mode. With the headers that a
+/// delivery adds, more would not fit what Leat's own listener accepts.
 const MAX_BINARY_HEADERS: usize = 276;
 const MAX_BINARY_HEADER_BYTES: usize = 208 * 1024;
 
@@ -28,7 +28,7 @@ pub enum Format {
     Structured,
 }
 
-/// Whether a response means to carry events, however badly.
+/// Whether a response claims to carry events, even if they are malformed.
 pub fn claims_event(headers: &HeaderMap) -> bool {
     envelope_type(headers).is_some()
         || headers.contains_key("ce-specversion")
@@ -110,7 +110,8 @@ pub(crate) fn is_context(name: &str) -> bool {
         || name.starts_with("knative-")
 }
 
-/// In binary mode such a content type would make the data pass for the event.
+/// Whether the data's content type is itself a CloudEvents format. In binary mode, a receiver would
+/// mistake such data for the event.
 pub(crate) fn nests_an_event(event: &Event) -> bool {
     event.fields().any(|field| field.is_attribute("datacontenttype") && is_envelope(field.bytes))
 }
@@ -141,8 +142,9 @@ pub fn encode(event: &Event, format: Format, headers: &mut HeaderMap) -> Bytes {
 }
 
 fn fits_headers(event: &Event) -> bool {
-    let size =
-        |field: Field<'_>| field.name.len() + header_value(event, field).map_or(0, |own| own.len());
+    let size = |field: Field<'_>| {
+        field.name.len() + header_value(event, field).map_or(0, |value| value.len())
+    };
     event.has_few_attributes()
         || (event.fields().count() <= MAX_BINARY_HEADERS
             && event.fields().map(size).sum::<usize>() <= MAX_BINARY_HEADER_BYTES)
@@ -166,7 +168,7 @@ fn header_name(field: Field<'_>) -> Option<HeaderName> {
 
 fn header_value(event: &Event, field: Field<'_>) -> Option<HeaderValue> {
     let bytes = match field.form {
-        Form::Text => match percent::spell(field.bytes) {
+        Form::Text => match percent::to_text(field.bytes) {
             Cow::Borrowed(text) => percent::encode(text.as_bytes(), field.is_verbatim()),
             Cow::Owned(text) => {
                 percent::encode(text.as_bytes(), field.is_verbatim()).to_vec().into()

@@ -15,9 +15,9 @@ use crate::{Draft, Event, InvalidEvent, MAX_ATTRIBUTES, Value};
 pub const MAX_BATCH_EVENTS: usize = 10_000;
 /// The members that may stand beside an event's attributes: the data, and what describes it.
 const DATA_MEMBERS: usize = 4;
-/// Text goes into base64 where its escapes would take this much more.
+/// Text data is written as base64 if its escaped form would be this much longer than that.
 const MAX_ESCAPE_BYTES: usize = 64 * 1024;
-/// That, and the most attributes when each of their bytes takes an escape of six.
+/// Room for `MAX_ESCAPE_BYTES`, and for the largest attributes with each byte escaped to six.
 const ENVELOPE_BYTES: usize = 1024 * 1024;
 
 /// The most that [`encode`] writes for an event with `data_len` bytes of data.
@@ -130,12 +130,12 @@ pub fn encode(event: &Event) -> Vec<u8> {
     encode_with(event, |_| true)
 }
 
-/// Without a line break, and such that decoding gives the same bytes of data.
+/// Encodes an event without a line break, and such that decoding gives the same bytes of data.
 pub fn encode_line(event: &Event) -> Vec<u8> {
     encode_with(event, |json| json.trim() == json && !json.contains(['\n', '\r']))
 }
 
-/// JSON data that is not `fit` to stand as it is goes into base64.
+/// JSON data is written as it is if `is_fit` accepts it, and otherwise as base64.
 fn encode_with(event: &Event, is_fit: impl Fn(&str) -> bool) -> Vec<u8> {
     let mut out = Vec::with_capacity(event.stored_len() + 64);
     let mut member = |name: &str, json: &[u8]| {
@@ -159,7 +159,8 @@ fn encode_with(event: &Event, is_fit: impl Fn(&str) -> bool) -> Vec<u8> {
         let media_type = event.content_type().unwrap_or_default();
         let is_legacy = event.text("specversion").as_deref() == Some("0.3");
         let encoding = event.text("datacontentencoding").filter(|_| is_legacy);
-        let claims_base64 = encoding.as_ref().is_some_and(|own| own.eq_ignore_ascii_case("base64"));
+        let claims_base64 =
+            encoding.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("base64"));
         let text = str::from_utf8(data).ok().filter(|_| !claims_base64);
         let is_value = |text: &str| {
             is_json(&media_type) && is_fit(text) && serde_json::from_str::<&RawValue>(text).is_ok()
@@ -172,7 +173,8 @@ fn encode_with(event: &Event, is_fit: impl Fn(&str) -> bool) -> Vec<u8> {
         {
             member("data", json.as_bytes());
         } else {
-            // Only a JSON value implies its type.
+            // Only data that is written as a JSON value implies its type, so base64 has to state
+            // it.
             if event.implied_json {
                 member("datacontenttype", b"\"application/json\"");
             }

@@ -3,7 +3,7 @@
 //! The binding knows only text, so what it would lose goes into headers that other readers ignore:
 //!
 //! ```text
-//! leat_ttl        the loop guard, once it has begun to fall
+//! leat_ttl        the TTL that guards against loops, once it is below its maximum
 //! leat_hops       the channels that it has passed since the last Broker, if any
 //! leat_as_<name>  "boolean", "integer", or "header " and the bytes as they stood in HTTP
 //! ```
@@ -24,7 +24,7 @@ pub const PARTITION_KEY: &str = "partitionkey";
 pub const MAX_TOPIC_LEN: usize = 249;
 
 const ATTRIBUTE: &str = "ce_";
-const LOOP_GUARD: &str = "leat_ttl";
+const TTL_HEADER: &str = "leat_ttl";
 const HOPS: &str = "leat_hops";
 const FORM: &str = "leat_as_";
 
@@ -60,7 +60,7 @@ pub fn encode(event: &Event, format: Format, mut add: impl FnMut(&str, &[u8])) -
         }
     }
     if event.ttl != u8::MAX {
-        add("", LOOP_GUARD, event.ttl.to_string().as_bytes());
+        add("", TTL_HEADER, event.ttl.to_string().as_bytes());
     }
     if event.hops > 0 {
         add("", HOPS, event.hops.to_string().as_bytes());
@@ -86,7 +86,7 @@ fn lost_form(field: Field<'_>, text: &str) -> Option<Cow<'static, [u8]>> {
     }
 }
 
-/// The record is stored already, so the limits on what a sender may post do not apply.
+/// Decodes a record. It is stored already, so the limits on what a sender may post do not apply.
 pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
     let hops = headers.iter().find(|(name, _)| *name == HOPS);
     let hops = hops.and_then(|(_, bytes)| str::from_utf8(bytes).ok()?.parse().ok());
@@ -96,7 +96,7 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
 fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
     let mut draft = Draft::stored();
     for &(name, bytes) in headers {
-        if name == LOOP_GUARD {
+        if name == TTL_HEADER {
             draft.attribute(TTL, Form::Text, bytes)?;
         } else if is_context(name) {
             draft.context(name, bytes)?;
@@ -122,7 +122,7 @@ fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event,
         };
         let kept = kept_form(&forms, name, text);
         let (form, bytes) = kept.unwrap_or((Form::Text, text));
-        // As in HTTP, where the case of a header's name is lost anyway.
+        // Names are lowercased as in HTTP, where the case of a header's name is lost anyway.
         let lowered =
             name.contains(|c: char| c.is_ascii_uppercase()).then(|| name.to_ascii_lowercase());
         draft.attribute(lowered.as_deref().unwrap_or(name), form, bytes)?;
@@ -133,8 +133,8 @@ fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event,
     draft.finish()
 }
 
-/// A program in between may have changed the attribute and copied the note on its form, so that
-/// counts only while the two agree.
+/// Reads an attribute's `leat_as_` header. A program in between may have changed the attribute and
+/// copied that header, so it counts only while the two agree.
 fn kept_form<'a>(forms: &[Header<'a>], name: &str, text: &'a [u8]) -> Option<(Form, &'a [u8])> {
     let (_, note) = forms.iter().find(|(attribute, _)| *attribute == name)?;
     let (form, bytes) = match *note {

@@ -10,14 +10,16 @@ use crate::{Event, InvalidEvent};
 pub const MAX_ATTRIBUTES: usize = 256;
 /// The most bytes in the names and values of one event's attributes and trace headers.
 pub const MAX_ATTRIBUTE_BYTES: usize = 60 * 1024;
-/// The most that any decoder looks at. It is more than Leat ever stores.
+/// The most fields that any decoder reads. It is more than Leat ever stores.
 pub(crate) const MAX_FIELDS: usize = 4 * MAX_ATTRIBUTES;
 
-/// `ceOverrides`, and the trace headers that a reply inherits, cannot be told by their names. Where
-/// they take an event past the limits, it leaves with this extension, which doubles the limits.
+/// An extension that doubles the limits. Leat sends it with an event that `ceOverrides`, or the
+/// trace headers that a reply inherits, have taken past them, since those additions cannot be
+/// recognised by name.
 pub(crate) const EXTENDED: &str = "leatextended";
 
-/// The attributes that Leat sets. The first two are how an encoding says what another implies.
+/// The attributes that Leat sets, which do not count towards the limits. The first two are added
+/// when one encoding has to state what another implies.
 const ADDED: [&str; 8] = [
     "datacontenttype",
     "datacontentencoding",
@@ -28,13 +30,13 @@ const ADDED: [&str; 8] = [
     "knativeerrorcode",
     "knativeerrordata",
 ];
-/// A sender may set those too, so each is free only up to this size.
+/// A sender may set those attributes too, so each is exempt only up to this size.
 const ADDED_BYTES: usize = 2 * 1024;
 /// A packed field has a head of four bytes, and a name.
 const SMALLEST_FIELD: usize = 5;
 
-/// Names the limit that `count` fields of that many `bytes` pass, if any.
-pub(crate) fn passed(count: usize, bytes: usize) -> Option<String> {
+/// Names the limit that `count` fields of that many `bytes` exceed, if any.
+pub(crate) fn exceeded(count: usize, bytes: usize) -> Option<String> {
     if count > MAX_ATTRIBUTES {
         Some(format!("{MAX_ATTRIBUTES} attributes"))
     } else {
@@ -47,7 +49,7 @@ pub(crate) fn refusal(name: &str, limit: &str) -> InvalidEvent {
     InvalidEvent::attribute(name, cause)
 }
 
-/// A refusal names the first field for which there is no room.
+/// Checks the fields against the limits. The error names the first field that does not fit.
 pub(crate) fn check(fields: Fields<'_>, is_extended: bool) -> Result<(), InvalidEvent> {
     let factor = if is_extended { 2 } else { 1 };
     let (mut count, mut bytes, mut has_trace) = (0_usize, 0, false);
@@ -62,16 +64,18 @@ pub(crate) fn check(fields: Fields<'_>, is_extended: bool) -> Result<(), Invalid
         };
         count += usize::from(!is_added);
         bytes += if is_added { size.saturating_sub(ADDED_BYTES) } else { name.len() + size };
-        if let Some(limit) = passed(count.div_ceil(factor), bytes.div_ceil(factor)) {
+        if let Some(limit) = exceeded(count.div_ceil(factor), bytes.div_ceil(factor)) {
             return Err(refusal(name, &limit));
         }
     }
     Ok(())
 }
 
-/// An escape counts as the byte that it stands for, since an encoding may put one in its place.
+/// The length of `text` with each percent escape counted as one byte, since an encoding may replace
+/// a byte with its escape.
 fn unescaped_len(text: &[u8]) -> usize {
-    let is_escape = |own: &&[u8]| own[0] == b'%' && own[1..].iter().all(u8::is_ascii_hexdigit);
+    let is_escape =
+        |window: &&[u8]| window[0] == b'%' && window[1..].iter().all(u8::is_ascii_hexdigit);
     text.len() - 2 * text.windows(3).filter(is_escape).count()
 }
 

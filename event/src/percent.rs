@@ -6,8 +6,9 @@ use std::iter::once;
 
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 
-/// Bytes that are not UTF-8 read as their escapes, so that values which differ stay different.
-pub(crate) fn spell(bytes: &[u8]) -> Cow<'_, str> {
+/// Converts bytes to text. Those that are not UTF-8 become percent escapes, so that values which
+/// differ stay different.
+pub(crate) fn to_text(bytes: &[u8]) -> Cow<'_, str> {
     str::from_utf8(bytes).map(Cow::Borrowed).unwrap_or_else(|_| {
         let parts = bytes.utf8_chunks().flat_map(|chunk| {
             once(chunk.valid()).chain(chunk.invalid().iter().map(|byte| percent_encode_byte(*byte)))
@@ -27,7 +28,7 @@ pub(crate) fn decode(text: Cow<'_, str>) -> Cow<'_, str> {
     }
 }
 
-/// Makes `text` fit for a header. In `verbatim` text, existing escapes are meant as escapes.
+/// Escapes `text` for use in a header. In `verbatim` text, existing escapes are left as they are.
 pub(crate) fn encode(text: &[u8], verbatim: bool) -> Cow<'_, [u8]> {
     let needs_escape = |at: usize| match text[at] {
         b'%' if !verbatim => {

@@ -44,7 +44,8 @@ impl Event {
         if fields_len > rest.len() {
             return None;
         }
-        // A copy, so that an event that is kept does not pin the page it was read from.
+        // The bytes are copied, so that an event that is kept does not pin the page it was read
+        // from.
         let mut rest = Bytes::copy_from_slice(rest);
         let fields = rest.split_to(fields_len);
         let data = (flags & HAS_DATA != 0).then_some(rest);

@@ -242,7 +242,7 @@ fn kafka_keeps_header_bytes_types_and_the_loop_guard() {
     assert_eq!(changed.get("n"), Some(Value::String("7x".into())));
 }
 
-/// Each is just within the limits, in a way that some encoding makes larger.
+/// Returns events that are just within the limits, each in a way that some encoding makes larger.
 fn events_at_the_limits() -> Vec<Event> {
     const ROOM: usize = MAX_ATTRIBUTE_BYTES - "specversion1.0id1source/stypet".len();
     let many: Vec<_> = (4..MAX_ATTRIBUTES).map(|number| format!(r#""x{number}":1"#)).collect();
@@ -380,7 +380,7 @@ proptest! {
 
         let mut stored = Vec::new();
         event.write_stored(&mut stored);
-        Event::from_stored(&mutated(stored, &changes)).map(|own| (own.to_string(), json::encode(&own), encode(&own, Format::Binary)));
+        Event::from_stored(&mutated(stored, &changes)).map(|read| (read.to_string(), json::encode(&read), encode(&read, Format::Binary)));
 
         let (mut headers, body) = encode(&event, Format::Binary);
         let place = which.index(headers.len());

@@ -35,7 +35,7 @@ impl Backoff {
     }
 }
 
-/// Suits a local resource that failed, such as a disk.
+/// The default delays suit a local resource that failed, such as a disk.
 impl Default for Backoff {
     fn default() -> Self {
         Self::new(Duration::from_millis(100), Duration::from_secs(5))

@@ -17,9 +17,10 @@ pub use sled::Batch;
 const COMMITS: &str = "commits";
 const CACHE_BYTES: u64 = 2 * 1024 * 1024;
 /// sled's background threads keep its lock for a moment after the last handle is dropped.
-const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Every call blocks. One thread owns the database, inside a locked [`Folder`](crate::Folder).
+/// A sled database. One thread owns it, inside a locked [`Folder`](crate::Folder), and every call
+/// blocks.
 #[derive(Debug)]
 pub struct Database {
     path: PathBuf,
@@ -33,13 +34,14 @@ impl Database {
         Self { path, sled: None, synced_blobs: HashSet::new() }
     }
 
-    /// Runs `look` on a copy, since opening recovers and rewrites the files.
+    /// Runs `look` on a copy of the database, since opening it recovers and rewrites its files.
     pub fn peek<T>(path: &Path, look: impl FnOnce(&mut Self) -> io::Result<T>) -> io::Result<T> {
         let scratch = tempfile::tempdir()?;
         let copy = scratch.path().join("sled");
         for part in ["", "blobs"] {
             crate::files::create_private_dir(&copy.join(part))?;
-            for file in fs::read_dir(path.join(part))?.flatten().filter(|own| own.path().is_file())
+            for file in
+                fs::read_dir(path.join(part))?.flatten().filter(|entry| entry.path().is_file())
             {
                 fs::copy(file.path(), copy.join(part).join(file.file_name()))?;
             }
@@ -93,7 +95,7 @@ impl Database {
         sled.flush()?;
         self.sync_blobs()?;
         File::open(self.path.join("db"))?.sync_data()?;
-        // It may lag, so it needs no sync and may fail.
+        // The number in the file may lag, so this write needs no sync and may fail.
         let note =
             File::options().write(true).create(true).truncate(false).open(self.path.join(COMMITS));
         let _ = note.and_then(|mut file| {
@@ -137,7 +139,7 @@ fn open(path: &Path) -> io::Result<sled::Db> {
         match config.open() {
             Err(error)
                 if error.to_string().contains("could not acquire lock")
-                    && started.elapsed() < LOCK_PATIENCE =>
+                    && started.elapsed() < LOCK_TIMEOUT =>
             {
                 std::thread::sleep(Duration::from_millis(10));
             }

@@ -32,7 +32,7 @@ struct Format {
     salt: u32,
 }
 
-/// Holds the lock until it is dropped.
+/// An open folder, which stays locked until this is dropped.
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
@@ -41,7 +41,7 @@ pub struct Folder {
 }
 
 impl Folder {
-    /// Opens or creates the folder. One of a newer version is refused untouched. Blocks.
+    /// Opens or creates the folder. A folder of a newer version is refused untouched. This blocks.
     pub fn open(path: &Path, version: u32) -> Result<Self, FolderError> {
         let failed = |cause| FolderError::Io { path: path.to_owned(), cause };
         files::create_private_dir(path).map_err(failed)?;
@@ -50,7 +50,7 @@ impl Folder {
             TryLockError::WouldBlock => FolderError::Locked(path.to_owned()),
             TryLockError::Error(cause) => failed(cause),
         })?;
-        // One that holds something may be in other use, and is not Leat's to lock up.
+        // Only an empty folder is made private, since one with content may have other users.
         if path.read_dir().map_err(failed)?.next().is_none() {
             let _ = lock.set_permissions(Permissions::from_mode(0o700));
         }
@@ -64,14 +64,14 @@ impl Folder {
         Ok(Self { path: path.to_owned(), salt: format.salt, _lock: lock })
     }
 
-    /// Whether the folder has been opened before. Blocks.
+    /// Whether the folder has been opened before. This blocks.
     pub fn is_marked(path: &Path) -> bool {
         path.join(MARKER).exists()
     }
 
-    /// Whether other users have any access. Blocks.
+    /// Whether other users have any access. This blocks.
     pub fn is_exposed(&self) -> bool {
-        self.path.metadata().is_ok_and(|own| own.permissions().mode() & 0o077 != 0)
+        self.path.metadata().is_ok_and(|metadata| metadata.permissions().mode() & 0o077 != 0)
     }
 
     pub fn path(&self) -> &Path {

@@ -1,15 +1,17 @@
 //! Keeps glibc's allocator from holding memory that nothing uses. Elsewhere this does nothing.
 //!
-//! sled asks for zeroed tables that it hardly touches: 20 MiB once, in pieces of 512 KiB, and 6 MiB for
-//! each database. They cost nothing as mappings of their own. But glibc maps less and less as large
-//! blocks are freed, and then clears them by writing.
+//! sled asks for zeroed tables that it hardly touches: 20 MiB once, in pieces of 512 KiB, and 6 MiB
+//! for each database. They cost nothing while each is a separate `mmap`. But glibc raises its
+//! `mmap` threshold as large blocks are freed, and then takes such tables from the heap and zeroes
+//! them by writing.
 
-/// Before the first database is opened.
+/// Makes glibc map every large block separately. Call this before the first database is opened.
 pub fn begin() {
     map_from(512 * 1024, false);
 }
 
-/// Once the start is over. Events of up to a mebibyte then come from the heap, which is faster.
+/// Raises the `mmap` threshold and releases free memory. Call this once startup is over. Events of
+/// up to a mebibyte then come from the heap, which is faster.
 pub fn settle() {
     map_from(2 * 1024 * 1024, true);
 }

@@ -25,23 +25,24 @@ use crate::LogThrottle;
 
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: u32 = 10_000;
-/// For a handshake or a request's headers; it also ends idle HTTP/1.1 connections. Longer than
-/// the 90 s for which Go's client keeps them, so that the client closes first.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The timeout for a handshake or a request's headers, which also ends idle HTTP/1.1 connections.
+/// It is longer than the 90 s for which Go's client keeps them, so that the client closes first.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Room for an event with as many attributes as it may have.
 pub const MAX_HEADERS: usize = 320;
-/// Room for its attributes when every byte of them is escaped.
+/// Room for an event's attributes when every byte of them is escaped.
 const MAX_HEADER_BYTES: usize = 256 * 1024;
 
 /// Who is at the other end of a connection.
 #[derive(Debug)]
 pub struct Peer {
-    /// As text, for forwarding.
+    /// The peer's IP address as a header value, ready for forwarding.
     pub ip: HeaderValue,
     pub is_secure: bool,
 }
 
-/// Answers requests. The main listener has one of its own, since it routes by host and is hot.
+/// Answers requests. The main listener implements this without a `Router`, since it routes by host
+/// and is on the hot path.
 pub trait Handler: Send + Sync + 'static {
     fn handle(
         &self,
@@ -71,7 +72,7 @@ pub async fn serve(
         while let Ok(slot) = slots.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    // A token of its own, so that connections do not contend for one lock.
+                    // Each connection gets a child token, so that they do not contend for one lock.
                     let served = connect(stream, handler.clone(), tls.clone(), stop.child_token());
                     tokio::spawn(async move { (served.await, slot) });
                 }
@@ -102,39 +103,39 @@ async fn connect(
     stream.set_nodelay(true).ok()?;
     let ip = stream.peer_addr().ok()?.ip().to_canonical().to_string().parse().ok()?;
     let peer = Peer { ip, is_secure: tls.is_some() };
-    let Some(tls) = tls else { return converse(stream, handler, peer, stop).await };
-    let handshake = timeout(PATIENCE, TlsAcceptor::from(tls).accept(stream));
+    let Some(tls) = tls else { return serve_connection(stream, handler, peer, stop).await };
+    let handshake = timeout(IDLE_TIMEOUT, TlsAcceptor::from(tls).accept(stream));
     let stream = stop.run_until_cancelled(handshake).await?.ok()?.ok()?;
-    converse(stream, handler, peer, stop).await
+    serve_connection(stream, handler, peer, stop).await
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     handler: Arc<impl Handler>,
     peer: Peer,
     stop: CancellationToken,
 ) -> Option<()> {
     let mut builder = Builder::new(TokioExecutor::new());
-    builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
     builder.http1().max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
-    builder.http2().timer(TokioTimer::new()).keep_alive_interval(PATIENCE);
+    builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
-    let (context, has_asked) = (Arc::new((handler, peer)), AtomicBool::new(false));
+    let (context, has_request) = (Arc::new((handler, peer)), AtomicBool::new(false));
     let service = service_fn(|request| {
-        has_asked.store(true, Ordering::Relaxed);
+        has_request.store(true, Ordering::Relaxed);
         let context = context.clone();
         async move { Ok::<_, Infallible>(context.0.handle(request, &context.1).await) }
     });
     let mut connection =
         pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     // hyper's own timer starts only once it has seen which protocol the peer speaks.
-    let conversation = async {
-        match timeout(PATIENCE, connection.as_mut()).await {
-            Err(_) if has_asked.load(Ordering::Relaxed) => connection.as_mut().await.ok(),
+    let serving = async {
+        match timeout(IDLE_TIMEOUT, connection.as_mut()).await {
+            Err(_) if has_request.load(Ordering::Relaxed) => connection.as_mut().await.ok(),
             ended => ended.ok()?.ok(),
         }
     };
-    if let Some(ended) = stop.run_until_cancelled(conversation).await {
+    if let Some(ended) = stop.run_until_cancelled(serving).await {
         return ended;
     }
     connection.as_mut().graceful_shutdown();
@@ -156,10 +157,13 @@ mod tests {
             is_stopping.then(|| stop.cancel());
             let (peer, started) =
                 (Peer { ip: HeaderValue::from_static("::1"), is_secure: true }, Instant::now());
-            timeout(2 * PATIENCE, converse(stream, Arc::new(Router::new()), peer, stop))
-                .await
-                .unwrap();
-            assert_eq!(started.elapsed(), if is_stopping { Duration::ZERO } else { PATIENCE });
+            timeout(
+                2 * IDLE_TIMEOUT,
+                serve_connection(stream, Arc::new(Router::new()), peer, stop),
+            )
+            .await
+            .unwrap();
+            assert_eq!(started.elapsed(), if is_stopping { Duration::ZERO } else { IDLE_TIMEOUT });
         }
     }
 }

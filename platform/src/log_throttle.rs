@@ -20,15 +20,17 @@ struct State {
 }
 
 impl LogThrottle {
-    /// Calls `write` with the number of occurrences that its line stands for: at once if it has
-    /// been quiet, and otherwise, for the latest only, when the ten seconds are over.
+    /// Calls `write` with the number of occurrences that its line stands for. It is called at once
+    /// if no line was written in the last ten seconds. Otherwise only the latest `write` is called,
+    /// when those are over.
     pub fn log(&self, write: impl FnOnce(u64) + Send + 'static) {
         let mut state = self.0.lock();
         state.unlogged += 1;
         let is_first_held = state.latest.replace(Box::new(write)).is_none();
         match state.quiet_until.filter(|until| *until > Instant::now()) {
             None => state.flush(),
-            // A thread outside the runtime leaves its count to the next occurrence.
+            // A thread outside the runtime cannot set a timer, so the next occurrence reports its
+            // count.
             Some(until) => {
                 if is_first_held && let Ok(runtime) = Handle::try_current() {
                     let state = self.0.clone();
@@ -63,10 +65,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_gives_its_first_line_and_then_one_for_the_rest() {
-        let (repeats, lines) = (LogThrottle::default(), Arc::new(Mutex::new(Vec::new())));
+        let (throttle, lines) = (LogThrottle::default(), Arc::new(Mutex::new(Vec::new())));
         for number in 0..5 {
             let lines = lines.clone();
-            repeats.log(move |times| lines.lock().push((number, times)));
+            throttle.log(move |times| lines.lock().push((number, times)));
         }
         assert_eq!(*lines.lock(), [(0, 1)]);
         tokio::time::sleep(2 * QUIET_PERIOD).await;

@@ -1,4 +1,4 @@
-//! Counts that cost one atomic addition. Whoever owns them knows their labels.
+//! Counters and histograms that are updated by atomic addition. Their owners supply the labels.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -45,7 +45,8 @@ impl Histogram {
         self.micros.add(micros);
     }
 
-    /// Each bound in seconds, with how many took no longer. The last is infinite.
+    /// Yields each bucket's upper bound in seconds, with how many observations took no longer. The
+    /// last bound is infinite.
     pub fn cumulative(&self) -> impl Iterator<Item = (f64, u64)> {
         let bounds = BOUNDS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
         bounds.zip(&self.buckets).scan(0, |total, (bound, bucket)| {

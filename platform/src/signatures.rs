@@ -12,7 +12,7 @@ impl SigningKey {
         Self(hmac::Key::new(hmac::HMAC_SHA256, secret))
     }
 
-    /// As Standard Webhooks writes it: base64, usually after `whsec_`.
+    /// Parses a secret in the Standard Webhooks format: base64, usually after `whsec_`.
     pub fn standard(text: &str) -> Option<Self> {
         let secret = BASE64_STANDARD.decode(text.trim().trim_start_matches("whsec_")).ok()?;
         (!secret.is_empty()).then(|| Self::new(&secret))
@@ -21,16 +21,16 @@ impl SigningKey {
     /// Signs the parts with a full stop between them.
     pub fn sign(&self, parts: &[&[u8]]) -> impl AsRef<[u8]> + use<> {
         let mut context = hmac::Context::with_key(&self.0);
-        for (place, part) in parts.iter().enumerate() {
-            context.update(if place == 0 { b"" } else { b"." });
+        for (index, part) in parts.iter().enumerate() {
+            context.update(if index == 0 { b"" } else { b"." });
             context.update(part);
         }
         context.sign()
     }
 
-    /// Whether one of the signatures is this key's.
+    /// Whether any of the signatures was made with this key.
     pub fn has_signed(&self, parts: &[&[u8]], signatures: &[Vec<u8>]) -> bool {
-        let own = self.sign(parts);
-        signatures.iter().any(|given| given.ct_eq(own.as_ref()).into())
+        let expected = self.sign(parts);
+        signatures.iter().any(|given| given.ct_eq(expected.as_ref()).into())
     }
 }

@@ -14,15 +14,15 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
-/// Dropping it sends the last spans, which blocks.
+/// A guard for the exporter. Dropping it sends the last spans, which blocks.
 #[derive(Debug)]
 pub struct Exporting(SdkTracerProvider);
 
-/// It ends when it is dropped.
+/// A span that ends when it is dropped.
 #[derive(Debug)]
 pub struct Span(Box<opentelemetry_sdk::trace::Span>);
 
-/// `None` if no traces are asked for. This blocks.
+/// Starts the exporter, or returns `None` if the environment asks for no traces. This blocks.
 pub fn start() -> Result<Option<Exporting>, String> {
     let setting =
         |name: &str| std::env::var(format!("OTEL_{name}")).ok().filter(|text| !text.is_empty());
@@ -79,10 +79,15 @@ impl Span {
         Some(Self(builder.start_with_context(tracer, &parent).into()))
     }
 
-    /// For whatever it causes.
+    /// The W3C `traceparent` that makes other spans children of this one.
     pub fn traceparent(&self) -> String {
-        let own = self.0.span_context();
-        format!("00-{}-{}-{:02x}", own.trace_id(), own.span_id(), u8::from(own.is_sampled()))
+        let context = self.0.span_context();
+        format!(
+            "00-{}-{}-{:02x}",
+            context.trace_id(),
+            context.span_id(),
+            u8::from(context.is_sampled())
+        )
     }
 
     pub fn fail(&mut self, why: &str) {

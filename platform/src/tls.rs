@@ -20,7 +20,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Identity(RwLock<Arc<CertifiedKey>>);
 
-/// Both in PEM.
+/// The paths of a certificate chain and its key, both in PEM.
 #[derive(Debug, Clone)]
 pub struct IdentityFiles {
     pub certificate: PathBuf,
@@ -71,7 +71,8 @@ impl IdentityFiles {
         Identity::from_pem(&read(&self.certificate)?, &read(&self.key)?)
     }
 
-    /// Keeps `identity` as the files have it. While they are half renewed, it stays as it was.
+    /// Reloads `identity` whenever the files change. While only one of them has been renewed, it
+    /// stays as it was.
     pub async fn follow(self, identity: Arc<Identity>) {
         let mut last_error = None;
         loop {
@@ -83,7 +84,7 @@ impl IdentityFiles {
                 tracing::error!(error, "kept the last good certificate");
             }
             last_error = error;
-            if let Ok(new) = loaded.map(|own| own.0.into_inner())
+            if let Ok(new) = loaded.map(|renewed| renewed.0.into_inner())
                 && new.cert != identity.0.read().cert
             {
                 *identity.0.write() = new;

@@ -38,7 +38,7 @@ impl<Job: Send + 'static> Worker<Job> {
         Ok(Self { jobs, alive })
     }
 
-    /// Queues a job and waits for its answer. Once queued, it runs even if the caller goes away.
+    /// Queues a job and waits for its answer. Once queued, it runs even if the caller is cancelled.
     pub async fn ask<T>(&self, job: impl FnOnce(oneshot::Sender<T>) -> Job) -> Result<T, Stopped> {
         let (reply, answer) = oneshot::channel();
         self.jobs.send(Some(job(reply))).await.map_err(|_| Stopped)?;

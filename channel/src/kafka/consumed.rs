@@ -1,4 +1,4 @@
-//! From a record in Kafka to an event.
+//! Converts a Kafka record to an event.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::{Offset, Record};
 
 const UNDECODABLE: &str = "dev.leat.kafka.undecodable";
 
-/// Makes the event of a record. What it refuses is dead-lettered.
+/// Converts a record to an event. A record that it refuses is dead-lettered.
 pub type Decoder = Arc<dyn Fn(&Consumed<'_>) -> Result<Event, InvalidEvent> + Send + Sync>;
 
 /// A record as Kafka has it.
@@ -31,14 +31,14 @@ impl Consumed<'_> {
         leat_event::kafka::decode(self.headers, self.value)
     }
 
-    /// Adds the extensions with which Knative tells where an event lay.
+    /// Adds Knative's extensions for the record's partition and offset.
     pub fn locate(&self, event: Event) -> Event {
         event
             .with_extension("knativekafkapartition", &self.partition.to_string())
             .with_extension("knativekafkaoffset", &self.offset.to_string())
     }
 
-    /// Begins Knative's event for a record that holds none.
+    /// Starts the event in which Knative wraps a record that is not a CloudEvent.
     pub fn wrap(&self, source: &str, kind: &str) -> Result<Draft, InvalidEvent> {
         let Self { partition, offset, .. } = self;
         let mut draft =
@@ -51,8 +51,9 @@ impl Consumed<'_> {
         Ok(draft)
     }
 
-    /// Finishes what [`wrap`](Self::wrap) began, with the record's headers. Of those that come to
-    /// have one name the last counts, and those that an event has no room for are left out.
+    /// Adds the record's headers to a draft from [`wrap`](Self::wrap), and finishes it. If several
+    /// headers map to one attribute name, the last wins. Headers that exceed the event's limits are
+    /// left out.
     pub fn with_headers(&self, mut draft: Draft) -> Result<Event, InvalidEvent> {
         for (name, value) in self.headers.iter().rev() {
             let text = String::from_utf8_lossy(value);
@@ -67,7 +68,8 @@ impl Consumed<'_> {
         draft.finish()
     }
 
-    /// `None` cannot happen, since the wrapper's required attributes are all Leat's own.
+    /// Decodes the record, or wraps it and marks it as defective. The result is never `None`, since
+    /// Leat itself sets all of the wrapper's required attributes.
     #[cfg_attr(not(feature = "kafka"), expect(dead_code))]
     pub(super) fn record(&self, decoder: &Decoder) -> Option<Record> {
         let (event, defect) = match decoder(self) {
@@ -80,7 +82,8 @@ impl Consumed<'_> {
         Some(Record { offset: self.offset, stored_at: self.time, event, defect })
     }
 
-    /// The value as it is, under a content type that asks nobody to parse it.
+    /// Wraps the record's raw value in an event, under a content type that no receiver will try to
+    /// parse.
     fn undecodable(&self) -> Result<Event, InvalidEvent> {
         let mut draft = self.wrap(&format!("/topics/{}", self.topic), UNDECODABLE)?;
         draft.text("datacontenttype", "application/octet-stream")?;

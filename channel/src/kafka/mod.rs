@@ -13,7 +13,8 @@ pub use self::consumed::{Consumed, Decoder};
 pub use self::spec::{Cluster, Role, Sasl, Secret, Spec, Tls, TopicConfig, topic_name};
 use crate::{Log, LogError};
 
-/// Returns within a few seconds also while Kafka is away, which [`Log::health`] then tells.
+/// Opens a log. It returns within a few seconds even while Kafka is unavailable, which
+/// [`Log::health`] then reports.
 #[cfg(feature = "kafka")]
 pub async fn open(spec: Spec, decoder: Decoder) -> Result<Arc<dyn Log>, LogError> {
     Ok(Arc::new(live::KafkaLog::open(spec, decoder).await?))

@@ -1,4 +1,4 @@
-//! Which topics a log lies on, and how they are reached.
+//! Describes the topics that hold a log, and how to connect to their cluster.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,16 +9,19 @@ use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Spec {
     pub cluster: Cluster,
-    /// Appends go to the first.
+    /// The topics to read. Appends go to the first.
     pub topics: Vec<String>,
-    /// How to create a topic that is missing; with `None` the log waits for someone else to.
+    /// How to create a topic that is missing. With `None`, the log waits for someone else to create
+    /// it.
     pub shape: Option<TopicConfig>,
     pub role: Role,
-    /// Where dead letters go. It is created when the first one comes.
+    /// The topic for dead letters. It is created when the first one is written.
     pub dead_letter_topic: String,
-    /// Tells its dead letters from those of others that use the same topics. It has no space.
+    /// Distinguishes this log's dead letters and state from those of other logs that use the same
+    /// topics. It must not contain a space.
     pub owner: String,
-    /// The largest event that this process takes, for the topics that it creates.
+    /// The largest event that this process accepts. It sets the size limit of the topics that are
+    /// created.
     pub max_event_bytes: usize,
 }
 
@@ -33,7 +36,7 @@ pub enum Role {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TopicConfig {
     pub partitions: u32,
-    /// `None` is three, or as many brokers as there are.
+    /// The replication factor. `None` means three, or the number of brokers if that is lower.
     pub replication: Option<u32>,
     /// Kafka's own topic settings, such as `retention.ms`.
     pub config: BTreeMap<String, String>,
@@ -47,7 +50,7 @@ pub struct Cluster {
     pub sasl: Option<Sasl>,
 }
 
-/// All in PEM.
+/// The TLS settings. Certificates and keys are in PEM.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Tls {
     /// `None` trusts the system's authorities.
@@ -73,8 +76,8 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// Makes a legal name of a topic from `wanted`. One that has to change gets a checksum of the
-/// original, so that two do not become one.
+/// Makes a legal topic name from `wanted`. A name that has to change gets a checksum of the
+/// original, so that different names do not collide.
 pub fn topic_name(wanted: &str) -> String {
     if wanted.len() <= MAX_TOPIC_LEN && wanted.chars().all(is_topic_char) {
         return wanted.to_owned();

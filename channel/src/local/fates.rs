@@ -14,22 +14,27 @@ pub(super) struct Fates {
 }
 
 impl Fates {
-    /// Returns the offset of the one that had to make room.
-    pub fn insert(&mut self, closure: Fate) -> Option<Offset> {
-        let offset = closure.burial.position.offset;
-        // A letter may outlive its channel, whose successor uses the same offsets.
-        if self.kept.get(&offset).is_none_or(|own| own.burial.stored_at <= closure.burial.stored_at)
+    /// Records a fate. Returns the offset of the fate that was evicted to make room, if any.
+    pub fn insert(&mut self, fate: Fate) -> Option<Offset> {
+        let offset = fate.burial.position.offset;
+        // A dead letter may outlive its channel, and a recreated channel reuses the offsets, so the
+        // newer event wins.
+        if self
+            .kept
+            .get(&offset)
+            .is_none_or(|known| known.burial.stored_at <= fate.burial.stored_at)
         {
-            self.kept.insert(offset, closure);
+            self.kept.insert(offset, fate);
         }
         (self.kept.len() > KEPT).then(|| Some(self.kept.pop_first()?.0))?
     }
 
-    /// The lowest offsets go first, so all from the first one that is kept are there.
+    /// Looks up a fate. The lowest offsets are evicted first, so none is missing from the first
+    /// kept offset on.
     pub fn fate(&self, offset: Offset, stored_at: Timestamp) -> FateLookup {
         let is_too_early = self.kept.first_key_value().is_some_and(|(first, _)| offset < *first);
-        match self.kept.get(&offset).filter(|own| own.burial.stored_at == stored_at) {
-            Some(closure) => FateLookup::Closed(closure.clone()),
+        match self.kept.get(&offset).filter(|known| known.burial.stored_at == stored_at) {
+            Some(fate) => FateLookup::Closed(fate.clone()),
             None if is_too_early && self.kept.len() == KEPT => FateLookup::Forgotten,
             None => FateLookup::Nothing,
         }

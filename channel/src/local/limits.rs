@@ -9,16 +9,17 @@ pub(super) const QUOTA_REACHED: &str = "the channel's quota is used up";
 /// The bounds of one local channel.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Bytes of events.
+    /// The most bytes of events.
     pub quota: u64,
-    /// Bytes of dead letters.
+    /// The most bytes of dead letters.
     pub dead_letter_quota: u64,
     /// How long settled events are kept, room permitting.
     pub retention: Duration,
 }
 
 impl Limits {
-    /// How full the log may be once `size` bytes from `origin` are in it.
+    /// The most bytes that the log may hold after an append from `origin`. Fails if `size` alone
+    /// exceeds that.
     pub(super) fn ceiling(&self, origin: Origin, size: u64) -> Result<u64, AppendError> {
         let limit = match origin {
             Origin::Producer => self.producer_ceiling(),

@@ -28,14 +28,16 @@ pub struct MemoryLog {
 #[derive(Debug, Default)]
 struct State {
     records: RecordCache,
-    /// Unsettled records from below those, set apart so that the settled ones around them could go.
+    /// Unsettled records that are older than `records`. They are kept apart so that the settled
+    /// ones around them can be dropped.
     stragglers: RecordCache,
-    ledger: SubscriberStates,
-    /// The ledger's hold, kept so that an append need not visit every subscriber.
-    hold: RetainedOffsets,
+    subscribers: SubscriberStates,
+    /// A cached result of `subscribers.retained()`, so that an append need not visit every
+    /// subscriber.
+    retained: RetainedOffsets,
     dead_letters: BTreeMap<u64, DeadLetter>,
     next_letter: u64,
-    buried: HashMap<SubscriberId, HashSet<Offset>>,
+    dead_lettered: HashMap<SubscriberId, HashSet<Offset>>,
     dead_letter_bytes: u64,
 }
 
@@ -44,12 +46,14 @@ impl State {
         self.records.bytes() + self.stragglers.bytes()
     }
 
-    /// Moves past the oldest record if all have read it and it is `expendable`.
+    /// Removes the oldest of `records` if every subscriber has read it and it is `expendable`. If
+    /// it is not settled yet, it moves to `stragglers`.
     fn evict(&mut self, expendable: impl FnOnce(&Record) -> bool) -> bool {
-        let Self { records, stragglers, hold, .. } = self;
-        let oldest = records.pop_if(|oldest| hold.is_read(oldest.offset + 1) && expendable(oldest));
+        let Self { records, stragglers, retained, .. } = self;
+        let oldest =
+            records.pop_if(|oldest| retained.is_read(oldest.offset + 1) && expendable(oldest));
         let Some(oldest) = oldest else { return false };
-        if !hold.is_settled(oldest.offset..oldest.offset + 1) {
+        if !retained.is_settled(oldest.offset..oldest.offset + 1) {
             stragglers.push(oldest);
         }
         true
@@ -61,14 +65,16 @@ impl MemoryLog {
         Self { limits, state: Mutex::default(), end: watch::Sender::new(0) }
     }
 
-    fn move_hold<T>(
+    fn update_subscribers<T>(
         &self,
         change: impl FnOnce(&mut SubscriberStates, Offset) -> T,
     ) -> Result<T, LogError> {
         let state = &mut *self.state.lock();
-        let result = change(&mut state.ledger, state.records.end());
-        state.hold = state.ledger.hold();
-        state.stragglers.retain(|record| !state.hold.is_settled(record.offset..record.offset + 1));
+        let result = change(&mut state.subscribers, state.records.end());
+        state.retained = state.subscribers.retained();
+        state
+            .stragglers
+            .retain(|record| !state.retained.is_settled(record.offset..record.offset + 1));
         Ok(result)
     }
 }
@@ -81,7 +87,7 @@ impl Log for MemoryLog {
         let mut state = self.state.lock();
         while state.bytes() > room {
             if !state.evict(|_| true) {
-                return Err(state.hold.refusal(QUOTA_REACHED, state.records.end()));
+                return Err(state.retained.refusal(QUOTA_REACHED, state.records.end()));
             }
         }
         let records = &mut state.records;
@@ -107,59 +113,68 @@ impl Log for MemoryLog {
             .page(from.offset, max_records))
     }
 
-    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        let start = who.start.offset_in(self).await?;
-        self.move_hold(|ledger, end| ledger.subscribe(who.clone(), start.unwrap_or(end)))
+    async fn subscribe(
+        &self,
+        subscriber: &SubscriberSpec,
+    ) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        let start = subscriber.start.offset_in(self).await?;
+        self.update_subscribers(|subscribers, end| {
+            subscribers.subscribe(subscriber.clone(), start.unwrap_or(end))
+        })
     }
 
     async fn subscriber_states(
         &self,
         id: &SubscriberId,
     ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
-        Ok(self.state.lock().ledger.resumes(id))
+        Ok(self.state.lock().subscribers.resume_states(id))
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.move_hold(|ledger, _| drop((ledger.accounts.remove(id), ledger.closures.remove(id))))
+        self.update_subscribers(|subscribers, _| {
+            drop((subscribers.states.remove(id), subscribers.fates.remove(id)))
+        })
     }
 
     async fn checkpoint(&self, _: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
-        self.move_hold(|ledger, _| all.into_iter().for_each(|one| ledger.checkpoint(one)))
+        self.update_subscribers(|subscribers, _| {
+            all.into_iter().for_each(|one| subscribers.checkpoint(one))
+        })
     }
 
     async fn save_filter_history(
         &self,
         id: &SubscriberId,
         _: Partition,
-        rules: String,
+        filter_history: String,
     ) -> Result<(), LogError> {
-        self.state.lock().ledger.set_rules(id, rules);
+        self.state.lock().subscribers.set_filter_history(id, filter_history);
         Ok(())
     }
 
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
-        Ok(self.state.lock().ledger.metadata.get(key).cloned())
+        Ok(self.state.lock().subscribers.metadata.get(key).cloned())
     }
 
     async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
-        self.state.lock().ledger.set_metadata(key, text);
+        self.state.lock().subscribers.set_metadata(key, text);
         Ok(())
     }
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
-        self.state.lock().ledger.park(id, at.offset, parked);
+        self.state.lock().subscribers.park(id, at.offset, parked);
         Ok(())
     }
 
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
         let mut state = self.state.lock();
         let (id, offset) = (letter.burial.subscriber.clone(), letter.burial.position.offset);
-        if !state.buried.get(&id).is_some_and(|own| own.contains(&offset)) {
+        if !state.dead_lettered.get(&id).is_some_and(|offsets| offsets.contains(&offset)) {
             let (bytes, number) =
                 (state.dead_letter_bytes + letter_weight(&letter), state.next_letter);
             self.limits.check_dead_letters(bytes)?;
             (state.dead_letter_bytes, state.next_letter) = (bytes, number + 1);
-            state.buried.entry(id).or_default().insert(offset);
+            state.dead_lettered.entry(id).or_default().insert(offset);
             state.dead_letters.insert(number, letter);
         }
         Ok(())
@@ -176,21 +191,21 @@ impl Log for MemoryLog {
     }
 
     async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {
-        let buried = &self.state.lock().buried;
-        Ok(buried.iter().map(|(id, own)| (id.clone(), own.len() as u64)).collect())
+        let dead_lettered = &self.state.lock().dead_lettered;
+        Ok(dead_lettered.iter().map(|(id, offsets)| (id.clone(), offsets.len() as u64)).collect())
     }
 
-    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
+    async fn record_fates(&self, fates: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
         let mut state = self.state.lock();
-        for (number, closure) in closures {
+        for (number, fate) in fates {
             if let Some(letter) = number.and_then(|number| state.dead_letters.remove(&number)) {
                 state.dead_letter_bytes -= letter_weight(&letter);
-                let own = state.buried.entry(letter.burial.subscriber).or_default();
-                own.remove(&letter.burial.position.offset);
+                let offsets = state.dead_lettered.entry(letter.burial.subscriber).or_default();
+                offsets.remove(&letter.burial.position.offset);
             }
-            state.ledger.record_fates(closure);
+            state.subscribers.record_fate(fate);
         }
-        state.buried.retain(|_, own| !own.is_empty());
+        state.dead_lettered.retain(|_, offsets| !offsets.is_empty());
         Ok(())
     }
 
@@ -200,12 +215,12 @@ impl Log for MemoryLog {
         at: Position,
         stored_at: Timestamp,
     ) -> Result<FateLookup, LogError> {
-        Ok(self.state.lock().ledger.fate(id, at.offset, stored_at))
+        Ok(self.state.lock().subscribers.fate(id, at.offset, stored_at))
     }
 
     fn usage(&self) -> Option<Usage> {
         let state = self.state.lock();
-        let unread = state.records.bytes_while(|record| !state.hold.is_read(record.offset + 1));
+        let unread = state.records.bytes_while(|record| !state.retained.is_read(record.offset + 1));
         Some(self.limits.usage(
             state.bytes(),
             unread + state.stragglers.bytes(),
@@ -224,10 +239,10 @@ impl Log for MemoryLog {
 
     async fn destroy(&self) -> Result<(), LogError> {
         self.state.lock().records.shrink_to(0);
-        self.move_hold(|ledger, _| ledger.accounts.clear())
+        self.update_subscribers(|subscribers, _| subscribers.states.clear())
     }
 }
 
-fn letter_weight(DeadLetter { event, burial }: &DeadLetter) -> u64 {
-    weight(event) + (burial.failure.message.len() + burial.failure.response.len()) as u64
+fn letter_weight(DeadLetter { event, burial: delivery }: &DeadLetter) -> u64 {
+    weight(event) + (delivery.failure.message.len() + delivery.failure.response.len()) as u64
 }

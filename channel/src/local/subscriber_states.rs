@@ -17,62 +17,69 @@ const PARKED_LIMIT: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct SubscriberStates {
-    pub accounts: HashMap<SubscriberId, SubscriberState>,
-    pub closures: HashMap<SubscriberId, Fates>,
+    pub states: HashMap<SubscriberId, SubscriberState>,
+    pub fates: HashMap<SubscriberId, Fates>,
     pub metadata: HashMap<String, String>,
 }
 
 /// The offsets that some subscriber still needs.
 #[derive(Debug, Clone, Default)]
 pub(super) struct RetainedOffsets {
-    /// All from here on; `None` without subscribers.
+    /// Every offset from this one on is needed. It is `None` without subscribers.
     unread: Option<Offset>,
-    /// And these, which are in flight or parked. Sorted.
+    /// The offsets that are in flight or parked, sorted.
     exceptions: Vec<Offset>,
-    /// The subscriber that needs the most.
+    /// The subscriber that needs the most events.
     holder: Option<SubscriberId>,
 }
 
 impl SubscriberStates {
-    /// A local subscriber owns the one partition for good.
-    pub fn subscribe(&mut self, who: SubscriberSpec, start: Offset) -> mpsc::Receiver<Ownership> {
-        let new = || SubscriberState { rules: who.rules, ..SubscriberState::starting_at(start) };
-        let account = self.accounts.entry(who.id).or_insert_with(new);
+    /// Adds the subscriber if it is new. A local subscriber owns the only partition permanently.
+    pub fn subscribe(
+        &mut self,
+        subscriber: SubscriberSpec,
+        start: Offset,
+    ) -> mpsc::Receiver<Ownership> {
+        let new = || SubscriberState {
+            filter_history: subscriber.rules,
+            ..SubscriberState::starting_at(start)
+        };
+        let state = self.states.entry(subscriber.id).or_insert_with(new);
         let (sender, ownership) = mpsc::channel(2);
-        let _ = sender.try_send(Ownership::Gained(0, account.resume(PARKED_LIMIT)));
+        let _ = sender.try_send(Ownership::Gained(0, state.resume(PARKED_LIMIT)));
         let _ = sender.try_send(Ownership::Complete);
         ownership
     }
 
-    pub fn resumes(&self, id: &SubscriberId) -> Vec<(Partition, ResumeState)> {
-        self.accounts.get(id).map(|own| (0, own.resume(PARKED_LIMIT))).into_iter().collect()
+    pub fn resume_states(&self, id: &SubscriberId) -> Vec<(Partition, ResumeState)> {
+        self.states.get(id).map(|state| (0, state.resume(PARKED_LIMIT))).into_iter().collect()
     }
 
-    /// Returns the offset of a closure that it has forgotten in turn.
-    pub fn record_fates(&mut self, closure: Fate) -> Option<Offset> {
-        let (id, _) = self.accounts.get_key_value(&closure.burial.subscriber)?;
-        self.closures.entry(id.clone()).or_default().insert(closure)
+    /// Records a fate. Returns the offset of the fate that was evicted to make room, if any.
+    pub fn record_fate(&mut self, fate: Fate) -> Option<Offset> {
+        let (id, _) = self.states.get_key_value(&fate.burial.subscriber)?;
+        self.fates.entry(id.clone()).or_default().insert(fate)
     }
 
     pub fn fate(&self, id: &SubscriberId, offset: Offset, stored_at: Timestamp) -> FateLookup {
-        self.closures.get(id).map_or(FateLookup::Nothing, |own| own.fate(offset, stored_at))
+        self.fates.get(id).map_or(FateLookup::Nothing, |fates| fates.fate(offset, stored_at))
     }
 
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) {
-        if let Some(account) = self.accounts.get_mut(&checkpoint.subscriber) {
-            account.advance(checkpoint);
+        if let Some(state) = self.states.get_mut(&checkpoint.subscriber) {
+            state.advance(checkpoint);
         }
     }
 
     pub fn park(&mut self, id: &SubscriberId, offset: Offset, parked: Parked) {
-        if let Some(account) = self.accounts.get_mut(id) {
-            account.parked.insert(offset, parked);
+        if let Some(state) = self.states.get_mut(id) {
+            state.parked.insert(offset, parked);
         }
     }
 
-    pub fn set_rules(&mut self, id: &SubscriberId, rules: String) {
-        if let Some(account) = self.accounts.get_mut(id) {
-            account.rules = Some(rules);
+    pub fn set_filter_history(&mut self, id: &SubscriberId, filter_history: String) {
+        if let Some(state) = self.states.get_mut(id) {
+            state.filter_history = Some(filter_history);
         }
     }
 
@@ -83,27 +90,27 @@ impl SubscriberStates {
         };
     }
 
-    pub fn hold(&self) -> RetainedOffsets {
-        let accounts = || self.accounts.values();
-        let mut exceptions: Vec<_> = accounts().flat_map(SubscriberState::exceptions).collect();
+    pub fn retained(&self) -> RetainedOffsets {
+        let states = || self.states.values();
+        let mut exceptions: Vec<_> = states().flat_map(SubscriberState::exceptions).collect();
         exceptions.sort_unstable();
         exceptions.dedup();
-        let horizon = self.horizon();
-        let needs = |account: &SubscriberState| {
-            horizon - account.progress.next + account.exceptions().count() as u64
+        let first_unseen = self.first_unseen();
+        let needs = |state: &SubscriberState| {
+            first_unseen - state.progress.next + state.exceptions().count() as u64
         };
-        let holder = self.accounts.iter().max_by_key(|(id, account)| (needs(account), *id));
-        let unread = accounts().map(|account| account.progress.next).min();
+        let holder = self.states.iter().max_by_key(|(id, state)| (needs(state), *id));
+        let unread = states().map(|state| state.progress.next).min();
         RetainedOffsets { unread, exceptions, holder: holder.map(|(id, _)| id.clone()) }
     }
 
-    /// The first offset that no subscriber has heard of.
-    pub fn horizon(&self) -> Offset {
-        let beyond = |account: &SubscriberState| {
-            let parked = account.parked.last_key_value().map_or(0, |(offset, _)| offset + 1);
-            parked.max(account.progress.next)
+    /// The first offset beyond all that any subscriber has read or parked.
+    pub fn first_unseen(&self) -> Offset {
+        let beyond = |state: &SubscriberState| {
+            let parked = state.parked.last_key_value().map_or(0, |(offset, _)| offset + 1);
+            parked.max(state.progress.next)
         };
-        self.accounts.values().map(beyond).max().unwrap_or(0)
+        self.states.values().map(beyond).max().unwrap_or(0)
     }
 }
 

@@ -69,13 +69,13 @@ macro_rules! contract {
                 events_read_back_in_order_from_any_offset,
                 concurrent_batches_stay_whole,
                 a_waiting_reader_wakes_on_append,
-                a_new_subscriber_starts_at_the_end_and_keeps_its_place,
+                a_new_subscriber_starts_at_the_end_and_keeps_its_offset,
                 progress_and_parked_deliveries_come_back,
                 a_checkpoint_moves_only_those_it_names,
-                a_delivery_is_buried_once,
-                letters_leave_the_queue_and_their_fates_are_recalled,
-                rules_outlive_a_restart,
-                a_new_subscriber_starts_where_it_asks_with_its_rules,
+                a_delivery_is_dead_lettered_once,
+                letters_leave_the_queue_and_their_fates_are_kept,
+                a_filter_history_outlives_a_restart,
+                a_new_subscriber_starts_where_it_asks_with_its_filter_history,
                 metadata_is_replaced_and_removed,
             ]
         );
@@ -153,7 +153,7 @@ async fn a_waiting_reader_wakes_on_append<B: Backend>() {
     assert_eq!(numbers(&records), [7]);
 }
 
-async fn a_new_subscriber_starts_at_the_end_and_keeps_its_place<B: Backend>() {
+async fn a_new_subscriber_starts_at_the_end_and_keeps_its_offset<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     append(&*backend.log(), 0..3).await;
     let start = resume(&*backend.log(), "a").await.progress.next;
@@ -198,7 +198,7 @@ async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
     }
 }
 
-async fn a_delivery_is_buried_once<B: Backend>() {
+async fn a_delivery_is_dead_lettered_once<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     for number in [0, 1, 0] {
         backend.log().dead_letter(letter(number)).await.unwrap();
@@ -212,30 +212,35 @@ async fn a_delivery_is_buried_once<B: Backend>() {
     assert_eq!(letters, [letter(0), letter(1)]);
 }
 
-async fn letters_leave_the_queue_and_their_fates_are_recalled<B: Backend>() {
+async fn letters_leave_the_queue_and_their_fates_are_kept<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     for number in 0..3 {
         backend.log().dead_letter(letter(number)).await.unwrap();
     }
     let (number, second) = backend.log().dead_letters(None, 9).await.unwrap().remove(1);
-    let closures = [
+    let fates = [
         Fate::new(FateKind::Purged, second.burial),
         Fate::new(FateKind::SentToSink, letter(7).burial),
     ];
     backend
         .log()
-        .record_fates([Some(number), None].into_iter().zip(closures.clone()).collect())
+        .record_fates([Some(number), None].into_iter().zip(fates.clone()).collect())
         .await
         .unwrap();
     backend.restart().await;
     let (log, stored_at) = (backend.log(), letter(0).burial.stored_at);
     let left = async || {
-        log.dead_letters(None, 9).await.unwrap().into_iter().map(|(_, own)| own).collect::<Vec<_>>()
+        log.dead_letters(None, 9)
+            .await
+            .unwrap()
+            .into_iter()
+            .map(|(_, letter)| letter)
+            .collect::<Vec<_>>()
     };
     assert_eq!(left().await, [letter(0), letter(2)]);
     assert_eq!(log.dead_letter_counts().await.unwrap(), [("a".into(), 2)].into());
-    let [purged, sent] = closures.map(FateLookup::Closed);
+    let [purged, sent] = fates.map(FateLookup::Closed);
     for (offset, expected) in [(1, purged), (7, sent), (8, FateLookup::Nothing)] {
         assert_eq!(log.fate(&"a".into(), at(offset), stored_at).await.unwrap(), expected);
     }
@@ -246,9 +251,9 @@ async fn letters_leave_the_queue_and_their_fates_are_recalled<B: Backend>() {
 async fn only_so_many_fates_are_kept_and_the_rest_are_not_guessed<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
-    let closures = (1..=10_001)
+    let fates = (1..=10_001)
         .map(|number| (None, Fate::new(FateKind::SentToSink, letter(2 * number).burial)));
-    backend.log().record_fates(closures.collect()).await.unwrap();
+    backend.log().record_fates(fates.collect()).await.unwrap();
     backend.restart().await;
     let fate = async |offset| {
         backend.log().fate(&"a".into(), at(offset), letter(0).burial.stored_at).await.unwrap()
@@ -331,27 +336,28 @@ async fn a_full_dead_letter_queue_refuses<B: Backend>() {
     ));
 }
 
-async fn rules_outlive_a_restart<B: Backend>() {
+async fn a_filter_history_outlives_a_restart<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
-    for rules in
+    for filter_history in
         ["short".to_owned(), "long".repeat(10_000), noise(10_000), "short again".to_owned()]
     {
-        backend.log().save_filter_history(&"a".into(), 0, rules.clone()).await.unwrap();
+        backend.log().save_filter_history(&"a".into(), 0, filter_history.clone()).await.unwrap();
         backend.restart().await;
-        assert_eq!(resume(&*backend.log(), "a").await.rules, Some(rules));
+        assert_eq!(resume(&*backend.log(), "a").await.rules, Some(filter_history));
     }
 }
 
-async fn a_new_subscriber_starts_where_it_asks_with_its_rules<B: Backend>() {
+async fn a_new_subscriber_starts_where_it_asks_with_its_filter_history<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     append(&*backend.log(), 0..5).await;
-    let (start, rules) = (Start::At([at(2)].into()), Some("first".to_owned()));
-    let who = SubscriberSpec { start, rules, ..subscriber_spec(&*backend.log(), "a") };
-    backend.log().subscribe(&who).await.unwrap();
+    let (start, filter_history) = (Start::At([at(2)].into()), Some("first".to_owned()));
+    let subscriber =
+        SubscriberSpec { start, rules: filter_history, ..subscriber_spec(&*backend.log(), "a") };
+    backend.log().subscribe(&subscriber).await.unwrap();
     backend.restart().await;
     let resumed = resume(&*backend.log(), "a").await;
-    assert_eq!((resumed.progress.next, resumed.rules), (2, who.rules));
+    assert_eq!((resumed.progress.next, resumed.rules), (2, subscriber.rules));
 }
 
 async fn metadata_is_replaced_and_removed<B: Backend>() {

@@ -11,7 +11,7 @@ use super::contract::Backend;
 use super::*;
 use crate::kafka::{Cluster, Role, Spec, TopicConfig};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Real {
     spec: Spec,
@@ -53,7 +53,7 @@ async fn until(mut holds: impl FnMut() -> bool) {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, wait).await.unwrap();
+    tokio::time::timeout(TIMEOUT, wait).await.unwrap();
 }
 
 impl Backend for Real {
@@ -98,21 +98,21 @@ async fn transactions_leave_gaps_and_aborted_records_are_not_read() {
     let mut kafka = Real::new(ROOMY).await;
     let topic = kafka.spec.topics[0].clone();
     let producer: BaseProducer = kafka.client().set("transactional.id", &topic).create().unwrap();
-    producer.init_transactions(PATIENCE).unwrap();
+    producer.init_transactions(TIMEOUT).unwrap();
     let log = kafka.log();
     let _ = tokio::time::timeout(Duration::from_millis(500), log.wait_for(at(0))).await;
     for (value, commits) in [("first", true), ("aborted", false), ("last", true)] {
         producer.begin_transaction().unwrap();
         producer.send(BaseRecord::<(), _>::to(&topic).payload(value)).unwrap();
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(TIMEOUT).unwrap();
         if commits {
-            producer.commit_transaction(PATIENCE)
+            producer.commit_transaction(TIMEOUT)
         } else {
-            producer.abort_transaction(PATIENCE)
+            producer.abort_transaction(TIMEOUT)
         }
         .unwrap();
     }
-    // Once as the tail saw it, and once from history.
+    // The first round reads from the tail's cache, and the second from `History`.
     for _ in 0..2 {
         kafka.log().wait_for(at(5)).await;
         let records = read_all(&*kafka.log(), 0).await;
@@ -141,8 +141,8 @@ async fn reading_goes_on_past_what_retention_took() {
 async fn a_partition_that_is_added_is_read_from_its_first_record() {
     let mut kafka = Real::new(ROOMY).await;
     let topic = kafka.spec.topics[0].clone();
-    let who = SubscriberSpec::in_group("a", topic.clone());
-    drop(kafka.log().subscribe(&who).await.unwrap());
+    let subscriber = SubscriberSpec::in_group("a", topic.clone());
+    drop(kafka.log().subscribe(&subscriber).await.unwrap());
     let more = NewPartitions::new(&topic, 2);
     kafka.admin().create_partitions([&more], &AdminOptions::new()).await.unwrap();
     while kafka.log().ends().await.map_or(0, |ends| ends.len()) < 2 {
@@ -150,10 +150,10 @@ async fn a_partition_that_is_added_is_read_from_its_first_record() {
     }
     let producer: BaseProducer = kafka.client().create().unwrap();
     producer.send(BaseRecord::<(), _>::to(&topic).partition(1).payload("early")).unwrap();
-    producer.flush(PATIENCE).unwrap();
+    producer.flush(TIMEOUT).unwrap();
     kafka.restart().await;
     assert_eq!(kafka.log().end(1).await.unwrap(), 1);
-    let mut changes = kafka.log().subscribe(&who).await.unwrap();
+    let mut changes = kafka.log().subscribe(&subscriber).await.unwrap();
     changes.recv().await;
     let Some(Ownership::Gained(1, resume)) = changes.recv().await else { panic!("not gained") };
     assert_eq!(resume.progress.next, 0);
@@ -161,7 +161,7 @@ async fn a_partition_that_is_added_is_read_from_its_first_record() {
 
 #[tokio::test]
 #[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
-async fn a_deleted_topic_spoils_the_log() {
+async fn a_deleted_topic_makes_the_log_need_reopening() {
     let kafka = Real::new(ROOMY).await;
     kafka.admin().delete_topics(&[&kafka.spec.topics[0]], &AdminOptions::new()).await.unwrap();
     until(|| matches!(kafka.log().health(), Health::NeedsReopen(_))).await;
@@ -189,7 +189,7 @@ async fn a_dead_letter_that_fits_no_record_keeps_its_data_until_it_leaves() {
     assert_eq!(log.dead_letters(None, 9).await.unwrap().len(), 2);
     // Each of the 23 parts has its tombstone, as has the letter.
     let producer: BaseProducer = kafka.0.client().create().unwrap();
-    let (_, end) = producer.client().fetch_watermarks("events.dead", 0, PATIENCE).unwrap();
+    let (_, end) = producer.client().fetch_watermarks("events.dead", 0, TIMEOUT).unwrap();
     assert_eq!(end, 2 + 2 * 24);
 }
 
@@ -199,7 +199,7 @@ async fn a_commit_that_kafka_never_answers_ends_in_an_error_and_blocks_no_later_
     let log = kafka.log();
     resume(&*log, "a").await;
     kafka.1.broker_round_trip_time(1, Duration::from_secs(600)).unwrap();
-    let saved = tokio::time::timeout(PATIENCE, log.save_filter_history(&id, 0, "{}".into())).await;
+    let saved = tokio::time::timeout(TIMEOUT, log.save_filter_history(&id, 0, "{}".into())).await;
     kafka.1.broker_round_trip_time(1, Duration::ZERO).unwrap();
     kafka.1.broker_down(1).and_then(|()| kafka.1.broker_up(1)).unwrap();
     assert!(saved.unwrap().unwrap_err().to_string().contains("cannot reach Kafka"));
@@ -208,6 +208,6 @@ async fn a_commit_that_kafka_never_answers_ends_in_an_error_and_blocks_no_later_
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, again).await.unwrap();
+    tokio::time::timeout(TIMEOUT, again).await.unwrap();
     log.close().await;
 }

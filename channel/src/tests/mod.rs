@@ -55,7 +55,7 @@ pub(crate) fn noise(length: usize) -> String {
 
 fn letter(number: u64) -> DeadLetter {
     let Parked { failure, parked_at, due, .. } = parked(0);
-    let burial = FailedDelivery {
+    let delivery = FailedDelivery {
         subscriber: "a".into(),
         position: at(number),
         stored_at: parked_at,
@@ -64,7 +64,7 @@ fn letter(number: u64) -> DeadLetter {
         failure,
         lacks_data: false,
     };
-    DeadLetter { event: event(number), burial }
+    DeadLetter { event: event(number), burial: delivery }
 }
 
 async fn append(log: &dyn Log, numbers: std::ops::Range<u64>) {
@@ -85,7 +85,7 @@ async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
     records
 }
 
-/// Tests may share a Kafka, where only its log tells one test's group from another's.
+/// The group's name includes the log's, since tests may share one Kafka.
 fn subscriber_spec(log: &dyn Log, id: &str) -> SubscriberSpec {
     SubscriberSpec::in_group(id, format!("{id}-{}", log_name(log)))
 }

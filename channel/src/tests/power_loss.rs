@@ -105,12 +105,12 @@ impl WritableFile for FragileFile {
     }
 }
 
-/// By the events' numbers.
+/// The model of what the log has promised to keep. Events are identified by their numbers.
 #[derive(Default)]
 struct Promised {
     offered: u64,
     unsettled: BTreeSet<u64>,
-    buried: BTreeSet<u64>,
+    dead_lettered: BTreeSet<u64>,
 }
 
 impl Promised {
@@ -125,14 +125,14 @@ impl Promised {
         let taken = numbers(&page.records);
         for &number in taken.iter().filter(|_| random.u8(..4) == 0) {
             log.dead_letter(letter(number)).await.ok()?;
-            self.buried.insert(number);
+            self.dead_lettered.insert(number);
         }
         self.unsettled.retain(|number| !taken.contains(number));
         log.checkpoint(0, vec![checkpoint("a", page.next, &[], &[])]).await.ok()?;
         let mut letters = log.dead_letters(None, 100).await.ok()?;
         random.shuffle(&mut letters);
         for (number, letter) in letters.into_iter().skip(3) {
-            self.buried.remove(&letter.burial.position.offset);
+            self.dead_lettered.remove(&letter.burial.position.offset);
             log.record_fates(vec![(Some(number), Fate::new(FateKind::Purged, letter.burial))])
                 .await
                 .ok()?;
@@ -143,24 +143,24 @@ impl Promised {
     async fn is_kept_by(&self, log: &SledLog) -> bool {
         let records = read_all(log, resume(log, "a").await.progress.next).await;
         let letters =
-            log.dead_letters(None, 1000).await.unwrap().into_iter().map(|(_, own)| own.event);
+            log.dead_letters(None, 1000).await.unwrap().into_iter().map(|(_, letter)| letter.event);
         let [events, letters] =
-            [records.into_iter().map(|own| own.event).collect::<Vec<_>>(), letters.collect()].map(
-                |all| {
+            [records.into_iter().map(|record| record.event).collect::<Vec<_>>(), letters.collect()]
+                .map(|all| {
                     let numbers: BTreeSet<u64> =
-                        all.iter().map(|own| own.id().parse().unwrap()).collect();
+                        all.iter().map(|stored| stored.id().parse().unwrap()).collect();
                     assert!(
-                        all.iter().all(|own| *own == event(own.id().parse().unwrap()))
+                        all.iter().all(|stored| *stored == event(stored.id().parse().unwrap()))
                             && numbers.last() < Some(&self.offered.max(1))
                     );
                     numbers
-                },
-            );
-        self.unsettled.is_subset(&events) && self.buried.is_subset(&letters)
+                });
+        self.unsettled.is_subset(&events) && self.dead_lettered.is_subset(&letters)
     }
 }
 
-/// Whether all that was promised outlasts three cuts, of which some fall within recovery.
+/// Whether everything that was promised survives three power cuts, some of which fall within
+/// recovery.
 async fn survives(seed: u64, skipped: &'static str) -> bool {
     let (dir, mut random, mut promised) =
         (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(seed), Promised::default());

@@ -21,7 +21,7 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
         backend.log().close().await;
         let mut segments: Vec<_> = fs::read_dir(backend.dir.path().join("log/events"))
             .unwrap()
-            .map(|own| own.unwrap().path())
+            .map(|entry| entry.unwrap().path())
             .collect();
         segments.sort();
         let (path, other) = (
@@ -37,7 +37,7 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
             2 => bytes[start..end].fill(0),
             3 => random.fill(&mut bytes[start..end]),
             4 => drop(bytes.drain(start..end)),
-            // As when a block is written to the wrong place.
+            // This imitates a block that is written to the wrong place.
             _ => bytes[start..end].copy_from_slice(
                 &other[random.usize(..=other.len() - (end - start))..][..end - start],
             ),
@@ -92,13 +92,13 @@ async fn lost_records(backend: &Sled) -> Vec<u64> {
 
 async fn purge(log: &dyn Log, is_chosen: impl Fn(u64) -> bool) {
     let letters = log.dead_letters(None, 100).await.unwrap().into_iter();
-    let closures = letters
+    let fates = letters
         .filter(|(number, _)| is_chosen(*number))
-        .map(|(number, own)| (Some(number), Fate::new(FateKind::Purged, own.burial)));
-    log.record_fates(closures.collect()).await.unwrap();
+        .map(|(number, letter)| (Some(number), Fate::new(FateKind::Purged, letter.burial)));
+    log.record_fates(fates.collect()).await.unwrap();
 }
 
-/// How many letters there are, once the list and the counts are seen to agree.
+/// Returns how many dead letters there are, after checking that the list and the counts agree.
 async fn letter_count(log: &dyn Log) -> u64 {
     let listed = log.dead_letters(None, 100).await.unwrap().len() as u64;
     assert_eq!(log.dead_letter_counts().await.unwrap().values().sum::<u64>(), listed);
@@ -108,7 +108,7 @@ async fn letter_count(log: &dyn Log) -> u64 {
 #[tokio::test]
 async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged() {
     for kind in ["events", "dead-letters"] {
-        for (base, is_cut) in [0, 3, 6].into_iter().flat_map(|own| [(own, false), (own, true)]) {
+        for (base, is_cut) in [0, 3, 6].into_iter().flat_map(|base| [(base, false), (base, true)]) {
             let mut backend = filled().await;
             backend.log().close().await;
             let (path, lost) = (segment(&backend, kind, base), if is_cut { 1 } else { 3 });

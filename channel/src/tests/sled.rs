@@ -42,7 +42,7 @@ async fn a_flipped_byte_costs_one_record_which_is_set_aside() {
         damage(&mut backend, |bytes| bytes[record_len as usize + place_in_record] ^= 1).await;
         assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 2]);
         assert_eq!(
-            backend.log().losses().await.iter().map(|own| own.records).collect::<Vec<_>>(),
+            backend.log().losses().await.iter().map(|loss| loss.records).collect::<Vec<_>>(),
             [1]
         );
         let copies = Disk.list(&backend.dir.path().join("log/damaged")).unwrap();
@@ -133,10 +133,10 @@ async fn letters_give_their_space_back_in_whatever_order_they_leave() {
     }
     for leaving in [3..6, 0..3, 6..9] {
         let letters = backend.log().dead_letters(None, 100).await.unwrap().into_iter();
-        let closures = letters
+        let fates = letters
             .filter(|(number, _)| leaving.contains(number))
-            .map(|(number, own)| (Some(number), Fate::new(FateKind::Purged, own.burial)));
-        backend.log().record_fates(closures.collect()).await.unwrap();
+            .map(|(number, letter)| (Some(number), Fate::new(FateKind::Purged, letter.burial)));
+        backend.log().record_fates(fates.collect()).await.unwrap();
         backend.restart().await;
     }
     assert_eq!(backend.log().usage().unwrap().dead_letters, 0);

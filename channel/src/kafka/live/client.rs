@@ -1,4 +1,4 @@
-//! What all of a log's librdkafka clients share: their settings, and the news of trouble.
+//! What all of a log's librdkafka clients share: their settings, and their error reporting.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use rdkafka::{ClientConfig, ClientContext};
 use crate::LogError;
 use crate::kafka::Cluster;
 
-/// For one question to the cluster.
+/// The timeout for one request to the cluster.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
@@ -34,7 +34,7 @@ pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
         .set("socket.connection.setup.timeout.ms", "10000")
         .set("socket.timeout.ms", "15000")
         .set("socket.keepalive.enable", "true")
-        // How soon partitions that were added are used.
+        // This sets how soon newly added partitions are used.
         .set("topic.metadata.refresh.interval.ms", "30000")
         // Errors come through the context as well, and are reported once for the whole log.
         .set_log_level(RDKafkaLogLevel::Emerg);
@@ -56,14 +56,14 @@ pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
     config
 }
 
-/// Where clients leave their errors.
+/// The client context that collects the errors of all of a log's clients.
 #[derive(Debug, Clone, Default)]
 pub(super) struct ClientErrors(Arc<Mutex<LastErrors>>);
 
 #[derive(Debug, Default)]
 struct LastErrors {
     last_error: Option<String>,
-    spoiled: Option<LogError>,
+    needs_reopen: Option<LogError>,
 }
 
 impl ClientErrors {
@@ -76,12 +76,12 @@ impl ClientErrors {
         self.0.lock().last_error = None;
     }
 
-    pub fn spoil(&self, why: String) {
-        self.0.lock().spoiled.get_or_insert(LogError::new(why));
+    pub fn require_reopen(&self, why: String) {
+        self.0.lock().needs_reopen.get_or_insert(LogError::new(why));
     }
 
-    pub fn spoiled(&self) -> Option<LogError> {
-        self.0.lock().spoiled.clone()
+    pub fn needs_reopen(&self) -> Option<LogError> {
+        self.0.lock().needs_reopen.clone()
     }
 }
 
@@ -91,9 +91,9 @@ impl ClientContext for ClientErrors {
         match error.rdkafka_error_code() {
             Some(RDKafkaErrorCode::AllBrokersDown | RDKafkaErrorCode::PartitionEOF) => {}
             Some(RDKafkaErrorCode::Fatal) => {
-                self.spoil(format!("a Kafka client gave up: {reason}"))
+                self.require_reopen(format!("a Kafka client gave up: {reason}"))
             }
-            // Without the timings at its end, which would make each repeat look new.
+            // The timings at the end are cut off, since they would make each repeat look new.
             _ => self.0.lock().last_error = reason.split(" (after ").next().map(str::to_owned),
         }
     }
@@ -101,7 +101,7 @@ impl ClientContext for ClientErrors {
 
 impl ConsumerContext for ClientErrors {}
 
-/// A client that is destroyed on a thread of its own, since that waits for the network.
+/// A client that is destroyed on a separate thread, since destroying it waits for the network.
 pub(super) struct Client<T: Send + 'static>(Option<T>);
 
 impl<T: Send + 'static> Client<T> {
@@ -112,7 +112,7 @@ impl<T: Send + 'static> Client<T> {
         T: FromClientConfigAndContext<C>,
     {
         let client = config.create_with_context(context).map_err(|error| {
-            // The error's own text has the value, which may be a key.
+            // The error's text includes the setting's value, which may be a private key.
             let cause = match error {
                 KafkaError::ClientConfig(_, _, setting, _) => format!("{setting} is not valid"),
                 other => other.to_string(),

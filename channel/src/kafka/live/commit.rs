@@ -1,7 +1,7 @@
-//! A subscriber's account of one partition, as a Kafka commit. This is a stored format.
+//! Encodes a subscriber's state in one partition as a Kafka commit. This is a stored format.
 //!
 //! The offset is the lowest that is unsettled, so any other consumer could take over from it and
-//! lose nothing. The metadata is JSON that says what lies beyond:
+//! lose nothing. The metadata is JSON that says what lies beyond that offset:
 //!
 //! ```text
 //! leat      the version, 1
@@ -12,9 +12,9 @@
 //! parked    [offset, attempts, stage, parked at, delay, index in failures]; the stage is 0 for the
 //!           subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
 //! failures  [destination, status, message, response]
-//! rules     which events are the subscriber's
-//! packed    the same for long rules, deflated and in base64
-//! external  true if the rules are in the state topic instead
+//! rules     the filter history, which says which events are the subscriber's
+//! packed    a long filter history, deflated and in base64
+//! external  true if the filter history is in the state topic instead
 //! ```
 
 use std::io::Read;
@@ -31,54 +31,57 @@ use crate::{Failure, Offset, Parked, Progress, Stage};
 
 /// Kafka's default for `offset.metadata.max.bytes`.
 const MAX_BYTES: usize = 4096;
-/// About as many as fit that, with room to spare for failures and rules.
+/// About this many parked deliveries fit in `MAX_BYTES`, with room to spare for their failures and
+/// the filter history.
 pub(super) const PARKED_LIMIT: usize = 100;
-/// Rules that take up to this leave room for that many parked deliveries.
-pub(super) const SHORT_RULES: usize = 1024;
-/// What the rules may take of a commit that has nothing else beyond its offset.
-pub(super) const LONGEST_RULES: usize = MAX_BYTES - 128;
+/// A filter history of up to this size leaves room for `PARKED_LIMIT` parked deliveries.
+pub(super) const SHORT_FILTER_HISTORY: usize = 1024;
+/// The largest filter history that fits in a commit with nothing parked or in flight.
+pub(super) const MAX_FILTER_HISTORY: usize = MAX_BYTES - 128;
 const VERSION: u32 = 1;
 const SHORT_TEXT: usize = 100;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Note {
+struct Metadata {
     leat: u32,
     floor: Offset,
     next: Offset,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    flying: Vec<Offset>,
+    #[serde(rename = "flying", skip_serializing_if = "Vec::is_empty")]
+    in_flight: Vec<Offset>,
     since: i64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     parked: Vec<(Offset, u32, u32, i64, i64, usize)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<(String, Option<u16>, String, String)>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    rules: Option<String>,
+    #[serde(rename = "rules", skip_serializing_if = "Option::is_none")]
+    filter_history: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     packed: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     external: bool,
 }
 
-/// Where a partition's rules are stored.
+/// Where a partition's filter history is stored.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum RulesIn {
+pub(super) enum FilterHistoryLocation {
     #[default]
     Commit,
     StateTopic,
 }
 
-/// How much of a commit these rules take.
-pub(super) fn room_for(rules: &str) -> usize {
-    pack(rules).map_or_else(|| serde_json::json!(rules).to_string().len(), |packed| packed.len())
+/// How many bytes of commit metadata this filter history takes.
+pub(super) fn room_for(filter_history: &str) -> usize {
+    pack(filter_history)
+        .map_or_else(|| serde_json::json!(filter_history).to_string().len(), |packed| packed.len())
 }
 
-/// `None` for rules that are short as they are. Filters repeat themselves, and so shrink a lot.
-fn pack(rules: &str) -> Option<String> {
+/// Compresses a long filter history, and returns `None` for a short one. Filters are repetitive, so
+/// they shrink a lot.
+fn pack(filter_history: &str) -> Option<String> {
     let mut deflated = Vec::new();
-    (serde_json::json!(rules).to_string().len() > SHORT_RULES).then_some(())?;
-    DeflateEncoder::new(rules.as_bytes(), Compression::default())
+    (serde_json::json!(filter_history).to_string().len() > SHORT_FILTER_HISTORY).then_some(())?;
+    DeflateEncoder::new(filter_history.as_bytes(), Compression::default())
         .read_to_end(&mut deflated)
         .ok()?;
     Some(BASE64_STANDARD.encode(deflated))
@@ -89,40 +92,48 @@ fn unpack(packed: &str) -> Option<String> {
     std::io::read_to_string(DeflateDecoder::new(&BASE64_STANDARD.decode(packed).ok()?[..])).ok()
 }
 
-/// What does not fit goes in the order of least harm: details of failures, and then the newest
-/// entries, which are delivered afresh. The rules never go, since events would then be misjudged.
-pub(super) fn encode(account: &SubscriberState, rules: RulesIn) -> (Offset, String) {
-    let mut note = Note::of(account, rules);
-    let mut economies = [Note::drop_responses, Note::drop_messages].into_iter();
+/// Returns the offset and the metadata to commit. If the metadata is too large, the least harmful
+/// parts are dropped first: the details of failures, and then the newest entries, which will be
+/// delivered afresh. The filter history is never dropped, since the wrong filter would then apply
+/// to some events.
+pub(super) fn encode(state: &SubscriberState, location: FilterHistoryLocation) -> (Offset, String) {
+    let mut metadata = Metadata::of(state, location);
+    let mut reductions = [Metadata::drop_responses, Metadata::drop_messages].into_iter();
     loop {
-        let json = serde_json::to_string(&note).unwrap_or_default();
-        if json.len() <= MAX_BYTES || (note.parked.is_empty() && note.flying.is_empty()) {
-            return (note.floor, json);
+        let json = serde_json::to_string(&metadata).unwrap_or_default();
+        if json.len() <= MAX_BYTES || (metadata.parked.is_empty() && metadata.in_flight.is_empty())
+        {
+            return (metadata.floor, json);
         }
-        economies.next().unwrap_or(Note::drop_newest)(&mut note);
+        reductions.next().unwrap_or(Metadata::drop_newest)(&mut metadata);
     }
 }
 
-/// Such a commit is neither read nor written over.
+/// Whether a newer Leat wrote the metadata. Such a commit is neither read nor overwritten.
 pub(super) fn is_too_new(metadata: &str) -> bool {
-    let note = serde_json::from_str::<serde_json::Value>(metadata).unwrap_or_default();
-    note["leat"].as_u64() > Some(VERSION.into())
+    let metadata = serde_json::from_str::<serde_json::Value>(metadata).unwrap_or_default();
+    metadata["leat"].as_u64() > Some(VERSION.into())
 }
 
-/// Metadata of another program's, or from before someone moved the offset, says nothing.
-pub(super) fn decode(offset: Offset, metadata: &str) -> (SubscriberState, RulesIn) {
-    let note = serde_json::from_str::<Note>(metadata).ok();
-    let note = note.filter(|note| note.leat == VERSION && note.floor == offset);
-    let is_external = note.as_ref().is_some_and(|note| note.external);
-    let account =
-        note.and_then(Note::account).unwrap_or_else(|| SubscriberState::starting_at(offset));
-    (account, if is_external { RulesIn::StateTopic } else { RulesIn::Commit })
+/// Reads a commit. The metadata is ignored if another program wrote it, or if someone has moved the
+/// offset since.
+pub(super) fn decode(offset: Offset, metadata: &str) -> (SubscriberState, FilterHistoryLocation) {
+    let metadata = serde_json::from_str::<Metadata>(metadata).ok();
+    let metadata = metadata.filter(|metadata| metadata.leat == VERSION && metadata.floor == offset);
+    let is_external = metadata.as_ref().is_some_and(|metadata| metadata.external);
+    let state = metadata
+        .and_then(Metadata::into_state)
+        .unwrap_or_else(|| SubscriberState::starting_at(offset));
+    (
+        state,
+        if is_external { FilterHistoryLocation::StateTopic } else { FilterHistoryLocation::Commit },
+    )
 }
 
-impl Note {
-    fn of(account: &SubscriberState, rules_in: RulesIn) -> Self {
-        let SubscriberState { progress, parked, rules } = account;
-        let floor = account.exceptions().fold(progress.next, Offset::min);
+impl Metadata {
+    fn of(state: &SubscriberState, location: FilterHistoryLocation) -> Self {
+        let SubscriberState { progress, parked, filter_history } = state;
+        let floor = state.exceptions().fold(progress.next, Offset::min);
         let since =
             parked.values().map(|parked| parked.parked_at.as_millisecond()).min().unwrap_or(0);
         let mut failures: Vec<&Failure> = Vec::new();
@@ -139,25 +150,26 @@ impl Note {
             let (at, due) = (parked_at.as_millisecond(), due.as_millisecond());
             entries.push((offset - floor, *attempts, stage, at - since, due - at, index));
         }
-        let flying = progress.in_flight.iter().filter(|offset| !parked.contains_key(offset));
+        let in_flight = progress.in_flight.iter().filter(|offset| !parked.contains_key(offset));
         let failures = failures.into_iter().cloned();
-        let rules = rules.as_ref().filter(|_| rules_in == RulesIn::Commit);
-        let packed = rules.and_then(|rules| pack(rules));
+        let filter_history =
+            filter_history.as_ref().filter(|_| location == FilterHistoryLocation::Commit);
+        let packed = filter_history.and_then(|filter_history| pack(filter_history));
         Self {
             leat: VERSION,
             floor,
             next: progress.next - floor,
-            flying: flying.map(|offset| offset - floor).collect(),
+            in_flight: in_flight.map(|offset| offset - floor).collect(),
             since,
             parked: entries,
             failures: failures.map(|f| (f.destination, f.status, f.message, f.response)).collect(),
-            rules: rules.filter(|_| packed.is_none()).cloned(),
+            filter_history: filter_history.filter(|_| packed.is_none()).cloned(),
             packed,
-            external: rules_in == RulesIn::StateTopic,
+            external: location == FilterHistoryLocation::StateTopic,
         }
     }
 
-    fn account(self) -> Option<SubscriberState> {
+    fn into_state(self) -> Option<SubscriberState> {
         let offset = |beyond: Offset| self.floor.checked_add(beyond);
         let failures: Vec<Arc<Failure>> = (self.failures.into_iter())
             .map(|(destination, status, message, response)| {
@@ -176,11 +188,11 @@ impl Note {
             let failure = failures.get(index)?.clone();
             Some((offset(beyond)?, Parked { stage, attempts, failure, parked_at, due }))
         };
-        let in_flight = self.flying.into_iter().map(offset).collect::<Option<_>>()?;
+        let in_flight = self.in_flight.into_iter().map(offset).collect::<Option<_>>()?;
         Some(SubscriberState {
             progress: Progress { next: offset(self.next)?, in_flight },
             parked: self.parked.into_iter().map(entry).collect::<Option<_>>()?,
-            rules: self.packed.as_deref().and_then(unpack).or(self.rules),
+            filter_history: self.packed.as_deref().and_then(unpack).or(self.filter_history),
         })
     }
 
@@ -189,27 +201,27 @@ impl Note {
         self.merge_failures();
     }
 
-    /// Each entry keeps its status, and all share the last one's address.
+    /// Shortens the failures: each keeps its status, and all take the last one's address.
     fn drop_messages(&mut self) {
         let last = self.failures.last().map(|(destination, ..)| destination.as_str());
         let destination: String = last.unwrap_or_default().chars().take(SHORT_TEXT).collect();
-        for (own, _, message, _) in &mut self.failures {
-            (*own, *message) = (destination.clone(), "failed before a restart".into());
+        for (address, _, message, _) in &mut self.failures {
+            (*address, *message) = (destination.clone(), "failed before a restart".into());
         }
         self.merge_failures();
     }
 
     fn drop_newest(&mut self) {
         let newest =
-            self.parked.iter().map(|entry| entry.0).chain(self.flying.iter().copied()).max();
+            self.parked.iter().map(|entry| entry.0).chain(self.in_flight.iter().copied()).max();
         let newest = newest.unwrap_or_default();
         self.next = self.next.min(newest);
         self.parked.retain(|entry| entry.0 != newest);
-        self.flying.retain(|offset| *offset != newest);
+        self.in_flight.retain(|offset| *offset != newest);
         self.merge_failures();
     }
 
-    /// Leaves each failure that an entry has, once.
+    /// Removes duplicate failures, and those that no parked entry refers to.
     fn merge_failures(&mut self) {
         let earlier = std::mem::take(&mut self.failures);
         for (.., index) in &mut self.parked {
@@ -234,17 +246,17 @@ mod tests {
     #[test]
     fn the_stored_form_reads_back() {
         let stored = r#"{"leat":1,"floor":40,"next":10,"flying":[7],"since":1800000000000,"parked":[[0,3,0,0,5000,0]],"failures":[["http://sink/",503,"503 Service Unavailable","YnVzeQ=="]],"rules":"r"}"#;
-        let account = SubscriberState {
+        let state = SubscriberState {
             progress: Progress { next: 50, in_flight: vec![47] },
             parked: [(40, parked(3))].into(),
-            rules: Some("r".into()),
+            filter_history: Some("r".into()),
         };
-        assert_eq!(encode(&account, RulesIn::Commit), (40, stored.to_owned()));
-        assert_eq!(decode(40, stored), (account.clone(), RulesIn::Commit));
-        let external = encode(&account, RulesIn::StateTopic).1;
+        assert_eq!(encode(&state, FilterHistoryLocation::Commit), (40, stored.to_owned()));
+        assert_eq!(decode(40, stored), (state.clone(), FilterHistoryLocation::Commit));
+        let external = encode(&state, FilterHistoryLocation::StateTopic).1;
         assert_eq!(
             decode(40, &external),
-            (SubscriberState { rules: None, ..account }, RulesIn::StateTopic)
+            (SubscriberState { filter_history: None, ..state }, FilterHistoryLocation::StateTopic)
         );
         assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
@@ -264,13 +276,16 @@ mod tests {
             Arc::make_mut(&mut parked.failure).response = format!("{index:01024}");
             (index * 1000, parked)
         };
-        let account = SubscriberState {
+        let state = SubscriberState {
             progress: Progress { next: 100_000, in_flight: Vec::new() },
             parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
-            rules: Some("r".repeat(500)),
+            filter_history: Some("r".repeat(500)),
         };
-        let read = decode(0, &encode(&account, RulesIn::Commit).1).0;
-        assert!(read.parked.keys().eq(account.parked.keys()) && read.rules == account.rules);
+        let read = decode(0, &encode(&state, FilterHistoryLocation::Commit).1).0;
+        assert!(
+            read.parked.keys().eq(state.parked.keys())
+                && read.filter_history == state.filter_history
+        );
         assert!(read.parked.values().all(|parked| parked.attempts == 10));
     }
 
@@ -281,23 +296,23 @@ mod tests {
         fn whatever_is_cut_nothing_unsettled_is_passed(
             entries in btree_map(0..1_u64 << 40, (any::<u32>(), 0..600_usize), 0..130),
             in_flight in btree_set(0..1_u64 << 40, 0..64),
-            rules in 0..3500_usize,
+            filter_history in 0..3500_usize,
         ) {
             let entry = |(offset, (attempts, length)): (u64, (u32, usize))| {
                 let mut parked = parked(attempts);
                 Arc::make_mut(&mut parked.failure).message = "é".repeat(length);
                 (offset, parked)
             };
-            let account = SubscriberState {
+            let state = SubscriberState {
                 progress: Progress { next: 1 << 40, in_flight: in_flight.into_iter().collect() },
                 parked: entries.into_iter().map(entry).collect(),
-                rules: Some(noise(rules)),
+                filter_history: Some(noise(filter_history)),
             };
-            let (floor, metadata) = encode(&account, RulesIn::Commit);
+            let (floor, metadata) = encode(&state, FilterHistoryLocation::Commit);
             let read = decode(floor, &metadata).0;
-            prop_assert_eq!(&read.rules, &account.rules);
-            prop_assert!(metadata.len() <= MAX_BYTES && read.progress.next <= account.progress.next);
-            for offset in account.exceptions() {
+            prop_assert_eq!(&read.filter_history, &state.filter_history);
+            prop_assert!(metadata.len() <= MAX_BYTES && read.progress.next <= state.progress.next);
+            for offset in state.exceptions() {
                 prop_assert!(offset >= floor);
                 prop_assert!(offset >= read.progress.next || read.exceptions().any(|kept| kept == offset));
             }

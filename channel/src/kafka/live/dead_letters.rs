@@ -24,10 +24,11 @@ use crate::{
     AppendError, DeadLetter, Fate, FateKind, FateLookup, LogError, Offset, Position, SubscriberId,
 };
 
-/// Beyond this many keys, a letter may be listed although it has left, until it is compacted.
+/// The most keys in the index. Beyond that, a letter that has left the queue may still be listed
+/// until Kafka compacts it.
 const MAX_INDEXED: usize = 2_000_000;
 const VERSION: &str = "leat-version";
-const CLOSURE: &str = "leat-closure";
+const FATE_HEADER: &str = "leat-closure";
 
 pub(super) struct DeadLetters {
     topics: Arc<Topics>,
@@ -38,12 +39,13 @@ pub(super) struct DeadLetters {
 
 #[derive(Default)]
 struct Index {
-    /// By the hash of each key: its last offset, and whether that is a letter.
+    /// Maps the hash of each key to its last offset, and to whether that record is a letter or a
+    /// tombstone.
     last: HashMap<u64, (Offset, bool)>,
-    /// By the same hash, of the letters that are in parts.
+    /// The parts of each letter that was split, by the same hash.
     parts: HashMap<u64, Parts>,
     counts: HashMap<SubscriberId, u64>,
-    /// What has been read of the topic.
+    /// The offsets of the topic that have been indexed.
     offsets: Range<Offset>,
 }
 
@@ -67,7 +69,7 @@ impl DeadLetters {
         let (Err(AppendError::TooLarge { .. }), Some(data)) = (&whole, letter.event.data()) else {
             return whole.map(drop);
         };
-        // The letter goes last, so that none is listed before all its data is stored.
+        // The letter is written last, so that it is not listed before all its data is stored.
         let parts = Parts::write(&key, data, &self.records, writer).await?.to_string();
         (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
         let header = Some((PARTS, &*parts));
@@ -76,29 +78,29 @@ impl DeadLetters {
 
     pub async fn record_fates(
         &self,
-        closures: Vec<(Option<u64>, Fate)>,
+        fates: Vec<(Option<u64>, Fate)>,
         writer: &Writer,
         history: &History,
     ) -> Result<(), LogError> {
-        let key = |closure: &Fate| self.key(&closure.burial.subscriber, closure.burial.position);
+        let key = |fate: &Fate| self.key(&fate.burial.subscriber, fate.burial.position);
         let mut part_keys = Vec::new();
-        if closures.iter().any(|(number, _)| number.is_some()) {
+        if fates.iter().any(|(number, _)| number.is_some()) {
             let index = self.caught_up(history).await?;
-            for key in closures.iter().map(|(_, closure)| key(closure)) {
+            for key in fates.iter().map(|(_, fate)| key(fate)) {
                 let parts = index.parts.get(&self.hasher.hash_one(Some(key.as_bytes())));
                 part_keys.extend(parts.into_iter().flat_map(|parts| parts.keys(&key)));
             }
         }
-        let has_purge = closures.iter().any(|(_, closure)| closure.fate == FateKind::Purged);
-        let write = async |(_, closure): (Option<u64>, Fate)| {
-            let json = serde_json::json!(closure).to_string();
-            self.records.put(&key(&closure), None, Some((CLOSURE, &json)), writer).await
+        let has_purge = fates.iter().any(|(_, fate)| fate.fate == FateKind::Purged);
+        let write = async |(_, fate): (Option<u64>, Fate)| {
+            let json = serde_json::json!(fate).to_string();
+            self.records.put(&key(&fate), None, Some((FATE_HEADER, &json)), writer).await
         };
         let written = async {
-            // The parts go first, since only their letter says that they are there.
+            // The parts are deleted first, since only their letter records that they exist.
             try_join_all(part_keys.iter().map(|key| self.records.put(key, None, None, writer)))
                 .await?;
-            try_join_all(closures.into_iter().map(write)).await
+            try_join_all(fates.into_iter().map(write)).await
         };
         let written = written.await;
         if has_purge {
@@ -172,12 +174,12 @@ impl DeadLetters {
             return Ok(if is_old || is_full { FateLookup::Forgotten } else { FateLookup::Nothing });
         };
         let read = |read: &Consumed<'_>| {
-            let (_, json) = read.headers.iter().find(|(name, _)| *name == CLOSURE)?;
+            let (_, json) = read.headers.iter().find(|(name, _)| *name == FATE_HEADER)?;
             serde_json::from_slice::<Fate>(json).ok()
         };
         let (mut found, _) = history.scan(self.topic(), offset..offset + 1, read).await?;
-        let closure = found.pop().filter(|closure| closure.burial.stored_at == stored_at);
-        Ok(closure.map_or(FateLookup::Forgotten, FateLookup::Closed))
+        let fate = found.pop().filter(|fate| fate.burial.stored_at == stored_at);
+        Ok(fate.map_or(FateLookup::Forgotten, FateLookup::Closed))
     }
 
     async fn caught_up(&self, history: &History) -> Result<MutexGuard<'_, Index>, LogError> {
@@ -186,7 +188,8 @@ impl DeadLetters {
             Some(_) => self.topics.bounds(self.topic(), 0).await?,
             None => (0, 0),
         };
-        // The topic was made anew, or compaction may have made room.
+        // The index is rebuilt if the topic was recreated, or if it is full, since compaction may
+        // have made room.
         if end < index.offsets.end || index.last.len() >= MAX_INDEXED {
             *index = Index::default();
         }
@@ -229,7 +232,7 @@ impl DeadLetters {
     }
 }
 
-/// `None` for another owner's.
+/// The subscriber in a record's key, or `None` if the record belongs to another owner.
 fn subscriber_of<'a>(record: &Consumed<'a>, topics: &Topics) -> Option<&'a str> {
     let mut words = str::from_utf8(record.key?).ok()?.split(' ');
     words.next().filter(|owner| *owner == topics.spec.owner).and(words.next())

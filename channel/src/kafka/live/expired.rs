@@ -17,7 +17,7 @@ use super::state_topic::StateTopic;
 use crate::{LogError, Loss, Offset, Partition, ResumeState, SubscriberId};
 
 const KEY: &str = "expired";
-/// Any further subscriber's loss is only logged.
+/// The most subscribers that have a count. Any further subscriber's loss is only logged.
 const MAX_SUBSCRIBERS: usize = 1000;
 
 pub(super) struct Expired {
@@ -29,7 +29,8 @@ pub(super) struct Expired {
 #[derive(Default)]
 struct Known {
     tallies: BTreeMap<SubscriberId, Tally>,
-    /// Where Leat may not write the topic, the counts last as long as the process.
+    /// The topic lacks the latest counts. If Leat may not write to it, they last only as long as
+    /// the process.
     is_unsaved: bool,
 }
 
@@ -37,9 +38,9 @@ struct Known {
 #[serde(default, rename_all = "camelCase")]
 struct Tally {
     noticed_at: Timestamp,
-    /// Since the last acknowledgement.
+    /// The records lost since the last acknowledgement.
     records: u64,
-    /// What lies below each of these offsets has been counted.
+    /// In each partition, the losses below this offset have been counted.
     counted: BTreeMap<Partition, Offset>,
 }
 
@@ -48,8 +49,9 @@ impl Expired {
         Self { topic, known: Mutex::default(), reports: LogThrottle::default() }
     }
 
-    /// Kafka has only the `kept` offsets of the partition, in which this process holds those
-    /// `subscribers`. Only what they need counts, so a read for a trace or a replay adds nothing.
+    /// Counts what the `subscribers` that this process serves in the partition have lost, given
+    /// that Kafka has only the `kept` offsets. Only records that they still need count, so a read
+    /// for a trace or a replay adds nothing.
     pub async fn note(
         &self,
         topic: &str,
@@ -60,8 +62,8 @@ impl Expired {
         let mut known = self.known.lock().await;
         let _ = self.synchronize(&mut known).await;
         for (id, resume) in subscribers {
-            let counted = known.tallies.get(&id).and_then(|own| own.counted.get(&partition));
-            // One beyond the end is that of an earlier topic of this name.
+            let counted = known.tallies.get(&id).and_then(|tally| tally.counted.get(&partition));
+            // An offset beyond the end belongs to an earlier topic of the same name.
             let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(0);
             if let records @ 1.. = unsettled(&resume, from..kept.start) {
                 known.add(&id, (partition, kept.start), records);
@@ -82,10 +84,10 @@ impl Expired {
         }
     }
 
-    /// Unless Kafka `answers`, they are as last seen.
-    pub async fn losses(&self, answers: bool) -> Vec<Loss> {
+    /// Returns the losses. They are refreshed from the state topic only if Kafka is reachable.
+    pub async fn losses(&self, is_reachable: bool) -> Vec<Loss> {
         let mut known = self.known.lock().await;
-        if answers {
+        if is_reachable {
             let _ = self.synchronize(&mut known).await;
         }
         known.losses()
@@ -109,7 +111,7 @@ impl Expired {
         Ok(losses)
     }
 
-    /// Writes what the topic lacks, or else reads what other replicas have written.
+    /// Writes unsaved counts to the topic, or else reads what other replicas have written.
     async fn synchronize(&self, known: &mut Known) -> Result<(), LogError> {
         if known.is_unsaved {
             self.save(known).await?;
@@ -128,7 +130,7 @@ impl Expired {
 impl Known {
     fn add(&mut self, id: &SubscriberId, (partition, until): (Partition, Offset), records: u64) {
         if self.tallies.len() >= MAX_SUBSCRIBERS {
-            self.tallies.retain(|own, tally| tally.records > 0 || own == id);
+            self.tallies.retain(|other, tally| tally.records > 0 || other == id);
         }
         if self.tallies.len() < MAX_SUBSCRIBERS || self.tallies.contains_key(id) {
             let tally = self.tallies.entry(id.clone()).or_default();

@@ -15,8 +15,8 @@ use crate::{LogError, Offset};
 
 pub(super) type Fetcher = Client<BaseConsumer<ClientErrors>>;
 
-/// This blocks.
-pub(super) fn fetcher(topics: &Topics, own: &[(&str, &str)]) -> Result<Fetcher, LogError> {
+/// Creates a consumer with these extra `settings`. This blocks.
+pub(super) fn fetcher(topics: &Topics, settings: &[(&str, &str)]) -> Result<Fetcher, LogError> {
     let shared = [
         // librdkafka wants a name, though nothing is committed and no group is joined.
         ("group.id", "leat-reader"),
@@ -29,7 +29,7 @@ pub(super) fn fetcher(topics: &Topics, own: &[(&str, &str)]) -> Result<Fetcher, 
         ("fetch.queue.backoff.ms", "2"),
         ("fetch.error.backoff.ms", "100"),
     ];
-    Client::create(&topics.config(&[&shared, own].concat()), topics.news.clone())
+    Client::create(&topics.config(&[&shared, settings].concat()), topics.errors.clone())
 }
 
 pub(super) fn with_consumed<T>(

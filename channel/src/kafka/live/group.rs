@@ -1,6 +1,7 @@
-//! One subscriber's consumer group: where it starts, and the accounts of the partitions it holds.
+//! One subscriber's consumer group: its start offsets, and its state in the partitions that are
+//! assigned to this process.
 //!
-//! Its consumer fetches nothing. So no sink, however slow, can make it miss a poll.
+//! The group's consumer fetches no records, so no sink, however slow, can make it miss a poll.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,15 +15,17 @@ use tokio::sync::Notify;
 use tokio::time::timeout;
 
 use super::client::{Client, REQUEST_TIMEOUT};
-use super::commit::{self, LONGEST_RULES, PARKED_LIMIT, RulesIn, SHORT_RULES};
+use super::commit::{
+    self, FilterHistoryLocation, MAX_FILTER_HISTORY, PARKED_LIMIT, SHORT_FILTER_HISTORY,
+};
 use super::membership::Rebalances;
 use super::state_topic::StateTopic;
-use super::topics::{Topics, patiently};
+use super::topics::{Topics, with_retries};
 use crate::kafka::Role;
 use crate::subscriber_state::SubscriberState;
 use crate::{LogError, Offset, Partition, Position, ResumeState, Start, SubscriberSpec};
 
-/// A crash repeats the deliveries of about this long.
+/// The delay before progress is committed. A crash repeats about this much of the deliveries.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -30,65 +33,80 @@ pub(super) struct Group {
     pub name: String,
     pub topics: Arc<Topics>,
     pub consumer: Client<BaseConsumer<Rebalances>>,
-    /// The consumer has something to be polled for.
-    pub stirred: Arc<Notify>,
-    state: Arc<StateTopic>,
+    /// Notified when the consumer has something to be polled for.
+    pub poll_needed: Arc<Notify>,
+    state_topic: Arc<StateTopic>,
     held: Mutex<Held>,
     changed: Notify,
-    /// Keeps commits in order, and holds the count of changes that are committed.
+    /// This lock keeps commits in order. It holds the value of `Held::changes` that was last
+    /// committed.
     committing: Arc<tokio::sync::Mutex<u64>>,
 }
 
 #[derive(Default)]
 struct Held {
-    accounts: BTreeMap<Partition, (SubscriberState, RulesIn)>,
+    states: BTreeMap<Partition, (SubscriberState, FilterHistoryLocation)>,
     uncommitted: BTreeSet<Partition>,
-    /// Counts them.
+    /// Counts the changes to `states`.
     changes: u64,
 }
 
 impl Group {
-    /// Returns once the group has a place in every topic. It has not joined yet.
+    /// Returns once the group has a committed offset in every topic. It has not joined yet.
     pub async fn open(
         topics: Arc<Topics>,
-        state: Arc<StateTopic>,
-        who: &SubscriberSpec,
+        state_topic: Arc<StateTopic>,
+        subscriber: &SubscriberSpec,
     ) -> Result<Arc<Self>, LogError> {
-        let name = who.group.clone();
+        let name = subscriber.group.clone();
         let config = topics.config(&[
             ("group.id", &name),
             ("enable.auto.commit", "false"),
             ("partition.assignment.strategy", "range"),
-            // How long a replica that died keeps its partitions.
+            // A replica that died keeps its partitions for this long.
             ("session.timeout.ms", "8000"),
             ("heartbeat.interval.ms", "1000"),
             ("max.poll.interval.ms", "60000"),
         ]);
-        let (context, stirred) = (Rebalances::new(topics.news.clone()), Arc::new(Notify::new()));
-        let stir = stirred.clone();
+        let (context, poll_needed) =
+            (Rebalances::new(topics.errors.clone()), Arc::new(Notify::new()));
+        let notify = poll_needed.clone();
         let consumer: Client<BaseConsumer<Rebalances>> =
             unblock(move || Client::create(&config, context)).await??;
         let consumer = consumer.configured(|consumer| {
-            consumer.set_nonempty_callback(move || stir.notify_one());
+            consumer.set_nonempty_callback(move || notify.notify_one());
         });
         let (held, changed, committing) = Default::default();
-        let group =
-            Arc::new(Self { name, topics, consumer, stirred, state, held, changed, committing });
-        // Only an empty group takes a commit from outside, and one with members has its places.
-        if group.take_places(who).await.is_err() {
-            group.take_places(who).await?;
+        let group = Arc::new(Self {
+            name,
+            topics,
+            consumer,
+            poll_needed,
+            state_topic,
+            held,
+            changed,
+            committing,
+        });
+        // Kafka refuses a non-member's commit once the group has members. Such a group has its
+        // start offsets already, so the second try has nothing to commit.
+        if group.commit_start_offsets(subscriber).await.is_err() {
+            group.commit_start_offsets(subscriber).await?;
         }
         Ok(group)
     }
 
-    /// Commits the start of each topic in which the group has no offset at all.
+    /// Commits start offsets for each topic in which the group has no offset at all.
     ///
-    /// The starts are fetched before the commits are. They are then older than any other replica's
-    /// being ready, so even if they overwrite its commit they pass nothing that it was promised.
-    async fn take_places(self: &Arc<Self>, who: &SubscriberSpec) -> Result<(), LogError> {
+    /// The start offsets are fetched before the committed ones, so they date from before any other
+    /// replica became ready. Even if they overwrite that replica's commit, they skip no event that
+    /// it has to deliver.
+    async fn commit_start_offsets(
+        self: &Arc<Self>,
+        subscriber: &SubscriberSpec,
+    ) -> Result<(), LogError> {
         let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
         let usual = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
-        let mut starts = match &who.start {
+        let mut starts = match &subscriber.start {
             Start::Time(time) => self.topics.offsets_at(*time).await?,
             Start::At(positions) => positions.to_vec(),
             Start::End => Vec::new(),
@@ -101,28 +119,26 @@ impl Group {
         starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
         let mut commits = Vec::new();
         for Position { partition, offset } in starts {
-            let (mut account, mut rules_in) =
-                (SubscriberState::starting_at(offset), RulesIn::Commit);
-            // Rules that find no room are reported when the subscriber saves them itself.
-            if let Some(rules) = &who.rules
-                && let Ok(place) = self.make_room(partition, rules).await
+            let (mut state, mut location) =
+                (SubscriberState::starting_at(offset), FilterHistoryLocation::Commit);
+            // A filter history that does not fit is reported later, when the subscriber saves it.
+            if let Some(filter_history) = &subscriber.rules
+                && let Ok(stored_in) = self.place_filter_history(partition, filter_history).await
             {
-                (account.rules, rules_in) = (Some(rules.clone()), place);
+                (state.filter_history, location) = (Some(filter_history.clone()), stored_in);
             }
-            commits.push((partition, commit::encode(&account, rules_in)));
+            commits.push((partition, commit::encode(&state, location)));
         }
         let group = self.clone();
-        self.in_time(async { unblock(move || group.write(commits)).await? }).await
+        self.with_commit_timeout(async { unblock(move || group.write(commits)).await? }).await
     }
 
-    /// Takes up the accounts of these partitions.
+    /// Loads the subscriber's committed state for these partitions.
     pub async fn load(self: &Arc<Self>, partitions: &[Partition]) -> Result<(), LogError> {
-        let mut accounts = self.committed(partitions.to_vec()).await?;
+        let mut states = self.committed(partitions.to_vec()).await?;
         let ends = self.topics.offsets(partitions.to_vec(), KafkaOffset::End).await?;
         for end in ends {
-            if accounts
-                .get(&end.partition)
-                .is_some_and(|(account, _)| account.progress.next > end.offset)
+            if states.get(&end.partition).is_some_and(|(state, _)| state.progress.next > end.offset)
             {
                 let (topic, partition) = self.topics.locate(end.partition);
                 tracing::warn!(
@@ -131,51 +147,57 @@ impl Group {
                     partition,
                     "the commit lies beyond the partition's end, so it is read from the start"
                 );
-                accounts.remove(&end.partition);
+                states.remove(&end.partition);
             }
         }
-        // A partition that was added after the group began is its own from the first record on.
-        let new = partitions.iter().filter(|partition| !accounts.contains_key(partition));
+        // A partition that was added after the group began is read from its first record.
+        let new = partitions.iter().filter(|partition| !states.contains_key(partition));
         for first in self.topics.offsets(new.copied().collect(), KafkaOffset::Beginning).await? {
-            accounts.insert(first.partition, commit::decode(first.offset, ""));
+            states.insert(first.partition, commit::decode(first.offset, ""));
         }
-        self.held.lock().accounts = accounts;
+        self.held.lock().states = states;
         Ok(())
     }
 
-    /// Lets go of every account, after a last try at committing.
+    /// Drops the state of every partition, after a last try at committing it.
     pub async fn unload(self: &Arc<Self>) -> Result<(), LogError> {
         let committed = if self.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
-        self.held.lock().accounts.clear();
+        self.held.lock().states.clear();
         committed
     }
 
-    pub fn resumes(&self) -> Vec<(Partition, ResumeState)> {
+    pub fn resume_states(&self) -> Vec<(Partition, ResumeState)> {
         let held = self.held.lock();
-        held.accounts
+        held.states
             .iter()
-            .map(|(partition, (own, _))| (*partition, own.resume(PARKED_LIMIT)))
+            .map(|(partition, (state, _))| (*partition, state.resume(PARKED_LIMIT)))
             .collect()
     }
 
-    /// Also of the partitions that it does not hold, as they were last committed.
-    pub async fn all_resumes(self: &Arc<Self>) -> Result<Vec<(Partition, ResumeState)>, LogError> {
-        let (mut all, mut others) = (self.resumes(), self.topics.partitions());
+    /// Returns the state in every partition. Those that this process does not hold are as last
+    /// committed.
+    pub async fn all_resume_states(
+        self: &Arc<Self>,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
+        let (mut all, mut others) = (self.resume_states(), self.topics.partitions());
         others.retain(|partition| all.iter().all(|(held, _)| held != partition));
         let committed = self.committed(others).await?.into_iter();
-        all.extend(committed.map(|(partition, (own, _))| (partition, own.resume(PARKED_LIMIT))));
+        all.extend(
+            committed.map(|(partition, (state, _))| (partition, state.resume(PARKED_LIMIT))),
+        );
         Ok(all)
     }
 
-    /// Says whether the partition is held. `change` says whether it changed anything.
+    /// Applies `change` to a partition's state, and returns whether this process holds the
+    /// partition. `change` returns whether it changed anything.
     pub fn update(
         &self,
         partition: Partition,
         change: impl FnOnce(&mut SubscriberState) -> bool,
     ) -> bool {
-        let Held { accounts, uncommitted, changes } = &mut *self.held.lock();
-        let Some((account, _)) = accounts.get_mut(&partition) else { return false };
-        if change(account) {
+        let Held { states, uncommitted, changes } = &mut *self.held.lock();
+        let Some((state, _)) = states.get_mut(&partition) else { return false };
+        if change(state) {
             *changes += 1;
             uncommitted.insert(partition);
             self.changed.notify_one();
@@ -183,14 +205,14 @@ impl Group {
         true
     }
 
-    /// Changes an account durably.
+    /// Changes a partition's state and commits it.
     pub async fn save(
         self: &Arc<Self>,
         partition: Partition,
         change: impl FnOnce(&mut SubscriberState),
     ) -> Result<(), LogError> {
-        let change = |account: &mut SubscriberState| {
-            change(account);
+        let change = |state: &mut SubscriberState| {
+            change(state);
             true
         };
         if !self.update(partition, change) {
@@ -202,41 +224,48 @@ impl Group {
     pub async fn save_filter_history(
         self: &Arc<Self>,
         partition: Partition,
-        rules: String,
+        filter_history: String,
     ) -> Result<(), LogError> {
-        if commit::room_for(&rules) > SHORT_RULES {
-            // Rules leave out what progress has passed, so that progress has to be stored first.
+        if commit::room_for(&filter_history) > SHORT_FILTER_HISTORY {
+            // A filter history omits the filters that progress has passed, so that progress has to
+            // be stored first.
             self.save(partition, |_| ()).await?;
         }
-        let place = self.make_room(partition, &rules).await?;
-        if let Some((account, rules_in)) = self.held.lock().accounts.get_mut(&partition) {
-            (account.rules, *rules_in) = (Some(rules), place);
+        let stored_in = self.place_filter_history(partition, &filter_history).await?;
+        if let Some((state, location)) = self.held.lock().states.get_mut(&partition) {
+            (state.filter_history, *location) = (Some(filter_history), stored_in);
         }
         self.save(partition, |_| ()).await
     }
 
-    /// Writes long rules to the state topic. Without that topic they take the room in the commit
-    /// that retries would have, and are refused if that is too little.
-    async fn make_room(&self, partition: Partition, rules: &str) -> Result<RulesIn, LogError> {
-        let bytes = commit::room_for(rules);
-        if bytes <= SHORT_RULES {
-            return Ok(RulesIn::Commit);
+    /// Decides where a filter history is stored, and writes a long one to the state topic. If that
+    /// fails, it takes the room in the commit that retries would have, and is refused if that is
+    /// too little.
+    async fn place_filter_history(
+        &self,
+        partition: Partition,
+        filter_history: &str,
+    ) -> Result<FilterHistoryLocation, LogError> {
+        let bytes = commit::room_for(filter_history);
+        if bytes <= SHORT_FILTER_HISTORY {
+            return Ok(FilterHistoryLocation::Commit);
         }
-        match self.state.put(&self.rules_key(partition), Some(rules)).await {
-            Ok(()) => Ok(RulesIn::StateTopic),
-            Err(_) if bytes <= LONGEST_RULES => Ok(RulesIn::Commit),
+        match self.state_topic.put(&self.filter_history_key(partition), Some(filter_history)).await
+        {
+            Ok(()) => Ok(FilterHistoryLocation::StateTopic),
+            Err(_) if bytes <= MAX_FILTER_HISTORY => Ok(FilterHistoryLocation::Commit),
             Err(error) => Err(LogError::new(format!(
                 "its filters take {bytes} bytes, which is more than a Kafka commit holds, and {error}"
             ))),
         }
     }
 
-    fn rules_key(&self, partition: Partition) -> String {
+    fn filter_history_key(&self, partition: Partition) -> String {
         let (topic, number) = self.topics.locate(partition);
         format!("rules {} {topic} {number}", self.name)
     }
 
-    /// Commits, at most once in an interval, what nobody waits for.
+    /// Commits in the background the changes that no caller waits for, at most once per interval.
     pub async fn keep_committing(self: &Arc<Self>) {
         loop {
             self.changed.notified().await;
@@ -247,8 +276,9 @@ impl Group {
         }
     }
 
-    /// librdkafka holds a commit that was on its way when Kafka went until Kafka is back.
-    async fn in_time(
+    /// Limits the wait for a commit. If Kafka goes down while one is under way, librdkafka holds it
+    /// until Kafka is back.
+    async fn with_commit_timeout(
         &self,
         commit: impl Future<Output = Result<(), LogError>>,
     ) -> Result<(), LogError> {
@@ -259,27 +289,30 @@ impl Group {
     }
 
     async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
-        self.in_time(self.commit_in_turn()).await
+        self.with_commit_timeout(self.commit_serially()).await
     }
 
-    /// One commit serves all who wait for it.
-    async fn commit_in_turn(self: &Arc<Self>) -> Result<(), LogError> {
+    /// Waits for any earlier commit, and commits what that left out. One commit thus serves all who
+    /// wait for it.
+    async fn commit_serially(self: &Arc<Self>) -> Result<(), LogError> {
         let needed = self.held.lock().changes;
-        let (mut turn, group) = (self.committing.clone().lock_owned().await, self.clone());
-        if *turn >= needed {
+        let (mut committed_changes, group) =
+            (self.committing.clone().lock_owned().await, self.clone());
+        if *committed_changes >= needed {
             return Ok(());
         }
-        // All in the thread, so that it ends in order also if the caller goes away.
+        // All of this runs on the blocking thread, so that it finishes in order even if the caller
+        // is cancelled.
         let commit = move || {
             let mut held = group.held.lock();
             let (partitions, changes) = (std::mem::take(&mut held.uncommitted), held.changes);
             let encode = |partition: &Partition| {
-                let (account, rules_in) = held.accounts.get(partition)?;
-                Some((*partition, commit::encode(account, *rules_in)))
+                let (state, location) = held.states.get(partition)?;
+                Some((*partition, commit::encode(state, *location)))
             };
             let commits = partitions.iter().filter_map(encode).collect();
             drop(held);
-            group.write(commits).inspect(|()| *turn = changes).inspect_err(|_| {
+            group.write(commits).inspect(|()| *committed_changes = changes).inspect_err(|_| {
                 group.held.lock().uncommitted.extend(partitions);
                 group.changed.notify_one();
             })
@@ -303,21 +336,21 @@ impl Group {
         if commits.is_empty() {
             Ok(())
         } else {
-            patiently(write).map_err(|e| self.topics.failed(&action(), &e))
+            with_retries(write).map_err(|e| self.topics.failed(&action(), &e))
         }
     }
 
     async fn committed(
         self: &Arc<Self>,
         partitions: Vec<Partition>,
-    ) -> Result<BTreeMap<Partition, (SubscriberState, RulesIn)>, LogError> {
+    ) -> Result<BTreeMap<Partition, (SubscriberState, FilterHistoryLocation)>, LogError> {
         if partitions.is_empty() {
             return Ok(BTreeMap::new());
         }
         let group = self.clone();
         let fetch = move |topics: &Topics| {
             let wanted = topics.list(partitions.iter().map(|p| (*p, KafkaOffset::Invalid)))?;
-            let mut accounts = BTreeMap::new();
+            let mut states = BTreeMap::new();
             for entry in group.consumer.committed_offsets(wanted, 2 * REQUEST_TIMEOUT)?.elements() {
                 entry.error()?;
                 if commit::is_too_new(entry.metadata()) {
@@ -326,30 +359,34 @@ impl Group {
                 if let Some(partition) = topics.partition(entry.topic(), entry.partition())
                     && let KafkaOffset::Offset(offset) = entry.offset()
                 {
-                    accounts.insert(partition, commit::decode(offset as Offset, entry.metadata()));
+                    states.insert(partition, commit::decode(offset as Offset, entry.metadata()));
                 }
             }
-            Ok(Some(accounts))
+            Ok(Some(states))
         };
-        let accounts =
+        let states =
             self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await?;
-        let mut accounts = accounts.ok_or_else(|| {
+        let mut states = states.ok_or_else(|| {
             LogError::new(format!("a newer Leat has used the group {}; run that one", self.name))
         })?;
-        let external = accounts.iter_mut().filter(|(_, (_, place))| *place == RulesIn::StateTopic);
+        let external = states
+            .iter_mut()
+            .filter(|(_, (_, location))| *location == FilterHistoryLocation::StateTopic);
         let (keys, external): (Vec<_>, Vec<_>) =
-            external.map(|(partition, own)| (self.rules_key(*partition), own)).unzip();
-        for ((account, rules_in), rules) in external.into_iter().zip(self.state.get(&keys).await?) {
-            if rules.is_none() {
+            external.map(|(partition, entry)| (self.filter_history_key(*partition), entry)).unzip();
+        for ((state, location), filter_history) in
+            external.into_iter().zip(self.state_topic.get(&keys).await?)
+        {
+            if filter_history.is_none() {
                 tracing::error!(
                     group = self.name,
-                    topic = self.state.name,
+                    topic = self.state_topic.name,
                     "its filter history is gone from the topic, so its backlog is judged by its present filter"
                 );
-                *rules_in = RulesIn::Commit;
+                *location = FilterHistoryLocation::Commit;
             }
-            account.rules = rules;
+            state.filter_history = filter_history;
         }
-        Ok(accounts)
+        Ok(states)
     }
 }

@@ -1,4 +1,4 @@
-//! Reads what lies behind the tail: backlogs, parked events and dead letters.
+//! Reads records that are older than the tail's cache: backlogs, parked events and dead letters.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::kafka::{Consumed, Decoder};
 use crate::record_cache::RecordCache;
 use crate::{LogError, Offset, Page, Partition, Position};
 
-/// A fetch brings several pages, which are kept for the reads that follow.
+/// The size of one fetch. It brings several pages, which are cached for the reads that follow.
 const BLOCK_BYTES: usize = 768 * 1024;
 const BLOCK_RECORDS: usize = 4096;
 const KEPT_BYTES: u64 = 16 * 1024 * 1024;
@@ -28,9 +28,9 @@ const FETCH_TIMEOUT: Duration = REQUEST_TIMEOUT.saturating_mul(3);
 pub(super) struct History {
     topics: Arc<Topics>,
     decoder: Decoder,
-    /// Made when it is first needed. Holding it is the turn to fetch.
+    /// The consumer, created when it is first needed. The lock allows one fetch at a time.
     fetcher: Arc<tokio::sync::Mutex<Option<Fetcher>>>,
-    /// The last used is last.
+    /// The cached blocks, with the most recently used last.
     blocks: Mutex<VecDeque<(Partition, RecordCache)>>,
 }
 
@@ -40,7 +40,8 @@ impl History {
         Self { topics, decoder, fetcher, blocks }
     }
 
-    /// If Kafka has deleted the record at `from`, `expired` is told the offsets that it has.
+    /// Reads a page. If Kafka has deleted the record at `from`, `expired` is called with the
+    /// offsets that Kafka still has.
     pub async fn page(
         &self,
         from: Position,
@@ -58,15 +59,16 @@ impl History {
         if !(first..end).contains(&from.offset) {
             return Ok(Page { records: Vec::new(), next: from.offset.max(first) });
         }
-        // Many retries may have fallen due together, and one block may hold them all.
-        let turn = self.fetcher.clone().lock_owned().await;
+        // The cache is checked again under the lock, since many retries may have fallen due
+        // together and one block may hold them all.
+        let guard = self.fetcher.clone().lock_owned().await;
         if let Some(page) = self.kept(from, max_records) {
             return Ok(page);
         }
         let decoder = self.decoder.clone();
         let decode = move |read: &Consumed<'_>| read.record(&decoder);
-        let (records, next, _turn) =
-            self.fetch(turn, (topic, number), from.offset..end, decode).await?;
+        let (records, next, _guard) =
+            self.fetch(guard, (topic, number), from.offset..end, decode).await?;
         let mut block = RecordCache::starting_at(from.offset);
         records.into_iter().for_each(|record| block.push(record));
         block.skip_to(next);
@@ -75,15 +77,16 @@ impl History {
         Ok(page)
     }
 
-    /// Reads the start of `offsets` in the first partition of another topic. Returns where to go on.
+    /// Reads one block from the start of `offsets` in the first partition of `topic`. Also returns
+    /// the offset to continue from.
     pub async fn scan<T: Send + 'static>(
         &self,
         topic: &str,
         offsets: Range<Offset>,
         read: impl Fn(&Consumed<'_>) -> Option<T> + Send + 'static,
     ) -> Result<(Vec<T>, Offset), LogError> {
-        let turn = self.fetcher.clone().lock_owned().await;
-        self.fetch(turn, (topic, 0), offsets, read).await.map(|(found, next, _)| (found, next))
+        let guard = self.fetcher.clone().lock_owned().await;
+        self.fetch(guard, (topic, 0), offsets, read).await.map(|(found, next, _)| (found, next))
     }
 
     pub fn trim(&self) {
@@ -92,11 +95,11 @@ impl History {
 
     async fn fetch<T: Send + 'static>(
         &self,
-        mut turn: Turn,
+        mut guard: FetcherGuard,
         (topic, number): (&str, i32),
         offsets: Range<Offset>,
         read: impl Fn(&Consumed<'_>) -> Option<T> + Send + 'static,
-    ) -> Result<(Vec<T>, Offset, Turn), LogError> {
+    ) -> Result<(Vec<T>, Offset, FetcherGuard), LogError> {
         let (topics, topic) = (self.topics.clone(), topic.to_owned());
         let fetch = move || {
             let settings = [
@@ -105,22 +108,22 @@ impl History {
                 // Nothing is fetched ahead, since the next read is likely to be elsewhere.
                 ("queued.max.messages.kbytes", "1"),
             ];
-            let fetcher = turn.take().map_or_else(|| fetcher(&topics, &settings), Ok)?;
+            let fetcher = guard.take().map_or_else(|| fetcher(&topics, &settings), Ok)?;
             let block = fetch_block(&fetcher, (&topic, number), offsets, read);
-            // One that cannot let go of its partition is not used again.
-            *turn = fetcher.unassign().ok().map(|()| fetcher);
+            // A consumer that cannot unassign its partition is not used again.
+            *guard = fetcher.unassign().ok().map(|()| fetcher);
             let (found, next) = block.map_err(|e| topics.failed(&format!("read {topic}"), &e))?;
-            Ok((found, next, turn))
+            Ok((found, next, guard))
         };
         unblock(fetch).await?
     }
 
     fn kept(&self, from: Position, max_records: usize) -> Option<Page> {
         let mut blocks = self.blocks.lock();
-        let place = blocks.iter().rposition(|(partition, block)| {
+        let index = blocks.iter().rposition(|(partition, block)| {
             *partition == from.partition && (block.start()..block.end()).contains(&from.offset)
         })?;
-        let used = blocks.remove(place)?;
+        let used = blocks.remove(index)?;
         let page = used.1.page(from.offset, max_records);
         blocks.push_back(used);
         Some(page)
@@ -138,7 +141,7 @@ impl History {
     }
 }
 
-type Turn = tokio::sync::OwnedMutexGuard<Option<Fetcher>>;
+type FetcherGuard = tokio::sync::OwnedMutexGuard<Option<Fetcher>>;
 
 fn fetch_block<T>(
     fetcher: &Fetcher,
@@ -150,7 +153,7 @@ fn fetch_block<T>(
     wanted.add_partition_offset(topic, number, rdkafka::Offset::Offset(offsets.start as i64))?;
     fetcher.assign(&wanted)?;
     let (mut found, mut bytes, mut next) = (Vec::new(), 0, offsets.start);
-    let (deadline, mut trouble) = (Instant::now() + FETCH_TIMEOUT, None);
+    let (deadline, mut last_error) = (Instant::now() + FETCH_TIMEOUT, None);
     while next < offsets.end && bytes < BLOCK_BYTES && found.len() < BLOCK_RECORDS {
         match fetcher.poll(deadline.saturating_duration_since(Instant::now())) {
             Some(Ok(message)) => {
@@ -162,19 +165,19 @@ fn fetch_block<T>(
                     message.payload_len() + headers.sum::<usize>()
                 });
             }
-            // The end was known before the fetch began, so all that is left of it is a gap.
+            // The end offset was known before the fetch began, so the rest of the range is a gap.
             Some(Err(KafkaError::PartitionEOF(_))) => next = offsets.end,
             Some(Err(error))
                 if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) =>
             {
                 return Err(error);
             }
-            Some(Err(error)) => trouble = Some(error),
+            Some(Err(error)) => last_error = Some(error),
             None if Instant::now() < deadline => {}
             None if next > offsets.start => break,
             None => {
                 return Err(
-                    trouble.unwrap_or(KafkaError::Global(RDKafkaErrorCode::OperationTimedOut))
+                    last_error.unwrap_or(KafkaError::Global(RDKafkaErrorCode::OperationTimedOut))
                 );
             }
         }

@@ -14,18 +14,19 @@ use crate::kafka::Consumed;
 use crate::{AppendError, LogError, Offset};
 
 pub(super) const PARTS: &str = "leat-parts";
-/// It is fixed, so that a letter that is stored again after a crash replaces its earlier parts.
+/// The size is fixed, so that a letter that is stored again after a crash replaces its earlier
+/// parts.
 const PART_BYTES: usize = 128 * 1024;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Parts {
     first: Offset,
-    /// Kafka's largest record has about 16,000.
+    /// Kafka's largest possible record would need about 16,000 parts.
     count: u16,
 }
 
 impl Parts {
-    /// They go one at a time, since Kafka's limit is on a batch.
+    /// Writes the parts one at a time, since Kafka's size limit applies to a whole batch.
     pub async fn write(
         key: &str,
         data: &[u8],
@@ -42,7 +43,7 @@ impl Parts {
         Ok(parts)
     }
 
-    /// `None` unless the record is a letter in parts.
+    /// Reads the `leat-parts` header. Returns `None` unless the record is a letter that was split.
     pub fn of(record: &Consumed<'_>) -> Option<Self> {
         let (_, text) = record.headers.iter().find(|(name, _)| *name == PARTS)?;
         let (first, count) = str::from_utf8(text).ok()?.split_once(' ')?;
@@ -53,7 +54,8 @@ impl Parts {
         (0..self.count).map(|number| format!("part {number} {letter}")).collect()
     }
 
-    /// `None` if a part has been deleted. One that compaction has replaced lies further on.
+    /// Joins the parts, or returns `None` if one has been deleted. A part that was written again is
+    /// found at a later offset, even once compaction has removed the first copy.
     pub async fn read(
         self,
         letter: &str,
@@ -66,7 +68,8 @@ impl Parts {
             let letter = letter.to_owned();
             let read = move |record: &Consumed<'_>| {
                 let key = str::from_utf8(record.key?).ok()?.strip_prefix("part ")?;
-                let (number, _) = key.split_once(' ').filter(|(_, own)| *own == letter)?;
+                let (number, _) =
+                    key.split_once(' ').filter(|(_, letter_key)| *letter_key == letter)?;
                 let number = number.parse().ok().filter(|number: &u16| *number < self.count)?;
                 Some((number, record.value?.to_vec()))
             };

@@ -1,4 +1,4 @@
-//! The topic of the dead letters: making it, writing to it, and having Kafka compact it.
+//! Creates the dead-letter topic, writes to it, and prompts Kafka to compact it.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,16 +11,16 @@ use super::writer::Writer;
 use crate::{AppendError, LogError, Offset};
 
 pub(super) const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
-/// Kafka ends a segment at the first write after this time, and its cleaner then takes it.
+/// Kafka rolls a segment at the first write after this time, and its cleaner can then compact it.
 const COMPACTION_LAG: Duration = Duration::from_secs(10);
 const ROLL_DELAY: Duration = COMPACTION_LAG.saturating_add(Duration::from_secs(2));
-/// The key of the tombstone that makes Kafka end a segment. No letter has it.
+/// The key of the tombstone that makes Kafka roll a segment. No letter has this key.
 const ROLL: &str = "roll";
 
 pub(super) struct LetterTopic {
     topics: Arc<Topics>,
     exists: OnceCell<()>,
-    /// When the last purge can be compacted, if only a write follows it.
+    /// From this time on, a write makes Kafka roll the segment that holds the last purge.
     roll_due: Mutex<Option<Instant>>,
 }
 
@@ -41,7 +41,7 @@ impl LetterTopic {
         self.exists.get_or_try_init(|| self.create()).await?;
         let stored = writer.put(self.name(), key, value, header).await;
         if let Err(AppendError::Unavailable(_)) = stored {
-            // It may have been deleted.
+            // The topic may have been deleted.
             self.create().await?;
         }
         stored
@@ -51,7 +51,8 @@ impl LetterTopic {
         *self.roll_due.lock() = Some(Instant::now() + ROLL_DELAY);
     }
 
-    /// Kafka never compacts the segment that it writes to, and ends that only at a write.
+    /// Writes a tombstone if a purge awaits compaction. Kafka never compacts the active segment,
+    /// and rolls it only at a write.
     pub async fn roll_if_due(&self, writer: &Writer) -> Result<(), LogError> {
         let due = *self.roll_due.lock();
         if due.is_none_or(|due| due > Instant::now()) {

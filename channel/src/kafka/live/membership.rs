@@ -1,4 +1,5 @@
-//! Keeps a place in a consumer group, and tells the subscriber what it gains and loses.
+//! Keeps this process in a consumer group, and tells the subscriber which partitions it gains and
+//! loses.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -28,11 +29,12 @@ pub(super) struct Membership {
     task: AbortOnDropHandle<()>,
 }
 
-/// Holds a rebalance until the task has dealt with it. librdkafka waits meanwhile.
+/// The consumer context. It stores a rebalance until the membership's task has handled it, and
+/// librdkafka waits meanwhile.
 pub(super) struct Rebalances {
-    news: ClientErrors,
+    errors: ClientErrors,
     pending: Mutex<Option<Rebalance>>,
-    /// There is no task any more, so each is answered at once.
+    /// The task has ended, so the callback answers each rebalance at once.
     is_leaving: AtomicBool,
 }
 
@@ -50,16 +52,17 @@ impl Membership {
             group: group.clone(),
             listeners,
             is_assigned: false,
-            troubles: LogThrottle::default(),
+            warnings: LogThrottle::default(),
         };
-        let own = group.clone();
+        let committer = group.clone();
         let task = tokio::spawn(async move {
-            tokio::join!(member.run(), own.keep_committing());
+            tokio::join!(member.run(), committer.keep_committing());
         });
         Ok(Self { group, listener, task: AbortOnDropHandle::new(task) })
     }
 
-    /// The new listener takes the place of any earlier one, and hears first what is held already.
+    /// Registers a listener in place of any earlier one. It is first told of the partitions that
+    /// are held already.
     pub fn listen(&self) -> mpsc::Receiver<Ownership> {
         let (sender, ownership) = mpsc::channel(1);
         self.listener.send_replace(Some(sender));
@@ -74,11 +77,14 @@ impl Membership {
             let committed = group.unload().await;
             let rebalances = group.consumer.context();
             rebalances.is_leaving.store(true, Ordering::Relaxed);
-            let _ = answer(group, |consumer| consumer.unassign().and(consumer.close_queue())).await;
+            let _ =
+                call_consumer(group, |consumer| consumer.unassign().and(consumer.close_queue()))
+                    .await;
             while !group.consumer.closed() {
-                let _ =
-                    answer(group, |consumer| consumer.poll(Duration::ZERO).transpose().map(drop))
-                        .await;
+                let _ = call_consumer(group, |consumer| {
+                    consumer.poll(Duration::ZERO).transpose().map(drop)
+                })
+                .await;
                 sleep(CLOSE_POLL_INTERVAL).await;
             }
             committed
@@ -104,7 +110,7 @@ struct GroupMember {
     group: Arc<Group>,
     listeners: watch::Receiver<Option<mpsc::Sender<Ownership>>>,
     is_assigned: bool,
-    troubles: LogThrottle,
+    warnings: LogThrottle,
 }
 
 impl GroupMember {
@@ -113,10 +119,10 @@ impl GroupMember {
             while self.group.consumer.poll(Duration::ZERO).is_some() {}
             let pending = self.group.consumer.context().pending.lock().take();
             match pending {
-                Some(Rebalance::Assign(partitions)) => self.take(&partitions).await,
-                Some(Rebalance::Revoke) => self.give_up().await,
+                Some(Rebalance::Assign(partitions)) => self.on_assign(&partitions).await,
+                Some(Rebalance::Revoke) => self.on_revoke().await,
                 None => tokio::select! {
-                    () = self.group.stirred.notified() => {}
+                    () = self.group.poll_needed.notified() => {}
                     () = sleep(POLL_INTERVAL) => {}
                     Ok(()) = self.listeners.changed() => self.announce().await,
                 },
@@ -124,12 +130,13 @@ impl GroupMember {
         }
     }
 
-    async fn take(&mut self, named: &[(String, i32)]) {
+    async fn on_assign(&mut self, named: &[(String, i32)]) {
         let topics = &self.group.topics;
         let partitions: Vec<Partition> =
             named.iter().filter_map(|(topic, number)| topics.partition(topic, *number)).collect();
         // No partition is assigned to the consumer itself, so that it fetches nothing.
-        let _ = answer(&self.group, |consumer| consumer.assign(&TopicPartitionList::new())).await;
+        let _ = call_consumer(&self.group, |consumer| consumer.assign(&TopicPartitionList::new()))
+            .await;
         let mut backoff = Backoff::new(Duration::from_millis(100), POLL_INTERVAL);
         while let Err(error) = self.group.load(&partitions).await {
             self.report("take up its partitions", error);
@@ -147,7 +154,7 @@ impl GroupMember {
     async fn announce(&mut self) {
         let listener = self.listeners.borrow_and_update().clone();
         let Some(listener) = listener.filter(|_| self.is_assigned) else { return };
-        let gained = self.group.resumes().into_iter();
+        let gained = self.group.resume_states().into_iter();
         for change in
             gained.map(|(p, resume)| Ownership::Gained(p, resume)).chain([Ownership::Complete])
         {
@@ -155,15 +162,15 @@ impl GroupMember {
         }
     }
 
-    async fn give_up(&mut self) {
+    async fn on_revoke(&mut self) {
         let listener = self.listeners.borrow().clone();
         if let Some(listener) = listener.filter(|_| self.is_assigned) {
             let _ = listener.send(Ownership::Incomplete).await;
-            for (partition, _) in self.group.resumes() {
+            for (partition, _) in self.group.resume_states() {
                 let (last, checkpoint) = oneshot::channel();
                 let _ = listener.send(Ownership::Lost(partition, last)).await;
                 if let Ok(Ok(checkpoint)) = timeout(REQUEST_TIMEOUT, checkpoint).await {
-                    self.group.update(partition, |account| account.advance(checkpoint));
+                    self.group.update(partition, |state| state.advance(checkpoint));
                 }
             }
         }
@@ -171,17 +178,17 @@ impl GroupMember {
         if let Err(error) = self.group.unload().await {
             self.report("save progress before a rebalance, so some events are repeated", error);
         }
-        let _ = answer(&self.group, BaseConsumer::unassign).await;
+        let _ = call_consumer(&self.group, BaseConsumer::unassign).await;
     }
 
     fn report(&self, action: &'static str, error: LogError) {
         let group = self.group.name.clone();
-        self.troubles.log(move |times| tracing::warn!(group, %error, times, "cannot {action}"));
+        self.warnings.log(move |times| tracing::warn!(group, %error, times, "cannot {action}"));
     }
 }
 
-/// These calls wait for librdkafka's main thread.
-async fn answer(
+/// Makes a call on a blocking thread, since these calls wait for librdkafka's main thread.
+async fn call_consumer(
     group: &Arc<Group>,
     call: fn(&BaseConsumer<Rebalances>) -> KafkaResult<()>,
 ) -> Option<()> {
@@ -190,14 +197,14 @@ async fn answer(
 }
 
 impl Rebalances {
-    pub fn new(news: ClientErrors) -> Self {
-        Self { news, pending: Mutex::default(), is_leaving: false.into() }
+    pub fn new(errors: ClientErrors) -> Self {
+        Self { errors, pending: Mutex::default(), is_leaving: false.into() }
     }
 }
 
 impl ClientContext for Rebalances {
     fn error(&self, error: KafkaError, reason: &str) {
-        self.news.error(error, reason);
+        self.errors.error(error, reason);
     }
 }
 

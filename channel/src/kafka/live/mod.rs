@@ -1,7 +1,8 @@
 //! The only user of rdkafka.
 //!
-//! Reading is apart from membership. Each subscriber's consumer group only hands out partitions and
-//! holds commits, while one consumer follows the ends for them all and another fetches what is older.
+//! Reading is separate from group membership. Each subscriber's consumer group only hands out
+//! partitions and holds commits, while one consumer follows the ends for them all and another
+//! fetches what is older.
 
 mod client;
 mod commit;
@@ -54,12 +55,12 @@ pub(super) struct KafkaLog {
     writer: Arc<Writer>,
     tail: Arc<Tail>,
     history: Arc<History>,
-    state: Arc<StateTopic>,
+    state_topic: Arc<StateTopic>,
     dead_letters: DeadLetters,
     expired: Expired,
-    /// `None` once the log is closed.
-    members: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
-    verdict: tokio::sync::watch::Receiver<watch::ProbeResult>,
+    /// Each subscriber's group membership. It is `None` once the log is closed.
+    memberships: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
+    probe_result: tokio::sync::watch::Receiver<watch::ProbeResult>,
     watcher: AbortOnDropHandle<()>,
 }
 
@@ -67,46 +68,48 @@ impl KafkaLog {
     pub async fn open(spec: Spec, decoder: Decoder) -> Result<Self, LogError> {
         let topics = Arc::new(unblock(|| Topics::new(spec)).await??);
         let writer = Arc::new(Writer::new(topics.clone()));
-        let (verdicts, mut verdict) = tokio::sync::watch::channel(None);
-        let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), verdicts));
+        let (probe_sender, mut probe_result) = tokio::sync::watch::channel(None);
+        let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), probe_sender));
         let watcher = AbortOnDropHandle::new(watcher);
-        let _ = verdict.wait_for(Option::is_some).await;
+        let _ = probe_result.wait_for(Option::is_some).await;
         let history = Arc::new(History::new(topics.clone(), decoder.clone()));
-        let state = Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone()));
+        let state_topic =
+            Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone()));
         Ok(Self {
             tail: Tail::new(topics.clone(), decoder),
-            expired: Expired::new(state.clone()),
-            state,
+            expired: Expired::new(state_topic.clone()),
+            state_topic,
             history,
             dead_letters: DeadLetters::new(topics.clone()),
-            members: Mutex::new(Some(HashMap::new())),
+            memberships: Mutex::new(Some(HashMap::new())),
             topics,
             writer,
-            verdict,
+            probe_result,
             watcher,
         })
     }
 
-    fn member(&self, id: &SubscriberId) -> Option<Arc<Membership>> {
-        self.members.lock().as_ref()?.get(id).cloned()
+    fn membership(&self, id: &SubscriberId) -> Option<Arc<Membership>> {
+        self.memberships.lock().as_ref()?.get(id).cloned()
     }
 
     fn group(&self, id: &SubscriberId) -> Result<Arc<Group>, LogError> {
         let gone = || LogError::new(format!("{id} has left its group"));
-        Ok(self.member(id).ok_or_else(gone)?.group.clone())
+        Ok(self.membership(id).ok_or_else(gone)?.group.clone())
     }
 
     async fn note_expiry(&self, partition: Partition, kept: Range<Offset>) {
-        let members = self.members.lock().clone().unwrap_or_default();
-        let held = |(id, member): (SubscriberId, Arc<Membership>)| {
-            let (_, resume) = member.group.resumes().into_iter().find(|own| own.0 == partition)?;
+        let memberships = self.memberships.lock().clone().unwrap_or_default();
+        let held = |(id, membership): (SubscriberId, Arc<Membership>)| {
+            let (_, resume) =
+                membership.group.resume_states().into_iter().find(|entry| entry.0 == partition)?;
             Some((id, resume))
         };
-        let subscribers = members.into_iter().filter_map(held).collect();
+        let subscribers = memberships.into_iter().filter_map(held).collect();
         self.expired.note(self.topics.locate(partition).0, partition, kept, subscribers).await;
     }
 
-    /// Spares callers a timeout while Kafka is known to be away.
+    /// Fails at once while Kafka is known to be unavailable, which spares callers a timeout.
     fn check(&self) -> Result<(), LogError> {
         self.health().into_result()
     }
@@ -146,37 +149,48 @@ impl Log for KafkaLog {
         }
         self.check()?;
         let mut kept = None;
-        let page = Box::pin(self.history.page(from, max_records, |own| kept = Some(own))).await?;
+        let page =
+            Box::pin(self.history.page(from, max_records, |offsets| kept = Some(offsets))).await?;
         if let Some(kept) = kept {
-            // The loss is stored before the reader can pass it.
+            // The loss is stored before the reader can move past the deleted records.
             Box::pin(self.note_expiry(from.partition, kept)).await;
         }
         Ok(page)
     }
 
-    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        if let Some(member) = self.member(&who.id).filter(|member| member.group.name == who.group) {
-            return Ok(member.listen());
+    async fn subscribe(
+        &self,
+        subscriber: &SubscriberSpec,
+    ) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        if let Some(membership) = self
+            .membership(&subscriber.id)
+            .filter(|membership| membership.group.name == subscriber.group)
+        {
+            return Ok(membership.listen());
         }
         self.check()?;
-        let group = Group::open(self.topics.clone(), self.state.clone(), who).await?;
-        let member = Membership::join(group)?;
-        let (ownership, mut members) = (member.listen(), self.members.lock());
-        members.as_mut().ok_or(leat_platform::Stopped)?.insert(who.id.clone(), Arc::new(member));
+        let group = Group::open(self.topics.clone(), self.state_topic.clone(), subscriber).await?;
+        let membership = Membership::join(group)?;
+        let (ownership, mut memberships) = (membership.listen(), self.memberships.lock());
+        memberships
+            .as_mut()
+            .ok_or(leat_platform::Stopped)?
+            .insert(subscriber.id.clone(), Arc::new(membership));
         Ok(ownership)
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        let member = self.members.lock().as_mut().and_then(|members| members.remove(id));
-        if let Some(member) = member {
-            member.leave().await;
+        let membership =
+            self.memberships.lock().as_mut().and_then(|memberships| memberships.remove(id));
+        if let Some(membership) = membership {
+            membership.leave().await;
         }
         Ok(())
     }
 
-    async fn delete_subscriber(&self, who: &SubscriberSpec) -> Result<(), LogError> {
-        self.unsubscribe(&who.id).await?;
-        self.topics.delete_group(&who.group).await;
+    async fn delete_subscriber(&self, subscriber: &SubscriberSpec) -> Result<(), LogError> {
+        self.unsubscribe(&subscriber.id).await?;
+        self.topics.delete_group(&subscriber.group).await;
         Ok(())
     }
 
@@ -185,13 +199,13 @@ impl Log for KafkaLog {
         id: &SubscriberId,
     ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         self.check()?;
-        self.group(id)?.all_resumes().await
+        self.group(id)?.all_resume_states().await
     }
 
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
         for checkpoint in all {
-            if let Some(member) = self.member(&checkpoint.subscriber) {
-                member.group.update(partition, |account| account.advance(checkpoint));
+            if let Some(membership) = self.membership(&checkpoint.subscriber) {
+                membership.group.update(partition, |state| state.advance(checkpoint));
             }
         }
         Ok(())
@@ -201,26 +215,26 @@ impl Log for KafkaLog {
         &self,
         id: &SubscriberId,
         partition: Partition,
-        rules: String,
+        filter_history: String,
     ) -> Result<(), LogError> {
         self.check()?;
-        self.group(id)?.save_filter_history(partition, rules).await
+        self.group(id)?.save_filter_history(partition, filter_history).await
     }
 
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
         self.check()?;
-        Ok(self.state.get(&[format!("metadata {key}")]).await?.pop().flatten())
+        Ok(self.state_topic.get(&[format!("metadata {key}")]).await?.pop().flatten())
     }
 
     async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
         self.check()?;
-        self.state.put(&format!("metadata {key}"), text.as_deref()).await
+        self.state_topic.put(&format!("metadata {key}"), text.as_deref()).await
     }
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
         self.check()?;
         self.group(id)?
-            .save(at.partition, |account| drop(account.parked.insert(at.offset, parked)))
+            .save(at.partition, |state| drop(state.parked.insert(at.offset, parked)))
             .await
     }
 
@@ -243,9 +257,9 @@ impl Log for KafkaLog {
         self.dead_letters.counts(&self.history).await
     }
 
-    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
+    async fn record_fates(&self, fates: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
         self.check()?;
-        self.dead_letters.record_fates(closures, &self.writer, &self.history).await
+        self.dead_letters.record_fates(fates, &self.writer, &self.history).await
     }
 
     async fn fate(
@@ -278,7 +292,7 @@ impl Log for KafkaLog {
     }
 
     fn health(&self) -> Health {
-        match (self.topics.news.spoiled(), &*self.verdict.borrow()) {
+        match (self.topics.errors.needs_reopen(), &*self.probe_result.borrow()) {
             (Some(why), _) => Health::NeedsReopen(why),
             (None, Some(Err(why))) => Health::Unavailable(why.clone()),
             (None, _) => Health::Good,
@@ -287,8 +301,8 @@ impl Log for KafkaLog {
 
     async fn close(&self) {
         self.watcher.abort();
-        let members = self.members.lock().take().unwrap_or_default();
-        join_all(members.values().map(|member| member.leave())).await;
+        let memberships = self.memberships.lock().take().unwrap_or_default();
+        join_all(memberships.values().map(|membership| membership.leave())).await;
         self.tail.stop();
     }
 

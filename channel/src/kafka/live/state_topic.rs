@@ -1,7 +1,8 @@
-//! What commit metadata has no room for: a compacted topic of one partition. This is a stored format.
+//! A compacted topic of one partition, for state that does not fit in commit metadata. This is a
+//! stored format.
 //!
 //! ```text
-//! <owner> rules <group> <topic> <partition>    a subscriber's long rules
+//! <owner> rules <group> <topic> <partition>    a subscriber's long filter history
 //! <owner> metadata <key>                       a text about the channel as a whole
 //! <owner> expired                              what retention has taken from backlogs
 //! ```
@@ -46,7 +47,7 @@ enum Existence {
 struct Index {
     /// The offset of each key's value.
     values: HashMap<Vec<u8>, Offset>,
-    /// All below this has been read.
+    /// Every record below this offset has been indexed.
     end: Offset,
 }
 
@@ -57,7 +58,7 @@ impl StateTopic {
         Self { name, topics, writer, history, existence, index }
     }
 
-    /// `None` removes the key.
+    /// Sets the value of a key, or removes the key if `value` is `None`.
     pub async fn put(&self, key: &str, value: Option<&str>) -> Result<(), LogError> {
         if value.is_none() && !self.topics.is_usable(&self.name).await? {
             return Ok(());
@@ -72,7 +73,8 @@ impl StateTopic {
         Err(LogError::new(format!("cannot write to {}: {error}", self.name)))
     }
 
-    /// The value of each key. A topic that is missing, or closed to Leat, has none.
+    /// Returns the value of each key. All are `None` if the topic is missing or Leat may not access
+    /// it.
     pub async fn get(&self, keys: &[String]) -> Result<Vec<Option<String>>, LogError> {
         let mut values = vec![None; keys.len()];
         if keys.is_empty() || !self.topics.is_usable(&self.name).await? {
@@ -93,7 +95,7 @@ impl StateTopic {
     async fn catch_up(&self, index: &mut Index) -> Result<(), LogError> {
         let (first, end) = self.topics.bounds(&self.name, 0).await?;
         if end < index.end {
-            // The topic was made anew.
+            // The topic was recreated.
             *index = Index::default();
         }
         index.end = index.end.max(first);

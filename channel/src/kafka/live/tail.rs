@@ -20,11 +20,11 @@ use crate::kafka::Decoder;
 use crate::record_cache::RecordCache;
 use crate::{LogError, Page, Partition, Position};
 
-/// For all partitions together, though each may have the least and none more than the most.
+/// The cache size that all partitions share. Each one's share is clamped to `KEPT_BYTES_EACH`.
 const KEPT_BYTES: u64 = 16 * 1024 * 1024;
 const KEPT_BYTES_EACH: (u64, u64) = (128 * 1024, 4 * 1024 * 1024);
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
-/// Readers are told after this many records at the latest.
+/// Waiting readers are woken after this many records at the latest.
 const BURST: usize = 256;
 const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -46,7 +46,8 @@ struct Followed {
     was_wanted: AtomicBool,
 }
 
-/// What the consumer fetches. Only waiters and the map hold a partition strongly.
+/// The partitions that the consumer fetches. Only waiting readers and `State::followed` hold strong
+/// references to them.
 type Assigned = HashMap<Partition, Weak<Followed>>;
 
 impl Tail {
@@ -54,7 +55,7 @@ impl Tail {
         Arc::new(Self { topics, decoder, state: Mutex::default() })
     }
 
-    /// `None` unless the page begins within what is kept.
+    /// Reads from the cache. Returns `None` unless `from` lies within it.
     pub fn page(&self, from: Position, max_records: usize) -> Option<Page> {
         let followed = self.state.lock().followed.get(&from.partition)?.clone();
         let recent = followed.recent.lock();
@@ -80,8 +81,8 @@ impl Tail {
         }
     }
 
-    /// Lets go of the partitions that nobody has waited on since the last call, and of the records
-    /// of those that stood still.
+    /// Stops following the partitions that nobody has waited on since the last call, and empties
+    /// the cache of those that are waited on but have not grown.
     pub fn trim(&self) {
         self.state.lock().followed.retain(|_, followed| {
             let is_busy = followed.was_wanted.swap(false, Ordering::Relaxed);
@@ -109,13 +110,13 @@ impl Tail {
             let (tail, topics) = (Arc::downgrade(self), self.topics.clone());
             let run = move || {
                 if let Err(error) = run(&tail, &topics) {
-                    topics.news.spoil(error.to_string());
+                    topics.errors.require_reopen(error.to_string());
                 }
             };
             if let Err(error) =
                 std::thread::Builder::new().name("leat-kafka-tail".into()).spawn(run)
             {
-                self.topics.news.spoil(format!("cannot start a thread: {error}"));
+                self.topics.errors.require_reopen(format!("cannot start a thread: {error}"));
             }
         }
         let new = || {
@@ -125,7 +126,8 @@ impl Tail {
         state.followed.entry(partition).or_insert_with(new).clone()
     }
 
-    /// Brings the consumer's partitions into line. Says whether there are any.
+    /// Assigns the followed partitions to the consumer and unassigns the rest. Returns whether any
+    /// are followed.
     fn assign(&self, fetcher: &Fetcher, assigned: &mut Assigned) -> KafkaResult<bool> {
         let (mut gone, mut new) = (Vec::new(), Vec::new());
         {
@@ -134,9 +136,11 @@ impl Tail {
                 state.has_thread = false;
                 return Ok(false);
             }
-            assigned.retain(|partition, own| {
-                let stays =
-                    state.followed.get(partition).is_some_and(|f| Arc::as_ptr(f) == own.as_ptr());
+            assigned.retain(|partition, fetched| {
+                let stays = state
+                    .followed
+                    .get(partition)
+                    .is_some_and(|f| Arc::as_ptr(f) == fetched.as_ptr());
                 gone.extend((!stays).then_some((*partition, rdkafka::Offset::Invalid)));
                 stays
             });
@@ -188,7 +192,8 @@ impl Tail {
         Ok(())
     }
 
-    /// A transaction ends in a marker, which takes an offset and is no record.
+    /// Moves each cache's end up to the consumer's position. A transaction ends in a marker, which
+    /// takes an offset but is not a record.
     fn skip_markers(&self, fetcher: &Fetcher, assigned: &Assigned) -> KafkaResult<()> {
         for Position { partition, offset } in self.topics.positions(&fetcher.position()?)? {
             if let Some(followed) = assigned.get(&partition).and_then(Weak::upgrade) {

@@ -1,4 +1,4 @@
-//! A log's topics: their partitions and bounds, and making those that are missing.
+//! Looks up the partitions and offsets of a log's topics, and creates the topics that are missing.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,29 +17,31 @@ use super::client::{self, Client, ClientErrors, REQUEST_TIMEOUT};
 use crate::kafka::{Spec, TopicConfig};
 use crate::{LogError, Offset, Partition, Position};
 
-/// A log's partition is its topic's place in the list, followed by this many bits of Kafka's number.
+/// A log's `Partition` is the topic's index in the spec, followed by this many bits of Kafka's
+/// partition number.
 const PARTITION_BITS: u32 = 20;
-/// Each question holds a blocking thread, for seconds while Kafka is away.
-const CONCURRENT_QUESTIONS: usize = 8;
+/// Requests are limited because each holds a blocking thread, for seconds while Kafka is
+/// unavailable.
+const CONCURRENT_REQUESTS: usize = 8;
 /// librdkafka takes no higher limit.
 const LARGEST_RECORD: usize = 1_000_000_000;
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 
 pub(super) struct Topics {
     pub spec: Spec,
-    pub news: ClientErrors,
+    pub errors: ClientErrors,
     config: ClientConfig,
-    places: HashMap<String, u32>,
-    inspector: Client<BaseConsumer<ClientErrors>>,
-    questions: Semaphore,
-    /// As last seen.
+    topic_indexes: HashMap<String, u32>,
+    metadata_client: Client<BaseConsumer<ClientErrors>>,
+    requests: Semaphore,
+    /// The partitions of all the topics, as the last probe saw them.
     partitions: Mutex<Vec<Partition>>,
 }
 
 /// What the cluster says of a topic.
 pub(super) struct Found {
     pub brokers: usize,
-    /// `None` if it does not exist.
+    /// The number of partitions, or `None` if the topic does not exist.
     pub partitions: Option<usize>,
 }
 
@@ -48,14 +50,14 @@ impl Topics {
         // Kafka hands out partitions in the order of client ids. With one id for all its groups, a
         // process gets the same partitions in each, and so reads a record once.
         let config = client::config(&spec.cluster, &format!("leat-{:016x}", fastrand::u64(..)));
-        let news = ClientErrors::default();
+        let errors = ClientErrors::default();
         Ok(Self {
-            inspector: Client::create(&config, news.clone())?,
-            places: spec.topics.iter().cloned().zip(0..).collect(),
-            questions: Semaphore::new(CONCURRENT_QUESTIONS),
+            metadata_client: Client::create(&config, errors.clone())?,
+            topic_indexes: spec.topics.iter().cloned().zip(0..).collect(),
+            requests: Semaphore::new(CONCURRENT_REQUESTS),
             partitions: Mutex::default(),
             spec,
-            news,
+            errors,
             config,
         })
     }
@@ -68,7 +70,7 @@ impl Topics {
 
     pub fn partition(&self, topic: &str, number: i32) -> Option<Partition> {
         let number = u32::try_from(number).ok().filter(|number| number >> PARTITION_BITS == 0)?;
-        Some(self.places.get(topic)? << PARTITION_BITS | number)
+        Some(self.topic_indexes.get(topic)? << PARTITION_BITS | number)
     }
 
     /// The topic of a partition, and Kafka's number for it.
@@ -117,8 +119,8 @@ impl Topics {
         action: &str,
         calls: impl Fn(&Self) -> KafkaResult<T> + Send + 'static,
     ) -> Result<T, LogError> {
-        let (_turn, topics) = (self.questions.acquire().await, self.clone());
-        unblock(move || patiently(|| calls(&topics)))
+        let (_permit, topics) = (self.requests.acquire().await, self.clone());
+        unblock(move || with_retries(|| calls(&topics)))
             .await?
             .map_err(|error| self.failed(action, &error))
     }
@@ -135,8 +137,9 @@ impl Topics {
         number: i32,
     ) -> Result<(Offset, Offset), LogError> {
         let name = topic.to_owned();
-        let fetch =
-            move |own: &Self| own.inspector.fetch_watermarks(&name, number, REQUEST_TIMEOUT);
+        let fetch = move |topics: &Self| {
+            topics.metadata_client.fetch_watermarks(&name, number, REQUEST_TIMEOUT)
+        };
         let (first, end) = self.ask(&format!("find the end of {topic}"), fetch).await?;
         Ok((first.max(0) as Offset, end.max(0) as Offset))
     }
@@ -150,14 +153,15 @@ impl Topics {
         if partitions.is_empty() {
             return Ok(Vec::new());
         }
-        let fetch = move |own: &Self| {
-            let wanted = own.list(partitions.iter().map(|partition| (*partition, which)))?;
-            own.positions(&own.inspector.offsets_for_times(wanted, REQUEST_TIMEOUT)?)
+        let fetch = move |topics: &Self| {
+            let wanted = topics.list(partitions.iter().map(|partition| (*partition, which)))?;
+            topics.positions(&topics.metadata_client.offsets_for_times(wanted, REQUEST_TIMEOUT)?)
         };
         self.ask("list offsets", fetch).await
     }
 
-    /// A partition that has nothing so late gives its end.
+    /// Finds the first offset at or after `time` in each partition, or the end if it has no record
+    /// so late.
     pub async fn offsets_at(self: &Arc<Self>, time: Timestamp) -> Result<Vec<Position>, LogError> {
         if time.as_millisecond() <= 0 {
             return self.offsets(self.partitions(), rdkafka::Offset::Beginning).await;
@@ -167,8 +171,8 @@ impl Topics {
         for found in self.offsets(self.partitions(), millis).await? {
             starts
                 .iter_mut()
-                .filter(|own| own.partition == found.partition)
-                .for_each(|own| *own = found);
+                .filter(|start| start.partition == found.partition)
+                .for_each(|start| *start = found);
         }
         Ok(starts)
     }
@@ -179,7 +183,7 @@ impl Topics {
         self.describe(topic).await?.map_err(refused)
     }
 
-    /// Whether the topic exists, and Leat is allowed to know.
+    /// Whether the topic exists and Leat is authorized to describe it.
     pub async fn is_usable(self: &Arc<Self>, topic: &str) -> Result<bool, LogError> {
         Ok(match self.describe(topic).await? {
             Ok(found) => found.partitions.is_some(),
@@ -187,7 +191,8 @@ impl Topics {
         })
     }
 
-    /// The inner error is Kafka's answer about this topic.
+    /// Fetches a topic's metadata. The outer error means that Kafka is unreachable, and the inner
+    /// one is Kafka's answer about this topic.
     async fn describe(
         self: &Arc<Self>,
         topic: &str,
@@ -195,13 +200,13 @@ impl Topics {
         let (name, topics) = (topic.to_owned(), self.clone());
         let fetch = move || {
             let metadata =
-                topics.inspector.fetch_metadata(Some(&name), super::watch::PROBE_TIMEOUT);
-            // Hands the reasons for a failure to the context.
-            while topics.inspector.poll(Duration::ZERO).is_some() {}
+                topics.metadata_client.fetch_metadata(Some(&name), super::watch::PROBE_TIMEOUT);
+            // Polling passes the reasons for a failure to `ClientErrors`.
+            while topics.metadata_client.poll(Duration::ZERO).is_some() {}
             metadata
         };
         let metadata = unblock(fetch).await?.map_err(|error| {
-            let cause = self.news.last_error().unwrap_or_else(|| cause_of(&error));
+            let cause = self.errors.last_error().unwrap_or_else(|| cause_of(&error));
             let bootstrap = &self.spec.cluster.bootstrap;
             LogError::new(format!("cannot reach Kafka at {bootstrap}: {cause}; Leat keeps trying"))
         })?;
@@ -228,26 +233,26 @@ impl Topics {
         let config =
             compact.iter().chain(settings).map(|(name, value)| (name.to_string(), value.clone()));
         let config = config.collect();
-        let replication = self.spec.shape.as_ref().and_then(|shape| shape.replication);
+        let replication = self.spec.shape.as_ref().and_then(|config| config.replication);
         self.create(topic, &TopicConfig { partitions: 1, replication, config }, found.brokers)
             .await?;
         // Writes that reach a leader as it starts can be taken out of order, which stalls the producer.
         self.bounds(topic, 0).await.map(drop)
     }
 
-    /// It is no failure if another replica was quicker.
+    /// Creates a topic. It also succeeds if another replica has created it first.
     pub async fn create(
         &self,
         topic: &str,
-        shape: &TopicConfig,
+        topic_config: &TopicConfig,
         brokers: usize,
     ) -> Result<(), LogError> {
-        let replication = shape.replication.unwrap_or(brokers.clamp(1, 3) as u32);
-        let mut config = shape.config.clone();
+        let replication = topic_config.replication.unwrap_or(brokers.clamp(1, 3) as u32);
+        let mut config = topic_config.config.clone();
         config.entry(MAX_MESSAGE_BYTES.into()).or_insert(self.max_record_bytes().to_string());
         let mut new = NewTopic::new(
             topic,
-            shape.partitions as i32,
+            topic_config.partitions as i32,
             TopicReplication::Fixed(replication as i32),
         );
         new.config.extend(config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
@@ -257,7 +262,7 @@ impl Topics {
             Ok(None) => {
                 tracing::info!(
                     topic,
-                    partitions = shape.partitions,
+                    partitions = topic_config.partitions,
                     replication,
                     "created a Kafka topic"
                 );
@@ -273,7 +278,8 @@ impl Topics {
         Err(LogError::new(format!("cannot create the topic {topic}: {next_step}")))
     }
 
-    /// Kafka refuses while the group has members, so the last replica to leave is the one that does it.
+    /// Deletes a consumer group. Kafka refuses while it has members, so only the last replica to
+    /// leave succeeds.
     pub async fn delete_group(&self, group: &str) {
         let Ok(admin) = self.admin().await else { return };
         let deleted = admin.delete_groups(&[group], &admin_options()).await;
@@ -293,12 +299,13 @@ impl Topics {
         );
     }
 
-    /// The most that a record of this process's can take, which is in structured mode.
+    /// The size of the largest record that this process can write, which is an event in structured
+    /// mode.
     pub fn max_record_bytes(&self) -> usize {
         leat_event::json::max_len(self.spec.max_event_bytes).min(LARGEST_RECORD)
     }
 
-    /// What the topic takes, if Kafka tells.
+    /// The topic's `max.message.bytes`, or `None` if Kafka does not report it.
     pub async fn size_limit(&self, topic: &str) -> Option<usize> {
         let (admin, wanted) = (self.admin().await.ok()?, ResourceSpecifier::Topic(topic));
         let described = admin.describe_configs([&wanted], &admin_options()).await.ok()?.pop()?;
@@ -306,18 +313,18 @@ impl Topics {
     }
 
     async fn admin(&self) -> Result<Client<AdminClient<ClientErrors>>, LogError> {
-        let (config, news) = (self.config.clone(), self.news.clone());
-        unblock(move || Client::create(&config, news)).await?
+        let (config, errors) = (self.config.clone(), self.errors.clone());
+        unblock(move || Client::create(&config, errors)).await?
     }
 }
 
 /// Repeats a blocking call while leaders and coordinators are being chosen, as after a topic is made.
-pub(super) fn patiently<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
+pub(super) fn with_retries<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
     use RDKafkaErrorCode as Code;
     let deadline = Instant::now() + REQUEST_TIMEOUT;
     loop {
         let result = call();
-        let passes = matches!(
+        let is_transient = matches!(
             result.as_ref().err().and_then(KafkaError::rdkafka_error_code),
             Some(
                 Code::NotLeaderForPartition
@@ -329,14 +336,14 @@ pub(super) fn patiently<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> 
                     | Code::CoordinatorLoadInProgress
             )
         );
-        if !passes || Instant::now() >= deadline {
+        if !is_transient || Instant::now() >= deadline {
             return result;
         }
         std::thread::sleep(Duration::from_millis(50));
     }
 }
 
-/// librdkafka's sentence, without its codes.
+/// Extracts librdkafka's description of an error, without its codes.
 fn cause_of(error: &KafkaError) -> String {
     let text = error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string());
     let sentence = text.split_once(" (Local: ").or(text.split_once(" (Broker: "));

@@ -1,4 +1,4 @@
-//! Sets a log's topics up, and keeps asking whether they are there.
+//! Creates a log's topics, and keeps probing that they exist and Kafka is reachable.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,32 +11,32 @@ use super::writer::Writer;
 use crate::LogError;
 use crate::kafka::Role;
 
-/// Also how long a start waits for a Kafka that is away.
+/// This is also how long opening a log waits for a Kafka that is unavailable.
 pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A new topic takes a moment to reach every broker.
 const CREATION_POLLS: usize = 100;
 const CREATION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// `None` until the first probe has ended.
+/// The result of the latest probe, or `None` until the first has ended.
 pub(super) type ProbeResult = Option<Result<(), LogError>>;
 
 pub(super) async fn run(
     topics: Arc<Topics>,
     writer: Arc<Writer>,
-    verdict: watch::Sender<ProbeResult>,
+    probe_result: watch::Sender<ProbeResult>,
 ) {
     loop {
-        let was_good = *verdict.borrow() == Some(Ok(()));
+        let was_good = *probe_result.borrow() == Some(Ok(()));
         let mut result = probe(&topics, &writer).await;
         if result.is_err() && was_good {
-            // One slow broker among several is no outage.
+            // The probe is repeated, since one slow broker among several is not an outage.
             result = probe(&topics, &writer).await;
         }
         if result.is_ok() {
-            topics.news.forget_error();
+            topics.errors.forget_error();
         }
-        verdict.send_replace(Some(result));
+        probe_result.send_replace(Some(result));
         sleep(PROBE_INTERVAL).await;
     }
 }
@@ -60,12 +60,12 @@ async fn partition_count(topics: &Arc<Topics>, topic: &str) -> Result<usize, Log
     match (found.partitions, &topics.spec.shape) {
         (Some(count), _) => return Ok(count),
         (None, _) if !topics.partitions().is_empty() => {
-            // Offsets start again in a new topic, so nothing that is known of this one holds.
-            topics.news.spoil(format!("the topic {topic} was deleted"));
+            // Offsets start again in a new topic, so everything known about this one is invalid.
+            topics.errors.require_reopen(format!("the topic {topic} was deleted"));
             return Err(missing());
         }
         (None, None) => return Err(missing()),
-        (None, Some(shape)) => topics.create(topic, shape, found.brokers).await?,
+        (None, Some(config)) => topics.create(topic, config, found.brokers).await?,
     }
     for _ in 0..CREATION_POLLS {
         if let Some(count) = topics.find(topic).await?.partitions {

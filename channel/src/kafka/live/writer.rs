@@ -17,25 +17,25 @@ use super::client::{Client, ClientErrors};
 use super::topics::Topics;
 use crate::{AppendError, LogError, Offset};
 
-/// What a batch and a record add, at most.
+/// The most bytes that Kafka's batch and record framing add to a record.
 const FRAMING_BYTES: usize = 128;
 const HEADER_FRAMING_BYTES: usize = 6;
 const BATCH_BYTES: usize = 512 * 1024;
-/// Kafka's own default.
+/// Kafka's default size limit, assumed where it does not report the topic's.
 const USUAL_LIMIT: usize = 1024 * 1024;
 
 pub(super) struct Writer {
     topics: Arc<Topics>,
     ready: OnceCell<Ready>,
-    /// Keeps the events of one append together.
-    turn: Mutex<()>,
-    /// Set by a refusal, after which someone may well change the topic's limit.
-    doubts_limit: AtomicBool,
+    /// This lock keeps the events of one append together.
+    send_lock: Mutex<()>,
+    /// Set when a record is refused as too large, since someone may then change the topic's limit.
+    recheck_limit: AtomicBool,
 }
 
 struct Ready {
     producer: Client<FutureProducer<ClientErrors>>,
-    /// The topic's, if Kafka told.
+    /// The topic's `max.message.bytes`, if Kafka reported it.
     limit: Option<usize>,
 }
 
@@ -48,16 +48,21 @@ struct Encoded<'a, Value> {
 
 impl Writer {
     pub fn new(topics: Arc<Topics>) -> Self {
-        Self { topics, ready: OnceCell::new(), turn: Mutex::new(()), doubts_limit: false.into() }
+        Self {
+            topics,
+            ready: OnceCell::new(),
+            send_lock: Mutex::new(()),
+            recheck_limit: false.into(),
+        }
     }
 
     /// Connects ahead of the first append, and notices a new size limit.
     pub async fn prepare(&self) -> Result<(), LogError> {
         let (ready, topic) = (self.ready().await?, self.topic());
-        if self.doubts_limit.swap(false, Ordering::Relaxed)
+        if self.recheck_limit.swap(false, Ordering::Relaxed)
             && self.topics.size_limit(topic).await.is_some_and(|now| Some(now) != ready.limit)
         {
-            self.topics.news.spoil(format!("max.message.bytes of {topic} has changed"));
+            self.topics.errors.require_reopen(format!("max.message.bytes of {topic} has changed"));
         }
         Ok(())
     }
@@ -76,7 +81,7 @@ impl Writer {
             ready.producer.send_result(record.headers(headers)).map_err(|(error, _)| error)
         };
         let sent: Result<Vec<_>, _> = {
-            let _turn = self.turn.lock();
+            let _guard = self.send_lock.lock();
             records.into_iter().map(send).collect()
         };
         for delivery in sent.map_err(|error| self.refusal(&error, largest))? {
@@ -123,7 +128,7 @@ impl Writer {
     }
 
     fn too_large(&self, size: usize, limit: usize) -> AppendError {
-        self.doubts_limit.store(true, Ordering::Relaxed);
+        self.recheck_limit.store(true, Ordering::Relaxed);
         AppendError::TooLarge { size: size as u64, limit: limit as u64 }
     }
 
@@ -137,13 +142,15 @@ impl Writer {
 
     async fn connect(&self) -> Result<Ready, LogError> {
         let limit = self.topics.size_limit(self.topic()).await;
-        // Kafka's limit is on the batch, so a larger one would fail events that fit.
+        // Kafka's limit applies to a whole batch, so a larger batch would fail events that fit by
+        // themselves.
         let batch =
             BATCH_BYTES.min(limit.unwrap_or(USUAL_LIMIT).saturating_sub(FRAMING_BYTES)).max(1);
         let config = self.topics.config(&[
             ("enable.idempotence", "true"),
             ("acks", "all"),
-            // As in the Java client, so that a key stays in its partition when Leat takes over.
+            // The Java client uses this partitioner, so a key stays in its partition when Leat
+            // takes over.
             ("partitioner", "murmur2_random"),
             ("linger.ms", "1"),
             ("sticky.partitioning.linger.ms", "10"),
@@ -153,8 +160,8 @@ impl Writer {
             ("request.timeout.ms", "8000"),
             ("queue.buffering.max.kbytes", "524288"),
         ]);
-        let news = self.topics.news.clone();
-        Ok(Ready { producer: unblock(move || Client::create(&config, news)).await??, limit })
+        let errors = self.topics.errors.clone();
+        Ok(Ready { producer: unblock(move || Client::create(&config, errors)).await??, limit })
     }
 }
 

@@ -14,7 +14,8 @@ use super::event_writer::{Append, EventJob};
 use crate::{AppendError, LogError, Origin};
 
 const QUEUE_LEN: usize = 1024;
-/// Under load, each is a turn of the runtime through a few dozen tasks.
+/// The most times that a batch yields for more appends. Under load, the runtime runs a few dozen
+/// tasks each time.
 const MAX_ROUNDS: usize = 8;
 
 type Waiting = (Append, oneshot::Sender<Result<(), AppendError>>);
@@ -31,7 +32,8 @@ impl AppendBatcher {
             while queue.recv_many(&mut group, QUEUE_LEN).await > 0
                 && let Some(writer) = writer.upgrade()
             {
-                // Requests that have arrived already get to join. This waits for none that have not.
+                // Yielding lets requests that have already arrived join the batch. It does not wait
+                // for new ones.
                 for _ in 0..MAX_ROUNDS {
                     yield_now().await;
                     if queue.is_empty() || group.len() >= QUEUE_LEN {
@@ -49,7 +51,7 @@ impl AppendBatcher {
         Self(sender)
     }
 
-    /// Once queued, it is written even if the caller goes away.
+    /// Appends the events. Once they are queued, they are written even if the caller is cancelled.
     pub async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
         let (done, result) = oneshot::channel();
         let _ = self.0.send((Append { events, origin }, done)).await;

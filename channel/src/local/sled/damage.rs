@@ -1,4 +1,4 @@
-//! What a reader does about bytes and records that are not as they were written.
+//! Reports damaged or missing records, and copies damaged bytes out for inspection.
 
 use std::borrow::Cow;
 use std::io;
@@ -17,7 +17,7 @@ impl SegmentReader {
     /// Describes the loss of those `offsets` from the segment that starts at `base`.
     pub fn loss(&self, base: Offset, what: &str, offsets: Range<Offset>) -> Loss {
         let (kind, count) = (self.kind(), offsets.end.saturating_sub(offsets.start));
-        // Some of the letters may have left the queue before.
+        // The count of dead letters is an upper bound, since some may have left the queue already.
         let cost = match kind == EVENTS {
             true => format!("{count} event(s) from offset {}", offsets.start),
             false => format!("up to {count} dead letter(s) from number {}", offsets.start),
@@ -37,8 +37,8 @@ impl SegmentReader {
         copies.iter().any(|copy| copy.name.starts_with(&*kind))
     }
 
-    /// Copies out and reports, once, the damaged `bytes` that stand where those `offsets` should.
-    /// Reading goes on even if that fails.
+    /// Copies the damaged `bytes` to `damaged/` and reports the loss of the `offsets` that they
+    /// should hold, once only. Reading goes on even if that fails.
     pub fn set_aside(&self, base: Offset, bytes: Range<u64>, offsets: Range<Offset>) {
         if bytes.is_empty() || self.losses.is_none() {
             return;
@@ -53,11 +53,14 @@ impl SegmentReader {
             let (start, len): (u64, u64) = (start.parse().ok()?, len.parse().ok()?);
             Some(start <= bytes.start && bytes.end <= start.saturating_add(len))
         };
-        if self.files.list(&folder).is_ok_and(|all| all.iter().any(|own| covers(own) == Some(true)))
+        if self
+            .files
+            .list(&folder)
+            .is_ok_and(|all| all.iter().any(|copy| covers(copy) == Some(true)))
         {
             return;
         }
-        // The loss goes first, since the copy is what says that this has been done.
+        // The loss is recorded first, since the copy is what marks this damage as handled.
         if !offsets.is_empty() && offsets.end <= self.promised_end.load(Ordering::Relaxed) {
             self.note_loss(self.loss(base, "fails its checksum", offsets));
         }

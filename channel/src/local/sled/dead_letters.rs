@@ -1,7 +1,7 @@
 //! The dead-letter queue: letters in segment files of their own, and two sets of keys in sled.
 //!
 //! ```text
-//! dead/<subscriber><offset BE><time BE>   that delivery is buried; the letter's number, u64 BE
+//! dead/<subscriber><offset BE><time BE>   that delivery is in the queue; the letter's number, u64 BE
 //! gone/<number BE>                        that letter has left the queue, and its bytes are still there
 //! ```
 //!
@@ -27,9 +27,9 @@ use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, SubscriberI
 const DEAD: &[u8] = b"dead/";
 const GONE: &[u8] = b"gone/";
 const KEY_SUFFIX_LEN: usize = 16;
-const MENDING_PAGE: usize = 16;
+const REPAIR_PAGE: usize = 16;
 
-/// What readers need.
+/// The part of the dead-letter queue that readers share with the writer.
 #[derive(Debug)]
 pub(super) struct Queue {
     pub segments: Arc<SegmentReader>,
@@ -45,7 +45,8 @@ pub(super) struct QueueWriter {
     /// The index entries that the next commit sets or removes.
     staged: HashMap<Vec<u8>, Option<u64>>,
     leaving: Vec<u64>,
-    /// Marks of letters whose bytes are no more.
+    /// The numbers whose `gone/` marks the next commit removes, since those letters' bytes are
+    /// erased.
     stale: Vec<u64>,
 }
 
@@ -71,8 +72,9 @@ impl Queue {
         !self.gone.lock().is_empty()
     }
 
-    /// Marks alone cannot say: a segment's numbers may include damaged letters and, after a restart,
-    /// those of a deleted segment that followed it.
+    /// Whether every letter of a segment has left the queue. The `gone` marks alone cannot tell: a
+    /// segment's numbers may include damaged letters and, after a restart, those of a deleted
+    /// segment that followed it.
     fn is_emptied(&self, mut numbers: Range<u64>) -> Result<bool, LogError> {
         if self.gone.lock().range(numbers.clone()).next().is_none() {
             return Ok(false);
@@ -112,7 +114,8 @@ impl QueueWriter {
             *counts.entry(subscriber_in(key)).or_default() += 1;
             Ok(())
         })?;
-        // They would hide letters that are yet to come.
+        // Marks outside every segment are dropped, since they would hide future letters with those
+        // numbers.
         let stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
         // Without an inventory, a segment that is missing looks like one that was deleted.
         let may_have_lost = !segments.has_inventory()
@@ -126,19 +129,20 @@ impl QueueWriter {
         let has_unindexed =
             || writer.queue.list(last_indexed, 1).is_ok_and(|page| !page.is_empty());
         if is_suspect || has_unindexed() {
-            writer.mend_index(database).map_err(io::Error::other)?;
+            writer.repair_index(database).map_err(io::Error::other)?;
         }
         writer.segments.update_inventory();
         Ok(writer)
     }
 
-    /// Erases the letters that have left the first segment from number `from` on that has any, and
-    /// returns where to go on. Nothing may be staged.
+    /// Erases the bytes of letters that have left the queue, in the first segment from number
+    /// `from` on that has any. Returns the number to continue from. Nothing may be staged when this
+    /// is called.
     pub fn erase(&mut self, from: u64, database: &mut Database) -> Result<Option<u64>, LogError> {
         if from == 0 {
             self.segments.check_files().map_err(|cause| self.failed("check", &cause))?;
             if self.queue.segments.has_new_loss.load(Ordering::Relaxed) {
-                self.mend_index(database)?;
+                self.repair_index(database)?;
             }
         }
         let queue = self.queue.clone();
@@ -148,22 +152,25 @@ impl QueueWriter {
             return Ok(Some(number + 1));
         };
         let erased = match queue.is_emptied(numbers.clone())? {
-            true => self.segments.remove_oldest(|own| own.offsets == numbers).map(drop),
-            false => self.segments.rewrite(numbers.start, |own| !queue.gone.lock().contains(&own)),
+            true => self.segments.remove_oldest(|segment| segment.offsets == numbers).map(drop),
+            false => {
+                self.segments.rewrite(numbers.start, |number| !queue.gone.lock().contains(&number))
+            }
         };
         erased.map_err(|cause| self.failed("erase letters from", &cause))?;
         self.unmark(numbers.clone());
         Ok(Some(numbers.end))
     }
 
-    /// It waits for the readers that may still see those letters' bytes.
+    /// Drops the `gone` marks of erased letters. It first waits for the readers that may still see
+    /// those letters' bytes.
     fn unmark(&mut self, numbers: Range<u64>) {
         let _layout = self.queue.segments.layout.write();
         self.stale.extend(self.queue.gone.lock().extract_if(numbers, |_| true));
     }
 
     /// Makes the index, and so the counts, agree with the letters that can be read.
-    fn mend_index(&mut self, database: &mut Database) -> Result<(), LogError> {
+    fn repair_index(&mut self, database: &mut Database) -> Result<(), LogError> {
         let mut entries = HashMap::new();
         let indexed = database.scan(DEAD, |key, _| {
             entries.insert([DEAD, key].concat(), None);
@@ -171,7 +178,7 @@ impl QueueWriter {
         });
         indexed.map_err(|cause| self.failed("read the index of", &cause))?;
         let mut after = None;
-        while let page = self.queue.list(after, MENDING_PAGE)?
+        while let page = self.queue.list(after, REPAIR_PAGE)?
             && let Some((last, _)) = page.last()
         {
             after = Some(*last);
@@ -196,7 +203,7 @@ impl QueueWriter {
         database: &mut Database,
     ) -> Result<(), AppendError> {
         let key = index_key(&letter.burial);
-        if !self.is_buried(&key, database)? {
+        if !self.is_indexed(&key, database)? {
             let stored = letter.to_stored();
             self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64)?;
             let number =
@@ -206,8 +213,8 @@ impl QueueWriter {
         Ok(())
     }
 
-    pub fn remove(&mut self, number: u64, burial: &FailedDelivery) {
-        self.staged.insert(index_key(burial), None);
+    pub fn remove(&mut self, number: u64, delivery: &FailedDelivery) {
+        self.staged.insert(index_key(delivery), None);
         self.leaving.push(number);
     }
 
@@ -215,7 +222,7 @@ impl QueueWriter {
         self.staged.is_empty() && self.stale.is_empty()
     }
 
-    /// Writes what is staged, or drops it. `save` commits a batch.
+    /// Writes what is staged, or drops it on failure. `save` commits a batch to the database.
     pub fn commit(
         &mut self,
         database: &mut Database,
@@ -223,11 +230,12 @@ impl QueueWriter {
     ) -> Result<(), LogError> {
         let (staged, leaving) =
             (std::mem::take(&mut self.staged), std::mem::take(&mut self.leaving));
-        // The letter goes first: an index entry without one would make a later burial a loss.
+        // The letters are written before the index. An entry without its letter would make a later
+        // attempt to dead-letter that event look like a duplicate, and lose it.
         self.segments.commit()?;
         let (mut batch, mut counted) = (Batch::default(), Vec::new());
         for (key, number) in staged.clone() {
-            let change = i64::from(number.is_some()) - i64::from(self.is_buried(&key, database)?);
+            let change = i64::from(number.is_some()) - i64::from(self.is_indexed(&key, database)?);
             counted.push((subscriber_in(&key[DEAD.len()..]), change));
             match number {
                 Some(number) => batch.insert(key, &number.to_be_bytes()),
@@ -266,7 +274,7 @@ impl QueueWriter {
             if self.queue.is_emptied(range.clone())?
                 && self
                     .segments
-                    .remove_oldest(|own| own.offsets == range)
+                    .remove_oldest(|segment| segment.offsets == range)
                     .map_err(|cause| self.failed("delete from", &cause))?
             {
                 self.unmark(range);
@@ -275,7 +283,7 @@ impl QueueWriter {
         Ok(())
     }
 
-    fn is_buried(&self, key: &[u8], database: &mut Database) -> Result<bool, LogError> {
+    fn is_indexed(&self, key: &[u8], database: &mut Database) -> Result<bool, LogError> {
         match self.staged.get(key) {
             Some(number) => Ok(number.is_some()),
             None => {
@@ -293,7 +301,8 @@ pub(super) fn loss_of(letters: u64) -> Loss {
     Loss::new(format!("{letters} dead letter(s) are missing"), letters)
 }
 
-/// At least how many letters the index has beyond the `sound` ones, whose numbers are below `end`.
+/// A lower bound on the indexed letters that are missing from the files, which hold `sound` intact
+/// letters with numbers below `end`.
 pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> io::Result<u64> {
     let (mut indexed, mut beyond) = (0_u64, 0);
     database.scan(DEAD, |_, number| {
@@ -303,9 +312,9 @@ pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> 
     Ok(indexed.saturating_sub(sound).max(beyond))
 }
 
-fn index_key(burial: &FailedDelivery) -> Vec<u8> {
-    let (offset, time) = (burial.position.offset, burial.stored_at.as_microsecond());
-    [DEAD, burial.subscriber.as_bytes(), &offset.to_be_bytes(), &time.to_be_bytes()].concat()
+fn index_key(delivery: &FailedDelivery) -> Vec<u8> {
+    let (offset, time) = (delivery.position.offset, delivery.stored_at.as_microsecond());
+    [DEAD, delivery.subscriber.as_bytes(), &offset.to_be_bytes(), &time.to_be_bytes()].concat()
 }
 
 fn subscriber_in(key: &[u8]) -> SubscriberId {

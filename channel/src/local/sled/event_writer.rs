@@ -31,7 +31,7 @@ pub(super) struct Append {
 
 #[derive(Debug)]
 pub(super) enum EventJob {
-    /// Answered with a result for each.
+    /// A batch of appends, which is answered with a result for each.
     Append(Vec<Append>, oneshot::Sender<Vec<Result<(), AppendError>>>),
     Trim(oneshot::Sender<Result<(), LogError>>),
 }
@@ -73,7 +73,7 @@ impl EventWriter {
         results
     }
 
-    /// One sync serves as many as fill the buffer.
+    /// Takes appends from `rest` until the buffer is full, and commits them with one sync.
     fn commit_some(&mut self, rest: &mut vec::IntoIter<Append>) -> Vec<Result<(), AppendError>> {
         let stored_at =
             Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
@@ -94,8 +94,8 @@ impl EventWriter {
             Err(error) => {
                 results
                     .iter_mut()
-                    .filter(|own| own.is_ok())
-                    .for_each(|own| *own = Err(error.clone().into()));
+                    .filter(|result| result.is_ok())
+                    .for_each(|result| *result = Err(error.clone().into()));
                 self.failures.log(move |times| {
                     tracing::error!(
                         %error,
@@ -119,7 +119,7 @@ impl EventWriter {
         self.shared.end.send_replace(self.segments.end());
     }
 
-    /// Settled events give way, oldest first, until `size` bytes fit.
+    /// Deletes settled segments, oldest first, until `size` bytes fit.
     fn make_room(&mut self, size: u64, origin: Origin) -> Result<(), AppendError> {
         let room = self.limits.ceiling(origin, size)? - size;
         loop {
@@ -133,7 +133,7 @@ impl EventWriter {
                 return Ok(());
             };
             if !self.remove_settled(Timestamp::MAX).map_err(|e| self.failed(&e))? {
-                return Err(self.shared.hold.lock().refusal(limit, self.segments.end()));
+                return Err(self.shared.retained.lock().refusal(limit, self.segments.end()));
             }
         }
     }
@@ -163,9 +163,9 @@ impl EventWriter {
     }
 
     fn remove_settled(&mut self, written_until: Timestamp) -> io::Result<bool> {
-        let hold = self.shared.hold.lock().clone();
+        let retained = self.shared.retained.lock().clone();
         self.segments.remove_oldest(|segment| {
-            segment.last_write <= written_until && hold.is_settled(segment.offsets.clone())
+            segment.last_write <= written_until && retained.is_settled(segment.offsets.clone())
         })
     }
 

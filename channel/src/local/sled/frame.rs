@@ -53,7 +53,7 @@ pub(super) fn write(
 }
 
 impl Header {
-    /// `None` unless `bytes` start with an intact header.
+    /// Returns `None` unless `bytes` start with an intact header.
     pub fn parse(bytes: &[u8], salt: u32) -> Option<Self> {
         let (stated, rest) = bytes.get(..HEADER_LEN)?.split_first_chunk()?;
         if u32::from_le_bytes(*stated) != checksum(salt, rest) {
@@ -74,7 +74,7 @@ impl Header {
         HEADER_LEN + self.payload_len as usize
     }
 
-    /// `None` unless `bytes`, which start with this header, hold its payload intact.
+    /// Returns `None` unless `bytes`, which start with this header, hold its payload intact.
     pub fn frame<'a>(&self, bytes: &'a [u8], salt: u32) -> Option<Frame<'a>> {
         let payload = bytes.get(HEADER_LEN..self.frame_len())?;
         let intact = checksum(salt, payload) == self.payload_checksum;

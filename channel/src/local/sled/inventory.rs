@@ -30,14 +30,15 @@ pub(super) struct Listed {
 
 #[derive(Debug, Default)]
 pub(super) struct Inventory {
-    /// Empty if there is no list. The last may have grown since.
+    /// The listed segments, or none if there is no list. The last may have grown since it was
+    /// listed.
     pub segments: Vec<Listed>,
     pub end: Offset,
-    /// Open only while records come, so that an idle log spends no descriptor on it.
+    /// The file is open only while records arrive, so that an idle log spends no descriptor on it.
     file: Option<Box<dyn WritableFile>>,
 }
 
-/// It lies beside the folder, so that it outlasts the loss of that.
+/// The inventory lies beside the folder, so that it survives the folder's loss.
 fn path_of(folder: &Path) -> PathBuf {
     folder.with_extension("inventory")
 }
@@ -51,7 +52,7 @@ impl Inventory {
         }
     }
 
-    /// This must succeed before the folder is deleted.
+    /// Deletes the inventory. This must succeed before the folder is deleted.
     pub fn remove(reader: &SegmentReader) -> io::Result<()> {
         match reader.files.remove(&path_of(&reader.folder)) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
@@ -72,7 +73,8 @@ impl Inventory {
         Some(Self { segments, end: if end == !inverted { end } else { 0 }, file: None })
     }
 
-    /// The last segment's growth is in `end`, and needs no new list.
+    /// Whether the list matches `segments`. The last segment's growth is recorded in `end`, and
+    /// needs no new list.
     pub fn agrees_with(&self, segments: &[Listed]) -> bool {
         let both = self.segments.split_last().zip(segments.split_last());
         both.is_some_and(|((last, earlier), (last_now, earlier_now))| {
@@ -80,7 +82,7 @@ impl Inventory {
         })
     }
 
-    /// It may lag, so it needs no sync and may fail.
+    /// Records the end offset. That value may lag, so the write needs no sync and may fail.
     pub fn note_end(&mut self, reader: &SegmentReader, end: Offset) {
         self.end = end;
         if let Ok(file) = self.file(reader) {
@@ -88,8 +90,8 @@ impl Inventory {
         }
     }
 
-    /// On success the earlier list is durably gone, though a disk that has no room for the new one
-    /// is left with none.
+    /// Replaces the list. On success the earlier list is durably gone, though a disk that has no
+    /// room for the new one is left with none.
     pub fn save(&mut self, reader: &SegmentReader, segments: Vec<Listed>) -> io::Result<()> {
         self.end = segments.last().map_or(0, |last| last.offsets.end);
         let mut bytes = [self.end, !self.end].map(u64::to_le_bytes).as_flattened().to_vec();

@@ -13,20 +13,20 @@ use super::{EVENTS, SledLog};
 use crate::{LogError, Loss};
 
 const LOSSES: &str = "losses.json";
-/// Any further ones are added to the last.
+/// The most losses that are listed. Any further ones are merged into the last.
 const MAX_LOSSES: usize = 100;
 
 #[derive(Debug)]
 pub(super) struct Losses {
     folder: PathBuf,
     all: Mutex<Vec<Loss>>,
-    /// Whether the file is behind. Holding it is the turn to change either.
+    /// Whether the file lags behind `all`. This lock must be held to change either.
     is_unsaved: Mutex<bool>,
 }
 
 impl SledLog {
-    /// For a log that was in the folder `path`: if nothing is left of it, the log that is opened
-    /// there next reports that. This blocks.
+    /// Checks the folder `path` of a log that is known to have existed. If nothing is left of it,
+    /// this records a loss for the next log that is opened there to report. This blocks.
     pub fn note_if_lost(path: &Path) -> Result<(), LogError> {
         if Folder::is_marked(path) || path.join(EVENTS).exists() {
             return Ok(());
@@ -67,11 +67,11 @@ impl Losses {
         );
     }
 
-    /// A full disk must not keep a log from opening, so a failure to save is left to
-    /// [`save`](Self::save). This blocks.
+    /// Records a loss. A full disk must not keep a log from opening, so a failed write is left for
+    /// [`save`](Self::save) to retry. This blocks.
     pub fn note(&self, loss: Loss) {
         let (mut is_unsaved, mut all) = (self.is_unsaved.lock(), self.all.lock());
-        // A crash may have kept the last start from mending it.
+        // The same loss is found again if a crash kept the last start from repairing it.
         if all.iter().any(|known| known.cause == loss.cause) {
             return;
         }
@@ -97,7 +97,7 @@ impl Losses {
         Ok(())
     }
 
-    /// Forgets them for good, and returns them. This blocks.
+    /// Durably forgets the losses, and returns them. This blocks.
     pub fn acknowledge(&self) -> Result<Vec<Loss>, LogError> {
         let mut is_unsaved = self.is_unsaved.lock();
         if !self.all.lock().is_empty() {

@@ -64,7 +64,8 @@ use crate::{
 };
 
 const FORMAT_VERSION: u32 = 1;
-/// Each takes a thread and a buffer, and thousands of retries can fall due together.
+/// Reads from disk are limited because each takes a thread and a buffer, and thousands of retries
+/// can fall due together.
 const CONCURRENT_READS: usize = 2;
 const EVENTS: &str = "events";
 const DEAD_LETTERS: &str = "dead-letters";
@@ -78,7 +79,7 @@ pub struct SledLog {
     losses: Arc<Losses>,
     limits: Limits,
     reads: Semaphore,
-    gatherer: AppendBatcher,
+    append_batcher: AppendBatcher,
     event_writer: Arc<Worker<EventJob>>,
     state_writer: Worker<StateJob>,
     folder: Mutex<Option<Folder>>,
@@ -88,9 +89,9 @@ pub struct SledLog {
 #[derive(Debug, Default)]
 struct Shared {
     end: watch::Sender<Offset>,
-    /// Spares a reader that keeps up the trip to the disk.
+    /// The newest records, so that a reader that keeps up need not read the disk.
     recent: Mutex<RecordCache>,
-    hold: Mutex<Arc<RetainedOffsets>>,
+    retained: Mutex<Arc<RetainedOffsets>>,
     least_retention: Mutex<Weak<Duration>>,
 }
 
@@ -128,13 +129,13 @@ impl SledLog {
             files.list(&path.join(EVENTS)).map_err(failed)?.iter().any(|file| file.len > 0);
         let mut state = StateWriter::open(&path, has_events, letters, limits, shared.clone())
             .map_err(failed)?;
-        let segments = segments(EVENTS, limits.quota, state.horizon())?;
+        let segments = segments(EVENTS, limits.quota, state.first_unseen())?;
         let (events, dead_letters) = (segments.reader(), state.dead_letters());
         let mut writer = EventWriter::new(segments, limits, shared.clone());
         let event_writer =
             Arc::new(Worker::spawn("leat-events", move |jobs| writer.run(jobs)).map_err(failed)?);
         Ok(Self {
-            gatherer: AppendBatcher::start(&event_writer),
+            append_batcher: AppendBatcher::start(&event_writer),
             event_writer,
             state_writer: Worker::spawn("leat-state", move |jobs| state.run(jobs))
                 .map_err(failed)?,
@@ -154,12 +155,13 @@ impl SledLog {
         look: impl FnOnce(&SubscriberStates) -> T + Send + 'static,
     ) -> Result<T, LogError> {
         let job = |done: tokio::sync::oneshot::Sender<T>| {
-            StateJob::Inspect(Box::new(|ledger| drop(done.send(look(ledger)))))
+            StateJob::Inspect(Box::new(|subscribers| drop(done.send(look(subscribers)))))
         };
         Ok(self.state_writer.ask(job).await?)
     }
 
-    /// One segment at a time, so that progress is saved in between.
+    /// Erases the bytes of letters that have left the queue. It takes one segment at a time, so
+    /// that progress is saved in between.
     async fn erase_letters(&self) -> Result<(), LogError> {
         let mut next = Some(0);
         while let Some(from) = next {
@@ -176,7 +178,7 @@ impl SledLog {
 #[async_trait]
 impl Log for SledLog {
     async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError> {
-        self.gatherer.append(events, origin).await
+        self.append_batcher.append(events, origin).await
     }
 
     async fn end(&self, _: Partition) -> Result<Offset, LogError> {
@@ -193,7 +195,7 @@ impl Log for SledLog {
         {
             return Ok(recent.page(from.offset, max_records));
         }
-        let (events, _turn) = (self.events.clone(), self.reads.acquire().await);
+        let (events, _permit) = (self.events.clone(), self.reads.acquire().await);
         let (records, next) = unblock(move || {
             events.read(from.offset, max_records, |frame| {
                 let event = Event::from_stored(frame.payload)?;
@@ -204,9 +206,12 @@ impl Log for SledLog {
         Ok(Page { records, next })
     }
 
-    async fn subscribe(&self, who: &SubscriberSpec) -> Result<mpsc::Receiver<Ownership>, LogError> {
-        let start = who.start.offset_in(self).await?;
-        self.state_writer.ask(|done| StateJob::Subscribe(who.clone(), start, done)).await?
+    async fn subscribe(
+        &self,
+        subscriber: &SubscriberSpec,
+    ) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        let start = subscriber.start.offset_in(self).await?;
+        self.state_writer.ask(|done| StateJob::Subscribe(subscriber.clone(), start, done)).await?
     }
 
     async fn subscriber_states(
@@ -214,7 +219,7 @@ impl Log for SledLog {
         id: &SubscriberId,
     ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         let id = id.clone();
-        self.inspect(move |ledger| ledger.resumes(&id)).await
+        self.inspect(move |subscribers| subscribers.resume_states(&id)).await
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
@@ -229,14 +234,14 @@ impl Log for SledLog {
         &self,
         id: &SubscriberId,
         _: Partition,
-        rules: String,
+        filter_history: String,
     ) -> Result<(), LogError> {
-        self.change(Change::Rules(id.clone(), rules)).await
+        self.change(Change::FilterHistory(id.clone(), filter_history)).await
     }
 
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
         let key = key.to_owned();
-        self.inspect(move |ledger| ledger.metadata.get(&key).cloned()).await
+        self.inspect(move |subscribers| subscribers.metadata.get(&key).cloned()).await
     }
 
     async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
@@ -248,8 +253,8 @@ impl Log for SledLog {
     }
 
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
-        let buried = self.state_writer.ask(|done| StateJob::DeadLetter(letter, done));
-        buried.await.map_err(LogError::from)?
+        let stored = self.state_writer.ask(|done| StateJob::DeadLetter(letter, done));
+        stored.await.map_err(LogError::from)?
     }
 
     async fn dead_letters(
@@ -265,8 +270,8 @@ impl Log for SledLog {
         Ok(self.dead_letters.counts.lock().clone())
     }
 
-    async fn record_fates(&self, closures: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
-        self.change(Change::RecordFates(closures)).await
+    async fn record_fates(&self, fates: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
+        self.change(Change::RecordFates(fates)).await
     }
 
     async fn fate(
@@ -276,14 +281,14 @@ impl Log for SledLog {
         stored_at: Timestamp,
     ) -> Result<FateLookup, LogError> {
         let id = id.clone();
-        self.inspect(move |ledger| ledger.fate(&id, at.offset, stored_at)).await
+        self.inspect(move |subscribers| subscribers.fate(&id, at.offset, stored_at)).await
     }
 
     fn usage(&self) -> Option<Usage> {
-        let (hold, events) = (self.shared.hold.lock().clone(), self.events.bytes());
+        let (retained, events) = (self.shared.retained.lock().clone(), self.events.bytes());
         let letters = self.dead_letters.segments.bytes();
         let segments = self.events.segments.lock();
-        let held = segments.iter().filter(|segment| !hold.is_settled(segment.offsets.clone()));
+        let held = segments.iter().filter(|segment| !retained.is_settled(segment.offsets.clone()));
         Some(self.limits.usage(events, held.map(|segment| segment.len).sum(), letters))
     }
 

@@ -17,23 +17,23 @@ use super::losses::Losses;
 use crate::record_cache::PAGE_BYTES;
 use crate::{LogError, Offset};
 
-/// How far apart, in bytes, the remembered places of a segment lie.
-const LANDMARK_SPACING: u64 = 64 * 1024;
+/// The distance, in bytes, between the entries of a segment's sparse index.
+const INDEX_INTERVAL_BYTES: u64 = 64 * 1024;
 
 #[derive(Debug)]
 pub(super) struct SegmentReader {
     pub files: Arc<dyn Files>,
     pub folder: PathBuf,
     pub salt: u32,
-    /// Without it, damage is neither copied out nor reported.
+    /// Where losses are recorded. With `None`, damage is neither copied out nor reported.
     pub losses: Option<Arc<Losses>>,
-    /// Set by each loss, for whoever counts the records.
+    /// Set at each loss, so that the dead-letter queue knows to recount its letters.
     pub has_new_loss: AtomicBool,
     /// Damage beyond this offset may be a write that was never acknowledged, and so is no loss.
     pub promised_end: AtomicU64,
-    /// Held for writing while a segment's file is replaced.
+    /// This lock is held for writing while a segment's file is replaced.
     pub layout: RwLock<()>,
-    /// Oldest first. The writer appends to the last.
+    /// The segments, oldest first. The writer appends to the last.
     pub segments: Mutex<VecDeque<Segment>>,
 }
 
@@ -43,18 +43,19 @@ pub(super) struct Segment {
     /// The bytes that are synced.
     pub len: u64,
     pub last_write: Timestamp,
-    /// Offsets with their places in the file, noted by whoever passes, so no index is stored.
-    pub landmarks: Vec<(Offset, u64)>,
+    /// Maps some offsets to their positions in the file. Reads and writes fill it as they go, so no
+    /// index is stored.
+    pub sparse_index: Vec<(Offset, u64)>,
 }
 
 impl Segment {
     pub fn new(base: Offset, len: u64, last_write: Timestamp) -> Self {
-        Self { offsets: base..base, len, last_write, landmarks: Vec::new() }
+        Self { offsets: base..base, len, last_write, sparse_index: Vec::new() }
     }
 
-    pub fn note_landmark(&mut self, offset: Offset, position: u64) {
-        if position >= self.landmarks.last().map_or(0, |last| last.1) + LANDMARK_SPACING {
-            self.landmarks.push((offset, position));
+    pub fn index_position(&mut self, offset: Offset, position: u64) {
+        if position >= self.sparse_index.last().map_or(0, |last| last.1) + INDEX_INTERVAL_BYTES {
+            self.sparse_index.push((offset, position));
         }
     }
 }
@@ -80,7 +81,7 @@ impl SegmentReader {
 
     /// The offsets of the segment in which `offset` lies.
     pub fn segment_of(&self, offset: Offset) -> Option<Range<Offset>> {
-        self.locate(offset).map(|(offsets, _)| offsets).filter(|own| own.contains(&offset))
+        self.locate(offset).map(|(offsets, _)| offsets).filter(|offsets| offsets.contains(&offset))
     }
 
     pub fn holds(&self, offset: Offset) -> bool {
@@ -97,7 +98,7 @@ impl SegmentReader {
         let _layout = self.layout.read();
         let Some((offsets, bytes)) = self.locate(from) else { return Ok((Vec::new(), from)) };
         let (mut records, mut size, mut next) = (Vec::new(), 0, offsets.end);
-        let read_ahead = if max_records == 1 { LANDMARK_SPACING } else { PAGE_BYTES / 2 };
+        let read_ahead = if max_records == 1 { INDEX_INTERVAL_BYTES } else { PAGE_BYTES / 2 };
         let walked = self.walk(offsets.clone(), bytes, from, read_ahead, |frame, _| {
             let (offset, len) = (frame.offset, frame.payload.len() as u64);
             records.extend(decode(frame));
@@ -122,13 +123,13 @@ impl SegmentReader {
     fn locate(&self, from: Offset) -> Option<(Range<Offset>, Range<u64>)> {
         let segments = self.segments.lock();
         let segment = segments.get(segments.partition_point(|s| s.offsets.end <= from))?;
-        let passed = segment.landmarks.partition_point(|&(offset, _)| offset <= from);
-        let start = segment.landmarks[..passed].last().map_or(0, |&(_, position)| position);
+        let passed = segment.sparse_index.partition_point(|&(offset, _)| offset <= from);
+        let start = segment.sparse_index[..passed].last().map_or(0, |&(_, position)| position);
         Some((segment.offsets.clone(), start..segment.len))
     }
 
     /// Visits the intact frames of the segment with those `offsets`, within `bytes` and from offset
-    /// `from` on, each with the place where it ends. Whatever else lies there is set aside.
+    /// `from` on. `visit` also gets the file position where each ends. Damaged bytes are set aside.
     pub fn walk(
         &self,
         mut offsets: Range<Offset>,
@@ -143,13 +144,14 @@ impl SegmentReader {
             Window { reader: self, path, end, read_ahead, start: 0, bytes: Vec::new() };
         let (mut position, mut sound_until) = (bytes.start, bytes.start);
         let mut wanted = from.max(base);
-        let mut next_landmark = position + LANDMARK_SPACING;
+        let mut next_indexed = position + INDEX_INTERVAL_BYTES;
         while let head = window.at(position, HEADER_LEN)?
             && head.len() >= HEADER_LEN
         {
-            // A block that the disk wrote to the wrong place holds intact frames out of turn.
+            // The offset is checked too, since a block that the disk wrote to the wrong place holds
+            // intact frames that are out of order.
             let Some(header) =
-                Header::parse(head, self.salt).filter(|own| offsets.contains(&own.offset))
+                Header::parse(head, self.salt).filter(|header| offsets.contains(&header.offset))
             else {
                 position += 1;
                 continue;
@@ -157,9 +159,9 @@ impl SegmentReader {
             let start = position;
             position += header.frame_len() as u64;
             offsets.start = header.offset + 1;
-            if start >= next_landmark {
-                next_landmark = start + LANDMARK_SPACING;
-                self.note_landmark(base, header.offset, start);
+            if start >= next_indexed {
+                next_indexed = start + INDEX_INTERVAL_BYTES;
+                self.index_position(base, header.offset, start);
             }
             if header.offset < from {
                 sound_until = position;
@@ -177,10 +179,10 @@ impl SegmentReader {
         Ok(())
     }
 
-    fn note_landmark(&self, base: Offset, offset: Offset, position: u64) {
+    fn index_position(&self, base: Offset, offset: Offset, position: u64) {
         let mut segments = self.segments.lock();
         if let Ok(index) = segments.binary_search_by_key(&base, |segment| segment.offsets.start) {
-            segments[index].note_landmark(offset, position);
+            segments[index].index_position(offset, position);
         }
     }
 }

@@ -25,7 +25,7 @@ pub(super) const STATE: &str = "state";
 
 pub(super) enum StateJob {
     Inspect(Box<dyn FnOnce(&SubscriberStates) + Send>),
-    /// With where to start, unless at the end.
+    /// Adds a subscriber, which starts at the given offset or else at the end.
     Subscribe(
         SubscriberSpec,
         Option<Offset>,
@@ -42,7 +42,7 @@ pub(super) enum Change {
     Unsubscribe(SubscriberId),
     UnsubscribeAll,
     Checkpoint(Vec<Checkpoint>),
-    Rules(SubscriberId, String),
+    FilterHistory(SubscriberId, String),
     Metadata(String, Option<String>),
     Park(SubscriberId, Offset, Parked),
     RecordFates(Vec<(Option<u64>, Fate)>),
@@ -54,9 +54,9 @@ type Answer = Box<dyn FnOnce(Result<(), LogError>)>;
 #[derive(Debug)]
 pub(super) struct StateWriter {
     database: Database,
-    accounts: StoredStates,
-    /// Whether the hold that was last published may be out of date.
-    hold_moved: bool,
+    stored_states: StoredStates,
+    /// Whether `Shared::retained` may be out of date.
+    retained_changed: bool,
     letters: QueueWriter,
     shared: Arc<Shared>,
 }
@@ -71,7 +71,8 @@ impl StateWriter {
     ) -> io::Result<Self> {
         let path = folder.join(STATE);
         let mut database = Database::new(path.clone());
-        // An earlier state may lack a subscriber or a filter, and so pass over events.
+        // A state that was rolled back is set aside, since it may lack a subscriber or a filter and
+        // so skip events.
         if database.is_rolled_back()? {
             database = Database::new(path.clone());
             create_private_dir(&folder.join(DAMAGED))?;
@@ -80,26 +81,26 @@ impl StateWriter {
                 folder.join(DAMAGED).join(format!("{STATE}-{}", Timestamp::now().as_millisecond())),
             )?;
         }
-        let mut accounts = StoredStates::load(&mut database, has_events)?;
-        if accounts.are_lost() {
+        let mut stored_states = StoredStates::load(&mut database, has_events)?;
+        if stored_states.are_lost() {
             tracing::error!(
                 state = %path.display(),
                 "progress is missing or damaged, so every kept event is routed again"
             );
         }
-        // Also syncs what a killed process left readable but not durable.
-        accounts.save(&mut database, Batch::default())?;
-        *shared.hold.lock() = accounts.ledger.hold().into();
+        // This also syncs what a killed process left readable but not durable.
+        stored_states.save(&mut database, Batch::default())?;
+        *shared.retained.lock() = stored_states.subscribers.retained().into();
         let letters = QueueWriter::load(&mut database, letters, limits)?;
-        Ok(Self { database, accounts, hold_moved: false, letters, shared })
+        Ok(Self { database, stored_states, retained_changed: false, letters, shared })
     }
 
     pub fn dead_letters(&self) -> Arc<Queue> {
         self.letters.queue.clone()
     }
 
-    pub fn horizon(&self) -> Offset {
-        self.accounts.ledger.horizon()
+    pub fn first_unseen(&self) -> Offset {
+        self.stored_states.subscribers.first_unseen()
     }
 
     pub fn run(&mut self, jobs: Vec<StateJob>) {
@@ -109,23 +110,24 @@ impl StateWriter {
         for job in jobs {
             answers.push(match job {
                 StateJob::Inspect(look) => {
-                    look(&self.accounts.ledger);
+                    look(&self.stored_states.subscribers);
                     continue;
                 }
                 StateJob::Erase(from, done) => {
                     erasures.push((from, done));
                     continue;
                 }
-                StateJob::Subscribe(mut who, start, done) => {
-                    let (id, end) = (who.id.clone(), *self.shared.end.borrow());
+                StateJob::Subscribe(mut subscriber, start, done) => {
+                    let (id, end) = (subscriber.id.clone(), *self.shared.end.borrow());
                     let mut start = start.map_or(end, |start| start.min(end));
-                    if self.accounts.are_lost() {
-                        // It may well be an old subscriber, so it does not start as a new one.
-                        (start, who.rules) = (0, None);
+                    if self.stored_states.are_lost() {
+                        // The subscriber may have existed before the state was lost, so it starts
+                        // from the beginning.
+                        (start, subscriber.rules) = (0, None);
                     }
-                    let ownership = self.accounts.ledger.subscribe(who, start);
-                    self.accounts.note_subscriber(&id);
-                    self.hold_moved = true;
+                    let ownership = self.stored_states.subscribers.subscribe(subscriber, start);
+                    self.stored_states.note_subscriber(&id);
+                    self.retained_changed = true;
                     Box::new(|saved| drop(done.send(saved.map(|()| ownership))))
                 }
                 StateJob::Change(change, done) => {
@@ -146,40 +148,46 @@ impl StateWriter {
     }
 
     fn apply(&mut self, change: Change) {
-        // What gets parked was in flight or unread, so the hold covers it already.
-        self.hold_moved |= !matches!(
+        // An event that gets parked was in flight or unread, so its offset is retained already.
+        self.retained_changed |= !matches!(
             change,
-            Change::Park(..) | Change::Rules(..) | Change::Metadata(..) | Change::RecordFates(_)
+            Change::Park(..)
+                | Change::FilterHistory(..)
+                | Change::Metadata(..)
+                | Change::RecordFates(_)
         );
         match change {
-            Change::Unsubscribe(id) => self.accounts.unsubscribe(&id),
+            Change::Unsubscribe(id) => self.stored_states.unsubscribe(&id),
             Change::UnsubscribeAll => {
-                let ids: Vec<_> = self.accounts.ledger.accounts.keys().cloned().collect();
-                ids.iter().for_each(|id| self.accounts.unsubscribe(id));
-                let keys: Vec<_> = self.accounts.ledger.metadata.keys().cloned().collect();
-                keys.into_iter().for_each(|key| self.accounts.set_metadata(key, None));
+                let ids: Vec<_> = self.stored_states.subscribers.states.keys().cloned().collect();
+                ids.iter().for_each(|id| self.stored_states.unsubscribe(id));
+                let keys: Vec<_> =
+                    self.stored_states.subscribers.metadata.keys().cloned().collect();
+                keys.into_iter().for_each(|key| self.stored_states.set_metadata(key, None));
             }
-            Change::Checkpoint(all) => self.accounts.checkpoint(all),
-            Change::Rules(id, rules) => self.accounts.set_rules(id, rules),
-            Change::Metadata(key, text) => self.accounts.set_metadata(key, text),
-            Change::Park(id, offset, parked) => self.accounts.park(id, offset, parked),
-            Change::RecordFates(closures) => {
-                for (number, closure) in closures {
-                    number.inspect(|number| self.letters.remove(*number, &closure.burial));
-                    self.accounts.record_fates(closure);
+            Change::Checkpoint(all) => self.stored_states.checkpoint(all),
+            Change::FilterHistory(id, filter_history) => {
+                self.stored_states.set_filter_history(id, filter_history)
+            }
+            Change::Metadata(key, text) => self.stored_states.set_metadata(key, text),
+            Change::Park(id, offset, parked) => self.stored_states.park(id, offset, parked),
+            Change::RecordFates(fates) => {
+                for (number, fate) in fates {
+                    number.inspect(|number| self.letters.remove(*number, &fate.burial));
+                    self.stored_states.record_fate(fate);
                 }
             }
         }
     }
 
     fn commit(&mut self) -> Result<(), LogError> {
-        if !self.letters.is_saved() || !self.accounts.is_saved() {
+        if !self.letters.is_saved() || !self.stored_states.is_saved() {
             self.letters.commit(&mut self.database, |database, batch| {
-                self.accounts.save(database, batch)
+                self.stored_states.save(database, batch)
             })?;
         }
-        if std::mem::take(&mut self.hold_moved) {
-            *self.shared.hold.lock() = self.accounts.ledger.hold().into();
+        if std::mem::take(&mut self.retained_changed) {
+            *self.shared.retained.lock() = self.stored_states.subscribers.retained().into();
         }
         Ok(())
     }

@@ -13,9 +13,9 @@ const READ_AHEAD: u64 = 1024 * 1024;
 
 #[derive(Debug)]
 pub(super) struct Survey {
-    /// Oldest first. The last ends with its last sound record.
+    /// The segments, oldest first. The last ends with its last intact record.
     pub segments: Vec<Segment>,
-    /// Each with the first offset of its segment.
+    /// The losses, each with the first offset of its segment.
     pub losses: Vec<(Offset, Loss)>,
     /// The first offset that has never been given out.
     pub end: Offset,
@@ -48,7 +48,8 @@ impl Survey {
         Ok(survey)
     }
 
-    /// Looks for a segment that had those `offsets`, and at least `len` bytes.
+    /// Checks for a segment that had those `offsets` and at least `len` bytes, and records a loss
+    /// if it is missing or cut short.
     fn compare(
         &mut self,
         reader: &SegmentReader,
@@ -59,11 +60,11 @@ impl Survey {
         let base = offsets.start;
         self.end = self.end.max(offsets.end);
         let (until, later) = {
-            let place = self.segments.partition_point(|own| own.offsets.start <= base);
-            self.segments.split_at_mut(place)
+            let index = self.segments.partition_point(|segment| segment.offsets.start <= base);
+            self.segments.split_at_mut(index)
         };
         offsets.end = later.first().map_or(offsets.end, |next| offsets.end.min(next.offsets.start));
-        let Some(found) = until.last_mut().filter(|own| own.offsets.start == base) else {
+        let Some(found) = until.last_mut().filter(|segment| segment.offsets.start == base) else {
             self.losses.push((base, reader.loss(base, "is missing", offsets)));
             return Ok(());
         };
@@ -82,7 +83,7 @@ impl Survey {
     }
 }
 
-/// The place and the offset after a segment's last sound record.
+/// Returns the file position and the offset that follow a segment's last intact record.
 fn sound_part(reader: &SegmentReader, segment: &Segment) -> io::Result<(u64, Offset)> {
     let (base, mut sound) = (segment.offsets.start, (0, segment.offsets.start));
     reader.walk(base..Offset::MAX, 0..segment.len, 0, READ_AHEAD, |frame, frame_end| {
@@ -92,8 +93,9 @@ fn sound_part(reader: &SegmentReader, segment: &Segment) -> io::Result<(u64, Off
     Ok(sound)
 }
 
-/// The loss that shows when subscribers have passed `horizon`, and the log ends before that.
-pub(super) fn loss_before(horizon: Offset, end: Offset) -> Option<Loss> {
-    let count = horizon.checked_sub(end).filter(|count| *count > 0)?;
+/// Returns a loss if the log's `end` lies before `first_unseen`, an offset that subscribers have
+/// reached.
+pub(super) fn loss_before(first_unseen: Offset, end: Offset) -> Option<Loss> {
+    let count = first_unseen.checked_sub(end).filter(|count| *count > 0)?;
     Some(Loss::new(format!("its last {count} event(s) are missing"), count))
 }

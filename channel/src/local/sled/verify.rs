@@ -26,7 +26,7 @@ const READ_AHEAD: u64 = 1024 * 1024;
 #[derive(Debug, Default)]
 pub struct Inspection {
     pub events: u64,
-    /// Some may have left the queue, and wait for the rest of their segment.
+    /// The letters in the files. Some may have left the queue without being erased yet.
     pub dead_letters: u64,
     pub subscribers: usize,
     pub problems: Vec<String>,
@@ -44,31 +44,31 @@ impl SledLog {
         let (folder, mut found) = (Folder::open(path, FORMAT_VERSION)?, Inspection::default());
         let failed = |cause| LogError::io("read", path, &cause);
         let (events, end) = found
-            .segments(&folder, EVENTS, |own| Event::from_stored(own).is_some())
+            .segments(&folder, EVENTS, |payload| Event::from_stored(payload).is_some())
             .map_err(failed)?;
         let earlier_problems = found.problems.len();
         let (letters, letters_end) = found
-            .segments(&folder, DEAD_LETTERS, |own| DeadLetter::from_stored(own).is_some())
+            .segments(&folder, DEAD_LETTERS, |payload| DeadLetter::from_stored(payload).is_some())
             .map_err(failed)?;
         let are_letters_reported = found.problems.len() > earlier_problems;
         (found.events, found.dead_letters) = (events, letters);
         let (state, lost) =
             (path.join(STATE), "its progress is lost, so every kept event will be routed again");
         let look = |copy: &mut Database| {
-            let accounts = StoredStates::load(copy, events > 0)?;
-            let is_lost = copy.is_rolled_back()? || accounts.are_lost();
-            Ok((accounts, is_lost, missing_letters(copy, letters, letters_end)?))
+            let stored_states = StoredStates::load(copy, events > 0)?;
+            let is_lost = copy.is_rolled_back()? || stored_states.are_lost();
+            Ok((stored_states, is_lost, missing_letters(copy, letters, letters_end)?))
         };
         match Database::peek(&state, look) {
             Err(_) if !state.exists() => found.problems.push(lost.into()),
             Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
             Ok((_, true, _)) => found.problems.push(lost.into()),
-            Ok((accounts, _, missing_letters)) => {
+            Ok((stored_states, _, missing_letters)) => {
                 if missing_letters > 0 && !are_letters_reported {
                     found.problems.push(loss_of(missing_letters).cause);
                 }
-                found.subscribers = accounts.ledger.accounts.len();
-                found.problems.extend(loss_before(accounts.ledger.horizon(), end).map(|own| own.cause));
+                found.subscribers = stored_states.subscribers.states.len();
+                found.problems.extend(loss_before(stored_states.subscribers.first_unseen(), end).map(|loss| loss.cause));
             }
         }
         for Loss { cause, .. } in Self::losses_in(path) {
@@ -118,13 +118,15 @@ impl Inspection {
             )?;
             if let bytes @ 1.. = file.len - sound_bytes {
                 let is_tail = sound_until == sound_bytes && next.is_none();
-                let meaning = match losses.extract_if(.., |(own, _)| *own == base).next() {
-                    Some((_, loss)) => format!("; {}", loss.cause),
-                    None if is_tail => {
-                        "; at the very end, that may be only a write that a crash cut short".into()
-                    }
-                    None => String::new(),
-                };
+                let meaning =
+                    match losses.extract_if(.., |(segment_base, _)| *segment_base == base).next() {
+                        Some((_, loss)) => format!("; {}", loss.cause),
+                        None if is_tail => {
+                            "; at the very end, that may be only a write that a crash cut short"
+                                .into()
+                        }
+                        None => String::new(),
+                    };
                 self.problems.push(format!(
                     "{bytes} byte(s) of {name}/{} are no sound record{meaning}",
                     file.name

@@ -20,7 +20,8 @@ use crate::{LogError, Offset};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 /// Recovery reads the last segment whole, so this bounds the time it takes.
 const MAX_SEGMENT_BYTES: u64 = 32 * 1024 * 1024;
-/// With more than this, a sync costs little beside the write, and fresh memory costs much.
+/// The size at which a batch is written. Beyond it, a sync costs little compared with the write,
+/// while allocating more memory costs a lot.
 const BUFFER_BYTES: usize = 1024 * 1024;
 
 #[derive(Debug)]
@@ -42,8 +43,9 @@ pub(super) struct SegmentWriter {
 }
 
 impl SegmentWriter {
-    /// Drops a torn tail, notes what is missing, and goes on from no lower than `first_unused`.
-    /// The inventory stays as it was until [`update_inventory`](Self::update_inventory).
+    /// Opens a folder of segments: it drops a torn tail, records what is missing, and continues at
+    /// an offset no lower than `first_unused`. The inventory stays as it was until
+    /// [`update_inventory`](Self::update_inventory).
     pub fn recover(
         reader: Arc<SegmentReader>,
         quota: u64,
@@ -77,7 +79,8 @@ impl SegmentWriter {
         };
         writer.file = Some(writer.reopen()?);
         if is_short {
-            // The new name keeps the lost offsets from being given out, or reported, again.
+            // A new segment's file name keeps the lost offsets from being assigned, or reported,
+            // again.
             writer.start_segment()?;
         }
         Ok(writer)
@@ -131,7 +134,7 @@ impl SegmentWriter {
         self.total += self.staged.len() as u64;
         if let Some(last) = self.reader.segments.lock().back_mut() {
             (last.offsets.end, last.len, last.last_write) = (self.end, self.len, Timestamp::now());
-            last.note_landmark(first, position);
+            last.index_position(first, position);
         }
         self.inventory.note_end(&self.reader, self.end);
         Ok(())
@@ -147,11 +150,11 @@ impl SegmentWriter {
     }
 
     fn start_segment(&mut self) -> io::Result<()> {
-        // What a failed write left behind must go before the file is left for good.
+        // Whatever a failed write left behind must be cut off before the file is closed for good.
         self.take_file()?;
         (self.base, self.len) = (self.end, 0);
         self.reader.segments.lock().push_back(Segment::new(self.base, 0, Timestamp::now()));
-        // The new name is what keeps the offset once every older segment is deleted.
+        // The new file's name preserves the end offset once every older segment is deleted.
         self.file = Some(self.reopen()?);
         Ok(())
     }
@@ -159,10 +162,10 @@ impl SegmentWriter {
     /// Deletes the oldest segment that is `expendable`, and says whether there was one.
     pub fn remove_oldest(&mut self, expendable: impl Fn(&Segment) -> bool) -> io::Result<bool> {
         let segments = self.reader.segments.lock();
-        let is_it = |segment: &Segment| {
+        let is_removable = |segment: &Segment| {
             (segment.len > 0 || segment.offsets.start != self.base) && expendable(segment)
         };
-        let Some(index) = segments.iter().position(is_it) else { return Ok(false) };
+        let Some(index) = segments.iter().position(is_removable) else { return Ok(false) };
         let (base, len) = (segments[index].offsets.start, segments[index].len);
         drop(segments);
         if base == self.base {
@@ -185,7 +188,8 @@ impl SegmentWriter {
         !self.inventory.segments.is_empty()
     }
 
-    /// An inventory that lags raises no alarm, so a failure is left to the next call.
+    /// Saves the inventory if it has changed. One that lags reports no false loss, so a failure is
+    /// left for the next call to retry.
     pub fn update_inventory(&mut self) {
         let listed = self.listed();
         // Without a file, the last segment may not exist yet.
@@ -216,15 +220,19 @@ impl SegmentWriter {
 
     fn listed(&self) -> Vec<Listed> {
         let segments = self.reader.segments.lock();
-        segments.iter().map(|own| Listed { offsets: own.offsets.clone(), len: own.len }).collect()
+        segments
+            .iter()
+            .map(|segment| Listed { offsets: segment.offsets.clone(), len: segment.len })
+            .collect()
     }
 
     fn take_file(&mut self) -> io::Result<Box<dyn WritableFile>> {
         self.file.take().map_or_else(|| self.reopen(), Ok)
     }
 
-    /// After a failed sync the kernel may hold pages that it will never write, so all that lies
-    /// beyond the synced length is cut off. The sync that follows is the probe of the disk.
+    /// Opens the last segment's file. After a failed sync the kernel may hold pages that it will
+    /// never write, so everything beyond the synced length is cut off. The sync that follows tests
+    /// whether the disk works again.
     fn reopen(&self) -> io::Result<Box<dyn WritableFile>> {
         let mut file = self.reader.files.open(&self.reader.path(self.base))?;
         file.truncate(self.len)?;

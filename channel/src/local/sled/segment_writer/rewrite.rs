@@ -19,7 +19,7 @@ impl SegmentWriter {
         }
         self.file = Some(self.take_file()?);
         let (reader, mut listed) = (self.reader(), self.listed());
-        let Some(index) = listed.iter().position(|own| own.offsets.start == base) else {
+        let Some(index) = listed.iter().position(|segment| segment.offsets.start == base) else {
             return Ok(());
         };
         let (partial, before) = (reader.folder.join(REWRITE), listed[index].len);
@@ -32,10 +32,10 @@ impl SegmentWriter {
             let _layout = reader.layout.write();
             reader.files.rename(&partial, &reader.path(base))?;
             let segment = &mut reader.segments.lock()[index];
-            (segment.len, segment.landmarks) = (len, Vec::new());
+            (segment.len, segment.sparse_index) = (len, Vec::new());
         }
         self.total = self.total - before + len;
-        // Opening makes the name durable.
+        // Opening the file makes the rename durable.
         reader.files.open(&reader.path(base)).map(drop)
     }
 }
