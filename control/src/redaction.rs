@@ -8,7 +8,8 @@ use crate::store::LAST_APPLIED;
 
 const MASK: &str = "***";
 
-/// Looks at every text, since a URL can stand in a destination, an `env` value or a ConfigMap.
+/// Returns a copy with the credentials in URLs masked. It searches every string, since a URL can
+/// appear in a destination, an `env` value or a ConfigMap.
 pub(crate) fn without_passwords(object: &Object) -> Object {
     let mut shown = object.clone();
     shown.content.values_mut().chain(shown.status.fields.values_mut()).for_each(mask_all);
@@ -34,7 +35,8 @@ fn mask_all(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(mask_all),
         Value::Object(fields) => {
             for (name, value) in fields {
-                // A destination's parser takes more than a search would, such as a space in a password.
+                // A `uri` is parsed as a destination would be, since the parser accepts more than
+                // the text search finds, such as a space in a password.
                 let url =
                     value.as_str().filter(|_| name == "uri").and_then(|uri| Url::parse(uri).ok());
                 match url.filter(|url| !url.username().is_empty() || url.password().is_some()) {
@@ -50,7 +52,8 @@ fn mask_all(value: &mut Value) {
     }
 }
 
-/// The user goes too, since some services take a token in its place.
+/// Masks the user and password of every URL in `text`. The user is masked too, since some services
+/// take a token in its place.
 pub(crate) fn masked(text: &str) -> String {
     let mut parts = text.split("://");
     let mut shown = parts.next().unwrap_or_default().to_owned();

@@ -13,16 +13,19 @@ use super::{Api, ApiError, Role};
 use crate::store::StoreError;
 
 impl Api {
-    /// Take it before checking a token, so that a rotation cannot fall between the two.
-    pub(super) fn term(&self) -> CancellationToken {
-        self.term.lock().clone()
+    /// Returns a token that is cancelled when the server stops or the bearer tokens are rotated.
+    /// Call this before checking a bearer token, so that a rotation between the two steps is not
+    /// missed.
+    pub(super) fn cancellation(&self) -> CancellationToken {
+        self.cancellation.lock().clone()
     }
 
     pub(super) async fn rotate_tokens(self: Arc<Self>) -> Result<Response, ApiError> {
         let rotate = move || {
             self.credentials.rotate()?;
             self.sessions.close_all();
-            std::mem::replace(&mut *self.term.lock(), self.operations.stop.child_token()).cancel();
+            std::mem::replace(&mut *self.cancellation.lock(), self.operations.stop.child_token())
+                .cancel();
             Ok::<_, std::io::Error>(())
         };
         let rotated = leat_platform::unblock(rotate).await.map_err(StoreError::from)?;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::{Api, ApiError, MAX_BODY_BYTES};
 use crate::store::{Applier, Transaction};
 
-/// As much as a manifest file may expand to.
+/// The largest request, which is as much as a manifest file may expand to.
 pub(super) const MAX_APPLY_BYTES: usize = 64 * 1024 * 1024;
 
 #[derive(Deserialize)]
@@ -62,7 +62,7 @@ fn key_of(document: &Value) -> Result<Key, ApiError> {
         Kind::find(api_version, kind).filter(|kind| !kind.is_transient).ok_or_else(|| {
             ApiError::bad_request(format!("a {kind:?} of {api_version:?} cannot be applied"))
         })?;
-    let namespace = Some(text("/metadata/namespace")).filter(|it| !it.is_empty());
+    let namespace = Some(text("/metadata/namespace")).filter(|name| !name.is_empty());
     let key = Key::new(kind, namespace.unwrap_or("default"), text("/metadata/name"));
     if document.to_string().len() > MAX_BODY_BYTES {
         let message = format!("{key} is too large; a resource may have {MAX_BODY_BYTES} bytes");
@@ -71,8 +71,15 @@ fn key_of(document: &Value) -> Result<Key, ApiError> {
     Ok(key)
 }
 
-/// What the server changes by itself does not count.
+/// The parts of a resource that show whether an apply changed it. Fields that the server changes by
+/// itself, such as the status, are left out.
 fn as_written(object: &Object) -> impl PartialEq {
-    let own = &object.metadata;
-    (own.generation, &own.labels, &own.annotations, &own.owner_references, own.deletion_timestamp)
+    let metadata = &object.metadata;
+    (
+        metadata.generation,
+        &metadata.labels,
+        &metadata.annotations,
+        &metadata.owner_references,
+        metadata.deletion_timestamp,
+    )
 }

@@ -20,7 +20,7 @@ fn authority() -> CertificateParams {
     params
 }
 
-/// A new authority's certificate and key, in PEM.
+/// Returns the certificate and key of a new authority, in PEM.
 pub(super) fn generate() -> Result<(String, String), AnyError> {
     let key = KeyPair::generate()?;
     Ok((authority().self_signed(&key)?.pem(), key.serialize_pem()))

@@ -10,7 +10,7 @@ use crate::store::StoreError;
 
 #[derive(Debug)]
 pub(super) struct Body {
-    /// In lower case, without parameters.
+    /// The content type in lower case, without parameters.
     pub media_type: String,
     bytes: Bytes,
 }

@@ -1,5 +1,6 @@
-//! The console, on the admin listener. Its pages hold no data: they ask the operations for it, with a
-//! token that only the API gives out. That is no cookie, so no other site can make use of it.
+//! The console, served on the admin listener. Its pages hold no data: they fetch it from the
+//! operations, with a session token that only the API gives out. The token is not a cookie, so no
+//! other site can make use of it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -45,7 +46,8 @@ const FILES: &[(&str, &str)] = files![
     "views/trace.js"
 ];
 
-/// They end with the process.
+/// The console's sessions, newest first. They are kept only in memory, so they end with the
+/// process.
 #[derive(Default)]
 pub(super) struct Sessions(Mutex<VecDeque<(String, Role, Instant)>>);
 
@@ -64,15 +66,16 @@ impl Sessions {
     fn role_of(&self, token: &str) -> Option<Role> {
         let all = self.0.lock();
         all.iter()
-            .find(|(own, _, since)| is_same(own, token) && since.elapsed() < SESSION_LIFETIME)
+            .find(|(known, _, since)| is_same(known, token) && since.elapsed() < SESSION_LIFETIME)
             .map(|(_, role, _)| *role)
     }
 }
 
-/// A name in DNS may be another site's, pointed at this machine to pass for its own origin.
+/// Whether the request's host is an IP address or `localhost`. Any other name could belong to a
+/// site that has pointed it at this machine to get same-origin access (DNS rebinding).
 fn is_for_this_machine(request: &Request) -> bool {
     let host =
-        request.headers().get(HOST).and_then(|own| own.to_str().ok()).or(request.uri().host());
+        request.headers().get(HOST).and_then(|value| value.to_str().ok()).or(request.uri().host());
     let url = host.and_then(|host| Url::parse(&format!("http://{host}")).ok());
     url.is_some_and(|url| url.domain().is_none_or(|name| name == "localhost"))
 }
@@ -99,7 +102,7 @@ async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
     }
     let path = request.uri().path().trim_start_matches('/').to_owned();
     if let Some(name) = path.strip_prefix("leat/v1/").filter(|_| request.method() == Method::POST) {
-        let term = api.term();
+        let cancellation = api.cancellation();
         let role = bearer(request.headers()).and_then(|token| api.sessions.role_of(token));
         let role = role.ok_or_else(|| {
             ApiError::new(
@@ -108,7 +111,7 @@ async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
                 "sign in with the link that `leat console` prints",
             )
         })?;
-        return operations::serve(api, role, &term, name, request).await;
+        return operations::serve(api, role, &cancellation, name, request).await;
     }
     let wanted = if path.is_empty() { "index.html" } else { &path };
     let (name, text) =

@@ -22,7 +22,7 @@ const SECRETS: &str = "credentials.json";
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
     Admin,
-    /// It changes nothing, and sees no Secret.
+    /// This role can change nothing, and cannot read Secrets.
     Reader,
 }
 
@@ -40,13 +40,14 @@ struct Secrets {
 pub struct Credentials {
     pub tls: Arc<ServerConfig>,
     secrets: RwLock<Secrets>,
-    /// Held while the files in it are written.
+    /// The lock is held while the credential files in this folder are written.
     data_dir: Mutex<PathBuf>,
     address: SocketAddr,
 }
 
 impl Credentials {
-    /// Also writes the kubeconfigs, for clients that reach the API at `address`. Blocks.
+    /// Loads or creates the credentials, and writes the kubeconfigs for clients that reach the API
+    /// at `address`. Blocks.
     pub fn prepare(data_dir: &Path, address: SocketAddr) -> io::Result<Self> {
         let secrets = match std::fs::read(data_dir.join(SECRETS)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -67,7 +68,7 @@ impl Credentials {
     pub(super) fn role_of(&self, token: &str) -> Option<Role> {
         let secrets = self.secrets.read();
         let roles = [(&secrets.token, Role::Admin), (&secrets.read_only_token, Role::Reader)];
-        roles.into_iter().find(|(own, _)| is_same(own, token)).map(|(_, role)| role)
+        roles.into_iter().find(|(known, _)| is_same(known, token)).map(|(_, role)| role)
     }
 
     /// Replaces both tokens. Blocks.
@@ -78,7 +79,7 @@ impl Credentials {
             read_only_token: new_token(),
             ..self.secrets.read().clone()
         };
-        // After a failure half-way, the files are to hold the tokens that work.
+        // If writing fails half-way, the old tokens stay valid, so the files are restored to them.
         new.write(&data_dir, self.address)
             .inspect_err(|_| drop(self.secrets.read().write(&data_dir, self.address)))?;
         *self.secrets.write() = new;
@@ -87,7 +88,8 @@ impl Credentials {
 }
 
 impl Secrets {
-    /// What is right already is left, so that a server can start on a full disk.
+    /// Writes the secrets and both kubeconfigs. A file that already has the right content is left
+    /// alone, so that a server can start on a full disk.
     fn write(&self, data_dir: &Path, address: SocketAddr) -> io::Result<()> {
         let files = [
             (SECRETS, serde_json::to_string(self)?),

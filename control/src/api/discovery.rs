@@ -99,7 +99,8 @@ fn resources(group: &str, version: &str) -> Option<Value> {
     }))
 }
 
-/// kn finds the kinds of source and channel by the labels on their definitions.
+/// Lists CustomResourceDefinitions, because kn finds the kinds of source and channel by their
+/// labels.
 fn definitions(selector: &Selector) -> Value {
     let api_version = "apiextensions.k8s.io/v1";
     let define = |kind: &&Kind| {

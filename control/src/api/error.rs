@@ -42,7 +42,7 @@ impl ApiError {
         })
     }
 
-    /// In Kubernetes' wording, which scripts match on.
+    /// An error about one resource, in Kubernetes' wording, which scripts match on.
     fn about(key: &Key, code: StatusCode, reason: &'static str, what: &str) -> Self {
         let message = format!("{} {:?} {what}", key.kind.qualify(key.kind.plural), key.name);
         let details = json!({"name": key.name, "group": key.kind.group, "kind": key.kind.plural});

@@ -1,4 +1,5 @@
-//! The `log` of a Pod, as in Kubernetes; and of anything else that runs programs, across its instances.
+//! Serves the `log` subresource. A Pod's log is as in Kubernetes. Any other resource that runs
+//! programs has one too, which merges the output of its instances.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -36,7 +37,7 @@ struct Options {
     tail_lines: Option<usize>,
     since_seconds: Option<u32>,
     since_time: Option<Timestamp>,
-    /// Leat's own: each line starts with its instance.
+    /// Starts each line with the name of its instance. Kubernetes does not have this option.
     prefix: bool,
 }
 
@@ -44,7 +45,7 @@ struct Reader {
     api: Arc<Api>,
     key: Key,
     options: Options,
-    /// The last line that was read of each workload.
+    /// The number of the last line that was read from each workload.
     read: HashMap<Key, u64>,
 }
 
@@ -56,7 +57,7 @@ pub(super) fn serve(api: Arc<Api>, key: Key, uri: &Uri) -> Result<Response, ApiE
     }
     let Query(options) =
         Query::try_from_uri(uri).map_err(|error| ApiError::bad_request(error.body_text()))?;
-    let (printed, stop) = (api.runtime.serving.printed(), api.term());
+    let (printed, stop) = (api.runtime.serving.printed(), api.cancellation());
     let mut reader = Reader { api, key, options, read: HashMap::new() };
     let mut lines = reader.new_lines().ok_or_else(|| StoreError::NotFound(reader.key.clone()))?;
     let options = &reader.options;
@@ -92,7 +93,7 @@ pub(super) fn owner_of(pod: &Object) -> Option<Key> {
 }
 
 impl Reader {
-    /// `None` once the resource is gone.
+    /// Returns the lines printed since the last call, or `None` once the resource is gone.
     fn new_lines(&mut self) -> Option<Vec<Line>> {
         let object = self.api.store.get(&self.key)?;
         let (mut lines, earlier) = (Vec::new(), std::mem::take(&mut self.read));
@@ -103,7 +104,7 @@ impl Reader {
                 .runtime
                 .serving
                 .workload(&key.to_string())
-                .map(|own| own.output.after(after));
+                .map(|workload| workload.output.after(after));
             self.read
                 .insert(key, new.iter().flatten().next_back().map_or(after, |line| line.number));
             lines.extend(new.into_iter().flatten());
@@ -123,7 +124,7 @@ impl Reader {
 
     fn workloads(&self, object: &Object) -> Vec<Key> {
         let Key { kind, namespace, name } = &self.key;
-        let is_own = |other: &Arc<Object>| {
+        let is_child = |other: &Arc<Object>| {
             other.is_owned_by(object)
                 || (*kind == &KNATIVE_SERVICE && other.label(marks::SERVICE) == name)
         };
@@ -133,8 +134,8 @@ impl Reader {
                 .list(kind, Some(namespace))
                 .0
                 .into_iter()
-                .filter(is_own)
-                .map(|own| own.key())
+                .filter(is_child)
+                .map(|child| child.key())
         };
         match *kind {
             kind if kind == &POD => owner_of(object).into_iter().collect(),

@@ -1,5 +1,5 @@
-//! The part of the Kubernetes API that kubectl and kn use, where one set of handlers serves every kind;
-//! and Leat's own operations.
+//! Serves the part of the Kubernetes API that kubectl and kn use, with one set of handlers for
+//! every kind, and also Leat's own operations.
 
 mod access;
 mod apply;
@@ -43,7 +43,7 @@ use crate::operations::Operations;
 use crate::reconcile::Runtime;
 use crate::store::Store;
 
-/// Kubernetes' own limit.
+/// Kubernetes has the same limit.
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -54,8 +54,9 @@ pub struct Api {
     credentials: Credentials,
     sessions: Sessions,
     console_url: String,
-    /// Ends the watches and operations: at a stop, which they would hold up, and when tokens are rotated.
-    term: Mutex<CancellationToken>,
+    /// Cancelling this ends the running watches and operations. That happens when the server stops,
+    /// since they would delay the stop, and when the bearer tokens are rotated.
+    cancellation: Mutex<CancellationToken>,
 }
 
 impl Api {
@@ -64,7 +65,7 @@ impl Api {
         credentials: Credentials,
         console_url: String,
     ) -> Arc<Self> {
-        let (store, runtime, term) = (
+        let (store, runtime, cancellation) = (
             operations.store.clone(),
             operations.runtime.clone(),
             operations.stop.child_token().into(),
@@ -76,7 +77,7 @@ impl Api {
             credentials,
             sessions: Sessions::default(),
             console_url,
-            term,
+            cancellation,
         })
     }
 
@@ -90,7 +91,7 @@ impl Api {
 }
 
 async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, ApiError> {
-    let (term, role) = (api.term(), api.authenticate(request.headers())?);
+    let (cancellation, role) = (api.cancellation(), api.authenticate(request.headers())?);
     let (method, uri, headers) =
         (request.method().clone(), request.uri().clone(), request.headers().clone());
     let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
@@ -105,11 +106,11 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
         (&Method::POST, ["leat", "v1", "apply"]) => {
             role.must_be_admin()?;
-            let body = read_body(request, apply::MAX_APPLY_BYTES, &term).await?;
+            let body = read_body(request, apply::MAX_APPLY_BYTES, &cancellation).await?;
             return apply::serve(&api, body).await;
         }
         (&Method::POST, ["leat", "v1", name]) => {
-            return operations::serve(api, role, &term, name, request).await;
+            return operations::serve(api, role, &cancellation, name, request).await;
         }
         _ => {}
     }
@@ -131,18 +132,19 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
         return read::serve(api, target).await;
     }
-    let body = read_body(request, MAX_BODY_BYTES, &term).await?;
+    let body = read_body(request, MAX_BODY_BYTES, &cancellation).await?;
     write::serve(&api, &method, target, body::Body::new(&headers, body)).await
 }
 
-/// A body that is held back must not carry its token past the end of its `term`.
+/// Reads the body, but gives up on `cancellation`. Otherwise a client could delay its body, and
+/// have the request run after its bearer token was rotated.
 async fn read_body(
     request: Request,
     limit: usize,
-    term: &CancellationToken,
+    cancellation: &CancellationToken,
 ) -> Result<Bytes, ApiError> {
     let body = timeout(BODY_TIMEOUT, axum::body::to_bytes(request.into_body(), limit));
-    match term.run_until_cancelled(body).await {
+    match cancellation.run_until_cancelled(body).await {
         Some(Ok(read)) => read.map_err(|error| {
             let message = format!("{error}; a request may have {limit} bytes");
             ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", message)

@@ -20,26 +20,26 @@ static RUNNING: Semaphore = Semaphore::const_new(64);
 pub(super) async fn serve(
     api: Arc<Api>,
     role: Role,
-    term: &CancellationToken,
+    cancellation: &CancellationToken,
     name: &str,
     request: Request,
 ) -> Result<Response, ApiError> {
     if !Operations::READING.contains(&name) {
         role.must_be_admin()?;
     }
-    let request = read_body(request, MAX_BODY_BYTES, term).await?;
-    let turn = RUNNING.try_acquire().map_err(|_| {
+    let request = read_body(request, MAX_BODY_BYTES, cancellation).await?;
+    let permit = RUNNING.try_acquire().map_err(|_| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             "TooManyRequests",
             "too many operations are under way; try again later",
         )
     })?;
-    let ((reporter, lines), name) = (Reporter::new(term.child_token()), name.to_owned());
-    let listening = reporter.gone.clone().drop_guard();
+    let ((reporter, lines), name) = (Reporter::new(cancellation.child_token()), name.to_owned());
+    let listening = reporter.cancellation.clone().drop_guard();
     tokio::spawn(async move {
         let outcome = api.operations.run(&name, &request, &reporter).await;
-        drop(turn);
+        drop(permit);
         reporter.finish(outcome).await;
     });
     let lines = stream::unfold((lines, listening), async |(mut lines, listening)| {

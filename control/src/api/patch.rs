@@ -1,4 +1,4 @@
-//! The three kinds of patch.
+//! JSON patches, merge patches and strategic merge patches.
 
 use axum::http::StatusCode;
 use serde_json::{Map, Value};
@@ -20,7 +20,8 @@ const MERGE_KEYS: [(&str, &str); 6] = [
     ("volumeMounts", "mountPath"),
 ];
 const MAX_OPERATIONS: usize = 1000;
-/// Each `copy` can double the document, and each operation can deepen it.
+/// Copies and path depth are limited, because each `copy` can double the document's size and each
+/// operation can nest it deeper.
 const MAX_COPIES: usize = 4;
 const MAX_POINTER_DEPTH: usize = 48;
 
@@ -64,7 +65,8 @@ fn operations(live: &mut Value, patch: Value) -> Result<(), ApiError> {
     json_patch::patch(live, &patch).map_err(|error| invalid(&error))
 }
 
-/// A merge patch, but for `$` directives and the lists in [`MERGE_KEYS`].
+/// Applies a strategic merge patch. It works like a merge patch, except for `$` directives and the
+/// lists in [`MERGE_KEYS`].
 fn strategic(live: &mut Value, patch: &Value) {
     let Some(fields) = patch.as_object() else { return live.clone_from(patch) };
     if !live.is_object() || patch["$patch"] == "replace" {

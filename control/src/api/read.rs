@@ -18,7 +18,7 @@ pub(super) async fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Res
         let object = api.store.get(&key).ok_or(StoreError::NotFound(key))?;
         return Ok(Json(table::one(&request, &request.visible(&object))).into_response());
     }
-    // A long list takes a while to write out.
+    // A long list takes a while to serialise, so that is done on a blocking thread.
     Ok(unblock(move || list(&api, &request)).await.map_err(StoreError::from)?)
 }
 

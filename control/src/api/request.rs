@@ -42,11 +42,11 @@ impl Options {
 #[derive(Debug)]
 pub(super) struct ResourceRequest {
     pub kind: &'static Kind,
-    /// As the path has it, and so as the answer must.
+    /// The API version in the request's path, which the response must use too.
     pub api_version: String,
     pub namespace: Option<String>,
     pub name: Option<String>,
-    /// Such as `status` or `log`.
+    /// The subresource in the path, such as `status` or `log`.
     pub subresource: Option<String>,
     pub wants_table: bool,
     pub options: Options,
@@ -78,7 +78,7 @@ impl ResourceRequest {
             return Err(ApiError::no_such_path());
         };
         let name = rest.get(1).copied();
-        let is_it = |kind: &&Kind| {
+        let is_requested = |kind: &&Kind| {
             let scope_fits = if kind.namespaced {
                 namespace.is_some() || name.is_none()
             } else {
@@ -89,7 +89,8 @@ impl ResourceRequest {
                 && kind.versions.contains(&version)
                 && scope_fits
         };
-        let kind = kinds::ALL.iter().copied().find(is_it).ok_or_else(ApiError::no_such_path)?;
+        let kind =
+            kinds::ALL.iter().copied().find(is_requested).ok_or_else(ApiError::no_such_path)?;
         let options = Options::of(uri)?;
         let accept =
             headers.get(ACCEPT).and_then(|accept| accept.to_str().ok()).unwrap_or_default();
@@ -111,10 +112,12 @@ impl ResourceRequest {
         Key::new(self.kind, self.namespace.as_deref().unwrap_or("default"), name)
     }
 
-    /// The resource as this caller may see it, if the request selects it. It is masked first, or
-    /// a field selector could test guesses at a password.
+    /// Returns the resource as this caller may see it, if the request selects it. Passwords are
+    /// masked first, because a field selector could otherwise test guesses at one.
     pub fn select(&self, object: &Arc<Object>) -> Option<Arc<Object>> {
-        (object.kind == self.kind).then(|| self.visible(object)).filter(|own| self.selects(own))
+        (object.kind == self.kind)
+            .then(|| self.visible(object))
+            .filter(|visible| self.selects(visible))
     }
 
     pub fn visible(&self, object: &Arc<Object>) -> Arc<Object> {
@@ -145,7 +148,8 @@ impl ResourceRequest {
     }
 }
 
-/// Beside the name and namespace, any string outside `metadata` and `status` can be selected on.
+/// Parses a field selector. It can select on the name, the namespace, and any string outside
+/// `metadata` and `status`.
 fn parse_fields(selector: &str) -> Result<Vec<(String, String, bool)>, ApiError> {
     let parse = |term: &str| {
         let forms = [("!=", false), ("==", true), ("=", true)];

@@ -8,7 +8,7 @@ use super::ResourceRequest;
 
 const API_VERSION: &str = "meta.k8s.io/v1";
 
-/// One resource, in whichever form was asked for.
+/// Returns one resource as a table or as an object, whichever the request asks for.
 pub(super) fn one(request: &ResourceRequest, object: &Object) -> Value {
     if request.wants_table {
         of(request, [object], &object.metadata.resource_version)

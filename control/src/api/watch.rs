@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::{Api, ApiError, ResourceRequest, table};
 use crate::store::Change;
 
-/// Clients start another when one ends.
+/// How long a watch lasts if the client sets no timeout. Clients start a new watch when one ends.
 const LONGEST_SECONDS: u32 = 3600;
 
 enum Pending {
@@ -28,7 +28,7 @@ enum Pending {
 struct Watch {
     api: Arc<Api>,
     request: ResourceRequest,
-    /// `None` once it has expired.
+    /// The revision that the watch has reached, or `None` once the watch has expired.
     revision: Option<u64>,
     pending: VecDeque<Pending>,
 }
@@ -51,7 +51,7 @@ pub(super) fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Response,
         revision = now;
     }
     let seconds = options.timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(LONGEST_SECONDS);
-    let end = timeout(Duration::from_secs(seconds.into()), api.term().cancelled_owned());
+    let end = timeout(Duration::from_secs(seconds.into()), api.cancellation().cancelled_owned());
     let watch = Watch { api, request, revision: Some(revision), pending };
     let lines = stream::unfold(watch, |mut watch| async {
         let event = watch.next().await?;
@@ -95,7 +95,8 @@ impl Watch {
         }
     }
 
-    /// Entering and leaving the selection count as being added and deleted.
+    /// Queues the event for a change. A resource that enters the selection counts as added, and one
+    /// that leaves it as deleted.
     fn note(&mut self, change: &Change) {
         self.revision = Some(change.revision);
         let selected = |object: &Option<Arc<Object>>| self.request.select(object.as_ref()?);

@@ -56,12 +56,12 @@ pub(super) async fn serve(
         }
         (&Method::PATCH, Some(name)) => {
             let key = request.key(&name);
-            let patch_it = move |transaction: &mut Transaction<'_>| {
+            let apply_patch = move |transaction: &mut Transaction<'_>| {
                 let mut live = transaction.require(&key)?.to_json();
                 patch::apply(&mut live, &body.media_type, document)?;
                 Ok(transaction.put_patched(&key, live)?)
             };
-            commit(api, request, patch_it).await
+            commit(api, request, apply_patch).await
         }
         (&Method::DELETE, Some(name)) => delete(api, &request, &name, document).await,
         _ => not_allowed("the server does not allow this method on the requested resource"),
@@ -105,7 +105,8 @@ async fn commit(
         let mut object = leat_resources::Object::clone(&written.object);
         if dry_run {
             transaction.roll_back();
-            // A version that was never stored would show up in every `kubectl diff`.
+            // A dry run reports the stored resourceVersion, since a new one would show up in every
+            // `kubectl diff`.
             let held =
                 transaction.get(&object.key()).map(|held| held.metadata.resource_version.clone());
             object.metadata.resource_version = held.unwrap_or_default();
@@ -147,15 +148,16 @@ async fn delete(
             Ok((object, gone))
         })
     };
-    // Counted first, since the backlog starts to go as soon as the deletion is stored.
-    let (mut object, doomed) = run(true).await?;
-    let backlog = api.runtime.undelivered(&doomed, &api.store).await;
+    // A dry run comes first to count the backlog, which starts to be discarded as soon as the
+    // deletion is stored.
+    let (mut object, to_delete) = run(true).await?;
+    let backlog = api.runtime.undelivered(&to_delete, &api.store).await;
     let warning = (backlog.events > 0 || backlog.is_estimate).then(|| {
         let about = if backlog.is_estimate { "about " } else { "" };
         format!("deleting {key} discards {about}{} undelivered event(s)", backlog.events)
     });
     if !dry_run && key.kind == &POD {
-        // It stays in the list while it drains.
+        // The instance is replaced, and its Pod stays listed while it drains.
         let workload =
             owner_of(&object).and_then(|owner| api.runtime.serving.workload(&owner.to_string()));
         workload.inspect(|workload| workload.replace(name));

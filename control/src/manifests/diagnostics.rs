@@ -4,7 +4,7 @@ use std::sync::Arc;
 use leat_event::Printable;
 use leat_resources::Severity;
 
-/// A problem with its place, shown as a compiler would.
+/// A problem with its file and line, shown as a compiler would show it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Diagnostic {
     pub severity: Severity,
@@ -43,7 +43,7 @@ impl Diagnostics {
         self.count(Severity::Error) > 0
     }
 
-    /// By file and line.
+    /// Returns the diagnostics sorted by file and line.
     pub fn sorted(&self) -> Vec<&Diagnostic> {
         let mut sorted: Vec<_> = self.0.iter().collect();
         sorted.sort_by_key(|diagnostic| (&diagnostic.file, diagnostic.line));

@@ -1,4 +1,4 @@
-//! What `-f` names. Every call blocks.
+//! Reads the files, folders and standard input that `-f` names. Every call blocks.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -20,14 +20,14 @@ const EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
 pub struct Inputs {
     paths: Vec<PathBuf>,
     stdin: Option<Result<String, String>>,
-    /// Skipped where it lies inside a folder of manifests.
+    /// The data folder, which is skipped if it lies inside a folder of manifests.
     data_dir: PathBuf,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Fingerprint(Vec<(PathBuf, Option<(u64, SystemTime)>)>);
 
-/// A file that was found, or the place where looking failed and why.
+/// A file that was found, or the path at which the search failed and the reason.
 type Found = Result<PathBuf, (PathBuf, String)>;
 
 impl Inputs {
@@ -80,7 +80,7 @@ impl Inputs {
         manifests
     }
 
-    /// Differs whenever a file has been added, changed or removed.
+    /// Returns a value that differs whenever a file has been added, changed or removed.
     pub fn fingerprint(&self) -> Fingerprint {
         let stamp = |path: &Path| path.metadata().and_then(|m| Ok((m.len(), m.modified()?))).ok();
         let paths = self.files().into_iter().map(|found| found.unwrap_or_else(|(path, _)| path));
@@ -138,7 +138,8 @@ impl Inputs {
     }
 }
 
-/// The same by whichever path the file was named, so that no template changes with that.
+/// Returns the canonical path of the file's folder, so that a template's `workingDir` does not
+/// depend on the path by which the file was named.
 fn folder_of(file: &Path) -> Option<PathBuf> {
     std::path::absolute(file).ok()?.parent()?.canonicalize().ok().filter(|_| file.is_file())
 }

@@ -1,4 +1,4 @@
-//! Manifests: found, parsed, checked, and brought into the store.
+//! Finds, parses and checks manifests, and applies them to the store.
 
 mod diagnostics;
 mod inputs;
@@ -42,7 +42,7 @@ pub struct Document {
 impl Document {
     fn new(kind: &'static Kind, file: &Arc<str>, Located { mut value, lines }: Located) -> Self {
         leat_resources::kafka_names::adopt_exported(kind, &mut value);
-        // In an export these speak of another server.
+        // In an exported manifest, the uid and resourceVersion belong to another server.
         if let Some(metadata) = value.get_mut("metadata").and_then(Value::as_object_mut) {
             metadata.retain(|field, _| field != "uid" && field != "resourceVersion");
         }
@@ -56,7 +56,7 @@ impl Document {
         Self { key, value, file: file.clone(), lines }
     }
 
-    /// Makes a local process's `workingDir` what it is as seen from `folder`.
+    /// Resolves the `workingDir` of each local process against `folder`.
     fn anchor(&mut self, folder: &Path) {
         let path = if self.key.kind == &kinds::REVISION {
             "/spec/containers"
@@ -65,7 +65,8 @@ impl Document {
         };
         let containers =
             self.value.pointer_mut(path).and_then(Value::as_array_mut).into_iter().flatten();
-        let local = containers.filter(|own| own["image"].is_null() || own["image"] == "");
+        let local =
+            containers.filter(|container| container["image"].is_null() || container["image"] == "");
         for given in local.filter_map(|container| container.get_mut("workingDir")) {
             if let Some(inner) = given.as_str().filter(|inner| !inner.is_empty()) {
                 *given =
@@ -74,7 +75,7 @@ impl Document {
         }
     }
 
-    /// Puts the resource in `namespace`, unless it names one or has none.
+    /// Puts the resource in `namespace`, unless it names a namespace or its kind is not namespaced.
     pub fn default_namespace(&mut self, namespace: &str) {
         if let Some(metadata) = self.value.get_mut("metadata").and_then(Value::as_object_mut)
             && metadata.get("namespace").is_none_or(|given| given.is_null() || given == "")
@@ -85,7 +86,8 @@ impl Document {
         }
     }
 
-    /// Places a problem on the line of its field, or of the nearest field above that is written.
+    /// Locates a problem at the line of its field, or of the nearest enclosing field that the
+    /// document has.
     pub fn diagnose(&self, problem: &Problem) -> Diagnostic {
         let line = yaml::line_of(&self.lines, &problem.path);
         let message = format!("{}: {problem}", self.key);
@@ -160,7 +162,8 @@ impl Manifests {
     /// Runs every check that needs no server.
     pub fn check(&mut self, addresses: &Addresses) -> HashMap<Key, Arc<Object>> {
         let objects = self.admit();
-        // With errors about, a missing resource is most likely one of the broken ones.
+        // If there are errors, a missing resource is most likely one of the invalid ones, so
+        // references are not checked.
         if self.diagnostics.has_errors() {
             return objects;
         }

@@ -19,7 +19,7 @@ pub enum SyncError {
 }
 
 impl Manifests {
-    /// Applies every document or none. What the files no longer declare begins to drain.
+    /// Applies every document or none. Resources that the files no longer declare begin to drain.
     pub async fn sync(self, store: &Store) -> Result<(), SyncError> {
         if self.diagnostics.has_errors() {
             return Err(SyncError::Invalid(self.diagnostics));
@@ -44,7 +44,8 @@ impl Manifests {
                 self.documents.iter().map(|document| &document.key).collect();
             for key in transaction.declared_in_files().iter().filter(|key| !declared.contains(key))
             {
-                // Removing a namespace would take along what still lives in it.
+                // A namespace is kept, since removing it would also remove the resources still in
+                // it.
                 if key.kind == &NAMESPACE {
                     transaction.disown_from_files(key);
                 } else {

@@ -1,4 +1,4 @@
-//! YAML and JSON into values that remember their lines.
+//! Parses YAML and JSON into values that remember their lines.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -8,7 +8,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_saphyr::Spanned;
 
-/// These hold after aliases are expanded, which is what stops an alias bomb.
+/// These limits apply after aliases are expanded, which is what stops an alias bomb.
 const MAX_NODES: usize = 1_000_000;
 const MAX_DEPTH: usize = 48;
 
@@ -109,7 +109,8 @@ fn locate(
             };
             Value::Object(fields.into_iter().map(field).collect())
         }
-        // `1.10` and `007` would not read back as written, and may well be meant as text.
+        // Scalars such as `1.10` and `007` stay strings: as numbers they would not read back as
+        // written, and they may well be meant as text.
         Node::Scalar(typed @ (Value::Number(_) | Value::Bool(_))) => {
             let span = node.defined.span();
             let range = span

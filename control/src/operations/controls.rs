@@ -1,4 +1,5 @@
-//! The delivery controls that are in force, in a few words each. They are read from the data plane.
+//! Describes a subscriber's delivery controls, in a few words each. They are read from the data
+//! plane, so they are the ones in force.
 
 use std::time::Duration;
 
@@ -12,11 +13,14 @@ pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
     let Some(subscriber) = channel.subscriber(id) else { return Vec::new() };
     let Route { controls, order, .. } = subscriber.route();
     let judges_data = |filter: &Filter| matches!(filter, Filter::All(parts) if matches!(parts.last(), Some(Filter::Data(_))));
-    let errors = channel.filter(id).map_or(0, |own| own.evaluation_errors());
+    let errors = channel.filter(id).map_or(0, |filter| filter.evaluation_errors());
     let credentials = controls.credentials.as_deref();
     let predecessor = channel.predecessor(id).unwrap_or_default();
     let all = [
-        (channel.filter(id).is_some_and(|own| *own == Filter::NOTHING), "draining".to_owned()),
+        (
+            channel.filter(id).is_some_and(|filter| *filter == Filter::NOTHING),
+            "draining".to_owned(),
+        ),
         (!predecessor.is_empty(), format!("follows {predecessor}")),
         (controls.is_paused, "paused".into()),
         (subscriber.is_holding(), "held while its sink is down".into()),
@@ -24,16 +28,19 @@ pub(super) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
         (order == Order::Key && **id != *SINK, "ordered by key".into()),
         (order == Order::Strict, "strictly ordered".into()),
         (!controls.interval.is_zero(), format!("at most {}", rate(controls.interval))),
-        (channel.filter(id).is_some_and(|own| judges_data(&own)), "filters data".into()),
+        (channel.filter(id).is_some_and(|filter| judges_data(&filter)), "filters data".into()),
         (errors > 0, format!("its filter failed on {errors} event(s)")),
-        (credentials.is_some_and(|own| !own.headers().is_empty()), "adds headers".into()),
-        (credentials.is_some_and(|own| own.signs()), "signed".into()),
+        (
+            credentials.is_some_and(|credentials| !credentials.headers().is_empty()),
+            "adds headers".into(),
+        ),
+        (credentials.is_some_and(|credentials| credentials.signs()), "signed".into()),
         (controls.ignores_replies, "ignores replies".into()),
     ];
     all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).collect()
 }
 
-/// In the first unit in which it is whole.
+/// Formats a rate per second, minute or hour, using the first of these that gives a whole number.
 fn rate(interval: Duration) -> String {
     let counts = [(1.0, "s"), (60.0, "m"), (3600.0, "h")]
         .map(|(seconds, unit)| (seconds / interval.as_secs_f64(), unit));

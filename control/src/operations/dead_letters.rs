@@ -1,4 +1,4 @@
-//! Listing and purging the built-in queues.
+//! Lists and purges the built-in dead-letter queues.
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::open_channels::{Queue, short_name, subscriber_name};
+use super::open_channels::{DeadLetterQueue, short_name, subscriber_name};
 use super::running::Job;
 use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter};
@@ -24,48 +24,52 @@ const STALLED_READER: Duration = Duration::from_secs(1);
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Request {
     pub namespace: Option<String>,
-    /// Or a channel or a flow, for all of its subscribers.
+    /// The name of a subscriber, or of a channel or a flow to select all of its subscribers.
     pub subscriber: Option<String>,
     pub select: Selection,
-    /// Only the letters of an earlier subscriber of the name, which a redrive otherwise leaves.
+    /// Selects only the dead letters of an earlier subscriber with the same name, which a redrive
+    /// otherwise skips.
     pub earlier: bool,
-    /// For a list.
+    /// The most dead letters that a list returns.
     pub limit: Option<u64>,
     pub with_events: bool,
-    /// For a purge or a redrive.
+    /// Makes a purge or a redrive only count the dead letters.
     pub dry_run: bool,
-    /// For a redrive, as in `100/s`.
+    /// The highest rate of a redrive, such as `100/s`.
     pub rate: Option<String>,
     pub cancel: bool,
 }
 
 impl Operations {
     pub(super) async fn list_dead_letters(&self, request: Request, reporter: &Reporter) -> Outcome {
-        let (mut walk, mut left) =
-            (Walk::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
+        let (mut traversal, mut left) =
+            (Traversal::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
         let unknown = self.closed_channels(request.namespace.as_deref());
-        while let Some((channel, letters)) = walk.next(reporter).await? {
-            for (_, DeadLetter { event, burial }) in letters {
+        while let Some((channel, letters)) = traversal.next(reporter).await? {
+            for (_, DeadLetter { event, burial: failed }) in letters {
                 let Some(fewer) = left.checked_sub(1) else {
                     return Ok(json!({"more": true, "unknown": unknown}));
                 };
                 left = fewer;
                 let fields = json!({
                     "namespace": channel.namespace,
-                    "subscriber": subscriber_name(&channel, &burial.subscriber),
+                    "subscriber": subscriber_name(&channel, &failed.subscriber),
                     "channel": short_name(&channel),
-                    "arrivedAt": burial.stored_at,
-                    "earlier": walk.is_earlier(&channel, &burial).await?,
-                    "lacksData": burial.lacks_data,
+                    "arrivedAt": failed.stored_at,
+                    "earlier": traversal.is_earlier(&channel, &failed).await?,
+                    "lacksData": failed.lacks_data,
                 });
-                let fields =
-                    merged(merged(views::identity(&event), views::burial(&burial)), fields);
+                let fields = merged(
+                    merged(views::identity(&event), views::failed_delivery(&failed)),
+                    fields,
+                );
                 let mut sent = pin!(
                     reporter.item(views::with_event(fields, request.with_events.then_some(&event)))
                 );
                 if timeout(STALLED_READER, &mut sent).await.is_err() {
-                    // A deleted channel's folder must not stay locked for it.
-                    walk.queue = None;
+                    // The client has stalled. The queue is released, so that a deleted channel's
+                    // folder does not stay locked meanwhile.
+                    traversal.queue = None;
                     sent.await;
                 }
             }
@@ -73,19 +77,21 @@ impl Operations {
         Ok(json!({"more": false, "unknown": unknown}))
     }
 
-    /// The result's `until` lets a purge take just what a dry run has counted.
+    /// The result includes `until`, so that a later purge can remove exactly what a dry run
+    /// counted.
     pub(super) async fn purge(&self, mut request: Request, reporter: &Reporter) -> Outcome {
         let (until, mut selected) = (*request.select.until.get_or_insert_with(Timestamp::now), 0);
-        let mut walk = Walk::new(self, &request).await;
-        while let Some((channel, letters)) = walk.next(reporter).await? {
-            if reporter.gone.is_cancelled() {
+        let mut traversal = Traversal::new(self, &request).await;
+        while let Some((channel, letters)) = traversal.next(reporter).await? {
+            if reporter.cancellation.is_cancelled() {
                 return Err("the server is stopping; purge again for the rest".into());
             }
             selected += letters.len();
-            if let Some(Queue { log, .. }) =
-                walk.queue.as_ref().filter(|_| !request.dry_run && !letters.is_empty())
+            if let Some(DeadLetterQueue { log, .. }) =
+                traversal.queue.as_ref().filter(|_| !request.dry_run && !letters.is_empty())
             {
-                // It has read ahead, and would deliver what is purged.
+                // A running redrive is stopped, since it has read ahead and would deliver purged
+                // dead letters.
                 for (_, letter) in &letters {
                     self.repairs.stop(
                         Job::Redrive,
@@ -93,10 +99,10 @@ impl Operations {
                         &subscriber_name(&channel, &letter.burial.subscriber),
                     );
                 }
-                let close = |(number, letter): (u64, DeadLetter)| {
+                let purged = |(number, letter): (u64, DeadLetter)| {
                     (Some(number), Fate::new(FateKind::Purged, letter.burial))
                 };
-                log.record_fates(letters.into_iter().map(close).collect()).await?;
+                log.record_fates(letters.into_iter().map(purged).collect()).await?;
             }
         }
         Ok(json!({
@@ -107,35 +113,42 @@ impl Operations {
     }
 }
 
-/// Goes through the letters that a request selects, one channel after another.
-struct Walk<'a> {
+/// Goes through the dead letters that a request selects, one channel after another.
+struct Traversal<'a> {
     operations: &'a Operations,
     selection: &'a Selection,
     wants_earlier: bool,
-    /// Those of the first channel's subscribers that have come up.
+    /// A cache for the subscribers seen so far on the current channel, which is the first of
+    /// `channels`.
     incarnations: HashMap<SubscriberId, Option<Arc<Incarnation>>>,
     name: Option<String>,
     channels: VecDeque<Key>,
-    /// These two are the first channel's. The number is how many letters there are to pass.
+    /// The scan of the current channel, with the number of dead letters that it has to read.
+    /// `queue` also belongs to the current channel.
     cursor: Option<(DeadLetterScan, u64)>,
-    queue: Option<Queue>,
-    /// Whether the name means anything.
+    queue: Option<DeadLetterQueue>,
+    /// Whether `name` is known to refer to something. If it never does, the request fails.
     is_known: bool,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Traversal<'a> {
     async fn new(operations: &'a Operations, request: &'a Request) -> Self {
         let (namespace, name) = (request.namespace.as_deref(), request.subscriber.as_deref());
-        let own = namespace.unwrap_or("default");
+        let lookup_namespace = namespace.unwrap_or("default");
         let exact = |name: &str| {
-            operations.place(own, name).map_or(name.to_owned(), |own| short_name(&own.key))
+            operations
+                .find_channel(lookup_namespace, name)
+                .map_or(name.to_owned(), |found| short_name(&found.key))
         };
-        let flow = name.and_then(|name| operations.flow_places(own, name));
+        let flow = name.and_then(|name| operations.flow_channels(lookup_namespace, name));
         let name = name.filter(|_| flow.is_none());
-        let is_known = name.is_none_or(|name| operations.subscriber(own, name).is_ok())
+        let is_known = name
+            .is_none_or(|name| operations.subscriber(lookup_namespace, name).is_ok())
             || !operations.closed_channels(namespace).is_empty();
         let channels = match flow {
-            Some(places) => places.into_iter().map(|place| place.key).collect(),
+            Some(open_channels) => {
+                open_channels.into_iter().map(|open_channel| open_channel.key).collect()
+            }
             None => operations.queues(namespace).await.into(),
         };
         Self {
@@ -151,13 +164,13 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Whether the letter's subscriber was replaced by another of its name.
-    async fn is_earlier(&mut self, channel: &Key, burial: &FailedDelivery) -> Outcome<bool> {
-        let id = &burial.subscriber;
+    /// Whether the dead letter's subscriber has since been replaced by another with the same name.
+    async fn is_earlier(&mut self, channel: &Key, failed: &FailedDelivery) -> Outcome<bool> {
+        let id = &failed.subscriber;
         if !self.incarnations.contains_key(id) {
             self.incarnations.insert(id.clone(), self.operations.incarnation(channel, id).await?);
         }
-        Ok(self.incarnations[id].as_ref().is_some_and(|present| present.follows(burial)))
+        Ok(self.incarnations[id].as_ref().is_some_and(|present| present.follows(failed)))
     }
 
     async fn next(
@@ -168,7 +181,7 @@ impl<'a> Walk<'a> {
             if self.queue.is_none() {
                 self.queue = self.operations.queue(&channel).await?;
             }
-            if let (Some(Queue { log, .. }), None) = (&self.queue, &self.cursor) {
+            if let (Some(DeadLetterQueue { log, .. }), None) = (&self.queue, &self.cursor) {
                 let id = self
                     .name
                     .as_deref()
@@ -179,7 +192,7 @@ impl<'a> Walk<'a> {
                 self.is_known |= id.is_none() || total > 0;
                 self.cursor = Some((DeadLetterScan::new(id, self.selection.clone()), total));
             }
-            if let (Some(Queue { log, .. }), Some((letters, total))) =
+            if let (Some(DeadLetterQueue { log, .. }), Some((letters, total))) =
                 (&self.queue, &mut self.cursor)
                 && let Some(page) = letters.next(&**log).await?
             {
@@ -208,7 +221,7 @@ impl<'a> Walk<'a> {
 pub(super) async fn count(log: &dyn Log, subscriber: Option<&SubscriberId>) -> Outcome<u64> {
     let counts = log.dead_letter_counts().await?.into_iter();
     Ok(counts
-        .filter(|(id, _)| subscriber.is_none_or(|own| own == id))
+        .filter(|(id, _)| subscriber.is_none_or(|wanted| wanted == id))
         .map(|(_, count)| count)
         .sum())
 }

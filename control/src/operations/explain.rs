@@ -1,4 +1,5 @@
-//! Which Triggers would take an event. It needs only resources, so it also works without a server.
+//! Explains which Triggers would match an event. This needs only the resources, so it also works
+//! without a server.
 
 use jiff::Timestamp;
 use leat_event::Event;
@@ -21,13 +22,13 @@ pub(super) struct Request {
     event: Box<RawValue>,
     namespace: Option<String>,
     broker: Option<String>,
-    /// Filters to try beside the Triggers' own.
+    /// A CESQL filter to try in addition to the Triggers' filters. `data_filter` is tried likewise.
     cesql: Option<String>,
     #[serde(rename = "dataFilter")]
     data_filter: Option<String>,
 }
 
-/// One item for each Trigger of the Broker, or of every Broker in the namespace.
+/// Returns one item for each Trigger of the Broker, or of every Broker in the namespace.
 pub fn explain(
     event: &Event,
     namespace: &str,
@@ -47,12 +48,12 @@ pub fn explain(
             "subscriber": short_name(&trigger.key()),
             "channel": parent_of(trigger).as_ref().map(short_name),
         });
-        merged(verdict(&filter_of(trigger), event), names)
+        merged(match_result(&filter_of(trigger), event), names)
     });
     Ok(items.collect())
 }
 
-fn verdict(filter: &Filter, event: &Event) -> Value {
+fn match_result(filter: &Filter, event: &Event) -> Value {
     let arrived = event.clone().with_extension("knativearrivaltime", &Timestamp::now().to_string());
     let mismatch = filter.explain(&arrived).map(views::mismatch);
     merged(json!({"matches": mismatch.is_none()}), mismatch.unwrap_or_default())
@@ -74,7 +75,8 @@ impl Operations {
         for item in explain(&event, namespace, request.broker.as_deref(), &self.store)? {
             reporter.item(item).await;
         }
-        let [tried, data] = [tried, data].map(|own| own.map(|filter| verdict(&filter, &event)));
+        let [tried, data] =
+            [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
         Ok(json!({"cesql": tried, "dataFilter": data}))
     }
 }

@@ -1,4 +1,5 @@
-//! Who sends to whom, with enough counts for the console to draw rates.
+//! The graph of which resource sends to which, with the counters from which the console draws
+//! rates.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use crate::plan::serving::entrance_name;
 use crate::plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of};
 
 impl Operations {
-    /// Where a subscriber or a source sends, by role.
+    /// Returns the addresses that a subscriber or a source sends to, each with its role.
     pub(super) fn destinations(&self, object: &Object) -> Vec<(&'static str, Resolved)> {
         let resolver = self.runtime.resolver(&self.store);
         if [&TRIGGER, &SUBSCRIPTION].contains(&object.kind) {
@@ -45,9 +46,12 @@ impl Operations {
     pub(super) async fn graph(&self, scope: Scope) -> Outcome {
         let namespace = scope.namespace.as_deref();
         let mut rows = HashMap::new();
-        for place in self.places(namespace) {
-            for row in place.rows(Effort::Quick).await.unwrap_or_default() {
-                rows.insert(format!("{}/{}", place.key.namespace, row.name), row.to_json(&place));
+        for open_channel in self.open_channels(namespace) {
+            for row in open_channel.rows(Effort::Quick).await.unwrap_or_default() {
+                rows.insert(
+                    format!("{}/{}", open_channel.key.namespace, row.name),
+                    row.to_json(&open_channel),
+                );
             }
         }
         let (mut nodes, mut edges) = (BTreeMap::new(), Vec::new());
@@ -55,7 +59,8 @@ impl Operations {
         for object in kinds::ALL.iter().flat_map(|kind| self.store.list(kind, namespace).0) {
             let (key, destinations) = (object.key(), self.destinations(&object));
             let is_endpoint = entry_of(&object).as_ref() == Some(&key);
-            // A ContainerSource's binding only repeats it.
+            // A ContainerSource's SinkBinding is left out, since it has the same sink as the
+            // source.
             let is_repeat =
                 object.kind == &kinds::SINK_BINDING && !object.metadata.owner_references.is_empty();
             if is_repeat
@@ -64,11 +69,11 @@ impl Operations {
                 continue;
             }
             let id = id_of(&key);
-            let feeder = [&TRIGGER, &SUBSCRIPTION]
+            let upstream = [&TRIGGER, &SUBSCRIPTION]
                 .contains(&object.kind)
                 .then(|| channel_of(&object, &self.store));
             edges.extend(
-                feeder
+                upstream
                     .flatten()
                     .map(|from| json!({"from": id_of(&from), "to": id, "role": "feed"})),
             );
@@ -90,16 +95,16 @@ impl Operations {
             "nodes": nodes.into_values().collect::<Value>(),
             "edges": edges,
             "subscribers": BTreeMap::from_iter(rows).into_values().collect::<Value>(),
-            "namespaces": namespaces.iter().map(|own| own.metadata.name.as_str()).collect::<Value>(),
+            "namespaces": namespaces.iter().map(|namespace| namespace.metadata.name.as_str()).collect::<Value>(),
         }))
     }
 
     fn node(&self, object: &Object) -> Value {
         let (key, ready) = (object.key(), object.status.ready());
-        let intake = self.runtime.channel(&key).map(|own| {
+        let ingress = self.runtime.channel(&key).map(|channel| {
             json!({
-                "fromProducers": own.intake.from_producers.get(),
-                "fromWithin": own.intake.from_within.get(),
+                "fromProducers": channel.intake.from_producers.get(),
+                "fromWithin": channel.intake.from_within.get(),
             })
         });
         let target = |target: TrafficTarget| {
@@ -108,9 +113,10 @@ impl Operations {
                 .runtime
                 .serving
                 .workload(&revision.to_string())
-                .map(|own| own.tally())
+                .map(|workload| workload.tally())
                 .unwrap_or_default();
-            let replicas = self.store.get(&revision).map(|own| own.status.number("actualReplicas"));
+            let replicas =
+                self.store.get(&revision).map(|revision| revision.status.number("actualReplicas"));
             merged(
                 json!(target),
                 json!({"replicas": replicas, "requests": tally.0, "errors": tally.1}),
@@ -122,8 +128,8 @@ impl Operations {
             "name": key.name,
             "ready": ready.is_none_or(|ready| ready.is_true()),
             "message": ready.map(|ready| &ready.message),
-            "intake": intake,
-            "url": object.status.fields.get("url").or(object.status.fields.get("address").map(|own| &own["url"])),
+            "intake": ingress,
+            "url": object.status.fields.get("url").or(object.status.fields.get("address").map(|address| &address["url"])),
             "traffic": object.status.field::<Vec<_>>("traffic").into_iter().map(target).collect::<Value>(),
         })
     }

@@ -1,4 +1,5 @@
-//! Acknowledges the losses that the doctor reports, and looks for them where no channel is open.
+//! Acknowledges the losses that the doctor reports, and looks for losses in channels that are not
+//! open.
 
 use std::sync::Arc;
 
@@ -12,13 +13,13 @@ use super::{Operations, Outcome, Reporter};
 use crate::data_folder;
 
 impl Operations {
-    /// Each item is a loss that is no longer reported.
+    /// Reports one item for each loss that it acknowledges. The doctor no longer shows those.
     pub(super) async fn acknowledge(&self, scope: Scope, reporter: &Reporter) -> Outcome {
         let mut count = 0;
         for key in self.queues(scope.namespace.as_deref()).await {
             let mut losses = match self.runtime.channel(&key) {
                 Some(channel) => channel.log().acknowledge_losses().await?,
-                None => self.visit_remains(&key, true).await?,
+                None => self.visit_deleted_channel(&key, true).await?,
             };
             if let Some(outbox) = self.runtime.outbox(&key) {
                 losses.extend(outbox.spool.acknowledge().await?);
@@ -38,27 +39,32 @@ impl Operations {
         Ok(json!({"acknowledged": count}))
     }
 
-    /// For a channel that is not open.
+    /// Reads the losses of a channel that is not open from its folder.
     pub(super) async fn losses_in_folder(&self, key: &Key) -> Vec<Loss> {
         let folder = data_folder::channel(&self.runtime.settings.data_dir, key);
         unblock(move || SledLog::losses_in(&folder)).await.unwrap_or_default()
     }
 
-    /// Opens what deleted channels have left, which nothing else does unasked. That notices what is
-    /// missing there, and erases the letters whose purge a crash has cut short.
-    pub(super) async fn check_remains(self: Arc<Self>) {
-        for key in self.remains(None).await {
-            if let Err(error) = self.visit_remains(&key, false).await {
+    /// Opens the folder of each deleted channel, which otherwise happens only on request. Opening
+    /// it detects missing data, and erases the dead letters whose purge a crash interrupted.
+    pub(super) async fn check_deleted_channels(self: Arc<Self>) {
+        for key in self.deleted_channels(None).await {
+            if let Err(error) = self.visit_deleted_channel(&key, false).await {
                 tracing::warn!(resource = %key, %error, "cannot open its dead letters");
             }
         }
     }
 
-    /// Returns the losses that it has acknowledged. Unlike a [`queue`](Self::queue) it deletes no
-    /// folder, since the resource may be missing only until its manifests are applied again.
-    async fn visit_remains(&self, key: &Key, acknowledges: bool) -> Result<Vec<Loss>, LogError> {
-        let _turn = self.remains.lock().await;
-        if !self.remains(Some(&key.namespace)).await.contains(key) {
+    /// Opens and closes a deleted channel's log, and returns the losses that it acknowledged.
+    /// Unlike [`queue`](Self::queue), this never deletes the folder, since the resource may be
+    /// missing only until its manifests are applied again.
+    async fn visit_deleted_channel(
+        &self,
+        key: &Key,
+        acknowledges: bool,
+    ) -> Result<Vec<Loss>, LogError> {
+        let _lock = self.deleted_channel_lock.lock().await;
+        if !self.deleted_channels(Some(&key.namespace)).await.contains(key) {
             return Ok(Vec::new());
         }
         let log = self.runtime.sled_log(key).await?;

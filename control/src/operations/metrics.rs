@@ -1,4 +1,5 @@
-//! The metrics. Every label comes from a resource or a fixed list, so their number is bounded.
+//! The Prometheus metrics. Every label value comes from a resource or a fixed list, so the number
+//! of series is bounded.
 
 use leat_broker::inspect::Effort;
 use leat_resources::kinds::serving::marks;
@@ -11,9 +12,9 @@ use super::status::Row;
 
 impl Families {
     fn add_channel(&mut self, OpenChannel { channel, .. }: &OpenChannel, labels: Labels<'_>) {
-        let intake = &channel.intake;
+        let stats = &channel.intake;
         for (origin, counter) in
-            [("producer", &intake.from_producers), ("internal", &intake.from_within)]
+            [("producer", &stats.from_producers), ("internal", &stats.from_within)]
         {
             self.add(
                 "events_stored_total",
@@ -26,7 +27,7 @@ impl Families {
             "events_refused_total",
             "Events that a channel could not store.",
             labels,
-            intake.refused.get(),
+            stats.refused.get(),
         );
         self.add(
             "events_unmatched_total",
@@ -38,7 +39,7 @@ impl Families {
             "events_repeated_total",
             "Repeats that dedup-window dropped.",
             labels,
-            intake.repeats.get(),
+            stats.repeats.get(),
         );
         let Some(usage) = channel.log().usage() else { return };
         for (name, help, bytes) in [
@@ -68,16 +69,16 @@ impl Families {
     ) {
         self.add("dead_letters", "Letters in the built-in queue.", labels, row.dead);
         let Some(subscriber) = &row.subscriber else { return };
-        let (meters, backlog) = (&subscriber.meters, &row.backlog);
+        let (metrics, backlog) = (&subscriber.meters, &row.backlog);
         let errors = channel.filter(subscriber.id()).map_or(0, |filter| filter.evaluation_errors());
         for (name, help, value) in [
             (
                 "events_matched_total",
                 "Events that were taken up for delivery.",
-                meters.matched.get(),
+                metrics.matched.get(),
             ),
             ("filter_errors_total", "Events on which the filter failed.", errors),
-            ("retries_total", "Attempts after an event's first.", meters.retries.get()),
+            ("retries_total", "Attempts after an event's first.", metrics.retries.get()),
             (
                 "backlog_events",
                 "Events that are not settled; a long backlog is estimated.",
@@ -105,7 +106,7 @@ impl Families {
                 backlog.lag,
             );
         }
-        for (outcome, counter) in [("delivered", &meters.delivered), ("failed", &meters.failed)] {
+        for (outcome, counter) in [("delivered", &metrics.delivered), ("failed", &metrics.failed)] {
             self.add(
                 "deliveries_total",
                 "Attempts, by how they ended.",
@@ -113,7 +114,8 @@ impl Families {
                 counter.get(),
             );
         }
-        for (to, counter) in [("sink", &meters.sent_to_dead_letter_sink), ("queue", &meters.buried)]
+        for (to, counter) in
+            [("sink", &metrics.sent_to_dead_letter_sink), ("queue", &metrics.buried)]
         {
             self.add(
                 "dead_lettered_total",
@@ -126,13 +128,13 @@ impl Families {
             "delivery_duration_seconds",
             "The time of one attempt.",
             labels,
-            &meters.attempt_time,
+            &metrics.attempt_time,
         );
         self.add_histogram(
             "event_latency_seconds",
             "From being stored until being delivered.",
             labels,
-            &meters.latency,
+            &metrics.latency,
         );
     }
 }
@@ -154,20 +156,21 @@ impl Operations {
             &[],
             &answers.time,
         );
-        for place in self.places(None) {
-            let name = short_name(&place.key);
-            let labels: Labels<'_> = &[("namespace", &place.key.namespace), ("channel", &name)];
-            all.add_channel(&place, labels);
-            let spool = self.runtime.outbox(&place.key).map(|outbox| outbox.state());
+        for open_channel in self.open_channels(None) {
+            let name = short_name(&open_channel.key);
+            let labels: Labels<'_> =
+                &[("namespace", &open_channel.key.namespace), ("channel", &name)];
+            all.add_channel(&open_channel, labels);
+            let spool = self.runtime.outbox(&open_channel.key).map(|outbox| outbox.state());
             if let Some(spool) = &spool {
                 let help = "Events that wait to enter a source's outbox.";
                 all.add("source_waiting_events", help, labels, spool.waiting());
             }
-            let rows = place.rows(Effort::Quick).await;
-            let is_up = rows.is_ok() && place.channel.intake.failure().is_none();
+            let rows = open_channel.rows(Effort::Quick).await;
+            let is_up = rows.is_ok() && open_channel.channel.intake.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
-            // Counting the backlogs may just have come upon one.
-            let mut losses = place.channel.log().losses().await;
+            // Losses are read last, since counting the backlogs may just have discovered one.
+            let mut losses = open_channel.channel.log().losses().await;
             losses.extend(spool.and_then(|spool| spool.loss));
             all.add(
                 "losses",
@@ -183,17 +186,21 @@ impl Operations {
                 records,
             );
             for row in rows.unwrap_or_default() {
-                all.add_subscriber(&place, &row, &[labels, &[("subscriber", &row.name)]].concat());
+                all.add_subscriber(
+                    &open_channel,
+                    &row,
+                    &[labels, &[("subscriber", &row.name)]].concat(),
+                );
             }
             tokio::task::yield_now().await;
         }
         self.add_revisions(&mut all);
         for kind in kinds::ALL.iter().filter(|kind| ![&POD, &EVENT, &REVISION].contains(kind)) {
             let objects = self.store.list(kind, None).0;
-            let verdicts: Vec<_> =
+            let conditions: Vec<_> =
                 objects.iter().filter_map(|object| object.status.ready()).collect();
-            if !verdicts.is_empty() {
-                let failing = verdicts.iter().filter(|ready| !ready.is_true()).count();
+            if !conditions.is_empty() {
+                let failing = conditions.iter().filter(|ready| !ready.is_true()).count();
                 all.add(
                     "resources_not_ready",
                     "Resources that are not Ready.",

@@ -1,4 +1,5 @@
-//! What an operator asks of a running server beyond its resources: where events are, and repairs.
+//! The operations that a running server offers besides its resources: finding out where events are,
+//! and repairing deliveries.
 
 mod controls;
 mod dead_letters;
@@ -30,36 +31,37 @@ use crate::manifests::Inputs;
 use crate::reconcile::Runtime;
 use crate::store::Store;
 
-/// An operation's result, or what went wrong with the next step.
+/// An operation's result, or an error that says what went wrong and what to do next.
 pub(crate) type Outcome<T = Value> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 pub struct Operations {
     pub(crate) store: Store,
     pub(crate) runtime: Arc<Runtime>,
-    /// The server's own `-f`.
+    /// The manifests that the server was given with `-f`.
     inputs: Inputs,
     pub(crate) stop: CancellationToken,
     repairs: running::Running,
-    /// The folder of a deleted channel can be open only once.
-    remains: Arc<tokio::sync::Mutex<()>>,
+    /// This is held while a deleted channel's folder is open, since a folder can be open only once.
+    deleted_channel_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Operations {
-    /// Those that change nothing.
+    /// The operations that change nothing, which the read-only token may run.
     pub(crate) const READING: [&str; 7] =
         ["status", "graph", "trace", "explain", "tail", "doctor", "dead-letters"];
 
-    /// Also takes up the redrives and purges that a stop or a crash has cut short.
+    /// Also resumes, in the background, the redrives and purges that a stop or a crash interrupted.
     pub fn start(
         store: Store,
         runtime: Arc<Runtime>,
         inputs: Inputs,
         stop: CancellationToken,
     ) -> Arc<Self> {
-        let (repairs, remains) = Default::default();
-        let operations = Arc::new(Self { store, runtime, inputs, stop, repairs, remains });
+        let (repairs, deleted_channel_lock) = Default::default();
+        let operations =
+            Arc::new(Self { store, runtime, inputs, stop, repairs, deleted_channel_lock });
         tokio::spawn(operations.clone().resume_redrives());
-        tokio::spawn(operations.clone().check_remains());
+        tokio::spawn(operations.clone().check_deleted_channels());
         operations
     }
 
@@ -76,14 +78,15 @@ impl Operations {
                 _ => Err(format!("there is no operation {name:?}").into()),
             }
         };
-        // What changes something chooses where it stops.
+        // A read-only operation can be cancelled at any point. One that changes something decides
+        // for itself where it is safe to stop.
         match name {
             "purge" => self.purge(parse(request)?, reporter).await,
             "acknowledge" => self.acknowledge(parse(request)?, reporter).await,
             "redrive" => self.redrive(parse(request)?, reporter).await,
             "replay" => self.replay(parse(request)?, reporter).await,
             _ => reporter
-                .gone
+                .cancellation
                 .run_until_cancelled(read)
                 .await
                 .ok_or("the server is stopping, or has new tokens")?,

@@ -5,10 +5,11 @@ use std::fmt::{Display, Write};
 
 use leat_platform::metrics::Histogram;
 
-/// The names of resources need no escaping.
+/// Label names and values. The values need no escaping, since names of resources have no special
+/// characters.
 pub(super) type Labels<'a> = &'a [(&'a str, &'a str)];
 
-/// By the name of each family: its help and type, then its samples.
+/// Maps the name of each metric family to its text: the help and type lines, then the samples.
 #[derive(Default)]
 pub(super) struct Families(BTreeMap<&'static str, String>);
 

@@ -1,4 +1,5 @@
-//! Redrive and replay. A redrive's request lies in `redrives/` of the data folder until it has ended.
+//! Redrive and replay. A redrive's request is stored in `redrives/` in the data folder until the
+//! redrive ends, so that it can resume after a restart.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,10 +25,12 @@ use super::views::{self, merged};
 use super::{Operations, Outcome, Reporter, dead_letters};
 use crate::data_folder;
 
-/// After a start, a subscriber on Kafka may take a while to be there.
+/// How often a resumed redrive looks for its subscriber. After a start, a subscriber on Kafka may
+/// take a while to appear.
 const RESUME_TRIES: usize = 600;
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
-/// For the attempts under way when a repair is stopped. A sink that hangs must not keep it going.
+/// How long the attempts in flight may go on after a repair is stopped. The limit keeps a sink that
+/// hangs from prolonging the repair.
 const STOPPING_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Deserialize)]
@@ -44,21 +47,25 @@ pub(super) struct ReplayRequest {
 
 impl Operations {
     pub(super) async fn replay(&self, request: ReplayRequest, reporter: &Reporter) -> Outcome {
-        let (place, to) = self
+        let (open_channel, to) = self
             .subscriber(request.namespace.as_deref().unwrap_or("default"), &request.subscriber)?;
         if to.route().controls.is_paused && !request.dry_run {
             return Err(format!("{} is paused; see `leat resume`", request.subscriber).into());
         }
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
-        let _listed =
-            self.repairs.list(Job::Replay, &place.key.namespace, &request.subscriber, &repair)?;
-        let log = place.channel.log();
+        let _listed = self.repairs.list(
+            Job::Replay,
+            &open_channel.key.namespace,
+            &request.subscriber,
+            &repair,
+        )?;
+        let log = open_channel.channel.log();
         let scan = Scan::new(log.clone(), Some(request.since), request.until).await?;
         let (total, first) =
             (scan.left(), Scan::new(log.clone(), None, None).await?.first().await?);
-        let work = async { Ok(repair.replay(&place.channel, &to, scan).await?) };
+        let work = async { Ok(repair.replay(&open_channel.channel, &to, scan).await?) };
         Ok(merged(
-            self.watch(&repair, (&place, &to), total, reporter, work).await?,
+            self.watch(&repair, (&open_channel, &to), total, reporter, work).await?,
             json!({"oldest": first}),
         ))
     }
@@ -73,18 +80,19 @@ impl Operations {
         if request.cancel {
             return self.cancel_redrive(&namespace, &name).await;
         }
-        if self.flow_places(&namespace, &name).is_some() {
+        if self.flow_channels(&namespace, &name).is_some() {
             return Err(
                 format!("redrive one part at a time; `leat dlq list {name}` names them").into()
             );
         }
-        let (place, to) = self.subscriber(&namespace, &name)?;
+        let (open_channel, to) = self.subscriber(&namespace, &name)?;
         let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
         request.select.until.get_or_insert_with(Timestamp::now);
-        // One that was made again on another channel has letters in the old one.
+        // A subscriber that was recreated on another channel still has dead letters in the old
+        // channel.
         let (mut holders, mut total) = (Vec::new(), 0);
-        for other in self.places(Some(&namespace)) {
-            if other.key == place.key
+        for other in self.open_channels(Some(&namespace)) {
+            if other.key == open_channel.key
                 || (name == **to.id() && other.channel.health() == Health::Good)
             {
                 let count = dead_letters::count(&**other.channel.log(), Some(to.id())).await?;
@@ -110,7 +118,7 @@ impl Operations {
             Ok(())
         };
         let work = async {
-            let result = self.watch(&repair, (&place, &to), total, reporter, work).await?;
+            let result = self.watch(&repair, (&open_channel, &to), total, reporter, work).await?;
             let mut left = 0;
             for (incarnation, channel) in holders.iter().filter(|_| !request.earlier) {
                 let Some(mut earlier) = letters(incarnation, true) else { continue };
@@ -129,23 +137,27 @@ impl Operations {
             format!("{namespace}/{name}"),
         );
         let path = self.redrive_file(&namespace, &name);
-        let (own, folder, json) = (path.clone(), self.redrive_folder(), json!(request).to_string());
-        // With the disk full, a redrive is still a way to make room.
-        if let Ok(Err(error)) =
-            unblock(move || create_private_dir(&folder).and(replace_private(&own, json.as_bytes())))
-                .await
+        let (file, folder, json) =
+            (path.clone(), self.redrive_folder(), json!(request).to_string());
+        // The redrive runs even if its request cannot be stored, since it is a way to make room on
+        // a full disk.
+        if let Ok(Err(error)) = unblock(move || {
+            create_private_dir(&folder).and(replace_private(&file, json.as_bytes()))
+        })
+        .await
         {
             tracing::warn!(subscriber = job, %error, "this redrive will not go on after a restart");
         }
         let outcome = work.await;
-        // One that was stopped before the server was has ended, and is not taken up again.
+        // The request is kept only if the server's stop interrupted the redrive. A redrive that was
+        // stopped before that has ended, and must not resume.
         if !self.stop.is_cancelled() || repair.abandoned.is_cancelled() {
             let _ = unblock(move || remove_durably(&path)).await;
         }
         outcome
     }
 
-    /// Returns once the redrive has ended, and no restart can take it up again.
+    /// Returns once the redrive has ended and no restart can resume it.
     async fn cancel_redrive(&self, namespace: &str, name: &str) -> Outcome {
         let was_running = self.repairs.abandon(Job::Redrive, namespace, name).await;
         let path = self.redrive_file(namespace, name);
@@ -181,8 +193,8 @@ impl Operations {
     }
 
     async fn resume_redrive(&self, request: dead_letters::Request) -> Outcome {
-        let [namespace, name] =
-            [&request.namespace, &request.subscriber].map(|own| own.as_deref().unwrap_or_default());
+        let [namespace, name] = [&request.namespace, &request.subscriber]
+            .map(|field| field.as_deref().unwrap_or_default());
         for _ in 0..RESUME_TRIES {
             if self.subscriber(namespace, name).is_ok() {
                 break;
@@ -208,7 +220,7 @@ impl Operations {
     async fn watch(
         &self,
         repair: &Repair,
-        (place, to): (&OpenChannel, &Arc<Subscriber>),
+        (open_channel, to): (&OpenChannel, &Arc<Subscriber>),
         total: u64,
         reporter: &Reporter,
         work: impl Future<Output = Outcome<()>>,
@@ -216,7 +228,11 @@ impl Operations {
         let report = async {
             loop {
                 sleep(PROGRESS_INTERVAL).await;
-                if place.channel.subscriber(to.id()).is_none_or(|own| !Arc::ptr_eq(&own, to)) {
+                if open_channel
+                    .channel
+                    .subscriber(to.id())
+                    .is_none_or(|current| !Arc::ptr_eq(&current, to))
+                {
                     repair.stopping.cancel();
                 }
                 let unsent = repair
@@ -231,7 +247,8 @@ impl Operations {
         };
         let give_up = async {
             repair.stopping.cancelled().await;
-            // A server that stops has a grace of its own, and takes the redrive up again.
+            // A server that is stopping has its own grace period, and resumes the redrive after it
+            // restarts.
             if !self.stop.is_cancelled() {
                 sleep(STOPPING_GRACE).await;
                 repair.abandoned.cancel();
@@ -272,7 +289,7 @@ fn prepare(rate: Option<&str>, is_dry_run: bool, reporter: &Reporter) -> Outcome
     Ok(Arc::new(Repair {
         interval,
         is_dry_run,
-        stopping: reporter.gone.child_token(),
+        stopping: reporter.cancellation.child_token(),
         ..Repair::default()
     }))
 }

@@ -11,26 +11,26 @@ use tokio_util::sync::CancellationToken;
 
 use super::Outcome;
 
-/// Each may hold a whole event.
+/// The queue is short, since each line may hold a whole event.
 const QUEUED_LINES: usize = 8;
 pub(super) const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Reporter {
     lines: mpsc::Sender<Vec<u8>>,
     last_progress: Mutex<Instant>,
-    /// Nobody waits for the answer any more.
-    pub gone: CancellationToken,
+    /// This is cancelled when the client disconnects, the server stops or the tokens are rotated.
+    pub cancellation: CancellationToken,
 }
 
 impl Reporter {
-    pub fn new(gone: CancellationToken) -> (Self, mpsc::Receiver<Vec<u8>>) {
+    pub fn new(cancellation: CancellationToken) -> (Self, mpsc::Receiver<Vec<u8>>) {
         let (lines, receiver) = mpsc::channel(QUEUED_LINES);
-        (Self { lines, last_progress: Mutex::new(Instant::now()), gone }, receiver)
+        (Self { lines, last_progress: Mutex::new(Instant::now()), cancellation }, receiver)
     }
 
     pub async fn finish(self, outcome: Outcome) {
-        let line =
-            outcome.map_or_else(|why| line("error", why.to_string()), |own| line("result", own));
+        let line = outcome
+            .map_or_else(|why| line("error", why.to_string()), |result| line("result", result));
         let _ = self.lines.send(line).await;
     }
 

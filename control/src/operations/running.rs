@@ -18,7 +18,7 @@ pub(super) enum Job {
     Replay,
 }
 
-/// With the namespace and the subscriber.
+/// Identifies a job by its kind, its namespace and its subscriber.
 type Name = (Job, String, String);
 
 #[derive(Default)]
@@ -43,7 +43,7 @@ impl Running {
     ) -> Outcome<Listed<'_>> {
         let name = (job, namespace.to_owned(), subscriber.to_owned());
         match self.0.lock().entry(name.clone()) {
-            Entry::Vacant(place) => place.insert(repair.clone()),
+            Entry::Vacant(slot) => slot.insert(repair.clone()),
             Entry::Occupied(_) => {
                 return Err(
                     format!("{subscriber} is {} already; see `leat status`", job.words()).into()
@@ -57,13 +57,16 @@ impl Running {
         self.get(job, namespace, subscriber).inspect(|repair| repair.stopping.cancel());
     }
 
-    /// Gives up the attempts under way too, and returns when the job has ended. Says whether
-    /// there was one.
+    /// Stops the job, abandons its attempts in flight, and waits until it has ended. Returns
+    /// whether there was such a job.
     pub async fn abandon(&self, job: Job, namespace: &str, subscriber: &str) -> bool {
         let Some(repair) = self.get(job, namespace, subscriber) else { return false };
         repair.stopping.cancel();
         repair.abandoned.cancel();
-        while self.get(job, namespace, subscriber).is_some_and(|it| Arc::ptr_eq(&it, &repair)) {
+        while self
+            .get(job, namespace, subscriber)
+            .is_some_and(|current| Arc::ptr_eq(&current, &repair))
+        {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         true

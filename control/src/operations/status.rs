@@ -1,4 +1,4 @@
-//! What each subscriber has left to do.
+//! Reports each subscriber's backlog and state.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,19 +13,19 @@ use super::open_channels::{OpenChannel, short_name, subscriber_name};
 use super::views::merged;
 use super::{Operations, Outcome, Reporter, controls};
 
-const FRESH: Duration = Duration::from_secs(300);
+const RECENT_ERROR_AGE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct Request {
     namespace: Option<String>,
-    /// A subscriber, a channel or a flow.
+    /// The name of a subscriber, a channel or a flow.
     resource: Option<String>,
 }
 
 pub(super) struct Row {
     pub name: String,
-    /// `None` for one that is gone and has left dead letters.
+    /// `None` for a subscriber that no longer exists but has left dead letters.
     pub subscriber: Option<Arc<Subscriber>>,
     pub backlog: Backlog,
     pub dead: u64,
@@ -35,7 +35,8 @@ pub(super) struct Row {
 impl OpenChannel {
     pub async fn rows(&self, effort: Effort) -> Result<Vec<Row>, LogError> {
         let mut backlogs = self.channel.backlogs(effort).await?;
-        // Afterwards, since an event leaves the backlog only once it is in the queue.
+        // Dead letters are counted after the backlogs, so that no event is missed: an event leaves
+        // the backlog only once it is in the dead-letter queue.
         let dead = self.channel.log().dead_letter_counts().await?;
         let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));
         backlogs.extend(gone.map(|id| (id.clone(), Backlog::default())));
@@ -44,9 +45,10 @@ impl OpenChannel {
             .channel
             .dedup_window()
             .await
-            .and_then(|own| jiff::SignedDuration::try_from(own).ok());
-        let dedup = window
-            .map(|own| format!("its channel drops repeats within {own:#} ({repeats} so far)"));
+            .and_then(|window| jiff::SignedDuration::try_from(window).ok());
+        let dedup = window.map(|window| {
+            format!("its channel drops repeats within {window:#} ({repeats} so far)")
+        });
         let rows = backlogs.into_iter().map(|(id, backlog)| Row {
             name: subscriber_name(&self.key, &id),
             controls: controls::in_force(&self.channel, &id)
@@ -63,46 +65,47 @@ impl OpenChannel {
 
 impl Row {
     /// Why the last delivery failed or waits, if it did.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn last_error(&self) -> Option<String> {
         match self.subscriber.as_ref()?.reachability() {
             Reachability::Failing(why) => Some(why),
             Reachability::Untried | Reachability::Reachable => None,
         }
     }
 
-    /// An old failure that has left nothing behind is no trouble of today's.
-    pub fn has_fresh_trouble(&self) -> bool {
+    /// Whether the last failure still matters: it is recent, or there is a backlog or a dead
+    /// letter.
+    pub fn has_recent_error(&self) -> bool {
         let is_recent = self
             .subscriber
             .as_ref()
-            .and_then(|own| own.last_failure())
-            .is_some_and(|at| at.elapsed() < FRESH);
+            .and_then(|subscriber| subscriber.last_failure())
+            .is_some_and(|at| at.elapsed() < RECENT_ERROR_AGE);
         is_recent || self.backlog.events + self.dead > 0
     }
 
     pub fn is_paused(&self) -> bool {
-        self.subscriber.as_ref().is_some_and(|own| own.route().controls.is_paused)
+        self.subscriber.as_ref().is_some_and(|subscriber| subscriber.route().controls.is_paused)
     }
 
-    pub fn to_json(&self, place: &OpenChannel) -> Value {
-        let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, own) =
+    pub fn to_json(&self, open_channel: &OpenChannel) -> Value {
+        let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, subscriber) =
             (self.backlog, self.subscriber.as_ref());
         json!({
-            "namespace": place.key.namespace,
+            "namespace": open_channel.key.namespace,
             "subscriber": self.name,
-            "channel": short_name(&place.key),
-            "exists": own.is_some(),
+            "channel": short_name(&open_channel.key),
+            "exists": subscriber.is_some(),
             "backlog": events,
             "estimated": is_estimate,
             "oldest": oldest,
             "inFlight": in_flight,
             "retrying": retrying,
             "dead": self.dead,
-            "delivered": own.map_or(0, |own| own.meters.delivered.get()),
-            "failedAttempts": own.map_or(0, |own| own.meters.failed.get()),
+            "delivered": subscriber.map_or(0, |subscriber| subscriber.meters.delivered.get()),
+            "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.meters.failed.get()),
             "paused": self.is_paused(),
             "controls": self.controls,
-            "error": self.trouble(),
+            "error": self.last_error(),
         })
     }
 }
@@ -110,46 +113,56 @@ impl Row {
 impl Operations {
     pub(super) async fn status(&self, request: Request, reporter: &Reporter) -> Outcome {
         let (namespace, mut unknown) = (request.namespace.as_deref(), Vec::new());
-        let (own, name) = (namespace.unwrap_or("default"), request.resource.as_ref());
+        let (lookup_namespace, name) = (namespace.unwrap_or("default"), request.resource.as_ref());
         let mut joining = self.joining(namespace);
         let channels = |name| {
-            self.flow_places(own, name).map_or_else(|| self.place(own, name).map(|it| vec![it]), Ok)
+            self.flow_channels(lookup_namespace, name).map_or_else(
+                || self.find_channel(lookup_namespace, name).map(|found| vec![found]),
+                Ok,
+            )
         };
-        let (only, places) = match name.map(|name| (name, channels(name))) {
+        let (only, open_channels) = match name.map(|name| (name, channels(name))) {
             None => {
                 unknown = self.closed_channels(namespace);
-                (None, self.places(namespace))
+                (None, self.open_channels(namespace))
             }
-            Some((_, Ok(places))) => (None, places),
+            Some((_, Ok(open_channels))) => (None, open_channels),
             Some((name, _)) => match joining.iter().find(|(key, _)| short_name(key) == *name) {
-                Some((_, place)) => (Some(name), vec![place.clone()]),
-                None => (Some(name), vec![self.subscriber(own, name)?.0]),
+                Some((_, open_channel)) => (Some(name), vec![open_channel.clone()]),
+                None => (Some(name), vec![self.subscriber(lookup_namespace, name)?.0]),
             },
         };
-        joining.retain(|(key, place)| {
-            places.iter().any(|own| own.key == place.key)
+        joining.retain(|(key, open_channel)| {
+            open_channels.iter().any(|selected| selected.key == open_channel.key)
                 && only.is_none_or(|name| *name == short_name(key))
         });
         unknown.extend(joining.iter().map(|(key, _)| format!("{key}: it has yet to subscribe")));
-        let moved =
-            || -> u64 { places.iter().map(|place| place.channel.intake.from_within.get()).sum() };
+        let moved = || -> u64 {
+            open_channels
+                .iter()
+                .map(|open_channel| open_channel.channel.intake.from_within.get())
+                .sum()
+        };
         let (moved_before, mut is_drained) = (moved(), true);
-        for place in &places {
-            // This comes first, since an event leaves a source's spool only once it is in the outbox.
-            let spooled = self.runtime.outbox(&place.key).map_or(0, |own| own.state().waiting());
-            let mut rows = place.rows(Effort::Thorough).await;
+        for open_channel in &open_channels {
+            // The spool is counted before the backlog, so that no event is missed: an event leaves
+            // a source's spool only once it is in the outbox.
+            let spooled =
+                self.runtime.outbox(&open_channel.key).map_or(0, |outbox| outbox.state().waiting());
+            let mut rows = open_channel.rows(Effort::Thorough).await;
             rows.iter_mut().flatten().for_each(|row| row.backlog.events += spooled);
-            unknown.extend(rows.as_ref().err().map(|why| format!("{}: {why}", place.key)));
+            unknown.extend(rows.as_ref().err().map(|why| format!("{}: {why}", open_channel.key)));
             for row in rows.iter().flatten().filter(|row| only.is_none_or(|name| *name == row.name))
             {
-                let repairs = self.repairs.describe(&place.key.namespace, &row.name);
+                let repairs = self.repairs.describe(&open_channel.key.namespace, &row.name);
                 is_drained &=
                     row.backlog.events == 0 && !row.backlog.is_estimate && repairs.is_empty();
-                reporter.item(merged(row.to_json(place), json!({"repairs": repairs}))).await;
+                reporter.item(merged(row.to_json(open_channel), json!({"repairs": repairs}))).await;
             }
         }
 
-        // An event may have gone from a channel that came later to one that came earlier.
+        // While the channels were counted, an event may have moved from one that was not yet
+        // counted to one that already was. So nothing counts as drained if any event moved.
         is_drained &= unknown.is_empty() && moved() == moved_before;
         Ok(json!({"drained": is_drained, "unknown": unknown}))
     }

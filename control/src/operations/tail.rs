@@ -24,10 +24,11 @@ pub(super) struct Request {
 }
 
 impl Operations {
-    /// The first item has no event, and says that all that follow will be seen.
+    /// Streams a channel's new events. The first item has no event, and tells the client that every
+    /// event from then on will be seen.
     pub(super) async fn tail(&self, request: Request, reporter: &Reporter) -> Outcome {
-        let place =
-            self.place(request.namespace.as_deref().unwrap_or("default"), &request.channel)?;
+        let open_channel =
+            self.find_channel(request.namespace.as_deref().unwrap_or("default"), &request.channel)?;
         let of_type = |value: String| Filter::Compare {
             attribute: "type".into(),
             how: Comparison::Exact,
@@ -37,18 +38,18 @@ impl Operations {
             .then(|| Filter::Any(request.types.into_iter().map(of_type).collect()));
         let cesql = request.cesql.as_deref().map(explain::cesql).transpose()?;
         let filter = Filter::All(types.into_iter().chain(cesql).collect());
-        let mut pages = pin!(follow(place.channel.log().clone()).await?);
+        let mut pages = pin!(follow(open_channel.channel.log().clone()).await?);
         reporter.item(json!({"following": request.channel})).await;
         while self
             .runtime
-            .channel(&place.key)
-            .is_some_and(|open| std::sync::Arc::ptr_eq(&open, &place.channel))
+            .channel(&open_channel.key)
+            .is_some_and(|open| std::sync::Arc::ptr_eq(&open, &open_channel.channel))
         {
             let Ok(page) = timeout(POLL_INTERVAL, pages.try_next()).await else { continue };
             for record in page?
                 .ok_or("the channel has no partition")?
                 .iter()
-                .filter(|own| filter.matches(&own.event))
+                .filter(|record| filter.matches(&record.event))
             {
                 reporter
                     .item(views::with_event(
@@ -58,6 +59,6 @@ impl Operations {
                     .await;
             }
         }
-        Err(format!("{} has been closed", place.key).into())
+        Err(format!("{} has been closed", open_channel.key).into())
     }
 }

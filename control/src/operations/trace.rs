@@ -17,7 +17,7 @@ use super::{Operations, Outcome, Reporter, controls};
 pub(super) struct Request {
     id: String,
     namespace: Option<String>,
-    /// Only in this one.
+    /// Limits the search to this channel.
     channel: Option<String>,
     since: Option<Timestamp>,
 }
@@ -25,21 +25,23 @@ pub(super) struct Request {
 impl Operations {
     pub(super) async fn trace(&self, request: Request, reporter: &Reporter) -> Outcome {
         let namespace = request.namespace.as_deref();
-        let (places, remains, mut unknown) = match &request.channel {
-            Some(name) => {
-                (vec![self.place(namespace.unwrap_or("default"), name)?], Vec::new(), Vec::new())
-            }
+        let (open_channels, deleted_channels, mut unknown) = match &request.channel {
+            Some(name) => (
+                vec![self.find_channel(namespace.unwrap_or("default"), name)?],
+                Vec::new(),
+                Vec::new(),
+            ),
             None => (
-                self.places(namespace),
-                self.remains(namespace).await,
+                self.open_channels(namespace),
+                self.deleted_channels(namespace).await,
                 self.closed_channels(namespace),
             ),
         };
         let mut scans = Vec::new();
-        for place in places {
-            match Scan::new(place.channel.log().clone(), request.since, None).await {
-                Ok(scan) => scans.push((place, scan)),
-                Err(why) => unknown.push(format!("{}: {why}", place.key)),
+        for open_channel in open_channels {
+            match Scan::new(open_channel.channel.log().clone(), request.since, None).await {
+                Ok(scan) => scans.push((open_channel, scan)),
+                Err(why) => unknown.push(format!("{}: {why}", open_channel.key)),
             }
         }
         let total = scans.iter().map(|(_, scan)| scan.left()).sum();
@@ -47,25 +49,25 @@ impl Operations {
             Search { id: &request.id, reporter, total, done: 0, is_cut: false, oldest: None },
             Vec::new(),
         );
-        for (place, scan) in scans {
-            match search.through(&place, scan).await {
-                Ok(sightings) => {
-                    found.extend(sightings.into_iter().map(|own| (place.key.clone(), own)))
-                }
-                Err(why) => unknown.push(format!("{}: {why}", place.key)),
+        for (open_channel, scan) in scans {
+            match search.through(&open_channel, scan).await {
+                Ok(arrivals) => found.extend(
+                    arrivals.into_iter().map(|arrival| (open_channel.key.clone(), arrival)),
+                ),
+                Err(why) => unknown.push(format!("{}: {why}", open_channel.key)),
             }
         }
-        for key in remains {
-            let (Some(queue), mut sightings) = (self.queue(&key).await?, Vec::new()) else {
+        for key in deleted_channels {
+            let (Some(queue), mut arrivals) = (self.queue(&key).await?, Vec::new()) else {
                 continue;
             };
-            TracedArrival::add_dead_letters(&mut sightings, &request.id, &*queue.log).await?;
-            found.extend(sightings.into_iter().map(|own| (key.clone(), own)));
+            TracedArrival::add_dead_letters(&mut arrivals, &request.id, &*queue.log).await?;
+            found.extend(arrivals.into_iter().map(|arrival| (key.clone(), arrival)));
         }
-        found.sort_by_key(|(_, sighting)| sighting.stored_at);
+        found.sort_by_key(|(_, arrival)| arrival.stored_at);
         let count = found.len();
-        for (key, sighting) in found {
-            reporter.item(describe(&key, self.runtime.channel(&key).as_deref(), sighting)).await;
+        for (key, arrival) in found {
+            reporter.item(describe(&key, self.runtime.channel(&key).as_deref(), arrival)).await;
         }
         Ok(json!({
             "found": count,
@@ -83,45 +85,50 @@ struct Search<'a> {
     total: u64,
     done: u64,
     is_cut: bool,
-    /// Of all the events that it has passed.
+    /// The time of the oldest event that the search has read.
     oldest: Option<Timestamp>,
 }
 
 impl Search<'_> {
     async fn through(
         &mut self,
-        place: &OpenChannel,
+        open_channel: &OpenChannel,
         mut scan: Scan,
     ) -> Result<Vec<TracedArrival>, LogError> {
         let mut found = Vec::new();
         self.done += scan.left();
         while let Some((partition, records)) = scan.next().await? {
             self.oldest =
-                self.oldest.into_iter().chain(records.first().map(|own| own.stored_at)).min();
-            let own = records.into_iter().filter(|record| record.event.id() == self.id);
-            found.extend(own.map(|record| (Position { partition, offset: record.offset }, record)));
+                self.oldest.into_iter().chain(records.first().map(|record| record.stored_at)).min();
+            let matching = records.into_iter().filter(|record| record.event.id() == self.id);
+            found.extend(
+                matching.map(|record| (Position { partition, offset: record.offset }, record)),
+            );
             self.is_cut |= found.len() > TracedArrival::MOST;
             found.drain(..found.len().saturating_sub(TracedArrival::MOST));
             self.reporter.progress(self.done - scan.left(), self.total);
         }
-        place.channel.trace(self.id, found).await
+        open_channel.channel.trace(self.id, found).await
     }
 }
 
-fn describe(channel: &Key, open: Option<&Channel>, sighting: TracedArrival) -> Value {
-    let deliveries = sighting.deliveries.into_iter().map(|(id, whereabouts)| {
-        // They are today's, and say nothing of a delivery that is over.
+fn describe(channel: &Key, open: Option<&Channel>, arrival: TracedArrival) -> Value {
+    let deliveries = arrival.deliveries.into_iter().map(|(id, delivery_state)| {
+        // The controls are the current ones, so they are shown only for a delivery that is still
+        // pending.
         let is_pending = matches!(
-            whereabouts,
+            delivery_state,
             DeliveryState::Waiting
                 | DeliveryState::Following
                 | DeliveryState::Stranded(_)
                 | DeliveryState::InFlight
                 | DeliveryState::Parked(_)
         );
-        let controls =
-            open.filter(|_| is_pending).map(|own| controls::in_force(own, &id)).unwrap_or_default();
-        let (state, details) = state_of(whereabouts);
+        let controls = open
+            .filter(|_| is_pending)
+            .map(|open| controls::in_force(open, &id))
+            .unwrap_or_default();
+        let (state, details) = state_of(delivery_state);
         merged(
             details,
             json!({
@@ -134,19 +141,19 @@ fn describe(channel: &Key, open: Option<&Channel>, sighting: TracedArrival) -> V
     let fields = json!({
         "namespace": channel.namespace,
         "channel": short_name(channel),
-        "partition": sighting.position.partition,
-        "offset": sighting.position.offset,
-        "arrivedAt": sighting.stored_at,
-        "repeatsDropped": sighting.repeats,
-        "retained": sighting.is_retained,
+        "partition": arrival.position.partition,
+        "offset": arrival.position.offset,
+        "arrivedAt": arrival.stored_at,
+        "repeatsDropped": arrival.repeats,
+        "retained": arrival.is_retained,
         "deliveries": deliveries.collect::<Value>(),
     });
-    merged(views::identity(&sighting.event), fields)
+    merged(views::identity(&arrival.event), fields)
 }
 
-fn state_of(whereabouts: DeliveryState) -> (&'static str, Value) {
+fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
     let note = |text: &str| json!({"note": text});
-    match whereabouts {
+    match delivery_state {
         DeliveryState::NotMatched(mismatch, false) => ("not matched", views::mismatch(mismatch)),
         DeliveryState::NotMatched(mismatch, true) => {
             ("not matched", merged(views::mismatch(mismatch), note("the filter has changed since")))
@@ -172,10 +179,11 @@ fn state_of(whereabouts: DeliveryState) -> (&'static str, Value) {
             ("retrying", merged(failure, json!({"due": parked.due})))
         }
         DeliveryState::Delivered => ("delivered", json!({})),
-        DeliveryState::DeadLettered(burial) => {
-            ("dead-lettered", merged(views::burial(&burial), note("it is in the built-in queue")))
-        }
-        DeliveryState::Recorded(Fate { fate, closed_at, burial }) => {
+        DeliveryState::DeadLettered(failed) => (
+            "dead-lettered",
+            merged(views::failed_delivery(&failed), note("it is in the built-in queue")),
+        ),
+        DeliveryState::Recorded(Fate { fate, closed_at, burial: failed }) => {
             let (state, text) = match fate {
                 FateKind::SentToSink => ("dead-lettered", "the dead-letter sink has it".to_owned()),
                 FateKind::Redriven => {
@@ -185,7 +193,7 @@ fn state_of(whereabouts: DeliveryState) -> (&'static str, Value) {
                     ("purged", format!("its dead letter was purged at {closed_at:.0}"))
                 }
             };
-            (state, merged(views::burial(&burial), note(&text)))
+            (state, merged(views::failed_delivery(&failed), note(&text)))
         }
         DeliveryState::TooEarly => (
             "unknown",

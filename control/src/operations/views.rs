@@ -1,4 +1,4 @@
-//! The JSON that several operations share. Its fields are public.
+//! The JSON that several operations share. Users depend on its field names.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use leat_channel::{FailedDelivery, Failure};
@@ -8,7 +8,8 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-/// The event stays raw, so that the bytes of its data do.
+/// Fields with an event added. The event stays raw JSON, so that the bytes of its data are
+/// unchanged.
 #[derive(Serialize)]
 pub(super) struct WithEvent {
     #[serde(flatten)]
@@ -38,10 +39,10 @@ pub(super) fn failure(failure: &Failure, attempts: u32) -> Value {
     })
 }
 
-pub(super) fn burial(burial: &FailedDelivery) -> Value {
+pub(super) fn failed_delivery(failed: &FailedDelivery) -> Value {
     merged(
-        failure(&burial.failure, burial.attempts),
-        json!({"deadLetteredAt": burial.dead_lettered_at}),
+        failure(&failed.failure, failed.attempts),
+        json!({"deadLetteredAt": failed.dead_lettered_at}),
     )
 }
 

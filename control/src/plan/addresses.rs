@@ -13,12 +13,13 @@ use super::channels::is_endpoint;
 pub struct Addresses {
     /// The main listener.
     pub listen: SocketAddr,
-    /// While that has TLS: one on loopback without, for the programs that Leat runs.
+    /// A plain HTTP listener on loopback, for the programs that Leat runs. It exists only while the
+    /// main listener has TLS.
     pub plain_listen: Option<SocketAddr>,
-    /// What clients know the main listener as, if that is something else.
+    /// The URL by which clients reach the main listener, if that differs from its address.
     pub external_url: Option<Url>,
     pub overrides: Vec<Override>,
-    /// The Kafka for resources that name none.
+    /// The Kafka bootstrap servers for resources that name none.
     pub kafka_bootstrap: Option<String>,
 }
 
@@ -80,7 +81,7 @@ impl Addresses {
         let applies = |o: &&Override| {
             o.name == name
                 && o.port == port
-                && o.namespace.as_ref().is_none_or(|own| own == namespace)
+                && o.namespace.as_ref().is_none_or(|given| given == namespace)
         };
         self.overrides.iter().filter(applies).max_by_key(|o| o.namespace.is_some()).map(|o| &o.url)
     }

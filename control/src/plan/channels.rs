@@ -1,4 +1,4 @@
-//! Which channel stands behind a resource.
+//! Finds the channel that holds a resource's events.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ pub(crate) fn entry_of(object: &Object) -> Option<Key> {
     }
 }
 
-/// The channel of that name which `owner` makes from its template.
+/// The key of the channel called `name` that `owner` makes from its channel template.
 pub(super) fn backing_channel(owner: &Object, name: &str) -> Option<Key> {
     let template = ChannelTemplate::deserialize(owner.get("spec.channelTemplate")?).ok()?;
     Some(Key::new(template.kind()?, &owner.metadata.namespace, name))
@@ -54,7 +54,8 @@ pub(crate) fn broker_backend(
     Ok(knative_config::broker_channel(&config_map)?.backend())
 }
 
-/// The ConfigMap that a Broker's `spec.config` names, unless Leat stands in for it.
+/// The ConfigMap that a Broker's `spec.config` names. It is `None` if the Broker names none, or
+/// names a missing one that Knative ships, for which Leat has defaults.
 pub(super) fn broker_config(
     broker: &Object,
     lookup: &dyn Lookup,

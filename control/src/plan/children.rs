@@ -1,4 +1,4 @@
-//! The resources that others consist of, under the names that Knative gives them.
+//! The child resources that other resources consist of, under the names that Knative gives them.
 
 use leat_resources::fields::settings::{DEDUP_WINDOW, TOKEN_SECRET};
 use leat_resources::kinds::serving::marks;
@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use super::channels::backing_channel;
 use crate::store::LAST_APPLIED;
 
-/// For all but flows, whose parts also depend on those that they had before.
+/// Returns the children that `owner` should have. Flows are planned elsewhere, since their parts
+/// also depend on the parts that they had before.
 pub(crate) fn children_of(owner: &Object) -> Vec<Object> {
     let (name, spec) = (&owner.metadata.name, owner.get("spec").unwrap_or(&Value::Null));
     let mut children = Vec::new();
@@ -19,8 +20,11 @@ pub(crate) fn children_of(owner: &Object) -> Vec<Object> {
         children.extend(channel(owner, name));
     } else if owner.kind == &KNATIVE_SERVICE {
         let mut traffic = spec["traffic"].clone();
-        for target in
-            traffic.as_array_mut().into_iter().flatten().filter(|own| own["latestRevision"] == true)
+        for target in traffic
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .filter(|target| target["latestRevision"] == true)
         {
             target["configurationName"] = name.as_str().into();
         }
@@ -51,14 +55,14 @@ pub(crate) fn children_of(owner: &Object) -> Vec<Object> {
 }
 
 fn part_of_service(service: &Object, kind: &'static Kind, spec: Value) -> Object {
-    let own = &service.metadata;
-    let mut part = child(service, &Key::new(kind, &own.namespace, &own.name), spec);
+    let metadata = &service.metadata;
+    let mut part = child(service, &Key::new(kind, &metadata.namespace, &metadata.name), spec);
     part.metadata.annotations =
         service.annotations_for(kind).filter(|(name, _)| name != LAST_APPLIED).collect();
-    part.metadata.labels.clone_from(&own.labels);
+    part.metadata.labels.clone_from(&metadata.labels);
     part.metadata.labels.extend([
-        (marks::SERVICE.into(), own.name.clone()),
-        (marks::SERVICE_UID.into(), own.uid.clone()),
+        (marks::SERVICE.into(), metadata.name.clone()),
+        (marks::SERVICE_UID.into(), metadata.uid.clone()),
     ]);
     part
 }

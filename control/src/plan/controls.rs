@@ -1,4 +1,4 @@
-//! From the annotations that control delivery and access to the data plane's policies.
+//! Turns the annotations that control delivery and access into the data plane's policies.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use leat_resources::{Key, Object};
 
 use super::Lookup;
 
-/// Less the credentials.
+/// Returns the subscriber's delivery controls, without the credentials.
 pub(crate) fn controls(subscriber: &Object) -> Controls {
     Controls {
         is_paused: subscriber.is_set(PAUSED),
@@ -26,21 +26,21 @@ pub(super) fn credentials(
     subscriber: &Object,
     lookup: &dyn Lookup,
 ) -> Result<Option<Arc<Credentials>>, String> {
-    let mut own = Credentials::default();
+    let mut credentials = Credentials::default();
     if let Some(name) = subscriber.annotation(HEADERS_SECRET) {
-        read_secret(subscriber, name, lookup, |entry, value| own.add_header(entry, value))?;
+        read_secret(subscriber, name, lookup, |entry, value| credentials.add_header(entry, value))?;
     }
     if let Some(name) = subscriber.annotation(SIGNING_SECRET) {
-        read_secret(subscriber, name, lookup, |_, value| own.add_key(value))?;
+        read_secret(subscriber, name, lookup, |_, value| credentials.add_key(value))?;
     }
-    Ok((!own.headers().is_empty() || own.signs()).then(|| Arc::new(own)))
+    Ok((!credentials.headers().is_empty() || credentials.signs()).then(|| Arc::new(credentials)))
 }
 
 /// The tokens that a channel demands, if it demands any.
 pub(crate) fn tokens(channel: &Object, lookup: &dyn Lookup) -> Option<Result<Vec<String>, String>> {
     let read = |_: &str, value: &str| {
         let token = Some(value.trim())
-            .filter(|own| !own.is_empty() && own.bytes().all(|byte| byte.is_ascii_graphic()));
+            .filter(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
         token.map(str::to_owned).ok_or("is not one word of ASCII".into())
     };
     Some(read_secret(channel, channel.annotation(TOKEN_SECRET)?, lookup, read))
@@ -51,7 +51,8 @@ pub(crate) fn guard(channel: &Object, lookup: &dyn Lookup) -> Option<Arc<Guard>>
     Some(Arc::new(Guard { namespace: channel.metadata.namespace.clone(), tokens }))
 }
 
-/// Reads each entry of a Secret in the user's own namespace. There is at least one.
+/// Calls `read` on each entry of a Secret in the namespace of the resource `user`. A Secret without
+/// entries is an error.
 pub(crate) fn read_secret<T>(
     user: &Object,
     name: &str,

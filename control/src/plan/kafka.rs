@@ -1,4 +1,4 @@
-//! Which Kafka and which topics stand behind a resource.
+//! Works out the Kafka cluster and the topics that a resource uses.
 
 use leat_channel::kafka::{Cluster, Role, Spec, TopicConfig, topic_name};
 use leat_event::http::Format;
@@ -19,20 +19,20 @@ use super::{Resolver, kafka_security};
 
 const SECRET_NAME: &str = "auth.secret.ref.name";
 const BOOTSTRAP: &str = "bootstrap.servers";
-/// As in the ConfigMap that Knative ships.
+/// This is the number in the ConfigMap that Knative ships.
 const BROKER_PARTITIONS: u32 = 10;
 const LEADER_TOPIC: &str = "leat-leader";
 
-/// All that it takes to open a log on Kafka. When it changes, the log is opened anew.
+/// Everything needed to open a log on Kafka. When it changes, the log is reopened.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct KafkaPlan {
     pub spec: Spec,
-    /// For a KafkaSource.
+    /// How records become events. Only a KafkaSource has this.
     pub reading: Option<Reading>,
 }
 
 impl KafkaPlan {
-    /// For a Broker that is on Kafka, a KafkaChannel, a KafkaSink or a KafkaSource.
+    /// Plans a Broker that is on Kafka, a KafkaChannel, a KafkaSink or a KafkaSource.
     pub fn of(object: &Object, resolver: Resolver<'_>) -> Result<Self, String> {
         match object.kind {
             kind if kind == &BROKER => broker(object, resolver),
@@ -65,9 +65,9 @@ pub(super) fn leader_topic(cluster: Cluster) -> Spec {
     Spec { role: Role::Reader { from_earliest: false }, ..spec }
 }
 
-/// The Kafka of a resource that names none.
-pub(super) fn servers_kafka(resolver: Resolver<'_>) -> Result<Cluster, String> {
-    servers_own(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS])
+/// The Kafka cluster for a resource that names none.
+pub(super) fn default_cluster(resolver: Resolver<'_>) -> Result<Cluster, String> {
+    default_cluster_from(resolver, [KAFKA_BROKERS, KAFKA_CHANNELS])
 }
 
 fn dead_letter_topic(of: &str) -> String {
@@ -90,7 +90,7 @@ fn broker(broker: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
             .contains(&&config.metadata.namespace)
     };
     if let Some(config) =
-        config.as_deref().filter(is_foreign).filter(|own| own.entry(SECRET_NAME).is_some())
+        config.as_deref().filter(is_foreign).filter(|config| config.entry(SECRET_NAME).is_some())
     {
         return Err(format!(
             "{} names a Secret of its own namespace; copy both to the Broker's",
@@ -134,13 +134,13 @@ fn channel(
             .collect(),
     };
     let shape = owner.annotation(EXTERNAL_TOPIC).is_none().then_some(shape);
-    let cluster = servers_own(resolver, [KAFKA_CHANNELS, KAFKA_BROKERS])?;
+    let cluster = default_cluster_from(resolver, [KAFKA_CHANNELS, KAFKA_BROKERS])?;
     Ok(KafkaPlan::new(cluster, &topic_of(owner), shape, Format::Binary))
 }
 
 fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
     let spec: KafkaSinkSpec = sink.spec();
-    let mut cluster = named_or_own(&spec.bootstrap_servers, resolver)?;
+    let mut cluster = named_or_default(&spec.bootstrap_servers, resolver)?;
     if let Some(name) = spec.secret() {
         let secret = Key::new(&SECRET, &sink.metadata.namespace, name);
         (cluster.tls, cluster.sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
@@ -160,7 +160,7 @@ fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
 
 fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
     let (spec, metadata): (KafkaSourceSpec, _) = (source.spec(), &source.metadata);
-    let mut cluster = named_or_own(&spec.bootstrap_servers, resolver)?;
+    let mut cluster = named_or_default(&spec.bootstrap_servers, resolver)?;
     if spec.net.tls.enable || spec.net.sasl.enable {
         (cluster.tls, cluster.sasl) =
             kafka_security::from_net(&spec.net, &metadata.namespace, resolver.lookup)?;
@@ -187,41 +187,46 @@ fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
     Ok(KafkaPlan { spec, reading: Some(reading) })
 }
 
-/// The server's own credentials never go to brokers that a resource names.
-fn named_or_own(servers: &[String], resolver: Resolver<'_>) -> Result<Cluster, String> {
+/// Returns the cluster at `servers`, or the default one if there are none. The server's own
+/// credentials are never sent to Kafka brokers that a resource names.
+fn named_or_default(servers: &[String], resolver: Resolver<'_>) -> Result<Cluster, String> {
     if servers.is_empty() {
-        return servers_kafka(resolver);
+        return default_cluster(resolver);
     }
     Ok(Cluster { bootstrap: parse_servers(&servers.join(","))?, ..Cluster::default() })
 }
 
-/// By the first of Knative's ConfigMaps that there is, or else by the flag.
-fn servers_own(resolver: Resolver<'_>, names: [&str; 2]) -> Result<Cluster, String> {
+/// Returns the cluster in the first of these Knative ConfigMaps that exists, or else the one that
+/// `--kafka-bootstrap` names.
+fn default_cluster_from(resolver: Resolver<'_>, names: [&str; 2]) -> Result<Cluster, String> {
     let config = names.into_iter().find_map(|name| resolver.lookup.get(&knative_config::key(name)));
     configured(config.as_deref(), resolver)
 }
 
 fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster, String> {
-    let place = config.map_or(knative_config::key(KAFKA_BROKERS), Object::key);
+    let config_key = config.map_or(knative_config::key(KAFKA_BROKERS), Object::key);
     let entry = |name: &str| config?.entry(name).filter(|text| !text.trim().is_empty());
     let bootstrap = match (entry(BOOTSTRAP), &resolver.addresses.kafka_bootstrap) {
         (Some(text), _) => {
-            parse_servers(&text).map_err(|why| format!("{BOOTSTRAP} in {place}: {why}"))?
+            parse_servers(&text).map_err(|why| format!("{BOOTSTRAP} in {config_key}: {why}"))?
         }
         (None, Some(flag)) => flag.clone(),
         (None, None) => {
             return Err(format!(
-                "no Kafka is named; pass --kafka-bootstrap, or set {BOOTSTRAP} in {place}"
+                "no Kafka is named; pass --kafka-bootstrap, or set {BOOTSTRAP} in {config_key}"
             ));
         }
     };
     let Some(name) = entry(SECRET_NAME) else {
         return Ok(Cluster { bootstrap, ..Cluster::default() });
     };
-    if entry("auth.secret.ref.namespace").is_some_and(|other| other.trim() != place.namespace) {
-        return Err(format!("{place} names a Secret in another namespace; move it to its own"));
+    if entry("auth.secret.ref.namespace").is_some_and(|other| other.trim() != config_key.namespace)
+    {
+        return Err(format!(
+            "{config_key} names a Secret in another namespace; move it to its own"
+        ));
     }
-    let secret = Key::new(&SECRET, &place.namespace, name.trim());
+    let secret = Key::new(&SECRET, &config_key.namespace, name.trim());
     let (tls, sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
     Ok(Cluster { bootstrap, tls, sasl })
 }

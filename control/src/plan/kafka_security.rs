@@ -11,7 +11,8 @@ type Security = (Option<Tls>, Option<Sasl>);
 
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
 
-/// The layout of Brokers, channels and sinks, with the older names that channels still allow.
+/// Reads a Secret in the layout for Brokers, channels and sinks, including the older entry names
+/// that channels still allow.
 pub(super) fn from_secret(key: &Key, lookup: &dyn Lookup) -> Result<Security, String> {
     let secret = lookup.get(key).ok_or_else(|| format!("{key} does not exist; create it"))?;
     let entry = |names: &[&str]| names.iter().find_map(|name| filled(secret.entry(name)?));
@@ -46,7 +47,7 @@ pub(super) fn from_secret(key: &Key, lookup: &dyn Lookup) -> Result<Security, St
     tls.and_then(|tls| Ok((tls, sasl?))).map_err(|why| format!("{key}: {why}"))
 }
 
-/// The layout of a KafkaSource.
+/// Reads the Secrets that a KafkaSource's `spec.net` refers to.
 pub(super) fn from_net(
     net: &Net,
     namespace: &str,
@@ -56,16 +57,17 @@ pub(super) fn from_net(
         Some(selector) => Ok(select_entry(&SECRET, namespace, selector, lookup)?.and_then(filled)),
         None => Ok::<_, String>(None),
     };
-    let Net { sasl: own, tls: given } = net;
+    let Net { sasl: login, tls: given } = net;
     let tls = given
         .enable
         .then(|| tls(entry(&given.ca_cert)?, [entry(&given.cert)?, entry(&given.key)?]));
-    let sasl =
-        own.enable.then(|| sasl(entry(&own.mechanism)?, entry(&own.user)?, entry(&own.password)?));
+    let sasl = login
+        .enable
+        .then(|| sasl(entry(&login.mechanism)?, entry(&login.user)?, entry(&login.password)?));
     Ok((tls.transpose()?, sasl.transpose()?))
 }
 
-/// Without the line end that `echo` or an editor adds.
+/// Strips the line end that `echo` or an editor adds. Returns `None` if nothing is left.
 fn filled(text: String) -> Option<String> {
     Some(text.trim_end_matches(['\r', '\n']).to_owned()).filter(|text| !text.is_empty())
 }

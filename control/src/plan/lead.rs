@@ -6,21 +6,24 @@ use leat_resources::fields::{Backend, Destination};
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
 use leat_sources::Lead;
 
-use super::kafka::{leader_topic, servers_kafka};
+use super::kafka::{default_cluster, leader_topic};
 use super::{Address, KafkaPlan, Resolver};
 
-/// Those of one `installation` share it, and without that name those whose sink is one topic.
-/// Merely using one Kafka makes no replicas. An error says why it cannot be told yet.
+/// Returns the group in which replicas elect the one that fires the source. Replicas with the same
+/// `installation` share a source. Without that name, they share it if its sink is the same topic;
+/// merely using the same Kafka cluster is not enough. An error says why the group cannot be
+/// determined yet.
 pub(crate) fn lead_of(
     source: &Object,
     sink: &Destination,
     installation: Option<&str>,
     resolver: Resolver<'_>,
 ) -> Result<Option<Lead>, String> {
-    // No topic and no name of a resource has `@` or `:`, so two groups cannot come out alike.
+    // No topic or resource name contains `@` or `:`, so two different groups cannot get the same
+    // name.
     let group = format!("leat-ping.{}.{}", source.metadata.namespace, source.metadata.name);
     if let Some(name) = installation {
-        let cluster = servers_kafka(resolver).or_else(|why| any_kafka(resolver).ok_or(why));
+        let cluster = default_cluster(resolver).or_else(|why| any_kafka(resolver).ok_or(why));
         let cluster = cluster.map_err(|why| format!("each replica fires it, since {why}"))?;
         return Ok(Some(Lead { topic: leader_topic(cluster), group: format!("{group}@{name}") }));
     }
@@ -41,7 +44,7 @@ fn is_on_kafka(channel: &Object) -> bool {
         || channel.backend_in_use() == Some(Backend::Kafka)
 }
 
-/// That of the first resource that has one.
+/// Returns the Kafka cluster of the first resource that has one.
 fn any_kafka(resolver: Resolver<'_>) -> Option<Cluster> {
     let kinds = [&BROKER, &KAFKA_SINK, &KAFKA_SOURCE].into_iter();
     let users = kinds.flat_map(|kind| resolver.lookup.list(kind, None));

@@ -42,7 +42,7 @@ pub(crate) use self::webhook::webhook_of;
 pub trait Lookup: Sync {
     fn get(&self, key: &Key) -> Option<Arc<Object>>;
 
-    /// In the order of their keys.
+    /// Returns the resources in the order of their keys.
     fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>>;
 }
 
@@ -53,7 +53,7 @@ impl Lookup for std::collections::HashMap<Key, Arc<Object>> {
 
     fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> Vec<Arc<Object>> {
         let is_wanted =
-            |key: &Key| key.kind == kind && namespace.is_none_or(|own| own == key.namespace);
+            |key: &Key| key.kind == kind && namespace.is_none_or(|wanted| wanted == key.namespace);
         let mut found: Vec<_> = self.iter().filter(|(key, _)| is_wanted(key)).collect();
         found.sort_by_key(|(key, _)| *key);
         found.into_iter().map(|(_, object)| object.clone()).collect()

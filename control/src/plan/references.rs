@@ -1,4 +1,5 @@
-//! References that lead nowhere, or not where they seem to, for checking manifests offline.
+//! Finds references that lead nowhere, or that will not behave as they seem to, for checking
+//! manifests offline.
 
 use leat_dispatcher::Order;
 use leat_resources::fields::settings::{ORDER, REPLIES};
@@ -61,7 +62,8 @@ pub(crate) fn dangling_references(
     dangling
 }
 
-/// What a subscriber asks for, and will not get from what it leads to.
+/// Finds the settings that a subscriber asks for but that will have no effect, such as an order
+/// that its destination does not keep.
 pub(crate) fn mismatches(object: &Object, lookup: &dyn Lookup) -> Vec<(FieldPath, String)> {
     let mut found = Vec::new();
     if object.kind == &SUBSCRIPTION
@@ -76,7 +78,10 @@ pub(crate) fn mismatches(object: &Object, lookup: &dyn Lookup) -> Vec<(FieldPath
         return found;
     }
     let mut check = |path, destination: &Destination| {
-        let key = destination.reference.as_ref().and_then(|it| it.key(&object.metadata.namespace));
+        let key = destination
+            .reference
+            .as_ref()
+            .and_then(|reference| reference.key(&object.metadata.namespace));
         if let Some(key) = key.filter(|key| [&SEQUENCE, &PARALLEL].contains(&key.kind))
             && let Some(flow) = lookup.get(&key)
             && order_of(&flow, entry_of(&flow).as_ref()) == Order::Unordered

@@ -1,4 +1,4 @@
-//! Where a Destination leads.
+//! Resolves a Destination to an address.
 
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
@@ -21,7 +21,7 @@ pub(crate) enum Address {
         endpoint: Key,
         url: String,
     },
-    /// A Route or a Deployment that Leat runs, by the name of its entrance.
+    /// A Route or a Deployment that Leat runs. `name` is the name of its `Entrance`.
     Served {
         name: String,
         url: Url,
@@ -32,11 +32,11 @@ pub(crate) enum Address {
     },
 }
 
-/// An error says why there is no address yet.
+/// An address, or the reason why there is none yet.
 pub(crate) type Resolved = Result<Address, String>;
 
 impl Address {
-    /// Without a password, so that it is fit for a status.
+    /// Returns the URL without its user and password, so that it is safe to show in a status.
     pub fn shown(&self) -> String {
         match self {
             Self::Internal { url, .. } => url.clone(),
@@ -65,7 +65,8 @@ impl Resolver<'_> {
             None => Url::parse(uri),
         };
         let url = url.map_err(|error| format!("{uri:?} makes no valid URL: {error}"))?;
-        // A URL forgets its scheme's own port, which one of an unknown scheme does not have.
+        // `Url` drops a port that is the default for its scheme. Parsing again with an unknown
+        // scheme, which has no default, recovers it.
         let port = url.port().or_else(|| Url::parse(&format!("x{}", uri.trim())).ok()?.port());
         let (url, port) = self.replace_service(&url, port).transpose()?.unwrap_or((url, port));
         if let Some(name) = self.entrance_at(&url, port, from).transpose()? {
@@ -75,7 +76,8 @@ impl Resolver<'_> {
         else {
             return Ok(Address::External { url, ca_certs: destination.ca_certs.clone() });
         };
-        // A reference has vouched for its endpoint, which its reconciler may yet have to make.
+        // A plain reference was checked above. Its endpoint need not exist yet, since the
+        // referenced resource's reconciler may still have to create it.
         if destination.reference.is_none() || !uri.is_empty() {
             self.find(&endpoint, from)?;
         }
@@ -119,14 +121,16 @@ impl Resolver<'_> {
         }
     }
 
-    /// What drains toward removal is there only for others that do.
+    /// Looks up a resource that `from` refers to. A resource that is draining toward removal is
+    /// visible only to others that are draining too.
     fn find(&self, key: &Key, from: &Object) -> Result<std::sync::Arc<Object>, String> {
         let found = self.lookup.get(key).filter(|found| from.is_retiring() || !found.is_retiring());
         found.ok_or_else(|| format!("{key} does not exist; events wait until it does"))
     }
 
-    /// Puts what `--resolve` or an ExternalName Service says in place of a cluster name. `port` is
-    /// the one that the destination names, and the result has the same for the new URL.
+    /// Replaces a cluster-internal host name with the address that `--resolve` or an ExternalName
+    /// Service gives it. `port` is the port that the destination names explicitly, and the result
+    /// includes the explicit port of the new URL.
     fn replace_service(
         &self,
         url: &Url,
@@ -135,9 +139,10 @@ impl Resolver<'_> {
         let (name, namespace) = cluster_name(url)?;
         let (key, rest) = (Key::new(&SERVICE, namespace, name), &url[Position::BeforePath..]);
         let service =
-            self.lookup.get(&key).map(|own| own.spec::<ServiceSpec>()).unwrap_or_default();
-        let usual =
-            url.port_or_known_default().filter(|own| port.is_none() && service.has_port(*own));
+            self.lookup.get(&key).map(|service| service.spec::<ServiceSpec>()).unwrap_or_default();
+        let usual = url
+            .port_or_known_default()
+            .filter(|default| port.is_none() && service.has_port(*default));
         let wanted = port.or(usual).unwrap_or(service.usual_port());
         let for_port = self.addresses.overridden_port(namespace, name, wanted);
         if let Some(base) = for_port.or(self.addresses.overridden(namespace, name)) {
@@ -155,12 +160,13 @@ impl Resolver<'_> {
         }
         let host = service.external_name()?;
         let mut replaced: Url = format!("{}://{host}{rest}", url.scheme()).parse().ok()?;
-        let port = port.or(Some(wanted).filter(|own| *own != 80 && usual.is_none()));
+        let port = port.or(Some(wanted).filter(|number| *number != 80 && usual.is_none()));
         replaced.set_port(port).ok()?;
         Some(Ok((replaced, port)))
     }
 
-    /// The entrance that `url` leads to, by its cluster name or its public one.
+    /// The name of the `Entrance` that `url` leads to, by its cluster-internal or its public host
+    /// name.
     fn entrance_at(
         &self,
         url: &Url,
@@ -171,15 +177,15 @@ impl Resolver<'_> {
         let (name, namespace) = labels.next().zip(labels.next())?;
         let is_inside = cluster_name(url).is_some();
         let tagged = name.match_indices('-').map(|(dash, _)| (&name[..dash], &name[dash + 1..]));
-        for (tag, own) in [("", name)].into_iter().chain(tagged) {
-            let find = |kind| self.find(&Key::new(kind, namespace, own), from).ok();
+        for (tag, route_name) in [("", name)].into_iter().chain(tagged) {
+            let find = |kind| self.find(&Key::new(kind, namespace, route_name), from).ok();
             let Some(route) = find(&KNATIVE_SERVICE).or_else(|| find(&ROUTE)) else { continue };
             let has_tag = tag.is_empty()
                 || route.spec::<RouteSpec>().traffic.iter().any(|target| target.tag == tag);
             if has_tag
                 && (is_inside
                     || public_url(&route, tag, *self)
-                        .is_some_and(|own| own.origin() == url.origin()))
+                        .is_some_and(|public| public.origin() == url.origin()))
             {
                 return Some(Ok(entrance_name(&route.key(), tag)));
             }

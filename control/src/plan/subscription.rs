@@ -17,21 +17,23 @@ use super::controls::{controls, credentials};
 use super::flows::{self, flow_of};
 use super::{Address, Lookup, Resolved, Resolver, entry_of};
 
-/// A Service that Leat runs sets its own pace, and scales by how many events wait for it.
+/// The default concurrency for a Service that Leat runs. It is high, because such a Service limits
+/// its own load, and scales by how many events wait for it.
 const SERVED_CONCURRENCY: usize = 256;
 
-/// In a status: the subscriber has had a consumer group, so it is not new if that has gone.
+/// This status annotation says that the subscriber has had a consumer group, so it is not treated
+/// as new if the group disappears.
 pub(crate) const JOINED: &str = "leat.dev/group-joined";
 
 /// All that the data plane needs to serve a Trigger or a Subscription.
 #[derive(Debug)]
 pub(crate) struct SubscriptionPlan {
-    /// The Broker or channel that it names, if that exists.
+    /// The Broker or channel that the subscriber names, if that exists.
     pub parent: Option<Arc<Object>>,
     /// The resource that holds the parent's events, if that exists.
     pub channel: Option<Arc<Object>>,
     pub filter: Filter,
-    /// Whether it takes no new events.
+    /// Whether the subscriber takes no new events.
     pub is_closed: bool,
     pub subscriber: Resolved,
     pub reply: Option<Resolved>,
@@ -39,7 +41,8 @@ pub(crate) struct SubscriptionPlan {
     pub policy: Policy,
     pub concurrency: usize,
     pub order: Order,
-    /// A part that its flow has dropped, and whose older events this one must not overtake.
+    /// A Subscription that was removed from the same flow, whose older events this one must not
+    /// overtake.
     pub predecessor: Option<Key>,
     pub controls: Controls,
 }
@@ -63,23 +66,26 @@ pub(crate) fn subscriber_id(object: &Object) -> SubscriberId {
 }
 
 pub(crate) fn subscriber_spec(object: &Object) -> SubscriberSpec {
-    // Kafka forgets a group that has had no member for days. Its events are then sent again.
+    // Kafka deletes a group that has had no member for days. The subscriber then starts again from
+    // its creation time, so events are sent again and not skipped.
     let made =
         object.metadata.creation_timestamp.filter(|_| object.status.annotation(JOINED).is_some());
     let start = object.start().or(made).map_or(Start::End, Start::Time);
     SubscriberSpec { start, ..SubscriberSpec::in_group(&subscriber_id(object), group_of(object)) }
 }
 
-/// Whether a Trigger or a Subscription takes no new events. Where its channel goes with it, only
-/// replies still arrive, and those are part of the backlog.
+/// Whether a Trigger or a Subscription takes no new events. One that is removed together with its
+/// channel stays open: only replies still arrive there, and those are part of the backlog.
 pub(crate) fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
-    subscriber.metadata.deletion_timestamp.is_some_and(|own| {
+    subscriber.metadata.deletion_timestamp.is_some_and(|retiring_since| {
         let channel = channel_of(subscriber, lookup).and_then(|key| lookup.get(&key));
-        channel.and_then(|it| it.metadata.deletion_timestamp).is_none_or(|since| since > own)
+        channel
+            .and_then(|channel| channel.metadata.deletion_timestamp)
+            .is_none_or(|since| since > retiring_since)
     })
 }
 
-/// The order that a subscriber or a flow keeps, on a channel of that kind.
+/// The order that a subscriber or a flow keeps. The default depends on the kind of `channel`.
 pub(super) fn order_of(object: &Object, channel: Option<&Key>) -> Order {
     let is_usual = channel.is_some_and(|channel| channel.kind == &KAFKA_CHANNEL);
     match object.order() {
@@ -91,11 +97,12 @@ pub(super) fn order_of(object: &Object, channel: Option<&Key>) -> Order {
 
 impl SubscriptionPlan {
     pub fn of(object: &Object, resolver: Resolver<'_>) -> Self {
-        let part = flow_of(object, resolver.lookup).map(|it| flows::with_settings_of(&it, object));
+        let part =
+            flow_of(object, resolver.lookup).map(|flow| flows::with_settings_of(&flow, object));
         let object = part.as_ref().unwrap_or(object);
         let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
         let channel = channel_of(object, resolver.lookup).and_then(|key| resolver.lookup.get(&key));
-        let (filter, subscriber, reply, own) = if object.kind == &TRIGGER {
+        let (filter, subscriber, reply, declared) = if object.kind == &TRIGGER {
             let spec: TriggerSpec = object.spec();
             let back = |endpoint| {
                 Ok(Address::Internal { url: resolver.addresses.url_of(&endpoint), endpoint })
@@ -108,7 +115,7 @@ impl SubscriptionPlan {
             (Filter::EVERYTHING, spec.subscriber, reply, spec.delivery)
         };
         let inherited = channel.as_ref().and_then(|channel| channel.spec::<BackingSpec>().delivery);
-        let given = [(own, Some(object)), (inherited, channel.as_deref())];
+        let given = [(declared, Some(object)), (inherited, channel.as_deref())];
         let mut given = given.iter().filter_map(|(delivery, by)| {
             delivery.as_ref().filter(|delivery| **delivery != Delivery::default()).zip(*by)
         });
@@ -117,7 +124,8 @@ impl SubscriptionPlan {
             let by = if object.is_retiring() { object } else { by };
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
-        // Without its credentials, it would be refused for good. So events wait.
+        // The sink would permanently refuse a delivery without credentials, so events wait until
+        // those can be read.
         let credentials = credentials(object, resolver.lookup);
         let subscriber = credentials.clone().and(resolver.resolve(&subscriber, object));
         let window = if matches!(subscriber, Ok(Address::Served { .. })) {
@@ -125,7 +133,7 @@ impl SubscriptionPlan {
         } else {
             DEFAULT_CONCURRENCY
         };
-        let order = order_of(object, channel.as_ref().map(|it| it.key()).as_ref());
+        let order = order_of(object, channel.as_ref().map(|channel| channel.key()).as_ref());
         Self {
             order,
             predecessor: flows::predecessor(object, resolver.lookup)
@@ -133,7 +141,8 @@ impl SubscriptionPlan {
             controls: Controls {
                 credentials: credentials.ok().flatten(),
                 ignores_replies: !object.routes_replies(),
-                // The next part orders by it, and few steps think of passing it on.
+                // The flow's next part orders by the partition key, and few steps copy it to their
+                // replies.
                 keeps_key: part.is_some() && order == Order::Key,
                 ..controls(object)
             },
@@ -154,13 +163,14 @@ pub(crate) fn policy(delivery: Option<&Delivery>) -> Policy {
     layered_policy(delivery.into_iter())
 }
 
-/// The first `delivery` replaces the later ones. If it says nothing of what becomes of a failure,
-/// it keeps their number of retries.
+/// Builds a policy from `delivery` settings, the most specific first. The first replaces the later
+/// ones. If it sets neither `retry` nor a dead-letter sink, it inherits their number of retries.
 fn layered_policy<'a>(mut given: impl Iterator<Item = &'a Delivery> + Clone) -> Policy {
     let usual = Policy::default();
     let Some(delivery) = given.clone().next() else { return usual };
     // As on Knative, a dead-letter sink without a number of retries gets the first failure.
-    let retry = given.find_map(|it| it.retry.or(it.dead_letter_sink.as_ref().map(|_| 0)));
+    let retry =
+        given.find_map(|delivery| delivery.retry.or(delivery.dead_letter_sink.as_ref().map(|_| 0)));
     let or = |given: &Option<IsoDuration>, usual| {
         given.as_ref().and_then(IsoDuration::get).unwrap_or(usual)
     };

@@ -6,7 +6,7 @@ use leat_sources::webhook::{EVENT_TYPE, Pick, Webhook};
 use super::{Lookup, read_secret};
 
 pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
-    let (spec, own): (WebhookSpec, _) = (object.spec(), &object.metadata);
+    let (spec, metadata): (WebhookSpec, _) = (object.spec(), &object.metadata);
     let verifier =
         spec.signature.as_ref().map(|signature| verifier(object, signature, lookup)).transpose();
     let header = |name: &str| Some(Pick { header: Some(name.into()), ..Pick::default() });
@@ -15,10 +15,10 @@ pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
         None => (None, None),
         Some(Scheme::GitHub) => (header("X-GitHub-Delivery"), header("X-GitHub-Event")),
         Some(Scheme::Stripe) => (pointer("/id"), pointer("/type")),
-        // The standard only recommends a type.
+        // Standard Webhooks only recommends a `type` field, so there is a default.
         Some(Scheme::Standard) => (
             header("webhook-id"),
-            pointer("/type").map(|own| Pick { value: Some(EVENT_TYPE.into()), ..own }),
+            pointer("/type").map(|pick| Pick { value: Some(EVENT_TYPE.into()), ..pick }),
         ),
     };
     let given = |spec: Option<PickSpec>| {
@@ -35,8 +35,12 @@ pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
         ("subject", given(spec.subject)),
         ("partitionkey", given(spec.partition_key)),
     ];
-    let usual =
-        || format!("/apis/leat.dev/v1/namespaces/{}/webhooksources/{}", own.namespace, own.name);
+    let usual = || {
+        format!(
+            "/apis/leat.dev/v1/namespaces/{}/webhooksources/{}",
+            metadata.namespace, metadata.name
+        )
+    };
     Webhook {
         source: Some(spec.event_source).filter(|source| !source.is_empty()).unwrap_or_else(usual),
         attributes: attributes.into_iter().filter_map(|(name, pick)| Some((name, pick?))).collect(),

@@ -12,8 +12,8 @@ use super::Runtime;
 use crate::data_folder;
 
 impl Runtime {
-    /// Opens the log of a resource, and expects its folder from then on. One that should be there
-    /// and is not is made anew, with the loss noted in it.
+    /// Opens a resource's log, and records that its folder should exist from now on. If the folder
+    /// should exist already but is missing, it is created again with a record of the loss.
     pub(super) async fn expected_sled_log(&self, key: &Key) -> Result<Arc<dyn Log>, LogError> {
         let root = &self.settings.data_dir;
         let (folder, marker) = (data_folder::channel(root, key), data_folder::marker(root, key));
@@ -28,7 +28,8 @@ impl Runtime {
             marker.parent().map_or(Ok(()), create_private_dir)?;
             Disk.open(&marker).map(drop)
         };
-        // The marker goes second, so that a crash raises no alarm. Without it, events still flow.
+        // The marker is written after the folder, so that a crash in between is not reported as a
+        // loss. Events still flow if it cannot be written.
         if !is_marked && let Err(error) = unblock(mark).await? {
             tracing::warn!(
                 resource = %key,
@@ -44,7 +45,8 @@ impl Runtime {
         tokio::fs::try_exists(marker).await.unwrap_or(true)
     }
 
-    /// This must succeed before the folder is deleted.
+    /// Removes the channel's marker. This must succeed before the folder is deleted, or the
+    /// deletion would look like a loss.
     pub(crate) async fn stop_expecting_folder(&self, key: &Key) -> Result<(), LogError> {
         let marker = data_folder::marker(&self.settings.data_dir, key);
         let remove = move || match Disk.remove(&marker) {

@@ -19,19 +19,19 @@ impl Runtime {
         self.plane.channel(&path_of(endpoint))
     }
 
-    /// Opens the channel of `owner`, unless it is open. While that fails, producers are told why.
-    /// One that is open stays so through an error, on its last good settings.
+    /// Opens the channel of `owner`, unless it is open already. While opening fails, producers are
+    /// told why. A channel that is open stays open through an error, with its last good settings.
     pub(super) async fn open_channel(
         &self,
         owner: &Object,
         backend: Result<Backend, String>,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> Result<Arc<Channel>, String> {
         let endpoint = owner.key();
         let opened = async {
             let backend = backend?;
             let log = match (backend, self.channel(&endpoint)) {
-                (Backend::Kafka, _) => self.kafka_log(owner, pass).await?,
+                (Backend::Kafka, _) => self.kafka_log(owner, context).await?,
                 (_, Some(open)) => return Ok(open),
                 (Backend::Memory, None) => Arc::new(MemoryLog::new(self.settings.memory_limits)),
                 (Backend::Sled, None) => {
@@ -40,16 +40,16 @@ impl Runtime {
             };
             match self.channel(&endpoint) {
                 Some(open) => Ok(open),
-                None => (self.start_channel(owner, log, backend, &*pass.cluster).await)
+                None => (self.start_channel(owner, log, backend, &*context.cluster).await)
                     .map_err(|error| error.to_string()),
             }
         };
         let opened: Result<_, String> = opened.await;
         match (self.channel(&endpoint), &opened) {
             (Some(open), _) => {
-                let guard = guard(owner, pass);
+                let guard = guard(owner, context);
                 if open.set_guard(guard.clone()).is_some() && guard.is_none() {
-                    self.warn_of_open_door(&endpoint);
+                    self.warn_of_open_access(&endpoint);
                 }
                 open.admit_producers(admits_producers(owner));
                 open.set_dedup_window(owner.dedup_window()).await;
@@ -62,7 +62,7 @@ impl Runtime {
         opened
     }
 
-    pub(super) fn warn_of_open_door(&self, endpoint: &Key) {
+    pub(super) fn warn_of_open_access(&self, endpoint: &Key) {
         let listen = self.settings.addresses.listen;
         if !listen.ip().is_loopback() {
             tracing::warn!(
@@ -73,7 +73,7 @@ impl Runtime {
         }
     }
 
-    /// Deletes a channel's events, also if it has not been opened since the start.
+    /// Deletes a channel's events, even if it has not been opened since the server started.
     pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
         self.close_kafka(endpoint, "it is being removed").await;
         self.stop_expecting_folder(endpoint).await?;
@@ -86,7 +86,8 @@ impl Runtime {
             Ok(log) => return log.destroy().await,
             Err(error) => error,
         };
-        // It may hold dead letters, and must not block the name.
+        // The unreadable folder is moved and not deleted: it may hold dead letters, but must not
+        // block a new channel of that name.
         let aside = data_folder::aside(&self.settings.data_dir);
         tracing::warn!(
             resource = %endpoint,
@@ -102,7 +103,7 @@ impl Runtime {
             || self.expects_folder(endpoint).await
     }
 
-    /// The channels of those kinds that have a folder, a kind at a time.
+    /// Lists the channels of these kinds that have a folder, in the order of `kinds`.
     pub(crate) async fn folders(&self, kinds: &'static [&'static Kind]) -> Vec<Key> {
         let root = self.settings.data_dir.clone();
         let key = move |folder: PathBuf| {
@@ -116,14 +117,15 @@ impl Runtime {
         keys
     }
 
-    /// For a channel that is not open.
+    /// Whether a channel that is not open may have stored events.
     pub(super) async fn may_hold_events(&self, endpoint: &Key) -> bool {
         let is_on_kafka = self.kafka.lock().contains_key(endpoint);
         is_on_kafka || self.has_folder(endpoint).await
     }
 
-    /// Its subscribers are in place before the first event can enter. Otherwise what waits for a new
-    /// step of a flow would pass through before that step's Subscription is reconciled.
+    /// Starts a channel, and adds its subscribers before the first event can enter. Otherwise the
+    /// events that wait for a new step of a flow would pass through before that step's Subscription
+    /// is reconciled.
     async fn start_channel(
         &self,
         owner: &Object,
@@ -143,18 +145,21 @@ impl Runtime {
         if (options.admits_producers && options.guard.is_none())
             || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none())
         {
-            self.warn_of_open_door(endpoint);
+            self.warn_of_open_access(endpoint);
         }
         let channel = Channel::start(log, options);
         let mut editor = channel.editor().await;
-        if let Err(error) = self.place_subscribers(endpoint, &channel, &mut editor, cluster).await {
+        if let Err(error) =
+            self.add_initial_subscribers(endpoint, &channel, &mut editor, cluster).await
+        {
             channel.abandon().await;
             return Err(error);
         }
         self.plane.expose(&path_of(endpoint), channel.clone());
-        // One that was deleted meanwhile may have found no channel to leave.
-        for who in self.undeclared_subscribers(endpoint, &channel, cluster) {
-            editor.delete(&who).await?;
+        // A subscriber that was deleted meanwhile may have found no open channel to unsubscribe
+        // from.
+        for spec in self.undeclared_subscribers(endpoint, &channel, cluster) {
+            editor.delete(&spec).await?;
         }
         drop(editor);
         Ok(channel)

@@ -10,7 +10,8 @@ use super::RECONCILER_DOWN;
 use crate::plan::Lookup;
 use crate::store::{Applier, Change, Expect, Expired, Mark, Store, StoreError, Transaction};
 
-/// Narrow enough for a Kubernetes API server to stand behind it. Reads come from a cache.
+/// This interface is narrow enough to be implemented on a Kubernetes API server. Reads come from a
+/// cache.
 #[async_trait]
 pub trait Cluster: Lookup + Send + Sync {
     fn revision(&self) -> u64;
@@ -18,15 +19,16 @@ pub trait Cluster: Lookup + Send + Sync {
     /// Waits until there are changes after `revision`.
     async fn changes_after(&self, revision: u64) -> Result<Vec<Arc<Change>>, Expired>;
 
-    /// Deleted resources that are yet to be cleaned up after, as with a finalizer.
+    /// Returns the deleted resources whose clean-up is still pending, as if they had a finalizer.
     fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>>;
 
     async fn forget(&self, deleted: Arc<Object>) -> Result<(), StoreError>;
 
-    /// Records an Event for each condition that takes a turn. Does nothing if the resource is gone.
+    /// Stores the status, and records Events for the conditions that change. Does nothing if the
+    /// resource is gone.
     async fn set_status(&self, object: Arc<Object>, status: Status) -> Result<(), StoreError>;
 
-    /// Makes these the owner's children. Those that it had besides begin to drain.
+    /// Makes these the owner's children. Any other children that it has begin to drain.
     async fn set_children(
         &self,
         owner: Arc<Object>,
@@ -35,7 +37,7 @@ pub trait Cluster: Lookup + Send + Sync {
         self.set_parts(owner, children, Vec::new()).await
     }
 
-    /// The same, and gives the children in `draining` their specs while they drain.
+    /// Works like `set_children`, and also updates the specs of the children in `draining`.
     async fn set_parts(
         &self,
         owner: Arc<Object>,
@@ -43,14 +45,15 @@ pub trait Cluster: Lookup + Send + Sync {
         draining: Vec<Object>,
     ) -> Result<(), StoreError>;
 
-    /// Adds a child and leaves the others, unless the owner is going.
+    /// Adds a child and leaves the others as they are. Does nothing if the owner is gone or
+    /// draining.
     async fn create(&self, owner: Arc<Object>, child: Object) -> Result<(), StoreError>;
 
     async fn delete(&self, object: Arc<Object>) -> Result<(), StoreError>;
 
     async fn set_pods(&self, owner: Arc<Object>, pods: Vec<Object>) -> Result<(), StoreError>;
 
-    /// An empty value removes a label or an annotation.
+    /// Sets labels and annotations. An empty value removes one.
     async fn set_marks(
         &self,
         object: Arc<Object>,
@@ -58,11 +61,12 @@ pub trait Cluster: Lookup + Send + Sync {
         annotations: Vec<Mark>,
     ) -> Result<(), StoreError>;
 
-    /// Where a source's events wait for its outbox. An ApiServerSource's fills by itself.
+    /// Returns the spool in which a source's events wait to enter its outbox. The store itself
+    /// fills an ApiServerSource's spool.
     fn spool(&self, source: Arc<Object>) -> Arc<dyn Spool>;
 
-    /// Deletes these together, unless one is no longer draining or has events in its spool. Says
-    /// whether it did.
+    /// Deletes these resources together, unless one is no longer draining or has events in its
+    /// spool. Returns whether it deleted them.
     async fn remove_retired(&self, objects: Vec<Arc<Object>>) -> Result<bool, StoreError>;
 }
 
@@ -100,7 +104,7 @@ impl Cluster for Store {
 
     async fn set_status(&self, object: Arc<Object>, status: Status) -> Result<(), StoreError> {
         if_present(self, object, move |transaction, current| {
-            record_turns(transaction, current, &status);
+            record_transitions(transaction, current, &status);
             transaction.set_status(current, status);
             Ok(())
         })
@@ -170,7 +174,8 @@ impl Cluster for Store {
                     Some(present) if present.is_owned_by(&owner) => {
                         child.metadata = present.metadata.clone();
                     }
-                    // One without a uid was never in this store, and has not just drained away.
+                    // A child without a uid was never in this store, so it is created. One with a
+                    // uid has just drained and been removed, and must not come back.
                     None if child.metadata.uid.is_empty() => {}
                     _ => continue,
                 }
@@ -199,7 +204,7 @@ impl Cluster for Store {
                 .iter()
                 .all(|object| object.is_retiring() && !transaction.has_spooled(object));
             for object in present.iter().filter(|_| all_retiring) {
-                // What it owns drains in its own right, so nothing is taken along.
+                // The resource's children drain separately, so they are orphaned and not deleted.
                 transaction.delete(&object.key(), true)?;
             }
             Ok(all_retiring)
@@ -221,8 +226,9 @@ async fn if_present(
         .await
 }
 
-/// Ready is news either way, an informational condition when it goes bad, and a passing Unknown not.
-fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
+/// Records an Event when Ready becomes true or false, and when an informational condition becomes
+/// false. A change to Unknown is usually brief, so it is recorded only if the reconciler is down.
+fn record_transitions(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
     for condition in &status.conditions {
         let (now, name) = (&condition.verdict, condition.name.as_str());
         let before = object.status.verdict(name);
@@ -233,7 +239,7 @@ fn record_turns(transaction: &mut Transaction<'_>, object: &Object, status: &Sta
         if name == "Ready" && now.is_true() {
             transaction.record(object, false, name, &format!("{} is ready", object.key()));
         } else if name == "Active" {
-            // Going to zero is nothing bad.
+            // Scaling to zero is normal, so it gets no warning.
         } else if (name == "Ready" || !condition.severity.is_empty())
             && (now.status == Truth::False || now.reason == RECONCILER_DOWN)
         {

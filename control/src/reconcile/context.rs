@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 use super::Cluster;
 use crate::plan::Lookup;
 
-/// Who read what. A key without a name stands for a kind's whole list in a namespace, or in all.
+/// Records which resources each reconciliation has read. A key without a name stands for the list
+/// of a whole kind, in one namespace or in all.
 #[derive(Debug, Default)]
 pub(super) struct Dependencies {
     readers: HashMap<Key, HashSet<Arc<Key>>>,
@@ -62,20 +63,26 @@ impl ReconcileContext {
         Self { cluster, key, dependencies, wants_retry: AtomicBool::new(false) }
     }
 
-    /// Asks for another pass after a while, since no change of a resource will announce the cure.
+    /// Asks to be reconciled again after a delay, for a problem that can go away without any
+    /// resource changing.
     pub fn retry(&self) {
         self.wants_retry.store(true, Ordering::Relaxed);
     }
 
-    /// The verdict on something that was tried; a failure is tried again.
-    pub fn verdict<T>(&self, result: &Result<T, impl ToString>, reason: &str) -> ConditionState {
+    /// Turns the result of an action into a condition, and asks for a retry if the action failed.
+    pub fn condition_or_retry<T>(
+        &self,
+        result: &Result<T, impl ToString>,
+        reason: &str,
+    ) -> ConditionState {
         if result.is_err() {
             self.retry();
         }
         ConditionState::of(result, reason)
     }
 
-    /// Another resource's Ready, once it speaks of that resource's latest spec.
+    /// Returns another resource's Ready condition. It is Unknown until that resource's status
+    /// reflects its latest spec.
     pub fn readiness(&self, key: &Key, missing: &str) -> ConditionState {
         let Some(object) = self.get(key) else {
             return ConditionState::failed(missing, format!("{key} does not exist; create it"));
@@ -105,7 +112,7 @@ impl ReconcileContext {
 }
 
 impl Lookup for ReconcileContext {
-    /// Notes the key before it reads, so that no change can fall between the two.
+    /// Records the dependency before reading, so that a change between the two steps is not missed.
     fn get(&self, key: &Key) -> Option<Arc<Object>> {
         self.dependencies.lock().add(&self.key, key.clone());
         self.cluster.get(key)

@@ -17,8 +17,9 @@ use super::queue::Queue;
 use super::{Cluster, RECONCILER_DOWN, ReconcileContext, Reconciler};
 use crate::store::{self, Change};
 
-/// Passes mostly wait for syncs, and the more wait together, the fewer syncs there are.
-const CONCURRENT_PASSES: usize = 512;
+/// Reconciliations mostly wait for the store to sync, and the more wait together, the fewer syncs
+/// are needed.
+const CONCURRENT_RECONCILES: usize = 512;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_DOWNTIME: Duration = Duration::from_secs(30);
 
@@ -71,27 +72,27 @@ impl Controller {
     /// Returns only after a panic, once the work that was queued beside it is done.
     async fn run(self) {
         let dependencies = Arc::<Mutex<Dependencies>>::default();
-        let (mut queue, mut passes, mut panicked) = (Queue::default(), JoinSet::new(), false);
+        let (mut queue, mut running, mut panicked) = (Queue::default(), JoinSet::new(), false);
         let mut revision = self.enqueue_all(&mut queue);
         let mut poll = tokio::time::interval_at(Instant::now() + POLL_INTERVAL, POLL_INTERVAL);
         poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut news = self.reconciler.news();
+        let mut stale_signal = self.reconciler.stale_signal();
         loop {
-            while passes.len() < CONCURRENT_PASSES
+            while running.len() < CONCURRENT_RECONCILES
                 && let Some(key) = queue.start()
             {
-                let pass =
+                let context =
                     ReconcileContext::new(key.clone(), self.cluster.clone(), dependencies.clone());
-                passes.spawn(self.clone().pass(key, pass));
+                running.spawn(self.clone().reconcile_key(key, context));
             }
-            if passes.is_empty() {
+            if running.is_empty() {
                 if panicked {
                     return;
                 }
                 self.caught_up.send_replace(Some(revision));
             }
             tokio::select! {
-                Some(ended) = passes.join_next() => match ended {
+                Some(ended) = running.join_next() => match ended {
                     Ok((key, retry)) => queue.finish(key, retry),
                     Err(_) => panicked = true,
                 },
@@ -105,7 +106,7 @@ impl Controller {
                         self.enqueue_affected(&change, &dependencies.lock(), &mut queue);
                     }
                 }
-                Some(()) = async { news.as_mut()?.changed().await.ok() }, if !panicked => self.enqueue_stale(&mut queue),
+                Some(()) = async { stale_signal.as_mut()?.changed().await.ok() }, if !panicked => self.enqueue_stale(&mut queue),
                 _ = poll.tick(), if !panicked => {
                     queue.add_due_retries();
                     self.enqueue_stale(&mut queue);
@@ -142,21 +143,22 @@ impl Controller {
         revision
     }
 
-    /// Says whether the key needs another pass.
-    async fn pass(self, key: Arc<Key>, pass: ReconcileContext) -> (Arc<Key>, bool) {
-        // Read first: if this is a new resource of an old name, the old one is then surely listed.
+    /// Reconciles one resource. Returns its key, and whether it needs a retry.
+    async fn reconcile_key(self, key: Arc<Key>, context: ReconcileContext) -> (Arc<Key>, bool) {
+        // The resource is read before the deleted ones. If it replaces an older one of the same
+        // name, the older one is then sure to be listed.
         let mut object = self.cluster.get(&key);
         let result = async {
             for deleted in self.cluster.deleted(key.kind, Some(&key)) {
                 object.take_if(|object| object.metadata.uid == deleted.metadata.uid);
-                self.reconciler.clean_up(&deleted, &pass).await?;
+                self.reconciler.clean_up(&deleted, &context).await?;
                 self.cluster.forget(deleted).await.map_err(|error| error.to_string())?;
             }
             let Some(object) = object else {
-                pass.forget_reads();
+                context.forget_reads();
                 return Ok(());
             };
-            let mut status = self.reconciler.reconcile(&object, &pass).await;
+            let mut status = self.reconciler.reconcile(&object, &context).await;
             if object.is_retiring() {
                 let Key { kind, namespace, name } = &*key;
                 let delete = format!("leat delete {}/{name} -n {namespace}", kind.singular());
@@ -165,7 +167,7 @@ impl Controller {
                      removed with it are delivered; `{delete}` discards its own"
                 );
                 status.mark("Declared", ConditionState::failed("Draining", message));
-                // First, so that Ready gives this reason.
+                // The condition is moved to the front, so that Ready gives its reason.
                 status.conditions.rotate_right(1);
             }
             self.publish(object, status).await
@@ -174,7 +176,7 @@ impl Controller {
             .await
             .inspect_err(|error| tracing::warn!(resource = %key, error, "cannot reconcile"))
             .is_err();
-        (key, failed || pass.wants_retry())
+        (key, failed || context.wants_retry())
     }
 
     async fn publish(&self, object: Arc<Object>, mut status: Status) -> Result<(), String> {
@@ -197,8 +199,8 @@ impl Controller {
     }
 }
 
-/// Of another resource's status only its readiness is read, except that a Configuration and a Route
-/// name Revisions there.
+/// Whether the resources that read the changed one must be reconciled again. They read only the
+/// readiness from its status, except that a Configuration and a Route also name Revisions there.
 fn concerns_others(change: &Change) -> bool {
     [&CONFIGURATION, &ROUTE].contains(&change.key.kind)
         || change.status_only().is_none_or(|(before, after)| {

@@ -18,7 +18,7 @@ use crate::plan::{FlowParts, Lookup, entry_of, next_number, parts_of, without_pa
 
 const METADATA_KEY: &str = "flow";
 
-/// One part in that record. This is a stored format.
+/// One part, as it is recorded in the flow's first channel. This is a stored format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Recorded {
@@ -31,13 +31,13 @@ struct Recorded {
 }
 
 impl Runtime {
-    /// Returns the parts in use, and whether the store has them.
+    /// Returns the keys of the live parts, and the result of storing them.
     pub(super) async fn make_flow_parts(
         &self,
         flow: &Arc<Object>,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> (Vec<Key>, Result<(), String>) {
-        let present = present_parts(flow, pass);
+        let present = present_parts(flow, context);
         let mut parts = parts_of(flow, &present);
         let shared = entry_of(flow).filter(|entry| backend_of(entry.kind) == Some(Backend::Kafka));
         if let Some(entry) = shared.filter(|_| !flow.is_retiring()) {
@@ -45,24 +45,26 @@ impl Runtime {
                 Ok(()) => {}
                 Err(why) => {
                     // The first channel has to be there before its record can be read.
-                    let first = parts.live.first().filter(|_| pass.get(&entry).is_none());
+                    let first = parts.live.first().filter(|_| context.get(&entry).is_none());
                     if let Some(first) = first {
-                        let _ = pass.cluster.create(flow.clone(), first.clone()).await;
+                        let _ = context.cluster.create(flow.clone(), first.clone()).await;
                     }
-                    let cause = pass.readiness(&entry, "NotCreated");
+                    let cause = context.readiness(&entry, "NotCreated");
                     let why = if cause.is_true() { why } else { cause.message };
                     return (parts.live.iter().map(Object::key).collect(), Err(why));
                 }
             }
         }
         let keys = parts.live.iter().map(Object::key).collect();
-        // The others need not follow a part once it has gone.
-        parts.draining.iter().for_each(|part| drop(pass.get(&part.key())));
-        let made = pass.cluster.set_parts(flow.clone(), parts.live, parts.draining).await;
+        // Reading the draining parts makes the flow depend on them. It is then reconciled when one
+        // has gone, and the other parts stop waiting for that one.
+        parts.draining.iter().for_each(|part| drop(context.get(&part.key())));
+        let made = context.cluster.set_parts(flow.clone(), parts.live, parts.draining).await;
         (keys, made.map_err(|error| error.to_string()))
     }
 
-    /// Plans anew from the record if the flow has other parts than before, and brings that up to date.
+    /// If the flow's parts have changed, plans them again from the record in its first channel.
+    /// Then updates that record.
     async fn agree_on_parts(
         &self,
         flow: &Object,
@@ -84,7 +86,8 @@ impl Runtime {
         if is_edited && !recorded.is_empty() && next_number(&recorded) >= next_number(present) {
             *parts = parts_of(flow, &recorded);
         }
-        // A replica that still has the old manifests leaves the record of the new ones alone.
+        // A replica that still has the old manifests must not overwrite the record made from the
+        // new ones.
         if is_edited || recorded.is_empty() || is_in_use(&parts.live, &recorded) {
             let record = write_record(parts);
             if stored.as_ref() != Some(&record) {
@@ -95,18 +98,20 @@ impl Runtime {
     }
 }
 
-fn present_parts(flow: &Object, pass: &ReconcileContext) -> Vec<Arc<Object>> {
+fn present_parts(flow: &Object, context: &ReconcileContext) -> Vec<Arc<Object>> {
     let kinds = entry_of(flow).map(|entry| entry.kind).into_iter().chain([&SUBSCRIPTION]);
-    // Past the pass, which would otherwise follow every channel and Subscription of the namespace.
-    let all = kinds.flat_map(|kind| pass.cluster.list(kind, Some(&flow.metadata.namespace)));
+    // This bypasses the context, which would make the flow depend on every channel and Subscription
+    // in the namespace.
+    let all = kinds.flat_map(|kind| context.cluster.list(kind, Some(&flow.metadata.namespace)));
     let owner = flow.as_owner();
     all.filter(|part| part.is_owned_by(flow) && part.metadata.owner_references.contains(&owner))
         .collect()
 }
 
-/// Whether `wanted` are just those of `parts` that do not drain.
+/// Whether `wanted` are exactly those of `parts` that are not draining.
 fn is_in_use(wanted: &[Object], parts: &[Arc<Object>]) -> bool {
-    let in_use: Vec<_> = parts.iter().filter(|it| !it.is_retiring()).map(|it| it.key()).collect();
+    let in_use: Vec<_> =
+        parts.iter().filter(|part| !part.is_retiring()).map(|part| part.key()).collect();
     in_use.len() == wanted.len() && wanted.iter().all(|part| in_use.contains(&part.key()))
 }
 
@@ -130,7 +135,8 @@ fn write_record(parts: &FlowParts) -> String {
         .to_string()
 }
 
-/// The record has no passwords, so a spec that the store has too is taken from there.
+/// Parses the recorded parts. The record has no passwords, so a spec is taken from the store if the
+/// store has it too.
 fn read_record(json: &str, flow: &Object, present: &[Arc<Object>]) -> Vec<Arc<Object>> {
     let part = |recorded: Recorded| {
         let kind = Kind::find(&recorded.api_version, &recorded.kind)?;
@@ -140,24 +146,29 @@ fn read_record(json: &str, flow: &Object, present: &[Arc<Object>]) -> Vec<Arc<Ob
             annotations.filter_map(|(name, value)| Some((name, value.as_str()?.into()))).collect();
         part.metadata.owner_references.push(flow.as_owner());
         part.metadata.deletion_timestamp = recorded.is_draining.then(jiff::Timestamp::now);
-        let own =
-            present.iter().find(|own| own.key() == part.key()).and_then(|own| own.get("spec"));
-        let own = own.filter(|own| leads_alike(&without_passwords(own), &recorded.spec));
-        part.content.insert("spec".into(), own.cloned().unwrap_or(recorded.spec));
+        let stored_spec = present
+            .iter()
+            .find(|stored| stored.key() == part.key())
+            .and_then(|stored| stored.get("spec"));
+        let stored_spec = stored_spec
+            .filter(|stored_spec| leads_alike(&without_passwords(stored_spec), &recorded.spec));
+        part.content.insert("spec".into(), stored_spec.cloned().unwrap_or(recorded.spec));
         Some(Arc::new(part))
     };
     let all: Vec<Recorded> = serde_json::from_str(json).unwrap_or_default();
     all.into_iter().filter_map(part).collect()
 }
 
-/// Only what tells the parts apart is compared, since the store fills in defaults elsewhere.
+/// Whether two specs have the same subscriber and reply. Other fields are not compared, since the
+/// store fills in defaults there.
 fn leads_alike(first: &Value, second: &Value) -> bool {
     ["/subscriber/uri", "/subscriber/ref/name", "/reply/uri", "/reply/ref/name"]
         .iter()
         .all(|field| first.pointer(field) == second.pointer(field))
 }
 
-/// Leat may lack the right to create the topic for it, and the flow must still run.
+/// A failure is only logged: Leat may not be allowed to create the topic for the record, and the
+/// flow must still run.
 async fn save_record(flow: &Object, channel: &Channel, record: String) {
     if let Err(error) = channel.log().save_metadata(METADATA_KEY, Some(record)).await {
         tracing::warn!(

@@ -1,4 +1,5 @@
-//! The logs on Kafka, which outlast its absence but not a change of their settings.
+//! The logs on Kafka. A log stays open while Kafka is unavailable, and is reopened when its
+//! settings change.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use leat_resources::{ConditionState, Key, Object};
 use super::{ReconcileContext, Runtime};
 use crate::plan::{KafkaPlan, path_of};
 
-/// A log on Kafka, which is kept while Kafka is away so that it goes on trying.
+/// A log on Kafka. It is kept while Kafka is unavailable, so that it goes on trying to connect.
 #[derive(Debug, Clone)]
 pub(super) struct KafkaLog {
     plan: KafkaPlan,
@@ -17,17 +18,18 @@ pub(super) struct KafkaLog {
 }
 
 impl Runtime {
-    /// Returns it only while Kafka answers. New settings, such as a new password, take a new log.
+    /// Returns the log of `owner`, or an error while Kafka is unavailable. A change of settings,
+    /// such as a new password, opens a new log.
     pub(super) async fn kafka_log(
         &self,
         owner: &Object,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> Result<Arc<dyn Log>, String> {
-        let (endpoint, plan) = (owner.key(), KafkaPlan::of(owner, self.resolver(pass))?);
+        let (endpoint, plan) = (owner.key(), KafkaPlan::of(owner, self.resolver(context))?);
         let open = self.kafka.lock().get(&endpoint).cloned();
         let why = match open.as_ref().map(|open| (open, open.log.health())) {
             Some((_, Health::NeedsReopen(why))) => why.to_string(),
-            Some((open, _)) if open.plan == plan => return answering(&open.log),
+            Some((open, _)) if open.plan == plan => return if_healthy(&open.log),
             _ => "its settings have changed".to_owned(),
         };
         if open.is_some() {
@@ -43,11 +45,12 @@ impl Runtime {
             Spec { owner, max_event_bytes: self.settings.max_body_bytes, ..plan.spec.clone() };
         let log = kafka::open(spec, decoder).await.map_err(|error| error.to_string())?;
         self.kafka.lock().insert(endpoint, KafkaLog { plan, log: log.clone() });
-        answering(&log)
+        if_healthy(&log)
     }
 
-    /// Whether the health of `object`'s log on Kafka is at odds with that condition of its status.
-    pub(super) fn kafka_has_news(&self, object: &Object, condition: &str) -> bool {
+    /// Whether the health of `object`'s log on Kafka differs from what `condition` in its status
+    /// says.
+    pub(super) fn kafka_health_changed(&self, object: &Object, condition: &str) -> bool {
         let Some(health) = self.kafka.lock().get(&object.key()).map(|open| open.log.health())
         else {
             return false;
@@ -71,6 +74,6 @@ impl Runtime {
     }
 }
 
-fn answering(log: &Arc<dyn Log>) -> Result<Arc<dyn Log>, String> {
+fn if_healthy(log: &Arc<dyn Log>) -> Result<Arc<dyn Log>, String> {
     log.health().into_result().map(|()| log.clone()).map_err(|why| why.to_string())
 }

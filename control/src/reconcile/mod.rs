@@ -29,7 +29,7 @@ pub use self::runtime::{Runtime, Settings};
 const RECONCILER_DOWN: &str = "ReconcilerDown";
 const SINK_PROVIDED: &str = "SinkProvided";
 /// If a reconciler is stuck for this long at the start, the others go ahead without it.
-const SETTLE_PATIENCE: Duration = Duration::from_secs(60);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Brings the data plane into line with the resources of one kind.
 ///
@@ -38,23 +38,25 @@ const SETTLE_PATIENCE: Duration = Duration::from_secs(60);
 trait Reconciler: Send + Sync {
     fn kind(&self) -> &'static Kind;
 
-    /// Returns the status, less Ready, which is derived. Whatever it reads through `pass` brings
-    /// another call when that changes.
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status;
+    /// Returns the status without Ready, which is derived from the other conditions. This is called
+    /// again whenever a resource that it read through `context` changes.
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status;
 
     /// Undoes what was made for a deleted resource. It is called until it succeeds, also after a
     /// restart, and before a new resource of the same name is reconciled.
-    async fn clean_up(&self, _deleted: &Object, _pass: &ReconcileContext) -> Result<(), String> {
+    async fn clean_up(&self, _deleted: &Object, _context: &ReconcileContext) -> Result<(), String> {
         Ok(())
     }
 
-    /// Whether the data plane has moved on from what the status says. Asked about once a second.
+    /// Whether the status no longer matches the data plane. The controller asks about once a
+    /// second.
     fn is_stale(&self, _object: &Object, _cluster: &dyn Cluster) -> bool {
         false
     }
 
-    /// Changes when that is worth asking at once.
-    fn news(&self) -> Option<watch::Receiver<()>> {
+    /// Returns a signal that makes the controller call `is_stale` at once, without waiting for the
+    /// next poll.
+    fn stale_signal(&self) -> Option<watch::Receiver<()>> {
         None
     }
 }
@@ -77,7 +79,8 @@ impl Reconcilers {
         self.tasks.shutdown().await;
     }
 
-    /// Each stage settles before the next starts, so that none meets what it needs half made.
+    /// Each stage settles before the next starts, so that no reconciler finds what it depends on
+    /// half made.
     async fn start_with(
         cluster: Arc<dyn Cluster>,
         runtime: Arc<Runtime>,
@@ -91,7 +94,7 @@ impl Reconcilers {
                 all.caught_up.push(controller.caught_up());
                 all.tasks.spawn(controller.supervise());
             }
-            if tokio::time::timeout(SETTLE_PATIENCE, all.settled()).await.is_err() {
+            if tokio::time::timeout(SETTLE_TIMEOUT, all.settled()).await.is_err() {
                 tracing::warn!("some resources are still being reconciled; see their status");
             }
         }

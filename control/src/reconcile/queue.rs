@@ -1,4 +1,5 @@
-//! Keys that await reconciling. Repeats merge, and no key is worked on twice at once.
+//! The keys that wait to be reconciled. A key is queued at most once, and is never worked on twice
+//! at the same time.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;

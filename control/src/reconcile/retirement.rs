@@ -35,7 +35,8 @@ pub(super) async fn supervise(cluster: Arc<dyn Cluster>, runtime: Arc<Runtime>) 
 async fn run(cluster: &dyn Cluster, runtime: &Runtime) {
     loop {
         let revision = cluster.revision();
-        let mut retiring: Group = kinds::ALL.iter().flat_map(|it| cluster.list(it, None)).collect();
+        let mut retiring: Group =
+            kinds::ALL.iter().flat_map(|kind| cluster.list(kind, None)).collect();
         retiring.retain(|object| object.is_retiring());
         if retiring.is_empty() {
             let _ = cluster.changes_after(revision).await;
@@ -48,30 +49,33 @@ async fn run(cluster: &dyn Cluster, runtime: &Runtime) {
     }
 }
 
-/// A flow takes its parts out a moment after it is edited, and they may need what left with them.
+/// Nothing is removed until every flow is reconciled. A flow retires its parts a moment after it is
+/// edited, and those parts may need resources that the same edit removed.
 fn flows_are_reconciled(cluster: &dyn Cluster) -> bool {
     let mut flows = [&SEQUENCE, &PARALLEL].into_iter().flat_map(|kind| cluster.list(kind, None));
     flows.all(|flow| flow.status.observed_generation == flow.metadata.generation)
 }
 
-/// The sets of resources that can go at once. A resource may be in several.
+/// Returns the sets of resources that can be removed together. A resource may be in several.
 fn groups(cluster: &dyn Cluster, runtime: &Runtime) -> Vec<Group> {
     let mut together: BTreeMap<(Timestamp, Option<Key>), Group> = BTreeMap::new();
     let mut alone = Vec::new();
     for object in kinds::ALL.iter().flat_map(|kind| cluster.list(kind, None)) {
         let Some(since) = object.metadata.deletion_timestamp else { continue };
-        // A source whose sink is missing waits for nothing in its group, and must not hold it.
+        // A source whose sink is missing needs nothing in its group, and must not delay the group's
+        // removal.
         if object.status.verdict(SINK_PROVIDED).is_some_and(|provided| !provided.is_true()) {
             alone.push(vec![object]);
             continue;
         }
-        // A subscriber whose channel stays is needed by nothing, so it also forms a group by itself.
+        // Nothing needs a subscriber whose channel stays, so it also forms a group by itself.
         let channel = channel_of(&object, cluster).filter(|key| cluster.get(key).is_some());
         let has_left_its_channel = channel.is_some() && is_closed(&object, cluster);
         if has_left_its_channel {
             alone.push(vec![object.clone()]);
         }
-        // The steps that a flow has dropped go one by one, since later steps may wait for each.
+        // The steps that a flow has dropped are removed one by one, since later steps may wait for
+        // each.
         let is_dropped = flow_of(&object, cluster)
             .is_some_and(|flow| flow.metadata.deletion_timestamp != Some(since));
         let step =
@@ -90,17 +94,19 @@ fn groups(cluster: &dyn Cluster, runtime: &Runtime) -> Vec<Group> {
     alone.into_iter().chain(with_users).collect()
 }
 
-/// For each group, those that have a subscriber which refers to something in it.
+/// Returns, for each group, the groups with a subscriber that refers to something in it.
 fn users_of(groups: &[Group], cluster: &dyn Cluster, runtime: &Runtime) -> Vec<HashSet<usize>> {
-    let members =
+    let grouped =
         || groups.iter().zip(0..).flat_map(|(all, group)| all.iter().zip(std::iter::repeat(group)));
-    let group_of: HashMap<Key, usize> = members().map(|(it, group)| (it.key(), group)).collect();
+    let group_of: HashMap<Key, usize> =
+        grouped().map(|(object, group)| (object.key(), group)).collect();
     let mut users = vec![HashSet::new(); groups.len()];
-    for (object, group) in members().filter(|(it, _)| [&TRIGGER, &SUBSCRIPTION].contains(&it.kind))
+    for (object, group) in
+        grouped().filter(|(object, _)| [&TRIGGER, &SUBSCRIPTION].contains(&object.kind))
     {
         let reads = Reads { cluster, keys: Mutex::default() };
         SubscriptionPlan::of(object, runtime.resolver(&reads));
-        // A Subscription that it reads is one that it waits for, and does not use.
+        // A plan reads another Subscription only to wait for it, which does not count as using it.
         let used = reads.keys.into_inner().into_iter().filter(|key| key.kind != &SUBSCRIPTION);
         used.filter_map(|key| group_of.get(&key)).for_each(|used| _ = users[*used].insert(group));
     }
@@ -127,18 +133,18 @@ impl Lookup for Reads<'_> {
 }
 
 async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Runtime) {
-    // Some may have gone with another group.
+    // Some of the resources may have been removed with another group.
     group.retain(|object| cluster.get(&object.key()).is_some());
     if group.is_empty() || !is_drained(&group, cluster, runtime).await {
         return;
     }
     if strands_dead_letters(&group, cluster, runtime).await {
-        for object in group.into_iter().filter(|it| it.annotation(DRAINED).is_none()) {
+        for object in group.into_iter().filter(|object| object.annotation(DRAINED).is_none()) {
             let _ = cluster.set_marks(object, Vec::new(), vec![(DRAINED, "true".into())]).await;
         }
         return;
     }
-    // A reply may have slipped in behind the check, so it is repeated with every way in closed.
+    // A reply may have arrived just after the check, so the channels are sealed and checked again.
     let channels: Vec<_> =
         group.iter().filter_map(|object| runtime.channel(&object.key())).collect();
     for channel in &channels {
@@ -156,8 +162,9 @@ async fn remove_if_drained(mut group: Group, cluster: &dyn Cluster, runtime: &Ru
     }
 }
 
-/// An edit of a flow must not put dead letters out of reach. A step that has only moved can still be
-/// redriven, and letters that are not in the data folder can be reached only through their channel.
+/// Whether removing the group would put dead letters out of reach, which an edit of a flow must not
+/// do. The dead letters of a step that has only moved can still be redriven, and those that are not
+/// in the data folder can be reached only through their channel.
 async fn strands_dead_letters(group: &Group, cluster: &dyn Cluster, runtime: &Runtime) -> bool {
     for part in group {
         let Some(flow) = flow_of(part, cluster).filter(|flow| !flow.is_retiring()) else {
@@ -179,7 +186,7 @@ async fn strands_dead_letters(group: &Group, cluster: &dyn Cluster, runtime: &Ru
 }
 
 async fn is_drained(group: &[Arc<Object>], cluster: &dyn Cluster, runtime: &Runtime) -> bool {
-    // One that has not been closed yet could be caught up now, and get more before it is.
+    // A subscriber that is not closed yet could be caught up now, and still get more events.
     if group.iter().any(|object| runtime.awaits_closing(object, cluster)) {
         return false;
     }

@@ -19,11 +19,12 @@ use crate::plan::{
     SubscriptionPlan, channel_of, flow_of, is_closed, subscriber_id, subscriber_spec,
 };
 
-/// The version of a subscriber that has its filter, and is yet to get its route.
+/// The version of a subscriber that has its filter, but not yet its final route.
 const UNROUTED: u64 = 0;
 
 impl Runtime {
-    /// Brings `object` into line with its plan, along with all else that has changed on its channel.
+    /// Applies the plan of `object`, together with every other pending change to its channel's
+    /// subscribers.
     pub(super) async fn subscribe(
         &self,
         object: &Object,
@@ -35,7 +36,8 @@ impl Runtime {
         if channel.version(&id) == Some(version_of(object, plan.is_closed))
             && let Some(subscriber) = channel.subscriber(&id)
         {
-            // What it refers to may have changed, which concerns no other subscriber.
+            // The subscriber itself is unchanged, but a resource that it refers to may have
+            // changed. That affects only its own route.
             subscriber.set_route(self.route_of(object, plan));
             return Ok(());
         }
@@ -61,9 +63,9 @@ impl Runtime {
         refusals.remove(&id).map_or(Ok(()), Err)
     }
 
-    /// Gives a channel that is starting its subscribers. They deliver nothing until they are
-    /// reconciled, since what they deliver to may not have started yet.
-    pub(super) async fn place_subscribers(
+    /// Adds the declared subscribers to a channel that is starting. They are paused until they are
+    /// reconciled, since their destinations may not have started yet.
+    pub(super) async fn add_initial_subscribers(
         &self,
         endpoint: &Key,
         channel: &Channel,
@@ -82,12 +84,15 @@ impl Runtime {
         let declared = declared(endpoint, cluster);
         delete_replaced(&declared, endpoint, editor, cluster).await?;
         let all: Vec<_> = declared.iter().map(unrouted).collect();
-        // A flow's first channel can be there before its first step, which must miss nothing.
-        if all.is_empty() && cluster.get(endpoint).is_some_and(|it| flow_of(&it, cluster).is_some())
+        // A flow's first channel can exist before its first step. It stays sealed until then, so
+        // that the step misses no event.
+        if all.is_empty()
+            && cluster.get(endpoint).is_some_and(|holder| flow_of(&holder, cluster).is_some())
         {
             channel.seal(true).await;
         }
-        // One that only could not store its filter is in place, and says so in its own status.
+        // A subscriber that only failed to store its filter has still been added, and reports the
+        // error in its own status.
         let mut refusals = editor.apply(all).await?.into_iter();
         match refusals.find(|(id, _)| !channel.has_subscriber(id)) {
             Some((_, error)) => Err(LogError::new(error.to_string())),
@@ -103,25 +108,28 @@ impl Runtime {
     ) -> Vec<SubscriberSpec> {
         let declared: HashSet<_> =
             declared(endpoint, cluster).iter().map(|object| subscriber_id(object)).collect();
-        channel.subscriber_specs().into_iter().filter(|who| !declared.contains(&who.id)).collect()
+        channel.subscriber_specs().into_iter().filter(|spec| !declared.contains(&spec.id)).collect()
     }
 
-    /// Has a shared channel that is being removed forget the subscribers that are removed too.
+    /// When a shared channel is being removed, deletes the state of the subscribers that were
+    /// removed too.
     pub(super) async fn delete_departed(&self, endpoint: &Key, cluster: &dyn Cluster) {
-        let Some(channel) = self.channel(endpoint).filter(|it| it.log().is_shared()) else {
+        let Some(channel) = self.channel(endpoint).filter(|channel| channel.log().is_shared())
+        else {
             return;
         };
         let all = cluster.list(subscribing_kind(endpoint), Some(&endpoint.namespace));
         let staying: HashSet<_> = all.iter().map(|object| subscriber_id(object)).collect();
         let mut editor = channel.editor().await;
-        for who in channel.subscriber_specs().iter().filter(|who| !staying.contains(&who.id)) {
-            if let Err(error) = editor.delete(who).await {
-                tracing::warn!(resource = %endpoint, subscriber = &*who.id, %error, "cannot delete");
+        for spec in channel.subscriber_specs().iter().filter(|spec| !staying.contains(&spec.id)) {
+            if let Err(error) = editor.delete(spec).await {
+                tracing::warn!(resource = %endpoint, subscriber = &*spec.id, %error, "cannot delete");
             }
         }
     }
 
-    /// Whether `object` is a subscriber that should be closed, and its open channel does not know.
+    /// Whether `object` is a subscriber that should be closed, but is not yet closed on its open
+    /// channel.
     pub(super) fn awaits_closing(&self, object: &Object, cluster: &dyn Cluster) -> bool {
         let channel = channel_of(object, cluster).and_then(|key| self.channel(&key));
         channel.is_some_and(|channel| {
@@ -136,7 +144,7 @@ impl Runtime {
                 "{older} was removed and has older events; these follow them, to keep order"
             ))
         });
-        // A reply that is on its way would overtake them too.
+        // Replies are held too, since one that is on its way would also overtake the older events.
         let unless_held = |target| held.as_ref().unwrap_or(target);
         Route {
             reply: plan.reply.as_ref().map(|reply| self.target(unless_held(reply))),
@@ -163,8 +171,9 @@ fn declared(endpoint: &Key, cluster: &dyn Cluster) -> Vec<Arc<Object>> {
     all
 }
 
-/// Cleans up after the deleted subscribers whose names are declared again. The new ones could
-/// otherwise not be part of this edit, and would miss the events until their own.
+/// Cleans up after the deleted subscribers whose names are declared again. Otherwise the new
+/// subscribers could not be part of this edit, and would miss the events that arrive before a later
+/// one.
 async fn delete_replaced(
     declared: &[Arc<Object>],
     endpoint: &Key,
@@ -198,7 +207,8 @@ fn subscription(
     SubscriptionConfig { who: subscriber_spec(object), filter, is_closed, route, version }
 }
 
-/// Differs whenever the resource's own part in its channel's routing does.
+/// Returns a hash that changes whenever the resource itself changes in a way that affects its
+/// channel's routing.
 fn version_of(object: &Object, is_closed: bool) -> u64 {
     let (metadata, mut hasher) = (&object.metadata, DefaultHasher::new());
     (&metadata.uid, metadata.generation, &metadata.annotations, is_closed).hash(&mut hasher);

@@ -61,23 +61,25 @@ impl Runtime {
     }
 
     /// How many undelivered events would go if these resources were deleted.
-    pub async fn undelivered(&self, doomed: &[Arc<Object>], lookup: &dyn Lookup) -> Backlog {
+    pub async fn undelivered(&self, to_delete: &[Arc<Object>], lookup: &dyn Lookup) -> Backlog {
         let mut backlogs = Vec::new();
-        for (endpoint, id) in self.subscribers_within(doomed, lookup) {
-            // On Kafka a backlog goes with its subscriber's group, and the topic is never deleted.
+        for (endpoint, id) in self.subscribers_within(to_delete, lookup) {
+            // Leat never deletes a Kafka topic, so a backlog there is lost only if its subscriber,
+            // and so its consumer group, is deleted.
             let is_lost = !self.kafka.lock().contains_key(&endpoint)
-                || doomed.iter().any(|object| subscriber_id(object) == id);
+                || to_delete.iter().any(|object| subscriber_id(object) == id);
             let Some(channel) = self.channel(&endpoint).filter(|_| is_lost) else { continue };
             let unknown = Backlog { is_estimate: true, ..Backlog::default() };
             backlogs.push(channel.backlog(&id, Effort::Thorough).await.unwrap_or(unknown));
         }
-        for outbox in doomed.iter().filter_map(|object| self.outbox(&object.key())) {
+        for outbox in to_delete.iter().filter_map(|object| self.outbox(&object.key())) {
             backlogs.push(Backlog { events: outbox.state().waiting(), ..Backlog::default() });
         }
         backlogs.into_iter().sum()
     }
 
-    /// The subscribers that are among these resources or on a channel that is, with their channels.
+    /// Returns the subscribers among these resources, and those on any channel among them, each
+    /// with its channel.
     pub(super) fn subscribers_within(
         &self,
         objects: &[Arc<Object>],
@@ -85,11 +87,11 @@ impl Runtime {
     ) -> HashSet<(Key, SubscriberId)> {
         let mut found = HashSet::new();
         for object in objects {
-            let own = self
+            let ids = self
                 .channel(&object.key())
                 .map(|channel| channel.subscribers())
                 .unwrap_or_default();
-            found.extend(own.into_iter().map(|id| (object.key(), id)));
+            found.extend(ids.into_iter().map(|id| (object.key(), id)));
             found
                 .extend(channel_of(object, lookup).map(|channel| (channel, subscriber_id(object))));
         }
@@ -107,16 +109,16 @@ impl Runtime {
         })
     }
 
-    pub(super) fn workload_has_news(&self, owner: &Object) -> bool {
+    pub(super) fn workload_changed(&self, owner: &Object) -> bool {
         self.serving.workload(&owner.key().to_string()).is_some_and(|workload| workload.has_news())
     }
 
-    /// That of a PingSource or an ApiServerSource.
+    /// Returns the outbox of a PingSource or an ApiServerSource.
     pub(crate) fn outbox(&self, source: &Key) -> Option<Arc<Outbox>> {
         self.outboxes.lock().get(source).cloned()
     }
 
-    /// A route with the usual settings, to be adjusted.
+    /// Returns a route with the default settings, for the caller to adjust.
     pub(super) fn route(&self, subscriber: &Resolved, namespace: &str) -> Route {
         Route {
             subscriber: self.target(subscriber),

@@ -28,9 +28,9 @@ impl Reconciler for Faulty {
         self.0.kind()
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
         assert!(!self.1.load(SeqCst), "made to panic");
-        self.0.reconcile(object, pass).await
+        self.0.reconcile(object, context).await
     }
 }
 
@@ -67,7 +67,7 @@ async fn until(store: &Store, key: &Key, condition: &str, truth: Truth, reason: 
     tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
 }
 
-/// Every reconciler, of which that of one kind panics on demand.
+/// Runs every reconciler. The reconciler of one kind panics while `failing` is set.
 struct Rig {
     store: Store,
     runtime: Arc<Runtime>,
@@ -164,11 +164,11 @@ async fn with_the_broker_reconciler_down_events_flow_and_triggers_are_added() {
 }
 
 #[tokio::test]
-async fn with_the_trigger_reconciler_down_events_follow_the_last_good_rules() {
+async fn with_the_trigger_reconciler_down_events_follow_the_last_good_routing() {
     events_flow_while_down(&TRIGGER, "first").await;
 }
 
-/// Building Leat takes perl anyway.
+/// A tiny HTTP server. It is in perl, which building Leat needs anyway.
 const SERVER: &str = r#"$SIG{PIPE} = "IGNORE"; $s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:$ENV{PORT}", Listen => 9);
     while ($c = $s->accept) { sysread $c, $_, 9999; print $c "HTTP/1.0 202 OK\r\n\r\n"; close $c }"#;
 

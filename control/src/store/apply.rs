@@ -1,5 +1,6 @@
-//! Declarations: writes that say what a resource should be, and are remembered so that what is no
-//! longer said can be taken out, and so that saying the same again undoes nothing done since.
+//! Declarative writes, which say what a resource should be. The store remembers each declaration,
+//! so that fields which a later one omits can be removed, and so that repeating one does not undo
+//! changes made since.
 
 use leat_resources::kinds::KNATIVE_SERVICE;
 use leat_resources::{Key, Object, Report};
@@ -13,11 +14,12 @@ const MAX_APPLIERS: usize = 16;
 const FILES: &str = "files";
 pub(crate) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// Who declares a resource. All but a client's field manager replace everything except labels and
-/// annotations.
+/// Who declares a resource. A client's field manager merges its fields in. Every other applier
+/// replaces everything except labels and annotations.
 #[derive(Debug, Clone, Copy)]
 pub enum Applier<'a> {
-    /// The server's own `-f`. It writes a resource only when its declaration has changed.
+    /// The manifests that the server was given with `-f`. They write a resource only when its
+    /// declaration has changed.
     Files,
     /// The reconciler of the resource's owner.
     Owner,
@@ -27,7 +29,8 @@ pub enum Applier<'a> {
 }
 
 impl Transaction<'_> {
-    /// Merges a declaration into the resource, creating it if need be. One that was draining stays.
+    /// Merges a declaration into the resource, creating it if need be. A resource that was draining
+    /// is no longer removed.
     pub fn apply(
         &mut self,
         key: &Key,
@@ -64,11 +67,13 @@ impl Transaction<'_> {
         let mut live = json!({});
         if let Some(previous) = &previous {
             live = previous.to_json();
-            // While neither side has changed, the defaults that it got at the time stay.
+            // The stored content, with the defaults that it got at the time, is kept only while
+            // neither it nor the declaration has changed.
             if is_whole && earlier["digest"] != digest(&json!([wanted, previous.content])) {
                 live = json!({"metadata": live["metadata"]});
             }
-            // kubectl's two ways of applying share one record of what it last said.
+            // kubectl's client-side and server-side apply share one record of the last applied
+            // configuration.
             if let (Applier::Client("kubectl"), Some(text)) =
                 (applier, previous.annotation(LAST_APPLIED))
             {
@@ -102,7 +107,8 @@ impl Transaction<'_> {
         Ok(Written { object: self.require(key)?, created, report })
     }
 
-    /// Applies what the files say as if they had just changed it.
+    /// Applies a declaration from the files as if it had just changed, so that it overrides live
+    /// changes.
     pub fn apply_afresh(&mut self, key: &Key, wanted: Value) -> Result<Written, StoreError> {
         if let Some(mut entry) = self.working.entries.get(key).cloned() {
             for (_, said) in entry.applied.iter_mut().filter(|(by, _)| by == FILES) {
@@ -115,7 +121,8 @@ impl Transaction<'_> {
         self.apply(key, wanted, Applier::Files)
     }
 
-    /// Stores a patched resource. A new record of kubectl's in it marks the patch as an apply.
+    /// Stores a patched resource. A patch that changes kubectl's last-applied annotation counts as
+    /// an apply.
     pub fn put_patched(&mut self, key: &Key, document: Value) -> Result<Written, StoreError> {
         let previous = self.require(key)?;
         let written = self.put(key, document, Expect::Existing)?;
@@ -139,7 +146,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// A client takes over a resource that has left the files.
+    /// Lets a client take over a resource that is draining because the files no longer declare it.
     fn adopt(&mut self, key: &Key) {
         if self.get(key).is_some_and(|object| object.is_retiring() && !has_owner(&object)) {
             self.disown_from_files(key);
@@ -163,8 +170,8 @@ fn keep_traffic(live: &mut Value, previous: &Object) {
     }
 }
 
-/// Applies `wanted` to `live`, after taking out what `earlier` said and `wanted` no longer does.
-/// What others have added stays. Lists are replaced whole.
+/// Applies `wanted` to `live`, after removing the fields that `earlier` has and `wanted` does not.
+/// Fields that others have added stay. Lists are replaced whole.
 fn three_way(live: &mut Value, earlier: &Value, wanted: &Value) {
     withdraw(live, earlier, wanted);
     overlay(live, wanted);
@@ -179,7 +186,8 @@ fn withdraw(live: &mut Value, earlier: &Value, wanted: &Value) {
     });
 }
 
-/// Unlike in a merge patch, a null is kept, so that admission judges it as it was written.
+/// Merges `wanted` into `live`. Unlike in a merge patch, a null is kept, so that admission checks
+/// the document as it was written.
 fn overlay(live: &mut Value, wanted: &Value) {
     match (live, wanted) {
         (Value::Object(live), Value::Object(wanted)) => {

@@ -12,7 +12,7 @@ use super::Transaction;
 const MAX_EVENTS: usize = 1000;
 
 impl Transaction<'_> {
-    /// Records an Event, or counts it again.
+    /// Records an Event, or raises its count if the same one exists.
     pub fn record(&mut self, about: &Object, is_warning: bool, reason: &str, message: &str) {
         let metadata = &about.metadata;
         let mut hasher = DefaultHasher::new();

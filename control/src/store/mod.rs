@@ -83,7 +83,7 @@ impl Store {
         self.view.read().objects.get(key).cloned()
     }
 
-    /// In the order of their keys, with the revision at which that was so.
+    /// Returns the resources in the order of their keys, and the revision at which they were read.
     pub fn list(&self, kind: &'static Kind, namespace: Option<&str>) -> (Vec<Arc<Object>>, u64) {
         let view = self.view.read();
         (view::range(&view.objects, kind, namespace).cloned().collect(), view.revision)
@@ -101,12 +101,12 @@ impl Store {
         self.view.read().changes_after(revision)
     }
 
-    /// Whoever is behind has to list again.
+    /// Drops the history of changes. A watcher that is behind then has to list again.
     pub fn forget_history(&self) {
         self.view.write().forget_history();
     }
 
-    /// Deleted resources of a kind that still need cleaning up after.
+    /// Returns the deleted resources of a kind whose clean-up is still pending.
     pub fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
         let view = self.view.read();
         let wanted = |object: &&Arc<Object>| {
@@ -115,7 +115,8 @@ impl Store {
         view.deleted.values().filter(wanted).cloned().collect()
     }
 
-    /// Runs `work` alone. If it succeeds, its changes are durable on return; if not, it made none.
+    /// Runs `work` as a transaction, with no other running. If it succeeds, its changes are durable
+    /// on return. If it fails, it changes nothing.
     pub async fn write<T: Send + 'static, E: From<StoreError> + Send + 'static>(
         &self,
         work: impl FnOnce(&mut Transaction<'_>) -> Result<T, E> + Send + 'static,

@@ -1,7 +1,8 @@
-//! Makes the ApiServerSources' events, within the commit of the changes that they tell of.
+//! Makes the ApiServerSources' events, in the same commit as the changes that they report.
 //!
-//! A transaction is judged by the sources as it leaves them. So a source misses nothing while it is
-//! edited, while its outbox is full, before its reconciler has started, or through a crash.
+//! A transaction's changes are matched against the sources as they are at its end. So a source
+//! misses nothing while it is edited, while its outbox is full, before its reconciler has started,
+//! or through a crash.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -25,9 +26,9 @@ use crate::redaction::without_passwords;
 pub(super) struct Notices {
     /// The `source` of the events.
     api_url: String,
-    /// `None` when they have to be read anew.
+    /// The ApiServerSources, or `None` when they have to be read again.
     watchers: Option<Vec<Watcher>>,
-    /// The watched resources that were not kept when the last process ended, such as its Pods.
+    /// The watched resources that ended with the previous process, such as its Pods.
     departed: Vec<Arc<Object>>,
 }
 
@@ -41,7 +42,8 @@ struct Watcher {
 }
 
 impl Transaction<'_> {
-    /// Gives the API's address, and tells of what went with the last process. It comes first.
+    /// Sets the API's address, and reports as deleted the resources that ended with the previous
+    /// process. Call this before any other write.
     pub fn begin_notices(&mut self, api_url: String) {
         let working = &mut *self.working;
         working.notices.api_url = api_url;
@@ -53,7 +55,7 @@ impl Transaction<'_> {
         };
         let changes: Vec<_> = working.notices.departed.drain(..).map(gone).collect();
         let changes: Vec<_> = changes.iter().collect();
-        working.notices.tell(&changes, &working.entries, &mut working.spools);
+        working.notices.spool_events(&changes, &working.entries, &mut working.spools);
     }
 }
 
@@ -66,13 +68,14 @@ impl Notices {
         self.watchers.iter().flatten().any(|watcher| watcher.kinds.contains(&Some(kind)))
     }
 
-    /// Follows changes that were taken back.
+    /// Drops the cached sources. Call this after changes were rolled back.
     pub fn forget_sources(&mut self) {
         self.watchers = None;
     }
 
-    /// `changes` are those of one transaction. Says whether the sources were read anew.
-    pub fn tell(
+    /// Spools the events for `changes`, which are those of one transaction. Returns whether the
+    /// sources were read again.
+    pub fn spool_events(
         &mut self,
         changes: &[&Change],
         entries: &BTreeMap<Key, Entry>,
@@ -82,25 +85,30 @@ impl Notices {
         let is_stale = self.watchers.is_none()
             || of(&API_SERVER_SOURCE).any(|change| change.status_only().is_none());
         if is_stale {
-            let sources = view::range(entries, &API_SERVER_SOURCE, None).map(|own| &own.object);
+            let sources = view::range(entries, &API_SERVER_SOURCE, None).map(|entry| &entry.object);
             self.watchers =
-                Some(sources.filter(|own| !own.is_retiring()).map(Watcher::of).collect());
+                Some(sources.filter(|source| !source.is_retiring()).map(Watcher::of).collect());
         }
-        // As in Knative, a source does not tell of what is there when it is created.
-        let created: HashSet<_> =
-            of(&API_SERVER_SOURCE).filter(|own| own.before.is_none()).map(|own| &own.key).collect();
-        let earlier: HashMap<_, _> =
-            of(&NAMESPACE).filter_map(|own| Some((&own.key, own.before.as_ref()?))).collect();
+        // As in Knative, a source does not report the resources that exist when it is created.
+        let created: HashSet<_> = of(&API_SERVER_SOURCE)
+            .filter(|change| change.before.is_none())
+            .map(|change| &change.key)
+            .collect();
+        let earlier: HashMap<_, _> = of(&NAMESPACE)
+            .filter_map(|change| Some((&change.key, change.before.as_ref()?)))
+            .collect();
         let namespace_now = |key: &Key| entries.get(key).map(|entry| entry.object.clone());
         let namespace_before =
             |key: &Key| earlier.get(key).copied().cloned().or(namespace_now(key));
         let watchers = self.watchers.iter().flatten();
-        for watcher in watchers.filter(|own| !created.contains(&own.source.key())) {
-            for change in changes.iter().filter(|own| watcher.kinds.contains(&Some(own.key.kind))) {
+        for watcher in watchers.filter(|watcher| !created.contains(&watcher.source.key())) {
+            for change in
+                changes.iter().filter(|change| watcher.kinds.contains(&Some(change.key.kind)))
+            {
                 let key = Key::new(&NAMESPACE, "", &change.key.namespace);
                 let (then, now) = (namespace_before(&key), namespace_now(&key));
-                let before = change.before.as_ref().filter(|own| watcher.selects(own, &then));
-                let after = change.after.as_ref().filter(|own| watcher.selects(own, &now));
+                let before = change.before.as_ref().filter(|object| watcher.selects(object, &then));
+                let after = change.after.as_ref().filter(|object| watcher.selects(object, &now));
                 // A resource that stops matching counts as deleted, as in a Kubernetes watch.
                 let event = match (before, after) {
                     (None, None) => continue,
@@ -142,11 +150,11 @@ impl Watcher {
             })
         });
         let is_in_scope = !object.kind.namespaced
-            || namespace.as_ref().is_some_and(|own| spec.covers(&self.source, own));
+            || namespace.as_ref().is_some_and(|namespace| spec.covers(&self.source, namespace));
         is_watched && is_owned && is_in_scope
     }
 
-    /// `None` if the source's filters do not want it.
+    /// Returns the event for a change, or `None` if the source's filters reject it.
     fn event(
         &self,
         action: Action,
@@ -167,7 +175,8 @@ impl Watcher {
     }
 }
 
-/// A Secret's annotations go too, since tools such as kubectl keep a copy of the data there.
+/// Returns the resource without passwords or Secret data. A Secret's annotations are removed too,
+/// since tools such as kubectl keep a copy of the data there.
 fn without_secrets(object: &Object) -> Value {
     let mut shown = without_passwords(object);
     if object.kind == &SECRET {

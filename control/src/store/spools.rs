@@ -1,5 +1,6 @@
-//! The sources' spools. They lie in the store, so that a change and the event that tells of it are
-//! durable together. Only their counts are kept in memory.
+//! The sources' spools, in which events wait to enter an outbox. They are part of the store, so
+//! that a change and the event that reports it become durable together. Only their counts are kept
+//! in memory.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -32,9 +33,10 @@ pub(super) type Published = Arc<Mutex<HashMap<String, watch::Sender<SpoolState>>
 pub(super) struct Spools {
     pub published: Published,
     unsaved: HashMap<String, SpoolState>,
-    /// The keys of events, with `None` for one that is removed.
+    /// The events to write at the next commit, by key. `None` removes the event.
     events: Vec<(String, Option<Vec<u8>>)>,
-    /// What a failed commit may have left in sled, and the next must put right.
+    /// The states and events that a failed commit may have left in sled, which the next commit must
+    /// correct.
     doubtful_states: BTreeSet<String>,
     doubtful_events: BTreeSet<String>,
     losses: LogThrottle,
@@ -87,7 +89,8 @@ impl Spools {
         self.unsaved.is_empty()
     }
 
-    /// Adds the changes to `batch`, and removes the spools of the resources with those uids.
+    /// Adds the changes to `batch`, and removes the spools of the sources whose uids are in
+    /// `forgotten`.
     pub fn stage(&mut self, batch: &mut Batch, forgotten: &[String]) -> io::Result<()> {
         self.doubtful_events.iter().for_each(|key| batch.remove(key.as_bytes()));
         for (key, stored) in self.events.drain(..) {
@@ -111,7 +114,7 @@ impl Spools {
         Ok(())
     }
 
-    /// Follows a commit that succeeded.
+    /// Shows the new states to readers. Call this after a commit succeeds.
     pub fn publish(&mut self, forgotten: &[String]) {
         let mut published = self.published.lock();
         for (uid, state) in self.unsaved.drain() {
@@ -121,7 +124,7 @@ impl Spools {
         (self.doubtful_states, self.doubtful_events) = Default::default();
     }
 
-    /// Follows one that failed.
+    /// Discards the unsaved changes. Call this after a commit fails.
     pub fn undo(&mut self) {
         (self.unsaved, self.events) = Default::default();
     }
@@ -150,7 +153,8 @@ impl Transaction<'_> {
 }
 
 impl Store {
-    /// It lasts until the source has been deleted and cleaned up after.
+    /// Returns the source's spool, which lasts until the source has been deleted and cleaned up
+    /// after.
     pub fn spool(&self, source: Arc<Object>) -> Arc<dyn Spool> {
         let state = self.spools.lock().entry(source.metadata.uid.clone()).or_default().subscribe();
         Arc::new(StoredSpool { store: self.clone(), source, state })
@@ -196,7 +200,8 @@ impl Spool for StoredSpool {
         let read = move |database: &mut Database| {
             let (mut events, mut bytes) = (Vec::new(), 0);
             for number in state.first..state.next.min(state.first + PAGE_EVENTS) {
-                // A pop whose commit failed may have removed it all the same.
+                // The event may be missing, since a pop whose commit failed may still have removed
+                // it.
                 let Some(stored) = database.get(event_key(&uid, number).as_bytes())? else { break };
                 events.push(Event::from_stored(&stored).ok_or(io::ErrorKind::InvalidData)?);
                 bytes += stored.len();
@@ -275,7 +280,7 @@ mod tests {
                 Ok(())
             };
             database.scan(EVENT.as_bytes(), count).unwrap();
-            (events, Spools::load(&mut database).unwrap().state("u").map(|own| own.waiting()))
+            (events, Spools::load(&mut database).unwrap().state("u").map(|state| state.waiting()))
         };
         (0..3).for_each(|_| spools.push(&source, &event));
         commit(&mut spools, &[]);

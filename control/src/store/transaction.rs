@@ -31,7 +31,7 @@ pub enum Expect {
 pub struct Written {
     pub object: Arc<Object>,
     pub created: bool,
-    /// Holds warnings only.
+    /// The admission report, which holds only warnings.
     pub report: Report,
 }
 
@@ -41,7 +41,7 @@ pub struct Transaction<'a> {
     /// Whether an unknown field is an error.
     pub strict: bool,
     now: Timestamp,
-    /// Unlike `now`, it tells apart two transactions of one second.
+    /// Unlike `now`, this tells apart two transactions within the same second.
     exact_time: Timestamp,
 }
 
@@ -51,7 +51,7 @@ impl<'a> Transaction<'a> {
         Self { first_step: working.steps.len(), working, strict: true, now, exact_time }
     }
 
-    /// One time for the whole transaction.
+    /// Returns the current time, which is the same throughout the transaction.
     pub fn now(&self) -> Timestamp {
         self.now
     }
@@ -87,7 +87,8 @@ impl<'a> Transaction<'a> {
         all.filter(|object| object.is_owned_by(owner)).cloned().collect()
     }
 
-    /// Admits `document` and stores it in place of what is there. Writing the same changes nothing.
+    /// Admits `document` and stores it in place of the current resource. Writing an identical
+    /// resource changes nothing.
     pub fn put(
         &mut self,
         key: &Key,
@@ -151,11 +152,13 @@ impl<'a> Transaction<'a> {
         let mut object = Object::clone(&current);
         object.metadata.deletion_timestamp = retiring.then_some(self.exact_time);
         if retiring {
-            // With its record intact, `kubectl apply` would see nothing to send, and not take it back.
+            // If this annotation stayed, `kubectl apply` would see nothing to send, and so could
+            // not bring the resource back.
             object.metadata.annotations.remove(LAST_APPLIED);
         }
         self.store(object);
-        // What left along with an owner returns with it; what had left before goes on leaving.
+        // Children that began to drain with their owner come back with it. Those that began earlier
+        // go on draining.
         let follows = |child: &&Arc<Object>| {
             !child.kind.is_transient
                 && (retiring
@@ -196,10 +199,10 @@ impl<'a> Transaction<'a> {
         }
     }
 
-    /// Deletes a resource, with what it contains and, unless `orphan`, what it alone owns.
-    /// Returns all that went.
+    /// Deletes a resource. A namespace's contents are deleted too, and so are the children that
+    /// have no other owner, unless `orphan` is set. Returns everything that was deleted.
     pub fn delete(&mut self, key: &Key, orphan: bool) -> Result<Vec<Arc<Object>>, StoreError> {
-        let mut doomed = vec![self.require(key)?];
+        let mut to_delete = vec![self.require(key)?];
         if key.kind == &NAMESPACE {
             if key.name == "default" {
                 return Err(StoreError::Refused(
@@ -207,12 +210,12 @@ impl<'a> Transaction<'a> {
                 ));
             }
             let within = |kind| view::range(&self.working.entries, kind, Some(&key.name));
-            doomed.extend(
+            to_delete.extend(
                 kinds::ALL.iter().copied().flat_map(within).map(|entry| entry.object.clone()),
             );
         }
         let mut gone = Vec::new();
-        while let Some(object) = doomed.pop() {
+        while let Some(object) = to_delete.pop() {
             if self.get(&object.key()).is_none() {
                 continue;
             }
@@ -223,7 +226,7 @@ impl<'a> Transaction<'a> {
                 if freed.metadata.owner_references.is_empty()
                     && (!orphan || child.kind.is_transient)
                 {
-                    doomed.push(child);
+                    to_delete.push(child);
                 } else {
                     self.store(freed);
                 }
@@ -246,7 +249,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Sets what only the server may set.
+    /// Sets the fields that only the server may set, such as the uid and the generation.
     pub(super) fn stamp(&self, object: &mut Object, previous: Option<&Object>) {
         let metadata = &mut object.metadata;
         let Some(previous) = previous else {
@@ -272,7 +275,7 @@ impl<'a> Transaction<'a> {
         self.replace(&key, Some(Entry { object: object.clone(), applied })).unwrap_or(object)
     }
 
-    /// The one place where state changes. Returns the resource with its new version.
+    /// Every change of a resource goes through here. Returns the resource with its new version.
     pub(super) fn replace(&mut self, key: &Key, mut entry: Option<Entry>) -> Option<Arc<Object>> {
         let Working { entries, owned, steps, revision, .. } = &mut *self.working;
         if entries.get(key) == entry.as_ref() {

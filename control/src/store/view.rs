@@ -16,7 +16,7 @@ pub struct Change {
     pub after: Option<Arc<Object>>,
 }
 
-/// The changes are no longer kept; list again.
+/// The requested changes are no longer kept, so the caller has to list again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Expired;
 
@@ -33,7 +33,7 @@ impl Change {
 #[derive(Debug, Default)]
 pub(super) struct View {
     pub objects: BTreeMap<Key, Arc<Object>>,
-    /// By uid.
+    /// The deleted resources whose clean-up is pending, by uid.
     pub deleted: HashMap<String, Arc<Object>>,
     pub revision: u64,
     /// Consecutive changes up to `revision`, each with its size.

@@ -23,7 +23,7 @@ const TRANSIENT: &str = "transient/";
 const DELETED: &str = "deleted/";
 
 pub(super) enum Job {
-    /// Runs a transaction, and returns what tells its caller how the commit went.
+    /// Runs a transaction, and returns a callback that tells its caller how the commit went.
     Write(Box<dyn FnOnce(&mut Transaction<'_>) -> Answer + Send>),
     /// Reads what is in sled and not in memory.
     Read(Box<dyn FnOnce(&mut Database) + Send>),
@@ -34,7 +34,8 @@ type Answer = Box<dyn FnOnce(Result<(), StoreError>)>;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub object: Arc<Object>,
-    /// What each applier last said, as JSON text, so that what it no longer says can be removed.
+    /// Each applier's last declaration, as JSON text, so that fields which it later omits can be
+    /// removed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub applied: Vec<(String, Arc<str>)>,
 }
@@ -43,7 +44,8 @@ pub(super) struct Entry {
 #[derive(Debug, Default)]
 pub(super) struct Working {
     pub entries: BTreeMap<Key, Entry>,
-    /// At least every resource that has an owner, so that finding children need not visit all.
+    /// The keys of all resources that have an owner, and possibly more, so that finding children
+    /// need not visit every resource.
     pub owned: BTreeSet<Key>,
     pub revision: u64,
     pub default_backend: Backend,
@@ -71,7 +73,8 @@ pub(super) struct Writer {
     folder: PathBuf,
     database: Database,
     working: Working,
-    /// What a failed commit may have left in sled, and the next must put right.
+    /// The keys and deletions that a failed commit may have left in sled, which the next commit
+    /// must correct.
     doubtful_keys: BTreeSet<Key>,
     doubtful_deletions: Vec<String>,
     pub view: Arc<RwLock<View>>,
@@ -144,14 +147,14 @@ impl Writer {
         owned.retain(|key| entries.contains_key(key));
     }
 
-    /// Runs one transaction, and spools the events that tell of its changes.
+    /// Runs one transaction, and spools the events that report its changes.
     fn transact<T>(&mut self, work: impl FnOnce(&mut Transaction<'_>) -> T) -> T {
         let first = self.working.steps.len();
         let result = work(&mut Transaction::new(&mut self.working));
         let Working { entries, steps, notices, spools, .. } = &mut self.working;
         let changes: Vec<_> = steps[first..].iter().map(|(change, _)| change).collect();
-        // Other kinds may be watched now, and so have to be kept.
-        if notices.tell(&changes, entries, spools) {
+        // The sources may now watch other transient kinds, whose resources then have to be stored.
+        if notices.spool_events(&changes, entries, spools) {
             self.doubtful_keys.extend(entries.keys().filter(|key| key.kind.is_transient).cloned());
         }
         result
@@ -206,7 +209,8 @@ impl Writer {
         drop(view);
         self.doubtful_keys.clear();
         self.doubtful_deletions.clear();
-        self.published.send_if_modified(|own| std::mem::replace(own, *revision) != *revision);
+        self.published
+            .send_if_modified(|published| std::mem::replace(published, *revision) != *revision);
         Ok(())
     }
 }
@@ -215,13 +219,15 @@ pub(super) fn has_owner(object: &Object) -> bool {
     !object.metadata.owner_references.is_empty()
 }
 
-/// Every kind outside the core group has a reconciler.
+/// Returns the resource that a change deleted, if a reconciler must clean up after it. Every kind
+/// outside the core group has a reconciler.
 fn needing_clean_up(change: &Change) -> Option<&Arc<Object>> {
     change.before.as_ref().filter(|object| change.after.is_none() && !object.kind.group.is_empty())
 }
 
 pub(super) fn load(database: &mut Database) -> io::Result<(View, BTreeMap<Key, Entry>)> {
-    // Going on would undo changes, such as a token that was demanded.
+    // Starting from an older state would silently undo changes, such as making a channel require a
+    // token.
     if database.is_rolled_back()? {
         return Err(io::Error::other(
             "damage has cost it its latest changes (delete its file `commits` to accept that)",

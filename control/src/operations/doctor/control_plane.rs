@@ -1,4 +1,4 @@
-//! Whether the resources are Ready, and whether what runs is what they ask for.
+//! Checks that the resources are Ready, and that what runs is what they ask for.
 
 use leat_resources::kinds::serving::{TrafficTarget, marks};
 use leat_resources::kinds::sources::SHARED;
@@ -8,7 +8,7 @@ use leat_resources::{Key, Kind, Object, Truth};
 use super::{Finding, Operations, command, short_name};
 use crate::plan::mismatches;
 
-/// The conditions that do not count toward Ready, and still mean trouble.
+/// The conditions that do not count toward Ready, but still show a problem when they are false.
 const WARNINGS: [&str; 4] = ["WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
 
 impl Operations {
@@ -16,7 +16,7 @@ impl Operations {
         let kinds = kinds::ALL.iter().filter(|kind| ![&POD, &EVENT].contains(kind));
         let mut findings = Vec::new();
         for object in kinds.flat_map(|kind| self.store.list(kind, namespace).0) {
-            // One that nothing routes to is history.
+            // A Revision that nothing routes to is kept only as history, so it is not checked.
             if !object.is_retiring() && object.label(marks::ROUTING_STATE) != "reserve" {
                 findings.extend(self.readiness(&object));
                 findings.extend(warnings(&object));
@@ -56,9 +56,14 @@ fn warnings(object: &Object) -> impl Iterator<Item = Finding> {
     let failed = WARNINGS
         .iter()
         .filter_map(|name| object.status.verdict(name))
-        .filter(|own| own.status == Truth::False);
-    failed.map(|own| {
-        Finding::control(&object.key(), "condition", &own.message, see("describe", &object.key()))
+        .filter(|condition| condition.status == Truth::False);
+    failed.map(|condition| {
+        Finding::control(
+            &object.key(),
+            "condition",
+            &condition.message,
+            see("describe", &object.key()),
+        )
     })
 }
 
@@ -75,22 +80,22 @@ fn shortfall(object: &Object) -> Option<Finding> {
         (created != ready).then(|| Finding::control(&key, "revision", cause, next))
     } else if object.kind == &ROUTE {
         let split = |targets: Vec<TrafficTarget>| {
-            let name = |own: &TrafficTarget| {
-                if own.revision_name.is_empty() {
+            let name = |target: &TrafficTarget| {
+                if target.revision_name.is_empty() {
                     "@latest".to_owned()
                 } else {
-                    own.revision_name.clone()
+                    target.revision_name.clone()
                 }
             };
             targets
                 .iter()
-                .map(|own| format!("{}={}", name(own), own.percent))
+                .map(|target| format!("{}={}", name(target), target.percent))
                 .collect::<Vec<_>>()
                 .join(" ")
         };
         let is_stuck = ["AllTrafficAssigned", "TargetsHealthy", "RolloutHealthy"]
             .iter()
-            .find_map(|name| status.verdict(name).filter(|own| !own.is_true()))?;
+            .find_map(|name| status.verdict(name).filter(|condition| !condition.is_true()))?;
         let (wanted, actual) = (
             split(object.spec::<kinds::serving::RouteSpec>().traffic),
             split(status.field("traffic")),

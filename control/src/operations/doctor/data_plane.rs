@@ -1,4 +1,4 @@
-//! Whether events can be stored, are being made, and can be delivered.
+//! Checks that events can be stored, are being produced, and can be delivered.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,36 +21,43 @@ use crate::plan::{Address, channel_of, flow_of};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_PROBES: usize = 32;
-/// The share of a quota from which it is near.
+/// A quota is reported as nearly full once this share of it is used.
 const NEARLY_FULL: f64 = 0.75;
 const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
 
-/// Why an address cannot be reached.
+/// Maps each address that cannot be reached to the reason.
 type Unreachable = HashMap<String, String>;
 
 impl Operations {
     pub(super) async fn examine_data_plane(&self, namespace: Option<&str>) -> Vec<Finding> {
-        let (places, mut findings) = (self.places(namespace), Vec::new());
-        let unreachable = probe(&places).await;
-        for place in &places {
-            findings.extend(room(place).into_iter().chain(self.examine_source(place)));
-            match place.rows(Effort::Quick).await {
+        let (open_channels, mut findings) = (self.open_channels(namespace), Vec::new());
+        let unreachable = probe(&open_channels).await;
+        for open_channel in &open_channels {
+            findings.extend(
+                storage_findings(open_channel).into_iter().chain(self.examine_source(open_channel)),
+            );
+            match open_channel.rows(Effort::Quick).await {
                 Ok(rows) => findings.extend(rows.iter().flat_map(|row| {
-                    deliveries(place, row, &self.pauser(place, row), &unreachable)
+                    deliveries(
+                        open_channel,
+                        row,
+                        &self.paused_resource(open_channel, row),
+                        &unreachable,
+                    )
                 })),
                 Err(why) => findings.push(Finding::data(
-                    &place.key,
+                    &open_channel.key,
                     "channel",
                     why.to_string(),
                     "mend its storage; Leat goes on by itself",
                 )),
             }
-            // Counting the backlogs may just have come upon one.
-            let log = place.channel.log();
-            findings.extend(losses(&place.key, log.losses().await, log.is_shared()));
+            // Losses are read last, since counting the backlogs may just have discovered one.
+            let log = open_channel.channel.log();
+            findings.extend(losses(&open_channel.key, log.losses().await, log.is_shared()));
         }
         findings.extend(self.volatile_hops(namespace));
-        for key in self.remains(namespace).await {
+        for key in self.deleted_channels(namespace).await {
             findings.extend(losses(&key, self.losses_in_folder(&key).await, false));
             let next = format!(
                 "see {}, then export or purge them",
@@ -66,10 +73,12 @@ impl Operations {
         findings
     }
 
-    /// What has to be resumed if the row is paused: itself, or its flow.
-    fn pauser(&self, place: &OpenChannel, row: &Row) -> String {
-        let part = self.named(&[&SUBSCRIPTION], &place.key.namespace, &row.name);
-        let flow = part.and_then(|part| flow_of(&part, &self.store)).filter(|it| it.is_set(PAUSED));
+    /// Names the resource to resume if the row's subscriber is paused: its flow if that is paused,
+    /// and otherwise the subscriber itself.
+    fn paused_resource(&self, open_channel: &OpenChannel, row: &Row) -> String {
+        let part = self.named(&[&SUBSCRIPTION], &open_channel.key.namespace, &row.name);
+        let flow =
+            part.and_then(|part| flow_of(&part, &self.store)).filter(|flow| flow.is_set(PAUSED));
         flow.map_or(row.name.clone(), |flow| short_name(&flow.key()))
     }
 
@@ -107,19 +116,19 @@ impl Operations {
 }
 
 /// Opens a connection to each address, once.
-async fn probe(places: &[OpenChannel]) -> Unreachable {
+async fn probe(open_channels: &[OpenChannel]) -> Unreachable {
     let mut targets = HashMap::new();
-    for OpenChannel { channel, .. } in places {
+    for OpenChannel { channel, .. } in open_channels {
         for route in
             channel.subscribers().iter().filter_map(|id| Some(channel.subscriber(id)?.route()))
         {
             let all = [Some(route.subscriber), route.reply, route.dead_letter_sink];
-            // One without an address is not Ready, which says more.
+            // A target without an address makes its resource not Ready, and that finding says more.
             targets.extend(
                 all.into_iter()
                     .flatten()
-                    .filter(|own| !own.address().is_empty())
-                    .map(|own| (own.address().to_owned(), own)),
+                    .filter(|target| !target.address().is_empty())
+                    .map(|target| (target.address().to_owned(), target)),
             );
         }
     }
@@ -148,7 +157,7 @@ fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Fi
     })
 }
 
-fn room(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
+fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
     let mut findings = Vec::from_iter(channel.intake.failure().map(|why| {
         Finding::data(
             key,
@@ -158,7 +167,8 @@ fn room(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
         )
     }));
     let Some(usage) = channel.log().usage() else { return findings };
-    let flag = |own: &'static str| if channel.is_volatile() { "--memory-quota" } else { own };
+    let flag =
+        |disk_flag: &'static str| if channel.is_volatile() { "--memory-quota" } else { disk_flag };
     for (check, what, used, limit, next) in [
         (
             "quota",
@@ -185,7 +195,7 @@ fn room(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
 fn deliveries(
     OpenChannel { key, channel }: &OpenChannel,
     row: &Row,
-    pauser: &str,
+    paused_resource: &str,
     unreachable: &Unreachable,
 ) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -193,7 +203,7 @@ fn deliveries(
         findings
             .push(Finding { resource: row.name.clone(), ..Finding::data(key, check, cause, next) });
     };
-    let own = |words: &str| command(words, &row.name, &key.namespace);
+    let row_command = |words: &str| command(words, &row.name, &key.namespace);
     let subscriber = row.subscriber.as_ref();
     let route = subscriber.map(|subscriber| subscriber.route());
     let targets = route.into_iter().flat_map(|route| {
@@ -206,7 +216,7 @@ fn deliveries(
     let mut is_explained = false;
     for (role, target) in targets {
         if let Some((address, why)) =
-            target.and_then(|own| unreachable.get_key_value(own.address()))
+            target.and_then(|target| unreachable.get_key_value(target.address()))
         {
             add(
                 "sink",
@@ -225,9 +235,10 @@ fn deliveries(
         add(
             "paused",
             format!("it is paused, and {} event(s) wait", row.backlog.events),
-            command("resume", pauser, &key.namespace),
+            command("resume", paused_resource, &key.namespace),
         );
-    } else if let Some(older) = subscriber.and_then(|it| channel.predecessor(it.id()))
+    } else if let Some(older) =
+        subscriber.and_then(|subscriber| channel.predecessor(subscriber.id()))
         && row.backlog.events > 0
     {
         add(
@@ -238,7 +249,9 @@ fn deliveries(
                 command("delete", &older, &key.namespace)
             ),
         );
-    } else if let Some(why) = subscriber.filter(|it| !it.is_holding()).and_then(|it| it.waits_for())
+    } else if let Some(why) = subscriber
+        .filter(|subscriber| !subscriber.is_holding())
+        .and_then(|subscriber| subscriber.waits_for())
         && !is_explained
         && row.backlog.events > 0
     {
@@ -247,7 +260,7 @@ fn deliveries(
             format!("its events wait: {why}"),
             "see to that; they go on by themselves".into(),
         );
-    } else if let Some(why) = row.trouble().filter(|_| !is_explained && row.has_fresh_trouble()) {
+    } else if let Some(why) = row.last_error().filter(|_| !is_explained && row.has_recent_error()) {
         add(
             "sink",
             format!("its last delivery failed: {why}"),
@@ -276,13 +289,13 @@ fn deliveries(
     }
     if row.dead > 0 {
         let then = match subscriber {
-            Some(_) => own("dlq redrive"),
-            None => format!("{} or {}", own("dlq export"), own("dlq purge")),
+            Some(_) => row_command("dlq redrive"),
+            None => format!("{} or {}", row_command("dlq export"), row_command("dlq purge")),
         };
         add(
             "deadLetters",
             format!("it has {} dead letter(s)", row.dead),
-            format!("see {}, then {then}", own("dlq list")),
+            format!("see {}, then {then}", row_command("dlq list")),
         );
     }
     findings

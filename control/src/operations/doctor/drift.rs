@@ -1,4 +1,4 @@
-//! The server's own `-f` against what is live.
+//! Compares the manifests that the server was given with `-f` to the live resources.
 
 use leat_platform::unblock;
 use leat_resources::{Key, Object};
@@ -21,7 +21,9 @@ impl Operations {
         let Ok(Some(manifests)) = unblock(load).await else { return Vec::new() };
         if manifests.diagnostics.has_errors() {
             let all = manifests.diagnostics.sorted();
-            let first = all.iter().find(|own| own.severity == leat_resources::Severity::Error);
+            let first = all
+                .iter()
+                .find(|diagnostic| diagnostic.severity == leat_resources::Severity::Error);
             return vec![Finding {
                 plane: "control",
                 check: "files",
@@ -37,22 +39,23 @@ impl Operations {
             Ok::<_, StoreError>(differences)
         };
         let differences = self.store.write(compare).await.unwrap_or_default().into_iter();
-        let own = differences.filter(|(key, ..)| namespace.is_none_or(|own| own == key.namespace));
-        own.map(|(key, cause, next)| Finding::control(&key, "files", cause, next)).collect()
+        let in_scope =
+            differences.filter(|(key, ..)| namespace.is_none_or(|wanted| wanted == key.namespace));
+        in_scope.map(|(key, cause, next)| Finding::control(&key, "files", cause, next)).collect()
     }
 }
 
-/// Each with its cause and the next step.
+/// Returns each resource that differs from the manifests, with the cause and the next step.
 fn differences(
     manifests: &Manifests,
     transaction: &mut Transaction<'_>,
 ) -> Vec<(Key, String, &'static str)> {
-    let written = |own: &Object| {
+    let written = |object: &Object| {
         (
-            own.content.clone(),
-            own.metadata.labels.clone(),
-            own.metadata.annotations.clone(),
-            own.is_retiring(),
+            object.content.clone(),
+            object.metadata.labels.clone(),
+            object.metadata.annotations.clone(),
+            object.is_retiring(),
         )
     };
     let mut left =
@@ -69,7 +72,7 @@ fn differences(
             (None, _) => "the files declare it, and it does not exist".to_owned(),
             (Some(live), Ok(new)) if written(&live) == written(&new.object) => {
                 let declared = transaction.apply_afresh(&document.key, document.value.clone());
-                if !declared.is_ok_and(|own| written(&live) == written(&own.object)) {
+                if !declared.is_ok_and(|afresh| written(&live) == written(&afresh.object)) {
                     let cause = "it differs from the files by a live change, which holds until they change this resource";
                     found.push((document.key.clone(), cause.to_owned(), KEEP_OR_UNDO));
                 }
@@ -79,7 +82,7 @@ fn differences(
         };
         found.push((document.key.clone(), cause, RELOAD));
     }
-    left.retain(|key| transaction.get(key).is_some_and(|own| !own.is_retiring()));
+    left.retain(|key| transaction.get(key).is_some_and(|object| !object.is_retiring()));
     found.extend(left.into_iter().map(|key| {
         (key, "it has left the files, and a reload or a restart will remove it".to_owned(), RELOAD)
     }));

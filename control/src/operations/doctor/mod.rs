@@ -1,4 +1,4 @@
-//! Walks the path that an operator would. It sends no event and changes nothing.
+//! Runs the checks that an operator would make by hand. It sends no event and changes nothing.
 
 mod control_plane;
 mod data_plane;
@@ -15,13 +15,14 @@ use super::open_channels::{Scope, short_name};
 use super::{Operations, Outcome, Reporter};
 use crate::redaction::masked;
 
-/// What passes within this time was only a change under way.
-const SECOND_LOOK: Duration = Duration::from_millis(1500);
+/// Control-plane findings are checked again after this delay. One that has gone by then was only a
+/// change in progress.
+const RECHECK_DELAY: Duration = Duration::from_millis(1500);
 
 #[derive(Debug, Serialize)]
 struct Finding {
     plane: &'static str,
-    /// What kind of trouble it is, for programs.
+    /// The kind of problem, as a name that programs can match on.
     check: &'static str,
     namespace: String,
     resource: String,
@@ -62,7 +63,7 @@ impl Finding {
     }
 }
 
-/// A command of Leat's about that resource, with its namespace where that is needed.
+/// Formats a `leat` command for a resource, with `-n` if the namespace needs it.
 fn command(words: &str, name: &str, namespace: &str) -> String {
     let flag = if matches!(namespace, "default" | "") {
         String::new()
@@ -85,23 +86,25 @@ impl Operations {
             if first.is_empty() {
                 return first;
             }
-            tokio::time::sleep(SECOND_LOOK).await;
+            tokio::time::sleep(RECHECK_DELAY).await;
             let mut second = control().await;
-            second.retain(|own| first.iter().any(|earlier| earlier.is_like(own)));
+            second.retain(|finding| first.iter().any(|earlier| earlier.is_like(finding)));
             second
         };
         let (mut control, data) = tokio::join!(lasting, self.examine_data_plane(namespace));
-        // A complaint about the files may quote a URL, and the read-only token can ask for it.
+        // A finding about the files may quote a URL with a password, and the read-only token can
+        // run the doctor.
         control.iter_mut().for_each(|finding| finding.cause = masked(&finding.cause));
         for finding in control.iter().chain(&data) {
             reporter.item(finding).await;
         }
-        let places = self.places(namespace);
-        let subscribers: usize = places.iter().map(|place| place.channel.subscribers().len()).sum();
+        let open_channels = self.open_channels(namespace);
+        let subscribers: usize =
+            open_channels.iter().map(|open_channel| open_channel.channel.subscribers().len()).sum();
         let services = self.store.list(&leat_resources::kinds::KNATIVE_SERVICE, namespace).0.len();
         Ok(json!({
             "findings": control.len() + data.len(),
-            "channels": places.len(),
+            "channels": open_channels.len(),
             "subscribers": subscribers,
             "services": services,
         }))

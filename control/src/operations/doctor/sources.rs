@@ -1,4 +1,4 @@
-//! Whether the sources make their events, and can store them.
+//! Checks that the sources produce their events and can store them.
 
 use jiff::{SignedDuration, Timestamp};
 use leat_channel::Loss;
@@ -13,8 +13,8 @@ use crate::operations::open_channels::OpenChannel;
 const LATE_PING: SignedDuration = SignedDuration::from_secs(10);
 
 impl Operations {
-    pub(super) fn examine_source(&self, place: &OpenChannel) -> Vec<Finding> {
-        let key = &place.key;
+    pub(super) fn examine_source(&self, open_channel: &OpenChannel) -> Vec<Finding> {
+        let key = &open_channel.key;
         let Some(outbox) = self.runtime.outbox(key) else { return Vec::new() };
         let state = outbox.state();
         let held_up = outbox.obstacle().map(|why| {
@@ -30,14 +30,15 @@ impl Operations {
             let next = format!("make up for them at its sink; {acknowledge} ends this report");
             Finding::data(key, "loss", cause, next)
         });
-        held_up.or_else(|| self.silence(place)).into_iter().chain(lost).collect()
+        held_up.or_else(|| self.missed_ping(open_channel)).into_iter().chain(lost).collect()
     }
 
-    /// Of several replicas only one fires, so nothing can be told there.
-    fn silence(&self, OpenChannel { key, channel }: &OpenChannel) -> Option<Finding> {
-        let source = self.store.get(key).filter(|own| {
-            let is_shared = own.status.verdict(SHARED).is_some_and(ConditionState::is_true);
-            own.kind == &PING_SOURCE && !own.is_retiring() && !is_shared
+    /// Reports a PingSource that is overdue. One that replicas share is skipped, since another
+    /// replica may be the one that fires it.
+    fn missed_ping(&self, OpenChannel { key, channel }: &OpenChannel) -> Option<Finding> {
+        let source = self.store.get(key).filter(|source| {
+            let is_shared = source.status.verdict(SHARED).is_some_and(ConditionState::is_true);
+            source.kind == &PING_SOURCE && !source.is_retiring() && !is_shared
         })?;
         let spec: PingSpec = source.spec();
         let due = Schedule::parse(&spec.schedule, &spec.timezone)

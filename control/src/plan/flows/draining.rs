@@ -1,4 +1,4 @@
-//! How the parts that drain and those in use bear on each other.
+//! How a flow's draining parts and its live parts affect each other.
 
 use leat_resources::Object;
 use leat_resources::kinds::{SEQUENCE, SUBSCRIPTION};
@@ -6,19 +6,26 @@ use serde_json::Value;
 
 use super::{FOLLOWS, address_of, number_of, spec_field};
 
-/// A step that has moved leaves a part that still drains to the same address. Mending that address,
-/// or its delivery, mends the old part too.
-pub(super) fn mend(draining: &mut [Object], live: &[Object], mends: &[(Value, Value)]) {
+/// Carries corrections over to the draining Subscriptions. A step that has moved leaves an old part
+/// that still drains to the same address. When the user corrects that address, or the step's
+/// `delivery`, the old part gets the correction too.
+pub(super) fn update_destinations(
+    draining: &mut [Object],
+    live: &[Object],
+    destination_changes: &[(Value, Value)],
+) {
     for part in draining.iter_mut().filter(|part| part.kind == &SUBSCRIPTION) {
         let namespace = part.metadata.namespace.clone();
         let address = |destination: &Value| address_of(destination, &namespace);
         let using = |field: &str, destination: &Value| {
-            subscriptions(live).find(|own| address(spec_field(own, field)) == address(destination))
+            subscriptions(live)
+                .find(|live_part| address(spec_field(live_part, field)) == address(destination))
         };
         let Some(spec) = part.content.get_mut("spec") else { continue };
         for field in ["subscriber", "reply"] {
-            let mend = mends.iter().find(|(from, _)| address(from) == address(&spec[field]));
-            if let Some((_, to)) = mend.filter(|_| using(field, &spec[field]).is_none()) {
+            let change =
+                destination_changes.iter().find(|(from, _)| address(from) == address(&spec[field]));
+            if let Some((_, to)) = change.filter(|_| using(field, &spec[field]).is_none()) {
                 spec[field] = to.clone();
             }
         }
@@ -33,15 +40,15 @@ pub(super) fn mend(draining: &mut [Object], live: &[Object], mends: &[(Value, Va
     }
 }
 
-/// Marks each live Subscription with the draining ones whose events its own could overtake.
+/// Annotates each live Subscription with the draining Subscriptions whose events it could overtake.
 pub(super) fn keep_order(flow: &Object, live: &mut [Object], draining: &[Object]) {
-    let channels: Vec<_> = subscriptions(live).map(|own| channel_of(own).to_owned()).collect();
+    let channels: Vec<_> = subscriptions(live).map(|part| channel_of(part).to_owned()).collect();
     for (index, part) in live.iter_mut().filter(|part| part.kind == &SUBSCRIPTION).enumerate() {
         let could_overtake = |old: &&Object| {
             if flow.kind == &SEQUENCE {
                 index < rejoins_at(old, draining, &channels)
             } else {
-                let subscriber = |own| address_of(spec_field(own, "subscriber"), "");
+                let subscriber = |part| address_of(spec_field(part, "subscriber"), "");
                 number_of(old) < number_of(part) && subscriber(old) == subscriber(part)
             }
         };
@@ -61,7 +68,7 @@ fn rejoins_at<'a>(mut step: &'a Object, draining: &'a [Object], live: &[String])
         if let Some(index) = live.iter().skip(1).position(|channel| channel == next) {
             return index + 1;
         }
-        match subscriptions(draining).find(|own| channel_of(own) == next) {
+        match subscriptions(draining).find(|part| channel_of(part) == next) {
             Some(following) => step = following,
             None => break,
         }

@@ -1,52 +1,56 @@
-//! Finds which of a flow's old parts each of its new parts is.
+//! Matches the parts of an edited flow to the parts that it had before.
 
 /// Where a step or a branch leads.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(super) struct Destinations {
     pub subscriber: String,
-    /// Empty for a step, and for a branch without a filter.
+    /// This is empty for a step, and for a branch without a filter.
     pub filter: String,
-    /// Empty for a step, and for a branch without a reply.
+    /// This is empty for a step, and for a branch without a reply.
     pub reply: String,
 }
 
-/// For each new part, the index of the old part that it is. `None` is a part that was added.
+/// Returns, for each new part, the index of the old part that it matches, or `None` if it was
+/// added.
 pub(super) fn match_parts(old: &[Destinations], new: &[Destinations]) -> Vec<Option<usize>> {
     let mut matches = common_subsequence(old, new);
-    // These were moved.
+    // Match the parts that were moved.
     for index in 0..new.len() {
-        let moved = (0..old.len()).find(|&it| old[it] == new[index] && is_free(&matches, it));
+        let moved = (0..old.len())
+            .find(|&old_index| old[old_index] == new[index] && is_free(&matches, old_index));
         matches[index] = matches[index].or(moved);
     }
-    // These have another reply, and then these another filter.
-    match_unique(old, new, &mut matches, |it| [&it.subscriber, &it.filter]);
-    match_unique(old, new, &mut matches, |it| [&it.subscriber, &it.subscriber]);
-    // These have another address, between the same neighbours as before.
+    // Match the parts whose reply changed, and then those whose filter changed.
+    match_unique(old, new, &mut matches, |part| [&part.subscriber, &part.filter]);
+    match_unique(old, new, &mut matches, |part| [&part.subscriber, &part.subscriber]);
+    // Match the parts whose address changed, if they lie between the same neighbours as before.
     let known = matches.clone();
-    for index in (0..new.len()).filter(|&it| known[it].is_none()) {
+    for index in (0..new.len()).filter(|&new_index| known[new_index].is_none()) {
         let after_previous = match index.checked_sub(1) {
-            Some(previous) => known[previous].map(|it| it + 1),
+            Some(previous) => known[previous].map(|old_index| old_index + 1),
             None => Some(0),
         };
         let next = known.get(index + 1).copied().unwrap_or(Some(old.len()));
-        matches[index] = after_previous.filter(|&it| {
-            next == Some(it + 1)
-                && is_free(&known, it)
-                && (&old[it].filter, &old[it].reply) == (&new[index].filter, &new[index].reply)
+        matches[index] = after_previous.filter(|&old_index| {
+            next == Some(old_index + 1)
+                && is_free(&known, old_index)
+                && (&old[old_index].filter, &old[old_index].reply)
+                    == (&new[index].filter, &new[index].reply)
         });
     }
     matches
 }
 
 /// Whether the part at `index` is on the same side of every other matched part as before.
-pub(super) fn keeps_its_place(matches: &[Option<usize>], index: usize) -> bool {
+pub(super) fn keeps_relative_order(matches: &[Option<usize>], index: usize) -> bool {
     matches[index].is_some_and(|old| {
         let mut others = matches.iter().enumerate();
         others.all(|(other, was)| was.is_none_or(|was| (other < index) == (was < old)))
     })
 }
 
-/// Matches the free parts that agree in `key`. With two candidates on either side, nothing is guessed.
+/// Matches the unmatched parts that agree in `key`. If either side has two candidates, they are
+/// left unmatched.
 fn match_unique(
     old: &[Destinations],
     new: &[Destinations],
@@ -54,17 +58,20 @@ fn match_unique(
     key: fn(&Destinations) -> [&String; 2],
 ) {
     for (index, part) in new.iter().enumerate() {
-        let olds = (0..old.len()).filter(|&it| is_free(matches, it) && key(&old[it]) == key(part));
-        let news = (0..new.len()).filter(|&it| matches[it].is_none() && key(&new[it]) == key(part));
-        if let Some(it) = only(olds)
-            && only(news) == Some(index)
+        let old_candidates = (0..old.len())
+            .filter(|&old_index| is_free(matches, old_index) && key(&old[old_index]) == key(part));
+        let new_candidates = (0..new.len())
+            .filter(|&new_index| matches[new_index].is_none() && key(&new[new_index]) == key(part));
+        if let Some(old_index) = only(old_candidates)
+            && only(new_candidates) == Some(index)
         {
-            matches[index] = Some(it);
+            matches[index] = Some(old_index);
         }
     }
 }
 
-/// The longest one, so that a destination which occurs twice is matched in its order.
+/// Matches the longest common subsequence, so that a destination which occurs twice is matched in
+/// order.
 fn common_subsequence(old: &[Destinations], new: &[Destinations]) -> Vec<Option<usize>> {
     let mut length = vec![vec![0_usize; new.len() + 1]; old.len() + 1];
     for i in (0..old.len()).rev() {
@@ -148,7 +155,7 @@ mod tests {
     #[test]
     fn a_part_loses_its_place_only_when_another_crosses_it() {
         let matches = [None, Some(0), Some(3), Some(2), Some(5)];
-        let kept = [0, 1, 2, 3, 4].map(|index| keeps_its_place(&matches, index));
+        let kept = [0, 1, 2, 3, 4].map(|index| keeps_relative_order(&matches, index));
         assert_eq!(kept, [false, true, false, false, true]);
     }
 }

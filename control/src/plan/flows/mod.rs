@@ -1,8 +1,8 @@
-//! The channels and Subscriptions of a Sequence or a Parallel.
+//! The channels and Subscriptions of a Sequence or a Parallel, which are called its parts.
 //!
-//! Each part has a number, which ends its names. A new flow numbers its parts as Knative does, by
-//! their places. After that a part keeps its number wherever it stands, and no number is given out
-//! twice, so a backlog never passes to another part. A part that is no longer wanted drains.
+//! Each part has a number, which ends its names. A new flow numbers its parts by position, as
+//! Knative does. After that a part keeps its number wherever it moves, and no number is used twice,
+//! so a backlog never passes to another part. A part that is no longer wanted drains.
 
 mod draining;
 mod matching;
@@ -24,14 +24,18 @@ pub(super) use self::sequence::step_name;
 use super::Lookup;
 use super::children::{channel, child, to};
 
-/// On a Subscription whose place in the flow's list is not its number.
-const PLACE: &str = "flows.leat.dev/place";
-/// On the flow's first channel, where the parts that are left do not show the next free number.
+/// This annotation gives a Subscription's position in the flow's list, if that differs from its
+/// number.
+const POSITION: &str = "flows.leat.dev/place";
+/// This annotation on the flow's first channel gives the next free number, if the remaining parts
+/// do not imply it.
 const NEXT_NUMBER: &str = "flows.leat.dev/next-number";
-/// The draining Subscriptions that hold older events, which this one's must not overtake.
+/// This annotation on a Subscription names the draining Subscriptions whose older events it must
+/// not overtake.
 const FOLLOWS: &str = "flows.leat.dev/follows";
 const REDACTED: &str = "redacted-";
-/// On a dropped part that has delivered all, and stays only so that dead letters can be reached.
+/// This annotation marks a removed part that has delivered everything, and stays only so that its
+/// dead letters can be reached.
 pub(crate) const DRAINED: &str = "flows.leat.dev/drained";
 
 #[derive(Debug, Default)]
@@ -39,23 +43,25 @@ pub(crate) struct FlowParts {
     /// A Sequence has a channel and a Subscription for each step. A Parallel has one channel, then
     /// for each branch a Subscription to its filter, a channel, and a Subscription to its subscriber.
     pub live: Vec<Object>,
-    /// Those that were taken out, and have yet to deliver what they hold.
+    /// The parts that were removed from the flow, and have yet to deliver their events.
     pub draining: Vec<Object>,
 }
 
 /// What the flow should consist of, given the parts that it has.
 pub(crate) fn parts_of(flow: &Object, present: &[Arc<Object>]) -> FlowParts {
-    let mut edit = Edit { flow, present, next_number: next_number(present), mends: Vec::new() };
+    let mut edit =
+        Edit { flow, present, next_number: next_number(present), destination_changes: Vec::new() };
     let mut live = if flow.kind == &SEQUENCE { edit.sequence() } else { edit.parallel() };
     let highest = live.iter().map(number_of).max().unwrap_or(0);
     if let Some(entry) = live.first_mut().filter(|_| edit.next_number > highest + 1) {
         entry.metadata.annotations.insert(NEXT_NUMBER.into(), edit.next_number.to_string());
     }
-    let is_left_over = |part: &&Arc<Object>| live.iter().all(|own| own.key() != part.key());
+    let is_left_over =
+        |part: &&Arc<Object>| live.iter().all(|live_part| live_part.key() != part.key());
     let mut draining: Vec<_> =
-        present.iter().filter(is_left_over).map(|it| (**it).clone()).collect();
+        present.iter().filter(is_left_over).map(|part| (**part).clone()).collect();
     if flow.kind == &SEQUENCE {
-        draining::mend(&mut draining, &live, &edit.mends);
+        draining::update_destinations(&mut draining, &live, &edit.destination_changes);
     }
     draining::keep_order(flow, &mut live, &draining);
     FlowParts { live, draining }
@@ -82,15 +88,16 @@ pub(crate) fn flow_of(part: &Object, lookup: &dyn Lookup) -> Option<Arc<Object>>
     })
 }
 
-/// Whether the Subscription leads to what is a step of the flow now.
+/// Whether the Subscription's subscriber is currently a step of the flow.
 pub(crate) fn is_step_of(part: &Object, flow: &Object) -> bool {
     let address = |destination| address_of(destination, &flow.metadata.namespace);
     let mut steps = spec_field(flow, "steps").as_array().into_iter().flatten();
     steps.any(|step| address(step) == address(spec_field(part, "subscriber")))
 }
 
-/// A flow's Subscription with the flow's settings, wherever it has none of its own. They are looked
-/// up and not copied, so that they reach the parts that drain too.
+/// Returns a flow's Subscription with the flow's settings added wherever it has none of its own.
+/// The settings are looked up here and not stored on the parts, so that they also reach the
+/// draining parts.
 pub(super) fn with_settings_of(flow: &Object, part: &Object) -> Object {
     let mut part = part.clone();
     for name in DELIVERY_CONTROLS.into_iter().chain([MAX_CONCURRENCY, DELIVERY_ORDER]) {
@@ -101,14 +108,16 @@ pub(super) fn with_settings_of(flow: &Object, part: &Object) -> Object {
     part
 }
 
-/// A draining Subscription that has to go before an ordered `part` delivers.
+/// Returns a draining Subscription that must finish before `part` delivers, if `part` is ordered.
 pub(super) fn predecessor(part: &Object, lookup: &dyn Lookup) -> Option<Key> {
     let key = |name| Key::new(&SUBSCRIPTION, &part.metadata.namespace, name);
-    let has_events = |key: &Key| lookup.get(key).is_some_and(|it| it.annotation(DRAINED).is_none());
+    let has_events =
+        |key: &Key| lookup.get(key).is_some_and(|older| older.annotation(DRAINED).is_none());
     part.annotation(FOLLOWS)?.split(',').map(key).find(has_events)
 }
 
-/// A copy that is fit to be stored outside Leat. A user name can be a token, so only its digest stays.
+/// Returns a copy that is safe to store outside Leat. Passwords are removed from URIs. A user name
+/// can be a token, so it is replaced by its digest.
 pub(crate) fn without_passwords(value: &Value) -> Value {
     let field = |(name, value): (&String, &Value)| {
         let url = value.as_str().filter(|_| name == "uri").and_then(|uri| Url::parse(uri).ok());
@@ -128,26 +137,27 @@ pub(crate) fn without_passwords(value: &Value) -> Value {
     }
 }
 
-/// One planning of a flow.
+/// The state of planning one flow's parts.
 struct Edit<'a> {
     flow: &'a Object,
     present: &'a [Arc<Object>],
     next_number: usize,
-    /// The destinations that have changed within a part, each from and to.
-    mends: Vec<(Value, Value)>,
+    /// The destinations that have changed within a part, as pairs of old and new.
+    destination_changes: Vec<(Value, Value)>,
 }
 
 impl<'a> Edit<'a> {
-    /// The Subscriptions that are in use and have that prefix before their number, in the list's order.
+    /// The live Subscriptions whose names are `prefix` and a number, in the order of the flow's
+    /// list.
     fn present_with(&self, prefix: &str) -> Vec<&'a Object> {
         let is_wanted = |part: &&Object| {
             part.kind == &SUBSCRIPTION
                 && !part.is_retiring()
                 && part.metadata.name == format!("{prefix}{}", number_of(part))
         };
-        let mut parts: Vec<_> = self.present.iter().map(|it| &**it).filter(is_wanted).collect();
+        let mut parts: Vec<_> = self.present.iter().map(|part| &**part).filter(is_wanted).collect();
         parts.sort_by_key(|part| {
-            part.annotation(PLACE).and_then(|text| text.parse().ok()).unwrap_or(number_of(part))
+            part.annotation(POSITION).and_then(|text| text.parse().ok()).unwrap_or(number_of(part))
         });
         parts
     }
@@ -163,7 +173,7 @@ impl<'a> Edit<'a> {
 
     fn subscription(
         &self,
-        (name, place): (&str, usize),
+        (name, position): (&str, usize),
         channel: &str,
         [subscriber, reply, delivery]: [Value; 3],
     ) -> Object {
@@ -171,14 +181,14 @@ impl<'a> Edit<'a> {
         let spec = json!({"channel": channel, "subscriber": subscriber, "reply": reply, "delivery": delivery});
         let key = Key::new(&SUBSCRIPTION, &self.flow.metadata.namespace, name);
         let mut part = child(self.flow, &key, spec);
-        if place != number_of(&part) {
-            part.metadata.annotations.insert(PLACE.into(), place.to_string());
+        if position != number_of(&part) {
+            part.metadata.annotations.insert(POSITION.into(), position.to_string());
         }
         part
     }
 
-    fn note_mend(&mut self, old: &Object, field: &str, new: &Value) {
-        self.mends.push((spec_field(old, field).clone(), new.clone()));
+    fn note_destination_change(&mut self, old: &Object, field: &str, new: &Value) {
+        self.destination_changes.push((spec_field(old, field).clone(), new.clone()));
     }
 }
 
@@ -190,7 +200,8 @@ fn spec_field<'a>(part: &'a Object, field: &str) -> &'a Value {
     part.get("spec").map_or(&Value::Null, |spec| &spec[field])
 }
 
-/// Equal for two ways of writing one Destination. Passwords and certificates do not count.
+/// Returns a text that is equal for two ways of writing the same Destination. Passwords and
+/// certificates are ignored.
 fn address_of(destination: &Value, namespace: &str) -> String {
     let destination = without_passwords(destination);
     let text = |pointer| destination.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
@@ -198,6 +209,7 @@ fn address_of(destination: &Value, namespace: &str) -> String {
     if text("/ref/name").is_empty() {
         return uri;
     }
-    let namespace = Some(text("/ref/namespace")).filter(|it| !it.is_empty()).unwrap_or(namespace);
+    let namespace =
+        Some(text("/ref/namespace")).filter(|given| !given.is_empty()).unwrap_or(namespace);
     format!("{} {namespace} {} {uri}", text("/ref/kind"), text("/ref/name"))
 }

@@ -1,4 +1,5 @@
-//! Branches do not depend on each other, so each keeps its parts wherever it moves.
+//! Plans a Parallel. Branches do not depend on each other, so each keeps its parts wherever it
+//! moves.
 
 use leat_resources::Object;
 use serde_json::Value;
@@ -18,7 +19,7 @@ impl Edit<'_> {
         let old_filters = self.present_with(&format!("{fan_out}-filter-"));
         // Without a filter, a branch's first Subscription only forwards, and so has no reply.
         let old_filter = |part: &Object| {
-            let first = old_filters.iter().find(|it| number_of(it) == number_of(part));
+            let first = old_filters.iter().find(|first| number_of(first) == number_of(part));
             first.filter(|first| given(spec_field(first, "reply")).is_some()).copied()
         };
         let leading_to = |subscriber: &Value, filter: &Value, reply: &Value| Destinations {
@@ -27,18 +28,17 @@ impl Edit<'_> {
             reply: address_of(reply, &flow.metadata.namespace),
         };
         let was = |part: &&Object| {
-            let filter = old_filter(part).map_or(&Value::Null, |it| spec_field(it, "subscriber"));
+            let filter =
+                old_filter(part).map_or(&Value::Null, |first| spec_field(first, "subscriber"));
             leading_to(spec_field(part, "subscriber"), filter, spec_field(part, "reply"))
         };
         let reply_of =
             |branch: &Value| given(&branch["reply"]).unwrap_or(spec_field(flow, "reply")).clone();
         let matches = match_parts(
             &Vec::from_iter(old.iter().map(was)),
-            &Vec::from_iter(
-                branches
-                    .iter()
-                    .map(|it| leading_to(&it["subscriber"], &it["filter"], &reply_of(it))),
-            ),
+            &Vec::from_iter(branches.iter().map(|branch| {
+                leading_to(&branch["subscriber"], &branch["filter"], &reply_of(branch))
+            })),
         );
 
         let mut parts = Vec::from_iter(self.channel(&fan_out));

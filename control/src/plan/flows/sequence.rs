@@ -1,5 +1,6 @@
-//! A step keeps its channel unless another step has moved across it. Then it gets a new one, and
-//! the events that wait in the old one finish in the old order, so none repeats or skips a step.
+//! Plans a Sequence. A step keeps its channel unless another step has moved across it. Then it gets
+//! a new channel, and the events in the old one finish in the old order of steps, so no event
+//! repeats or skips a step.
 //!
 //! The first channel is the Sequence's address, so it stays, and the first step subscribes to it.
 
@@ -7,13 +8,14 @@ use leat_resources::Object;
 use serde_json::Value;
 use uuid::Uuid;
 
-use super::matching::{Destinations, keeps_its_place, match_parts};
+use super::matching::{Destinations, keeps_relative_order, match_parts};
 use super::{Edit, address_of, number_of, spec_field, to};
 
-/// On a step: the removed steps that its waiting events may have passed. If one of those returns
-/// further on, it has moved across this step.
+/// This annotation on a step lists the removed steps that its waiting events may have passed
+/// through. If one of those is added again later in the Sequence, it counts as having moved across
+/// this step.
 const PASSED: &str = "flows.leat.dev/passed";
-/// As many as a Sequence can have.
+/// This is as many steps as a Sequence can have.
 const MAX_PASSED: usize = 100;
 
 pub(in crate::plan) fn step_name(sequence: &str, number: usize) -> String {
@@ -42,7 +44,7 @@ impl Edit<'_> {
         let kept: Vec<_> = (0..steps.len())
             .map(|index| {
                 matches[index].filter(|&was| {
-                    keeps_its_place(&matches, index)
+                    keeps_relative_order(&matches, index)
                         && (was == 0) == (index == 0)
                         && !(index + 1..steps.len()).any(|later| {
                             matches[later].is_none() && passed[was].contains(&marks[later])
@@ -52,7 +54,8 @@ impl Edit<'_> {
             .collect();
         let number =
             |index: usize| kept[index].map_or_else(|| self.new_number(), |was| number_of(old[was]));
-        let names: Vec<_> = (0..steps.len()).map(number).map(|it| step_name(name, it)).collect();
+        let names: Vec<_> =
+            (0..steps.len()).map(number).map(|number| step_name(name, number)).collect();
 
         let mut parts = Vec::new();
         for (index, step) in steps.iter().enumerate() {
@@ -61,19 +64,21 @@ impl Edit<'_> {
             let reply = names.get(index + 1).map(|next| to(flow, next));
             let reply = reply.unwrap_or_else(|| spec_field(flow, "reply").clone());
             if let Some(was) = matches[index] {
-                self.note_mend(old[was], "subscriber", &subscriber);
+                self.note_destination_change(old[was], "subscriber", &subscriber);
             }
             let channel = if index == 0 { step_name(name, 0) } else { names[index].clone() };
             let spec = [subscriber, reply, delivery.into()];
             parts.extend(self.channel(&channel));
             let mut part = self.subscription((&names[index], index), &channel, spec);
-            if let Some(marks) = kept[index].map(|was| &passed[was]).filter(|it| !it.is_empty()) {
+            if let Some(marks) =
+                kept[index].map(|was| &passed[was]).filter(|marks| !marks.is_empty())
+            {
                 part.metadata.annotations.insert(PASSED.into(), marks.join(","));
             }
             parts.push(part);
         }
         if let Some(last) = old.last() {
-            self.note_mend(last, "reply", spec_field(flow, "reply"));
+            self.note_destination_change(last, "reply", spec_field(flow, "reply"));
         }
         parts
     }
@@ -87,9 +92,12 @@ fn removed_steps_passed(
 ) -> Vec<Vec<String>> {
     let (mut all, mut passed) = (Vec::new(), Vec::<String>::new());
     for (index, step) in old.iter().enumerate() {
-        let removed = index.checked_sub(1).filter(|it| !matches.contains(&Some(*it)));
+        let removed = index.checked_sub(1).filter(|previous| !matches.contains(&Some(*previous)));
         let recorded = step.annotation(PASSED).into_iter().flat_map(|text| text.split(','));
-        for mark in recorded.map(String::from).chain(removed.map(|it| mark_of(&destinations[it]))) {
+        for mark in recorded
+            .map(String::from)
+            .chain(removed.map(|previous| mark_of(&destinations[previous])))
+        {
             passed.extend((!passed.contains(&mark)).then_some(mark));
         }
         passed.drain(..passed.len().saturating_sub(MAX_PASSED));

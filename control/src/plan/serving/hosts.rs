@@ -1,4 +1,4 @@
-//! What a Route is called, from inside and from outside.
+//! The cluster-internal and public host names of a Route.
 
 use leat_resources::kinds::serving::marks::VISIBILITY;
 use leat_resources::serving_config::{self, DOMAINS, domain_of};
@@ -9,13 +9,14 @@ use crate::plan::Resolver;
 
 const CLUSTER_DOMAIN: &str = "svc.cluster.local";
 
-/// `[<tag>-]<route>.<namespace>`, which the cluster's domain or a public one follows.
+/// Returns `[<tag>-]<route>.<namespace>`. A host name is this, followed by the cluster's domain or
+/// a public one.
 pub(crate) fn entrance_name(route: &Key, tag: &str) -> String {
     let dash = if tag.is_empty() { "" } else { "-" };
     format!("{tag}{dash}{}.{}", route.name, route.namespace)
 }
 
-/// Of a Route or a Service; `None` if it is cluster-local.
+/// Returns the public URL of a Route or a Service, or `None` if it is cluster-local.
 pub(crate) fn public_url(route: &Object, tag: &str, resolver: Resolver<'_>) -> Option<Url> {
     let config = resolver.lookup.get(&serving_config::key(DOMAINS));
     let domain = domain_of(&route.metadata.labels, config.as_deref());

@@ -1,4 +1,4 @@
-//! From Serving's resources to workloads and routes.
+//! Turns Serving's resources into workloads and routes.
 
 mod hosts;
 mod ports;

@@ -1,4 +1,4 @@
-//! Which port of which Deployment stands behind each port of a core Service.
+//! Maps each port of a core Service to a port of a Deployment.
 
 use leat_resources::fields::pod::USUAL_PORT;
 use leat_resources::kinds::core::ServiceSpec;
@@ -10,7 +10,8 @@ use crate::plan::{Lookup, Resolver};
 
 /// One port of a core Service, as one Deployment serves it.
 pub(crate) struct ServedPort {
-    /// It leaves out the target, so that events which wait follow a change of that.
+    /// The name of the `Entrance`. It leaves out the target port, so that waiting events follow a
+    /// change of that port.
     pub entrance: String,
     pub port: u16,
     /// The container's port.
@@ -19,8 +20,8 @@ pub(crate) struct ServedPort {
     is_usual: bool,
 }
 
-/// What leads to a Deployment, but for Services that `--resolve` has lead elsewhere. `None` if no
-/// Service selects it.
+/// Returns the Service ports that lead to a Deployment, or `None` if no Service selects it.
+/// Services that `--resolve` points elsewhere are ignored.
 pub(crate) fn served_ports(deployment: &Object, resolver: Resolver<'_>) -> Option<Vec<ServedPort>> {
     let (key, spec) = (deployment.key(), deployment.spec::<DeploymentSpec>());
     let (labels, mut all) = (spec.pod_labels(), None::<Vec<_>>);
@@ -37,11 +38,12 @@ pub(crate) fn served_ports(deployment: &Object, resolver: Resolver<'_>) -> Optio
 /// The container's port that `PORT` stands for, and that tells whether an instance is ready.
 pub(super) fn main_port(served: &[ServedPort], deployment: &DeploymentSpec) -> Option<u16> {
     let first = deployment.container_ports().first().map(|(_, number)| *number);
-    let rank = |own: &&ServedPort| (!own.is_usual, Some(own.target) != first, own.port != 80);
-    served.iter().min_by_key(rank).map(|own| own.target)
+    let rank =
+        |served: &&ServedPort| (!served.is_usual, Some(served.target) != first, served.port != 80);
+    served.iter().min_by_key(rank).map(|served| served.target)
 }
 
-/// The entrance behind a Service's port. `None` if the Service selects no Deployment.
+/// The name of the `Entrance` for a Service's port, or `None` if the Service selects no Deployment.
 pub(crate) fn service_entrance(
     service: &Object,
     port: Option<u16>,
@@ -50,9 +52,9 @@ pub(crate) fn service_entrance(
     let (key, spec) = (service.key(), service.spec::<ServiceSpec>());
     let (port, mut selected) = (port.unwrap_or(spec.usual_port()), None);
     for deployment in lookup.list(&DEPLOYMENT, Some(&key.namespace)) {
-        let own = deployment.spec::<DeploymentSpec>();
-        if spec.selects(&own.pod_labels()) {
-            let ports = ports_of(&key.name, &spec, &deployment.key(), &own);
+        let deployment_spec = deployment.spec::<DeploymentSpec>();
+        if spec.selects(&deployment_spec.pod_labels()) {
+            let ports = ports_of(&key.name, &spec, &deployment.key(), &deployment_spec);
             if let Some(served) = ports.into_iter().find(|served| served.port == port) {
                 return Some(Ok(served.entrance));
             }
@@ -60,7 +62,7 @@ pub(crate) fn service_entrance(
         }
     }
     let deployment = selected?;
-    Some(Err(match spec.ports().find(|(own, _)| *own == port) {
+    Some(Err(match spec.ports().find(|(number, _)| *number == port) {
         Some((_, target)) => format!(
             "port {port} of {key} leads to the port {target:?}, which {deployment} does not have; events wait until it does"
         ),
@@ -85,12 +87,13 @@ fn ports_of(
     if lists_none {
         pairs.push((80, declared.first().map_or(USUAL_PORT, |(_, number)| *number)));
     }
-    // Such a Service's name stands for the pod, so the pod's own ports can be named too.
+    // The name of a headless Service, or of one without ports, stands for the pod, so the pod's own
+    // ports can be used too.
     if lists_none || service.is_headless() {
         let targets = pairs.clone().into_iter().map(|(_, target)| target);
-        for own in targets.chain(declared.iter().map(|(_, number)| *number)) {
-            if !service.has_port(own) && pairs.iter().all(|(port, _)| *port != own) {
-                pairs.push((own, own));
+        for pod_port in targets.chain(declared.iter().map(|(_, number)| *number)) {
+            if !service.has_port(pod_port) && pairs.iter().all(|(port, _)| *port != pod_port) {
+                pairs.push((pod_port, pod_port));
             }
         }
     }

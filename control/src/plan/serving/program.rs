@@ -1,4 +1,4 @@
-//! A pod's spec as a program, with what its Secrets and ConfigMaps say now.
+//! Turns a pod spec into a program, with the current contents of its Secrets and ConfigMaps.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,25 +20,28 @@ pub(super) struct Translator<'a> {
 }
 
 impl Translator<'_> {
-    /// `port` is where it takes requests, and `grace` applies unless the pod has its own.
+    /// `port` is where the program takes requests. `grace` is the termination grace period in
+    /// seconds, unless the pod sets its own.
     pub fn program(&self, pod: &PodSpec, port: Option<u16>, grace: u32) -> Result<Program, String> {
         let container = pod.containers.first().ok_or("it has no container")?;
         let image =
             (!container.image.is_empty()).then(|| self.image(pod, container)).transpose()?;
         let probe =
             |given: &Option<pod::Probe>| given.as_ref().map(|given| probe(given, container, port));
-        // The one that Knative fills in says no more than is checked anyway.
+        // Knative's default readiness probe is dropped, since Leat checks the port anyway.
         let is_usual = |given: &pod::Probe| {
             given.tcp_socket.is_some()
                 && given.period_seconds == 0
                 && given.initial_delay_seconds == 0
         };
-        let readiness = probe(&container.readiness_probe).filter(|own| {
-            own.check != Check::Tcp { port: None }
+        let readiness = probe(&container.readiness_probe).filter(|readiness| {
+            readiness.check != Check::Tcp { port: None }
                 || !container.readiness_probe.as_ref().is_some_and(is_usual)
         });
-        let h2c = container.ports.iter().filter(|own| own.name == "h2c");
-        let h2c = h2c.filter_map(|own| Some(own.container_port).filter(|own| *own != 0).or(port));
+        let h2c = container.ports.iter().filter(|declared| declared.name == "h2c");
+        let h2c = h2c.filter_map(|declared| {
+            Some(declared.container_port).filter(|number| *number != 0).or(port)
+        });
         Ok(Program {
             follows_port: image.is_none(),
             image,
@@ -95,8 +98,8 @@ impl Translator<'_> {
         for mount in &container.volume_mounts {
             let volume = pod.volumes.iter().find(|volume| volume.name == mount.name);
             let source = volume.and_then(|volume| {
-                (volume.secret.as_ref().map(|own| (&SECRET, own)))
-                    .or(volume.config_map.as_ref().map(|own| (&CONFIG_MAP, own)))
+                (volume.secret.as_ref().map(|source| (&SECRET, source)))
+                    .or(volume.config_map.as_ref().map(|source| (&CONFIG_MAP, source)))
             });
             mounts.push(Mount {
                 volume: mount.name.clone(),
@@ -159,19 +162,19 @@ impl Translator<'_> {
 }
 
 fn confinement(container: &Container, pod: &Security) -> Confinement {
-    let own = &container.security_context;
+    let security = &container.security_context;
     let limit =
         |name: &str| container.resources.limits.get(name)?.get().filter(|limit| *limit > 0.0);
     Confinement {
         cores: limit("cpu"),
         memory_bytes: limit("memory").map(|bytes| bytes as u64),
-        user: own.run_as_user.or(pod.run_as_user),
-        group: own.run_as_group.or(pod.run_as_group),
-        refuses_root: own.run_as_non_root.or(pod.run_as_non_root).unwrap_or(false),
-        read_only_root: own.read_only_root_filesystem,
-        no_new_privileges: own.allow_privilege_escalation == Some(false),
-        added_capabilities: own.capabilities.add.clone(),
-        dropped_capabilities: own.capabilities.drop.clone(),
+        user: security.run_as_user.or(pod.run_as_user),
+        group: security.run_as_group.or(pod.run_as_group),
+        refuses_root: security.run_as_non_root.or(pod.run_as_non_root).unwrap_or(false),
+        read_only_root: security.read_only_root_filesystem,
+        no_new_privileges: security.allow_privilege_escalation == Some(false),
+        added_capabilities: security.capabilities.add.clone(),
+        dropped_capabilities: security.capabilities.drop.clone(),
     }
 }
 

@@ -1,4 +1,4 @@
-//! A Configuration's Revisions: making them, which are routed, and which can go.
+//! Creates a Configuration's Revisions, and decides which are routed and which can be deleted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,13 +15,13 @@ use crate::plan::Lookup;
 
 #[derive(Debug, Default)]
 pub(crate) struct Routing {
-    /// The Routes that lead to it or ask for it.
+    /// The Routes that send traffic to the Revision or name it in their spec.
     pub routes: Vec<String>,
-    /// Some Route will lead to it once it is ready.
+    /// Whether some Route will lead to the Revision once it is ready.
     pub is_pending: bool,
-    /// A rollout may yet go back to it.
+    /// Whether a rollout may still roll back to the Revision.
     pub is_fallback: bool,
-    /// It is its Configuration's newest.
+    /// Whether the Revision is its Configuration's newest.
     pub is_latest: bool,
 }
 
@@ -33,11 +33,11 @@ impl Routing {
 
 pub(crate) fn routing_of(revision: &Object, lookup: &dyn Lookup) -> Routing {
     let (namespace, name) = (&revision.metadata.namespace, &revision.metadata.name);
-    let own = revision.label(marks::CONFIGURATION);
-    let configuration = lookup.get(&Key::new(&CONFIGURATION, namespace, own));
-    let is_latest = configuration.is_some_and(|own| {
-        own.status.text("latestCreatedRevisionName") == name
-            || own.metadata.generation == Some(generation_of(revision))
+    let configuration_name = revision.label(marks::CONFIGURATION);
+    let configuration = lookup.get(&Key::new(&CONFIGURATION, namespace, configuration_name));
+    let is_latest = configuration.is_some_and(|configuration| {
+        configuration.status.text("latestCreatedRevisionName") == name
+            || configuration.metadata.generation == Some(generation_of(revision))
     });
     let has_failed = revision.status.ready().is_some_and(|ready| ready.status == Truth::False);
     let mut routing = Routing { is_latest, ..Routing::default() };
@@ -47,21 +47,24 @@ pub(crate) fn routing_of(revision: &Object, lookup: &dyn Lookup) -> Routing {
         if asked.iter().chain(&given).any(|target| target.revision_name == *name) {
             routing.routes.push(route.metadata.name.clone());
         }
-        let is_rolled_back =
-            following.iter().any(|own| own.revision_name == *name && !own.rolled_back.is_empty());
-        let is_followed = asked.iter().any(|target| followed_by(target, &route) == Some(own));
+        let is_rolled_back = following
+            .iter()
+            .any(|rollout| rollout.revision_name == *name && !rollout.rolled_back.is_empty());
+        let is_followed =
+            asked.iter().any(|target| followed_by(target, &route) == Some(configuration_name));
         routing.is_pending |= is_latest && is_followed && !has_failed && !is_rolled_back;
-        routing.is_fallback |= following.iter().any(|own| own.previous_revision_name == *name);
+        routing.is_fallback |=
+            following.iter().any(|rollout| rollout.previous_revision_name == *name);
     }
     routing
 }
 
-/// The newest is last.
+/// Returns the Configuration's Revisions, oldest first.
 pub(crate) fn revisions_of(configuration: &Object, lookup: &dyn Lookup) -> Vec<Arc<Object>> {
-    let mut own = lookup.list(&REVISION, Some(&configuration.metadata.namespace));
-    own.retain(|revision| revision.is_owned_by(configuration));
-    own.sort_by_key(|revision| generation_of(revision));
-    own
+    let mut revisions = lookup.list(&REVISION, Some(&configuration.metadata.namespace));
+    revisions.retain(|revision| revision.is_owned_by(configuration));
+    revisions.sort_by_key(|revision| generation_of(revision));
+    revisions
 }
 
 pub(super) fn generation_of(revision: &Object) -> u64 {
@@ -69,9 +72,9 @@ pub(super) fn generation_of(revision: &Object) -> u64 {
 }
 
 pub(crate) fn new_revision(configuration: &Object, name: &str) -> Object {
-    let (own, template) =
+    let (parent, template) =
         (&configuration.metadata, configuration.spec::<ConfigurationSpec>().template);
-    let mut revision = Object::new(&Key::new(&REVISION, &own.namespace, name));
+    let mut revision = Object::new(&Key::new(&REVISION, &parent.namespace, name));
     revision
         .content
         .extend(configuration.get("spec.template.spec").map(|spec| ("spec".into(), spec.clone())));
@@ -82,9 +85,9 @@ pub(crate) fn new_revision(configuration: &Object, name: &str) -> Object {
     let labels = [
         (marks::SERVICE, configuration.label(marks::SERVICE)),
         (marks::SERVICE_UID, configuration.label(marks::SERVICE_UID)),
-        (marks::CONFIGURATION, &own.name),
-        (marks::CONFIGURATION_UID, &own.uid),
-        (marks::GENERATION, &own.generation.unwrap_or(1).to_string()),
+        (marks::CONFIGURATION, &parent.name),
+        (marks::CONFIGURATION_UID, &parent.uid),
+        (marks::GENERATION, &parent.generation.unwrap_or(1).to_string()),
         (marks::ROUTING_STATE, "pending"),
     ];
     for (name, value) in labels {
@@ -94,14 +97,15 @@ pub(crate) fn new_revision(configuration: &Object, name: &str) -> Object {
     revision
 }
 
-/// Those of `idle` that can go now, and whether more will in time. None of `idle` may be the latest.
+/// Returns the Revisions in `idle` that can be deleted now, and whether more will expire later.
+/// `idle` must not include the latest Revision.
 pub(crate) fn collectable(
     configuration: &Object,
     mut idle: Vec<Arc<Object>>,
     lookup: &dyn Lookup,
     now: Timestamp,
 ) -> (Vec<Arc<Object>>, bool) {
-    let rules = match configuration.revision_history_limit() {
+    let policy = match configuration.revision_history_limit() {
         Some(limit) => Collection {
             since_creation: None,
             since_last_routed: None,
@@ -110,7 +114,7 @@ pub(crate) fn collectable(
         },
         None => Collection::of(lookup.get(&serving_config::key(GC)).as_deref()),
     };
-    if idle.len() <= rules.fewest.min(rules.most.unwrap_or(usize::MAX)) {
+    if idle.len() <= policy.fewest.min(policy.most.unwrap_or(usize::MAX)) {
         return (Vec::new(), false);
     }
     idle.retain(|revision| {
@@ -131,17 +135,17 @@ pub(crate) fn collectable(
     let has_passed = |since: Timestamp, time: Option<Duration>| {
         time.is_none_or(|time| now.duration_since(since).unsigned_abs() >= time)
     };
-    let ages = rules.since_creation.or(rules.since_last_routed).is_some();
+    let ages = policy.since_creation.or(policy.since_last_routed).is_some();
     let is_stale = |revision: &Object| {
-        ages && has_passed(created(revision), rules.since_creation)
-            && has_passed(unrouted(revision), rules.since_last_routed)
+        ages && has_passed(created(revision), policy.since_creation)
+            && has_passed(unrouted(revision), policy.since_last_routed)
     };
     let mut left = idle.len();
     idle.retain(|revision| {
-        let goes =
-            left > rules.most.unwrap_or(usize::MAX) || (left > rules.fewest && is_stale(revision));
+        let goes = left > policy.most.unwrap_or(usize::MAX)
+            || (left > policy.fewest && is_stale(revision));
         left -= usize::from(goes);
         goes
     });
-    (idle, ages && left > rules.fewest)
+    (idle, ages && left > policy.fewest)
 }

@@ -9,26 +9,26 @@ use serde::{Deserialize, Serialize};
 
 use super::traffic::{Planner, share_of};
 
-/// A new Revision's errors are watched for this long after it has all its traffic, and at least until
-/// it has had this many requests.
+/// A new Revision's errors are watched for this long after it gets all its traffic, and at least
+/// until it has had this many requests.
 const PROBATION: (Duration, u64) = (Duration::from_secs(60), 100);
-/// Fewer requests, and fewer errors, say too little.
+/// The fewest requests, and the fewest errors, that can justify a rollback.
 const EVIDENCE: (u64, u64) = (10, 3);
 
-/// Where a Route stands with a Configuration's latest Revision, or with a named one that it watches.
-/// It is kept in `status.following`.
+/// The state of a Route's rollout to a Configuration's latest Revision, or to a named Revision
+/// whose errors it watches. It is stored in `status.following`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Following {
-    /// Empty for a Revision that a target names.
+    /// This is empty for a Revision that a traffic target names directly.
     configuration_name: String,
     pub revision_name: String,
-    /// While traffic is leaving it, or may go back to it.
+    /// This is set while traffic is leaving the previous Revision, or may go back to it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub previous_revision_name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     since: Option<Timestamp>,
-    /// Why traffic has gone back.
+    /// The reason for the rollback, or empty if there has been none.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub rolled_back: String,
 }
@@ -51,9 +51,12 @@ impl Planner<'_> {
             ..Following::default()
         };
         let earlier = following_of(self.route);
-        let own = match earlier.into_iter().find(|own| own.configuration_name == configuration) {
+        let following = match earlier
+            .into_iter()
+            .find(|following| following.configuration_name == configuration)
+        {
             Some(earlier) if earlier.revision_name != latest => Following {
-                previous_revision_name: self.way_back(&earlier.revision_name),
+                previous_revision_name: self.rollback_target(&earlier.revision_name),
                 since: Some(self.now),
                 ..settled.clone()
             },
@@ -63,18 +66,18 @@ impl Planner<'_> {
                 ..self.watch(latest, share, &self.earlier).unwrap_or_else(|| settled.clone())
             },
         };
-        self.judge(own).unwrap_or(settled)
+        self.evaluate(following).unwrap_or(settled)
     }
 
     pub fn watch_named(&self, name: &str, asked: &[TrafficTarget]) -> Option<Following> {
         self.route.rollback_error_rate()?;
         let share = Some(share_of(asked, name)).filter(|share| *share > 0)?;
-        let own =
+        let following =
             self.watch(name, share, if self.earlier.is_empty() { asked } else { &self.earlier })?;
-        self.judge(Following { configuration_name: String::new(), ..own })
+        self.evaluate(Following { configuration_name: String::new(), ..following })
     }
 
-    /// From 0 to 1.
+    /// Returns how far the rollout has come, from 0 to 1.
     pub fn progress(&self, following: &Following) -> f64 {
         let duration = self.route.rollout_duration().filter(|duration| {
             !duration.is_zero() && following.since.is_some() && following.is_of_latest()
@@ -89,20 +92,23 @@ impl Planner<'_> {
         (errors as f64 > bound * requests as f64).then_some((requests, errors))
     }
 
-    /// Returns `None` once there is no going back.
-    fn judge(&self, mut own: Following) -> Option<Following> {
-        let (name, previous) = (&own.revision_name, &own.previous_revision_name);
-        let is_back = !own.rolled_back.is_empty() && self.route.rollback_error_rate().is_some();
-        // A rollback outlasts a failure of the earlier Revision, for which events can wait.
+    /// Decides whether to roll back, and returns the updated state. Returns `None` once the rollout
+    /// is over and can no longer be rolled back.
+    fn evaluate(&self, mut following: Following) -> Option<Following> {
+        let (name, previous) = (&following.revision_name, &following.previous_revision_name);
+        let is_back =
+            !following.rolled_back.is_empty() && self.route.rollback_error_rate().is_some();
+        // A rollback stays in force even if the previous Revision fails, since events can wait for
+        // that one.
         if is_back && self.lookup.get(&self.revision(previous)).is_some() {
-            return Some(own);
+            return Some(following);
         }
         if previous.is_empty() || previous == name || self.failure(previous).is_some() {
             return None;
         }
         let Some(bound) = self.route.rollback_error_rate() else {
-            own.rolled_back.clear();
-            return (self.progress(&own) < 1.0).then_some(own);
+            following.rolled_back.clear();
+            return (self.progress(&following) < 1.0).then_some(following);
         };
         let errors = self.too_many_errors(name);
         let errors = errors.filter(|(all, bad)| *all >= EVIDENCE.0 && *bad >= EVIDENCE.1);
@@ -111,25 +117,33 @@ impl Planner<'_> {
             format!("{name} failed {errors} of {requests} requests, which is more than {percent}%")
         });
         if let Some(why) = self.failure(name).or(rate) {
-            let until =
-                if own.is_of_latest() { "the template changes" } else { "its share is set to 0" };
-            own.rolled_back = format!("{why}; its traffic is back on {previous} until {until}");
-            return Some(own);
+            let until = if following.is_of_latest() {
+                "the template changes"
+            } else {
+                "its share is set to 0"
+            };
+            following.rolled_back =
+                format!("{why}; its traffic is back on {previous} until {until}");
+            return Some(following);
         }
-        let is_proven = self.elapsed(&own)
+        let is_proven = self.elapsed(&following)
             >= self.route.rollout_duration().unwrap_or_default() + PROBATION.0
             && (self.tally)(&self.revision(name)).0 >= PROBATION.1;
-        (!is_proven).then_some(own)
+        (!is_proven).then_some(following)
     }
 
-    /// A watch goes on when a target changes between a Revision's name and `@latest`.
+    /// Returns the rollout to this Revision that is already being watched. It is found by name, so
+    /// that the watch goes on when a target changes between the Revision's name and `@latest`.
     fn under_watch(&self, name: &str) -> Option<Following> {
         let mut all = following_of(self.route).into_iter();
-        all.find(|own| own.revision_name == name && !own.previous_revision_name.is_empty())
+        all.find(|following| {
+            following.revision_name == name && !following.previous_revision_name.is_empty()
+        })
     }
 
-    /// A Revision is watched from when it takes traffic from older ones, and the way back is to the
-    /// one that had most. So an operator's rollback, which goes the other way, is never undone.
+    /// Starts or continues watching a Revision. The watch starts when it takes traffic from older
+    /// Revisions, and a rollback goes to the one of those that had the most. An operator's rollback
+    /// moves traffic to an older Revision, so it is never undone.
     fn watch(&self, name: &str, share: u32, before: &[TrafficTarget]) -> Option<Following> {
         let begin = || {
             let older = before
@@ -138,8 +152,8 @@ impl Planner<'_> {
             let most = older.max_by_key(|target| target.percent)?;
             Some(Following {
                 revision_name: name.to_owned(),
-                previous_revision_name: self.way_back(&most.revision_name),
-                // The change was asked for as it is, so there are no steps to take.
+                previous_revision_name: self.rollback_target(&most.revision_name),
+                // The user asked for exactly this split, so the gradual rollout counts as finished.
                 since: self.now.checked_sub(self.route.rollout_duration().unwrap_or_default()).ok(),
                 ..Following::default()
             })
@@ -147,18 +161,19 @@ impl Planner<'_> {
         self.under_watch(name).or_else(|| (share > share_of(&self.earlier, name)).then(begin)?)
     }
 
-    /// The Revision that is being left, or the one before it if it has not shown that it works.
-    fn way_back(&self, left: &str) -> String {
-        let is_doubtful = |own: &Following| {
+    /// Returns the Revision to roll back to: the one that traffic is leaving, or its predecessor if
+    /// it has not shown that it works.
+    fn rollback_target(&self, left: &str) -> String {
+        let is_doubtful = |following: &Following| {
             let is_untried = self.route.rollback_error_rate().is_some()
                 && (self.tally)(&self.revision(left)).0 == 0;
-            !own.rolled_back.is_empty()
-                || self.progress(own) < 1.0
+            !following.rolled_back.is_empty()
+                || self.progress(following) < 1.0
                 || is_untried
                 || self.too_many_errors(left).is_some()
         };
         let doubtful = self.under_watch(left).filter(is_doubtful);
-        doubtful.map_or_else(|| left.to_owned(), |own| own.previous_revision_name)
+        doubtful.map_or_else(|| left.to_owned(), |following| following.previous_revision_name)
     }
 
     fn elapsed(&self, following: &Following) -> Duration {

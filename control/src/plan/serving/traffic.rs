@@ -10,7 +10,7 @@ use super::rollout::{Following, following_of};
 use crate::plan::Lookup;
 
 const REVISION_MISSING: &str = "RevisionMissing";
-/// The oldest are forgotten first.
+/// The most rejected Revisions that a Route remembers. The oldest are forgotten first.
 const MAX_REJECTED: usize = 100;
 
 /// The Configuration whose latest Revision a target wants.
@@ -24,22 +24,27 @@ pub(super) fn followed_by<'a>(target: &'a TrafficTarget, route: &'a Object) -> O
 }
 
 pub(super) fn share_of(targets: &[TrafficTarget], revision: &str) -> u32 {
-    targets.iter().filter(|target| target.revision_name == revision).map(|own| own.percent).sum()
+    targets
+        .iter()
+        .filter(|target| target.revision_name == revision)
+        .map(|target| target.percent)
+        .sum()
 }
 
 #[derive(Debug)]
 pub(crate) struct RoutePlan {
-    /// Unless it is true, the rest is what the Route had before.
+    /// Whether the traffic could be assigned. If not, `targets` and `following` are what the Route
+    /// had before.
     pub assigned: ConditionState,
     pub targets: Vec<TrafficTarget>,
     pub following: Vec<Following>,
     pub is_rolling_out: bool,
-    /// The Revisions among the targets that have failed, each with why.
+    /// The Revisions among the targets that have failed, each with the reason.
     pub failed: Vec<(String, String)>,
     pub rejected: Vec<String>,
 }
 
-/// How many requests a Revision has answered, and how many of those badly.
+/// Returns how many requests a Revision has had, and how many of those failed.
 pub(crate) type Tally<'a> = &'a dyn Fn(&Key) -> (u64, u64);
 
 pub(super) struct Planner<'a> {
@@ -75,7 +80,8 @@ impl RoutePlan {
         plan
     }
 
-    /// As traffic really goes: the shares of those that have failed are with the others.
+    /// Returns the split that traffic really follows, in which the shares of failed Revisions go to
+    /// the others.
     pub fn effective(&self) -> Vec<TrafficTarget> {
         let is_sound = |target: &TrafficTarget| {
             self.failed.iter().all(|(name, _)| *name != target.revision_name)
@@ -99,12 +105,13 @@ impl Planner<'_> {
         let all = self.route.spec::<RouteSpec>().traffic;
         for asked in all.iter().cloned() {
             let Some(configuration) = followed_by(&asked, self.route) else {
-                let own = self.watch_named(&asked.revision_name, &all);
-                match own.as_ref().filter(|own| !own.rolled_back.is_empty()) {
-                    // Its tag stays with it, so that it can be looked into.
-                    Some(own) => {
+                let rollout = self.watch_named(&asked.revision_name, &all);
+                match rollout.as_ref().filter(|rollout| !rollout.rolled_back.is_empty()) {
+                    // The Revision that was rolled back keeps its tag, so that it can be
+                    // investigated.
+                    Some(rollout) => {
                         targets.push(TrafficTarget {
-                            revision_name: own.previous_revision_name.clone(),
+                            revision_name: rollout.previous_revision_name.clone(),
                             percent: asked.percent,
                             ..TrafficTarget::default()
                         });
@@ -112,12 +119,12 @@ impl Planner<'_> {
                     }
                     None => targets.push(asked),
                 }
-                following.extend(own.filter(|own| !following.contains(own)));
+                following.extend(rollout.filter(|rollout| !following.contains(rollout)));
                 continue;
             };
             let alike =
-                all.iter().filter(|own| followed_by(own, self.route) == Some(configuration));
-            let own = self.follow(configuration, alike.map(|own| own.percent).sum())?;
+                all.iter().filter(|target| followed_by(target, self.route) == Some(configuration));
+            let rollout = self.follow(configuration, alike.map(|target| target.percent).sum())?;
             let target = |name: &str, percent: u32, tag: &str| TrafficTarget {
                 revision_name: name.to_owned(),
                 latest_revision: true,
@@ -126,17 +133,17 @@ impl Planner<'_> {
                 ..TrafficTarget::default()
             };
             // The first step is one percent.
-            let moved = (f64::from(asked.percent) * self.progress(&own)).max(1.0) as u32;
-            if !own.rolled_back.is_empty() {
-                targets.push(target(&own.previous_revision_name, asked.percent, &asked.tag));
+            let moved = (f64::from(asked.percent) * self.progress(&rollout)).max(1.0) as u32;
+            if !rollout.rolled_back.is_empty() {
+                targets.push(target(&rollout.previous_revision_name, asked.percent, &asked.tag));
             } else if moved < asked.percent {
                 is_rolling_out = true;
-                targets.push(target(&own.previous_revision_name, asked.percent - moved, ""));
-                targets.push(target(&own.revision_name, moved, &asked.tag));
+                targets.push(target(&rollout.previous_revision_name, asked.percent - moved, ""));
+                targets.push(target(&rollout.revision_name, moved, &asked.tag));
             } else {
-                targets.push(target(&own.revision_name, asked.percent, &asked.tag));
+                targets.push(target(&rollout.revision_name, asked.percent, &asked.tag));
             }
-            following.extend((!following.contains(&own)).then_some(own));
+            following.extend((!following.contains(&rollout)).then_some(rollout));
         }
         targets.iter().try_for_each(|target| self.check(target))?;
         let mut failures = targets
@@ -159,17 +166,19 @@ impl Planner<'_> {
         })
     }
 
-    /// One that is in use already may be in any state, since its share can move.
+    /// Checks that a target's Revision can take traffic. A Revision that is already in use may be
+    /// in any state, since its share can move to the others.
     fn check(&self, target: &TrafficTarget) -> Result<(), ConditionState> {
         let key = self.revision(&target.revision_name);
         let Some(revision) = self.lookup.get(&key) else {
-            let own = self.lookup.get(&Key::new(
+            let configuration = self.lookup.get(&Key::new(
                 &CONFIGURATION,
                 &key.namespace,
                 &self.route.metadata.name,
             ));
-            let may_come =
-                own.is_some_and(|own| own.status.observed_generation != own.metadata.generation);
+            let may_come = configuration.is_some_and(|configuration| {
+                configuration.status.observed_generation != configuration.metadata.generation
+            });
             let truth = if may_come { Truth::Unknown } else { Truth::False };
             return Err(ConditionState::new(
                 truth,
@@ -199,7 +208,7 @@ impl Planner<'_> {
         }
     }
 
-    /// `share` is what the targets that follow this Configuration have together.
+    /// `share` is the total percentage of the targets that follow this Configuration.
     fn follow(&self, name: &str, share: u32) -> Result<Following, ConditionState> {
         let key = Key::new(&CONFIGURATION, &self.route.metadata.namespace, name);
         let missing =
@@ -220,8 +229,9 @@ impl Planner<'_> {
                 },
             );
         }
-        let own = self.follow_latest(name, latest, share);
-        // A mended template must not hand the traffic to the bad Revision while its own starts.
+        let rollout = self.follow_latest(name, latest, share);
+        // After the template is corrected, traffic must not go to the rejected Revision while the
+        // new one starts.
         let is_current =
             configuration.status.observed_generation == configuration.metadata.generation;
         let is_newest =
@@ -229,21 +239,21 @@ impl Planner<'_> {
         let rejected: Vec<String> = self.route.status.field(REJECTED_REVISIONS);
         if share > 0
             && !is_newest
-            && own.rolled_back.is_empty()
-            && rejected.contains(&own.revision_name)
+            && rollout.rolled_back.is_empty()
+            && rejected.contains(&rollout.revision_name)
         {
             let has_failed =
-                configuration.status.ready().is_some_and(|it| it.status == Truth::False);
+                configuration.status.ready().is_some_and(|ready| ready.status == Truth::False);
             let truth = if is_current && has_failed { Truth::False } else { Truth::Unknown };
             let why =
                 format!("{latest} was rolled back, and {key} has no newer Revision that is ready");
             return Err(ConditionState::new(truth, REVISION_MISSING, why));
         }
-        Ok(own)
+        Ok(rollout)
     }
 
-    /// The Revisions that lost all their traffic to older ones, or were replaced while they erred.
-    /// One that gets traffic again is forgiven.
+    /// Returns the Revisions that lost all their traffic to older ones, or were replaced while they
+    /// had too many errors. A Revision leaves the list when it gets traffic again.
     fn rejected(&self, plan: &RoutePlan) -> Vec<String> {
         let serving = || plan.targets.iter().filter(|target| target.percent > 0);
         let mut rejected: Vec<String> = self.route.status.field(REJECTED_REVISIONS);
@@ -252,8 +262,8 @@ impl Planner<'_> {
             self.too_many_errors(name).is_some()
                 || serving().all(|target| self.is_older(&target.revision_name, name))
         });
-        let rolled_back = plan.following.iter().filter(|own| !own.rolled_back.is_empty());
-        for name in left.chain(rolled_back.map(|own| &own.revision_name)) {
+        let rolled_back = plan.following.iter().filter(|rollout| !rollout.rolled_back.is_empty());
+        for name in left.chain(rolled_back.map(|rollout| &rollout.revision_name)) {
             if !rejected.contains(name) {
                 rejected.push(name.clone());
             }
@@ -265,11 +275,11 @@ impl Planner<'_> {
     }
 
     pub fn is_older(&self, one: &str, other: &str) -> bool {
-        let birth = |name: &str| {
+        let creation_order = |name: &str| {
             let revision = self.lookup.get(&self.revision(name))?;
             Some((revision.metadata.creation_timestamp, generation_of(&revision)))
         };
-        birth(one).zip(birth(other)).is_some_and(|(one, other)| one < other)
+        creation_order(one).zip(creation_order(other)).is_some_and(|(one, other)| one < other)
     }
 
     pub fn failure(&self, revision: &str) -> Option<String> {

@@ -21,12 +21,13 @@ use super::ports::{main_port, served_ports};
 use super::program::Translator;
 use crate::plan::{Address, Addresses, Resolver, path_of};
 
-/// In a Revision's `status.annotations`. It then need not prove itself again after a restart.
+/// This key in a Revision's `status.annotations` says that it has been ready, so it need not be
+/// started to check that after a restart.
 pub(crate) const HAS_BEEN_READY: &str = "leat.dev/has-been-ready";
 
 const USUAL_PROGRESS_DEADLINE: Duration = Duration::from_secs(600);
 const USUAL_GRACE_SECONDS: u32 = 30;
-/// Events at once for an instance whose target says nothing of concurrency.
+/// How many events an instance gets at once if its autoscaling target is not a concurrency.
 const USUAL_PACE: usize = 100;
 const DEPLOYMENT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Knative keeps this port for its sidecar, so images leave it free.
@@ -35,7 +36,8 @@ const FIRST_RELAY_PORT: u16 = 8012;
 #[derive(Clone, Copy)]
 pub(crate) struct Planner<'a> {
     pub resolver: Resolver<'a>,
-    /// The path on the main listener at which a program reaches an entrance.
+    /// Returns the path on the main listener at which a program reaches the `Entrance` of that
+    /// name.
     pub inside_path: &'a (dyn Fn(&str) -> String + Sync),
 }
 
@@ -63,7 +65,7 @@ impl Planner<'_> {
 
         let config = self.resolver.lookup.get(&serving_config::key(AUTOSCALER));
         let (limit, ignored) = (spec.container_concurrency, &mut Report::default());
-        let wishes = Autoscaling::of(
+        let autoscaling = Autoscaling::of(
             &metadata.annotations,
             limit,
             config.as_deref(),
@@ -78,12 +80,12 @@ impl Planner<'_> {
             program: Arc::new(program),
             incarnation,
             concurrency,
-            pace: concurrency.min(if wishes.is_rps {
+            pace: concurrency.min(if autoscaling.is_rps {
                 USUAL_PACE
             } else {
-                wishes.target.ceil() as usize
+                autoscaling.target.ceil() as usize
             }),
-            scaling: scaling(&wishes),
+            scaling: scaling(&autoscaling),
             timeouts: Timeouts {
                 total: seconds(spec.timeout_seconds).unwrap_or(DEPLOYMENT_TIMEOUT),
                 response_start: seconds(spec.response_start_timeout_seconds),
@@ -99,7 +101,7 @@ impl Planner<'_> {
         })
     }
 
-    /// `None` if nothing selects it.
+    /// Returns `None` if no Service or SinkBinding selects the Deployment.
     pub fn deployment(&self, deployment: &Object) -> Option<Result<WorkloadSpec, String>> {
         let (served, binding) =
             (served_ports(deployment, self.resolver), self.binding_of(deployment));
@@ -111,8 +113,8 @@ impl Planner<'_> {
             let (pod, port) = (spec.pod()?, main_port(&served, &spec));
             let mut program =
                 self.translator(deployment).program(&pod, port, USUAL_GRACE_SECONDS)?;
-            let targets = served.iter().map(|own| own.target);
-            program.more_ports = targets.filter(|own| Some(*own) != port).collect();
+            let targets = served.iter().map(|served| served.target);
+            program.more_ports = targets.filter(|target| Some(*target) != port).collect();
             let ports = json!([port, program.more_ports]);
             let bound = self.bind(&mut program, binding.as_deref())?;
             Ok(WorkloadSpec {
@@ -142,11 +144,12 @@ impl Planner<'_> {
             .find(|binding| binding.spec::<SinkBindingSpec>().subject.selects(subject))
     }
 
-    /// Returns a text that changes with what the binding gives.
+    /// Sets the program's variables from the SinkBinding. Returns a text that changes whenever
+    /// their values do.
     fn bind(&self, program: &mut Program, binding: Option<&Object>) -> Result<String, String> {
         let Some(binding) = binding else { return Ok(String::new()) };
         let source = binding.spec::<SinkBindingSpec>().source;
-        // Not the external URL, which may lead nowhere from this machine.
+        // The external URL is not used here, since it may not be reachable from this machine.
         let Addresses { listen, plain_listen, .. } = *self.resolver.addresses;
         let here = plain_listen.unwrap_or(Addresses::reachable(listen));
         let sink = match self.resolver.resolve(&source.sink, binding)? {
@@ -176,7 +179,8 @@ impl Planner<'_> {
     }
 }
 
-/// First, so that the program's own can refer to them; and last, so that none replaces them.
+/// Adds each variable twice: first, so that the program's own variables can refer to it, and last,
+/// so that none of them overrides it.
 fn set_variables<'a>(
     program: &mut Program,
     variables: impl IntoIterator<Item = (&'a str, String)>,
@@ -188,7 +192,8 @@ fn set_variables<'a>(
     }
 }
 
-/// A container has a loopback of its own, so a sink on this machine's is relayed to a port there.
+/// A container has its own loopback interface, so a sink on the host's loopback is relayed to a
+/// port in the container. Returns the URL to use in that case.
 fn relay_to(sink: &str, program: &mut Program) -> Option<String> {
     let mut url = Url::parse(sink).ok()?;
     let is_loopback = match url.host()? {
@@ -216,20 +221,20 @@ fn pinned(revision: &Object) -> Option<Pinned> {
     })
 }
 
-fn scaling(wishes: &Autoscaling) -> Scaling {
+fn scaling(autoscaling: &Autoscaling) -> Scaling {
     Scaling {
-        metric: if wishes.is_rps { Metric::Rps } else { Metric::Concurrency },
-        target: wishes.target * wishes.utilization,
-        window: wishes.window,
-        panic_window: (wishes.window as f64 * wishes.panic_window_share).round() as u64,
-        panic_threshold: wishes.panic_threshold,
-        up_rate: wishes.up_rate,
-        down_rate: wishes.down_rate,
-        down_delay: wishes.down_delay,
-        last_instance_stays: wishes.retention,
-        min: wishes.min,
-        max: wishes.max.unwrap_or(usize::MAX),
-        initial: wishes.initial,
-        activation: wishes.activation,
+        metric: if autoscaling.is_rps { Metric::Rps } else { Metric::Concurrency },
+        target: autoscaling.target * autoscaling.utilization,
+        window: autoscaling.window,
+        panic_window: (autoscaling.window as f64 * autoscaling.panic_window_share).round() as u64,
+        panic_threshold: autoscaling.panic_threshold,
+        up_rate: autoscaling.up_rate,
+        down_rate: autoscaling.down_rate,
+        down_delay: autoscaling.down_delay,
+        last_instance_stays: autoscaling.retention,
+        min: autoscaling.min,
+        max: autoscaling.max.unwrap_or(usize::MAX),
+        initial: autoscaling.initial,
+        activation: autoscaling.activation,
     }
 }

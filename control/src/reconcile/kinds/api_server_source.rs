@@ -1,4 +1,4 @@
-//! The store makes an ApiServerSource's events, so this only sends them on.
+//! The store makes an ApiServerSource's events, so this reconciler only has them sent to the sink.
 
 use std::sync::Arc;
 
@@ -27,9 +27,9 @@ impl Reconciler for ApiServerSource {
         &API_SERVER_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
         let spec: ApiServerSpec = object.spec();
-        let mut status = self.0.connect_spool(object, &spec.source, pass).await;
+        let mut status = self.0.connect_spool(object, &spec.source, context).await;
         let source = &self.0.runtime.settings.api_url;
         let types = [Action::Add, Action::Update, Action::Delete]
             .map(|action| event_type(action, spec.mode == Mode::Resource));
@@ -37,7 +37,7 @@ impl Reconciler for ApiServerSource {
             "ceAttributes",
             types.iter().map(|kind| json!({"type": kind, "source": source})).collect::<Value>(),
         );
-        let mut namespaces = pass.list(&NAMESPACE, None);
+        let mut namespaces = context.list(&NAMESPACE, None);
         namespaces.retain(|namespace| spec.covers(object, namespace));
         status.set(
             "namespaces",

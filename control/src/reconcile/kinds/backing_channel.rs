@@ -24,30 +24,30 @@ impl Reconciler for BackingChannel {
         self.kind
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let channel = self.runtime.open_channel(object, Ok(self.backend), pass).await;
-        let open = pass.verdict(&channel, failure_of(self.backend));
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let channel = self.runtime.open_channel(object, Ok(self.backend), context).await;
+        let open = context.condition_or_retry(&channel, failure_of(self.backend));
         let mut status = addressable(object, &self.runtime, &open);
-        report_tokens(&mut status, object, pass);
+        report_tokens(&mut status, object, context);
         if self.backend == Backend::Kafka {
-            report_kafka(&mut status, object, &open, &self.runtime, pass);
+            report_kafka(&mut status, object, &open, &self.runtime, context);
         } else {
             for condition in ["ServiceReady", "EndpointsReady", "ChannelServiceReady"] {
                 status.mark(condition, open.clone());
             }
         }
         if self.kind != &KAFKA_SINK {
-            report_own_dead_letter_sink(&mut status, object, &self.runtime, pass);
+            report_own_dead_letter_sink(&mut status, object, &self.runtime, context);
         }
         status
     }
 
     fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
-        self.runtime.kafka_has_news(object, ADDRESSABLE)
+        self.runtime.kafka_health_changed(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
-        self.runtime.delete_departed(&deleted.key(), &*pass.cluster).await;
+    async fn clean_up(&self, deleted: &Object, context: &ReconcileContext) -> Result<(), String> {
+        self.runtime.delete_departed(&deleted.key(), &*context.cluster).await;
         self.runtime.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }

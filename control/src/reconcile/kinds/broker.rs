@@ -12,7 +12,8 @@ use super::{
 use crate::plan::{Lookup, broker_backend};
 use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
-/// The status is rewritten whenever a Trigger changes, so it must stay small.
+/// The most Triggers that the status lists. It is rewritten whenever a Trigger changes, so it must
+/// stay small.
 const LISTED_TRIGGERS: usize = 100;
 
 pub(super) struct Broker(pub Arc<Runtime>);
@@ -23,20 +24,22 @@ impl Reconciler for Broker {
         &BROKER
     }
 
-    async fn reconcile(&self, broker: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, broker: &Arc<Object>, context: &ReconcileContext) -> Status {
         let runtime = &self.0;
-        let asked = broker_backend(broker, pass);
+        let asked = broker_backend(broker, context);
         let wanted = asked.clone().map(|asked| asked.unwrap_or(runtime.settings.default_backend));
-        // Once it holds events it keeps its backend, whatever becomes of the defaults.
+        // Once a Broker holds events it keeps its backend, even if the defaults change.
         let backend = broker.backend_in_use().map_or(wanted.clone(), Ok);
-        let channel = runtime.open_channel(broker, backend.clone(), pass).await;
-        let open =
-            pass.verdict(&channel, backend.clone().map_or("ChannelTemplateFailed", failure_of));
+        let channel = runtime.open_channel(broker, backend.clone(), context).await;
+        let open = context.condition_or_retry(
+            &channel,
+            backend.clone().map_or("ChannelTemplateFailed", failure_of),
+        );
 
         let mut status = addressable(broker, runtime, &open);
-        report_tokens(&mut status, broker, pass);
+        report_tokens(&mut status, broker, context);
         if backend == Ok(Backend::Kafka) {
-            report_kafka(&mut status, broker, &open, runtime, pass);
+            report_kafka(&mut status, broker, &open, runtime, context);
         } else {
             for condition in ["TriggerChannelReady", "IngressReady", "FilterReady"] {
                 status.mark(condition, open.clone());
@@ -54,23 +57,23 @@ impl Reconciler for Broker {
                 );
             }
         }
-        report_own_dead_letter_sink(&mut status, broker, runtime, pass);
-        list_triggers(&mut status, broker, pass);
+        report_own_dead_letter_sink(&mut status, broker, runtime, context);
+        list_triggers(&mut status, broker, context);
         status
     }
 
     fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
-        self.0.kafka_has_news(object, ADDRESSABLE)
+        self.0.kafka_health_changed(object, ADDRESSABLE)
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
-        self.0.delete_departed(&deleted.key(), &*pass.cluster).await;
+    async fn clean_up(&self, deleted: &Object, context: &ReconcileContext) -> Result<(), String> {
+        self.0.delete_departed(&deleted.key(), &*context.cluster).await;
         self.0.destroy_channel(&deleted.key()).await.map_err(|error| error.to_string())
     }
 }
 
-fn list_triggers(status: &mut Status, broker: &Object, pass: &ReconcileContext) {
-    let mut triggers = pass.list(&TRIGGER, Some(&broker.metadata.namespace));
+fn list_triggers(status: &mut Status, broker: &Object, context: &ReconcileContext) {
+    let mut triggers = context.list(&TRIGGER, Some(&broker.metadata.namespace));
     triggers.retain(|trigger| trigger.text("spec.broker") == broker.metadata.name);
     let names = triggers.iter().take(LISTED_TRIGGERS).map(|trigger| trigger.metadata.name.as_str());
     status.set("triggers", names.collect::<Vec<_>>());

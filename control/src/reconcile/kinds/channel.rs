@@ -1,4 +1,4 @@
-//! A Channel makes one backing channel from its template, and speaks for it.
+//! A Channel creates one backing channel from its template, and reports that channel's state.
 
 use std::sync::Arc;
 
@@ -18,13 +18,13 @@ impl Reconciler for Channel {
         &CHANNEL
     }
 
-    async fn reconcile(&self, channel: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let parts = make_parts(channel, pass).await;
+    async fn reconcile(&self, channel: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let parts = make_parts(channel, context).await;
         let ready = Part::all_ready(parts.iter(), "ChannelFailure");
         let mut status = addressable(channel, &self.0, &ready);
         status.mark("BackingChannelReady", ready);
         status.set("channel", parts.first().map(Part::reference));
-        report_own_dead_letter_sink(&mut status, channel, &self.0, pass);
+        report_own_dead_letter_sink(&mut status, channel, &self.0, context);
         status
     }
 }

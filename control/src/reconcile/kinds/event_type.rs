@@ -16,18 +16,18 @@ impl Reconciler for EventType {
         &EVENT_TYPE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
         let missing = object.spec::<EventTypeSpec>().reference.filter(|reference| {
-            reference.key(&object.metadata.namespace).is_none_or(|key| pass.get(&key).is_none())
+            reference.key(&object.metadata.namespace).is_none_or(|key| context.get(&key).is_none())
         });
-        let verdict = missing.map_or(ConditionState::TRUE, |reference| {
+        let state = missing.map_or(ConditionState::TRUE, |reference| {
             ConditionState::failed(
                 "ResourceDoesNotExist",
                 format!("{:?} {} does not exist", reference.kind, reference.name),
             )
         });
         let mut status = Status::default();
-        status.mark("ReferenceExists", verdict);
+        status.mark("ReferenceExists", state);
         status
     }
 }

@@ -22,9 +22,9 @@ impl Reconciler for Flow {
         self.kind
     }
 
-    async fn reconcile(&self, flow: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let (keys, made) = self.runtime.make_flow_parts(flow, pass).await;
-        let parts = inspect_parts(keys, &made, pass);
+    async fn reconcile(&self, flow: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let (keys, made) = self.runtime.make_flow_parts(flow, context).await;
+        let parts = inspect_parts(keys, &made, context);
         let (subscriptions, channels): (Vec<_>, Vec<_>) =
             parts.iter().partition(|part| part.key.kind == &SUBSCRIPTION);
         let channels_ready = Part::all_ready(channels.iter().copied(), "ChannelsNotReady");
@@ -61,27 +61,27 @@ impl Reconciler for Flow {
     }
 }
 
-/// A resource that another is made of.
+/// A child resource and its readiness.
 pub(super) struct Part {
     key: Key,
     pub ready: ConditionState,
 }
 
-/// Creates or updates the owner's children, and sees how they are.
-pub(super) async fn make_parts(owner: &Arc<Object>, pass: &ReconcileContext) -> Vec<Part> {
+/// Creates or updates the owner's children, and returns their readiness.
+pub(super) async fn make_parts(owner: &Arc<Object>, context: &ReconcileContext) -> Vec<Part> {
     let children = children_of(owner);
     let keys: Vec<_> = children.iter().map(Object::key).collect();
-    inspect_parts(keys, &pass.cluster.set_children(owner.clone(), children).await, pass)
+    inspect_parts(keys, &context.cluster.set_children(owner.clone(), children).await, context)
 }
 
 fn inspect_parts(
     keys: Vec<Key>,
     made: &Result<(), impl ToString>,
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) -> Vec<Part> {
-    let made = pass.verdict(made, "CannotCreate");
+    let made = context.condition_or_retry(made, "CannotCreate");
     let part = |key: Key| {
-        let ready = pass.readiness(&key, "NotCreated");
+        let ready = context.readiness(&key, "NotCreated");
         Part { ready: if made.is_true() { ready } else { made.clone() }, key }
     };
     keys.into_iter().map(part).collect()

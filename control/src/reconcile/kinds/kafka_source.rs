@@ -25,11 +25,13 @@ use crate::plan::{controls, policy};
 use crate::reconcile::{Cluster, ReconcileContext, Reconciler, Runtime};
 
 const CONSUMER_GROUP: &str = "ConsumerGroup";
-/// How often the bookmark is moved. It also stays this far behind, for producers' clocks.
+/// How often the bookmark is moved. It also stays this far behind the oldest undelivered event, to
+/// allow for producers' clocks.
 const BOOKMARK_INTERVAL: SignedDuration = SignedDuration::from_hours(1);
 
-/// Where to go on if the group has no offsets: Kafka forgets those of an idle group, and a topic can
-/// have records before Leat first reaches it. This is a stored format.
+/// The time from which to resume if the consumer group has no offsets. Kafka deletes the offsets of
+/// an idle group, and a topic can get records before Leat first reaches it. This is a stored
+/// format.
 #[derive(Serialize, Deserialize)]
 struct Bookmark {
     group: String,
@@ -46,15 +48,15 @@ impl Reconciler for KafkaSource {
         &KAFKA_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
         let (runtime, metadata, spec): (_, _, KafkaSourceSpec) =
             (&self.0, &object.metadata, object.spec());
-        let sink = runtime.resolver(pass).resolve(&spec.source.sink, object);
+        let sink = runtime.resolver(context).resolve(&spec.source.sink, object);
         let delivery = spec.delivery.clone().unwrap_or_default();
         let dead_letter_sink = delivery
             .dead_letter_sink
             .as_ref()
-            .map(|sink| runtime.resolver(pass).resolve(sink, object));
+            .map(|sink| runtime.resolver(context).resolve(sink, object));
         let window = (DEFAULT_CONCURRENCY * spec.consumers as usize).min(HIGHEST_CONCURRENCY);
         let route = Route {
             dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
@@ -68,26 +70,26 @@ impl Reconciler for KafkaSource {
             },
             ..runtime.route(&sink, &metadata.namespace)
         };
-        // What it has not delivered stays in the topics, so it has nothing to drain.
+        // Undelivered events stay in the topics, so a KafkaSource has nothing to drain.
         let consuming = if spec.consumers == 0 || object.is_retiring() {
             runtime.close_kafka(&object.key(), "it is stopped").await;
             ConditionState::new(Truth::True, "Stopped", "it reads nothing")
         } else {
-            let spool = pass.cluster.spool(object.clone());
+            let spool = context.cluster.spool(object.clone());
             let joined = async {
                 let start = Bookmark::start(&*spool, &spec).await;
-                let who = SubscriberSpec {
+                let subscriber = SubscriberSpec {
                     start,
                     ..SubscriberSpec::in_group(SINK, spec.consumer_group.clone())
                 };
-                let channel = runtime.open_channel(object, Ok(Backend::Kafka), pass).await?;
+                let channel = runtime.open_channel(object, Ok(Backend::Kafka), context).await?;
                 channel
-                    .subscribe(&who, Filter::EVERYTHING, route)
+                    .subscribe(&subscriber, Filter::EVERYTHING, route)
                     .await
                     .map_err(|e| e.to_string())?;
                 Bookmark::advance(&*spool, &channel).await
             };
-            pass.verdict(&joined.await, "KafkaUnavailable")
+            context.condition_or_retry(&joined.await, "KafkaUnavailable")
         };
 
         let mut status = delivery_status(object, &sink, runtime);
@@ -102,10 +104,13 @@ impl Reconciler for KafkaSource {
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
         let is_reading = object.status.verdict(CONSUMER_GROUP) == Some(&ConditionState::TRUE);
-        let spool = cluster.get(&object.key()).filter(|_| is_reading).map(|own| cluster.spool(own));
+        let spool =
+            cluster.get(&object.key()).filter(|_| is_reading).map(|source| cluster.spool(source));
         is_stale(object, &self.0)
-            || self.0.kafka_has_news(object, CONSUMER_GROUP)
-            || spool.and_then(|spool| Bookmark::read(&*spool)).is_some_and(|own| own.is_old())
+            || self.0.kafka_health_changed(object, CONSUMER_GROUP)
+            || spool
+                .and_then(|spool| Bookmark::read(&*spool))
+                .is_some_and(|bookmark| bookmark.is_old())
     }
 
     async fn clean_up(&self, deleted: &Object, _: &ReconcileContext) -> Result<(), String> {
@@ -114,10 +119,13 @@ impl Reconciler for KafkaSource {
 }
 
 impl Bookmark {
-    /// A source that is new to its group and topics starts where its spec says, and notes when.
+    /// Returns where to start reading if the group has no offsets. A source with a new group or new
+    /// topics starts where its spec says, and stores the current time as its bookmark.
     async fn start(spool: &dyn Spool, spec: &KafkaSourceSpec) -> Start {
         let (group, topics) = (spec.consumer_group.clone(), spec.topics());
-        match Self::read(spool).filter(|own| own.group == group && own.topics == topics) {
+        match Self::read(spool)
+            .filter(|bookmark| bookmark.group == group && bookmark.topics == topics)
+        {
             _ if spec.initial_offset == InitialOffset::Earliest => Start::default(),
             Some(bookmark) => Start::Time(bookmark.unread_since),
             None => {
@@ -142,7 +150,8 @@ impl Bookmark {
         serde_json::from_str(&spool.state().borrow().bookmark).ok()
     }
 
-    /// A failure must not stop the source, and the next pass tries again.
+    /// A failure is only logged, since it must not stop the source. The next reconciliation tries
+    /// again.
     async fn save(&self, spool: &dyn Spool) {
         if let Err(error) = spool.push(Vec::new(), json!(self).to_string()).await {
             tracing::warn!(group = self.group, error, "cannot note how far a KafkaSource has read");

@@ -24,7 +24,7 @@ impl Reconciler for LogSink {
             LogFormat::Json => Printer::JsonLines,
         };
         self.0.plane.add_printer(&path_of(&sink.key()), printer);
-        self.0.warn_of_open_door(&sink.key());
+        self.0.warn_of_open_access(&sink.key());
         addressable(sink, &self.0, &ConditionState::TRUE)
     }
 

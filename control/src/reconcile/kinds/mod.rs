@@ -43,7 +43,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         }));
     }
     vec![
-        // First, so that no event moves along a flow as it was before an edit.
+        // Flows start first, so that no event moves along a flow as it was before an edit.
         vec![
             Arc::new(flow::Flow { kind: &SEQUENCE, runtime: runtime() }),
             Arc::new(flow::Flow { kind: &PARALLEL, runtime: runtime() }),
@@ -75,7 +75,7 @@ pub(super) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
     ]
 }
 
-/// The status that everything with an address starts from. `open` says whether it takes events.
+/// The initial status of any addressable resource. `open` says whether it takes events.
 fn addressable(object: &Object, runtime: &Runtime, open: &ConditionState) -> Status {
     let mut status = Status::default();
     if let Some(entry) = entry_of(object) {
@@ -89,26 +89,26 @@ fn addressable(object: &Object, runtime: &Runtime, open: &ConditionState) -> Sta
     status
 }
 
-fn report_tokens(status: &mut Status, channel: &Object, pass: &ReconcileContext) {
-    if let Some(tokens) = tokens(channel, pass) {
+fn report_tokens(status: &mut Status, channel: &Object, context: &ReconcileContext) {
+    if let Some(tokens) = tokens(channel, context) {
         status.mark("TokensResolved", ConditionState::of(&tokens, "SecretUnusable"));
     }
 }
 
-/// The reason for which a channel on this backend is not open.
+/// The condition's reason when a channel on this backend cannot be opened.
 fn failure_of(backend: Backend) -> &'static str {
     if backend == Backend::Kafka { "KafkaUnavailable" } else { "ChannelFailure" }
 }
 
-/// The conditions of Knative's Kafka extension, and the topic.
+/// Sets the conditions that Knative's Kafka extension has, and records the topic in use.
 fn report_kafka(
     status: &mut Status,
     object: &Object,
     open: &ConditionState,
     runtime: &Runtime,
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) {
-    let plan = KafkaPlan::of(object, runtime.resolver(pass));
+    let plan = KafkaPlan::of(object, runtime.resolver(context));
     status.mark("ConfigParsed", ConditionState::of(&plan, "InvalidConfiguration"));
     for condition in ["TopicReady", "ConfigMapUpdated", "DataPlaneAvailable", "ProbeSucceeded"] {
         status.mark(condition, open.clone());
@@ -139,23 +139,23 @@ fn report_own_dead_letter_sink(
     status: &mut Status,
     object: &Object,
     runtime: &Runtime,
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) {
     let sink = object.spec::<BackingSpec>().delivery.and_then(|delivery| delivery.dead_letter_sink);
     report_dead_letter_sink(
         status,
-        sink.map(|sink| runtime.resolver(pass).resolve(&sink, object)).as_ref(),
+        sink.map(|sink| runtime.resolver(context).resolve(&sink, object)).as_ref(),
     );
 }
 
 fn report_dead_letter_sink(status: &mut Status, sink: Option<&Resolved>) {
     let Some(sink) = sink else {
-        let verdict = ConditionState::new(
+        let state = ConditionState::new(
             Truth::True,
             "DeadLetterSinkNotConfigured",
             "dead letters go to the built-in queue",
         );
-        return status.mark(DEAD_LETTER_SINK_RESOLVED, verdict);
+        return status.mark(DEAD_LETTER_SINK_RESOLVED, state);
     };
     status.mark(
         DEAD_LETTER_SINK_RESOLVED,

@@ -20,18 +20,19 @@ impl Reconciler for PingSource {
         &PING_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
         let (spec, runtime): (PingSpec, _) = (object.spec(), &self.0.runtime);
-        let mut status = self.0.connect_spool(object, &spec.source, pass).await;
+        let mut status = self.0.connect_spool(object, &spec.source, context).await;
         let source = Ping::source_of(&object.metadata.namespace, &object.metadata.name);
         status.set("ceAttributes", json!([{"type": EVENT_TYPE, "source": source}]));
-        // Admission passed it, but a time zone can leave the machine's database.
+        // The schedule passed admission, but its time zone may since have left the machine's
+        // database.
         if let Err((_, why)) = Schedule::parse(&spec.schedule, &spec.timezone) {
             status.mark("Deployed", ConditionState::failed("InvalidSchedule", why));
             return status;
         }
         let installation = runtime.settings.installation.as_deref();
-        let lead = lead_of(object, &spec.source.sink, installation, runtime.resolver(pass));
+        let lead = lead_of(object, &spec.source.sink, installation, runtime.resolver(context));
         let unshared = lead.clone().err().filter(|_| installation.is_some());
         let ping = Ping {
             schedule: match spec.timezone.as_str() {

@@ -29,7 +29,7 @@ pub(super) struct Sources {
     running: Mutex<HashMap<Key, Running>>,
 }
 
-/// What runs of a source that has a spool. It lasts through the source's edits.
+/// The running parts of a source that has a spool. They are kept when the source is edited.
 struct Running {
     channel: Arc<Channel>,
     outbox: Arc<Outbox>,
@@ -42,22 +42,23 @@ impl Sources {
         Self { runtime, running: Mutex::default() }
     }
 
-    /// Points the source's outbox at its sink. The outbox is open also while the sink is missing,
-    /// so that events wait.
+    /// Opens the source's outbox and subscribes its sink. The outbox is open even while the sink is
+    /// missing, so that events wait there.
     pub async fn connect(
         &self,
         object: &Object,
         spec: &SourceSpec,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
-        let sink = runtime.resolver(pass).resolve(&spec.sink, object);
+        let sink = runtime.resolver(context).resolve(&spec.sink, object);
         let is_volatile =
             runtime.settings.default_backend == Backend::Memory && !runtime.has_folder(&key).await;
         let backend = if is_volatile { Backend::Memory } else { Backend::Sled };
         let connected = async {
-            let outbox = runtime.open_channel(object, Ok(backend), pass).await?;
-            // A change must not overtake an earlier one that is being retried.
+            let outbox = runtime.open_channel(object, Ok(backend), context).await?;
+            // An ApiServerSource is strictly ordered, since a change must not overtake an earlier
+            // one that is being retried.
             let order = if key.kind == &API_SERVER_SOURCE { Order::Strict } else { Order::Key };
             let route = Route { concurrency: 1, order, ..runtime.route(&sink, &key.namespace) };
             let subscribed = outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await;
@@ -65,37 +66,42 @@ impl Sources {
         };
         let outbox = connected.await;
         let mut status = delivery_status(object, &sink, runtime);
-        status.mark("Deployed", pass.verdict(&outbox, "DeploymentUnavailable"));
+        status.mark("Deployed", context.condition_or_retry(&outbox, "DeploymentUnavailable"));
         (status, outbox.ok())
     }
 
-    /// The same, for a source whose events come through its spool.
+    /// Works like `connect`, for a source whose events come through its spool.
     pub async fn connect_spool(
         &self,
         object: &Arc<Object>,
         spec: &SourceSpec,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> Status {
-        let ((mut status, channel), key) = (self.connect(object, spec, pass).await, object.key());
+        let ((mut status, channel), key) =
+            (self.connect(object, spec, context).await, object.key());
         let mut running = self.running.lock();
         let is_new = |channel: &Arc<Channel>| {
-            running.get(&key).is_none_or(|own| !Arc::ptr_eq(&own.channel, channel))
+            running.get(&key).is_none_or(|source| !Arc::ptr_eq(&source.channel, channel))
         };
         if let Some(channel) = channel.filter(is_new) {
-            let outbox = Arc::new(Outbox::new(channel.clone(), pass.cluster.spool(object.clone())));
-            let own = outbox.clone();
-            let _filling = AbortOnDropHandle::new(tokio::spawn(async move { own.fill().await }));
+            let outbox =
+                Arc::new(Outbox::new(channel.clone(), context.cluster.spool(object.clone())));
+            let to_fill = outbox.clone();
+            let _filling =
+                AbortOnDropHandle::new(tokio::spawn(async move { to_fill.fill().await }));
             self.runtime.outboxes.lock().insert(key.clone(), outbox.clone());
             running.insert(key.clone(), Running { channel, outbox, pinger: None, _filling });
         }
-        for (name, verdict) in running.get(&key).into_iter().flat_map(|own| intake(&own.outbox)) {
-            status.inform(name, verdict);
+        for (name, state) in
+            running.get(&key).into_iter().flat_map(|source| outbox_conditions(&source.outbox))
+        {
+            status.inform(name, state);
         }
         status
     }
 
-    /// Starts or edits a PingSource whose outbox is open, and says whether replicas share it. While
-    /// its lead cannot be told, it keeps the one that it has.
+    /// Starts or updates a PingSource whose outbox is open, and returns whether replicas share it.
+    /// While `lead` is an error, the source keeps its current election group.
     pub fn keep_pinging(
         &self,
         source: &Key,
@@ -116,8 +122,8 @@ impl Sources {
 
     pub fn is_stale(&self, object: &Object) -> bool {
         let outbox = self.runtime.outbox(&object.key());
-        let mut verdicts = outbox.into_iter().flat_map(|outbox| intake(&outbox));
-        verdicts.any(|(name, verdict)| object.status.verdict(name) != Some(&verdict))
+        let mut conditions = outbox.into_iter().flat_map(|outbox| outbox_conditions(&outbox));
+        conditions.any(|(name, state)| object.status.verdict(name) != Some(&state))
             || is_stale(object, &self.runtime)
     }
 
@@ -128,8 +134,9 @@ impl Sources {
     }
 }
 
-/// These hold no counts or times. A source may watch itself, and each change of them is an event.
-fn intake(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
+/// The conditions about the outbox. Their messages hold no counts or times, because an
+/// ApiServerSource may watch itself, and each change of its status would then make another event.
+fn outbox_conditions(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
     let waiting = outbox.obstacle().map(|why| {
         ConditionState::failed(
             "EventsWaiting",
@@ -146,7 +153,7 @@ fn intake(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
     ]
 }
 
-/// What every source says of its sink.
+/// The part of the status that every source has, which is about its sink.
 pub(super) fn sink_status(sink: &Resolved) -> Status {
     let mut status = Status::default();
     status.mark(SINK_PROVIDED, ConditionState::of(sink, "NotFound"));
@@ -158,7 +165,7 @@ pub(super) fn sink_status(sink: &Resolved) -> Status {
     status
 }
 
-/// The same, for one whose events Leat delivers.
+/// Like `sink_status`, with the sink's reachability added, for a source whose events Leat delivers.
 pub(super) fn delivery_status(source: &Object, sink: &Resolved, runtime: &Runtime) -> Status {
     let mut status = sink_status(sink);
     status.inform(REACHABLE, sink_reachability(source, runtime));

@@ -1,4 +1,5 @@
-//! Trigger and Subscription: the same work, reported in the words of each.
+//! Reconciles Triggers and Subscriptions. The work is the same, but each kind has its own
+//! conditions.
 
 use std::sync::Arc;
 
@@ -32,45 +33,52 @@ impl Reconciler for Subscriber {
         self.kind
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let plan = SubscriptionPlan::of(object, self.runtime.resolver(pass));
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let plan = SubscriptionPlan::of(object, self.runtime.resolver(context));
         let is_trigger = self.kind == &TRIGGER;
         let missing = if is_trigger { "BrokerDoesNotExist" } else { "ChannelReferenceFailed" };
-        // Read before subscribing: Ready must not rest on a channel that was replaced since.
+        // The parent's readiness is read before subscribing, so that Ready does not rest on a
+        // channel that has been replaced since.
         let parent =
-            parent_of(object).map_or(ConditionState::TRUE, |key| pass.readiness(&key, missing));
-        let subscribed = self.subscribe(object, &plan, pass).await;
+            parent_of(object).map_or(ConditionState::TRUE, |key| context.readiness(&key, missing));
+        let subscribed = self.subscribe(object, &plan, context).await;
         let has_joined = subscribed.is_true() || object.status.annotation(JOINED).is_some();
         let mut status = if is_trigger {
-            trigger_status(object, &plan, [parent, subscribed], pass)
+            trigger_status(object, &plan, [parent, subscribed], context)
         } else {
             subscription_status(&plan, [parent, subscribed])
         };
-        match plan.channel.as_ref().and_then(|own| backend_of(own.kind).or(own.backend_in_use())) {
+        match plan
+            .channel
+            .as_ref()
+            .and_then(|channel| backend_of(channel.kind).or(channel.backend_in_use()))
+        {
             Some(Backend::Kafka) => {
                 status.annotate(GROUP_IN_USE, group_of(object));
                 has_joined.then(|| status.annotate(JOINED, "true"));
             }
-            // In an export, this says that the uid names no consumer group.
+            // In an exported manifest, this annotation shows that the uid is not the name of a
+            // consumer group.
             Some(local) if !is_trigger => status.annotate(settings::CHANNEL, local.to_string()),
             _ => {}
         }
         status.mark("OIDCIdentityCreated", without_oidc());
         status.inform(
             REACHABLE,
-            reachability(self.channel(object, pass).as_deref(), &subscriber_id(object)),
+            reachability(self.channel(object, context).as_deref(), &subscriber_id(object)),
         );
         status
     }
 
-    async fn clean_up(&self, deleted: &Object, pass: &ReconcileContext) -> Result<(), String> {
-        let Some(endpoint) = channel_of(deleted, pass) else { return Ok(()) };
+    async fn clean_up(&self, deleted: &Object, context: &ReconcileContext) -> Result<(), String> {
+        let Some(endpoint) = channel_of(deleted, context) else { return Ok(()) };
         match self.runtime.channel(&endpoint) {
             Some(channel) => {
                 let mut editor = channel.editor().await;
-                // An edit may have done it meanwhile, and have added a new one of its name.
-                let pending = pass.cluster.deleted(deleted.kind, Some(&deleted.key()));
-                if pending.iter().all(|it| it.metadata.uid != deleted.metadata.uid) {
+                // An edit of the channel's routing may have cleaned up meanwhile, and added a new
+                // subscriber with the same name.
+                let pending = context.cluster.deleted(deleted.kind, Some(&deleted.key()));
+                if pending.iter().all(|object| object.metadata.uid != deleted.metadata.uid) {
                     return Ok(());
                 }
                 editor.delete(&subscriber_spec(deleted)).await.map_err(|error| error.to_string())
@@ -84,7 +92,7 @@ impl Reconciler for Subscriber {
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
         let (channel, id) = (self.channel(object, cluster), subscriber_id(object));
-        // A channel that was opened anew has to be joined anew.
+        // A channel that was reopened has to be subscribed to again.
         channel.as_ref().is_some_and(|channel| !is_routed(channel, &id))
             || object.status.verdict(REACHABLE) != Some(&reachability(channel.as_deref(), &id))
     }
@@ -96,7 +104,7 @@ impl Subscriber {
         &self,
         object: &Object,
         plan: &SubscriptionPlan,
-        pass: &ReconcileContext,
+        context: &ReconcileContext,
     ) -> ConditionState {
         let runtime = &self.runtime;
         let endpoint = plan.channel.as_ref().map(|channel| channel.key());
@@ -104,7 +112,7 @@ impl Subscriber {
             endpoint.and_then(|key| Some((runtime.channel(&key)?, key)))
         else {
             if plan.parent.is_some() {
-                pass.retry();
+                context.retry();
             }
             return ConditionState::unknown(
                 "NotSubscribed",
@@ -112,8 +120,8 @@ impl Subscriber {
             );
         };
         let subscribed =
-            runtime.subscribe(object, plan, (&endpoint, &channel), &*pass.cluster).await;
-        pass.verdict(&subscribed, "NotSubscribed")
+            runtime.subscribe(object, plan, (&endpoint, &channel), &*context.cluster).await;
+        context.condition_or_retry(&subscribed, "NotSubscribed")
     }
 
     fn channel(&self, object: &Object, lookup: &dyn Lookup) -> Option<Arc<Channel>> {
@@ -125,7 +133,7 @@ fn trigger_status(
     trigger: &Object,
     plan: &SubscriptionPlan,
     [broker, subscribed]: [ConditionState; 2],
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) -> Status {
     let mut status = Status::default();
     status.mark("BrokerReady", broker);
@@ -144,7 +152,7 @@ fn trigger_status(
             || ConditionState::failed(missing, format!("Leat has no kind {:?}", reference.kind));
         reference
             .key(&trigger.metadata.namespace)
-            .map_or_else(unknown_kind, |key| pass.readiness(&key, missing))
+            .map_or_else(unknown_kind, |key| context.readiness(&key, missing))
     });
     status.mark("DependencyReady", dependency);
     status

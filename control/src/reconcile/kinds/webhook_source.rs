@@ -19,10 +19,10 @@ impl Reconciler for WebhookSource {
         &WEBHOOK_SOURCE
     }
 
-    async fn reconcile(&self, object: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let (runtime, mut webhook) = (&self.0.runtime, webhook_of(object, pass));
+    async fn reconcile(&self, object: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let (runtime, mut webhook) = (&self.0.runtime, webhook_of(object, context));
         let (mut status, outbox) =
-            self.0.connect(object, &object.spec::<WebhookSpec>().source, pass).await;
+            self.0.connect(object, &object.spec::<WebhookSpec>().source, context).await;
         status.mark("SecretResolved", ConditionState::of(&webhook.verifier, "SecretUnusable"));
         let is_open = matches!(webhook.verifier, Ok(None));
         status.inform(
@@ -35,7 +35,8 @@ impl Reconciler for WebhookSource {
         );
         status.set("address", json!({"url": runtime.settings.addresses.url_of(&object.key())}));
         if let Some(channel) = runtime.channel(&object.key()) {
-            // A sender tries again after a 503, and gives up after the 404 of a missing wrapper.
+            // The wrapper stays set and answers 503, after which a sender retries. Without a
+            // wrapper the answer would be 404, and the sender would give up.
             if outbox.is_none() {
                 webhook.verifier = Err("its outbox is not ready".into());
             }

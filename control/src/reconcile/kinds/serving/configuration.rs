@@ -21,32 +21,33 @@ impl Reconciler for Configuration {
         &CONFIGURATION
     }
 
-    async fn reconcile(&self, configuration: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, configuration: &Arc<Object>, context: &ReconcileContext) -> Status {
         let name = revision_name(configuration, configuration.metadata.generation.unwrap_or(1));
         let key = Key::new(&REVISION, &configuration.metadata.namespace, &name);
         let mut status = Status::default();
-        let (created, verdict) = match create(configuration, &key, pass).await {
-            Ok(()) => (&*name, pass.readiness(&key, "RevisionFailed")),
+        let (created, state) = match create(configuration, &key, context).await {
+            Ok(()) => (&*name, context.readiness(&key, "RevisionFailed")),
             Err(refusal) => (configuration.status.text("latestCreatedRevisionName"), refusal),
         };
-        let is_failure = verdict.status == Truth::False && created == name;
-        let reason = if is_failure { "RevisionFailed".into() } else { verdict.reason };
-        status.mark("Ready", ConditionState { reason, ..verdict });
+        let is_failure = state.status == Truth::False && created == name;
+        let reason = if is_failure { "RevisionFailed".into() } else { state.reason };
+        status.mark("Ready", ConditionState { reason, ..state });
 
-        let mut revisions = revisions_of(configuration, pass);
+        let mut revisions = revisions_of(configuration, context);
         let ready = latest_ready(configuration, &revisions, created).to_owned();
         for (field, name) in [("latestCreatedRevisionName", created), (LATEST_READY, &ready)] {
             status.fields.extend((!name.is_empty()).then(|| (field.to_owned(), name.into())));
         }
-        // A Route may still be acting on the status that this one replaces.
+        // The previous latest ready Revision is kept too, since a Route may still be acting on the
+        // old status.
         let in_use = [created, &ready, configuration.status.text(LATEST_READY)];
         revisions.retain(|revision| !in_use.contains(&revision.metadata.name.as_str()));
-        let (old, more_later) = collectable(configuration, revisions, pass, Timestamp::now());
+        let (old, more_later) = collectable(configuration, revisions, context, Timestamp::now());
         for revision in old {
-            let _ = pass.cluster.delete(revision).await.inspect_err(|_| pass.retry());
+            let _ = context.cluster.delete(revision).await.inspect_err(|_| context.retry());
         }
         if more_later || in_use[1] != in_use[2] {
-            pass.retry();
+            context.retry();
         }
         status
     }
@@ -55,16 +56,16 @@ impl Reconciler for Configuration {
 async fn create(
     configuration: &Arc<Object>,
     key: &Key,
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) -> Result<(), ConditionState> {
     let wanted = new_revision(configuration, &key.name);
     let has_all = |present: &Object| {
-        let (own, wanted) = (&present.metadata.annotations, &wanted.metadata.annotations);
-        let scaling = own.keys().filter(|name| name.starts_with(AUTOSCALING));
+        let (actual, wanted) = (&present.metadata.annotations, &wanted.metadata.annotations);
+        let scaling = actual.keys().filter(|name| name.starts_with(AUTOSCALING));
         configuration.text("spec.template.metadata.name").is_empty()
-            || wanted.keys().chain(scaling).all(|name| own.get(name) == wanted.get(name))
+            || wanted.keys().chain(scaling).all(|name| actual.get(name) == wanted.get(name))
     };
-    match pass.get(key) {
+    match context.get(key) {
         Some(present)
             if present.is_owned_by(configuration)
                 && present.content == wanted.content
@@ -77,8 +78,8 @@ async fn create(
             format!("{key} exists, and is another one; choose a new name"),
         )),
         None => {
-            let created = pass.verdict(
-                &pass.cluster.create(configuration.clone(), wanted).await,
+            let created = context.condition_or_retry(
+                &context.cluster.create(configuration.clone(), wanted).await,
                 "RevisionFailed",
             );
             if created.is_true() { Ok(()) } else { Err(created) }
@@ -86,7 +87,8 @@ async fn create(
     }
 }
 
-/// Until the newest is ready, the last one stays.
+/// Returns the name of the latest ready Revision. The previous one keeps that role until the newest
+/// is ready.
 fn latest_ready<'a>(
     configuration: &Object,
     oldest_first: &'a [Arc<Object>],

@@ -16,16 +16,18 @@ impl Reconciler for ContainerSource {
         &CONTAINER_SOURCE
     }
 
-    async fn reconcile(&self, source: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, source: &Arc<Object>, context: &ReconcileContext) -> Status {
         let mut status = Status::default();
         for (condition, part) in ["SinkBindingReady", "ReceiveAdapterReady"]
             .into_iter()
-            .zip(make_parts(source, pass).await)
+            .zip(make_parts(source, context).await)
         {
             status.mark(condition, part.ready);
         }
-        if let Ok(address) =
-            self.0.resolver(pass).resolve(&source.spec::<ContainerSourceSpec>().source.sink, source)
+        if let Ok(address) = self
+            .0
+            .resolver(context)
+            .resolve(&source.spec::<ContainerSourceSpec>().source.sink, source)
         {
             status.set("sinkUri", address.shown());
         }

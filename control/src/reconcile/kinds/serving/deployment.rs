@@ -20,21 +20,21 @@ impl Reconciler for Deployment {
         &DEPLOYMENT
     }
 
-    async fn reconcile(&self, deployment: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, deployment: &Arc<Object>, context: &ReconcileContext) -> Status {
         let (serving, label) = (&self.0.serving, deployment.key().to_string());
-        let refusal = match self.0.plan(pass, |planner| planner.deployment(deployment)) {
+        let refusal = match self.0.plan(context, |planner| planner.deployment(deployment)) {
             Some(Ok(spec)) => {
                 serving.run(&label, spec);
                 None
             }
-            // If it runs, it goes on as it was.
+            // A Deployment that is already running goes on with its last good spec.
             Some(Err(why)) => Some(ConditionState::failed("CreateContainerConfigError", why)),
             None => {
                 self.stop(deployment);
                 Some(ConditionState::failed("NotSelected", NOT_SELECTED))
             }
         };
-        self.open(deployment, pass);
+        self.open(deployment, context);
         let report = serving.workload(&label).map(|workload| workload.report()).unwrap_or_default();
         let (spec, ready): (DeploymentSpec, _) = (deployment.spec(), pods::ready_count(&report));
         let mut status = Status::default();
@@ -53,7 +53,7 @@ impl Reconciler for Deployment {
             spec.pod_labels(),
             deployment.get("spec.template.spec"),
             &report,
-            pass,
+            context,
         )
         .await;
         status
@@ -65,28 +65,28 @@ impl Reconciler for Deployment {
     }
 
     fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
-        self.0.workload_has_news(object)
+        self.0.workload_changed(object)
     }
 
-    fn news(&self) -> Option<watch::Receiver<()>> {
+    fn stale_signal(&self) -> Option<watch::Receiver<()>> {
         Some(self.0.serving.news())
     }
 }
 
 impl Deployment {
-    /// The entrances follow the Services even while the template cannot run, so that a port never
-    /// goes on leading to its earlier target.
-    fn open(&self, deployment: &Object, pass: &ReconcileContext) {
+    /// Routes the Services' ports to the workload. This is done even while the template cannot run,
+    /// so that a port never goes on leading to its earlier target.
+    fn open(&self, deployment: &Object, context: &ReconcileContext) {
         let label = deployment.key().to_string();
         let Some(workload) = self.0.serving.workload(&label) else { return };
-        let served = served_ports(deployment, self.0.resolver(pass)).unwrap_or_default();
-        let entrances = served.into_iter().map(|own| Entrance {
-            name: own.entrance,
+        let served = served_ports(deployment, self.0.resolver(context)).unwrap_or_default();
+        let entrances = served.into_iter().map(|served| Entrance {
+            name: served.entrance,
             host: None,
             is_tag: false,
             split: Arc::new(Split {
                 shares: vec![(workload.clone(), 100)],
-                port: Some(own.target),
+                port: Some(served.target),
             }),
         });
         self.0.serving.set_route(&label, entrances.collect());
@@ -111,11 +111,11 @@ fn availability(report: &Report, wanted: usize) -> ConditionState {
 }
 
 fn progress(report: &Report) -> ConditionState {
-    let failing = report.instances.iter().find(|own| own.phase == Phase::BackingOff);
-    failing.map_or(ConditionState::TRUE, |own| {
+    let failing = report.instances.iter().find(|instance| instance.phase == Phase::BackingOff);
+    failing.map_or(ConditionState::TRUE, |instance| {
         ConditionState::failed(
             "CrashLoopBackOff",
-            format!("{} has ended; see `leat logs`", own.name),
+            format!("{} has ended; see `leat logs`", instance.name),
         )
     })
 }

@@ -16,7 +16,7 @@ pub(super) async fn show(
     labels: BTreeMap<String, String>,
     spec: Option<&Value>,
     report: &Report,
-    pass: &ReconcileContext,
+    context: &ReconcileContext,
 ) {
     let container = spec.map_or(&Value::Null, |spec| &spec["containers"][0]);
     let (name, image) = (
@@ -52,8 +52,8 @@ pub(super) async fn show(
         pod
     };
     let pods = report.instances.iter().map(pod).collect();
-    if pass.cluster.set_pods(owner.clone(), pods).await.is_err() {
-        pass.retry();
+    if context.cluster.set_pods(owner.clone(), pods).await.is_err() {
+        context.retry();
     }
 }
 
@@ -61,7 +61,7 @@ pub(super) fn ready_count(report: &Report) -> usize {
     report.instances.iter().filter(|instance| instance.phase == Phase::Ready).count()
 }
 
-/// Says, if it is so, that the server's limit holds instances back.
+/// Returns a condition that is false while `--max-instances` keeps instances from starting.
 pub(super) fn within_limit(report: &Report) -> ConditionState {
     if !report.is_capped {
         return ConditionState::TRUE;

@@ -24,9 +24,9 @@ impl Reconciler for Revision {
         &REVISION
     }
 
-    async fn reconcile(&self, revision: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, revision: &Arc<Object>, context: &ReconcileContext) -> Status {
         let (runtime, label, routing) =
-            (&self.0, revision.key().to_string(), routing_of(revision, pass));
+            (&self.0, revision.key().to_string(), routing_of(revision, context));
         let mut status = Status::default();
         if let Some(url) = runtime
             .settings
@@ -44,8 +44,8 @@ impl Reconciler for Revision {
                 .for_each(|condition| status.mark(condition, elsewhere.clone()));
             return status;
         }
-        let planned = runtime.plan(pass, |planner| planner.revision(revision, &routing));
-        // One that runs goes on with what it had.
+        let planned = runtime.plan(context, |planner| planner.revision(revision, &routing));
+        // If planning fails, a Revision that is already running goes on with its last good spec.
         let workload = match &planned {
             Ok(spec) => Some(runtime.serving.run(&label, spec.clone())),
             Err(_) => runtime.serving.workload(&label),
@@ -58,7 +58,7 @@ impl Reconciler for Revision {
                     .mark(HEALTHY, ConditionState::unknown("Deploying", "it has not been started"));
             }
             planned => {
-                judge(
+                set_health_conditions(
                     &mut status,
                     revision,
                     &report,
@@ -75,8 +75,8 @@ impl Reconciler for Revision {
         labels.remove(marks::ROUTING_STATE);
         labels.insert(marks::REVISION.into(), revision.metadata.name.clone());
         tokio::join!(
-            pods::show(revision, labels, revision.get("spec"), &report, pass),
-            mark_routing(revision, &routing, pass)
+            pods::show(revision, labels, revision.get("spec"), &report, context),
+            mark_routing(revision, &routing, context)
         );
         status
     }
@@ -87,10 +87,10 @@ impl Reconciler for Revision {
     }
 
     fn is_stale(&self, object: &Object, _: &dyn Cluster) -> bool {
-        self.0.workload_has_news(object)
+        self.0.workload_changed(object)
     }
 
-    fn news(&self) -> Option<watch::Receiver<()>> {
+    fn stale_signal(&self) -> Option<watch::Receiver<()>> {
         Some(self.0.serving.news())
     }
 }
@@ -99,11 +99,16 @@ fn has_been_ready(revision: &Object, report: &Report) -> bool {
     report.has_passed_trial || revision.status.annotation(HAS_BEEN_READY).is_some()
 }
 
-fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: bool) {
+fn set_health_conditions(
+    status: &mut Status,
+    revision: &Object,
+    report: &Report,
+    is_on_trial: bool,
+) {
     let has_been_ready = has_been_ready(revision, report);
     for condition in [RESOURCES, HEALTHY] {
         let earlier = revision.status.verdict(condition).filter(|_| !is_on_trial);
-        let verdict = match earlier {
+        let state = match earlier {
             _ if has_been_ready => ConditionState::TRUE,
             Some(earlier) => earlier.clone(),
             None if report.is_capped => {
@@ -111,7 +116,7 @@ fn judge(status: &mut Status, revision: &Object, report: &Report, is_on_trial: b
             }
             None => ConditionState::unknown("Deploying", "it is starting"),
         };
-        status.mark(condition, verdict);
+        status.mark(condition, state);
     }
     if let Some(trouble) = &report.trouble {
         let is_the_program = trouble.reason.starts_with("ExitCode")
@@ -150,8 +155,8 @@ fn describe(status: &mut Status, revision: &Object, report: &Report) {
     status.set("containerStatuses", containers);
 }
 
-/// The label and annotations with which Knative says whether a Revision is in use.
-async fn mark_routing(revision: &Arc<Object>, routing: &Routing, pass: &ReconcileContext) {
+/// Sets the label and annotations with which Knative says whether a Revision is in use.
+async fn mark_routing(revision: &Arc<Object>, routing: &Routing, context: &ReconcileContext) {
     let state = match (routing.routes.is_empty(), routing.is_pending) {
         (false, _) => "active",
         (true, true) => "pending",
@@ -165,12 +170,12 @@ async fn mark_routing(revision: &Arc<Object>, routing: &Routing, pass: &Reconcil
     let mut annotations = vec![(marks::ROUTES, routes)];
     annotations
         .extend(has_changed.then(|| (marks::ROUTING_STATE_MODIFIED, store::now().to_string())));
-    if pass
+    if context
         .cluster
         .set_marks(revision.clone(), vec![(marks::ROUTING_STATE, state.to_owned())], annotations)
         .await
         .is_err()
     {
-        pass.retry();
+        context.retry();
     }
 }

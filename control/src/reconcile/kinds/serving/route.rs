@@ -23,11 +23,12 @@ impl Reconciler for Route {
         &ROUTE
     }
 
-    async fn reconcile(&self, route: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let tally =
-            |key: &Key| self.0.serving.workload(&key.to_string()).map_or((0, 0), |own| own.tally());
-        let plan = RoutePlan::of(route, pass, &tally, Timestamp::now());
-        self.open(route, &plan.targets, pass);
+    async fn reconcile(&self, route: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let tally = |key: &Key| {
+            self.0.serving.workload(&key.to_string()).map_or((0, 0), |workload| workload.tally())
+        };
+        let plan = RoutePlan::of(route, context, &tally, Timestamp::now());
+        self.open(route, &plan.targets, context);
 
         let mut status = Status::default();
         let rolling = ConditionState::unknown(
@@ -45,7 +46,7 @@ impl Reconciler for Route {
             .mark("CertificateProvisioned", ConditionState::new(Truth::True, "TLSNotEnabled", ""));
         let failures: Vec<_> = plan.failed.iter().map(|(_, why)| why.as_str()).collect();
         let rollback =
-            plan.following.iter().map(|own| &own.rolled_back).find(|why| !why.is_empty());
+            plan.following.iter().map(|rollout| &rollout.rolled_back).find(|why| !why.is_empty());
         status.inform(
             TARGETS_HEALTHY,
             failures.first().map_or(ConditionState::TRUE, |_| {
@@ -58,8 +59,9 @@ impl Reconciler for Route {
         );
 
         let shown = |targets: Vec<TrafficTarget>| -> Vec<_> {
-            let url =
-                |tag: &str| if tag.is_empty() { String::new() } else { self.url(route, tag, pass) };
+            let url = |tag: &str| {
+                if tag.is_empty() { String::new() } else { self.url(route, tag, context) }
+            };
             targets
                 .into_iter()
                 .map(|target| TrafficTarget { url: url(&target.tag), ..target })
@@ -75,7 +77,7 @@ impl Reconciler for Route {
         for (field, list, is_shown) in lists {
             status.fields.extend((is_shown && list != json!([])).then(|| (field.to_owned(), list)));
         }
-        status.set("url", self.url(route, "", pass));
+        status.set("url", self.url(route, "", context));
         status.set("address", json!({"url": cluster_url(route, "")}));
         status
     }
@@ -85,16 +87,17 @@ impl Reconciler for Route {
         Ok(())
     }
 
-    /// A rollout moves with the time and with the errors.
+    /// A Route with a rollout in progress is always stale, since the rollout depends on time and on
+    /// error counts.
     fn is_stale(&self, route: &Object, _: &dyn Cluster) -> bool {
-        following_of(route)
-            .iter()
-            .any(|own| !own.previous_revision_name.is_empty() && own.rolled_back.is_empty())
+        following_of(route).iter().any(|rollout| {
+            !rollout.previous_revision_name.is_empty() && rollout.rolled_back.is_empty()
+        })
     }
 }
 
 impl Route {
-    fn open(&self, route: &Object, targets: &[TrafficTarget], pass: &ReconcileContext) {
+    fn open(&self, route: &Object, targets: &[TrafficTarget], context: &ReconcileContext) {
         let (serving, key) = (&self.0.serving, route.key());
         let workload = |target: &TrafficTarget| {
             serving
@@ -102,7 +105,7 @@ impl Route {
         };
         let entrance = |tag: &str, shares: Vec<_>| Entrance {
             name: entrance_name(&key, tag),
-            host: public_url(route, tag, self.0.resolver(pass))
+            host: public_url(route, tag, self.0.resolver(context))
                 .and_then(|url| url.host_str().map(str::to_owned)),
             is_tag: !tag.is_empty(),
             split: Arc::new(Split { shares, port: None }),
@@ -118,13 +121,13 @@ impl Route {
         serving.set_route(&key.to_string(), tags.chain([main]).collect());
     }
 
-    fn url(&self, route: &Object, tag: &str, pass: &ReconcileContext) -> String {
+    fn url(&self, route: &Object, tag: &str, context: &ReconcileContext) -> String {
         let elsewhere = self
             .0
             .settings
             .addresses
             .overridden(&route.metadata.namespace, route.label(marks::SERVICE));
-        let url = elsewhere.cloned().or_else(|| public_url(route, tag, self.0.resolver(pass)));
+        let url = elsewhere.cloned().or_else(|| public_url(route, tag, self.0.resolver(context)));
         let shown = |url| {
             Address::External { url, ca_certs: None }.shown().trim_end_matches('/').to_owned()
         };

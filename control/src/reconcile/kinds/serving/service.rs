@@ -1,4 +1,5 @@
-//! A Service makes a Configuration and a Route, and speaks for both. It never acts on their failures.
+//! A Service creates a Configuration and a Route, and reports the state of both. It never acts on
+//! their failures.
 
 use std::sync::Arc;
 
@@ -22,15 +23,15 @@ impl Reconciler for Service {
         &KNATIVE_SERVICE
     }
 
-    async fn reconcile(&self, service: &Arc<Object>, pass: &ReconcileContext) -> Status {
-        let made = pass.cluster.set_children(service.clone(), children_of(service)).await;
-        let made = pass.verdict(
+    async fn reconcile(&self, service: &Arc<Object>, context: &ReconcileContext) -> Status {
+        let made = context.cluster.set_children(service.clone(), children_of(service)).await;
+        let made = context.condition_or_retry(
             &made,
             if matches!(made, Err(StoreError::Refused(_))) { "NotOwned" } else { "CannotCreate" },
         );
         let [configuration, route] = [&CONFIGURATION, &ROUTE].map(|kind| {
             let key = Key::new(kind, &service.metadata.namespace, &service.metadata.name);
-            pass.get(&key).filter(|child| child.is_owned_by(service))
+            context.get(&key).filter(|child| child.is_owned_by(service))
         });
         let mut status = Status::default();
         for (condition, child) in [("ConfigurationsReady", &configuration), (ROUTES_READY, &route)]
@@ -49,14 +50,15 @@ impl Reconciler for Service {
         let latest = status.text("latestReadyRevisionName");
         let is_behind = following_of(&route)
             .iter()
-            .any(|own| own.is_of_latest() && own.revision_name != latest);
+            .any(|rollout| rollout.is_of_latest() && rollout.revision_name != latest);
         match route.status.verdict(ROLLOUT_HEALTHY) {
             _ if !status.verdict(ROUTES_READY).is_some_and(ConditionState::is_true) => {}
             _ if is_behind => status.mark(
                 ROUTES_READY,
                 ConditionState::unknown("TrafficNotMigrated", "traffic is yet to move"),
             ),
-            // Whoever waits for a deploy must not take this for success.
+            // A rollback makes the Service not Ready, so that whoever waits for a deploy does not
+            // take it for success.
             Some(rollback) if !rollback.is_true() => status.mark(ROUTES_READY, rollback.clone()),
             _ => {}
         }

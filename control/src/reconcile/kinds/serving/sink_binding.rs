@@ -1,4 +1,5 @@
-//! A SinkBinding only reports. Its subjects look it up when they are planned.
+//! A SinkBinding's reconciler only reports status. The binding takes effect when its subjects are
+//! planned, since they look it up.
 
 use std::sync::Arc;
 
@@ -19,14 +20,16 @@ impl Reconciler for SinkBinding {
         &SINK_BINDING
     }
 
-    async fn reconcile(&self, binding: &Arc<Object>, pass: &ReconcileContext) -> Status {
+    async fn reconcile(&self, binding: &Arc<Object>, context: &ReconcileContext) -> Status {
         let SinkBindingSpec { subject, source } = binding.spec();
-        let mut status = sink_status(&self.0.resolver(pass).resolve(&source.sink, binding));
-        let candidates =
-            subject.type_name.find().map(|kind| pass.list(kind, Some(&binding.metadata.namespace)));
-        // A selector may well match nothing yet.
+        let mut status = sink_status(&self.0.resolver(context).resolve(&source.sink, binding));
+        let candidates = subject
+            .type_name
+            .find()
+            .map(|kind| context.list(kind, Some(&binding.metadata.namespace)));
+        // It is not an error if a selector matches nothing yet.
         let is_there = subject.selector.is_some()
-            || candidates.iter().flatten().any(|own| subject.selects(own));
+            || candidates.iter().flatten().any(|candidate| subject.selects(candidate));
         let missing = ConditionState::failed(
             "SubjectMissing",
             format!("{} {} does not exist", subject.type_name.kind, subject.name),
