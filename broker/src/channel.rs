@@ -280,7 +280,10 @@ impl Channel {
 
     /// Whether the subscriber has settled every event that has matched it so far.
     pub async fn is_drained(&self, id: &SubscriberId) -> Result<bool, LogError> {
-        self.has_nothing_left(id, PartitionDispatcher::unsettled).await
+        let Some(subscription) = self.subscription(id) else { return Ok(false) };
+        // Checked on both sides, since a partition may move to or from this process meanwhile.
+        let is_done_here = || self.has_nothing_left(id, PartitionDispatcher::unsettled);
+        Ok(is_done_here().await? && subscription.others_are_done().await? && is_done_here().await?)
     }
 
     async fn has_nothing_left(

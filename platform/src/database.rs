@@ -133,6 +133,14 @@ impl Database {
 
 fn open(path: &Path) -> io::Result<sled::Db> {
     crate::files::create_private_dir(path)?;
+    // sled writes a snapshot under this suffix each time it opens. After a crash at that moment it
+    // takes the unfinished file for its newest snapshot, and refuses to open ever again.
+    for entry in fs::read_dir(path)? {
+        let file = entry?.path();
+        if file.extension().is_some_and(|suffix| suffix == "generating") {
+            fs::remove_file(file)?;
+        }
+    }
     let config = sled::Config::new().path(path).cache_capacity(CACHE_BYTES).flush_every_ms(None);
     let started = Instant::now();
     let sled = loop {
@@ -189,6 +197,16 @@ mod tests {
             });
         }
         assert!(noticed > 0);
+    }
+
+    #[test]
+    fn a_snapshot_that_a_crash_left_unfinished_is_ignored() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut batch = Batch::default();
+        batch.insert("key", "value");
+        Database::new(dir.path().into()).commit(batch).unwrap();
+        fs::write(dir.path().join("snap.0000000000001000.generating"), "").unwrap();
+        assert_eq!(Database::new(dir.path().into()).get(b"key").unwrap().unwrap(), b"value");
     }
 
     #[test]

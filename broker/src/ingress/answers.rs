@@ -4,7 +4,7 @@ use axum::http::StatusCode;
 use leat_platform::metrics::{Counter, Histogram};
 
 /// Every status that ingress gives.
-const STATUSES: [u16; 11] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 503];
+const STATUSES: [u16; 12] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 501, 503];
 
 /// Metrics of the responses that ingress has given. They are not labelled by address, since a
 /// client can make up any number of addresses.

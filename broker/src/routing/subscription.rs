@@ -1,7 +1,7 @@
 //! Adds and removes a subscriber's cursors as the log assigns and revokes its partitions.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use leat_channel::{LogError, Ownership, SubscriberSpec};
@@ -12,6 +12,9 @@ use parking_lot::Mutex;
 use super::Router;
 use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
 use crate::SubscribeError;
+
+/// Longer than a shared log takes to notice that a process has died, and to move its partitions.
+const LONGEST_SESSION: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(crate) struct Subscription {
@@ -25,7 +28,8 @@ pub(crate) struct Subscription {
     /// Whether the subscriber is still subscribed. The lock is held while cursors are added,
     /// removed or saved.
     is_present: tokio::sync::Mutex<bool>,
-    is_assigned: AtomicBool,
+    /// When the log last completed its assignment, unless it is rebalancing now.
+    assigned_at: Mutex<Option<Instant>>,
 }
 
 impl Subscription {
@@ -45,7 +49,7 @@ impl Subscription {
             router,
             wanted_filters: Mutex::new(wanted_filters),
             is_present: true.into(),
-            is_assigned: false.into(),
+            assigned_at: Mutex::default(),
         });
         subscription.router.successions.note(&subscription);
         subscription.router.subscriptions.lock().insert(who.id.clone(), subscription.clone());
@@ -66,7 +70,33 @@ impl Subscription {
     /// Whether the log has assigned the subscriber all the partitions that it is to have. Until
     /// then, it may still be given one with a backlog.
     pub fn is_assigned(&self) -> bool {
-        self.is_assigned.load(Ordering::SeqCst)
+        self.assigned_at.lock().is_some()
+    }
+
+    /// Whether the partitions that other processes hold have nothing left for this one to take over.
+    ///
+    /// A process that has died keeps its partitions until its session ends. One that holds them for
+    /// longer than that is alive, and delivers their backlog itself.
+    pub async fn others_are_done(&self) -> Result<bool, LogError> {
+        let (log, id) = (&self.router.log, self.subscriber.id());
+        let is_stable = self.assigned_at.lock().is_some_and(|at| at.elapsed() > LONGEST_SESSION);
+        if !log.is_shared() || is_stable {
+            return Ok(true);
+        }
+        let (mut last, readers) =
+            (self.wanted_filters.lock().latest.clone(), self.router.readers());
+        if *last.filter != Filter::NOTHING {
+            last.at = log.ends().await?.into();
+        }
+        let is_held_here = |partition| {
+            readers
+                .iter()
+                .any(|reader| reader.partition == partition && reader.snapshot(id).is_some())
+        };
+        let mut states = log.subscriber_states(id).await?.into_iter();
+        Ok(states.all(|(partition, state)| {
+            is_held_here(partition) || state.floor() >= last.offset_in(partition)
+        }))
     }
 
     pub fn filter(&self) -> Arc<Filter> {
@@ -146,8 +176,8 @@ impl Subscription {
                     let _ = last.send(checkpoint);
                 }
             }
-            Ownership::Complete => self.is_assigned.store(true, Ordering::SeqCst),
-            Ownership::Incomplete => self.is_assigned.store(false, Ordering::SeqCst),
+            Ownership::Complete => *self.assigned_at.lock() = Some(Instant::now()),
+            Ownership::Incomplete => *self.assigned_at.lock() = None,
         }
     }
 }
