@@ -48,7 +48,7 @@ pub enum SubscribeError {
 
 #[derive(Debug)]
 pub struct Channel {
-    pub intake: IngressStats,
+    pub ingress_stats: IngressStats,
     pub(crate) log: Arc<dyn Log>,
     options: ChannelOptions,
     admits_producers: AtomicBool,
@@ -80,7 +80,7 @@ impl Channel {
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
             router: Arc::new(Router::new(log.clone(), options.label.clone())),
-            intake: IngressStats::new(),
+            ingress_stats: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
             ingress_policy: Mutex::new(IngressPolicy {
                 guard: options.guard.clone(),
@@ -184,9 +184,11 @@ impl Channel {
         let (count, now) = (events.len(), now.as_millisecond());
         let dropped = match gate.dedup.clone() {
             None => self.log.append(events, origin).await.map(|()| 0),
-            Some(dedup) => dedup.append(events, origin, arrival != Arrival::Consequence).await,
+            Some(dedup) => {
+                dedup.append(events, origin, arrival != Arrival::ReplyOrDeadLetter).await
+            }
         };
-        self.intake.note(count, origin, now, &dropped);
+        self.ingress_stats.note(count, origin, now, &dropped);
         dropped.map(drop)
     }
 

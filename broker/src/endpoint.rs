@@ -98,7 +98,7 @@ impl LocalTarget {
             ));
         }
         let arrival =
-            if request.is_for_subscriber { Arrival::Forwarded } else { Arrival::Consequence };
+            if request.is_for_subscriber { Arrival::Forwarded } else { Arrival::ReplyOrDeadLetter };
         let event = match &endpoint {
             Endpoint::Channel(channel) => count_entry(event.clone(), channel.is_broker()),
             Endpoint::Printer(_) | Endpoint::Broken(_) => Ok(event.clone()),

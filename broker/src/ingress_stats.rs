@@ -13,7 +13,7 @@ pub enum Arrival {
     Forwarded,
     /// The event is a reply or a dead letter, which may well have the same id as the event that
     /// caused it.
-    Consequence,
+    ReplyOrDeadLetter,
 }
 
 impl Arrival {

@@ -6,7 +6,7 @@ use leat_channel::{Log, LogError};
 use leat_dispatcher::Target;
 
 use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
-use crate::ingress::Answers;
+use crate::ingress::ResponseMetrics;
 use crate::{Channel, ChannelOptions, Printer};
 
 /// How long the deliveries under way may take to finish when a single channel is closed.
@@ -16,7 +16,7 @@ const CLOSING_GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default)]
 pub struct DataPlane {
     endpoints: Arc<Endpoints>,
-    pub answers: Arc<Answers>,
+    pub answers: Arc<ResponseMetrics>,
 }
 
 impl DataPlane {

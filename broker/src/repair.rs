@@ -59,7 +59,7 @@ impl Repair {
             self.passed.add(letters.seen - seen);
             Ok(page.map(|page| (page, letters)))
         });
-        let send = |(number, DeadLetter { event, burial: failed_delivery }): (u64, DeadLetter)| async move {
+        let send = |(number, DeadLetter { event, failed_delivery }): (u64, DeadLetter)| async move {
             let outcome = match (failed_delivery.lacks_data, failed_delivery.attempts) {
                 (true, _) => Err(Failure::plain(
                     "",

@@ -10,7 +10,7 @@ use crate::{Failure, Position, SubscriberId};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DeadLetter {
     pub event: Event,
-    pub burial: FailedDelivery,
+    pub failed_delivery: FailedDelivery,
 }
 
 /// Says which subscriber's delivery of which record was given up, and why.
@@ -34,9 +34,12 @@ pub struct FailedDelivery {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Fate {
-    pub fate: FateKind,
-    pub closed_at: Timestamp,
-    pub burial: FailedDelivery,
+    #[serde(rename = "fate")]
+    pub kind: FateKind,
+    #[serde(rename = "closedAt")]
+    pub recorded_at: Timestamp,
+    #[serde(rename = "burial")]
+    pub failed_delivery: FailedDelivery,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,22 +54,22 @@ pub enum FateKind {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum FateLookup {
     /// The delivery was never given up.
-    Nothing,
-    Closed(Fate),
+    NeverFailed,
+    Found(Fate),
     /// The log does not keep every fate from that far back, so it cannot tell.
     Forgotten,
 }
 
 impl Fate {
-    pub fn new(fate: FateKind, delivery: FailedDelivery) -> Self {
-        Self { fate, closed_at: Timestamp::now(), burial: delivery }
+    pub fn new(kind: FateKind, delivery: FailedDelivery) -> Self {
+        Self { kind, recorded_at: Timestamp::now(), failed_delivery: delivery }
     }
 }
 
 impl DeadLetter {
     /// The stored form: the [`FailedDelivery`] as one line of JSON, then the stored event.
     pub(crate) fn to_stored(&self) -> Vec<u8> {
-        let mut stored = serde_json::json!(self.burial).to_string().into_bytes();
+        let mut stored = serde_json::json!(self.failed_delivery).to_string().into_bytes();
         stored.push(b'\n');
         self.event.write_stored(&mut stored);
         stored
@@ -75,6 +78,28 @@ impl DeadLetter {
     pub(crate) fn from_stored(stored: &[u8]) -> Option<Self> {
         let mut parts = stored.splitn(2, |&byte| byte == b'\n');
         let delivery = serde_json::from_slice(parts.next()?).ok()?;
-        Some(Self { event: Event::from_stored(parts.next()?)?, burial: delivery })
+        Some(Self { event: Event::from_stored(parts.next()?)?, failed_delivery: delivery })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stored_names_of_a_fate_stay_as_they_are() {
+        let stored = serde_json::json!({
+            "fate": "sentToSink",
+            "closedAt": "2030-01-31T12:00:02Z",
+            "burial": {
+                "subscriber": "trigger/t",
+                "position": {"partition": 0, "offset": 7},
+                "storedAt": "2030-01-31T12:00:00Z",
+                "buriedAt": "2030-01-31T12:00:01Z",
+                "attempts": 4,
+                "failure": crate::tests::parked(0).failure,
+            },
+        });
+        assert_eq!(serde_json::json!(Fate::deserialize(&stored).unwrap()), stored);
     }
 }

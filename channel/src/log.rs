@@ -33,7 +33,7 @@ pub struct SubscriberSpec {
     /// The [filter history](Log::save_filter_history) that a new subscriber starts with. It is
     /// stored with the start position, since the subscriber cannot save one before it is given a
     /// partition.
-    pub rules: Option<String>,
+    pub filter_history: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
@@ -49,7 +49,7 @@ pub enum Start {
 
 impl SubscriberSpec {
     pub fn in_group(id: &str, group: String) -> Self {
-        Self { id: id.into(), group, start: Start::End, rules: None }
+        Self { id: id.into(), group, start: Start::End, filter_history: None }
     }
 }
 

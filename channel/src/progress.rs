@@ -33,7 +33,7 @@ pub struct ResumeState {
     /// The most deliveries that can be parked or in flight at once.
     pub parked_limit: usize,
     /// What was last given to [`Log::save_filter_history`](crate::Log::save_filter_history).
-    pub rules: Option<String>,
+    pub filter_history: Option<String>,
 }
 
 /// A failed delivery that waits for its next step.

@@ -20,7 +20,7 @@ impl SubscriberState {
             progress: self.progress.clone(),
             parked: self.parked.clone().into_iter().collect(),
             parked_limit,
-            rules: self.filter_history.clone(),
+            filter_history: self.filter_history.clone(),
         }
     }
 

@@ -14,7 +14,7 @@ pub(crate) fn without_passwords(object: &Object) -> Object {
     let mut shown = object.clone();
     shown.content.values_mut().chain(shown.status.fields.values_mut()).for_each(mask_all);
     for condition in &mut shown.status.conditions {
-        condition.verdict.message = masked(&condition.verdict.message);
+        condition.state.message = masked(&condition.state.message);
     }
     for (name, text) in &mut shown.metadata.annotations {
         let copy = (name == LAST_APPLIED).then(|| serde_json::from_str(text).ok()).flatten();

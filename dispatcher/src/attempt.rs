@@ -137,7 +137,7 @@ impl Deliverer {
             let Some(outcome) = outcome.filter(counts) else { continue };
             drop(slot);
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
-                self.subscriber.meters.attempt_time.observe(started.elapsed());
+                self.subscriber.metrics.attempt_time.observe(started.elapsed());
             }
             let is_held =
                 permit.is_some_and(|permit| permit.holds(&outcome, policy.retry_after_max));

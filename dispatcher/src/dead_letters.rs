@@ -86,7 +86,7 @@ impl Deliverer {
         };
         match &outcome {
             Outcome::Accepted(_) => {
-                self.subscriber.meters.sent_to_dead_letter_sink.add(1);
+                self.subscriber.metrics.sent_to_dead_letter_sink.add(1);
                 self.subscriber.note_dead_letter(&record.event, parked, sink.address());
                 // The fate serves only the trace, so a failure to record it is not retried. That
                 // would hold back dead letters that the sink can take.
@@ -121,10 +121,10 @@ impl Deliverer {
         let Err(error) = self
             .subscriber
             .log
-            .dead_letter(DeadLetter { event: record.event.clone(), burial: failed_delivery })
+            .dead_letter(DeadLetter { event: record.event.clone(), failed_delivery })
             .await
         else {
-            self.subscriber.meters.buried.add(1);
+            self.subscriber.metrics.dead_lettered.add(1);
             self.subscriber.note_dead_letter(&record.event, parked, "the built-in queue");
             return Next::Settle;
         };

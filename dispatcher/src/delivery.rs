@@ -152,7 +152,7 @@ impl Deliverer {
         parked: Option<&Parked>,
     ) -> Option<Next> {
         let (attempt, metrics) =
-            (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.meters);
+            (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.metrics);
         if parked.is_some() && !matches!(attempt, Err(AttemptError::Reordered)) {
             metrics.retries.add(1);
         }

@@ -10,7 +10,7 @@ pub struct SubscriberMetrics {
     /// Counts the attempts in `delivered` and `failed` that were not an event's first.
     pub retries: Counter,
     pub sent_to_dead_letter_sink: Counter,
-    pub buried: Counter,
+    pub dead_lettered: Counter,
     pub attempt_time: Histogram,
     /// The time from an event's being stored until its delivery.
     pub latency: Histogram,

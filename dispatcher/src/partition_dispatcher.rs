@@ -58,7 +58,7 @@ impl PartitionDispatcher {
         state.push(record.clone());
         drop(state);
         self.queue.arrived.notify_one();
-        self.subscriber.meters.matched.add(1);
+        self.subscriber.metrics.matched.add(1);
         true
     }
 

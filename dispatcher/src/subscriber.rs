@@ -59,7 +59,7 @@ pub struct Subscriber {
     label: String,
     pub(crate) log: Arc<dyn Log>,
     pub(crate) current: watch::Sender<Arc<ActiveRoute>>,
-    pub meters: SubscriberMetrics,
+    pub metrics: SubscriberMetrics,
     pub(crate) pacer: Pacer,
     pub(crate) breaker: Breaker,
     reachability: Mutex<Reachability>,
@@ -117,7 +117,7 @@ impl Subscriber {
             current: watch::Sender::new(
                 ActiveRoute::new(route, [&Address::default(); 3], 0).into(),
             ),
-            meters: SubscriberMetrics::default(),
+            metrics: SubscriberMetrics::default(),
             pacer: Pacer::default(),
             breaker: Breaker::default(),
             reachability: Mutex::default(),
@@ -199,7 +199,7 @@ impl Subscriber {
     }
 
     pub(crate) fn note_success(&self) {
-        self.meters.delivered.add(1);
+        self.metrics.delivered.add(1);
         if !self.reachable.load(Ordering::Relaxed)
             && let Reachability::Failing(_) = self.set_reachability(Reachability::Reachable)
         {
@@ -210,7 +210,7 @@ impl Subscriber {
     }
 
     pub(crate) fn note_failure(&self, Failure { destination, message, .. }: &Failure) {
-        self.meters.failed.add(1);
+        self.metrics.failed.add(1);
         *self.last_failure.lock() = Some(Instant::now());
         self.set_reachability(Reachability::Failing(format!("{destination}: {message}")));
     }

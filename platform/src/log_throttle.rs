@@ -55,7 +55,7 @@ impl State {
 
 impl fmt::Debug for LogThrottle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Repeats")
+        f.write_str("LogThrottle")
     }
 }
 

@@ -16,14 +16,14 @@ static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
 /// A guard for the exporter. Dropping it sends the last spans, which blocks.
 #[derive(Debug)]
-pub struct Exporting(SdkTracerProvider);
+pub struct ExporterGuard(SdkTracerProvider);
 
 /// A span that ends when it is dropped.
 #[derive(Debug)]
 pub struct Span(Box<opentelemetry_sdk::trace::Span>);
 
 /// Starts the exporter, or returns `None` if the environment asks for no traces. This blocks.
-pub fn start() -> Result<Option<Exporting>, String> {
+pub fn start() -> Result<Option<ExporterGuard>, String> {
     let setting =
         |name: &str| std::env::var(format!("OTEL_{name}")).ok().filter(|text| !text.is_empty());
     let otlp = |name: &str| {
@@ -55,7 +55,7 @@ pub fn start() -> Result<Option<Exporting>, String> {
         .with_batch_exporter(exporter)
         .build();
     let _ = TRACER.set(provider.tracer("leat"));
-    Ok(Some(Exporting(provider)))
+    Ok(Some(ExporterGuard(provider)))
 }
 
 pub fn is_on() -> bool {
@@ -95,7 +95,7 @@ impl Span {
     }
 }
 
-impl Drop for Exporting {
+impl Drop for ExporterGuard {
     fn drop(&mut self) {
         let _ = self.0.shutdown();
     }

@@ -30,7 +30,7 @@ pub struct Condition {
     #[serde(rename = "type")]
     pub name: String,
     #[serde(flatten)]
-    pub verdict: ConditionState,
+    pub state: ConditionState,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub severity: String,
     /// When the status last changed.
@@ -135,25 +135,24 @@ impl Status {
         self.conditions.iter().find(|condition| condition.name == name)
     }
 
-    pub fn verdict(&self, name: &str) -> Option<&ConditionState> {
-        self.condition(name).map(|condition| &condition.verdict)
+    pub fn condition_state(&self, name: &str) -> Option<&ConditionState> {
+        self.condition(name).map(|condition| &condition.state)
     }
 
     pub fn ready(&self) -> Option<&ConditionState> {
-        self.verdict(READY)
+        self.condition_state(READY)
     }
 
     /// Derives Ready from the first of the worst conditions, and sets the transition time of each
     /// condition whose status has changed.
-    pub fn conclude(&mut self, generation: Option<u64>, previous: &Status, now: Timestamp) {
+    pub fn finalize(&mut self, generation: Option<u64>, previous: &Status, now: Timestamp) {
         let deciding = self.conditions.iter().filter(|c| c.severity.is_empty());
-        let worst = deciding.map(|c| &c.verdict).filter(|v| !v.is_true()).min_by_key(|v| v.status);
+        let worst = deciding.map(|c| &c.state).filter(|v| !v.is_true()).min_by_key(|v| v.status);
         self.mark(READY, worst.cloned().unwrap_or(ConditionState::TRUE));
         self.conditions.sort_by(|a, b| a.name.cmp(&b.name));
         for condition in &mut self.conditions {
             let before = previous.condition(&condition.name);
-            let unchanged =
-                before.filter(|before| before.verdict.status == condition.verdict.status);
+            let unchanged = before.filter(|before| before.state.status == condition.state.status);
             condition.last_transition_time = unchanged.map_or(now, |c| c.last_transition_time);
         }
         self.observed_generation = generation;
@@ -163,6 +162,6 @@ impl Status {
         self.conditions.retain(|condition| condition.name != name);
         let (name, severity) = (name.to_owned(), severity.to_owned());
         let last_transition_time = Timestamp::UNIX_EPOCH;
-        self.conditions.push(Condition { name, verdict: state, severity, last_transition_time });
+        self.conditions.push(Condition { name, state, severity, last_transition_time });
     }
 }

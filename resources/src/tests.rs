@@ -206,7 +206,7 @@ fn an_object_reads_back_from_its_json() {
     object.status.mark("BrokerReady", ConditionState::failed("BrokerDoesNotExist", "no"));
     object.status.inform("SubscriberReachable", ConditionState::failed("Down", "down"));
     object.status.set("subscriberUri", "http://x");
-    object.status.conclude(Some(1), &Status::default(), Timestamp::UNIX_EPOCH);
+    object.status.finalize(Some(1), &Status::default(), Timestamp::UNIX_EPOCH);
     assert_eq!(object.status.ready().unwrap().reason, "BrokerDoesNotExist");
     assert_eq!(serde_json::from_value::<Object>(object.to_json()).unwrap(), object);
 }

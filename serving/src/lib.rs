@@ -27,4 +27,4 @@ pub use output::{Line, Output};
 pub use plane::{Serving, Settings};
 pub use routes::{Entrance, Split};
 pub use runner::{Pinned, relay};
-pub use workload::{Report, Timeouts, Trouble, Workload, WorkloadSpec};
+pub use workload::{Report, Timeouts, Workload, WorkloadFailure, WorkloadSpec};

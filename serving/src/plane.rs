@@ -14,7 +14,7 @@ use url::Url;
 use crate::routes::Routes;
 use crate::runner::Engine;
 use crate::target::ServiceTarget;
-use crate::{Entrance, Trouble, Workload, WorkloadSpec};
+use crate::{Entrance, Workload, WorkloadFailure, WorkloadSpec};
 
 /// A marker file that is written to the instances' folder once a container engine has been used.
 const CONTAINERS_MARK: &str = ".containers";
@@ -131,7 +131,7 @@ impl Serving {
     }
 
     /// Returns a receiver that is notified when any workload's [report
-    /// changes](Workload::has_news).
+    /// changes](Workload::has_report_changed).
     pub fn news(&self) -> watch::Receiver<()> {
         self.shared.report_changed.subscribe()
     }
@@ -155,7 +155,7 @@ impl Serving {
 }
 
 impl Shared {
-    pub async fn engine(&self) -> Result<&Engine, Trouble> {
+    pub async fn engine(&self) -> Result<&Engine, WorkloadFailure> {
         let Settings { folder, server_id, engine, .. } = &self.settings;
         let find = async || {
             let engine = Engine::find(engine.clone(), server_id, folder).await?;

@@ -13,7 +13,7 @@ pub enum Action {
 }
 
 #[derive(Debug)]
-pub struct Notice<'a> {
+pub struct ResourceChange<'a> {
     pub action: Action,
     pub api_version: &'a str,
     pub kind: &'a str,
@@ -33,7 +33,7 @@ pub fn event_type(action: Action, whole: bool) -> String {
     format!("dev.knative.apiserver.{}.{action}", if whole { "resource" } else { "ref" })
 }
 
-impl Notice<'_> {
+impl ResourceChange<'_> {
     /// `source` is the address of the API.
     pub fn into_event(self, source: &str) -> Result<Event, InvalidEvent> {
         let Self { action, api_version, kind, plural, namespace, name, resource } = self;

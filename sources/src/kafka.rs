@@ -12,7 +12,7 @@ use crate::outbox::extend;
 pub const EVENT_TYPE: &str = "dev.knative.kafka.event";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Reading {
+pub struct RecordDecoder {
     pub source: String,
     pub key_type: KeyType,
     /// Knative's `ceOverrides`.
@@ -27,7 +27,7 @@ pub enum KeyType {
     Bytes,
 }
 
-impl Reading {
+impl RecordDecoder {
     /// Returns the prefix of an event's `source`, which is followed by `#` and the topic.
     pub fn source_of(namespace: &str, name: &str) -> String {
         format!("/apis/v1/namespaces/{namespace}/kafkasources/{name}")

@@ -26,7 +26,7 @@ const REOPEN_DELAY: Duration = Duration::from_secs(1);
 const DETECTION_TIME: Duration = Duration::from_secs(20);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Lead {
+pub struct ElectionSpec {
     pub topic: Spec,
     pub group: String,
 }
@@ -81,7 +81,7 @@ impl<'a> Election<'a> {
 
     /// Takes part in the election that `leads` currently names. If it names none, this replica
     /// fires by itself.
-    pub async fn run(mut self, mut leads: watch::Receiver<Option<Lead>>) {
+    pub async fn run(mut self, mut leads: watch::Receiver<Option<ElectionSpec>>) {
         loop {
             let lead = leads.borrow_and_update().clone();
             self.set_role(lead.as_ref().map_or(Role::Leading(self.inherited), |_| Role::Following));
@@ -96,8 +96,8 @@ impl<'a> Election<'a> {
     }
 
     /// Stays in the election, reopening its log as needed. Returns only if `lead` is `None`.
-    async fn campaign(&self, lead: Option<Lead>) -> Option<()> {
-        let Lead { topic, group } = lead?;
+    async fn campaign(&self, lead: Option<ElectionSpec>) -> Option<()> {
+        let ElectionSpec { topic, group } = lead?;
         let who = SubscriberSpec::in_group("leader", group);
         loop {
             match kafka::open(topic.clone(), Arc::new(|record| record.event())).await {
@@ -157,7 +157,7 @@ impl<'a> Election<'a> {
             }
             match change {
                 Some(Ownership::Gained(0, resume)) => {
-                    saved = resume.rules.and_then(|text| serde_json::from_str(&text).ok());
+                    saved = resume.filter_history.and_then(|text| serde_json::from_str(&text).ok());
                     let marks = saved.into_iter().chain(self.inherited);
                     held = Role::Leading(marks.max_by_key(|mark| mark.reached));
                 }

@@ -11,6 +11,6 @@ pub mod signature;
 mod spool;
 pub mod webhook;
 
-pub use lead::Lead;
+pub use lead::ElectionSpec;
 pub use outbox::{Outbox, SINK, extend};
 pub use spool::{Spool, SpoolState};

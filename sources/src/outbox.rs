@@ -20,13 +20,13 @@ pub const SINK: &str = "sink";
 pub struct Outbox {
     pub(crate) channel: Arc<Channel>,
     pub spool: Arc<dyn Spool>,
-    obstacle: Mutex<Option<String>>,
+    blocked_reason: Mutex<Option<String>>,
     wait_log: LogThrottle,
 }
 
 impl Outbox {
     pub fn new(channel: Arc<Channel>, spool: Arc<dyn Spool>) -> Self {
-        Self { channel, spool, obstacle: Mutex::default(), wait_log: LogThrottle::default() }
+        Self { channel, spool, blocked_reason: Mutex::default(), wait_log: LogThrottle::default() }
     }
 
     pub fn state(&self) -> SpoolState {
@@ -35,8 +35,8 @@ impl Outbox {
 
     /// Returns why events are waiting outside the channel. The reason is kept until all of them are
     /// in it.
-    pub fn obstacle(&self) -> Option<String> {
-        self.obstacle.lock().clone()
+    pub fn blocked_reason(&self) -> Option<String> {
+        self.blocked_reason.lock().clone()
     }
 
     /// Moves events from the spool into the channel, until the source is deleted.
@@ -49,13 +49,13 @@ impl Outbox {
         while state.wait_for(|state| state.waiting() > 0).await.is_ok() {
             match self.move_some(&mut last_id).await {
                 Ok(()) => backoff.reset(),
-                Err(obstacle) => {
-                    obstacle.into_iter().for_each(|why| self.report(why));
+                Err(blocked_reason) => {
+                    blocked_reason.into_iter().for_each(|why| self.report(why));
                     backoff.wait().await;
                 }
             }
             if state.borrow().waiting() == 0 {
-                self.obstacle.lock().take();
+                self.blocked_reason.lock().take();
             }
         }
     }
@@ -94,7 +94,7 @@ impl Outbox {
     }
 
     pub(crate) fn report(&self, why: String) {
-        *self.obstacle.lock() = Some(why.clone());
+        *self.blocked_reason.lock() = Some(why.clone());
         let (source, events) = (self.channel.label().to_owned(), self.state().waiting());
         self.wait_log.log(move |_| tracing::warn!(source, why, events, "a source's events wait"));
     }

@@ -18,7 +18,7 @@ use uuid::Uuid;
 use crate::clock::{Clock, Due};
 pub use crate::clock::{Parser, Ticks};
 use crate::lead::{Election, Role, Watermark, ago};
-use crate::{Lead, Outbox, extend};
+use crate::{ElectionSpec, Outbox, extend};
 
 pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
 
@@ -63,13 +63,18 @@ impl Ping {
 #[derive(Debug)]
 pub struct Pinger {
     ping: watch::Sender<Ping>,
-    lead: watch::Sender<Option<Lead>>,
+    lead: watch::Sender<Option<ElectionSpec>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Pinger {
     /// Starts the ticks. With a `lead`, the replicas elect one of them to fire for all.
-    pub fn start(outbox: Arc<Outbox>, parse: Parser, ping: Ping, lead: Option<Lead>) -> Self {
+    pub fn start(
+        outbox: Arc<Outbox>,
+        parse: Parser,
+        ping: Ping,
+        lead: Option<ElectionSpec>,
+    ) -> Self {
         let ((ping, pings), (lead, leads)) = (watch::channel(ping), watch::channel(lead));
         let missed_until = Timestamp::now();
         let task = tokio::spawn(async move {
@@ -81,11 +86,11 @@ impl Pinger {
         Self { ping, lead, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn lead(&self) -> Option<Lead> {
+    pub fn lead(&self) -> Option<ElectionSpec> {
         self.lead.borrow().clone()
     }
 
-    pub fn edit(&self, ping: Ping, lead: Option<Lead>) {
+    pub fn edit(&self, ping: Ping, lead: Option<ElectionSpec>) {
         self.ping.send_if_modified(|current| std::mem::replace(current, ping) != *current);
         self.lead.send_if_modified(|current| std::mem::replace(current, lead) != *current);
     }
@@ -179,7 +184,7 @@ impl Timer<'_> {
             );
         }
         if clock.current != stored.current {
-            self.outbox.channel.intake.restart_quiet();
+            self.outbox.channel.ingress_stats.restart_quiet();
         }
         if matches!(role, Role::Leading(_)) && due.next.is_none_or(|tick| tick > now) {
             self.reached.send_replace(Some(Watermark::new(clock.reached(), &ping.schedule)));

@@ -19,7 +19,7 @@ pub const EVENT_TYPE: &str = "dev.leat.webhook";
 #[derive(Debug)]
 pub struct Webhook {
     pub source: String,
-    pub attributes: Vec<(&'static str, Pick)>,
+    pub attributes: Vec<(&'static str, AttributeSource)>,
     pub extensions: BTreeMap<String, String>,
     /// An error says why requests cannot be checked yet.
     pub verifier: Result<Option<Verifier>, String>,
@@ -28,7 +28,7 @@ pub struct Webhook {
 /// Where an attribute's value comes from. The first of `header`, `pointer` and `value` that yields
 /// a value is used.
 #[derive(Debug, Default)]
-pub struct Pick {
+pub struct AttributeSource {
     pub header: Option<String>,
     /// A JSON pointer into the body.
     pub pointer: Option<String>,
@@ -85,7 +85,7 @@ impl Wrapper for Webhook {
     }
 }
 
-impl Pick {
+impl AttributeSource {
     fn find(&self, headers: &HeaderMap, json: &Value) -> Option<String> {
         let in_header = self.header.as_ref().and_then(|name| {
             Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()).into_owned())

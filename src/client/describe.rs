@@ -78,7 +78,7 @@ fn describe(object: &Object, events: &[Object]) -> anyhow::Result<String> {
         text += "Conditions:\n  TYPE\tSTATUS\tREASON\tMESSAGE\n";
     }
     for condition in &object.status.conditions {
-        let (name, state) = (&condition.name, &condition.verdict);
+        let (name, state) = (&condition.name, &condition.state);
         writeln!(
             text,
             "  {name}\t{:?}\t{}\t{}",

@@ -147,8 +147,10 @@ async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
     let newest = revisions.iter().rposition(serves).unwrap_or(revisions.len());
     // If the server has already rolled back by itself, the Revision that serves now is the one to
     // keep.
-    let is_back =
-        service.status.verdict("RoutesReady").is_some_and(|routes| routes.reason == "RolledBack");
+    let is_back = service
+        .status
+        .condition_state("RoutesReady")
+        .is_some_and(|routes| routes.reason == "RolledBack");
     let older = &revisions[..revisions.len().min(newest + usize::from(is_back))];
     let rejected: Vec<String> = service.status.field(REJECTED_REVISIONS);
     let is_good = |revision: &&Object| {
@@ -191,7 +193,7 @@ async fn apply(
     loop {
         let service = fetch(client, &key.name).await?;
         let is_current = service.status.observed_generation == service.metadata.generation;
-        match service.status.verdict("RoutesReady").filter(|_| is_current) {
+        match service.status.condition_state("RoutesReady").filter(|_| is_current) {
             Some(routes) if routes.is_true() || routes.reason == "RolloutInProgress" => {
                 return show(&service);
             }

@@ -9,12 +9,12 @@ const STATUSES: [u16; 12] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 5
 /// Metrics of the responses that ingress has given. They are not labelled by address, since a
 /// client can make up any number of addresses.
 #[derive(Debug, Default)]
-pub struct Answers {
+pub struct ResponseMetrics {
     counts: [Counter; STATUSES.len()],
     pub time: Histogram,
 }
 
-impl Answers {
+impl ResponseMetrics {
     pub(super) fn note(&self, status: StatusCode, time: Duration) {
         STATUSES
             .iter()

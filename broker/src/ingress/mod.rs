@@ -16,7 +16,7 @@ use leat_dispatcher::span_for;
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
-pub use self::answers::Answers;
+pub use self::answers::ResponseMetrics;
 pub use self::guard::Guard;
 pub use self::problem::Problem;
 pub use self::reader::{EventReader, Wrapper};

@@ -25,7 +25,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    fn includes(&self, DeadLetter { event, burial: failed_delivery }: &DeadLetter) -> bool {
+    fn includes(&self, DeadLetter { event, failed_delivery }: &DeadLetter) -> bool {
         let allows = |wanted: &[String], name: &str| {
             wanted.is_empty()
                 || event.text(name).is_some_and(|actual| wanted.iter().any(|one| *one == actual))
@@ -74,12 +74,14 @@ impl DeadLetterScan {
         let Some((last, _)) = page.last() else { return Ok(None) };
         self.after = Some(*last);
         page.retain(|(_, letter)| {
-            self.subscriber.as_ref().is_none_or(|id| *id == letter.burial.subscriber)
+            self.subscriber.as_ref().is_none_or(|id| *id == letter.failed_delivery.subscriber)
         });
         self.seen += page.len() as u64;
         page.retain(|(_, letter)| self.selection.includes(letter));
         if let Some((incarnation, wants_earlier)) = &self.incarnation {
-            page.retain(|(_, letter)| incarnation.follows(&letter.burial) == *wants_earlier);
+            page.retain(|(_, letter)| {
+                incarnation.follows(&letter.failed_delivery) == *wants_earlier
+            });
         }
         tokio::task::yield_now().await;
         Ok(Some(page))

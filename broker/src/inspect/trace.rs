@@ -35,9 +35,9 @@ pub enum DeliveryState {
     Closed,
     Waiting,
     /// The event waits for an earlier event with the same key.
-    Following,
+    WaitingOnKey,
     /// The event waits for a sink that is unavailable, for the reason given.
-    Stranded(String),
+    WaitingForSink(String),
     InFlight,
     Parked(Parked),
     Delivered,
@@ -74,8 +74,10 @@ impl Channel {
                     .subscriber(&subscriber)
                     .and_then(|subscriber| subscriber.waits_for())
                     .filter(|_| state == DeliveryState::InFlight);
-                deliveries
-                    .insert(subscriber.clone(), stranded.map_or(state, DeliveryState::Stranded));
+                deliveries.insert(
+                    subscriber.clone(),
+                    stranded.map_or(state, DeliveryState::WaitingForSink),
+                );
             }
         }
         let dedup = self.dedup().await;
@@ -104,8 +106,8 @@ impl Channel {
                     .subscriber(subscriber)
                     .is_some_and(|subscriber| subscriber.has_unnoted_dead_letters());
                 match self.log.fate(subscriber, *position, *stored_at).await? {
-                    FateLookup::Closed(fate) => *state = DeliveryState::Recorded(fate),
-                    FateLookup::Nothing if !has_gaps => {}
+                    FateLookup::Found(fate) => *state = DeliveryState::Recorded(fate),
+                    FateLookup::NeverFailed if !has_gaps => {}
                     _ if *state == DeliveryState::Delivered => {
                         *state = DeliveryState::FateForgotten
                     }
@@ -133,7 +135,7 @@ impl TracedArrival {
         );
         while let Some(page) = letters.next(log).await? {
             for (_, letter) in page {
-                let FailedDelivery { position, stored_at, .. } = letter.burial;
+                let FailedDelivery { position, stored_at, .. } = letter.failed_delivery;
                 let is_same_arrival =
                     |arrival: &Self| (arrival.position, arrival.stored_at) == (position, stored_at);
                 if !arrivals.iter().any(is_same_arrival) && arrivals.len() < 2 * Self::MOST {
@@ -150,8 +152,8 @@ impl TracedArrival {
                 if let Some(arrival) = arrivals.iter_mut().find(|arrival| is_same_arrival(arrival))
                 {
                     arrival.deliveries.insert(
-                        letter.burial.subscriber.clone(),
-                        DeliveryState::DeadLettered(letter.burial),
+                        letter.failed_delivery.subscriber.clone(),
+                        DeliveryState::DeadLettered(letter.failed_delivery),
                     );
                 }
             }
@@ -169,7 +171,7 @@ fn by_progress(snapshot: &SubscriberSnapshot, record: &Record) -> DeliveryState 
     }
     let filter = history.at(offset);
     match filter.explain(&record.event).filter(|_| !history.admit(record)) {
-        _ if snapshot.following.contains(&offset) => DeliveryState::Following,
+        _ if snapshot.following.contains(&offset) => DeliveryState::WaitingOnKey,
         _ if snapshot.in_flight.contains(&offset) => DeliveryState::InFlight,
         _ if offset < history.began() => DeliveryState::TooEarly,
         _ if offset < history.forgotten => {

@@ -198,7 +198,7 @@ impl Editor<'_> {
                 _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
             };
         let mut who = wanted.who.clone();
-        who.rules = Some(FilterHistory::of_new_subscriber(first.clone()));
+        who.filter_history = Some(FilterHistory::of_new_subscriber(first.clone()));
         // A channel's only subscriber has no journal and keeps the start in its spec, since it may
         // read topics that others write.
         if who.start == Start::End && journal.is_some() {

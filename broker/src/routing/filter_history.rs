@@ -105,7 +105,7 @@ impl FilterHistory {
     /// Returns the history that the log has stored, or else one in which `filter` applies to the
     /// whole backlog.
     pub fn read(resume: &ResumeState, filter: &Arc<Filter>) -> Self {
-        let stored = resume.rules.as_deref().and_then(|json| {
+        let stored = resume.filter_history.as_deref().and_then(|json| {
             let unreadable = |error: &_| tracing::error!(%error, "cannot read a stored filter");
             serde_json::from_str(json).inspect_err(unreadable).ok()
         });

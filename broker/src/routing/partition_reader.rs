@@ -86,7 +86,7 @@ impl PartitionReader {
     ) -> bool {
         let (id, next, is_shared) = (subscriber.id(), resume.progress.next, self.log.is_shared());
         let history = FilterHistory::read(&resume, &wanted_filters.first);
-        let is_saved = resume.rules.as_ref() == Some(&history.to_stored());
+        let is_saved = resume.filter_history.as_ref() == Some(&history.to_stored());
         let changes = wanted_filters.missing_from(&history, self.partition, floor.max(next));
         let mut cursors = self.cursors.lock();
         if self.halted.is_cancelled() {

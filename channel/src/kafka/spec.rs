@@ -13,7 +13,7 @@ pub struct Spec {
     pub topics: Vec<String>,
     /// How to create a topic that is missing. With `None`, the log waits for someone else to create
     /// it.
-    pub shape: Option<TopicConfig>,
+    pub topic_config: Option<TopicConfig>,
     pub role: Role,
     /// The topic for dead letters. It is created when the first one is written.
     pub dead_letter_topic: String,

@@ -168,7 +168,8 @@ impl Log for MemoryLog {
 
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
         let mut state = self.state.lock();
-        let (id, offset) = (letter.burial.subscriber.clone(), letter.burial.position.offset);
+        let (id, offset) =
+            (letter.failed_delivery.subscriber.clone(), letter.failed_delivery.position.offset);
         if !state.dead_lettered.get(&id).is_some_and(|offsets| offsets.contains(&offset)) {
             let (bytes, number) =
                 (state.dead_letter_bytes + letter_weight(&letter), state.next_letter);
@@ -200,8 +201,9 @@ impl Log for MemoryLog {
         for (number, fate) in fates {
             if let Some(letter) = number.and_then(|number| state.dead_letters.remove(&number)) {
                 state.dead_letter_bytes -= letter_weight(&letter);
-                let offsets = state.dead_lettered.entry(letter.burial.subscriber).or_default();
-                offsets.remove(&letter.burial.position.offset);
+                let offsets =
+                    state.dead_lettered.entry(letter.failed_delivery.subscriber).or_default();
+                offsets.remove(&letter.failed_delivery.position.offset);
             }
             state.subscribers.record_fate(fate);
         }
@@ -243,6 +245,6 @@ impl Log for MemoryLog {
     }
 }
 
-fn letter_weight(DeadLetter { event, burial: delivery }: &DeadLetter) -> u64 {
+fn letter_weight(DeadLetter { event, failed_delivery: delivery }: &DeadLetter) -> u64 {
     weight(event) + (delivery.failure.message.len() + delivery.failure.response.len()) as u64
 }

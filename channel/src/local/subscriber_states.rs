@@ -41,7 +41,7 @@ impl SubscriberStates {
         start: Offset,
     ) -> mpsc::Receiver<Ownership> {
         let new = || SubscriberState {
-            filter_history: subscriber.rules,
+            filter_history: subscriber.filter_history,
             ..SubscriberState::starting_at(start)
         };
         let state = self.states.entry(subscriber.id).or_insert_with(new);
@@ -57,12 +57,12 @@ impl SubscriberStates {
 
     /// Records a fate. Returns the offset of the fate that was evicted to make room, if any.
     pub fn record_fate(&mut self, fate: Fate) -> Option<Offset> {
-        let (id, _) = self.states.get_key_value(&fate.burial.subscriber)?;
+        let (id, _) = self.states.get_key_value(&fate.failed_delivery.subscriber)?;
         self.fates.entry(id.clone()).or_default().insert(fate)
     }
 
     pub fn fate(&self, id: &SubscriberId, offset: Offset, stored_at: Timestamp) -> FateLookup {
-        self.fates.get(id).map_or(FateLookup::Nothing, |fates| fates.fate(offset, stored_at))
+        self.fates.get(id).map_or(FateLookup::NeverFailed, |fates| fates.fate(offset, stored_at))
     }
 
     pub fn checkpoint(&mut self, checkpoint: Checkpoint) {

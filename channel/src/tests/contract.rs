@@ -220,8 +220,8 @@ async fn letters_leave_the_queue_and_their_fates_are_kept<B: Backend>() {
     }
     let (number, second) = backend.log().dead_letters(None, 9).await.unwrap().remove(1);
     let fates = [
-        Fate::new(FateKind::Purged, second.burial),
-        Fate::new(FateKind::SentToSink, letter(7).burial),
+        Fate::new(FateKind::Purged, second.failed_delivery),
+        Fate::new(FateKind::SentToSink, letter(7).failed_delivery),
     ];
     backend
         .log()
@@ -229,7 +229,7 @@ async fn letters_leave_the_queue_and_their_fates_are_kept<B: Backend>() {
         .await
         .unwrap();
     backend.restart().await;
-    let (log, stored_at) = (backend.log(), letter(0).burial.stored_at);
+    let (log, stored_at) = (backend.log(), letter(0).failed_delivery.stored_at);
     let left = async || {
         log.dead_letters(None, 9)
             .await
@@ -240,8 +240,8 @@ async fn letters_leave_the_queue_and_their_fates_are_kept<B: Backend>() {
     };
     assert_eq!(left().await, [letter(0), letter(2)]);
     assert_eq!(log.dead_letter_counts().await.unwrap(), [("a".into(), 2)].into());
-    let [purged, sent] = fates.map(FateLookup::Closed);
-    for (offset, expected) in [(1, purged), (7, sent), (8, FateLookup::Nothing)] {
+    let [purged, sent] = fates.map(FateLookup::Found);
+    for (offset, expected) in [(1, purged), (7, sent), (8, FateLookup::NeverFailed)] {
         assert_eq!(log.fate(&"a".into(), at(offset), stored_at).await.unwrap(), expected);
     }
     log.dead_letter(letter(1)).await.unwrap();
@@ -252,13 +252,17 @@ async fn only_so_many_fates_are_kept_and_the_rest_are_not_guessed<B: Backend>() 
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     let fates = (1..=10_001)
-        .map(|number| (None, Fate::new(FateKind::SentToSink, letter(2 * number).burial)));
+        .map(|number| (None, Fate::new(FateKind::SentToSink, letter(2 * number).failed_delivery)));
     backend.log().record_fates(fates.collect()).await.unwrap();
     backend.restart().await;
     let fate = async |offset| {
-        backend.log().fate(&"a".into(), at(offset), letter(0).burial.stored_at).await.unwrap()
+        backend
+            .log()
+            .fate(&"a".into(), at(offset), letter(0).failed_delivery.stored_at)
+            .await
+            .unwrap()
     };
-    assert_eq!([fate(2).await, fate(5).await], [FateLookup::Forgotten, FateLookup::Nothing]);
+    assert_eq!([fate(2).await, fate(5).await], [FateLookup::Forgotten, FateLookup::NeverFailed]);
 }
 
 async fn a_time_is_found_among_the_records<B: Backend>() {
@@ -344,7 +348,7 @@ async fn a_filter_history_outlives_a_restart<B: Backend>() {
     {
         backend.log().save_filter_history(&"a".into(), 0, filter_history.clone()).await.unwrap();
         backend.restart().await;
-        assert_eq!(resume(&*backend.log(), "a").await.rules, Some(filter_history));
+        assert_eq!(resume(&*backend.log(), "a").await.filter_history, Some(filter_history));
     }
 }
 
@@ -353,11 +357,11 @@ async fn a_new_subscriber_starts_where_it_asks_with_its_filter_history<B: Backen
     append(&*backend.log(), 0..5).await;
     let (start, filter_history) = (Start::At([at(2)].into()), Some("first".to_owned()));
     let subscriber =
-        SubscriberSpec { start, rules: filter_history, ..subscriber_spec(&*backend.log(), "a") };
+        SubscriberSpec { start, filter_history, ..subscriber_spec(&*backend.log(), "a") };
     backend.log().subscribe(&subscriber).await.unwrap();
     backend.restart().await;
     let resumed = resume(&*backend.log(), "a").await;
-    assert_eq!((resumed.progress.next, resumed.rules), (2, subscriber.rules));
+    assert_eq!((resumed.progress.next, resumed.filter_history), (2, subscriber.filter_history));
 }
 
 async fn metadata_is_replaced_and_removed<B: Backend>() {
@@ -383,7 +387,7 @@ async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {
     resume(&*backend.log(), "a").await;
     backend.restart().await;
     let anew = resume(&*backend.log(), "a").await;
-    assert_eq!((anew.progress.next, anew.parked.len(), anew.rules), (2, 0, None));
+    assert_eq!((anew.progress.next, anew.parked.len(), anew.filter_history), (2, 0, None));
 }
 
 async fn a_parked_event_does_not_fill_the_log_with_settled_ones<B: Backend>() {

@@ -23,7 +23,7 @@ impl Real {
         let spec = Spec {
             cluster: Cluster { bootstrap, ..Cluster::default() },
             topics: vec![topic.to_owned()],
-            shape: Some(TopicConfig { partitions: 1, ..TopicConfig::default() }),
+            topic_config: Some(TopicConfig { partitions: 1, ..TopicConfig::default() }),
             role: Role::Writer(Format::Binary),
             owner: "test".into(),
             dead_letter_topic: format!("{topic}.dead"),
@@ -183,7 +183,7 @@ async fn a_dead_letter_that_fits_no_record_keeps_its_data_until_it_leaves() {
     assert!(kept == [letter(0), large.clone(), letter(2)]);
     assert_eq!(log.dead_letter_counts().await.unwrap()["a"], 3);
 
-    log.record_fates(vec![(Some(numbers[1]), Fate::new(FateKind::Purged, large.burial))])
+    log.record_fates(vec![(Some(numbers[1]), Fate::new(FateKind::Purged, large.failed_delivery))])
         .await
         .unwrap();
     assert_eq!(log.dead_letters(None, 9).await.unwrap().len(), 2);

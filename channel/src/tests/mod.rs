@@ -64,7 +64,7 @@ fn letter(number: u64) -> DeadLetter {
         failure,
         lacks_data: false,
     };
-    DeadLetter { event: event(number), burial: delivery }
+    DeadLetter { event: event(number), failed_delivery: delivery }
 }
 
 async fn append(log: &dyn Log, numbers: std::ops::Range<u64>) {

@@ -132,10 +132,13 @@ impl Promised {
         let mut letters = log.dead_letters(None, 100).await.ok()?;
         random.shuffle(&mut letters);
         for (number, letter) in letters.into_iter().skip(3) {
-            self.dead_lettered.remove(&letter.burial.position.offset);
-            log.record_fates(vec![(Some(number), Fate::new(FateKind::Purged, letter.burial))])
-                .await
-                .ok()?;
+            self.dead_lettered.remove(&letter.failed_delivery.position.offset);
+            log.record_fates(vec![(
+                Some(number),
+                Fate::new(FateKind::Purged, letter.failed_delivery),
+            )])
+            .await
+            .ok()?;
         }
         log.trim().await.ok()
     }

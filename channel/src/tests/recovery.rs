@@ -92,9 +92,9 @@ async fn lost_records(backend: &Sled) -> Vec<u64> {
 
 async fn purge(log: &dyn Log, is_chosen: impl Fn(u64) -> bool) {
     let letters = log.dead_letters(None, 100).await.unwrap().into_iter();
-    let fates = letters
-        .filter(|(number, _)| is_chosen(*number))
-        .map(|(number, letter)| (Some(number), Fate::new(FateKind::Purged, letter.burial)));
+    let fates = letters.filter(|(number, _)| is_chosen(*number)).map(|(number, letter)| {
+        (Some(number), Fate::new(FateKind::Purged, letter.failed_delivery))
+    });
     log.record_fates(fates.collect()).await.unwrap();
 }
 

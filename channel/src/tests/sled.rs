@@ -133,9 +133,10 @@ async fn letters_give_their_space_back_in_whatever_order_they_leave() {
     }
     for leaving in [3..6, 0..3, 6..9] {
         let letters = backend.log().dead_letters(None, 100).await.unwrap().into_iter();
-        let fates = letters
-            .filter(|(number, _)| leaving.contains(number))
-            .map(|(number, letter)| (Some(number), Fate::new(FateKind::Purged, letter.burial)));
+        let fates =
+            letters.filter(|(number, _)| leaving.contains(number)).map(|(number, letter)| {
+                (Some(number), Fate::new(FateKind::Purged, letter.failed_delivery))
+            });
         backend.log().record_fates(fates.collect()).await.unwrap();
         backend.restart().await;
     }

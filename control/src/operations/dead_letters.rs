@@ -46,7 +46,7 @@ impl Operations {
             (Traversal::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
         let unknown = self.closed_channels(request.namespace.as_deref());
         while let Some((channel, letters)) = traversal.next(reporter).await? {
-            for (_, DeadLetter { event, burial: failed }) in letters {
+            for (_, DeadLetter { event, failed_delivery: failed }) in letters {
                 let Some(fewer) = left.checked_sub(1) else {
                     return Ok(json!({"more": true, "unknown": unknown}));
                 };
@@ -96,11 +96,11 @@ impl Operations {
                     self.repairs.stop(
                         Job::Redrive,
                         &channel.namespace,
-                        &subscriber_name(&channel, &letter.burial.subscriber),
+                        &subscriber_name(&channel, &letter.failed_delivery.subscriber),
                     );
                 }
                 let purged = |(number, letter): (u64, DeadLetter)| {
-                    (Some(number), Fate::new(FateKind::Purged, letter.burial))
+                    (Some(number), Fate::new(FateKind::Purged, letter.failed_delivery))
                 };
                 log.record_fates(letters.into_iter().map(purged).collect()).await?;
             }
@@ -199,7 +199,9 @@ impl<'a> Traversal<'a> {
                 reporter.progress(letters.seen, *total);
                 let mut selected = Vec::new();
                 for (number, letter) in page {
-                    if !self.wants_earlier || self.is_earlier(&channel, &letter.burial).await? {
+                    if !self.wants_earlier
+                        || self.is_earlier(&channel, &letter.failed_delivery).await?
+                    {
                         selected.push((number, letter));
                     }
                 }

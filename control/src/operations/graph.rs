@@ -103,23 +103,23 @@ impl Operations {
         let (key, ready) = (object.key(), object.status.ready());
         let ingress = self.runtime.channel(&key).map(|channel| {
             json!({
-                "fromProducers": channel.intake.from_producers.get(),
-                "fromWithin": channel.intake.from_within.get(),
+                "fromProducers": channel.ingress_stats.from_producers.get(),
+                "fromWithin": channel.ingress_stats.from_within.get(),
             })
         });
         let target = |target: TrafficTarget| {
             let revision = Key::new(&REVISION, &key.namespace, &target.revision_name);
-            let tally = self
+            let request_counts = self
                 .runtime
                 .serving
                 .workload(&revision.to_string())
-                .map(|workload| workload.tally())
+                .map(|workload| workload.request_counts())
                 .unwrap_or_default();
             let replicas =
                 self.store.get(&revision).map(|revision| revision.status.number("actualReplicas"));
             merged(
                 json!(target),
-                json!({"replicas": replicas, "requests": tally.0, "errors": tally.1}),
+                json!({"replicas": replicas, "requests": request_counts.0, "errors": request_counts.1}),
             )
         };
         json!({

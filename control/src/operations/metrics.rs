@@ -12,7 +12,7 @@ use super::status::Row;
 
 impl Families {
     fn add_channel(&mut self, OpenChannel { channel, .. }: &OpenChannel, labels: Labels<'_>) {
-        let stats = &channel.intake;
+        let stats = &channel.ingress_stats;
         for (origin, counter) in
             [("producer", &stats.from_producers), ("internal", &stats.from_within)]
         {
@@ -69,7 +69,7 @@ impl Families {
     ) {
         self.add("dead_letters", "Letters in the built-in queue.", labels, row.dead);
         let Some(subscriber) = &row.subscriber else { return };
-        let (metrics, backlog) = (&subscriber.meters, &row.backlog);
+        let (metrics, backlog) = (&subscriber.metrics, &row.backlog);
         let errors = channel.filter(subscriber.id()).map_or(0, |filter| filter.evaluation_errors());
         for (name, help, value) in [
             (
@@ -115,7 +115,7 @@ impl Families {
             );
         }
         for (to, counter) in
-            [("sink", &metrics.sent_to_dead_letter_sink), ("queue", &metrics.buried)]
+            [("sink", &metrics.sent_to_dead_letter_sink), ("queue", &metrics.dead_lettered)]
         {
             self.add(
                 "dead_lettered_total",
@@ -167,7 +167,7 @@ impl Operations {
                 all.add("source_waiting_events", help, labels, spool.waiting());
             }
             let rows = open_channel.rows(Effort::Quick).await;
-            let is_up = rows.is_ok() && open_channel.channel.intake.failure().is_none();
+            let is_up = rows.is_ok() && open_channel.channel.ingress_stats.failure().is_none();
             all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
             // Losses are read last, since counting the backlogs may just have discovered one.
             let mut losses = open_channel.channel.log().losses().await;
@@ -221,7 +221,7 @@ impl Operations {
                 ("configuration", revision.label(marks::CONFIGURATION)),
                 ("revision", &key.name),
             ];
-            let (requests, errors) = workload.tally();
+            let (requests, errors) = workload.request_counts();
             all.add(
                 "revision_replicas",
                 "Instances that are ready.",

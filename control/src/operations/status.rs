@@ -40,7 +40,7 @@ impl OpenChannel {
         let dead = self.channel.log().dead_letter_counts().await?;
         let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));
         backlogs.extend(gone.map(|id| (id.clone(), Backlog::default())));
-        let repeats = self.channel.intake.repeats.get();
+        let repeats = self.channel.ingress_stats.repeats.get();
         let window = self
             .channel
             .dedup_window()
@@ -101,8 +101,8 @@ impl Row {
             "inFlight": in_flight,
             "retrying": retrying,
             "dead": self.dead,
-            "delivered": subscriber.map_or(0, |subscriber| subscriber.meters.delivered.get()),
-            "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.meters.failed.get()),
+            "delivered": subscriber.map_or(0, |subscriber| subscriber.metrics.delivered.get()),
+            "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),
             "paused": self.is_paused(),
             "controls": self.controls,
             "error": self.last_error(),
@@ -140,7 +140,7 @@ impl Operations {
         let moved = || -> u64 {
             open_channels
                 .iter()
-                .map(|open_channel| open_channel.channel.intake.from_within.get())
+                .map(|open_channel| open_channel.channel.ingress_stats.from_within.get())
                 .sum()
         };
         let (moved_before, mut is_drained) = (moved(), true);

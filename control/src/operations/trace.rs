@@ -119,8 +119,8 @@ fn describe(channel: &Key, open: Option<&Channel>, arrival: TracedArrival) -> Va
         let is_pending = matches!(
             delivery_state,
             DeliveryState::Waiting
-                | DeliveryState::Following
-                | DeliveryState::Stranded(_)
+                | DeliveryState::WaitingOnKey
+                | DeliveryState::WaitingForSink(_)
                 | DeliveryState::InFlight
                 | DeliveryState::Parked(_)
         );
@@ -162,8 +162,10 @@ fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
             ("not matched", note("it was being removed, and took no new events"))
         }
         DeliveryState::Waiting => ("waiting", json!({})),
-        DeliveryState::Following => ("waiting", note("it follows an earlier event with its key")),
-        DeliveryState::Stranded(why) => ("waiting", note(&why)),
+        DeliveryState::WaitingOnKey => {
+            ("waiting", note("it follows an earlier event with its key"))
+        }
+        DeliveryState::WaitingForSink(why) => ("waiting", note(&why)),
         DeliveryState::InFlight => ("in flight", json!({})),
         DeliveryState::Parked(parked) => {
             let next = match parked.stage {
@@ -183,14 +185,14 @@ fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
             "dead-lettered",
             merged(views::failed_delivery(&failed), note("it is in the built-in queue")),
         ),
-        DeliveryState::Recorded(Fate { fate, closed_at, burial: failed }) => {
-            let (state, text) = match fate {
+        DeliveryState::Recorded(Fate { kind, recorded_at, failed_delivery: failed }) => {
+            let (state, text) = match kind {
                 FateKind::SentToSink => ("dead-lettered", "the dead-letter sink has it".to_owned()),
                 FateKind::Redriven => {
-                    ("redriven", format!("it was delivered from the queue at {closed_at:.0}"))
+                    ("redriven", format!("it was delivered from the queue at {recorded_at:.0}"))
                 }
                 FateKind::Purged => {
-                    ("purged", format!("its dead letter was purged at {closed_at:.0}"))
+                    ("purged", format!("its dead letter was purged at {recorded_at:.0}"))
                 }
             };
             (state, merged(views::failed_delivery(&failed), note(&text)))

@@ -11,7 +11,7 @@ use leat_resources::kinds::kafka::{
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, SECRET};
 use leat_resources::knative_config::{self, KAFKA_BROKERS, KAFKA_CHANNELS};
 use leat_resources::{Key, Object};
-use leat_sources::kafka::{KeyType, Reading};
+use leat_sources::kafka::{KeyType, RecordDecoder};
 use serde::Deserialize;
 
 use super::channels::broker_config;
@@ -28,7 +28,7 @@ const LEADER_TOPIC: &str = "leat-leader";
 pub(crate) struct KafkaPlan {
     pub spec: Spec,
     /// How records become events. Only a KafkaSource has this.
-    pub reading: Option<Reading>,
+    pub reading: Option<RecordDecoder>,
 }
 
 impl KafkaPlan {
@@ -43,14 +43,19 @@ impl KafkaPlan {
         }
     }
 
-    fn new(cluster: Cluster, topic: &str, shape: Option<TopicConfig>, format: Format) -> Self {
+    fn new(
+        cluster: Cluster,
+        topic: &str,
+        topic_config: Option<TopicConfig>,
+        format: Format,
+    ) -> Self {
         let topic = topic_name(topic);
         let spec = Spec {
             cluster,
             owner: String::new(),
             dead_letter_topic: dead_letter_topic(&topic),
             topics: vec![topic],
-            shape,
+            topic_config,
             role: Role::Writer(format),
             max_event_bytes: 0,
         };
@@ -60,8 +65,8 @@ impl KafkaPlan {
 
 /// The topic through which replicas choose who fires a PingSource.
 pub(super) fn leader_topic(cluster: Cluster) -> Spec {
-    let shape = TopicConfig { partitions: 1, ..TopicConfig::default() };
-    let spec = KafkaPlan::new(cluster, LEADER_TOPIC, Some(shape), Format::Binary).spec;
+    let topic_config = TopicConfig { partitions: 1, ..TopicConfig::default() };
+    let spec = KafkaPlan::new(cluster, LEADER_TOPIC, Some(topic_config), Format::Binary).spec;
     Spec { role: Role::Reader { from_earliest: false }, ..spec }
 }
 
@@ -98,17 +103,18 @@ fn broker(broker: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
         ));
     }
     let cluster = configured(config.as_deref(), resolver)?;
-    let mut shape = TopicConfig { partitions: BROKER_PARTITIONS, ..TopicConfig::default() };
+    let mut topic_config = TopicConfig { partitions: BROKER_PARTITIONS, ..TopicConfig::default() };
     if let Some(config) = config {
-        shape.partitions = count(&config, "default.topic.partitions")?.unwrap_or(BROKER_PARTITIONS);
-        shape.replication = count(&config, "default.topic.replication.factor")?;
+        topic_config.partitions =
+            count(&config, "default.topic.partitions")?.unwrap_or(BROKER_PARTITIONS);
+        topic_config.replication = count(&config, "default.topic.replication.factor")?;
         let setting = |(name, value): (&str, String)| {
             Some((name.strip_prefix("default.topic.config.")?.to_owned(), value.trim().to_owned()))
         };
-        shape.config = config.entries().filter_map(setting).collect();
+        topic_config.config = config.entries().filter_map(setting).collect();
     }
-    let shape = broker.annotation(EXTERNAL_TOPIC).is_none().then_some(shape);
-    Ok(KafkaPlan::new(cluster, &topic_of(broker), shape, Format::Binary))
+    let topic_config = broker.annotation(EXTERNAL_TOPIC).is_none().then_some(topic_config);
+    Ok(KafkaPlan::new(cluster, &topic_of(broker), topic_config, Format::Binary))
 }
 
 fn count(config: &Object, name: &str) -> Result<Option<u32>, String> {
@@ -125,7 +131,7 @@ fn channel(
     resolver: Resolver<'_>,
 ) -> Result<KafkaPlan, String> {
     let retention = spec.retention_duration.as_ref().and_then(|time| time.get());
-    let shape = TopicConfig {
+    let topic_config = TopicConfig {
         partitions: spec.size.num_partitions.unwrap_or(1),
         replication: spec.size.replication_factor,
         config: retention
@@ -133,9 +139,9 @@ fn channel(
             .into_iter()
             .collect(),
     };
-    let shape = owner.annotation(EXTERNAL_TOPIC).is_none().then_some(shape);
+    let topic_config = owner.annotation(EXTERNAL_TOPIC).is_none().then_some(topic_config);
     let cluster = default_cluster_from(resolver, [KAFKA_CHANNELS, KAFKA_BROKERS])?;
-    Ok(KafkaPlan::new(cluster, &topic_of(owner), shape, Format::Binary))
+    Ok(KafkaPlan::new(cluster, &topic_of(owner), topic_config, Format::Binary))
 }
 
 fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
@@ -146,7 +152,7 @@ fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
         (cluster.tls, cluster.sasl) = kafka_security::from_secret(&secret, resolver.lookup)?;
     }
     let (partitions, replication) = (spec.size.num_partitions, spec.size.replication_factor);
-    let shape = TopicConfig {
+    let topic_config = TopicConfig {
         partitions: partitions.unwrap_or(BROKER_PARTITIONS),
         replication,
         ..TopicConfig::default()
@@ -155,7 +161,12 @@ fn sink(sink: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
         ContentMode::Binary => Format::Binary,
         ContentMode::Structured => Format::Structured,
     };
-    Ok(KafkaPlan::new(cluster, &spec.topic, partitions.or(replication).map(|_| shape), format))
+    Ok(KafkaPlan::new(
+        cluster,
+        &spec.topic,
+        partitions.or(replication).map(|_| topic_config),
+        format,
+    ))
 }
 
 fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> {
@@ -165,8 +176,8 @@ fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
         (cluster.tls, cluster.sasl) =
             kafka_security::from_net(&spec.net, &metadata.namespace, resolver.lookup)?;
     }
-    let reading = Reading {
-        source: Reading::source_of(&metadata.namespace, &metadata.name),
+    let reading = RecordDecoder {
+        source: RecordDecoder::source_of(&metadata.namespace, &metadata.name),
         key_type: match metadata.labels.get(KEY_TYPE).map(String::as_str) {
             Some("int") => KeyType::Int,
             Some("float") => KeyType::Float,
@@ -178,7 +189,7 @@ fn source(source: &Object, resolver: Resolver<'_>) -> Result<KafkaPlan, String> 
     let spec = Spec {
         cluster,
         topics: spec.topics(),
-        shape: None,
+        topic_config: None,
         role: Role::Reader { from_earliest: spec.initial_offset == InitialOffset::Earliest },
         owner: String::new(),
         dead_letter_topic: dead_letter_topic(&spec.consumer_group),

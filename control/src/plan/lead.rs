@@ -4,7 +4,7 @@ use leat_channel::kafka::Cluster;
 use leat_resources::Object;
 use leat_resources::fields::{Backend, Destination};
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
-use leat_sources::Lead;
+use leat_sources::ElectionSpec;
 
 use super::kafka::{default_cluster, leader_topic};
 use super::{Address, KafkaPlan, Resolver};
@@ -18,14 +18,17 @@ pub(crate) fn lead_of(
     sink: &Destination,
     installation: Option<&str>,
     resolver: Resolver<'_>,
-) -> Result<Option<Lead>, String> {
+) -> Result<Option<ElectionSpec>, String> {
     // No topic or resource name contains `@` or `:`, so two different groups cannot get the same
     // name.
     let group = format!("leat-ping.{}.{}", source.metadata.namespace, source.metadata.name);
     if let Some(name) = installation {
         let cluster = default_cluster(resolver).or_else(|why| any_kafka(resolver).ok_or(why));
         let cluster = cluster.map_err(|why| format!("each replica fires it, since {why}"))?;
-        return Ok(Some(Lead { topic: leader_topic(cluster), group: format!("{group}@{name}") }));
+        return Ok(Some(ElectionSpec {
+            topic: leader_topic(cluster),
+            group: format!("{group}@{name}"),
+        }));
     }
     let Address::Internal { endpoint, .. } = resolver.resolve(sink, source)? else {
         return Ok(None);
@@ -36,7 +39,7 @@ pub(crate) fn lead_of(
     }
     let spec = KafkaPlan::of(&channel, resolver)?.spec;
     let group = format!("{group}:{}", spec.topics.concat());
-    Ok(Some(Lead { topic: leader_topic(spec.cluster), group }))
+    Ok(Some(ElectionSpec { topic: leader_topic(spec.cluster), group }))
 }
 
 fn is_on_kafka(channel: &Object) -> bool {

@@ -1,7 +1,7 @@
 use leat_resources::Object;
 use leat_resources::kinds::webhook::{self, PickSpec, SignatureSpec, WebhookSpec};
 use leat_sources::signature::{Scheme, Verifier};
-use leat_sources::webhook::{EVENT_TYPE, Pick, Webhook};
+use leat_sources::webhook::{AttributeSource, EVENT_TYPE, Webhook};
 
 use super::{Lookup, read_secret};
 
@@ -9,8 +9,12 @@ pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
     let (spec, metadata): (WebhookSpec, _) = (object.spec(), &object.metadata);
     let verifier =
         spec.signature.as_ref().map(|signature| verifier(object, signature, lookup)).transpose();
-    let header = |name: &str| Some(Pick { header: Some(name.into()), ..Pick::default() });
-    let pointer = |path: &str| Some(Pick { pointer: Some(path.into()), ..Pick::default() });
+    let header = |name: &str| {
+        Some(AttributeSource { header: Some(name.into()), ..AttributeSource::default() })
+    };
+    let pointer = |path: &str| {
+        Some(AttributeSource { pointer: Some(path.into()), ..AttributeSource::default() })
+    };
     let (id, kind) = match spec.signature.as_ref().map(scheme_of) {
         None => (None, None),
         Some(Scheme::GitHub) => (header("X-GitHub-Delivery"), header("X-GitHub-Event")),
@@ -18,11 +22,11 @@ pub(crate) fn webhook_of(object: &Object, lookup: &dyn Lookup) -> Webhook {
         // Standard Webhooks only recommends a `type` field, so there is a default.
         Some(Scheme::Standard) => (
             header("webhook-id"),
-            pointer("/type").map(|pick| Pick { value: Some(EVENT_TYPE.into()), ..pick }),
+            pointer("/type").map(|pick| AttributeSource { value: Some(EVENT_TYPE.into()), ..pick }),
         ),
     };
     let given = |spec: Option<PickSpec>| {
-        spec.map(|PickSpec { header, pointer, value, prefix }| Pick {
+        spec.map(|PickSpec { header, pointer, value, prefix }| AttributeSource {
             header,
             pointer,
             value,

@@ -230,8 +230,8 @@ async fn if_present(
 /// false. A change to Unknown is usually brief, so it is recorded only if the reconciler is down.
 fn record_transitions(transaction: &mut Transaction<'_>, object: &Object, status: &Status) {
     for condition in &status.conditions {
-        let (now, name) = (&condition.verdict, condition.name.as_str());
-        let before = object.status.verdict(name);
+        let (now, name) = (&condition.state, condition.name.as_str());
+        let before = object.status.condition_state(name);
         if before.is_some_and(|before| (before.status, &before.reason) == (now.status, &now.reason))
         {
             continue;

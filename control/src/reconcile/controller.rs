@@ -57,7 +57,7 @@ impl Controller {
             );
             join_all(self.cluster.list(kind, None).into_iter().map(|object| {
                 let mut status = object.status.clone();
-                status.conditions.iter_mut().for_each(|condition| condition.verdict = down.clone());
+                status.conditions.iter_mut().for_each(|condition| condition.state = down.clone());
                 status.mark("Reconciling", down.clone());
                 self.publish(object, status)
             }))
@@ -180,7 +180,7 @@ impl Controller {
     }
 
     async fn publish(&self, object: Arc<Object>, mut status: Status) -> Result<(), String> {
-        status.conclude(object.metadata.generation, &object.status, store::now());
+        status.finalize(object.metadata.generation, &object.status, store::now());
         if status == object.status {
             return Ok(());
         }

@@ -55,7 +55,8 @@ impl Runtime {
         else {
             return false;
         };
-        let was_good = object.status.verdict(condition).is_some_and(ConditionState::is_true);
+        let was_good =
+            object.status.condition_state(condition).is_some_and(ConditionState::is_true);
         match health {
             Health::Good => !was_good,
             Health::Unavailable(_) => was_good,

@@ -64,7 +64,8 @@ fn groups(cluster: &dyn Cluster, runtime: &Runtime) -> Vec<Group> {
         let Some(since) = object.metadata.deletion_timestamp else { continue };
         // A source whose sink is missing needs nothing in its group, and must not delay the group's
         // removal.
-        if object.status.verdict(SINK_PROVIDED).is_some_and(|provided| !provided.is_true()) {
+        if object.status.condition_state(SINK_PROVIDED).is_some_and(|provided| !provided.is_true())
+        {
             alone.push(vec![object]);
             continue;
         }

@@ -110,7 +110,9 @@ impl Runtime {
     }
 
     pub(super) fn workload_changed(&self, owner: &Object) -> bool {
-        self.serving.workload(&owner.key().to_string()).is_some_and(|workload| workload.has_news())
+        self.serving
+            .workload(&owner.key().to_string())
+            .is_some_and(|workload| workload.has_report_changed())
     }
 
     /// Returns the outbox of a PingSource or an ApiServerSource.

@@ -55,7 +55,7 @@ async fn declare(store: &Store, sink: &str, triggers: &[&str], retry: u32) {
 async fn until(store: &Store, key: &Key, condition: &str, truth: Truth, reason: &str) {
     let holds = |object: Arc<Object>| {
         let found = object.status.condition(condition);
-        found.is_some_and(|found| found.verdict.status == truth && found.verdict.reason == reason)
+        found.is_some_and(|found| found.state.status == truth && found.state.reason == reason)
     };
     let wait = async {
         while let revision = store.revision()

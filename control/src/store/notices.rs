@@ -12,7 +12,7 @@ use leat_filter::Filter;
 use leat_resources::kinds::sources::{ApiServerSpec, Mode};
 use leat_resources::kinds::{API_SERVER_SOURCE, NAMESPACE, SECRET};
 use leat_resources::{Key, Kind, Object};
-use leat_sources::api_server::{Action, Notice};
+use leat_sources::api_server::{Action, ResourceChange};
 use leat_sources::extend;
 use serde_json::Value;
 
@@ -161,7 +161,7 @@ impl Watcher {
         object: &Object,
         api_url: &str,
     ) -> Result<Option<Event>, InvalidEvent> {
-        let notice = Notice {
+        let notice = ResourceChange {
             action,
             api_version: &object.kind.api_version(),
             kind: object.kind.name,

@@ -194,7 +194,7 @@ impl<'a> Transaction<'a> {
         for mut pod in pods {
             let (previous, mut status) = (self.get(&pod.key()), std::mem::take(&mut pod.status));
             self.stamp(&mut pod, previous.as_deref());
-            status.conclude(None, &pod.status, self.now);
+            status.finalize(None, &pod.status, self.now);
             self.store(Object { status, ..pod });
         }
     }

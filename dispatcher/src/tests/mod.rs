@@ -143,7 +143,7 @@ impl Rig {
 
     async fn dead_attempts(&self) -> Vec<u32> {
         let letters = self.log.dead_letters(None, 100).await.unwrap();
-        letters.iter().map(|(_, letter)| letter.burial.attempts).collect()
+        letters.iter().map(|(_, letter)| letter.failed_delivery.attempts).collect()
     }
 }
 

@@ -18,7 +18,7 @@ use self::run::Run;
 use crate::program::{Check, Probe, Program};
 use crate::proxy::Upstream;
 use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
-use crate::{Trouble, Workload, WorkloadSpec};
+use crate::{Workload, WorkloadFailure, WorkloadSpec};
 
 const FIRST_RESTART: Duration = Duration::from_millis(250);
 const SLOWEST_RESTART: Duration = Duration::from_secs(60);
@@ -136,11 +136,13 @@ impl Instance {
         runner: &Arc<dyn Runner>,
         program: &Arc<Program>,
         scratch: &Arc<Scratch>,
-    ) -> Option<(Trouble, bool)> {
+    ) -> Option<(WorkloadFailure, bool)> {
         let (launch, mut run) = match self.start(runner, program.clone(), scratch.clone()).await {
             Ok(started) => started?,
             // A shell also reports exit code 127 for a command that it cannot start.
-            Err(cause) => return Some((Trouble::new("ExitCode127", cause.to_string()), false)),
+            Err(cause) => {
+                return Some((WorkloadFailure::new("ExitCode127", cause.to_string()), false));
+            }
         };
         let (output, pipe, collected) =
             (workload.output.clone(), run.group.output.take(), launch.clone());
@@ -183,10 +185,10 @@ impl Instance {
             last_line.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
         match end {
             End::Retired => None,
-            End::Unhealthy(why) => Some((Trouble::new("Unhealthy", why), was_ready)),
+            End::Unhealthy(why) => Some((WorkloadFailure::new("Unhealthy", why), was_ready)),
             End::Exited(code) => {
                 let message = format!("it exited with code {code}{last_line}; see `leat logs`");
-                Some((Trouble::new(&format!("ExitCode{code}"), message), was_ready))
+                Some((WorkloadFailure::new(&format!("ExitCode{code}"), message), was_ready))
             }
         }
     }
@@ -248,7 +250,7 @@ impl Instance {
                 let Some(probe) = &program.readiness else { return std::future::pending().await };
                 let why = prober.fails(probe).await;
                 self.enter(Phase::Starting, None, workload);
-                workload.set_trouble(Some(Trouble::new(
+                workload.set_trouble(Some(WorkloadFailure::new(
                     "Unhealthy",
                     format!("its readiness probe failed: {why}"),
                 )));

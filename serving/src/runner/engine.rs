@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::container::Containers;
 use super::relay::RelayProgram;
-use crate::Trouble;
+use crate::WorkloadFailure;
 use crate::program::{Image, Pull};
 
 pub(super) const LABEL: &str = "dev.leat.server";
@@ -46,7 +46,7 @@ impl Engine {
         wanted: Option<PathBuf>,
         server: &str,
         folder: &Path,
-    ) -> Result<Self, Trouble> {
+    ) -> Result<Self, WorkloadFailure> {
         let mut causes = Vec::new();
         for program in wanted.map_or(vec!["docker".into(), "podman".into()], |wanted| vec![wanted])
         {
@@ -72,7 +72,7 @@ impl Engine {
             }
         }
         let causes = causes.join("; ");
-        Err(Trouble::new(
+        Err(WorkloadFailure::new(
             "NoContainerEngine",
             format!(
                 "an image needs Docker or Podman ({causes}); install one, or give a command and no image"
@@ -80,9 +80,9 @@ impl Engine {
         ))
     }
 
-    pub async fn runner(&self, image: &Image) -> Result<Containers, Trouble> {
+    pub async fn runner(&self, image: &Image) -> Result<Containers, WorkloadFailure> {
         let missing = |cause: String| {
-            Trouble::new(
+            WorkloadFailure::new(
                 "ContainerMissing",
                 format!("cannot get the image {:?}: {cause}", image.reference),
             )
@@ -95,7 +95,7 @@ impl Engine {
             .map_or(matches!(user, Some("" | "0" | "root")), |user| user == 0);
         if image.confinement.refuses_root && is_root {
             let message = "runAsNonRoot is set, and the image would run as root; set runAsUser";
-            return Err(Trouble::new("CreateContainerConfigError", message));
+            return Err(WorkloadFailure::new("CreateContainerConfigError", message));
         }
         let id = found["Id"].as_str().unwrap_or_default().trim_start_matches("sha256:");
         let id = format!("sha256:{id}");
@@ -137,7 +137,7 @@ impl Engine {
         left
     }
 
-    async fn relay_program(&self) -> Result<RelayProgram, Trouble> {
+    async fn relay_program(&self) -> Result<RelayProgram, WorkloadFailure> {
         let folder = self.relay_folder.clone();
         let copy = || async {
             unblock(move || RelayProgram::copy_to(&folder)).await.map_err(io::Error::other)?
@@ -146,7 +146,7 @@ impl Engine {
             let folder = self.relay_folder.display();
             let message =
                 format!("cannot copy Leat to {folder}, as the relay to its sink: {cause}");
-            Trouble::new("CreateContainerError", message)
+            WorkloadFailure::new("CreateContainerError", message)
         })
     }
 

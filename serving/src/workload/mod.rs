@@ -37,7 +37,7 @@ pub struct WorkloadSpec {
     pub timeouts: Timeouts,
     pub is_routed: bool,
     /// Whether the workload must still prove that it works, by starting its initial instances.
-    pub is_on_trial: bool,
+    pub needs_initial_scale: bool,
     /// How long the initial instances may take to become ready. With `None`, the workload keeps
     /// trying for ever.
     pub progress_deadline: Option<Duration>,
@@ -54,12 +54,12 @@ pub struct Timeouts {
 
 /// Why a program does not work, as a condition's reason and message.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Trouble {
+pub struct WorkloadFailure {
     pub reason: String,
     pub message: String,
 }
 
-impl Trouble {
+impl WorkloadFailure {
     pub fn new(reason: &str, message: impl Into<String>) -> Self {
         Self { reason: reason.to_owned(), message: message.into() }
     }
@@ -71,9 +71,9 @@ pub struct Report {
     pub instances: Vec<InstanceReport>,
     /// How many of the instances are of the latest incarnation.
     pub updated: usize,
-    pub has_passed_trial: bool,
+    pub reached_initial_scale: bool,
     /// Why the program does not work. This is set only while no instance is ready.
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<WorkloadFailure>,
     pub image: Option<Pinned>,
     /// Whether the workload has fewer instances than it wants because the server is at its instance
     /// limit.
@@ -152,14 +152,14 @@ impl Workload {
     }
 
     /// Whether the report has changed since it was last read.
-    pub fn has_news(&self) -> bool {
+    pub fn has_report_changed(&self) -> bool {
         self.report_changed.load(Ordering::SeqCst)
     }
 
     /// Returns how many requests and deliveries the workload has answered, and how many of those
     /// failed.
-    pub fn tally(&self) -> (u64, u64) {
-        self.pool.tally()
+    pub fn request_counts(&self) -> (u64, u64) {
+        self.pool.request_counts()
     }
 
     pub(crate) fn label(&self) -> &str {
@@ -186,7 +186,7 @@ impl Workload {
 
     /// Logs that an instance has exited. `means_failure` says whether this exit shows that the
     /// program does not work.
-    pub(crate) fn note_exit(&self, instance: &str, trouble: Trouble, means_failure: bool) {
+    pub(crate) fn note_exit(&self, instance: &str, trouble: WorkloadFailure, means_failure: bool) {
         let (workload, instance, why) =
             (self.label.clone(), instance.to_owned(), trouble.message.clone());
         self.exits.log(move |times| {
@@ -199,7 +199,7 @@ impl Workload {
 
     /// Records or clears why the program does not work. Trouble is ignored while any instance is
     /// ready.
-    pub(crate) fn set_trouble(&self, trouble: Option<Trouble>) {
+    pub(crate) fn set_trouble(&self, trouble: Option<WorkloadFailure>) {
         let State { instances, report } = &mut *self.state.lock();
         let trouble =
             trouble.filter(|_| instances.iter().all(|instance| instance.phase() != Phase::Ready));

@@ -47,7 +47,7 @@ struct State {
     failure: Option<Arc<str>>,
     meter: Meter,
     /// How many requests and deliveries have been answered, and how many of those failed.
-    tally: (u64, u64),
+    request_counts: (u64, u64),
 }
 
 /// A request slot on an instance, or a position in the queue for one.
@@ -69,7 +69,7 @@ impl Pool {
             queues,
             failure,
             meter: Meter::new(),
-            tally: (0, 0),
+            request_counts: (0, 0),
         };
         Arc::new(Self { state: Mutex::new(state), has_failed: false.into(), wanted: Notify::new() })
     }
@@ -159,8 +159,8 @@ impl Pool {
     /// Counts a failure that has no lease: a request that timed out in the queue, or an event that
     /// was deferred until it was given up.
     pub fn count_error(&self) {
-        let tally = &mut self.state.lock().tally;
-        *tally = (tally.0 + 1, tally.1 + 1);
+        let request_counts = &mut self.state.lock().request_counts;
+        *request_counts = (request_counts.0 + 1, request_counts.1 + 1);
     }
 
     pub fn close_idle(&self) {
@@ -171,8 +171,8 @@ impl Pool {
         self.state.lock().meter.sample()
     }
 
-    pub fn tally(&self) -> (u64, u64) {
-        self.state.lock().tally
+    pub fn request_counts(&self) -> (u64, u64) {
+        self.state.lock().request_counts
     }
 }
 
@@ -212,7 +212,8 @@ impl Drop for Lease {
         let mut state = self.pool.state.lock();
         state.meter.leave();
         if let Some(failed) = self.failed {
-            state.tally = (state.tally.0 + 1, state.tally.1 + u64::from(failed));
+            state.request_counts =
+                (state.request_counts.0 + 1, state.request_counts.1 + u64::from(failed));
         }
         if let Some(upstream) = self.upstream.take().or(granted) {
             upstream.vacate();

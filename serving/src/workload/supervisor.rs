@@ -8,7 +8,7 @@ use leat_platform::Backoff;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Report, Trouble, Workload, WorkloadSpec};
+use super::{Report, Workload, WorkloadFailure, WorkloadSpec};
 use crate::Phase;
 use crate::autoscaler::{Autoscaler, Situation};
 use crate::instance::Instance;
@@ -84,7 +84,7 @@ impl Supervisor {
                 // The image is not fetched until the workload is routed to or has to prove that it
                 // works.
                 let mut specs = workload.spec.subscribe();
-                let _ = specs.wait_for(|spec| spec.is_routed || spec.is_on_trial).await;
+                let _ = specs.wait_for(|spec| spec.is_routed || spec.needs_initial_scale).await;
                 match async { workload.shared.engine().await?.runner(image).await }.await {
                     Ok(runner) => return runner,
                     Err(trouble) => workload.set_trouble(Some(trouble)),
@@ -159,9 +159,9 @@ impl Supervisor {
     /// Raises the desired count to the minimums that apply whatever the load has been.
     fn apply_floors(&mut self) {
         let (workload, ready) = (self.workload.clone(), self.ready());
-        let WorkloadSpec { scaling, is_routed, is_on_trial, progress_deadline, .. } =
+        let WorkloadSpec { scaling, is_routed, needs_initial_scale, progress_deadline, .. } =
             &*self.spec.clone();
-        let Report { has_passed_trial: has_passed, trouble, is_capped, updated, .. } =
+        let Report { reached_initial_scale: has_passed, trouble, is_capped, updated, .. } =
             workload.state.lock().report.clone();
         let has_trouble = trouble.is_some();
         let least = if *is_routed {
@@ -169,7 +169,7 @@ impl Supervisor {
         } else {
             0
         };
-        let to_prove = if *is_on_trial && !has_passed {
+        let to_prove = if *needs_initial_scale && !has_passed {
             scaling.initial.max(least).min(scaling.max)
         } else {
             0
@@ -177,10 +177,10 @@ impl Supervisor {
         // At the server's instance limit, there may be room for the remaining instances only after
         // this workload has taken over the traffic.
         let can_have = if is_capped { updated.max(1) } else { usize::MAX };
-        if ready >= to_prove.min(can_have) && *is_on_trial && !has_passed {
+        if ready >= to_prove.min(can_have) && *needs_initial_scale && !has_passed {
             // The autoscaler's first window begins now.
             self.autoscaler = Autoscaler::default();
-            workload.update_report(|report| report.has_passed_trial = true);
+            workload.update_report(|report| report.reached_initial_scale = true);
         }
         let is_late = self
             .waiting_since
@@ -190,7 +190,7 @@ impl Supervisor {
                 self.live().iter().find_map(|instance| instance.probe_failure.lock().clone());
             let why = probe_failure
                 .unwrap_or("the server runs as many instances as --max-instances allows".into());
-            workload.set_trouble(Some(Trouble::new(
+            workload.set_trouble(Some(WorkloadFailure::new(
                 "ProgressDeadlineExceeded",
                 format!("it is not ready in time: {why}"),
             )));

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use tokio::task::JoinSet;
 
 use crate::harness::*;
-use crate::model::history::{Duty, History, Tick, Upset};
+use crate::model::history::{Disruption, History, SinkRole, Tick};
 use crate::model::oracle::{Fault, Oracle};
 use crate::model::topology::{Controls, Holder, Id, Kind, Part, Topology};
 
@@ -23,7 +23,7 @@ impl Default for Checker {
         let history = History::default();
         history.lock().begin_version(Topology { holders: [(BROKER, broker)].into() });
         // These faults may cause a repeated delivery at any time.
-        history.lock().upsets.push(Upset { from: 0, until: Tick::MAX, part: None });
+        history.lock().disruptions.push(Disruption { from: 0, until: Tick::MAX, part: None });
         history.lock().limits_retries = true;
         Self(history)
     }
@@ -36,7 +36,7 @@ impl Checker {
 
     /// Records a request that the sink answers with `status`, and returns that status.
     pub fn note(&self, received: &Received, status: StatusCode) -> StatusCode {
-        self.0.receive(received, (TRIGGER, Duty::Take, 0), status);
+        self.0.receive(received, (TRIGGER, SinkRole::Take, 0), status);
         status
     }
 

@@ -14,7 +14,7 @@ pub type Tick = u64;
 
 /// The role of a sink's address. Only `Take` and `Answer` can fail.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Duty {
+pub enum SinkRole {
     Take,
     /// The sink replies with the event, and adds its own id to the trail.
     Answer,
@@ -25,9 +25,10 @@ pub enum Duty {
     Dead,
 }
 
-const DUTIES: [Duty; 5] = [Duty::Take, Duty::Answer, Duty::Filter, Duty::End, Duty::Dead];
+const ROLES: [SinkRole; 5] =
+    [SinkRole::Take, SinkRole::Answer, SinkRole::Filter, SinkRole::End, SinkRole::Dead];
 
-impl Duty {
+impl SinkRole {
     pub fn path(self, id: Id, address: u32) -> String {
         format!("/{id}/{self:?}/{address}")
     }
@@ -79,7 +80,7 @@ pub struct Post {
 pub struct Receipt {
     pub at: Tick,
     pub id: Id,
-    pub duty: Duty,
+    pub role: SinkRole,
     pub address: u32,
     pub message: Message,
     pub status: StatusCode,
@@ -96,7 +97,7 @@ pub struct Version {
 
 /// A period in which a delivery may be interrupted, and so be repeated later.
 #[derive(Debug, Clone, Copy)]
-pub struct Upset {
+pub struct Disruption {
     pub from: Tick,
     pub until: Tick,
     /// The part whose address changed, or `None` if the server was killed.
@@ -114,7 +115,7 @@ pub struct Record {
     pub parts: BTreeMap<Id, BTreeMap<Id, Part>>,
     /// The holders that are gone, and whose dead letters were not in the data folder.
     pub unlisted: BTreeSet<Id>,
-    pub upsets: Vec<Upset>,
+    pub disruptions: Vec<Disruption>,
     /// Whether a subscriber may be given up on after server errors alone.
     pub limits_retries: bool,
     /// The parts whose sinks answer 503.
@@ -152,10 +153,10 @@ impl Record {
         });
         let last = receipts.last().map_or(post.ended, |receipt| receipt.at);
         let mut lines = vec![(post.began, format!("{post:?}"))];
-        for Receipt { at, id, duty, address, message, status, .. } in receipts {
+        for Receipt { at, id, role, address, message, status, .. } in receipts {
             lines.push((
                 *at,
-                format!("{} gets {}: {status}", duty.path(*id, *address), message.trail),
+                format!("{} gets {}: {status}", role.path(*id, *address), message.trail),
             ));
         }
         for version in self
@@ -170,10 +171,12 @@ impl Record {
                 format!("until {}: {:?}", version.until, BTreeMap::from_iter(lists)),
             ));
         }
-        for upset in
-            self.upsets.iter().filter(|upset| upset.until >= post.began && upset.from <= last)
+        for disruption in self
+            .disruptions
+            .iter()
+            .filter(|disruption| disruption.until >= post.began && disruption.from <= last)
         {
-            lines.push((upset.from, format!("{upset:?}")));
+            lines.push((disruption.from, format!("{disruption:?}")));
         }
         lines.sort();
         lines.iter().map(|(at, line)| format!("\n    {at}: {line}")).collect()
@@ -225,7 +228,7 @@ impl History {
     pub fn receive(
         &self,
         received: &Received,
-        (id, duty, address): (Id, Duty, u32),
+        (id, role, address): (Id, SinkRole, u32),
         status: StatusCode,
     ) {
         let message =
@@ -234,7 +237,7 @@ impl History {
             && received.header("ce-type") == type_name(message.event_type());
         let mut record = self.lock();
         let at = record.tick();
-        record.receipts.push(Receipt { at, id, duty, address, message, status, is_intact });
+        record.receipts.push(Receipt { at, id, role, address, message, status, is_intact });
     }
 
     /// Answers as any of a topology's sinks. Subscribers fail now and then, and refuse a few events
@@ -242,18 +245,18 @@ impl History {
     pub fn answer(&self, received: &Received) -> Response {
         let words: Vec<_> = received.path.split('/').collect();
         let (id, address): (Id, u32) = (words[1].parse().unwrap(), words[3].parse().unwrap());
-        let duty = DUTIES.into_iter().find(|duty| format!("{duty:?}") == words[2]).unwrap();
+        let role = ROLES.into_iter().find(|role| format!("{role:?}") == words[2]).unwrap();
         let message =
             Message { number: received.number(), trail: received.header("ce-trail").into() };
-        let status = match duty {
-            Duty::Filter | Duty::End | Duty::Dead => StatusCode::OK,
+        let status = match role {
+            SinkRole::Filter | SinkRole::End | SinkRole::Dead => StatusCode::OK,
             _ if self.lock().failing.contains(&id) => StatusCode::SERVICE_UNAVAILABLE,
             _ if received.index % 31 == 30 => StatusCode::INTERNAL_SERVER_ERROR,
             _ if (message.number + id) % 41 == 40 => StatusCode::BAD_REQUEST,
             _ => StatusCode::OK,
         };
-        self.receive(received, (id, duty, address), status);
-        let replies = duty == Duty::Answer || (duty == Duty::Filter && message.passes(id));
+        self.receive(received, (id, role, address), status);
+        let replies = role == SinkRole::Answer || (role == SinkRole::Filter && message.passes(id));
         if !replies || !status.is_success() {
             return status.into_response();
         }

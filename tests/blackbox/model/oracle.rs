@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use axum::http::StatusCode;
 
-use super::history::{Duty, Message, Post, Receipt, Record, Tick, Version};
+use super::history::{Message, Post, Receipt, Record, SinkRole, Tick, Version};
 use super::topology::{Holder, Id, Kind, Part};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,6 +25,9 @@ pub enum Fault {
     /// The server did not do in time what a step waited for.
     Stuck,
 }
+
+/// A part, its address, the holder at which events were posted, and their key.
+type OrderedStream = (Id, u32, Id, u32);
 
 pub type Violation = (Fault, String);
 
@@ -53,7 +56,7 @@ pub struct Oracle<'a> {
     given_up: HashSet<Letter>,
     /// The events' numbers and when each one's delivery first ended, for each ordered part,
     /// address, entry holder and key.
-    ordered_deliveries: BTreeMap<(Id, u32, Id, u32), Vec<(u32, Tick)>>,
+    ordered_deliveries: BTreeMap<OrderedStream, Vec<(u32, Tick)>>,
     /// The events that some sink has taken twice. They are left out of the order check.
     repeated: HashSet<u32>,
     violations: Vec<Violation>,
@@ -110,7 +113,8 @@ impl<'a> Oracle<'a> {
         let takers = BTreeSet::from_iter(got.keys().copied());
         // A reply or a hop that was repeated may have come twice, under two versions.
         let last = self.record.receipts.last().map_or(0, |receipt| receipt.at);
-        let may_repeat = arrival.until == Tick::MAX && self.was_upset(&arrival.message, None, last);
+        let may_repeat =
+            arrival.until == Tick::MAX && self.was_disrupted(&arrival.message, None, last);
         let first = got.values().copied().min().filter(|_| !may_repeat);
         let until = arrival.until.min(first.unwrap_or(Tick::MAX));
         let wanted = |holder: &Holder| {
@@ -147,7 +151,7 @@ impl<'a> Oracle<'a> {
             return self.arrive(&Arrival { holder: fed, ..next });
         }
         if part.has_filter {
-            self.expect(&next.message, part.id, Duty::Filter);
+            self.expect(&next.message, part.id, SinkRole::Filter);
             if !next.message.passes(part.id) {
                 return;
             }
@@ -159,7 +163,7 @@ impl<'a> Oracle<'a> {
             if holder.kind == Kind::Broker {
                 self.arrive(&Arrival { message, from: taken, is_in_order: false, ..next });
             } else {
-                self.expect(&message, part.id, Duty::End);
+                self.expect(&message, part.id, SinkRole::End);
             }
         }
     }
@@ -169,14 +173,15 @@ impl<'a> Oracle<'a> {
         let (id, parts) = (arrival.holder, self.parts_of(arrival.holder));
         let sights =
             parts.values().filter_map(|part| Some((Some(*part), self.first_sight(part, message)?)));
-        let end = self.receipts(message, id, Duty::End).first().map(|receipt| (None, receipt.at));
+        let end =
+            self.receipts(message, id, SinkRole::End).first().map(|receipt| (None, receipt.at));
         let nexts: Vec<_> = sights.chain(end).collect();
         let latest = nexts.iter().map(|(_, at)| *at).max();
         self.repeated.extend(nexts.get(1).map(|_| message.number));
         match latest {
             None if path.is_empty() && !arrival.is_certain => {}
             None => self.report(Fault::Lost, message, format!("went no further in h{id}")),
-            Some(at) if nexts.len() > 1 && !self.was_upset(message, None, at) => {
+            Some(at) if nexts.len() > 1 && !self.was_disrupted(message, None, at) => {
                 self.report(Fault::Repeated, message, format!("went two ways in h{id}"));
             }
             Some(_) => {}
@@ -208,7 +213,7 @@ impl<'a> Oracle<'a> {
                 if let Some(missed) = lasting.find(|step| !path.contains(step)) {
                     self.report(Fault::Skipped, message, format!("missed step {missed}"));
                 }
-                self.expect(message, id, Duty::End);
+                self.expect(message, id, SinkRole::End);
                 continue;
             };
             let is_ordered = self.holders(id, 0, Tick::MAX).all(|holder| holder.controls.ordered);
@@ -222,7 +227,7 @@ impl<'a> Oracle<'a> {
 
     /// Checks a part's attempts at a message. Returns when its sink first took that, if it did.
     fn deliver(&mut self, arrival: &Arrival, message: &Message, part: &Part) -> Option<Tick> {
-        let attempts = self.receipts(message, part.id, duty_of(part));
+        let attempts = self.receipts(message, part.id, role_of(part));
         let (post, letter) = (self.post_of(message), (message.number, part.id));
         for attempt in &attempts {
             self.explained.insert(attempt.at);
@@ -255,11 +260,11 @@ impl<'a> Oracle<'a> {
             self.ordered_deliveries.entry(stream).or_default().push((message.number, last.at));
         }
         if last.status != StatusCode::BAD_REQUEST {
-            self.expect(message, part.id, duty_of(part));
+            self.expect(message, part.id, role_of(part));
             return Some(last.at);
         }
         if part.has_dead_letter_sink {
-            self.expect(message, part.id, Duty::Dead);
+            self.expect(message, part.id, SinkRole::Dead);
         } else {
             self.given_up.insert(letter);
             let is_listed = self.letters.contains(&letter);
@@ -272,31 +277,31 @@ impl<'a> Oracle<'a> {
 
     /// Checks that the sink took the message exactly once, or more often only after a kill or a
     /// change of address.
-    fn expect(&mut self, message: &Message, id: Id, duty: Duty) {
-        let mut taken = self.receipts(message, id, duty);
+    fn expect(&mut self, message: &Message, id: Id, role: SinkRole) {
+        let mut taken = self.receipts(message, id, role);
         self.explained.extend(taken.iter().map(|receipt| receipt.at));
         taken.retain(|receipt| receipt.status.is_success());
         self.repeated.extend(taken.get(1).map(|_| message.number));
         match taken.get(1) {
             _ if taken.is_empty() => {
-                self.report(Fault::Lost, message, format!("never came to {duty:?} of {id}"));
+                self.report(Fault::Lost, message, format!("never came to {role:?} of {id}"));
             }
-            Some(again) if !self.was_upset(message, Some(id), again.at) => {
-                self.report(Fault::Repeated, message, format!("came twice to {duty:?} of {id}"));
+            Some(again) if !self.was_disrupted(message, Some(id), again.at) => {
+                self.report(Fault::Repeated, message, format!("came twice to {role:?} of {id}"));
             }
             _ => {}
         }
     }
 
     fn check_unexplained(&mut self) {
-        for Receipt { at, id, duty, message, is_intact, .. } in &self.record.receipts {
+        for Receipt { at, id, role, message, is_intact, .. } in &self.record.receipts {
             if !is_intact {
                 self.report(Fault::Changed, message, format!("came altered to {id}"));
             } else if !self.explained.contains(at) {
                 self.report(
                     Fault::Misdelivered,
                     message,
-                    format!("had no way to {duty:?} of {id}"),
+                    format!("had no way to {role:?} of {id}"),
                 );
             }
         }
@@ -328,15 +333,15 @@ impl<'a> Oracle<'a> {
     /// When anything first showed that the part had taken the message.
     fn first_sight(&self, part: &Part, message: &Message) -> Option<Tick> {
         let Some(fed) = part.feeds else {
-            let duty = if part.has_filter { Duty::Filter } else { duty_of(part) };
-            return self.receipts(message, part.id, duty).first().map(|receipt| receipt.at);
+            let role = if part.has_filter { SinkRole::Filter } else { role_of(part) };
+            return self.receipts(message, part.id, role).first().map(|receipt| receipt.at);
         };
         self.parts_of(fed).into_values().filter_map(|part| self.first_sight(part, message)).min()
     }
 
-    fn receipts(&self, message: &Message, id: Id, duty: Duty) -> Vec<&'a Receipt> {
+    fn receipts(&self, message: &Message, id: Id, role: SinkRole) -> Vec<&'a Receipt> {
         let all = self.by_message.get(message).into_iter().flatten().copied();
-        all.filter(|receipt| (receipt.id, receipt.duty) == (id, duty)).collect()
+        all.filter(|receipt| (receipt.id, receipt.role) == (id, role)).collect()
     }
 
     fn versions(&self, from: Tick, until: Tick) -> impl Iterator<Item = &'a Version> + use<'a> {
@@ -370,14 +375,16 @@ impl<'a> Oracle<'a> {
     }
 
     /// Whether the server was killed, or `sink` or one on the message's trail got another address.
-    fn was_upset(&self, message: &Message, sink: Option<Id>, before: Tick) -> bool {
+    fn was_disrupted(&self, message: &Message, sink: Option<Id>, before: Tick) -> bool {
         let is_on_its_way = |part: Id| {
             Some(part) == sink || message.trail.split('.').any(|id| id == part.to_string())
         };
         let posted = self.post_of(message).began;
-        let mut upsets = self.record.upsets.iter();
-        upsets.any(|upset| {
-            upset.from <= before && upset.until >= posted && upset.part.is_none_or(is_on_its_way)
+        let mut disruptions = self.record.disruptions.iter();
+        disruptions.any(|disruption| {
+            disruption.from <= before
+                && disruption.until >= posted
+                && disruption.part.is_none_or(is_on_its_way)
         })
     }
 
@@ -390,6 +397,6 @@ impl<'a> Oracle<'a> {
     }
 }
 
-pub fn duty_of(part: &Part) -> Duty {
-    if part.replies { Duty::Answer } else { Duty::Take }
+pub fn role_of(part: &Part) -> SinkRole {
+    if part.replies { SinkRole::Answer } else { SinkRole::Take }
 }

@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use serde_json::Value;
 
 use super::history::{Message, Post, Record};
-use super::oracle::{Fault, Violation, duty_of};
+use super::oracle::{Fault, Violation, role_of};
 use super::topology::{Holder, Id, Part, holder_name};
 
 /// The status with which each part's sink ended each posted event, for those that have ended.
@@ -117,11 +117,11 @@ fn surely_takes(record: &Record, post: &Post, number: u32, part: &Part) -> Optio
 }
 
 fn endings(record: &Record) -> Endings {
-    let duties: HashMap<_, _> =
-        named_parts(record).map(|(.., part)| (part.id, duty_of(part))).collect();
+    let roles: HashMap<_, _> =
+        named_parts(record).map(|(.., part)| (part.id, role_of(part))).collect();
     let ended = record.receipts.iter().filter(|receipt| {
         !receipt.status.is_server_error()
-            && duties.get(&receipt.id) == Some(&receipt.duty)
+            && roles.get(&receipt.id) == Some(&receipt.role)
             && receipt.message == Message::posted(receipt.message.number)
     });
     ended.map(|receipt| ((receipt.id, receipt.message.number), receipt.status)).collect()

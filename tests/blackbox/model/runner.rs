@@ -11,7 +11,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tokio::time::sleep;
 
-use super::history::{History, Tick, Upset};
+use super::history::{Disruption, History, Tick};
 use super::oracle::{Fault, Oracle, Violation};
 use super::reports::{check_status, check_trace};
 use super::script::{Change, Step};
@@ -154,7 +154,7 @@ impl Run {
         self.paths.extend(paths);
         for change in changes {
             if let Change::Readdress(part) = change {
-                self.note_upset(began, Some(*part));
+                self.note_disruption(began, Some(*part));
             }
         }
     }
@@ -191,7 +191,7 @@ impl Run {
         self.api = Api::of(&self.server);
         let paths = self.confirm(&before).await;
         self.paths.extend(paths);
-        self.note_upset(began, None);
+        self.note_disruption(began, None);
     }
 
     async fn settle(&mut self) -> Result<(), Vec<Violation>> {
@@ -262,7 +262,9 @@ impl Run {
             let is_current = |resource: &Value| {
                 let (metadata, status) = (&resource["metadata"], &resource["status"]);
                 let mut conditions = status["conditions"].as_array().into_iter().flatten();
-                let ready = conditions.find(|it| it["type"] == "Ready").unwrap_or(&Value::Null);
+                let ready = conditions
+                    .find(|condition| condition["type"] == "Ready")
+                    .unwrap_or(&Value::Null);
                 let is_part = metadata["ownerReferences"][0].is_object();
                 let is_meant = declared.contains(&name_of(resource))
                     || (is_part && metadata["deletionTimestamp"].is_null());
@@ -288,7 +290,8 @@ impl Run {
         }
         self.history.lock().confirm_version();
         let path = |id: &Id| {
-            let holder = resources.iter().find(|it| it["metadata"]["name"] == holder_name(*id));
+            let holder =
+                resources.iter().find(|resource| resource["metadata"]["name"] == holder_name(*id));
             let url: url::Url =
                 holder.unwrap()["status"]["address"]["url"].as_str().unwrap().parse().unwrap();
             (*id, url.path().to_owned())
@@ -323,26 +326,27 @@ impl Run {
     }
 
     async fn has_nothing_draining(&self) -> bool {
-        let is_draining = |it: &Value| it["metadata"]["deletionTimestamp"].is_string();
+        let is_draining = |resource: &Value| resource["metadata"]["deletionTimestamp"].is_string();
         // A flow's part may stay for as long as it has dead letters.
-        let is_kept =
-            |it: &Value| it["metadata"]["annotations"]["flows.leat.dev/drained"].is_string();
-        !self.resources().await.iter().any(|it| is_draining(it) && !is_kept(it))
+        let is_kept = |resource: &Value| {
+            resource["metadata"]["annotations"]["flows.leat.dev/drained"].is_string()
+        };
+        !self.resources().await.iter().any(|resource| is_draining(resource) && !is_kept(resource))
     }
 
     fn sample_to_trace(&mut self) -> Vec<u32> {
         let record = self.history.lock();
         let numbers =
-            (self.untraced..record.posts.len()).filter(|it| record.posts[*it].is_accepted);
+            (self.untraced..record.posts.len()).filter(|number| record.posts[*number].is_accepted);
         let mut random = fastrand::Rng::with_seed(self.untraced as u64);
         self.untraced = record.posts.len();
         random.choose_multiple(numbers.map(|number| number as u32), TRACES)
     }
 
-    fn note_upset(&self, from: Tick, part: Option<Id>) {
+    fn note_disruption(&self, from: Tick, part: Option<Id>) {
         let mut record = self.history.lock();
         let until = record.tick();
-        record.upsets.push(Upset { from, until, part });
+        record.disruptions.push(Disruption { from, until, part });
     }
 
     /// Flows come first, since their parts are sure to be there once they say so.
@@ -360,7 +364,8 @@ impl Run {
 
     fn manifests(&self) -> String {
         let documents = self.topology.manifests(&self.namespace, &self.sink.url);
-        let documents: String = documents.iter().map(|it| format!("---\n{it}\n")).collect();
+        let documents: String =
+            documents.iter().map(|document| format!("---\n{document}\n")).collect();
         placeholder() + &documents
     }
 
@@ -369,7 +374,8 @@ impl Run {
     }
 
     fn paused(&self, topology: &Topology) -> BTreeSet<String> {
-        let is_paused = |it: &&Value| it["metadata"]["annotations"]["leat.dev/paused"] == "true";
+        let is_paused =
+            |resource: &&Value| resource["metadata"]["annotations"]["leat.dev/paused"] == "true";
         topology.manifests("", "").iter().filter(is_paused).map(name_of).collect()
     }
 }

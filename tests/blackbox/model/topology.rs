@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::history::Duty;
+use super::history::SinkRole;
 
 /// Identifies a holder or a part for good, whatever its resource's name or its position.
 pub type Id = u32;
@@ -165,17 +165,17 @@ impl Writer<'_> {
             Kind::Broker | Kind::Channel => json!({}),
             Kind::Sequence => {
                 let step = |part: &Part| {
-                    let mut step = self.uri(part.id, Duty::Answer, part.address);
+                    let mut step = self.uri(part.id, SinkRole::Answer, part.address);
                     step["delivery"] = self.delivery(part);
                     step
                 };
-                json!({"steps": Value::from_iter(parts.clone().map(step)), "reply": self.uri(id, Duty::End, 0)})
+                json!({"steps": Value::from_iter(parts.clone().map(step)), "reply": self.uri(id, SinkRole::End, 0)})
             }
             Kind::Parallel => {
                 let branch = |part: &Part| {
                     let mut branch = self.subscription(part);
                     if part.has_filter {
-                        branch["filter"] = self.uri(part.id, Duty::Filter, 0);
+                        branch["filter"] = self.uri(part.id, SinkRole::Filter, 0);
                     }
                     branch
                 };
@@ -212,14 +212,14 @@ impl Writer<'_> {
     }
 
     fn subscription(&self, part: &Part) -> Value {
-        let duty = if part.replies { Duty::Answer } else { Duty::Take };
+        let role = if part.replies { SinkRole::Answer } else { SinkRole::Take };
         let subscriber = match part.feeds {
             Some(fed) => json!({"ref": self.topology.holders[&fed].kind.reference(fed)}),
-            None => self.uri(part.id, duty, part.address),
+            None => self.uri(part.id, role, part.address),
         };
         let mut spec = json!({"subscriber": subscriber, "delivery": self.delivery(part)});
         if part.replies {
-            spec["reply"] = self.uri(part.id, Duty::End, 0);
+            spec["reply"] = self.uri(part.id, SinkRole::End, 0);
         }
         spec
     }
@@ -228,13 +228,13 @@ impl Writer<'_> {
         let mut delivery =
             json!({"retry": 1_000_000, "backoffDelay": "PT0.05S", "backoffMax": "PT1S"});
         if part.has_dead_letter_sink {
-            delivery["deadLetterSink"] = self.uri(part.id, Duty::Dead, 0);
+            delivery["deadLetterSink"] = self.uri(part.id, SinkRole::Dead, 0);
         }
         delivery
     }
 
-    fn uri(&self, id: Id, duty: Duty, address: u32) -> Value {
-        json!({"uri": format!("{}{}", self.sink, duty.path(id, address))})
+    fn uri(&self, id: Id, role: SinkRole, address: u32) -> Value {
+        json!({"uri": format!("{}{}", self.sink, role.path(id, address))})
     }
 
     fn resource(&self, reference: Value, controls: Controls, spec: Value) -> Value {

@@ -64,14 +64,14 @@ impl DeadLetters {
         mut letter: DeadLetter,
         writer: &Writer,
     ) -> Result<(), AppendError> {
-        let key = self.key(&letter.burial.subscriber, letter.burial.position);
+        let key = self.key(&letter.failed_delivery.subscriber, letter.failed_delivery.position);
         let whole = self.records.put(&key, Some(&letter.to_stored()), None, writer).await;
         let (Err(AppendError::TooLarge { .. }), Some(data)) = (&whole, letter.event.data()) else {
             return whole.map(drop);
         };
         // The letter is written last, so that it is not listed before all its data is stored.
         let parts = Parts::write(&key, data, &self.records, writer).await?.to_string();
-        (letter.event, letter.burial.lacks_data) = (letter.event.without_data(), true);
+        (letter.event, letter.failed_delivery.lacks_data) = (letter.event.without_data(), true);
         let header = Some((PARTS, &*parts));
         self.records.put(&key, Some(&letter.to_stored()), header, writer).await.map(drop)
     }
@@ -82,7 +82,8 @@ impl DeadLetters {
         writer: &Writer,
         history: &History,
     ) -> Result<(), LogError> {
-        let key = |fate: &Fate| self.key(&fate.burial.subscriber, fate.burial.position);
+        let key =
+            |fate: &Fate| self.key(&fate.failed_delivery.subscriber, fate.failed_delivery.position);
         let mut part_keys = Vec::new();
         if fates.iter().any(|(number, _)| number.is_some()) {
             let index = self.caught_up(history).await?;
@@ -91,7 +92,7 @@ impl DeadLetters {
                 part_keys.extend(parts.into_iter().flat_map(|parts| parts.keys(&key)));
             }
         }
-        let has_purge = fates.iter().any(|(_, fate)| fate.fate == FateKind::Purged);
+        let has_purge = fates.iter().any(|(_, fate)| fate.kind == FateKind::Purged);
         let write = async |(_, fate): (Option<u64>, Fate)| {
             let json = serde_json::json!(fate).to_string();
             self.records.put(&key(&fate), None, Some((FATE_HEADER, &json)), writer).await
@@ -140,11 +141,12 @@ impl DeadLetters {
             };
             let found = found.into_iter().filter(|(key, offset, ..)| counts(key, offset));
             for (_, offset, mut letter, parts) in found.take(max - letters.len()) {
-                let key = self.key(&letter.burial.subscriber, letter.burial.position);
+                let key =
+                    self.key(&letter.failed_delivery.subscriber, letter.failed_delivery.position);
                 if let Some(parts) = parts
                     && let Some(data) = parts.read(&key, self.topic(), start..end, history).await?
                 {
-                    (letter.event, letter.burial.lacks_data) =
+                    (letter.event, letter.failed_delivery.lacks_data) =
                         (letter.event.with_data(data), false);
                 }
                 letters.push((offset, letter));
@@ -171,15 +173,19 @@ impl DeadLetters {
         drop(index);
         let Some((offset, _)) = last else {
             let is_old = stored_at < Timestamp::now() - TOMBSTONE_LIFETIME;
-            return Ok(if is_old || is_full { FateLookup::Forgotten } else { FateLookup::Nothing });
+            return Ok(if is_old || is_full {
+                FateLookup::Forgotten
+            } else {
+                FateLookup::NeverFailed
+            });
         };
         let read = |read: &Consumed<'_>| {
             let (_, json) = read.headers.iter().find(|(name, _)| *name == FATE_HEADER)?;
             serde_json::from_slice::<Fate>(json).ok()
         };
         let (mut found, _) = history.scan(self.topic(), offset..offset + 1, read).await?;
-        let fate = found.pop().filter(|fate| fate.burial.stored_at == stored_at);
-        Ok(fate.map_or(FateLookup::Forgotten, FateLookup::Closed))
+        let fate = found.pop().filter(|fate| fate.failed_delivery.stored_at == stored_at);
+        Ok(fate.map_or(FateLookup::Forgotten, FateLookup::Found))
     }
 
     async fn caught_up(&self, history: &History) -> Result<MutexGuard<'_, Index>, LogError> {

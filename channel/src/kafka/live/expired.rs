@@ -28,7 +28,7 @@ pub(super) struct Expired {
 
 #[derive(Default)]
 struct Known {
-    tallies: BTreeMap<SubscriberId, Tally>,
+    tallies: BTreeMap<SubscriberId, RequestCounts>,
     /// The topic lacks the latest counts. If Leat may not write to it, they last only as long as
     /// the process.
     is_unsaved: bool,
@@ -36,7 +36,7 @@ struct Known {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Tally {
+struct RequestCounts {
     noticed_at: Timestamp,
     /// The records lost since the last acknowledgement.
     records: u64,
@@ -62,7 +62,10 @@ impl Expired {
         let mut known = self.known.lock().await;
         let _ = self.synchronize(&mut known).await;
         for (id, resume) in subscribers {
-            let counted = known.tallies.get(&id).and_then(|tally| tally.counted.get(&partition));
+            let counted = known
+                .tallies
+                .get(&id)
+                .and_then(|request_counts| request_counts.counted.get(&partition));
             // An offset beyond the end belongs to an earlier topic of the same name.
             let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(0);
             if let records @ 1.. = unsettled(&resume, from..kept.start) {
@@ -101,7 +104,7 @@ impl Expired {
         }
         let losses = known.losses();
         if !losses.is_empty() {
-            known.tallies.values_mut().for_each(|tally| tally.records = 0);
+            known.tallies.values_mut().for_each(|request_counts| request_counts.records = 0);
             let saved = self.save(&known).await;
             known.is_unsaved &= saved.is_err();
             if is_shared {
@@ -130,21 +133,24 @@ impl Expired {
 impl Known {
     fn add(&mut self, id: &SubscriberId, (partition, until): (Partition, Offset), records: u64) {
         if self.tallies.len() >= MAX_SUBSCRIBERS {
-            self.tallies.retain(|other, tally| tally.records > 0 || other == id);
+            self.tallies.retain(|other, request_counts| request_counts.records > 0 || other == id);
         }
         if self.tallies.len() < MAX_SUBSCRIBERS || self.tallies.contains_key(id) {
-            let tally = self.tallies.entry(id.clone()).or_default();
-            if tally.records == 0 {
-                tally.noticed_at = Timestamp::now();
+            let request_counts = self.tallies.entry(id.clone()).or_default();
+            if request_counts.records == 0 {
+                request_counts.noticed_at = Timestamp::now();
             }
-            tally.records = tally.records.saturating_add(records);
-            tally.counted.insert(partition, until);
+            request_counts.records = request_counts.records.saturating_add(records);
+            request_counts.counted.insert(partition, until);
             self.is_unsaved = true;
         }
     }
 
     fn losses(&self) -> Vec<Loss> {
-        let loss = |(id, &Tally { noticed_at, records, .. }): (&SubscriberId, &Tally)| Loss {
+        let loss = |(id, &RequestCounts { noticed_at, records, .. }): (
+            &SubscriberId,
+            &RequestCounts,
+        )| Loss {
             noticed_at,
             cause: format!(
                 "Kafka's retention has deleted {records} record(s) that {id} had not settled"

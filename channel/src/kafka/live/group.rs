@@ -122,7 +122,7 @@ impl Group {
             let (mut state, mut location) =
                 (SubscriberState::starting_at(offset), FilterHistoryLocation::Commit);
             // A filter history that does not fit is reported later, when the subscriber saves it.
-            if let Some(filter_history) = &subscriber.rules
+            if let Some(filter_history) = &subscriber.filter_history
                 && let Ok(stored_in) = self.place_filter_history(partition, filter_history).await
             {
                 (state.filter_history, location) = (Some(filter_history.clone()), stored_in);

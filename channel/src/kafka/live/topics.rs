@@ -233,7 +233,7 @@ impl Topics {
         let config =
             compact.iter().chain(settings).map(|(name, value)| (name.to_string(), value.clone()));
         let config = config.collect();
-        let replication = self.spec.shape.as_ref().and_then(|config| config.replication);
+        let replication = self.spec.topic_config.as_ref().and_then(|config| config.replication);
         self.create(topic, &TopicConfig { partitions: 1, replication, config }, found.brokers)
             .await?;
         // Writes that reach a leader as it starts can be taken out of order, which stalls the producer.

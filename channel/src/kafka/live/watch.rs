@@ -57,7 +57,7 @@ async fn probe(topics: &Arc<Topics>, writer: &Writer) -> Result<(), LogError> {
 async fn partition_count(topics: &Arc<Topics>, topic: &str) -> Result<usize, LogError> {
     let found = topics.find(topic).await?;
     let missing = || LogError::new(format!("the topic {topic} does not exist; create it"));
-    match (found.partitions, &topics.spec.shape) {
+    match (found.partitions, &topics.spec.topic_config) {
         (Some(count), _) => return Ok(count),
         (None, _) if !topics.partitions().is_empty() => {
             // Offsets start again in a new topic, so everything known about this one is invalid.

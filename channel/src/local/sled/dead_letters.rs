@@ -183,7 +183,7 @@ impl QueueWriter {
         {
             after = Some(*last);
             for (number, letter) in page {
-                entries.insert(index_key(&letter.burial), Some(number));
+                entries.insert(index_key(&letter.failed_delivery), Some(number));
             }
         }
         self.staged = entries;
@@ -202,12 +202,13 @@ impl QueueWriter {
         letter: &DeadLetter,
         database: &mut Database,
     ) -> Result<(), AppendError> {
-        let key = index_key(&letter.burial);
+        let key = index_key(&letter.failed_delivery);
         if !self.is_indexed(&key, database)? {
             let stored = letter.to_stored();
             self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64)?;
-            let number =
-                self.segments.stage(letter.burial.dead_lettered_at, |out| out.extend(stored));
+            let number = self
+                .segments
+                .stage(letter.failed_delivery.dead_lettered_at, |out| out.extend(stored));
             self.staged.insert(key, Some(number));
         }
         Ok(())

@@ -123,7 +123,7 @@ impl StateWriter {
                     if self.stored_states.are_lost() {
                         // The subscriber may have existed before the state was lost, so it starts
                         // from the beginning.
-                        (start, subscriber.rules) = (0, None);
+                        (start, subscriber.filter_history) = (0, None);
                     }
                     let ownership = self.stored_states.subscribers.subscribe(subscriber, start);
                     self.stored_states.note_subscriber(&id);
@@ -173,7 +173,7 @@ impl StateWriter {
             Change::Park(id, offset, parked) => self.stored_states.park(id, offset, parked),
             Change::RecordFates(fates) => {
                 for (number, fate) in fates {
-                    number.inspect(|number| self.letters.remove(*number, &fate.burial));
+                    number.inspect(|number| self.letters.remove(*number, &fate.failed_delivery));
                     self.stored_states.record_fate(fate);
                 }
             }

@@ -127,7 +127,8 @@ impl StoredStates {
     }
 
     pub fn record_fate(&mut self, fate: Fate) {
-        let (id, offset) = (fate.burial.subscriber.clone(), fate.burial.position.offset);
+        let (id, offset) =
+            (fate.failed_delivery.subscriber.clone(), fate.failed_delivery.position.offset);
         let changed = self.subscribers.record_fate(fate).into_iter().chain([offset]);
         self.unsaved.extend(changed.map(|at| Key::Fate(id.clone(), at)));
     }

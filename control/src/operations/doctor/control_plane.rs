@@ -55,7 +55,7 @@ impl Operations {
 fn warnings(object: &Object) -> impl Iterator<Item = Finding> {
     let failed = WARNINGS
         .iter()
-        .filter_map(|name| object.status.verdict(name))
+        .filter_map(|name| object.status.condition_state(name))
         .filter(|condition| condition.status == Truth::False);
     failed.map(|condition| {
         Finding::control(
@@ -93,9 +93,10 @@ fn shortfall(object: &Object) -> Option<Finding> {
                 .collect::<Vec<_>>()
                 .join(" ")
         };
-        let is_stuck = ["AllTrafficAssigned", "TargetsHealthy", "RolloutHealthy"]
-            .iter()
-            .find_map(|name| status.verdict(name).filter(|condition| !condition.is_true()))?;
+        let is_stuck =
+            ["AllTrafficAssigned", "TargetsHealthy", "RolloutHealthy"].iter().find_map(|name| {
+                status.condition_state(name).filter(|condition| !condition.is_true())
+            })?;
         let (wanted, actual) = (
             split(object.spec::<kinds::serving::RouteSpec>().traffic),
             split(status.field("traffic")),

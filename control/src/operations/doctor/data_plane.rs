@@ -158,7 +158,7 @@ fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Fi
 }
 
 fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(channel.intake.failure().map(|why| {
+    let mut findings = Vec::from_iter(channel.ingress_stats.failure().map(|why| {
         Finding::data(
             key,
             "storage",

@@ -17,7 +17,7 @@ impl Operations {
         let key = &open_channel.key;
         let Some(outbox) = self.runtime.outbox(key) else { return Vec::new() };
         let state = outbox.state();
-        let held_up = outbox.obstacle().map(|why| {
+        let held_up = outbox.blocked_reason().map(|why| {
             let cause = format!("{} event(s) wait to enter its outbox: {why}", state.waiting());
             let next =
                 "mend its sink or its storage, or raise --disk-quota; they go on by themselves";
@@ -37,13 +37,14 @@ impl Operations {
     /// replica may be the one that fires it.
     fn missed_ping(&self, OpenChannel { key, channel }: &OpenChannel) -> Option<Finding> {
         let source = self.store.get(key).filter(|source| {
-            let is_shared = source.status.verdict(SHARED).is_some_and(ConditionState::is_true);
+            let is_shared =
+                source.status.condition_state(SHARED).is_some_and(ConditionState::is_true);
             source.kind == &PING_SOURCE && !source.is_retiring() && !is_shared
         })?;
         let spec: PingSpec = source.spec();
         let due = Schedule::parse(&spec.schedule, &spec.timezone)
             .ok()?
-            .after(channel.intake.quiet_since())?;
+            .after(channel.ingress_stats.quiet_since())?;
         let cause = format!("it was due at {due}, and has stored no event since");
         (Timestamp::now().duration_since(due) > LATE_PING)
             .then(|| Finding::data(key, "source", cause, "see the server's log"))

@@ -88,7 +88,7 @@ impl Planner<'_> {
     /// A Revision's requests and errors, if its share of errors is more than the Route allows.
     pub fn too_many_errors(&self, name: &str) -> Option<(u64, u64)> {
         let bound = self.route.rollback_error_rate()?;
-        let (requests, errors) = (self.tally)(&self.revision(name));
+        let (requests, errors) = (self.request_counts)(&self.revision(name));
         (errors as f64 > bound * requests as f64).then_some((requests, errors))
     }
 
@@ -128,7 +128,7 @@ impl Planner<'_> {
         }
         let is_proven = self.elapsed(&following)
             >= self.route.rollout_duration().unwrap_or_default() + PROBATION.0
-            && (self.tally)(&self.revision(name)).0 >= PROBATION.1;
+            && (self.request_counts)(&self.revision(name)).0 >= PROBATION.1;
         (!is_proven).then_some(following)
     }
 
@@ -166,7 +166,7 @@ impl Planner<'_> {
     fn rollback_target(&self, left: &str) -> String {
         let is_doubtful = |following: &Following| {
             let is_untried = self.route.rollback_error_rate().is_some()
-                && (self.tally)(&self.revision(left)).0 == 0;
+                && (self.request_counts)(&self.revision(left)).0 == 0;
             !following.rolled_back.is_empty()
                 || self.progress(following) < 1.0
                 || is_untried

@@ -45,25 +45,31 @@ pub(crate) struct RoutePlan {
 }
 
 /// Returns how many requests a Revision has had, and how many of those failed.
-pub(crate) type Tally<'a> = &'a dyn Fn(&Key) -> (u64, u64);
+pub(crate) type RequestCounts<'a> = &'a dyn Fn(&Key) -> (u64, u64);
 
 pub(super) struct Planner<'a> {
     pub route: &'a Object,
     pub lookup: &'a dyn Lookup,
-    pub tally: Tally<'a>,
+    pub request_counts: RequestCounts<'a>,
     pub now: Timestamp,
     /// The targets that the Route has had until now.
     pub earlier: Vec<TrafficTarget>,
 }
 
 impl RoutePlan {
-    pub fn of(route: &Object, lookup: &dyn Lookup, tally: Tally<'_>, now: Timestamp) -> Self {
+    pub fn of(
+        route: &Object,
+        lookup: &dyn Lookup,
+        request_counts: RequestCounts<'_>,
+        now: Timestamp,
+    ) -> Self {
         let field = if route.status.fields.contains_key("assignedTraffic") {
             "assignedTraffic"
         } else {
             "traffic"
         };
-        let planner = Planner { route, lookup, tally, now, earlier: route.status.field(field) };
+        let planner =
+            Planner { route, lookup, request_counts, now, earlier: route.status.field(field) };
         let mut plan = planner.plan().unwrap_or_else(|assigned| Self {
             assigned,
             targets: planner.earlier.clone(),

@@ -92,7 +92,7 @@ impl Planner<'_> {
                 idle: seconds(spec.idle_timeout_seconds),
             },
             is_routed: routing.is_routed(),
-            is_on_trial: revision.status.annotation(HAS_BEEN_READY).is_none()
+            needs_initial_scale: revision.status.annotation(HAS_BEEN_READY).is_none()
                 && (routing.is_routed() || routing.is_latest || !has_failed),
             progress_deadline: revision
                 .annotation(PROGRESS_DEADLINE)
@@ -126,7 +126,7 @@ impl Planner<'_> {
                 pace: usize::MAX,
                 timeouts: Timeouts { total: DEPLOYMENT_TIMEOUT, response_start: None, idle: None },
                 is_routed: true,
-                is_on_trial: false,
+                needs_initial_scale: false,
                 progress_deadline: None,
             })
         };

@@ -14,7 +14,7 @@ use leat_resources::fields::settings::HIGHEST_CONCURRENCY;
 use leat_resources::kinds::KAFKA_SOURCE;
 use leat_resources::kinds::kafka::{InitialOffset, KafkaSourceSpec, Ordering};
 use leat_resources::{ConditionState, Kind, Object, Status, Truth};
-use leat_sources::kafka::{EVENT_TYPE, Reading};
+use leat_sources::kafka::{EVENT_TYPE, RecordDecoder};
 use leat_sources::{SINK, Spool};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -96,14 +96,15 @@ impl Reconciler for KafkaSource {
         status.mark(CONSUMER_GROUP, consuming);
         report_dead_letter_sink(&mut status, dead_letter_sink.as_ref());
         status.set("consumers", spec.consumers);
-        let source = Reading::source_of(&metadata.namespace, &metadata.name);
+        let source = RecordDecoder::source_of(&metadata.namespace, &metadata.name);
         let attributes = |topic| json!({"type": EVENT_TYPE, "source": format!("{source}#{topic}")});
         status.set("ceAttributes", spec.topics().into_iter().map(attributes).collect::<Value>());
         status
     }
 
     fn is_stale(&self, object: &Object, cluster: &dyn Cluster) -> bool {
-        let is_reading = object.status.verdict(CONSUMER_GROUP) == Some(&ConditionState::TRUE);
+        let is_reading =
+            object.status.condition_state(CONSUMER_GROUP) == Some(&ConditionState::TRUE);
         let spool =
             cluster.get(&object.key()).filter(|_| is_reading).map(|source| cluster.spool(source));
         is_stale(object, &self.0)

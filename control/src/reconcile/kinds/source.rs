@@ -11,7 +11,7 @@ use leat_resources::kinds::API_SERVER_SOURCE;
 use leat_resources::kinds::sources::SourceSpec;
 use leat_resources::{ConditionState, Key, Object, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
-use leat_sources::{Lead, Outbox, SINK};
+use leat_sources::{ElectionSpec, Outbox, SINK};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -107,7 +107,7 @@ impl Sources {
         source: &Key,
         parse: Parser,
         ping: Ping,
-        lead: Result<Option<Lead>, String>,
+        lead: Result<Option<ElectionSpec>, String>,
     ) -> bool {
         let mut running = self.running.lock();
         let Some(Running { outbox, pinger, .. }) = running.get_mut(source) else { return false };
@@ -123,7 +123,7 @@ impl Sources {
     pub fn is_stale(&self, object: &Object) -> bool {
         let outbox = self.runtime.outbox(&object.key());
         let mut conditions = outbox.into_iter().flat_map(|outbox| outbox_conditions(&outbox));
-        conditions.any(|(name, state)| object.status.verdict(name) != Some(&state))
+        conditions.any(|(name, state)| object.status.condition_state(name) != Some(&state))
             || is_stale(object, &self.runtime)
     }
 
@@ -137,7 +137,7 @@ impl Sources {
 /// The conditions about the outbox. Their messages hold no counts or times, because an
 /// ApiServerSource may watch itself, and each change of its status would then make another event.
 fn outbox_conditions(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
-    let waiting = outbox.obstacle().map(|why| {
+    let waiting = outbox.blocked_reason().map(|why| {
         ConditionState::failed(
             "EventsWaiting",
             format!("new events wait: {why}; see `leat doctor`"),
@@ -173,7 +173,7 @@ pub(super) fn delivery_status(source: &Object, sink: &Resolved, runtime: &Runtim
 }
 
 pub(super) fn is_stale(source: &Object, runtime: &Runtime) -> bool {
-    source.status.verdict(REACHABLE) != Some(&sink_reachability(source, runtime))
+    source.status.condition_state(REACHABLE) != Some(&sink_reachability(source, runtime))
 }
 
 fn sink_reachability(source: &Object, runtime: &Runtime) -> ConditionState {

@@ -94,7 +94,8 @@ impl Reconciler for Subscriber {
         let (channel, id) = (self.channel(object, cluster), subscriber_id(object));
         // A channel that was reopened has to be subscribed to again.
         channel.as_ref().is_some_and(|channel| !is_routed(channel, &id))
-            || object.status.verdict(REACHABLE) != Some(&reachability(channel.as_deref(), &id))
+            || object.status.condition_state(REACHABLE)
+                != Some(&reachability(channel.as_deref(), &id))
     }
 }
 

@@ -62,7 +62,7 @@ impl Reconciler for Revision {
                     &mut status,
                     revision,
                     &report,
-                    planned.as_ref().is_ok_and(|spec| spec.is_on_trial),
+                    planned.as_ref().is_ok_and(|spec| spec.needs_initial_scale),
                 );
                 status.inform(
                     "ConfigurationCurrent",
@@ -96,18 +96,18 @@ impl Reconciler for Revision {
 }
 
 fn has_been_ready(revision: &Object, report: &Report) -> bool {
-    report.has_passed_trial || revision.status.annotation(HAS_BEEN_READY).is_some()
+    report.reached_initial_scale || revision.status.annotation(HAS_BEEN_READY).is_some()
 }
 
 fn set_health_conditions(
     status: &mut Status,
     revision: &Object,
     report: &Report,
-    is_on_trial: bool,
+    needs_initial_scale: bool,
 ) {
     let has_been_ready = has_been_ready(revision, report);
     for condition in [RESOURCES, HEALTHY] {
-        let earlier = revision.status.verdict(condition).filter(|_| !is_on_trial);
+        let earlier = revision.status.condition_state(condition).filter(|_| !needs_initial_scale);
         let state = match earlier {
             _ if has_been_ready => ConditionState::TRUE,
             Some(earlier) => earlier.clone(),

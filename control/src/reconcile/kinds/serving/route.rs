@@ -24,10 +24,13 @@ impl Reconciler for Route {
     }
 
     async fn reconcile(&self, route: &Arc<Object>, context: &ReconcileContext) -> Status {
-        let tally = |key: &Key| {
-            self.0.serving.workload(&key.to_string()).map_or((0, 0), |workload| workload.tally())
+        let request_counts = |key: &Key| {
+            self.0
+                .serving
+                .workload(&key.to_string())
+                .map_or((0, 0), |workload| workload.request_counts())
         };
-        let plan = RoutePlan::of(route, context, &tally, Timestamp::now());
+        let plan = RoutePlan::of(route, context, &request_counts, Timestamp::now());
         self.open(route, &plan.targets, context);
 
         let mut status = Status::default();

@@ -51,8 +51,8 @@ impl Reconciler for Service {
         let is_behind = following_of(&route)
             .iter()
             .any(|rollout| rollout.is_of_latest() && rollout.revision_name != latest);
-        match route.status.verdict(ROLLOUT_HEALTHY) {
-            _ if !status.verdict(ROUTES_READY).is_some_and(ConditionState::is_true) => {}
+        match route.status.condition_state(ROLLOUT_HEALTHY) {
+            _ if !status.condition_state(ROUTES_READY).is_some_and(ConditionState::is_true) => {}
             _ if is_behind => status.mark(
                 ROUTES_READY,
                 ConditionState::unknown("TrafficNotMigrated", "traffic is yet to move"),
@@ -62,7 +62,7 @@ impl Reconciler for Service {
             Some(rollback) if !rollback.is_true() => status.mark(ROUTES_READY, rollback.clone()),
             _ => {}
         }
-        if let Some(targets) = route.status.verdict(TARGETS_HEALTHY) {
+        if let Some(targets) = route.status.condition_state(TARGETS_HEALTHY) {
             status.inform(TARGETS_HEALTHY, targets.clone());
         }
         status
