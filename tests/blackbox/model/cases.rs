@@ -84,6 +84,15 @@ fn taking_back_a_rename() -> Vec<Step> {
     script
 }
 
+fn taking_back_a_rename_at_another_address() -> Vec<Step> {
+    let controls = Controls { ordered: true, paused: true, ..Controls::default() };
+    let mut script = vec![holder(Kind::Broker, vec![Part { controls, ..trigger(2, 0b111) }])];
+    for change in [Rename(2), Readdress(2), RenameBack(2)] {
+        script.extend([Post(HOLDER, 15), Reload(vec![change])]);
+    }
+    script
+}
+
 fn moving_a_step_in_two_edits() -> Vec<Step> {
     let sequence = holder(Kind::Sequence, vec![step(2), step(3), step(4)]);
     let edits = [Remove(3), Add(HOLDER, 2, step(3))].map(|change| Reload(vec![change]));
@@ -93,6 +102,11 @@ fn moving_a_step_in_two_edits() -> Vec<Step> {
 #[tokio::test]
 async fn a_rename_that_is_taken_back_keeps_the_order() {
     check(taking_back_a_rename(), &Backend::Sled, "the case").await;
+}
+
+#[tokio::test]
+async fn a_rename_that_is_taken_back_at_another_address_loses_nothing() {
+    check(taking_back_a_rename_at_another_address(), &Backend::Sled, "the case").await;
 }
 
 #[tokio::test]

@@ -255,7 +255,7 @@ impl<'a> Oracle<'a> {
             self.given_up.insert(letter);
             return None;
         };
-        if arrival.is_in_order {
+        if arrival.is_in_order && !self.returned_elsewhere(arrival.holder, part, post, last.at) {
             let stream = (part.id, last.address, post.holder, message.key());
             self.ordered_deliveries.entry(stream).or_default().push((message.number, last.at));
         }
@@ -328,6 +328,19 @@ impl<'a> Oracle<'a> {
                 newest = newest.max(Some(number));
             }
         }
+    }
+
+    /// Whether, while the event waited, the part got back an earlier name with another address. The
+    /// backlog under that name was bound elsewhere meanwhile, so later events did not wait for it.
+    fn returned_elsewhere(&self, holder: Id, part: &Part, post: &Post, until: Tick) -> bool {
+        let mut states =
+            self.holders(holder, post.began, until).filter_map(|state| state.part(part.id));
+        let (mut addresses, mut current) = (HashMap::new(), None);
+        states.any(|state| {
+            let is_renamed = current.replace(state.name) != Some(state.name);
+            let earlier = addresses.insert(state.name, state.address);
+            is_renamed && earlier.is_some_and(|address| address != state.address)
+        })
     }
 
     /// When anything first showed that the part had taken the message.
