@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::http::HeaderValue;
-use leat_channel::{Limits, MemoryLog};
+use leat_channel::{Limits, MemoryLog, Offset, Partition, Position};
 use leat_dispatcher::{Outcome, Policy, Request, Route, Target, Unresolved};
 use leat_event::Draft;
 use leat_filter::{Comparison, Filter};
@@ -154,6 +154,6 @@ async fn a_subscriber_that_matches_nothing_holds_nothing() {
     channel.subscribe(&"s".into(), of_type("other"), nowhere()).await.unwrap();
     post(&channel, 0..100).await;
     advance(20).await;
-    let start = leat_channel::Position { partition: 0, offset: 0 };
+    let start = Position { partition: Partition::FIRST, offset: Offset::ZERO };
     assert_eq!(leat_channel::Log::read(&*log, start, 10).await.unwrap().records, []);
 }

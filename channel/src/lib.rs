@@ -7,6 +7,7 @@ pub mod kafka;
 mod local;
 mod log;
 mod loss;
+mod position;
 mod progress;
 mod record_cache;
 mod subscriber_state;
@@ -15,10 +16,10 @@ pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use local::{Inspection, Limits, MemoryLog, SledLog};
 pub use log::{
-    Health, Log, Offset, Origin, Ownership, Page, Partition, Position, Record, Start, SubscriberId,
-    SubscriberSpec, Usage,
+    Health, Log, Origin, Ownership, Page, Record, Start, SubscriberId, SubscriberSpec, Usage,
 };
 pub use loss::Loss;
+pub use position::{Offset, Partition, Position};
 pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
 
 #[cfg(test)]

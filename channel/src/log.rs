@@ -6,18 +6,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_event::Event;
-use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::bisect::bisect;
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, LogError, Loss, Parked, ResumeState,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, LogError, Loss, Offset, Parked,
+    Partition, Position, ResumeState,
 };
-
-pub type Partition = u32;
-
-/// Offsets grow within a partition, and may have gaps.
-pub type Offset = u64;
 
 /// Names a subscriber within its channel, such as `trigger/orders`.
 pub type SubscriberId = Arc<str>;
@@ -68,12 +63,6 @@ impl Start {
             Self::At(positions) => positions.first().map(|position| position.offset),
         })
     }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Position {
-    pub partition: Partition,
-    pub offset: Offset,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -159,12 +148,15 @@ pub trait Log: Debug + Send + Sync {
 
     /// The [`end`](Self::end) of every partition.
     async fn ends(&self) -> Result<Vec<Position>, LogError> {
-        Ok(vec![Position { partition: 0, offset: self.end(0).await? }])
+        Ok(vec![Position {
+            partition: Partition::FIRST,
+            offset: self.end(Partition::FIRST).await?,
+        }])
     }
 
     /// In each partition, where the kept events that were stored from `time` on begin.
     async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
-        Ok(vec![Position { partition: 0, offset: bisect(self, time).await? }])
+        Ok(vec![Position { partition: Partition::FIRST, offset: bisect(self, time).await? }])
     }
 
     /// Returns once a read from `position` would advance.

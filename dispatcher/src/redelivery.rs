@@ -25,7 +25,7 @@ impl Subscriber {
         event: &Event,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
-        match self.deliverer(0, stopping).attempt(event, true).await? {
+        match self.deliverer(Partition::FIRST, stopping).attempt(event, true).await? {
             Ok(()) => Some(Ok(())),
             Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure)) => {
                 Some(Err(failure))

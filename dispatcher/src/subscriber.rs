@@ -255,7 +255,7 @@ impl Subscriber {
         self.stall_log.log(move |_| {
             tracing::warn!(
                 subscriber,
-                partition,
+                partition = partition.get(),
                 parked,
                 "no more retries can be parked, so new events wait"
             )
@@ -267,7 +267,7 @@ impl Subscriber {
         self.loss_log.log(move |times| {
             tracing::error!(
                 subscriber,
-                offset,
+                offset = offset.get(),
                 times,
                 "an undelivered event is no longer in the log"
             )

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_channel::kafka::{self, Spec};
-use leat_channel::{Health, Log, LogError, Ownership, SubscriberSpec};
+use leat_channel::{Health, Log, LogError, Ownership, Partition, SubscriberSpec};
 use leat_platform::LogThrottle;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -139,7 +139,7 @@ impl<'a> Election<'a> {
                 Some(change) = changes.recv() => Some(change),
                 () = sleep(POLL_INTERVAL) => None,
             };
-            let is_handing_over = matches!(change, Some(Ownership::Lost(0, _)));
+            let is_handing_over = matches!(change, Some(Ownership::Lost(Partition::FIRST, _)));
             if is_handing_over {
                 self.set_role(Role::Following);
             }
@@ -151,17 +151,17 @@ impl<'a> Election<'a> {
             if held != Role::Following
                 && let Some(text) = mark.and_then(|mark| serde_json::to_string(&mark).ok())
                 && (is_handing_over || self.outbox.is_empty().await)
-                && log.save_filter_history(&who.id, 0, text).await.is_ok()
+                && log.save_filter_history(&who.id, Partition::FIRST, text).await.is_ok()
             {
                 saved = mark;
             }
             match change {
-                Some(Ownership::Gained(0, resume)) => {
+                Some(Ownership::Gained(Partition::FIRST, resume)) => {
                     saved = resume.filter_history.and_then(|text| serde_json::from_str(&text).ok());
                     let marks = saved.into_iter().chain(self.inherited);
                     held = Role::Leading(marks.max_by_key(|mark| mark.reached));
                 }
-                Some(Ownership::Lost(0, _)) => held = Role::Following,
+                Some(Ownership::Lost(Partition::FIRST, _)) => held = Role::Following,
                 _ => {}
             }
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leat_broker::{Arrival, Channel};
-use leat_channel::{AppendError, Position};
+use leat_channel::{AppendError, Partition, Position};
 use leat_event::Event;
 use leat_platform::{Backoff, LogThrottle};
 use parking_lot::Mutex;
@@ -102,8 +102,15 @@ impl Outbox {
     /// The newest event in the channel, unless it has expired.
     pub(crate) async fn last_event(&self) -> Option<Event> {
         let log = self.channel.log();
-        let offset = log.end(0).await.ok()?.checked_sub(1)?;
-        Some(log.read(Position { partition: 0, offset }, 1).await.ok()?.records.pop()?.event)
+        let offset = log.end(Partition::FIRST).await.ok()?.checked_sub(1)?;
+        Some(
+            log.read(Position { partition: Partition::FIRST, offset }, 1)
+                .await
+                .ok()?
+                .records
+                .pop()?
+                .event,
+        )
     }
 
     /// Whether the sink has had every event so far.

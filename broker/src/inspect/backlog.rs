@@ -57,7 +57,9 @@ impl Channel {
     ) -> Result<Backlog, LogError> {
         let snapshots = self.snapshots(id).await?;
         let end_of = |snapshot: &SubscriberSnapshot| {
-            ends.iter().find(|end| end.partition == snapshot.partition).map_or(0, |end| end.offset)
+            ends.iter()
+                .find(|end| end.partition == snapshot.partition)
+                .map_or(Offset::ZERO, |end| end.offset)
         };
         let parts = snapshots.iter().map(|snapshot| self.count(snapshot, end_of(snapshot), effort));
         Ok(try_join_all(parts).await?.into_iter().sum())
@@ -94,7 +96,7 @@ impl Channel {
             }
             // If the remaining pages cannot cover the rest of the log, an equal stretch is skipped
             // after each page, and is assumed to match at the same rate as that page.
-            let (span, rest) = ((page.next - next).max(1), end.saturating_sub(page.next));
+            let (span, rest) = ((page.next - next).max(1), end.saturating_distance_from(page.next));
             let skipped = match page.records.is_empty() && pages_left > 0 {
                 true => 0,
                 false if takes_all && effort == Effort::Quick => rest,
@@ -113,7 +115,7 @@ impl Channel {
             in_flight: in_flight.saturating_sub(snapshot.following.len() as u64),
             retrying,
             oldest,
-            lag: end.saturating_sub(first.unwrap_or(next)),
+            lag: end.saturating_distance_from(first.unwrap_or(next)),
         })
     }
 }

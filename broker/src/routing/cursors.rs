@@ -14,7 +14,7 @@ use crate::SubscribeError;
 
 /// A catch-up read starts up to this many offsets early, so that it can serve other subscribers
 /// too. Subscribers that stopped together have saved offsets about this close.
-const MEETING_DISTANCE: Offset = 50_000;
+const MEETING_DISTANCE: u64 = 50_000;
 
 #[derive(Debug)]
 pub(super) struct Cursors {

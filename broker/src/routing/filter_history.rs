@@ -25,7 +25,7 @@ pub(super) struct FilterChange {
 
 impl FilterChange {
     pub fn offset_in(&self, partition: Partition) -> Offset {
-        self.at.iter().find(|at| at.partition == partition).map_or(0, |at| at.offset)
+        self.at.iter().find(|at| at.partition == partition).map_or(Offset::ZERO, |at| at.offset)
     }
 }
 
@@ -115,7 +115,7 @@ impl FilterHistory {
     }
 
     fn of(current: Arc<Filter>) -> Self {
-        Self { earlier: Vec::new(), current, began: None, began_at: None, forgotten: 0 }
+        Self { earlier: Vec::new(), current, began: None, began_at: None, forgotten: Offset::ZERO }
     }
 
     pub fn to_stored(&self) -> String {
@@ -127,7 +127,7 @@ impl FilterHistory {
     }
 
     pub fn began(&self) -> Offset {
-        self.began.unwrap_or(0)
+        self.began.unwrap_or(Offset::ZERO)
     }
 
     /// Whether the delivery was given up by an earlier subscriber of the same name.
@@ -139,7 +139,7 @@ impl FilterHistory {
 
     /// The offset at which the last of the kept earlier filters ends, or zero if none is kept.
     pub fn since(&self) -> Offset {
-        self.earlier.last().map_or(0, |(_, until)| *until)
+        self.earlier.last().map_or(Offset::ZERO, |(_, until)| *until)
     }
 
     /// The offset at which the filter last changed.

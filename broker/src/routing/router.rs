@@ -89,8 +89,11 @@ impl Router {
             let reader = self.get_or_start(partition, resume.progress.next).await;
             // If the floor cannot be determined, each subscriber changes its filter at its own
             // offset.
-            let floor =
-                self.takeovers.floor(self, subscription, partition, &resume).await.unwrap_or(0);
+            let floor = self
+                .takeovers
+                .floor(self, subscription, partition, &resume)
+                .await
+                .unwrap_or(Offset::ZERO);
             if reader.add_cursor(
                 &subscription.subscriber,
                 resume.clone(),

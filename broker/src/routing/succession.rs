@@ -55,7 +55,7 @@ impl Successions {
         if let Some(other) = closed_subscriptions
             .find(|other| !other.is_assigned() && shares_address(&other.subscriber))
         {
-            return Some((0, other.subscriber.id().clone()));
+            return Some((Offset::ZERO, other.subscriber.id().clone()));
         }
         let others: Vec<_> = if is_closed(cursor) {
             cursors.iter().collect()
@@ -90,7 +90,7 @@ fn wait_for(cursor: &Cursor, other: &Cursor, head: Offset) -> Option<Offset> {
     if !(succeeds(cursor, other) || succeeds(other, cursor)) {
         None
     } else if other.dispatcher.unsettled() > 0 {
-        Some(0)
+        Some(Offset::ZERO)
     } else {
         (!is_done(other, head)).then(|| other.unread(head) + 1)
     }

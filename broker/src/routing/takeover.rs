@@ -46,7 +46,7 @@ impl Takeovers {
         let wanted_filters = subscription.wanted_filters.lock().clone();
         let missing =
             first_missing(&wanted_filters, partition, resume).filter(|_| router.log.is_shared());
-        let Some(edit) = missing else { return Ok(0) };
+        let Some(edit) = missing else { return Ok(Offset::ZERO) };
         let mut moves = self.moves.lock().await;
         if let Some(moved) = moves.get(&partition)
             && moved.from == edit.at
@@ -101,7 +101,7 @@ async fn choose_floor(
         if first_missing(&wanted_filters, partition, resume).is_some() {
             is_overrun |= resume.progress.next > intended && stored.changed_at() <= intended;
         } else if peer_edit.filter == wanted_filters.latest.filter
-            && stored.changed_at() >= intended.max(1)
+            && stored.changed_at() >= intended.max(Offset::new(1))
         {
             settled = settled.max(Some(stored.changed_at()));
         }

@@ -62,7 +62,7 @@ impl State {
 
 impl MemoryLog {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, state: Mutex::default(), end: watch::Sender::new(0) }
+        Self { limits, state: Mutex::default(), end: watch::Sender::new(Offset::ZERO) }
     }
 
     fn update_subscribers<T>(

@@ -46,13 +46,17 @@ impl SubscriberStates {
         };
         let state = self.states.entry(subscriber.id).or_insert_with(new);
         let (sender, ownership) = mpsc::channel(2);
-        let _ = sender.try_send(Ownership::Gained(0, state.resume(PARKED_LIMIT)));
+        let _ = sender.try_send(Ownership::Gained(Partition::FIRST, state.resume(PARKED_LIMIT)));
         let _ = sender.try_send(Ownership::Complete);
         ownership
     }
 
     pub fn resume_states(&self, id: &SubscriberId) -> Vec<(Partition, ResumeState)> {
-        self.states.get(id).map(|state| (0, state.resume(PARKED_LIMIT))).into_iter().collect()
+        self.states
+            .get(id)
+            .map(|state| (Partition::FIRST, state.resume(PARKED_LIMIT)))
+            .into_iter()
+            .collect()
     }
 
     /// Records a fate. Returns the offset of the fate that was evicted to make room, if any.
@@ -107,10 +111,11 @@ impl SubscriberStates {
     /// The first offset beyond all that any subscriber has read or parked.
     pub fn first_unseen(&self) -> Offset {
         let beyond = |state: &SubscriberState| {
-            let parked = state.parked.last_key_value().map_or(0, |(offset, _)| offset + 1);
+            let parked =
+                state.parked.last_key_value().map_or(Offset::ZERO, |(offset, _)| *offset + 1);
             parked.max(state.progress.next)
         };
-        self.states.values().map(beyond).max().unwrap_or(0)
+        self.states.values().map(beyond).max().unwrap_or(Offset::ZERO)
     }
 }
 
@@ -129,7 +134,7 @@ impl RetainedOffsets {
     pub fn refusal(&self, limit: &'static str, end: Offset) -> AppendError {
         AppendError::Full {
             limit,
-            holder: self.holder.clone().filter(|_| !self.is_settled(0..end)),
+            holder: self.holder.clone().filter(|_| !self.is_settled(Offset::ZERO..end)),
         }
     }
 }

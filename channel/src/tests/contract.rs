@@ -117,15 +117,15 @@ async fn events_read_back_in_order_from_any_offset<B: Backend>() {
     backend.restart().await;
     let log = backend.log();
     append(&*log, 700..705).await;
-    let records = read_all(&*log, 0).await;
+    let records = read_all(&*log, Offset::ZERO).await;
     assert_eq!(numbers(&records), Vec::from_iter(0..705));
     for index in [650, 0, 333, 699, 704] {
-        let page = log.read(at(records[index].offset), 1).await.unwrap();
+        let page = log.read(at(records[index].offset.get()), 1).await.unwrap();
         assert_eq!(page.records, [records[index].clone()]);
         assert_eq!(page.records[0].event, event(index as u64));
     }
-    let end = log.end(0).await.unwrap();
-    assert_eq!(log.read(at(end), 10).await.unwrap(), Page { records: Vec::new(), next: end });
+    let end = log.end(Partition::FIRST).await.unwrap();
+    assert_eq!(log.read(at(end.get()), 10).await.unwrap(), Page { records: Vec::new(), next: end });
 }
 
 async fn concurrent_batches_stay_whole<B: Backend>() {
@@ -136,7 +136,7 @@ async fn concurrent_batches_stay_whole<B: Backend>() {
         appends.spawn(async move { log.append(events, Origin::Producer).await.unwrap() });
     }
     appends.join_all().await;
-    let mut read = numbers(&read_all(&*backend.log(), 0).await);
+    let mut read = numbers(&read_all(&*backend.log(), Offset::ZERO).await);
     assert!(read.chunks(3).all(|batch| batch == [batch[0], batch[0] + 1, batch[0] + 2]));
     read.sort_unstable();
     assert_eq!(read, Vec::from_iter(0..150));
@@ -172,11 +172,14 @@ async fn progress_and_parked_deliveries_come_back<B: Backend>() {
     for (offset, attempts) in [(1, 1), (2, 1), (2, 2), (9, 1)] {
         log.park(&"a".into(), at(offset), parked(attempts)).await.unwrap();
     }
-    log.checkpoint(0, vec![checkpoint("a", 8, &[5], &[1])]).await.unwrap();
+    log.checkpoint(Partition::FIRST, vec![checkpoint("a", 8, &[5], &[1])]).await.unwrap();
     backend.restart().await;
     let resumed = resume(&*backend.log(), "a").await;
-    assert_eq!(resumed.progress, Progress { next: 8, in_flight: vec![5] });
-    assert_eq!(resumed.parked, [(2, parked(2)), (9, parked(1))]);
+    assert_eq!(
+        resumed.progress,
+        Progress { next: Offset::new(8), in_flight: vec![Offset::new(5)] }
+    );
+    assert_eq!(resumed.parked, [(Offset::new(2), parked(2)), (Offset::new(9), parked(1))]);
 }
 
 async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
@@ -186,15 +189,15 @@ async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
     resume(&*log, "b").await;
     append(&*log, 0..6).await;
     let both = vec![checkpoint("a", 2, &[], &[]), checkpoint("b", 2, &[], &[])];
-    log.checkpoint(0, both).await.unwrap();
+    log.checkpoint(Partition::FIRST, both).await.unwrap();
     backend.restart().await;
     let log = backend.log();
     resume(&*log, "a").await;
     let with_stranger = vec![checkpoint("a", 4, &[], &[]), checkpoint("c", 1, &[], &[])];
-    log.checkpoint(0, with_stranger).await.unwrap();
+    log.checkpoint(Partition::FIRST, with_stranger).await.unwrap();
     backend.restart().await;
     for (id, next) in [("a", 4), ("b", 2), ("c", 6)] {
-        assert_eq!(resume(&*backend.log(), id).await.progress.next, next, "{id}");
+        assert_eq!(resume(&*backend.log(), id).await.progress.next, Offset::new(next), "{id}");
     }
 }
 
@@ -269,7 +272,7 @@ async fn a_time_is_found_among_the_records<B: Backend>() {
     let backend = B::new(ROOMY).await;
     let log = backend.log();
     append(&*log, 0..40).await;
-    let records = read_all(&*log, 0).await;
+    let records = read_all(&*log, Offset::ZERO).await;
     for time in
         records.iter().map(|record| record.stored_at).chain([Timestamp::UNIX_EPOCH, Timestamp::MAX])
     {
@@ -293,18 +296,19 @@ async fn a_full_log_refuses_producers_first_and_names_the_holder<B: Backend>() {
     resume(&*log, "fast").await;
     resume(&*log, "slow").await;
     append(&*log, 0..1).await;
-    log.checkpoint(0, vec![checkpoint("fast", 1, &[], &[])]).await.unwrap();
+    log.checkpoint(Partition::FIRST, vec![checkpoint("fast", 1, &[], &[])]).await.unwrap();
 
     let (accepted, refusal) = fill(&*log, Origin::Producer).await;
     assert!((60..80).contains(&accepted), "{accepted}");
     assert!(refusal.to_string().contains("slow holds"), "{refusal}");
     let (more, _) = fill(&*log, Origin::Internal).await;
     assert!((15..22).contains(&more), "{more}");
-    assert_eq!(read_all(&*log, 0).await.len() as u64, 1 + accepted + more);
+    assert_eq!(read_all(&*log, Offset::ZERO).await.len() as u64, 1 + accepted + more);
 
-    let end = log.end(0).await.unwrap();
-    let settled = vec![checkpoint("fast", end, &[], &[]), checkpoint("slow", end, &[], &[])];
-    log.checkpoint(0, settled).await.unwrap();
+    let end = log.end(Partition::FIRST).await.unwrap();
+    let settled =
+        vec![checkpoint("fast", end.get(), &[], &[]), checkpoint("slow", end.get(), &[], &[])];
+    log.checkpoint(Partition::FIRST, settled).await.unwrap();
     assert!(fill(&*log, Origin::Producer).await.0 >= accepted);
     let oversized = log.append((0..200).map(event).collect(), Origin::Producer).await;
     assert!(matches!(oversized, Err(AppendError::TooLarge { .. })));
@@ -322,13 +326,15 @@ async fn only_settled_events_expire<B: Backend>() {
     for (in_flight, released, kept) in
         [(&[2][..], &[][..], &[1, 2][..]), (&[2], &[1], &[2]), (&[], &[], &[])]
     {
-        log.checkpoint(0, vec![checkpoint("a", 4, in_flight, released)]).await.unwrap();
+        log.checkpoint(Partition::FIRST, vec![checkpoint("a", 4, in_flight, released)])
+            .await
+            .unwrap();
         log.trim().await.unwrap();
-        assert_eq!(numbers(&read_all(&*log, 0).await), kept);
+        assert_eq!(numbers(&read_all(&*log, Offset::ZERO).await), kept);
     }
     log.unsubscribe(&"a".into()).await.unwrap();
     backend.restart().await;
-    assert_eq!(backend.log().end(0).await.unwrap(), 4);
+    assert_eq!(backend.log().end(Partition::FIRST).await.unwrap(), Offset::new(4));
 }
 
 async fn a_full_dead_letter_queue_refuses<B: Backend>() {
@@ -346,7 +352,11 @@ async fn a_filter_history_outlives_a_restart<B: Backend>() {
     for filter_history in
         ["short".to_owned(), "long".repeat(10_000), noise(10_000), "short again".to_owned()]
     {
-        backend.log().save_filter_history(&"a".into(), 0, filter_history.clone()).await.unwrap();
+        backend
+            .log()
+            .save_filter_history(&"a".into(), Partition::FIRST, filter_history.clone())
+            .await
+            .unwrap();
         backend.restart().await;
         assert_eq!(resume(&*backend.log(), "a").await.filter_history, Some(filter_history));
     }
@@ -361,7 +371,10 @@ async fn a_new_subscriber_starts_where_it_asks_with_its_filter_history<B: Backen
     backend.log().subscribe(&subscriber).await.unwrap();
     backend.restart().await;
     let resumed = resume(&*backend.log(), "a").await;
-    assert_eq!((resumed.progress.next, resumed.filter_history), (2, subscriber.filter_history));
+    assert_eq!(
+        (resumed.progress.next, resumed.filter_history),
+        (Offset::new(2), subscriber.filter_history)
+    );
 }
 
 async fn metadata_is_replaced_and_removed<B: Backend>() {
@@ -380,14 +393,17 @@ async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {
     let mut backend = B::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..2).await;
-    backend.log().save_filter_history(&"a".into(), 0, "rules".into()).await.unwrap();
+    backend.log().save_filter_history(&"a".into(), Partition::FIRST, "rules".into()).await.unwrap();
     backend.log().park(&"a".into(), at(0), parked(1)).await.unwrap();
     backend.restart().await;
     backend.log().unsubscribe(&"a".into()).await.unwrap();
     resume(&*backend.log(), "a").await;
     backend.restart().await;
     let anew = resume(&*backend.log(), "a").await;
-    assert_eq!((anew.progress.next, anew.parked.len(), anew.filter_history), (2, 0, None));
+    assert_eq!(
+        (anew.progress.next, anew.parked.len(), anew.filter_history),
+        (Offset::new(2), 0, None)
+    );
 }
 
 async fn a_parked_event_does_not_fill_the_log_with_settled_ones<B: Backend>() {
@@ -398,9 +414,11 @@ async fn a_parked_event_does_not_fill_the_log_with_settled_ones<B: Backend>() {
     log.park(&"a".into(), at(1), parked(1)).await.unwrap();
     for start in (2..302).step_by(30) {
         append(&*log, start..start + 30).await;
-        log.checkpoint(0, vec![checkpoint("a", start + 30, &[], &[])]).await.unwrap();
+        log.checkpoint(Partition::FIRST, vec![checkpoint("a", start + 30, &[], &[])])
+            .await
+            .unwrap();
     }
     backend.restart().await;
-    let kept = numbers(&read_all(&*backend.log(), 0).await);
+    let kept = numbers(&read_all(&*backend.log(), Offset::ZERO).await);
     assert!(kept.contains(&1) && kept.ends_with(&[300, 301]) && kept.is_sorted(), "{kept:?}");
 }

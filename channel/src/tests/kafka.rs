@@ -115,9 +115,9 @@ async fn transactions_leave_gaps_and_aborted_records_are_not_read() {
     // The first round reads from the tail's cache, and the second from `History`.
     for _ in 0..2 {
         kafka.log().wait_for(at(5)).await;
-        let records = read_all(&*kafka.log(), 0).await;
+        let records = read_all(&*kafka.log(), Offset::ZERO).await;
         let read: Vec<_> =
-            records.iter().map(|r| (r.offset, r.event.data().unwrap().clone())).collect();
+            records.iter().map(|r| (r.offset.get(), r.event.data().unwrap().clone())).collect();
         assert_eq!(read, [(0, "first".into()), (4, "last".into())]);
         assert!(records.iter().all(|record| record.defect.is_some()));
         kafka.restart().await;
@@ -133,7 +133,7 @@ async fn reading_goes_on_past_what_retention_took() {
     cut.add_partition_offset(&kafka.spec.topics[0], 0, rdkafka::Offset::Offset(3)).unwrap();
     kafka.admin().delete_records(&cut, &AdminOptions::new()).await.unwrap();
     kafka.restart().await;
-    assert_eq!(numbers(&read_all(&*kafka.log(), 0).await), [3, 4]);
+    assert_eq!(numbers(&read_all(&*kafka.log(), Offset::ZERO).await), [3, 4]);
 }
 
 #[tokio::test]
@@ -152,11 +152,13 @@ async fn a_partition_that_is_added_is_read_from_its_first_record() {
     producer.send(BaseRecord::<(), _>::to(&topic).partition(1).payload("early")).unwrap();
     producer.flush(TIMEOUT).unwrap();
     kafka.restart().await;
-    assert_eq!(kafka.log().end(1).await.unwrap(), 1);
+    assert_eq!(kafka.log().end(Partition::new(1)).await.unwrap(), Offset::new(1));
     let mut changes = kafka.log().subscribe(&subscriber).await.unwrap();
     changes.recv().await;
-    let Some(Ownership::Gained(1, resume)) = changes.recv().await else { panic!("not gained") };
-    assert_eq!(resume.progress.next, 0);
+    let Some(Ownership::Gained(partition, resume)) = changes.recv().await else {
+        panic!("not gained")
+    };
+    assert_eq!((partition, resume.progress.next), (Partition::new(1), Offset::ZERO));
 }
 
 #[tokio::test]
@@ -199,12 +201,14 @@ async fn a_commit_that_kafka_never_answers_ends_in_an_error_and_blocks_no_later_
     let log = kafka.log();
     resume(&*log, "a").await;
     kafka.1.broker_round_trip_time(1, Duration::from_secs(600)).unwrap();
-    let saved = tokio::time::timeout(TIMEOUT, log.save_filter_history(&id, 0, "{}".into())).await;
+    let saved =
+        tokio::time::timeout(TIMEOUT, log.save_filter_history(&id, Partition::FIRST, "{}".into()))
+            .await;
     kafka.1.broker_round_trip_time(1, Duration::ZERO).unwrap();
     kafka.1.broker_down(1).and_then(|()| kafka.1.broker_up(1)).unwrap();
     assert!(saved.unwrap().unwrap_err().to_string().contains("cannot reach Kafka"));
     let again = async {
-        while log.save_filter_history(&id, 0, "{}".into()).await.is_err() {
+        while log.save_filter_history(&id, Partition::FIRST, "{}".into()).await.is_err() {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };

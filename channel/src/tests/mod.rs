@@ -27,8 +27,8 @@ fn event(number: u64) -> Event {
     draft.finish().unwrap()
 }
 
-fn at(offset: Offset) -> Position {
-    Position { partition: 0, offset }
+fn at(offset: u64) -> Position {
+    Position { partition: Partition::FIRST, offset: Offset::new(offset) }
 }
 
 fn numbers(records: &[Record]) -> Vec<u64> {
@@ -74,10 +74,10 @@ async fn append(log: &dyn Log, numbers: std::ops::Range<u64>) {
 }
 
 async fn read_all(log: &dyn Log, mut from: Offset) -> Vec<Record> {
-    let (mut records, end) = (Vec::new(), log.end(0).await.unwrap());
+    let (mut records, end) = (Vec::new(), log.end(Partition::FIRST).await.unwrap());
     while from < end {
-        log.wait_for(at(from)).await;
-        let page = log.read(at(from), 100).await.unwrap();
+        log.wait_for(at(from.get())).await;
+        let page = log.read(at(from.get()), 100).await.unwrap();
         assert!(page.next > from);
         records.extend(page.records);
         from = page.next;
@@ -92,14 +92,15 @@ fn subscriber_spec(log: &dyn Log, id: &str) -> SubscriberSpec {
 
 async fn resume(log: &dyn Log, id: &str) -> ResumeState {
     match log.subscribe(&subscriber_spec(log, id)).await.unwrap().recv().await {
-        Some(Ownership::Gained(0, resume)) => resume,
+        Some(Ownership::Gained(Partition::FIRST, resume)) => resume,
         other => panic!("expected to gain the partition, got {other:?}"),
     }
 }
 
-fn checkpoint(id: &str, next: Offset, in_flight: &[Offset], released: &[Offset]) -> Checkpoint {
-    let progress = Progress { next, in_flight: in_flight.to_vec() };
-    Checkpoint { subscriber: id.into(), progress, released: released.to_vec() }
+fn checkpoint(id: &str, next: u64, in_flight: &[u64], released: &[u64]) -> Checkpoint {
+    let offsets = |numbers: &[u64]| numbers.iter().copied().map(Offset::new).collect();
+    let progress = Progress { next: Offset::new(next), in_flight: offsets(in_flight) };
+    Checkpoint { subscriber: id.into(), progress, released: offsets(released) }
 }
 
 fn log_name(log: &dyn Log) -> u32 {

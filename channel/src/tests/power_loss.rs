@@ -120,19 +120,23 @@ impl Promised {
         self.offered = batch.end;
         log.append(batch.clone().map(event).collect(), Origin::Internal).await.ok()?;
         self.unsettled.extend(batch);
-        let page =
-            log.read(at(resume(log, "a").await.progress.next), random.usize(1..5)).await.ok()?;
+        let page = log
+            .read(at(resume(log, "a").await.progress.next.get()), random.usize(1..5))
+            .await
+            .ok()?;
         let taken = numbers(&page.records);
         for &number in taken.iter().filter(|_| random.u8(..4) == 0) {
             log.dead_letter(letter(number)).await.ok()?;
             self.dead_lettered.insert(number);
         }
         self.unsettled.retain(|number| !taken.contains(number));
-        log.checkpoint(0, vec![checkpoint("a", page.next, &[], &[])]).await.ok()?;
+        log.checkpoint(Partition::FIRST, vec![checkpoint("a", page.next.get(), &[], &[])])
+            .await
+            .ok()?;
         let mut letters = log.dead_letters(None, 100).await.ok()?;
         random.shuffle(&mut letters);
         for (number, letter) in letters.into_iter().skip(3) {
-            self.dead_lettered.remove(&letter.failed_delivery.position.offset);
+            self.dead_lettered.remove(&letter.failed_delivery.position.offset.get());
             log.record_fates(vec![(
                 Some(number),
                 Fate::new(FateKind::Purged, letter.failed_delivery),

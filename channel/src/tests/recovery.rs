@@ -46,7 +46,7 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
         SledLog::verify(&backend.dir.path().join("log")).unwrap();
         backend.restart().await;
         append(&*backend.log(), 30..31).await;
-        let records = read_all(&*backend.log(), 0).await;
+        let records = read_all(&*backend.log(), Offset::ZERO).await;
         let found = numbers(&records);
         let reported: u64 = backend.log().losses().await.iter().map(|loss| loss.records).sum();
         let lost = 31 - found.len() as u64;
@@ -78,7 +78,7 @@ async fn filled() -> Sled {
     backend
 }
 
-fn segment(backend: &Sled, kind: &str, base: Offset) -> std::path::PathBuf {
+fn segment(backend: &Sled, kind: &str, base: u64) -> std::path::PathBuf {
     backend.dir.path().join(format!("log/{kind}/{base:020}.log"))
 }
 
@@ -124,8 +124,12 @@ async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged
                 backend.restart().await;
                 assert_eq!(lost_records(&backend).await, [lost]);
                 let log = backend.log();
-                let left = read_all(&*log, 0).await.len() as u64 + letter_count(&*log).await;
-                assert_eq!((left, log.end(0).await.unwrap()), (18 - lost, 9));
+                let left =
+                    read_all(&*log, Offset::ZERO).await.len() as u64 + letter_count(&*log).await;
+                assert_eq!(
+                    (left, log.end(Partition::FIRST).await.unwrap()),
+                    (18 - lost, Offset::new(9))
+                );
                 log.close().await;
             }
             backend.restart().await;
@@ -151,7 +155,7 @@ async fn segments_that_go_while_the_log_is_open_are_noticed_at_the_next_trim() {
     );
     append(&*backend.log(), 9..10).await;
     backend.restart().await;
-    assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 1, 2, 3, 4, 5, 9]);
+    assert_eq!(numbers(&read_all(&*backend.log(), Offset::ZERO).await), [0, 1, 2, 3, 4, 5, 9]);
     assert_eq!(lost_records(&backend).await, [3, 3]);
 }
 

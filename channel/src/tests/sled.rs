@@ -29,7 +29,7 @@ async fn a_torn_tail_is_dropped_and_the_log_goes_on() {
         damage(&mut backend, |bytes| bytes.truncate(bytes.len() - lost_bytes)).await;
         append(&*backend.log(), 3..4).await;
         backend.restart().await;
-        assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 1, 3]);
+        assert_eq!(numbers(&read_all(&*backend.log(), Offset::ZERO).await), [0, 1, 3]);
     }
 }
 
@@ -40,7 +40,7 @@ async fn a_flipped_byte_costs_one_record_which_is_set_aside() {
         append(&*backend.log(), 0..3).await;
         let record_len = fs::metadata(first_segment(&backend)).unwrap().len() / 3;
         damage(&mut backend, |bytes| bytes[record_len as usize + place_in_record] ^= 1).await;
-        assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 2]);
+        assert_eq!(numbers(&read_all(&*backend.log(), Offset::ZERO).await), [0, 2]);
         assert_eq!(
             backend.log().losses().await.iter().map(|loss| loss.records).collect::<Vec<_>>(),
             [1]
@@ -55,11 +55,11 @@ async fn an_offset_that_progress_has_passed_is_not_used_again() {
     let mut backend = Sled::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..5).await;
-    backend.log().checkpoint(0, vec![checkpoint("a", 5, &[], &[])]).await.unwrap();
+    backend.log().checkpoint(Partition::FIRST, vec![checkpoint("a", 5, &[], &[])]).await.unwrap();
     damage(&mut backend, |bytes| bytes.truncate(1500)).await;
     append(&*backend.log(), 5..6).await;
-    assert_eq!(numbers(&read_all(&*backend.log(), 5).await), [5]);
-    assert_eq!(numbers(&read_all(&*backend.log(), 0).await), [0, 5]);
+    assert_eq!(numbers(&read_all(&*backend.log(), Offset::new(5)).await), [5]);
+    assert_eq!(numbers(&read_all(&*backend.log(), Offset::ZERO).await), [0, 5]);
 }
 
 #[tokio::test]
@@ -70,10 +70,10 @@ async fn with_its_state_lost_a_subscriber_gets_every_kept_event() {
     backend.log().close().await;
     fs::remove_dir_all(backend.dir.path().join("log/state")).unwrap();
     backend.restart().await;
-    assert_eq!(resume(&*backend.log(), "a").await.progress.next, 0);
-    backend.log().checkpoint(0, vec![checkpoint("a", 0, &[], &[])]).await.unwrap();
+    assert_eq!(resume(&*backend.log(), "a").await.progress.next, Offset::ZERO);
+    backend.log().checkpoint(Partition::FIRST, vec![checkpoint("a", 0, &[], &[])]).await.unwrap();
     backend.restart().await;
-    assert_eq!(resume(&*backend.log(), "new").await.progress.next, 3);
+    assert_eq!(resume(&*backend.log(), "new").await.progress.next, Offset::new(3));
 }
 
 #[tokio::test]
@@ -90,7 +90,7 @@ async fn a_state_that_has_slipped_back_counts_as_lost() {
     fs::copy(early, folder.join("state/db")).unwrap();
     assert!(SledLog::verify(&folder).unwrap().problems[0].contains("progress is lost"));
     backend.restart().await;
-    assert_eq!(resume(&*backend.log(), "a").await.progress.next, 0);
+    assert_eq!(resume(&*backend.log(), "a").await.progress.next, Offset::ZERO);
     assert_eq!(backend.log().dead_letter_counts().await.unwrap().values().sum::<u64>(), 1);
 }
 
@@ -155,7 +155,7 @@ async fn destroying_keeps_only_dead_letters() {
     backend.log().dead_letter(letter(0)).await.unwrap();
     backend.log().destroy().await.unwrap();
     backend.restart().await;
-    assert_eq!(read_all(&*backend.log(), 0).await, []);
+    assert_eq!(read_all(&*backend.log(), Offset::ZERO).await, []);
     assert_eq!(backend.log().dead_letters(None, 10).await.unwrap().len(), 1);
 }
 
@@ -222,12 +222,12 @@ async fn a_failed_sync_refuses_events_until_the_disk_is_mended() {
         let refusal = log.append(vec![event(8), event(9)], Origin::Producer).await.unwrap_err();
         assert!(refusal.to_string().contains("bad sector"), "{refusal}");
     }
-    assert_eq!(numbers(&read_all(&log, 0).await), [0, 1]);
+    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [0, 1]);
     disk.syncs_fail.store(false, SeqCst);
     append(&log, 2..3).await;
     log.close().await;
     let log = SledLog::open(dir.path().into(), ROOMY, Disk).await.unwrap();
-    assert_eq!(numbers(&read_all(&log, 0).await), [0, 1, 2]);
+    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [0, 1, 2]);
 }
 
 #[tokio::test]
@@ -240,7 +240,7 @@ async fn a_nearly_full_disk_refuses_producers_but_not_replies() {
     log.append(vec![event(1)], Origin::Internal).await.unwrap();
     disk.nearly_full.store(false, SeqCst);
     append(&log, 2..3).await;
-    assert_eq!(numbers(&read_all(&log, 0).await), [1, 2]);
+    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [1, 2]);
 }
 
 #[tokio::test]

@@ -41,7 +41,10 @@ async fn followers_count_toward_the_bound_and_keep_their_places_through_a_restar
     let rig = Rig::new(by_key(&sink, 100), 30, 1 << 20).await;
     let dispatcher = rig.dispatcher(4).await;
     sleep(MINUTE).await;
-    assert_eq!((dispatcher.following(), sink.of_key(1)), ([3, 6, 9].into(), vec![1, 4, 7]));
+    assert_eq!(
+        (dispatcher.following(), sink.of_key(1)),
+        ([3, 6, 9].map(Offset::new).into(), vec![1, 4, 7])
+    );
     rig.save(&dispatcher).await;
     drop(dispatcher);
     let _dispatcher = rig.dispatcher(100).await;

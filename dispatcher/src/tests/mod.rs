@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use ::http::HeaderValue;
 use async_trait::async_trait;
-use leat_channel::{Limits, Log, MemoryLog, Origin, Ownership, Position, Progress, ResumeState};
+use leat_channel::{
+    Limits, Log, MemoryLog, Offset, Origin, Ownership, Partition, Position, Progress, ResumeState,
+};
 use leat_event::{Draft, Event};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -128,9 +130,13 @@ impl Rig {
     /// Starts a dispatcher from the log's saved state, as a restart would.
     async fn dispatcher(&self, parked_limit: usize) -> PartitionDispatcher {
         let resume = ResumeState { parked_limit, ..self.resume().await };
-        let from = Position { partition: 0, offset: resume.progress.next };
-        let dispatcher =
-            PartitionDispatcher::start(self.subscriber.clone(), 0, resume, Arc::default());
+        let from = Position { partition: Partition::FIRST, offset: resume.progress.next };
+        let dispatcher = PartitionDispatcher::start(
+            self.subscriber.clone(),
+            Partition::FIRST,
+            resume,
+            Arc::default(),
+        );
         for record in self.log.read(from, 500).await.unwrap().records {
             assert!(dispatcher.offer(&record));
         }
@@ -138,7 +144,10 @@ impl Rig {
     }
 
     async fn save(&self, dispatcher: &PartitionDispatcher) {
-        self.log.checkpoint(0, vec![dispatcher.checkpoint(self.events)]).await.unwrap();
+        self.log
+            .checkpoint(Partition::FIRST, vec![dispatcher.checkpoint(Offset::new(self.events))])
+            .await
+            .unwrap();
     }
 
     async fn dead_attempts(&self) -> Vec<u32> {
@@ -161,7 +170,10 @@ async fn retries_back_off_and_end_in_the_queue() {
     let seconds: Vec<_> = sink.seen.lock().iter().map(|(at, _)| at.as_secs()).collect();
     assert_eq!(seconds, [0, 1, 3, 7]);
     assert_eq!(rig.dead_attempts().await, [4]);
-    assert_eq!((dispatcher.unsettled(), dispatcher.checkpoint(1).released), (0, vec![0]));
+    assert_eq!(
+        (dispatcher.unsettled(), dispatcher.checkpoint(Offset::new(1)).released),
+        (0, vec![Offset::ZERO])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -179,7 +191,10 @@ async fn a_restart_before_any_checkpoint_keeps_the_count() {
 async fn a_hung_delivery_blocks_nothing_and_alone_is_repeated_after_a_restart() {
     let sink = Sink::new(|event| if event.id() == "1" { Answer::Hang } else { Answer::Accept });
     let (rig, dispatcher) = run(route(sink.clone(), 3), 50).await;
-    assert_eq!(dispatcher.checkpoint(50).progress, Progress { next: 50, in_flight: vec![1] });
+    assert_eq!(
+        dispatcher.checkpoint(Offset::new(50)).progress,
+        Progress { next: Offset::new(50), in_flight: vec![Offset::new(1)] }
+    );
     rig.save(&dispatcher).await;
     drop(dispatcher);
     let _dispatcher = rig.dispatcher(100).await;

@@ -46,12 +46,12 @@ const SHORT_TEXT: usize = 100;
 struct Metadata {
     leat: u32,
     floor: Offset,
-    next: Offset,
+    next: u64,
     #[serde(rename = "flying", skip_serializing_if = "Vec::is_empty")]
-    in_flight: Vec<Offset>,
+    in_flight: Vec<u64>,
     since: i64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    parked: Vec<(Offset, u32, u32, i64, i64, usize)>,
+    parked: Vec<(u64, u32, u32, i64, i64, usize)>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<(String, Option<u16>, String, String)>,
     #[serde(rename = "rules", skip_serializing_if = "Option::is_none")]
@@ -148,7 +148,7 @@ impl Metadata {
                 Stage::DeadLetterSink { attempts } => attempts.saturating_add(2),
             };
             let (at, due) = (parked_at.as_millisecond(), due.as_millisecond());
-            entries.push((offset - floor, *attempts, stage, at - since, due - at, index));
+            entries.push((*offset - floor, *attempts, stage, at - since, due - at, index));
         }
         let in_flight = progress.in_flight.iter().filter(|offset| !parked.contains_key(offset));
         let failures = failures.into_iter().cloned();
@@ -159,7 +159,7 @@ impl Metadata {
             leat: VERSION,
             floor,
             next: progress.next - floor,
-            in_flight: in_flight.map(|offset| offset - floor).collect(),
+            in_flight: in_flight.map(|offset| *offset - floor).collect(),
             since,
             parked: entries,
             failures: failures.map(|f| (f.destination, f.status, f.message, f.response)).collect(),
@@ -170,7 +170,7 @@ impl Metadata {
     }
 
     fn into_state(self) -> Option<SubscriberState> {
-        let offset = |beyond: Offset| self.floor.checked_add(beyond);
+        let offset = |beyond: u64| self.floor.checked_add(beyond);
         let failures: Vec<Arc<Failure>> = (self.failures.into_iter())
             .map(|(destination, status, message, response)| {
                 Arc::new(Failure { destination, status, message, response })
@@ -247,22 +247,25 @@ mod tests {
     fn the_stored_form_reads_back() {
         let stored = r#"{"leat":1,"floor":40,"next":10,"flying":[7],"since":1800000000000,"parked":[[0,3,0,0,5000,0]],"failures":[["http://sink/",503,"503 Service Unavailable","YnVzeQ=="]],"rules":"r"}"#;
         let state = SubscriberState {
-            progress: Progress { next: 50, in_flight: vec![47] },
-            parked: [(40, parked(3))].into(),
+            progress: Progress { next: Offset::new(50), in_flight: vec![Offset::new(47)] },
+            parked: [(Offset::new(40), parked(3))].into(),
             filter_history: Some("r".into()),
         };
-        assert_eq!(encode(&state, FilterHistoryLocation::Commit), (40, stored.to_owned()));
-        assert_eq!(decode(40, stored), (state.clone(), FilterHistoryLocation::Commit));
+        assert_eq!(
+            encode(&state, FilterHistoryLocation::Commit),
+            (Offset::new(40), stored.to_owned())
+        );
+        assert_eq!(decode(Offset::new(40), stored), (state.clone(), FilterHistoryLocation::Commit));
         let external = encode(&state, FilterHistoryLocation::StateTopic).1;
         assert_eq!(
-            decode(40, &external),
+            decode(Offset::new(40), &external),
             (SubscriberState { filter_history: None, ..state }, FilterHistoryLocation::StateTopic)
         );
         assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
             assert_eq!(
-                decode(offset, metadata).0.resume(1).progress,
-                Progress { next: 12, in_flight: vec![] }
+                decode(Offset::new(offset), metadata).0.resume(1).progress,
+                Progress { next: Offset::new(12), in_flight: vec![] }
             );
         }
     }
@@ -274,14 +277,14 @@ mod tests {
             parked.parked_at += std::time::Duration::from_secs(index);
             parked.due += std::time::Duration::from_secs(3600);
             Arc::make_mut(&mut parked.failure).response = format!("{index:01024}");
-            (index * 1000, parked)
+            (Offset::new(index * 1000), parked)
         };
         let state = SubscriberState {
-            progress: Progress { next: 100_000, in_flight: Vec::new() },
+            progress: Progress { next: Offset::new(100_000), in_flight: Vec::new() },
             parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
             filter_history: Some("r".repeat(500)),
         };
-        let read = decode(0, &encode(&state, FilterHistoryLocation::Commit).1).0;
+        let read = decode(Offset::ZERO, &encode(&state, FilterHistoryLocation::Commit).1).0;
         assert!(
             read.parked.keys().eq(state.parked.keys())
                 && read.filter_history == state.filter_history
@@ -301,10 +304,13 @@ mod tests {
             let entry = |(offset, (attempts, length)): (u64, (u32, usize))| {
                 let mut parked = parked(attempts);
                 Arc::make_mut(&mut parked.failure).message = "é".repeat(length);
-                (offset, parked)
+                (Offset::new(offset), parked)
             };
             let state = SubscriberState {
-                progress: Progress { next: 1 << 40, in_flight: in_flight.into_iter().collect() },
+                progress: Progress {
+                    next: Offset::new(1 << 40),
+                    in_flight: in_flight.into_iter().map(Offset::new).collect(),
+                },
                 parked: entries.into_iter().map(entry).collect(),
                 filter_history: Some(noise(filter_history)),
             };

@@ -123,7 +123,8 @@ impl DeadLetters {
     ) -> Result<Vec<(Offset, DeadLetter)>, LogError> {
         let index = self.caught_up(history).await?;
         let Range { start, end } = index.offsets;
-        let (mut letters, mut from) = (Vec::new(), after.map_or(0, |after| after + 1).max(start));
+        let (mut letters, mut from) =
+            (Vec::new(), after.map_or(Offset::ZERO, |after| after + 1).max(start));
         while from < end && letters.len() < max && !index.counts.is_empty() {
             let (hasher, topics) = (self.hasher.clone(), self.topics.clone());
             let read = move |read: &Consumed<'_>| {
@@ -192,7 +193,7 @@ impl DeadLetters {
         let mut index = self.index.lock().await;
         let (first, end) = match self.topics.find(self.topic()).await?.partitions {
             Some(_) => self.topics.bounds(self.topic(), 0).await?,
-            None => (0, 0),
+            None => (Offset::ZERO, Offset::ZERO),
         };
         // The index is rebuilt if the topic was recreated, or if it is full, since compaction may
         // have made room.

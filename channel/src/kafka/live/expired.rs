@@ -67,7 +67,7 @@ impl Expired {
                 .get(&id)
                 .and_then(|request_counts| request_counts.counted.get(&partition));
             // An offset beyond the end belongs to an earlier topic of the same name.
-            let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(0);
+            let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(Offset::ZERO);
             if let records @ 1.. = unsettled(&resume, from..kept.start) {
                 known.add(&id, (partition, kept.start), records);
                 let topic = topic.to_owned();
@@ -166,5 +166,5 @@ fn unsettled(ResumeState { progress, parked, .. }: &ResumeState, offsets: Range<
     let parked = parked.iter().map(|(offset, _)| offset);
     let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
     behind.retain(|offset| offsets.contains(offset) && **offset < progress.next);
-    offsets.end.saturating_sub(progress.next.max(offsets.start)) + behind.len() as u64
+    offsets.end.saturating_distance_from(progress.next.max(offsets.start)) + behind.len() as u64
 }

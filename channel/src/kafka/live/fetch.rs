@@ -40,7 +40,7 @@ pub(super) fn with_consumed<T>(
     read(&Consumed {
         topic: message.topic(),
         partition: message.partition(),
-        offset: message.offset() as Offset,
+        offset: Offset::new(message.offset() as u64),
         time: Timestamp::from_millisecond(millis.max(0)).unwrap_or_default(),
         key: message.key(),
         headers: &message.headers().map(headers).unwrap_or_default(),

@@ -327,7 +327,7 @@ impl Group {
             for (partition, (offset, metadata)) in &commits {
                 let (topic, number) = self.topics.locate(*partition);
                 let mut entry = list.add_partition(topic, number);
-                entry.set_offset(KafkaOffset::Offset(*offset as i64))?;
+                entry.set_offset(KafkaOffset::Offset(offset.get() as i64))?;
                 entry.set_metadata(metadata);
             }
             self.consumer.commit(&list, CommitMode::Sync)
@@ -359,7 +359,10 @@ impl Group {
                 if let Some(partition) = topics.partition(entry.topic(), entry.partition())
                     && let KafkaOffset::Offset(offset) = entry.offset()
                 {
-                    states.insert(partition, commit::decode(offset as Offset, entry.metadata()));
+                    states.insert(
+                        partition,
+                        commit::decode(Offset::new(offset as u64), entry.metadata()),
+                    );
                 }
             }
             Ok(Some(states))

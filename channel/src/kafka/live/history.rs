@@ -150,14 +150,18 @@ fn fetch_block<T>(
     read: impl Fn(&Consumed<'_>) -> Option<T>,
 ) -> KafkaResult<(Vec<T>, Offset)> {
     let mut wanted = TopicPartitionList::new();
-    wanted.add_partition_offset(topic, number, rdkafka::Offset::Offset(offsets.start as i64))?;
+    wanted.add_partition_offset(
+        topic,
+        number,
+        rdkafka::Offset::Offset(offsets.start.get() as i64),
+    )?;
     fetcher.assign(&wanted)?;
     let (mut found, mut bytes, mut next) = (Vec::new(), 0, offsets.start);
     let (deadline, mut last_error) = (Instant::now() + FETCH_TIMEOUT, None);
     while next < offsets.end && bytes < BLOCK_BYTES && found.len() < BLOCK_RECORDS {
         match fetcher.poll(deadline.saturating_duration_since(Instant::now())) {
             Some(Ok(message)) => {
-                next = message.offset() as Offset + 1;
+                next = Offset::new(message.offset() as u64) + 1;
                 bytes += with_consumed(&message, |consumed| {
                     found.extend(read(consumed));
                     let headers =

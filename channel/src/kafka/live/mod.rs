@@ -249,7 +249,9 @@ impl Log for KafkaLog {
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
         self.check()?;
-        self.dead_letters.list(after, max, &self.history).await
+        // A letter's number is its offset in the dead-letter topic.
+        let letters = self.dead_letters.list(after.map(Offset::new), max, &self.history).await?;
+        Ok(letters.into_iter().map(|(offset, letter)| (offset.get(), letter)).collect())
     }
 
     async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {

@@ -20,7 +20,7 @@ use super::history::History;
 use super::topics::Topics;
 use super::writer::Writer;
 use crate::kafka::{Consumed, topic_name};
-use crate::{LogError, Offset};
+use crate::{LogError, Offset, Partition};
 
 /// Asking Kafka for a topic that it will not create can take seconds, so a refusal is remembered.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(10);
@@ -53,7 +53,7 @@ struct Index {
 
 impl StateTopic {
     pub fn new(topics: Arc<Topics>, writer: Arc<Writer>, history: Arc<History>) -> Self {
-        let name = topic_name(&format!("{}.leat-state", topics.locate(0).0));
+        let name = topic_name(&format!("{}.leat-state", topics.locate(Partition::FIRST).0));
         let (existence, index) = (Mutex::new(Existence::Unknown), Mutex::default());
         Self { name, topics, writer, history, existence, index }
     }

@@ -147,7 +147,7 @@ impl Tail {
             for (&partition, followed) in &state.followed {
                 assigned.entry(partition).or_insert_with(|| {
                     let end = followed.recent.lock().end();
-                    new.push((partition, rdkafka::Offset::Offset(end as i64)));
+                    new.push((partition, rdkafka::Offset::Offset(end.get() as i64)));
                     Arc::downgrade(followed)
                 });
             }

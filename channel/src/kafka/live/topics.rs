@@ -70,13 +70,13 @@ impl Topics {
 
     pub fn partition(&self, topic: &str, number: i32) -> Option<Partition> {
         let number = u32::try_from(number).ok().filter(|number| number >> PARTITION_BITS == 0)?;
-        Some(self.topic_indexes.get(topic)? << PARTITION_BITS | number)
+        Some(Partition::new(self.topic_indexes.get(topic)? << PARTITION_BITS | number))
     }
 
     /// The topic of a partition, and Kafka's number for it.
     pub fn locate(&self, partition: Partition) -> (&str, i32) {
-        let topic = self.spec.topics.get((partition >> PARTITION_BITS) as usize);
-        (topic.map_or("", String::as_str), (partition & ((1 << PARTITION_BITS) - 1)) as i32)
+        let topic = self.spec.topics.get((partition.get() >> PARTITION_BITS) as usize);
+        (topic.map_or("", String::as_str), (partition.get() & ((1 << PARTITION_BITS) - 1)) as i32)
     }
 
     pub fn partitions(&self) -> Vec<Partition> {
@@ -107,7 +107,7 @@ impl Topics {
             let partition = self.partition(entry.topic(), entry.partition());
             if let (Some(partition), rdkafka::Offset::Offset(offset)) = (partition, entry.offset())
             {
-                positions.push(Position { partition, offset: offset as Offset });
+                positions.push(Position { partition, offset: Offset::new(offset as u64) });
             }
         }
         Ok(positions)
@@ -141,7 +141,7 @@ impl Topics {
             topics.metadata_client.fetch_watermarks(&name, number, REQUEST_TIMEOUT)
         };
         let (first, end) = self.ask(&format!("find the end of {topic}"), fetch).await?;
-        Ok((first.max(0) as Offset, end.max(0) as Offset))
+        Ok((Offset::new(first.max(0) as u64), Offset::new(end.max(0) as u64)))
     }
 
     /// Where `Beginning` or `End` lies in each of these partitions.

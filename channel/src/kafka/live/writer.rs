@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 
 use super::client::{Client, ClientErrors};
 use super::topics::Topics;
-use crate::{AppendError, LogError, Offset};
+use crate::{AppendError, LogError, Offset, Partition};
 
 /// The most bytes that Kafka's batch and record framing add to a record.
 const FRAMING_BYTES: usize = 128;
@@ -110,7 +110,7 @@ impl Writer {
     async fn confirm(&self, delivery: DeliveryFuture, size: usize) -> Result<Offset, AppendError> {
         let outcome = delivery.await.map_err(|_| AppendError::Closed)?;
         outcome
-            .map(|stored| stored.offset as Offset)
+            .map(|stored| Offset::new(stored.offset as u64))
             .map_err(|(error, _)| self.refusal(&error, size))
     }
 
@@ -133,7 +133,7 @@ impl Writer {
     }
 
     fn topic(&self) -> &str {
-        self.topics.locate(0).0
+        self.topics.locate(Partition::FIRST).0
     }
 
     async fn ready(&self) -> Result<&Ready, LogError> {

@@ -16,7 +16,7 @@ pub(super) const DAMAGED: &str = "damaged";
 impl SegmentReader {
     /// Describes the loss of those `offsets` from the segment that starts at `base`.
     pub fn loss(&self, base: Offset, what: &str, offsets: Range<Offset>) -> Loss {
-        let (kind, count) = (self.kind(), offsets.end.saturating_sub(offsets.start));
+        let (kind, count) = (self.kind(), offsets.end.saturating_distance_from(offsets.start));
         // The count of dead letters is an upper bound, since some may have left the queue already.
         let cost = match kind == EVENTS {
             true => format!("{count} event(s) from offset {}", offsets.start),
@@ -61,7 +61,9 @@ impl SegmentReader {
             return;
         }
         // The loss is recorded first, since the copy is what marks this damage as handled.
-        if !offsets.is_empty() && offsets.end <= self.promised_end.load(Ordering::Relaxed) {
+        if !offsets.is_empty()
+            && offsets.end <= Offset::new(self.promised_end.load(Ordering::Relaxed))
+        {
             self.note_loss(self.loss(base, "fails its checksum", offsets));
         }
         let copy = || -> io::Result<()> {

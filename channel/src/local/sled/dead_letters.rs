@@ -5,6 +5,8 @@
 //! gone/<number BE>                        that letter has left the queue, and its bytes are still there
 //! ```
 //!
+//! A letter's number is its offset in those segment files.
+//!
 //! The time tells apart equal offsets of a channel that was deleted and made again. A letter is listed
 //! unless it is marked as gone, so losing sled's state loses none. A segment is deleted with its last
 //! letter, and otherwise written anew without those that are gone at the next trim.
@@ -22,7 +24,7 @@ use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
 use super::state_writer::STATE;
 use crate::local::Limits;
-use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, SubscriberId};
+use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, Offset, SubscriberId};
 
 const DEAD: &[u8] = b"dead/";
 const GONE: &[u8] = b"gone/";
@@ -33,7 +35,7 @@ const REPAIR_PAGE: usize = 16;
 #[derive(Debug)]
 pub(super) struct Queue {
     pub segments: Arc<SegmentReader>,
-    gone: Mutex<BTreeSet<u64>>,
+    gone: Mutex<BTreeSet<Offset>>,
     pub counts: Mutex<HashMap<SubscriberId, u64>>,
 }
 
@@ -43,17 +45,21 @@ pub(super) struct QueueWriter {
     segments: SegmentWriter,
     limits: Limits,
     /// The index entries that the next commit sets or removes.
-    staged: HashMap<Vec<u8>, Option<u64>>,
-    leaving: Vec<u64>,
+    staged: HashMap<Vec<u8>, Option<Offset>>,
+    leaving: Vec<Offset>,
     /// The numbers whose `gone/` marks the next commit removes, since those letters' bytes are
     /// erased.
-    stale: Vec<u64>,
+    stale: Vec<Offset>,
 }
 
 impl Queue {
-    pub fn list(&self, after: Option<u64>, max: usize) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+    pub fn list(
+        &self,
+        after: Option<Offset>,
+        max: usize,
+    ) -> Result<Vec<(Offset, DeadLetter)>, LogError> {
         let mut letters = Vec::new();
-        let mut from = after.map_or(0, |after| after.saturating_add(1));
+        let mut from = after.map_or(Offset::ZERO, |after| after.saturating_add(1));
         while letters.len() < max {
             let (page, next) = self.segments.read(from, max - letters.len(), |frame| {
                 let is_there = !self.gone.lock().contains(&frame.offset);
@@ -75,13 +81,17 @@ impl Queue {
     /// Whether every letter of a segment has left the queue. The `gone` marks alone cannot tell: a
     /// segment's numbers may include damaged letters and, after a restart, those of a deleted
     /// segment that followed it.
-    fn is_emptied(&self, mut numbers: Range<u64>) -> Result<bool, LogError> {
+    fn is_emptied(&self, mut numbers: Range<Offset>) -> Result<bool, LogError> {
         if self.gone.lock().range(numbers.clone()).next().is_none() {
             return Ok(false);
         }
-        let is_gone = |number: &u64| self.gone.lock().contains(number);
-        while let Some(unmarked) = numbers.find(|number| !is_gone(number)) {
-            let (found, next) = self.segments.read(unmarked, 1, |frame| Some(frame.offset))?;
+        let is_gone = |number: &Offset| self.gone.lock().contains(number);
+        while !numbers.is_empty() {
+            if is_gone(&numbers.start) {
+                numbers.start += 1;
+                continue;
+            }
+            let (found, next) = self.segments.read(numbers.start, 1, |frame| Some(frame.offset))?;
             if !found.iter().all(is_gone) {
                 return Ok(false);
             }
@@ -100,15 +110,12 @@ impl QueueWriter {
         let (mut gone, mut counts) = (BTreeSet::new(), HashMap::new());
         let (reader, mut has_strays) = (segments.reader(), false);
         database.scan(GONE, |number, _| {
-            gone.insert(u64::from_be_bytes(
-                *number.first_chunk().ok_or(io::ErrorKind::InvalidData)?,
-            ));
+            gone.insert(number_in(number)?);
             Ok(())
         })?;
         let mut last_indexed = None;
         database.scan(DEAD, |key, number| {
-            let number =
-                u64::from_be_bytes(*number.first_chunk().ok_or(io::ErrorKind::InvalidData)?);
+            let number = number_in(number)?;
             has_strays |= !reader.holds(number);
             last_indexed = last_indexed.max(Some(number));
             *counts.entry(subscriber_in(key)).or_default() += 1;
@@ -138,8 +145,12 @@ impl QueueWriter {
     /// Erases the bytes of letters that have left the queue, in the first segment from number
     /// `from` on that has any. Returns the number to continue from. Nothing may be staged when this
     /// is called.
-    pub fn erase(&mut self, from: u64, database: &mut Database) -> Result<Option<u64>, LogError> {
-        if from == 0 {
+    pub fn erase(
+        &mut self,
+        from: Offset,
+        database: &mut Database,
+    ) -> Result<Option<Offset>, LogError> {
+        if from == Offset::ZERO {
             self.segments.check_files().map_err(|cause| self.failed("check", &cause))?;
             if self.queue.segments.has_new_loss.load(Ordering::Relaxed) {
                 self.repair_index(database)?;
@@ -164,7 +175,7 @@ impl QueueWriter {
 
     /// Drops the `gone` marks of erased letters. It first waits for the readers that may still see
     /// those letters' bytes.
-    fn unmark(&mut self, numbers: Range<u64>) {
+    fn unmark(&mut self, numbers: Range<Offset>) {
         let _layout = self.queue.segments.layout.write();
         self.stale.extend(self.queue.gone.lock().extract_if(numbers, |_| true));
     }
@@ -214,7 +225,7 @@ impl QueueWriter {
         Ok(())
     }
 
-    pub fn remove(&mut self, number: u64, delivery: &FailedDelivery) {
+    pub fn remove(&mut self, number: Offset, delivery: &FailedDelivery) {
         self.staged.insert(index_key(delivery), None);
         self.leaving.push(number);
     }
@@ -239,11 +250,11 @@ impl QueueWriter {
             let change = i64::from(number.is_some()) - i64::from(self.is_indexed(&key, database)?);
             counted.push((subscriber_in(&key[DEAD.len()..]), change));
             match number {
-                Some(number) => batch.insert(key, &number.to_be_bytes()),
+                Some(number) => batch.insert(key, &number.get().to_be_bytes()),
                 None => batch.remove(key),
             }
         }
-        let mark = |number: &u64| [GONE, &number.to_be_bytes()].concat();
+        let mark = |number: &Offset| [GONE, &number.get().to_be_bytes()].concat();
         self.stale.iter().for_each(|number| batch.remove(mark(number)));
         leaving.iter().for_each(|number| batch.insert(mark(number), &[]));
         save(database, batch).map_err(|cause| {
@@ -304,10 +315,11 @@ pub(super) fn loss_of(letters: u64) -> Loss {
 
 /// A lower bound on the indexed letters that are missing from the files, which hold `sound` intact
 /// letters with numbers below `end`.
-pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> io::Result<u64> {
+pub(super) fn missing_letters(database: &mut Database, sound: u64, end: Offset) -> io::Result<u64> {
     let (mut indexed, mut beyond) = (0_u64, 0);
     database.scan(DEAD, |_, number| {
-        (indexed, beyond) = (indexed + 1, beyond + u64::from(number >= &end.to_be_bytes()[..]));
+        (indexed, beyond) =
+            (indexed + 1, beyond + u64::from(number >= &end.get().to_be_bytes()[..]));
         Ok(())
     })?;
     Ok(indexed.saturating_sub(sound).max(beyond))
@@ -315,7 +327,12 @@ pub(super) fn missing_letters(database: &mut Database, sound: u64, end: u64) -> 
 
 fn index_key(delivery: &FailedDelivery) -> Vec<u8> {
     let (offset, time) = (delivery.position.offset, delivery.stored_at.as_microsecond());
-    [DEAD, delivery.subscriber.as_bytes(), &offset.to_be_bytes(), &time.to_be_bytes()].concat()
+    [DEAD, delivery.subscriber.as_bytes(), &offset.get().to_be_bytes(), &time.to_be_bytes()]
+        .concat()
+}
+
+fn number_in(bytes: &[u8]) -> io::Result<Offset> {
+    Ok(Offset::new(u64::from_be_bytes(*bytes.first_chunk().ok_or(io::ErrorKind::InvalidData)?)))
 }
 
 fn subscriber_in(key: &[u8]) -> SubscriberId {

@@ -45,7 +45,7 @@ pub(super) fn write(
     write_payload(out);
     let (header, payload) = out[start..].split_at_mut(HEADER_LEN);
     header[4..8].copy_from_slice(&(payload.len() as u32).to_le_bytes());
-    header[8..16].copy_from_slice(&offset.to_le_bytes());
+    header[8..16].copy_from_slice(&offset.get().to_le_bytes());
     header[16..24].copy_from_slice(&time.as_microsecond().to_le_bytes());
     header[24..].copy_from_slice(&checksum(salt, payload).to_le_bytes());
     let header_checksum = checksum(salt, &header[4..]);
@@ -63,7 +63,7 @@ impl Header {
         let (offset, rest) = rest.split_first_chunk()?;
         let (time, rest) = rest.split_first_chunk()?;
         Some(Self {
-            offset: u64::from_le_bytes(*offset),
+            offset: Offset::new(u64::from_le_bytes(*offset)),
             time: Timestamp::from_microsecond(i64::from_le_bytes(*time)).ok()?,
             payload_len: u32::from_le_bytes(*payload_len),
             payload_checksum: u32::from_le_bytes(*rest.first_chunk()?),

@@ -67,10 +67,11 @@ impl Inventory {
         let (numbers, _) = Header::parse(rest, salt)?.frame(rest, salt)?.payload.as_chunks();
         let listed = |numbers: &[[u8; 8]; 3]| {
             let [base, end, len] = numbers.map(u64::from_le_bytes);
-            Listed { offsets: base..end, len }
+            Listed { offsets: Offset::new(base)..Offset::new(end), len }
         };
         let segments = numbers.as_chunks().0.iter().map(listed).collect();
-        Some(Self { segments, end: if end == !inverted { end } else { 0 }, file: None })
+        let end = if end == !inverted { Offset::new(end) } else { Offset::ZERO };
+        Some(Self { segments, end, file: None })
     }
 
     /// Whether the list matches `segments`. The last segment's growth is recorded in `end`, and
@@ -86,18 +87,20 @@ impl Inventory {
     pub fn note_end(&mut self, reader: &SegmentReader, end: Offset) {
         self.end = end;
         if let Ok(file) = self.file(reader) {
-            let _ = file.write(0, [end, !end].map(u64::to_le_bytes).as_flattened());
+            let _ = file.write(0, [end.get(), !end.get()].map(u64::to_le_bytes).as_flattened());
         }
     }
 
     /// Replaces the list. On success the earlier list is durably gone, though a disk that has no
     /// room for the new one is left with none.
     pub fn save(&mut self, reader: &SegmentReader, segments: Vec<Listed>) -> io::Result<()> {
-        self.end = segments.last().map_or(0, |last| last.offsets.end);
-        let mut bytes = [self.end, !self.end].map(u64::to_le_bytes).as_flattened().to_vec();
-        frame::write(&mut bytes, reader.salt, 0, Timestamp::UNIX_EPOCH, |out| {
+        self.end = segments.last().map_or(Offset::ZERO, |last| last.offsets.end);
+        let mut bytes =
+            [self.end.get(), !self.end.get()].map(u64::to_le_bytes).as_flattened().to_vec();
+        frame::write(&mut bytes, reader.salt, Offset::ZERO, Timestamp::UNIX_EPOCH, |out| {
             for Listed { offsets, len } in &segments {
-                out.extend([offsets.start, offsets.end, *len].map(u64::to_le_bytes).as_flattened());
+                let numbers = [offsets.start.get(), offsets.end.get(), *len];
+                out.extend(numbers.map(u64::to_le_bytes).as_flattened());
             }
         });
         self.segments.clear();

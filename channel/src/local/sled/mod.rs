@@ -123,7 +123,7 @@ impl SledLog {
             SegmentWriter::recover(Arc::new(reader), quota, first_unused).map_err(failed)
         };
         let shared = Arc::new(Shared::default());
-        let letters = segments(DEAD_LETTERS, limits.dead_letter_quota, 0)?;
+        let letters = segments(DEAD_LETTERS, limits.dead_letter_quota, Offset::ZERO)?;
 
         let has_events =
             files.list(&path.join(EVENTS)).map_err(failed)?.iter().any(|file| file.len > 0);
@@ -163,7 +163,7 @@ impl SledLog {
     /// Erases the bytes of letters that have left the queue. It takes one segment at a time, so
     /// that progress is saved in between.
     async fn erase_letters(&self) -> Result<(), LogError> {
-        let mut next = Some(0);
+        let mut next = Some(Offset::ZERO);
         while let Some(from) = next {
             next = self.state_writer.ask(|done| StateJob::Erase(from, done)).await??;
         }
@@ -263,7 +263,8 @@ impl Log for SledLog {
         max: usize,
     ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
         let queue = self.dead_letters.clone();
-        unblock(move || queue.list(after, max)).await?
+        let letters = unblock(move || queue.list(after.map(Offset::new), max)).await??;
+        Ok(letters.into_iter().map(|(number, letter)| (number.get(), letter)).collect())
     }
 
     async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {

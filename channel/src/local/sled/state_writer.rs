@@ -34,7 +34,7 @@ pub(super) enum StateJob {
     Change(Change, oneshot::Sender<Result<(), LogError>>),
     DeadLetter(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
     /// See [`QueueWriter::erase`].
-    Erase(u64, oneshot::Sender<Result<Option<u64>, LogError>>),
+    Erase(Offset, oneshot::Sender<Result<Option<Offset>, LogError>>),
 }
 
 #[derive(Debug)]
@@ -123,7 +123,7 @@ impl StateWriter {
                     if self.stored_states.are_lost() {
                         // The subscriber may have existed before the state was lost, so it starts
                         // from the beginning.
-                        (start, subscriber.filter_history) = (0, None);
+                        (start, subscriber.filter_history) = (Offset::ZERO, None);
                     }
                     let ownership = self.stored_states.subscribers.subscribe(subscriber, start);
                     self.stored_states.note_subscriber(&id);
@@ -173,7 +173,9 @@ impl StateWriter {
             Change::Park(id, offset, parked) => self.stored_states.park(id, offset, parked),
             Change::RecordFates(fates) => {
                 for (number, fate) in fates {
-                    number.inspect(|number| self.letters.remove(*number, &fate.failed_delivery));
+                    if let Some(number) = number {
+                        self.letters.remove(Offset::new(number), &fate.failed_delivery);
+                    }
                     self.stored_states.record_fate(fate);
                 }
             }

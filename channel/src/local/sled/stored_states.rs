@@ -53,7 +53,7 @@ impl StoredStates {
     /// event, so a log that has events but lacks that key has lost its state.
     pub fn load(database: &mut Database, has_events: bool) -> io::Result<Self> {
         let stored = database.get(SHARED)?.map(|json| serde_json::from_slice(&json)).transpose()?;
-        let (shared, lost) = (stored.unwrap_or(0), stored.is_none() && has_events);
+        let (shared, lost) = (stored.unwrap_or(Offset::ZERO), stored.is_none() && has_events);
         let mut loaded = Self { shared, lost, ..Self::default() };
         loaded.unsaved.extend((!lost).then_some(Key::Shared));
         let id = |bytes: &[u8]| SubscriberId::from(String::from_utf8_lossy(bytes));
@@ -73,7 +73,7 @@ impl StoredStates {
         database.scan(PARKED, |key, json| {
             let (name, offset) = key.split_last_chunk().ok_or(io::ErrorKind::InvalidData)?;
             let parked = serde_json::from_slice(json)?;
-            loaded.subscribers.park(&id(name), u64::from_be_bytes(*offset), parked);
+            loaded.subscribers.park(&id(name), Offset::new(u64::from_be_bytes(*offset)), parked);
             Ok(())
         })?;
         database.scan(FATES, |_, json| {
@@ -195,12 +195,12 @@ impl StoredStates {
             ),
             Key::Fate(id, offset) => {
                 let fate = self.subscribers.fates.get(id).and_then(|fates| fates.kept.get(offset));
-                let key = [FATES, id.as_bytes(), &offset.to_be_bytes()].concat();
+                let key = [FATES, id.as_bytes(), &offset.get().to_be_bytes()].concat();
                 (key, fate.map(serde_json::to_vec).transpose()?)
             }
             Key::Parked(id, offset) => {
                 let parked = state_of(id).and_then(|state| state.parked.get(offset));
-                let key = [PARKED, id.as_bytes(), &offset.to_be_bytes()].concat();
+                let key = [PARKED, id.as_bytes(), &offset.get().to_be_bytes()].concat();
                 (key, parked.map(serde_json::to_vec).transpose()?)
             }
         })

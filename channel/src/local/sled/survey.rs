@@ -35,7 +35,7 @@ impl Survey {
         if let Some(last) = segments.last_mut() {
             (last.len, last.offsets.end) = sound_part(reader, last)?;
         }
-        let end = segments.last().map_or(0, |last| last.offsets.end);
+        let end = segments.last().map_or(Offset::ZERO, |last| last.offsets.end);
         let mut survey = Self { segments, losses: Vec::new(), end };
         for (index, listed) in inventory.segments.iter().enumerate() {
             let mut offsets = listed.offsets.clone();
@@ -86,16 +86,22 @@ impl Survey {
 /// Returns the file position and the offset that follow a segment's last intact record.
 fn sound_part(reader: &SegmentReader, segment: &Segment) -> io::Result<(u64, Offset)> {
     let (base, mut sound) = (segment.offsets.start, (0, segment.offsets.start));
-    reader.walk(base..Offset::MAX, 0..segment.len, 0, READ_AHEAD, |frame, frame_end| {
-        sound = (frame_end, frame.offset + 1);
-        ControlFlow::Continue(())
-    })?;
+    reader.walk(
+        base..Offset::MAX,
+        0..segment.len,
+        Offset::ZERO,
+        READ_AHEAD,
+        |frame, frame_end| {
+            sound = (frame_end, frame.offset + 1);
+            ControlFlow::Continue(())
+        },
+    )?;
     Ok(sound)
 }
 
 /// Returns a loss if the log's `end` lies before `first_unseen`, an offset that subscribers have
 /// reached.
 pub(super) fn loss_before(first_unseen: Offset, end: Offset) -> Option<Loss> {
-    let count = first_unseen.checked_sub(end).filter(|count| *count > 0)?;
-    Some(Loss::new(format!("its last {count} event(s) are missing"), count))
+    let count = first_unseen.saturating_distance_from(end);
+    (count > 0).then(|| Loss::new(format!("its last {count} event(s) are missing"), count))
 }

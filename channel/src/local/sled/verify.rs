@@ -106,7 +106,7 @@ impl Inspection {
             reader.walk(
                 base..next.unwrap_or(Offset::MAX),
                 0..file.len,
-                0,
+                Offset::ZERO,
                 READ_AHEAD,
                 |frame, frame_end| {
                     if is_sound(frame.payload) {

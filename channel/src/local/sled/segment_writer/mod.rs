@@ -55,9 +55,9 @@ impl SegmentWriter {
         if files.iter().any(|file| file.name == REWRITE) {
             reader.files.remove(&reader.folder.join(REWRITE))?;
         }
-        reader.promised_end.store(inventory.end, Ordering::Relaxed);
+        reader.promised_end.store(inventory.end.get(), Ordering::Relaxed);
         let Survey { mut segments, losses, end } = Survey::of(&reader, &files, &inventory)?;
-        reader.promised_end.store(Offset::MAX, Ordering::Relaxed);
+        reader.promised_end.store(Offset::MAX.get(), Ordering::Relaxed);
         let losses = losses.into_iter().map(|(_, loss)| loss);
         losses.chain(loss_before(first_unused, end)).for_each(|loss| reader.note_loss(loss));
         let end = end.max(first_unused);

@@ -50,7 +50,7 @@ fn copy_records(
     let mut file = reader.files.open(to)?;
     file.truncate(0)?;
     let (mut buffer, mut copied, mut written) = (Vec::new(), 0, Ok(()));
-    reader.walk(offsets.clone(), 0..*len, 0, BUFFER_BYTES as u64, |record, _| {
+    reader.walk(offsets.clone(), 0..*len, Offset::ZERO, BUFFER_BYTES as u64, |record, _| {
         if keep(record.offset) {
             let payload = |out: &mut Vec<u8>| out.extend_from_slice(record.payload);
             frame::write(&mut buffer, reader.salt, record.offset, record.time, payload);
