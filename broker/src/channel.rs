@@ -16,9 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::dedup::Dedup;
 use crate::ingress::{Guard, Wrapper};
-use crate::inspect::Effort;
 use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
-use crate::{Arrival, IngressStats};
+use crate::{Arrival, IngressStats, SubscribeError};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -36,14 +35,6 @@ pub struct ChannelOptions {
     pub admits_producers: bool,
     pub dedup_window: Option<Duration>,
     pub guard: Option<Arc<Guard>>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum SubscribeError {
-    #[error(transparent)]
-    Log(#[from] LogError),
-    #[error("the backlog already spans {0} earlier filters; this one applies once it has drained")]
-    TooManyFilters(usize),
 }
 
 #[derive(Debug)]
@@ -285,7 +276,9 @@ impl Channel {
         let Some(subscription) = self.subscription(id) else { return Ok(false) };
         // Checked on both sides, since a partition may move to or from this process meanwhile.
         let is_done_here = || self.has_nothing_left(id, PartitionDispatcher::unsettled);
-        Ok(is_done_here().await? && subscription.others_are_done().await? && is_done_here().await?)
+        Ok(is_done_here().await?
+            && self.router.others_are_done(&subscription).await?
+            && is_done_here().await?)
     }
 
     async fn has_nothing_left(
@@ -334,16 +327,8 @@ impl Channel {
         join_all(self.router.readers().iter().map(|reader| reader.finish_deliveries())).await;
     }
 
+    /// Saves progress and closes the log. The channel must be [halted](Self::halt) first.
     pub(crate) async fn close(&self) -> Result<(), LogError> {
-        self.halt().await;
-        if self.options.volatile {
-            for id in self.subscribers() {
-                if let events @ 1.. = self.backlog(&id, Effort::Thorough).await?.events {
-                    let channel = self.label();
-                    tracing::warn!(channel, subscriber = &*id, events, "in-memory events are lost");
-                }
-            }
-        }
         let saved = join_all(self.router.readers().iter().map(|reader| reader.checkpoint())).await;
         self.router.subscriptions.lock().clear();
         self.log.close().await;
@@ -356,7 +341,8 @@ impl Channel {
         self.log.destroy().await
     }
 
-    async fn halt(&self) {
+    /// Takes no more events, and ends every task.
+    pub(crate) async fn halt(&self) {
         self.seal(true).await;
         self.trimmer.abort();
         self.router.halt().await;
@@ -364,12 +350,6 @@ impl Channel {
 
     fn subscription(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
         self.router.subscription(id)
-    }
-}
-
-impl Drop for Channel {
-    fn drop(&mut self) {
-        self.router.subscriptions.lock().clear();
     }
 }
 

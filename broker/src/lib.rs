@@ -6,6 +6,7 @@
 mod channel;
 mod dedup;
 mod endpoint;
+mod error;
 pub mod ingress;
 mod ingress_stats;
 pub mod inspect;
@@ -14,7 +15,8 @@ mod printer;
 pub mod repair;
 mod routing;
 
-pub use channel::{Channel, ChannelOptions, SubscribeError};
+pub use channel::{Channel, ChannelOptions};
+pub use error::SubscribeError;
 pub use ingress_stats::{Arrival, IngressStats};
 pub use plane::DataPlane;
 pub use printer::Printer;

@@ -7,6 +7,7 @@ use leat_dispatcher::Target;
 
 use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
 use crate::ingress::ResponseMetrics;
+use crate::inspect::Effort;
 use crate::{Channel, ChannelOptions, Printer};
 
 /// How long the deliveries under way may take to finish when a single channel is closed.
@@ -67,7 +68,7 @@ impl DataPlane {
         let Some(channel) = self.channel(path) else { return Ok(()) };
         let _ = tokio::time::timeout(CLOSING_GRACE, channel.finish_deliveries()).await;
         self.add_broken(path, why);
-        channel.close().await
+        close_channel(&channel).await
     }
 
     /// A target that delivers to `path` by a function call. `url` names it in messages.
@@ -85,10 +86,24 @@ impl DataPlane {
             _ = join_all(channels.iter().map(|channel| channel.finish_deliveries())) => {}
             () = give_up => tracing::warn!("gave up on the deliveries that were under way"),
         }
-        join_all(channels.iter().map(|channel| channel.close())).await.into_iter().collect()
+        join_all(channels.iter().map(|channel| close_channel(channel))).await.into_iter().collect()
     }
 
     pub(crate) fn endpoint(&self, path: &str) -> Option<Endpoint> {
         Some(self.endpoints.get(path)?.clone())
     }
+}
+
+/// Halts and closes a channel, and reports the undelivered events that are lost with it.
+async fn close_channel(channel: &Channel) -> Result<(), LogError> {
+    channel.halt().await;
+    if channel.is_volatile() {
+        for id in channel.subscribers() {
+            if let events @ 1.. = channel.backlog(&id, Effort::Thorough).await?.events {
+                let channel = channel.label();
+                tracing::warn!(channel, subscriber = &*id, events, "in-memory events are lost");
+            }
+        }
+    }
+    channel.close().await
 }

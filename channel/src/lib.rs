@@ -9,18 +9,20 @@ mod log;
 mod loss;
 mod position;
 mod progress;
+mod record;
 mod record_cache;
+mod subscriber;
 mod subscriber_state;
 
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use local::{Inspection, Limits, MemoryLog, SledLog};
-pub use log::{
-    Health, Log, Origin, Ownership, Page, Record, Start, SubscriberId, SubscriberSpec, Usage,
-};
+pub use log::{Health, Log, Origin, Ownership, Usage};
 pub use loss::Loss;
 pub use position::{Offset, Partition, Position};
 pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
+pub use record::{Page, Record};
+pub use subscriber::{Start, SubscriberId, SubscriberSpec};
 
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 use std::collections::HashMap;
 use std::fmt::Debug;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,79 +10,9 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::bisect::bisect;
 use crate::{
-    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, LogError, Loss, Offset, Parked,
-    Partition, Position, ResumeState,
+    AppendError, Checkpoint, DeadLetter, Fate, FateLookup, LogError, Loss, Offset, Page, Parked,
+    Partition, Position, ResumeState, SubscriberId, SubscriberSpec,
 };
-
-/// Names a subscriber within its channel, such as `trigger/orders`.
-pub type SubscriberId = Arc<str>;
-
-/// Identifies a subscriber, and says how it starts if it is new.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct SubscriberSpec {
-    pub id: SubscriberId,
-    /// The name that all processes use for this subscriber on a shared log: Kafka's consumer group.
-    pub group: String,
-    /// Where a new subscriber starts. One that the log already knows resumes where it was.
-    pub start: Start,
-    /// The [filter history](Log::save_filter_history) that a new subscriber starts with. It is
-    /// stored with the start position, since the subscriber cannot save one before it is given a
-    /// partition.
-    pub filter_history: Option<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub enum Start {
-    #[default]
-    End,
-    /// The subscriber starts with the retained events that were stored from this time on.
-    Time(Timestamp),
-    /// The subscriber starts at these positions, and at the end of any partition that they leave
-    /// out.
-    At(Arc<[Position]>),
-}
-
-impl SubscriberSpec {
-    pub fn in_group(id: &str, group: String) -> Self {
-        Self { id: id.into(), group, start: Start::End, filter_history: None }
-    }
-}
-
-impl From<&str> for SubscriberSpec {
-    fn from(id: &str) -> Self {
-        Self::in_group(id, id.to_owned())
-    }
-}
-
-impl Start {
-    /// Resolves the start in a log of one partition. `None` means its end.
-    pub(crate) async fn offset_in(&self, log: &impl Log) -> Result<Option<Offset>, LogError> {
-        Ok(match self {
-            Self::End => None,
-            Self::Time(time) => Some(bisect(log, *time).await?),
-            Self::At(positions) => positions.first().map(|position| position.offset),
-        })
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Record {
-    pub offset: Offset,
-    pub stored_at: Timestamp,
-    pub event: Event,
-    /// Set if another program wrote a record here that is not a CloudEvent, and says why. `event`
-    /// then only wraps the record's bytes, so that they can be dead-lettered.
-    pub defect: Option<Arc<str>>,
-}
-
-/// Every record from the offset that was asked for up to `next`.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Page {
-    pub records: Vec<Record>,
-    /// Where to read on. It equals the offset asked for only at the end of the log, so a page
-    /// without records may just be a gap.
-    pub next: Offset,
-}
 
 /// Who appends. Producers are refused before the log is full, so that the replies and hops that
 /// let it drain still find room.
@@ -156,7 +86,9 @@ pub trait Log: Debug + Send + Sync {
 
     /// In each partition, where the kept events that were stored from `time` on begin.
     async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
-        Ok(vec![Position { partition: Partition::FIRST, offset: bisect(self, time).await? }])
+        let at = |offset| Position { partition: Partition::FIRST, offset };
+        let end = self.end(Partition::FIRST).await?;
+        Ok(vec![at(bisect(end, time, |offset| self.read(at(offset), 1)).await?)])
     }
 
     /// Returns once a read from `position` would advance.

@@ -10,7 +10,7 @@ use leat_platform::telemetry::{self, Span, SpanKind};
 use tokio::time::{Instant, timeout};
 
 use crate::controls::Permit;
-use crate::delivery::Deliverer;
+use crate::deliverer::Deliverer;
 use crate::subscriber::ActiveRoute;
 use crate::{Outcome, Policy, Request, Retryability, Route, span_for};
 

@@ -11,7 +11,8 @@ use leat_channel::{
     DeadLetter, FailedDelivery, Failure, Fate, FateKind, Parked, Position, Record, Stage,
 };
 
-use crate::delivery::{Deliverer, Next};
+use crate::deliverer::Deliverer;
+use crate::next::Next;
 use crate::{Outcome, Route};
 
 /// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.

@@ -7,18 +7,18 @@
 //! Every move along that line, and every retry, goes through a [`Parked`] entry in the log. Until that
 //! is durable, the event counts as in flight.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_channel::{Failure, Offset, Parked, Partition, Position, Record, Stage};
+use leat_channel::{Offset, Parked, Position, Record, Stage};
 use leat_platform::Backoff;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 
+use crate::Retryability;
 use crate::attempt::AttemptError;
 use crate::controls::next_pause;
-use crate::{Retryability, Subscriber};
+use crate::deliverer::Deliverer;
+use crate::next::Next;
 
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -54,42 +54,6 @@ pub(crate) enum StepOutcome {
     },
     /// The dispatcher is stopping, and the delivery stays as the log has it.
     None,
-}
-
-/// What has to happen after an attempt.
-pub(crate) enum Next {
-    Settle,
-    /// The event is to be parked, and is due after the given delay.
-    Park(Parked, Duration),
-    /// The step is to be repeated after the given delay. Nothing has changed, so there is nothing
-    /// to store.
-    Postpone(Duration),
-}
-
-impl Next {
-    pub fn park(stage: Stage, attempts: u32, failure: Arc<Failure>, delay: Duration) -> Self {
-        let parked_at = Timestamp::now();
-        let due = parked_at.checked_add(delay).unwrap_or(Timestamp::MAX);
-        Self::Park(Parked { stage, attempts, failure, parked_at, due }, delay)
-    }
-
-    /// Returns the delay until the next step, or `None` when there is no further step.
-    pub fn delay(&self) -> Option<Duration> {
-        match self {
-            Self::Settle => None,
-            Self::Park(_, delay) | Self::Postpone(delay) => Some(*delay),
-        }
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct Deliverer {
-    pub subscriber: Arc<Subscriber>,
-    pub partition: Partition,
-    pub stopping: CancellationToken,
-    /// Whether a delivery waits for a target that is unavailable. Otherwise an unavailable target
-    /// is a failure.
-    pub waits_for_target: bool,
 }
 
 impl Deliverer {

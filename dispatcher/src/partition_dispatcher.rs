@@ -7,7 +7,7 @@ use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
 use crate::Subscriber;
-use crate::delivery::Deliverer;
+use crate::deliverer::Deliverer;
 use crate::queue::DeliveryQueue;
 use crate::scheduler::Scheduler;
 

@@ -9,7 +9,8 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::attempt::AttemptError;
-use crate::delivery::{Deliverer, Next};
+use crate::deliverer::Deliverer;
+use crate::next::Next;
 use crate::{Order, Subscriber};
 
 impl Subscriber {

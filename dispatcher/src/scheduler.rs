@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
 use crate::controls::KeyQueues;
-use crate::delivery::{Deliverer, Job, StepOutcome};
+use crate::deliverer::Deliverer;
+use crate::delivery::{Job, StepOutcome};
 use crate::queue::{DeliveryQueue, Unsettled};
 
 /// Events that wait stay in memory up to this many bytes; the others are read again when due.

@@ -4,7 +4,7 @@ use std::fmt;
 use bytes::Bytes;
 
 use crate::field::{Field, Fields, Form};
-use crate::limits;
+use crate::{Value, limits};
 
 const TRACEPARENT: &str = "traceparent";
 
@@ -17,26 +17,6 @@ pub struct Event {
     pub(crate) implied_json: bool,
     pub(crate) ttl: u8,
     pub(crate) hops: u16,
-}
-
-/// An attribute's value as filters and the JSON format see it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Value<'a> {
-    String(Cow<'a, str>),
-    Boolean(bool),
-    Integer(i32),
-}
-
-impl<'a> Value<'a> {
-    /// The canonical string of the CloudEvents type system.
-    pub fn into_text(self) -> Cow<'a, str> {
-        match self {
-            Self::String(text) => text,
-            Self::Boolean(true) => "true".into(),
-            Self::Boolean(false) => "false".into(),
-            Self::Integer(number) => number.to_string().into(),
-        }
-    }
 }
 
 impl Event {
@@ -157,6 +137,16 @@ impl Event {
 
     pub(crate) fn fields(&self) -> Fields<'_> {
         Fields(&self.fields)
+    }
+
+    /// Whether its attributes are too short to come near any limit, which spares measuring them.
+    pub(crate) fn has_few_attributes(&self) -> bool {
+        self.fields.len() <= limits::MAX_ATTRIBUTES * limits::SMALLEST_FIELD
+    }
+
+    /// Whether it needs [`EXTENDED`](limits::EXTENDED) to be accepted.
+    pub(crate) fn is_extended(&self) -> bool {
+        !self.has_few_attributes() && limits::check(self.fields(), false).is_err()
     }
 
     fn context(&self) -> impl Iterator<Item = Field<'_>> {

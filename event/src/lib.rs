@@ -14,12 +14,14 @@ pub mod kafka;
 mod limits;
 mod percent;
 mod stored;
+mod value;
 
 pub use display::Printable;
 pub use draft::{Draft, check_extension_name};
 pub use error::InvalidEvent;
-pub use event::{Event, Value};
+pub use event::Event;
 pub use limits::{MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES};
+pub use value::Value;
 
 #[cfg(test)]
 mod tests;

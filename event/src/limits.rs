@@ -3,8 +3,8 @@
 //! An event that Leat has accepted must be accepted again, by any Leat and in any encoding. So the
 //! measure is the same in every encoding, and it leaves out what Leat adds.
 
+use crate::InvalidEvent;
 use crate::field::{Fields, Form};
-use crate::{Event, InvalidEvent};
 
 /// The most attributes and trace headers in one event.
 pub const MAX_ATTRIBUTES: usize = 256;
@@ -33,7 +33,7 @@ const ADDED: [&str; 8] = [
 /// A sender may set those attributes too, so each is exempt only up to this size.
 const ADDED_BYTES: usize = 2 * 1024;
 /// A packed field has a head of four bytes, and a name.
-const SMALLEST_FIELD: usize = 5;
+pub(crate) const SMALLEST_FIELD: usize = 5;
 
 /// Names the limit that `count` fields of that many `bytes` exceed, if any.
 pub(crate) fn exceeded(count: usize, bytes: usize) -> Option<String> {
@@ -77,16 +77,4 @@ fn unescaped_len(text: &[u8]) -> usize {
     let is_escape =
         |window: &&[u8]| window[0] == b'%' && window[1..].iter().all(u8::is_ascii_hexdigit);
     text.len() - 2 * text.windows(3).filter(is_escape).count()
-}
-
-impl Event {
-    /// Whether its attributes are too short to come near any limit, which spares measuring them.
-    pub(crate) fn has_few_attributes(&self) -> bool {
-        self.fields.len() <= MAX_ATTRIBUTES * SMALLEST_FIELD
-    }
-
-    /// Whether it needs [`EXTENDED`] to be accepted.
-    pub(crate) fn is_extended(&self) -> bool {
-        !self.has_few_attributes() && check(self.fields(), false).is_err()
-    }
 }

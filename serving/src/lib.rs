@@ -11,6 +11,7 @@
 //! no update comes.
 
 mod autoscaler;
+mod failure;
 mod instance;
 mod output;
 mod plane;
@@ -18,13 +19,18 @@ pub mod program;
 mod proxy;
 mod routes;
 mod runner;
+mod shared;
+mod tables;
 mod target;
 mod workload;
 
 pub use autoscaler::{Metric, Scaling};
+pub use failure::WorkloadFailure;
 pub use instance::{InstanceReport, Phase};
 pub use output::{Line, Output};
-pub use plane::{Serving, Settings};
+pub use plane::Serving;
+pub use program::Pinned;
 pub use routes::{Entrance, Split};
-pub use runner::{Pinned, relay};
-pub use workload::{Report, Timeouts, Workload, WorkloadFailure, WorkloadSpec};
+pub use runner::relay;
+pub use shared::Settings;
+pub use workload::{Report, Timeouts, Workload, WorkloadSpec};

@@ -1,37 +1,15 @@
-use std::collections::HashMap;
 use std::fmt;
-use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 use leat_dispatcher::Target;
-use parking_lot::{Mutex, RwLock};
-use tokio::sync::{OnceCell, Semaphore, watch};
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio::sync::watch;
 use url::Url;
 
-use crate::routes::Routes;
-use crate::runner::Engine;
+use crate::shared::Shared;
+use crate::tables::{INSIDE, Tables};
 use crate::target::ServiceTarget;
-use crate::{Entrance, Workload, WorkloadFailure, WorkloadSpec};
-
-/// A marker file that is written to the instances' folder once a container engine has been used.
-const CONTAINERS_MARK: &str = ".containers";
-/// The prefix of the paths at which programs that Leat runs reach a route.
-pub(crate) const INSIDE: &str = "/.leat/";
-
-#[derive(Debug, Clone)]
-pub struct Settings {
-    /// The folder for instances' volumes. It is emptied at startup.
-    pub folder: PathBuf,
-    /// An id that distinguishes this server's containers from others, and that survives a restart.
-    pub server_id: String,
-    /// The container engine's program. With `None`, Docker or Podman is used, whichever works.
-    pub engine: Option<PathBuf>,
-    pub max_instances: usize,
-    pub max_reply_bytes: usize,
-}
+use crate::workload::supervisor::Supervisor;
+use crate::{Entrance, Settings, Workload, WorkloadSpec};
 
 /// Every workload and route. Clones share them.
 #[derive(Clone)]
@@ -40,53 +18,9 @@ pub struct Serving {
     pub(crate) tables: Arc<Tables>,
 }
 
-/// What workloads have in common.
-pub(crate) struct Shared {
-    pub settings: Settings,
-    pub permits: Arc<Semaphore>,
-    /// How many workloads wait for a permit for their first instance.
-    pub starved: AtomicUsize,
-    pub tasks: TaskTracker,
-    pub report_changed: watch::Sender<()>,
-    pub printed: watch::Sender<()>,
-    pub stopping: CancellationToken,
-    /// Cancelling this token ends every grace period.
-    pub out_of_time: CancellationToken,
-    engine: OnceCell<Engine>,
-}
-
-pub(crate) struct Tables {
-    workloads: Mutex<HashMap<String, Arc<Workload>>>,
-    pub routes: RwLock<Routes>,
-    pub rerouted: watch::Sender<()>,
-    /// The secret part of the [`INSIDE`] paths. Only the programs that Leat runs are told it.
-    pub secret: String,
-}
-
 impl Serving {
     pub async fn start(settings: Settings) -> Self {
-        let had_containers =
-            tokio::fs::try_exists(settings.folder.join(CONTAINERS_MARK)).await.unwrap_or(false);
-        if let Ok(mut left) = tokio::fs::read_dir(&settings.folder).await {
-            while let Ok(Some(entry)) = left.next_entry().await {
-                let _ = tokio::fs::remove_dir_all(entry.path()).await;
-            }
-        }
-        let shared = Arc::new(Shared {
-            permits: Arc::new(Semaphore::new(settings.max_instances)),
-            settings,
-            starved: AtomicUsize::new(0),
-            tasks: TaskTracker::new(),
-            report_changed: watch::Sender::new(()),
-            printed: watch::Sender::new(()),
-            stopping: CancellationToken::new(),
-            out_of_time: CancellationToken::new(),
-            engine: OnceCell::new(),
-        });
-        if had_containers {
-            let shared = shared.clone();
-            tokio::spawn(async move { shared.engine().await.map(drop) });
-        }
+        let shared = Shared::start(settings).await;
         let (workloads, routes, rerouted) = Default::default();
         let secret = uuid::Uuid::new_v4().simple().to_string();
         Self { shared, tables: Arc::new(Tables { workloads, routes, rerouted, secret }) }
@@ -99,7 +33,8 @@ impl Serving {
             workload.update(spec);
             return workload.clone();
         }
-        let workload = Workload::start(label.to_owned(), spec, &self.shared);
+        let workload = Workload::new(label.to_owned(), spec, &self.shared);
+        self.shared.tasks.spawn(Supervisor::new(workload.clone()).run());
         workloads.insert(label.to_owned(), workload.clone());
         workload
     }
@@ -122,7 +57,8 @@ impl Serving {
     /// Returns a target that delivers to the entrance `name`. `url` gives the request's path and
     /// host, and names the target in messages.
     pub fn target(&self, name: &str, url: &Url) -> Arc<dyn Target> {
-        Arc::new(ServiceTarget::new(self, name, url))
+        let max_reply_bytes = self.shared.settings.max_reply_bytes;
+        Arc::new(ServiceTarget::new(self.tables.clone(), name, url, max_reply_bytes))
     }
 
     /// The path on the main listener below which a program that Leat runs reaches the entrance.
@@ -151,19 +87,6 @@ impl Serving {
             () = give_up => out_of_time.cancel(),
         }
         tasks.wait().await;
-    }
-}
-
-impl Shared {
-    pub async fn engine(&self) -> Result<&Engine, WorkloadFailure> {
-        let Settings { folder, server_id, engine, .. } = &self.settings;
-        let find = async || {
-            let engine = Engine::find(engine.clone(), server_id, folder).await?;
-            let _ = tokio::fs::create_dir_all(folder).await;
-            let _ = tokio::fs::write(folder.join(CONTAINERS_MARK), "").await;
-            Ok(engine)
-        };
-        self.engine.get_or_try_init(find).await
     }
 }
 

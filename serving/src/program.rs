@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::Pinned;
-
 /// A program to run. It does not implement `Debug`, since it holds values from Secrets.
 #[derive(Clone, Default, PartialEq)]
 pub struct Program {
@@ -50,6 +48,14 @@ pub struct Image {
     pub relay: Option<RelayedPort>,
     pub mounts: Vec<Mount>,
     pub confinement: Confinement,
+}
+
+/// The identity of an image, which stays the same if its tag is moved later.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pinned {
+    /// `name@sha256:…`, or the id of an image that is in no registry.
+    pub digest: String,
+    pub id: String,
 }
 
 /// A port on a container's loopback that leads to one on this machine's.

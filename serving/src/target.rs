@@ -16,8 +16,9 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use url::Url;
 
-use crate::Serving;
+use crate::Split;
 use crate::proxy::{Connection, Endpoint, reach};
+use crate::tables::Tables;
 use crate::workload::{Caller, Lease, Pool, Refusal};
 
 /// How long a delivery waits for a missing route. A route that appears within this time is used at
@@ -31,7 +32,7 @@ const RETRY_LATER: [Option<u16>; 2] = [Some(409), Some(429)];
 const MAX_DEFERRED: usize = 256;
 
 pub(crate) struct ServiceTarget {
-    serving: Serving,
+    tables: Arc<Tables>,
     name: String,
     exchange: Exchange,
     /// The ids of the latest events that were answered with [`RETRY_LATER`], each with the pool of
@@ -40,18 +41,13 @@ pub(crate) struct ServiceTarget {
 }
 
 impl ServiceTarget {
-    pub fn new(serving: &Serving, name: &str, url: &Url) -> Self {
-        let exchange = Exchange::new(url, serving.shared.settings.max_reply_bytes);
-        Self {
-            serving: serving.clone(),
-            name: name.to_owned(),
-            exchange,
-            deferred: Mutex::default(),
-        }
+    pub fn new(tables: Arc<Tables>, name: &str, url: &Url, max_reply_bytes: usize) -> Self {
+        let exchange = Exchange::new(url, max_reply_bytes);
+        Self { tables, name: name.to_owned(), exchange, deferred: Mutex::default() }
     }
 
-    async fn split(&self) -> Option<Arc<crate::Split>> {
-        let tables = &self.serving.tables;
+    async fn split(&self) -> Option<Arc<Split>> {
+        let tables = &self.tables;
         let find = || tables.routes.read().named(&self.name);
         let find = || find().filter(|split| !split.shares.is_empty());
         if let Some(split) = find() {
@@ -65,8 +61,7 @@ impl ServiceTarget {
     /// Waits for a request slot on an instance. The wait may be long, so the workload is chosen
     /// again whenever the traffic split changes.
     async fn acquire_slot(&self) -> Result<(Lease, Arc<Endpoint>, Connection), String> {
-        let (tables, not_ready) =
-            (&self.serving.tables, || format!("{} is not ready", self.address()));
+        let (tables, not_ready) = (&self.tables, || format!("{} is not ready", self.address()));
         loop {
             let split = self.split().await.ok_or_else(not_ready)?;
             let has_moved =

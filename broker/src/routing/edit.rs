@@ -16,7 +16,7 @@ use tokio::sync::MutexGuard;
 
 use super::filter_history::{FilterChange, WantedFilters};
 use super::journal::{Entry, Journal};
-use super::{FilterHistory, Router, Subscription};
+use super::{FilterHistory, Router};
 use crate::SubscribeError;
 
 /// The desired configuration of a subscriber.
@@ -147,7 +147,7 @@ impl Editor<'_> {
                 if let Some((subscription, change)) =
                     router.subscription(id).zip(entry.change_of(id))
                 {
-                    subscription.change_filter(change);
+                    router.change_filter(&subscription, change);
                 }
             }
             // On a local log the readers stay paused, because the log could trim the records that
@@ -162,14 +162,14 @@ impl Editor<'_> {
                         router.log.clone(),
                         new.route.clone(),
                     );
-                    let joined =
-                        Subscription::join(router.clone(), &who, subscriber, wanted_filters).await;
+                    let joined = router.join(&who, subscriber, wanted_filters).await;
                     joined.err().map(|error| (who.id, error.into()))
                 });
             // The existing subscribers save at once, so that their progress is not stored before
             // their filters.
             let changed = entry.filters.keys().filter_map(|id| router.subscription(id));
-            let saved = join_all(changed.map(async |subscription| subscription.save().await));
+            let saved =
+                join_all(changed.map(async |subscription| router.save(&subscription).await));
             refusals.extend(tokio::join!(join_all(joined), saved).0.into_iter().flatten());
             drop(frozen);
             if is_first {
@@ -177,7 +177,8 @@ impl Editor<'_> {
             }
         }
         let saved = all.iter().map(async |wanted| {
-            let error = router.subscription(&wanted.who.id)?.save().await.err()?;
+            let subscription = router.subscription(&wanted.who.id)?;
+            let error = router.save(&subscription).await.err()?;
             Some((wanted.who.id.clone(), error))
         });
         refusals.extend(join_all(saved).await.into_iter().flatten());
@@ -232,7 +233,9 @@ impl Editor<'_> {
     async fn update_journal(&mut self, entry: Option<Entry>) -> Result<(), LogError> {
         let Some(mut updated) = self.state.journal.clone() else { return Ok(()) };
         updated.retain(|id| {
-            self.router.subscription(id).is_some_and(|subscription| !subscription.is_saved())
+            self.router
+                .subscription(id)
+                .is_some_and(|subscription| !self.router.is_saved(&subscription))
         });
         entry.into_iter().for_each(|entry| updated.push(entry));
         self.save_journal(updated).await

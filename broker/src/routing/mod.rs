@@ -5,12 +5,14 @@
 //! shared reader, reads at its own pace along with others that are as far behind, and rejoins when
 //! it has caught up. It slows no other subscriber, and its backlog stays in the log.
 
+mod cursor;
 mod cursors;
 mod edit;
 mod filter_history;
 mod journal;
 mod partition_reader;
 mod router;
+mod subscribing;
 mod subscription;
 mod succession;
 mod takeover;

@@ -19,7 +19,8 @@ use tokio::task::yield_now;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::cursors::{Cursor, Cursors};
+use super::cursor::Cursor;
+use super::cursors::Cursors;
 use super::filter_history::{FilterChange, FilterHistory, WantedFilters};
 use super::succession::Successions;
 use crate::SubscribeError;

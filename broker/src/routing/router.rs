@@ -1,4 +1,4 @@
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
-use super::Subscription;
 use super::partition_reader::PartitionReader;
+use super::subscription::{Subscription, Subscriptions};
 use super::succession::Successions;
 use super::takeover::Takeovers;
 
@@ -21,8 +21,7 @@ pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
     pub(super) channel: String,
     pub unmatched: Arc<Counter>,
-    /// Each subscription refers back to the router, so the channel clears this map when it ends.
-    pub subscriptions: Mutex<HashMap<SubscriberId, Arc<Subscription>>>,
+    pub subscriptions: Subscriptions,
     /// Readers hold this lock while they filter a page, and an edit takes it for writing to pause
     /// them.
     pub(super) filtering: Arc<RwLock<()>>,
@@ -57,9 +56,22 @@ impl Router {
     pub async fn remove(&self, id: &SubscriberId) {
         let subscription = self.subscriptions.lock().remove(id);
         if let Some(subscription) = subscription {
-            subscription.leave().await;
+            self.leave(&subscription).await;
             self.successions.forget(id);
         }
+    }
+
+    async fn leave(&self, subscription: &Subscription) {
+        let mut is_present = subscription.is_present.lock().await;
+        *is_present = false;
+        let (readers, id) = (self.readers(), subscription.subscriber.id());
+        join_all(readers.iter().map(async |reader| {
+            // A shared log keeps the subscriber's progress for other replicas.
+            if let Some(last) = self.remove_cursor(reader.partition, id).await {
+                let _ = self.log.checkpoint(reader.partition, vec![last]).await;
+            }
+        }))
+        .await;
     }
 
     pub fn readers(&self) -> Vec<Arc<PartitionReader>> {
@@ -91,7 +103,7 @@ impl Router {
             // offset.
             let floor = self
                 .takeovers
-                .floor(self, subscription, partition, &resume)
+                .floor(&*self.log, &self.subscriptions, subscription, partition, &resume)
                 .await
                 .unwrap_or(Offset::ZERO);
             if reader.add_cursor(

@@ -8,13 +8,14 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use indexmap::IndexMap;
 use leat_channel::{Offset, SubscriberId};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use parking_lot::Mutex;
 
 use super::Subscription;
-use super::cursors::{Cursor, Cursors};
+use super::cursor::Cursor;
 
 /// The subscriptions of a channel that are closed, which means that they only drain their backlog.
 #[derive(Debug, Default)]
@@ -40,9 +41,15 @@ impl Successions {
         self.0.lock().remove(id);
     }
 
-    pub fn barrier(&self, cursor: &Cursor, cursors: &Cursors) -> Option<Barrier> {
+    /// `cursors` are all those of the partition, and `head` is where its shared reader is.
+    pub fn barrier(
+        &self,
+        cursor: &Cursor,
+        cursors: &IndexMap<SubscriberId, Cursor>,
+        head: Offset,
+    ) -> Option<Barrier> {
         let closed = self.0.lock();
-        if closed.is_empty() || is_done(cursor, cursors.head) {
+        if closed.is_empty() || is_done(cursor, head) {
             return None;
         }
         let address = Some(cursor.subscriber.ordered_address()?);
@@ -58,13 +65,12 @@ impl Successions {
             return Some((Offset::ZERO, other.subscriber.id().clone()));
         }
         let others: Vec<_> = if is_closed(cursor) {
-            cursors.iter().collect()
+            cursors.values().collect()
         } else {
             closed.keys().filter_map(|id| cursors.get(id)).collect()
         };
-        let barrier = |other: &Cursor| {
-            Some((wait_for(cursor, other, cursors.head)?, other.subscriber.id().clone()))
-        };
+        let barrier =
+            |other: &Cursor| Some((wait_for(cursor, other, head)?, other.subscriber.id().clone()));
         others
             .into_iter()
             .filter(|other| shares_address(&other.subscriber))

@@ -10,12 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use leat_channel::{LogError, Offset, Partition, Position, ResumeState};
+use leat_channel::{Log, LogError, Offset, Partition, Position, ResumeState};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::filter_history::{FilterChange, WantedFilters};
-use super::{FilterHistory, Router, Subscription};
+use super::subscription::Subscriptions;
+use super::{FilterHistory, Subscription};
 
 /// A partition is reassigned in all of a channel's consumer groups within about this long.
 const HANDOVER: Duration = Duration::from_secs(15);
@@ -38,14 +39,14 @@ impl Takeovers {
     /// Returns the offset below which the subscription's stored filters stay in force.
     pub async fn floor(
         &self,
-        router: &Router,
+        log: &dyn Log,
+        subscriptions: &Subscriptions,
         subscription: &Subscription,
         partition: Partition,
         resume: &ResumeState,
     ) -> Result<Offset, LogError> {
         let wanted_filters = subscription.wanted_filters.lock().clone();
-        let missing =
-            first_missing(&wanted_filters, partition, resume).filter(|_| router.log.is_shared());
+        let missing = first_missing(&wanted_filters, partition, resume).filter(|_| log.is_shared());
         let Some(edit) = missing else { return Ok(Offset::ZERO) };
         let mut moves = self.moves.lock().await;
         if let Some(moved) = moves.get(&partition)
@@ -55,7 +56,7 @@ impl Takeovers {
         {
             return Ok(moved.to);
         }
-        let to = choose_floor(router, &edit, partition).await?;
+        let to = choose_floor(log, subscriptions, &edit, partition).await?;
         moves.insert(partition, Moved { from: edit.at, to, decided: Instant::now() });
         Ok(to)
     }
@@ -76,11 +77,12 @@ fn first_missing(
 /// Chooses the offset at which an edit takes effect, from the stored progress of all the
 /// subscribers that it changes.
 async fn choose_floor(
-    router: &Router,
+    log: &dyn Log,
+    subscriptions: &Subscriptions,
     edit: &FilterChange,
     partition: Partition,
 ) -> Result<Offset, LogError> {
-    let subscriptions: Vec<_> = router.subscriptions.lock().values().cloned().collect();
+    let subscriptions: Vec<_> = subscriptions.lock().values().cloned().collect();
     let peers = subscriptions.iter().filter_map(|peer| {
         let wanted_filters = peer.wanted_filters.lock().clone();
         let peer_edit = wanted_filters
@@ -90,7 +92,7 @@ async fn choose_floor(
             .find(|change| change.at == edit.at)?
             .clone();
         Some(async move {
-            (wanted_filters, peer_edit, router.log.subscriber_states(peer.subscriber.id()).await)
+            (wanted_filters, peer_edit, log.subscriber_states(peer.subscriber.id()).await)
         })
     });
     let (intended, mut settled, mut is_overrun) = (edit.offset_in(partition), None, false);
@@ -110,7 +112,7 @@ async fn choose_floor(
         Some(offset) => Ok(offset),
         // The other replica may have filtered more records than it has committed, but none beyond
         // the end of the log.
-        None if is_overrun => router.log.end(partition).await,
+        None if is_overrun => log.end(partition).await,
         None => Ok(intended),
     }
 }

@@ -4,6 +4,7 @@ mod fates;
 mod limits;
 mod memory;
 mod sled;
+mod start;
 mod subscriber_states;
 
 pub use self::sled::{Inspection, SledLog};

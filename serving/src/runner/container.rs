@@ -3,25 +3,66 @@
 use std::ffi::OsString;
 use std::io;
 
+use serde_json::Value;
 use tokio::process::Command;
 
 use super::engine::LABEL;
 use super::environment::Environment;
 use super::relay::RelayProgram;
-use super::{Engine, Group, Holder, Launch, Pinned, Relay, Runner};
-use crate::program::Confinement;
+use super::{Engine, Group, Holder, Launch, Relay, Runner};
+use crate::WorkloadFailure;
+use crate::program::{Confinement, Image, Pinned};
 
 /// A script that retries the removal of a relay's container. Podman refuses to remove it while the
 /// program's container, which is still stopping, uses its network.
 const REMOVE_WITH_RETRIES: &str = r#"for _ in 1 2 3 4 5 6 7 8 9; do "$@" && break; sleep 1; done"#;
 
 pub(crate) struct Containers {
-    pub(super) engine: Engine,
-    pub(super) pinned: Pinned,
-    pub(super) relay: Option<RelayProgram>,
+    engine: Engine,
+    pinned: Pinned,
+    relay: Option<RelayProgram>,
 }
 
 impl Containers {
+    /// Fetches the image if need be, and pins it.
+    pub async fn prepare(engine: &Engine, image: &Image) -> Result<Self, WorkloadFailure> {
+        let missing = |cause: String| {
+            WorkloadFailure::new(
+                "ContainerMissing",
+                format!("cannot get the image {:?}: {cause}", image.reference),
+            )
+        };
+        let found = engine.fetch(image).await.map_err(missing)?;
+        let user = found["Config"]["User"].as_str().unwrap_or_default().split(':').next();
+        let is_root = image
+            .confinement
+            .user
+            .map_or(matches!(user, Some("" | "0" | "root")), |user| user == 0);
+        if image.confinement.refuses_root && is_root {
+            let message = "runAsNonRoot is set, and the image would run as root; set runAsUser";
+            return Err(WorkloadFailure::new("CreateContainerConfigError", message));
+        }
+        let id = found["Id"].as_str().unwrap_or_default().trim_start_matches("sha256:");
+        let id = format!("sha256:{id}");
+        let digests: Vec<_> = found["RepoDigests"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .collect();
+        let is_of_repository = |digest: &&&str| {
+            digest.split('@').next().is_some_and(|name| image.reference.starts_with(name))
+        };
+        let digest = digests
+            .iter()
+            .find(is_of_repository)
+            .or(digests.first())
+            .map_or(id.clone(), |digest| (*digest).to_owned());
+        let digest = image.pinned.as_ref().map_or(digest, |pinned| pinned.digest.clone());
+        let relay = if image.relay.is_some() { Some(engine.relay_program().await?) } else { None };
+        Ok(Self { engine: engine.clone(), pinned: Pinned { digest, id }, relay })
+    }
+
     fn name(&self, launch: &Launch) -> String {
         format!("leat-{}-{}-{}", self.engine.server, launch.instance, launch.run)
     }

@@ -12,22 +12,13 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use super::container::Containers;
 use super::relay::RelayProgram;
 use crate::WorkloadFailure;
-use crate::program::{Image, Pull};
+use crate::program::{Image, Pinned, Pull};
 
 pub(super) const LABEL: &str = "dev.leat.server";
 const QUESTION_TIMEOUT: Duration = Duration::from_secs(60);
 const PULL_TIMEOUT: Duration = Duration::from_secs(3600);
-
-/// The identity of an image, which stays the same if its tag is moved later.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Pinned {
-    /// `name@sha256:…`, or the id of an image that is in no registry.
-    pub digest: String,
-    pub id: String,
-}
 
 #[derive(Debug, Clone)]
 pub(crate) struct Engine {
@@ -80,44 +71,6 @@ impl Engine {
         ))
     }
 
-    pub async fn runner(&self, image: &Image) -> Result<Containers, WorkloadFailure> {
-        let missing = |cause: String| {
-            WorkloadFailure::new(
-                "ContainerMissing",
-                format!("cannot get the image {:?}: {cause}", image.reference),
-            )
-        };
-        let found = self.fetch(image).await.map_err(missing)?;
-        let user = found["Config"]["User"].as_str().unwrap_or_default().split(':').next();
-        let is_root = image
-            .confinement
-            .user
-            .map_or(matches!(user, Some("" | "0" | "root")), |user| user == 0);
-        if image.confinement.refuses_root && is_root {
-            let message = "runAsNonRoot is set, and the image would run as root; set runAsUser";
-            return Err(WorkloadFailure::new("CreateContainerConfigError", message));
-        }
-        let id = found["Id"].as_str().unwrap_or_default().trim_start_matches("sha256:");
-        let id = format!("sha256:{id}");
-        let digests: Vec<_> = found["RepoDigests"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-            .collect();
-        let is_of_repository = |digest: &&&str| {
-            digest.split('@').next().is_some_and(|name| image.reference.starts_with(name))
-        };
-        let digest = digests
-            .iter()
-            .find(is_of_repository)
-            .or(digests.first())
-            .map_or(id.clone(), |digest| (*digest).to_owned());
-        let digest = image.pinned.as_ref().map_or(digest, |pinned| pinned.digest.clone());
-        let relay = if image.relay.is_some() { Some(self.relay_program().await?) } else { None };
-        Ok(Containers { engine: self.clone(), pinned: Pinned { digest, id }, relay })
-    }
-
     pub async fn check_running(&self, container: &str) -> io::Result<()> {
         let question = ["container", "inspect", "--format={{.State.Running}}", container];
         match self.ask(&question, QUESTION_TIMEOUT).await.map_err(io::Error::other)?.trim() {
@@ -137,7 +90,7 @@ impl Engine {
         left
     }
 
-    async fn relay_program(&self) -> Result<RelayProgram, WorkloadFailure> {
+    pub(super) async fn relay_program(&self) -> Result<RelayProgram, WorkloadFailure> {
         let folder = self.relay_folder.clone();
         let copy = || async {
             unblock(move || RelayProgram::copy_to(&folder)).await.map_err(io::Error::other)?
@@ -150,7 +103,7 @@ impl Engine {
         })
     }
 
-    async fn fetch(&self, image: &Image) -> Result<Value, String> {
+    pub(super) async fn fetch(&self, image: &Image) -> Result<Value, String> {
         let (here, reference, pull) = match &image.pinned {
             Some(Pinned { digest, id }) => {
                 (Some(id), digest, image.pull != Pull::Never && digest != id)

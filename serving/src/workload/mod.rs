@@ -1,7 +1,7 @@
 //! A program with its instances: a Revision, or a Deployment.
 
 mod pool;
-mod supervisor;
+pub(crate) mod supervisor;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,12 +15,11 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::pool::{Caller, Lease, Pool, Refusal};
-use self::supervisor::Supervisor;
 use crate::instance::Instance;
-use crate::plane::Shared;
 use crate::program::Program;
 use crate::proxy::Upstream;
-use crate::{InstanceReport, Output, Phase, Pinned, Scaling};
+use crate::shared::Shared;
+use crate::{InstanceReport, Output, Phase, Pinned, Scaling, WorkloadFailure};
 
 #[derive(Clone, PartialEq)]
 pub struct WorkloadSpec {
@@ -50,19 +49,6 @@ pub struct Timeouts {
     pub response_start: Option<Duration>,
     /// The longest pause between parts of the response.
     pub idle: Option<Duration>,
-}
-
-/// Why a program does not work, as a condition's reason and message.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct WorkloadFailure {
-    pub reason: String,
-    pub message: String,
-}
-
-impl WorkloadFailure {
-    pub fn new(reason: &str, message: impl Into<String>) -> Self {
-        Self { reason: reason.to_owned(), message: message.into() }
-    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -105,8 +91,9 @@ struct State {
 }
 
 impl Workload {
-    pub(crate) fn start(label: String, spec: WorkloadSpec, shared: &Arc<Shared>) -> Arc<Self> {
-        let workload = Arc::new(Self {
+    /// The workload runs nothing until it is given a supervisor.
+    pub(crate) fn new(label: String, spec: WorkloadSpec, shared: &Arc<Shared>) -> Arc<Self> {
+        Arc::new(Self {
             label,
             shared: shared.clone(),
             spec: watch::Sender::new(Arc::new(spec)),
@@ -118,9 +105,7 @@ impl Workload {
             instances_changed: Notify::new(),
             closed: shared.stopping.child_token(),
             exits: LogThrottle::default(),
-        });
-        shared.tasks.spawn(Supervisor::new(workload.clone()).run());
-        workload
+        })
     }
 
     pub(crate) fn update(&self, spec: WorkloadSpec) {

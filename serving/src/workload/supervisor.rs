@@ -8,18 +8,18 @@ use leat_platform::Backoff;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::{Report, Workload, WorkloadFailure, WorkloadSpec};
-use crate::Phase;
+use super::{Report, Workload, WorkloadSpec};
 use crate::autoscaler::{Autoscaler, Situation};
 use crate::instance::Instance;
-use crate::runner::{Processes, Runner};
+use crate::runner::{Containers, Processes, Runner};
+use crate::{Phase, WorkloadFailure};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
 const QUEUE_POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// How long a start from zero may take when there is no progress deadline.
 const USUAL_DEADLINE: Duration = Duration::from_secs(600);
 
-pub(super) struct Supervisor {
+pub(crate) struct Supervisor {
     workload: Arc<Workload>,
     specs: watch::Receiver<Arc<WorkloadSpec>>,
     spec: Arc<WorkloadSpec>,
@@ -85,7 +85,9 @@ impl Supervisor {
                 // works.
                 let mut specs = workload.spec.subscribe();
                 let _ = specs.wait_for(|spec| spec.is_routed || spec.needs_initial_scale).await;
-                match async { workload.shared.engine().await?.runner(image).await }.await {
+                match async { Containers::prepare(workload.shared.engine().await?, image).await }
+                    .await
+                {
                     Ok(runner) => return runner,
                     Err(trouble) => workload.set_trouble(Some(trouble)),
                 }

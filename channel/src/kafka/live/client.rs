@@ -15,6 +15,9 @@ use crate::kafka::Cluster;
 
 /// The timeout for one request to the cluster.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The timeout for fetching a topic's metadata. This is also how long opening a log waits for a
+/// Kafka that is unavailable.
+pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
     let protocol = match (&cluster.sasl, &cluster.tls) {

@@ -18,7 +18,7 @@ use super::client::{Client, REQUEST_TIMEOUT};
 use super::commit::{
     self, FilterHistoryLocation, MAX_FILTER_HISTORY, PARKED_LIMIT, SHORT_FILTER_HISTORY,
 };
-use super::membership::Rebalances;
+use super::rebalances::Rebalances;
 use super::state_topic::StateTopic;
 use super::topics::{Topics, with_retries};
 use crate::kafka::Role;

@@ -2,21 +2,19 @@
 //! loses.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use leat_platform::{Backoff, LogThrottle, unblock};
-use parking_lot::Mutex;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, KafkaResult};
-use rdkafka::types::RDKafkaRespErr;
-use rdkafka::{ClientContext, TopicPartitionList};
+use rdkafka::TopicPartitionList;
+use rdkafka::consumer::{BaseConsumer, Consumer};
+use rdkafka::error::KafkaResult;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::client::{ClientErrors, REQUEST_TIMEOUT};
+use super::client::REQUEST_TIMEOUT;
 use super::group::Group;
+use super::rebalances::{Rebalance, Rebalances};
 use crate::{LogError, Ownership, Partition};
 
 /// librdkafka leaves a group when it is not polled, whether or not there is anything to take.
@@ -27,20 +25,6 @@ pub(super) struct Membership {
     pub group: Arc<Group>,
     listener: watch::Sender<Option<mpsc::Sender<Ownership>>>,
     task: AbortOnDropHandle<()>,
-}
-
-/// The consumer context. It stores a rebalance until the membership's task has handled it, and
-/// librdkafka waits meanwhile.
-pub(super) struct Rebalances {
-    errors: ClientErrors,
-    pending: Mutex<Option<Rebalance>>,
-    /// The task has ended, so the callback answers each rebalance at once.
-    is_leaving: AtomicBool,
-}
-
-enum Rebalance {
-    Assign(Vec<(String, i32)>),
-    Revoke,
 }
 
 impl Membership {
@@ -75,8 +59,7 @@ impl Membership {
         let group = &self.group;
         let leave = async {
             let committed = group.unload().await;
-            let rebalances = group.consumer.context();
-            rebalances.is_leaving.store(true, Ordering::Relaxed);
+            group.consumer.context().note_leaving();
             let _ =
                 call_consumer(group, |consumer| consumer.unassign().and(consumer.close_queue()))
                     .await;
@@ -102,7 +85,7 @@ impl Membership {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.group.consumer.context().is_leaving.store(true, Ordering::Relaxed);
+        self.group.consumer.context().note_leaving();
     }
 }
 
@@ -117,7 +100,7 @@ impl GroupMember {
     async fn run(mut self) {
         loop {
             while self.group.consumer.poll(Duration::ZERO).is_some() {}
-            let pending = self.group.consumer.context().pending.lock().take();
+            let pending = self.group.consumer.context().take_pending();
             match pending {
                 Some(Rebalance::Assign(partitions)) => self.on_assign(&partitions).await,
                 Some(Rebalance::Revoke) => self.on_revoke().await,
@@ -142,7 +125,7 @@ impl GroupMember {
             self.report("take up its partitions", error);
             backoff.wait().await;
             while self.group.consumer.poll(Duration::ZERO).is_some() {}
-            if self.group.consumer.context().pending.lock().is_some() {
+            if self.group.consumer.context().has_pending() {
                 return;
             }
         }
@@ -194,37 +177,4 @@ async fn call_consumer(
 ) -> Option<()> {
     let group = group.clone();
     unblock(move || call(&group.consumer)).await.ok()?.ok()
-}
-
-impl Rebalances {
-    pub fn new(errors: ClientErrors) -> Self {
-        Self { errors, pending: Mutex::default(), is_leaving: false.into() }
-    }
-}
-
-impl ClientContext for Rebalances {
-    fn error(&self, error: KafkaError, reason: &str) {
-        self.errors.error(error, reason);
-    }
-}
-
-impl ConsumerContext for Rebalances {
-    fn rebalance(
-        &self,
-        consumer: &BaseConsumer<Self>,
-        what: RDKafkaRespErr,
-        list: &mut TopicPartitionList,
-    ) {
-        if self.is_leaving.load(Ordering::Relaxed) {
-            let _ = consumer.unassign();
-        } else if what == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
-            let named = list
-                .elements()
-                .into_iter()
-                .map(|entry| (entry.topic().to_owned(), entry.partition()));
-            *self.pending.lock() = Some(Rebalance::Assign(named.collect()));
-        } else {
-            *self.pending.lock() = Some(Rebalance::Revoke);
-        }
-    }
 }

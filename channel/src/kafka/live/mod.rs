@@ -14,6 +14,7 @@ mod history;
 mod letter_parts;
 mod letter_topic;
 mod membership;
+mod rebalances;
 mod state_topic;
 mod tail;
 mod topics;

@@ -13,7 +13,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::{ClientConfig, TopicPartitionList};
 use tokio::sync::Semaphore;
 
-use super::client::{self, Client, ClientErrors, REQUEST_TIMEOUT};
+use super::client::{self, Client, ClientErrors, PROBE_TIMEOUT, REQUEST_TIMEOUT};
 use crate::kafka::{Spec, TopicConfig};
 use crate::{LogError, Offset, Partition, Position};
 
@@ -199,8 +199,7 @@ impl Topics {
     ) -> Result<Result<Found, RDKafkaErrorCode>, LogError> {
         let (name, topics) = (topic.to_owned(), self.clone());
         let fetch = move || {
-            let metadata =
-                topics.metadata_client.fetch_metadata(Some(&name), super::watch::PROBE_TIMEOUT);
+            let metadata = topics.metadata_client.fetch_metadata(Some(&name), PROBE_TIMEOUT);
             // Polling passes the reasons for a failure to `ClientErrors`.
             while topics.metadata_client.poll(Duration::ZERO).is_some() {}
             metadata

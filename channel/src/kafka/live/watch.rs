@@ -11,8 +11,6 @@ use super::writer::Writer;
 use crate::LogError;
 use crate::kafka::Role;
 
-/// This is also how long opening a log waits for a Kafka that is unavailable.
-pub(super) const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A new topic takes a moment to reach every broker.
 const CREATION_POLLS: usize = 100;

@@ -3,17 +3,35 @@
 use std::borrow::Cow;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use leat_platform::files::Entry;
+use leat_platform::files::{Entry, Files};
 
-use super::EVENTS;
-use super::segment_reader::SegmentReader;
+use super::layout::{DAMAGED, EVENTS, segment_name};
+use super::losses::Losses;
 use crate::{Loss, Offset};
 
-pub(super) const DAMAGED: &str = "damaged";
+/// Handles the damage in one folder of segment files.
+#[derive(Debug)]
+pub(super) struct Damage {
+    files: Arc<dyn Files>,
+    folder: PathBuf,
+    /// Where losses are recorded. With `None`, damage is neither copied out nor reported.
+    pub losses: Option<Arc<Losses>>,
+    /// Set at each loss, so that the dead-letter queue knows to recount its letters.
+    pub has_new_loss: AtomicBool,
+    /// Damage beyond this offset may be a write that was never acknowledged, and so is no loss.
+    pub promised_end: AtomicU64,
+}
 
-impl SegmentReader {
+impl Damage {
+    pub fn new(files: Arc<dyn Files>, folder: PathBuf, losses: Option<Arc<Losses>>) -> Self {
+        let (has_new_loss, promised_end) = Default::default();
+        Self { files, folder, losses, has_new_loss, promised_end }
+    }
+
     /// Describes the loss of those `offsets` from the segment that starts at `base`.
     pub fn loss(&self, base: Offset, what: &str, offsets: Range<Offset>) -> Loss {
         let (kind, count) = (self.kind(), offsets.end.saturating_distance_from(offsets.start));
@@ -22,7 +40,7 @@ impl SegmentReader {
             true => format!("{count} event(s) from offset {}", offsets.start),
             false => format!("up to {count} dead letter(s) from number {}", offsets.start),
         };
-        Loss::new(format!("{kind}/{base:020}.log {what}, which has cost {cost}"), count)
+        Loss::new(format!("{kind}/{} {what}, which has cost {cost}", segment_name(base)), count)
     }
 
     pub fn note_loss(&self, loss: Loss) {
@@ -43,7 +61,7 @@ impl SegmentReader {
         if bytes.is_empty() || self.losses.is_none() {
             return;
         }
-        let (segment, len) = (self.path(base), bytes.end - bytes.start);
+        let (segment, len) = (self.folder.join(segment_name(base)), bytes.end - bytes.start);
         let folder = self.folder.with_file_name(DAMAGED);
         let prefix = format!("{}-{base}-at-", self.kind());
         let name = format!("{prefix}{}-for-{len}", bytes.start);

@@ -20,9 +20,9 @@ use std::sync::atomic::Ordering;
 use leat_platform::{Batch, Database};
 use parking_lot::Mutex;
 
+use super::layout::STATE;
 use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
-use super::state_writer::STATE;
 use crate::local::Limits;
 use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, Offset, SubscriberId};
 
@@ -126,9 +126,9 @@ impl QueueWriter {
         let stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
         // Without an inventory, a segment that is missing looks like one that was deleted.
         let may_have_lost = !segments.has_inventory()
-            || reader.losses.as_ref().is_some_and(|losses| !losses.all().is_empty());
+            || reader.damage.losses.as_ref().is_some_and(|losses| !losses.all().is_empty());
         let is_suspect =
-            has_strays || (may_have_lost && !counts.is_empty()) || reader.has_set_aside();
+            has_strays || (may_have_lost && !counts.is_empty()) || reader.damage.has_set_aside();
         let queue = Arc::new(Queue { segments: reader, gone: gone.into(), counts: counts.into() });
         let mut writer =
             Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale };
@@ -152,7 +152,7 @@ impl QueueWriter {
     ) -> Result<Option<Offset>, LogError> {
         if from == Offset::ZERO {
             self.segments.check_files().map_err(|cause| self.failed("check", &cause))?;
-            if self.queue.segments.has_new_loss.load(Ordering::Relaxed) {
+            if self.queue.segments.damage.has_new_loss.load(Ordering::Relaxed) {
                 self.repair_index(database)?;
             }
         }
@@ -200,11 +200,11 @@ impl QueueWriter {
         self.staged = entries;
         let reader = self.queue.segments.clone();
         let missing = self.staged.values().filter(|number| number.is_none()).count();
-        if missing > 0 && !reader.has_new_loss.load(Ordering::Relaxed) {
-            reader.note_loss(loss_of(missing as u64));
+        if missing > 0 && !reader.damage.has_new_loss.load(Ordering::Relaxed) {
+            reader.damage.note_loss(loss_of(missing as u64));
         }
         self.commit(database, Database::commit)?;
-        reader.has_new_loss.store(false, Ordering::Relaxed);
+        reader.damage.has_new_loss.store(false, Ordering::Relaxed);
         Ok(())
     }
 

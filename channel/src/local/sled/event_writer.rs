@@ -9,8 +9,8 @@ use leat_event::Event;
 use leat_platform::LogThrottle;
 use tokio::sync::oneshot;
 
-use super::Shared;
 use super::segment_writer::SegmentWriter;
+use super::shared::Shared;
 use crate::local::Limits;
 use crate::local::limits::QUOTA_REACHED;
 use crate::record_cache::{RecordCache, weight};

@@ -5,11 +5,9 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use leat_platform::Folder;
-use leat_platform::files::{create_private_dir, replace_private};
+use leat_platform::files::replace_private;
 use parking_lot::Mutex;
 
-use super::{EVENTS, SledLog};
 use crate::{LogError, Loss};
 
 const LOSSES: &str = "losses.json";
@@ -22,25 +20,6 @@ pub(super) struct Losses {
     all: Mutex<Vec<Loss>>,
     /// Whether the file lags behind `all`. This lock must be held to change either.
     is_unsaved: Mutex<bool>,
-}
-
-impl SledLog {
-    /// Checks the folder `path` of a log that is known to have existed. If nothing is left of it,
-    /// this records a loss for the next log that is opened there to report. This blocks.
-    pub fn note_if_lost(path: &Path) -> Result<(), LogError> {
-        if Folder::is_marked(path) || path.join(EVENTS).exists() {
-            return Ok(());
-        }
-        let cause = "its folder is missing, with all its events and dead letters";
-        let noted = create_private_dir(path)
-            .and_then(|()| Losses::load(path).write(&[Loss::new(cause.into(), 0)]));
-        noted.map_err(|cause| LogError::io("make", path, &cause))
-    }
-
-    /// The [losses](crate::Log::losses) of a log that is not open. This blocks.
-    pub fn losses_in(path: &Path) -> Vec<Loss> {
-        Losses::load(path).all()
-    }
 }
 
 impl Losses {
@@ -107,7 +86,8 @@ impl Losses {
         Ok(std::mem::take(&mut self.all.lock()))
     }
 
-    fn write(&self, all: &[Loss]) -> io::Result<()> {
+    /// Replaces the file. This blocks.
+    pub fn write(&self, all: &[Loss]) -> io::Result<()> {
         replace_private(&self.folder.join(LOSSES), &serde_json::to_vec(all)?)
     }
 }

@@ -24,9 +24,11 @@ mod dead_letters;
 mod event_writer;
 mod frame;
 mod inventory;
+mod layout;
 mod losses;
 mod segment_reader;
 mod segment_writer;
+mod shared;
 mod state_writer;
 mod stored_states;
 mod survey;
@@ -40,35 +42,33 @@ use std::time::Duration;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_platform::files::Files;
+use leat_platform::files::{Files, create_private_dir};
 use leat_platform::{Folder, Worker, unblock};
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, mpsc};
 
 use self::append_batcher::AppendBatcher;
 use self::dead_letters::Queue;
 use self::event_writer::{EventJob, EventWriter};
 use self::inventory::Inventory;
+use self::layout::{DEAD_LETTERS, EVENTS, FORMAT_VERSION};
 use self::losses::Losses;
 use self::segment_reader::SegmentReader;
 use self::segment_writer::SegmentWriter;
+use self::shared::Shared;
 use self::state_writer::{Change, StateJob, StateWriter};
 pub use self::verify::Inspection;
 use super::Limits;
-use super::subscriber_states::{RetainedOffsets, SubscriberStates};
-use crate::record_cache::RecordCache;
+use super::subscriber_states::SubscriberStates;
 use crate::{
     AppendError, Checkpoint, DeadLetter, Fate, FateLookup, Log, LogError, Loss, Offset, Origin,
     Ownership, Page, Parked, Partition, Position, Record, ResumeState, SubscriberId,
     SubscriberSpec, Usage,
 };
 
-const FORMAT_VERSION: u32 = 1;
 /// Reads from disk are limited because each takes a thread and a buffer, and thousands of retries
 /// can fall due together.
 const CONCURRENT_READS: usize = 2;
-const EVENTS: &str = "events";
-const DEAD_LETTERS: &str = "dead-letters";
 
 #[derive(Debug)]
 pub struct SledLog {
@@ -85,20 +85,27 @@ pub struct SledLog {
     folder: Mutex<Option<Folder>>,
 }
 
-/// What the two writers tell each other and the readers.
-#[derive(Debug, Default)]
-struct Shared {
-    end: watch::Sender<Offset>,
-    /// The newest records, so that a reader that keeps up need not read the disk.
-    recent: Mutex<RecordCache>,
-    retained: Mutex<Arc<RetainedOffsets>>,
-    least_retention: Mutex<Weak<Duration>>,
-}
-
 impl SledLog {
     /// Opens the log in the folder `path`, creating or recovering it.
     pub async fn open(path: PathBuf, limits: Limits, files: impl Files) -> Result<Self, LogError> {
         unblock(move || Self::recover(path, limits, Arc::new(files))).await?
+    }
+
+    /// Checks the folder `path` of a log that is known to have existed. If nothing is left of it,
+    /// this records a loss for the next log that is opened there to report. This blocks.
+    pub fn note_if_lost(path: &Path) -> Result<(), LogError> {
+        if Folder::is_marked(path) || path.join(EVENTS).exists() {
+            return Ok(());
+        }
+        let cause = "its folder is missing, with all its events and dead letters";
+        let noted = create_private_dir(path)
+            .and_then(|()| Losses::load(path).write(&[Loss::new(cause.into(), 0)]));
+        noted.map_err(|cause| LogError::io("make", path, &cause))
+    }
+
+    /// The [losses](Log::losses) of a log that is not open. This blocks.
+    pub fn losses_in(path: &Path) -> Vec<Loss> {
+        Losses::load(path).all()
     }
 
     fn recover(path: PathBuf, limits: Limits, files: Arc<dyn Files>) -> Result<Self, LogError> {

@@ -6,13 +6,14 @@ use std::io;
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use jiff::Timestamp;
 use leat_platform::files::Files;
 use parking_lot::{Mutex, RwLock};
 
+use super::damage::Damage;
 use super::frame::{Frame, HEADER_LEN, Header};
+use super::layout::segment_name;
 use super::losses::Losses;
 use crate::record_cache::PAGE_BYTES;
 use crate::{LogError, Offset};
@@ -25,12 +26,7 @@ pub(super) struct SegmentReader {
     pub files: Arc<dyn Files>,
     pub folder: PathBuf,
     pub salt: u32,
-    /// Where losses are recorded. With `None`, damage is neither copied out nor reported.
-    pub losses: Option<Arc<Losses>>,
-    /// Set at each loss, so that the dead-letter queue knows to recount its letters.
-    pub has_new_loss: AtomicBool,
-    /// Damage beyond this offset may be a write that was never acknowledged, and so is no loss.
-    pub promised_end: AtomicU64,
+    pub damage: Damage,
     /// This lock is held for writing while a segment's file is replaced.
     pub layout: RwLock<()>,
     /// The segments, oldest first. The writer appends to the last.
@@ -67,12 +63,13 @@ impl SegmentReader {
         salt: u32,
         losses: Option<Arc<Losses>>,
     ) -> Self {
-        let (has_new_loss, promised_end, layout, segments) = Default::default();
-        Self { files, folder, salt, losses, has_new_loss, promised_end, layout, segments }
+        let damage = Damage::new(files.clone(), folder.clone(), losses);
+        let (layout, segments) = Default::default();
+        Self { files, folder, salt, damage, layout, segments }
     }
 
     pub fn path(&self, base: Offset) -> PathBuf {
-        self.folder.join(format!("{base:020}.log"))
+        self.folder.join(segment_name(base))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -168,14 +165,14 @@ impl SegmentReader {
             } else if let Some(frame) =
                 header.frame(window.at(start, header.frame_len())?, self.salt)
             {
-                self.set_aside(base, sound_until..start, wanted..frame.offset);
+                self.damage.set_aside(base, sound_until..start, wanted..frame.offset);
                 (sound_until, wanted) = (position, frame.offset + 1);
                 if visit(frame, position).is_break() {
                     return Ok(());
                 }
             }
         }
-        self.set_aside(base, sound_until..end, wanted..offsets.end);
+        self.damage.set_aside(base, sound_until..end, wanted..offsets.end);
         Ok(())
     }
 
@@ -185,11 +182,6 @@ impl SegmentReader {
             segments[index].index_position(offset, position);
         }
     }
-}
-
-/// The first offset of the segment with that file name.
-pub(super) fn base_of(name: &str) -> Option<Offset> {
-    name.strip_suffix(".log")?.parse().ok()
 }
 
 /// A buffered view of a file up to `end`.

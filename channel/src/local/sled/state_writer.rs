@@ -9,10 +9,10 @@ use leat_platform::files::create_private_dir;
 use leat_platform::{Batch, Database};
 use tokio::sync::{mpsc, oneshot};
 
-use super::Shared;
-use super::damage::DAMAGED;
 use super::dead_letters::{Queue, QueueWriter};
+use super::layout::{DAMAGED, STATE};
 use super::segment_writer::SegmentWriter;
+use super::shared::Shared;
 use super::stored_states::StoredStates;
 use crate::local::Limits;
 use crate::local::subscriber_states::SubscriberStates;
@@ -20,8 +20,6 @@ use crate::{
     AppendError, Checkpoint, DeadLetter, Fate, LogError, Offset, Ownership, Parked, SubscriberId,
     SubscriberSpec,
 };
-
-pub(super) const STATE: &str = "state";
 
 pub(super) enum StateJob {
     Inspect(Box<dyn FnOnce(&SubscriberStates) + Send>),

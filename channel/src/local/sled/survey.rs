@@ -6,7 +6,8 @@ use std::ops::{ControlFlow, Range};
 use leat_platform::files::Entry;
 
 use super::inventory::Inventory;
-use super::segment_reader::{Segment, SegmentReader, base_of};
+use super::layout::base_of;
+use super::segment_reader::{Segment, SegmentReader};
 use crate::{Loss, Offset};
 
 const READ_AHEAD: u64 = 1024 * 1024;
@@ -65,15 +66,17 @@ impl Survey {
         };
         offsets.end = later.first().map_or(offsets.end, |next| offsets.end.min(next.offsets.start));
         let Some(found) = until.last_mut().filter(|segment| segment.offsets.start == base) else {
-            self.losses.push((base, reader.loss(base, "is missing", offsets)));
+            self.losses.push((base, reader.damage.loss(base, "is missing", offsets)));
             return Ok(());
         };
         if found.len < len || (is_active && later.is_empty()) {
             let sound_end =
                 if later.is_empty() { found.offsets.end } else { sound_part(reader, found)?.1 };
             if sound_end < offsets.end {
-                self.losses
-                    .push((base, reader.loss(base, "was cut short", sound_end..offsets.end)));
+                self.losses.push((
+                    base,
+                    reader.damage.loss(base, "was cut short", sound_end..offsets.end),
+                ));
             }
         } else if found.len == len && !later.is_empty() {
             // The offsets from here to the next file were those of segments that are deleted.

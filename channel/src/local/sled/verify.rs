@@ -10,15 +10,14 @@ use leat_event::Event;
 use leat_platform::files::{Disk, Files};
 use leat_platform::{Database, Folder};
 
-use super::damage::DAMAGED;
+use super::SledLog;
 use super::dead_letters::{loss_of, missing_letters};
 use super::frame::HEADER_LEN;
 use super::inventory::Inventory;
-use super::segment_reader::{SegmentReader, base_of};
-use super::state_writer::STATE;
+use super::layout::{DAMAGED, DEAD_LETTERS, EVENTS, FORMAT_VERSION, STATE, base_of};
+use super::segment_reader::SegmentReader;
 use super::stored_states::StoredStates;
 use super::survey::{Survey, loss_before};
-use super::{DEAD_LETTERS, EVENTS, FORMAT_VERSION, SledLog};
 use crate::{DeadLetter, LogError, Loss, Offset};
 
 const READ_AHEAD: u64 = 1024 * 1024;

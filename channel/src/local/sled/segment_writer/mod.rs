@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering;
 use jiff::Timestamp;
 use leat_platform::files::WritableFile;
 
-use self::rewrite::REWRITE;
 use super::frame;
 use super::inventory::{Inventory, Listed};
 use super::segment_reader::{Segment, SegmentReader};
@@ -23,6 +22,8 @@ const MAX_SEGMENT_BYTES: u64 = 32 * 1024 * 1024;
 /// The size at which a batch is written. Beyond it, a sync costs little compared with the write,
 /// while allocating more memory costs a lot.
 const BUFFER_BYTES: usize = 1024 * 1024;
+/// The name under which a segment is written anew, before it takes the old one's place.
+const REWRITE: &str = "rewrite.partial";
 
 #[derive(Debug)]
 pub(super) struct SegmentWriter {
@@ -55,11 +56,11 @@ impl SegmentWriter {
         if files.iter().any(|file| file.name == REWRITE) {
             reader.files.remove(&reader.folder.join(REWRITE))?;
         }
-        reader.promised_end.store(inventory.end.get(), Ordering::Relaxed);
+        reader.damage.promised_end.store(inventory.end.get(), Ordering::Relaxed);
         let Survey { mut segments, losses, end } = Survey::of(&reader, &files, &inventory)?;
-        reader.promised_end.store(Offset::MAX.get(), Ordering::Relaxed);
+        reader.damage.promised_end.store(Offset::MAX.get(), Ordering::Relaxed);
         let losses = losses.into_iter().map(|(_, loss)| loss);
-        losses.chain(loss_before(first_unused, end)).for_each(|loss| reader.note_loss(loss));
+        losses.chain(loss_before(first_unused, end)).for_each(|loss| reader.damage.note_loss(loss));
         let end = end.max(first_unused);
         let last = segments.pop().unwrap_or_else(|| Segment::new(end, 0, Timestamp::now()));
         let (base, len, is_short) = (last.offsets.start, last.len, last.offsets.end < end);
@@ -207,7 +208,7 @@ impl SegmentWriter {
                 continue;
             }
             if len > 0 {
-                self.reader.note_loss(self.reader.loss(base, "is missing", offsets));
+                self.reader.damage.note_loss(self.reader.damage.loss(base, "is missing", offsets));
             } else if base == self.base {
                 self.file = None;
                 self.file = Some(self.reopen()?);
@@ -215,7 +216,7 @@ impl SegmentWriter {
             self.remove_oldest(|segment| segment.offsets.start == base)?;
         }
         self.update_inventory();
-        self.reader.losses.as_ref().map_or(Ok(()), |losses| losses.save())
+        self.reader.damage.losses.as_ref().map_or(Ok(()), |losses| losses.save())
     }
 
     fn listed(&self) -> Vec<Listed> {

@@ -4,11 +4,8 @@ use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use super::{BUFFER_BYTES, Listed, SegmentReader, SegmentWriter, frame};
+use super::{BUFFER_BYTES, Listed, REWRITE, SegmentReader, SegmentWriter, frame};
 use crate::Offset;
-
-/// The name under which a segment is written anew, before it takes the old one's place.
-pub(super) const REWRITE: &str = "rewrite.partial";
 
 impl SegmentWriter {
     /// Writes a segment anew, with only the records to `keep`. They keep their offsets.

@@ -1,0 +1,138 @@
+//! Keeps a subscription's cursors in step with its filter, and with the partitions that the log
+//! assigns and revokes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use leat_channel::{LogError, Ownership, SubscriberSpec};
+use leat_dispatcher::Subscriber;
+use leat_filter::Filter;
+
+use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
+use super::{Router, Subscription};
+use crate::SubscribeError;
+
+/// Longer than a shared log takes to notice that a process has died, and to move its partitions.
+const LONGEST_SESSION: Duration = Duration::from_secs(20);
+
+impl Router {
+    /// Subscribes to the log, and adds cursors for the partitions that are assigned at once. A
+    /// background task applies later changes of ownership.
+    pub(super) async fn join(
+        self: &Arc<Self>,
+        who: &SubscriberSpec,
+        subscriber: Arc<Subscriber>,
+        wanted_filters: WantedFilters,
+    ) -> Result<(), LogError> {
+        let mut changes = self.log.subscribe(who).await?;
+        let subscription = Subscription::new(who, subscriber, wanted_filters);
+        self.successions.note(&subscription);
+        self.subscriptions.lock().insert(who.id.clone(), subscription.clone());
+        while let Ok(change) = changes.try_recv() {
+            self.apply(&subscription, change).await;
+        }
+        let (router, subscription) = (Arc::downgrade(self), Arc::downgrade(&subscription));
+        tokio::spawn(async move {
+            while let Some(change) = changes.recv().await
+                && let Some((router, subscription)) = router.upgrade().zip(subscription.upgrade())
+            {
+                router.apply(&subscription, change).await;
+            }
+        });
+        Ok(())
+    }
+
+    /// Whether the partitions that other processes hold have nothing left for this one to take over.
+    ///
+    /// A process that has died keeps its partitions until its session ends. One that holds them for
+    /// longer than that is alive, and delivers their backlog itself.
+    pub async fn others_are_done(&self, subscription: &Subscription) -> Result<bool, LogError> {
+        let (log, id) = (&self.log, subscription.subscriber.id());
+        let is_stable =
+            subscription.assigned_at.lock().is_some_and(|at| at.elapsed() > LONGEST_SESSION);
+        if !log.is_shared() || is_stable {
+            return Ok(true);
+        }
+        let (mut last, readers) =
+            (subscription.wanted_filters.lock().latest.clone(), self.readers());
+        if *last.filter != Filter::NOTHING {
+            last.at = log.ends().await?.into();
+        }
+        let is_held_here = |partition| {
+            readers
+                .iter()
+                .any(|reader| reader.partition == partition && reader.snapshot(id).is_some())
+        };
+        let mut states = log.subscriber_states(id).await?.into_iter();
+        Ok(states.all(|(partition, state)| {
+            is_held_here(partition) || state.floor() >= last.offset_in(partition)
+        }))
+    }
+
+    /// Whether the log has stored the subscriber's latest filter, in every partition that this
+    /// process serves.
+    pub(super) fn is_saved(&self, subscription: &Subscription) -> bool {
+        let (id, filter) = (subscription.subscriber.id(), subscription.filter());
+        subscription.is_assigned()
+            && self.readers().iter().all(|reader| reader.has_saved(id, &filter))
+    }
+
+    /// Changes the filter in memory. [`save`](Self::save) reports a partition that refuses it.
+    pub(super) fn change_filter(&self, subscription: &Arc<Subscription>, change: FilterChange) {
+        let is_saved = self.is_saved(subscription);
+        let mut wanted_filters = subscription.wanted_filters.lock();
+        let replaced = std::mem::replace(&mut wanted_filters.latest, change);
+        if *replaced.filter != Filter::NOTHING && is_saved {
+            wanted_filters.first = replaced.filter;
+            wanted_filters.earlier.clear();
+        } else {
+            let surplus = wanted_filters.earlier.len().saturating_sub(MAX_EARLIER);
+            wanted_filters.earlier.drain(..surplus);
+            wanted_filters.earlier.push(replaced);
+        }
+        for reader in self.readers() {
+            let _ = reader.change_filter(subscription.subscriber.id(), &wanted_filters.latest);
+        }
+        drop(wanted_filters);
+        self.successions.note(subscription);
+    }
+
+    /// Makes the subscriber's filter history durable.
+    pub(super) async fn save(&self, subscription: &Subscription) -> Result<(), SubscribeError> {
+        let (_cursors_locked, id) =
+            (subscription.is_present.lock().await, subscription.subscriber.id());
+        let readers = self.readers();
+        let saved = join_all(readers.iter().map(async |reader| {
+            reader.change_filter(id, &subscription.wanted_filters.lock().latest)?;
+            Ok(reader.save_filter_history(id).await?)
+        }));
+        saved.await.into_iter().collect()
+    }
+
+    async fn apply(&self, subscription: &Subscription, change: Ownership) {
+        let (is_present, id) = (subscription.is_present.lock().await, subscription.subscriber.id());
+        if !*is_present {
+            return;
+        }
+        match change {
+            Ownership::Gained(partition, resume) => {
+                if let Some(reader) = self.add_cursor(partition, subscription, resume).await
+                    && let Err(error) = reader.save_filter_history(id).await
+                {
+                    reader.report("store a filter", &error);
+                    // Clearing the version has the configuration applied again, and the caller then
+                    // learns why that fails.
+                    *subscription.version.lock() = None;
+                }
+            }
+            Ownership::Lost(partition, last) => {
+                if let Some(checkpoint) = self.remove_cursor(partition, id).await {
+                    let _ = last.send(checkpoint);
+                }
+            }
+            Ownership::Complete => *subscription.assigned_at.lock() = Some(Instant::now()),
+            Ownership::Incomplete => *subscription.assigned_at.lock() = None,
+        }
+    }
+}

@@ -1,0 +1,18 @@
+use std::sync::Arc;
+
+use leat_channel::Partition;
+use tokio_util::sync::CancellationToken;
+
+use crate::Subscriber;
+
+/// What every step of a delivery needs. The steps themselves are in `delivery`, `attempt` and
+/// `dead_letters`.
+#[derive(Debug)]
+pub(crate) struct Deliverer {
+    pub subscriber: Arc<Subscriber>,
+    pub partition: Partition,
+    pub stopping: CancellationToken,
+    /// Whether a delivery waits for a target that is unavailable. Otherwise an unavailable target
+    /// is a failure.
+    pub waits_for_target: bool,
+}

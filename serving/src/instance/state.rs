@@ -1,0 +1,52 @@
+//! What is known of an instance, for its workload and for reports.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+use crate::proxy::Upstream;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct InstanceReport {
+    pub name: Arc<str>,
+    pub created: Timestamp,
+    pub phase: Phase,
+    pub restarts: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// The instance is running but not ready.
+    Starting,
+    Ready,
+    BackingOff,
+    Terminating,
+}
+
+pub(crate) struct Instance {
+    pub report: Mutex<InstanceReport>,
+    /// The reason why the instance's startup or readiness probe last failed.
+    pub probe_failure: Mutex<Option<String>>,
+    /// The instance's endpoints, which are set only while it is in service.
+    pub upstream: Mutex<Option<Arc<Upstream>>>,
+    pub retired: CancellationToken,
+}
+
+impl Instance {
+    pub fn new(name: String) -> Arc<Self> {
+        let report = InstanceReport {
+            name: name.into(),
+            created: Timestamp::now(),
+            phase: Phase::Starting,
+            restarts: 0,
+        };
+        let (probe_failure, upstream, retired) = Default::default();
+        Arc::new(Self { report: Mutex::new(report), probe_failure, upstream, retired })
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.report.lock().phase
+    }
+}

@@ -1,0 +1,133 @@
+//! Finds a request's route, and forwards the request to one of its instances.
+
+use std::sync::Arc;
+
+use axum::response::{IntoResponse, Response};
+use http::header::{HOST, RETRY_AFTER};
+use http::{Request, StatusCode, Uri, Version};
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use leat_platform::error_chain;
+use leat_platform::http_server::Peer;
+use leat_platform::tokens::is_same;
+use tokio::time::{Instant, timeout_at};
+
+use super::body::Relayed;
+use super::{headers, reach};
+use crate::tables::INSIDE;
+use crate::workload::{Caller, Refusal};
+use crate::{Serving, Split};
+
+impl Serving {
+    /// Returns the route that a request is for, if any. A request from a program that Leat runs has
+    /// its internal path prefix removed.
+    pub fn route_of(&self, request: &mut Request<Incoming>) -> Option<Arc<Split>> {
+        if let Some(rest) = request.uri().path().strip_prefix(INSIDE)
+            && let Some((secret, rest)) = rest.split_once('/')
+            && is_same(&self.tables.secret, secret)
+        {
+            let (name, path) = rest.split_once('/').unwrap_or((rest, ""));
+            let split = self.tables.routes.read().named(name).unwrap_or_default();
+            let query = request.uri().query().map(|query| format!("?{query}")).unwrap_or_default();
+            let mut parts = request.uri().clone().into_parts();
+            parts.path_and_query = format!("/{path}{query}").parse().ok();
+            *request.uri_mut() = Uri::from_parts(parts).ok()?;
+            return Some(split);
+        }
+        let host = request
+            .uri()
+            .host()
+            .or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next())?;
+        let (host, routes) = (host.trim_end_matches('.'), self.tables.routes.read());
+        let has_capitals = || host.bytes().any(|byte| byte.is_ascii_uppercase());
+        routes.at(host).or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?)
+    }
+}
+
+impl Split {
+    pub async fn forward(&self, request: Request<Incoming>, peer: &Peer) -> Response {
+        let Some(workload) = self.choose() else {
+            return refuse(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "no Revision is ready; see `leat describe`",
+            );
+        };
+        let (mut head, body) = request.into_parts();
+        let caller = headers::prepare_request(&mut head, peer)
+            .then(|| head.extensions.remove::<OnUpgrade>());
+        let (timeouts, arrived) = (workload.timeouts(), Instant::now());
+        let deadline = arrived + timeouts.total;
+        // The lease is kept outside the future, so that a timeout can be counted against the
+        // instance.
+        let mut held = None;
+        let exchange = async {
+            let (lease, _, connection) =
+                held.insert(reach(self, workload, Caller::Request).await.map_err(refused)?);
+            let sent = connection.send(Request::from_parts(head, Either::Left(body))).await;
+            sent.map_err(|error| {
+                // An error on the caller's side, such as an aborted body, is not counted against
+                // the instance.
+                lease.failed = (!error.is_user()).then_some(true);
+                refuse(
+                    StatusCode::BAD_GATEWAY,
+                    &format!("{} failed: {}", workload.label(), error_chain(&error)),
+                )
+            })
+        };
+        let start = timeouts
+            .response_start
+            .or(timeouts.idle)
+            .map_or(deadline, |start| deadline.min(arrived + start));
+        let mut response = match timeout_at(start, exchange).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(refusal)) => return refusal,
+            Err(_) => {
+                match &mut held {
+                    Some((lease, ..)) => lease.failed = Some(true),
+                    None => workload.pool.count_error(),
+                }
+                let message =
+                    format!("{} did not answer within {:?}", workload.label(), start - arrived);
+                return refuse(StatusCode::GATEWAY_TIMEOUT, &message);
+            }
+        };
+        held.iter_mut()
+            .for_each(|(lease, ..)| lease.failed = Some(response.status().is_server_error()));
+        if response.status() == StatusCode::SWITCHING_PROTOCOLS
+            && let Some(caller) = caller.flatten()
+        {
+            let tunnel = timeout_at(deadline, tunnel(caller, hyper::upgrade::on(&mut response)));
+            tokio::spawn(async move { (tunnel.await.is_ok(), held) });
+            return response.map(|_| axum::body::Body::empty());
+        }
+        headers::drop_hop_by_hop(response.headers_mut());
+        *response.version_mut() = Version::HTTP_11;
+        response.map(|body| {
+            let mut relayed = Relayed { body, held, deadline, idle: timeouts.idle, timer: None };
+            if !relayed.is_end_stream() {
+                return axum::body::Body::new(relayed);
+            }
+            relayed.release();
+            axum::body::Body::empty()
+        })
+    }
+}
+
+async fn tunnel(caller: OnUpgrade, instance: OnUpgrade) -> Option<(u64, u64)> {
+    let (caller, instance) = tokio::try_join!(caller, instance).ok()?;
+    tokio::io::copy_bidirectional(&mut TokioIo::new(caller), &mut TokioIo::new(instance)).await.ok()
+}
+
+fn refused(refusal: Refusal) -> Response {
+    match refusal {
+        Refusal::Full => refuse(StatusCode::SERVICE_UNAVAILABLE, "too many requests are waiting"),
+        Refusal::Failed(why) => refuse(StatusCode::SERVICE_UNAVAILABLE, &why),
+    }
+}
+
+fn refuse(status: StatusCode, message: &str) -> Response {
+    let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(RETRY_AFTER, "1")]);
+    (status, retry_after, format!("{message}\n")).into_response()
+}
