@@ -1,6 +1,7 @@
 //! The `leat` command.
 
 mod client;
+mod data_folder;
 mod events;
 mod init;
 mod listen;

@@ -35,5 +35,7 @@ pub fn moment(text: &str) -> Result<Timestamp, String> {
 }
 
 pub fn rate(text: &str) -> Result<String, String> {
-    leat_resources::fields::settings::parse_rate(text).map(|_| text.to_owned())
+    (leat_resources::settings::RATE_LIMIT.parse)(text)
+        .map(|_| text.to_owned())
+        .map_err(String::from)
 }

@@ -2,7 +2,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use leat_control::manifests::{Diagnostics, Inputs};
+use leat_apiserver::manifests::{Diagnostics, Inputs};
 use leat_resources::Severity;
 
 use crate::serve::{AddressOptions, DEFAULT_DATA_DIR};

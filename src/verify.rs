@@ -4,12 +4,12 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use leat_channel::{Inspection, SledLog};
-use leat_control::data_folder::{self, FORMAT_VERSION, RESOURCES};
-use leat_control::store::Store;
+use leat_apiserver::store::Store;
+use leat_channel::{ChannelFolders, Inspection, SledLog};
 use leat_event::Printable;
 use leat_platform::Folder;
 
+use crate::data_folder::{FORMAT_VERSION, RESOURCES};
 use crate::serve::DEFAULT_DATA_DIR;
 
 #[derive(Debug, clap::Args)]
@@ -38,13 +38,14 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
         Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
     }?;
+    let folders = ChannelFolders::new(&data_dir);
     let unlisted = "cannot list the channels; check the permissions";
-    for folder in data_folder::missing_channels(&data_dir).context(unlisted)? {
+    for folder in folders.missing().context(unlisted)? {
         let problem = "its folder is missing, with all its events and dead letters";
         let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
         report(&name, "missing".into(), vec![problem.into()])?;
     }
-    for folder in data_folder::channels(&data_dir) {
+    for folder in folders.all() {
         let folder = folder.context(unlisted)?;
         let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
         match SledLog::verify(&folder) {

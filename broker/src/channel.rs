@@ -215,8 +215,7 @@ impl Channel {
 
     /// Stops serving a subscriber. Its backlog is discarded, unless other processes may share it.
     pub async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.router.remove(id).await;
-        self.log.unsubscribe(id).await
+        self.router.unsubscribe(id).await
     }
 
     /// Ends a channel that could not be started in full. Its log stays open and loses nothing.

@@ -155,5 +155,5 @@ async fn a_subscriber_that_matches_nothing_holds_nothing() {
     post(&channel, 0..100).await;
     advance(20).await;
     let start = Position { partition: Partition::FIRST, offset: Offset::ZERO };
-    assert_eq!(leat_channel::Log::read(&*log, start, 10).await.unwrap().records, []);
+    assert_eq!(leat_channel::EventStore::read(&*log, start, 10).await.unwrap().records, []);
 }

@@ -1,26 +1,30 @@
 //! A channel is a log: [`Log`] states the contract, and each backend keeps it.
 
+mod backends;
 mod bisect;
 mod dead_letter;
 mod error;
-pub mod kafka;
-mod local;
 mod log;
 mod loss;
 mod position;
 mod progress;
+mod provider;
 mod record;
 mod record_cache;
 mod subscriber;
 mod subscriber_state;
 
+pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledLog, SledProvider};
+pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings, kafka};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
-pub use local::{Inspection, Limits, MemoryLog, SledLog};
-pub use log::{Health, Log, Origin, Ownership, Usage};
+pub use log::{
+    DeadLetterStore, EventStore, Health, Log, Origin, Ownership, SubscriberStore, Usage,
+};
 pub use loss::Loss;
 pub use position::{Offset, Partition, Position};
 pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
+pub use provider::{ChannelName, Provider};
 pub use record::{Page, Record};
 pub use subscriber::{Start, SubscriberId, SubscriberSpec};
 

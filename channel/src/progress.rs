@@ -32,7 +32,7 @@ pub struct ResumeState {
     pub parked: Vec<(Offset, Parked)>,
     /// The most deliveries that can be parked or in flight at once.
     pub parked_limit: usize,
-    /// What was last given to [`Log::save_filter_history`](crate::Log::save_filter_history).
+    /// What was last given to [`save_filter_history`](crate::SubscriberStore::save_filter_history).
     pub filter_history: Option<String>,
 }
 

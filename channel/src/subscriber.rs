@@ -15,7 +15,7 @@ pub struct SubscriberSpec {
     pub group: String,
     /// Where a new subscriber starts. One that the log already knows resumes where it was.
     pub start: Start,
-    /// The [filter history](crate::Log::save_filter_history) that a new subscriber starts with. It is
+    /// The [filter history](crate::SubscriberStore::save_filter_history) that a new subscriber starts with. It is
     /// stored with the start position, since the subscriber cannot save one before it is given a
     /// partition.
     pub filter_history: Option<String>,

@@ -92,7 +92,9 @@ impl Deliverer {
                 // The fate serves only the trace, so a failure to record it is not retried. That
                 // would hold back dead letters that the sink can take.
                 let fate = Fate::new(FateKind::SentToSink, self.failed_delivery(record, parked));
-                if let Err(error) = self.subscriber.log.record_fates(vec![(None, fate)]).await {
+                if let Err(error) =
+                    self.subscriber.storage.dead_letters.record_fates(vec![(None, fate)]).await
+                {
                     self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
                     self.subscriber
                         .log_error("note a dead letter for its trace", error.to_string());
@@ -121,7 +123,8 @@ impl Deliverer {
         let failed_delivery = self.failed_delivery(record, parked);
         let Err(error) = self
             .subscriber
-            .log
+            .storage
+            .dead_letters
             .dead_letter(DeadLetter { event: record.event.clone(), failed_delivery })
             .await
         else {

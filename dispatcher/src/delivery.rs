@@ -80,7 +80,13 @@ impl Deliverer {
         // A failed write is not retried here: waiting for a full disk would hold a delivery slot,
         // and soon all of them.
         if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
-            match self.subscriber.log.park(&self.subscriber.id, position, entry.clone()).await {
+            match self
+                .subscriber
+                .storage
+                .retries
+                .park(&self.subscriber.id, position, entry.clone())
+                .await
+            {
                 Ok(()) => is_unsaved = false,
                 Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
             }
@@ -160,7 +166,7 @@ impl Deliverer {
     pub async fn read(&self, position: Position) -> Option<Option<Record>> {
         let mut backoff = Backoff::default();
         let page = loop {
-            match self.subscriber.log.read(position, 1).await {
+            match self.subscriber.storage.events.read(position, 1).await {
                 Ok(page) => break page,
                 Err(error) => self.subscriber.log_error("read an event", error.to_string()),
             }

@@ -19,6 +19,7 @@ mod queue;
 mod redelivery;
 mod scheduler;
 mod spans;
+mod storage;
 mod subscriber;
 mod target;
 
@@ -28,6 +29,7 @@ pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::PartitionDispatcher;
 pub use policy::{BackoffPolicy, Policy};
 pub use spans::span_for;
+pub use storage::{RetryStore, Storage};
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
 pub use target::{Outcome, Request, Retryability, Target, Unresolved};
 

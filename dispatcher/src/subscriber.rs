@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use http::HeaderValue;
-use leat_channel::{Failure, Log, Offset, Parked, Partition, SubscriberId};
+use leat_channel::{Failure, Offset, Parked, Partition, SubscriberId};
 use leat_event::Event;
 use leat_platform::LogThrottle;
 use parking_lot::Mutex;
@@ -13,7 +13,7 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::address::Address;
 use crate::controls::Breaker;
-use crate::{Controls, Pacer, Policy, SubscriberMetrics, Target};
+use crate::{Controls, Pacer, Policy, Storage, SubscriberMetrics, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
 
@@ -57,7 +57,7 @@ pub struct Subscriber {
     pub(crate) id: SubscriberId,
     /// Names the subscriber in logs.
     label: String,
-    pub(crate) log: Arc<dyn Log>,
+    pub(crate) storage: Storage,
     pub(crate) current: watch::Sender<Arc<ActiveRoute>>,
     pub metrics: SubscriberMetrics,
     pub(crate) pacer: Pacer,
@@ -109,11 +109,11 @@ impl ActiveRoute {
 }
 
 impl Subscriber {
-    pub fn new(id: SubscriberId, label: String, log: Arc<dyn Log>, route: Route) -> Arc<Self> {
+    pub fn new(id: SubscriberId, label: String, storage: Storage, route: Route) -> Arc<Self> {
         Arc::new(Self {
             id,
             label,
-            log,
+            storage,
             current: watch::Sender::new(
                 ActiveRoute::new(route, [&Address::default(); 3], 0).into(),
             ),

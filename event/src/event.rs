@@ -1,4 +1,5 @@
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 
 use bytes::Bytes;
@@ -85,6 +86,15 @@ impl Event {
     #[must_use]
     pub fn with_extension(self, name: &str, text: &str) -> Self {
         self.with_field(Field { form: Form::Text, name: name.as_bytes(), bytes: text.as_bytes() })
+    }
+
+    /// Applies Knative's `ceOverrides`, whose names may be in any case.
+    #[must_use]
+    pub fn with_overrides(self, extensions: &BTreeMap<String, String>) -> Self {
+        let set = |event: Self, (name, value): (&String, &String)| {
+            event.with_extension(&name.to_ascii_lowercase(), value)
+        };
+        extensions.iter().fold(self, set)
     }
 
     /// The W3C trace context: the header that the event came with, or else its extension.

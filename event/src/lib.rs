@@ -13,6 +13,7 @@ pub mod json;
 pub mod kafka;
 mod limits;
 mod percent;
+mod sdk;
 mod stored;
 mod value;
 

@@ -6,6 +6,7 @@ pub mod files;
 mod folder;
 pub mod heap;
 pub mod http_server;
+mod lease;
 mod log_throttle;
 pub mod metrics;
 pub mod signatures;
@@ -17,6 +18,7 @@ mod worker;
 pub use self::backoff::Backoff;
 pub use database::{Batch, Database};
 pub use folder::{Folder, FolderError};
+pub use lease::{Lease, LeaseError, LeaseState, LocalLease};
 pub use log_throttle::LogThrottle;
 pub use worker::{Stopped, Worker};
 

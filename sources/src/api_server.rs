@@ -1,7 +1,8 @@
 //! ApiServerSource: the event that tells of a change to a resource.
 
+use cloudevents::{EventBuilder, EventBuilderV10};
 use jiff::Timestamp;
-use leat_event::{Draft, Event, InvalidEvent};
+use leat_event::{Event, InvalidEvent};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -37,25 +38,16 @@ impl ResourceChange<'_> {
     /// `source` is the address of the API.
     pub fn into_event(self, source: &str) -> Result<Event, InvalidEvent> {
         let Self { action, api_version, kind, plural, namespace, name, resource } = self;
-        let mut draft = Draft::new(
-            &Uuid::new_v4().to_string(),
-            source,
-            &event_type(action, resource.is_some()),
-        )?;
-        for (attribute, text) in [
-            (
-                "subject",
-                format!("/apis/{api_version}/namespaces/{namespace}/{plural}/{name}").as_str(),
-            ),
-            ("time", &Timestamp::now().to_string()),
-            ("datacontenttype", "application/json"),
-            ("kind", kind),
-            ("apiversion", api_version),
-            ("name", name),
-            ("namespace", namespace),
-        ] {
-            draft.text(attribute, text)?;
-        }
+        let builder = EventBuilderV10::new()
+            .id(Uuid::new_v4())
+            .source(source)
+            .ty(event_type(action, resource.is_some()))
+            .subject(format!("/apis/{api_version}/namespaces/{namespace}/{plural}/{name}"))
+            .time(Timestamp::now().to_string())
+            .extension("kind", kind)
+            .extension("apiversion", api_version)
+            .extension("name", name)
+            .extension("namespace", namespace);
         let reference = || {
             json!({
                 "apiVersion": api_version,
@@ -64,7 +56,10 @@ impl ResourceChange<'_> {
                 "namespace": namespace,
             })
         };
-        draft.data(resource.unwrap_or_else(reference).to_string());
-        draft.finish()
+        Event::build(
+            builder,
+            "application/json",
+            resource.unwrap_or_else(reference).to_string().into(),
+        )
     }
 }

@@ -1,16 +1,15 @@
-//! Sources make events. Each puts them into an [`Outbox`], or has them in Kafka already, and the
-//! same dispatcher that serves channels delivers them from there.
+//! Sources make events. Each puts them into an [`Outbox`], and the same dispatcher that serves
+//! channels delivers them from there.
 
 pub mod api_server;
 mod clock;
-pub mod kafka;
-mod lead;
+mod election;
 mod outbox;
 pub mod ping;
 pub mod signature;
 mod spool;
 pub mod webhook;
 
-pub use lead::ElectionSpec;
-pub use outbox::{Outbox, SINK, extend};
-pub use spool::{Spool, SpoolState};
+pub use leat_channel::Loss;
+pub use outbox::{Outbox, SINK};
+pub use spool::{Spool, SpoolError, SpoolState};

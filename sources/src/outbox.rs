@@ -1,6 +1,5 @@
 //! Moves a source's events from its spool into its private channel, in order and each once.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use leat_event::Event;
 use leat_platform::{Backoff, LogThrottle};
 use parking_lot::Mutex;
 
-use crate::{Spool, SpoolState};
+use crate::{Spool, SpoolError, SpoolState};
 
 /// The id of a source's one subscriber.
 pub const SINK: &str = "sink";
@@ -22,6 +21,20 @@ pub struct Outbox {
     pub spool: Arc<dyn Spool>,
     blocked_reason: Mutex<Option<String>>,
     wait_log: LogThrottle,
+}
+
+/// Why events stay in the spool for now.
+#[derive(Debug, thiserror::Error)]
+enum Blocked {
+    /// This is no fault: a channel is closed for a moment while it drains.
+    #[error("its outbox is closed")]
+    Closed,
+    #[error("its outbox is full, since {0}")]
+    Full(&'static str),
+    #[error(transparent)]
+    Outbox(#[from] AppendError),
+    #[error(transparent)]
+    Spool(#[from] SpoolError),
 }
 
 impl Outbox {
@@ -49,8 +62,10 @@ impl Outbox {
         while state.wait_for(|state| state.waiting() > 0).await.is_ok() {
             match self.move_some(&mut last_id).await {
                 Ok(()) => backoff.reset(),
-                Err(blocked_reason) => {
-                    blocked_reason.into_iter().for_each(|why| self.report(why));
+                Err(blocked) => {
+                    if !matches!(blocked, Blocked::Closed) {
+                        self.report(blocked.to_string());
+                    }
                     backoff.wait().await;
                 }
             }
@@ -60,21 +75,18 @@ impl Outbox {
         }
     }
 
-    /// Moves one batch of events. The error is `None` if the channel is merely closed, as it is for
-    /// a moment while it drains.
-    async fn move_some(&self, last_id: &mut Option<String>) -> Result<(), Option<String>> {
+    /// Moves one batch of events.
+    async fn move_some(&self, last_id: &mut Option<String>) -> Result<(), Blocked> {
         let (mut events, mut lost) = (self.spool.peek().await?, None);
         match events.iter().position(|event| Some(&*event.id()) == last_id.as_deref()) {
             Some(last) => events.truncate(last + 1),
             None if events.is_empty() => {}
             None => match self.append_some(&mut events).await {
                 Ok(()) => *last_id = events.last().map(|event| event.id().into_owned()),
-                Err(AppendError::Closed) => return Err(None),
+                Err(AppendError::Closed) => return Err(Blocked::Closed),
                 Err(error @ AppendError::TooLarge { .. }) => lost = Some(error.to_string()),
-                Err(AppendError::Full { limit, .. }) => {
-                    return Err(Some(format!("its outbox is full, since {limit}")));
-                }
-                Err(error) => return Err(Some(error.to_string())),
+                Err(AppendError::Full { limit, .. }) => return Err(Blocked::Full(limit)),
+                Err(error) => return Err(error.into()),
             },
         }
         let bytes = events.iter().map(|event| event.stored_len() as u64).sum();
@@ -117,12 +129,4 @@ impl Outbox {
     pub(crate) async fn is_empty(&self) -> bool {
         self.state().waiting() == 0 && self.channel.is_drained(&SINK.into()).await.unwrap_or(false)
     }
-}
-
-/// Applies Knative's `ceOverrides`.
-pub fn extend(event: Event, extensions: &BTreeMap<String, String>) -> Event {
-    let set = |event: Event, (name, value): (&String, &String)| {
-        event.with_extension(&name.to_ascii_lowercase(), value)
-    };
-    extensions.iter().fold(event, set)
 }

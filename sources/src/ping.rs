@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use cloudevents::{EventBuilder, EventBuilderV10};
 use jiff::{SignedDuration, Timestamp};
-use leat_event::{Draft, Event, InvalidEvent};
+use leat_channel::{LeaseSpec, Providers};
+use leat_event::{Event, InvalidEvent};
 use leat_platform::Backoff;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -17,8 +19,8 @@ use uuid::Uuid;
 
 use crate::clock::{Clock, Due};
 pub use crate::clock::{Parser, Ticks};
-use crate::lead::{Election, Role, Watermark, ago};
-use crate::{ElectionSpec, Outbox, extend};
+use crate::election::{Election, Role, Watermark, ago};
+use crate::{Outbox, SpoolError};
 
 pub const EVENT_TYPE: &str = "dev.knative.sources.ping";
 
@@ -49,13 +51,10 @@ impl Ping {
     /// The id follows from the source and the tick, so a receiver can recognise a repeat.
     fn event(&self, tick: Timestamp) -> Result<Event, InvalidEvent> {
         let id = Uuid::new_v5(&Uuid::NAMESPACE_URL, format!("{}#{tick}", self.source).as_bytes());
-        let mut draft = Draft::new(&id.to_string(), &self.source, EVENT_TYPE)?;
-        draft.text("time", &tick.to_string())?;
-        draft.text("datacontenttype", &self.content_type)?;
-        if !self.data.is_empty() {
-            draft.data(self.data.clone());
-        }
-        Ok(extend(draft.finish()?, &self.extensions))
+        let builder = EventBuilderV10::new().id(id).source(&self.source).ty(EVENT_TYPE);
+        let event =
+            Event::build(builder.time(tick.to_string()), &self.content_type, self.data.to_vec())?;
+        Ok(event.with_overrides(&self.extensions))
     }
 }
 
@@ -63,36 +62,36 @@ impl Ping {
 #[derive(Debug)]
 pub struct Pinger {
     ping: watch::Sender<Ping>,
-    lead: watch::Sender<Option<ElectionSpec>>,
+    lease: watch::Sender<Option<LeaseSpec>>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Pinger {
-    /// Starts the ticks. With a `lead`, the replicas elect one of them to fire for all.
+    /// Starts the ticks. With a `lease`, the replica that holds it fires for all.
     pub fn start(
         outbox: Arc<Outbox>,
         parse: Parser,
         ping: Ping,
-        lead: Option<ElectionSpec>,
+        (lease, providers): (Option<LeaseSpec>, Arc<Providers>),
     ) -> Self {
-        let ((ping, pings), (lead, leads)) = (watch::channel(ping), watch::channel(lead));
+        let ((ping, pings), (lease, leases)) = (watch::channel(ping), watch::channel(lease));
         let missed_until = Timestamp::now();
         let task = tokio::spawn(async move {
             let (role, roles) = watch::channel(Role::Following);
             let (reached, marks) = watch::channel(None);
             let timer = Timer { outbox: &outbox, parse, pings, roles, reached, missed_until };
-            tokio::join!(Election::new(&outbox, marks, role).run(leads), timer.run());
+            tokio::join!(Election::new(&outbox, marks, role).run(leases, &providers), timer.run());
         });
-        Self { ping, lead, _task: AbortOnDropHandle::new(task) }
+        Self { ping, lease, _task: AbortOnDropHandle::new(task) }
     }
 
-    pub fn lead(&self) -> Option<ElectionSpec> {
-        self.lead.borrow().clone()
+    pub fn lease(&self) -> Option<LeaseSpec> {
+        self.lease.borrow().clone()
     }
 
-    pub fn edit(&self, ping: Ping, lead: Option<ElectionSpec>) {
+    pub fn edit(&self, ping: Ping, lease: Option<LeaseSpec>) {
         self.ping.send_if_modified(|current| std::mem::replace(current, ping) != *current);
-        self.lead.send_if_modified(|current| std::mem::replace(current, lead) != *current);
+        self.lease.send_if_modified(|current| std::mem::replace(current, lease) != *current);
     }
 }
 
@@ -115,7 +114,7 @@ impl Timer<'_> {
             let next = match self.fire(&mut clock).await {
                 Ok(next) => next,
                 Err(why) => {
-                    self.outbox.report(why);
+                    self.outbox.report(why.to_string());
                     backoff.wait().await;
                     continue;
                 }
@@ -151,7 +150,7 @@ impl Timer<'_> {
     }
 
     /// Stores the ticks that are due, and returns the next one that is this replica's to fire.
-    async fn fire(&mut self, stored: &mut Clock) -> Result<Option<Timestamp>, String> {
+    async fn fire(&mut self, stored: &mut Clock) -> Result<Option<Timestamp>, SpoolError> {
         let ping = self.pings.borrow_and_update().clone();
         let role = self.roles.borrow_and_update().clone();
         let (mut clock, now) = (stored.clone(), Timestamp::now());
@@ -170,10 +169,10 @@ impl Timer<'_> {
             }
         };
         clock.fired = due.ticks.last().copied().or(clock.fired);
-        let bookmark = serde_json::to_string(&clock).map_err(|error| error.to_string())?;
+        let bookmark = serde_json::json!(clock).to_string();
         if bookmark != self.outbox.state().bookmark {
             let events: Result<_, _> = due.ticks.iter().map(|tick| ping.event(*tick)).collect();
-            self.outbox.spool.push(events.map_err(|error| error.to_string())?, bookmark).await?;
+            self.outbox.spool.push(events?, bookmark).await?;
         }
         if let Some((from, until)) = due.skipped.zip(due.ticks.first()) {
             tracing::warn!(

@@ -7,7 +7,7 @@ use std::fmt::Debug;
 
 use async_trait::async_trait;
 use leat_channel::Loss;
-use leat_event::Event;
+use leat_event::{Event, InvalidEvent};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -18,18 +18,28 @@ pub trait Spool: Debug + Send + Sync {
     fn state(&self) -> watch::Receiver<SpoolState>;
 
     /// Adds events and replaces the bookmark, atomically. Events that do not fit count as lost.
-    async fn push(&self, events: Vec<Event>, bookmark: String) -> Result<(), String>;
+    async fn push(&self, events: Vec<Event>, bookmark: String) -> Result<(), SpoolError>;
 
     /// Reads the oldest events. It returns none if the oldest event is gone, and the caller then
     /// only has to pop that one.
-    async fn peek(&self) -> Result<Vec<Event>, String>;
+    async fn peek(&self) -> Result<Vec<Event>, SpoolError>;
 
     /// Removes the `count` oldest events, which take up `bytes`. If `lost` gives a cause, they
     /// count as lost.
-    async fn pop(&self, count: u64, bytes: u64, lost: Option<String>) -> Result<(), String>;
+    async fn pop(&self, count: u64, bytes: u64, lost: Option<String>) -> Result<(), SpoolError>;
 
     /// Clears the record of the events lost so far, and returns it.
-    async fn acknowledge(&self) -> Result<Option<Loss>, String>;
+    async fn acknowledge(&self) -> Result<Option<Loss>, SpoolError>;
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SpoolError {
+    /// The source cannot make its event, and will not until it is edited.
+    #[error(transparent)]
+    Invalid(#[from] InvalidEvent),
+    /// The storage failed, or the source was deleted.
+    #[error("{0}")]
+    Unavailable(String),
 }
 
 /// This is a stored format.

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
+use cloudevents::{EventBuilder, EventBuilderV10};
 use jiff::Timestamp;
 use leat_broker::ingress::{Problem, Wrapper};
-use leat_event::{Draft, Event};
+use leat_event::Event;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::outbox::extend;
 use crate::signature::Verifier;
 
 pub const EVENT_TYPE: &str = "dev.leat.webhook";
@@ -21,8 +21,16 @@ pub struct Webhook {
     pub source: String,
     pub attributes: Vec<(&'static str, AttributeSource)>,
     pub extensions: BTreeMap<String, String>,
-    /// An error says why requests cannot be checked yet.
-    pub verifier: Result<Option<Verifier>, String>,
+    pub verification: Verification,
+}
+
+#[derive(Debug)]
+pub enum Verification {
+    /// Any request is accepted.
+    Unsigned,
+    Signed(Verifier),
+    /// Requests cannot be checked or stored yet, so the sender is told to try again.
+    NotReady,
 }
 
 /// Where an attribute's value comes from. The first of `header`, `pointer` and `value` that yields
@@ -39,49 +47,38 @@ pub struct AttributeSource {
 
 impl Wrapper for Webhook {
     fn wrap(&self, headers: &HeaderMap, body: Bytes) -> Result<Event, Problem> {
-        let not_ready = |_| {
-            Problem::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the WebhookSource is not ready; see its status",
-            )
-        };
-        if let Some(verifier) = self.verifier.as_ref().map_err(not_ready)? {
-            verifier
+        match &self.verification {
+            Verification::Unsigned => {}
+            Verification::Signed(verifier) => verifier
                 .verify(headers, &body, Timestamp::now())
-                .map_err(|why| Problem::new(StatusCode::UNAUTHORIZED, why))?;
+                .map_err(|why| Problem::new(StatusCode::UNAUTHORIZED, why))?,
+            Verification::NotReady => {
+                let why = "the WebhookSource is not ready; see its status";
+                return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, why));
+            }
         }
         let needs_json = self.attributes.iter().any(|(_, pick)| pick.pointer.is_some());
         let json =
             needs_json.then(|| serde_json::from_slice(&body).ok()).flatten().unwrap_or_default();
-        let mut values =
-            BTreeMap::from([("id", Uuid::new_v4().to_string()), ("type", EVENT_TYPE.to_owned())]);
+        let mut builder = EventBuilderV10::new()
+            .id(Uuid::new_v4())
+            .source(&self.source)
+            .ty(EVENT_TYPE)
+            .time(Timestamp::now().to_string());
         for (name, pick) in &self.attributes {
-            match pick.find(headers, &json) {
-                Some(value) => drop(values.insert(name, value)),
-                None if matches!(*name, "id" | "type") => return Err(pick.missing(name)),
-                None => {}
-            }
+            builder = match (*name, pick.find(headers, &json)) {
+                ("id" | "type", None) => return Err(pick.missing(name)),
+                (_, None) => builder,
+                ("id", Some(value)) => builder.id(value),
+                ("type", Some(value)) => builder.ty(value),
+                ("subject", Some(value)) => builder.subject(value),
+                (extension, Some(value)) => builder.extension(extension, value),
+            };
         }
-        let mut draft = Draft::default();
-        let content_type = headers
-            .get(CONTENT_TYPE)
-            .map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
-        let fixed = [
-            ("specversion", "1.0".into()),
-            ("source", self.source.clone()),
-            ("time", Timestamp::now().to_string()),
-        ];
-        for (name, value) in fixed
-            .into_iter()
-            .chain(values)
-            .chain(content_type.map(|value| ("datacontenttype", value)))
-        {
-            draft.text(name, &value)?;
-        }
-        if !body.is_empty() {
-            draft.data(body);
-        }
-        Ok(extend(draft.finish()?, &self.extensions))
+        let content_type = String::from_utf8_lossy(
+            headers.get(CONTENT_TYPE).map_or(&[], |value| value.as_bytes()),
+        );
+        Ok(Event::build(builder, &content_type, body.into())?.with_overrides(&self.extensions))
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use leat_control::api::KUBECONFIG;
+use leat_apiserver::api::KUBECONFIG;
 use leat_event::Printable;
 use leat_resources::{Key, Kind};
 use reqwest::header::WARNING;
@@ -69,7 +69,7 @@ impl ConnectOptions {
 
     fn client(&self, kubeconfig: &str) -> anyhow::Result<Client> {
         let config =
-            leat_control::manifests::parse_one(kubeconfig).map_err(|why| anyhow!("it {why}"))?;
+            leat_apiserver::manifests::parse_one(kubeconfig).map_err(|why| anyhow!("it {why}"))?;
         let named = |section: &str, name: &Value| {
             let entries = config[format!("{section}s")].as_array();
             let entry =

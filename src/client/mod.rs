@@ -13,7 +13,7 @@ pub mod traffic;
 
 use std::path::{Path, PathBuf};
 
-use leat_control::manifests::{Inputs, Manifests};
+use leat_apiserver::manifests::{Inputs, Manifests};
 use leat_resources::Key;
 
 pub use self::connection::ConnectOptions;

@@ -66,7 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     if options.shares.is_empty() && options.tag.is_empty() && options.untag.is_empty() {
         return show(&service);
     }
-    let mut targets = service.spec::<RouteSpec>().traffic;
+    let mut targets = targets_of(&service)?;
     for tag in &options.untag {
         let tagged = targets.iter_mut().find(|target| target.tag == *tag);
         tagged.with_context(|| format!("{} has no tag {tag:?}", service.key()))?.tag.clear();
@@ -95,7 +95,7 @@ pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
         Some(to) => to,
         None => previous(&client, &service).await?,
     };
-    let mut targets = service.spec::<RouteSpec>().traffic;
+    let mut targets = targets_of(&service)?;
     divide(&mut targets, &[(to, 100)]);
     apply(&client, &service, targets).await?;
     eprintln!(
@@ -103,6 +103,11 @@ pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
         options.name
     );
     Ok(())
+}
+
+fn targets_of(service: &Object) -> anyhow::Result<Vec<TrafficTarget>> {
+    let spec: RouteSpec = serde_json::from_value(service.get("spec").cloned().unwrap_or_default())?;
+    Ok(spec.traffic)
 }
 
 fn target(name: &str) -> TrafficTarget {

@@ -5,22 +5,21 @@ mod front;
 mod listeners;
 mod options;
 mod reload;
+mod wiring;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use leat_apiserver::api::{Api, Credentials, KUBECONFIG};
+use leat_apiserver::manifests::{Inputs, Manifests, SyncError};
+use leat_apiserver::store::Store;
 use leat_broker::DataPlane;
 use leat_broker::ingress::Ingress;
-use leat_control::api::{Api, Credentials, KUBECONFIG};
-use leat_control::data_folder::{FORMAT_VERSION, RESOURCES};
-use leat_control::manifests::{Inputs, Manifests, SyncError};
-use leat_control::operations::Operations;
-use leat_control::plan::Addresses;
-use leat_control::reconcile::{Reconcilers, Runtime, Settings};
-use leat_control::store::Store;
+use leat_operations::Operations;
+use leat_plan::Addresses;
 use leat_platform::http_server::serve;
 use leat_platform::{Folder, heap, telemetry};
+use leat_reconcile::{Reconcilers, Runtime, Settings};
 use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
 use leat_serving::Serving;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -33,6 +32,8 @@ use self::front::Front;
 use self::listeners::Listeners;
 pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
 use self::reload::Reloader;
+use self::wiring::{Files, ServedOperations};
+use crate::data_folder::{FORMAT_VERSION, RESOURCES};
 use crate::signals::StopSignals;
 use crate::{logging, validate};
 
@@ -88,8 +89,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let store = open_store(&settings, (!inputs.is_empty()).then_some(manifests)).await?;
     let plane = DataPlane::default();
     let serving = Serving::start(options.serving(&folder)?).await;
-    let runtime = Runtime::new(plane.clone(), serving.clone(), settings);
-    let reconcilers = Reconcilers::start(Arc::new(store.clone()), runtime.clone()).await;
+    let cluster = store.cluster();
+    let runtime = Runtime::new(&cluster, plane.clone(), serving.clone(), settings);
+    let reconcilers = Reconcilers::start(cluster, runtime.clone()).await;
     // The store's history holds an earlier copy of every resource, which no client can have seen
     // yet.
     store.forget_history();
@@ -105,12 +107,15 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (tls, plain) = tls.unzip();
     plain.map(|plain| servers.spawn(serve(plain, front.clone(), None, stop.clone())));
     servers.spawn(serve(events, front, tls, stop.clone()));
-    let operations = Operations::start(store.clone(), runtime, inputs.clone(), stop.clone());
-    let tls = credentials.tls.clone();
+    let files = Files { inputs: inputs.clone(), store: store.clone() };
+    let operations = Operations::start(runtime.clone(), Box::new(files), stop.clone());
+    let (tls, console_url) =
+        (credentials.tls.clone(), format!("http://{}", Addresses::reachable(admin_at)));
+    let offered = Box::new(ServedOperations { operations: operations.clone(), runtime });
     let served =
-        Api::new(operations, credentials, format!("http://{}", Addresses::reachable(admin_at)));
+        Api::new(store.clone(), serving.clone(), offered, credentials, console_url, stop.clone());
     servers.spawn(serve(api, served.clone().router(), Some(tls), stop.clone()));
-    ready.send_replace(Some(served));
+    ready.send_replace(Some((served, operations)));
     announce(&store, &addresses, &options);
     tracing::info!(events = %events_at, admin = %admin_at, api = %api_at, "ready");
 
@@ -149,7 +154,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 /// Opens the resource store and applies the manifests. Without manifests, the resources that
 /// earlier ones declared stay as they are.
 async fn open_store(settings: &Settings, manifests: Option<Manifests>) -> anyhow::Result<Store> {
-    let store = Store::open(&settings.data_dir.join(RESOURCES), settings.default_backend).await?;
+    let store =
+        Store::open(&settings.storage.data_dir.join(RESOURCES), settings.default_backend).await?;
     let api_url = settings.api_url.clone();
     let begun = store.write(|transaction| {
         transaction.begin_notices(api_url);

@@ -3,12 +3,13 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use leat_channel::Limits;
-use leat_control::plan::{Addresses, Override};
-use leat_control::reconcile::Settings;
+use leat_channel::{Limits, StorageSettings};
+use leat_plan::{Addresses, Override};
 use leat_platform::Folder;
 use leat_platform::tls::IdentityFiles;
-use leat_resources::fields::Backend;
+use leat_reconcile::Settings;
+use leat_resources::Backend;
+use leat_resources::kinds::kafka::KAFKA;
 use leat_resources::kinds::kafka::parse_servers;
 use url::Url;
 use uuid::Uuid;
@@ -53,8 +54,8 @@ pub struct Options {
     #[arg(long, env = "LEAT_INSTALLATION", value_name = "NAME", value_parser = installation)]
     installation: Option<String>,
     /// The channel of new Brokers and Channels that name none: sled, memory or kafka
-    #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled")]
-    pub default_channel: Backend,
+    #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled", value_parser = Backend::named)]
+    pub default_channel: &'static Backend,
     /// The most data in an event, and the largest batch or reply
     #[arg(
         long,
@@ -182,7 +183,11 @@ impl AddressOptions {
             plain_listen: None,
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
-            kafka_bootstrap: self.kafka_bootstrap.clone(),
+            servers: self
+                .kafka_bootstrap
+                .iter()
+                .map(|servers| (KAFKA.name, servers.clone()))
+                .collect(),
         }
     }
 }
@@ -216,14 +221,16 @@ impl Options {
             retention: self.retention,
         };
         Settings {
-            data_dir: self.data_dir.clone(),
             addresses,
             api_url: format!("https://{api}"),
             installation: self.installation.clone(),
             default_backend: self.default_channel,
-            sled_limits: limits(self.disk_quota, self.dead_letter_quota),
-            memory_limits: limits(self.memory_quota, self.memory_quota),
-            max_body_bytes: self.max_body_size,
+            storage: StorageSettings {
+                data_dir: self.data_dir.clone(),
+                disk_limits: limits(self.disk_quota, self.dead_letter_quota),
+                memory_limits: limits(self.memory_quota, self.memory_quota),
+                max_event_bytes: self.max_body_size,
+            },
         }
     }
 }

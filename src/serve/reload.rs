@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use leat_control::manifests::{Diagnostics, Fingerprint, Inputs, SyncError};
-use leat_control::plan::Addresses;
-use leat_control::store::Store;
+use leat_apiserver::manifests::{Diagnostics, Fingerprint, Inputs, SyncError};
+use leat_apiserver::store::Store;
+use leat_plan::Addresses;
 use leat_platform::unblock;
 use leat_resources::Severity;
 use tokio::signal::unix::Signal;

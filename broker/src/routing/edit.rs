@@ -95,7 +95,7 @@ impl Editor<'_> {
         let mut journal = self.journal().await?.clone();
         journal.retain(|id| *id != who.id);
         self.save_journal(journal).await?;
-        self.router.log.delete_subscriber(who).await
+        self.router.state.delete(who).await
     }
 
     async fn journal(&mut self) -> Result<&Journal, LogError> {
@@ -156,12 +156,8 @@ impl Editor<'_> {
             let joined =
                 newcomers.iter().zip(joining_states).map(async |(new, (who, wanted_filters))| {
                     let label = format!("{} of {}", who.id, router.channel);
-                    let subscriber = Subscriber::new(
-                        who.id.clone(),
-                        label,
-                        router.log.clone(),
-                        new.route.clone(),
-                    );
+                    let subscriber =
+                        Subscriber::new(who.id.clone(), label, router.storage(), new.route.clone());
                     let joined = router.join(&who, subscriber, wanted_filters).await;
                     joined.err().map(|error| (who.id, error.into()))
                 });

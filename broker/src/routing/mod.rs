@@ -12,6 +12,7 @@ mod filter_history;
 mod journal;
 mod partition_reader;
 mod router;
+mod state_writer;
 mod subscribing;
 mod subscription;
 mod succession;

@@ -22,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::cursor::Cursor;
 use super::cursors::Cursors;
 use super::filter_history::{FilterChange, FilterHistory, WantedFilters};
+use super::state_writer::StateWriter;
 use super::succession::Successions;
 use crate::SubscribeError;
 
@@ -33,6 +34,7 @@ const SUCCESSION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Debug)]
 pub(crate) struct PartitionReader {
     log: Arc<dyn Log>,
+    state: StateWriter,
     channel: String,
     pub partition: Partition,
     unmatched: Arc<Counter>,
@@ -50,7 +52,7 @@ pub(crate) struct PartitionReader {
 
 impl PartitionReader {
     pub(super) fn start(
-        log: Arc<dyn Log>,
+        (log, state): (Arc<dyn Log>, StateWriter),
         channel: String,
         start: Position,
         unmatched: Arc<Counter>,
@@ -60,6 +62,7 @@ impl PartitionReader {
     ) -> Arc<Self> {
         let reader = Arc::new(Self {
             log,
+            state,
             channel,
             partition: start.partition,
             unmatched,
@@ -170,7 +173,7 @@ impl PartitionReader {
             })
         });
         if let Some(history) = unsaved {
-            self.log.save_filter_history(id, self.partition, history.to_stored()).await?;
+            self.state.save_filter_history(id, self.partition, &history).await?;
             if let Some(cursor) = self.cursors.lock().get_mut(id) {
                 cursor.saved_history = Some(history);
             }
@@ -232,7 +235,7 @@ impl PartitionReader {
             };
             cursors.iter().map(snapshot).unzip()
         };
-        self.log.checkpoint(self.partition, all).await?;
+        self.state.checkpoint(self.partition, all).await?;
         let mut cursors = self.cursors.lock();
         for (id, next, released) in saved {
             if let Some(cursor) = cursors.get_mut(&id) {

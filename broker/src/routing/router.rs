@@ -2,14 +2,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use leat_channel::{Checkpoint, Log, Offset, Partition, Position, ResumeState, SubscriberId};
+use leat_channel::{
+    Checkpoint, Log, LogError, Offset, Partition, Position, ResumeState, SubscriberId,
+};
 use leat_dispatcher::PartitionDispatcher;
+use leat_dispatcher::Storage;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::CancellationToken;
 
 use super::partition_reader::PartitionReader;
+use super::state_writer::StateWriter;
 use super::subscription::{Subscription, Subscriptions};
 use super::succession::Successions;
 use super::takeover::Takeovers;
@@ -19,6 +23,7 @@ use super::takeover::Takeovers;
 #[derive(Debug)]
 pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
+    pub(super) state: StateWriter,
     pub(super) channel: String,
     pub unmatched: Arc<Counter>,
     pub subscriptions: Subscriptions,
@@ -36,6 +41,7 @@ impl Router {
         let (unmatched, subscriptions, filtering, readers, successions, takeovers, halted) =
             Default::default();
         Self {
+            state: StateWriter::new(log.clone()),
             log,
             channel,
             unmatched,
@@ -61,6 +67,18 @@ impl Router {
         }
     }
 
+    /// Removes a subscriber, and discards its backlog unless other processes may share it.
+    pub async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        self.remove(id).await;
+        self.state.leave(id).await
+    }
+
+    /// Returns what a subscriber's dispatchers may use of the log.
+    pub(super) fn storage(&self) -> Storage {
+        let retries = Arc::new(self.state.clone());
+        Storage { events: self.log.clone(), dead_letters: self.log.clone(), retries }
+    }
+
     async fn leave(&self, subscription: &Subscription) {
         let mut is_present = subscription.is_present.lock().await;
         *is_present = false;
@@ -68,7 +86,7 @@ impl Router {
         join_all(readers.iter().map(async |reader| {
             // A shared log keeps the subscriber's progress for other replicas.
             if let Some(last) = self.remove_cursor(reader.partition, id).await {
-                let _ = self.log.checkpoint(reader.partition, vec![last]).await;
+                let _ = self.state.checkpoint(reader.partition, vec![last]).await;
             }
         }))
         .await;
@@ -145,7 +163,7 @@ impl Router {
             Position { partition, offset: self.log.end(partition).await.unwrap_or(fallback) };
         let new = || {
             PartitionReader::start(
-                self.log.clone(),
+                (self.log.clone(), self.state.clone()),
                 self.channel.clone(),
                 start,
                 self.unmatched.clone(),

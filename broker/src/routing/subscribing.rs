@@ -25,7 +25,7 @@ impl Router {
         subscriber: Arc<Subscriber>,
         wanted_filters: WantedFilters,
     ) -> Result<(), LogError> {
-        let mut changes = self.log.subscribe(who).await?;
+        let mut changes = self.state.join(who).await?;
         let subscription = Subscription::new(who, subscriber, wanted_filters);
         self.successions.note(&subscription);
         self.subscriptions.lock().insert(who.id.clone(), subscription.clone());

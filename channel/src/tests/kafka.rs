@@ -9,7 +9,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Produc
 
 use super::contract::Backend;
 use super::*;
-use crate::kafka::{Cluster, Role, Spec, TopicConfig};
+use crate::backends::kafka::{Cluster, Role, Spec, TopicConfig};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -28,6 +28,7 @@ impl Real {
             owner: "test".into(),
             dead_letter_topic: format!("{topic}.dead"),
             max_event_bytes: 1 << 20,
+            source: None,
         };
         Self { log: open(&spec).await, spec }
     }
@@ -42,7 +43,10 @@ impl Real {
 }
 
 async fn open(spec: &Spec) -> Arc<dyn Log> {
-    let log = crate::kafka::open(spec.clone(), Arc::new(|record| record.event())).await.unwrap();
+    let log =
+        crate::backends::kafka::open::open_with(spec.clone(), Arc::new(|record| record.event()))
+            .await
+            .unwrap();
     until(|| log.health() == Health::Good).await;
     log
 }

@@ -8,7 +8,8 @@ use std::time::Duration;
 use ::http::HeaderValue;
 use async_trait::async_trait;
 use leat_channel::{
-    Limits, Log, MemoryLog, Offset, Origin, Ownership, Partition, Position, Progress, ResumeState,
+    DeadLetterStore, EventStore, Limits, LogError, MemoryLog, Offset, Origin, Ownership, Parked,
+    Partition, Position, Progress, ResumeState, SubscriberId, SubscriberStore,
 };
 use leat_event::{Draft, Event};
 use parking_lot::Mutex;
@@ -114,7 +115,7 @@ impl Rig {
         log.subscribe(&"s".into()).await.unwrap();
         log.append((0..events).map(event).collect(), Origin::Producer).await.unwrap();
         Self {
-            subscriber: Subscriber::new("s".into(), "s".into(), log.clone(), route),
+            subscriber: Subscriber::new("s".into(), "s".into(), storage(&log), route),
             log,
             events,
         }
@@ -307,4 +308,19 @@ async fn in_strict_order_a_failing_event_holds_the_rest_back_also_after_a_restar
     sleep(MINUTE).await;
     assert_eq!(sink.ids(), [0, 1, 1, 1, 1, 2, 3]);
     assert_eq!(rig.dead_attempts().await, [4]);
+}
+
+#[derive(Debug)]
+struct Retries(Arc<MemoryLog>);
+
+#[async_trait]
+impl RetryStore for Retries {
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
+        self.0.park(id, at, parked).await
+    }
+}
+
+fn storage(log: &Arc<MemoryLog>) -> Storage {
+    let retries = Arc::new(Retries(log.clone()));
+    Storage { events: log.clone(), dead_letters: log.clone(), retries }
 }

@@ -2,9 +2,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
-use leat_control::manifests::Inputs;
-use leat_control::operations::explain;
+use leat_apiserver::manifests::Inputs;
 use leat_event::Event;
+use leat_operations::explain;
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};

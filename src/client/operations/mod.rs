@@ -12,7 +12,7 @@ pub mod tail;
 mod text;
 pub mod trace;
 
-use leat_control::operations::short_name;
+use leat_operations::short_name;
 use leat_resources::Kind;
 
 use self::answer::Answer;

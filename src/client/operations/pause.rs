@@ -2,9 +2,9 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use leat_control::operations::short_name;
-use leat_resources::fields::settings::PAUSED;
+use leat_operations::short_name;
 use leat_resources::kinds::TRIGGER;
+use leat_resources::settings::PAUSED;
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
 use serde_json::json;
@@ -29,11 +29,11 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     let client = options.connect.connect()?;
     let key = key_of(&options.subscriber, &TRIGGER, &client)?;
     ensure!(
-        key.kind.settings.contains(&PAUSED),
+        key.kind.takes(&PAUSED),
         "a {} cannot be paused; name a Trigger, a Subscription, a flow or a KafkaSource",
         key.kind.name
     );
-    let patch = json!({"metadata": {"annotations": {PAUSED: is_paused.then_some("true")}}});
+    let patch = json!({"metadata": {"annotations": {PAUSED.name: is_paused.then_some("true")}}});
     let request =
         client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/merge-patch+json");
     let patched = client.json(request.body(patch.to_string())).await?;
@@ -45,7 +45,7 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
         let declared = client.json(client.resource(Method::GET, &flow)).await?;
         let flow = short_name(&flow);
         ensure!(
-            declared["metadata"]["annotations"][PAUSED] != "true",
+            declared["metadata"]["annotations"][PAUSED.name] != "true",
             "it is paused along with its flow; see `leat resume {flow}`"
         );
     }

@@ -1,0 +1,104 @@
+//! A lease on Kafka is a consumer group on a topic with one partition. The member that is assigned
+//! the partition holds the lease, and the note lies in its commits, in place of a filter history.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use leat_platform::{Lease, LeaseError, LeaseState};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::sleep;
+
+use super::Spec;
+use super::open::open;
+use crate::{Checkpoint, Health, Log, LogError, Ownership, Partition, SubscriberSpec};
+
+const REOPEN_DELAY: Duration = Duration::from_secs(1);
+const REJOIN_DELAY: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub(super) struct KafkaLease {
+    topic: Spec,
+    member: SubscriberSpec,
+    log: Option<Arc<dyn Log>>,
+    assignments: Option<mpsc::Receiver<Ownership>>,
+    /// The state according to the group's last assignment.
+    assigned: LeaseState,
+    /// The rebalance waits until this is dropped.
+    handover: Option<oneshot::Sender<Checkpoint>>,
+    /// How long to wait before the next try, after a failure.
+    delay: Option<Duration>,
+}
+
+impl KafkaLease {
+    pub fn new(group: &str, topic: Spec) -> Self {
+        let member = SubscriberSpec::in_group("leader", group.to_owned());
+        let assigned = LeaseState::Standby;
+        Self { topic, member, log: None, assignments: None, assigned, handover: None, delay: None }
+    }
+
+    /// Opens the log and joins the group, where that is still to be done.
+    async fn join(&mut self) -> Result<Arc<dyn Log>, LogError> {
+        if let Some(log) = self.log.take_if(|log| matches!(log.health(), Health::NeedsReopen(_))) {
+            (self.assignments, self.assigned) = (None, LeaseState::Standby);
+            log.close().await;
+            self.delay = Some(REOPEN_DELAY);
+        }
+        if let Some(delay) = self.delay.take() {
+            sleep(delay).await;
+        }
+        let log = match &self.log {
+            Some(log) => log.clone(),
+            None => {
+                open(self.topic.clone()).await.inspect_err(|_| self.delay = Some(REOPEN_DELAY))?
+            }
+        };
+        self.log = Some(log.clone());
+        if self.assignments.is_none() {
+            let joined = log.subscribe(&self.member).await;
+            self.assignments = Some(joined.inspect_err(|_| self.delay = Some(REJOIN_DELAY))?);
+        }
+        Ok(log)
+    }
+}
+
+#[async_trait]
+impl Lease for KafkaLease {
+    async fn renew(&mut self, wait: Duration) -> LeaseState {
+        self.handover = None;
+        let log = match self.join().await {
+            Ok(log) => log,
+            Err(error) => return LeaseState::Unknown(unavailable(error)),
+        };
+        let change = tokio::select! {
+            Some(change) = async { self.assignments.as_mut()?.recv().await } => Some(change),
+            () = sleep(wait) => None,
+        };
+        match change {
+            Some(Ownership::Gained(Partition::FIRST, resume)) => {
+                self.assigned = LeaseState::Held { note: resume.filter_history };
+            }
+            Some(Ownership::Lost(Partition::FIRST, handover))
+                if self.assigned != LeaseState::Standby =>
+            {
+                (self.assigned, self.handover) = (LeaseState::Standby, Some(handover));
+                return LeaseState::Revoked;
+            }
+            _ => {}
+        }
+        match log.health() {
+            Health::Unavailable(error) => LeaseState::Unknown(unavailable(error)),
+            Health::Good | Health::NeedsReopen(_) => self.assigned.clone(),
+        }
+    }
+
+    async fn save_note(&mut self, note: String) -> Result<(), LeaseError> {
+        let is_holder = self.assigned != LeaseState::Standby || self.handover.is_some();
+        let log = self.log.as_ref().filter(|_| is_holder).ok_or(LeaseError::NotHeld)?;
+        log.save_filter_history(&self.member.id, Partition::FIRST, note).await.map_err(unavailable)
+    }
+}
+
+fn unavailable(error: LogError) -> LeaseError {
+    LeaseError::Unavailable(error.to_string())
+}

@@ -1,0 +1,332 @@
+//! The only user of rdkafka.
+//!
+//! Reading is separate from group membership. Each subscriber's consumer group only hands out
+//! partitions and holds commits, while one consumer follows the ends for them all and another
+//! fetches what is older.
+
+mod client;
+mod commit;
+mod dead_letters;
+mod expired;
+mod fetch;
+mod group;
+mod history;
+mod letter_parts;
+mod letter_topic;
+mod membership;
+mod rebalances;
+mod state_topic;
+mod tail;
+mod topics;
+mod watch;
+mod writer;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use leat_event::Event;
+use leat_platform::unblock;
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use self::dead_letters::DeadLetters;
+use self::expired::Expired;
+use self::group::Group;
+use self::history::History;
+use self::membership::Membership;
+use self::state_topic::StateTopic;
+use self::tail::Tail;
+use self::topics::Topics;
+use self::writer::Writer;
+use super::{Decoder, Role, Spec};
+use crate::{
+    AppendError, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate, FateLookup, Health,
+    Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, Partition, Position, ResumeState,
+    SubscriberId, SubscriberSpec, SubscriberStore,
+};
+
+pub(super) struct KafkaLog {
+    topics: Arc<Topics>,
+    writer: Arc<Writer>,
+    tail: Arc<Tail>,
+    history: Arc<History>,
+    state_topic: Arc<StateTopic>,
+    dead_letters: DeadLetters,
+    expired: Expired,
+    /// Each subscriber's group membership. It is `None` once the log is closed.
+    memberships: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
+    probe_result: tokio::sync::watch::Receiver<watch::ProbeResult>,
+    watcher: AbortOnDropHandle<()>,
+}
+
+impl KafkaLog {
+    pub async fn open(spec: Spec, decoder: Decoder) -> Result<Self, LogError> {
+        let topics = Arc::new(unblock(|| Topics::new(spec)).await??);
+        let writer = Arc::new(Writer::new(topics.clone()));
+        let (probe_sender, mut probe_result) = tokio::sync::watch::channel(None);
+        let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), probe_sender));
+        let watcher = AbortOnDropHandle::new(watcher);
+        let _ = probe_result.wait_for(Option::is_some).await;
+        let history = Arc::new(History::new(topics.clone(), decoder.clone()));
+        let state_topic =
+            Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone()));
+        Ok(Self {
+            tail: Tail::new(topics.clone(), decoder),
+            expired: Expired::new(state_topic.clone()),
+            state_topic,
+            history,
+            dead_letters: DeadLetters::new(topics.clone()),
+            memberships: Mutex::new(Some(HashMap::new())),
+            topics,
+            writer,
+            probe_result,
+            watcher,
+        })
+    }
+
+    fn membership(&self, id: &SubscriberId) -> Option<Arc<Membership>> {
+        self.memberships.lock().as_ref()?.get(id).cloned()
+    }
+
+    fn group(&self, id: &SubscriberId) -> Result<Arc<Group>, LogError> {
+        let gone = || LogError::new(format!("{id} has left its group"));
+        Ok(self.membership(id).ok_or_else(gone)?.group.clone())
+    }
+
+    async fn note_expiry(&self, partition: Partition, kept: Range<Offset>) {
+        let memberships = self.memberships.lock().clone().unwrap_or_default();
+        let held = |(id, membership): (SubscriberId, Arc<Membership>)| {
+            let (_, resume) =
+                membership.group.resume_states().into_iter().find(|entry| entry.0 == partition)?;
+            Some((id, resume))
+        };
+        let subscribers = memberships.into_iter().filter_map(held).collect();
+        self.expired.note(self.topics.locate(partition).0, partition, kept, subscribers).await;
+    }
+
+    /// Fails at once while Kafka is known to be unavailable, which spares callers a timeout.
+    fn check(&self) -> Result<(), LogError> {
+        self.health().into_result()
+    }
+}
+
+#[async_trait]
+impl EventStore for KafkaLog {
+    async fn append(&self, events: Vec<Event>, _: Origin) -> Result<(), AppendError> {
+        let Role::Writer(format) = self.topics.spec.role else { return Err(AppendError::Closed) };
+        self.check()?;
+        self.writer.append(&events, format).await
+    }
+
+    async fn end(&self, partition: Partition) -> Result<Offset, LogError> {
+        self.check()?;
+        let (topic, number) = self.topics.locate(partition);
+        Ok(self.topics.bounds(topic, number).await?.1)
+    }
+
+    async fn ends(&self) -> Result<Vec<Position>, LogError> {
+        self.check()?;
+        self.topics.offsets(self.topics.partitions(), rdkafka::Offset::End).await
+    }
+
+    async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
+        self.check()?;
+        self.topics.offsets_at(time).await
+    }
+
+    async fn wait_for(&self, position: Position) {
+        self.tail.wait_for(position).await;
+    }
+
+    async fn read(&self, from: Position, max_records: usize) -> Result<Page, LogError> {
+        if let Some(page) = self.tail.page(from, max_records) {
+            return Ok(page);
+        }
+        self.check()?;
+        let mut kept = None;
+        let page =
+            Box::pin(self.history.page(from, max_records, |offsets| kept = Some(offsets))).await?;
+        if let Some(kept) = kept {
+            // The loss is stored before the reader can move past the deleted records.
+            Box::pin(self.note_expiry(from.partition, kept)).await;
+        }
+        Ok(page)
+    }
+
+    async fn trim(&self) -> Result<(), LogError> {
+        self.tail.trim();
+        self.history.trim();
+        if self.check().is_ok() { self.dead_letters.trim(&self.writer).await } else { Ok(()) }
+    }
+}
+
+#[async_trait]
+impl SubscriberStore for KafkaLog {
+    async fn subscribe(
+        &self,
+        subscriber: &SubscriberSpec,
+    ) -> Result<mpsc::Receiver<Ownership>, LogError> {
+        if let Some(membership) = self
+            .membership(&subscriber.id)
+            .filter(|membership| membership.group.name == subscriber.group)
+        {
+            return Ok(membership.listen());
+        }
+        self.check()?;
+        let group = Group::open(self.topics.clone(), self.state_topic.clone(), subscriber).await?;
+        let membership = Membership::join(group)?;
+        let (ownership, mut memberships) = (membership.listen(), self.memberships.lock());
+        memberships
+            .as_mut()
+            .ok_or(leat_platform::Stopped)?
+            .insert(subscriber.id.clone(), Arc::new(membership));
+        Ok(ownership)
+    }
+
+    async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
+        let membership =
+            self.memberships.lock().as_mut().and_then(|memberships| memberships.remove(id));
+        if let Some(membership) = membership {
+            membership.leave().await;
+        }
+        Ok(())
+    }
+
+    async fn delete_subscriber(&self, subscriber: &SubscriberSpec) -> Result<(), LogError> {
+        self.unsubscribe(&subscriber.id).await?;
+        self.topics.delete_group(&subscriber.group).await;
+        Ok(())
+    }
+
+    async fn subscriber_states(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
+        self.check()?;
+        self.group(id)?.all_resume_states().await
+    }
+
+    async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
+        for checkpoint in all {
+            if let Some(membership) = self.membership(&checkpoint.subscriber) {
+                membership.group.update(partition, |state| state.advance(checkpoint));
+            }
+        }
+        Ok(())
+    }
+
+    async fn save_filter_history(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        filter_history: String,
+    ) -> Result<(), LogError> {
+        self.check()?;
+        self.group(id)?.save_filter_history(partition, filter_history).await
+    }
+
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
+        self.check()?;
+        self.group(id)?
+            .save(at.partition, |state| drop(state.parked.insert(at.offset, parked)))
+            .await
+    }
+}
+
+#[async_trait]
+impl DeadLetterStore for KafkaLog {
+    async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
+        self.check()?;
+        self.dead_letters.dead_letter(letter, &self.writer).await
+    }
+
+    async fn dead_letters(
+        &self,
+        after: Option<u64>,
+        max: usize,
+    ) -> Result<Vec<(u64, DeadLetter)>, LogError> {
+        self.check()?;
+        // A letter's number is its offset in the dead-letter topic.
+        let letters = self.dead_letters.list(after.map(Offset::new), max, &self.history).await?;
+        Ok(letters.into_iter().map(|(offset, letter)| (offset.get(), letter)).collect())
+    }
+
+    async fn dead_letter_counts(&self) -> Result<HashMap<SubscriberId, u64>, LogError> {
+        self.check()?;
+        self.dead_letters.counts(&self.history).await
+    }
+
+    async fn record_fates(&self, fates: Vec<(Option<u64>, Fate)>) -> Result<(), LogError> {
+        self.check()?;
+        self.dead_letters.record_fates(fates, &self.writer, &self.history).await
+    }
+
+    async fn fate(
+        &self,
+        id: &SubscriberId,
+        at: Position,
+        stored_at: Timestamp,
+    ) -> Result<FateLookup, LogError> {
+        self.check()?;
+        self.dead_letters.fate(id, at, stored_at, &self.history).await
+    }
+}
+
+#[async_trait]
+impl Log for KafkaLog {
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
+        self.check()?;
+        Ok(self.state_topic.get(&[format!("metadata {key}")]).await?.pop().flatten())
+    }
+
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
+        self.check()?;
+        self.state_topic.put(&format!("metadata {key}"), text.as_deref()).await
+    }
+
+    async fn losses(&self) -> Vec<Loss> {
+        self.expired.losses(self.check().is_ok()).await
+    }
+
+    async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
+        self.check()?;
+        self.expired.acknowledge().await
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+
+    fn health(&self) -> Health {
+        match (self.topics.errors.needs_reopen(), &*self.probe_result.borrow()) {
+            (Some(why), _) => Health::NeedsReopen(why),
+            (None, Some(Err(why))) => Health::Unavailable(why.clone()),
+            (None, _) => Health::Good,
+        }
+    }
+
+    async fn close(&self) {
+        self.watcher.abort();
+        let memberships = self.memberships.lock().take().unwrap_or_default();
+        join_all(memberships.values().map(|membership| membership.leave())).await;
+        self.tail.stop();
+    }
+
+    /// Topics are never deleted: other replicas, or Knative, may still use them.
+    async fn destroy(&self) -> Result<(), LogError> {
+        self.close().await;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for KafkaLog {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("KafkaLog").field(&self.topics.spec).finish()
+    }
+}

@@ -1,0 +1,88 @@
+//! The contract that every backend keeps.
+
+mod dead_letters;
+mod events;
+mod subscribers;
+
+use async_trait::async_trait;
+
+pub use self::dead_letters::DeadLetterStore;
+pub use self::events::{EventStore, Origin};
+pub use self::subscribers::{Ownership, SubscriberStore};
+use crate::{LogError, Loss};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Health {
+    Good,
+    /// The storage is out of reach, and the log will go on by itself when it is back.
+    Unavailable(LogError),
+    /// The log has to be closed and opened anew.
+    NeedsReopen(LogError),
+}
+
+impl Health {
+    pub fn into_result(self) -> Result<(), LogError> {
+        match self {
+            Self::Good => Ok(()),
+            Self::Unavailable(error) | Self::NeedsReopen(error) => Err(error),
+        }
+    }
+}
+
+/// How full a log is, in bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Usage {
+    pub events: u64,
+    /// The part of `events` that cannot be deleted, since some subscriber still needs it.
+    pub held: u64,
+    /// The size at which producers are refused.
+    pub ceiling: u64,
+    pub dead_letters: u64,
+    pub dead_letter_quota: u64,
+}
+
+/// Everything that one channel stores. Its three parts share one handle, because events are trimmed
+/// as the subscribers make progress. Code that needs only one part takes only that part.
+///
+/// "Durable" means as durable as the backend's events are. A call that changes something may take
+/// effect although it fails or is cancelled.
+#[async_trait]
+pub trait Log: EventStore + SubscriberStore + DeadLetterStore {
+    /// The text that was last [saved](Self::save_metadata) under `key`, by any process.
+    async fn metadata(&self, key: &str) -> Result<Option<String>, LogError>;
+
+    /// Durably keeps a text about the channel as a whole, or removes it. It is replaced atomically.
+    async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError>;
+
+    /// How full the log is, or `None` if an outside system manages its space.
+    fn usage(&self) -> Option<Usage> {
+        None
+    }
+
+    /// The unacknowledged losses: stored data that is gone though Leat has not deleted it.
+    async fn losses(&self) -> Vec<Loss> {
+        Vec::new()
+    }
+
+    /// Stops reporting the losses so far, and returns them.
+    async fn acknowledge_losses(&self) -> Result<Vec<Loss>, LogError> {
+        Ok(Vec::new())
+    }
+
+    /// Whether other processes may serve the same subscribers.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// The health as last observed. This makes no request to the storage.
+    fn health(&self) -> Health {
+        Health::Good
+    }
+
+    /// Finishes the writes under way and lets go of the storage.
+    async fn close(&self);
+
+    /// Closes the log, and deletes the events and subscribers that no other process shares. Dead
+    /// letters stay.
+    async fn destroy(&self) -> Result<(), LogError>;
+}

@@ -1,0 +1,30 @@
+//! Serves the part of the Kubernetes API that kubectl and kn use, with one set of handlers for
+//! every kind, and also Leat's own operations.
+
+mod access;
+mod apply;
+mod authority;
+mod body;
+mod console;
+mod credentials;
+mod discovery;
+mod error;
+mod logs;
+mod openapi;
+mod operations;
+mod patch;
+mod protobuf;
+mod read;
+mod request;
+mod router;
+mod sessions;
+mod state;
+mod table;
+mod watch;
+mod write;
+
+use self::credentials::Role;
+pub use self::credentials::{Credentials, KUBECONFIG};
+use self::error::ApiError;
+use self::request::ResourceRequest;
+pub use self::state::{Api, Operations, Undelivered};

@@ -1,0 +1,41 @@
+//! `POST /leat/v1/<operation>` takes JSON, and answers with JSON Lines as the work goes on.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_util::stream;
+use tokio_util::sync::CancellationToken;
+
+use super::body::{MAX_BODY_BYTES, read_body};
+use super::{Api, ApiError, Role};
+
+pub(super) async fn serve(
+    api: Arc<Api>,
+    role: Role,
+    cancellation: &CancellationToken,
+    name: &str,
+    request: Request,
+) -> Result<Response, ApiError> {
+    if !api.operations.is_read_only(name) {
+        role.must_be_admin()?;
+    }
+    let request = read_body(request, MAX_BODY_BYTES, cancellation).await?;
+    let cancellation = cancellation.child_token();
+    let listening = cancellation.clone().drop_guard();
+    let lines = api.operations.spawn(name, request, cancellation).ok_or_else(|| {
+        ApiError::new(
+            StatusCode::TOO_MANY_REQUESTS,
+            "TooManyRequests",
+            "too many operations are under way; try again later",
+        )
+    })?;
+    let lines = stream::unfold((lines, listening), async |(mut lines, listening)| {
+        Some((Ok::<_, Infallible>(lines.recv().await?), (lines, listening)))
+    });
+    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines)).into_response())
+}

@@ -1,0 +1,67 @@
+//! Sends each request to its handler.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::Method;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use leat_resources::kinds::SECRET;
+use serde_json::json;
+
+use super::body::{self, MAX_BODY_BYTES, read_body};
+use super::{
+    Api, ApiError, ResourceRequest, apply, discovery, logs, openapi, operations, read, write,
+};
+
+impl Api {
+    pub fn router(self: Arc<Self>) -> Router {
+        Router::new().fallback(handle).with_state(self)
+    }
+}
+
+async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Response, ApiError> {
+    let (cancellation, role) = (api.cancellation(), api.authenticate(request.headers())?);
+    let (method, uri, headers) =
+        (request.method().clone(), request.uri().clone(), request.headers().clone());
+    let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
+    match (&method, &segments[..]) {
+        (&Method::POST, ["leat", "v1", "sessions"]) => {
+            let url = format!("{}/#token={}", api.console_url, api.sessions.open(role));
+            return Ok(Json(json!({"url": url})).into_response());
+        }
+        (&Method::POST, ["leat", "v1", "rotate-tokens"]) => {
+            role.must_be_admin()?;
+            return api.rotate_tokens().await;
+        }
+        (&Method::POST, ["leat", "v1", "apply"]) => {
+            role.must_be_admin()?;
+            let body = read_body(request, apply::MAX_APPLY_BYTES, &cancellation).await?;
+            return apply::serve(&api, body).await;
+        }
+        (&Method::POST, ["leat", "v1", name]) => {
+            return operations::serve(api, role, &cancellation, name, request).await;
+        }
+        _ => {}
+    }
+    if method == Method::GET {
+        if let ["openapi", rest @ ..] = &segments[..] {
+            return openapi::serve(rest);
+        }
+        if let Some(document) = discovery::document(&segments, &uri) {
+            return Ok(Json(document).into_response());
+        }
+    }
+    let target = ResourceRequest::parse(&segments, &uri, &headers, role)?;
+    if method != Method::GET || target.kind == &SECRET {
+        role.must_be_admin()?;
+    }
+    if method == Method::GET {
+        if let (Some("log"), Some(name)) = (target.subresource.as_deref(), &target.name) {
+            return logs::serve(api, target.key(name), &uri);
+        }
+        return read::serve(api, target).await;
+    }
+    let body = read_body(request, MAX_BODY_BYTES, &cancellation).await?;
+    write::serve(&api, &method, target, body::Body::new(&headers, body)).await
+}

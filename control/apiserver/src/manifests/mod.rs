@@ -1,0 +1,190 @@
+//! Finds, parses and checks manifests, and applies them to the store.
+
+mod diagnostics;
+mod drift;
+mod inputs;
+mod sync;
+mod yaml;
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use leat_resources::Defaults;
+use leat_resources::{
+    Admitted, Backend, Context, FieldPath, Key, Kind, Problem, Recognition, Severity, kinds,
+    recognise,
+};
+use serde_json::Value;
+
+pub use self::diagnostics::{Diagnostic, Diagnostics};
+pub use self::drift::Difference;
+pub use self::inputs::{Fingerprint, Inputs};
+pub use self::sync::SyncError;
+use self::yaml::Located;
+pub use self::yaml::parse_one;
+use leat_plan::{Addresses, Resolver, dangling_references};
+
+/// The documents of a set of files, and what is wrong with them.
+#[derive(Debug, Default)]
+pub struct Manifests {
+    pub documents: Vec<Document>,
+    pub diagnostics: Diagnostics,
+}
+
+/// One resource, as it was written.
+#[derive(Debug)]
+pub struct Document {
+    pub key: Key,
+    pub value: Value,
+    file: Arc<str>,
+    lines: HashMap<String, u64>,
+}
+
+impl Document {
+    fn new(kind: &'static Kind, file: &Arc<str>, Located { mut value, lines }: Located) -> Self {
+        leat_resources::adopt_export(kind, &mut value);
+        // In an exported manifest, the uid and resourceVersion belong to another server.
+        if let Some(metadata) = value.get_mut("metadata").and_then(Value::as_object_mut) {
+            metadata.retain(|field, _| field != "uid" && field != "resourceVersion");
+        }
+        let text = |field: &str| match &value["metadata"][field] {
+            Value::String(text) => text.clone(),
+            scalar @ (Value::Number(_) | Value::Bool(_)) => scalar.to_string(),
+            _ => String::new(),
+        };
+        let namespace = Some(text("namespace")).filter(|namespace| !namespace.is_empty());
+        let key = Key::new(kind, namespace.as_deref().unwrap_or("default"), &text("name"));
+        Self { key, value, file: file.clone(), lines }
+    }
+
+    /// Resolves the `workingDir` of each local process against `folder`.
+    fn anchor(&mut self, folder: &Path) {
+        let path = if self.key.kind == &kinds::REVISION {
+            "/spec/containers"
+        } else {
+            "/spec/template/spec/containers"
+        };
+        let containers =
+            self.value.pointer_mut(path).and_then(Value::as_array_mut).into_iter().flatten();
+        let local =
+            containers.filter(|container| container["image"].is_null() || container["image"] == "");
+        for given in local.filter_map(|container| container.get_mut("workingDir")) {
+            if let Some(inner) = given.as_str().filter(|inner| !inner.is_empty()) {
+                *given =
+                    folder.join(inner).components().collect::<PathBuf>().to_string_lossy().into();
+            }
+        }
+    }
+
+    /// Puts the resource in `namespace`, unless it names a namespace or its kind is not namespaced.
+    pub fn default_namespace(&mut self, namespace: &str) {
+        if let Some(metadata) = self.value.get_mut("metadata").and_then(Value::as_object_mut)
+            && metadata.get("namespace").is_none_or(|given| given.is_null() || given == "")
+            && self.key.kind.namespaced
+        {
+            metadata.insert("namespace".into(), namespace.into());
+            self.key.namespace = namespace.to_owned();
+        }
+    }
+
+    /// Locates a problem at the line of its field, or of the nearest enclosing field that the
+    /// document has.
+    pub fn diagnose(&self, problem: &Problem) -> Diagnostic {
+        let line = yaml::line_of(&self.lines, &problem.path);
+        let message = format!("{}: {problem}", self.key);
+        Diagnostic { severity: problem.severity, file: self.file.clone(), line, message }
+    }
+}
+
+impl Manifests {
+    /// Adds the documents of one file's text.
+    pub fn add(&mut self, file: &str, text: &str) {
+        let file: Arc<str> = file.into();
+        let documents = match yaml::parse(text) {
+            Ok(documents) => documents,
+            Err((line, message)) => {
+                return self.diagnostics.push(Diagnostic::error(file, line, message));
+            }
+        };
+        for located in documents {
+            match recognise(&located.value) {
+                Recognition::Known(kind) => {
+                    self.documents.push(Document::new(kind, &file, located))
+                }
+                Recognition::Other(problem) => self.diagnostics.push(Diagnostic {
+                    severity: problem.severity,
+                    file: file.clone(),
+                    line: yaml::line_of(&located.lines, &problem.path),
+                    message: problem.to_string(),
+                }),
+            }
+        }
+    }
+
+    /// Admits every document as a new resource, and puts them in the order for applying. Returns the
+    /// valid ones.
+    pub fn admit(&mut self) -> HashMap<Key, Admitted> {
+        self.documents
+            .sort_by_key(|document| kinds::ALL.iter().position(|kind| *kind == document.key.kind));
+        let mut objects: HashMap<Key, Admitted> = HashMap::new();
+        let mut first: HashMap<&Key, &Document> = HashMap::new();
+        let mut defaults = Defaults::default();
+        for document in &self.documents {
+            let find = |key: &Key| objects.get(key).map(|object| &**object);
+            let context =
+                Context { defaults: &defaults, find: &find, previous: None, strict: true };
+            let (object, mut report) =
+                Admitted::new(document.key.kind, document.value.clone(), &context);
+            match first.entry(&document.key) {
+                Entry::Occupied(first) if !document.key.name.is_empty() => {
+                    let (file, line) = (
+                        &first.get().file,
+                        yaml::line_of(&first.get().lines, &FieldPath::default()),
+                    );
+                    let message = format!(
+                        "is also declared at {file}:{}; rename or remove one",
+                        line.unwrap_or(1)
+                    );
+                    report.error("metadata.name".into(), message);
+                }
+                entry => drop(entry.or_insert(document)),
+            }
+            report
+                .problems
+                .iter()
+                .for_each(|problem| self.diagnostics.push(document.diagnose(problem)));
+            objects.extend(object.map(|object| (document.key.clone(), object)));
+            if document.key.kind == &kinds::CONFIG_MAP {
+                defaults =
+                    Defaults::new(Backend::usual(), |key| objects.get(key).map(|object| &**object));
+            }
+        }
+        objects
+    }
+
+    /// Runs every check that needs no server.
+    pub fn check(&mut self, addresses: &Addresses) -> HashMap<Key, Admitted> {
+        let objects = self.admit();
+        // If there are errors, a missing resource is most likely one of the invalid ones, so
+        // references are not checked.
+        if self.diagnostics.has_errors() {
+            return objects;
+        }
+        for document in &self.documents {
+            let resolver = Resolver { lookup: &objects, addresses };
+            for (path, message) in dangling_references(&objects[&document.key], resolver) {
+                self.diagnostics.push(document.diagnose(&Problem {
+                    severity: Severity::Warning,
+                    path,
+                    message,
+                }));
+            }
+        }
+        objects
+    }
+}
+
+#[cfg(test)]
+mod tests;

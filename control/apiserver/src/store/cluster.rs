@@ -1,0 +1,96 @@
+//! The store as the agent and the controller see it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_cluster::{Cluster, LocalState, Write, WriteError, Writer};
+use leat_resources::Object;
+use leat_sources::Spool;
+
+use super::{Applier, Expect, Store, Transaction};
+
+impl Store {
+    pub fn cluster(&self) -> Cluster {
+        let store = Arc::new(self.clone());
+        let (cache, lease) = (self.cache.clone(), self.lease.candidate());
+        Cluster { cache, writer: store.clone(), lease, local: store }
+    }
+}
+
+#[async_trait]
+impl Writer for Store {
+    async fn write(&self, writes: Vec<Write>) -> Result<(), WriteError> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let all = |transaction: &mut Transaction<'_>| {
+            writes.into_iter().try_for_each(|write| make(write, transaction))
+        };
+        Self::write(self, all).await
+    }
+}
+
+#[async_trait]
+impl LocalState for Store {
+    async fn forget(&self, deleted: &Arc<Object>) -> Result<(), WriteError> {
+        let deleted = deleted.clone();
+        let forget = move |transaction: &mut Transaction<'_>| {
+            transaction.forget(&deleted);
+            Ok(())
+        };
+        self.write(forget).await
+    }
+
+    fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool> {
+        self.stored_spool(source.clone())
+    }
+}
+
+fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteError> {
+    let Some(current) = transaction.current(write.subject()) else { return Ok(()) };
+    match write {
+        Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_retiring() => {}
+        Write::ApplyChild { child, .. } => {
+            let key = child.key();
+            if transaction.get(&key).is_some_and(|present| !present.is_owned_by(&current)) {
+                return Err(WriteError::NotOwned(key));
+            }
+            transaction.apply(&key, child.to_json(), Applier::Owner)?;
+        }
+        Write::CreateChild { child, .. } => {
+            transaction.put(&child.key(), child.to_json(), Expect::New)?;
+        }
+        Write::DrainChild { child, .. } => {
+            if transaction.get(&child).is_some_and(|present| present.is_owned_by(&current)) {
+                transaction.set_retiring(&child, true);
+            }
+        }
+        Write::Pod { mut pod, .. } => {
+            let (previous, status) = (transaction.get(&pod.key()), std::mem::take(&mut pod.status));
+            transaction.stamp(&mut pod, previous.as_deref());
+            transaction.store(Object { status, ..pod });
+        }
+        Write::Spec { spec, .. } => {
+            let mut document = current.to_json();
+            document["spec"] = spec;
+            transaction.put(&current.key(), document, Expect::Existing)?;
+        }
+        Write::Metadata { labels, annotations, .. } => {
+            let mut object = Object::clone(&current);
+            object.metadata.patch(labels, annotations);
+            transaction.store(object);
+        }
+        Write::Status { status, .. } => transaction.set_status(&current, status),
+        Write::Event { is_warning, reason, message, .. } => {
+            transaction.record(&current, is_warning, &reason, &message);
+        }
+        Write::Delete(_) => drop(transaction.delete(&current.key(), false)?),
+        Write::DeleteDrained(_) if !current.is_retiring() || transaction.has_spooled(&current) => {
+            return Err(WriteError::Conflict(current.key()));
+        }
+        Write::DeleteDrained(_) => drop(transaction.delete(&current.key(), true)?),
+        // This store keeps every deleted resource until it is forgotten, so it needs no finalizer.
+        Write::AddFinalizer(_) | Write::RemoveFinalizer(_) => {}
+    }
+    Ok(())
+}

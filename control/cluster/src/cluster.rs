@@ -1,0 +1,29 @@
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_platform::Lease;
+use leat_resources::Object;
+use leat_sources::Spool;
+
+use crate::{Cache, WriteError, Writer};
+
+/// One replica's access to a store of resources.
+pub struct Cluster {
+    pub cache: Cache,
+    pub writer: Arc<dyn Writer>,
+    /// Only the replica that holds this lease uses the writer.
+    pub lease: Box<dyn Lease>,
+    pub local: Arc<dyn LocalState>,
+}
+
+/// What one replica keeps for itself, durably. It needs no lease to change it.
+#[async_trait]
+pub trait LocalState: Send + Sync {
+    /// Records that this replica has cleaned up after a resource. On return, and after a restart,
+    /// [`Cache::deleted`] no longer lists it.
+    async fn forget(&self, deleted: &Arc<Object>) -> Result<(), WriteError>;
+
+    /// Returns the spool in which a source's events wait to enter its outbox. It lasts until the
+    /// source is forgotten. The store itself fills an ApiServerSource's spool.
+    fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool>;
+}

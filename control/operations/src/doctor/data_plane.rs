@@ -1,0 +1,306 @@
+//! Checks that events can be stored, are being produced, and can be delivered.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+use leat_broker::inspect::Effort;
+use leat_channel::Loss;
+use leat_dispatcher::Target;
+use leat_resources::Lookup;
+use leat_resources::settings::PAUSED;
+use leat_resources::{Key, Kind, Role};
+use tokio::time::timeout;
+
+use super::{Finding, Operations, command, short_name};
+use crate::open_channels::OpenChannel;
+use crate::status::Row;
+use leat_plan::{Address, channel_name, channel_of, flow_of};
+
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+const CONCURRENT_PROBES: usize = 32;
+/// A quota is reported as nearly full once this share of it is used.
+const NEARLY_FULL: f64 = 0.75;
+const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
+
+/// Maps each address that cannot be reached to the reason.
+type Unreachable = HashMap<String, String>;
+
+impl Operations {
+    pub(super) async fn examine_data_plane(&self, namespace: Option<&str>) -> Vec<Finding> {
+        let (open_channels, mut findings) = (self.open_channels(namespace), Vec::new());
+        let unreachable = probe(&open_channels).await;
+        for open_channel in &open_channels {
+            findings.extend(
+                storage_findings(open_channel).into_iter().chain(self.examine_source(open_channel)),
+            );
+            match open_channel.rows(Effort::Quick).await {
+                Ok(rows) => findings.extend(rows.iter().flat_map(|row| {
+                    deliveries(
+                        open_channel,
+                        row,
+                        &self.paused_resource(open_channel, row),
+                        &unreachable,
+                    )
+                })),
+                Err(why) => findings.push(Finding::data(
+                    &open_channel.key,
+                    "channel",
+                    why.to_string(),
+                    "mend its storage; Leat goes on by itself",
+                )),
+            }
+            // Losses are read last, since counting the backlogs may just have discovered one.
+            let log = open_channel.channel.log();
+            findings.extend(losses(&open_channel.key, log.losses().await, log.is_shared()));
+        }
+        findings.extend(self.volatile_hops(namespace));
+        for key in self.deleted_channels(namespace).await {
+            findings.extend(losses(
+                &key,
+                self.runtime.providers.disk.losses(&channel_name(&key)).await,
+                false,
+            ));
+            let next = format!(
+                "see {}, then export or purge them",
+                command("dlq list", &short_name(&key), &key.namespace)
+            );
+            findings.push(Finding::data(
+                &key,
+                "deadLetters",
+                "it was deleted, and has left dead letters",
+                next,
+            ));
+        }
+        findings
+    }
+
+    /// Names the resource to resume if the row's subscriber is paused: its flow if that is paused,
+    /// and otherwise the subscriber itself.
+    fn paused_resource(&self, open_channel: &OpenChannel, row: &Row) -> String {
+        let part = self.named(Role::Subscriber, &open_channel.key.namespace, &row.name);
+        let flow = part
+            .and_then(|part| flow_of(&part, &self.cache))
+            .filter(|flow| flow.setting(&PAUSED) == Some(true));
+        flow.map_or(row.name.clone(), |flow| short_name(&flow.key()))
+    }
+
+    fn volatile_hops(&self, namespace: Option<&str>) -> Vec<Finding> {
+        let is_volatile =
+            |key: &Key| self.runtime.channel(key).map(|channel| channel.is_volatile());
+        let mut findings = Vec::new();
+        for subscriber in
+            Kind::with(Role::Subscriber).flat_map(|kind| self.cache.list(kind, namespace))
+        {
+            let Some(from) =
+                channel_of(&subscriber, &self.cache).filter(|key| is_volatile(key) == Some(false))
+            else {
+                continue;
+            };
+            for (_, address) in self.destinations(&subscriber) {
+                if let Ok(Address::Internal { endpoint, .. }) = address
+                    && is_volatile(&endpoint) == Some(true)
+                {
+                    let cause = format!(
+                        "it leads from the durable {from} to {endpoint}, which loses its events in a crash"
+                    );
+                    findings.push(Finding::data(
+                        &subscriber.key(),
+                        "volatile",
+                        cause,
+                        "make that one with leat.dev/channel: sled",
+                    ));
+                }
+            }
+        }
+        findings
+    }
+}
+
+/// Opens a connection to each address, once.
+async fn probe(open_channels: &[OpenChannel]) -> Unreachable {
+    let mut targets = HashMap::new();
+    for OpenChannel { channel, .. } in open_channels {
+        for route in
+            channel.subscribers().iter().filter_map(|id| Some(channel.subscriber(id)?.route()))
+        {
+            let all = [Some(route.subscriber), route.reply, route.dead_letter_sink];
+            // A target without an address makes its resource not Ready, and that finding says more.
+            targets.extend(
+                all.into_iter()
+                    .flatten()
+                    .filter(|target| !target.address().is_empty())
+                    .map(|target| (target.address().to_owned(), target)),
+            );
+        }
+    }
+    let probes: Vec<_> = targets.into_values().map(try_to_reach).collect();
+    let results: Vec<_> = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES).collect().await;
+    results.into_iter().flatten().collect()
+}
+
+async fn try_to_reach(target: Arc<dyn Target>) -> Option<(String, String)> {
+    let late = |_| Err(format!("no connection within {PROBE_TIMEOUT:?}"));
+    Some((
+        target.address().to_owned(),
+        timeout(PROBE_TIMEOUT, target.probe()).await.unwrap_or_else(late).err()?,
+    ))
+}
+
+fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Finding> {
+    let remedy =
+        if is_shared { "raise retention.ms, and" } else { "check the disk; restore a backup, or" };
+    let next = format!(
+        "{remedy} have the producers send them again; {} ends this report",
+        command("doctor", "--acknowledge", &key.namespace)
+    );
+    all.into_iter().map(move |Loss { cause, noticed_at, .. }| {
+        Finding::data(key, "loss", format!("{cause} (noticed at {noticed_at:.0})"), next.clone())
+    })
+}
+
+fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(channel.ingress_stats.failure().map(|why| {
+        Finding::data(
+            key,
+            "storage",
+            format!("it refuses events: {why}"),
+            "mend its storage; Leat goes on by itself",
+        )
+    }));
+    let Some(usage) = channel.log().usage() else { return findings };
+    let flag =
+        |disk_flag: &'static str| if channel.is_volatile() { "--memory-quota" } else { disk_flag };
+    for (check, what, used, limit, next) in [
+        (
+            "quota",
+            "undelivered events",
+            usage.held,
+            usage.ceiling,
+            format!("see who holds them with `leat status`, or raise {}", flag("--disk-quota")),
+        ),
+        (
+            "deadLetterQuota",
+            "dead letters",
+            usage.dead_letters,
+            usage.dead_letter_quota,
+            format!("redrive or purge them, or raise {}", flag("--dead-letter-quota")),
+        ),
+    ] {
+        let share = used as f64 / limit as f64;
+        let cause = format!("{what} take {:.0}% of the {limit} bytes that they may", share * 100.0);
+        findings.extend((share >= NEARLY_FULL).then(|| Finding::data(key, check, cause, next)));
+    }
+    findings
+}
+
+fn deliveries(
+    OpenChannel { key, channel }: &OpenChannel,
+    row: &Row,
+    paused_resource: &str,
+    unreachable: &Unreachable,
+) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut add = |check: &'static str, cause: String, next: String| {
+        findings
+            .push(Finding { resource: row.name.clone(), ..Finding::data(key, check, cause, next) });
+    };
+    let row_command = |words: &str| command(words, &row.name, &key.namespace);
+    let subscriber = row.subscriber.as_ref();
+    let route = subscriber.map(|subscriber| subscriber.route());
+    let targets = route.into_iter().flat_map(|route| {
+        [
+            ("sink", Some(route.subscriber)),
+            ("reply address", route.reply),
+            ("dead-letter sink", route.dead_letter_sink),
+        ]
+    });
+    let mut is_explained = false;
+    for (role, target) in targets {
+        if let Some((address, why)) =
+            target.and_then(|target| unreachable.get_key_value(target.address()))
+        {
+            add(
+                "sink",
+                format!("its {role} {address} cannot be reached: {why}"),
+                "start it, or correct its address".into(),
+            );
+            is_explained = true;
+        }
+    }
+    let age = row
+        .backlog
+        .oldest
+        .map(|oldest| Timestamp::now().duration_since(oldest))
+        .unwrap_or_default();
+    if row.is_paused() && row.backlog.events > 0 {
+        add(
+            "paused",
+            format!("it is paused, and {} event(s) wait", row.backlog.events),
+            command("resume", paused_resource, &key.namespace),
+        );
+    } else if let Some(older) =
+        subscriber.and_then(|subscriber| channel.predecessor(subscriber.id()))
+        && row.backlog.events > 0
+    {
+        add(
+            "backlog",
+            format!("{} event(s) follow those of {older}, to keep their order", row.backlog.events),
+            format!(
+                "let that one drain; {} discards its events",
+                command("delete", &older, &key.namespace)
+            ),
+        );
+    } else if let Some(why) = subscriber
+        .filter(|subscriber| !subscriber.is_holding())
+        .and_then(|subscriber| subscriber.waits_for())
+        && !is_explained
+        && row.backlog.events > 0
+    {
+        add(
+            "sink",
+            format!("its events wait: {why}"),
+            "see to that; they go on by themselves".into(),
+        );
+    } else if let Some(why) = row.last_error().filter(|_| !is_explained && row.has_recent_error()) {
+        add(
+            "sink",
+            format!("its last delivery failed: {why}"),
+            "mend the sink; `leat trace ID` shows its answer".into(),
+        );
+    } else if !is_explained && age > OLD_BACKLOG {
+        let cause = format!(
+            "its oldest event has waited {} minutes, among {}",
+            age.as_mins(),
+            row.backlog.events
+        );
+        add(
+            "backlog",
+            cause,
+            "see `leat status`; speed the sink up, or raise leat.dev/max-concurrency".into(),
+        );
+    }
+    if let count @ 1.. = row.backlog.given_up {
+        add(
+            "givenUp",
+            format!(
+                "{count} event(s) were given up, and wait for a dead-letter sink or for room in the queue"
+            ),
+            "mend that sink, or make room; they move within seconds".into(),
+        );
+    }
+    if row.dead > 0 {
+        let then = match subscriber {
+            Some(_) => row_command("dlq redrive"),
+            None => format!("{} or {}", row_command("dlq export"), row_command("dlq purge")),
+        };
+        add(
+            "deadLetters",
+            format!("it has {} dead letter(s)", row.dead),
+            format!("see {}, then {then}", row_command("dlq list")),
+        );
+    }
+    findings
+}

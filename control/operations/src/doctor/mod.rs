@@ -1,0 +1,60 @@
+//! Runs the checks that an operator would make by hand. It sends no event and changes nothing.
+
+mod control_plane;
+mod data_plane;
+mod finding;
+mod sources;
+
+use std::time::Duration;
+
+use leat_resources::Lookup;
+use serde_json::json;
+
+pub use self::finding::Finding;
+use self::finding::command;
+use crate::names::short_name;
+use crate::open_channels::Scope;
+use crate::{Operations, Outcome, Reporter};
+use leat_resources::redaction::masked;
+
+/// Control-plane findings are checked again after this delay. One that has gone by then was only a
+/// change in progress.
+const RECHECK_DELAY: Duration = Duration::from_millis(1500);
+
+impl Operations {
+    pub(super) async fn doctor(&self, scope: Scope, reporter: &Reporter) -> Outcome {
+        let namespace = scope.namespace.as_deref();
+        let control = async || {
+            let mut findings = self.examine_resources(namespace);
+            findings.extend(self.declarations.differences(namespace).await);
+            findings
+        };
+        let lasting = async {
+            let first = control().await;
+            if first.is_empty() {
+                return first;
+            }
+            tokio::time::sleep(RECHECK_DELAY).await;
+            let mut second = control().await;
+            second.retain(|finding| first.iter().any(|earlier| earlier.is_like(finding)));
+            second
+        };
+        let (mut control, data) = tokio::join!(lasting, self.examine_data_plane(namespace));
+        // A finding about the files may quote a URL with a password, and the read-only token can
+        // run the doctor.
+        control.iter_mut().for_each(|finding| finding.cause = masked(&finding.cause));
+        for finding in control.iter().chain(&data) {
+            reporter.item(finding).await;
+        }
+        let open_channels = self.open_channels(namespace);
+        let subscribers: usize =
+            open_channels.iter().map(|open_channel| open_channel.channel.subscribers().len()).sum();
+        let services = self.cache.list(&leat_resources::kinds::KNATIVE_SERVICE, namespace).len();
+        Ok(json!({
+            "findings": control.len() + data.len(),
+            "channels": open_channels.len(),
+            "subscribers": subscribers,
+            "services": services,
+        }))
+    }
+}

@@ -1,0 +1,29 @@
+//! The operations that a running server offers besides its resources: finding out where events are,
+//! and repairing deliveries.
+
+mod controls;
+mod dead_letters;
+mod doctor;
+mod explain;
+mod graph;
+mod losses;
+mod metrics;
+mod names;
+mod open_channels;
+mod operations;
+mod outcome;
+mod prometheus;
+mod repairs;
+mod reporter;
+mod running;
+mod status;
+mod tail;
+mod trace;
+mod views;
+
+pub use self::doctor::Finding;
+pub use self::explain::explain;
+pub use self::names::short_name;
+pub use self::operations::{Declarations, Operations};
+use self::outcome::{Outcome, parse};
+use self::reporter::Reporter;

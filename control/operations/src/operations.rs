@@ -1,0 +1,97 @@
+//! Runs an operation by its name.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_cluster::Cache;
+use leat_reconcile::Runtime;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+
+use crate::running::Running;
+use crate::{Finding, Outcome, Reporter, parse};
+
+static SLOTS: Semaphore = Semaphore::const_new(64);
+
+/// Knows what the resources are meant to be, if they come from somewhere such as files.
+#[async_trait]
+pub trait Declarations: Send + Sync {
+    /// Returns a finding for each resource that is not as declared.
+    async fn differences(&self, namespace: Option<&str>) -> Vec<Finding>;
+}
+
+pub struct Operations {
+    pub(crate) cache: Cache,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) declarations: Box<dyn Declarations>,
+    pub(crate) stop: CancellationToken,
+    pub(crate) repairs: Running,
+    /// This is held while a deleted channel's folder is open, since a folder can be open only once.
+    pub(crate) deleted_channel_lock: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Operations {
+    /// The operations that change nothing, which the read-only token may run.
+    pub const READING: [&str; 7] =
+        ["status", "graph", "trace", "explain", "tail", "doctor", "dead-letters"];
+
+    /// Also resumes, in the background, the redrives and purges that a stop or a crash interrupted.
+    pub fn start(
+        runtime: Arc<Runtime>,
+        declarations: Box<dyn Declarations>,
+        stop: CancellationToken,
+    ) -> Arc<Self> {
+        let (cache, (repairs, deleted_channel_lock)) = (runtime.cache.clone(), Default::default());
+        let operations =
+            Arc::new(Self { cache, runtime, declarations, stop, repairs, deleted_channel_lock });
+        tokio::spawn(operations.clone().resume_redrives());
+        tokio::spawn(operations.clone().check_deleted_channels());
+        operations
+    }
+
+    /// Starts an operation, and returns the lines of its answer. Returns `None` if too many are
+    /// under way.
+    pub fn spawn(
+        self: Arc<Self>,
+        name: String,
+        request: Vec<u8>,
+        cancellation: CancellationToken,
+    ) -> Option<mpsc::Receiver<Vec<u8>>> {
+        let slot = SLOTS.try_acquire().ok()?;
+        let (reporter, lines) = Reporter::new(cancellation);
+        tokio::spawn(async move {
+            let outcome = self.run(&name, &request, &reporter).await;
+            drop(slot);
+            reporter.finish(outcome).await;
+        });
+        Some(lines)
+    }
+
+    async fn run(&self, name: &str, request: &[u8], reporter: &Reporter) -> Outcome {
+        let read = async {
+            match name {
+                "status" => self.status(parse(request)?, reporter).await,
+                "graph" => self.graph(parse(request)?).await,
+                "trace" => self.trace(parse(request)?, reporter).await,
+                "explain" => self.explain(parse(request)?, reporter).await,
+                "tail" => self.tail(parse(request)?, reporter).await,
+                "doctor" => self.doctor(parse(request)?, reporter).await,
+                "dead-letters" => self.list_dead_letters(parse(request)?, reporter).await,
+                _ => Err(format!("there is no operation {name:?}").into()),
+            }
+        };
+        // A read-only operation can be cancelled at any point. One that changes something decides
+        // for itself where it is safe to stop.
+        match name {
+            "purge" => self.purge(parse(request)?, reporter).await,
+            "acknowledge" => self.acknowledge(parse(request)?, reporter).await,
+            "redrive" => self.redrive(parse(request)?, reporter).await,
+            "replay" => self.replay(parse(request)?, reporter).await,
+            _ => reporter
+                .cancellation
+                .run_until_cancelled(read)
+                .await
+                .ok_or("the server is stopping, or has new tokens")?,
+        }
+    }
+}

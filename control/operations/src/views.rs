@@ -1,0 +1,59 @@
+//! The JSON that several operations share. Users depend on its field names.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use leat_channel::{FailedDelivery, Failure};
+use leat_event::Event;
+use leat_filter::Mismatch;
+use serde::Serialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+/// Fields with an event added. The event stays raw JSON, so that the bytes of its data are
+/// unchanged.
+#[derive(Serialize)]
+pub(crate) struct WithEvent {
+    #[serde(flatten)]
+    fields: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event: Option<Box<RawValue>>,
+}
+
+pub(crate) fn with_event(fields: Value, event: Option<&Event>) -> WithEvent {
+    let event =
+        event.and_then(|event| serde_json::from_slice(&leat_event::json::encode_line(event)).ok());
+    WithEvent { fields, event }
+}
+
+pub(crate) fn identity(event: &Event) -> Value {
+    json!({"id": event.id(), "source": event.text("source"), "type": event.text("type")})
+}
+
+pub(crate) fn failure(failure: &Failure, attempts: u32) -> Value {
+    let response = BASE64_STANDARD.decode(&failure.response).unwrap_or_default();
+    json!({
+        "attempts": attempts,
+        "destination": failure.destination,
+        "status": failure.status,
+        "error": failure.message,
+        "response": String::from_utf8_lossy(&response),
+    })
+}
+
+pub(crate) fn failed_delivery(failed: &FailedDelivery) -> Value {
+    merged(
+        failure(&failed.failure, failed.attempts),
+        json!({"deadLetteredAt": failed.dead_lettered_at}),
+    )
+}
+
+pub(crate) fn mismatch(Mismatch { clause, actual, error }: Mismatch) -> Value {
+    let actual: Map<_, _> = actual.into_iter().map(|(name, value)| (name, value.into())).collect();
+    json!({"clause": clause, "actual": actual, "error": error})
+}
+
+pub(crate) fn merged(mut fields: Value, more: Value) -> Value {
+    if let (Some(fields), Value::Object(more)) = (fields.as_object_mut(), more) {
+        fields.extend(more);
+    }
+    fields
+}

@@ -1,0 +1,26 @@
+//! What differs between the backends when they are planned. This is the only file of the control
+//! plane that lists them.
+
+mod backend_plan;
+mod kafka;
+mod local;
+
+use leat_resources::Backend;
+
+pub use self::backend_plan::BackendPlan;
+
+pub(crate) static ALL: &[&dyn BackendPlan] = &[&local::Memory, &local::Sled, &kafka::Kafka];
+
+/// # Panics
+/// If the backend is not listed above, which a test rules out.
+pub fn plan_for(backend: &Backend) -> &'static dyn BackendPlan {
+    *ALL.iter().find(|plan| plan.backend() == backend).expect("each backend should have a plan")
+}
+
+/// Returns what to put before a path on one of Knative's shared ingress hosts, to get the path of
+/// the same resource in Leat.
+pub(crate) fn ingress_prefix(host: &str) -> Option<&'static str> {
+    let hosts = ALL.iter().flat_map(|plan| plan.ingress_hosts());
+    let mut hosts = hosts.chain(&[("broker-ingress", "")]);
+    hosts.find(|(name, _)| *name == host).map(|(_, prefix)| *prefix)
+}

@@ -1,0 +1,39 @@
+//! The pure step from admitted resources to the data plane's configuration. The agent acts on its
+//! results, and `leat validate` only reports them.
+
+mod addresses;
+mod backends;
+mod channels;
+mod children;
+mod controls;
+mod entries;
+mod error;
+mod flows;
+mod lease;
+mod references;
+mod resolve;
+mod resolver;
+pub mod serving;
+mod subscription;
+mod webhook;
+
+pub use self::addresses::{Addresses, Override, path_of};
+pub use self::backends::{BackendPlan, plan_for};
+pub use self::channels::{broker_backend, channel_name, entry_of};
+pub use self::children::children_of;
+pub use self::controls::{controls, guard, tokens};
+pub use self::error::PlanError;
+pub use self::flows::{
+    DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
+};
+pub use self::lease::ping_lease;
+pub use self::references::{NOT_SELECTED, dangling_references, mismatches};
+pub use self::resolver::{Address, Resolved, Resolver};
+pub use self::subscription::{
+    JOINED, SubscriptionPlan, channel_of, is_closed, parent_of, policy, subscriber_id,
+    subscriber_identity, subscriber_spec,
+};
+pub use self::webhook::webhook_of;
+
+#[cfg(test)]
+mod tests;

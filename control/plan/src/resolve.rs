@@ -1,0 +1,183 @@
+//! Resolves a Destination to an address.
+
+use leat_resources::fields::{Destination, Reference};
+use leat_resources::kinds::core::ServiceSpec;
+use leat_resources::kinds::serving::RouteSpec;
+use leat_resources::kinds::{self, KNATIVE_SERVICE, LOG_SINK, ROUTE, SERVICE};
+use leat_resources::{Admitted, Key, Kind, Object, Role, did_you_mean};
+use url::{Position, Url};
+
+use crate::addresses::endpoint_of;
+use crate::backends::ingress_prefix;
+use crate::serving::{entrance_name, public_url, service_entrance};
+use crate::{Address, PlanError, Resolved, Resolver, entry_of};
+
+impl Resolver<'_> {
+    /// `from` is the resource that names the destination.
+    pub fn resolve(&self, destination: &Destination, from: &Object) -> Resolved {
+        let uri = destination.uri.as_deref().unwrap_or_default();
+        let url = match &destination.reference {
+            Some(reference) => {
+                let base = self.url_of(reference, destination.ca_certs.is_some(), from)?;
+                Url::parse(&base).and_then(|base| base.join(uri))
+            }
+            None => Url::parse(uri),
+        };
+        let url = url.map_err(|error| format!("{uri:?} makes no valid URL: {error}"))?;
+        // `Url` drops a port that is the default for its scheme. Parsing again with an unknown
+        // scheme, which has no default, recovers it.
+        let port = url.port().or_else(|| Url::parse(&format!("x{}", uri.trim())).ok()?.port());
+        let (url, port) = self.replace_service(&url, port).transpose()?.unwrap_or((url, port));
+        if let Some(name) = self.entrance_at(&url, port, from).transpose()? {
+            return Ok(Address::Served { name, url });
+        }
+        let Some(endpoint) = self.addresses.endpoint_at(&url).or_else(|| self.endpoint_named(&url))
+        else {
+            return Ok(Address::External { url, ca_certs: destination.ca_certs.clone() });
+        };
+        // A plain reference was checked above. Its endpoint need not exist yet, since the
+        // referenced resource's reconciler may still have to create it.
+        if destination.reference.is_none() || !uri.is_empty() {
+            self.find(&endpoint, from)?;
+        }
+        Ok(Address::Internal { url: self.addresses.url_of(&endpoint), endpoint })
+    }
+
+    fn url_of(
+        &self,
+        reference: &Reference,
+        secure: bool,
+        from: &Object,
+    ) -> Result<String, PlanError> {
+        let (namespace, name) = (reference.namespace_or(&from.metadata.namespace), &reference.name);
+        let key = reference.key(namespace);
+        if let Some(url) =
+            self.addresses.overridden(namespace, name).filter(|_| reference.kind == SERVICE.name)
+        {
+            return Ok(url.to_string());
+        }
+        match key {
+            Some(key) if key.kind == &SERVICE => Ok(format!(
+                "http{}://{name}.{namespace}.svc.cluster.local",
+                if secure { "s" } else { "" }
+            )),
+            Some(key) if key.kind == &KNATIVE_SERVICE || key.kind == &ROUTE => self
+                .find(&key, from)
+                .map(|_| format!("http://{name}.{namespace}.svc.cluster.local")),
+            Some(key) => {
+                let found = self.find(&key, from)?;
+                let entry = entry_of(&found).filter(|_| key.kind.has(Role::Addressable));
+                Ok(self
+                    .addresses
+                    .url_of(&entry.ok_or_else(|| format!("{key} has no address to send to"))?))
+            }
+            None => {
+                let same_name = kinds::ALL.iter().find(|kind| kind.name == reference.kind);
+                let hint = match same_name {
+                    Some(kind) => format!("its apiVersion is {:?}", kind.api_version()),
+                    None => did_you_mean(&reference.kind, kinds::ALL.iter().map(|kind| kind.name)),
+                };
+                Err(PlanError::Invalid(format!(
+                    "Leat has no kind {:?} of {:?}; {hint}",
+                    reference.kind,
+                    reference.api_version()
+                )))
+            }
+        }
+    }
+
+    /// Looks up a resource that `from` refers to. A resource that is draining toward removal is
+    /// visible only to others that are draining too.
+    fn find(&self, key: &Key, from: &Object) -> Result<Admitted, PlanError> {
+        let found = self.lookup.get(key).filter(|found| from.is_retiring() || !found.is_retiring());
+        found.ok_or_else(|| PlanError::MissingDestination(key.clone()))
+    }
+
+    /// Replaces a cluster-internal host name with the address that `--resolve` or an ExternalName
+    /// Service gives it. `port` is the port that the destination names explicitly, and the result
+    /// includes the explicit port of the new URL.
+    fn replace_service(
+        &self,
+        url: &Url,
+        port: Option<u16>,
+    ) -> Option<Result<(Url, Option<u16>), PlanError>> {
+        let (name, namespace) = cluster_name(url)?;
+        let (key, rest) = (Key::new(&SERVICE, namespace, name), &url[Position::BeforePath..]);
+        let service =
+            self.lookup.get(&key).map(|service| service.spec::<ServiceSpec>()).unwrap_or_default();
+        let usual = url
+            .port_or_known_default()
+            .filter(|default| port.is_none() && service.has_port(*default));
+        let wanted = port.or(usual).unwrap_or(service.usual_port());
+        let for_port = self.addresses.overridden_port(namespace, name, wanted);
+        if let Some(base) = for_port.or(self.addresses.overridden(namespace, name)) {
+            let is_another = service.ports().next().is_some()
+                && port.is_some_and(|port| port != service.usual_port());
+            if for_port.is_none() && is_another {
+                return Some(Err(PlanError::Invalid(format!(
+                    "--resolve gives an address only to port {} of {key}; add --resolve {name}.{namespace}:{wanted}=URL",
+                    service.usual_port()
+                ))));
+            }
+            let joined = format!("{}{rest}", base[..Position::AfterPath].trim_end_matches('/'));
+            let replaced = if rest == "/" { base.clone() } else { joined.parse().ok()? };
+            return Some(Ok((replaced, base.port())));
+        }
+        let host = service.external_name()?;
+        let mut replaced: Url = format!("{}://{host}{rest}", url.scheme()).parse().ok()?;
+        let port = port.or(Some(wanted).filter(|number| *number != 80 && usual.is_none()));
+        replaced.set_port(port).ok()?;
+        Some(Ok((replaced, port)))
+    }
+
+    /// The name of the `Entrance` that `url` leads to, by its cluster-internal or its public host
+    /// name.
+    fn entrance_at(
+        &self,
+        url: &Url,
+        port: Option<u16>,
+        from: &Object,
+    ) -> Option<Result<String, PlanError>> {
+        let mut labels = url.domain()?.split('.');
+        let (name, namespace) = labels.next().zip(labels.next())?;
+        let is_inside = cluster_name(url).is_some();
+        let tagged = name.match_indices('-').map(|(dash, _)| (&name[..dash], &name[dash + 1..]));
+        for (tag, route_name) in [("", name)].into_iter().chain(tagged) {
+            let find = |kind| self.find(&Key::new(kind, namespace, route_name), from).ok();
+            let Some(route) = find(&KNATIVE_SERVICE).or_else(|| find(&ROUTE)) else { continue };
+            let has_tag = tag.is_empty()
+                || route.spec::<RouteSpec>().traffic.iter().any(|target| target.tag == tag);
+            if has_tag
+                && (is_inside
+                    || public_url(&route, tag, *self)
+                        .is_some_and(|public| public.origin() == url.origin()))
+            {
+                return Some(Ok(entrance_name(&route.key(), tag)));
+            }
+        }
+        let service =
+            self.lookup.get(&Key::new(&SERVICE, namespace, name)).filter(|_| is_inside)?;
+        service_entrance(&service, port, self.lookup)
+    }
+
+    /// The endpoint that has this address in a Knative cluster.
+    fn endpoint_named(&self, url: &Url) -> Option<Key> {
+        let (name, namespace) = cluster_name(url)?;
+        if let Some(prefix) = ingress_prefix(name).filter(|_| namespace == "knative-eventing") {
+            return endpoint_of(&format!("{prefix}{}", url.path()));
+        }
+        let exists = |key: &Key| self.lookup.get(key).is_some();
+        match name.strip_suffix("-kn-channel") {
+            Some(channel) => {
+                Kind::backing_channels().map(|kind| Key::new(kind, namespace, channel)).find(exists)
+            }
+            None => Some(Key::new(&LOG_SINK, namespace, name)).filter(exists),
+        }
+    }
+}
+
+/// The name and namespace in `<name>.<namespace>.svc[.cluster.local]`.
+fn cluster_name(url: &Url) -> Option<(&str, &str)> {
+    let host = url.domain()?.trim_end_matches('.');
+    host.strip_suffix(".cluster.local").unwrap_or(host).strip_suffix(".svc")?.rsplit_once('.')
+}

@@ -1,0 +1,18 @@
+//! Turns Serving's resources into workloads and routes.
+
+mod hosts;
+mod ports;
+mod program;
+mod revisions;
+mod rollout;
+mod route_planner;
+mod targets;
+mod traffic;
+mod workload;
+
+pub use self::hosts::{entrance_name, public_url};
+pub use self::ports::{served_ports, service_entrance};
+pub use self::revisions::{Routing, collectable, new_revision, revisions_of, routing_of};
+pub use self::rollout::following_of;
+pub use self::traffic::RoutePlan;
+pub use self::workload::{HAS_BEEN_READY, Planner};

@@ -1,0 +1,127 @@
+//! Opening, reopening and destroying the channels behind resources.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_broker::{Channel, ChannelOptions};
+use leat_channel::{Log, LogError};
+use leat_plan::{PlanError, channel_name, entry_of, guard, path_of};
+use leat_resources::kinds::{BROKER, WEBHOOK_SOURCE};
+use leat_resources::settings::DEDUP_WINDOW;
+use leat_resources::{Admitted, Backend, Key, Object};
+
+use super::Runtime;
+use super::error::ApplyError;
+use crate::context::Context;
+
+impl Runtime {
+    /// Opens the channel of `owner`, unless it is open already. While opening fails, producers are
+    /// told why. A channel that is open stays open through an error, with its last good settings.
+    pub(super) async fn open_channel(
+        &self,
+        owner: &Admitted,
+        backend: Result<&'static Backend, PlanError>,
+        context: &Context,
+    ) -> Result<Arc<Channel>, ApplyError> {
+        let endpoint = owner.key();
+        let opened = async {
+            let backend = backend?;
+            let log = match self.channel(&endpoint) {
+                Some(open) if !backend.is_shared => return Ok(open),
+                _ => self.open_log(owner, backend, context).await?,
+            };
+            match self.channel(&endpoint) {
+                Some(open) => Ok(open),
+                None => Ok(self.start_channel(owner, log, backend).await?),
+            }
+        };
+        let opened: Result<_, ApplyError> = opened.await;
+        match (self.channel(&endpoint), &opened) {
+            (Some(open), _) => {
+                let guard = guard(owner, context);
+                if open.set_guard(guard.clone()).is_some() && guard.is_none() {
+                    self.warn_of_open_access(&endpoint);
+                }
+                open.admit_producers(admits_producers(owner));
+                open.set_dedup_window(dedup_window(owner)).await;
+            }
+            (None, Err(why)) if entry_of(owner).is_some() || owner.kind == &WEBHOOK_SOURCE => {
+                self.plane.add_broken(&path_of(&endpoint), why.to_string());
+            }
+            (None, _) => {}
+        }
+        opened
+    }
+
+    pub(super) fn warn_of_open_access(&self, endpoint: &Key) {
+        let listen = self.settings.addresses.listen;
+        if !listen.ip().is_loopback() {
+            tracing::warn!(
+                resource = %endpoint,
+                %listen,
+                "it takes events from anyone who can reach the listener; see leat.dev/token-secret and a webhook's signature"
+            );
+        }
+    }
+
+    /// Deletes a channel's events, even if it has not been opened since the server started.
+    pub(super) async fn destroy_channel(&self, endpoint: &Key) -> Result<(), LogError> {
+        let name = channel_name(endpoint);
+        self.disconnect(endpoint, "it is being removed").await;
+        self.providers.disk.stop_expecting(&name).await?;
+        let was_open = self.channel(endpoint).is_some();
+        self.plane.remove(&path_of(endpoint)).await?;
+        if was_open { Ok(()) } else { self.providers.disk.destroy(&name).await }
+    }
+
+    pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {
+        self.providers.disk.has_folder(&channel_name(endpoint)).await
+    }
+
+    /// Starts a channel, and adds its subscribers before the first event can enter. Otherwise the
+    /// events that wait for a new step of a flow would pass through before that step's Subscription
+    /// is reconciled.
+    async fn start_channel(
+        &self,
+        owner: &Admitted,
+        log: Arc<dyn Log>,
+        backend: &Backend,
+    ) -> Result<Arc<Channel>, LogError> {
+        let endpoint = &owner.key();
+        let options = ChannelOptions {
+            label: endpoint.to_string(),
+            is_broker: endpoint.kind == &BROKER,
+            volatile: backend.is_volatile,
+            admits_producers: admits_producers(owner),
+            dedup_window: dedup_window(owner),
+            guard: guard(owner, &self.cache),
+        };
+        if (options.admits_producers && options.guard.is_none())
+            || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none())
+        {
+            self.warn_of_open_access(endpoint);
+        }
+        let channel = Channel::start(log, options);
+        let mut editor = channel.editor().await;
+        if let Err(error) = self.add_initial_subscribers(endpoint, &channel, &mut editor).await {
+            channel.abandon().await;
+            return Err(error);
+        }
+        self.plane.expose(&path_of(endpoint), channel.clone());
+        // A subscriber that was deleted meanwhile may have found no open channel to unsubscribe
+        // from.
+        for spec in self.undeclared_subscribers(endpoint, &channel) {
+            editor.delete(&spec).await?;
+        }
+        drop(editor);
+        Ok(channel)
+    }
+}
+
+fn admits_producers(owner: &Object) -> bool {
+    entry_of(owner).is_some() && !owner.is_retiring()
+}
+
+fn dedup_window(owner: &Admitted) -> Option<Duration> {
+    owner.setting(&DEDUP_WINDOW).filter(|window| !window.is_zero())
+}

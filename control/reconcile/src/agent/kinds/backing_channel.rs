@@ -1,0 +1,36 @@
+//! The channels and sinks of one particular backend. Such a sink is a channel that nothing
+//! subscribes to.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_channel::LogError;
+use leat_resources::{Admitted, Backend, Object, Role, Status};
+
+use crate::agent::Runtime;
+use crate::conditions::report_own_dead_letter_sink;
+use crate::context::Context;
+use crate::reconciler::Agent;
+
+pub(crate) struct BackingChannel {
+    pub backend: &'static Backend,
+    pub runtime: Arc<Runtime>,
+}
+
+#[async_trait]
+impl Agent for BackingChannel {
+    type Report = Status;
+
+    async fn apply(&self, object: &Admitted, context: &Context) -> Status {
+        let (mut status, _) = self.runtime.open_endpoint(object, Ok(self.backend), context).await;
+        if object.kind.has(Role::Channel) {
+            report_own_dead_letter_sink(&mut status, object, context);
+        }
+        status
+    }
+
+    async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {
+        self.runtime.delete_departed(&deleted.key()).await;
+        self.runtime.destroy_channel(&deleted.key()).await
+    }
+}

@@ -1,0 +1,27 @@
+//! The agent of each kind that has something in the data plane.
+
+mod api_server_source;
+mod backing_channel;
+mod broker;
+mod deployment;
+mod flow;
+mod kafka_source;
+mod log_sink;
+mod ping_source;
+mod revision;
+mod route;
+mod subscriber;
+mod webhook_source;
+
+pub(crate) use self::api_server_source::ApiServerSource;
+pub(crate) use self::backing_channel::BackingChannel;
+pub(crate) use self::broker::Broker;
+pub(crate) use self::deployment::Deployment;
+pub(crate) use self::flow::Flow;
+pub(crate) use self::kafka_source::KafkaSource;
+pub(crate) use self::log_sink::LogSink;
+pub(crate) use self::ping_source::PingSource;
+pub(crate) use self::revision::Revision;
+pub(crate) use self::route::Route;
+pub(crate) use self::subscriber::Subscriber;
+pub(crate) use self::webhook_source::WebhookSource;

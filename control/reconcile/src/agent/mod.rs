@@ -1,0 +1,15 @@
+//! The agent applies each resource's plan to this replica's data plane, and reports what it sees.
+
+mod backlogs;
+mod channels;
+mod error;
+pub(crate) mod kinds;
+mod logs;
+mod pods;
+mod reporting;
+mod routing;
+mod runtime;
+mod sources;
+
+pub use self::runtime::{Runtime, Settings};
+pub(crate) use self::sources::Sources;

@@ -1,0 +1,79 @@
+//! Shows a workload's instances as Pods, so that kubectl can list them and read their output.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use leat_resources::kinds::POD;
+use leat_resources::{ConditionState, Key, Object};
+use leat_serving::{InstanceReport, Phase, Report, Workload};
+use serde_json::{Value, json};
+
+use crate::context::Context;
+
+/// Returns the workload's report, and has its resource reconciled when that changes.
+pub(super) fn observe(workload: Option<&Arc<Workload>>, context: &Context) -> Report {
+    let Some(workload) = workload else { return Report::default() };
+    let (report, workload) = (workload.report(), Arc::downgrade(workload));
+    context.recheck_when(move || {
+        workload.upgrade().is_some_and(|workload| workload.has_report_changed())
+    });
+    report
+}
+
+/// Returns a Pod for each instance. `spec` is the pod spec as it was written.
+pub(super) fn of(
+    owner: &Object,
+    labels: BTreeMap<String, String>,
+    spec: Option<&Value>,
+    report: &Report,
+) -> Vec<Object> {
+    let container = spec.map_or(&Value::Null, |spec| &spec["containers"][0]);
+    let (name, image) = (
+        container["name"].as_str().unwrap_or("container"),
+        container["image"].as_str().unwrap_or_default(),
+    );
+    let pod = |instance: &InstanceReport| {
+        let mut pod = Object::new(&Key::new(&POD, &owner.metadata.namespace, &instance.name));
+        pod.metadata.owner_references.push(owner.as_owner());
+        pod.metadata.labels.clone_from(&labels);
+        pod.content.insert("spec".into(), json!({"containers": [{"name": name, "image": image}]}));
+        let (reason, state) = match instance.phase {
+            Phase::Starting | Phase::Ready => ("", json!({"running": {}})),
+            Phase::Terminating => ("Terminating", json!({"running": {}})),
+            Phase::BackingOff => {
+                ("CrashLoopBackOff", json!({"waiting": {"reason": "CrashLoopBackOff"}}))
+            }
+        };
+        let is_ready = instance.phase == Phase::Ready;
+        pod.status.mark(
+            "ContainersReady",
+            if is_ready { ConditionState::TRUE } else { ConditionState::failed(reason, "") },
+        );
+        pod.status.set("phase", "Running");
+        let status = json!({
+            "name": name,
+            "image": image,
+            "ready": is_ready,
+            "restartCount": instance.restarts,
+            "state": state,
+        });
+        pod.status.set("containerStatuses", json!([status]));
+        pod
+    };
+    report.instances.iter().map(pod).collect()
+}
+
+pub(super) fn ready_count(report: &Report) -> usize {
+    report.instances.iter().filter(|instance| instance.phase == Phase::Ready).count()
+}
+
+/// Returns a condition that is false while `--max-instances` keeps instances from starting.
+pub(super) fn within_limit(report: &Report) -> ConditionState {
+    if !report.is_capped {
+        return ConditionState::TRUE;
+    }
+    ConditionState::failed(
+        "InstanceLimit",
+        "the server runs as many instances as it may; raise --max-instances",
+    )
+}

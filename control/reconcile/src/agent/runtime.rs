@@ -1,0 +1,113 @@
+//! The agent's handle on the data plane.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use http::HeaderValue;
+use leat_broker::{Channel, DataPlane};
+use leat_channel::{ChannelSpec, Log, Providers, StorageSettings};
+use leat_cluster::{Cache, Cluster, LocalState};
+use leat_dispatcher::{
+    Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved,
+};
+use leat_plan::serving::Planner;
+use leat_plan::{Address, Addresses, Resolved, Resolver, path_of};
+use leat_resources::{Backend, Key};
+use leat_serving::Serving;
+use leat_sources::Outbox;
+use parking_lot::Mutex;
+
+/// What the server's flags say.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    pub addresses: Addresses,
+    /// The `source` of an ApiServerSource's events.
+    pub api_url: String,
+    /// The name under which replicas share their PingSources.
+    pub installation: Option<String>,
+    pub default_backend: &'static Backend,
+    pub storage: StorageSettings,
+}
+
+pub struct Runtime {
+    pub cache: Cache,
+    pub plane: DataPlane,
+    pub serving: Serving,
+    pub providers: Arc<Providers>,
+    pub settings: Settings,
+    pub(super) local: Arc<dyn LocalState>,
+    pub(super) shared_logs: Mutex<HashMap<Key, SharedLog>>,
+    pub(super) outboxes: Mutex<HashMap<Key, Arc<Outbox>>>,
+    http: HttpClient,
+}
+
+/// A log on a shared backend. It is kept while its server is unavailable, so that it goes on trying
+/// to connect.
+#[derive(Clone)]
+pub(super) struct SharedLog {
+    pub backend: &'static Backend,
+    pub spec: ChannelSpec,
+    pub log: Arc<dyn Log>,
+}
+
+impl Runtime {
+    pub fn new(
+        cluster: &Cluster,
+        plane: DataPlane,
+        serving: Serving,
+        settings: Settings,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cache: cluster.cache.clone(),
+            plane,
+            serving,
+            providers: Arc::new(Providers::new(&settings.storage)),
+            local: cluster.local.clone(),
+            shared_logs: Mutex::default(),
+            outboxes: Mutex::default(),
+            http: HttpClient::new(settings.storage.max_event_bytes),
+            settings,
+        })
+    }
+
+    pub fn channel(&self, endpoint: &Key) -> Option<Arc<Channel>> {
+        self.plane.channel(&path_of(endpoint))
+    }
+
+    pub fn resolver(&self) -> Resolver<'_> {
+        Resolver { lookup: &self.cache, addresses: &self.settings.addresses }
+    }
+
+    /// Plans what runs for a Revision or a Deployment.
+    pub(super) fn plan<T>(&self, resolver: Resolver<'_>, plan: impl FnOnce(Planner<'_>) -> T) -> T {
+        plan(Planner { resolver, inside_path: &|name| self.serving.inside_path(name) })
+    }
+
+    /// Returns the outbox of a PingSource or an ApiServerSource.
+    pub fn outbox(&self, source: &Key) -> Option<Arc<Outbox>> {
+        self.outboxes.lock().get(source).cloned()
+    }
+
+    /// Returns a route with the default settings, for the caller to adjust.
+    pub(super) fn route(&self, subscriber: &Resolved, namespace: &str) -> Route {
+        Route {
+            subscriber: self.target(subscriber),
+            reply: None,
+            dead_letter_sink: None,
+            policy: Policy::default(),
+            concurrency: DEFAULT_CONCURRENCY,
+            order: Order::Unordered,
+            controls: Controls::default(),
+            namespace: namespace.parse().unwrap_or(HeaderValue::from_static("")),
+        }
+    }
+
+    pub(super) fn target(&self, resolved: &Resolved) -> Arc<dyn Target> {
+        match resolved {
+            Ok(Address::Internal { endpoint, url }) => self.plane.target(&path_of(endpoint), url),
+            Ok(Address::External { url, ca_certs }) => self.http.target(url, ca_certs.as_deref()),
+            Ok(Address::Served { name, url }) => self.serving.target(name, url),
+            Err(why) => Arc::new(Unresolved(why.to_string())),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! What the agents of all sources share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use leat_broker::Channel;
+use leat_channel::{LeaseSpec, LogError};
+use leat_dispatcher::{Order, Route};
+use leat_filter::Filter;
+use leat_plan::{PlanError, Resolved};
+use leat_resources::kinds::API_SERVER_SOURCE;
+use leat_resources::kinds::sources::SourceSpec;
+use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Status};
+use leat_sources::ping::{Parser, Ping, Pinger};
+use leat_sources::{Outbox, SINK};
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::Runtime;
+use super::error::ApplyError;
+use crate::conditions::sink_status;
+use crate::context::Context;
+
+const REACHABLE: &str = "SinkReachable";
+const STORING: &str = "OutboxAccepting";
+const COMPLETE: &str = "NoEventLost";
+
+/// The running sources of one kind. They outlive a panic of its reconciler.
+pub(crate) struct Sources {
+    pub runtime: Arc<Runtime>,
+    running: Mutex<HashMap<Key, Running>>,
+}
+
+/// The running parts of a source that has a spool. They are kept when the source is edited.
+struct Running {
+    channel: Arc<Channel>,
+    outbox: Arc<Outbox>,
+    pinger: Option<Pinger>,
+    _filling: AbortOnDropHandle<()>,
+}
+
+impl Sources {
+    pub fn new(runtime: Arc<Runtime>) -> Self {
+        Self { runtime, running: Mutex::default() }
+    }
+
+    /// Opens the source's outbox and subscribes its sink. The outbox is open even while the sink is
+    /// missing, so that events wait there.
+    pub async fn connect(
+        &self,
+        object: &Admitted,
+        spec: &SourceSpec,
+        context: &Context,
+    ) -> (Status, Option<Arc<Channel>>) {
+        let (runtime, key) = (&self.runtime, object.key());
+        let sink = context.resolver().resolve(&spec.sink, object);
+        // An outbox is never on a shared backend. One that is on disk stays there.
+        let default = runtime.settings.default_backend;
+        let is_volatile = default.is_volatile && !runtime.has_folder(&key).await;
+        let backend = if is_volatile { default } else { Backend::usual() };
+        let connected = async {
+            let outbox = runtime.open_channel(object, Ok(backend), context).await?;
+            // An ApiServerSource is strictly ordered, since a change must not overtake an earlier
+            // one that is being retried.
+            let order = if key.kind == &API_SERVER_SOURCE { Order::Strict } else { Order::Key };
+            let route = Route { concurrency: 1, order, ..runtime.route(&sink, &key.namespace) };
+            outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await?;
+            Ok::<_, ApplyError>(outbox)
+        };
+        let outbox = connected.await;
+        let mut status = delivery_status(object, &sink, runtime, context);
+        status.mark("Deployed", context.condition_or_retry(&outbox, "DeploymentUnavailable"));
+        (status, outbox.ok())
+    }
+
+    /// Works like `connect`, for a source whose events come through its spool.
+    pub async fn connect_spool(
+        &self,
+        object: &Admitted,
+        spec: &SourceSpec,
+        context: &Context,
+    ) -> Status {
+        let ((mut status, channel), key) =
+            (self.connect(object, spec, context).await, object.key());
+        let mut running = self.running.lock();
+        let is_new = |channel: &Arc<Channel>| {
+            running.get(&key).is_none_or(|source| !Arc::ptr_eq(&source.channel, channel))
+        };
+        if let Some(channel) = channel.filter(is_new) {
+            let outbox =
+                Arc::new(Outbox::new(channel.clone(), self.runtime.local.spool(object.object())));
+            let to_fill = outbox.clone();
+            let _filling =
+                AbortOnDropHandle::new(tokio::spawn(async move { to_fill.fill().await }));
+            self.runtime.outboxes.lock().insert(key.clone(), outbox.clone());
+            running.insert(key.clone(), Running { channel, outbox, pinger: None, _filling });
+        }
+        let outbox = running.get(&key).map(|source| Arc::downgrade(&source.outbox));
+        drop(running);
+        let conditions = move || outbox.as_ref()?.upgrade().as_deref().map(outbox_conditions);
+        for (name, state) in context.observe(conditions).into_iter().flatten() {
+            status.inform(name, state);
+        }
+        status
+    }
+
+    /// Starts or updates a PingSource whose outbox is open, and returns whether replicas share it.
+    /// While `lease` is an error, the source keeps its current one.
+    pub fn keep_pinging(
+        &self,
+        source: &Key,
+        parse: Parser,
+        ping: Ping,
+        lease: Result<Option<LeaseSpec>, PlanError>,
+    ) -> bool {
+        let mut running = self.running.lock();
+        let Some(Running { outbox, pinger, .. }) = running.get_mut(source) else { return false };
+        let lease = lease.unwrap_or_else(|_| pinger.as_ref().and_then(Pinger::lease));
+        let is_shared = lease.is_some();
+        match pinger {
+            Some(pinger) => pinger.edit(ping, lease),
+            None => {
+                let providers = self.runtime.providers.clone();
+                *pinger = Some(Pinger::start(outbox.clone(), parse, ping, (lease, providers)));
+            }
+        }
+        is_shared
+    }
+
+    pub async fn remove(&self, deleted: &Object) -> Result<(), LogError> {
+        self.running.lock().remove(&deleted.key());
+        self.runtime.outboxes.lock().remove(&deleted.key());
+        self.runtime.destroy_channel(&deleted.key()).await
+    }
+}
+
+/// The conditions about the outbox. Their messages hold no counts or times, because an
+/// ApiServerSource may watch itself, and each change of its status would then make another event.
+fn outbox_conditions(outbox: &Outbox) -> [(&'static str, ConditionState); 2] {
+    let waiting = outbox.blocked_reason().map(|why| {
+        ConditionState::failed(
+            "EventsWaiting",
+            format!("new events wait: {why}; see `leat doctor`"),
+        )
+    });
+    let lost = outbox
+        .state()
+        .loss
+        .map(|_| ConditionState::failed("EventsLost", "it has lost events; see `leat doctor`"));
+    [
+        (STORING, waiting.unwrap_or(ConditionState::TRUE)),
+        (COMPLETE, lost.unwrap_or(ConditionState::TRUE)),
+    ]
+}
+
+/// Like `sink_status`, with the sink's reachability added, for a source whose events Leat delivers.
+pub(super) fn delivery_status(
+    source: &Object,
+    sink: &Resolved,
+    runtime: &Arc<Runtime>,
+    context: &Context,
+) -> Status {
+    let mut status = sink_status(sink);
+    status
+        .inform(REACHABLE, runtime.observe_reachability(Some(source.key()), SINK.into(), context));
+    status
+}

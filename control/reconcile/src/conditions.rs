@@ -1,0 +1,75 @@
+//! The parts of a status that several kinds have.
+
+use leat_plan::{Resolved, entry_of};
+use leat_resources::kinds::messaging::BackingSpec;
+use leat_resources::{Admitted, ConditionState, Object, Status, Truth};
+use serde_json::json;
+
+use crate::context::Context;
+
+pub(crate) const SINK_PROVIDED: &str = "SinkProvided";
+pub(crate) const TARGETS_HEALTHY: &str = "TargetsHealthy";
+pub(crate) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
+const ADDRESSABLE: &str = "Addressable";
+const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
+
+/// The initial status of any addressable resource. `open` says whether it takes events.
+pub(crate) fn addressable(object: &Object, open: &ConditionState, context: &Context) -> Status {
+    let mut status = Status::default();
+    if let Some(entry) = entry_of(object) {
+        let url = context.addresses.url_of(&entry);
+        let address = json!({"name": url.split(':').next(), "url": url});
+        status.set("addresses", json!([address]));
+        status.set("address", address);
+    }
+    status.mark(ADDRESSABLE, open.clone());
+    status.mark("EventPoliciesReady", without_oidc());
+    status
+}
+
+pub(crate) fn without_oidc() -> ConditionState {
+    ConditionState::new(Truth::True, "OIDCDisabled", "")
+}
+
+/// Reports the dead-letter sink in a Broker's or a channel's own `delivery`.
+pub(crate) fn report_own_dead_letter_sink(
+    status: &mut Status,
+    object: &Admitted,
+    context: &Context,
+) {
+    let sink = object.spec::<BackingSpec>().delivery.and_then(|delivery| delivery.dead_letter_sink);
+    report_dead_letter_sink(
+        status,
+        sink.map(|sink| context.resolver().resolve(&sink, object)).as_ref(),
+    );
+}
+
+pub(crate) fn report_dead_letter_sink(status: &mut Status, sink: Option<&Resolved>) {
+    let Some(sink) = sink else {
+        let state = ConditionState::new(
+            Truth::True,
+            "DeadLetterSinkNotConfigured",
+            "dead letters go to the built-in queue",
+        );
+        return status.mark(DEAD_LETTER_SINK_RESOLVED, state);
+    };
+    status.mark(
+        DEAD_LETTER_SINK_RESOLVED,
+        ConditionState::of(sink, "Unable to get the dead letter sink's URI"),
+    );
+    if let Ok(address) = sink {
+        status.set("deadLetterSinkUri", address.shown());
+    }
+}
+
+/// The part of the status that every source has, which is about its sink.
+pub(crate) fn sink_status(sink: &Resolved) -> Status {
+    let mut status = Status::default();
+    status.mark(SINK_PROVIDED, ConditionState::of(sink, "NotFound"));
+    status.mark("OIDCIdentityCreated", without_oidc());
+
+    if let Ok(address) = sink {
+        status.set("sinkUri", address.shown());
+    }
+    status
+}

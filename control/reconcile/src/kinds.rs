@@ -1,0 +1,56 @@
+//! Gives each kind its agent and its controller.
+
+use std::sync::Arc;
+
+use leat_resources::kinds::{
+    API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, EVENT_TYPE,
+    KAFKA_SOURCE, KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, REVISION, ROUTE, SINK_BINDING,
+    WEBHOOK_SOURCE,
+};
+use leat_resources::{Kind, Role};
+
+use crate::agent::{Runtime, Sources, kinds as agent};
+use crate::controller::kinds as controller;
+use crate::reconciler::{AsReported, NoAgent, Reconciler, reconciler};
+
+/// Every reconciler, in the stages in which they start.
+pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
+    let runtime = || runtime.clone();
+    let sources = || Sources::new(runtime());
+    let flow = |kind| reconciler(kind, agent::Flow(runtime()), controller::Flow);
+    let subscriber = |kind| reconciler(kind, agent::Subscriber(runtime()), AsReported);
+    let on_backend = |kind: &'static Kind| {
+        let agent = agent::BackingChannel { backend: kind.backend?, runtime: runtime() };
+        Some(reconciler(kind, agent, AsReported))
+    };
+    let mut endpoints = vec![
+        reconciler(&BROKER, agent::Broker(runtime()), AsReported),
+        reconciler(&LOG_SINK, agent::LogSink(runtime()), AsReported),
+    ];
+    endpoints.extend(Kind::with(Role::Endpoint).filter_map(on_backend));
+    vec![
+        // Flows start first, so that no event moves along a flow as it was before an edit.
+        Kind::with(Role::Flow).map(flow).collect(),
+        endpoints,
+        vec![
+            reconciler(&CHANNEL, NoAgent, controller::Channel),
+            reconciler(&REVISION, agent::Revision(runtime()), controller::Workload),
+            reconciler(&DEPLOYMENT, agent::Deployment(runtime()), controller::Workload),
+        ],
+        vec![
+            reconciler(&KNATIVE_SERVICE, NoAgent, controller::Service),
+            reconciler(&CONFIGURATION, NoAgent, controller::Configuration),
+            reconciler(&ROUTE, agent::Route(runtime()), AsReported),
+        ],
+        Kind::with(Role::Subscriber).map(subscriber).collect(),
+        vec![reconciler(&EVENT_TYPE, NoAgent, controller::EventType)],
+        vec![
+            reconciler(&PING_SOURCE, agent::PingSource(sources()), AsReported),
+            reconciler(&API_SERVER_SOURCE, agent::ApiServerSource(sources()), AsReported),
+            reconciler(&WEBHOOK_SOURCE, agent::WebhookSource(sources()), AsReported),
+            reconciler(&KAFKA_SOURCE, agent::KafkaSource(runtime()), AsReported),
+            reconciler(&SINK_BINDING, NoAgent, controller::SinkBinding),
+            reconciler(&CONTAINER_SOURCE, NoAgent, controller::ContainerSource),
+        ],
+    ]
+}

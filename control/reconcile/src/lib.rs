@@ -1,0 +1,29 @@
+//! Brings the data plane into line with the resources, and the resources' status into line with the
+//! data plane.
+//!
+//! ```text
+//!           ┌─▶ agent ──(plan)──▶ data plane
+//! cache ────┤     │ report
+//!   ▲       └─▶ controller ──▶ writer ─┐
+//!   └──────────────── store ◀──────────┘
+//! ```
+//!
+//! The agent runs on every replica, and writes no resource. The controller runs only on the replica
+//! that holds the lease, and does not touch the data plane.
+
+mod agent;
+mod conditions;
+mod context;
+mod controller;
+mod kinds;
+mod queue;
+mod reconciler;
+mod reconcilers;
+mod reports;
+mod worker;
+
+pub use self::agent::{Runtime, Settings};
+pub use self::reconcilers::Reconcilers;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,5 @@
+mod contract;
+mod minimal_store;
+mod panics;
+mod replicas;
+mod rig;

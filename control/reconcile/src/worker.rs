@@ -1,0 +1,183 @@
+//! Runs one kind's reconciler: watches, queues, and survives its panics.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use leat_cluster::{Cache, Change, Extent, LocalState, Write};
+use leat_plan::Addresses;
+use leat_platform::Backoff;
+use leat_resources::kinds::{CONFIGURATION, ROUTE};
+use leat_resources::{Key, Lookup};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, MissedTickBehavior};
+
+use crate::context::{Context, Dependencies};
+use crate::controller::{Leadership, status};
+use crate::queue::Queue;
+use crate::reconciler::Reconciler;
+
+/// Reconciliations mostly wait for the store to sync, and the more wait together, the fewer syncs
+/// are needed.
+const CONCURRENT_RECONCILES: usize = 512;
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_DOWNTIME: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub(crate) struct Worker {
+    pub reconciler: Arc<dyn Reconciler>,
+    pub cache: Cache,
+    pub local: Arc<dyn LocalState>,
+    pub leadership: Leadership,
+    pub addresses: Arc<Addresses>,
+    /// The change in the cache up to which nothing is left to do.
+    pub caught_up: watch::Sender<Option<u64>>,
+}
+
+impl Worker {
+    pub async fn supervise(self) {
+        let kind = self.reconciler.kind();
+        let mut backoff = Backoff::new(Duration::from_millis(500), LONGEST_DOWNTIME);
+        loop {
+            let (started, mut task) = (Instant::now(), JoinSet::new());
+            task.spawn(self.clone().run());
+            task.join_next().await;
+            tracing::error!(
+                kind = kind.name,
+                "the reconciler panicked and will restart; traffic goes on"
+            );
+            self.caught_up.send_replace(Some(u64::MAX));
+            if let Some(writer) = self.leadership.writer() {
+                let all = self.cache.list(kind, None);
+                join_all(all.iter().map(|object| status::publish_down(object, writer))).await;
+            }
+            if started.elapsed() > LONGEST_DOWNTIME {
+                backoff.reset();
+            }
+            backoff.wait().await;
+        }
+    }
+
+    /// Returns only after a panic, once the work that was queued beside it is done.
+    async fn run(self) {
+        let dependencies = Arc::<Mutex<Dependencies>>::default();
+        let (mut queue, mut running, mut panicked) = (Queue::default(), JoinSet::new(), false);
+        let (mut signal, mut is_leader) =
+            (self.reconciler.signal(), self.leadership.is_leader.clone());
+        is_leader.mark_unchanged();
+        let mut sequence = self.enqueue_all(&mut queue);
+        let mut poll = tokio::time::interval_at(Instant::now() + POLL_INTERVAL, POLL_INTERVAL);
+        poll.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            while running.len() < CONCURRENT_RECONCILES
+                && let Some(key) = queue.start()
+            {
+                let (cache, addresses) = (self.cache.clone(), self.addresses.clone());
+                let context = Context::new(key.clone(), cache, addresses, dependencies.clone());
+                running.spawn(self.clone().work_on(key, context));
+            }
+            if running.is_empty() {
+                if panicked {
+                    return;
+                }
+                self.caught_up.send_replace(Some(sequence));
+            }
+            tokio::select! {
+                Some(ended) = running.join_next() => match ended {
+                    Ok((key, retry)) => queue.finish(key, retry),
+                    Err(_) => panicked = true,
+                },
+                changes = self.cache.changes_after(sequence), if !panicked => match changes {
+                    Ok(changes) => {
+                        sequence += changes.len() as u64;
+                        let dependencies = dependencies.lock();
+                        for change in changes {
+                            self.enqueue_affected(change, &dependencies, &mut queue);
+                        }
+                    }
+                    Err(_) => sequence = self.enqueue_all(&mut queue),
+                },
+                // A new leader has yet to write the status of everything.
+                Ok(()) = is_leader.changed(), if !panicked => sequence = self.enqueue_all(&mut queue),
+                Some(()) = async { signal.as_mut()?.changed().await.ok() }, if !panicked => {
+                    dependencies.lock().stale().for_each(|key| queue.add(key));
+                }
+                _ = poll.tick(), if !panicked => {
+                    queue.add_due_retries();
+                    dependencies.lock().stale().for_each(|key| queue.add(key));
+                }
+            }
+        }
+    }
+
+    fn enqueue_affected(&self, change: Change, dependencies: &Dependencies, queue: &mut Queue) {
+        let Change { key, extent } = change;
+        // Other resources read only the readiness from a status, except that a Configuration and a
+        // Route also name Revisions there.
+        if extent >= Extent::Readiness || [&CONFIGURATION, &ROUTE].contains(&key.kind) {
+            dependencies.readers_of(&key).for_each(|reader| queue.add(reader.clone()));
+        }
+        if key.kind == self.reconciler.kind() && extent == Extent::Declaration {
+            queue.add(Arc::new(key));
+        }
+    }
+
+    /// Returns the number of the change to watch from.
+    fn enqueue_all(&self, queue: &mut Queue) -> u64 {
+        let (kind, sequence) = (self.reconciler.kind(), self.cache.sequence());
+        let deleted = self.cache.deleted(kind, None).into_iter().map(|object| object.key());
+        let refused = self.cache.refusals().into_iter().map(|refusal| refusal.object.key());
+        let admitted = self.cache.list(kind, None).into_iter().map(|object| object.key());
+        let all = deleted.chain(refused).chain(admitted);
+        all.filter(|key| key.kind == kind).for_each(|key| queue.add(Arc::new(key)));
+        sequence
+    }
+
+    /// Reconciles one resource. Returns its key, and whether it needs a retry.
+    async fn work_on(self, key: Arc<Key>, context: Context) -> (Arc<Key>, bool) {
+        let result = self.reconcile(&key, &context).await;
+        if let Err(error) = &result {
+            tracing::warn!(resource = %key, error = error.to_string(), "cannot reconcile");
+        }
+        (key, result.is_err() || context.wants_retry())
+    }
+
+    async fn reconcile(
+        &self,
+        key: &Key,
+        context: &Context,
+    ) -> Result<(), Box<dyn Error + Send + Sync>> {
+        // The resource is read before the deleted ones. If it replaces an older one of the same
+        // name, the older one is then sure to be listed.
+        let (mut object, writer) = (self.cache.get(key), self.leadership.writer());
+        for deleted in self.cache.deleted(key.kind, Some(key)) {
+            object.take_if(|object| object.metadata.uid == deleted.metadata.uid);
+            self.reconciler.clean_up(&deleted, context).await?;
+            if let Some(writer) = writer {
+                writer.write(vec![Write::RemoveFinalizer(deleted.clone())]).await?;
+            }
+            self.local.forget(&deleted).await?;
+        }
+        let status = match &object {
+            Some(object) => self.reconciler.reconcile(object, context, writer).await,
+            None => {
+                context.forget_reads();
+                None
+            }
+        };
+        match (writer, self.cache.refusal(key), object.zip(status)) {
+            (Some(writer), Some(refusal), last_good) => {
+                status::publish_refusal(&refusal, last_good.map(|(_, status)| status), writer)
+                    .await?
+            }
+            (Some(writer), None, Some((object, status))) => {
+                status::publish(&object, status, writer).await?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,78 @@
+//! Checks a resource's annotations against the declared settings.
+
+use crate::report::nearest;
+use crate::settings::{DELIVERY_ORDER, ORDER, SETTINGS};
+use crate::{AnySetting, Backend, FieldPath, Kind, Object, Report};
+
+const PREFIX: &str = "leat.dev/";
+
+/// Returns every setting, including those of the backends.
+pub fn all_settings() -> impl Iterator<Item = &'static dyn AnySetting> {
+    SETTINGS.iter().chain(Backend::all().flat_map(|backend| backend.settings)).copied()
+}
+
+impl Kind {
+    pub fn takes(&self, setting: &dyn AnySetting) -> bool {
+        let (roles, names) = setting.scope();
+        // Kubernetes has a Service too, which takes none.
+        roles.iter().any(|role| self.has(*role))
+            || (names.contains(&self.name) && !self.group.is_empty())
+    }
+
+    pub fn settings(&self) -> impl Iterator<Item = &'static dyn AnySetting> {
+        all_settings().filter(|setting| self.takes(*setting))
+    }
+}
+
+impl Object {
+    /// Returns the resource's annotations, without the `leat.dev/` settings that do not apply to
+    /// `kind`.
+    pub fn annotations_for(&self, kind: &Kind) -> impl Iterator<Item = (String, String)> {
+        let applies = |name: &str| {
+            !name.starts_with(PREFIX) || kind.settings().any(|setting| setting.name() == name)
+        };
+        self.metadata.annotations.clone().into_iter().filter(move |(name, _)| applies(name))
+    }
+
+    /// Returns the settings that this resource passes on to its parts of that kind.
+    pub fn settings_for(&self, kind: &Kind) -> impl Iterator<Item = (String, String)> {
+        let shared = kind.settings().filter(|setting| self.kind.takes(*setting));
+        let names = shared.map(AnySetting::name);
+        names.filter_map(|name| Some((name.to_owned(), self.annotation(name)?.to_owned())))
+    }
+}
+
+pub(super) fn check(object: &Object, report: &mut Report) {
+    let kind = object.kind;
+    for (name, value) in &object.metadata.annotations {
+        let known = all_settings().find(|setting| setting.name() == name);
+        let message = match (known, name.strip_prefix(PREFIX)) {
+            (Some(setting), _) if kind.takes(setting) => {
+                setting.check(value).err().map(String::from)
+            }
+            (_, None) => None,
+            (Some(_), Some(_)) => Some(format!("does not apply to a {}; remove it", kind.name)),
+            (None, Some(word)) => Some(format!("unknown setting; {}", hint(word, kind))),
+        };
+        if let Some(message) = message {
+            report.error(FieldPath::annotation(name), message);
+        }
+    }
+    if kind.takes(&DELIVERY_ORDER)
+        && object.annotation(DELIVERY_ORDER.name).is_some()
+        && object.setting_if_valid(&ORDER).is_some()
+    {
+        let message = format!("is ignored, since {ORDER} is given");
+        report.warn(FieldPath::annotation(DELIVERY_ORDER.name), message);
+    }
+}
+
+fn hint(word: &str, kind: &Kind) -> String {
+    let words = all_settings().filter_map(|setting| setting.name().strip_prefix(PREFIX));
+    let names = kind.settings().map(AnySetting::name).filter(|name| name.starts_with(PREFIX));
+    match (nearest(word, words), Vec::from_iter(names)) {
+        (Some(meant), _) => format!("did you mean \"{PREFIX}{meant}\"?"),
+        (None, names) if names.is_empty() => format!("a {} has none", kind.name),
+        (None, names) => format!("expected one of: {}", names.join(", ")),
+    }
+}

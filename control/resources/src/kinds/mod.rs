@@ -1,0 +1,60 @@
+//! The declarations of the kinds: a file for each API group, and a folder for each backend that has
+//! kinds of its own.
+
+pub mod core;
+pub mod eventing;
+pub mod flows;
+pub mod kafka;
+pub mod leat;
+pub mod messaging;
+pub mod serving;
+pub mod sources;
+pub mod webhook;
+pub mod workloads;
+
+pub use self::core::{CONFIG_MAP, EVENT, NAMESPACE, SECRET, SERVICE};
+pub use eventing::{BROKER, EVENT_TYPE, TRIGGER};
+pub use flows::{PARALLEL, SEQUENCE};
+pub use kafka::{KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
+pub use leat::{LOG_SINK, SLED, SLED_CHANNEL};
+pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, MEMORY, SUBSCRIPTION};
+pub use serving::{CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE};
+pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
+pub use webhook::WEBHOOK_SOURCE;
+pub use workloads::{DEPLOYMENT, POD};
+
+use crate::Kind;
+
+/// Every kind, in the order in which a set of manifests is applied. Kinds that supply defaults come
+/// first.
+pub static ALL: &[&Kind] = &[
+    &NAMESPACE,
+    &CONFIG_MAP,
+    &SECRET,
+    &SERVICE,
+    &EVENT,
+    &POD,
+    &DEPLOYMENT,
+    &KNATIVE_SERVICE,
+    &CONFIGURATION,
+    &REVISION,
+    &ROUTE,
+    &LOG_SINK,
+    &KAFKA_SINK,
+    &BROKER,
+    &IN_MEMORY_CHANNEL,
+    &SLED_CHANNEL,
+    &KAFKA_CHANNEL,
+    &CHANNEL,
+    &SEQUENCE,
+    &PARALLEL,
+    &TRIGGER,
+    &SUBSCRIPTION,
+    &EVENT_TYPE,
+    &PING_SOURCE,
+    &API_SERVER_SOURCE,
+    &KAFKA_SOURCE,
+    &WEBHOOK_SOURCE,
+    &CONTAINER_SOURCE,
+    &SINK_BINDING,
+];

@@ -1,0 +1,157 @@
+//! The ConfigMaps with which Knative itself is configured.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::admission::structure;
+use crate::fields::Delivery;
+use crate::kinds::messaging::ChannelTemplate;
+use crate::schema::schema_of;
+use crate::{Backend, Defaults, FieldPath, InvalidValue, Key, Object, Report};
+
+const NAMESPACE: &str = "knative-eventing";
+const BROKER_DEFAULTS: (&str, &str) = ("config-br-defaults", "default-br-config");
+const CHANNEL_DEFAULTS: (&str, &str) = ("default-ch-webhook", "default-ch-config");
+/// The ConfigMap that Knative's installer supplies for a Broker's `spec.config`, and the key that
+/// holds the channel template in any such ConfigMap.
+const BROKER_CHANNEL: (&str, &str) = ("config-br-default-channel", "channel-template-spec");
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct Scoped<T: Default> {
+    cluster_default: Option<T>,
+    namespace_defaults: BTreeMap<String, T>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct BrokerDefault {
+    broker_class: String,
+    broker_classes: BTreeMap<String, ClassDefault>,
+    #[serde(flatten)]
+    class_default: ClassDefault,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+struct ClassDefault {
+    api_version: String,
+    kind: String,
+    name: String,
+    namespace: String,
+    delivery: Option<Delivery>,
+}
+
+impl Defaults {
+    /// Reads the defaults from Knative's ConfigMaps. `config_map` looks one up by its key.
+    pub fn new<'a>(backend: &Backend, config_map: impl Fn(&Key) -> Option<&'a Object>) -> Self {
+        let find = |name: &str| config_map(&key(name));
+        let ignored = &mut Report::default();
+        let brokers = find(BROKER_DEFAULTS.0)
+            .map(|map| read::<Scoped<BrokerDefault>>(map, BROKER_DEFAULTS.1, ignored));
+        let channels = find(CHANNEL_DEFAULTS.0)
+            .map(|map| read::<Scoped<ChannelTemplate>>(map, CHANNEL_DEFAULTS.1, ignored));
+        Self {
+            server_channel: backend.channel_template(),
+            brokers: brokers.unwrap_or_default().0,
+            channels: channels.unwrap_or_default().0,
+        }
+    }
+}
+
+/// Returns the key of one of Knative Eventing's own ConfigMaps.
+pub fn key(name: &str) -> Key {
+    Key::config_map(NAMESPACE, name)
+}
+
+/// Whether Leat stands in for this ConfigMap when it is absent, as Knative's installer would.
+pub fn is_shipped(config_map: &Key) -> bool {
+    let names = Backend::all().flat_map(|backend| backend.config_maps);
+    names.chain([&BROKER_CHANNEL.0]).any(|name| key(name) == *config_map)
+}
+
+/// The channel template in a ConfigMap that a Broker's `spec.config` names.
+pub fn broker_channel(config_map: &Object) -> Result<ChannelTemplate, InvalidValue> {
+    let (_, template) =
+        read::<ChannelTemplate>(config_map, BROKER_CHANNEL.1, &mut Report::default());
+    match template.backend() {
+        Some(_) => Ok(template),
+        None => Err(InvalidValue(format!(
+            "{} needs a {:?} that names a kind of channel",
+            config_map.key(),
+            BROKER_CHANNEL.1
+        ))),
+    }
+}
+
+/// Checks the keys that Leat reads, and warns of Knative's others.
+pub(crate) fn check(config_map: &Object, report: &mut Report) {
+    let Some(data) = config_map.get("data").and_then(Value::as_object) else { return };
+    let (namespace, name) =
+        (config_map.metadata.namespace.as_str(), config_map.metadata.name.as_str());
+    let is_knative = matches!(namespace, NAMESPACE | "knative-serving")
+        && (name.starts_with("config-") || name == CHANNEL_DEFAULTS.0);
+    for key in data.keys().map(String::as_str) {
+        let (path, mut inner) = (FieldPath::from("data").field(key), Report::default());
+        let root = FieldPath::default();
+        if is_knative && (name, key) == BROKER_DEFAULTS {
+            for (path, scope) in
+                read::<Scoped<BrokerDefault>>(config_map, key, &mut inner).1.entries()
+            {
+                Delivery::check(scope.class_default.delivery.as_ref(), &path, &mut inner);
+                for (class, class_default) in &scope.broker_classes {
+                    Delivery::check(
+                        class_default.delivery.as_ref(),
+                        &path.field("brokerClasses").field(class),
+                        &mut inner,
+                    );
+                }
+            }
+        } else if is_knative && (name, key) == CHANNEL_DEFAULTS {
+            for (path, template) in
+                read::<Scoped<ChannelTemplate>>(config_map, key, &mut inner).1.entries()
+            {
+                template.check(&path, &mut inner);
+            }
+        } else if key == BROKER_CHANNEL.1 {
+            read::<ChannelTemplate>(config_map, key, &mut inner).1.check(&root, &mut inner);
+        } else if is_knative && !key.starts_with('_') {
+            inner.warn(root, "Leat ignores this key");
+        }
+        report.nest(&path, inner);
+    }
+}
+
+impl<T: Default> Scoped<T> {
+    fn entries(self) -> impl Iterator<Item = (FieldPath, T)> {
+        let namespaced = self.namespace_defaults.into_iter();
+        let namespaced = namespaced
+            .map(|(name, scope)| (FieldPath::from("namespaceDefaults").field(&name), scope));
+        self.cluster_default
+            .map(|scope| ("clusterDefault".into(), scope))
+            .into_iter()
+            .chain(namespaced)
+    }
+}
+
+/// Reads the YAML that a key holds, as checked JSON and as its type.
+fn read<T: DeserializeOwned + JsonSchema + Default>(
+    config_map: &Object,
+    key: &str,
+    report: &mut Report,
+) -> (Value, T) {
+    let yaml = config_map.get("data").and_then(|data| data[key].as_str()).unwrap_or("{}");
+    let mut value = serde_saphyr::from_str(yaml).unwrap_or_else(|error: serde_saphyr::Error| {
+        report
+            .error(FieldPath::default(), format!("is not valid YAML: {}", error.without_snippet()));
+        report.explain(FieldPath::default());
+        json!({})
+    });
+    structure::check(&mut value, &schema_of::<T>(), false, report);
+    let typed = T::deserialize(&value).unwrap_or_default();
+    (value, typed)
+}

@@ -1,0 +1,22 @@
+//! What a dispatcher needs of its channel's log.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use leat_channel::{DeadLetterStore, EventStore, LogError, Parked, Position, SubscriberId};
+
+#[derive(Debug, Clone)]
+pub struct Storage {
+    pub events: Arc<dyn EventStore>,
+    pub dead_letters: Arc<dyn DeadLetterStore>,
+    pub retries: Arc<dyn RetryStore>,
+}
+
+/// Takes a subscriber's retries. The dispatcher does not write subscriber state itself, but hands
+/// its retries to the one writer that also saves the checkpoints which release them.
+#[async_trait]
+pub trait RetryStore: Debug + Send + Sync {
+    /// Durably parks a delivery, or updates it, until a checkpoint releases it.
+    async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
+}
