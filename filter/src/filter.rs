@@ -3,6 +3,7 @@ use std::fmt;
 use leat_event::Event;
 use serde::{Deserialize, Serialize};
 
+use crate::Comparison;
 use crate::cesql::Expression;
 use crate::{Candidate, DataExpression};
 
@@ -22,14 +23,6 @@ pub enum Filter {
     Not(Box<Filter>),
     Cesql(Expression),
     Data(DataExpression),
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Comparison {
-    Exact,
-    Prefix,
-    Suffix,
 }
 
 impl Filter {

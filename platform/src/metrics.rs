@@ -45,14 +45,11 @@ impl Histogram {
         self.micros.add(micros);
     }
 
-    /// Yields each bucket's upper bound in seconds, with how many observations took no longer. The
+    /// Yields each bucket's upper bound in seconds, with how many observations fell into it. The
     /// last bound is infinite.
-    pub fn cumulative(&self) -> impl Iterator<Item = (f64, u64)> {
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let bounds = BOUNDS.iter().map(|micros| *micros as f64 / 1e6).chain([f64::INFINITY]);
-        bounds.zip(&self.buckets).scan(0, |total, (bound, bucket)| {
-            *total += bucket.get();
-            Some((bound, *total))
-        })
+        bounds.zip(self.buckets.iter().map(Counter::get))
     }
 
     pub fn seconds(&self) -> f64 {

@@ -25,7 +25,7 @@ mod target;
 mod workload;
 
 pub use autoscaler::{Metric, Scaling};
-pub use failure::WorkloadFailure;
+pub use failure::{FailureReason, WorkloadFailure};
 pub use instance::{InstanceReport, Phase};
 pub use output::{Line, Output};
 pub use plane::Serving;

@@ -1,6 +1,7 @@
 //! The Kafka backend under the contract, and what only Kafka can bring about.
 
 use leat_event::http::Format;
+use leat_platform::{Lease, LeaseError, LeaseState};
 use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, NewPartitions};
 use rdkafka::client::DefaultClientContext;
@@ -58,6 +59,37 @@ async fn until(mut holds: impl FnMut() -> bool) {
         }
     };
     tokio::time::timeout(TIMEOUT, wait).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs Kafka at KAFKA_BOOTSTRAP"]
+async fn a_lease_has_one_holder_and_passes_its_note_on() {
+    async fn held(lease: &mut Box<dyn Lease>) -> Option<String> {
+        let acquire = async {
+            loop {
+                if let LeaseState::Held { note } = lease.renew(Duration::from_millis(50)).await {
+                    return note;
+                }
+            }
+        };
+        tokio::time::timeout(TIMEOUT, acquire).await.unwrap()
+    }
+    let (Real { spec, .. }, limits) = (Real::new(ROOMY).await, ROOMY);
+    let settings = StorageSettings {
+        data_dir: "".into(),
+        disk_limits: limits,
+        memory_limits: limits,
+        max_event_bytes: 0,
+    };
+    let name = format!("{}-lease", spec.topics[0]);
+    let (providers, spec) =
+        (Providers::new(&settings), LeaseSpec { name, channel: ChannelSpec::Kafka(spec.into()) });
+    let [mut first, mut second] = [(); 2].map(|()| providers.lease(&spec).unwrap());
+    assert_eq!(held(&mut first).await, None);
+    assert_eq!(second.save_note("mine".into()).await, Err(LeaseError::NotHeld));
+    first.save_note("so far".into()).await.unwrap();
+    drop(first);
+    assert_eq!(held(&mut second).await.as_deref(), Some("so far"));
 }
 
 impl Backend for Real {

@@ -94,7 +94,7 @@ impl Families {
         let age = backlog.oldest.map_or(0.0, |oldest| {
             jiff::Timestamp::now().duration_since(oldest).as_secs_f64().max(0.0)
         });
-        self.add(
+        self.add_seconds(
             "backlog_age_seconds",
             "The age of the oldest event that is not settled.",
             labels,
@@ -170,7 +170,7 @@ impl Operations {
             }
             let rows = open_channel.rows(Effort::Quick).await;
             let is_up = rows.is_ok() && open_channel.channel.ingress_stats.failure().is_none();
-            all.add("channel_up", "Whether its storage works.", labels, u8::from(is_up));
+            all.add("channel_up", "Whether its storage works.", labels, u64::from(is_up));
             // Losses are read last, since counting the backlogs may just have discovered one.
             let mut losses = open_channel.channel.log().losses().await;
             losses.extend(spool.and_then(|spool| spool.loss));
@@ -178,7 +178,7 @@ impl Operations {
                 "losses",
                 "Losses of stored data that are not acknowledged.",
                 labels,
-                losses.len(),
+                losses.len() as u64,
             );
             let records = losses.iter().fold(0, |sum, loss| loss.records.saturating_add(sum));
             all.add(
@@ -207,7 +207,7 @@ impl Operations {
                     "resources_not_ready",
                     "Resources that are not Ready.",
                     &[("kind", kind.name)],
-                    failing,
+                    failing as u64,
                 );
             }
         }

@@ -1,13 +1,17 @@
 //! Opens connections to one origin.
 
+use std::convert::Infallible;
+use std::error::Error;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::Uri;
 use http_body_util::Full;
 use hyper::client::conn::http1;
+use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioIo;
 use leat_platform::http_server::MAX_HEADERS;
 use leat_platform::unblock;
@@ -20,6 +24,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
+use tower::{ServiceExt, service_fn};
 use url::Url;
 
 use super::SendError;
@@ -62,7 +67,7 @@ impl Connector {
 
     pub async fn connect(&self) -> Result<Connection, SendError> {
         let addresses = self.look_up().await.map_err(|cause| self.unknown_host(&cause))?;
-        let opened = timeout(CONNECT_TIMEOUT, self.open(&addresses)).await;
+        let opened = timeout(CONNECT_TIMEOUT, self.open(addresses)).await;
         opened
             .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
             .map_err(|cause| SendError::Failed(format!("cannot connect: {cause}")))
@@ -89,9 +94,24 @@ impl Connector {
         }
     }
 
-    async fn open(&self, addresses: &[SocketAddr]) -> io::Result<Connection> {
-        let stream = TcpStream::connect(addresses).await?;
-        stream.set_nodelay(true)?;
+    /// Tries IPv6 and IPv4 side by side, and shares the time limit among the addresses of each, so
+    /// that one which does not answer leaves time for the others.
+    async fn dial(&self, addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+        let found = addresses.into_iter();
+        let resolver = service_fn(move |_| std::future::ready(Ok::<_, Infallible>(found.clone())));
+        let mut connector = HttpConnector::new_with_resolver(resolver);
+        connector.set_nodelay(true);
+        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
+        // The host is a stand-in, since the resolver already has the addresses.
+        let uri = Uri::try_from(format!("http://host:{}", self.port)).map_err(io::Error::other)?;
+        let stream = connector.oneshot(uri).await.map_err(|error| {
+            io::Error::other(error.source().map_or(error.to_string(), ToString::to_string))
+        })?;
+        Ok(stream.into_inner())
+    }
+
+    async fn open(&self, addresses: Vec<SocketAddr>) -> io::Result<Connection> {
+        let stream = self.dial(addresses).await?;
         if !self.secure {
             return handshake(stream).await;
         }

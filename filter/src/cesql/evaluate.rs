@@ -1,18 +1,13 @@
-//! Operators and casts. An error ends the evaluation, and each enclosing operation then yields
+//! Operators. An error ends the evaluation, and each enclosing operation then yields
 //! the zero value of its own type.
 
 use std::borrow::Cow;
 
 use leat_event::{Event, Value};
 
+use super::casts::{FALSE, Outcome, ZERO, boolean, cast_error, integer, or_zero};
 use super::syntax::{Binary, Logic, Node};
 use super::{ErrorKind, Fault};
-
-pub(super) type Outcome<'a, T = Value<'a>> = Result<T, Fault<'a>>;
-
-pub(super) const FALSE: Value<'static> = Value::Boolean(false);
-pub(super) const ZERO: Value<'static> = Value::Integer(0);
-pub(super) const EMPTY: Value<'static> = Value::String(Cow::Borrowed(""));
 
 pub(super) fn evaluate<'a>(node: &'a Node, event: &'a Event) -> Outcome<'a> {
     let operand = |node: &'a Node| evaluate(node, event);
@@ -48,10 +43,6 @@ pub(super) fn evaluate<'a>(node: &'a Node, event: &'a Event) -> Outcome<'a> {
         }
     };
     or_zero(result, zero)
-}
-
-pub(super) fn or_zero<'a, T>(result: Outcome<'a, T>, zero: Value<'a>) -> Outcome<'a, T> {
-    result.map_err(|fault| Fault { value: zero, ..fault })
 }
 
 /// The conformance kit requires NOT to refuse an integer, and to go on as if its operand were
@@ -113,26 +104,4 @@ fn equal<'a>(value: Value<'a>, other: &Value<'_>) -> Outcome<'a, bool> {
         Value::Boolean(flag) => boolean(value)? == *flag,
         Value::Integer(number) => integer(value)? == *number,
     })
-}
-
-pub(super) fn boolean(value: Value<'_>) -> Outcome<'static, bool> {
-    match value {
-        Value::Boolean(flag) => Ok(flag),
-        Value::Integer(number) => Ok(number != 0),
-        Value::String(text) if text.eq_ignore_ascii_case("true") => Ok(true),
-        Value::String(text) if text.eq_ignore_ascii_case("false") => Ok(false),
-        Value::String(_) => Err(cast_error("a string is neither true nor false", FALSE)),
-    }
-}
-
-pub(super) fn integer(value: Value<'_>) -> Outcome<'static, i32> {
-    match value {
-        Value::Integer(number) => Ok(number),
-        Value::Boolean(flag) => Ok(flag.into()),
-        Value::String(text) => text.parse().map_err(|_| cast_error("a string is no integer", ZERO)),
-    }
-}
-
-fn cast_error(cause: &'static str, value: Value<'static>) -> Fault<'static> {
-    Fault { kind: ErrorKind::Cast, value, cause }
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use leat_event::Value;
 
-use super::evaluate::{EMPTY, FALSE, Outcome, ZERO, boolean, integer, or_zero};
+use super::casts::{EMPTY, FALSE, Outcome, ZERO, boolean, integer, or_zero};
 use super::{ErrorKind, Fault};
 
 /// Nested joins multiply their input, so their result needs a bound.

@@ -1,5 +1,7 @@
 //! CloudEvents SQL 1.0.
 
+mod casts;
+mod error;
 mod evaluate;
 mod functions;
 mod lexer;
@@ -13,47 +15,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use leat_event::{Event, Value};
 use serde::{Deserialize, Serialize};
 
+pub use self::error::{ErrorKind, Fault, SyntaxError};
+pub use self::parser::MAX_DEPTH;
 use self::syntax::Node;
 
 /// The longest expression, in bytes.
 pub const MAX_LENGTH: usize = 16 * 1024;
-/// The deepest nesting of operators, calls and parentheses.
-pub const MAX_DEPTH: usize = 64;
-
-/// The error types of the specification.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ErrorKind {
-    Parse,
-    Math,
-    Cast,
-    MissingAttribute,
-    MissingFunction,
-    FunctionEvaluation,
-}
-
-/// Why an expression does not compile.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{message} at character {}", .at + 1)]
-pub struct SyntaxError {
-    pub kind: ErrorKind,
-    message: String,
-    at: usize,
-}
-
-impl SyntaxError {
-    fn new(at: usize, message: impl Into<String>) -> Self {
-        Self { kind: ErrorKind::Parse, message: message.into(), at }
-    }
-}
-
-/// A failed evaluation. CESQL is total, so even this has a value.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{cause}")]
-pub struct Fault<'a> {
-    pub kind: ErrorKind,
-    pub value: Value<'a>,
-    cause: &'static str,
-}
 
 /// A compiled expression. Clones share it.
 #[derive(Debug, Clone, Serialize, Deserialize)]

@@ -6,7 +6,10 @@ use super::functions::Function;
 use super::lexer::{self, Token};
 use super::like::Pattern;
 use super::syntax::{Binary, Logic, Node};
-use super::{ErrorKind, MAX_DEPTH, SyntaxError};
+use super::{ErrorKind, SyntaxError};
+
+/// The deepest nesting of operators, calls and parentheses.
+pub const MAX_DEPTH: usize = 64;
 
 const KEYWORDS: [&str; 7] = ["and", "or", "xor", "not", "like", "in", "exists"];
 

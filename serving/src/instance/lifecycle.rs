@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use super::probe::Prober;
 use super::run::Run;
 use super::state::{Instance, InstanceReport, Phase};
+use crate::FailureReason;
 use crate::program::{Check, Probe, Program};
 use crate::proxy::Upstream;
 use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
@@ -95,7 +96,10 @@ impl Instance {
             Ok(started) => started?,
             // A shell also reports exit code 127 for a command that it cannot start.
             Err(cause) => {
-                return Some((WorkloadFailure::new("ExitCode127", cause.to_string()), false));
+                return Some((
+                    WorkloadFailure::new(FailureReason::ExitCode(127), cause.to_string()),
+                    false,
+                ));
             }
         };
         let (output, pipe, collected) =
@@ -139,10 +143,12 @@ impl Instance {
             last_line.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
         match end {
             End::Retired => None,
-            End::Unhealthy(why) => Some((WorkloadFailure::new("Unhealthy", why), was_ready)),
+            End::Unhealthy(why) => {
+                Some((WorkloadFailure::new(FailureReason::Unhealthy, why), was_ready))
+            }
             End::Exited(code) => {
                 let message = format!("it exited with code {code}{last_line}; see `leat logs`");
-                Some((WorkloadFailure::new(&format!("ExitCode{code}"), message), was_ready))
+                Some((WorkloadFailure::new(FailureReason::ExitCode(code), message), was_ready))
             }
         }
     }
@@ -205,7 +211,7 @@ impl Instance {
                 let why = prober.fails(probe).await;
                 self.enter(Phase::Starting, None, workload);
                 workload.set_trouble(Some(WorkloadFailure::new(
-                    "Unhealthy",
+                    FailureReason::Unhealthy,
                     format!("its readiness probe failed: {why}"),
                 )));
                 record_failure(why);

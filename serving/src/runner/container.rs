@@ -10,6 +10,7 @@ use super::engine::LABEL;
 use super::environment::Environment;
 use super::relay::RelayProgram;
 use super::{Engine, Group, Holder, Launch, Relay, Runner};
+use crate::FailureReason;
 use crate::WorkloadFailure;
 use crate::program::{Confinement, Image, Pinned};
 
@@ -28,7 +29,7 @@ impl Containers {
     pub async fn prepare(engine: &Engine, image: &Image) -> Result<Self, WorkloadFailure> {
         let missing = |cause: String| {
             WorkloadFailure::new(
-                "ContainerMissing",
+                FailureReason::ContainerMissing,
                 format!("cannot get the image {:?}: {cause}", image.reference),
             )
         };
@@ -40,7 +41,7 @@ impl Containers {
             .map_or(matches!(user, Some("" | "0" | "root")), |user| user == 0);
         if image.confinement.refuses_root && is_root {
             let message = "runAsNonRoot is set, and the image would run as root; set runAsUser";
-            return Err(WorkloadFailure::new("CreateContainerConfigError", message));
+            return Err(WorkloadFailure::new(FailureReason::CreateContainerConfigError, message));
         }
         let id = found["Id"].as_str().unwrap_or_default().trim_start_matches("sha256:");
         let id = format!("sha256:{id}");

@@ -13,6 +13,7 @@ use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 use super::relay::RelayProgram;
+use crate::FailureReason;
 use crate::WorkloadFailure;
 use crate::program::{Image, Pinned, Pull};
 
@@ -64,7 +65,7 @@ impl Engine {
         }
         let causes = causes.join("; ");
         Err(WorkloadFailure::new(
-            "NoContainerEngine",
+            FailureReason::NoContainerEngine,
             format!(
                 "an image needs Docker or Podman ({causes}); install one, or give a command and no image"
             ),
@@ -99,7 +100,7 @@ impl Engine {
             let folder = self.relay_folder.display();
             let message =
                 format!("cannot copy Leat to {folder}, as the relay to its sink: {cause}");
-            WorkloadFailure::new("CreateContainerError", message)
+            WorkloadFailure::new(FailureReason::CreateContainerError, message)
         })
     }
 

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Report, Workload, WorkloadSpec};
+use crate::FailureReason;
 use crate::autoscaler::{Autoscaler, Situation};
 use crate::instance::Instance;
 use crate::runner::{Containers, Processes, Runner};
@@ -193,7 +194,7 @@ impl Supervisor {
             let why = probe_failure
                 .unwrap_or("the server runs as many instances as --max-instances allows".into());
             workload.set_trouble(Some(WorkloadFailure::new(
-                "ProgressDeadlineExceeded",
+                FailureReason::ProgressDeadlineExceeded,
                 format!("it is not ready in time: {why}"),
             )));
         }

@@ -111,7 +111,7 @@ async fn events_flow_while_down(kind: &'static Kind, name: &str) {
     rig::post(&runtime, "t").await;
     let mut reached = Vec::new();
     while reached.len() < expected.len() {
-        reached.push(deliveries.recv().await.unwrap().0);
+        reached.push(rig::next(&mut deliveries).await.0);
     }
     reached.sort();
     assert_eq!(reached, expected);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use leat_resources::kinds::{BROKER, SEQUENCE, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::{self, BROKER, SEQUENCE, SUBSCRIPTION, TRIGGER};
 use leat_resources::{Key, Lookup, Object, Truth};
 
 use super::minimal_store::{MinimalStore, object};
@@ -39,6 +39,19 @@ fn key(name: &str) -> Key {
 }
 
 #[tokio::test]
+async fn each_kind_outside_the_core_group_has_one_reconciler() {
+    let replica = start(&MinimalStore::default()).await;
+    let stages = crate::kinds::stages(&replica.runtime);
+    let mut reconciled =
+        Vec::from_iter(stages.iter().flatten().map(|reconciler| reconciler.kind()));
+    let mut declared =
+        Vec::from_iter(kinds::ALL.iter().copied().filter(|kind| kind.is_reconciled()));
+    reconciled.sort();
+    declared.sort();
+    assert_eq!(reconciled, declared);
+}
+
+#[tokio::test]
 async fn every_replica_routes_and_only_the_holder_of_the_lease_writes() {
     let (store, (sink, mut deliveries)) = (with_broker(), rig::sink().await);
     store.put(trigger("first", &sink, ""));
@@ -46,7 +59,7 @@ async fn every_replica_routes_and_only_the_holder_of_the_lease_writes() {
     let cache = &standby.runtime.cache;
     until_condition(cache, &key("first"), "Ready", Truth::True, "").await;
     post(&standby.runtime, "t").await;
-    assert_eq!(deliveries.recv().await.unwrap().0, "/first");
+    assert_eq!(rig::next(&mut deliveries).await.0, "/first");
     assert!(store.writers().iter().all(|replica| *replica == 0));
 
     leader.reconcilers.stop().await;
@@ -79,7 +92,7 @@ async fn an_invalid_filter_never_routes_and_an_invalid_edit_changes_nothing() {
     assert_eq!(broker.subscribers(), ["trigger/edited".into()]);
     post(&runtime, "other").await;
     post(&runtime, "wanted").await;
-    assert_eq!(deliveries.recv().await.unwrap().1["ce-type"], "wanted");
+    assert_eq!(rig::next(&mut deliveries).await.1["ce-type"], "wanted");
 
     store.put(trigger("never", &sink, ""));
     until_condition(&runtime.cache, &key("never"), "Ready", Truth::True, "").await;
@@ -99,12 +112,12 @@ async fn a_secret_is_rotated_although_it_has_no_generation() {
     store.put(signed);
     let replica = start(&store).await;
     post(&replica.runtime, "t").await;
-    assert_eq!(deliveries.recv().await.unwrap().1["x-key"], "old");
+    assert_eq!(rig::next(&mut deliveries).await.1["x-key"], "old");
 
     store.put(secret("bmV3"));
     let rotated = async {
         post(&replica.runtime, "t").await;
-        while deliveries.recv().await.unwrap().1["x-key"] != "new" {
+        while rig::next(&mut deliveries).await.1["x-key"] != "new" {
             post(&replica.runtime, "t").await;
         }
     };
@@ -134,5 +147,5 @@ async fn a_flow_is_made_and_edited_one_write_at_a_time() {
     until(cache, || steps() == ["http://a", "http://c"]).await;
     until_condition(cache, &flow, "Ready", Truth::True, "").await;
     store.delete(&flow);
-    until(cache, || steps().is_empty() && cache.deleted(&SUBSCRIPTION, None).is_empty()).await;
+    until(cache, || steps().is_empty()).await;
 }

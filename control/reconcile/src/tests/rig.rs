@@ -93,3 +93,7 @@ pub async fn until_condition(cache: &Cache, key: &Key, name: &str, truth: Truth,
     };
     until(cache, || holds() == Some(true)).await;
 }
+
+pub async fn next<T>(deliveries: &mut mpsc::Receiver<T>) -> T {
+    tokio::time::timeout(PATIENCE, deliveries.recv()).await.unwrap().unwrap()
+}

@@ -13,6 +13,20 @@ const CLUSTER_METADATA: [&str; 4] =
 /// Applies defaults to a document and validates it. The object may be stored only if the report has
 /// no errors.
 pub fn admit(kind: &'static Kind, document: Value, context: &Context<'_>) -> (Object, Report) {
+    let (object, mut report) = default_and_validate(kind, document, context);
+    for field in kind.immutable {
+        if context.previous.is_some_and(|previous| previous.get(field) != object.get(field)) {
+            report.immutable((*field).into());
+        }
+    }
+    (object, report)
+}
+
+pub(super) fn default_and_validate(
+    kind: &'static Kind,
+    document: Value,
+    context: &Context<'_>,
+) -> (Object, Report) {
     let (mut document, mut report) = (document, Report::default());
     if context.previous.is_none() {
         adopt_export(kind, &mut document);
@@ -45,11 +59,6 @@ pub fn admit(kind: &'static Kind, document: Value, context: &Context<'_>) -> (Ob
         && !report.has_errors()
     {
         report.error(FieldPath::default(), error.to_string());
-    }
-    for field in kind.immutable {
-        if context.previous.is_some_and(|previous| previous.get(field) != object.get(field)) {
-            report.immutable((*field).into());
-        }
     }
     (object, report)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use super::admit::admit;
+use super::admit::{admit, default_and_validate};
 use crate::{Context, Defaults, Kind, Object, Report, Setting, Severity};
 
 /// A resource that has passed admission. Only this type gives a typed spec and settings, so nothing
@@ -43,7 +43,7 @@ impl Admitted {
         }
         let (defaults, previous) = (&Defaults::default(), Some(&**stored));
         let context = Context { defaults, find: &|_| None, previous, strict: false };
-        let (object, report) = admit(stored.kind, stored.to_json(), &context);
+        let (object, report) = default_and_validate(stored.kind, stored.to_json(), &context);
         if report.has_errors() {
             let errors: Vec<_> = report.of(Severity::Error).map(ToString::to_string).collect();
             return Err(Refusal { object: stored.clone(), message: errors.join("; ") });

@@ -95,7 +95,7 @@ impl Deployment {
 fn availability(report: &Report, wanted: usize) -> ConditionState {
     match (&report.trouble, pods::ready_count(report)) {
         (_, ready) if ready >= wanted => ConditionState::TRUE,
-        (Some(trouble), _) => ConditionState::failed(&trouble.reason, &trouble.message),
+        (Some(trouble), _) => ConditionState::failed(&trouble.reason.to_string(), &trouble.message),
         (None, ready) => ConditionState::unknown(
             "MinimumReplicasUnavailable",
             format!("{ready} of {wanted} instances are ready"),

@@ -115,11 +115,9 @@ fn set_health_conditions(
         status.mark(condition, state);
     }
     if let Some(trouble) = &report.trouble {
-        let is_the_program = trouble.reason.starts_with("ExitCode")
-            || matches!(&*trouble.reason, "Unhealthy" | "ContainerMissing");
         status.mark(
-            if is_the_program { HEALTHY } else { RESOURCES },
-            ConditionState::failed(&trouble.reason, &trouble.message),
+            if trouble.reason.is_the_program() { HEALTHY } else { RESOURCES },
+            ConditionState::failed(&trouble.reason.to_string(), &trouble.message),
         );
     }
 }

@@ -1,3 +1,5 @@
+mod docs;
+
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
