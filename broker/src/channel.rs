@@ -191,12 +191,12 @@ impl Channel {
     /// Adds or updates a channel's only subscriber; see [`Editor::apply`].
     pub async fn subscribe(
         &self,
-        who: &SubscriberSpec,
+        spec: &SubscriberSpec,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
         let only =
-            SubscriptionConfig { who: who.clone(), filter, is_closed: false, route, version: 0 };
+            SubscriptionConfig { spec: spec.clone(), filter, is_closed: false, route, version: 0 };
         self.editor().await.apply_alone(only).await
     }
 
@@ -204,12 +204,12 @@ impl Channel {
     /// selects its backlog if the log has no filter history for it.
     pub async fn drain(
         &self,
-        who: &SubscriberSpec,
+        spec: &SubscriberSpec,
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
         let only =
-            SubscriptionConfig { who: who.clone(), filter, is_closed: true, route, version: 0 };
+            SubscriptionConfig { spec: spec.clone(), filter, is_closed: true, route, version: 0 };
         self.editor().await.apply_alone(only).await
     }
 
@@ -237,7 +237,7 @@ impl Channel {
             .subscriptions
             .lock()
             .values()
-            .map(|subscription| subscription.who.clone())
+            .map(|subscription| subscription.spec.clone())
             .collect()
     }
 

@@ -113,35 +113,35 @@ async fn a_slow_subscriber_delays_nobody_and_gets_each_event_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_keeps_the_filter_it_arrived_under_through_restarts() {
-    let (log, who) = (new_log(), leat_channel::SubscriberSpec::from("s"));
+    let (log, spec) = (new_log(), leat_channel::SubscriberSpec::from("s"));
     for (round, filter) in (0..).zip([of_type("even"), of_type("odd"), Filter::NOTHING]) {
         let plane = DataPlane::default();
         let channel = open(&plane, &log);
-        channel.subscribe(&who, filter, nowhere()).await.unwrap();
+        channel.subscribe(&spec, filter, nowhere()).await.unwrap();
         post(&channel, round * 2000..(round + 1) * 2000).await;
         advance(20).await;
         plane.shut_down(std::future::pending()).await.unwrap();
     }
     let (channel, sink) = (open(&DataPlane::default(), &log), Arc::new(Sink::default()));
-    channel.subscribe(&who, Filter::NOTHING, nowhere()).await.unwrap();
+    channel.subscribe(&spec, Filter::NOTHING, nowhere()).await.unwrap();
     assert_eq!(
-        channel.backlog(&who.id, crate::inspect::Effort::Thorough).await.unwrap().events,
+        channel.backlog(&spec.id, crate::inspect::Effort::Thorough).await.unwrap().events,
         2000
     );
-    channel.subscribe(&who, Filter::NOTHING, to(sink.clone())).await.unwrap();
+    channel.subscribe(&spec, Filter::NOTHING, to(sink.clone())).await.unwrap();
     advance(5).await;
     assert_eq!(sink.sorted(), Vec::from_iter((0..2000).step_by(2).chain((2001..4000).step_by(2))));
-    assert!(channel.is_drained(&who.id).await.unwrap());
+    assert!(channel.is_drained(&spec.id).await.unwrap());
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_filter_change_splits_the_log_exactly_even_ahead_of_the_reader() {
-    let (channel, sink, who) =
+    let (channel, sink, spec) =
         (open(&DataPlane::default(), &new_log()), Arc::new(Sink::default()), "s".into());
-    channel.subscribe(&who, of_type("even"), to(sink.clone())).await.unwrap();
+    channel.subscribe(&spec, of_type("even"), to(sink.clone())).await.unwrap();
     advance(1).await;
     post(&channel, 0..4).await;
-    channel.subscribe(&who, of_type("odd"), to(sink.clone())).await.unwrap();
+    channel.subscribe(&spec, of_type("odd"), to(sink.clone())).await.unwrap();
     post(&channel, 4..8).await;
     advance(1).await;
     assert_eq!(sink.sorted(), [0, 2, 5, 7]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::Workload;
 use crate::proxy::Upstream;
-use crate::workload::{Caller, Lease, Refusal};
+use crate::workload::{Caller, Permit, Refusal};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Split {
@@ -44,13 +44,13 @@ impl Split {
     }
 
     /// Waits for a request slot on `first`, or on another workload if that one fails.
-    pub(crate) async fn lease<'a>(
+    pub(crate) async fn permit<'a>(
         &'a self,
         mut first: &'a Arc<Workload>,
         caller: Caller,
-    ) -> Result<(Lease, Arc<Upstream>), Refusal> {
+    ) -> Result<(Permit, Arc<Upstream>), Refusal> {
         loop {
-            let refusal = match first.pool.lease(caller).await {
+            let refusal = match first.pool.permit(caller).await {
                 Err(refusal @ Refusal::Failed(_)) => refusal,
                 other => return other,
             };

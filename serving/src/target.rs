@@ -19,7 +19,7 @@ use url::Url;
 use crate::Split;
 use crate::proxy::{Connection, Endpoint, reach};
 use crate::tables::Tables;
-use crate::workload::{Caller, Lease, Pool, Refusal};
+use crate::workload::{Caller, Permit, Pool, Refusal};
 
 /// How long a delivery waits for a missing route. A route that appears within this time is used at
 /// once.
@@ -60,7 +60,7 @@ impl ServiceTarget {
 
     /// Waits for a request slot on an instance. The wait may be long, so the workload is chosen
     /// again whenever the traffic split changes.
-    async fn acquire_slot(&self) -> Result<(Lease, Arc<Endpoint>, Connection), String> {
+    async fn acquire_slot(&self) -> Result<(Permit, Arc<Endpoint>, Connection), String> {
         let (tables, not_ready) = (&self.tables, || format!("{} is not ready", self.address()));
         loop {
             let split = self.split().await.ok_or_else(not_ready)?;
@@ -83,7 +83,7 @@ impl ServiceTarget {
 #[async_trait]
 impl Target for ServiceTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
-        let (mut lease, endpoint, connection) =
+        let (mut permit, endpoint, connection) =
             match request.stopping.run_until_cancelled(self.acquire_slot()).await {
                 Some(Ok(slot)) => slot,
                 Some(Err(why)) => return Outcome::Unavailable(why),
@@ -95,9 +95,9 @@ impl Target for ServiceTarget {
             Outcome::Failed(failure, _) if RETRY_LATER.contains(&failure.status) => {
                 let mut deferred = self.deferred.lock();
                 deferred.truncate(MAX_DEFERRED - 1);
-                deferred.push_front((request.event.id().into_owned(), lease.pool.clone()));
+                deferred.push_front((request.event.id().into_owned(), permit.pool.clone()));
             }
-            outcome => lease.failed = Some(matches!(outcome, Outcome::Failed(..))),
+            outcome => permit.failed = Some(matches!(outcome, Outcome::Failed(..))),
         }
         outcome
     }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, labels};
 use leat_resources::kinds::{KNATIVE_SERVICE, REVISION};
 use leat_resources::{ConditionState, Key, Object, Truth};
 use reqwest::Method;
@@ -132,12 +132,12 @@ fn divide(targets: &mut Vec<TrafficTarget>, shares: &[(String, u32)]) {
 }
 
 async fn previous(client: &Client, service: &Object) -> anyhow::Result<String> {
-    let selector = format!("{}={}", marks::SERVICE, service.metadata.name);
+    let selector = format!("{}={}", labels::SERVICE, service.metadata.name);
     let request =
         client.collection(&REVISION, Some(&client.namespace)).query(&[("labelSelector", selector)]);
     let mut revisions: Vec<Object> =
         serde_json::from_value(client.json(request).await?["items"].take())?;
-    revisions.sort_by_key(|revision| revision.label(marks::GENERATION).parse::<u64>().ok());
+    revisions.sort_by_key(|revision| revision.label(labels::GENERATION).parse::<u64>().ok());
     let field = if service.status.fields.contains_key("assignedTraffic") {
         "assignedTraffic"
     } else {

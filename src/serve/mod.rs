@@ -185,7 +185,7 @@ fn announce(store: &Store, addresses: &Addresses, options: &Options) {
     let kubeconfig = std::path::absolute(&kubeconfig).unwrap_or(kubeconfig);
     tracing::info!("for kubectl: export KUBECONFIG={kubeconfig:?}");
     let mut brokers = store.list(&BROKER, None).0;
-    brokers.retain(|broker| !broker.is_retiring());
+    brokers.retain(|broker| !broker.is_draining());
     for broker in brokers.iter().take(ANNOUNCED) {
         tracing::info!("post events for {} to {}", broker.key(), addresses.url_of(&broker.key()));
     }

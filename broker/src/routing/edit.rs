@@ -22,7 +22,7 @@ use crate::SubscribeError;
 /// The desired configuration of a subscriber.
 #[derive(Debug, Clone)]
 pub struct SubscriptionConfig {
-    pub who: SubscriberSpec,
+    pub spec: SubscriberSpec,
     pub filter: Filter,
     /// Whether the subscriber takes no new events. `filter` then selects its backlog, if the log
     /// has no filter history for it.
@@ -70,9 +70,9 @@ impl Editor<'_> {
             // A stale journal entry is harmless at the next start, so a failure here is ignored.
             let _ = self.update_journal(None).await;
         }
-        for wanted in all.iter().filter(|wanted| !refusals.contains_key(&wanted.who.id)) {
+        for wanted in all.iter().filter(|wanted| !refusals.contains_key(&wanted.spec.id)) {
             self.router
-                .subscription(&wanted.who.id)
+                .subscription(&wanted.spec.id)
                 .inspect(|subscription| *subscription.version.lock() = Some(wanted.version));
         }
         Ok(refusals)
@@ -88,14 +88,14 @@ impl Editor<'_> {
     }
 
     /// Removes a subscriber for good, and discards its backlog.
-    pub async fn delete(&mut self, who: &SubscriberSpec) -> Result<(), LogError> {
-        self.router.remove(&who.id).await;
+    pub async fn delete(&mut self, spec: &SubscriberSpec) -> Result<(), LogError> {
+        self.router.remove(&spec.id).await;
         // The journal must forget the subscriber, or a new one of the same name would inherit its
         // edits.
         let mut journal = self.journal().await?.clone();
-        journal.retain(|id| *id != who.id);
+        journal.retain(|id| *id != spec.id);
         self.save_journal(journal).await?;
-        self.router.state.delete(who).await
+        self.router.state.delete(spec).await
     }
 
     async fn journal(&mut self) -> Result<&Journal, LogError> {
@@ -113,7 +113,7 @@ impl Editor<'_> {
     ) -> Result<Refusals, LogError> {
         let (router, mut newcomers, mut filters) = (self.router, Vec::new(), BTreeMap::new());
         for wanted in all {
-            let (id, filter) = (&wanted.who.id, wanted.filter_from_now());
+            let (id, filter) = (&wanted.spec.id, wanted.filter_from_now());
             let subscription = router.subscription(id);
             match &subscription {
                 Some(subscription) => {
@@ -130,12 +130,12 @@ impl Editor<'_> {
         }
         let mut refusals = Refusals::new();
         if !filters.is_empty() {
-            let added = newcomers.iter().map(|wanted| wanted.who.id.clone()).collect();
+            let added = newcomers.iter().map(|wanted| wanted.spec.id.clone()).collect();
             let mut frozen = Some(router.filtering.write().await);
             let closes = filters.values().any(|filter| **filter == Filter::NOTHING);
             let entry = Entry { at: router.log.ends().await?.into(), filters, added, closes };
             let joining_state_of = |new: &&SubscriptionConfig| {
-                Some(self.joining_state_of(new, entry.change_of(&new.who.id)?))
+                Some(self.joining_state_of(new, entry.change_of(&new.spec.id)?))
             };
             let joining_states: Vec<_> = newcomers.iter().filter_map(joining_state_of).collect();
             // Some edits need no journal entry: a single new subscriber's start is stored at once,
@@ -154,12 +154,16 @@ impl Editor<'_> {
             // they have passed before a new subscriber holds them.
             frozen.take_if(|_| router.log.is_shared());
             let joined =
-                newcomers.iter().zip(joining_states).map(async |(new, (who, wanted_filters))| {
-                    let label = format!("{} of {}", who.id, router.channel);
-                    let subscriber =
-                        Subscriber::new(who.id.clone(), label, router.storage(), new.route.clone());
-                    let joined = router.join(&who, subscriber, wanted_filters).await;
-                    joined.err().map(|error| (who.id, error.into()))
+                newcomers.iter().zip(joining_states).map(async |(new, (spec, wanted_filters))| {
+                    let label = format!("{} of {}", spec.id, router.channel);
+                    let subscriber = Subscriber::new(
+                        spec.id.clone(),
+                        label,
+                        router.storage(),
+                        new.route.clone(),
+                    );
+                    let joined = router.join(&spec, subscriber, wanted_filters).await;
+                    joined.err().map(|error| (spec.id, error.into()))
                 });
             // The existing subscribers save at once, so that their progress is not stored before
             // their filters.
@@ -173,9 +177,9 @@ impl Editor<'_> {
             }
         }
         let saved = all.iter().map(async |wanted| {
-            let subscription = router.subscription(&wanted.who.id)?;
+            let subscription = router.subscription(&wanted.spec.id)?;
             let error = router.save(&subscription).await.err()?;
-            Some((wanted.who.id.clone(), error))
+            Some((wanted.spec.id.clone(), error))
         });
         refusals.extend(join_all(saved).await.into_iter().flatten());
         Ok(refusals)
@@ -188,21 +192,21 @@ impl Editor<'_> {
         wanted: &SubscriptionConfig,
         latest: FilterChange,
     ) -> (SubscriberSpec, WantedFilters) {
-        let (id, journal) = (&wanted.who.id, self.state.journal.as_ref());
+        let (id, journal) = (&wanted.spec.id, self.state.journal.as_ref());
         let (at, first): (Arc<[Position]>, _) =
             match journal.and_then(|journal| journal.addition_of(id)) {
                 Some(added) if *added.filter != Filter::NOTHING => (added.at, added.filter),
                 _ => (latest.at.clone(), Arc::new(wanted.filter.clone())),
             };
-        let mut who = wanted.who.clone();
-        who.filter_history = Some(FilterHistory::of_new_subscriber(first.clone()));
+        let mut spec = wanted.spec.clone();
+        spec.filter_history = Some(FilterHistory::of_new_subscriber(first.clone()));
         // A channel's only subscriber has no journal and keeps the start in its spec, since it may
         // read topics that others write.
-        if who.start == Start::End && journal.is_some() {
-            who.start = Start::At(at);
+        if spec.start == Start::End && journal.is_some() {
+            spec.start = Start::At(at);
         }
         let earlier = journal.map(|journal| journal.changes_of(id)).unwrap_or_default();
-        (who, WantedFilters { first, earlier, latest })
+        (spec, WantedFilters { first, earlier, latest })
     }
 
     /// Journals the filters that were edited while the server was stopped, which show only as a

@@ -21,14 +21,14 @@ impl Router {
     /// background task applies later changes of ownership.
     pub(super) async fn join(
         self: &Arc<Self>,
-        who: &SubscriberSpec,
+        spec: &SubscriberSpec,
         subscriber: Arc<Subscriber>,
         wanted_filters: WantedFilters,
     ) -> Result<(), LogError> {
-        let mut changes = self.state.join(who).await?;
-        let subscription = Subscription::new(who, subscriber, wanted_filters);
+        let mut changes = self.state.join(spec).await?;
+        let subscription = Subscription::new(spec, subscriber, wanted_filters);
         self.successions.note(&subscription);
-        self.subscriptions.lock().insert(who.id.clone(), subscription.clone());
+        self.subscriptions.lock().insert(spec.id.clone(), subscription.clone());
         while let Ok(change) = changes.try_recv() {
             self.apply(&subscription, change).await;
         }

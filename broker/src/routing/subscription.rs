@@ -15,7 +15,7 @@ pub(crate) type Subscriptions = Mutex<HashMap<SubscriberId, Arc<Subscription>>>;
 
 #[derive(Debug)]
 pub(crate) struct Subscription {
-    pub who: SubscriberSpec,
+    pub spec: SubscriberSpec,
     pub subscriber: Arc<Subscriber>,
     /// The version of the configuration that was last applied in full.
     pub version: Mutex<Option<u64>>,
@@ -30,12 +30,12 @@ pub(crate) struct Subscription {
 
 impl Subscription {
     pub(super) fn new(
-        who: &SubscriberSpec,
+        spec: &SubscriberSpec,
         subscriber: Arc<Subscriber>,
         wanted_filters: WantedFilters,
     ) -> Arc<Self> {
         Arc::new(Self {
-            who: SubscriberSpec::in_group(&who.id, who.group.clone()),
+            spec: SubscriberSpec::in_group(&spec.id, spec.group.clone()),
             subscriber,
             version: Mutex::default(),
             wanted_filters: Mutex::new(wanted_filters),

@@ -195,7 +195,7 @@ impl State {
         for owner in &new.metadata.owner_references {
             self.children.entry(owner.uid.clone()).or_default().insert(key.clone());
         }
-        self.draining.extend(new.is_retiring().then(|| key.clone()));
+        self.draining.extend(new.is_draining().then(|| key.clone()));
         self.admitted.insert(key.clone(), new);
     }
 

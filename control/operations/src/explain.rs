@@ -38,7 +38,7 @@ pub fn explain(
     let broker = broker.map(|name| Key::new(&BROKER, namespace, name));
     let mut triggers = lookup.list(&TRIGGER, Some(namespace));
     triggers.retain(|trigger| {
-        !trigger.is_retiring() && (broker.is_none() || parent_of(trigger) == broker)
+        !trigger.is_draining() && (broker.is_none() || parent_of(trigger) == broker)
     });
     if let Some(key) = broker.filter(|key| triggers.is_empty() && lookup.get(key).is_none()) {
         return Err(PlanError::Invalid(format!("{key} does not exist")));

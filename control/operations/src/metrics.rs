@@ -3,7 +3,7 @@
 
 use leat_broker::inspect::Effort;
 use leat_resources::Lookup;
-use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{self, REVISION};
 
 use crate::Operations;
@@ -220,7 +220,7 @@ impl Operations {
             let Some(workload) = self.runtime.serving.workload(&key.to_string()) else { continue };
             let labels: Labels<'_> = &[
                 ("namespace", &key.namespace),
-                ("configuration", revision.label(marks::CONFIGURATION)),
+                ("configuration", revision.label(labels::CONFIGURATION)),
                 ("revision", &key.name),
             ];
             let (requests, errors) = workload.request_counts();

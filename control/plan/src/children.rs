@@ -1,6 +1,6 @@
 //! The child resources that other resources consist of, under the names that Knative gives them.
 
-use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{
     CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, KNATIVE_SERVICE, ROUTE, SINK_BINDING,
 };
@@ -59,8 +59,8 @@ fn part_of_service(service: &Object, kind: &'static Kind, spec: Value) -> Object
         service.annotations_for(kind).filter(|(name, _)| name != LAST_APPLIED).collect();
     part.metadata.labels.clone_from(&metadata.labels);
     part.metadata.labels.extend([
-        (marks::SERVICE.into(), metadata.name.clone()),
-        (marks::SERVICE_UID.into(), metadata.uid.clone()),
+        (labels::SERVICE.into(), metadata.name.clone()),
+        (labels::SERVICE_UID.into(), metadata.uid.clone()),
     ]);
     part
 }

@@ -89,7 +89,7 @@ impl Resolver<'_> {
     /// Looks up a resource that `from` refers to. A resource that is draining toward removal is
     /// visible only to others that are draining too.
     fn find(&self, key: &Key, from: &Object) -> Result<Admitted, PlanError> {
-        let found = self.lookup.get(key).filter(|found| from.is_retiring() || !found.is_retiring());
+        let found = self.lookup.get(key).filter(|found| from.is_draining() || !found.is_draining());
         found.ok_or_else(|| PlanError::MissingDestination(key.clone()))
     }
 

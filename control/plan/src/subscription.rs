@@ -83,11 +83,11 @@ pub fn subscriber_spec(object: &Admitted, backend: &Backend) -> SubscriberSpec {
 /// Whether a Trigger or a Subscription takes no new events. One that is removed together with its
 /// channel stays open: only replies still arrive there, and those are part of the backlog.
 pub fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
-    subscriber.metadata.deletion_timestamp.is_some_and(|retiring_since| {
+    subscriber.metadata.deletion_timestamp.is_some_and(|draining_since| {
         let channel = channel_of(subscriber, lookup).and_then(|key| lookup.get(&key));
         channel
             .and_then(|channel| channel.metadata.deletion_timestamp)
-            .is_none_or(|since| since > retiring_since)
+            .is_none_or(|since| since > draining_since)
     })
 }
 
@@ -128,7 +128,7 @@ impl SubscriptionPlan {
         });
         let policy = layered_policy(given.clone().map(|(delivery, _)| delivery));
         let dead_letter_sink = given.find_map(|(delivery, by)| {
-            let by = if object.is_retiring() { object } else { by };
+            let by = if object.is_draining() { object } else { by };
             Some(resolver.resolve(delivery.dead_letter_sink.as_ref()?, by))
         });
         // The sink would permanently refuse a delivery without credentials, so events wait until

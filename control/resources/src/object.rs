@@ -55,7 +55,7 @@ impl Object {
 
     /// Whether the resource is no longer declared, and stays only until its backlog is delivered.
     /// Unlike a deletion, this can be taken back.
-    pub fn is_retiring(&self) -> bool {
+    pub fn is_draining(&self) -> bool {
         self.metadata.deletion_timestamp.is_some()
     }
 

@@ -1,4 +1,4 @@
-//! A response body that is streamed back to the caller. It holds its lease on the instance until it
+//! A response body that is streamed back to the caller. It holds its permit on the instance until it
 //! ends.
 
 use std::io;
@@ -12,12 +12,12 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, Sleep};
 
 use super::{Connection, Endpoint};
-use crate::workload::Lease;
+use crate::workload::Permit;
 
 pub(super) struct Relayed {
     pub body: Incoming,
-    /// The lease and the connection, which are released when the body ends.
-    pub held: Option<(Lease, Arc<Endpoint>, Connection)>,
+    /// The permit and the connection, which are released when the body ends.
+    pub held: Option<(Permit, Arc<Endpoint>, Connection)>,
     pub deadline: Instant,
     pub idle: Option<Duration>,
     /// The timer for the deadline or the idle timeout, which runs while the next frame is awaited.

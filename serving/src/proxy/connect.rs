@@ -4,7 +4,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::{Connection, Endpoint};
-use crate::workload::{Caller, Lease, Refusal};
+use crate::workload::{Caller, Permit, Refusal};
 use crate::{Split, Workload};
 
 /// An instance that has died refuses connections for a moment before that is noticed.
@@ -16,23 +16,23 @@ pub(crate) async fn reach(
     split: &Split,
     first: &Arc<Workload>,
     caller: Caller,
-) -> Result<(Lease, Arc<Endpoint>, Connection), Refusal> {
+) -> Result<(Permit, Arc<Endpoint>, Connection), Refusal> {
     let mut tries = 1..CONNECT_TRIES;
     loop {
-        let (mut lease, upstream) = split.lease(first, caller).await?;
+        let (mut permit, upstream) = split.permit(first, caller).await?;
         let connect = async {
             let endpoint = upstream.endpoint(split.port)?;
             endpoint.connection().await.map(|connection| (endpoint.clone(), connection))
         };
         match connect.await {
-            Ok((endpoint, connection)) => return Ok((lease, endpoint, connection)),
+            Ok((endpoint, connection)) => return Ok((permit, endpoint, connection)),
             Err(cause) if tries.next().is_none() => {
-                lease.failed = Some(true);
+                permit.failed = Some(true);
                 return Err(Refusal::Failed(
                     format!("cannot connect to {}: {cause}", first.label()).into(),
                 ));
             }
-            Err(_) => drop(lease),
+            Err(_) => drop(permit),
         }
         Box::pin(sleep(CONNECT_PAUSE)).await;
     }

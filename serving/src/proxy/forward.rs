@@ -59,17 +59,17 @@ impl Split {
             .then(|| head.extensions.remove::<OnUpgrade>());
         let (timeouts, arrived) = (workload.timeouts(), Instant::now());
         let deadline = arrived + timeouts.total;
-        // The lease is kept outside the future, so that a timeout can be counted against the
+        // The permit is kept outside the future, so that a timeout can be counted against the
         // instance.
         let mut held = None;
         let exchange = async {
-            let (lease, _, connection) =
+            let (permit, _, connection) =
                 held.insert(reach(self, workload, Caller::Request).await.map_err(refused)?);
             let sent = connection.send(Request::from_parts(head, Either::Left(body))).await;
             sent.map_err(|error| {
                 // An error on the caller's side, such as an aborted body, is not counted against
                 // the instance.
-                lease.failed = (!error.is_user()).then_some(true);
+                permit.failed = (!error.is_user()).then_some(true);
                 refuse(
                     StatusCode::BAD_GATEWAY,
                     &format!("{} failed: {}", workload.label(), error_chain(&error)),
@@ -85,7 +85,7 @@ impl Split {
             Ok(Err(refusal)) => return refusal,
             Err(_) => {
                 match &mut held {
-                    Some((lease, ..)) => lease.failed = Some(true),
+                    Some((permit, ..)) => permit.failed = Some(true),
                     None => workload.pool.count_error(),
                 }
                 let message =
@@ -94,7 +94,7 @@ impl Split {
             }
         };
         held.iter_mut()
-            .for_each(|(lease, ..)| lease.failed = Some(response.status().is_server_error()));
+            .for_each(|(permit, ..)| permit.failed = Some(response.status().is_server_error()));
         if response.status() == StatusCode::SWITCHING_PROTOCOLS
             && let Some(caller) = caller.flatten()
         {

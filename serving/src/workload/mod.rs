@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::pool::{Caller, Lease, Pool, Refusal};
+pub(crate) use self::pool::{Caller, Permit, Pool, Refusal};
 use crate::instance::Instance;
 use crate::program::Program;
 use crate::proxy::Upstream;

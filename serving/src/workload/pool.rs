@@ -51,7 +51,7 @@ struct State {
 }
 
 /// A request slot on an instance, or a position in the queue for one.
-pub(crate) struct Lease {
+pub(crate) struct Permit {
     pub pool: Arc<Pool>,
     upstream: Option<Arc<Upstream>>,
     waiting: Option<oneshot::Receiver<Answer>>,
@@ -74,20 +74,20 @@ impl Pool {
         Arc::new(Self { state: Mutex::new(state), has_failed: false.into(), wanted: Notify::new() })
     }
 
-    pub async fn lease(
+    pub async fn permit(
         self: &Arc<Self>,
         caller: Caller,
-    ) -> Result<(Lease, Arc<Upstream>), Refusal> {
-        let mut lease = self.enter(caller)?;
-        if let Some(waiting) = &mut lease.waiting {
+    ) -> Result<(Permit, Arc<Upstream>), Refusal> {
+        let mut permit = self.enter(caller)?;
+        if let Some(waiting) = &mut permit.waiting {
             let answer = waiting.await.unwrap_or(Err(Refusal::Full));
-            (lease.waiting, lease.upstream) = (None, Some(answer?));
+            (permit.waiting, permit.upstream) = (None, Some(answer?));
         }
-        let upstream = lease.upstream.clone().ok_or(Refusal::Full)?;
-        Ok((lease, upstream))
+        let upstream = permit.upstream.clone().ok_or(Refusal::Full)?;
+        Ok((permit, upstream))
     }
 
-    fn enter(self: &Arc<Self>, caller: Caller) -> Result<Lease, Refusal> {
+    fn enter(self: &Arc<Self>, caller: Caller) -> Result<Permit, Refusal> {
         let mut state = self.state.lock();
         if let Some(why) = &state.failure {
             return Err(Refusal::Failed(why.clone()));
@@ -110,7 +110,7 @@ impl Pool {
             }
         }
         state.meter.arrive();
-        Ok(Lease { pool: self.clone(), upstream, waiting, failed: None })
+        Ok(Permit { pool: self.clone(), upstream, waiting, failed: None })
     }
 
     pub fn has_failed(&self) -> bool {
@@ -156,7 +156,7 @@ impl Pool {
         self.state.lock().queues.iter().flatten().any(|waiter| !waiter.is_closed())
     }
 
-    /// Counts a failure that has no lease: a request that timed out in the queue, or an event that
+    /// Counts a failure that has no permit: a request that timed out in the queue, or an event that
     /// was deferred until it was given up.
     pub fn count_error(&self) {
         let request_counts = &mut self.state.lock().request_counts;
@@ -202,7 +202,7 @@ impl State {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Permit {
     fn drop(&mut self) {
         // The caller may have been granted a slot just as it gave up waiting.
         let granted = self.waiting.take().and_then(|mut waiting| {
@@ -239,7 +239,7 @@ mod tests {
         let mut waiting: Vec<_> =
             (0..MAX_WAITING).map(|_| pool.enter(Caller::Request).ok().unwrap()).collect();
         assert!(matches!(pool.enter(Caller::Request), Err(Refusal::Full)));
-        let mut delivery = Box::pin(pool.lease(Caller::Delivery));
+        let mut delivery = Box::pin(pool.permit(Caller::Delivery));
         assert!((&mut delivery).now_or_never().is_none());
         waiting.pop();
         waiting.push(pool.enter(Caller::Request).ok().unwrap());
@@ -247,9 +247,9 @@ mod tests {
         // The first waiter is granted a slot, and is dropped before it sees that.
         pool.replace(None, upstream());
         drop(waiting);
-        let (lease, upstream) = delivery.await.ok().unwrap();
+        let (permit, upstream) = delivery.await.ok().unwrap();
         assert_eq!((upstream.busy(), pool.present()), (1, 1));
-        drop(lease);
+        drop(permit);
         assert_eq!((upstream.busy(), pool.present()), (0, 0));
     }
 }

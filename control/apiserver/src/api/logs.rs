@@ -13,7 +13,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{
     CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, KNATIVE_SERVICE, POD, REVISION,
 };
@@ -123,7 +123,7 @@ impl Reader {
         let Key { kind, namespace, name } = &self.key;
         let is_child = |other: &Arc<Object>| {
             other.is_owned_by(object)
-                || (*kind == &KNATIVE_SERVICE && other.label(marks::SERVICE) == name)
+                || (*kind == &KNATIVE_SERVICE && other.label(labels::SERVICE) == name)
         };
         let children = |kind| {
             self.api

@@ -52,7 +52,7 @@ fn differences(
             object.content.clone(),
             object.metadata.labels.clone(),
             object.metadata.annotations.clone(),
-            object.is_retiring(),
+            object.is_draining(),
         )
     };
     let mut left =
@@ -79,7 +79,7 @@ fn differences(
         };
         found.push((document.key.clone(), cause, RELOAD));
     }
-    left.retain(|key| transaction.get(key).is_some_and(|object| !object.is_retiring()));
+    left.retain(|key| transaction.get(key).is_some_and(|object| !object.is_draining()));
     found.extend(left.into_iter().map(|key| {
         (key, "it has left the files, and a reload or a restart will remove it".to_owned(), RELOAD)
     }));

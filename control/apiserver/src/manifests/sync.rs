@@ -49,7 +49,7 @@ impl Manifests {
                 if key.kind == &NAMESPACE {
                     transaction.disown_from_files(key);
                 } else {
-                    transaction.set_retiring(key, true);
+                    transaction.set_draining(key, true);
                 }
             }
             Ok(())

@@ -59,7 +59,7 @@ impl Transaction<'_> {
         let by_files: Option<Value> =
             by_files.and_then(|(_, json)| serde_json::from_str(json).ok());
         let is_repeat = by_files.as_ref().unwrap_or(&earlier)["declared"] == declared;
-        let repeated = previous.clone().filter(|previous| is_repeat && !previous.is_retiring());
+        let repeated = previous.clone().filter(|previous| is_repeat && !previous.is_draining());
         if let (Applier::Files, Some(object)) = (applier, repeated.clone()) {
             return Ok(Written { object, created: false, report: Report::default() });
         }
@@ -100,7 +100,7 @@ impl Transaction<'_> {
         applied.sort();
         self.replace(key, Some(Entry { object, applied }));
         match applier {
-            Applier::Files | Applier::Owner => self.set_retiring(key, false),
+            Applier::Files | Applier::Owner => self.set_draining(key, false),
             Applier::Cli | Applier::Client(_) => self.adopt(key),
         }
         Ok(Written { object: self.require(key)?, created, report })
@@ -147,9 +147,9 @@ impl Transaction<'_> {
 
     /// Lets a client take over a resource that is draining because the files no longer declare it.
     fn adopt(&mut self, key: &Key) {
-        if self.get(key).is_some_and(|object| object.is_retiring() && !has_owner(&object)) {
+        if self.get(key).is_some_and(|object| object.is_draining() && !has_owner(&object)) {
             self.disown_from_files(key);
-            self.set_retiring(key, false);
+            self.set_draining(key, false);
         }
     }
 }

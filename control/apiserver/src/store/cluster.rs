@@ -49,7 +49,7 @@ impl LocalState for Store {
 fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteError> {
     let Some(current) = transaction.current(write.subject()) else { return Ok(()) };
     match write {
-        Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_retiring() => {}
+        Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_draining() => {}
         Write::ApplyChild { child, .. } => {
             let key = child.key();
             if transaction.get(&key).is_some_and(|present| !present.is_owned_by(&current)) {
@@ -62,7 +62,7 @@ fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteErro
         }
         Write::DrainChild { child, .. } => {
             if transaction.get(&child).is_some_and(|present| present.is_owned_by(&current)) {
-                transaction.set_retiring(&child, true);
+                transaction.set_draining(&child, true);
             }
         }
         Write::Pod { mut pod, .. } => {
@@ -85,7 +85,7 @@ fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteErro
             transaction.record(&current, is_warning, &reason, &message);
         }
         Write::Delete(_) => drop(transaction.delete(&current.key(), false)?),
-        Write::DeleteDrained(_) if !current.is_retiring() || transaction.has_spooled(&current) => {
+        Write::DeleteDrained(_) if !current.is_draining() || transaction.has_spooled(&current) => {
             return Err(WriteError::Conflict(current.key()));
         }
         Write::DeleteDrained(_) => drop(transaction.delete(&current.key(), true)?),

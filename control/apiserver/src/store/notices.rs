@@ -66,7 +66,7 @@ impl Notices {
             || of(&API_SERVER_SOURCE).any(|change| change.status_only().is_none());
         if is_stale {
             let sources = API_SERVER_SOURCE.range(entries, None).map(|entry| &entry.object);
-            let sources = sources.filter(|source| !source.is_retiring());
+            let sources = sources.filter(|source| !source.is_draining());
             let admitted = sources.filter_map(|source| Admitted::read(source).ok());
             self.watchers = Some(admitted.map(Watcher::of).collect());
         }

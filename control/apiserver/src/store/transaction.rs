@@ -142,13 +142,13 @@ impl<'a> Transaction<'a> {
     }
 
     /// Marks a resource, and what it owns, as draining toward removal; or takes the mark back.
-    pub fn set_retiring(&mut self, key: &Key, retiring: bool) {
-        let Some(current) = self.get(key).filter(|object| object.is_retiring() != retiring) else {
+    pub fn set_draining(&mut self, key: &Key, draining: bool) {
+        let Some(current) = self.get(key).filter(|object| object.is_draining() != draining) else {
             return;
         };
         let mut object = Object::clone(&current);
-        object.metadata.deletion_timestamp = retiring.then_some(self.exact_time);
-        if retiring {
+        object.metadata.deletion_timestamp = draining.then_some(self.exact_time);
+        if draining {
             // If this annotation stayed, `kubectl apply` would see nothing to send, and so could
             // not bring the resource back.
             object.metadata.annotations.remove(LAST_APPLIED);
@@ -158,11 +158,11 @@ impl<'a> Transaction<'a> {
         // go on draining.
         let follows = |child: &&Arc<Object>| {
             !child.kind.is_transient
-                && (retiring
+                && (draining
                     || child.metadata.deletion_timestamp == current.metadata.deletion_timestamp)
         };
         for child in self.children(&current).iter().filter(follows) {
-            self.set_retiring(&child.key(), retiring);
+            self.set_draining(&child.key(), draining);
         }
     }
 

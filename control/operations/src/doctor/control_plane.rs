@@ -1,7 +1,7 @@
 //! Checks that the resources are Ready, and that what runs is what they ask for.
 
 use leat_resources::Lookup;
-use leat_resources::kinds::serving::{TrafficTarget, marks};
+use leat_resources::kinds::serving::{TrafficTarget, labels};
 use leat_resources::kinds::sources::SHARED;
 use leat_resources::kinds::{self, CONFIGURATION, DEPLOYMENT, REVISION, ROUTE};
 use leat_resources::{Admitted, Key, Kind, Object, Truth};
@@ -25,7 +25,7 @@ impl Operations {
         }
         for object in kinds.flat_map(|kind| self.cache.list(kind, namespace)) {
             // A Revision that nothing routes to is kept only as history, so it is not checked.
-            if !object.is_retiring() && object.label(marks::ROUTING_STATE) != "reserve" {
+            if !object.is_draining() && object.label(labels::ROUTING_STATE) != "reserve" {
                 findings.extend(self.readiness(&object));
                 findings.extend(warnings(&object));
                 findings.extend(shortfall(&object));

@@ -40,7 +40,7 @@ impl Operations {
         let source = self.cache.get(key).filter(|source| {
             let is_shared =
                 source.status.condition_state(SHARED).is_some_and(ConditionState::is_true);
-            source.kind == &PING_SOURCE && !source.is_retiring() && !is_shared
+            source.kind == &PING_SOURCE && !source.is_draining() && !is_shared
         })?;
         let spec: PingSpec = source.spec();
         let due = Schedule::parse(&spec.schedule, &spec.timezone)

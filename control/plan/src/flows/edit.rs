@@ -28,7 +28,7 @@ impl<'a> Edit<'a> {
     pub fn present_with(&self, prefix: &str) -> Vec<&'a Object> {
         let is_wanted = |part: &&Object| {
             part.kind == &SUBSCRIPTION
-                && !part.is_retiring()
+                && !part.is_draining()
                 && part.metadata.name == format!("{prefix}{}", number_of(part))
         };
         let mut parts: Vec<_> = self.present.iter().map(|part| &**part).filter(is_wanted).collect();

@@ -1,6 +1,6 @@
 //! The cluster-internal and public host names of a Route.
 
-use leat_resources::kinds::serving::marks::VISIBILITY;
+use leat_resources::kinds::serving::labels::VISIBILITY;
 use leat_resources::serving_config::{self, DOMAINS, domain_of};
 use leat_resources::{Key, Object};
 use url::Url;

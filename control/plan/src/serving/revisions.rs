@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_resources::kinds::serving::{ConfigurationSpec, RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::serving::{ConfigurationSpec, RouteSpec, TrafficTarget, labels};
 use leat_resources::kinds::{CONFIGURATION, REVISION, ROUTE};
 use leat_resources::serving_config::{self, Collection, GC};
 use leat_resources::settings::REVISION_HISTORY_LIMIT;
@@ -32,7 +32,7 @@ impl Routing {
 
 pub fn routing_of(revision: &Object, lookup: &dyn Lookup) -> Routing {
     let (namespace, name) = (&revision.metadata.namespace, &revision.metadata.name);
-    let configuration_name = revision.label(marks::CONFIGURATION);
+    let configuration_name = revision.label(labels::CONFIGURATION);
     let configuration = lookup.get(&Key::new(&CONFIGURATION, namespace, configuration_name));
     let is_latest = configuration.is_some_and(|configuration| {
         configuration.status.text("latestCreatedRevisionName") == name
@@ -78,12 +78,12 @@ pub fn new_revision(configuration: &Admitted, name: &str) -> Object {
     (metadata.labels, metadata.annotations) =
         (template.metadata.labels, template.metadata.annotations);
     let labels = [
-        (marks::SERVICE, configuration.label(marks::SERVICE)),
-        (marks::SERVICE_UID, configuration.label(marks::SERVICE_UID)),
-        (marks::CONFIGURATION, &parent.name),
-        (marks::CONFIGURATION_UID, &parent.uid),
-        (marks::GENERATION, &parent.generation.unwrap_or(1).to_string()),
-        (marks::ROUTING_STATE, "pending"),
+        (labels::SERVICE, configuration.label(labels::SERVICE)),
+        (labels::SERVICE_UID, configuration.label(labels::SERVICE_UID)),
+        (labels::CONFIGURATION, &parent.name),
+        (labels::CONFIGURATION_UID, &parent.uid),
+        (labels::GENERATION, &parent.generation.unwrap_or(1).to_string()),
+        (labels::ROUTING_STATE, "pending"),
     ];
     for (name, value) in labels {
         metadata.labels.remove(name);
@@ -116,12 +116,12 @@ pub fn collectable(
         let routing = routing_of(revision, lookup);
         !routing.is_routed()
             && !routing.is_fallback
-            && revision.annotation(marks::NO_GC) != Some("true")
+            && revision.annotation(labels::NO_GC) != Some("true")
     });
     let created = |revision: &Object| revision.metadata.creation_timestamp.unwrap_or(now);
-    let unrouted = |revision: &Object| match revision.label(marks::ROUTING_STATE) {
+    let unrouted = |revision: &Object| match revision.label(labels::ROUTING_STATE) {
         "reserve" => revision
-            .annotation(marks::ROUTING_STATE_MODIFIED)
+            .annotation(labels::ROUTING_STATE_MODIFIED)
             .and_then(|time| time.parse().ok())
             .unwrap_or(created(revision)),
         _ => now,

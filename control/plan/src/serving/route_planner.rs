@@ -36,7 +36,7 @@ impl Planner<'_> {
         let failed = revision
             .status
             .ready()
-            .filter(|ready| ready.status == Truth::False && !revision.is_retiring());
+            .filter(|ready| ready.status == Truth::False && !revision.is_draining());
         failed.map(|ready| format!("{key} has failed with {}: {}", ready.reason, ready.message))
     }
 

@@ -1,7 +1,7 @@
 //! Reads the targets of a Route, and the Revisions that they name.
 
 use leat_resources::Object;
-use leat_resources::kinds::serving::{TrafficTarget, marks};
+use leat_resources::kinds::serving::{TrafficTarget, labels};
 
 /// The Configuration whose latest Revision a target wants.
 pub(super) fn followed_by<'a>(target: &'a TrafficTarget, route: &'a Object) -> Option<&'a str> {
@@ -22,5 +22,5 @@ pub(super) fn share_of(targets: &[TrafficTarget], revision: &str) -> u32 {
 }
 
 pub(super) fn generation_of(revision: &Object) -> u64 {
-    revision.label(marks::GENERATION).parse().unwrap_or(0)
+    revision.label(labels::GENERATION).parse().unwrap_or(0)
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use leat_resources::kinds::CONFIGURATION;
-use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, labels};
 use leat_resources::{Admitted, ConditionState, Key, Lookup, Truth};
 
 use super::rollout::{Following, following_of};
@@ -162,8 +162,8 @@ impl Planner<'_> {
                 format!("{key} does not exist"),
             ));
         };
-        let service = self.route.label(marks::SERVICE);
-        if !service.is_empty() && revision.label(marks::SERVICE) != service {
+        let service = self.route.label(labels::SERVICE);
+        if !service.is_empty() && revision.label(labels::SERVICE) != service {
             return Err(ConditionState::failed(
                 "RevisionNotOwned",
                 format!("{key} is not this Service's own"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leat_resources::fields::pod::USUAL_PORT;
-use leat_resources::kinds::serving::{PROGRESS_DEADLINE, RevisionSpec, marks};
+use leat_resources::kinds::serving::{PROGRESS_DEADLINE, RevisionSpec, labels};
 use leat_resources::kinds::sources::SinkBindingSpec;
 use leat_resources::kinds::workloads::DeploymentSpec;
 use leat_resources::kinds::{KNATIVE_SERVICE, SINK_BINDING};
@@ -55,14 +55,14 @@ impl Planner<'_> {
             self.translator(revision).program(&spec.pod, Some(port), spec.timeout_seconds)?;
         program.follows_port = true;
         let names = [
-            ("K_SERVICE", revision.label(marks::SERVICE)),
-            ("K_CONFIGURATION", revision.label(marks::CONFIGURATION)),
+            ("K_SERVICE", revision.label(labels::SERVICE)),
+            ("K_CONFIGURATION", revision.label(labels::CONFIGURATION)),
             ("K_REVISION", &metadata.name),
         ];
         set_variables(&mut program, names.map(|(name, value)| (name, value.to_owned())));
         program.image.iter_mut().for_each(|image| image.pinned = pinned(revision));
         let service =
-            Key::new(&KNATIVE_SERVICE, &metadata.namespace, revision.label(marks::SERVICE));
+            Key::new(&KNATIVE_SERVICE, &metadata.namespace, revision.label(labels::SERVICE));
         let binding =
             self.resolver.lookup.get(&service).and_then(|service| self.binding_of(&service));
         let incarnation = self.bind(&mut program, binding.as_ref())?;

@@ -82,7 +82,7 @@ impl Backlogs for Runtime {
     /// channel.
     async fn strands_dead_letters(&self, group: &[Admitted]) -> bool {
         for part in group {
-            let Some(flow) = flow_of(part, &self.cache).filter(|flow| !flow.is_retiring()) else {
+            let Some(flow) = flow_of(part, &self.cache).filter(|flow| !flow.is_draining()) else {
                 continue;
             };
             let (endpoint, id) = match channel_of(part, &self.cache) {

@@ -59,7 +59,7 @@ impl Runtime {
             tracing::warn!(
                 resource = %endpoint,
                 %listen,
-                "it takes events from anyone who can reach the listener; see leat.dev/token-secret and a webhook's signature"
+                "it takes events from anyone spec can reach the listener; see leat.dev/token-secret and a webhook's signature"
             );
         }
     }
@@ -119,7 +119,7 @@ impl Runtime {
 }
 
 fn admits_producers(owner: &Object) -> bool {
-    entry_of(owner).is_some() && !owner.is_retiring()
+    entry_of(owner).is_some() && !owner.is_draining()
 }
 
 fn dedup_window(owner: &Admitted) -> Option<Duration> {

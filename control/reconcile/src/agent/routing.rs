@@ -55,7 +55,7 @@ impl Runtime {
         let mut refusals = editor.apply(changed.iter().map(subscription).collect()).await?;
         if refusals.is_empty()
             && channel.is_sealed().await
-            && self.cache.get(endpoint).is_some_and(|holder| !holder.is_retiring())
+            && self.cache.get(endpoint).is_some_and(|holder| !holder.is_draining())
         {
             channel.seal(false).await;
         }
@@ -206,7 +206,7 @@ fn subscription(
     version: u64,
 ) -> SubscriptionConfig {
     let SubscriptionPlan { filter, is_closed, .. } = plan;
-    SubscriptionConfig { who: subscriber_spec(object, backend), filter, is_closed, route, version }
+    SubscriptionConfig { spec: subscriber_spec(object, backend), filter, is_closed, route, version }
 }
 
 /// Returns a hash that changes whenever the resource itself changes in a way that affects its

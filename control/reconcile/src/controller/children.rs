@@ -16,7 +16,7 @@ pub(super) async fn set_children(
     cache: &Cache,
     writer: &dyn Writer,
 ) -> Result<(), WriteError> {
-    if owner.is_retiring() {
+    if owner.is_draining() {
         return Ok(());
     }
     let (reference, by) = (owner.as_owner(), || owner.object().clone());

@@ -58,7 +58,7 @@ async fn run(
     }
 }
 
-/// Nothing is removed until every flow is reconciled. A flow retires its parts a moment after it is
+/// Nothing is removed until every flow is reconciled. A flow marks its parts as draining a moment after it is
 /// edited, and those parts may need resources that the same edit removed.
 fn flows_are_reconciled(cache: &Cache) -> bool {
     let mut flows = Kind::with(Role::Flow).flat_map(|kind| cache.list(kind, None));

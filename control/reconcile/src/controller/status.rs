@@ -12,7 +12,7 @@ pub(crate) async fn publish(
     mut status: Status,
     writer: &dyn Writer,
 ) -> Result<(), WriteError> {
-    if object.is_retiring() {
+    if object.is_draining() {
         let Key { kind, namespace, name } = object.key();
         let delete = format!("leat delete {}/{name} -n {namespace}", kind.singular());
         let message = format!(

@@ -132,7 +132,7 @@ impl State {
         };
         let present = |key: &Key| self.objects.get(key).map(|object| Object::clone(object));
         match write {
-            Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_retiring() => {}
+            Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_draining() => {}
             Write::ApplyChild { child, .. } => match present(&child.key()) {
                 Some(other) if !other.is_owned_by(&current) => {
                     return Err(WriteError::NotOwned(child.key()));
@@ -159,7 +159,7 @@ impl State {
             }
             Write::Status { status, .. } => self.store(Object { status, ..current }),
             Write::Delete(_) => self.delete(&key, true),
-            Write::DeleteDrained(_) if current.is_retiring() => self.delete(&key, false),
+            Write::DeleteDrained(_) if current.is_draining() => self.delete(&key, false),
             Write::DeleteDrained(_) => return Err(WriteError::Conflict(key)),
             Write::AddFinalizer(_) => drop(self.finalized.insert(uid)),
             Write::Event { .. } | Write::RemoveFinalizer(_) => {}

@@ -43,7 +43,7 @@ impl Agent for Flow {
         let present = present_parts(flow, context);
         let mut parts = parts_of(flow, &present);
         let is_shared = |entry: &Key| entry.kind.backend.is_some_and(|backend| backend.is_shared);
-        let obstacle = match entry_of(flow).filter(is_shared).filter(|_| !flow.is_retiring()) {
+        let obstacle = match entry_of(flow).filter(is_shared).filter(|_| !flow.is_draining()) {
             Some(entry) => self.agree_on_parts(flow, &present, &entry, &mut parts).await.err(),
             None => None,
         };
@@ -104,7 +104,7 @@ fn present_parts(flow: &Object, context: &Context) -> Vec<Arc<Object>> {
 /// Whether `wanted` are exactly those of `parts` that are not draining.
 fn is_in_use(wanted: &[Object], parts: &[Arc<Object>]) -> bool {
     let in_use: Vec<_> =
-        parts.iter().filter(|part| !part.is_retiring()).map(|part| part.key()).collect();
+        parts.iter().filter(|part| !part.is_draining()).map(|part| part.key()).collect();
     in_use.len() == wanted.len() && wanted.iter().all(|part| in_use.contains(&part.key()))
 }
 

@@ -68,7 +68,7 @@ impl Agent for KafkaSource {
             ..runtime.route(&sink, &metadata.namespace)
         };
         // Undelivered events stay in the topics, so a KafkaSource has nothing to drain.
-        let consuming = if spec.consumers == 0 || object.is_retiring() {
+        let consuming = if spec.consumers == 0 || object.is_draining() {
             runtime.disconnect(&object.key(), "it is stopped").await;
             ConditionState::new(Truth::True, "Stopped", "it reads nothing")
         } else {

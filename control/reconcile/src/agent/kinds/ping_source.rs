@@ -42,7 +42,7 @@ impl Agent for PingSource {
             extensions: spec.source.ce_overrides.extensions,
         };
         let (ping, lease) =
-            if object.is_retiring() { (Ping::default(), Ok(None)) } else { (ping, lease) };
+            if object.is_draining() { (Ping::default(), Ok(None)) } else { (ping, lease) };
         if self.0.keep_pinging(&object.key(), ticks, ping, lease) {
             status.inform(SHARED, ConditionState::TRUE);
         } else if let Some(why) = unshared {

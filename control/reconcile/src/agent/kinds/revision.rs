@@ -3,7 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_channel::LogError;
 use leat_plan::serving::{HAS_BEEN_READY, routing_of};
-use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::serving::labels;
 use leat_resources::{Admitted, ConditionState, Object, Status, Truth};
 use leat_serving::Report;
 use serde_json::json;
@@ -30,7 +30,7 @@ impl Agent for Revision {
         if let Some(url) = runtime
             .settings
             .addresses
-            .overridden(&revision.metadata.namespace, revision.label(marks::SERVICE))
+            .overridden(&revision.metadata.namespace, revision.label(labels::SERVICE))
         {
             let host = url.host_str().unwrap_or_default();
             let elsewhere = ConditionState::new(
@@ -75,8 +75,8 @@ impl Agent for Revision {
         }
         describe(&mut status, revision, &report);
         let mut labels = revision.metadata.labels.clone();
-        labels.remove(marks::ROUTING_STATE);
-        labels.insert(marks::REVISION.into(), revision.metadata.name.clone());
+        labels.remove(labels::ROUTING_STATE);
+        labels.insert(labels::REVISION.into(), revision.metadata.name.clone());
         let pods = pods::of(revision, labels, revision.get("spec"), &report);
         WorkloadReport { status, pods: Some(pods), routing: Some(routing) }
     }

@@ -6,7 +6,7 @@ use leat_channel::LogError;
 use leat_plan::Address;
 use leat_plan::serving::{RoutePlan, entrance_name, public_url};
 use leat_resources::kinds::REVISION;
-use leat_resources::kinds::serving::{REJECTED_REVISIONS, TrafficTarget, marks};
+use leat_resources::kinds::serving::{REJECTED_REVISIONS, TrafficTarget, labels};
 use leat_resources::{Admitted, ConditionState, Key, Object, Status, Truth};
 use leat_serving::{Entrance, Split};
 use serde_json::json;
@@ -126,7 +126,7 @@ impl Route {
             .0
             .settings
             .addresses
-            .overridden(&route.metadata.namespace, route.label(marks::SERVICE));
+            .overridden(&route.metadata.namespace, route.label(labels::SERVICE));
         let url = elsewhere.cloned().or_else(|| public_url(route, tag, context.resolver()));
         let shown = |url| {
             Address::External { url, ca_certs: None }.shown().trim_end_matches('/').to_owned()

@@ -41,7 +41,7 @@ impl Agent for WebhookSource {
                 webhook.verification = Verification::NotReady;
             }
             let wrapper: Arc<dyn Wrapper> = Arc::new(webhook);
-            channel.set_wrapper((!object.is_retiring()).then_some(wrapper));
+            channel.set_wrapper((!object.is_draining()).then_some(wrapper));
         }
         status
     }

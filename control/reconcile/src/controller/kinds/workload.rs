@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use leat_cluster::{Cache, Write, Writer};
 use leat_plan::serving::Routing;
 use leat_resources::kinds::POD;
-use leat_resources::kinds::serving::marks;
+use leat_resources::kinds::serving::labels;
 use leat_resources::{Admitted, Lookup, Object, Status, now};
 
 use crate::context::Context;
@@ -54,12 +54,12 @@ fn set_routing_state(revision: &Admitted, routing: &Routing) -> Option<Write> {
         (true, false) => "reserve",
     };
     let (routes, has_changed) =
-        (routing.routes.join(","), revision.label(marks::ROUTING_STATE) != state);
-    if !has_changed && revision.annotation(marks::ROUTES).unwrap_or_default() == routes {
+        (routing.routes.join(","), revision.label(labels::ROUTING_STATE) != state);
+    if !has_changed && revision.annotation(labels::ROUTES).unwrap_or_default() == routes {
         return None;
     }
-    let mut annotations = vec![(marks::ROUTES, routes)];
-    annotations.extend(has_changed.then(|| (marks::ROUTING_STATE_MODIFIED, now().to_string())));
-    let labels = vec![(marks::ROUTING_STATE, state.to_owned())];
+    let mut annotations = vec![(labels::ROUTES, routes)];
+    annotations.extend(has_changed.then(|| (labels::ROUTING_STATE_MODIFIED, now().to_string())));
+    let labels = vec![(labels::ROUTING_STATE, state.to_owned())];
     Some(Write::Metadata { object: revision.object().clone(), labels, annotations })
 }

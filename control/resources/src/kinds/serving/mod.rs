@@ -16,7 +16,7 @@ use crate::{Column, Context, FieldPath, Key, Kind, Object, Report, Role};
 pub const GROUP: &str = "serving.knative.dev";
 
 /// The labels and annotations that Knative gives a Revision.
-pub mod marks {
+pub mod labels {
     pub const SERVICE: &str = "serving.knative.dev/service";
     pub const SERVICE_UID: &str = "serving.knative.dev/serviceUID";
     pub const CONFIGURATION: &str = "serving.knative.dev/configuration";
@@ -93,8 +93,8 @@ pub static REVISION: Kind = Kind {
     roles: &[Role::RunsPrograms],
     short_names: &["rev"],
     columns: &[
-        Column::new("Config Name", |o| o.label(marks::CONFIGURATION).into()),
-        Column::new("Generation", |o| o.label(marks::GENERATION).into()),
+        Column::new("Config Name", |o| o.label(labels::CONFIGURATION).into()),
+        Column::new("Generation", |o| o.label(labels::GENERATION).into()),
         Column::READY,
         Column::REASON,
         Column::new("Actual Replicas", |o| o.status.number("actualReplicas").to_string()),
@@ -128,15 +128,15 @@ fn check_metadata(object: &Object, report: &mut Report) {
             .error(FieldPath::annotation(name), "belongs under spec.template.metadata.annotations");
     }
     // The old label is refused, since ignoring it would make a private Service public.
-    if !object.label(OLD_VISIBILITY).is_empty() && object.label(marks::VISIBILITY).is_empty() {
+    if !object.label(OLD_VISIBILITY).is_empty() && object.label(labels::VISIBILITY).is_empty() {
         report.error(
             FieldPath::from("metadata.labels").field(OLD_VISIBILITY),
-            format!("has been renamed to {}", marks::VISIBILITY),
+            format!("has been renamed to {}", labels::VISIBILITY),
         );
     }
-    if !matches!(object.label(marks::VISIBILITY), "" | "cluster-local") {
+    if !matches!(object.label(labels::VISIBILITY), "" | "cluster-local") {
         report.error(
-            FieldPath::from("metadata.labels").field(marks::VISIBILITY),
+            FieldPath::from("metadata.labels").field(labels::VISIBILITY),
             "expected \"cluster-local\"",
         );
     }
