@@ -6,6 +6,7 @@ use std::io::Write;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -13,7 +14,9 @@ use tempfile::TempDir;
 
 pub const SUBJECT_CORE: &str = "0";
 pub const RIG_CORE: &str = "1";
-pub const LEAT: &str = env!("CARGO_BIN_EXE_leat");
+/// The binary to measure. Naming another, such as an earlier release, allows a comparison.
+pub static LEAT: LazyLock<String> =
+    LazyLock::new(|| std::env::var("LEAT_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_leat").into()));
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// A running server. Dropping it kills the process.
@@ -97,7 +100,7 @@ impl Rig {
     ) -> Result<(Process, Duration)> {
         fs::write(folder.path().join("manifests.yaml"), manifests)?;
         let (port, admin) = (free_port()?, free_port()?);
-        let mut command = pinned(self.subject_cores, LEAT);
+        let mut command = pinned(self.subject_cores, LEAT.as_str());
         command.args([
             "serve",
             "-f",
@@ -118,7 +121,7 @@ impl Rig {
 
     /// A client command for the server in `folder`, with its output piped.
     pub fn client(folder: &TempDir, arguments: &[&str], stdin: &str) -> Result<Child> {
-        let mut command = pinned(RIG_CORE, LEAT);
+        let mut command = pinned(RIG_CORE, LEAT.as_str());
         command
             .args(arguments)
             .current_dir(folder.path())

@@ -25,8 +25,8 @@ pub async fn run(rig: &Rig) -> Result<()> {
     let script = format!(
         "echo '{config}' > app.conf; exec taskset -c {RIG_CORE} nginx -e stderr -p . -c app.conf"
     );
-    let sleepers =
-        (0..COLD_STARTS).map(|number| service(&format!("s{number}"), json!([LEAT, "listen"])));
+    let sleepers = (0..COLD_STARTS)
+        .map(|number| service(&format!("s{number}"), json!([LEAT.as_str(), "listen"])));
     let manifests = [ASLEEP.to_owned(), service("app", json!(["sh", "-c", script]))]
         .into_iter()
         .chain(sleepers);
@@ -67,7 +67,7 @@ pub async fn run(rig: &Rig) -> Result<()> {
 
 /// Milliseconds from launching the program until it has answered.
 async fn direct_start(rig: &Rig) -> Result<f64> {
-    let (port, mut command) = (free_port()?, pinned(SUBJECT_CORE, LEAT));
+    let (port, mut command) = (free_port()?, pinned(SUBJECT_CORE, LEAT.as_str()));
     command.args(["listen", "--port", &port.to_string()]).stderr(std::process::Stdio::null());
     let started = Instant::now();
     let program = Process::spawn(&mut command, port)?;

@@ -303,7 +303,7 @@ impl Channel {
                 while !is_paused
                     && !matches!(self.reachability(&id), Reachability::Failing(_))
                     && !self
-                        .has_nothing_left(&id, PartitionDispatcher::untried)
+                        .has_nothing_left(&id, PartitionDispatcher::unparked)
                         .await
                         .unwrap_or(true)
                 {

@@ -1,6 +1,6 @@
 //! A channel is a log: [`Log`] states the contract, and each backend keeps it.
 
-mod backends;
+pub mod backends;
 mod bisect;
 mod dead_letter;
 mod error;
@@ -15,7 +15,7 @@ mod subscriber;
 mod subscriber_state;
 
 pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledLog, SledProvider};
-pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings, kafka};
+pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use log::{

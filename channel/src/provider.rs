@@ -20,6 +20,12 @@ pub trait Provider: fmt::Debug + Send + Sync {
     /// few seconds even while that is unavailable, which the log's health then reports.
     async fn open(&self, name: &ChannelName, spec: &Self::Spec) -> Result<Arc<dyn Log>, LogError>;
 
+    /// Destroys a channel that is not open, if this backend has it. The default keeps it, as a
+    /// backend must whose channels other replicas may still use.
+    async fn destroy(&self, _name: &ChannelName) -> Result<(), LogError> {
+        Ok(())
+    }
+
     /// Returns this replica's candidacy for the lease of that name, on the server that `spec`
     /// describes. A backend that no other process shares has no leases.
     fn lease(&self, _name: &str, _spec: &Self::Spec) -> Option<Box<dyn Lease>> {

@@ -87,8 +87,8 @@ impl PartitionDispatcher {
 
     /// Returns the offsets in a checkpoint's `in_flight` that only wait for an earlier event with
     /// the same key.
-    pub fn following(&self) -> BTreeSet<Offset> {
-        self.queue.state.lock().following.clone()
+    pub fn blocked_by_key(&self) -> BTreeSet<Offset> {
+        self.queue.state.lock().blocked_by_key.clone()
     }
 
     /// Notes that the last checkpoint, which released that many deliveries, is durable.
@@ -109,7 +109,7 @@ impl PartitionDispatcher {
 
     /// How many records are queued or in flight, which is all the unsettled ones that are not
     /// parked.
-    pub fn untried(&self) -> usize {
+    pub fn unparked(&self) -> usize {
         let state = self.queue.state.lock();
         state.queued() + state.in_flight.len()
     }

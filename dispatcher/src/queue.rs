@@ -24,7 +24,7 @@ pub(crate) struct Unsettled {
     /// The deliveries that have started, and are neither settled nor durably parked.
     pub in_flight: BTreeSet<Offset>,
     /// The offsets in `in_flight` that wait for an earlier event with the same key.
-    pub following: BTreeSet<Offset>,
+    pub blocked_by_key: BTreeSet<Offset>,
     pub parked: usize,
     /// The deliveries that are settled, but stay parked in the log until a checkpoint releases
     /// them.

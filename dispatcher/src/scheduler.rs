@@ -93,7 +93,7 @@ impl Scheduler {
             if self.order != Order::Key {
                 let followers =
                     self.key_queues.take().into_iter().flat_map(KeyQueues::into_followers);
-                followers.for_each(|job| self.release(job, &mut queue.state.lock()));
+                followers.for_each(|job| self.unblock(job, &mut queue.state.lock()));
             } else if self.key_queues.is_none() && running.is_empty() {
                 if Box::pin(self.build_key_queues(deliverer)).await.is_none() {
                     break;
@@ -107,7 +107,7 @@ impl Scheduler {
                 {
                     running.push(deliverer.step(job));
                 }
-                let stuck = state.parked + state.following.len();
+                let stuck = state.parked + state.blocked_by_key.len();
                 if stuck >= self.parked_limit && state.parked > 0 && state.queued() > 0 {
                     deliverer.subscriber.note_stall(deliverer.partition, stuck);
                 }
@@ -152,7 +152,7 @@ impl Scheduler {
                     self.queue
                         .state
                         .lock()
-                        .following
+                        .blocked_by_key
                         .extend(job.parked.is_none().then_some(job.offset));
                     key_queue.push_back(job);
                 }
@@ -164,8 +164,8 @@ impl Scheduler {
     }
 
     /// Schedules a job that no longer waits for an earlier event with the same key.
-    fn release(&mut self, job: Job, state: &mut Unsettled) {
-        state.following.remove(&job.offset);
+    fn unblock(&mut self, job: Job, state: &mut Unsettled) {
+        state.blocked_by_key.remove(&job.offset);
         self.waiting.insert((Instant::now() + remaining(&job), job.offset), job);
     }
 
@@ -212,7 +212,7 @@ impl Scheduler {
             });
             let job = Job::new(record.offset, Some(record), None);
             let Some(key_queue) = key_queue else { return Some(job) };
-            state.following.insert(job.offset);
+            state.blocked_by_key.insert(job.offset);
             key_queue.push_back(keep(job, &mut self.kept_bytes));
         }
         None
@@ -233,7 +233,7 @@ impl Scheduler {
                 if let Some(next) =
                     self.key_queues.as_mut().and_then(|key_queues| key_queues.advance(offset))
                 {
-                    self.release(next, &mut state);
+                    self.unblock(next, &mut state);
                 }
             }
             StepOutcome::Later { job, delay } => {

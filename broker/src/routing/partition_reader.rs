@@ -218,7 +218,11 @@ impl PartitionReader {
     ) -> Option<(Checkpoint, BTreeSet<Offset>, FilterHistory)> {
         let cursors = self.cursors.lock();
         cursors.get(id).map(|cursor| {
-            (cursor.checkpoint(cursors.head), cursor.dispatcher.following(), cursor.history.clone())
+            (
+                cursor.checkpoint(cursors.head),
+                cursor.dispatcher.blocked_by_key(),
+                cursor.history.clone(),
+            )
         })
     }
 

@@ -66,6 +66,14 @@ impl Providers {
         }
     }
 
+    /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each is
+    /// asked.
+    pub async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
+        self.memory.destroy(name).await?;
+        self.disk.destroy(name).await?;
+        self.kafka.destroy(name).await
+    }
+
     /// See [`Provider::lease`].
     pub fn lease(&self, LeaseSpec { name, channel }: &LeaseSpec) -> Option<Box<dyn Lease>> {
         match channel {

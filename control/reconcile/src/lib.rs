@@ -9,7 +9,7 @@
 //! ```
 //!
 //! The agent runs on every replica, and writes no resource. The controller runs only on the replica
-//! that holds the lease, and does not touch the data plane.
+//! that holds the lease, and reaches the data plane only to ask whether a resource has drained.
 
 mod agent;
 mod conditions;

@@ -49,6 +49,7 @@ impl Worker {
                 kind = kind.name,
                 "the reconciler panicked and will restart; traffic goes on"
             );
+            // The worker counts as caught up, so that the start does not wait for it.
             self.caught_up.send_replace(Some(u64::MAX));
             if let Some(writer) = self.leadership.writer() {
                 let all = self.cache.list(kind, None);

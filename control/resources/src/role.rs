@@ -25,6 +25,8 @@ pub enum Role {
     /// It is a source that reads from a server which keeps the events, so it can be paused or slowed
     /// down without storing any.
     Consumer,
+    /// It is a source that makes an event of each request to its address.
+    Webhook,
     /// It runs programs, whose output is its log.
     RunsPrograms,
 }

@@ -45,6 +45,21 @@ impl Provider for SledProvider {
         }
         Ok(log)
     }
+
+    async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
+        if !self.has_folder(name).await {
+            return Ok(());
+        }
+        let error = match self.open_folder(name).await {
+            Ok(log) => return log.destroy().await,
+            Err(error) => error,
+        };
+        // The unreadable folder is moved and not deleted: it may hold dead letters, but must not
+        // block a new channel of that name.
+        let aside = self.folders.aside();
+        tracing::warn!(channel = %name, %error, to = %aside.display(), "moving its folder aside");
+        tokio::fs::rename(self.folders.folder(name), aside).await.map_err(|_| error)
+    }
 }
 
 impl SledProvider {
@@ -87,21 +102,5 @@ impl SledProvider {
             _ => Ok(()),
         };
         unblock(remove).await?
-    }
-
-    /// Destroys a channel that is not open, if it has a folder.
-    pub async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
-        if !self.has_folder(name).await {
-            return Ok(());
-        }
-        let error = match self.open_folder(name).await {
-            Ok(log) => return log.destroy().await,
-            Err(error) => error,
-        };
-        // The unreadable folder is moved and not deleted: it may hold dead letters, but must not
-        // block a new channel of that name.
-        let aside = self.folders.aside();
-        tracing::warn!(channel = %name, %error, to = %aside.display(), "moving its folder aside");
-        tokio::fs::rename(self.folders.folder(name), aside).await.map_err(|_| error)
     }
 }

@@ -6,9 +6,9 @@ use std::time::Duration;
 use leat_broker::{Channel, ChannelOptions};
 use leat_channel::{Log, LogError};
 use leat_plan::{PlanError, channel_name, entry_of, guard, path_of};
-use leat_resources::kinds::{BROKER, WEBHOOK_SOURCE};
+use leat_resources::kinds::BROKER;
 use leat_resources::settings::DEDUP_WINDOW;
-use leat_resources::{Admitted, Backend, Key, Object};
+use leat_resources::{Admitted, Backend, Key, Object, Role};
 
 use super::Runtime;
 use super::error::ApplyError;
@@ -45,7 +45,7 @@ impl Runtime {
                 open.admit_producers(admits_producers(owner));
                 open.set_dedup_window(dedup_window(owner)).await;
             }
-            (None, Err(why)) if entry_of(owner).is_some() || owner.kind == &WEBHOOK_SOURCE => {
+            (None, Err(why)) if entry_of(owner).is_some() || owner.kind.has(Role::Webhook) => {
                 self.plane.add_broken(&path_of(&endpoint), why.to_string());
             }
             (None, _) => {}
@@ -59,7 +59,7 @@ impl Runtime {
             tracing::warn!(
                 resource = %endpoint,
                 %listen,
-                "it takes events from anyone spec can reach the listener; see leat.dev/token-secret and a webhook's signature"
+                "it takes events from anyone who can reach the listener; see leat.dev/token-secret and a webhook's signature"
             );
         }
     }
@@ -71,7 +71,7 @@ impl Runtime {
         self.providers.disk.stop_expecting(&name).await?;
         let was_open = self.channel(endpoint).is_some();
         self.plane.remove(&path_of(endpoint)).await?;
-        if was_open { Ok(()) } else { self.providers.disk.destroy(&name).await }
+        if was_open { Ok(()) } else { self.providers.destroy(&name).await }
     }
 
     pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {
@@ -97,7 +97,7 @@ impl Runtime {
             guard: guard(owner, &self.cache),
         };
         if (options.admits_producers && options.guard.is_none())
-            || (owner.kind == &WEBHOOK_SOURCE && owner.get("spec.signature").is_none())
+            || (owner.kind.has(Role::Webhook) && owner.get("spec.signature").is_none())
         {
             self.warn_of_open_access(endpoint);
         }

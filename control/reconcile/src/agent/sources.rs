@@ -8,9 +8,8 @@ use leat_channel::{LeaseSpec, LogError};
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
 use leat_plan::{PlanError, Resolved};
-use leat_resources::kinds::API_SERVER_SOURCE;
 use leat_resources::kinds::sources::SourceSpec;
-use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Status};
+use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Role, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
 use leat_sources::{Outbox, SINK};
 use parking_lot::Mutex;
@@ -60,9 +59,8 @@ impl Sources {
         let backend = if is_volatile { default } else { Backend::usual() };
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;
-            // An ApiServerSource is strictly ordered, since a change must not overtake an earlier
-            // one that is being retried.
-            let order = if key.kind == &API_SERVER_SOURCE { Order::Strict } else { Order::Key };
+            let order =
+                if key.kind.has(Role::OrderedByDefault) { Order::Strict } else { Order::Key };
             let route = Route { concurrency: 1, order, ..runtime.route(&sink, &key.namespace) };
             outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await?;
             Ok::<_, ApplyError>(outbox)

@@ -2,7 +2,7 @@
 
 use crate::report::nearest;
 use crate::settings::{DELIVERY_ORDER, ORDER, SETTINGS};
-use crate::{AnySetting, Backend, FieldPath, Kind, Object, Report};
+use crate::{AnySetting, Backend, FieldPath, Kind, Object, Report, Role};
 
 const PREFIX: &str = "leat.dev/";
 
@@ -54,11 +54,16 @@ pub(super) fn check(object: &Object, report: &mut Report) {
             (Some(_), Some(_)) => Some(format!("does not apply to a {}; remove it", kind.name)),
             (None, Some(word)) => Some(format!("unknown setting; {}", hint(word, kind))),
         };
-        if let Some(message) = message {
-            report.error(FieldPath::annotation(name), message);
+        match message {
+            // Flows were stored with any value here, and must go on running.
+            Some(message) if name == DELIVERY_ORDER.name && kind.has(Role::Flow) => {
+                report.warn(FieldPath::annotation(name), format!("is ignored; {message}"));
+            }
+            Some(message) => report.error(FieldPath::annotation(name), message),
+            None => {}
         }
     }
-    if kind.takes(&DELIVERY_ORDER)
+    if kind.has(Role::Subscriber)
         && object.annotation(DELIVERY_ORDER.name).is_some()
         && object.setting_if_valid(&ORDER).is_some()
     {

@@ -133,7 +133,8 @@ pub static API_SERVER_SOURCE: Kind = Kind {
     group: GROUP,
     name: "ApiServerSource",
     plural: "apiserversources",
-    roles: &[Role::HoldsEvents, Role::Source],
+    // A change must not overtake an earlier one that is being retried.
+    roles: &[Role::HoldsEvents, Role::Source, Role::OrderedByDefault],
     columns: &[Column::SINK, Column::AGE, Column::READY, Column::REASON],
     content: Content::spec::<ApiServerSpec>(),
     admit: admit_api_server,

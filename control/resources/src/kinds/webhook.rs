@@ -11,7 +11,7 @@ pub static WEBHOOK_SOURCE: Kind = Kind {
     group: GROUP,
     name: "WebhookSource",
     plural: "webhooksources",
-    roles: &[Role::HoldsEvents, Role::Source],
+    roles: &[Role::HoldsEvents, Role::Source, Role::Webhook],
     columns: &[
         Column::new("URL", |o| o.status.text("address.url").into()),
         Column::SINK,

@@ -29,8 +29,7 @@ fn name(kind: &Kind) -> String {
 
 #[test]
 fn each_annotation_is_listed_with_its_kinds() {
-    let own = all_settings().filter(|setting| setting.name().starts_with("leat.dev/"));
-    let declared = own.map(|setting| {
+    let declared = all_settings().map(|setting| {
         let kinds = kinds::ALL.iter().filter(|kind| kind.takes(setting));
         (setting.name().to_owned(), kinds.map(|kind| name(kind)).collect())
     });

@@ -337,3 +337,17 @@ fn annotations_override_config_autoscaler_and_concurrency_caps_the_target() {
     assert_eq!(read(&[("target", "80"), ("minScale", "0"), ("window", "1m30s")], 10), (5.0, 90, 0));
     assert_eq!(read(&[("metric", "rps")], 10), (140.0, 120, 1));
 }
+
+#[test]
+fn what_earlier_releases_stored_is_still_admitted() {
+    let order = "annotations: {kafka.eventing.knative.dev/delivery.order: 'true'}";
+    let zero = "metadata: {annotations: {autoscaling.knative.dev/initial-scale: '0'}}";
+    for text in [
+        format!("{{apiVersion: flows.knative.dev/v1, kind: Sequence, metadata: {{name: s, {order}}}, spec: {{steps: [{{uri: 'http://x'}}]}}}}"),
+        format!("{{apiVersion: serving.knative.dev/v1, kind: Service, metadata: {{name: s}}, spec: {{template: {{{zero}, spec: {{containers: [{{image: i}}]}}}}}}}}"),
+        "{apiVersion: sources.knative.dev/v1, kind: PingSource, metadata: {name: p}, spec: {timezone: Gone/Zone, sink: {uri: 'http://x'}}}".into(),
+    ] {
+        let stored = std::sync::Arc::new(admit_with(&text, &Defaults::default(), None).0);
+        assert_eq!(Admitted::read(&stored).unwrap().object(), &stored);
+    }
+}

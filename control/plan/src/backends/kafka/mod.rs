@@ -3,7 +3,7 @@
 mod security;
 mod topics;
 
-use leat_channel::kafka::Cluster;
+use leat_channel::backends::kafka::Cluster;
 use leat_channel::{ChannelSpec, LeaseSpec};
 use leat_resources::kinds::kafka::KAFKA;
 use leat_resources::kinds::kafka::names::{GROUP_IN_USE, TOPIC_IN_USE, group_of};

@@ -1,6 +1,6 @@
 //! TLS and SASL for Kafka, from Secrets in Knative's layouts. No message here quotes a value.
 
-use leat_channel::kafka::{Sasl, Secret, Tls};
+use leat_channel::backends::kafka::{Sasl, Secret, Tls};
 use leat_resources::kinds::SECRET;
 use leat_resources::kinds::kafka::{FromSecret, Net};
 use leat_resources::{Key, Lookup};

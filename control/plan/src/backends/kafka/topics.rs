@@ -1,6 +1,8 @@
 //! Works out the Kafka cluster and the topics that a resource uses.
 
-use leat_channel::kafka::{Cluster, KeyType, RecordDecoder, Role, Spec, TopicConfig, topic_name};
+use leat_channel::backends::kafka::{
+    Cluster, KeyType, RecordDecoder, Role, Spec, TopicConfig, topic_name,
+};
 use leat_event::http::Format;
 use leat_resources::kinds::eventing::backend_by_class;
 use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, topic_of};

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::{SignedDuration, Timestamp};
 use leat_broker::Channel;
 use leat_broker::inspect::Effort;
-use leat_channel::kafka::{EVENT_TYPE, RecordDecoder};
+use leat_channel::backends::kafka::{EVENT_TYPE, RecordDecoder};
 use leat_channel::{LogError, Start, SubscriberSpec};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, Order, Route};
 use leat_filter::Filter;

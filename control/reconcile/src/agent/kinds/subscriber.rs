@@ -74,9 +74,9 @@ impl Agent for Subscriber {
                 }
                 editor.delete(&subscriber_identity(deleted, self.0.backend_of(&endpoint))).await
             }
-            None if self.0.has_folder(&endpoint).await => {
-                Err(LogError::new(format!("{endpoint} is not open, and may still hold its place")))
-            }
+            None if self.0.has_folder(&endpoint).await => Err(LogError::new(format!(
+                "{endpoint} is not open, so this subscriber's progress cannot be deleted yet"
+            ))),
             None => Ok(()),
         }
     }
