@@ -151,3 +151,15 @@ async fn applying_the_same_again_takes_back_what_drains() {
     run(&mut kubectl(&server, "apply -f -"), &declared).await.ok();
     server.ready("trigger/t").await;
 }
+
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn a_key_that_string_data_no_longer_has_is_removed() {
+    let server = Server::start("").await;
+    for (name, apply) in [("client", "apply -f -"), ("server", "apply --server-side -f -")] {
+        check(&server, apply, &secret(name, "old: a, new: b"), &[]).await;
+        check(&server, apply, &secret(name, "new: b"), &[]).await;
+        let get = format!("get secret {name} -o jsonpath={{.data}}");
+        assert_eq!(check(&server, &get, "", &[]).await.trim(), r#"{"new":"Yg=="}"#);
+    }
+}

@@ -122,8 +122,17 @@ impl Transaction<'_> {
 
     /// Stores a patched resource. A patch that changes kubectl's last-applied annotation counts as
     /// an apply.
-    pub fn put_patched(&mut self, key: &Key, document: Value) -> Result<Written, StoreError> {
+    pub fn put_patched(&mut self, key: &Key, mut document: Value) -> Result<Written, StoreError> {
         let previous = self.require(key)?;
+        let declarations = [
+            previous.annotation(LAST_APPLIED),
+            document["metadata"]["annotations"][LAST_APPLIED].as_str(),
+        ];
+        if let [Some(earlier), Some(wanted)] =
+            declarations.map(|text| serde_json::from_str::<Value>(text?).ok())
+        {
+            withdraw_string_data(&mut document, &earlier, &wanted);
+        }
         let written = self.put(key, document, Expect::Existing)?;
         if written.object.annotation(LAST_APPLIED) != previous.annotation(LAST_APPLIED) {
             self.adopt(key);
@@ -173,7 +182,20 @@ fn keep_traffic(live: &mut Value, previous: &Object) {
 /// Fields that others have added stay. Lists are replaced whole.
 fn three_way(live: &mut Value, earlier: &Value, wanted: &Value) {
     withdraw(live, earlier, wanted);
+    withdraw_string_data(live, earlier, wanted);
     overlay(live, wanted);
+}
+
+/// Removes the keys that a Secret's `stringData` no longer declares. They were moved to `data` when
+/// they were stored, where Kubernetes leaves them, so that a retired key would still be accepted.
+fn withdraw_string_data(live: &mut Value, earlier: &Value, wanted: &Value) {
+    let (Some(data), Some(said)) =
+        (live.get_mut("data").and_then(Value::as_object_mut), earlier.get("stringData"))
+    else {
+        return;
+    };
+    let is_wanted = |key: &str| ["stringData", "data"].iter().any(|f| wanted[f].get(key).is_some());
+    data.retain(|key, _| said.get(key).is_none() || is_wanted(key));
 }
 
 fn withdraw(live: &mut Value, earlier: &Value, wanted: &Value) {

@@ -105,17 +105,24 @@ fn shortfall(object: &Admitted) -> Option<Finding> {
             ["AllTrafficAssigned", "TargetsHealthy", "RolloutHealthy"].iter().find_map(|name| {
                 status.condition_state(name).filter(|condition| !condition.is_true())
             })?;
+        let is_assigned = ["AllTrafficAssigned", "RolloutHealthy"]
+            .iter()
+            .all(|name| status.condition_state(name).is_none_or(|condition| condition.is_true()));
         let (wanted, actual) = (
             split(object.spec::<kinds::serving::RouteSpec>().traffic),
             split(status.field("traffic")),
         );
-        let cause = format!("traffic should be [{wanted}] and is [{actual}]: {}", is_stuck.message);
+        let cause = if is_assigned {
+            format!("traffic is [{actual}], and {}", is_stuck.message)
+        } else {
+            format!("traffic should be [{wanted}] and is [{actual}]: {}", is_stuck.message)
+        };
         Some(Finding::control(
             &key,
             "traffic",
             cause,
             format!(
-                "mend that Revision, or use {}",
+                "mend that Revision, or return to an earlier one with {}",
                 command("rollback", &key.name, &key.namespace)
             ),
         ))

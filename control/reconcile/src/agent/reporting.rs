@@ -53,9 +53,10 @@ impl Runtime {
 
 fn reachability(channel: Option<&Channel>, subscriber: &SubscriberId) -> ConditionState {
     match channel.map(|channel| channel.reachability(subscriber)).unwrap_or_default() {
-        Reachability::Untried => {
-            ConditionState::unknown("NoDeliveryYet", "nothing has been sent to it yet")
-        }
+        Reachability::Untried => ConditionState::unknown(
+            "NoDeliveryYet",
+            "nothing has been sent to it since Leat started",
+        ),
         Reachability::Reachable => ConditionState::TRUE,
         Reachability::Failing(why) => ConditionState::failed("DeliveryFailed", why),
     }

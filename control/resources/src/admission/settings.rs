@@ -50,7 +50,13 @@ pub(super) fn check(object: &Object, report: &mut Report) {
             (Some(setting), _) if kind.takes(setting) => {
                 setting.check(value).err().map(String::from)
             }
-            (_, None) => None,
+            (_, None) => {
+                if let Some(meant) = with_mistyped_prefix(name) {
+                    let message = format!("is ignored; did you mean \"{meant}\"?");
+                    report.warn(FieldPath::annotation(name), message);
+                }
+                None
+            }
             (Some(_), Some(_)) => Some(format!("does not apply to a {}; remove it", kind.name)),
             (None, Some(word)) => Some(format!("unknown setting; {}", hint(word, kind))),
         };
@@ -70,6 +76,14 @@ pub(super) fn check(object: &Object, report: &mut Report) {
         let message = format!("is ignored, since {ORDER} is given");
         report.warn(FieldPath::annotation(DELIVERY_ORDER.name), message);
     }
+}
+
+/// Returns the setting that a name such as `Leat.dev/paused` or `leat.io/paused` stands for. Such a
+/// name is a valid annotation, so it draws only a warning.
+fn with_mistyped_prefix(name: &str) -> Option<&'static str> {
+    let name = name.to_ascii_lowercase();
+    let (_, word) = name.split_once('/').filter(|(prefix, _)| prefix.starts_with("leat"))?;
+    all_settings().map(AnySetting::name).find(|known| known.strip_prefix(PREFIX) == Some(word))
 }
 
 fn hint(word: &str, kind: &Kind) -> String {

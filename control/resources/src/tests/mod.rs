@@ -351,3 +351,14 @@ fn what_earlier_releases_stored_is_still_admitted() {
         assert_eq!(Admitted::read(&stored).unwrap().object(), &stored);
     }
 }
+
+#[test]
+fn a_setting_with_a_mistyped_prefix_draws_a_warning() {
+    for name in ["Leat.dev/paused", "leat.io/paused"] {
+        let text = format!(
+            "{{apiVersion: eventing.knative.dev/v1, kind: Trigger, metadata: {{name: t, annotations: {{{name}: 'true'}}}}, spec: {{subscriber: {{uri: 'http://x'}}}}}}"
+        );
+        let report = admit_with(&text, &Defaults::default(), None).1;
+        assert!(format!("{report:?}").contains("did you mean \\\"leat.dev/paused"), "{report:?}");
+    }
+}

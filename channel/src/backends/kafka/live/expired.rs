@@ -28,7 +28,7 @@ pub(super) struct Expired {
 
 #[derive(Default)]
 struct Known {
-    tallies: BTreeMap<SubscriberId, RequestCounts>,
+    counts: BTreeMap<SubscriberId, LossCount>,
     /// The topic lacks the latest counts. If Leat may not write to it, they last only as long as
     /// the process.
     is_unsaved: bool,
@@ -36,7 +36,7 @@ struct Known {
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct RequestCounts {
+struct LossCount {
     noticed_at: Timestamp,
     /// The records lost since the last acknowledgement.
     records: u64,
@@ -62,10 +62,7 @@ impl Expired {
         let mut known = self.known.lock().await;
         let _ = self.synchronize(&mut known).await;
         for (id, resume) in subscribers {
-            let counted = known
-                .tallies
-                .get(&id)
-                .and_then(|request_counts| request_counts.counted.get(&partition));
+            let counted = known.counts.get(&id).and_then(|count| count.counted.get(&partition));
             // An offset beyond the end belongs to an earlier topic of the same name.
             let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(Offset::ZERO);
             if let records @ 1.. = unsettled(&resume, from..kept.start) {
@@ -104,7 +101,7 @@ impl Expired {
         }
         let losses = known.losses();
         if !losses.is_empty() {
-            known.tallies.values_mut().for_each(|request_counts| request_counts.records = 0);
+            known.counts.values_mut().for_each(|count| count.records = 0);
             let saved = self.save(&known).await;
             known.is_unsaved &= saved.is_err();
             if is_shared {
@@ -120,44 +117,42 @@ impl Expired {
             self.save(known).await?;
             known.is_unsaved = false;
         } else if let Some(json) = self.topic.get(&[KEY.into()]).await?.pop().flatten() {
-            known.tallies = serde_json::from_str(&json).unwrap_or_default();
+            known.counts = serde_json::from_str(&json).unwrap_or_default();
         }
         Ok(())
     }
 
     async fn save(&self, known: &Known) -> Result<(), LogError> {
-        self.topic.put(KEY, Some(&serde_json::json!(known.tallies).to_string())).await
+        self.topic.put(KEY, Some(&serde_json::json!(known.counts).to_string())).await
     }
 }
 
 impl Known {
     fn add(&mut self, id: &SubscriberId, (partition, until): (Partition, Offset), records: u64) {
-        if self.tallies.len() >= MAX_SUBSCRIBERS {
-            self.tallies.retain(|other, request_counts| request_counts.records > 0 || other == id);
+        if self.counts.len() >= MAX_SUBSCRIBERS {
+            self.counts.retain(|other, count| count.records > 0 || other == id);
         }
-        if self.tallies.len() < MAX_SUBSCRIBERS || self.tallies.contains_key(id) {
-            let request_counts = self.tallies.entry(id.clone()).or_default();
-            if request_counts.records == 0 {
-                request_counts.noticed_at = Timestamp::now();
+        if self.counts.len() < MAX_SUBSCRIBERS || self.counts.contains_key(id) {
+            let count = self.counts.entry(id.clone()).or_default();
+            if count.records == 0 {
+                count.noticed_at = Timestamp::now();
             }
-            request_counts.records = request_counts.records.saturating_add(records);
-            request_counts.counted.insert(partition, until);
+            count.records = count.records.saturating_add(records);
+            count.counted.insert(partition, until);
             self.is_unsaved = true;
         }
     }
 
     fn losses(&self) -> Vec<Loss> {
-        let loss = |(id, &RequestCounts { noticed_at, records, .. }): (
-            &SubscriberId,
-            &RequestCounts,
-        )| Loss {
-            noticed_at,
-            cause: format!(
-                "Kafka's retention has deleted {records} record(s) that {id} had not settled"
-            ),
-            records,
-        };
-        self.tallies.iter().map(loss).filter(|loss| loss.records > 0).collect()
+        let loss =
+            |(id, &LossCount { noticed_at, records, .. }): (&SubscriberId, &LossCount)| Loss {
+                noticed_at,
+                cause: format!(
+                    "Kafka's retention has deleted {records} record(s) that {id} had not settled"
+                ),
+                records,
+            };
+        self.counts.iter().map(loss).filter(|loss| loss.records > 0).collect()
     }
 }
 

@@ -31,7 +31,7 @@ impl TemplateMetadata {
             if name.starts_with("leat.dev/") {
                 report.error(
                     path,
-                    "does not apply to a template; move it to the resource's own metadata",
+                    "a template takes no leat.dev setting; settings belong in the resource's own metadata",
                 );
             }
         }
