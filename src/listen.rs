@@ -12,7 +12,7 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_broker::Printer;
-use leat_broker::ingress::{EventReader, Problem};
+use leat_broker::ingress::{Content, EventReader, Problem};
 use leat_event::http::Format;
 use leat_event::{Draft, Event, InvalidEvent};
 use tokio::net::TcpListener;
@@ -101,7 +101,8 @@ async fn answer(State(sink): State<Arc<Sink>>, request: Request) -> Result<Respo
     if request.method() != Method::POST {
         return Ok(StatusCode::OK.into_response());
     }
-    let (options, (events, _memory)) = (&sink.options, sink.reader.read(request, None).await?);
+    let (options, (content, _memory)) = (&sink.options, sink.reader.read(request, None).await?);
+    let Content::Events(events) = content else { return Ok(StatusCode::OK.into_response()) };
     let fails = sink.requests.fetch_add(1, Ordering::Relaxed) < options.fail_first
         || fastrand::f64() < options.fail_rate;
     let failure = StatusCode::from_u16(options.fail_status).ok().filter(|_| fails);

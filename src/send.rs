@@ -44,7 +44,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         None => vec![options.attributes.event()?],
     };
     let format = if options.structured { Format::Structured } else { Format::Binary };
-    let client = options.client()?;
+    let client = options.client(&options.url)?;
     for (sent, event) in events.iter().enumerate() {
         let progress = if events.len() > 1 {
             format!(", after {sent} of {}", events.len())
@@ -61,9 +61,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 impl Options {
-    fn client(&self) -> anyhow::Result<reqwest::Client> {
-        let mut client =
-            reqwest::Client::builder().timeout(TIMEOUT).redirect(reqwest::redirect::Policy::none());
+    fn client(&self, url: &Url) -> anyhow::Result<reqwest::Client> {
+        let mut client = reqwest::Client::builder()
+            .user_agent(leat_platform::http_client::USER_AGENT)
+            .timeout(TIMEOUT)
+            .redirect(reqwest::redirect::Policy::none());
+        if leat_platform::proxy::for_url(url)?.is_none() {
+            client = client.no_proxy();
+        }
         if let Some(token) = &self.token {
             let value = format!("Bearer {}", token.trim())
                 .parse()

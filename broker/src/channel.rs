@@ -6,10 +6,13 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use leat_channel::{AppendError, Health, Log, LogError, SubscriberId, SubscriberSpec};
+use leat_channel::{
+    AppendError, Health, Log, LogError, SubscriberId, SubscriberSpec, Warning, WarningKind,
+};
 use leat_dispatcher::{PartitionDispatcher, Reachability, Route, Subscriber};
 use leat_event::Event;
 use leat_filter::Filter;
+use leat_platform::vital;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
@@ -17,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::dedup::Dedup;
 use crate::ingress::{Guard, Wrapper};
 use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
+use crate::stall::Stalls;
 use crate::{Arrival, IngressStats, SubscribeError};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
@@ -49,6 +53,8 @@ pub struct Channel {
     pub(crate) router: Arc<Router>,
     editing: tokio::sync::Mutex<EditState>,
     trimmer: AbortOnDropHandle<()>,
+    pub(crate) stall_watch: Mutex<Option<AbortOnDropHandle<()>>>,
+    pub(crate) stalls: Mutex<Stalls>,
 }
 
 /// How a channel authenticates HTTP requests and turns them into events.
@@ -69,7 +75,9 @@ impl Channel {
     /// [`DataPlane`](crate::DataPlane).
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
         Arc::new(Self {
-            trimmer: AbortOnDropHandle::new(tokio::spawn(trim(log.clone(), options.label.clone()))),
+            trimmer: AbortOnDropHandle::new(vital::spawn(trim(log.clone(), options.label.clone()))),
+            stall_watch: Mutex::default(),
+            stalls: Mutex::default(),
             router: Arc::new(Router::new(log.clone(), options.label.clone())),
             ingress_stats: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
@@ -110,6 +118,18 @@ impl Channel {
 
     pub fn health(&self) -> Health {
         self.log.health()
+    }
+
+    /// The log's warnings, without those about order if no subscriber keeps one.
+    pub fn warnings(&self) -> Vec<Warning> {
+        let is_ordered =
+            |subscription: &Arc<Subscription>| subscription.subscriber.ordered_address().is_some();
+        let mut warnings = self.log.warnings();
+        warnings.retain(|warning| {
+            warning.kind != WarningKind::Order
+                || self.router.subscriptions.lock().values().any(is_ordered)
+        });
+        warnings
     }
 
     pub fn admits_producers(&self) -> bool {
@@ -176,7 +196,8 @@ impl Channel {
         let dropped = match gate.dedup.clone() {
             None => self.log.append(events, origin).await.map(|()| 0),
             Some(dedup) => {
-                dedup.append(events, origin, arrival != Arrival::ReplyOrDeadLetter).await
+                let may_drop = !matches!(arrival, Arrival::ReplyOrDeadLetter { .. });
+                dedup.append(events, origin, may_drop).await
             }
         };
         self.ingress_stats.note(count, origin, now, &dropped);
@@ -344,6 +365,7 @@ impl Channel {
     pub(crate) async fn halt(&self) {
         self.seal(true).await;
         self.trimmer.abort();
+        self.stall_watch.lock().take();
         self.router.halt().await;
     }
 

@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use leat_channel::{AppendError, Log, LogError, Origin, Record};
 use leat_event::Event;
 use leat_platform::Backoff;
+use leat_platform::vital;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
@@ -85,7 +86,7 @@ impl Dedup {
     ) -> Result<usize, AppendError> {
         let permit = self.append_permits.clone().acquire_owned().await;
         let append = async move { (self.append_new(events, origin, may_drop).await, permit).0 };
-        tokio::spawn(append).await.unwrap_or(Err(AppendError::Closed))
+        vital::spawn(append).await.unwrap_or(Err(AppendError::Closed))
     }
 
     async fn append_new(
@@ -170,7 +171,7 @@ impl Dedup {
         let state = leat_platform::unblock(sorted).await?;
         *self.state.lock() = state;
         let (weak, log) = (Arc::downgrade(self), self.log.clone());
-        let learn = || AbortOnDropHandle::new(tokio::spawn(keep_learning(weak, log, began)));
+        let learn = || AbortOnDropHandle::new(vital::spawn(keep_learning(weak, log, began)));
         Ok(self.log.is_shared().then(learn))
     }
 

@@ -89,16 +89,21 @@ impl LocalTarget {
             return Outcome::Unavailable(format!("nothing is ready at {}", self.url));
         };
         if let Some(guard) =
-            endpoint.ingress_policy().guard.filter(|guard| *request.namespace != guard.namespace)
+            endpoint.ingress_policy().guard.filter(|guard| !guard.trusts(request.namespace))
             && guard.check(request.credentials.map(Credentials::headers)).is_err()
         {
             return Outcome::Unavailable(format!(
-                "{} wants a token from another namespace; see leat.dev/headers-secret",
-                self.url
+                "{} wants a token from other namespaces; annotate it with leat.dev/trusted-namespaces: {}",
+                self.url,
+                request.namespace.to_str().unwrap_or_default(),
             ));
         }
-        let arrival =
-            if request.is_for_subscriber { Arrival::Forwarded } else { Arrival::ReplyOrDeadLetter };
+        let is_own = matches!(&endpoint, Endpoint::Channel(channel)
+            if std::ptr::addr_eq(Arc::as_ptr(channel.log()), request.sender.channel));
+        let arrival = match request.is_for_subscriber {
+            true => Arrival::Forwarded,
+            false => Arrival::ReplyOrDeadLetter { is_own },
+        };
         let event = match &endpoint {
             Endpoint::Channel(channel) => count_entry(event.clone(), channel.is_broker()),
             Endpoint::Printer(_) | Endpoint::Broken(_) => Ok(event.clone()),
@@ -113,7 +118,13 @@ impl LocalTarget {
             Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {
                 Outcome::Unavailable(format!("{}: {why}", self.url))
             }
-            Err(error @ AppendError::TooLarge { .. }) => {
+            // A subscriber whose own backlog fills the channel would wait for itself for ever.
+            Err(ref error @ AppendError::Full { ref holder, .. })
+                if !is_own || holder.as_ref() != Some(request.sender.id) =>
+            {
+                Outcome::Unavailable(format!("{} is full: {error}", self.url))
+            }
+            Err(error @ (AppendError::TooLarge { .. } | AppendError::Unfit(_))) => {
                 Outcome::failed(&self.url, error.to_string(), Retryability::Permanent)
             }
             Err(error) => Outcome::failed(&self.url, error.to_string(), Retryability::Retry(None)),

@@ -12,13 +12,19 @@ pub enum Arrival {
     /// The event comes from a subscriber or a source within Leat.
     Forwarded,
     /// The event is a reply or a dead letter, which may well have the same id as the event that
-    /// caused it.
-    ReplyOrDeadLetter,
+    /// caused it. The flag says whether that event is in the same channel.
+    ReplyOrDeadLetter {
+        is_own: bool,
+    },
 }
 
 impl Arrival {
     pub(crate) fn origin(self) -> Origin {
-        if self == Self::Posted { Origin::Producer } else { Origin::Internal }
+        match self {
+            Self::Posted => Origin::Producer,
+            Self::Forwarded | Self::ReplyOrDeadLetter { is_own: false } => Origin::Internal,
+            Self::ReplyOrDeadLetter { is_own: true } => Origin::Subscriber,
+        }
     }
 }
 

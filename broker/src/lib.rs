@@ -14,6 +14,8 @@ mod plane;
 mod printer;
 pub mod repair;
 mod routing;
+mod stall;
+mod stall_watch;
 
 pub use channel::{Channel, ChannelOptions};
 pub use error::SubscribeError;
@@ -21,6 +23,7 @@ pub use ingress_stats::{Arrival, IngressStats};
 pub use plane::DataPlane;
 pub use printer::Printer;
 pub use routing::{Editor, Refusals, SubscriptionConfig};
+pub use stall::{Stall, StallReason};
 
 #[cfg(test)]
 mod tests;

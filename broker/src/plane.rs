@@ -36,6 +36,7 @@ impl DataPlane {
     /// Starts taking events at `path` for a channel that is already started, so that its
     /// subscribers can be added first.
     pub fn expose(&self, path: &str, channel: Arc<Channel>) {
+        channel.watch_for_stalls();
         self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel));
     }
 

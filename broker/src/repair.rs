@@ -5,16 +5,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
-use leat_channel::{DeadLetter, Failure, Fate, FateKind, LogError, Partition, Record};
+use leat_channel::{
+    DeadLetter, Failure, Fate, FateKind, LogError, Offset, Partition, Record, UNDECODABLE,
+};
 use leat_dispatcher::{Pacer, Subscriber};
 use leat_event::Event;
+use leat_filter::Filter;
 use leat_platform::metrics::Counter;
+use leat_platform::unblock;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Channel;
 use crate::inspect::{DeadLetterScan, Scan};
+use crate::routing::{FilterHistory, Filters};
 
 /// Dead letters that were delivered are removed from the queue in groups of at most this many.
 const GROUP: usize = 256;
@@ -65,9 +70,13 @@ impl Repair {
                     "",
                     "its data was too large to keep, and is only in its topic",
                 )),
-                (_, 0) => Err(Failure::plain(
+                (_, 0) if event.text("type").as_deref() == Some(UNDECODABLE) => Err(
+                    Failure::plain("", "it is a record that holds no event; export or purge it"),
+                ),
+                // The filter could not judge the event, so it must do that first.
+                (_, 0) if !matches(channel.filter(to.id()), &event).await => Err(Failure::plain(
                     "",
-                    "it is a record that holds no event; export or purge it",
+                    "the filter does not match it within its budget; change the filter, or purge it",
                 )),
                 _ => to.try_once(&event, &self.stopping).await?,
             };
@@ -99,14 +108,21 @@ impl Repair {
                 .iter()
                 .any(|snapshot| snapshot.partition == partition && snapshot.is_past(record.offset))
                 && record.defect.is_none()
-                && filter.as_ref().is_some_and(|filter| filter.matches(&record.event))
         };
+        let history = &FilterHistory::of(filter.unwrap_or(Filter::NOTHING.into()));
         let pages = stream::try_unfold(scan, |mut scan| async move {
             let left = scan.left();
-            let Some((partition, records)) = scan.next().await? else { return Ok(None) };
+            let Some((partition, mut records)) = scan.next().await? else { return Ok(None) };
             self.passed.add(left - scan.left());
-            let wanted = records.into_iter().filter(|record| is_wanted(partition, record));
-            Ok(Some((wanted.map(|record| (partition, record)).collect(), scan)))
+            records.retain(|record| is_wanted(partition, record));
+            let mut wanted = Vec::new();
+            while !records.is_empty() && !self.stopping.is_cancelled() {
+                let filters = Filters::Histories(vec![(history.clone(), Offset::ZERO)]);
+                let matches = filters.apply(records).await;
+                wanted.extend(matches.iter().map(|(_, record)| (partition, record.into_owned())));
+                records = matches.rest;
+            }
+            Ok(Some((wanted, scan)))
         });
         let send =
             |(partition, record): (Partition, Record)| async move {
@@ -156,4 +172,9 @@ impl Repair {
         *self.last_failure.lock() = Some((event.id().into_owned(), failure));
         false
     }
+}
+
+async fn matches(filter: Option<Arc<Filter>>, event: &Event) -> bool {
+    let event = event.clone();
+    unblock(move || filter.is_some_and(|filter| filter.matches(&event))).await.unwrap_or(false)
 }

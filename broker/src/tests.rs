@@ -65,6 +65,7 @@ fn to(subscriber: Arc<dyn Target>) -> Route {
     let policy = Policy::default();
     Route {
         subscriber,
+        has_no_path: false,
         reply: None,
         dead_letter_sink: None,
         policy,

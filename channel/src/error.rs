@@ -21,6 +21,9 @@ pub enum AppendError {
     /// The events exceed the limit by themselves, so a retry never succeeds.
     #[error("{size} bytes can never fit the channel's limit of {limit}; send less, or raise it")]
     TooLarge { size: u64, limit: u64 },
+    /// The storage does not take such an event, so a retry never succeeds.
+    #[error("{0}")]
+    Unfit(String),
     /// The log is closed. A retry can succeed if another log replaces it.
     #[error("it is being removed or stopped")]
     Closed,

@@ -13,6 +13,7 @@ mod record;
 mod record_cache;
 mod subscriber;
 mod subscriber_state;
+mod warning;
 
 pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledLog, SledProvider};
 pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings};
@@ -25,8 +26,9 @@ pub use loss::Loss;
 pub use position::{Offset, Partition, Position};
 pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
 pub use provider::{ChannelName, Provider};
-pub use record::{Page, Record};
+pub use record::{Page, Record, UNDECODABLE};
 pub use subscriber::{Start, SubscriberId, SubscriberSpec};
+pub use warning::{Warning, WarningKind};
 
 #[cfg(test)]
 mod tests;

@@ -5,13 +5,16 @@ use leat_event::Event;
 
 use crate::Offset;
 
+/// The type of the event that wraps a record which is not a CloudEvent.
+pub const UNDECODABLE: &str = "dev.leat.kafka.undecodable";
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
     pub offset: Offset,
     pub stored_at: Timestamp,
     pub event: Event,
-    /// Set if another program wrote a record here that is not a CloudEvent, and says why. `event`
-    /// then only wraps the record's bytes, so that they can be dead-lettered.
+    /// Says why the record can only be dead-lettered. A log sets it if another program wrote a
+    /// record that is not a CloudEvent, and `event` then only wraps the record's bytes.
     pub defect: Option<Arc<str>>,
 }
 

@@ -7,12 +7,14 @@ use leat_channel::Failure;
 use leat_event::Event;
 use leat_event::kafka::PARTITION_KEY;
 use leat_platform::telemetry::{self, Span, SpanKind};
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use crate::controls::Permit;
 use crate::deliverer::Deliverer;
+use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
-use crate::{Outcome, Policy, Request, Retryability, Route, span_for};
+use crate::{Outcome, Policy, Request, Retryability, Route, Sender, in_span, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -25,8 +27,17 @@ pub(crate) enum AttemptError {
     Failed(Failure, Retryability),
     /// The sink is down. This does not count as one of the event's attempts.
     Held(Failure),
-    /// The route's ordering changed while the event waited, so it has to be scheduled again.
-    Reordered,
+    /// No attempt was made, and the event has to be scheduled again after this delay. Either the
+    /// route's ordering has changed, or the sink is down and no probe is due.
+    Rescheduled(Duration),
+}
+
+/// What waiting for the right to make an attempt ends in.
+enum Turn<'a> {
+    Granted(Option<SemaphorePermit<'a>>, Option<Permit<'a>>),
+    /// The route has changed, or the breaker's permit is stale.
+    AskAgain,
+    NotBefore(Instant),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,15 +47,22 @@ enum Purpose {
 }
 
 impl Deliverer {
-    pub async fn attempt(&self, event: &Event, is_retry: bool) -> Option<Result<(), AttemptError>> {
+    /// Sends the event, unless `replies` shows that the subscriber has it already, and forwards the
+    /// replies. After a failure, `replies` holds those that are left.
+    pub async fn attempt(
+        &self,
+        event: &Event,
+        is_retry: bool,
+        replies: &mut Replies,
+    ) -> Option<Result<(), AttemptError>> {
         let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
-        let traced = span.as_ref().map(|span| event.clone().with_traceparent(&span.traceparent()));
-        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), is_retry).await?;
+        let traced = span.as_ref().map(|span| in_span(event, span));
+        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), is_retry, replies).await?;
         match &attempt {
             Ok(()) => self.subscriber.note_success(),
             Err(AttemptError::Failed(failure, _)) => self.subscriber.note_failure(failure),
             Err(AttemptError::Held(failure)) => self.subscriber.note_hold(failure),
-            Err(AttemptError::Reordered) => {}
+            Err(AttemptError::Rescheduled(_)) => {}
         }
         if let (Some(span), Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure))) =
             (&mut span, &attempt)
@@ -60,29 +78,39 @@ impl Deliverer {
         span_for(event, name, SpanKind::Client, ("url.full", address))
     }
 
-    /// Sends the event and forwards its replies. It succeeds only once the reply target has
-    /// accepted them all.
-    async fn hand_over(&self, event: &Event, is_retry: bool) -> Option<Result<(), AttemptError>> {
-        let replies = match self.send(event, Purpose::Deliver { is_retry }).await? {
-            Ok(replies) => replies,
-            Err(error) => return Some(Err(error)),
-        };
-        for reply in replies {
-            let mut reply = reply.caused_by(event);
-            if self.subscriber.current().route.controls.keeps_key
-                && reply.get(PARTITION_KEY).is_none()
-                && let Some(key) = event.text(PARTITION_KEY)
-            {
-                reply = reply.with_extension(PARTITION_KEY, &key);
-            }
-            if let Err(mut error) = Box::pin(self.send(&reply, Purpose::ForwardReply)).await? {
+    async fn hand_over(
+        &self,
+        event: &Event,
+        is_retry: bool,
+        replies: &mut Replies,
+    ) -> Option<Result<(), AttemptError>> {
+        if !replies.are_pending() {
+            replies.events = match self.send(event, Purpose::Deliver { is_retry }).await? {
+                Ok(events) => events.into_iter().map(|reply| self.as_reply(reply, event)).collect(),
+                Err(error) => return Some(Err(error)),
+            };
+        }
+        while let Some(reply) = replies.events.front() {
+            if let Err(mut error) = Box::pin(self.send(reply, Purpose::ForwardReply)).await? {
                 if let AttemptError::Failed(failure, _) = &mut error {
                     failure.message.insert_str(0, "cannot forward the reply: ");
                 }
                 return Some(Err(error));
             }
+            replies.events.pop_front();
+            replies.attempts = 0;
         }
         Some(Ok(()))
+    }
+
+    fn as_reply(&self, reply: Event, cause: &Event) -> Event {
+        let reply = reply.caused_by(cause);
+        let wants_key = self.subscriber.current().route.controls.keeps_key
+            && reply.get(PARTITION_KEY).is_none();
+        match cause.text(PARTITION_KEY).filter(|_| wants_key) {
+            Some(key) => reply.with_extension(PARTITION_KEY, &key),
+            None => reply,
+        }
     }
 
     /// Sends to one of the route's targets, waiting for as long as that is unavailable.
@@ -99,7 +127,7 @@ impl Deliverer {
                 && self.waits_for_target
                 && *order.get_or_insert(current.route.order) != current.route.order
             {
-                return Some(Err(AttemptError::Reordered));
+                return Some(Err(AttemptError::Rescheduled(Duration::ZERO)));
             }
             let Some(target) = (if is_delivery { Some(subscriber) } else { reply.as_ref() }) else {
                 return Some(Ok(Vec::new()));
@@ -110,20 +138,25 @@ impl Deliverer {
                     Retryability::Permanent,
                 )))
             };
-            let (slot, mut permit) = (current.slots.acquire().await, None);
-            if let Purpose::Deliver { is_retry } = purpose
-                && controls.hold_anything_back()
-            {
+            let is_free = is_delivery && !controls.hold_anything_back();
+            let (mut slot, mut permit) =
+                (is_free.then(|| self.subscriber.slots.try_take()).flatten(), None);
+            if let (Purpose::Deliver { is_retry }, None) = (purpose, &slot) {
                 if controls.is_paused && !self.waits_for_target {
                     return refusal("it is paused; see `leat resume`".into());
                 }
                 let turn =
                     Box::pin(self.stopping.run_until_cancelled(self.turn(&current, is_retry)));
-                let Some(granted) = turn.await? else { continue };
-                permit = granted;
+                (slot, permit) = match turn.await? {
+                    Turn::Granted(slot, permit) => (slot, permit),
+                    Turn::AskAgain => continue,
+                    Turn::NotBefore(due) => {
+                        return Some(Err(AttemptError::Rescheduled(due - Instant::now())));
+                    }
+                };
             }
             let started = Instant::now();
-            let sent = target.deliver(self.request(&current.route, event, is_delivery));
+            let sent = target.deliver(self.request(&current, event, is_delivery));
             let (address, grace) = if is_delivery {
                 (&current.subscriber, Duration::ZERO)
             } else {
@@ -150,6 +183,7 @@ impl Deliverer {
                     return Some(Err(AttemptError::Failed(failure, retryability)));
                 }
                 Outcome::Unavailable(_) if self.stopping.is_cancelled() => return None,
+                Outcome::Unavailable(_) if current.tightened.is_cancelled() => {}
                 Outcome::Unavailable(why) if !self.waits_for_target => return refusal(why),
                 Outcome::Unavailable(why) => {
                     self.subscriber.note_waiting(why);
@@ -160,42 +194,52 @@ impl Deliverer {
         }
     }
 
-    /// Waits until the controls allow an attempt. Returns `None` if the caller has to ask again,
-    /// because the route changed or the permit is stale.
-    async fn turn(&self, current: &Arc<ActiveRoute>, is_retry: bool) -> Option<Option<Permit<'_>>> {
+    /// Waits until the limits and the controls allow an attempt under this route. The rate comes
+    /// last, since attempts that waited for anything after it would start in a burst.
+    async fn turn(&self, current: &Arc<ActiveRoute>, is_retry: bool) -> Turn<'_> {
         let (subscriber, controls) = (&self.subscriber, &current.route.controls);
         let granted = async {
-            let permit = if controls.holds_when_down && self.waits_for_target {
-                Some(subscriber.breaker.admit(is_retry).await)
-            } else {
-                None
-            };
-            subscriber.pacer.wait(controls.interval).await;
-            (!permit.as_ref().is_some_and(Permit::is_stale)).then_some(permit)
+            let mut permit = None;
+            if controls.holds_when_down && self.waits_for_target {
+                match subscriber.breaker.admit(is_retry).await {
+                    Ok(admitted) => permit = Some(admitted),
+                    Err(due) => return Turn::NotBefore(due),
+                }
+            }
+            let is_stale = || permit.as_ref().is_some_and(Permit::is_stale);
+            let slot = subscriber.slots.take().await;
+            if !is_stale() {
+                subscriber.pacer.wait(controls.interval).await;
+            }
+            if is_stale() { Turn::AskAgain } else { Turn::Granted(slot, permit) }
         };
         tokio::select! {
             biased;
-            () = subscriber.rerouted(current) => None,
+            () = subscriber.rerouted(current) => Turn::AskAgain,
             granted = granted, if !controls.is_paused => granted,
         }
     }
 
     pub fn request<'a>(
         &'a self,
-        route: &'a Route,
+        current: &'a ActiveRoute,
         event: &'a Event,
         is_for_subscriber: bool,
     ) -> Request<'a> {
-        let Route { policy: Policy { format, timeout, .. }, namespace, controls, .. } = route;
+        let Route { policy: Policy { format, timeout, .. }, namespace, controls, .. } =
+            &current.route;
         Request {
             event,
             format: *format,
             is_for_subscriber,
             wants_reply: is_for_subscriber && !controls.ignores_replies,
+            replies_return: controls.replies_return,
             namespace,
+            sender: Sender { id: &self.subscriber.id, channel: &*self.subscriber.storage.events },
             credentials: controls.credentials.as_deref().filter(|_| is_for_subscriber),
             timeout: *timeout,
             stopping: &self.stopping,
+            tightened: &current.tightened,
         }
     }
 }

@@ -28,8 +28,8 @@ impl Route {
 }
 
 impl Deliverer {
-    /// Dead-letters a record that holds no valid event. Such a record is never offered to the
-    /// subscriber.
+    /// Dead-letters a record that holds no valid event, or one that the filter could not judge. Such
+    /// a record is never sent to the subscriber.
     pub(crate) fn give_up_on(&self, defect: &str) -> Next {
         let route = &self.subscriber.current().route;
         let failure = Failure {
@@ -65,7 +65,16 @@ impl Deliverer {
             }
             None => {
                 let mut failure = Failure::clone(&parked.failure);
-                failure.message += &format!("; then the dead-letter sink: {}", refusal.message);
+                // The subscriber comes last, since its response is shown after the message.
+                let response = BASE64_STANDARD.decode(&refusal.response).unwrap_or_default();
+                let response = match String::from_utf8_lossy(&response).trim() {
+                    "" => String::new(),
+                    text => format!(": {text:.120}"),
+                };
+                failure.message = format!(
+                    "the dead-letter sink: {}{response}; before that, the subscriber: {}",
+                    refusal.message, failure.message
+                );
                 move_to(Stage::DeadLetterQueue, failure.into(), Duration::ZERO)
             }
         }
@@ -76,11 +85,15 @@ impl Deliverer {
         let current = self.subscriber.current();
         let sink = current.route.dead_letter_sink.as_deref()?;
         let Failure { destination, status, response, .. } = &*parked.failure;
+        let has_no_path =
+            current.route.has_no_path && destination == current.route.subscriber.address();
+        let destination =
+            destination.strip_suffix('/').filter(|_| has_no_path).unwrap_or(destination);
         let letter = (record.event.clone())
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
-        let sent = sink.deliver(self.request(&current.route, &letter, false));
+        let sent = sink.deliver(self.request(&current, &letter, false));
         let Some(outcome) = current.dead_letter_sink.unless_moved(sink, Duration::ZERO, sent).await
         else {
             return Box::pin(self.offer_dead_letter(record, parked)).await;

@@ -14,11 +14,12 @@ use leat_channel::{Offset, Parked, Position, Record, Stage};
 use leat_platform::Backoff;
 use tokio::time::sleep;
 
-use crate::Retryability;
 use crate::attempt::AttemptError;
 use crate::controls::next_pause;
 use crate::deliverer::Deliverer;
 use crate::next::Next;
+use crate::replies::Replies;
+use crate::{Retryability, Subscriber};
 
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -29,11 +30,19 @@ pub(crate) struct Job {
     pub parked: Option<Parked>,
     /// Whether the log has failed to store `parked`.
     pub is_unsaved: bool,
+    pub replies: Replies,
 }
 
 impl Job {
     pub fn new(offset: Offset, record: Option<Record>, parked: Option<Parked>) -> Self {
-        Self { offset, record, parked, is_unsaved: false }
+        Self { offset, record, parked, is_unsaved: false, replies: Replies::default() }
+    }
+
+    /// Whether the job's next step is an attempt at the subscriber.
+    pub fn needs_subscriber(&self) -> bool {
+        !self.replies.are_pending()
+            && self.record.as_ref().is_none_or(|record| record.defect.is_none())
+            && self.parked.as_ref().is_none_or(|parked| parked.stage == Stage::Subscriber)
     }
 
     pub fn kept_bytes(&self) -> usize {
@@ -64,39 +73,47 @@ impl Deliverer {
     /// Here and in the functions below, `None` means that the dispatcher stopped while the delivery
     /// was only waiting.
     async fn try_step(&self, job: Job) -> Option<StepOutcome> {
-        let Job { offset, record, mut parked, mut is_unsaved } = job;
-        let settled = StepOutcome::Settled { was_parked: parked.is_some() };
+        let Job { offset, record, mut parked, mut is_unsaved, mut replies } = job;
         let position = Position { partition: self.partition, offset };
         let record = match record {
             Some(record) => Some(record),
             None => Box::pin(self.read(position)).await?,
         };
-        let Some(record) = record else { return Some(settled) };
-        let next = self.advance(&record, parked.as_ref()).await?;
-        let Some(delay) = next.delay() else { return Some(settled) };
-        if let Next::Park(entry, _) = next {
-            (parked, is_unsaved) = (Some(entry), true);
-        }
-        // A failed write is not retried here: waiting for a full disk would hold a delivery slot,
-        // and soon all of them.
-        if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
-            match self
-                .subscriber
-                .storage
-                .retries
-                .park(&self.subscriber.id, position, entry.clone())
-                .await
-            {
-                Ok(()) => is_unsaved = false,
-                Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
+        let Some(record) = record else {
+            return Some(StepOutcome::Settled { was_parked: parked.is_some() });
+        };
+        loop {
+            let next = self.advance(&record, parked.as_ref(), &mut replies).await?;
+            let Some(delay) = next.delay() else {
+                return Some(StepOutcome::Settled { was_parked: parked.is_some() });
+            };
+            if let Next::Park(entry, _) = next {
+                (parked, is_unsaved) = (Some(entry), true);
             }
+            // A failed write is not retried here: waiting for a full disk would hold a delivery
+            // slot, and soon all of them.
+            if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
+                let Subscriber { id, storage, .. } = &*self.subscriber;
+                match storage.retries.park(id, position, entry.clone()).await {
+                    Ok(()) => is_unsaved = false,
+                    Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
+                }
+            }
+            if !replies.are_pending() || replies.reserve(&self.subscriber.reply_budget) {
+                let job = Job { offset, record: Some(record), parked, is_unsaved, replies };
+                return Some(StepOutcome::Later { job: Box::new(job), delay });
+            }
+            Box::pin(self.stopping.run_until_cancelled(sleep(delay))).await?;
         }
-        let job = Job { offset, record: Some(record), parked, is_unsaved };
-        Some(StepOutcome::Later { job: Box::new(job), delay })
     }
 
     /// The rare paths are boxed, which keeps the future of a plain delivery small.
-    pub async fn advance(&self, record: &Record, parked: Option<&Parked>) -> Option<Next> {
+    pub async fn advance(
+        &self,
+        record: &Record,
+        parked: Option<&Parked>,
+        replies: &mut Replies,
+    ) -> Option<Next> {
         let spent = match (parked, &record.defect) {
             (None, None) => 0,
             (None, Some(defect)) => return Some(self.give_up_on(defect)),
@@ -112,7 +129,7 @@ impl Deliverer {
                 }
             },
         };
-        self.to_subscriber(record, spent, parked).await
+        self.to_subscriber(record, spent, parked, replies).await
     }
 
     async fn to_subscriber(
@@ -120,10 +137,13 @@ impl Deliverer {
         record: &Record,
         spent: u32,
         parked: Option<&Parked>,
+        replies: &mut Replies,
     ) -> Option<Next> {
-        let (attempt, metrics) =
-            (self.attempt(&record.event, parked.is_some()).await?, &self.subscriber.metrics);
-        if parked.is_some() && !matches!(attempt, Err(AttemptError::Reordered)) {
+        let (attempt, metrics) = (
+            self.attempt(&record.event, parked.is_some(), replies).await?,
+            &self.subscriber.metrics,
+        );
+        if parked.is_some() && !matches!(attempt, Err(AttemptError::Rescheduled(_))) {
             metrics.retries.add(1);
         }
         let (failure, retryability) = match attempt {
@@ -133,7 +153,7 @@ impl Deliverer {
                     .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
                 return Some(Next::Settle);
             }
-            Err(AttemptError::Reordered) => return Some(Next::Postpone(Duration::ZERO)),
+            Err(AttemptError::Rescheduled(delay)) => return Some(Next::Postpone(delay)),
             Err(AttemptError::Held(failure)) => {
                 let last =
                     parked.map(|retry| retry.due.duration_since(retry.parked_at).unsigned_abs());
@@ -148,10 +168,21 @@ impl Deliverer {
         };
         let attempts = spent.saturating_add(1);
         let current = self.subscriber.current();
-        let delay = current.route.policy.delay(attempts, retryability, fastrand::f64());
-        self.subscriber.log_failure(&record.event, attempts, &failure);
-        if delay.is_none() {
-            current.route.subscriber.note_given_up(&record.event.id(), failure.status);
+        // A reply has attempts of its own, and its failures do not count against the subscriber.
+        let is_reply = replies.are_pending();
+        replies.attempts = replies.attempts.saturating_add(is_reply.into());
+        let counted = if is_reply { replies.attempts } else { attempts };
+        let delay = current.route.policy.delay(counted, retryability, fastrand::f64());
+        self.subscriber.log_failure(&record.event, counted, &failure);
+        match (delay, is_reply) {
+            (Some(delay), true) => {
+                return Some(Next::park(Stage::Subscriber, spent, failure.into(), delay));
+            }
+            (Some(_), false) => {}
+            (None, true) => *replies = Replies::default(),
+            (None, false) => {
+                current.route.subscriber.note_given_up(&record.event.id(), failure.status);
+            }
         }
         let stage = match delay {
             Some(_) => Stage::Subscriber,

@@ -17,6 +17,7 @@ mod partition_dispatcher;
 mod policy;
 mod queue;
 mod redelivery;
+mod replies;
 mod scheduler;
 mod spans;
 mod storage;
@@ -28,10 +29,10 @@ pub use controls::{Controls, Credentials, Pacer};
 pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::PartitionDispatcher;
 pub use policy::{BackoffPolicy, Policy};
-pub use spans::span_for;
+pub use spans::{in_span, span_for};
 pub use storage::{RetryStore, Storage};
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
-pub use target::{Outcome, Request, Retryability, Target, Unresolved};
+pub use target::{Outcome, Request, Retryability, Sender, Target, Unresolved};
 
 #[cfg(test)]
 mod tests;

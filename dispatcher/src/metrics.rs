@@ -15,3 +15,10 @@ pub struct SubscriberMetrics {
     /// The time from an event's being stored until its delivery.
     pub latency: Histogram,
 }
+
+impl SubscriberMetrics {
+    /// How many events were delivered or given up.
+    pub fn settled(&self) -> u64 {
+        self.delivered.get() + self.sent_to_dead_letter_sink.get() + self.dead_lettered.get()
+    }
+}

@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, ResumeState};
+use leat_platform::vital;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
@@ -41,7 +42,7 @@ impl PartitionDispatcher {
             waits_for_target: true,
         };
         let ended = stopped.clone().drop_guard();
-        let task = tokio::spawn(async move {
+        let task = vital::spawn(async move {
             scheduler.run(&deliverer).await;
             drop(ended);
         });
@@ -76,8 +77,10 @@ impl PartitionDispatcher {
     /// Returns the dispatcher's progress, given that it was offered all its records below `unread`.
     pub fn checkpoint(&self, unread: Offset) -> Checkpoint {
         let state = self.queue.state.lock();
-        let next = state.first_queued().unwrap_or(unread);
-        let progress = Progress { next, in_flight: state.in_flight.iter().copied().collect() };
+        let defective = state.defective.first().copied();
+        let next = defective.or(state.first_queued()).unwrap_or(unread);
+        let in_flight = state.in_flight.range(..defective.unwrap_or(Offset::MAX));
+        let progress = Progress { next, in_flight: in_flight.copied().collect() };
         Checkpoint {
             subscriber: self.subscriber.id.clone(),
             progress,

@@ -25,6 +25,9 @@ pub(crate) struct Unsettled {
     pub in_flight: BTreeSet<Offset>,
     /// The offsets in `in_flight` that wait for an earlier event with the same key.
     pub blocked_by_key: BTreeSet<Offset>,
+    /// The offsets in `in_flight` whose records have a defect. A filter's verdict is not stored with
+    /// the record, so after a restart these must be routed again and not just read.
+    pub defective: BTreeSet<Offset>,
     pub parked: usize,
     /// The deliveries that are settled, but stay parked in the log until a checkpoint releases
     /// them.

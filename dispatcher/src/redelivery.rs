@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use crate::attempt::AttemptError;
 use crate::deliverer::Deliverer;
 use crate::next::Next;
+use crate::replies::Replies;
 use crate::{Order, Subscriber};
 
 impl Subscriber {
@@ -26,12 +27,13 @@ impl Subscriber {
         event: &Event,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
-        match self.deliverer(Partition::FIRST, stopping).attempt(event, true).await? {
+        let deliverer = self.deliverer(Partition::FIRST, stopping);
+        match deliverer.attempt(event, true, &mut Replies::default()).await? {
             Ok(()) => Some(Ok(())),
             Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure)) => {
                 Some(Err(failure))
             }
-            Err(AttemptError::Reordered) => None,
+            Err(AttemptError::Rescheduled(_)) => None,
         }
     }
 
@@ -45,8 +47,9 @@ impl Subscriber {
     ) -> Option<Result<(), Arc<Failure>>> {
         let (deliverer, mut parked) =
             (Deliverer { waits_for_target: true, ..self.deliverer(partition, stopping) }, None);
+        let mut replies = Replies::default();
         loop {
-            let next = deliverer.advance(record, parked.as_ref()).await?;
+            let next = deliverer.advance(record, parked.as_ref(), &mut replies).await?;
             let Some(delay) = next.delay() else {
                 let given_up = parked.filter(|parked| parked.stage != Stage::Subscriber);
                 return Some(given_up.map_or(Ok(()), |parked| Err(parked.failure)));

@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
-use crate::controls::KeyQueues;
+use crate::controls::{Held, KeyQueues};
 use crate::deliverer::Deliverer;
 use crate::delivery::{Job, StepOutcome};
 use crate::queue::{DeliveryQueue, Unsettled};
@@ -26,6 +26,8 @@ pub(crate) struct Scheduler {
     progressed: Arc<Notify>,
     waiting: BTreeMap<(Instant, Offset), Job>,
     kept_bytes: usize,
+    /// Jobs that were held are due from this time, so that they go before all others.
+    started: Instant,
     /// The offsets that were parked after the last checkpoint of an earlier run. They will be
     /// offered again, and must then be skipped.
     already_taken: BTreeSet<Offset>,
@@ -36,6 +38,9 @@ pub(crate) struct Scheduler {
     /// The queues for ordering by key. They exist only in that order, once the keys of all waiting
     /// jobs have been read.
     key_queues: Option<KeyQueues>,
+    held: Held,
+    /// The delivery that is probing a sink that is down.
+    probe: Option<Offset>,
 }
 
 impl Scheduler {
@@ -61,11 +66,14 @@ impl Scheduler {
             progressed,
             waiting,
             kept_bytes: 0,
+            started: now,
             already_taken,
             parked_limit,
             retry_first: true,
             order: Order::Unordered,
             key_queues: None,
+            held: Held::default(),
+            probe: None,
         }
     }
 
@@ -76,19 +84,29 @@ impl Scheduler {
         let mut moves = current.borrow().moves;
         let mut stopping = pin!(deliverer.stopping.cancelled());
         loop {
-            let concurrency = {
+            let (concurrency, probe_times) = {
                 let latest = current.borrow_and_update();
+                let controls = &latest.route.controls;
+                // In strict order there is only one event to probe with.
+                let may_hold = controls.holds_when_down && latest.route.order != Order::Strict;
+                let probe_times =
+                    may_hold.then(|| deliverer.subscriber.breaker.probe_times()).flatten();
+                if probe_times.is_none() || self.order != latest.route.order {
+                    let held = self.held.release();
+                    self.waiting.extend(held.map(|job| ((self.started, job.offset), job)));
+                }
                 if moves != latest.moves {
                     moves = latest.moves;
                     self.make_all_due();
                 }
                 self.order = latest.route.order;
-                match self.order {
-                    _ if latest.route.controls.is_paused => 0,
+                let concurrency = match self.order {
+                    _ if controls.is_paused => 0,
                     Order::Key if self.key_queues.is_none() => 0,
                     Order::Strict => 1,
                     Order::Key | Order::Unordered => latest.route.concurrency,
-                }
+                };
+                (concurrency, probe_times)
             };
             if self.order != Order::Key {
                 let followers =
@@ -105,7 +123,11 @@ impl Scheduler {
                 while running.len() < concurrency
                     && let Some(job) = self.next_job(&mut state)
                 {
-                    running.push(deliverer.step(job));
+                    if probe_times.is_some() && job.needs_subscriber() {
+                        self.held.push(keep(job, &mut self.kept_bytes));
+                    } else {
+                        running.push(deliverer.step(job));
+                    }
                 }
                 let stuck = state.parked + state.blocked_by_key.len();
                 if stuck >= self.parked_limit && state.parked > 0 && state.queued() > 0 {
@@ -116,7 +138,19 @@ impl Scheduler {
                 }
             }
             let has_slot = running.len() < concurrency;
+            let probe_due = probe_times
+                .filter(|_| has_slot && self.probe.is_none())
+                .and_then(|times| self.held.probe_due(times));
+            if probe_due.is_some_and(|due| due <= Instant::now())
+                && let Some(job) = self.held.take_probe()
+            {
+                self.kept_bytes -= job.kept_bytes();
+                self.probe = Some(job.offset);
+                running.push(deliverer.step(job));
+                continue;
+            }
             let due = self.next_waiting().map(|(due, _)| due).filter(|_| has_slot);
+            let due = due.into_iter().chain(probe_due).min();
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
@@ -128,6 +162,7 @@ impl Scheduler {
                 }
                 () = queue.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
+                () = deliverer.subscriber.breaker.closed(), if probe_times.is_some() => {}
                 _ = current.changed() => {}
             }
         }
@@ -207,6 +242,10 @@ impl Scheduler {
             let mut queued = std::iter::from_fn(|| state.pop());
             let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
             state.in_flight.insert(record.offset);
+            if record.defect.is_some() {
+                state.defective.insert(record.offset);
+                return Some(Job::new(record.offset, Some(record), None));
+            }
             let key_queue = self.key_queues.as_mut().and_then(|key_queues| {
                 key_queues.join(key_queues.key_of(&record.event), record.offset)
             });
@@ -221,12 +260,14 @@ impl Scheduler {
     fn record_outcome(&mut self, (offset, outcome): (Offset, StepOutcome)) {
         let queue = self.queue.clone();
         let mut state = queue.state.lock();
+        self.probe.take_if(|probe| *probe == offset);
         match outcome {
             StepOutcome::None => return,
             StepOutcome::Settled { was_parked } => {
                 if !state.in_flight.remove(&offset) {
                     state.parked -= 1;
                 }
+                state.defective.remove(&offset);
                 // Even a write of the parked entry that failed may have reached the log since, so
                 // the entry is released in any case.
                 state.released.extend(was_parked.then_some(offset));
@@ -239,6 +280,7 @@ impl Scheduler {
             StepOutcome::Later { job, delay } => {
                 if job.parked.is_some() && !job.is_unsaved && state.in_flight.remove(&offset) {
                     state.parked += 1;
+                    state.defective.remove(&offset);
                 }
                 self.waiting
                     .insert((Instant::now() + delay, offset), keep(*job, &mut self.kept_bytes));

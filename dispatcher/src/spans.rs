@@ -23,3 +23,9 @@ pub fn span_for(
         attributes.into_iter().chain([extra_attribute]),
     )
 }
+
+/// Returns the event with trace headers that make later spans children of this one.
+pub fn in_span(event: &Event, span: &Span) -> Event {
+    let event = event.clone().with_traceparent(&span.traceparent());
+    if span.begins_trace() { event.without_tracestate() } else { event }
+}

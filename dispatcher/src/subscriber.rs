@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use http::HeaderValue;
 use leat_channel::{Failure, Offset, Parked, Partition, SubscriberId};
@@ -10,17 +10,24 @@ use leat_event::Event;
 use leat_platform::LogThrottle;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
 
 use crate::address::Address;
-use crate::controls::Breaker;
+use crate::controls::{Breaker, Slots};
+use crate::replies::PARKED_REPLY_BYTES;
 use crate::{Controls, Pacer, Policy, Storage, SubscriberMetrics, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
+/// Whatever fails is tried again sooner than this, so an older error is over.
+const ERROR_LIFETIME: Duration = Duration::from_secs(25);
 
 /// Where a subscriber's events go, and how.
 #[derive(Debug, Clone)]
 pub struct Route {
     pub subscriber: Arc<dyn Target>,
+    /// Whether the subscriber's address was given without a path. Knative then adds no slash to it
+    /// in `knativeerrordest`.
+    pub has_no_path: bool,
     /// Without a reply target, replies are discarded.
     pub reply: Option<Arc<dyn Target>>,
     pub dead_letter_sink: Option<Arc<dyn Target>>,
@@ -60,10 +67,14 @@ pub struct Subscriber {
     pub(crate) storage: Storage,
     pub(crate) current: watch::Sender<Arc<ActiveRoute>>,
     pub metrics: SubscriberMetrics,
+    pub(crate) slots: Slots,
+    pub(crate) reply_budget: Arc<Semaphore>,
     pub(crate) pacer: Pacer,
     pub(crate) breaker: Breaker,
     reachability: Mutex<Reachability>,
     last_failure: Mutex<Option<Instant>>,
+    settled_at_parked_limit: Mutex<Option<u64>>,
+    storage_error: Mutex<Option<(Instant, String)>>,
     /// Mirrors `reachability`, so that a success takes no lock.
     reachable: AtomicBool,
     is_waiting: AtomicBool,
@@ -80,8 +91,9 @@ pub struct Subscriber {
 #[derive(Debug)]
 pub(crate) struct ActiveRoute {
     pub route: Route,
-    /// Enforces the concurrency limit across all partitions.
-    pub slots: Semaphore,
+    /// This is cancelled when a later route allows fewer attempts, so that those which wait inside
+    /// their target come back and wait for their turn again.
+    pub tightened: CancellationToken,
     pub subscriber: Address,
     pub reply: Address,
     pub dead_letter_sink: Address,
@@ -94,7 +106,7 @@ impl ActiveRoute {
     /// dead-letter sink.
     fn new(route: Route, before: [&Address; 3], moves: u64) -> Self {
         Self {
-            slots: Semaphore::new(route.concurrency),
+            tightened: CancellationToken::new(),
             subscriber: before[0].then(Some(&*route.subscriber)),
             reply: before[1].then(route.reply.as_deref()),
             dead_letter_sink: before[2].then(route.dead_letter_sink.as_deref()),
@@ -114,6 +126,10 @@ impl Subscriber {
             id,
             label,
             storage,
+            slots: Slots::new(route.concurrency),
+            reply_budget: Semaphore::new(PARKED_REPLY_BYTES).into(),
+            storage_error: Mutex::default(),
+            settled_at_parked_limit: Mutex::default(),
             current: watch::Sender::new(
                 ActiveRoute::new(route, [&Address::default(); 3], 0).into(),
             ),
@@ -149,6 +165,16 @@ impl Subscriber {
                 self.set_reachability(Reachability::Untried);
                 self.breaker.reset();
             }
+            let (before, after) = (&current.route, &new.route);
+            self.slots.change_limit(before.concurrency, after.concurrency);
+            if after.controls.is_paused && !before.controls.is_paused
+                || after.controls.interval > before.controls.interval
+                || after.concurrency < before.concurrency
+            {
+                current.tightened.cancel();
+            } else {
+                new.tightened = current.tightened.clone();
+            }
             new.moves += u64::from(new.addresses() != current.addresses());
             let both = current.addresses().into_iter().zip(new.addresses());
             both.filter(|(old, new)| old != new).for_each(|(old, _)| old.retire());
@@ -169,13 +195,24 @@ impl Subscriber {
 
     /// Whether events are being held for a sink that is down.
     pub fn is_holding(&self) -> bool {
-        self.current().route.controls.holds_when_down && self.breaker.is_open()
+        self.current().route.controls.holds_when_down && self.breaker.probe_times().is_some()
     }
 
     /// Returns why the subscriber's deliveries are waiting for a target, if they are.
     pub fn waits_for(&self) -> Option<String> {
         let Reachability::Failing(why) = self.reachability() else { return None };
         self.is_waiting.load(Ordering::Relaxed).then_some(why)
+    }
+
+    /// Whether any attempt has begun and not ended, or waits for its turn under a rate limit.
+    pub fn has_attempts_under_way(&self) -> bool {
+        !self.slots.are_all_free(self.current().route.concurrency)
+    }
+
+    /// Returns what could not be stored, read or dead-lettered, while that keeps failing.
+    pub fn storage_error(&self) -> Option<String> {
+        let last = self.storage_error.lock().clone();
+        last.filter(|(at, _)| at.elapsed() < ERROR_LIFETIME).map(|(_, error)| error)
     }
 
     pub fn has_unnoted_dead_letters(&self) -> bool {
@@ -244,13 +281,21 @@ impl Subscriber {
     }
 
     pub(crate) fn log_error(&self, action: &'static str, error: String) {
+        *self.storage_error.lock() = Some((Instant::now(), format!("cannot {action}: {error}")));
         let subscriber = self.label.clone();
         self.error_log.log(move |times| {
             tracing::warn!(subscriber, error, times, "cannot {action}; the event is kept")
         });
     }
 
+    /// Whether new events have had to wait because no more retries can be parked, and no event has
+    /// been settled since.
+    pub fn is_at_parked_limit(&self) -> bool {
+        *self.settled_at_parked_limit.lock() == Some(self.metrics.settled())
+    }
+
     pub(crate) fn note_stall(&self, partition: Partition, parked: usize) {
+        *self.settled_at_parked_limit.lock() = Some(self.metrics.settled());
         let subscriber = self.label.clone();
         self.stall_log.log(move |_| {
             tracing::warn!(

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use http::HeaderValue;
-use leat_channel::Failure;
+use leat_channel::{EventStore, Failure, SubscriberId};
 use leat_event::Event;
 use leat_event::http::Format;
 use tokio_util::sync::CancellationToken;
@@ -43,14 +43,31 @@ pub struct Request<'a> {
     pub is_for_subscriber: bool,
     /// Whether the response is read for events.
     pub wants_reply: bool,
+    /// Whether a reply would go back to the channel that the event comes from.
+    pub replies_return: bool,
     pub namespace: &'a HeaderValue,
+    pub sender: Sender<'a>,
     pub credentials: Option<&'a Credentials>,
     pub timeout: Duration,
-    /// Cancelling this ends any wait for the target to become ready.
+    /// See [`unless_withdrawn`](Self::unless_withdrawn) for these two.
     pub stopping: &'a CancellationToken,
+    pub tightened: &'a CancellationToken,
+}
+
+/// The subscriber that makes a request, and the channel that it reads.
+#[derive(Debug, Clone, Copy)]
+pub struct Sender<'a> {
+    pub id: &'a SubscriberId,
+    pub channel: &'a dyn EventStore,
 }
 
 impl Request<'_> {
+    /// Runs a wait for the target to become ready. Returns `None` if the attempt must no longer
+    /// start, because Leat is stopping or the subscriber was paused or slowed meanwhile.
+    pub async fn unless_withdrawn<T>(self, wait: impl Future<Output = T>) -> Option<T> {
+        self.stopping.run_until_cancelled(self.tightened.run_until_cancelled(wait)).await?
+    }
+
     /// Applies the timeout to an attempt. A target that has to wait until it is ready does so
     /// before it calls this.
     pub async fn in_time(

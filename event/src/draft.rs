@@ -6,6 +6,7 @@ use bytes::Bytes;
 use crate::error::excerpt;
 use crate::field::{Field, Fields, Form};
 use crate::limits::{self, EXTENDED, MAX_FIELDS};
+use crate::time::{is_rfc3339, to_rfc3339};
 use crate::{Event, InvalidEvent, Value};
 
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
@@ -135,8 +136,9 @@ impl Draft {
             check_extension_name(name)?;
         } else if bytes.is_empty() && OPTIONAL.contains(&name) {
             return Ok(());
-        } else {
-            check_core(name, &field.value().into_text()).map_err(refuse)?;
+        } else if let Err(cause) = check_core(name, &field.value().into_text()) {
+            let time = (name == "time").then(|| to_rfc3339(&field.value().into_text())).flatten();
+            return self.text(name, &time.ok_or_else(|| refuse(cause))?);
         }
         if self.get(name).is_some() {
             return Err(refuse("is given more than once; send one value".into()));
@@ -174,7 +176,7 @@ pub fn check_extension_name(name: &str) -> Result<(), InvalidEvent> {
     }
 }
 
-fn is_core(name: &str) -> bool {
+pub(crate) fn is_core(name: &str) -> bool {
     REQUIRED.contains(&name) || OPTIONAL.contains(&name)
 }
 
@@ -183,36 +185,12 @@ fn check_core(name: &str, text: &str) -> Result<(), String> {
         _ if text.trim().is_empty() && name != "subject" => return Err("must not be empty".into()),
         "specversion" if !matches!(text, "1.0" | "0.3") => "\"1.0\" or \"0.3\"",
         "time" if !is_rfc3339(text) => "an RFC 3339 time such as 2026-01-31T12:00:00Z",
-        "dataschema" if !has_scheme(text) => "an absolute URI",
-        "source" if text.contains(char::is_control) => "a URI reference",
+        // The specification wants an absolute dataschema, but Azure sends "#".
+        "source" | "dataschema" if text.contains(char::is_control) => "a URI reference",
         "datacontenttype" if text.contains(|c: char| c.is_control() && c != '\t') => "a media type",
         _ => return Ok(()),
     };
     Err(format!("must be {expected}, not {:?}", excerpt(text)))
-}
-
-/// jiff checks the values, but it also reads ISO 8601 forms that RFC 3339 leaves out.
-fn is_rfc3339(text: &str) -> bool {
-    let shaped =
-        matches!(
-            text.as_bytes(),
-            [_, _, _, _, b'-', _, _, b'-', _, _, b'T' | b't', _, _, b':', _, _, b':', _, _, ..]
-        ) && matches!(text.as_bytes(), [.., b'Z' | b'z'] | [.., b'+' | b'-', _, _, b':', _, _]);
-    // The decimals are removed, since RFC 3339 allows any number of them and jiff only nine.
-    let whole_seconds = match text.split_once('.') {
-        Some((start, rest)) if rest.starts_with(|c: char| c.is_ascii_digit()) => {
-            &[start, rest.trim_start_matches(|c: char| c.is_ascii_digit())].concat()
-        }
-        _ => text,
-    };
-    shaped && jiff::fmt::temporal::Pieces::parse(whole_seconds).is_ok()
-}
-
-fn has_scheme(uri: &str) -> bool {
-    uri.split_once(':').is_some_and(|(scheme, _)| {
-        scheme.starts_with(|c: char| c.is_ascii_alphabetic())
-            && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
-    })
 }
 
 fn parse_ttl(text: &str) -> Result<u8, String> {

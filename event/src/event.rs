@@ -114,6 +114,17 @@ impl Event {
         })
     }
 
+    /// Removes the `tracestate` header, which has no meaning in another trace.
+    #[must_use]
+    pub fn without_tracestate(self) -> Self {
+        let mut fields = Vec::with_capacity(self.fields.len());
+        let others = self
+            .fields()
+            .filter(|field| field.form != Form::Context || field.name != b"tracestate");
+        others.for_each(|field| field.write(&mut fields));
+        Self { fields: fields.into(), ..self }
+    }
+
     fn with_field(self, added: Field<'_>) -> Self {
         let mut fields =
             Vec::with_capacity(self.fields.len() + added.name.len() + added.bytes.len() + 4);

@@ -46,10 +46,13 @@ impl<'a> Field<'a> {
     pub fn value(&self) -> Value<'a> {
         let text = percent::to_text(self.bytes);
         match self.form {
-            Form::Header if !self.is_verbatim() => Value::String(percent::decode(text)),
+            Form::Header if !self.is_verbatim() => {
+                Value::String(percent::decode(percent::unquote(text)))
+            }
+            Form::Header => Value::String(percent::unquote(text)),
             Form::Boolean => Value::Boolean(text == "true"),
             Form::Integer => Value::Integer(text.parse().unwrap_or_default()),
-            Form::Header | Form::Text | Form::Context => Value::String(text),
+            Form::Text | Form::Context => Value::String(text),
         }
     }
 

@@ -12,6 +12,8 @@ use crate::{Draft, Event, InvalidEvent, json, percent};
 
 pub const STRUCTURED: &str = "application/cloudevents+json";
 pub const BATCH: &str = "application/cloudevents-batch+json";
+/// Decoding a larger body could hold up the async runtime for over a millisecond.
+pub const INLINE_DECODE_BYTES: usize = 256 * 1024;
 
 /// A batch copies its trace headers into every event, so their size multiplies.
 const MAX_BATCH_CONTEXT_BYTES: usize = 8 * 1024;
@@ -30,9 +32,14 @@ pub enum Format {
 
 /// Whether a response claims to carry events, even if they are malformed.
 pub fn claims_event(headers: &HeaderMap) -> bool {
-    envelope_type(headers).is_some()
+    is_enveloped(headers)
         || headers.contains_key("ce-specversion")
         || (headers.contains_key("ce-id") && headers.contains_key("ce-type"))
+}
+
+/// Whether the body is to hold whole events, in structured or batch mode.
+pub fn is_enveloped(headers: &HeaderMap) -> bool {
+    envelope_type(headers).is_some()
 }
 
 /// Whether the body is one event in the JSON format.

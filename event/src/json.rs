@@ -7,6 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
+use crate::draft::is_core;
 use crate::error::excerpt;
 use crate::limits::{EXTENDED, MAX_FIELDS};
 use crate::{Draft, Event, InvalidEvent, MAX_ATTRIBUTES, Value};
@@ -72,7 +73,17 @@ pub(crate) fn decode_onto(mut draft: Draft, json: &[u8]) -> Result<Event, Invali
                     return Err(InvalidEvent::attribute(name, "repeats the data; send it once"));
                 }
             }
-            (name, raw) => draft.value(&name.to_ascii_lowercase(), attribute_value(name, raw)?)?,
+            (name, raw) => {
+                let mut lowered = name.to_ascii_lowercase();
+                // Debezium sends both `iodebeziumtxid` and `iodebeziumtxId`, with different values.
+                if lowered != name
+                    && !is_core(&lowered)
+                    && member(&lowered).is_some_and(|raw| raw != "null")
+                {
+                    lowered.push('2');
+                }
+                draft.value(&lowered, attribute_value(name, raw)?)?;
+            }
         }
     }
     match data {
@@ -107,10 +118,17 @@ fn attribute_value(name: &str, raw: &str) -> Result<Value<'static>, InvalidEvent
     match raw {
         "true" | "false" => Ok(Value::Boolean(raw == "true")),
         _ if raw.starts_with('"') => Ok(Value::String(string(name, raw)?.into())),
-        _ => raw.parse().map(Value::Integer).map_err(|_| {
-            let expected = "must be a string, a boolean or a 32-bit integer";
-            InvalidEvent::attribute(name, format!("{expected}, not {}", excerpt(raw)))
-        }),
+        _ if raw.starts_with(['{', '[']) => {
+            let expected = "must be a string, a boolean or a number";
+            Err(InvalidEvent::attribute(name, format!("{expected}, not {}", excerpt(raw))))
+        }
+        _ if let Ok(number) = raw.parse() => Ok(Value::Integer(number)),
+        _ if is_core(&name.to_ascii_lowercase()) => {
+            Err(InvalidEvent::attribute(name, "must be a string"))
+        }
+        // CloudEvents has only 32-bit integers, and JavaScript's SDK sends any number. Its digits
+        // are kept as text.
+        _ => Ok(Value::String(raw.to_owned().into())),
     }
 }
 

@@ -93,6 +93,14 @@ pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, Inv
     Ok(decode_content(headers, value)?.with_hops(hops.unwrap_or(0)))
 }
 
+/// Whether a record says that it is a CloudEvent, even if it is malformed.
+pub fn claims_event(headers: &[Header<'_>]) -> bool {
+    headers.iter().any(|(name, value)| {
+        matches!(*name, "ce_specversion" | "ce-specversion")
+            || (name.eq_ignore_ascii_case(CONTENT_TYPE) && is_envelope(value))
+    })
+}
+
 fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
     let mut draft = Draft::stored();
     for &(name, bytes) in headers {
@@ -111,8 +119,15 @@ fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event,
     }
     let forms = headers.iter().filter_map(|&(name, note)| Some((name.strip_prefix(FORM)?, note)));
     let forms: Vec<_> = forms.take(MAX_FIELDS).collect();
+    // Spring writes the prefix of the HTTP binding in some versions, and writes values as JSON.
+    let version = |prefix: &str| {
+        headers.iter().find(|(name, _)| name.strip_prefix(prefix) == Some("specversion"))
+    };
+    let prefix =
+        if version(ATTRIBUTE).is_none() && version("ce-").is_some() { "ce-" } else { ATTRIBUTE };
+    let quotes_all = version(prefix).is_some_and(|(_, text)| text.starts_with(b"\""));
     for header @ &(name, text) in headers {
-        let name = match name.strip_prefix(ATTRIBUTE) {
+        let name = match name.strip_prefix(prefix) {
             Some("datacontenttype") if content_type.is_some() => continue,
             Some(name) => name,
             None if content_type.is_some_and(|last| std::ptr::eq(last, header)) => {
@@ -120,6 +135,10 @@ fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event,
             }
             None => continue,
         };
+        let is_quoted = text.starts_with(b"\"")
+            && (quotes_all || matches!(name, "source" | "dataschema" | "time"));
+        let unquoted = is_quoted.then(|| serde_json::from_slice::<String>(text).ok()).flatten();
+        let text = unquoted.as_ref().map_or(text, String::as_bytes);
         let kept = kept_form(&forms, name, text);
         let (form, bytes) = kept.unwrap_or((Form::Text, text));
         // Names are lowercased as in HTTP, where the case of a header's name is lost anyway.

@@ -15,6 +15,7 @@ mod limits;
 mod percent;
 mod sdk;
 mod stored;
+mod time;
 mod value;
 
 pub use display::Printable;
@@ -22,6 +23,7 @@ pub use draft::{Draft, check_extension_name};
 pub use error::InvalidEvent;
 pub use event::Event;
 pub use limits::{MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES};
+pub use percent::to_text;
 pub use value::Value;
 
 #[cfg(test)]

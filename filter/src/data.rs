@@ -6,12 +6,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedEntryExpr, LiteralValue};
+use cel::common::types::CelBool;
 use cel::common::value::{CowVal, Val};
 use cel::context::VariableResolver;
 use cel::{Context, Env, ExecutionError, IdedExpr};
 use leat_event::{Event, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+
+use crate::Verdict;
+use crate::budget::{self, BUDGET, Budget, IN_BUDGET};
 
 /// The longest expression, in bytes.
 const MAX_LENGTH: usize = 4096;
@@ -24,6 +28,7 @@ const DATA: &str = "data";
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
     let _ = environment.add_extension(cel::extensions::strings);
+    budget::add_matches(&mut environment);
     Arc::new(environment)
 });
 
@@ -63,15 +68,35 @@ impl<'a> Candidate<'a> {
     }
 }
 
-impl VariableResolver for Candidate<'_> {
+/// One expression's evaluation for one event.
+struct Evaluation<'a> {
+    candidate: &'a Candidate<'a>,
+    budget: Budget,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum EvaluationError {
+    #[error("it takes over {BUDGET:?}, which makes the event a dead letter")]
+    OverBudget,
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl VariableResolver for Evaluation<'_> {
     fn resolve<'b>(&'b self, name: &str) -> Option<CowVal<'b, 'b>> {
+        let candidate = self.candidate;
+        if name == IN_BUDGET {
+            return self.budget.allows_step().then(|| CowVal::owned(CelBool::from(true)));
+        }
         if name == DATA {
             let parse = || {
-                to_cel(self.json()?).try_into().map_err(|error: ExecutionError| error.to_string())
+                to_cel(candidate.json()?)
+                    .try_into()
+                    .map_err(|error: ExecutionError| error.to_string())
             };
-            return Some(CowVal::Borrowed(&**self.data.get_or_init(parse).as_ref().ok()?));
+            return Some(CowVal::Borrowed(&**candidate.data.get_or_init(parse).as_ref().ok()?));
         }
-        let value: Box<dyn Val> = to_cel(to_json(self.event.get(name)?)).try_into().ok()?;
+        let value: Box<dyn Val> = to_cel(to_json(candidate.event.get(name)?)).try_into().ok()?;
         Some(CowVal::Owned(value))
     }
 }
@@ -85,9 +110,10 @@ impl DataExpression {
         let parsed = std::thread::scope(|scope| {
             parser.spawn_scoped(scope, || parse(source)).map(|thread| thread.join())
         });
-        let root = parsed
+        let mut root = parsed
             .map_err(|error| format!("cannot be parsed: {error}"))?
             .map_err(|_| "is not valid CEL")??;
+        budget::instrument(&mut root);
         Ok(Self(Arc::new(Compiled { source: source.to_owned(), root, errors: AtomicU64::new(0) })))
     }
 
@@ -95,26 +121,33 @@ impl DataExpression {
         &self.0.source
     }
 
-    pub(crate) fn evaluate_bool(&self, candidate: &Candidate<'_>) -> Result<bool, String> {
+    pub(crate) fn evaluate_bool(&self, candidate: &Candidate<'_>) -> Result<bool, EvaluationError> {
+        let evaluation = Evaluation { candidate, budget: Budget::default() };
         let mut context = Context::with_env(ENVIRONMENT.clone());
-        context.set_variable_resolver(candidate);
-        match catch_unwind(AssertUnwindSafe(|| context.resolve(&self.0.root)))
-            .map_err(|_| "it cannot be evaluated")?
-        {
-            Ok(cel::Value::Bool(result)) => Ok(result),
-            Ok(_) => Err("the result is no boolean".into()),
-            Err(error) => Err(match candidate.data.get() {
+        context.set_variable_resolver(&evaluation);
+        let cause = match catch_unwind(AssertUnwindSafe(|| context.resolve(&self.0.root))) {
+            // CEL ignores an error where the other side of `||` or `&&` decides the result.
+            Ok(Ok(cel::Value::Bool(result))) => return Ok(result),
+            _ if evaluation.budget.is_spent() => return Err(EvaluationError::OverBudget),
+            Ok(Ok(_)) => "the result is no boolean".into(),
+            Ok(Err(error)) => match candidate.data.get() {
                 Some(Err(why)) => why.clone(),
                 _ => format!("{:.200}", error.to_string()),
-            }),
-        }
+            },
+            Err(_) => "it cannot be evaluated".into(),
+        };
+        Err(EvaluationError::Failed(cause))
     }
 
-    pub(crate) fn matches(&self, candidate: &Candidate<'_>) -> bool {
-        self.evaluate_bool(candidate).unwrap_or_else(|_| {
-            self.0.errors.fetch_add(1, Ordering::Relaxed);
-            false
-        })
+    pub(crate) fn judge(&self, candidate: &Candidate<'_>) -> Verdict {
+        match self.evaluate_bool(candidate) {
+            Ok(is_match) => is_match.into(),
+            Err(EvaluationError::OverBudget) => Verdict::OverBudget,
+            Err(EvaluationError::Failed(_)) => {
+                self.0.errors.fetch_add(1, Ordering::Relaxed);
+                Verdict::NoMatch
+            }
+        }
     }
 
     pub(crate) fn errors(&self) -> u64 {

@@ -32,7 +32,7 @@ impl Filter {
                 return (result != Ok(true)).then(|| Mismatch {
                     clause,
                     actual,
-                    error: result.err(),
+                    error: result.err().map(|error| error.to_string()),
                 });
             }
             _ if self.matches(event) => return None,

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Comparison;
 use crate::cesql::Expression;
-use crate::{Candidate, DataExpression};
+use crate::{Candidate, DataExpression, Verdict};
 
 /// A compiled filter. Its serialised form is stored with a subscriber's backlog.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -30,27 +30,48 @@ impl Filter {
     pub const NOTHING: Self = Self::Any(Vec::new());
 
     pub fn matches(&self, event: &Event) -> bool {
-        self.admits(&Candidate::new(event))
+        self.judge(&Candidate::new(event)) == Verdict::Match
     }
 
-    /// Works like [`matches`](Self::matches), but shares the event's parsed data with other
-    /// filters.
-    pub fn admits(&self, candidate: &Candidate<'_>) -> bool {
+    /// The candidate shares the event's parsed data with other filters.
+    pub fn judge(&self, candidate: &Candidate<'_>) -> Verdict {
         let event = candidate.event;
+        let first_but = |filters: &[Self], neutral: Verdict| {
+            let mut verdicts = filters.iter().map(|filter| filter.judge(candidate));
+            verdicts.find(|verdict| *verdict != neutral).unwrap_or(neutral)
+        };
         match self {
             Self::Compare { attribute, how, value } => {
-                event.text(attribute).is_some_and(|actual| match how {
+                Verdict::from(event.text(attribute).is_some_and(|actual| match how {
                     Comparison::Exact => actual == *value,
                     Comparison::Prefix => actual.starts_with(value),
                     Comparison::Suffix => actual.ends_with(value),
-                })
+                }))
             }
-            Self::Present(attribute) => event.get(attribute).is_some(),
-            Self::All(filters) => filters.iter().all(|filter| filter.admits(candidate)),
-            Self::Any(filters) => filters.iter().any(|filter| filter.admits(candidate)),
-            Self::Not(filter) => !filter.admits(candidate),
-            Self::Cesql(expression) => expression.matches(event),
-            Self::Data(expression) => expression.matches(candidate),
+            Self::Present(attribute) => event.get(attribute).is_some().into(),
+            Self::All(filters) => first_but(filters, Verdict::Match),
+            Self::Any(filters) => first_but(filters, Verdict::NoMatch),
+            Self::Not(filter) => match filter.judge(candidate) {
+                Verdict::OverBudget => Verdict::OverBudget,
+                verdict => (verdict == Verdict::NoMatch).into(),
+            },
+            Self::Cesql(expression) => expression.matches(event).into(),
+            Self::Data(expression) => expression.judge(candidate),
+        }
+    }
+
+    /// Whether one event can keep this filter busy for long, so that it must not run on the async
+    /// runtime. In CESQL only a `_` in a `LIKE` pattern takes more than linear time.
+    pub fn may_be_slow(&self) -> bool {
+        match self {
+            Self::Compare { .. } | Self::Present(_) => false,
+            Self::All(filters) | Self::Any(filters) => filters.iter().any(Self::may_be_slow),
+            Self::Not(filter) => filter.may_be_slow(),
+            Self::Cesql(expression) => {
+                let source = expression.source();
+                source.contains('_') && source.to_ascii_uppercase().contains("LIKE")
+            }
+            Self::Data(_) => true,
         }
     }
 

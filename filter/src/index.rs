@@ -7,7 +7,7 @@ use std::sync::Arc;
 use leat_event::Event;
 
 use crate::guard::{self, Key};
-use crate::{Candidate, Comparison, Filter};
+use crate::{Candidate, Comparison, Filter, Verdict};
 
 /// An immutable index over filters, each identified by its position in the list that the index was
 /// built from.
@@ -18,6 +18,7 @@ pub struct Index {
     filters: Vec<Arc<Filter>>,
     tables: Vec<Table>,
     unguarded: Vec<usize>,
+    may_be_slow: bool,
 }
 
 /// The filters guarded by one kind of comparison on one attribute.
@@ -53,14 +54,30 @@ impl Index {
             }
         }
         let tables = tables.into_values().collect();
-        Self { filters, tables, unguarded }
+        let may_be_slow = filters.iter().any(|filter| filter.may_be_slow());
+        Self { filters, tables, unguarded, may_be_slow }
     }
 
-    /// Fills `positions` with the positions of the filters that match, in ascending order.
-    pub fn matches(&self, event: &Event, positions: &mut Vec<usize>) {
+    pub fn filters(&self) -> &[Arc<Filter>] {
+        &self.filters
+    }
+
+    /// See [`Filter::may_be_slow`].
+    pub fn may_be_slow(&self) -> bool {
+        self.may_be_slow
+    }
+
+    /// Fills `positions` with the positions of the filters that match, in ascending order. Returns
+    /// the positions of those that ran out of budget.
+    pub fn matches(&self, event: &Event, positions: &mut Vec<usize>) -> Vec<usize> {
         self.candidates(event, positions);
-        let candidate = Candidate::new(event);
-        positions.retain(|&position| self.filters[position].admits(&candidate));
+        let (candidate, mut over_budget) = (Candidate::new(event), Vec::new());
+        positions.retain(|&position| {
+            let verdict = self.filters[position].judge(&candidate);
+            over_budget.extend((verdict == Verdict::OverBudget).then_some(position));
+            verdict == Verdict::Match
+        });
+        over_budget
     }
 
     pub(crate) fn candidates(&self, event: &Event, positions: &mut Vec<usize>) {

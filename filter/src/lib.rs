@@ -1,5 +1,6 @@
 //! Trigger filters: Knative's dialects, CESQL, CEL, and an index over many filters.
 
+mod budget;
 pub mod cesql;
 mod comparison;
 mod data;
@@ -7,12 +8,15 @@ mod explain;
 mod filter;
 mod guard;
 mod index;
+mod verdict;
 
+pub use budget::BUDGET;
 pub use comparison::Comparison;
 pub use data::{Candidate, DataExpression};
 pub use explain::Mismatch;
 pub use filter::Filter;
 pub use index::Index;
+pub use verdict::Verdict;
 
 #[cfg(test)]
 mod tests;

@@ -190,12 +190,28 @@ fn a_data_filter_sees_the_json_and_the_attributes() {
 fn the_data_is_parsed_only_when_it_decides() {
     let event = with_data("{}");
     let candidate = Candidate::new(&event);
-    assert!(
-        !Filter::All(vec![Filter::Present("subject".into()), data_filter("data.a")])
-            .admits(&candidate)
-    );
-    assert!(data_filter("type == 'order' || data.a").admits(&candidate) && !candidate.has_parsed());
-    assert!(data_filter("size(data) == 0").admits(&candidate) && candidate.has_parsed());
+    let admits = |filter: Filter| filter.judge(&candidate) == crate::Verdict::Match;
+    assert!(!admits(Filter::All(vec![Filter::Present("subject".into()), data_filter("data.a")])));
+    assert!(admits(data_filter("type == 'order' || data.a")) && !candidate.has_parsed());
+    assert!(admits(data_filter("size(data) == 0")) && candidate.has_parsed());
+}
+
+#[test]
+fn every_kind_of_loop_ends_with_the_budget_and_works_within_it() {
+    let list = |count: usize| with_data(&serde_json::json!(vec![1; count]).to_string());
+    let (short, long) = (list(1), list(20_000));
+    for source in [
+        "!data.exists(a, data.exists(b, a != b))",
+        "data.all(a, data.all(b, a == b))",
+        "data.exists_one(a, data.exists_one(b, a == b))",
+        "size(data.map(a, size(data.map(b, a)))) == 1",
+        "{'k': size(data.filter(a, size(data.filter(b, a == b)) > 0))}.k == 1",
+    ] {
+        let filter = data_filter(source);
+        assert!(filter.matches(&short), "{source}");
+        assert_eq!(filter.judge(&Candidate::new(&long)), crate::Verdict::OverBudget, "{source}");
+    }
+    assert!(data_filter("matches(type, '^ord')").matches(&short));
 }
 
 #[test]

@@ -2,17 +2,22 @@
 
 mod backoff;
 mod database;
+pub mod descriptors;
 pub mod files;
 mod folder;
+pub mod gzip;
 pub mod heap;
+pub mod http_client;
 pub mod http_server;
 mod lease;
 mod log_throttle;
 pub mod metrics;
+pub mod proxy;
 pub mod signatures;
 pub mod telemetry;
 pub mod tls;
 pub mod tokens;
+pub mod vital;
 mod worker;
 
 pub use self::backoff::Backoff;

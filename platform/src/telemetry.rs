@@ -5,12 +5,15 @@ use std::sync::OnceLock;
 
 use opentelemetry::propagation::TextMapPropagator;
 pub use opentelemetry::trace::SpanKind;
-use opentelemetry::trace::{Span as _, Status, Tracer, TracerProvider};
+use opentelemetry::trace::{Span as _, Status, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue};
-use opentelemetry_otlp::SpanExporter;
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+
+/// W3C Trace Context has this flag passed on with its trace id. The crate clears it.
+const RANDOM_TRACE_ID: u8 = 2;
 
 static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 
@@ -20,7 +23,11 @@ pub struct ExporterGuard(SdkTracerProvider);
 
 /// A span that ends when it is dropped.
 #[derive(Debug)]
-pub struct Span(Box<opentelemetry_sdk::trace::Span>);
+pub struct Span {
+    inner: Box<opentelemetry_sdk::trace::Span>,
+    /// The parent's trace flags, if there is a valid parent.
+    parent_flags: Option<u8>,
+}
 
 /// Starts the exporter, or returns `None` if the environment asks for no traces. This blocks.
 pub fn start() -> Result<Option<ExporterGuard>, String> {
@@ -42,8 +49,12 @@ pub fn start() -> Result<Option<ExporterGuard>, String> {
             "OTLP over gRPC is not supported; use http/protobuf, usually at port 4318".into()
         );
     }
-    let exporter =
-        SpanExporter::builder().with_http().build().map_err(|error| error.to_string())?;
+    // The crate's own default is JSON, while the specification's is protobuf.
+    let is_json =
+        otlp("PROTOCOL").is_some_and(|name| name.trim().eq_ignore_ascii_case("http/json"));
+    let protocol = if is_json { Protocol::HttpJson } else { Protocol::HttpBinary };
+    let exporter = SpanExporter::builder().with_http().with_protocol(protocol);
+    let exporter = exporter.build().map_err(|error| error.to_string())?;
     let mut resource = Resource::builder();
     if setting("SERVICE_NAME").is_none()
         && setting("RESOURCE_ATTRIBUTES").is_none_or(|all| !all.contains("service.name="))
@@ -71,28 +82,43 @@ impl Span {
         attributes: impl IntoIterator<Item = (&'static str, String)>,
     ) -> Option<Self> {
         let tracer = TRACER.get()?;
+        let parent = parent.map(str::trim).filter(|text| flags_of(text).is_some());
+        let flags = parent.and_then(flags_of);
         let headers: HashMap<_, _> =
             parent.map(|text| ("traceparent".to_owned(), text.to_owned())).into_iter().collect();
         let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
         let attributes = attributes.into_iter().map(|(name, value)| KeyValue::new(name, value));
         let builder = tracer.span_builder(name).with_kind(kind).with_attributes(attributes);
-        Some(Self(builder.start_with_context(tracer, &parent).into()))
+        let parent_flags = flags.filter(|_| parent.span().span_context().is_valid());
+        Some(Self { inner: builder.start_with_context(tracer, &parent).into(), parent_flags })
+    }
+
+    pub fn begins_trace(&self) -> bool {
+        self.parent_flags.is_none()
     }
 
     /// The W3C `traceparent` that makes other spans children of this one.
     pub fn traceparent(&self) -> String {
-        let context = self.0.span_context();
+        let context = self.inner.span_context();
         format!(
             "00-{}-{}-{:02x}",
             context.trace_id(),
             context.span_id(),
-            u8::from(context.is_sampled())
+            u8::from(context.is_sampled()) | self.parent_flags.unwrap_or(0) & RANDOM_TRACE_ID
         )
     }
 
     pub fn fail(&mut self, why: &str) {
-        self.0.set_status(Status::error(why.to_owned()));
+        self.inner.set_status(Status::error(why.to_owned()));
     }
+}
+
+/// Returns the flags of a `traceparent` whose fields have their proper lengths, which the crate does
+/// not check.
+fn flags_of(traceparent: &str) -> Option<u8> {
+    let fields: Vec<_> = traceparent.split('-').take(4).collect();
+    fields.iter().map(|field| field.len()).eq([2, 32, 16, 2]).then_some(())?;
+    u8::from_str_radix(fields[3], 16).ok()
 }
 
 impl Drop for ExporterGuard {

@@ -30,7 +30,7 @@ impl<Job: Send + 'static> Worker<Job> {
                 if group.iter().any(Option::is_none) {
                     queue.close();
                 }
-                run(group.drain(..).flatten().collect());
+                crate::vital::run(|| run(group.drain(..).flatten().collect()));
             }
             drop(run);
             drop(running);

@@ -34,7 +34,9 @@ impl Serving {
             return workload.clone();
         }
         let workload = Workload::new(label.to_owned(), spec, &self.shared);
-        self.shared.tasks.spawn(Supervisor::new(workload.clone()).run());
+        self.shared
+            .tasks
+            .spawn(leat_platform::vital::task(Supervisor::new(workload.clone()).run()));
         workloads.insert(label.to_owned(), workload.clone());
         workload
     }

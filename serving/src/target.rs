@@ -84,10 +84,10 @@ impl ServiceTarget {
 impl Target for ServiceTarget {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
         let (mut permit, endpoint, connection) =
-            match request.stopping.run_until_cancelled(self.acquire_slot()).await {
+            match request.unless_withdrawn(self.acquire_slot()).await {
                 Some(Ok(slot)) => slot,
                 Some(Err(why)) => return Outcome::Unavailable(why),
-                None => return Outcome::Unavailable("Leat is stopping".into()),
+                None => return Outcome::Unavailable("the delivery was withdrawn".into()),
             };
         let transport = ToInstance { endpoint, first: Mutex::new(Some(connection)) };
         let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;

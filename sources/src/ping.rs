@@ -13,6 +13,7 @@ use jiff::{SignedDuration, Timestamp};
 use leat_channel::{LeaseSpec, Providers};
 use leat_event::{Event, InvalidEvent};
 use leat_platform::Backoff;
+use leat_platform::vital;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -76,7 +77,7 @@ impl Pinger {
     ) -> Self {
         let ((ping, pings), (lease, leases)) = (watch::channel(ping), watch::channel(lease));
         let missed_until = Timestamp::now();
-        let task = tokio::spawn(async move {
+        let task = vital::spawn(async move {
             let (role, roles) = watch::channel(Role::Following);
             let (reached, marks) = watch::channel(None);
             let timer = Timer { outbox: &outbox, parse, pings, roles, reached, missed_until };

@@ -1,35 +1,123 @@
 //! Checks that a webhook request comes from a sender that has the secret.
 
+use std::fmt;
+
 use axum::http::HeaderMap;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::Engine;
 use jiff::Timestamp;
-use leat_platform::signatures::SigningKey;
+use leat_platform::signatures::{Digest, LENIENT_BASE64, SigningKey};
+use leat_platform::tokens::is_same;
 
 /// How far a signed time may lie from now, in seconds.
 const TOLERANCE: u64 = 300;
+const GITLAB_TOKEN: &str = "x-gitlab-token";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Scheme {
+    /// One header has the HMAC of the body.
+    Hmac {
+        header: String,
+        digest: Digest,
+        encoding: Encoding,
+        prefix: String,
+    },
+    /// The secret itself in a header, or else a signature as in `Standard`.
+    GitLab,
+    Slack,
+    /// Standard Webhooks, also under the header names of Svix.
+    Standard,
+    Stripe,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Scheme {
-    GitHub,
-    Stripe,
-    Standard,
+pub enum Encoding {
+    Hex,
+    Base64,
+}
+
+pub struct Key {
+    secret: String,
+    signing: Option<SigningKey>,
 }
 
 /// Verifies signatures. A signature by any of its keys is accepted, so that keys can be rotated.
 #[derive(Debug)]
 pub struct Verifier {
     pub scheme: Scheme,
-    pub keys: Vec<SigningKey>,
+    pub keys: Vec<Key>,
+}
+
+/// What a request says of itself.
+struct Claim<'a> {
+    /// The text that is signed before the body.
+    head: String,
+    time: Option<&'a str>,
+    signatures: Vec<Vec<u8>>,
 }
 
 impl Scheme {
     /// `None` if the secret does not have this scheme's form.
-    pub fn key(self, secret: &str) -> Option<SigningKey> {
-        match (self, secret.trim()) {
-            (_, "") => None,
-            (Self::Standard, secret) => SigningKey::standard(secret),
-            (Self::GitHub | Self::Stripe, secret) => Some(SigningKey::new(secret.as_bytes())),
+    pub fn key(&self, secret: &str) -> Option<Key> {
+        let secret = Some(secret.trim()).filter(|secret| !secret.is_empty())?;
+        let signing = match self {
+            Self::Hmac { digest, .. } => Some(SigningKey::new(*digest, secret.as_bytes())),
+            Self::GitLab => SigningKey::standard(secret),
+            Self::Standard => Some(SigningKey::standard(secret)?),
+            Self::Slack | Self::Stripe => Some(SigningKey::new(Digest::Sha256, secret.as_bytes())),
+        };
+        Some(Key { secret: secret.to_owned(), signing })
+    }
+
+    fn claim<'a>(&self, headers: &'a HeaderMap) -> Result<Claim<'a>, String> {
+        let header = |name: &str| {
+            let value = headers.get(name).and_then(|value| value.to_str().ok());
+            value.ok_or(format!("the header {name} is missing"))
+        };
+        Ok(match self {
+            Self::Hmac { header: name, encoding, prefix, .. } => {
+                let given = header(name)?.strip_prefix(prefix.as_str());
+                let signatures = given.and_then(|text| encoding.decode(text.trim()));
+                Claim { head: String::new(), time: None, signatures: Vec::from_iter(signatures) }
+            }
+            Self::GitLab if !headers.contains_key("webhook-signature") => {
+                let why = "the token is wrong; check the secret";
+                return Err(header(GITLAB_TOKEN).map_or_else(|missing| missing, |_| why.into()));
+            }
+            Self::GitLab | Self::Standard => {
+                let family =
+                    if headers.contains_key("svix-signature") { "svix" } else { "webhook" };
+                let field = |name: &str| header(&format!("{family}-{name}"));
+                let signatures = Encoding::Base64.marked(field("signature")?.split(' '), "v1,");
+                let time = field("timestamp")?;
+                Claim { head: format!("{}.{time}.", field("id")?), time: Some(time), signatures }
+            }
+            Self::Slack => {
+                let signatures =
+                    Encoding::Hex.marked(header("x-slack-signature")?.split(' '), "v0=");
+                let time = header("x-slack-request-timestamp")?;
+                Claim { head: format!("v0:{time}:"), time: Some(time), signatures }
+            }
+            Self::Stripe => {
+                let mut fields = header("stripe-signature")?.split(',').map(str::trim);
+                let signatures = Encoding::Hex.marked(fields.clone(), "v1=");
+                let time = fields.find_map(|field| field.strip_prefix("t=")).unwrap_or_default();
+                Claim { head: format!("{time}."), time: Some(time), signatures }
+            }
+        })
+    }
+}
+
+impl Encoding {
+    fn decode(self, text: &str) -> Option<Vec<u8>> {
+        match self {
+            Self::Hex => hex::decode(text).ok(),
+            Self::Base64 => LENIENT_BASE64.decode(text).ok(),
         }
+    }
+
+    /// Decodes the rest of each word that starts with `mark`.
+    fn marked<'a>(self, words: impl Iterator<Item = &'a str>, mark: &str) -> Vec<Vec<u8>> {
+        words.filter_map(|word| self.decode(word.strip_prefix(mark)?)).collect()
     }
 }
 
@@ -40,39 +128,14 @@ impl Verifier {
         body: &[u8],
         now: Timestamp,
     ) -> Result<(), String> {
-        let header = |name: &str| {
-            headers
-                .get(name)
-                .and_then(|value| value.to_str().ok())
-                .ok_or(format!("the header {name} is missing"))
-        };
-        let (id, time, signatures): (_, _, Vec<_>) = match self.scheme {
-            Scheme::GitHub => (
-                None,
-                None,
-                marked(header("x-hub-signature-256")?, "sha256=").flat_map(hex::decode).collect(),
-            ),
-            Scheme::Stripe => {
-                let all = header("stripe-signature")?;
-                let fields = |mark| all.split(',').flat_map(move |field| marked(field, mark));
-                (
-                    None,
-                    Some(fields("t=").next().unwrap_or_default()),
-                    fields("v1=").flat_map(hex::decode).collect(),
-                )
-            }
-            Scheme::Standard => {
-                let signatures = marked(header("webhook-signature")?, "v1,")
-                    .flat_map(|encoded| BASE64_STANDARD.decode(encoded));
-                (
-                    Some(header("webhook-id")?),
-                    Some(header("webhook-timestamp")?),
-                    signatures.collect(),
-                )
-            }
-        };
-        let signed: Vec<_> = id.into_iter().chain(time).map(str::as_bytes).chain([body]).collect();
-        if !self.keys.iter().any(|key| key.has_signed(&signed, &signatures)) {
+        let token = headers.get(GITLAB_TOKEN).filter(|_| self.scheme == Scheme::GitLab);
+        let token = token.map(|token| String::from_utf8_lossy(token.as_bytes()));
+        if token.is_some_and(|token| self.keys.iter().any(|key| is_same(&key.secret, &token))) {
+            return Ok(());
+        }
+        let Claim { head, time, signatures } = self.scheme.claim(headers)?;
+        let mut keys = self.keys.iter().filter_map(|key| key.signing.as_ref());
+        if !keys.any(|key| key.has_signed(&head, body, &signatures)) {
             return Err("the signature is wrong; check the secret".into());
         }
         let is_fresh = |time: &str| {
@@ -84,7 +147,8 @@ impl Verifier {
     }
 }
 
-/// The rest of each word that starts with `mark`.
-fn marked<'a>(words: &'a str, mark: &'a str) -> impl Iterator<Item = &'a str> {
-    words.split_whitespace().filter_map(move |word| word.strip_prefix(mark))
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key")
+    }
 }

@@ -163,3 +163,42 @@ async fn a_key_that_string_data_no_longer_has_is_removed() {
         assert_eq!(check(&server, &get, "", &[]).await.trim(), r#"{"new":"Yg=="}"#);
     }
 }
+
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn a_manifest_means_to_leat_what_it_means_to_kubectl() {
+    let server = Server::start("").await;
+    let delivery = |text: &str| broker(&format!("delivery: {{{text}}}"));
+    let config_map = |text: &str| {
+        format!("apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: default\n{text}\n")
+    };
+    let retries = ["010", "0x1F", "0o17", "0b11", "1_000", "+3", "3.0", "1e2"];
+    let retries = retries.map(|retry| ("broker/default", delivery(&format!("retry: {retry}"))));
+    let config_maps = [
+        "immutable: no",
+        "immutable: Off",
+        "data: {day: 2030-01-31, time: 12:30:45, tilde: '~', tagged: !!str 010}",
+        "data: {a: &x text, b: *x, 7: seven}",
+        "data: {<<: {a: merged, b: merged}, b: own}",
+        "data:\n  kept: |+\n    a\n\n  folded: >-\n    b\n    c\n  escaped: \"\\x41\\u00e9\\t\"",
+        "data:\n  empty:\n  also: ~",
+        "  creationTimestamp: null\n  labels:\ndata: {a: b}\n--- # the end\n...",
+    ];
+    for (name, manifest) in
+        retries.into_iter().chain(config_maps.map(|text| ("configmap/default", config_map(text))))
+    {
+        let mut stored = Vec::new();
+        for by_kubectl in [true, false] {
+            let output = match by_kubectl {
+                true => run(&mut kubectl(&server, "create -f -"), &manifest).await,
+                false => server.apply(&manifest).await,
+            };
+            assert!(output.status.success(), "{manifest}\n{output:?}");
+            let object = server.get(name).await;
+            stored.push(["spec", "data", "immutable"].map(|field| object[field].clone()));
+            server.leat(&format!("delete {name}")).await.ok();
+            server.gone(name).await;
+        }
+        assert_eq!(stored[0], stored[1], "{manifest}");
+    }
+}

@@ -1,9 +1,6 @@
 //! Input that passes a limit must be refused clearly, within a gibibyte of memory and a bounded
 //! processor time.
 
-use std::io::Write;
-
-use flate2::write::GzEncoder;
 use reqwest::{RequestBuilder, StatusCode};
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -12,22 +9,7 @@ use tokio::process::Command;
 use crate::harness::*;
 
 fn capped(command: &Command) -> Command {
-    let (inner, mut outer) = (command.as_std(), Command::new("/bin/sh"));
-    outer
-        .args(["-c", "ulimit -d 1048576; ulimit -t 60; exec \"$@\"", "sh"])
-        .arg(inner.get_program())
-        .args(inner.get_args());
-    outer
-        .env_clear()
-        .envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))))
-        .env("TOKIO_WORKER_THREADS", "2");
-    inner.get_current_dir().map(|folder| outer.current_dir(folder));
-    outer
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Default::default());
-    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
+    limited(command, "ulimit -d 1048576; ulimit -t 60")
 }
 
 #[tokio::test]

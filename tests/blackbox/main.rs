@@ -11,6 +11,7 @@ mod durability;
 mod faults;
 mod flows;
 mod harness;
+mod http;
 mod ingress;
 #[cfg(feature = "kafka")]
 mod kafka;
@@ -21,5 +22,8 @@ mod model;
 mod operations;
 mod packaging;
 mod security;
+mod senders;
 mod serving;
+mod sinks;
 mod sources;
+mod waiting;

@@ -1,20 +1,24 @@
 use std::fmt;
 
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use leat_platform::tokens::{bearer, is_same};
 
 use super::Problem;
 
 /// Demands a bearer token of whoever adds events to a channel.
 pub struct Guard {
-    /// Subscribers and sources in this namespace need no token, since their authors can read the
-    /// Secret anyway.
-    pub namespace: String,
+    /// Subscribers and sources in these namespaces need no token. The channel's own is among them,
+    /// since their authors can read the Secret anyway.
+    pub namespaces: Vec<String>,
     /// Any one of these tokens is accepted. If there are none, every request is refused.
     pub tokens: Vec<String>,
 }
 
 impl Guard {
+    pub(crate) fn trusts(&self, namespace: &HeaderValue) -> bool {
+        self.namespaces.iter().any(|trusted| namespace == trusted)
+    }
+
     pub(crate) fn check(&self, headers: Option<&HeaderMap>) -> Result<(), Problem> {
         match headers.and_then(bearer) {
             _ if self.tokens.is_empty() => Err(Problem::new(

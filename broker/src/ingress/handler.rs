@@ -3,15 +3,15 @@
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::header::ALLOW;
+use axum::http::header::{ALLOW, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_channel::AppendError;
-use leat_dispatcher::span_for;
+use leat_dispatcher::{in_span, span_for};
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
-use super::{EventReader, Problem};
+use super::{Content, EventReader, Problem};
 use crate::channel::IngressPolicy;
 use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
@@ -62,7 +62,13 @@ impl Ingress {
         let IngressPolicy { guard, wrapper } = endpoint.ingress_policy();
         guard.map_or(Ok(()), |guard| guard.check(Some(request.headers())))?;
         let is_wrapped = wrapper.is_some();
-        let (mut events, memory) = self.reader.read(request, wrapper).await?;
+        let success = wrapper.as_ref().map_or(StatusCode::ACCEPTED, |wrapper| wrapper.success());
+        let (mut events, memory) = match self.reader.read(request, wrapper).await? {
+            (Content::Events(events), memory) => (events, memory),
+            (Content::Challenge(text), _) => {
+                return Ok(([(X_CONTENT_TYPE_OPTIONS, "nosniff")], text).into_response());
+            }
+        };
         let label = match &endpoint {
             Endpoint::Channel(channel) if !is_wrapped && !channel.admits_producers() => {
                 let detail = format!(
@@ -91,7 +97,7 @@ impl Ingress {
             spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
             return Err(Problem::not_stored(label, &error));
         }
-        Ok(StatusCode::ACCEPTED.into_response())
+        Ok(success.into_response())
     }
 }
 
@@ -105,7 +111,7 @@ fn begin_spans(events: &mut [Event], path: &str) -> Vec<Span> {
             SpanKind::Server,
             ("url.path", path.to_owned()),
         )?;
-        *event = event.clone().with_traceparent(&span.traceparent());
+        *event = in_span(event, &span);
         Some(span)
     };
     events.iter_mut().filter_map(begin).collect()

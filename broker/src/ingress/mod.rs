@@ -10,4 +10,4 @@ pub use self::answers::ResponseMetrics;
 pub use self::guard::Guard;
 pub use self::handler::Ingress;
 pub use self::problem::Problem;
-pub use self::reader::{EventReader, Wrapper};
+pub use self::reader::{Content, EventReader, Wrapper};

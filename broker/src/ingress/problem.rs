@@ -1,5 +1,5 @@
 use axum::http::StatusCode;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{ACCEPT_ENCODING, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::response::{IntoResponse, Response};
 use leat_channel::AppendError;
 use leat_event::InvalidEvent;
@@ -33,6 +33,7 @@ impl Problem {
                 StatusCode::TOO_MANY_REQUESTS
             }
             AppendError::TooLarge { .. } => StatusCode::PAYLOAD_TOO_LARGE,
+            AppendError::Unfit(_) => StatusCode::BAD_REQUEST,
             AppendError::Closed | AppendError::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         let cause = match error {
@@ -78,9 +79,12 @@ impl IntoResponse for Problem {
         let retry_after = is_transient.then_some([(RETRY_AFTER, "1")]);
         let challenge =
             (status == StatusCode::UNAUTHORIZED).then_some([(WWW_AUTHENTICATE, "Bearer")]);
+        let codings =
+            (status == StatusCode::UNSUPPORTED_MEDIA_TYPE).then_some([(ACCEPT_ENCODING, "gzip")]);
         (
             status,
             retry_after,
+            codings,
             challenge,
             [(CONTENT_TYPE, "application/problem+json")],
             format!("{body}\n"),

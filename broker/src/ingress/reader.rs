@@ -1,41 +1,44 @@
 //! Turns a request into events, within bounds on its size, its time and the memory of all requests.
 
-use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::Request;
-use axum::http::header::{CONTENT_ENCODING, EXPECT, TRANSFER_ENCODING};
+use axum::http::header::TRANSFER_ENCODING;
 use axum::http::{HeaderMap, StatusCode};
-use flate2::read::MultiGzDecoder;
 use http_body_util::BodyExt;
+use leat_event::http::INLINE_DECODE_BYTES;
 use leat_event::{Event, http, json};
-use leat_platform::{Stopped, unblock};
+use leat_platform::{Stopped, gzip, unblock};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
 use super::Problem;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-const LINGER: Duration = Duration::from_secs(2);
-/// Inflations are limited, because a small compressed request can take as much memory as the
-/// largest body.
-const CONCURRENT_INFLATIONS: usize = 4;
 const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
-/// Parsing a larger body could hold up the runtime for over a millisecond.
-const INLINE_DECODE_BYTES: usize = 256 * 1024;
 
 /// Turns a request that is not a CloudEvent into one, or refuses it.
 pub trait Wrapper: std::fmt::Debug + Send + Sync {
-    fn wrap(&self, headers: &HeaderMap, body: Bytes) -> Result<Event, Problem>;
+    fn wrap(&self, headers: &HeaderMap, body: Bytes) -> Result<Content, Problem>;
+
+    /// The status with which the sender is told that its event is stored.
+    fn success(&self) -> StatusCode;
+}
+
+/// What a request turns out to hold.
+#[derive(Debug)]
+pub enum Content {
+    Events(Vec<Event>),
+    /// The sender is only testing the address, and wants this text back.
+    Challenge(String),
 }
 
 #[derive(Debug)]
 pub struct EventReader {
     max_body_bytes: usize,
     memory: Arc<Semaphore>,
-    inflating: Arc<Semaphore>,
 }
 
 /// The body's share of the memory, to be held until its events are stored.
@@ -46,7 +49,6 @@ impl EventReader {
         Self {
             max_body_bytes,
             memory: Semaphore::new(BUFFERED_BYTES.max(json::max_len(max_body_bytes))).into(),
-            inflating: Semaphore::new(CONCURRENT_INFLATIONS).into(),
         }
     }
 
@@ -54,7 +56,7 @@ impl EventReader {
         &self,
         request: Request,
         wrapper: Option<Arc<dyn Wrapper>>,
-    ) -> Result<(Vec<Event>, Memory), Problem> {
+    ) -> Result<(Content, Memory), Problem> {
         let (head, mut body) = request.into_parts();
         let is_compressed = is_gzip(&head.headers)?;
         // The limit is on an event's data, so that one that was accepted in binary mode is accepted
@@ -68,26 +70,22 @@ impl EventReader {
                 let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
             })?;
-        // The rest of a refused body is discarded, unless the client sent `Expect`: reading would
-        // tell it to start sending.
-        if collected.is_err() && !head.headers.contains_key(EXPECT) {
-            tokio::spawn(timeout(LINGER, discard(body)));
-        }
         let (mut body, mut memory) = collected?;
         if is_compressed {
             (body, memory) = Box::pin(self.inflate(body, room)).await?;
         }
         let is_small = body.len() <= INLINE_DECODE_BYTES;
         let decode = move || match wrapper {
-            Some(wrapper) => wrapper.wrap(&head.headers, body.into()).map(|event| vec![event]),
-            None => Ok(http::decode(&head.headers, body.into())?),
+            Some(wrapper) => wrapper.wrap(&head.headers, body.into()),
+            None => Ok(Content::Events(http::decode(&head.headers, body.into())?)),
         };
-        let events = if is_small { decode() } else { unblock(decode).await.map_err(stopping)? };
-        let events: Vec<Event> = events?;
-        for data in events.iter().filter_map(Event::data) {
-            self.check_size(data.len() as u64, self.max_body_bytes)?;
+        let content = if is_small { decode() } else { unblock(decode).await.map_err(stopping)? }?;
+        if let Content::Events(events) = &content {
+            for data in events.iter().filter_map(Event::data) {
+                self.check_size(data.len() as u64, self.max_body_bytes)?;
+            }
         }
-        Ok((events, memory))
+        Ok((content, memory))
     }
 
     async fn collect(&self, body: &mut Body, room: usize) -> Result<(Vec<u8>, Memory), Problem> {
@@ -117,23 +115,13 @@ impl EventReader {
         compressed: Vec<u8>,
         room: usize,
     ) -> Result<(Vec<u8>, Memory), Problem> {
-        let permit = self.inflating.clone().acquire_owned().await;
-        let inflate = move || {
-            let (_permit, mut body) = (permit, Vec::new());
-            MultiGzDecoder::new(&compressed[..])
-                .take(room as u64 + 1)
-                .read_to_end(&mut body)
-                .map(|_| body)
-        };
-        let body = unblock(inflate).await.map_err(stopping)?;
-        let mut body = body.map_err(|cause| {
+        let body = gzip::inflate(compressed, room).await.map_err(|cause| {
             Problem::new(
                 StatusCode::BAD_REQUEST,
                 format!("the body is not the gzip that it claims: {cause}"),
             )
         })?;
         self.check_size(body.len() as u64, room)?;
-        body.shrink_to_fit();
         let memory = self.reserve(body.len())?;
         Ok((body, Some(memory)))
     }
@@ -168,23 +156,10 @@ fn is_gzip(headers: &HeaderMap) -> Result<bool, Problem> {
             format!("Transfer-Encoding {coding:?} is not supported; put gzip in Content-Encoding");
         return Err(Problem::new(StatusCode::NOT_IMPLEMENTED, detail));
     }
-    let Some(encoding) = headers.get(CONTENT_ENCODING) else { return Ok(false) };
-    match &*encoding.as_bytes().to_ascii_lowercase() {
-        b"" | b"identity" => Ok(false),
-        b"gzip" | b"x-gzip" => Ok(true),
-        _ => Err(Problem::new(
-            StatusCode::UNSUPPORTED_MEDIA_TYPE,
-            format!("Content-Encoding {encoding:?} is not supported; use gzip, or none"),
-        )),
-    }
+    gzip::is_used(headers)
+        .map_err(|error| Problem::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, error.to_string()))
 }
 
 fn stopping(_: Stopped) -> Problem {
     Problem::new(StatusCode::SERVICE_UNAVAILABLE, "Leat is stopping")
-}
-
-/// Reads and drops the rest of a body. Many clients read the response only once they have sent
-/// everything, and would otherwise see a broken pipe.
-async fn discard(mut body: Body) {
-    while let Some(Ok(_)) = body.frame().await {}
 }

@@ -6,7 +6,7 @@ use tokio::task::yield_now;
 
 use super::SubscriberSnapshot;
 use crate::Channel;
-use crate::routing::PAGE_RECORDS;
+use crate::routing::{Filters, PAGE_RECORDS};
 
 /// What a subscriber has yet to settle.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub struct Backlog {
     /// How many of `retrying` only wait for a dead-letter sink or the dead-letter queue to take
     /// them.
     pub given_up: u64,
+    /// When the first of `retrying` is due.
+    pub next_retry: Option<Timestamp>,
     /// When the oldest unsettled event was stored.
     pub oldest: Option<Timestamp>,
     /// The number of offsets from the oldest unsettled event to the end of the log, whether or not
@@ -30,18 +32,19 @@ pub struct Backlog {
 /// How many pages of each partition may be read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Effort {
+    Glance = 2,
     Quick = 12,
     Thorough = 200,
 }
 
 impl Channel {
     pub async fn backlog(&self, id: &SubscriberId, effort: Effort) -> Result<Backlog, LogError> {
-        self.backlog_below(&self.log.ends().await?, id, effort).await
+        self.backlog_below(&self.log.known_ends().await?, id, effort).await
     }
 
     /// Returns the backlog of every subscriber, sorted by id.
     pub async fn backlogs(&self, effort: Effort) -> Result<Vec<(SubscriberId, Backlog)>, LogError> {
-        let (ends, mut all) = (self.log.ends().await?, Vec::new());
+        let (ends, mut all) = (self.log.known_ends().await?, Vec::new());
         for id in self.subscribers() {
             all.push((id.clone(), self.backlog_below(&ends, &id, effort).await?));
         }
@@ -49,20 +52,32 @@ impl Channel {
         Ok(all)
     }
 
-    async fn backlog_below(
+    pub(crate) async fn backlog_below(
         &self,
         ends: &[Position],
         id: &SubscriberId,
         effort: Effort,
     ) -> Result<Backlog, LogError> {
-        let snapshots = self.snapshots(id).await?;
+        let snapshots = match self.snapshots(id).await {
+            // One subscriber's trouble must not hide the backlogs of the others.
+            Err(_) if self.log.subscriber_warning(id).is_some() => {
+                return Ok(Backlog { is_estimate: true, ..Backlog::default() });
+            }
+            snapshots => snapshots?,
+        };
         let end_of = |snapshot: &SubscriberSnapshot| {
             ends.iter()
                 .find(|end| end.partition == snapshot.partition)
                 .map_or(Offset::ZERO, |end| end.offset)
         };
         let parts = snapshots.iter().map(|snapshot| self.count(snapshot, end_of(snapshot), effort));
-        Ok(try_join_all(parts).await?.into_iter().sum())
+        let mut backlog: Backlog = try_join_all(parts).await?.into_iter().sum();
+        // A partition that is out of reach may hold more than is known.
+        backlog.is_estimate |= ends.iter().any(|end| !self.log.is_reachable(end.partition));
+        if self.subscriber(id).is_some_and(|subscriber| subscriber.is_holding()) {
+            backlog.in_flight = 0;
+        }
+        Ok(backlog)
     }
 
     async fn count(
@@ -74,22 +89,29 @@ impl Channel {
         let SubscriberSnapshot { partition, in_flight, parked, history, .. } = snapshot;
         let at = |offset: Offset| Position { partition: *partition, offset };
         let (mut first, mut oldest) = (parked.keys().chain(in_flight).min().copied(), None);
-        if let Some(offset) = first {
+        let is_reachable = self.log.is_reachable(*partition);
+        let end = if end == Offset::MAX { snapshot.next } else { end };
+        if let Some(offset) = first.filter(|_| is_reachable) {
             oldest =
                 self.log.read(at(offset), 1).await?.records.first().map(|record| record.stored_at);
         }
         let (mut next, mut waiting, mut is_estimate) = (snapshot.next, 0, false);
         let takes_all = **history.current() == Filter::EVERYTHING && history.since() <= next;
+        if !is_reachable {
+            (waiting, first, next) =
+                (end.saturating_distance_from(next), first.or(Some(next)), end);
+        }
         for pages_left in (0..effort as u64).rev() {
             if next >= end {
                 break;
             }
-            let (page, mut matched) = (self.log.read(at(next), PAGE_RECORDS).await?, 0);
-            for record in page
-                .records
-                .iter()
-                .filter(|record| !parked.contains_key(&record.offset) && history.admit(record))
-            {
+            let (mut page, mut matched) = (self.log.read(at(next), PAGE_RECORDS).await?, 0);
+            page.records.retain(|record| !parked.contains_key(&record.offset));
+            let is_gap = page.records.is_empty();
+            let filters = Filters::Histories(vec![(history.clone(), next)]);
+            let matches = filters.apply(page.records).await;
+            page.next = matches.next(page.next);
+            for (_, record) in matches.iter() {
                 (first, oldest) =
                     (first.or(Some(record.offset)), oldest.or(Some(record.stored_at)));
                 matched += 1;
@@ -97,9 +119,9 @@ impl Channel {
             // If the remaining pages cannot cover the rest of the log, an equal stretch is skipped
             // after each page, and is assumed to match at the same rate as that page.
             let (span, rest) = ((page.next - next).max(1), end.saturating_distance_from(page.next));
-            let skipped = match page.records.is_empty() && pages_left > 0 {
+            let skipped = match is_gap && pages_left > 0 {
                 true => 0,
-                false if takes_all && effort == Effort::Quick => rest,
+                false if takes_all && effort != Effort::Thorough => rest,
                 false => rest.saturating_sub(span * pages_left) / (pages_left + 1),
             };
             (next, is_estimate) = (page.next + skipped, is_estimate || skipped > 0);
@@ -114,6 +136,7 @@ impl Channel {
                 as u64,
             in_flight: in_flight.saturating_sub(snapshot.following.len() as u64),
             retrying,
+            next_retry: parked.values().map(|retry| retry.due).min(),
             oldest,
             lag: end.saturating_distance_from(first.unwrap_or(next)),
         })
@@ -128,6 +151,7 @@ impl std::iter::Sum for Backlog {
             in_flight: total.in_flight + part.in_flight,
             retrying: total.retrying + part.retrying,
             given_up: total.given_up + part.given_up,
+            next_retry: total.next_retry.into_iter().chain(part.next_retry).min(),
             oldest: total.oldest.into_iter().chain(part.oldest).min(),
             lag: total.lag + part.lag,
         })

@@ -7,7 +7,8 @@ use leat_channel::{
     FailedDelivery, Fate, FateLookup, Log, LogError, Parked, Position, Record, SubscriberId,
 };
 use leat_event::Event;
-use leat_filter::{Filter, Mismatch};
+use leat_filter::{Candidate, Filter, Mismatch, Verdict};
+use leat_platform::unblock;
 
 use super::{DeadLetterScan, Selection, SubscriberSnapshot};
 use crate::Channel;
@@ -65,11 +66,18 @@ impl Channel {
         let mut seen: Vec<_> = found.iter().map(|_| BTreeMap::new()).collect();
         for subscriber in self.subscribers().into_iter().filter(|_| !found.is_empty()) {
             let snapshots = self.snapshots(&subscriber).await?;
-            for ((position, record), deliveries) in found.iter().zip(&mut seen) {
-                let snapshot =
-                    snapshots.iter().find(|snapshot| snapshot.partition == position.partition);
-                let state = snapshot
-                    .map_or(DeliveryState::Waiting, |snapshot| by_progress(snapshot, record));
+            let records = found.clone();
+            // The filters are evaluated again, which may be slow.
+            let judge = move || {
+                let state = |(position, record): &(Position, Record)| {
+                    let snapshot =
+                        snapshots.iter().find(|snapshot| snapshot.partition == position.partition);
+                    snapshot
+                        .map_or(DeliveryState::Waiting, |snapshot| by_progress(snapshot, record))
+                };
+                records.iter().map(state).collect::<Vec<_>>()
+            };
+            for (state, deliveries) in unblock(judge).await?.into_iter().zip(&mut seen) {
                 let stranded = self
                     .subscriber(&subscriber)
                     .and_then(|subscriber| subscriber.waits_for())
@@ -170,7 +178,8 @@ fn by_progress(snapshot: &SubscriberSnapshot, record: &Record) -> DeliveryState 
         return DeliveryState::Parked(parked.clone());
     }
     let filter = history.at(offset);
-    match filter.explain(&record.event).filter(|_| !history.admit(record)) {
+    let is_rejected = history.judge(record, &Candidate::new(&record.event)) == Verdict::NoMatch;
+    match is_rejected.then(|| filter.explain(&record.event)).flatten() {
         _ if snapshot.following.contains(&offset) => DeliveryState::WaitingOnKey,
         _ if snapshot.in_flight.contains(&offset) => DeliveryState::InFlight,
         _ if offset < history.began() => DeliveryState::TooEarly,

@@ -1,19 +1,24 @@
 //! The routing state of one partition: a cursor for each subscriber. Nothing here blocks or awaits.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use leat_channel::{Offset, Page, SubscriberId};
-use leat_filter::{Candidate, Index};
+use leat_channel::{Offset, SubscriberId};
+use leat_filter::Index;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cursor::Cursor;
-use super::filter_history::takes_defects;
+use super::filter_history::FilterHistory;
+use super::matching::Matches;
 use super::succession::{Barrier, Successions};
 
 /// A catch-up read starts up to this many offsets early, so that it can serve other subscribers
 /// too. Subscribers that stopped together have saved offsets about this close.
 const MEETING_DISTANCE: u64 = 50_000;
+
+/// A subscriber that is catching up, with its filters and its next offset.
+pub(super) type Behind = (SubscriberId, (FilterHistory, Offset));
 
 #[derive(Debug)]
 pub(super) struct Cursors {
@@ -22,7 +27,7 @@ pub(super) struct Cursors {
     cursors: IndexMap<SubscriberId, Cursor>,
     /// An index over the cursors' current filters, in the cursors' order. It is built when it is
     /// next needed.
-    index: Option<Index>,
+    index: Option<Arc<Index>>,
     successions: Arc<Successions>,
 }
 
@@ -83,69 +88,70 @@ impl Cursors {
         near.map(|cursor| cursor.offered).min().unwrap_or(from)
     }
 
-    /// Offers a page that begins at `from` to every cursor that is catching up and whose next
-    /// offset lies in the page.
-    pub fn catch_up(&mut self, from: Offset, page: &Page) {
-        let limit = |cursor: &Cursor| {
-            let has_come =
-                cursor.catching_up.is_some() && (from..page.next).contains(&cursor.offered);
-            has_come.then(|| self.barrier(cursor).map_or(Offset::MAX, |(offset, _)| offset))
-        };
-        let limits: Vec<_> = self.iter().map(limit).collect();
-        let receivers = self.cursors.values_mut().zip(limits);
-        let mut receivers: Vec<_> =
-            receivers.filter_map(|(cursor, limit)| Some((cursor, limit?))).collect();
-        for record in &page.records {
-            let candidate = Candidate::new(&record.event);
-            // A cursor stops at this record if its dispatcher is full, or if it must wait for its
-            // predecessor.
-            receivers.retain_mut(|(cursor, limit)| {
-                let is_refused = record.offset >= cursor.offered
-                    && cursor.history.admit_as(record, &candidate)
-                    && (record.offset >= *limit || !cursor.dispatcher.offer(record));
-                if is_refused {
-                    cursor.offered = record.offset;
-                }
-                !is_refused
-            });
-        }
-        receivers.into_iter().for_each(|(cursor, _)| cursor.offered = page.next);
+    /// Returns the cursors that are catching up and whose next offset is among `offsets`.
+    pub fn behind(&self, offsets: Range<Offset>) -> Vec<Behind> {
+        let all = self.cursors.iter();
+        let behind = all.filter(|(_, cursor)| {
+            cursor.catching_up.is_some() && offsets.contains(&cursor.offered)
+        });
+        behind.map(|(id, cursor)| (id.clone(), (cursor.history.clone(), cursor.offered))).collect()
     }
 
-    /// Offers each record to the cursors that follow the shared reader and match it. A cursor whose
-    /// dispatcher is full gets its own reader task from `catch_up`. Returns how many records
-    /// matched no subscriber.
-    pub fn route(
-        &mut self,
-        page: &Page,
-        catch_up: impl Fn(&SubscriberId) -> AbortOnDropHandle<()>,
-    ) -> u64 {
-        let index = self.index.get_or_insert_with(|| {
-            Index::new(
-                self.cursors.values().map(|cursor| cursor.history.current().clone()).collect(),
-            )
-        });
-        let (mut matched, mut unmatched) = (Vec::new(), 0);
-        for record in &page.records {
-            if record.defect.is_none() {
-                index.matches(&record.event, &mut matched);
-            } else {
-                matched = (0..self.cursors.len()).collect();
-                matched.retain(|&position| takes_defects(self.cursors[position].history.current()));
-            }
-            unmatched += u64::from(matched.is_empty());
-            for &position in &matched {
-                if let Some((id, cursor)) = self.cursors.get_index_mut(position)
-                    && cursor.catching_up.is_none()
-                    && record.offset >= cursor.offered
-                    && !cursor.dispatcher.offer(record)
-                {
-                    cursor.offered = record.offset;
-                    cursor.catching_up = Some(catch_up(id));
-                }
+    /// Offers the cursors that were `behind` their matches, which reach up to `next`. A cursor that
+    /// has changed since gets none, and reads again.
+    pub fn catch_up(&mut self, behind: &[Behind], matches: &Matches, next: Offset) {
+        let receiver = |(id, (history, offered)): &Behind| {
+            let (place, _, cursor) = self.cursors.get_full(id)?;
+            let is_same = cursor.catching_up.is_some()
+                && cursor.offered == *offered
+                && cursor.history == *history;
+            is_same.then(|| (place, self.barrier(cursor).map_or(Offset::MAX, |(offset, _)| offset)))
+        };
+        let mut receivers: Vec<_> = behind.iter().map(receiver).collect();
+        for (subscriber, record) in matches.iter() {
+            let Some((place, limit)) = receivers[subscriber] else { continue };
+            let cursor = &mut self.cursors[place];
+            // A cursor stops at this record if its dispatcher is full, or if it must wait for its
+            // predecessor.
+            if record.offset >= limit || !cursor.dispatcher.offer(&record) {
+                (cursor.offered, receivers[subscriber]) = (record.offset, None);
             }
         }
-        self.head = page.next;
-        unmatched
+        for (place, _) in receivers.into_iter().flatten() {
+            let offered = &mut self.cursors[place].offered;
+            *offered = next.max(*offered);
+        }
+    }
+
+    pub fn index(&mut self) -> Arc<Index> {
+        let filters = self.cursors.values().map(|cursor| cursor.history.current().clone());
+        self.index.get_or_insert_with(|| Index::new(filters.collect()).into()).clone()
+    }
+
+    /// Offers the matches, which reach up to `next`, to the cursors that follow the shared reader.
+    /// A cursor whose dispatcher is full gets its own reader task from `catch_up`. Returns false,
+    /// and does nothing, if the filters have changed since `index` was taken.
+    pub fn route(
+        &mut self,
+        index: &Arc<Index>,
+        matches: &Matches,
+        next: Offset,
+        catch_up: impl Fn(&SubscriberId) -> AbortOnDropHandle<()>,
+    ) -> bool {
+        if self.index.as_ref().is_none_or(|current| !Arc::ptr_eq(current, index)) {
+            return false;
+        }
+        for (place, record) in matches.iter() {
+            if let Some((id, cursor)) = self.cursors.get_index_mut(place)
+                && cursor.catching_up.is_none()
+                && record.offset >= cursor.offered
+                && !cursor.dispatcher.offer(&record)
+            {
+                cursor.offered = record.offset;
+                cursor.catching_up = Some(catch_up(id));
+            }
+        }
+        self.head = next;
+        true
     }
 }

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use leat_channel::{LogError, Position, Start, SubscriberId, SubscriberSpec};
+use jiff::Timestamp;
+use leat_channel::{Health, LogError, Offset, Position, Start, SubscriberId, SubscriberSpec};
 use leat_dispatcher::{Route, Subscriber};
 use leat_filter::Filter;
 use leat_platform::LogThrottle;
@@ -50,6 +51,7 @@ pub(crate) struct EditState {
     journal: Option<Journal>,
     /// Whether an edit has been applied since the channel started.
     has_begun: bool,
+    is_journal_unsaved: bool,
     unjournalled: LogThrottle,
 }
 
@@ -101,7 +103,18 @@ impl Editor<'_> {
     async fn journal(&mut self) -> Result<&Journal, LogError> {
         let journal = match self.state.journal.take() {
             Some(journal) => journal,
-            None => Journal::load(&*self.router.log).await?,
+            None => match Journal::load(&*self.router.log).await {
+                // Only the journal is out of reach. It matters only if a crash has just split an
+                // edit, and the whole channel must not wait for it.
+                Err(error)
+                    if self.router.log.is_shared() && self.router.log.health() == Health::Good =>
+                {
+                    let channel = &self.router.channel;
+                    tracing::warn!(channel, %error, "cannot read the record of the last edits; they are made anew");
+                    Journal::default()
+                }
+                loaded => loaded?,
+            },
         };
         Ok(self.state.journal.insert(journal))
     }
@@ -133,7 +146,9 @@ impl Editor<'_> {
             let added = newcomers.iter().map(|wanted| wanted.spec.id.clone()).collect();
             let mut frozen = Some(router.filtering.write().await);
             let closes = filters.values().any(|filter| **filter == Filter::NOTHING);
-            let entry = Entry { at: router.log.ends().await?.into(), filters, added, closes };
+            let at: Arc<[Position]> = router.log.known_ends().await?.into();
+            let made_at = at.iter().any(|end| end.offset == Offset::MAX).then(Timestamp::now);
+            let entry = Entry { at, made_at, filters, added, closes };
             let joining_state_of = |new: &&SubscriptionConfig| {
                 Some(self.joining_state_of(new, entry.change_of(&new.spec.id)?))
             };
@@ -178,11 +193,28 @@ impl Editor<'_> {
         }
         let saved = all.iter().map(async |wanted| {
             let subscription = router.subscription(&wanted.spec.id)?;
-            let error = router.save(&subscription).await.err()?;
+            let error = match router.save(&subscription).await {
+                Err(error) => error,
+                Ok(())
+                    if !subscription.is_assigned() && self.is_only_in_memory(&wanted.spec.id) =>
+                {
+                    LogError::new("it can store its new filter only once it has its partitions")
+                        .into()
+                }
+                Ok(()) => return None,
+            };
             Some((wanted.spec.id.clone(), error))
         });
         refusals.extend(join_all(saved).await.into_iter().flatten());
         Ok(refusals)
+    }
+
+    /// Whether the subscriber has a change of filter in a journal that could not be stored.
+    fn is_only_in_memory(&self, id: &SubscriberId) -> bool {
+        let unsaved = self.state.journal.as_ref().filter(|_| self.state.is_journal_unsaved);
+        unsaved.is_some_and(|journal| {
+            journal.changes_of(id).len() > usize::from(journal.addition_of(id).is_some())
+        })
     }
 
     /// Returns the spec and the filters with which a subscriber that is not running joins. It
@@ -246,7 +278,9 @@ impl Editor<'_> {
         let Some(journal) = state.journal.as_mut().filter(|journal| **journal != updated) else {
             return Ok(());
         };
-        match updated.save(&*router.log).await {
+        let saved = updated.save(&*router.log).await;
+        state.is_journal_unsaved = saved.is_err();
+        match saved {
             Ok(()) => {}
             // Leat may lack the right to create the journal's topic, and must still accept edits.
             Err(error) if router.log.is_shared() && router.log.health().into_result().is_ok() => {

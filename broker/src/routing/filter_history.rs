@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use leat_channel::{FailedDelivery, Offset, Partition, Position, Record, ResumeState};
-use leat_filter::{Candidate, Filter};
+use leat_filter::{Candidate, Filter, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::SubscribeError;
@@ -17,7 +17,9 @@ pub(super) const MAX_EARLIER: usize = 256;
 /// A filter, and the position from which it applies.
 #[derive(Debug, Clone)]
 pub(super) struct FilterChange {
+    /// A partition that was out of reach has [`Offset::MAX`], until it is looked up by `made_at`.
     pub at: Arc<[Position]>,
+    pub made_at: Option<Timestamp>,
     pub filter: Arc<Filter>,
     /// Whether the same edit closes some subscriber, as a rename does.
     pub replaces_another: bool,
@@ -42,6 +44,21 @@ pub(super) struct WantedFilters {
 }
 
 impl WantedFilters {
+    /// The changes whose position in the partition is not known yet.
+    pub fn unlocated(&mut self, partition: Partition) -> impl Iterator<Item = &mut FilterChange> {
+        let all = self.earlier.iter_mut().chain([&mut self.latest]);
+        all.filter(move |change| change.offset_in(partition) == Offset::MAX)
+    }
+
+    pub fn locate(&mut self, made_at: Timestamp, found: Position) {
+        for change in
+            self.unlocated(found.partition).filter(|change| change.made_at == Some(made_at))
+        {
+            let known = |at: &Position| if at.partition == found.partition { found } else { *at };
+            change.at = change.at.iter().map(known).collect();
+        }
+    }
+
     /// Returns the changes that `history` may lack. The latest is always among them, since it
     /// overrides whatever is stored.
     pub fn unseen_by(
@@ -114,7 +131,7 @@ impl FilterHistory {
         history
     }
 
-    fn of(current: Arc<Filter>) -> Self {
+    pub fn of(current: Arc<Filter>) -> Self {
         Self { earlier: Vec::new(), current, began: None, began_at: None, forgotten: Offset::ZERO }
     }
 
@@ -152,13 +169,13 @@ impl FilterHistory {
         earlier.map_or(&self.current, |(filter, _)| filter)
     }
 
-    pub fn admit(&self, record: &Record) -> bool {
-        self.admit_as(record, &Candidate::new(&record.event))
+    pub fn judge(&self, record: &Record, candidate: &Candidate<'_>) -> Verdict {
+        let filter = self.at(record.offset);
+        if record.defect.is_some() { takes_defects(filter).into() } else { filter.judge(candidate) }
     }
 
-    pub fn admit_as(&self, record: &Record, candidate: &Candidate<'_>) -> bool {
-        let filter = self.at(record.offset);
-        if record.defect.is_some() { takes_defects(filter) } else { filter.admits(candidate) }
+    pub fn may_be_slow(&self) -> bool {
+        self.current.may_be_slow() || self.earlier.iter().any(|(filter, _)| filter.may_be_slow())
     }
 
     /// Drops the filters that were replaced at or below `saved`, which will never be applied to an

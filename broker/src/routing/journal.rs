@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_channel::{Log, LogError, Position, SubscriberId};
 use leat_filter::Filter;
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,9 @@ pub(super) struct Journal {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Entry {
     pub at: Arc<[Position]>,
+    /// The time of the edit. It is given only if some partition's position was not known.
+    #[serde(default, rename = "madeAt", skip_serializing_if = "Option::is_none")]
+    pub made_at: Option<Timestamp>,
     pub filters: BTreeMap<SubscriberId, Arc<Filter>>,
     /// The subscribers in `filters` that the edit added.
     pub added: BTreeSet<SubscriberId>,
@@ -33,7 +37,7 @@ pub(super) struct Entry {
 impl Entry {
     pub fn change_of(&self, id: &SubscriberId) -> Option<FilterChange> {
         let (at, filter) = (self.at.clone(), self.filters.get(id)?.clone());
-        Some(FilterChange { at, filter, replaces_another: self.closes })
+        Some(FilterChange { at, made_at: self.made_at, filter, replaces_another: self.closes })
     }
 }
 

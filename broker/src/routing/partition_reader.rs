@@ -12,6 +12,7 @@ use leat_channel::{
 use leat_dispatcher::{PartitionDispatcher, Subscriber};
 use leat_filter::Filter;
 use leat_platform::metrics::Counter;
+use leat_platform::vital;
 use leat_platform::{Backoff, LogThrottle};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock};
@@ -22,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::cursor::Cursor;
 use super::cursors::Cursors;
 use super::filter_history::{FilterChange, FilterHistory, WantedFilters};
+use super::matching::Filters;
 use super::state_writer::StateWriter;
 use super::succession::Successions;
 use crate::SubscribeError;
@@ -47,6 +49,8 @@ pub(crate) struct PartitionReader {
     /// serves as many of them as it can.
     catching_up: tokio::sync::Mutex<()>,
     error_log: LogThrottle,
+    /// Why the last read failed, until one succeeds.
+    read_error: Mutex<Option<LogError>>,
     halted: CancellationToken,
 }
 
@@ -72,10 +76,11 @@ impl PartitionReader {
             checkpointing: tokio::sync::Mutex::default(),
             catching_up: tokio::sync::Mutex::default(),
             error_log: LogThrottle::default(),
+            read_error: Mutex::default(),
             halted: halted.clone(),
         });
-        tokio::spawn(halted.clone().run_until_cancelled_owned(reader.clone().follow()));
-        tokio::spawn(halted.run_until_cancelled_owned(reader.clone().keep_saving()));
+        vital::spawn(halted.clone().run_until_cancelled_owned(reader.clone().follow()));
+        vital::spawn(halted.run_until_cancelled_owned(reader.clone().keep_saving()));
         reader
     }
 
@@ -274,8 +279,12 @@ impl PartitionReader {
             let head = self.cursors.lock().head;
             self.log.wait_for(self.at(head)).await;
             let page = self.read(head).await;
-            let filtering = self.filtering.read().await;
-            self.unmatched.add(self.cursors.lock().route(&page, |id| self.catch_up(id)));
+            let index = self.cursors.lock().index();
+            let matches = Filters::Current(index.clone()).apply(page.records).await;
+            let (filtering, next) = (self.filtering.read().await, matches.next(page.next));
+            if self.cursors.lock().route(&index, &matches, next, |id| self.catch_up(id)) {
+                self.unmatched.add(matches.unmatched());
+            }
             drop(filtering);
             self.progressed.notify_one();
             // The dispatchers get to run before the next page, so that a burst does not fill their
@@ -286,7 +295,7 @@ impl PartitionReader {
 
     fn catch_up(self: &Arc<Self>, id: &SubscriberId) -> AbortOnDropHandle<()> {
         let (reader, id) = (self.clone(), id.clone());
-        AbortOnDropHandle::new(tokio::spawn(async move {
+        AbortOnDropHandle::new(vital::spawn(async move {
             reader.halted.run_until_cancelled(reader.read_until_rejoined(&id)).await;
         }))
     }
@@ -311,8 +320,11 @@ impl PartitionReader {
             };
             if let Some(start) = start {
                 let page = self.read(start).await;
+                let behind = self.cursors.lock().behind(start..page.next);
+                let histories = behind.iter().map(|(_, history)| history.clone()).collect();
+                let matches = Filters::Histories(histories).apply(page.records).await;
                 let _filtering = self.filtering.read().await;
-                self.cursors.lock().catch_up(start, &page);
+                self.cursors.lock().catch_up(&behind, &matches, matches.next(page.next));
             }
             drop(catch_up_guard);
             self.progressed.notify_one();
@@ -349,10 +361,16 @@ impl PartitionReader {
             .map(|(_, other)| other)
     }
 
+    pub fn read_error(&self) -> Option<LogError> {
+        self.read_error.lock().clone()
+    }
+
     async fn read(&self, from: Offset) -> Page {
         let mut backoff = None;
         loop {
-            match self.log.read(self.at(from), PAGE_RECORDS).await {
+            let read = self.log.read(self.at(from), PAGE_RECORDS).await;
+            *self.read_error.lock() = read.as_ref().err().cloned();
+            match read {
                 Ok(page) => return page,
                 Err(error) => self.report("read events", &error),
             }

@@ -7,6 +7,7 @@ use leat_channel::{
 };
 use leat_dispatcher::PartitionDispatcher;
 use leat_dispatcher::Storage;
+use leat_platform::Backoff;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
@@ -33,6 +34,7 @@ pub(crate) struct Router {
     readers: Mutex<BTreeMap<Partition, Arc<PartitionReader>>>,
     pub(super) successions: Arc<Successions>,
     takeovers: Takeovers,
+    locating: tokio::sync::Mutex<()>,
     halted: CancellationToken,
 }
 
@@ -50,6 +52,7 @@ impl Router {
             readers,
             successions,
             takeovers,
+            locating: tokio::sync::Mutex::default(),
             halted,
         }
     }
@@ -115,8 +118,14 @@ impl Router {
         subscription: &Subscription,
         resume: ResumeState,
     ) -> Option<Arc<PartitionReader>> {
+        let mut backoff = Backoff::default();
         while !self.halted.is_cancelled() {
             let reader = self.get_or_start(partition, resume.progress.next).await;
+            if let Err(error) = self.locate_edits(partition).await {
+                reader.report("find where an edit takes effect", &error);
+                backoff.wait().await;
+                continue;
+            }
             // If the floor cannot be determined, each subscriber changes its filter at its own
             // offset.
             let floor = self
@@ -134,6 +143,29 @@ impl Router {
             }
         }
         None
+    }
+
+    /// Gives a position to the edits that were made while the partition was out of reach.
+    async fn locate_edits(&self, partition: Partition) -> Result<(), LogError> {
+        let _one_at_a_time = self.locating.lock().await;
+        let subscriptions: Vec<_> = match self.log.is_shared() {
+            true => self.subscriptions.lock().values().cloned().collect(),
+            false => Vec::new(),
+        };
+        let unlocated = |subscription: &Arc<Subscription>| {
+            subscription
+                .wanted_filters
+                .lock()
+                .unlocated(partition)
+                .find_map(|change| change.made_at)
+        };
+        while let Some(time) = subscriptions.iter().find_map(unlocated) {
+            let offset = self.log.offset_at(partition, time).await?;
+            for subscription in &subscriptions {
+                subscription.wanted_filters.lock().locate(time, Position { partition, offset });
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn remove_cursor(

@@ -2,19 +2,17 @@
 //! assigns and revokes.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::join_all;
 use leat_channel::{LogError, Ownership, SubscriberSpec};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
+use leat_platform::vital;
 
 use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
 use super::{Router, Subscription};
 use crate::SubscribeError;
-
-/// Longer than a shared log takes to notice that a process has died, and to move its partitions.
-const LONGEST_SESSION: Duration = Duration::from_secs(20);
 
 impl Router {
     /// Subscribes to the log, and adds cursors for the partitions that are assigned at once. A
@@ -33,7 +31,7 @@ impl Router {
             self.apply(&subscription, change).await;
         }
         let (router, subscription) = (Arc::downgrade(self), Arc::downgrade(&subscription));
-        tokio::spawn(async move {
+        vital::spawn(async move {
             while let Some(change) = changes.recv().await
                 && let Some((router, subscription)) = router.upgrade().zip(subscription.upgrade())
             {
@@ -50,7 +48,7 @@ impl Router {
     pub async fn others_are_done(&self, subscription: &Subscription) -> Result<bool, LogError> {
         let (log, id) = (&self.log, subscription.subscriber.id());
         let is_stable =
-            subscription.assigned_at.lock().is_some_and(|at| at.elapsed() > LONGEST_SESSION);
+            subscription.assigned_at.lock().is_some_and(|at| at.elapsed() > log.takeover_time());
         if !log.is_shared() || is_stable {
             return Ok(true);
         }

@@ -9,12 +9,15 @@ use leat_event::Event;
 use crate::bisect::bisect;
 use crate::{AppendError, LogError, Offset, Page, Partition, Position};
 
-/// Who appends. Producers are refused before the log is full, so that the replies and hops that
-/// let it drain still find room.
+/// Who appends. Each is refused before the next, so that the replies which let a full log drain
+/// still find room.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Producer,
+    /// A source, or a subscriber of another channel.
     Internal,
+    /// One of the channel's own subscribers.
+    Subscriber,
 }
 
 /// The part of a [`Log`](crate::Log) that holds the events, in order within each partition.
@@ -32,6 +35,23 @@ pub trait EventStore: Debug + Send + Sync {
             partition: Partition::FIRST,
             offset: self.end(Partition::FIRST).await?,
         }])
+    }
+
+    /// Works like [`ends`](Self::ends), but does not fail for a partition that is out of reach. That
+    /// has the last end that this process has seen, or [`Offset::MAX`] if it has seen none.
+    async fn known_ends(&self) -> Result<Vec<Position>, LogError> {
+        self.ends().await
+    }
+
+    /// Whether the partition could be read when it was last tried. This makes no request.
+    fn is_reachable(&self, _partition: Partition) -> bool {
+        true
+    }
+
+    /// Works like [`positions_at`](Self::positions_at), for one partition.
+    async fn offset_at(&self, partition: Partition, time: Timestamp) -> Result<Offset, LogError> {
+        let mut all = self.positions_at(time).await?.into_iter();
+        Ok(all.find(|at| at.partition == partition).map_or(Offset::ZERO, |at| at.offset))
     }
 
     /// In each partition, where the kept events that were stored from `time` on begin.

@@ -4,12 +4,14 @@ mod dead_letters;
 mod events;
 mod subscribers;
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 
 pub use self::dead_letters::DeadLetterStore;
 pub use self::events::{EventStore, Origin};
 pub use self::subscribers::{Ownership, SubscriberStore};
-use crate::{LogError, Loss};
+use crate::{LogError, Loss, Warning};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Health {
@@ -77,6 +79,17 @@ pub trait Log: EventStore + SubscriberStore + DeadLetterStore {
     /// The health as last observed. This makes no request to the storage.
     fn health(&self) -> Health {
         Health::Good
+    }
+
+    /// What is wrong with parts of the log while its health is good. This makes no request.
+    fn warnings(&self) -> Vec<Warning> {
+        Vec::new()
+    }
+
+    /// The longest that a shared log takes to notice that a process has died, and to move its
+    /// partitions.
+    fn takeover_time(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Finishes the writes under way and lets go of the storage.

@@ -5,6 +5,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Checkpoint, LogError, Parked, Partition, Position, ResumeState, SubscriberId, SubscriberSpec,
+    Warning,
 };
 
 /// A change in the partitions for which this process delivers to a subscriber.
@@ -26,7 +27,8 @@ pub enum Ownership {
 #[async_trait]
 pub trait SubscriberStore: Debug + Send + Sync {
     /// Adds a subscriber, or resumes one that the log knows. Its start position is durable on
-    /// return, and from then on nothing that it has not settled is trimmed.
+    /// return, unless it has a blocking [warning](Self::subscriber_warning). From then on nothing
+    /// that it has not settled is trimmed.
     async fn subscribe(
         &self,
         subscriber: &SubscriberSpec,
@@ -40,6 +42,11 @@ pub trait SubscriberStore: Debug + Send + Sync {
     /// forgets it too once no other process serves it, so that a new one of its name starts afresh.
     async fn delete_subscriber(&self, subscriber: &SubscriberSpec) -> Result<(), LogError> {
         self.unsubscribe(&subscriber.id).await
+    }
+
+    /// What is wrong with one subscriber's membership or state. This makes no request.
+    fn subscriber_warning(&self, _id: &SubscriberId) -> Option<Warning> {
+        None
     }
 
     /// A subscriber's saved state in every partition, including those that other processes own.

@@ -302,8 +302,9 @@ async fn a_full_log_refuses_producers_first_and_names_the_holder<B: Backend>() {
     assert!((60..80).contains(&accepted), "{accepted}");
     assert!(refusal.to_string().contains("slow holds"), "{refusal}");
     let (more, _) = fill(&*log, Origin::Internal).await;
-    assert!((15..22).contains(&more), "{more}");
-    assert_eq!(read_all(&*log, Offset::ZERO).await.len() as u64, 1 + accepted + more);
+    let (replies, _) = fill(&*log, Origin::Subscriber).await;
+    assert!([more, replies].iter().all(|count| (7..12).contains(count)), "{more} {replies}");
+    assert_eq!(read_all(&*log, Offset::ZERO).await.len() as u64, 1 + accepted + more + replies);
 
     let end = log.end(Partition::FIRST).await.unwrap();
     let settled =

@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use leat_event::Event;
 use leat_filter::cesql::Expression;
 use leat_filter::{DataExpression, Filter};
+use leat_platform::unblock;
 use leat_resources::kinds::eventing::filter_of;
 use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Key, Lookup};
@@ -71,12 +72,18 @@ impl Operations {
         let tried = request.cesql.as_deref().map(cesql).transpose()?;
         let data = request.data_filter.as_deref().map(DataExpression::parse).transpose();
         let data = data.map_err(|why| format!("the data filter {why}"))?.map(Filter::Data);
-        let namespace = request.namespace.as_deref().unwrap_or("default");
-        for item in explain(&event, namespace, request.broker.as_deref(), &self.cache)? {
+        let namespace = request.namespace.unwrap_or("default".into());
+        let (cache, broker) = (self.cache.clone(), request.broker);
+        // Filters may be slow.
+        let evaluate = move || {
+            let given =
+                [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
+            (explain(&event, &namespace, broker.as_deref(), &cache), given)
+        };
+        let (items, [tried, data]) = unblock(evaluate).await?;
+        for item in items? {
             reporter.item(item).await;
         }
-        let [tried, data] =
-            [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
         Ok(json!({"cesql": tried, "dataFilter": data}))
     }
 }

@@ -43,6 +43,10 @@ impl Families {
             labels,
             stats.repeats.get(),
         );
+        if channel.log().is_shared() {
+            let help = "Problems with parts of its storage; `leat doctor` lists them.";
+            self.add("channel_warnings", help, labels, channel.warnings().len() as u64);
+        }
         let Some(usage) = channel.log().usage() else { return };
         for (name, help, bytes) in [
             ("channel_bytes", "The disk or memory that events take.", usage.events),
@@ -100,7 +104,21 @@ impl Families {
             labels,
             age,
         );
+        let stall = channel.stall(subscriber.id());
+        let reason = stall.as_ref().map_or("", |stall| stall.reason.name());
+        self.add(
+            "stalled",
+            "Whether nothing of the backlog has been settled for 30 s.",
+            &[labels, &[("reason", reason)]].concat(),
+            u64::from(stall.is_some()),
+        );
         if channel.log().is_shared() {
+            self.add(
+                "subscriber_warnings",
+                "Problems with its consumer group; `leat doctor` lists them.",
+                labels,
+                u64::from(channel.log().subscriber_warning(subscriber.id()).is_some()),
+            );
             self.add(
                 "kafka_lag_offsets",
                 "Offsets from the oldest unsettled one to the ends.",

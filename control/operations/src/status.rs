@@ -38,7 +38,12 @@ impl OpenChannel {
         let mut backlogs = self.channel.backlogs(effort).await?;
         // Dead letters are counted after the backlogs, so that no event is missed: an event leaves
         // the backlog only once it is in the dead-letter queue.
-        let dead = self.channel.log().dead_letter_counts().await?;
+        let log = self.channel.log();
+        let dead = match log.dead_letter_counts().await {
+            // The log has a warning for this, and the backlogs are still worth showing.
+            Err(_) if !log.warnings().is_empty() => Default::default(),
+            counts => counts?,
+        };
         let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));
         backlogs.extend(gone.map(|id| (id.clone(), Backlog::default())));
         let repeats = self.channel.ingress_stats.repeats.get();
@@ -84,6 +89,14 @@ impl Row {
         is_recent || self.backlog.events + self.dead > 0
     }
 
+    /// What its channel's storage keeps it from doing, if anything.
+    pub fn storage_error(&self, open_channel: &OpenChannel) -> Option<String> {
+        let subscriber = self.subscriber.as_ref()?;
+        let warning = open_channel.channel.log().subscriber_warning(subscriber.id());
+        let error = subscriber.storage_error().filter(|_| self.backlog.given_up > 0);
+        warning.map(|warning| warning.to_string()).or(error)
+    }
+
     pub fn is_paused(&self) -> bool {
         self.subscriber.as_ref().is_some_and(|subscriber| subscriber.route().controls.is_paused)
     }
@@ -106,7 +119,7 @@ impl Row {
             "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),
             "paused": self.is_paused(),
             "controls": self.controls,
-            "error": self.last_error(),
+            "error": self.last_error().or_else(|| self.storage_error(open_channel)),
         })
     }
 }

@@ -4,6 +4,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use leat_broker::inspect::follow;
 use leat_filter::{Comparison, Filter};
+use leat_platform::unblock;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::timeout;
@@ -46,11 +47,13 @@ impl Operations {
             .is_some_and(|open| std::sync::Arc::ptr_eq(&open, &open_channel.channel))
         {
             let Ok(page) = timeout(POLL_INTERVAL, pages.try_next()).await else { continue };
-            for record in page?
-                .ok_or("the channel has no partition")?
-                .iter()
-                .filter(|record| filter.matches(&record.event))
-            {
+            let (mut records, filter) =
+                (page?.ok_or("the channel has no partition")?, filter.clone());
+            let select = move || {
+                records.retain(|record| filter.matches(&record.event));
+                records
+            };
+            for record in unblock(select).await? {
                 reporter
                     .item(views::with_event(
                         json!({"arrivedAt": record.stored_at}),

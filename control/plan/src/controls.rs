@@ -6,6 +6,7 @@ use leat_broker::ingress::Guard;
 use leat_dispatcher::{Controls, Credentials};
 use leat_resources::settings::{
     HEADERS_SECRET, HOLD_WHEN_DOWN, PAUSED, RATE_LIMIT, REPLIES, SIGNING_SECRET, TOKEN_SECRET,
+    TRUSTED_NAMESPACES,
 };
 use leat_resources::{Admitted, Lookup};
 
@@ -56,5 +57,7 @@ pub fn tokens(channel: &Admitted, lookup: &dyn Lookup) -> Option<Result<Vec<Stri
 
 pub fn guard(channel: &Admitted, lookup: &dyn Lookup) -> Option<Arc<Guard>> {
     let tokens = tokens(channel, lookup)?.unwrap_or_default();
-    Some(Arc::new(Guard { namespace: channel.metadata.namespace.clone(), tokens }))
+    let mut namespaces = channel.setting(&TRUSTED_NAMESPACES).unwrap_or_default();
+    namespaces.push(channel.metadata.namespace.clone());
+    Some(Arc::new(Guard { namespaces, tokens }))
 }

@@ -35,6 +35,8 @@ pub struct SubscriptionPlan {
     /// Whether the subscriber takes no new events.
     pub is_closed: bool,
     pub subscriber: Resolved,
+    /// Whether the subscriber's address was given without a path.
+    pub has_no_path: bool,
     pub reply: Option<Resolved>,
     pub dead_letter_sink: Option<Resolved>,
     pub policy: Policy,
@@ -134,6 +136,7 @@ impl SubscriptionPlan {
         // The sink would permanently refuse a delivery without credentials, so events wait until
         // those can be read.
         let credentials = credentials(object, resolver.lookup);
+        let has_no_path = subscriber.has_no_path();
         let subscriber = credentials.clone().and(resolver.resolve(&subscriber, object));
         let window = if matches!(subscriber, Ok(Address::Served { .. })) {
             SERVED_CONCURRENCY
@@ -148,12 +151,14 @@ impl SubscriptionPlan {
             controls: Controls {
                 credentials: credentials.ok().flatten(),
                 ignores_replies: !routes_replies(object),
+                replies_return: object.kind == &TRIGGER,
                 // The flow's next part orders by the partition key, and few steps copy it to their
                 // replies.
                 keeps_key: part.is_some() && order == Order::Key,
                 ..controls(object)
             },
             subscriber,
+            has_no_path,
             concurrency: object.setting(&MAX_CONCURRENCY).unwrap_or(window),
             parent,
             channel,

@@ -107,6 +107,13 @@ settings! {
         kinds: &[],
         parse: secret_name,
     };
+    /// The other namespaces whose subscribers and sources need no token.
+    TRUSTED_NAMESPACES: Vec<String> = Setting {
+        name: "leat.dev/trusted-namespaces",
+        roles: &[Ingress],
+        kinds: &[],
+        parse: namespaces,
+    };
     REVISION_HISTORY_LIMIT: usize = Setting {
         name: "leat.dev/revision-history-limit",
         roles: &[],
@@ -173,7 +180,7 @@ fn routes_replies(text: &str) -> Result<bool, InvalidValue> {
     }
 }
 
-fn flag(text: &str) -> Result<bool, InvalidValue> {
+pub(crate) fn flag(text: &str) -> Result<bool, InvalidValue> {
     let flag = text.trim().to_lowercase().parse();
     flag.map_err(|_| InvalidValue::expected("\"true\" or \"false\"", text))
 }
@@ -187,6 +194,12 @@ fn duration(text: &str) -> Result<Duration, InvalidValue> {
 pub(crate) fn secret_name(text: &str) -> Result<String, InvalidValue> {
     let expected = || InvalidValue("expected the name of a Secret in the same namespace".into());
     is_subdomain(text).then(|| text.to_owned()).ok_or_else(expected)
+}
+
+fn namespaces(text: &str) -> Result<Vec<String>, InvalidValue> {
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    let all = names.map(|name| is_subdomain(name).then(|| name.to_owned())).collect::<Option<_>>();
+    all.ok_or_else(|| InvalidValue::expected("namespaces with commas between them", text))
 }
 
 fn count(text: &str) -> Result<usize, InvalidValue> {

@@ -1,15 +1,15 @@
 //! A circuit breaker. It lets one probe at a time through to a sink that is down, and more and more
 //! attempts once the sink answers.
 //!
-//! An event that has failed before may itself be the cause of the failure. So it is used as a probe
-//! only when no first attempt waits, and its failure does not mark a sink as down that answers
-//! other events.
+//! An event may itself be the cause of its failure. So a sink that has just taken other events is
+//! not marked as down for it, and the failures of retries do not delay a probe with a new event.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use crate::{Outcome, Retryability};
 
@@ -20,9 +20,8 @@ const RECENT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub(crate) struct Breaker {
-    /// One queue of waiting tasks for first attempts, and one for retries. Only the task at the
-    /// front of each looks at the state.
-    waiters: [tokio::sync::Mutex<()>; 2],
+    /// The queue of waiting tasks. Only the one at the front looks at the state.
+    waiters: tokio::sync::Mutex<()>,
     state: Mutex<State>,
     changed: Notify,
 }
@@ -35,9 +34,19 @@ struct State {
     /// How many attempts may be under way. It is `None` until the first outage.
     window: Option<usize>,
     running: usize,
-    /// While the sink is down, this holds the time of the next probe and the pause before it.
-    probe: Option<(Instant, Duration)>,
+    /// The times are set while the sink is down.
+    probe_times: Option<ProbeTimes>,
+    /// The last pauses before a probe with an untried event, and before one with a retry.
+    untried_pause: Option<Duration>,
+    retry_pause: Option<Duration>,
     last_answer: Option<Instant>,
+}
+
+/// When the next probe may be sent, by the kind of event that it uses.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ProbeTimes {
+    pub untried: Instant,
+    pub retry: Instant,
 }
 
 /// The right to make one attempt.
@@ -54,36 +63,32 @@ pub(crate) fn next_pause(last: Option<Duration>) -> Duration {
 }
 
 impl Breaker {
-    pub async fn admit(&self, is_retry: bool) -> Permit<'_> {
-        let _first = self.waiters[usize::from(is_retry)].lock().await;
-        loop {
-            let mut changed = std::pin::pin!(self.changed.notified());
-            changed.as_mut().enable();
-            let due = {
-                let mut state = self.state.lock();
-                let due = state.probe.map(|(due, _)| due).filter(|due| *due > Instant::now());
-                let gives_way =
-                    is_retry && state.probe.is_some() && self.waiters[0].try_lock().is_err();
-                if due.is_none()
-                    && !gives_way
-                    && state.window.is_none_or(|window| state.running < window)
-                {
-                    state.running += 1;
-                    return Permit { breaker: self, round: state.round, is_retry };
-                }
-                // The first attempt that this retry gives way to may be cancelled without a
-                // notification, so the retry looks again after a while.
-                due.or(gives_way.then(|| Instant::now() + RECENT))
-            };
-            tokio::select! {
-                () = changed => {}
-                () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
+    /// Waits for room among the attempts under way. While no probe is due, it fails at once with
+    /// the time of the next.
+    pub async fn admit(&self, is_retry: bool) -> Result<Permit<'_>, Instant> {
+        let _first = self.waiters.lock().await;
+        self.wait_for(|state| {
+            let due =
+                state.probe_times.map(|times| if is_retry { times.retry } else { times.untried });
+            if let Some(due) = due.filter(|due| *due > Instant::now()) {
+                return Some(Err(due));
             }
-        }
+            state.window.is_none_or(|window| state.running < window).then(|| {
+                state.running += 1;
+                Ok(Permit { breaker: self, round: state.round, is_retry })
+            })
+        })
+        .await
     }
 
-    pub fn is_open(&self) -> bool {
-        self.state.lock().probe.is_some()
+    /// Returns `None` unless the sink is down.
+    pub fn probe_times(&self) -> Option<ProbeTimes> {
+        self.state.lock().probe_times
+    }
+
+    /// Returns once the sink is not down.
+    pub async fn closed(&self) {
+        self.wait_for(|state| state.probe_times.is_none().then_some(())).await;
     }
 
     /// Forgets the sink's state, for when the subscriber gets another address.
@@ -91,6 +96,37 @@ impl Breaker {
         let mut state = self.state.lock();
         *state = State { round: state.round + 1, ..State::default() };
         self.changed.notify_waiters();
+    }
+
+    async fn wait_for<T>(&self, check: impl Fn(&mut State) -> Option<T>) -> T {
+        loop {
+            let mut changed = pin!(self.changed.notified());
+            changed.as_mut().enable();
+            if let Some(found) = check(&mut self.state.lock()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+}
+
+impl State {
+    fn note_answer(&mut self) {
+        self.window = self.window.map(|window| window.saturating_add(1));
+        (self.probe_times, self.untried_pause, self.retry_pause) = (None, None, None);
+        self.last_answer = Some(Instant::now());
+    }
+
+    /// `asked` is the wait that the sink has asked for.
+    fn note_down(&mut self, is_retry: bool, asked: Duration) {
+        if !is_retry {
+            self.untried_pause = Some(next_pause(self.untried_pause));
+        }
+        self.retry_pause = Some(next_pause(self.retry_pause));
+        let after = |pause: Option<Duration>| Instant::now() + pause.unwrap_or_default().max(asked);
+        self.probe_times =
+            Some(ProbeTimes { untried: after(self.untried_pause), retry: after(self.retry_pause) });
+        (self.round, self.window, self.running) = (self.round + 1, Some(1), 0);
     }
 }
 
@@ -103,34 +139,29 @@ impl Permit<'_> {
     /// Records the outcome in the breaker. Returns true if the event is to be held because the sink
     /// is down, in which case no attempt is counted.
     pub fn holds(self, outcome: &Outcome, longest_wait: Duration) -> bool {
-        let asked = match outcome {
+        // The flag says whether the event is a likely cause.
+        let failure = match outcome {
             Outcome::Unavailable(_) => return false,
-            Outcome::Failed(_, Retryability::Unreachable) => Some(None),
+            Outcome::Failed(_, Retryability::Unreachable) => Some((None, self.is_retry)),
             Outcome::Failed(failure, Retryability::Retry(asked))
                 if matches!(failure.status, Some(502..=504)) =>
             {
-                Some(*asked)
+                Some((*asked, true))
             }
             Outcome::Accepted(_) | Outcome::Failed(..) => None,
         };
         let state = &mut *self.breaker.state.lock();
-        let is_up =
-            state.probe.is_none() && state.last_answer.is_some_and(|at| at.elapsed() < RECENT);
-        match asked {
+        let is_up = state.probe_times.is_none()
+            && state.last_answer.is_some_and(|at| at.elapsed() < RECENT);
+        match failure {
             _ if self.round != state.round => {}
-            None => {
-                state.window = state.window.map(|window| window.saturating_add(1));
-                (state.probe, state.last_answer) = (None, Some(Instant::now()));
-            }
-            Some(None) if self.is_retry && is_up => {}
-            Some(asked) => {
-                let pause = next_pause(state.probe.map(|(_, last)| last));
-                let due = Instant::now() + pause.max(asked.unwrap_or_default().min(longest_wait));
-                (state.round, state.window, state.running, state.probe) =
-                    (state.round + 1, Some(1), 0, Some((due, pause)));
+            None => state.note_answer(),
+            Some((None, true)) if is_up => {}
+            Some((asked, _)) => {
+                state.note_down(self.is_retry, asked.unwrap_or_default().min(longest_wait));
             }
         }
-        asked.is_some()
+        failure.is_some()
     }
 }
 

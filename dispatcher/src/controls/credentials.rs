@@ -73,10 +73,7 @@ impl Credentials {
             format!("msg_{}", Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).simple());
         let time = Timestamp::now().as_second().to_string();
         let sign = |key: &SigningKey| {
-            format!(
-                "v1,{}",
-                BASE64_STANDARD.encode(key.sign(&[id.as_bytes(), time.as_bytes(), body]))
-            )
+            format!("v1,{}", BASE64_STANDARD.encode(key.sign(&format!("{id}.{time}."), body)))
         };
         let signatures = self.keys.iter().map(sign).collect::<Vec<_>>().join(" ");
         for (name, value) in

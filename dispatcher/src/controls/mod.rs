@@ -2,16 +2,20 @@
 
 mod breaker;
 mod credentials;
+mod held;
 mod key_queues;
 mod pacer;
+mod slots;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::breaker::{Breaker, Permit, next_pause};
+pub(crate) use self::breaker::{Breaker, Permit, ProbeTimes, next_pause};
 pub use self::credentials::Credentials;
+pub(crate) use self::held::Held;
 pub(crate) use self::key_queues::KeyQueues;
 pub use self::pacer::Pacer;
+pub(crate) use self::slots::Slots;
 
 #[derive(Debug, Clone, Default)]
 pub struct Controls {
@@ -25,6 +29,8 @@ pub struct Controls {
     pub credentials: Option<Arc<Credentials>>,
     /// Whether the subscriber's response is never read for reply events.
     pub ignores_replies: bool,
+    /// Whether replies go back to the channel that the events come from, as a Trigger's do.
+    pub replies_return: bool,
     /// Whether a reply without a `partitionkey` gets that of the event that it answers.
     pub keeps_key: bool,
 }

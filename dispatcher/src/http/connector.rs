@@ -1,159 +1,190 @@
-//! Opens connections to one origin.
+//! Opens connections to one origin, directly or through a proxy.
 
-use std::convert::Infallible;
-use std::error::Error;
 use std::io;
-use std::net::SocketAddr;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Uri;
+use futures_util::future::{BoxFuture, FutureExt, TryFutureExt};
+use http::header::PROXY_AUTHORIZATION;
+use http::{Request, Uri};
 use http_body_util::Full;
 use hyper::client::conn::http1;
-use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::rt::TokioIo;
-use leat_platform::http_server::MAX_HEADERS;
-use leat_platform::unblock;
-use rustls::crypto::aws_lc_rs;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use leat_platform::proxy::{self, Intercept, InvalidProxy};
+use leat_platform::{http_client, unblock};
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, lookup_host};
-use tokio::sync::{Mutex, OnceCell};
-use tokio::time::{Instant, timeout};
+use tokio::sync::{OnceCell, oneshot};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tower::{ServiceExt, service_fn};
 use url::Url;
 
 use super::SendError;
+use super::dialer::Dialer;
+use super::trust::tls_config;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-/// A burst of new connections shares one look-up, which occupies a blocking thread.
-const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
+/// A sink may answer before it has read the request. The rest of the request is written for this
+/// long after the connection is given up.
+const WRITE_GRACE: Duration = Duration::from_secs(60);
 
-static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    roots
-});
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
-pub(super) type Connection = http1::SendRequest<Full<Bytes>>;
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
-type Lookup = Result<Vec<SocketAddr>, String>;
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub sender: http1::SendRequest<Full<Bytes>>,
+    /// Dropping this starts the grace period of the task that drives the connection.
+    _in_use: oneshot::Sender<()>,
+}
 
 #[derive(Debug)]
 pub(super) struct Connector {
-    host: String,
-    port: u16,
-    secure: bool,
+    /// The scheme, the host and the port, which is stated even if it is the usual one.
+    origin: Uri,
+    is_secure: bool,
+    direct: Dialer,
+    proxy: Result<Option<(Intercept, Dialer)>, InvalidProxy>,
     ca_certs: Option<String>,
     tls: OnceCell<Arc<ClientConfig>>,
-    last_lookup: Mutex<Option<(Instant, Lookup)>>,
 }
 
 impl Connector {
     pub fn new(url: &Url, ca_certs: Option<&str>) -> Self {
+        let (host, port) =
+            (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
+        let with_dialer = |proxy: Intercept| {
+            let usual = match proxy.uri().scheme_str() {
+                Some("http") => 80,
+                Some("https") => 443,
+                _ => 1080,
+            };
+            let (host, port) = (proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16());
+            let dialer = Dialer::new(host, port.unwrap_or(usual));
+            (proxy, dialer)
+        };
         Self {
-            host: url.host_str().unwrap_or_default().trim_matches(['[', ']']).to_owned(),
-            port: url.port_or_known_default().unwrap_or(80),
-            secure: url.scheme() == "https",
+            origin: format!("{}://{host}:{port}", url.scheme()).parse().unwrap_or_default(),
+            is_secure: url.scheme() == "https",
+            direct: Dialer::new(host, port),
+            proxy: proxy::for_url(url).map(|proxy| proxy.map(with_dialer)),
             ca_certs: ca_certs.map(str::to_owned),
             tls: OnceCell::new(),
-            last_lookup: Mutex::default(),
         }
+    }
+
+    /// Addresses a request to the proxy, if that is to read it. A tunnel needs no such change.
+    pub fn address(&self, mut request: Request<Full<Bytes>>) -> Request<Full<Bytes>> {
+        if let Ok(Some((proxy, _))) = &self.proxy
+            && !self.is_secure
+            && !is_socks(proxy)
+        {
+            let origin = self.origin.to_string();
+            let origin = origin.trim_end_matches('/').trim_end_matches(":80");
+            *request.uri_mut() = format!("{origin}{}", request.uri()).parse().unwrap_or_default();
+            let credentials = proxy.basic_auth().map(|value| (PROXY_AUTHORIZATION, value.clone()));
+            request.headers_mut().extend(credentials);
+        }
+        request
     }
 
     pub async fn connect(&self) -> Result<Connection, SendError> {
-        let addresses = self.look_up().await.map_err(|cause| self.unknown_host(&cause))?;
-        let opened = timeout(CONNECT_TIMEOUT, self.open(addresses)).await;
-        opened
-            .unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()))
-            .map_err(|cause| SendError::Failed(format!("cannot connect: {cause}")))
+        let late = |_| Err(SendError::connecting(&io::Error::from(io::ErrorKind::TimedOut)));
+        timeout(CONNECT_TIMEOUT, self.open()).await.unwrap_or_else(late)
     }
 
-    async fn look_up(&self) -> Lookup {
-        let mut last = self.last_lookup.lock().await;
-        if let Some((_, lookup)) = last.as_ref().filter(|(at, _)| at.elapsed() < LOOKUP_LIFETIME) {
-            return lookup.clone();
+    async fn open(&self) -> Result<Connection, SendError> {
+        let mut stream: Box<dyn Stream> = match &self.proxy {
+            Ok(None) => Box::new(self.direct.dial().await?),
+            Ok(Some((proxy, dialer))) => {
+                self.through(proxy, dialer).await.map_err(|error| match error {
+                    SendError::Failed(why) => {
+                        SendError::Failed(format!("through the proxy {}: {why}", proxy.uri()))
+                    }
+                    unavailable => unavailable,
+                })?
+            }
+            Err(invalid) => return Err(SendError::Unavailable(invalid.to_string())),
+        };
+        if self.is_secure {
+            stream = self.secure(&self.direct.host, stream).await?;
         }
-        let found = lookup_host((self.host.as_str(), self.port)).await;
-        let lookup = found.map(Iterator::collect).map_err(|error| error.to_string());
-        last.insert((Instant::now(), lookup)).1.clone()
-    }
-
-    fn unknown_host(&self, cause: &str) -> SendError {
-        let host = &self.host;
-        match host.trim_end_matches('.').trim_end_matches(".cluster.local").strip_suffix(".svc") {
-            Some(service) => SendError::Unresolved(format!(
-                "DNS does not know the cluster name {host}; give it an address with \
-                 --resolve {service}=http://HOST:PORT"
-            )),
-            None => SendError::Failed(format!("cannot resolve {host}: {cause}")),
-        }
-    }
-
-    /// Tries IPv6 and IPv4 side by side, and shares the time limit among the addresses of each, so
-    /// that one which does not answer leaves time for the others.
-    async fn dial(&self, addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-        let found = addresses.into_iter();
-        let resolver = service_fn(move |_| std::future::ready(Ok::<_, Infallible>(found.clone())));
-        let mut connector = HttpConnector::new_with_resolver(resolver);
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        // The host is a stand-in, since the resolver already has the addresses.
-        let uri = Uri::try_from(format!("http://host:{}", self.port)).map_err(io::Error::other)?;
-        let stream = connector.oneshot(uri).await.map_err(|error| {
-            io::Error::other(error.source().map_or(error.to_string(), ToString::to_string))
-        })?;
-        Ok(stream.into_inner())
-    }
-
-    async fn open(&self, addresses: Vec<SocketAddr>) -> io::Result<Connection> {
-        let stream = self.dial(addresses).await?;
-        if !self.secure {
-            return handshake(stream).await;
-        }
-        let config = self.tls.get_or_try_init(|| async {
-            let ca_certs = self.ca_certs.clone();
-            unblock(move || tls_config(ca_certs.as_deref())).await.map_err(io::Error::other)?
+        let handshake = http_client::builder().handshake(TokioIo::new(stream));
+        let (sender, driver) = handshake.await.map_err(|error| SendError::connecting(&error))?;
+        let (_in_use, given_up) = oneshot::channel();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = driver => {}
+                _ = async { (given_up.await, sleep(WRITE_GRACE).await) } => {}
+            }
         });
-        let name = ServerName::try_from(self.host.clone()).map_err(io::Error::other)?;
-        handshake(TlsConnector::from(config.await?.clone()).connect(name, stream).await?).await
+        Ok(Connection { sender, _in_use })
+    }
+
+    async fn through(
+        &self,
+        proxy: &Intercept,
+        dialer: &Dialer,
+    ) -> Result<Box<dyn Stream>, SendError> {
+        let mut stream: Box<dyn Stream> = Box::new(dialer.dial().await?);
+        if proxy.uri().scheme_str() == Some("https") {
+            stream = self.secure(&dialer.host, stream).await?;
+        }
+        if !self.is_secure && !is_socks(proxy) {
+            return Ok(stream);
+        }
+        tunnel(stream, proxy, self.origin.clone()).await
+    }
+
+    async fn secure(
+        &self,
+        host: &str,
+        stream: Box<dyn Stream>,
+    ) -> Result<Box<dyn Stream>, SendError> {
+        let handshake = async {
+            let config = self.tls.get_or_try_init(|| async {
+                let ca_certs = self.ca_certs.clone();
+                unblock(move || tls_config(ca_certs.as_deref())).await.map_err(io::Error::other)?
+            });
+            let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+            TlsConnector::from(config.await?.clone()).connect(name, stream).await
+        };
+        Ok(Box::new(handshake.await.map_err(|error| SendError::connecting(&error))?))
     }
 }
 
-async fn handshake(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-) -> io::Result<Connection> {
-    let (connection, driver) = http1::Builder::new()
-        .max_headers(MAX_HEADERS)
-        .handshake(TokioIo::new(stream))
-        .await
-        .map_err(io::Error::other)?;
-    tokio::spawn(driver);
-    Ok(connection)
+/// Asks the proxy at the other end of `stream` to connect it to `origin`. The future is boxed,
+/// since the compiler cannot prove inside an async function that hyper-util's is `Send`.
+fn tunnel(
+    stream: Box<dyn Stream>,
+    proxy: &Intercept,
+    origin: Uri,
+) -> BoxFuture<'static, Result<Box<dyn Stream>, SendError>> {
+    let mut stream = Some(TokioIo::new(stream));
+    let opened = service_fn(move |_: Uri| {
+        std::future::ready(stream.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
+    });
+    if is_socks(proxy) {
+        let mut socks = SocksV5::new(proxy.uri().clone(), opened);
+        if let Some((user, password)) = proxy.raw_auth() {
+            socks = socks.with_auth(user.into(), password.into());
+        }
+        let tunnelled = socks.oneshot(origin).map_ok(TokioIo::into_inner);
+        return tunnelled.map_err(|error| SendError::connecting(&error)).boxed();
+    }
+    let mut tunnel = Tunnel::new(proxy.uri().clone(), opened);
+    if let Some(credentials) = proxy.basic_auth() {
+        tunnel = tunnel.with_auth(credentials.clone());
+    }
+    let tunnelled = tunnel.oneshot(origin).map_ok(TokioIo::into_inner);
+    tunnelled.map_err(|error| SendError::connecting(&error)).boxed()
 }
 
-fn tls_config(ca_certs: Option<&str>) -> io::Result<Arc<ClientConfig>> {
-    let mut roots = SYSTEM_ROOTS.clone();
-    if let Some(pem) = ca_certs {
-        roots.roots.extend(parse_certificates(pem).map_err(io::Error::other)?.roots);
-    }
-    let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into());
-    let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()))
-}
-
-/// Reads one or more certificates in PEM.
-fn parse_certificates(pem: &str) -> Result<RootCertStore, String> {
-    let mut roots = RootCertStore::empty();
-    for certificate in CertificateDer::pem_slice_iter(pem.as_bytes()) {
-        let certificate = certificate.map_err(|error| format!("CACerts is not PEM: {error}"))?;
-        roots
-            .add(certificate)
-            .map_err(|error| format!("CACerts holds a bad certificate: {error}"))?;
-    }
-    if roots.is_empty() { Err("CACerts holds no certificate".into()) } else { Ok(roots) }
+fn is_socks(proxy: &Intercept) -> bool {
+    proxy.uri().scheme_str().is_some_and(|scheme| scheme.starts_with("socks"))
 }

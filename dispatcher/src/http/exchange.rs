@@ -2,11 +2,12 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, LOCATION};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, LOCATION, USER_AGENT};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::Full;
 use leat_channel::Failure;
+use leat_platform::http_client;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Position, Url};
 
@@ -50,6 +51,7 @@ impl Exchange {
     fn encode(&self, path: &Uri, request: Request<'_>) -> http::Request<Full<Bytes>> {
         let mut headers = HeaderMap::with_capacity(12);
         headers.extend(self.host.clone().map(|host| (HOST, host)));
+        headers.insert(USER_AGENT, const { HeaderValue::from_static(http_client::USER_AGENT) });
         headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
         let body = leat_event::http::encode(request.event, request.format, &mut headers);
         if body.is_empty() {
@@ -84,6 +86,12 @@ impl Exchange {
     fn refusal(&self, head: &Parts, excerpt: &[u8]) -> Outcome {
         let mut message = format!("answered {}", head.status);
         if head.status.is_redirection() {
+            let location = head.headers.get(LOCATION).and_then(|value| value.to_str().ok());
+            // The query and any password are left out, since they may hold a secret.
+            if let Some(to) = location.and_then(|location| self.url.join(location).ok()) {
+                let shown = &to[Position::BeforeHost..Position::AfterPath];
+                message += &format!(" to {}://{shown:.200}", to.scheme());
+            }
             message += "; only a few 307 or 308 redirects within one origin are followed";
         }
         let failure = Failure {
@@ -104,7 +112,7 @@ impl Exchange {
             let path = redirected.as_ref().unwrap_or(&self.path);
             let (answer, connection) = match transport.send(|| self.encode(path, request)).await {
                 Ok(sent) => sent,
-                Err(SendError::Unresolved(why)) => return Outcome::Unavailable(why),
+                Err(SendError::Unavailable(why)) => return Outcome::Unavailable(why),
                 Err(SendError::Failed(why)) => {
                     return Outcome::failed(self.address(), why, Retryability::Unreachable);
                 }
@@ -114,7 +122,10 @@ impl Exchange {
             if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
                 let replies =
                     Box::pin(response::replies(&head.headers, body, self.max_reply_bytes));
-                let replies = replies.await.inspect(|_| transport.keep(connection));
+                let mut replies = replies.await.inspect(|_| transport.keep(connection));
+                if let (Ok(replies), StatusCode::ACCEPTED) = (&mut replies, head.status) {
+                    replies.retain(|reply| !response::is_echo(reply, &request));
+                }
                 return replies.map_or_else(retry, Outcome::Accepted);
             }
             let (mut excerpt, complete) = response::skim(body).await;

@@ -1,10 +1,12 @@
 //! Delivery over HTTP/1.1, with or without TLS.
 
 mod connector;
+mod dialer;
 mod exchange;
 mod pool;
 mod response;
 mod transport;
+mod trust;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -62,7 +64,7 @@ impl Target for HttpTarget {
 
     async fn probe(&self) -> Result<(), String> {
         let connected = self.pool.connector.connect().await;
-        connected.map(drop).map_err(|(SendError::Failed(why) | SendError::Unresolved(why))| why)
+        connected.map(drop).map_err(|(SendError::Failed(why) | SendError::Unavailable(why))| why)
     }
 
     fn address(&self) -> &str {

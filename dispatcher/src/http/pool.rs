@@ -8,14 +8,17 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use leat_platform::error_chain;
+use leat_platform::{descriptors, error_chain};
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use super::connector::{Connection, Connector};
 use super::{SendError, Transport};
 
 /// A connection that breaks later than this was not stale; the peer failed on the request.
 const STALE_WITHIN: Duration = Duration::from_secs(2);
+/// A connection that is not ready in this time is still writing a request that was answered early.
+const READY_WITHIN: Duration = Duration::from_millis(100);
 const MAX_IDLE: usize = 1024;
 /// A connection is closed once it has lain idle from one sweep to the next.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
@@ -58,12 +61,18 @@ impl Transport for Arc<Pool> {
         request: impl Fn() -> Request<Full<Bytes>> + Send,
     ) -> Result<(Response<Incoming>, Connection), SendError> {
         let failed = |error: hyper::Error| SendError::Failed(error_chain(&error));
+        let request = move || self.connector.address(request());
         while let Some(mut connection) = self.take() {
-            if connection.ready().await.is_err() {
+            if !connection.sender.is_ready()
+                && !matches!(
+                    Box::pin(timeout(READY_WITHIN, connection.sender.ready())).await,
+                    Ok(Ok(()))
+                )
+            {
                 continue;
             }
             let started = Instant::now();
-            match connection.send_request(request()).await {
+            match connection.sender.send_request(request()).await {
                 Ok(response) => return Ok((response, connection)),
                 Err(error) if error.is_parse() || started.elapsed() > STALE_WITHIN => {
                     return Err(failed(error));
@@ -72,7 +81,7 @@ impl Transport for Arc<Pool> {
             }
         }
         let mut connection = Box::pin(self.connector.connect()).await?;
-        Ok((connection.send_request(request()).await.map_err(failed)?, connection))
+        Ok((connection.sender.send_request(request()).await.map_err(failed)?, connection))
     }
 
     fn keep(&self, connection: Connection) {
@@ -88,10 +97,10 @@ impl Transport for Arc<Pool> {
 
 async fn sweep(pool: Weak<Pool>) {
     loop {
-        tokio::time::sleep(SWEEP_INTERVAL).await;
+        let is_short = timeout(SWEEP_INTERVAL, descriptors::shortage()).await.is_ok();
         let Some(pool) = pool.upgrade() else { return };
         let Idle { connections, untouched, sweeping } = &mut *pool.idle.lock();
-        connections.drain(..*untouched);
+        connections.drain(..if is_short { connections.len() } else { *untouched });
         *untouched = connections.len();
         if connections.is_empty() {
             *sweeping = false;

@@ -2,16 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
-use bytes::Bytes;
 use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{HeaderMap, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use leat_event::Event;
+use leat_platform::{gzip, unblock};
 use tokio::time::timeout;
 
-use crate::Retryability;
+use crate::{Request, Retryability};
 
 /// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
 const EXCERPT_BYTES: usize = 768;
@@ -46,16 +46,43 @@ pub(super) async fn replies(
     body: Incoming,
     limit: usize,
 ) -> Result<Vec<Event>, String> {
+    let too_large = || format!("the reply passes the limit of {limit} bytes; see --max-body-size");
     let body = Limited::new(body, limit).collect().await.map_err(|error| {
         if error.is::<LengthLimitError>() {
-            format!("the reply passes the limit of {limit} bytes; see --max-body-size")
+            too_large()
         } else {
             format!("the reply broke off: {error}")
         }
     })?;
     // The body is copied, so that the stored event does not pin the connection's buffer.
-    leat_event::http::decode(headers, Bytes::copy_from_slice(&body.to_bytes()))
-        .map_err(|error| format!("the reply is not a valid event: {error}"))
+    let mut body = body.to_bytes().to_vec();
+    if !body.is_empty() && gzip::is_used(headers).map_err(|error| format!("the reply's {error}"))? {
+        let inflated = gzip::inflate(body, limit).await;
+        body = inflated
+            .map_err(|error| format!("the reply is not the gzip that it claims: {error}"))?;
+    }
+    if body.len() > limit {
+        return Err(too_large());
+    }
+    // Some frameworks copy the request's content type to a response that has no body.
+    if leat_event::http::is_enveloped(headers) && body.trim_ascii().is_empty() {
+        return Ok(Vec::new());
+    }
+    let replies = if body.len() <= leat_event::http::INLINE_DECODE_BYTES {
+        leat_event::http::decode(headers, body.into())
+    } else {
+        let headers = headers.clone();
+        let decode = move || leat_event::http::decode(&headers, body.into());
+        unblock(decode).await.map_err(|error| error.to_string())?
+    };
+    replies.map_err(|error| format!("the reply is not a valid event: {error}"))
+}
+
+/// Whether an event in a 202 only repeats the request's attributes, as some frameworks do with
+/// every header. Where replies do not return to their own channel, one with data may be meant.
+pub(super) fn is_echo(reply: &Event, request: &Request<'_>) -> bool {
+    ["source", "id", "type"].iter().all(|name| reply.text(name) == request.event.text(name))
+        && (request.replies_return || reply.data().is_none())
 }
 
 /// Knative's table of the statuses that are worth another try.

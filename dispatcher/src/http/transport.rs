@@ -19,7 +19,13 @@ pub trait Transport: Sync {
 
 #[derive(Debug)]
 pub enum SendError {
-    /// The host has a cluster name, which only a cluster's DNS can resolve.
-    Unresolved(String),
+    /// The cause lies with Leat or its settings and not with the sink, so no attempt is spent.
+    Unavailable(String),
     Failed(String),
+}
+
+impl SendError {
+    pub(super) fn connecting(cause: &dyn std::error::Error) -> Self {
+        Self::Failed(format!("cannot connect: {cause}"))
+    }
 }

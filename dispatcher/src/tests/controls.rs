@@ -159,3 +159,62 @@ async fn what_waits_for_its_rate_does_not_pass_a_breaker_that_has_opened() {
         sink.millis()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn events_that_draw_a_503_keep_later_ones_waiting_only_for_seconds() {
+    for order in [Order::Unordered, Order::Key] {
+        let is_poison = |event: &Event| event.id().parse::<u64>().unwrap() < 200;
+        let sink =
+            Sink::new(move |event| if is_poison(event) { Answer::Busy } else { Answer::Accept });
+        let rig =
+            Rig::new(Route { order, concurrency: 64, ..with(holding(), &sink, 0) }, 0, 1 << 20)
+                .await;
+        let keyed = |number: u64| event(number).with_extension("partitionkey", &number.to_string());
+        rig.log.append((0..300).map(keyed).collect(), Origin::Producer).await.unwrap();
+        let dispatcher = rig.dispatcher(10_000).await;
+        sleep(3 * SECOND).await;
+        assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (200, vec![]));
+
+        // Once only the failing events are left, a new one does not wait for their pause.
+        sleep(10 * MINUTE).await;
+        rig.log.append(vec![keyed(300)], Origin::Producer).await.unwrap();
+        let at = Position { partition: Partition::FIRST, offset: Offset::new(300) };
+        assert!(dispatcher.offer(&rig.log.read(at, 1).await.unwrap().records[0]));
+        sleep(SECOND / 2).await;
+        assert!(sink.ids().contains(&300));
+    }
+}
+
+/// Starts dispatchers for three partitions of one subscriber, with three events in each.
+async fn on_three_partitions(route: Route) -> (Rig, Vec<PartitionDispatcher>) {
+    let (rig, mut dispatchers) = (Rig::new(route, 3, 1 << 20).await, Vec::new());
+    for _ in 0..3 {
+        dispatchers.push(rig.dispatcher(100).await);
+    }
+    (rig, dispatchers)
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_concurrency_limit_holds_across_partitions_and_new_routes() {
+    let sink = Sink::new(|_| Answer::AcceptSlowly);
+    let limited = |concurrency| Route { concurrency, ..route(sink.clone(), 0) };
+    let (rig, _dispatchers) = on_three_partitions(limited(3)).await;
+    for _ in 0..100 {
+        sleep(SECOND / 10).await;
+        rig.subscriber.set_route(limited(1));
+    }
+    assert_eq!(sink.millis(), [0, 0, 0, 1000, 2000, 3000, 4000, 5000, 6000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_waits_for_a_slot_obeys_a_later_pause_and_rate() {
+    let sink = Sink::new(|_| Answer::AcceptSlowly);
+    let single = |controls| Route { concurrency: 1, ..with(controls, &sink, 0) };
+    let (rig, _dispatchers) = on_three_partitions(single(Controls::default())).await;
+    sleep(SECOND / 2).await;
+    rig.subscriber.set_route(single(Controls { is_paused: true, ..Controls::default() }));
+    sleep(MINUTE - SECOND / 2).await;
+    rig.subscriber.set_route(single(Controls { interval: 25 * SECOND, ..Controls::default() }));
+    sleep(MINUTE).await;
+    assert_eq!(sink.millis(), [0, 60_000, 85_000, 110_000]);
+}

@@ -8,8 +8,8 @@ use std::time::Duration;
 use ::http::HeaderValue;
 use async_trait::async_trait;
 use leat_channel::{
-    DeadLetterStore, EventStore, Limits, LogError, MemoryLog, Offset, Origin, Ownership, Parked,
-    Partition, Position, Progress, ResumeState, SubscriberId, SubscriberStore,
+    DeadLetterStore, EventStore, Failure, Limits, LogError, MemoryLog, Offset, Origin, Ownership,
+    Parked, Partition, Position, Progress, ResumeState, SubscriberId, SubscriberStore,
 };
 use leat_event::{Draft, Event};
 use parking_lot::Mutex;
@@ -24,6 +24,8 @@ enum Answer {
     Accept,
     Reply,
     Fail(Retryability),
+    /// A 503.
+    Busy,
     Hang,
     AcceptSlowly,
 }
@@ -47,6 +49,10 @@ impl Target for Sink {
             Answer::Accept => Outcome::Accepted(Vec::new()),
             Answer::Reply => Outcome::Accepted(vec![event(99)]),
             Answer::Fail(retryability) => Outcome::failed(&self.address, "no", retryability),
+            Answer::Busy => Outcome::Failed(
+                Failure { status: Some(503), ..Failure::plain(&self.address, "busy") },
+                Retryability::Retry(None),
+            ),
             Answer::AcceptSlowly => {
                 sleep(Duration::from_secs(1)).await;
                 Outcome::Accepted(Vec::new())
@@ -89,6 +95,7 @@ fn event(number: u64) -> Event {
 fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
     Route {
         subscriber,
+        has_no_path: false,
         reply: None,
         dead_letter_sink: None,
         policy: Policy { retry, backoff_delay: Duration::from_secs(1), ..Policy::default() },
@@ -261,12 +268,27 @@ async fn with_the_queue_full_an_event_stays_parked_until_there_is_a_sink() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reply_that_cannot_be_forwarded_fails_its_cause() {
+async fn a_reply_has_attempts_of_its_own_and_then_fails_its_cause() {
     let (sink, onward) = (Sink::new(|_| Answer::Reply), Sink::new(|_| RETRY));
     let (rig, _dispatcher) =
         run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
+    assert_eq!((sink.ids(), onward.ids()), (vec![0], vec![99, 99]));
+    assert_eq!(rig.dead_attempts().await, [1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_subscriber_and_its_reply_may_each_fail_once_with_one_retry() {
+    let second_works = |answer: Answer| {
+        let has_failed = Mutex::new(false);
+        Sink::new(
+            move |_| if std::mem::replace(&mut has_failed.lock(), true) { answer } else { RETRY },
+        )
+    };
+    let (sink, onward) = (second_works(Answer::Reply), second_works(Answer::Accept));
+    let (rig, dispatcher) =
+        run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
     assert_eq!((sink.ids(), onward.ids()), (vec![0, 0], vec![99, 99]));
-    assert_eq!(rig.dead_attempts().await, [2]);
+    assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (0, vec![]));
 }
 
 #[tokio::test(start_paused = true)]

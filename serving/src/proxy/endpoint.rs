@@ -13,15 +13,17 @@ use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use leat_platform::http_server::MAX_HEADERS;
+use leat_platform::http_client::{self, ClientStream};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use crate::runner::Listener;
 
 /// Servers close idle connections after as little as two seconds, and a request whose body is being
 /// streamed cannot be sent again. A new connection on loopback costs little.
 const LONGEST_IDLE: Duration = Duration::from_secs(1);
+const READY_WITHIN: Duration = Duration::from_millis(100);
 
 pub(crate) type Body = Either<Incoming, Full<Bytes>>;
 
@@ -72,7 +74,10 @@ impl Endpoint {
             }
         } else {
             while let Some(mut idle) = self.take_idle() {
-                if idle.ready().await.is_ok() {
+                // One that is not ready soon is still writing a request that was answered early.
+                if idle.is_ready()
+                    || matches!(Box::pin(timeout(READY_WITHIN, idle.ready())).await, Ok(Ok(())))
+                {
                     return Ok(Connection::Http1(idle));
                 }
             }
@@ -102,15 +107,14 @@ impl Endpoint {
             Some(listener) => listener.connect().await?,
             None => TcpStream::connect(self.address).await?,
         };
-        stream.set_nodelay(true)?;
-        let stream = TokioIo::new(stream);
+        let stream = TokioIo::new(ClientStream::new(stream)?);
         if self.speaks_h2c {
             let (sender, driver) =
                 http2::handshake(TokioExecutor::new(), stream).await.map_err(io::Error::other)?;
             tokio::spawn(driver);
             return Ok(Connection::Http2(self.shared.lock().insert(sender).clone()));
         }
-        let handshake = http1::Builder::new().max_headers(MAX_HEADERS).handshake(stream);
+        let handshake = http_client::builder().handshake(stream);
         let (sender, driver) = handshake.await.map_err(io::Error::other)?;
         tokio::spawn(driver.with_upgrades());
         Ok(Connection::Http1(sender))

@@ -55,6 +55,9 @@ impl Split {
             );
         };
         let (mut head, body) = request.into_parts();
+        if !headers::may_forward(&mut head) {
+            return StatusCode::NO_CONTENT.into_response();
+        }
         let caller = headers::prepare_request(&mut head, peer)
             .then(|| head.extensions.remove::<OnUpgrade>());
         let (timeouts, arrived) = (workload.timeouts(), Instant::now());

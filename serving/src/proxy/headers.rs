@@ -1,8 +1,11 @@
 //! Rewrites the headers of the requests and responses that pass through the proxy.
 
-use http::header::{CONNECTION, COOKIE, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::header::{
+    CONNECTION, CONTENT_LENGTH, COOKIE, FORWARDED, HOST, MAX_FORWARDS, TE, TRANSFER_ENCODING,
+    UPGRADE, VIA,
+};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Uri, Version};
 use leat_platform::http_server::Peer;
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -14,12 +17,23 @@ pub(super) fn prepare_request(head: &mut Parts, peer: &Peer) -> bool {
         head.headers.extend(HeaderValue::from_str(authority.as_str()).map(|host| (HOST, host)));
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }
-    if std::mem::replace(&mut head.version, Version::HTTP_11) == Version::HTTP_2 {
+    let version = std::mem::replace(&mut head.version, Version::HTTP_11);
+    if version == Version::HTTP_2 {
         join(&mut head.headers, COOKIE, b"; ", None);
     }
     // Some clients offer h2c with every request, and go on in HTTP/1.1 when it is not taken up.
     let upgrade = head.headers.get(UPGRADE).filter(|protocol| *protocol != "h2c").cloned();
+    let upgrade = upgrade.filter(|_| {
+        version == Version::HTTP_11
+            && connection_options(&head.headers).any(|name| name.eq_ignore_ascii_case(b"upgrade"))
+    });
     drop_hop_by_hop(&mut head.headers);
+    let via = match version {
+        Version::HTTP_10 => "1.0 leat",
+        Version::HTTP_2 => "2 leat",
+        _ => "1.1 leat",
+    };
+    head.headers.append(VIA, HeaderValue::from_static(via));
     forward(&mut head.headers, peer);
     let Some(protocol) = upgrade else { return false };
     head.headers.extend([(CONNECTION, HeaderValue::from_static("upgrade")), (UPGRADE, protocol)]);
@@ -30,6 +44,7 @@ pub(super) fn prepare_request(head: &mut Parts, peer: &Peer) -> bool {
 pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
     let is_dropped = |name: &HeaderName| match name.as_str() {
         "connection" | "keep-alive" | "proxy-connection" | "upgrade" | "http2-settings" => true,
+        "proxy-authorization" | "proxy-authenticate" => true,
         "knative-serving-revision" | "knative-serving-namespace" => true,
         // gRPC needs `TE: trailers`.
         "te" => headers[TE] != "trailers",
@@ -38,21 +53,40 @@ pub(super) fn drop_hop_by_hop(headers: &mut HeaderMap) {
     // One pass over a message's few headers costs less than a look-up for each name to drop.
     let mut dropped: Vec<_> = headers.keys().filter(|name| is_dropped(name)).cloned().collect();
     if dropped.contains(&CONNECTION) {
-        let listed = headers
-            .get_all(CONNECTION)
-            .iter()
-            .flat_map(|list| list.as_bytes().split(|byte| *byte == b','));
         let listed =
-            listed.map(<[u8]>::trim_ascii).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
+            connection_options(headers).filter(|name| !name.eq_ignore_ascii_case(b"keep-alive"));
         dropped.extend(
             listed
                 .filter_map(|name| HeaderName::from_bytes(name).ok())
                 .filter(|name| name != HOST && name != TE),
         );
     }
+    // The transfer coding has framed the body, so a length beside it may be wrong.
+    if dropped.contains(&TRANSFER_ENCODING) {
+        dropped.push(CONTENT_LENGTH);
+    }
     for name in dropped {
         headers.remove(name);
     }
+}
+
+fn connection_options(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+    let lists = headers.get_all(CONNECTION).iter();
+    lists.flat_map(|list| list.as_bytes().split(|byte| *byte == b',')).map(<[u8]>::trim_ascii)
+}
+
+/// Counts this hop against `Max-Forwards`, and returns whether the request may go on.
+pub(super) fn may_forward(head: &mut Parts) -> bool {
+    if !matches!(head.method, Method::OPTIONS | Method::TRACE) {
+        return true;
+    }
+    match head.headers.get(MAX_FORWARDS).and_then(|value| value.to_str().ok()?.parse::<u64>().ok())
+    {
+        Some(0) => return false,
+        Some(left) => drop(head.headers.insert(MAX_FORWARDS, (left - 1).into())),
+        None => {}
+    }
+    true
 }
 
 fn forward(headers: &mut HeaderMap, peer: &Peer) {

@@ -17,7 +17,8 @@ const MAX_WAITING: usize = 10_000;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Caller {
     Request,
-    /// An event delivery. It can wait, so it never loads an instance beyond its target.
+    /// An event delivery. It can wait, so it loads an instance beyond its target only while
+    /// deliveries have less than their share, which is half of the target.
     Delivery,
 }
 
@@ -44,6 +45,10 @@ struct State {
     /// The limits and the queues are indexed by [`Caller`].
     limits: [usize; 2],
     queues: [VecDeque<oneshot::Sender<Answer>>; 2],
+    /// How many deliveries are in flight.
+    deliveries: usize,
+    /// Whose turn it is while both requests and deliveries wait.
+    first_served: Caller,
     failure: Option<Arc<str>>,
     meter: Meter,
     /// How many requests and deliveries have been answered, and how many of those failed.
@@ -53,6 +58,7 @@ struct State {
 /// A request slot on an instance, or a position in the queue for one.
 pub(crate) struct Permit {
     pub pool: Arc<Pool>,
+    caller: Caller,
     upstream: Option<Arc<Upstream>>,
     waiting: Option<oneshot::Receiver<Answer>>,
     /// Whether the program failed the request; `None` while that is not known.
@@ -67,6 +73,8 @@ impl Pool {
             turn: 0,
             limits: [0; 2],
             queues,
+            deliveries: 0,
+            first_served: Caller::Request,
             failure,
             meter: Meter::new(),
             request_counts: (0, 0),
@@ -110,7 +118,7 @@ impl Pool {
             }
         }
         state.meter.arrive();
-        Ok(Permit { pool: self.clone(), upstream, waiting, failed: None })
+        Ok(Permit { pool: self.clone(), caller, upstream, waiting, failed: None })
     }
 
     pub fn has_failed(&self) -> bool {
@@ -182,23 +190,42 @@ impl State {
         self.turn = (self.turn + 1).checked_rem(self.ready.len())?;
         let (before, after) = self.ready.split_at(self.turn);
         let least = after.iter().chain(before).min_by_key(|upstream| upstream.busy())?;
-        (least.busy() < self.limits[caller as usize]).then(|| {
+        let share = (self.limits[Caller::Delivery as usize] / 2).max(1) * self.ready.len();
+        let counts_as = if self.deliveries < share { Caller::Request } else { caller };
+        (least.busy() < self.limits[counts_as as usize]).then(|| {
             least.occupy();
+            self.deliveries += usize::from(caller == Caller::Delivery);
             least.clone()
         })
     }
 
+    fn give_back(&mut self, upstream: &Upstream, caller: Caller) {
+        upstream.vacate();
+        self.deliveries -= usize::from(caller == Caller::Delivery);
+    }
+
     fn serve_waiting(&mut self) {
-        for caller in [Caller::Request, Caller::Delivery] {
-            while !self.queues[caller as usize].is_empty()
-                && let Some(upstream) = self.take(caller)
-                && let Some(waiter) = self.queues[caller as usize].pop_front()
-            {
-                if let Err(Ok(unwanted)) = waiter.send(Ok(upstream)) {
-                    unwanted.vacate();
-                }
+        while self.serve_one(self.first_served) || self.serve_one(self.first_served.other()) {}
+    }
+
+    fn serve_one(&mut self, caller: Caller) -> bool {
+        if !self.queues[caller as usize].is_empty()
+            && let Some(upstream) = self.take(caller)
+            && let Some(waiter) = self.queues[caller as usize].pop_front()
+        {
+            match waiter.send(Ok(upstream)) {
+                Err(Ok(unwanted)) => self.give_back(&unwanted, caller),
+                _ => self.first_served = caller.other(),
             }
+            return true;
         }
+        false
+    }
+}
+
+impl Caller {
+    fn other(self) -> Self {
+        if self == Self::Request { Self::Delivery } else { Self::Request }
     }
 }
 
@@ -216,7 +243,7 @@ impl Drop for Permit {
                 (state.request_counts.0 + 1, state.request_counts.1 + u64::from(failed));
         }
         if let Some(upstream) = self.upstream.take().or(granted) {
-            upstream.vacate();
+            state.give_back(&upstream, self.caller);
             state.serve_waiting();
         }
     }
@@ -251,5 +278,33 @@ mod tests {
         assert_eq!((upstream.busy(), pool.present()), (1, 1));
         drop(permit);
         assert_eq!((upstream.busy(), pool.present()), (0, 0));
+    }
+
+    #[tokio::test]
+    async fn deliveries_get_their_share_of_an_instance_that_requests_keep_beyond_its_target() {
+        let pool = Pool::new();
+        pool.set_limits([usize::MAX, 5]);
+        pool.replace(None, upstream());
+        let enter = |caller, count| {
+            (0..count).map(|_| pool.enter(caller).ok().unwrap()).collect::<Vec<_>>()
+        };
+        let (_requests, deliveries) = (enter(Caller::Request, 12), enter(Caller::Delivery, 20));
+        assert_eq!(deliveries.iter().filter(|permit| permit.upstream.is_some()).count(), 2);
+    }
+
+    #[tokio::test]
+    async fn requests_and_deliveries_take_turns_at_a_hard_limit() {
+        let pool = Pool::new();
+        pool.set_limits([1, 1]);
+        let callers = [Caller::Request, Caller::Request, Caller::Delivery, Caller::Delivery];
+        let mut waiting = Vec::from(callers.map(|caller| pool.enter(caller).ok().unwrap()));
+        pool.replace(None, upstream());
+        let mut served = Vec::new();
+        while let Some(at) =
+            waiting.iter().position(|permit| !permit.waiting.as_ref().unwrap().is_empty())
+        {
+            served.push(waiting.remove(at).caller);
+        }
+        assert_eq!(served, [Caller::Request, Caller::Delivery, Caller::Request, Caller::Delivery]);
     }
 }

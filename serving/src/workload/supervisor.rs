@@ -269,12 +269,12 @@ impl Supervisor {
         let instance = Instance::new(format!("{}-{suffix}", self.spec.prefix));
         let spec = self.spec.clone();
         workload.state.lock().instances.push(instance.clone());
-        shared.tasks.spawn(async move {
+        shared.tasks.spawn(leat_platform::vital::task(async move {
             instance.run(&workload, &runner, spec).await;
             drop(permit);
             workload.state.lock().instances.retain(|other| !Arc::ptr_eq(other, &instance));
             workload.note_phase(Phase::Terminating, None, None);
-        });
+        }));
         true
     }
 

@@ -171,3 +171,121 @@ async fn a_repeat_is_dropped_after_a_restart_although_the_retention_is_shorter_t
     server.drained().await;
     assert_eq!(sink.received("/kept").len(), 1);
 }
+
+#[tokio::test]
+async fn each_sender_works_as_it_is_configured_by_default() {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+
+    let (sink, key) = (Sink::accepting(), "whsec_c2VjcmV0LXNlY3JldC1zZWNyZXQtcw");
+    let signed = |name: &str, more: &str| {
+        source(name, &sink, &format!("signature: {{secret: s, scheme: {name}{more}"))
+    };
+    let manifests = [
+        secret("s", &format!("a: {key}")),
+        signed("github", "}, partitionKey: {pointer: /number}"),
+        signed("gitlab", "}"),
+        signed("shopify", "}, extensions: {shop: {header: X-Shopify-Shop-Domain}}"),
+        signed("slack", "}"),
+        signed("svix", "}"),
+        signed("hmac", ", header: X-Signature, digest: sha512, prefix: 'v='}"),
+        source("unsigned", &sink, ""),
+    ];
+    let server = Server::start(&manifests.concat()).await;
+    let mac = |algorithm, text: &str| {
+        hmac::sign(&hmac::Key::new(algorithm, key.as_bytes()), text.as_bytes())
+    };
+    let now = jiff::Timestamp::now().as_second();
+    let slack = |body: &str| {
+        vec![
+            ("X-Slack-Request-Timestamp", now.to_string()),
+            ("X-Slack-Signature", format!("v0={}", hex_mac(key, &format!("v0:{now}:{body}")))),
+        ]
+    };
+    let send = async |name: &str, headers: &[(&str, String)], body: &str| {
+        let url = format!("http://{}/webhooksources/default/{name}", server.address("events"));
+        let media_type = if body.starts_with('{') { "json" } else { "x-www-form-urlencoded" };
+        let request =
+            server.http.post(url).header("content-type", format!("application/{media_type}"));
+        let request =
+            headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
+        let response = request.body(body.to_owned()).send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    };
+
+    let (form, command) = ("payload=%7B%22number%22%3A+7%7D", "command=%2Fship&trigger_id=5");
+    let mention =
+        r#"{"type": "event_callback", "event_id": "4", "event": {"type": "app_mention"}}"#;
+    let svix =
+        standardwebhooks::Webhook::new(&format!("{key}==")).unwrap().sign("6", now, b"{}").unwrap();
+    for (name, headers, body, status, expected) in [
+        (
+            "github",
+            vec![
+                ("X-GitHub-Delivery", "1".into()),
+                ("X-GitHub-Event", "push".into()),
+                ("X-Hub-Signature-256", format!("sha256={}", hex_mac(key, form))),
+            ],
+            form,
+            202,
+            &[("ce-partitionkey", "7"), ("content-type", "application/json")][..],
+        ),
+        (
+            "gitlab",
+            vec![
+                ("Idempotency-Key", "2".into()),
+                ("X-Gitlab-Event", "Push Hook".into()),
+                ("X-Gitlab-Token", key.into()),
+            ],
+            "{}",
+            202,
+            &[("ce-id", "2"), ("ce-type", "Push Hook")],
+        ),
+        (
+            "shopify",
+            vec![
+                ("X-Shopify-Webhook-Id", "3".into()),
+                ("X-Shopify-Topic", "orders/create".into()),
+                ("X-Shopify-Shop-Domain", "shop.example".into()),
+                ("X-Shopify-Hmac-Sha256", BASE64_STANDARD.encode(mac(hmac::HMAC_SHA256, "{}"))),
+            ],
+            "{}",
+            202,
+            &[("ce-id", "3"), ("ce-type", "orders/create"), ("ce-shop", "shop.example")],
+        ),
+        ("slack", slack(mention), mention, 200, &[("ce-id", "4"), ("ce-type", "app_mention")]),
+        ("slack", slack(command), command, 200, &[("ce-id", "5"), ("ce-type", "/ship")]),
+        (
+            "svix",
+            vec![
+                ("svix-id", "6".into()),
+                ("svix-timestamp", now.to_string()),
+                ("svix-signature", svix),
+            ],
+            "{}",
+            202,
+            &[("ce-id", "6")],
+        ),
+        (
+            "hmac",
+            vec![("X-Signature", format!("v={}", hex::encode(mac(hmac::HMAC_SHA512, "{}"))))],
+            "{}",
+            202,
+            &[("ce-type", "dev.leat.webhook")],
+        ),
+    ] {
+        let mut forged = headers.clone();
+        forged.last_mut().unwrap().1.insert(3, '0');
+        assert_eq!(send(name, &forged, body).await.0, 401, "{name}");
+        assert_eq!(send(name, &headers, body).await, (status, String::new()), "{name}");
+        server.drained().await;
+        let received = sink.received(&format!("/{name}")).pop().unwrap();
+        expected.iter().for_each(|(header, value)| assert_eq!(received.header(header), *value));
+    }
+    assert_eq!(sink.first("/github").await.json(), json!({"number": 7}));
+
+    let challenge = r#"{"token": "t", "challenge": "3eZ", "type": "url_verification"}"#;
+    assert_eq!(send("slack", &[], challenge).await.0, 401);
+    for name in ["slack", "unsigned"] {
+        assert_eq!(send(name, &slack(challenge), challenge).await, (200, "3eZ".into()));
+    }
+}

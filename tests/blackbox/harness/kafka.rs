@@ -1,8 +1,11 @@
 use std::net::TcpListener;
 
+use rdkafka::ClientConfig;
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -48,6 +51,21 @@ impl Kafka {
 
     pub async fn replica(&self, manifests: &str) -> Server {
         Server::start_in(&self.namespace, manifests, &["--kafka-bootstrap", &self.bootstrap]).await
+    }
+
+    pub fn config(&self) -> ClientConfig {
+        ClientConfig::new().set("bootstrap.servers", &self.bootstrap).clone()
+    }
+
+    pub fn admin(&self) -> AdminClient<DefaultClientContext> {
+        self.config().create().unwrap()
+    }
+
+    /// Creates a topic with one replica.
+    pub async fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
+        let mut new = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
+        new.config.extend(settings);
+        self.admin().create_topics([&new], &AdminOptions::new()).await.unwrap().remove(0).unwrap();
     }
 
     /// Runs one of Kafka's own tools.
@@ -123,5 +141,44 @@ impl OwnKafka {
         let mut process = self.process.take().unwrap();
         process.signal(signal);
         process.wait().await;
+    }
+}
+
+/// The three brokers of `scripts/kafka cluster`, for one test.
+pub struct KafkaCluster {
+    dir: TempDir,
+    port: u16,
+}
+
+impl KafkaCluster {
+    pub async fn start() -> Self {
+        let are_free = |first: &u16| {
+            (*first..first + 6).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        };
+        let port = std::iter::repeat_with(|| fastrand::u16(20_000..32_000)).find(are_free).unwrap();
+        let cluster = Self { dir: tempfile::tempdir().unwrap(), port };
+        let mut command = Command::new(KAFKA_SCRIPT);
+        run(command.arg("cluster").arg(cluster.dir.path()).arg(port.to_string()), "").await.ok();
+        cluster
+    }
+
+    pub fn client(&self) -> Kafka {
+        Kafka::at([0, 2, 4].map(|step| format!("127.0.0.1:{}", self.port + step)).join(","))
+    }
+
+    pub fn kill(&self, node: u8) {
+        let pid = std::fs::read_to_string(self.dir.path().join(format!("{node}/pid"))).unwrap();
+        kill_process(Pid::from_raw(pid.trim().parse().unwrap()).unwrap(), Signal::KILL).unwrap();
+    }
+
+    pub async fn resume(&self, node: u8) {
+        let mut command = Command::new(KAFKA_SCRIPT);
+        run(command.arg("resume").arg(self.dir.path().join(node.to_string())), "").await.ok();
+    }
+}
+
+impl Drop for KafkaCluster {
+    fn drop(&mut self) {
+        let _ = std::process::Command::new(KAFKA_SCRIPT).arg("stop").arg(self.dir.path()).status();
     }
 }

@@ -3,9 +3,11 @@ mod browser;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod process;
+mod raw_sink;
 mod server;
 mod sink;
 
+use std::io::Write;
 use std::time::Duration;
 
 use reqwest::RequestBuilder;
@@ -14,8 +16,9 @@ use tokio::time::{Instant, sleep};
 pub use self::api::Api;
 pub use self::browser::Browser;
 #[cfg(feature = "kafka")]
-pub use self::kafka::{KAFKA_SCRIPT, Kafka, OwnKafka};
-pub use self::process::{Output, Process, leat, run};
+pub use self::kafka::{KAFKA_SCRIPT, Kafka, KafkaCluster, OwnKafka};
+pub use self::process::{Output, Process, leat, limited, run};
+pub use self::raw_sink::RawSink;
 pub use self::server::Server;
 pub use self::sink::{Received, Sink};
 
@@ -83,4 +86,9 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), Default::default());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }

@@ -139,3 +139,18 @@ fn collect(
     });
     text
 }
+
+/// Returns the command with two worker threads, under the limits that a line of `ulimit` sets.
+pub fn limited(command: &Command, limits: &str) -> Command {
+    let (inner, mut outer) = (command.as_std(), Command::new("/bin/sh"));
+    outer
+        .args(["-c", &format!("{limits}; exec \"$@\""), "sh"])
+        .arg(inner.get_program())
+        .args(inner.get_args());
+    outer
+        .env_clear()
+        .envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))))
+        .env("TOKIO_WORKER_THREADS", "2");
+    inner.get_current_dir().map(|folder| outer.current_dir(folder));
+    outer
+}

@@ -55,6 +55,29 @@ impl Server {
         (self.process, self.addresses) = launch(command).await;
     }
 
+    /// Stops the server, and starts it with these environment variables.
+    pub async fn restart_with(&mut self, variables: &[(&str, &str)]) {
+        self.stop(Signal::TERM).await.ok();
+        let mut command = self.command();
+        command.envs(variables.iter().copied());
+        self.start_as(command).await;
+    }
+
+    /// Waits until `leat doctor` says this, and returns all that it says.
+    pub async fn diagnosed(&self, text: &str) -> String {
+        until(text, async || {
+            Some(self.leat("doctor").await.stdout).filter(|said| said.contains(text))
+        })
+        .await
+    }
+
+    pub async fn dead_lettered(&self, count: usize) -> Vec<Value> {
+        until("dead letters", async || {
+            Some(self.dead_letters().await).filter(|all| all.len() >= count)
+        })
+        .await
+    }
+
     pub async fn crash_and_restart(&mut self) {
         self.stop(Signal::KILL).await;
         self.start_again().await;

@@ -1,11 +1,15 @@
 //! Tests with Kafka. The ignored ones need Java, kcat, and a Kafka at `KAFKA_BOOTSTRAP`.
 
 mod channel;
+mod cluster;
 mod compose;
 mod edits;
 mod losses;
+mod neighbours;
 mod outages;
+mod records;
 mod replicas;
+mod restrictions;
 mod security;
 mod source_and_sink;
 
@@ -34,4 +38,21 @@ fn assert_in_order(received: &[Received]) {
         assert!(number <= *next, "{number} came before {next}");
         *next = (number + 5).max(*next);
     }
+}
+
+/// Posts each event until it is accepted, as a producer should.
+async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
+    for number in numbers {
+        until("Kafka to take an event", async || {
+            let request = server.event(number, "t").header("ce-partitionkey", number % 5);
+            let status = request.send().await.unwrap().status();
+            assert!(status == 202 || status == 503, "{status}");
+            (status == 202).then_some(())
+        })
+        .await;
+    }
+}
+
+fn source(name: &str, spec: &str) -> String {
+    resource("sources.knative.dev", "KafkaSource", name, spec)
 }

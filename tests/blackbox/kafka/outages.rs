@@ -44,19 +44,6 @@ async fn without_kafka_the_server_starts_says_why_and_resumes_by_itself() {
     assert_eq!(sink.numbers("/"), [0, 1].into());
 }
 
-/// Posts each event until it is accepted, as a producer should.
-async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
-    for number in numbers {
-        until("Kafka to take an event", async || {
-            let request = server.event(number, "t").header("ce-partitionkey", number % 5);
-            let status = request.send().await.unwrap().status();
-            assert!(status == 202 || status == 503, "{status}");
-            (status == 202).then_some(())
-        })
-        .await;
-    }
-}
-
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn nothing_is_lost_and_order_holds_through_a_restart_of_kafka() {

@@ -4,10 +4,6 @@ use serde_json::json;
 
 use super::*;
 
-fn source(name: &str, spec: &str) -> String {
-    resource("sources.knative.dev", "KafkaSource", name, spec)
-}
-
 fn kafka_sink(name: &str, spec: &str) -> String {
     resource("eventing.knative.dev", "KafkaSink", name, spec)
 }

@@ -1,4 +1,4 @@
-//! Compares what `leat status` and `leat trace` report with what the sinks saw.
+//! Compares what `leat status`, `leat doctor` and `leat trace` report with what the sinks saw.
 
 use std::collections::HashMap;
 
@@ -22,13 +22,7 @@ pub fn check_status(record: &Record, rows: &[Value]) -> Vec<Violation> {
             violations.push((Fault::Misreported, format!("status lacks {name}")));
             continue;
         };
-        let is_owed = |(post, number): &(&Post, u32)| {
-            post.holder == id
-                && post.is_accepted
-                && surely_takes(record, post, *number, part) == Some(true)
-                && !endings.contains_key(&(part.id, *number))
-        };
-        let owed = record.posts.iter().zip(0..).filter(is_owed).count() as u64;
+        let owed = owed(record, &endings, id, part);
         let taken = record
             .receipts
             .iter()
@@ -42,6 +36,26 @@ pub fn check_status(record: &Record, rows: &[Value]) -> Vec<Violation> {
         }
     }
     violations
+}
+
+/// The subscribers that have yet to deliver some event, and that none of the doctor's `findings`
+/// names.
+pub fn overdue_in_silence(record: &Record, findings: &[Value]) -> Vec<String> {
+    let endings = endings(record);
+    let overdue = named_parts(record).filter(|(id, _, part)| owed(record, &endings, *id, part) > 0);
+    let names = overdue.filter_map(|(_, holder, part)| holder.subscriber_name(part));
+    names.filter(|name| findings.iter().all(|finding| finding["resource"] != *name)).collect()
+}
+
+/// How many accepted events the part surely has yet to deliver.
+fn owed(record: &Record, endings: &Endings, id: Id, part: &Part) -> u64 {
+    let is_owed = |(post, number): &(&Post, u32)| {
+        post.holder == id
+            && post.is_accepted
+            && surely_takes(record, post, *number, part) == Some(true)
+            && !endings.contains_key(&(part.id, *number))
+    };
+    record.posts.iter().zip(0..).filter(is_owed).count() as u64
 }
 
 /// Checks the output of `leat trace` for an event whose deliveries have all ended.

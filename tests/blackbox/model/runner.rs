@@ -13,7 +13,7 @@ use tokio::time::sleep;
 
 use super::history::{Disruption, History, Tick};
 use super::oracle::{Fault, Oracle, Violation};
-use super::reports::{check_status, check_trace};
+use super::reports::{check_status, check_trace, overdue_in_silence};
 use super::script::{Change, Step};
 use super::topology::{Id, Topology, holder_name};
 use crate::harness::*;
@@ -197,6 +197,15 @@ impl Run {
     async fn settle(&mut self) -> Result<(), Vec<Violation>> {
         let rows = self.items("status").await;
         let mut violations = check_status(&self.history.lock(), &rows);
+        // Each event is either delivered, or its subscriber comes to the doctor's notice.
+        until("the doctor to name each subscriber with an overdue event", async || {
+            if overdue_in_silence(&self.history.lock(), &[]).is_empty() {
+                return Some(());
+            }
+            let findings = self.items("doctor").await;
+            overdue_in_silence(&self.history.lock(), &findings).is_empty().then_some(())
+        })
+        .await;
         self.history.lock().failing.clear();
         let everything = self.topology.parts().map(|(_, part)| part.id);
         let everything = everything.chain(self.topology.holders.keys().copied());

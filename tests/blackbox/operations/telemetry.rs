@@ -59,3 +59,28 @@ async fn promtool_passes_the_metrics_and_the_alerts_that_use_them() {
         assert_has(&metrics, &[&format!("# TYPE {name} ")]);
     }
 }
+
+#[tokio::test]
+async fn trace_flags_and_state_follow_w3c_and_spans_leave_as_protobuf() {
+    let (collector, sink) = (Sink::answering(|_| async {}), Sink::accepting());
+    let mut server = Server::start(&(broker("") + &trigger("t", &sink.url, ""))).await;
+    server.restart_with(&[("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url)]).await;
+    let valid = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-03";
+    for (id, (parent, flags, state)) in
+        [(valid, "-03", "a=b"), ("00-0af7-b7ad-03", "-01", "")].into_iter().enumerate()
+    {
+        let request =
+            server.event(id, "t").header("traceparent", parent).header("tracestate", "a=b");
+        request.send().await.unwrap();
+        let received = sink.requests("/", id + 1).await.remove(id);
+        assert_eq!(
+            (&received.header("traceparent")[52..], received.header("tracestate")),
+            (flags, state)
+        );
+    }
+    server.stop(Signal::TERM).await.ok();
+    assert_eq!(
+        collector.first("/v1/traces").await.header("content-type"),
+        "application/x-protobuf"
+    );
+}

@@ -142,3 +142,26 @@ async fn events_that_wait_follow_a_change_of_traffic() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn events_get_a_share_of_a_service_that_requests_keep_busy() {
+    let app =
+        App { env: &["WORK_MS=100"], scaling: &["target=5", "max-scale=1"], ..App::default() };
+    let to_app = trigger("t", "http://app.default.svc.cluster.local", "");
+    let server = Server::start(&(app.service() + &broker("") + &to_app)).await;
+    server.ready("ksvc/app").await;
+    let requests = futures_util::future::join_all((0..12).map(async |_| {
+        loop {
+            assert_eq!(server.status_of("app", "/").await, 200);
+        }
+    }));
+    let events = async {
+        server.post(0..20, "t").await;
+        server.drained().await;
+    };
+    tokio::select! {
+        _ = requests => {}
+        () = events => {}
+    }
+    assert_eq!(server.metric("deliveries_total", &["delivered"]).await, 20.0);
+}

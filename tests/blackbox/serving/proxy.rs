@@ -97,3 +97,17 @@ async fn events_are_sent_as_they_come_and_each_timeout_holds() {
         }
     }
 }
+
+#[tokio::test]
+async fn the_proxy_is_an_intermediary_as_the_rfcs_describe_one() {
+    let server = App { env: &["WORK_MS=200"], ..App::default() }.start().await;
+    let ask = async |start: &str, more: &str| {
+        let request = format!("{start} / HTTP/1.1\r\nhost: app.default.localhost\r\n{more}\r\n");
+        crate::http::exchange(&server, request.as_bytes()).await
+    };
+    let response = ask("GET", "proxy-authorization: hidden\r\nupgrade: hidden\r\n").await;
+    assert_has(&response, &["HTTP/1.1 200", "1.1 leat"]);
+    assert!(!response.contains("hidden"), "{response}");
+    assert_has(&ask("OPTIONS", "max-forwards: 7\r\n").await, &["\"max-forwards\":\"6\""]);
+    assert_has(&ask("OPTIONS", "max-forwards: 0\r\n").await, &["HTTP/1.1 204"]);
+}

@@ -3,12 +3,10 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_event::kafka::{CONTENT_TYPE, Header};
+use leat_event::kafka::{CONTENT_TYPE, Header, claims_event};
 use leat_event::{Draft, Event, InvalidEvent};
 
-use crate::{Offset, Record};
-
-const UNDECODABLE: &str = "dev.leat.kafka.undecodable";
+use crate::{Offset, Record, UNDECODABLE};
 
 /// Converts a record to an event. A record that it refuses is dead-lettered.
 pub type Decoder = Arc<dyn Fn(&Consumed<'_>) -> Result<Event, InvalidEvent> + Send + Sync>;
@@ -29,6 +27,15 @@ impl Consumed<'_> {
     /// The CloudEvent that the record holds.
     pub fn event(&self) -> Result<Event, InvalidEvent> {
         leat_event::kafka::decode(self.headers, self.value)
+    }
+
+    /// Works like [`event`](Self::event), but also takes an event in the JSON format that no header
+    /// announces, as Debezium and Dapr write them.
+    pub fn detect_event(&self) -> Result<Event, InvalidEvent> {
+        self.event().or_else(|error| {
+            let value = self.value.filter(|_| !claims_event(self.headers));
+            value.and_then(|json| leat_event::json::decode_stored(json).ok()).ok_or(error)
+        })
     }
 
     /// Adds Knative's extensions for the record's partition and offset.

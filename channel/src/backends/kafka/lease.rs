@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::Spec;
 use super::open::open;
-use crate::{Checkpoint, Health, Log, LogError, Ownership, Partition, SubscriberSpec};
+use crate::{Checkpoint, Health, Log, LogError, Ownership, Partition, SubscriberSpec, WarningKind};
 
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 const REJOIN_DELAY: Duration = Duration::from_millis(200);
@@ -86,9 +86,15 @@ impl Lease for KafkaLease {
             }
             _ => {}
         }
-        match log.health() {
-            Health::Unavailable(error) => LeaseState::Unknown(unavailable(error)),
-            Health::Good | Health::NeedsReopen(_) => self.assigned.clone(),
+        let mut warnings =
+            log.subscriber_warning(&self.member.id).into_iter().chain(log.warnings());
+        match (log.health(), warnings.find(|warning| warning.kind == WarningKind::Blocking)) {
+            (Health::Unavailable(error), _) => LeaseState::Unknown(unavailable(error)),
+            // What keeps this replica from the lease may keep every other from it too.
+            (_, Some(warning)) if self.assigned == LeaseState::Standby => {
+                LeaseState::Unknown(LeaseError::Unavailable(warning.to_string()))
+            }
+            _ => self.assigned.clone(),
         }
     }
 

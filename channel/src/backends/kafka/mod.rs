@@ -16,4 +16,4 @@ use self::consumed::Consumed;
 use self::consumed::Decoder;
 pub(super) use self::provider::KafkaProvider;
 pub use self::source::{EVENT_TYPE, KeyType, RecordDecoder};
-pub use self::spec::{Cluster, Role, Sasl, Secret, Spec, Tls, TopicConfig, topic_name};
+pub use self::spec::{Cluster, OAuth, Role, Sasl, Secret, Spec, Tls, TopicConfig, topic_name};

@@ -9,7 +9,7 @@ use crate::{Log, LogError};
 pub(crate) async fn open(spec: Spec) -> Result<Arc<dyn Log>, LogError> {
     let decoder: Decoder = match spec.source.clone() {
         Some(source) => Arc::new(move |record| source.event(record)),
-        None => Arc::new(|record| record.event().map(|event| record.locate(event))),
+        None => Arc::new(|record| record.detect_event().map(|event| record.locate(event))),
     };
     open_with(spec, decoder).await
 }

@@ -1,14 +1,20 @@
 //! KafkaSource: the event for each record of someone else's topic.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use leat_event::kafka::PARTITION_KEY;
+use leat_event::kafka::{PARTITION_KEY, claims_event};
 use leat_event::{Event, InvalidEvent, Value};
+use leat_platform::LogThrottle;
 
 use super::Consumed;
 
 pub const EVENT_TYPE: &str = "dev.knative.kafka.event";
+/// The extension that says why a record which claims to be a CloudEvent was not read as one.
+const DECODE_ERROR: &str = "leatdecodeerror";
+
+static MALFORMED: LazyLock<LogThrottle> = LazyLock::new(LogThrottle::default);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RecordDecoder {
@@ -16,6 +22,8 @@ pub struct RecordDecoder {
     pub key_type: KeyType,
     /// Knative's `ceOverrides`.
     pub extensions: BTreeMap<String, String>,
+    /// Whether a value in the JSON format counts as an event though no header says so.
+    pub detects_events: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,9 +43,17 @@ impl RecordDecoder {
     /// A record that is a CloudEvent stays as it is. Any other record, including a malformed
     /// CloudEvent, becomes the data of a new event.
     pub(super) fn event(&self, record: &Consumed<'_>) -> Result<Event, InvalidEvent> {
-        let event = record.event().or_else(|_| {
+        let decoded = if self.detects_events { record.detect_event() } else { record.event() };
+        let event = decoded.or_else(|error| {
             let mut draft =
                 record.wrap(&format!("{}#{}", self.source, record.topic), EVENT_TYPE)?;
+            if claims_event(record.headers) {
+                draft.text(DECODE_ERROR, &error.to_string())?;
+                let (topic, partition, offset) = (record.topic.to_owned(), record.partition, record.offset.get());
+                MALFORMED.log(move |times| {
+                    tracing::warn!(topic, partition, offset, %error, times, "a malformed CloudEvent is sent as a plain record")
+                });
+            }
             if let Some(key) = record.key.filter(|key| !key.is_empty()) {
                 let key = self.key_type.read(key);
                 draft.value(PARTITION_KEY, key.clone())?;

@@ -52,6 +52,8 @@ pub struct Cluster {
     pub bootstrap: String,
     pub tls: Option<Tls>,
     pub sasl: Option<Sasl>,
+    /// librdkafka's own settings. They override Leat's in every client.
+    pub settings: BTreeMap<String, String>,
 }
 
 /// The TLS settings. Certificates and keys are in PEM.
@@ -68,6 +70,17 @@ pub struct Sasl {
     pub mechanism: String,
     pub user: String,
     pub password: Secret,
+    /// For `OAUTHBEARER`, where `user` and `password` are the client's id and secret.
+    pub oauth: Option<OAuth>,
+}
+
+/// Where to get tokens with OAuth's client credentials grant.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OAuth {
+    pub token_url: String,
+    pub scope: Option<String>,
+    /// The SASL extensions to send with each token.
+    pub extensions: Vec<(String, String)>,
 }
 
 /// Text that must not reach a log.

@@ -23,7 +23,8 @@ impl Limits {
     pub(super) fn ceiling(&self, origin: Origin, size: u64) -> Result<u64, AppendError> {
         let limit = match origin {
             Origin::Producer => self.producer_ceiling(),
-            Origin::Internal => self.quota,
+            Origin::Internal => self.quota / 10 * 9,
+            Origin::Subscriber => self.quota,
         };
         if size > limit { Err(AppendError::TooLarge { size, limit }) } else { Ok(limit) }
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use jiff::{SignedDuration, Timestamp};
 use leat_broker::inspect::Effort;
 use leat_channel::Loss;
 use leat_dispatcher::Target;
@@ -14,6 +13,7 @@ use leat_resources::settings::PAUSED;
 use leat_resources::{Key, Kind, Role};
 use tokio::time::timeout;
 
+use super::subscribers::{Unreachable, deliveries};
 use super::{Finding, Operations, command, short_name};
 use crate::open_channels::OpenChannel;
 use crate::status::Row;
@@ -23,10 +23,6 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_PROBES: usize = 32;
 /// A quota is reported as nearly full once this share of it is used.
 const NEARLY_FULL: f64 = 0.75;
-const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
-
-/// Maps each address that cannot be reached to the reason.
-type Unreachable = HashMap<String, String>;
 
 impl Operations {
     pub(super) async fn examine_data_plane(&self, namespace: Option<&str>) -> Vec<Finding> {
@@ -170,6 +166,9 @@ fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> 
             "mend its storage; Leat goes on by itself",
         )
     }));
+    let warnings = channel.warnings().into_iter();
+    findings
+        .extend(warnings.map(|warning| Finding::data(key, "storage", warning.cause, warning.next)));
     let Some(usage) = channel.log().usage() else { return findings };
     let flag =
         |disk_flag: &'static str| if channel.is_volatile() { "--memory-quota" } else { disk_flag };
@@ -192,115 +191,6 @@ fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> 
         let share = used as f64 / limit as f64;
         let cause = format!("{what} take {:.0}% of the {limit} bytes that they may", share * 100.0);
         findings.extend((share >= NEARLY_FULL).then(|| Finding::data(key, check, cause, next)));
-    }
-    findings
-}
-
-fn deliveries(
-    OpenChannel { key, channel }: &OpenChannel,
-    row: &Row,
-    paused_resource: &str,
-    unreachable: &Unreachable,
-) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    let mut add = |check: &'static str, cause: String, next: String| {
-        findings
-            .push(Finding { resource: row.name.clone(), ..Finding::data(key, check, cause, next) });
-    };
-    let row_command = |words: &str| command(words, &row.name, &key.namespace);
-    let subscriber = row.subscriber.as_ref();
-    let route = subscriber.map(|subscriber| subscriber.route());
-    let targets = route.into_iter().flat_map(|route| {
-        [
-            ("sink", Some(route.subscriber)),
-            ("reply address", route.reply),
-            ("dead-letter sink", route.dead_letter_sink),
-        ]
-    });
-    let mut is_explained = false;
-    for (role, target) in targets {
-        if let Some((address, why)) =
-            target.and_then(|target| unreachable.get_key_value(target.address()))
-        {
-            add(
-                "sink",
-                format!("its {role} {address} cannot be reached: {why}"),
-                "start it, or correct its address".into(),
-            );
-            is_explained = true;
-        }
-    }
-    let age = row
-        .backlog
-        .oldest
-        .map(|oldest| Timestamp::now().duration_since(oldest))
-        .unwrap_or_default();
-    if row.is_paused() && row.backlog.events > 0 {
-        add(
-            "paused",
-            format!("it is paused, and {} event(s) wait", row.backlog.events),
-            command("resume", paused_resource, &key.namespace),
-        );
-    } else if let Some(older) =
-        subscriber.and_then(|subscriber| channel.predecessor(subscriber.id()))
-        && row.backlog.events > 0
-    {
-        add(
-            "backlog",
-            format!("{} event(s) follow those of {older}, to keep their order", row.backlog.events),
-            format!(
-                "let that one drain; {} discards its events",
-                command("delete", &older, &key.namespace)
-            ),
-        );
-    } else if let Some(why) = subscriber
-        .filter(|subscriber| !subscriber.is_holding())
-        .and_then(|subscriber| subscriber.waits_for())
-        && !is_explained
-        && row.backlog.events > 0
-    {
-        add(
-            "sink",
-            format!("its events wait: {why}"),
-            "see to that; they go on by themselves".into(),
-        );
-    } else if let Some(why) = row.last_error().filter(|_| !is_explained && row.has_recent_error()) {
-        add(
-            "sink",
-            format!("its last delivery failed: {why}"),
-            "mend the sink; `leat trace ID` shows its answer".into(),
-        );
-    } else if !is_explained && age > OLD_BACKLOG {
-        let cause = format!(
-            "its oldest event has waited {} minutes, among {}",
-            age.as_mins(),
-            row.backlog.events
-        );
-        add(
-            "backlog",
-            cause,
-            "see `leat status`; speed the sink up, or raise leat.dev/max-concurrency".into(),
-        );
-    }
-    if let count @ 1.. = row.backlog.given_up {
-        add(
-            "givenUp",
-            format!(
-                "{count} event(s) were given up, and wait for a dead-letter sink or for room in the queue"
-            ),
-            "mend that sink, or make room; they move within seconds".into(),
-        );
-    }
-    if row.dead > 0 {
-        let then = match subscriber {
-            Some(_) => row_command("dlq redrive"),
-            None => format!("{} or {}", row_command("dlq export"), row_command("dlq purge")),
-        };
-        add(
-            "deadLetters",
-            format!("it has {} dead letter(s)", row.dead),
-            format!("see {}, then {then}", row_command("dlq list")),
-        );
     }
     findings
 }

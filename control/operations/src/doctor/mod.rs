@@ -4,6 +4,7 @@ mod control_plane;
 mod data_plane;
 mod finding;
 mod sources;
+mod subscribers;
 
 use std::time::Duration;
 

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use leat_broker::Channel;
-use leat_channel::SubscriberId;
+use leat_broker::{Channel, Stall};
+use leat_channel::{SubscriberId, Warning, WarningKind};
 use leat_dispatcher::Reachability;
 use leat_plan::{PlanError, plan_for, tokens};
 use leat_resources::{Admitted, Backend, ConditionState, Key, Status};
@@ -32,22 +32,78 @@ impl Runtime {
         }
         let plan = plan.unwrap_or(plan_for(Backend::usual()));
         plan.report_channel(&mut status, owner, &open, context.resolver());
+        self.report_warnings(&mut status, &owner.key(), context);
         (status, open.is_true())
     }
 
-    /// Returns how a subscriber's last delivery went, and has the resource reconciled when that
-    /// changes.
-    pub(super) fn observe_reachability(
+    /// Returns how a subscriber is doing, and has the resource reconciled when that changes.
+    pub(super) fn observe_subscriber(
         self: &Arc<Self>,
         endpoint: Option<Key>,
         subscriber: SubscriberId,
         context: &Context,
-    ) -> ConditionState {
+    ) -> SubscriberConditions {
         let runtime = self.clone();
         context.observe(move || {
             let channel = endpoint.as_ref().and_then(|endpoint| runtime.channel(endpoint));
-            reachability(channel.as_deref(), &subscriber)
+            let channel = channel.as_deref();
+            let warning = channel.and_then(|channel| channel.log().subscriber_warning(&subscriber));
+            SubscriberConditions {
+                reachable: reachability(channel, &subscriber),
+                stall: channel.and_then(|channel| channel.stall(&subscriber)),
+                warning,
+            }
         })
+    }
+
+    /// Reports what is wrong with parts of a shared channel, which stays Ready meanwhile.
+    pub(super) fn report_warnings(&self, status: &mut Status, endpoint: &Key, context: &Context) {
+        let Some(channel) = self.channel(endpoint).filter(|channel| channel.log().is_shared())
+        else {
+            return;
+        };
+        let channel = Arc::downgrade(&channel);
+        let warnings = context.observe(move || channel.upgrade().map(|channel| channel.warnings()));
+        let causes: Vec<_> = warnings.iter().flatten().map(Warning::to_string).collect();
+        status.inform(
+            "StorageHealthy",
+            match causes.is_empty() {
+                true => ConditionState::TRUE,
+                false => ConditionState::failed("StorageDegraded", causes.join(". Also, ")),
+            },
+        );
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct SubscriberConditions {
+    reachable: ConditionState,
+    stall: Option<Stall>,
+    warning: Option<Warning>,
+}
+
+impl SubscriberConditions {
+    /// Returns `subscribed`, unless the channel's server keeps the subscriber from its events.
+    pub fn unless_blocked(&self, subscribed: ConditionState, reason: &str) -> ConditionState {
+        match &self.warning {
+            Some(warning) if warning.kind == WarningKind::Blocking && subscribed.is_true() => {
+                ConditionState::failed(reason, warning.to_string())
+            }
+            _ => subscribed,
+        }
+    }
+
+    /// Adds the conditions that do not count toward Ready. `reachable` names the one about the sink.
+    pub fn report(self, status: &mut Status, reachable: &'static str) {
+        status.inform(reachable, self.reachable);
+        status.inform(
+            "EventsFlowing",
+            match (self.stall, self.warning) {
+                (Some(Stall { reason, cause }), _) => ConditionState::failed(reason.name(), cause),
+                (None, Some(warning)) => ConditionState::failed("Storage", warning.to_string()),
+                (None, None) => ConditionState::TRUE,
+            },
+        );
     }
 }
 

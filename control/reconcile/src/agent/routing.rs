@@ -172,6 +172,7 @@ impl Runtime {
         Route {
             reply: plan.reply.as_ref().map(|reply| self.target(unless_held(reply))),
             dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| self.target(sink)),
+            has_no_path: plan.has_no_path,
             policy: plan.policy.clone(),
             concurrency: plan.concurrency,
             order: plan.order,

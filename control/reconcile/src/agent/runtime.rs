@@ -92,6 +92,7 @@ impl Runtime {
     pub(super) fn route(&self, subscriber: &Resolved, namespace: &str) -> Route {
         Route {
             subscriber: self.target(subscriber),
+            has_no_path: false,
             reply: None,
             dead_letter_sink: None,
             policy: Policy::default(),

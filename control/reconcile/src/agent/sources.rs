@@ -8,6 +8,7 @@ use leat_channel::{LeaseSpec, LogError};
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
 use leat_plan::{PlanError, Resolved};
+use leat_platform::vital;
 use leat_resources::kinds::sources::SourceSpec;
 use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Role, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
@@ -89,7 +90,7 @@ impl Sources {
                 Arc::new(Outbox::new(channel.clone(), self.runtime.local.spool(object.object())));
             let to_fill = outbox.clone();
             let _filling =
-                AbortOnDropHandle::new(tokio::spawn(async move { to_fill.fill().await }));
+                AbortOnDropHandle::new(vital::spawn(async move { to_fill.fill().await }));
             self.runtime.outboxes.lock().insert(key.clone(), outbox.clone());
             running.insert(key.clone(), Running { channel, outbox, pinger: None, _filling });
         }
@@ -159,7 +160,8 @@ pub(super) fn delivery_status(
     context: &Context,
 ) -> Status {
     let mut status = sink_status(sink);
-    status
-        .inform(REACHABLE, runtime.observe_reachability(Some(source.key()), SINK.into(), context));
+    runtime
+        .observe_subscriber(Some(source.key()), SINK.into(), context)
+        .report(&mut status, REACHABLE);
     status
 }

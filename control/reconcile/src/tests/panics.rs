@@ -165,6 +165,7 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             "ReconcilerDown",
         )
         .await;
+        let log = leat_channel::MemoryLog::new(runtime.settings.storage.memory_limits);
         let request = leat_dispatcher::Request {
             event: &event,
             format: Default::default(),
@@ -174,6 +175,9 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             namespace: &"default".parse().unwrap(),
             timeout: Duration::from_secs(60),
             stopping: &Default::default(),
+            tightened: &Default::default(),
+            replies_return: false,
+            sender: leat_dispatcher::Sender { id: &"s".into(), channel: &log },
         };
         let outcome = runtime
             .serving

@@ -165,17 +165,43 @@ impl<'a> Checker<'a> {
 }
 
 /// YAML makes `count: 3` a number even where only a string can be meant, and templates quote
-/// what is meant as a number.
+/// what is meant as a number. A scalar such as `0644` or `yes` comes as a string, since only its
+/// field tells what it means.
 fn coerce(value: &mut Value, wanted: &str) {
     *value = match (wanted, &*value) {
         ("string", Value::Number(_) | Value::Bool(_)) => value.to_string().into(),
-        ("integer", Value::String(text)) if let Ok(number) = serde_json::from_str::<i64>(text) => {
-            number.into()
+        ("integer", Value::String(text)) if let Some(number) = yaml_integer(text) => number.into(),
+        ("integer", Value::Number(number))
+            if let Some(whole) = yaml_integer(&number.to_string()) =>
+        {
+            whole.into()
         }
-        ("boolean", Value::String(text)) if text.eq_ignore_ascii_case("true") => true.into(),
-        ("boolean", Value::String(text)) if text.eq_ignore_ascii_case("false") => false.into(),
+        ("boolean", Value::String(text)) => match &*text.to_ascii_lowercase() {
+            "true" | "yes" | "y" | "on" => true.into(),
+            "false" | "no" | "n" | "off" => false.into(),
+            _ => return,
+        },
         _ => return,
     };
+}
+
+/// Reads a whole number as kubectl does, which follows YAML 1.1: `0644` is octal there.
+fn yaml_integer(text: &str) -> Option<i64> {
+    let text = text.replace('_', "");
+    let (sign, digits) =
+        text.strip_prefix('-').map_or((1, text.trim_start_matches('+')), |rest| (-1, rest));
+    let in_radix = |(prefix, radix): (&str, u32)| {
+        u32::from_str_radix(digits.strip_prefix(prefix)?, radix).ok()
+    };
+    if let Some(number) =
+        [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)].into_iter().find_map(in_radix)
+    {
+        return Some(sign * i64::from(number));
+    }
+    let is_whole = |number: &f64| number.fract() == 0.0 && number.abs() < 1e15;
+    text.parse()
+        .ok()
+        .or_else(|| text.parse().ok().filter(is_whole).map(|number: f64| number as i64))
 }
 
 fn range(schema: &Value) -> std::ops::RangeInclusive<i64> {

@@ -73,6 +73,12 @@ impl Destination {
         *self == Self::default()
     }
 
+    /// Whether it names only a host, with no slash after it.
+    pub fn has_no_path(&self) -> bool {
+        let uri = self.uri.as_deref().unwrap_or_default();
+        uri.is_empty() || uri.split_once("://").is_some_and(|(_, rest)| !rest.contains('/'))
+    }
+
     pub(crate) fn check_optional(destination: Option<&Self>, path: FieldPath, report: &mut Report) {
         if let Some(destination) = destination.filter(|destination| !destination.is_empty()) {
             destination.check(path, report);

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -39,6 +41,8 @@ pub struct WebhookSpec {
     pub subject: Option<PickSpec>,
     /// For leat.dev/order: key, and for Kafka.
     pub partition_key: Option<PickSpec>,
+    /// More attributes, by their names. One that a request lacks is left out.
+    pub extensions: BTreeMap<String, PickSpec>,
     /// Without one, any request is taken.
     pub signature: Option<SignatureSpec>,
     #[serde(flatten)]
@@ -62,18 +66,46 @@ pub struct PickSpec {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct SignatureSpec {
-    /// github, stripe, or standard for Standard Webhooks.
+    /// github, gitlab, shopify, slack, stripe, standard for Standard Webhooks and Svix, or hmac.
     pub scheme: Option<Scheme>,
     /// The name of a Secret. Each of its entries is a key that is accepted.
     pub secret: String,
+    /// For hmac: the header that has the HMAC of the body.
+    pub header: Option<String>,
+    /// For hmac: sha1, sha256 (the default) or sha512.
+    pub digest: Option<Digest>,
+    /// For hmac: hex (the default) or base64.
+    pub encoding: Option<Encoding>,
+    /// For hmac: the text before the HMAC in the header, such as sha256=.
+    pub prefix: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Digest {
+    Sha1,
+    Sha256,
+    Sha512,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Encoding {
+    Hex,
+    Base64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheme {
     GitHub,
+    GitLab,
+    Shopify,
+    Slack,
     Stripe,
     Standard,
+    Svix,
+    Hmac,
 }
 
 fn admit(object: &mut Object, _: &Context<'_>, report: &mut Report) {
@@ -92,6 +124,13 @@ fn admit(object: &mut Object, _: &Context<'_>, report: &mut Report) {
     ] {
         pick.iter().for_each(|pick| pick.check(&path.field(field), report));
     }
+    for (name, pick) in &spec.extensions {
+        let path = path.field("extensions").field(name);
+        if let Err(error) = leat_event::check_extension_name(name) {
+            report.error(path.clone(), error.cause);
+        }
+        pick.check(&path, report);
+    }
     if spec.id.is_some_and(|id| id.value.is_some()) {
         report.error(
             path.field("id").field("value"),
@@ -100,7 +139,27 @@ fn admit(object: &mut Object, _: &Context<'_>, report: &mut Report) {
     }
     let Some(signature) = spec.signature else { return };
     if signature.scheme.is_none() {
-        report.incomplete(path.field("signature"), "needs a scheme: github, stripe or standard");
+        report
+            .incomplete(path.field("signature"), "needs a scheme, such as github, stripe or hmac");
+    }
+    let SignatureSpec { scheme, header, digest, encoding, prefix, .. } = &signature;
+    if *scheme == Some(Scheme::Hmac) && header.is_none() {
+        report.incomplete(path.field("signature"), "needs the header that has the HMAC");
+    }
+    check_header(header, &path.field("signature"), report);
+    let given = [
+        ("header", header.is_some()),
+        ("digest", digest.is_some()),
+        ("encoding", encoding.is_some()),
+        ("prefix", prefix.is_some()),
+    ];
+    for (field, _) in
+        given.into_iter().filter(|(_, is_given)| *is_given && *scheme != Some(Scheme::Hmac))
+    {
+        report.error(
+            path.field("signature").field(field),
+            "applies only to the scheme hmac; remove it",
+        );
     }
     if let Err(why) = secret_name(&signature.secret) {
         report.error(path.field("signature").field("secret"), why);
@@ -109,13 +168,7 @@ fn admit(object: &mut Object, _: &Context<'_>, report: &mut Report) {
 
 impl PickSpec {
     fn check(&self, path: &FieldPath, report: &mut Report) {
-        let is_token = |name: &String| {
-            !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        if self.header.as_ref().is_some_and(|name| !is_token(name)) {
-            report
-                .error(path.field("header"), "expected the name of a header, such as X-Request-Id");
-        }
+        check_header(&self.header, path, report);
         if self.pointer.as_ref().is_some_and(|pointer| !pointer.starts_with('/')) {
             report.error(path.field("pointer"), "expected a JSON pointer, such as /data/id");
         }
@@ -125,5 +178,14 @@ impl PickSpec {
         {
             report.incomplete(path.clone(), "needs a header, a pointer or a value");
         }
+    }
+}
+
+fn check_header(header: &Option<String>, path: &FieldPath, report: &mut Report) {
+    let is_token = |name: &String| {
+        !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    if header.as_ref().is_some_and(|name| !is_token(name)) {
+        report.error(path.field("header"), "expected the name of a header, such as X-Request-Id");
     }
 }

@@ -4,10 +4,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use leat_platform::LogThrottle;
 use parking_lot::Mutex;
+use rdkafka::admin::AdminClient;
 use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
-use rdkafka::consumer::ConsumerContext;
+use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::producer::{FutureProducer, Producer};
+use rdkafka::types::RDKafka;
 use rdkafka::{ClientConfig, ClientContext};
 
 use crate::LogError;
@@ -51,10 +55,10 @@ pub(super) fn config(cluster: &Cluster, client_id: &str) -> ClientConfig {
         }
     }
     if let Some(sasl) = &cluster.sasl {
-        config
-            .set("sasl.mechanism", &sasl.mechanism)
-            .set("sasl.username", &sasl.user)
-            .set("sasl.password", &sasl.password.0);
+        config.set("sasl.mechanism", &sasl.mechanism);
+        if sasl.oauth.is_none() {
+            config.set("sasl.username", &sasl.user).set("sasl.password", &sasl.password.0);
+        }
     }
     config
 }
@@ -67,6 +71,7 @@ pub(super) struct ClientErrors(Arc<Mutex<LastErrors>>);
 struct LastErrors {
     last_error: Option<String>,
     needs_reopen: Option<LogError>,
+    log: LogThrottle,
 }
 
 impl ClientErrors {
@@ -90,48 +95,88 @@ impl ClientErrors {
 
 impl ClientContext for ClientErrors {
     fn error(&self, error: KafkaError, reason: &str) {
-        tracing::debug!(%error, reason, "a Kafka client reports");
         match error.rdkafka_error_code() {
             Some(RDKafkaErrorCode::AllBrokersDown | RDKafkaErrorCode::PartitionEOF) => {}
             Some(RDKafkaErrorCode::Fatal) => {
                 self.require_reopen(format!("a Kafka client gave up: {reason}"))
             }
-            // The timings at the end are cut off, since they would make each repeat look new.
-            _ => self.0.lock().last_error = reason.split(" (after ").next().map(str::to_owned),
+            _ => {
+                let (mut errors, reason) = (self.0.lock(), without_timings(reason));
+                errors.last_error = Some(reason.clone());
+                errors
+                    .log
+                    .log(move |times| tracing::warn!(reason, times, "a Kafka client reports"));
+            }
         }
     }
 }
 
 impl ConsumerContext for ClientErrors {}
 
-/// A client that is destroyed on a separate thread, since destroying it waits for the network.
-pub(super) struct Client<T: Send + 'static>(Option<T>);
+/// Cuts off the timings at the end of a message, since they would make each repeat look new.
+pub(super) fn without_timings(reason: &str) -> String {
+    reason.split(" (after ").next().unwrap_or_default().to_owned()
+}
 
-impl<T: Send + 'static> Client<T> {
-    /// This blocks while certificates are loaded.
-    pub fn create<C>(config: &ClientConfig, context: C) -> Result<Self, LogError>
+/// Any of rdkafka's clients.
+pub(super) trait Native: Send + Sync + 'static {
+    fn native(&self) -> *mut RDKafka;
+}
+
+impl<C: ConsumerContext + 'static> Native for BaseConsumer<C> {
+    fn native(&self) -> *mut RDKafka {
+        self.client().native_ptr()
+    }
+}
+
+impl Native for FutureProducer<ClientErrors> {
+    fn native(&self) -> *mut RDKafka {
+        self.client().native_ptr()
+    }
+}
+
+impl Native for AdminClient<ClientErrors> {
+    fn native(&self) -> *mut RDKafka {
+        self.inner().native_ptr()
+    }
+}
+
+/// A client that is destroyed on a separate thread, since destroying it waits for the network.
+pub(super) struct Client<T: Native>(Option<Arc<T>>);
+
+impl<T: Native> Client<T> {
+    /// This blocks while certificates are loaded. `configure` sees the client before it is shared.
+    pub fn create<C>(
+        config: &ClientConfig,
+        context: C,
+        configure: impl FnOnce(&mut T),
+    ) -> Result<Self, LogError>
     where
         C: ClientContext,
         T: FromClientConfigAndContext<C>,
     {
-        let client = config.create_with_context(context).map_err(|error| {
+        let mut client = config.create_with_context(context).map_err(|error| {
             // The error's text includes the setting's value, which may be a private key.
             let cause = match error {
-                KafkaError::ClientConfig(_, _, setting, _) => format!("{setting} is not valid"),
+                KafkaError::ClientConfig(_, _, setting, _) => {
+                    format!("{setting} is unknown, or its value is not valid")
+                }
                 other => other.to_string(),
             };
-            LogError::new(format!("cannot make a Kafka client: {cause}; check its Secret"))
+            LogError::new(format!(
+                "cannot make a Kafka client: {cause}; check its Secret and its librdkafka settings"
+            ))
         })?;
-        Ok(Self(Some(client)))
+        configure(&mut client);
+        Ok(Self(Some(Arc::new(client))))
     }
 
-    pub fn configured(mut self, configure: impl FnOnce(&mut T)) -> Self {
-        self.0.as_mut().map(configure);
-        self
+    pub fn shared(&self) -> Option<Arc<dyn Native>> {
+        Some(self.0.clone()?)
     }
 }
 
-impl<T: Send + 'static> Deref for Client<T> {
+impl<T: Native> Deref for Client<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -139,7 +184,7 @@ impl<T: Send + 'static> Deref for Client<T> {
     }
 }
 
-impl<T: Send + 'static> Drop for Client<T> {
+impl<T: Native> Drop for Client<T> {
     fn drop(&mut self) {
         let client = self.0.take();
         let _ = std::thread::Builder::new().name("leat-kafka-end".into()).spawn(|| drop(client));

@@ -15,6 +15,8 @@
 //! rules     the filter history, which says which events are the subscriber's
 //! packed    a long filter history, deflated and in base64
 //! external  true if the filter history is in the state topic instead
+//! startsAt  for a new group whose partition was out of reach: the time at which it is to start, in
+//!           milliseconds. The offset is then 0
 //! ```
 
 use std::io::Read;
@@ -30,14 +32,14 @@ use crate::subscriber_state::SubscriberState;
 use crate::{Failure, Offset, Parked, Progress, Stage};
 
 /// Kafka's default for `offset.metadata.max.bytes`.
-const MAX_BYTES: usize = 4096;
-/// About this many parked deliveries fit in `MAX_BYTES`, with room to spare for their failures and
+pub(super) const USUAL_LIMIT: usize = 4096;
+/// Leat needs at least this much.
+pub(super) const LEAST_LIMIT: usize = 256;
+/// About this many parked deliveries fit in `USUAL_LIMIT`, with room to spare for their failures and
 /// the filter history.
 pub(super) const PARKED_LIMIT: usize = 100;
 /// A filter history of up to this size leaves room for `PARKED_LIMIT` parked deliveries.
-pub(super) const SHORT_FILTER_HISTORY: usize = 1024;
-/// The largest filter history that fits in a commit with nothing parked or in flight.
-pub(super) const MAX_FILTER_HISTORY: usize = MAX_BYTES - 128;
+const SHORT_FILTER_HISTORY: usize = 1024;
 const VERSION: u32 = 1;
 const SHORT_TEXT: usize = 100;
 
@@ -60,6 +62,33 @@ struct Metadata {
     packed: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     external: bool,
+    #[serde(rename = "startsAt", skip_serializing_if = "Option::is_none")]
+    starts_at: Option<i64>,
+}
+
+/// What is committed for one partition.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(super) struct Commit {
+    pub state: SubscriberState,
+    pub location: FilterHistoryLocation,
+    /// The subscriber starts at this time, whose offset is not known yet.
+    pub starts_at: Option<Timestamp>,
+}
+
+impl Commit {
+    pub fn starting_at(offset: Offset) -> Self {
+        Self { state: SubscriberState::starting_at(offset), ..Self::default() }
+    }
+}
+
+/// Whether a filter history leaves room for the parked deliveries in a commit of `limit` bytes.
+pub(super) fn is_short(filter_history: &str, limit: usize) -> bool {
+    room_for(filter_history) <= SHORT_FILTER_HISTORY * limit / USUAL_LIMIT
+}
+
+/// Whether a filter history fits in a commit with nothing parked or in flight.
+pub(super) fn fits(filter_history: &str, limit: usize) -> bool {
+    room_for(filter_history) + 128 <= limit
 }
 
 /// Where a partition's filter history is stored.
@@ -93,16 +122,16 @@ fn unpack(packed: &str) -> Option<String> {
 }
 
 /// Returns the offset and the metadata to commit. If the metadata is too large, the least harmful
-/// parts are dropped first: the details of failures, and then the newest entries, which will be
-/// delivered afresh. The filter history is never dropped, since the wrong filter would then apply
+/// parts are dropped first: the details of failures, the times of retries, their counts, and at last the
+/// newest entries, with which the settled events after them will be delivered again. The filter history is never dropped, since the wrong filter would then apply
 /// to some events.
-pub(super) fn encode(state: &SubscriberState, location: FilterHistoryLocation) -> (Offset, String) {
-    let mut metadata = Metadata::of(state, location);
-    let mut reductions = [Metadata::drop_responses, Metadata::drop_messages].into_iter();
+pub(super) fn encode(commit: &Commit, limit: usize) -> (Offset, String) {
+    let mut metadata = Metadata::of(commit);
+    let mut reductions =
+        [Metadata::drop_responses, Metadata::drop_messages, Metadata::drop_times].into_iter();
     loop {
         let json = serde_json::to_string(&metadata).unwrap_or_default();
-        if json.len() <= MAX_BYTES || (metadata.parked.is_empty() && metadata.in_flight.is_empty())
-        {
+        if json.len() <= limit || (metadata.parked.is_empty() && metadata.in_flight.is_empty()) {
             return (metadata.floor, json);
         }
         reductions.next().unwrap_or(Metadata::drop_newest)(&mut metadata);
@@ -117,21 +146,23 @@ pub(super) fn is_too_new(metadata: &str) -> bool {
 
 /// Reads a commit. The metadata is ignored if another program wrote it, or if someone has moved the
 /// offset since.
-pub(super) fn decode(offset: Offset, metadata: &str) -> (SubscriberState, FilterHistoryLocation) {
+pub(super) fn decode(offset: Offset, metadata: &str) -> Commit {
     let metadata = serde_json::from_str::<Metadata>(metadata).ok();
     let metadata = metadata.filter(|metadata| metadata.leat == VERSION && metadata.floor == offset);
     let is_external = metadata.as_ref().is_some_and(|metadata| metadata.external);
+    let starts_at = metadata
+        .as_ref()
+        .and_then(|metadata| Timestamp::from_millisecond(metadata.starts_at?).ok());
     let state = metadata
         .and_then(Metadata::into_state)
         .unwrap_or_else(|| SubscriberState::starting_at(offset));
-    (
-        state,
-        if is_external { FilterHistoryLocation::StateTopic } else { FilterHistoryLocation::Commit },
-    )
+    let location =
+        if is_external { FilterHistoryLocation::StateTopic } else { FilterHistoryLocation::Commit };
+    Commit { state, location, starts_at }
 }
 
 impl Metadata {
-    fn of(state: &SubscriberState, location: FilterHistoryLocation) -> Self {
+    fn of(&Commit { ref state, location, starts_at }: &Commit) -> Self {
         let SubscriberState { progress, parked, filter_history } = state;
         let floor = state.exceptions().fold(progress.next, Offset::min);
         let since =
@@ -166,6 +197,7 @@ impl Metadata {
             filter_history: filter_history.filter(|_| packed.is_none()).cloned(),
             packed,
             external: location == FilterHistoryLocation::StateTopic,
+            starts_at: starts_at.map(Timestamp::as_millisecond),
         }
     }
 
@@ -211,14 +243,23 @@ impl Metadata {
         self.merge_failures();
     }
 
+    /// Makes every retry due at once.
+    fn drop_times(&mut self) {
+        self.parked.iter_mut().for_each(|(_, _, _, at, delay, _)| (*at, *delay) = (0, 0));
+    }
+
+    /// Has the newest parked delivery count as in flight, which takes a fraction of the room. Once
+    /// none is left, the newest in flight is left out.
     fn drop_newest(&mut self) {
-        let newest =
-            self.parked.iter().map(|entry| entry.0).chain(self.in_flight.iter().copied()).max();
-        let newest = newest.unwrap_or_default();
-        self.next = self.next.min(newest);
-        self.parked.retain(|entry| entry.0 != newest);
-        self.in_flight.retain(|offset| *offset != newest);
-        self.merge_failures();
+        if let Some((offset, ..)) = self.parked.pop() {
+            // One that lies beyond the read position will be read again anyway.
+            self.in_flight.extend((offset < self.next).then_some(offset));
+            return self.merge_failures();
+        }
+        // Thousands may be in flight, so a tenth of them goes at a time.
+        self.in_flight.sort_unstable();
+        let dropped = self.in_flight.split_off(self.in_flight.len() * 9 / 10);
+        self.next = dropped.into_iter().fold(self.next, u64::min);
     }
 
     /// Removes duplicate failures, and those that no parked entry refers to.
@@ -251,20 +292,19 @@ mod tests {
             parked: [(Offset::new(40), parked(3))].into(),
             filter_history: Some("r".into()),
         };
-        assert_eq!(
-            encode(&state, FilterHistoryLocation::Commit),
-            (Offset::new(40), stored.to_owned())
-        );
-        assert_eq!(decode(Offset::new(40), stored), (state.clone(), FilterHistoryLocation::Commit));
-        let external = encode(&state, FilterHistoryLocation::StateTopic).1;
-        assert_eq!(
-            decode(Offset::new(40), &external),
-            (SubscriberState { filter_history: None, ..state }, FilterHistoryLocation::StateTopic)
-        );
+        let commit = Commit { state, ..Commit::default() };
+        assert_eq!(encode(&commit, USUAL_LIMIT), (Offset::new(40), stored.to_owned()));
+        assert_eq!(decode(Offset::new(40), stored), commit);
+        let (location, starts_at) =
+            (FilterHistoryLocation::StateTopic, Some(Timestamp::UNIX_EPOCH));
+        let mut external = Commit { location, starts_at, ..commit };
+        let read = decode(Offset::new(40), &encode(&external, USUAL_LIMIT).1);
+        external.state.filter_history = None;
+        assert_eq!(read, external);
         assert_eq!([stored, "", r#"{"leat":2,"floor":[]}"#].map(is_too_new), [false, false, true]);
         for (offset, metadata) in [(12, stored), (12, ""), (12, "{\"other\":1}")] {
             assert_eq!(
-                decode(Offset::new(offset), metadata).0.resume(1).progress,
+                decode(Offset::new(offset), metadata).state.resume(1).progress,
                 Progress { next: Offset::new(12), in_flight: vec![] }
             );
         }
@@ -284,12 +324,18 @@ mod tests {
             parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
             filter_history: Some("r".repeat(500)),
         };
-        let read = decode(Offset::ZERO, &encode(&state, FilterHistoryLocation::Commit).1).0;
+        let commit = Commit { state: state.clone(), ..Commit::default() };
+        let read = decode(Offset::ZERO, &encode(&commit, USUAL_LIMIT).1).state;
         assert!(
             read.parked.keys().eq(state.parked.keys())
                 && read.filter_history == state.filter_history
         );
         assert!(read.parked.values().all(|parked| parked.attempts == 10));
+
+        // Under a lower limit the counts go, and still no settled event would be delivered again.
+        let state = SubscriberState { filter_history: None, ..state };
+        let read = decode(Offset::ZERO, &encode(&Commit { state, ..commit }, 1024).1).state;
+        assert_eq!((read.progress.next.get(), read.exceptions().count()), (100_000, PARKED_LIMIT));
     }
 
     proptest! {
@@ -314,10 +360,10 @@ mod tests {
                 parked: entries.into_iter().map(entry).collect(),
                 filter_history: Some(noise(filter_history)),
             };
-            let (floor, metadata) = encode(&state, FilterHistoryLocation::Commit);
-            let read = decode(floor, &metadata).0;
+            let (floor, metadata) = encode(&Commit { state: state.clone(), ..Commit::default() }, USUAL_LIMIT);
+            let read = decode(floor, &metadata).state;
             prop_assert_eq!(&read.filter_history, &state.filter_history);
-            prop_assert!(metadata.len() <= MAX_BYTES && read.progress.next <= state.progress.next);
+            prop_assert!(metadata.len() <= USUAL_LIMIT && read.progress.next <= state.progress.next);
             for offset in state.exceptions() {
                 prop_assert!(offset >= floor);
                 prop_assert!(offset >= read.progress.next || read.exceptions().any(|kept| kept == offset));

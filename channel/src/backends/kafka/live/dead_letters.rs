@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
@@ -17,16 +18,19 @@ use tokio::sync::{Mutex, MutexGuard};
 use super::history::History;
 use super::letter_parts::{PARTS, Parts};
 use super::letter_topic::{LetterTopic, TOMBSTONE_LIFETIME};
-use super::topics::Topics;
+use super::topics::{Found, OWN_TOPIC_RIGHTS, Topics};
+use super::warnings::RETRYING;
 use super::writer::Writer;
 use crate::backends::kafka::Consumed;
 use crate::{
     AppendError, DeadLetter, Fate, FateKind, FateLookup, LogError, Offset, Position, SubscriberId,
+    Warning, WarningKind,
 };
 
 /// The most keys in the index. Beyond that, a letter that has left the queue may still be listed
 /// until Kafka compacts it.
 const MAX_INDEXED: usize = 2_000_000;
+const WARNING_LIFETIME: Duration = Duration::from_secs(60);
 const VERSION: &str = "leat-version";
 const FATE_HEADER: &str = "leat-closure";
 
@@ -158,7 +162,21 @@ impl DeadLetters {
     }
 
     pub async fn counts(&self, history: &History) -> Result<HashMap<SubscriberId, u64>, LogError> {
-        Ok(self.caught_up(history).await?.counts.clone())
+        let counts = self.caught_up(history).await.map(|index| index.counts.clone());
+        let warning = |why: &LogError| {
+            Warning::new(
+                WarningKind::Degraded,
+                format!("the dead letters cannot be counted: {why}"),
+                RETRYING,
+            )
+        };
+        match &counts {
+            Ok(_) => self.topics.warnings.set("dead letters", None),
+            Err(why) => {
+                self.topics.warnings.set_for(WARNING_LIFETIME, "dead letters", warning(why))
+            }
+        }
+        counts
     }
 
     pub async fn fate(
@@ -191,9 +209,14 @@ impl DeadLetters {
 
     async fn caught_up(&self, history: &History) -> Result<MutexGuard<'_, Index>, LogError> {
         let mut index = self.index.lock().await;
-        let (first, end) = match self.topics.find(self.topic()).await?.partitions {
-            Some(_) => self.topics.bounds(self.topic(), 0).await?,
-            None => (Offset::ZERO, Offset::ZERO),
+        let found = self.topics.find_own(self.topic()).await?;
+        let (first, end) = match found {
+            Found::Partitions(_) => self.topics.bounds(self.topic(), 0).await?,
+            // Letters that were seen must not seem to have gone when a right is withdrawn.
+            Found::Denied if !index.counts.is_empty() => {
+                return Err(self.topics.denied(self.topic(), OWN_TOPIC_RIGHTS));
+            }
+            Found::Missing | Found::Denied => (Offset::ZERO, Offset::ZERO),
         };
         // The index is rebuilt if the topic was recreated, or if it is full, since compaction may
         // have made room.

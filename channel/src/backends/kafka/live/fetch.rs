@@ -18,8 +18,9 @@ pub(super) type Fetcher = Client<BaseConsumer<ClientErrors>>;
 /// Creates a consumer with these extra `settings`. This blocks.
 pub(super) fn fetcher(topics: &Topics, settings: &[(&str, &str)]) -> Result<Fetcher, LogError> {
     let shared = [
-        // librdkafka wants a name, though nothing is committed and no group is joined.
-        ("group.id", "leat-reader"),
+        // librdkafka wants a name and looks for its coordinator, though nothing is committed and no
+        // group is joined. A subscriber's group is one that Leat has the right to look for.
+        ("group.id", topics.group.get().map_or("leat-reader", String::as_str)),
         ("enable.auto.commit", "false"),
         ("enable.auto.offset.store", "false"),
         ("auto.offset.reset", "error"),
@@ -29,7 +30,7 @@ pub(super) fn fetcher(topics: &Topics, settings: &[(&str, &str)]) -> Result<Fetc
         ("fetch.queue.backoff.ms", "2"),
         ("fetch.error.backoff.ms", "100"),
     ];
-    Client::create(&topics.config(&[&shared, settings].concat()), topics.errors.clone())
+    topics.clients.create(&[&shared, settings].concat())
 }
 
 pub(super) fn with_consumed<T>(

@@ -1,41 +1,33 @@
-//! One subscriber's consumer group: its start offsets, and its state in the partitions that are
-//! assigned to this process.
-//!
-//! The group's consumer fetches no records, so no sink, however slow, can make it miss a poll.
+//! One subscriber's state in the partitions that its consumer group assigns to this process.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use leat_platform::unblock;
 use parking_lot::Mutex;
-use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
-use rdkafka::{Offset as KafkaOffset, TopicPartitionList};
+use rdkafka::consumer::Consumer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::client::{Client, REQUEST_TIMEOUT};
-use super::commit::{
-    self, FilterHistoryLocation, MAX_FILTER_HISTORY, PARKED_LIMIT, SHORT_FILTER_HISTORY,
-};
-use super::rebalances::Rebalances;
-use super::state_topic::StateTopic;
-use super::topics::{Topics, with_retries};
-use crate::backends::kafka::Role;
+use super::commit::{self, FilterHistoryLocation, PARKED_LIMIT};
+use super::commit_store::{CommitError, CommitStore};
+use super::start::{self, Commits};
+use super::warnings::Warnings;
 use crate::subscriber_state::SubscriberState;
-use crate::{LogError, Offset, Partition, Position, ResumeState, Start, SubscriberSpec};
+use crate::{LogError, Partition, ResumeState, WarningKind};
 
 /// The delay before progress is committed. A crash repeats about this much of the deliveries.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
+const COMMITTING: &str = "commit";
 
 pub(super) struct Group {
-    pub name: String,
-    pub topics: Arc<Topics>,
-    pub consumer: Client<BaseConsumer<Rebalances>>,
-    /// Notified when the consumer has something to be polled for.
-    pub poll_needed: Arc<Notify>,
-    state_topic: Arc<StateTopic>,
+    pub store: Arc<CommitStore>,
+    pub warnings: Warnings,
+    /// The starts of a new group that are not committed yet.
+    pub starts: Mutex<Commits>,
     held: Mutex<Held>,
     changed: Notify,
     /// This lock keeps commits in order. It holds the value of `Held::changes` that was last
@@ -45,145 +37,73 @@ pub(super) struct Group {
 
 #[derive(Default)]
 struct Held {
-    states: BTreeMap<Partition, (SubscriberState, FilterHistoryLocation)>,
+    commits: Commits,
     uncommitted: BTreeSet<Partition>,
-    /// Counts the changes to `states`.
+    /// Counts the changes to `commits`.
     changes: u64,
 }
 
 impl Group {
-    /// Returns once the group has a committed offset in every topic. It has not joined yet.
-    pub async fn open(
-        topics: Arc<Topics>,
-        state_topic: Arc<StateTopic>,
-        subscriber: &SubscriberSpec,
-    ) -> Result<Arc<Self>, LogError> {
-        let name = subscriber.group.clone();
-        let config = topics.config(&[
-            ("group.id", &name),
-            ("enable.auto.commit", "false"),
-            ("partition.assignment.strategy", "range"),
-            // A replica that died keeps its partitions for this long.
-            ("session.timeout.ms", "8000"),
-            ("heartbeat.interval.ms", "1000"),
-            ("max.poll.interval.ms", "60000"),
-        ]);
-        let (context, poll_needed) =
-            (Rebalances::new(topics.errors.clone()), Arc::new(Notify::new()));
-        let notify = poll_needed.clone();
-        let consumer: Client<BaseConsumer<Rebalances>> =
-            unblock(move || Client::create(&config, context)).await??;
-        let consumer = consumer.configured(|consumer| {
-            consumer.set_nonempty_callback(move || notify.notify_one());
-        });
-        let (held, changed, committing) = Default::default();
-        let group = Arc::new(Self {
-            name,
-            topics,
-            consumer,
-            poll_needed,
-            state_topic,
-            held,
-            changed,
-            committing,
-        });
-        // Kafka refuses a non-member's commit once the group has members. Such a group has its
-        // start offsets already, so the second try has nothing to commit.
-        if group.commit_start_offsets(subscriber).await.is_err() {
-            group.commit_start_offsets(subscriber).await?;
-        }
-        Ok(group)
+    pub fn new(store: CommitStore) -> Arc<Self> {
+        let (starts, held, changed, committing) = Default::default();
+        let warnings = Warnings::new(store.group.clone());
+        Arc::new(Self { store: Arc::new(store), warnings, starts, held, changed, committing })
     }
 
-    /// Commits start offsets for each topic in which the group has no offset at all.
-    ///
-    /// The start offsets are fetched before the committed ones, so they date from before any other
-    /// replica became ready. Even if they overwrite that replica's commit, they skip no event that
-    /// it has to deliver.
-    async fn commit_start_offsets(
-        self: &Arc<Self>,
-        subscriber: &SubscriberSpec,
-    ) -> Result<(), LogError> {
-        let from_earliest = self.topics.spec.role == Role::Reader { from_earliest: true };
-        let usual = if from_earliest { KafkaOffset::Beginning } else { KafkaOffset::End };
-        let mut starts = match &subscriber.start {
-            Start::Time(time) => self.topics.offsets_at(*time).await?,
-            Start::At(positions) => positions.to_vec(),
-            Start::End => Vec::new(),
-        };
-        let mut others = self.topics.partitions();
-        others.retain(|partition| starts.iter().all(|start| start.partition != *partition));
-        starts.extend(self.topics.offsets(others, usual).await?);
-        let committed = self.committed(self.topics.partitions()).await?;
-        let known: BTreeSet<_> = committed.keys().map(|p| self.topics.locate(*p).0).collect();
-        starts.retain(|start| !known.contains(self.topics.locate(start.partition).0));
-        let mut commits = Vec::new();
-        for Position { partition, offset } in starts {
-            let (mut state, mut location) =
-                (SubscriberState::starting_at(offset), FilterHistoryLocation::Commit);
-            // A filter history that does not fit is reported later, when the subscriber saves it.
-            if let Some(filter_history) = &subscriber.filter_history
-                && let Ok(stored_in) = self.place_filter_history(partition, filter_history).await
-            {
-                (state.filter_history, location) = (Some(filter_history.clone()), stored_in);
+    /// Loads the subscriber's state in those of the partitions that can be reached, and returns
+    /// which they are.
+    pub async fn load(&self, partitions: &[Partition]) -> Result<Vec<Partition>, LogError> {
+        let topics = &self.store.topics;
+        let reachable: Vec<_> =
+            partitions.iter().copied().filter(|p| topics.is_reachable(*p)).collect();
+        // The ends are read last, so that no commit is newer than its partition's end.
+        let mut committed = self.store.read(reachable.clone()).await?;
+        let ends = topics.offsets(&reachable, rdkafka::Offset::End).await?;
+        let resumed = ends.into_iter().map(|end| {
+            let stored = committed.remove(&end.partition);
+            let start = stored.clone().or_else(|| self.starts.lock().get(&end.partition).cloned());
+            async move {
+                let resumed = start::resume(&self.store, end, start).await?;
+                Ok::<_, LogError>(
+                    resumed.map(|commit| (end.partition, stored.as_ref() != Some(&commit), commit)),
+                )
             }
-            commits.push((partition, commit::encode(&state, location)));
+        });
+        let mut loaded = Vec::new();
+        for (partition, is_new, commit) in try_join_all(resumed).await?.into_iter().flatten() {
+            self.held.lock().commits.insert(partition, commit);
+            self.update(partition, |_| is_new);
+            loaded.push(partition);
         }
-        let group = self.clone();
-        self.with_commit_timeout(async { unblock(move || group.write(commits)).await? }).await
-    }
-
-    /// Loads the subscriber's committed state for these partitions.
-    pub async fn load(self: &Arc<Self>, partitions: &[Partition]) -> Result<(), LogError> {
-        let mut states = self.committed(partitions.to_vec()).await?;
-        let ends = self.topics.offsets(partitions.to_vec(), KafkaOffset::End).await?;
-        for end in ends {
-            if states.get(&end.partition).is_some_and(|(state, _)| state.progress.next > end.offset)
-            {
-                let (topic, partition) = self.topics.locate(end.partition);
-                tracing::warn!(
-                    group = self.name,
-                    topic,
-                    partition,
-                    "the commit lies beyond the partition's end, so it is read from the start"
-                );
-                states.remove(&end.partition);
-            }
-        }
-        // A partition that was added after the group began is read from its first record.
-        let new = partitions.iter().filter(|partition| !states.contains_key(partition));
-        for first in self.topics.offsets(new.copied().collect(), KafkaOffset::Beginning).await? {
-            states.insert(first.partition, commit::decode(first.offset, ""));
-        }
-        self.held.lock().states = states;
-        Ok(())
+        loaded.sort_unstable();
+        Ok(loaded)
     }
 
     /// Drops the state of every partition, after a last try at committing it.
     pub async fn unload(self: &Arc<Self>) -> Result<(), LogError> {
-        let committed = if self.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
-        self.held.lock().states.clear();
+        let committed =
+            if self.store.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
+        self.held.lock().commits.clear();
+        self.warnings.set(COMMITTING, None);
         committed
     }
 
     pub fn resume_states(&self) -> Vec<(Partition, ResumeState)> {
         let held = self.held.lock();
-        held.states
+        held.commits
             .iter()
-            .map(|(partition, (state, _))| (*partition, state.resume(PARKED_LIMIT)))
+            .map(|(partition, commit)| (*partition, commit.state.resume(PARKED_LIMIT)))
             .collect()
     }
 
     /// Returns the state in every partition. Those that this process does not hold are as last
     /// committed.
-    pub async fn all_resume_states(
-        self: &Arc<Self>,
-    ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
-        let (mut all, mut others) = (self.resume_states(), self.topics.partitions());
+    pub async fn all_resume_states(&self) -> Result<Vec<(Partition, ResumeState)>, LogError> {
+        let (mut all, mut others) = (self.resume_states(), self.store.topics.partitions());
         others.retain(|partition| all.iter().all(|(held, _)| held != partition));
-        let committed = self.committed(others).await?.into_iter();
+        let committed = self.store.read(others).await?.into_iter();
         all.extend(
-            committed.map(|(partition, (state, _))| (partition, state.resume(PARKED_LIMIT))),
+            committed.map(|(partition, commit)| (partition, commit.state.resume(PARKED_LIMIT))),
         );
         Ok(all)
     }
@@ -195,9 +115,9 @@ impl Group {
         partition: Partition,
         change: impl FnOnce(&mut SubscriberState) -> bool,
     ) -> bool {
-        let Held { states, uncommitted, changes } = &mut *self.held.lock();
-        let Some((state, _)) = states.get_mut(&partition) else { return false };
-        if change(state) {
+        let Held { commits, uncommitted, changes } = &mut *self.held.lock();
+        let Some(commit) = commits.get_mut(&partition) else { return false };
+        if change(&mut commit.state) {
             *changes += 1;
             uncommitted.insert(partition);
             self.changed.notify_one();
@@ -226,43 +146,16 @@ impl Group {
         partition: Partition,
         filter_history: String,
     ) -> Result<(), LogError> {
-        if commit::room_for(&filter_history) > SHORT_FILTER_HISTORY {
+        if !commit::is_short(&filter_history, self.store.limit()) {
             // A filter history omits the filters that progress has passed, so that progress has to
             // be stored first.
             self.save(partition, |_| ()).await?;
         }
-        let stored_in = self.place_filter_history(partition, &filter_history).await?;
-        if let Some((state, location)) = self.held.lock().states.get_mut(&partition) {
-            (state.filter_history, *location) = (Some(filter_history), stored_in);
+        let location = self.store.place(partition, &filter_history).await?;
+        if let Some(commit) = self.held.lock().commits.get_mut(&partition) {
+            (commit.state.filter_history, commit.location) = (Some(filter_history), location);
         }
         self.save(partition, |_| ()).await
-    }
-
-    /// Decides where a filter history is stored, and writes a long one to the state topic. If that
-    /// fails, it takes the room in the commit that retries would have, and is refused if that is
-    /// too little.
-    async fn place_filter_history(
-        &self,
-        partition: Partition,
-        filter_history: &str,
-    ) -> Result<FilterHistoryLocation, LogError> {
-        let bytes = commit::room_for(filter_history);
-        if bytes <= SHORT_FILTER_HISTORY {
-            return Ok(FilterHistoryLocation::Commit);
-        }
-        match self.state_topic.put(&self.filter_history_key(partition), Some(filter_history)).await
-        {
-            Ok(()) => Ok(FilterHistoryLocation::StateTopic),
-            Err(_) if bytes <= MAX_FILTER_HISTORY => Ok(FilterHistoryLocation::Commit),
-            Err(error) => Err(LogError::new(format!(
-                "its filters take {bytes} bytes, which is more than a Kafka commit holds, and {error}"
-            ))),
-        }
-    }
-
-    fn filter_history_key(&self, partition: Partition) -> String {
-        let (topic, number) = self.topics.locate(partition);
-        format!("rules {} {topic} {number}", self.name)
     }
 
     /// Commits in the background the changes that no caller waits for, at most once per interval.
@@ -270,36 +163,60 @@ impl Group {
         loop {
             self.changed.notified().await;
             tokio::time::sleep(COMMIT_INTERVAL).await;
-            if let Err(error) = self.commit().await {
-                tracing::debug!(group = self.name, %error, "will commit again");
-            }
+            let committed = self.commit().await;
+            let committed = committed.map_err(|error| {
+                LogError::new(format!("{error}, so a restart would repeat events"))
+            });
+            self.warnings.note(COMMITTING, WarningKind::Degraded, &committed);
         }
     }
 
-    /// Limits the wait for a commit. If Kafka goes down while one is under way, librdkafka holds it
-    /// until Kafka is back.
-    async fn with_commit_timeout(
-        &self,
-        commit: impl Future<Output = Result<(), LogError>>,
-    ) -> Result<(), LogError> {
+    /// The wait is limited, since librdkafka holds a commit until Kafka is back if that goes down
+    /// meanwhile.
+    async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
+        let commit = async {
+            loop {
+                match self.commit_serially().await? {
+                    Err(CommitError::TooLarge) => self.move_long_histories().await?,
+                    result => return Ok(result?),
+                }
+            }
+        };
         timeout(COMMIT_TIMEOUT, commit).await.unwrap_or_else(|_| {
-            let (bootstrap, group) = (&self.topics.spec.cluster.bootstrap, &self.name);
-            Err(LogError::new(format!("cannot reach Kafka at {bootstrap}: a commit for {group} got no answer; Leat keeps trying")))
+            let (bootstrap, group) = (&self.store.topics.spec.cluster.bootstrap, &self.store.group);
+            Err(LogError::new(format!(
+                "cannot reach Kafka at {bootstrap}: a commit for {group} got no answer"
+            )))
         })
     }
 
-    async fn commit(self: &Arc<Self>) -> Result<(), LogError> {
-        self.with_commit_timeout(self.commit_serially()).await
+    /// Places the filter histories anew, after the limit on metadata has turned out lower.
+    async fn move_long_histories(&self) -> Result<(), LogError> {
+        let commits = self.held.lock().commits.clone();
+        for (partition, commit) in commits {
+            let (FilterHistoryLocation::Commit, Some(history)) =
+                (commit.location, commit.state.filter_history)
+            else {
+                continue;
+            };
+            let location = self.store.place(partition, &history).await?;
+            if let Some(commit) = self.held.lock().commits.get_mut(&partition)
+                && commit.state.filter_history == Some(history)
+            {
+                commit.location = location;
+            }
+        }
+        Ok(())
     }
 
     /// Waits for any earlier commit, and commits what that left out. One commit thus serves all who
     /// wait for it.
-    async fn commit_serially(self: &Arc<Self>) -> Result<(), LogError> {
+    async fn commit_serially(self: &Arc<Self>) -> Result<Result<(), CommitError>, LogError> {
         let needed = self.held.lock().changes;
         let (mut committed_changes, group) =
             (self.committing.clone().lock_owned().await, self.clone());
         if *committed_changes >= needed {
-            return Ok(());
+            return Ok(Ok(()));
         }
         // All of this runs on the blocking thread, so that it finishes in order even if the caller
         // is cancelled.
@@ -307,89 +224,20 @@ impl Group {
             let mut held = group.held.lock();
             let (partitions, changes) = (std::mem::take(&mut held.uncommitted), held.changes);
             let encode = |partition: &Partition| {
-                let (state, location) = held.states.get(partition)?;
-                Some((*partition, commit::encode(state, *location)))
+                Some((
+                    *partition,
+                    commit::encode(held.commits.get(partition)?, group.store.limit()),
+                ))
             };
             let commits = partitions.iter().filter_map(encode).collect();
             drop(held);
-            group.write(commits).inspect(|()| *committed_changes = changes).inspect_err(|_| {
-                group.held.lock().uncommitted.extend(partitions);
-                group.changed.notify_one();
-            })
+            group.store.write(commits).inspect(|()| *committed_changes = changes).inspect_err(
+                |_| {
+                    group.held.lock().uncommitted.extend(partitions);
+                    group.changed.notify_one();
+                },
+            )
         };
-        unblock(commit).await?
-    }
-
-    /// This blocks.
-    fn write(&self, commits: Vec<(Partition, (Offset, String))>) -> Result<(), LogError> {
-        let write = || {
-            let mut list = TopicPartitionList::new();
-            for (partition, (offset, metadata)) in &commits {
-                let (topic, number) = self.topics.locate(*partition);
-                let mut entry = list.add_partition(topic, number);
-                entry.set_offset(KafkaOffset::Offset(offset.get() as i64))?;
-                entry.set_metadata(metadata);
-            }
-            self.consumer.commit(&list, CommitMode::Sync)
-        };
-        let action = || format!("commit for the group {}", self.name);
-        if commits.is_empty() {
-            Ok(())
-        } else {
-            with_retries(write).map_err(|e| self.topics.failed(&action(), &e))
-        }
-    }
-
-    async fn committed(
-        self: &Arc<Self>,
-        partitions: Vec<Partition>,
-    ) -> Result<BTreeMap<Partition, (SubscriberState, FilterHistoryLocation)>, LogError> {
-        if partitions.is_empty() {
-            return Ok(BTreeMap::new());
-        }
-        let group = self.clone();
-        let fetch = move |topics: &Topics| {
-            let wanted = topics.list(partitions.iter().map(|p| (*p, KafkaOffset::Invalid)))?;
-            let mut states = BTreeMap::new();
-            for entry in group.consumer.committed_offsets(wanted, 2 * REQUEST_TIMEOUT)?.elements() {
-                entry.error()?;
-                if commit::is_too_new(entry.metadata()) {
-                    return Ok(None);
-                }
-                if let Some(partition) = topics.partition(entry.topic(), entry.partition())
-                    && let KafkaOffset::Offset(offset) = entry.offset()
-                {
-                    states.insert(
-                        partition,
-                        commit::decode(Offset::new(offset as u64), entry.metadata()),
-                    );
-                }
-            }
-            Ok(Some(states))
-        };
-        let states =
-            self.topics.ask(&format!("read the offsets of the group {}", self.name), fetch).await?;
-        let mut states = states.ok_or_else(|| {
-            LogError::new(format!("a newer Leat has used the group {}; run that one", self.name))
-        })?;
-        let external = states
-            .iter_mut()
-            .filter(|(_, (_, location))| *location == FilterHistoryLocation::StateTopic);
-        let (keys, external): (Vec<_>, Vec<_>) =
-            external.map(|(partition, entry)| (self.filter_history_key(*partition), entry)).unzip();
-        for ((state, location), filter_history) in
-            external.into_iter().zip(self.state_topic.get(&keys).await?)
-        {
-            if filter_history.is_none() {
-                tracing::error!(
-                    group = self.name,
-                    topic = self.state_topic.name,
-                    "its filter history is gone from the topic, so its backlog is judged by its present filter"
-                );
-                *location = FilterHistoryLocation::Commit;
-            }
-            state.filter_history = filter_history;
-        }
-        Ok(states)
+        Ok(unblock(commit).await?)
     }
 }

@@ -112,7 +112,8 @@ impl History {
             let block = fetch_block(&fetcher, (&topic, number), offsets, read);
             // A consumer that cannot unassign its partition is not used again.
             *guard = fetcher.unassign().ok().map(|()| fetcher);
-            let (found, next) = block.map_err(|e| topics.failed(&format!("read {topic}"), &e))?;
+            let (found, next) =
+                block.map_err(|e| topics.failed(&format!("read {topic}"), "Read on it", &e))?;
             Ok((found, next, guard))
         };
         unblock(fetch).await?
@@ -172,7 +173,13 @@ fn fetch_block<T>(
             // The end offset was known before the fetch began, so the rest of the range is a gap.
             Some(Err(KafkaError::PartitionEOF(_))) => next = offsets.end,
             Some(Err(error))
-                if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) =>
+                if matches!(
+                    error.rdkafka_error_code(),
+                    Some(
+                        RDKafkaErrorCode::AutoOffsetReset
+                            | RDKafkaErrorCode::TopicAuthorizationFailed
+                    )
+                ) =>
             {
                 return Err(error);
             }

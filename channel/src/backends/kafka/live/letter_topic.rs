@@ -14,12 +14,16 @@ pub(super) const TOMBSTONE_LIFETIME: Duration = Duration::from_secs(7 * 24 * 360
 /// Kafka rolls a segment at the first write after this time, and its cleaner can then compact it.
 const COMPACTION_LAG: Duration = Duration::from_secs(10);
 const ROLL_DELAY: Duration = COMPACTION_LAG.saturating_add(Duration::from_secs(2));
+/// A write that fails can take seconds, during which it holds up other deliveries. So the next ones
+/// fail at once for this long.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(5);
 /// The key of the tombstone that makes Kafka roll a segment. No letter has this key.
 const ROLL: &str = "roll";
 
 pub(super) struct LetterTopic {
     topics: Arc<Topics>,
     exists: OnceCell<()>,
+    refusal: Mutex<Option<(Instant, LogError)>>,
     /// From this time on, a write makes Kafka roll the segment that holds the last purge.
     roll_due: Mutex<Option<Instant>>,
 }
@@ -28,7 +32,7 @@ impl LetterTopic {
     pub fn new(topics: Arc<Topics>) -> Self {
         // The process before this one may have been killed just after a purge.
         let roll_due = Mutex::new(Some(Instant::now() + ROLL_DELAY));
-        Self { topics, exists: OnceCell::new(), roll_due }
+        Self { topics, exists: OnceCell::new(), refusal: Mutex::default(), roll_due }
     }
 
     pub async fn put(
@@ -38,13 +42,25 @@ impl LetterTopic {
         header: Option<(&str, &str)>,
         writer: &Writer,
     ) -> Result<Offset, AppendError> {
-        self.exists.get_or_try_init(|| self.create()).await?;
-        let stored = writer.put(self.name(), key, value, header).await;
-        if let Err(AppendError::Unavailable(_)) = stored {
-            // The topic may have been deleted.
-            self.create().await?;
+        if let Some((_, why)) =
+            self.refusal.lock().clone().filter(|(at, _)| at.elapsed() < REFUSAL_LIFETIME)
+        {
+            return Err(why.into());
         }
-        stored
+        let put = async {
+            self.exists.get_or_try_init(|| self.create()).await?;
+            let stored = writer.put(self.name(), key, value, header).await;
+            if let Err(AppendError::Unavailable(_)) = stored {
+                // The topic may have been deleted.
+                self.create().await?;
+            }
+            stored
+        };
+        put.await.inspect_err(|error| {
+            if let AppendError::Unavailable(why) = error {
+                *self.refusal.lock() = Some((Instant::now(), why.clone()));
+            }
+        })
     }
 
     pub fn note_purge(&self) {
@@ -58,7 +74,7 @@ impl LetterTopic {
         if due.is_none_or(|due| due > Instant::now()) {
             return Ok(());
         }
-        if self.topics.find(self.name()).await?.partitions.is_some() {
+        if self.topics.is_usable(self.name()).await? {
             let written = writer.put(self.name(), ROLL, None, None).await;
             written.map_err(|error| LogError::new(error.to_string()))?;
         }

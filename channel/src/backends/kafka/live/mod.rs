@@ -4,20 +4,30 @@
 //! partitions and holds commits, while one consumer follows the ends for them all and another
 //! fetches what is older.
 
+mod admin;
 mod client;
+mod clients;
 mod commit;
+mod commit_store;
 mod dead_letters;
+mod errors;
 mod expired;
 mod fetch;
 mod group;
 mod history;
+mod layout;
 mod letter_parts;
 mod letter_topic;
+mod member;
 mod membership;
+mod offsets;
 mod rebalances;
+mod start;
 mod state_topic;
 mod tail;
+mod tokens;
 mod topics;
+mod warnings;
 mod watch;
 mod writer;
 
@@ -25,16 +35,19 @@ use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use leat_event::Event;
 use leat_platform::unblock;
+use leat_platform::vital;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::commit_store::{CommitStore, session_timeout};
 use self::dead_letters::DeadLetters;
 use self::expired::Expired;
 use self::group::Group;
@@ -48,8 +61,11 @@ use super::{Decoder, Role, Spec};
 use crate::{
     AppendError, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate, FateLookup, Health,
     Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, Partition, Position, ResumeState,
-    SubscriberId, SubscriberSpec, SubscriberStore,
+    SubscriberId, SubscriberSpec, SubscriberStore, Warning,
 };
+
+/// Once a session has ended, its partitions have moved within this time.
+const REBALANCE_TIME: Duration = Duration::from_secs(12);
 
 pub(super) struct KafkaLog {
     topics: Arc<Topics>,
@@ -70,7 +86,7 @@ impl KafkaLog {
         let topics = Arc::new(unblock(|| Topics::new(spec)).await??);
         let writer = Arc::new(Writer::new(topics.clone()));
         let (probe_sender, mut probe_result) = tokio::sync::watch::channel(None);
-        let watcher = tokio::spawn(watch::run(topics.clone(), writer.clone(), probe_sender));
+        let watcher = vital::spawn(watch::run(topics.clone(), writer.clone(), probe_sender));
         let watcher = AbortOnDropHandle::new(watcher);
         let _ = probe_result.wait_for(Option::is_some).await;
         let history = Arc::new(History::new(topics.clone(), decoder.clone()));
@@ -132,12 +148,47 @@ impl EventStore for KafkaLog {
 
     async fn ends(&self) -> Result<Vec<Position>, LogError> {
         self.check()?;
-        self.topics.offsets(self.topics.partitions(), rdkafka::Offset::End).await
+        let all = self.topics.partitions();
+        let mut ends = self
+            .topics
+            .require_all(&all, self.topics.offsets(&all, rdkafka::Offset::End).await?)?;
+        ends.sort_by_key(|end| end.partition);
+        Ok(ends)
+    }
+
+    async fn known_ends(&self) -> Result<Vec<Position>, LogError> {
+        self.check()?;
+        let all = self.topics.partitions();
+        let found = self.topics.offsets(&all, rdkafka::Offset::End).await?;
+        let found: HashMap<_, _> =
+            found.into_iter().map(|end| (end.partition, end.offset)).collect();
+        let end = |partition: Partition| {
+            let last_seen = || {
+                self.tail
+                    .end(partition)
+                    .max(self.topics.layout.lock().ends.get(&partition).copied())
+            };
+            Position {
+                partition,
+                offset: found.get(&partition).copied().or_else(last_seen).unwrap_or(Offset::MAX),
+            }
+        };
+        Ok(all.into_iter().map(end).collect())
+    }
+
+    fn is_reachable(&self, partition: Partition) -> bool {
+        self.topics.is_reachable(partition)
+    }
+
+    async fn offset_at(&self, partition: Partition, time: Timestamp) -> Result<Offset, LogError> {
+        let found = self.topics.offsets_at(&[partition], time).await?;
+        Ok(self.topics.require_all(&[partition], found)?.pop().map_or(Offset::ZERO, |at| at.offset))
     }
 
     async fn positions_at(&self, time: Timestamp) -> Result<Vec<Position>, LogError> {
         self.check()?;
-        self.topics.offsets_at(time).await
+        let all = self.topics.partitions();
+        self.topics.require_all(&all, self.topics.offsets_at(&all, time).await?)
     }
 
     async fn wait_for(&self, position: Position) {
@@ -174,13 +225,15 @@ impl SubscriberStore for KafkaLog {
     ) -> Result<mpsc::Receiver<Ownership>, LogError> {
         if let Some(membership) = self
             .membership(&subscriber.id)
-            .filter(|membership| membership.group.name == subscriber.group)
+            .filter(|membership| membership.group.store.group == subscriber.group)
         {
             return Ok(membership.listen());
         }
         self.check()?;
-        let group = Group::open(self.topics.clone(), self.state_topic.clone(), subscriber).await?;
-        let membership = Membership::join(group)?;
+        let name = subscriber.group.clone();
+        self.topics.group.get_or_init(|| name.clone());
+        let store = CommitStore::new(self.topics.clone(), self.state_topic.clone(), name).await?;
+        let membership = Membership::join(Group::new(store), subscriber).await;
         let (ownership, mut memberships) = (membership.listen(), self.memberships.lock());
         memberships
             .as_mut()
@@ -209,7 +262,17 @@ impl SubscriberStore for KafkaLog {
         id: &SubscriberId,
     ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
         self.check()?;
-        self.group(id)?.all_resume_states().await
+        let group = self.group(id)?;
+        // While its start cannot be read or stored, this request would only wait as well.
+        match group.warnings.get(member::STARTING) {
+            Some(warning) => Err(LogError::new(warning.cause)),
+            None => group.all_resume_states().await,
+        }
+    }
+
+    fn subscriber_warning(&self, id: &SubscriberId) -> Option<Warning> {
+        let own = self.membership(id)?.group.warnings.list().into_iter().next();
+        own.or_else(|| self.topics.warnings.get(watch::MISSING_TOPIC))
     }
 
     async fn checkpoint(&self, partition: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
@@ -304,11 +367,19 @@ impl Log for KafkaLog {
     }
 
     fn health(&self) -> Health {
-        match (self.topics.errors.needs_reopen(), &*self.probe_result.borrow()) {
+        match (self.topics.clients.errors.needs_reopen(), &*self.probe_result.borrow()) {
             (Some(why), _) => Health::NeedsReopen(why),
             (None, Some(Err(why))) => Health::Unavailable(why.clone()),
             (None, _) => Health::Good,
         }
+    }
+
+    fn warnings(&self) -> Vec<Warning> {
+        self.topics.warnings.list()
+    }
+
+    fn takeover_time(&self) -> Duration {
+        Duration::from_millis(session_timeout(&self.topics)) + REBALANCE_TIME
     }
 
     async fn close(&self) {

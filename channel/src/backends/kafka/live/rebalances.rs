@@ -8,13 +8,16 @@ use rdkafka::error::KafkaError;
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, TopicPartitionList};
 
-use super::client::ClientErrors;
+use super::client::{ClientErrors, without_timings};
+use super::errors::{is_silence, is_transient};
 
 /// The consumer context. It stores a rebalance until the membership's task has handled it, and
 /// librdkafka waits meanwhile.
 pub(super) struct Rebalances {
     errors: ClientErrors,
     pending: Mutex<Option<Rebalance>>,
+    /// What Kafka has last refused the consumer, in librdkafka's words.
+    refusal: Mutex<Option<(KafkaError, String)>>,
     /// The task has ended, so the callback answers each rebalance at once.
     is_leaving: AtomicBool,
 }
@@ -26,7 +29,12 @@ pub(super) enum Rebalance {
 
 impl Rebalances {
     pub fn new(errors: ClientErrors) -> Self {
-        Self { errors, pending: Mutex::default(), is_leaving: false.into() }
+        Self {
+            errors,
+            pending: Mutex::default(),
+            refusal: Mutex::default(),
+            is_leaving: false.into(),
+        }
     }
 
     pub fn has_pending(&self) -> bool {
@@ -37,6 +45,10 @@ impl Rebalances {
         self.pending.lock().take()
     }
 
+    pub fn take_refusal(&self) -> Option<(KafkaError, String)> {
+        self.refusal.lock().take()
+    }
+
     pub fn note_leaving(&self) {
         self.is_leaving.store(true, Ordering::Relaxed);
     }
@@ -44,6 +56,9 @@ impl Rebalances {
 
 impl ClientContext for Rebalances {
     fn error(&self, error: KafkaError, reason: &str) {
+        if !is_silence(&error) && !is_transient(&error) {
+            *self.refusal.lock() = Some((error.clone(), without_timings(reason)));
+        }
         self.errors.error(error, reason);
     }
 }

@@ -60,7 +60,8 @@ impl StateTopic {
 
     /// Sets the value of a key, or removes the key if `value` is `None`.
     pub async fn put(&self, key: &str, value: Option<&str>) -> Result<(), LogError> {
-        if value.is_none() && !self.topics.is_usable(&self.name).await? {
+        // This also fails at once if the topic is out of reach, where a write would wait.
+        if !self.topics.is_usable(&self.name).await? && value.is_none() {
             return Ok(());
         }
         self.create().await?;

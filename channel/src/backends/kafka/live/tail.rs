@@ -6,19 +6,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use leat_platform::Backoff;
+use leat_platform::{Backoff, vital};
 use parking_lot::Mutex;
 use rdkafka::Message;
 use rdkafka::consumer::Consumer;
-use rdkafka::error::KafkaResult;
-use rdkafka::error::RDKafkaErrorCode::AutoOffsetReset;
+use rdkafka::error::RDKafkaErrorCode::{AutoOffsetReset, GroupAuthorizationFailed};
+use rdkafka::error::{KafkaError, KafkaResult};
 use tokio::sync::Notify;
 
+use super::errors::{is_silence, is_transient};
 use super::fetch::{Fetcher, fetcher, with_consumed};
 use super::topics::Topics;
+use super::warnings::RETRYING;
 use crate::backends::kafka::Decoder;
 use crate::record_cache::RecordCache;
-use crate::{LogError, Page, Partition, Position};
+use crate::{LogError, Offset, Page, Partition, Position, Warning, WarningKind};
 
 /// The cache size that all partitions share. Each one's share is clamped to `KEPT_BYTES_EACH`.
 const KEPT_BYTES: u64 = 16 * 1024 * 1024;
@@ -27,6 +29,7 @@ const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 /// Waiting readers are woken after this many records at the latest.
 const BURST: usize = 256;
 const GAP_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const ERROR_LIFETIME: Duration = Duration::from_secs(45);
 
 pub(super) struct Tail {
     topics: Arc<Topics>,
@@ -62,6 +65,11 @@ impl Tail {
         (recent.start()..recent.end())
             .contains(&from.offset)
             .then(|| recent.page(from.offset, max_records))
+    }
+
+    /// How far a partition that is followed has been fetched.
+    pub fn end(&self, partition: Partition) -> Option<Offset> {
+        Some(self.state.lock().followed.get(&partition)?.recent.lock().end())
     }
 
     pub async fn wait_for(self: &Arc<Self>, position: Position) {
@@ -109,14 +117,17 @@ impl Tail {
         if !std::mem::replace(&mut state.has_thread, true) {
             let (tail, topics) = (Arc::downgrade(self), self.topics.clone());
             let run = move || {
-                if let Err(error) = run(&tail, &topics) {
-                    topics.errors.require_reopen(error.to_string());
+                if let Err(error) = vital::run(|| run(&tail, &topics)) {
+                    topics.clients.errors.require_reopen(error.to_string());
                 }
             };
             if let Err(error) =
                 std::thread::Builder::new().name("leat-kafka-tail".into()).spawn(run)
             {
-                self.topics.errors.require_reopen(format!("cannot start a thread: {error}"));
+                self.topics
+                    .clients
+                    .errors
+                    .require_reopen(format!("cannot start a thread: {error}"));
             }
         }
         let new = || {
@@ -172,7 +183,10 @@ impl Tail {
                     return Err(error);
                 }
                 // librdkafka tries again by itself.
-                Err(_) => continue,
+                Err(error) => {
+                    self.note_error(&error);
+                    continue;
+                }
                 Ok(message) => message,
             };
             let partition = self.topics.partition(message.topic(), message.partition());
@@ -192,6 +206,18 @@ impl Tail {
         Ok(())
     }
 
+    /// Brokers that are out of reach and consumer groups have warnings of their own. librdkafka
+    /// reports a lasting error only once, so the warning ends by itself; a backlog that stays is
+    /// found by the watch for stalls.
+    fn note_error(&self, error: &KafkaError) {
+        let is_about_group = error.rdkafka_error_code() == Some(GroupAuthorizationFailed);
+        if !is_silence(error) && !is_transient(error) && !is_about_group {
+            let cause = self.topics.failed("fetch records", "Read on the topic", error).to_string();
+            let warning = Warning::new(WarningKind::Degraded, cause, RETRYING);
+            self.topics.warnings.set_for(ERROR_LIFETIME, "fetch", warning);
+        }
+    }
+
     /// Moves each cache's end up to the consumer's position. A transaction ends in a marker, which
     /// takes an offset but is not a record.
     fn skip_markers(&self, fetcher: &Fetcher, assigned: &Assigned) -> KafkaResult<()> {
@@ -208,7 +234,7 @@ impl Tail {
 fn run(tail: &Weak<Tail>, topics: &Topics) -> Result<(), LogError> {
     let settings = [("fetch.wait.max.ms", "250"), ("queued.max.messages.kbytes", "4096")];
     let (fetcher, mut assigned) = (fetcher(topics, &settings)?, Assigned::new());
-    let failed = |error| topics.failed("follow the topic", &error);
+    let failed = |error| topics.failed("follow the topic", "Read on it", &error);
     let mut checked = Instant::now();
     while let Some(tail) = tail.upgrade()
         && tail.assign(&fetcher, &mut assigned).map_err(failed)?
@@ -216,7 +242,9 @@ fn run(tail: &Weak<Tail>, topics: &Topics) -> Result<(), LogError> {
         tail.take_burst(&fetcher, &assigned).map_err(failed)?;
         if checked.elapsed() >= GAP_CHECK_INTERVAL {
             checked = Instant::now();
-            let _ = tail.skip_markers(&fetcher, &assigned);
+            if let Err(error) = tail.skip_markers(&fetcher, &assigned) {
+                tail.note_error(&error);
+            }
         }
     }
     Ok(())

@@ -1,20 +1,23 @@
-//! Looks up the partitions and offsets of a log's topics, and creates the topics that are missing.
+//! A log's topics and partitions, and the requests that describe them.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use jiff::Timestamp;
 use leat_platform::unblock;
 use parking_lot::Mutex;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::TopicPartitionList;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
-use rdkafka::{ClientConfig, TopicPartitionList};
-use tokio::sync::Semaphore;
+use rdkafka::metadata::MetadataPartition;
+use tokio::sync::{OnceCell, Semaphore};
 
-use super::client::{self, Client, ClientErrors, PROBE_TIMEOUT, REQUEST_TIMEOUT};
-use crate::backends::kafka::{Spec, TopicConfig};
+use super::client::{Client, ClientErrors, PROBE_TIMEOUT};
+use super::clients::Clients;
+use super::errors::{cause_of, with_retries};
+use super::layout::{BrokerId, Layout};
+use super::warnings::Warnings;
+use crate::backends::kafka::Spec;
 use crate::{LogError, Offset, Partition, Position};
 
 /// A log's `Partition` is the topic's index in the spec, followed by this many bits of Kafka's
@@ -25,47 +28,50 @@ const PARTITION_BITS: u32 = 20;
 const CONCURRENT_REQUESTS: usize = 8;
 /// librdkafka takes no higher limit.
 const LARGEST_RECORD: usize = 1_000_000_000;
-const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
+/// What Leat needs on its dead-letter and state topics.
+pub(super) const OWN_TOPIC_RIGHTS: &str = "Create, Read and Write on that topic";
+
+pub(super) type MetadataClient = Client<BaseConsumer<ClientErrors>>;
 
 pub(super) struct Topics {
     pub spec: Spec,
-    pub errors: ClientErrors,
-    config: ClientConfig,
+    pub clients: Clients,
+    pub layout: Mutex<Layout>,
+    pub warnings: Warnings,
+    /// The first consumer group that has subscribed.
+    pub group: OnceLock<String>,
+    pub metadata_client: MetadataClient,
+    /// A client that also sees the records of open transactions, made when it is first needed.
+    pub uncommitted_client: OnceCell<MetadataClient>,
     topic_indexes: HashMap<String, u32>,
-    metadata_client: Client<BaseConsumer<ClientErrors>>,
     requests: Semaphore,
-    /// The partitions of all the topics, as the last probe saw them.
-    partitions: Mutex<Vec<Partition>>,
 }
 
 /// What the cluster says of a topic.
-pub(super) struct Found {
-    pub brokers: usize,
-    /// The number of partitions, or `None` if the topic does not exist.
-    pub partitions: Option<usize>,
+#[derive(Debug)]
+pub(super) enum Found {
+    Missing,
+    /// Leat lacks the right to see it.
+    Denied,
+    /// The leader of each partition.
+    Partitions(Vec<Option<BrokerId>>),
 }
 
 impl Topics {
+    /// This blocks.
     pub fn new(spec: Spec) -> Result<Self, LogError> {
-        // Kafka hands out partitions in the order of client ids. With one id for all its groups, a
-        // process gets the same partitions in each, and so reads a record once.
-        let config = client::config(&spec.cluster, &format!("leat-{:016x}", fastrand::u64(..)));
-        let errors = ClientErrors::default();
+        let clients = Clients::new(&spec.cluster)?;
         Ok(Self {
-            metadata_client: Client::create(&config, errors.clone())?,
+            metadata_client: clients.create(&[])?,
+            uncommitted_client: OnceCell::new(),
             topic_indexes: spec.topics.iter().cloned().zip(0..).collect(),
             requests: Semaphore::new(CONCURRENT_REQUESTS),
-            partitions: Mutex::default(),
+            layout: Mutex::default(),
+            warnings: Warnings::new(format!("{:.200}", spec.topics.join(", "))),
+            group: OnceLock::new(),
             spec,
-            errors,
-            config,
+            clients,
         })
-    }
-
-    pub fn config(&self, settings: &[(&str, &str)]) -> ClientConfig {
-        let mut config = self.config.clone();
-        config.extend(settings.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())));
-        config
     }
 
     pub fn partition(&self, topic: &str, number: i32) -> Option<Partition> {
@@ -80,11 +86,24 @@ impl Topics {
     }
 
     pub fn partitions(&self) -> Vec<Partition> {
-        self.partitions.lock().clone()
+        self.layout.lock().leaders.keys().copied().collect()
     }
 
-    pub fn set_partitions(&self, partitions: Vec<Partition>) {
-        *self.partitions.lock() = partitions;
+    /// How many partitions the topic had at the last probe.
+    pub fn partition_count(&self, topic: &str) -> usize {
+        let Some(first) = self.partition(topic, 0) else { return 0 };
+        let last = Partition::new(first.get() | ((1 << PARTITION_BITS) - 1));
+        self.layout.lock().leaders.range(first..=last).count()
+    }
+
+    pub fn is_reachable(&self, partition: Partition) -> bool {
+        self.layout.lock().is_reachable(partition)
+    }
+
+    /// Fails at once for a partition that is out of reach, which spares callers a timeout.
+    pub fn check_reachable(&self, partition: Partition) -> Result<(), LogError> {
+        let (topic, number) = self.locate(partition);
+        if self.is_reachable(partition) { Ok(()) } else { Err(leaderless(topic, number)) }
     }
 
     pub fn list(
@@ -113,189 +132,81 @@ impl Topics {
         Ok(positions)
     }
 
-    /// Runs blocking calls to Kafka. `action` is for the message if they fail.
+    /// Runs blocking calls to Kafka. The outer error means that the runtime is stopping.
     pub async fn ask<T: Send + 'static>(
         self: &Arc<Self>,
-        action: &str,
         calls: impl Fn(&Self) -> KafkaResult<T> + Send + 'static,
-    ) -> Result<T, LogError> {
+    ) -> Result<KafkaResult<T>, LogError> {
         let (_permit, topics) = (self.requests.acquire().await, self.clone());
-        unblock(move || with_retries(|| calls(&topics)))
-            .await?
-            .map_err(|error| self.failed(action, &error))
+        Ok(unblock(move || with_retries(|| calls(&topics))).await?)
     }
 
-    pub fn failed(&self, action: &str, error: &KafkaError) -> LogError {
-        let cause = cause_of(error);
+    /// `rights` are named if Kafka has denied the action.
+    pub fn failed(&self, action: &str, rights: &str, error: &KafkaError) -> LogError {
+        let cause = cause_of(error, rights);
         LogError::new(format!("cannot {action} at {}: {cause}", self.spec.cluster.bootstrap))
     }
 
-    /// The first offset that Kafka still has, and the end.
-    pub async fn bounds(
-        self: &Arc<Self>,
-        topic: &str,
-        number: i32,
-    ) -> Result<(Offset, Offset), LogError> {
-        let name = topic.to_owned();
-        let fetch = move |topics: &Self| {
-            topics.metadata_client.fetch_watermarks(&name, number, REQUEST_TIMEOUT)
-        };
-        let (first, end) = self.ask(&format!("find the end of {topic}"), fetch).await?;
-        Ok((Offset::new(first.max(0) as u64), Offset::new(end.max(0) as u64)))
+    pub fn denied(&self, topic: &str, rights: &str) -> LogError {
+        let denial = KafkaError::Global(RDKafkaErrorCode::TopicAuthorizationFailed);
+        self.failed(&format!("use the topic {topic}"), rights, &denial)
     }
 
-    /// Where `Beginning` or `End` lies in each of these partitions.
-    pub async fn offsets(
-        self: &Arc<Self>,
-        partitions: Vec<Partition>,
-        which: rdkafka::Offset,
-    ) -> Result<Vec<Position>, LogError> {
-        if partitions.is_empty() {
-            return Ok(Vec::new());
-        }
-        let fetch = move |topics: &Self| {
-            let wanted = topics.list(partitions.iter().map(|partition| (*partition, which)))?;
-            topics.positions(&topics.metadata_client.offsets_for_times(wanted, REQUEST_TIMEOUT)?)
-        };
-        self.ask("list offsets", fetch).await
+    /// Whether one of Leat's own topics exists and Leat may see it. It fails if the topic is out of
+    /// reach.
+    pub async fn is_usable(self: &Arc<Self>, topic: &str) -> Result<bool, LogError> {
+        Ok(matches!(self.find_own(topic).await?, Found::Partitions(_)))
     }
 
-    /// Finds the first offset at or after `time` in each partition, or the end if it has no record
-    /// so late.
-    pub async fn offsets_at(self: &Arc<Self>, time: Timestamp) -> Result<Vec<Position>, LogError> {
-        if time.as_millisecond() <= 0 {
-            return self.offsets(self.partitions(), rdkafka::Offset::Beginning).await;
+    /// Works like [`find`](Self::find), but fails if the first partition is out of reach.
+    pub async fn find_own(self: &Arc<Self>, topic: &str) -> Result<Found, LogError> {
+        let found = self.find(topic).await?;
+        let answers = |leader: &Option<BrokerId>| {
+            leader.is_some_and(|id| !self.layout.lock().silent.contains(&id))
+        };
+        match &found {
+            Found::Partitions(leaders) if !leaders.first().is_some_and(answers) => {
+                Err(leaderless(topic, 0))
+            }
+            _ => Ok(found),
         }
-        let mut starts = self.offsets(self.partitions(), rdkafka::Offset::End).await?;
-        let millis = rdkafka::Offset::Offset(time.as_millisecond());
-        for found in self.offsets(self.partitions(), millis).await? {
-            starts
-                .iter_mut()
-                .filter(|start| start.partition == found.partition)
-                .for_each(|start| *start = found);
-        }
-        Ok(starts)
     }
 
     pub async fn find(self: &Arc<Self>, topic: &str) -> Result<Found, LogError> {
-        let refused =
-            |code| self.failed(&format!("use the topic {topic}"), &KafkaError::Global(code));
-        self.describe(topic).await?.map_err(refused)
-    }
-
-    /// Whether the topic exists and Leat is authorized to describe it.
-    pub async fn is_usable(self: &Arc<Self>, topic: &str) -> Result<bool, LogError> {
-        Ok(match self.describe(topic).await? {
-            Ok(found) => found.partitions.is_some(),
-            Err(code) => code != RDKafkaErrorCode::TopicAuthorizationFailed,
-        })
-    }
-
-    /// Fetches a topic's metadata. The outer error means that Kafka is unreachable, and the inner
-    /// one is Kafka's answer about this topic.
-    async fn describe(
-        self: &Arc<Self>,
-        topic: &str,
-    ) -> Result<Result<Found, RDKafkaErrorCode>, LogError> {
         let (name, topics) = (topic.to_owned(), self.clone());
         let fetch = move || {
             let metadata = topics.metadata_client.fetch_metadata(Some(&name), PROBE_TIMEOUT);
             // Polling passes the reasons for a failure to `ClientErrors`.
-            while topics.metadata_client.poll(Duration::ZERO).is_some() {}
+            for client in
+                [&topics.metadata_client].into_iter().chain(topics.uncommitted_client.get())
+            {
+                while client.poll(Duration::ZERO).is_some() {}
+            }
             metadata
         };
         let metadata = unblock(fetch).await?.map_err(|error| {
-            let cause = self.errors.last_error().unwrap_or_else(|| cause_of(&error));
+            let cause = self.clients.errors.last_error().unwrap_or_else(|| cause_of(&error, ""));
             let bootstrap = &self.spec.cluster.bootstrap;
             LogError::new(format!("cannot reach Kafka at {bootstrap}: {cause}; Leat keeps trying"))
         })?;
-        let described = metadata.topics().first();
-        let partitions = match described.and_then(|topic| topic.error()).map(Into::into) {
-            None => described.map(|topic| topic.partitions().len()).filter(|count| *count > 0),
-            Some(RDKafkaErrorCode::UnknownTopicOrPartition) => None,
-            Some(code) => return Ok(Err(code)),
+        let Some(described) = metadata.topics().first() else { return Ok(Found::Missing) };
+        let leader = |partition: &MetadataPartition| {
+            let is_alive =
+                metadata.brokers().iter().any(|broker| broker.id() == partition.leader());
+            (partition.id(), is_alive.then(|| partition.leader()))
         };
-        Ok(Ok(Found { brokers: metadata.brokers().len(), partitions }))
-    }
-
-    /// Creates a compacted topic of one partition, unless it exists.
-    pub async fn ensure_compacted(
-        self: &Arc<Self>,
-        topic: &str,
-        settings: &[(&str, String)],
-    ) -> Result<(), LogError> {
-        let found = self.find(topic).await?;
-        if found.partitions.is_some() {
-            return Ok(());
+        match described.error().map(Into::into) {
+            None if !described.partitions().is_empty() => {
+                let mut leaders: Vec<_> = described.partitions().iter().map(leader).collect();
+                leaders.sort_unstable();
+                Ok(Found::Partitions(leaders.into_iter().map(|(_, leader)| leader).collect()))
+            }
+            None | Some(RDKafkaErrorCode::UnknownTopicOrPartition) => Ok(Found::Missing),
+            Some(RDKafkaErrorCode::TopicAuthorizationFailed) => Ok(Found::Denied),
+            Some(code) => {
+                Err(self.failed(&format!("use the topic {topic}"), "", &KafkaError::Global(code)))
+            }
         }
-        let compact = [("cleanup.policy", "compact".to_owned())];
-        let config =
-            compact.iter().chain(settings).map(|(name, value)| (name.to_string(), value.clone()));
-        let config = config.collect();
-        let replication = self.spec.topic_config.as_ref().and_then(|config| config.replication);
-        self.create(topic, &TopicConfig { partitions: 1, replication, config }, found.brokers)
-            .await?;
-        // Writes that reach a leader as it starts can be taken out of order, which stalls the producer.
-        self.bounds(topic, 0).await.map(drop)
-    }
-
-    /// Creates a topic. It also succeeds if another replica has created it first.
-    pub async fn create(
-        &self,
-        topic: &str,
-        topic_config: &TopicConfig,
-        brokers: usize,
-    ) -> Result<(), LogError> {
-        let replication = topic_config.replication.unwrap_or(brokers.clamp(1, 3) as u32);
-        let mut config = topic_config.config.clone();
-        config.entry(MAX_MESSAGE_BYTES.into()).or_insert(self.max_record_bytes().to_string());
-        let mut new = NewTopic::new(
-            topic,
-            topic_config.partitions as i32,
-            TopicReplication::Fixed(replication as i32),
-        );
-        new.config.extend(config.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-        let created = self.admin().await?.create_topics([&new], &admin_options()).await;
-        let refusal = created.map(|results| results.into_iter().find_map(Result::err));
-        let next_step = match refusal {
-            Ok(None) => {
-                tracing::info!(
-                    topic,
-                    partitions = topic_config.partitions,
-                    replication,
-                    "created a Kafka topic"
-                );
-                return Ok(());
-            }
-            Ok(Some((_, RDKafkaErrorCode::TopicAlreadyExists))) => return Ok(()),
-            Ok(Some((_, RDKafkaErrorCode::InvalidReplicationFactor))) => {
-                format!("it asks for {replication} copies, and there are {brokers} broker(s)")
-            }
-            Ok(Some((_, code))) => format!("{code}; mend its settings, or create it beforehand"),
-            Err(error) => error.to_string(),
-        };
-        Err(LogError::new(format!("cannot create the topic {topic}: {next_step}")))
-    }
-
-    /// Deletes a consumer group. Kafka refuses while it has members, so only the last replica to
-    /// leave succeeds.
-    pub async fn delete_group(&self, group: &str) {
-        let Ok(admin) = self.admin().await else { return };
-        let deleted = admin.delete_groups(&[group], &admin_options()).await;
-        let error = match deleted.map(|results| results.into_iter().find_map(Result::err)) {
-            Ok(None) => return tracing::info!(group, "deleted a consumer group"),
-            Ok(Some((_, RDKafkaErrorCode::NonEmptyGroup | RDKafkaErrorCode::GroupIdNotFound))) => {
-                return;
-            }
-            Ok(Some((_, code))) => KafkaError::AdminOp(code),
-            Err(error) => error,
-        };
-        tracing::warn!(
-            group,
-            error = cause_of(&error),
-            "cannot delete a consumer group, so a new subscriber of its name would take over its \
-             backlog; delete it with Kafka's own tools"
-        );
     }
 
     /// The size of the largest record that this process can write, which is an event in structured
@@ -303,54 +214,8 @@ impl Topics {
     pub fn max_record_bytes(&self) -> usize {
         leat_event::json::max_len(self.spec.max_event_bytes).min(LARGEST_RECORD)
     }
-
-    /// The topic's `max.message.bytes`, or `None` if Kafka does not report it.
-    pub async fn size_limit(&self, topic: &str) -> Option<usize> {
-        let (admin, wanted) = (self.admin().await.ok()?, ResourceSpecifier::Topic(topic));
-        let described = admin.describe_configs([&wanted], &admin_options()).await.ok()?.pop()?;
-        described.ok()?.get(MAX_MESSAGE_BYTES)?.value.as_ref()?.parse().ok()
-    }
-
-    async fn admin(&self) -> Result<Client<AdminClient<ClientErrors>>, LogError> {
-        let (config, errors) = (self.config.clone(), self.errors.clone());
-        unblock(move || Client::create(&config, errors)).await?
-    }
 }
 
-/// Repeats a blocking call while leaders and coordinators are being chosen, as after a topic is made.
-pub(super) fn with_retries<T>(call: impl Fn() -> KafkaResult<T>) -> KafkaResult<T> {
-    use RDKafkaErrorCode as Code;
-    let deadline = Instant::now() + REQUEST_TIMEOUT;
-    loop {
-        let result = call();
-        let is_transient = matches!(
-            result.as_ref().err().and_then(KafkaError::rdkafka_error_code),
-            Some(
-                Code::NotLeaderForPartition
-                    | Code::LeaderNotAvailable
-                    | Code::UnknownTopicOrPartition
-                    | Code::UnknownPartition
-                    | Code::NotCoordinator
-                    | Code::CoordinatorNotAvailable
-                    | Code::CoordinatorLoadInProgress
-            )
-        );
-        if !is_transient || Instant::now() >= deadline {
-            return result;
-        }
-        std::thread::sleep(Duration::from_millis(50));
-    }
-}
-
-/// Extracts librdkafka's description of an error, without its codes.
-fn cause_of(error: &KafkaError) -> String {
-    let text = error.rdkafka_error_code().map_or(error.to_string(), |code| code.to_string());
-    let sentence = text.split_once(" (Local: ").or(text.split_once(" (Broker: "));
-    sentence.map_or(text.clone(), |(_, sentence)| sentence.trim_end_matches(')').to_owned())
-}
-
-fn admin_options() -> AdminOptions {
-    AdminOptions::new()
-        .request_timeout(Some(REQUEST_TIMEOUT))
-        .operation_timeout(Some(REQUEST_TIMEOUT))
+fn leaderless(topic: &str, number: i32) -> LogError {
+    LogError::new(format!("partition {number} of {topic} has no leader that answers"))
 }

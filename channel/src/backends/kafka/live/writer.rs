@@ -10,12 +10,14 @@ use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::future_producer::Delivery;
 use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord};
 use tokio::sync::OnceCell;
 
+use super::admin::TopicSettings;
 use super::client::{Client, ClientErrors};
 use super::topics::Topics;
-use crate::{AppendError, LogError, Offset, Partition};
+use crate::{AppendError, LogError, Offset, Partition, Warning, WarningKind};
 
 /// The most bytes that Kafka's batch and record framing add to a record.
 const FRAMING_BYTES: usize = 128;
@@ -29,14 +31,14 @@ pub(super) struct Writer {
     ready: OnceCell<Ready>,
     /// This lock keeps the events of one append together.
     send_lock: Mutex<()>,
-    /// Set when a record is refused as too large, since someone may then change the topic's limit.
-    recheck_limit: AtomicBool,
+    /// Set when a record is refused for the topic's settings, since someone may have changed those.
+    recheck_settings: AtomicBool,
 }
 
 struct Ready {
     producer: Client<FutureProducer<ClientErrors>>,
-    /// The topic's `max.message.bytes`, if Kafka reported it.
-    limit: Option<usize>,
+    /// The topic's settings, if Kafka reported them.
+    settings: Option<TopicSettings>,
 }
 
 struct Encoded<'a, Value> {
@@ -52,28 +54,43 @@ impl Writer {
             topics,
             ready: OnceCell::new(),
             send_lock: Mutex::new(()),
-            recheck_limit: false.into(),
+            recheck_settings: false.into(),
         }
     }
 
-    /// Connects ahead of the first append, and notices a new size limit.
+    /// Connects ahead of the first append, and notices new settings of the topic.
     pub async fn prepare(&self) -> Result<(), LogError> {
         let (ready, topic) = (self.ready().await?, self.topic());
-        if self.recheck_limit.swap(false, Ordering::Relaxed)
-            && self.topics.size_limit(topic).await.is_some_and(|now| Some(now) != ready.limit)
+        if self.recheck_settings.swap(false, Ordering::Relaxed)
+            && self.topics.settings(topic).await.is_some_and(|now| Some(now) != ready.settings)
         {
-            self.topics.errors.require_reopen(format!("max.message.bytes of {topic} has changed"));
+            self.topics
+                .clients
+                .errors
+                .require_reopen(format!("the settings of {topic} have changed"));
+        }
+        if ready.is_compacted() && self.topics.group.get().is_some() {
+            let cause = format!(
+                "{topic} is compacted, so Kafka may delete an undelivered event once another has its key"
+            );
+            let warning =
+                Warning::new(WarningKind::Degraded, cause, "set its cleanup.policy to delete");
+            self.topics.warnings.set("compaction", Some(warning));
         }
         Ok(())
     }
 
     pub async fn append(&self, events: &[Event], format: Format) -> Result<(), AppendError> {
         let ready = self.ready().await?;
-        let limit = ready.limit.unwrap_or(usize::MAX).min(self.topics.max_record_bytes());
+        let limit = ready.size_limit().unwrap_or(usize::MAX).min(self.topics.max_record_bytes());
         let records: Vec<_> = events.iter().map(|event| encode(event, format)).collect();
         let largest = records.iter().map(|record| record.size).max().unwrap_or(0);
         if largest > limit {
             return Err(self.too_large(largest, limit));
+        }
+        let lacks_key = records.iter().any(|record| record.key.is_none());
+        if lacks_key && ready.is_compacted() {
+            return Err(self.lacks_key());
         }
         let send = |Encoded { key, headers, value, .. }: Encoded<'_, _>| {
             let (key, payload) = (key.as_deref(), value.as_ref().map(AsRef::<[u8]>::as_ref));
@@ -84,10 +101,21 @@ impl Writer {
             let _guard = self.send_lock.lock();
             records.into_iter().map(send).collect()
         };
-        for delivery in sent.map_err(|error| self.refusal(&error, largest))? {
-            self.confirm(delivery, largest).await?;
+        let stored = async {
+            for delivery in sent? {
+                let Delivery { partition, offset, .. } = confirm(delivery).await?;
+                if let Some(partition) = self.topics.partition(self.topic(), partition) {
+                    self.topics.layout.lock().note_end(partition, Offset::new(offset as u64) + 1);
+                }
+            }
+            Ok(())
+        };
+        match stored.await {
+            Ok(()) => Ok(()),
+            Err(error) => {
+                Err(Box::pin(self.refusal(self.topic(), &error, largest, lacks_key)).await)
+            }
         }
-        Ok(())
     }
 
     /// Writes one record to the first partition of another topic, and returns its offset.
@@ -104,31 +132,60 @@ impl Writer {
             FutureRecord { payload, headers, ..FutureRecord::to(topic).partition(0).key(key) };
         let (sent, size) =
             (self.ready().await?.producer.send_result(record), payload.map_or(0, <[u8]>::len));
-        self.confirm(sent.map_err(|(error, _)| self.refusal(&error, size))?, size).await
-    }
-
-    async fn confirm(&self, delivery: DeliveryFuture, size: usize) -> Result<Offset, AppendError> {
-        let outcome = delivery.await.map_err(|_| AppendError::Closed)?;
-        outcome
-            .map(|stored| Offset::new(stored.offset as u64))
-            .map_err(|(error, _)| self.refusal(&error, size))
-    }
-
-    fn refusal(&self, error: &KafkaError, size: usize) -> AppendError {
-        match error.rdkafka_error_code() {
-            Some(RDKafkaErrorCode::MessageSizeTooLarge) => {
-                let known = self.ready.get().and_then(|ready| ready.limit);
-                self.too_large(size, known.unwrap_or(USUAL_LIMIT).min(size.saturating_sub(1)))
-            }
-            Some(RDKafkaErrorCode::QueueFull) => {
-                LogError::new("too many events wait for Kafka; try again later").into()
-            }
-            _ => self.topics.failed("write to Kafka", error).into(),
+        match async { confirm(sent.map_err(|(error, _)| error)?).await }.await {
+            Ok(stored) => Ok(Offset::new(stored.offset as u64)),
+            Err(error) => Err(self.refusal(topic, &error, size, false).await),
         }
     }
 
+    async fn refusal(
+        &self,
+        topic: &str,
+        error: &KafkaError,
+        size: usize,
+        lacks_key: bool,
+    ) -> AppendError {
+        let failed =
+            || self.topics.failed(&format!("write to {topic}"), "Write on it", error).into();
+        match error.rdkafka_error_code() {
+            _ if matches!(error, KafkaError::Canceled) => AppendError::Closed,
+            Some(
+                RDKafkaErrorCode::MessageSizeTooLarge | RDKafkaErrorCode::MessageBatchTooLarge,
+            ) => {
+                self.recheck_settings.store(true, Ordering::Relaxed);
+                // Kafka refuses a whole batch, so under a limit that was lowered this record may fit.
+                match self.topics.settings(topic).await.and_then(|settings| settings.size_limit) {
+                    Some(limit)
+                        if topic == self.topic()
+                            && size <= limit.min(self.topics.max_record_bytes()) =>
+                    {
+                        failed()
+                    }
+                    limit => self
+                        .too_large(size, limit.unwrap_or(USUAL_LIMIT).min(size.saturating_sub(1))),
+                }
+            }
+            Some(RDKafkaErrorCode::InvalidRecord) if lacks_key => self.lacks_key(),
+            Some(RDKafkaErrorCode::QueueFull) => {
+                LogError::new("too many events wait for Kafka; try again later").into()
+            }
+            Some(RDKafkaErrorCode::MessageTimedOut) => {
+                let cause = "its leader is down, or it has too few replicas in sync";
+                LogError::new(format!("cannot write to {topic} in time: {cause}")).into()
+            }
+            _ => failed(),
+        }
+    }
+
+    fn lacks_key(&self) -> AppendError {
+        self.recheck_settings.store(true, Ordering::Relaxed);
+        AppendError::Unfit(
+            "its topic is compacted, and takes no record without a key; set partitionkey".into(),
+        )
+    }
+
     fn too_large(&self, size: usize, limit: usize) -> AppendError {
-        self.recheck_limit.store(true, Ordering::Relaxed);
+        self.recheck_settings.store(true, Ordering::Relaxed);
         AppendError::TooLarge { size: size as u64, limit: limit as u64 }
     }
 
@@ -141,28 +198,45 @@ impl Writer {
     }
 
     async fn connect(&self) -> Result<Ready, LogError> {
-        let limit = self.topics.size_limit(self.topic()).await;
+        let settings = self.topics.settings(self.topic()).await;
+        let limit = settings.and_then(|settings| settings.size_limit);
         // Kafka's limit applies to a whole batch, so a larger batch would fail events that fit by
         // themselves.
         let batch =
             BATCH_BYTES.min(limit.unwrap_or(USUAL_LIMIT).saturating_sub(FRAMING_BYTES)).max(1);
-        let config = self.topics.config(&[
-            ("enable.idempotence", "true"),
-            ("acks", "all"),
-            // The Java client uses this partitioner, so a key stays in its partition when Leat
-            // takes over.
-            ("partitioner", "murmur2_random"),
-            ("linger.ms", "1"),
-            ("sticky.partitioning.linger.ms", "10"),
-            ("batch.size", &batch.to_string()),
-            ("message.max.bytes", &self.topics.max_record_bytes().to_string()),
-            ("message.timeout.ms", "10000"),
-            ("request.timeout.ms", "8000"),
-            ("queue.buffering.max.kbytes", "524288"),
-        ]);
-        let errors = self.topics.errors.clone();
-        Ok(Ready { producer: unblock(move || Client::create(&config, errors)).await??, limit })
+        let topics = self.topics.clone();
+        let create = move || {
+            topics.clients.create(&[
+                ("enable.idempotence", "true"),
+                ("acks", "all"),
+                // The Java client uses this partitioner, so a key stays in its partition when Leat
+                // takes over.
+                ("partitioner", "murmur2_random"),
+                ("linger.ms", "1"),
+                ("sticky.partitioning.linger.ms", "10"),
+                ("batch.size", &batch.to_string()),
+                ("message.max.bytes", &topics.max_record_bytes().to_string()),
+                ("message.timeout.ms", "10000"),
+                ("request.timeout.ms", "8000"),
+                ("queue.buffering.max.kbytes", "524288"),
+            ])
+        };
+        Ok(Ready { producer: unblock(create).await??, settings })
     }
+}
+
+impl Ready {
+    fn size_limit(&self) -> Option<usize> {
+        self.settings?.size_limit
+    }
+
+    fn is_compacted(&self) -> bool {
+        self.settings.is_some_and(|settings| settings.is_compacted)
+    }
+}
+
+async fn confirm(delivery: DeliveryFuture) -> Result<Delivery, KafkaError> {
+    delivery.await.map_err(|_| KafkaError::Canceled)?.map_err(|(error, _)| error)
 }
 
 fn encode(event: &Event, format: Format) -> Encoded<'_, impl AsRef<[u8]> + use<>> {

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use leat_event::Event;
+use leat_platform::vital;
 use leat_platform::{Stopped, Worker};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
@@ -27,7 +28,7 @@ impl AppendBatcher {
     pub fn start(writer: &Arc<Worker<EventJob>>) -> Self {
         let (sender, mut queue) = mpsc::channel::<Waiting>(QUEUE_LEN);
         let writer = Arc::downgrade(writer);
-        tokio::spawn(async move {
+        vital::spawn(async move {
             let mut group = Vec::new();
             while queue.recv_many(&mut group, QUEUE_LEN).await > 0
                 && let Some(writer) = writer.upgrade()

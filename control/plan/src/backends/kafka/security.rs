@@ -1,16 +1,19 @@
 //! TLS and SASL for Kafka, from Secrets in Knative's layouts. No message here quotes a value.
 
-use leat_channel::backends::kafka::{Sasl, Secret, Tls};
+use leat_channel::backends::kafka::{OAuth, Sasl, Secret, Tls};
 use leat_resources::kinds::SECRET;
 use leat_resources::kinds::kafka::{FromSecret, Net};
-use leat_resources::{Key, Lookup};
+use leat_resources::{Key, Lookup, Object};
+use url::Url;
 
 use crate::PlanError;
 use crate::entries::select_entry;
 
 type Security = (Option<Tls>, Option<Sasl>);
 
-const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
+const OAUTHBEARER: &str = "OAUTHBEARER";
+const MECHANISMS: [&str; 4] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", OAUTHBEARER];
+const TOKEN_URL: &str = "sasl.oauthbearer.token.endpoint.url";
 
 /// Reads a Secret in the layout for Brokers, channels and sinks, including the older entry names
 /// that channels still allow.
@@ -20,7 +23,8 @@ pub(super) fn from_secret(key: &Key, lookup: &dyn Lookup) -> Result<Security, Pl
     let is_true = |name: &str| {
         entry(&[name]).is_some_and(|text| ["true", "t", "1"].contains(&&*text.to_lowercase()))
     };
-    let (user, password) = (entry(&["user", "username"]), entry(&["password"]));
+    let user = entry(&["user", "username", "sasl.oauthbearer.client.id"]);
+    let password = entry(&["password", "sasl.oauthbearer.client.secret"]);
     let (has_tls, has_sasl) =
         match entry(&["protocol"]).map(|text| text.trim().to_uppercase()).as_deref() {
             Some("PLAINTEXT") => (false, false),
@@ -44,7 +48,7 @@ pub(super) fn from_secret(key: &Key, lookup: &dyn Lookup) -> Result<Security, Pl
     };
     let tls = has_tls.then(|| tls(entry(&["ca.crt"]), identity)).transpose();
     let mechanism = entry(&["sasl.mechanism", "sasltype", "saslType"]);
-    let sasl = has_sasl.then(|| sasl(mechanism, user, password)).transpose();
+    let sasl = has_sasl.then(|| sasl(mechanism, user, password, Some(&secret))).transpose();
     tls.and_then(|tls| Ok((tls, sasl?))).map_err(|why| format!("{key}: {why}").into())
 }
 
@@ -62,9 +66,18 @@ pub(super) fn from_net(
     let tls = given
         .enable
         .then(|| tls(entry(&given.ca_cert)?, [entry(&given.cert)?, entry(&given.key)?]));
-    let sasl = login
-        .enable
-        .then(|| sasl(entry(&login.mechanism)?, entry(&login.user)?, entry(&login.password)?));
+    // `net.sasl` has no field for a token endpoint, so that lies beside the password.
+    let secret = login.password.secret_key_ref.as_ref();
+    let secret =
+        secret.and_then(|selector| lookup.get(&Key::new(&SECRET, namespace, &selector.name)));
+    let sasl = login.enable.then(|| {
+        sasl(
+            entry(&login.mechanism)?,
+            entry(&login.user)?,
+            entry(&login.password)?,
+            secret.as_deref(),
+        )
+    });
     Ok((tls.transpose()?, sasl.transpose()?))
 }
 
@@ -89,6 +102,7 @@ fn sasl(
     mechanism: Option<String>,
     user: Option<String>,
     password: Option<String>,
+    secret: Option<&Object>,
 ) -> Result<Sasl, PlanError> {
     let mechanism = mechanism.map_or("PLAIN".into(), |text| text.trim().to_uppercase());
     if !MECHANISMS.contains(&mechanism.as_str()) {
@@ -97,6 +111,25 @@ fn sasl(
             MECHANISMS.join(", ")
         )));
     }
+    let oauth = (mechanism == OAUTHBEARER).then(|| oauth(secret)).transpose()?;
     let (user, password) = user.zip(password).ok_or("SASL needs a user and a password")?;
-    Ok(Sasl { mechanism, user, password: Secret(password) })
+    Ok(Sasl { mechanism, user, password: Secret(password), oauth })
+}
+
+/// Reads the entries that librdkafka has for OAuth, under its names.
+fn oauth(secret: Option<&Object>) -> Result<OAuth, PlanError> {
+    let entry = |name: &str| Some(filled(secret?.entry(name)?)?.trim().to_owned());
+    let is_http =
+        |text: &String| Url::parse(text).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+    let token_url = entry(TOKEN_URL).filter(is_http).ok_or_else(|| {
+        format!("{OAUTHBEARER} needs {TOKEN_URL}, an http or https URL; a tokenProvider is not supported")
+    })?;
+    let extensions = entry("sasl.oauthbearer.extensions").unwrap_or_default();
+    let pairs = extensions.split(',').filter(|pair| !pair.trim().is_empty()).map(|pair| {
+        pair.split_once('=').map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned()))
+    });
+    let extensions = pairs.collect::<Option<_>>();
+    let extensions = extensions
+        .ok_or("sasl.oauthbearer.extensions must be NAME=VALUE, with commas between them")?;
+    Ok(OAuth { token_url, scope: entry("sasl.oauthbearer.scope"), extensions })
 }

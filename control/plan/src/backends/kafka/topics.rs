@@ -1,14 +1,18 @@
 //! Works out the Kafka cluster and the topics that a resource uses.
 
+use std::collections::BTreeMap;
+
 use leat_channel::backends::kafka::{
     Cluster, KeyType, RecordDecoder, Role, Spec, TopicConfig, topic_name,
 };
 use leat_event::http::Format;
 use leat_resources::kinds::eventing::backend_by_class;
-use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, topic_of};
+use leat_resources::kinds::kafka::names::{
+    CLIENT_SETTINGS, DETECT_EVENTS, EXTERNAL_TOPIC, topic_of,
+};
 use leat_resources::kinds::kafka::{
     BROKER_CONFIG, CHANNEL_CONFIG, ContentMode, InitialOffset, KAFKA, KEY_TYPE, KafkaChannelSpec,
-    KafkaSinkSpec, KafkaSourceSpec, parse_servers,
+    KafkaSinkSpec, KafkaSourceSpec, check_client_setting, parse_servers,
 };
 use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, SECRET};
 use leat_resources::{Admitted, Key, Object, knative_config};
@@ -26,13 +30,15 @@ const LEADER_TOPIC: &str = "leat-leader";
 
 /// Plans a Broker that is on Kafka, a KafkaChannel, a KafkaSink or a KafkaSource.
 pub(super) fn spec_of(object: &Admitted, resolver: Resolver<'_>) -> Result<Spec, PlanError> {
-    match object.kind {
+    let mut spec = match object.kind {
         kind if kind == &BROKER => broker(object, resolver),
         kind if kind == &KAFKA_CHANNEL => channel(object, &object.spec(), resolver),
         kind if kind == &KAFKA_SINK => sink(object, resolver),
         kind if kind == &KAFKA_SOURCE => source(object, resolver),
         kind => Err(PlanError::Invalid(format!("a {} has no topic", kind.name))),
-    }
+    }?;
+    spec.cluster.settings.extend(object.setting(&CLIENT_SETTINGS).unwrap_or_default());
+    Ok(spec)
 }
 
 /// Describes a topic that Leat writes.
@@ -176,6 +182,7 @@ fn source(source: &Admitted, resolver: Resolver<'_>) -> Result<Spec, PlanError> 
             _ => KeyType::String,
         },
         extensions: spec.source.ce_overrides.extensions.clone(),
+        detects_events: source.setting(&DETECT_EVENTS).unwrap_or(false),
     };
     Ok(Spec {
         cluster,
@@ -219,8 +226,15 @@ fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster
             )));
         }
     };
+    let mut settings = BTreeMap::new();
+    for (key, value) in config.into_iter().flat_map(Object::entries) {
+        if let Some(name) = key.strip_prefix("librdkafka.") {
+            check_client_setting(name).map_err(|why| format!("{config_key}: {why}"))?;
+            settings.insert(name.to_owned(), value.trim().to_owned());
+        }
+    }
     let Some(name) = entry(SECRET_NAME) else {
-        return Ok(Cluster { bootstrap, ..Cluster::default() });
+        return Ok(Cluster { bootstrap, settings, ..Cluster::default() });
     };
     if entry("auth.secret.ref.namespace").is_some_and(|other| other.trim() != config_key.namespace)
     {
@@ -230,5 +244,5 @@ fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster
     }
     let secret = Key::new(&SECRET, &config_key.namespace, name.trim());
     let (tls, sasl) = security::from_secret(&secret, resolver.lookup)?;
-    Ok(Cluster { bootstrap, tls, sasl })
+    Ok(Cluster { bootstrap, tls, sasl, settings })
 }

@@ -57,6 +57,7 @@ impl Agent for KafkaSource {
         let window = (DEFAULT_CONCURRENCY * spec.consumers as usize).min(HIGHEST_CONCURRENCY);
         let route = Route {
             dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
+            has_no_path: spec.source.sink.has_no_path(),
             policy: policy(spec.delivery.as_ref()),
             concurrency: object.setting(&MAX_CONCURRENCY).unwrap_or(window),
             controls: controls(object),
@@ -94,7 +95,9 @@ impl Agent for KafkaSource {
         };
 
         let mut status = delivery_status(object, &sink, runtime, context);
-        status.mark(CONSUMER_GROUP, consuming);
+        let observed = runtime.observe_subscriber(Some(object.key()), SINK.into(), context);
+        status.mark(CONSUMER_GROUP, observed.unless_blocked(consuming, "KafkaUnavailable"));
+        runtime.report_warnings(&mut status, &object.key(), context);
         report_dead_letter_sink(&mut status, dead_letter_sink.as_ref());
         status.set("consumers", spec.consumers);
         let source = RecordDecoder::source_of(&metadata.namespace, &metadata.name);

@@ -37,6 +37,9 @@ impl Agent for Subscriber {
             parent_of(object).map_or(ConditionState::TRUE, |key| context.readiness(&key, missing));
         let subscribed = self.subscribe(object, &plan, context).await;
         let has_joined = subscribed.is_true() || object.status.annotation(JOINED).is_some();
+        let (endpoint, id) = (channel_of(object, context), subscriber_id(object));
+        let observed = self.0.observe_subscriber(endpoint.clone(), id.clone(), context);
+        let subscribed = observed.unless_blocked(subscribed, "NotSubscribed");
         let mut status = if is_trigger {
             trigger_status(object, &plan, [parent, subscribed], context)
         } else {
@@ -49,9 +52,7 @@ impl Agent for Subscriber {
             }
         }
         status.mark("OIDCIdentityCreated", without_oidc());
-        let (endpoint, id) = (channel_of(object, context), subscriber_id(object));
-        status
-            .inform(REACHABLE, self.0.observe_reachability(endpoint.clone(), id.clone(), context));
+        observed.report(&mut status, REACHABLE);
         // A channel that was reopened has to be subscribed to again.
         let runtime = self.0.clone();
         context.recheck_when(move || {

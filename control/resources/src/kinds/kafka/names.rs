@@ -1,11 +1,15 @@
 //! The names of the Kafka topics and consumer groups behind resources. Every replica must derive
 //! the same names. They are the names that Knative uses, so that Leat can take over from it.
 
+use std::collections::BTreeMap;
+
 use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 use serde_json::Value;
 
+use super::client_settings::parse_client_settings;
 use crate::kinds::{BROKER, CHANNEL, SUBSCRIPTION, TRIGGER};
 use crate::setting::settings;
+use crate::settings::flag;
 use crate::{FieldPath, InvalidValue, Kind, Object, Report, Role, Setting};
 
 const KAFKA_CHANNEL: &str = "KafkaChannel";
@@ -29,6 +33,18 @@ settings! {
         roles: &[Role::Subscriber],
         kinds: &[],
         parse: group_name,
+    };
+    CLIENT_SETTINGS: BTreeMap<String, String> = Setting {
+        name: "leat.dev/kafka-settings",
+        roles: &[],
+        kinds: &["Broker", KAFKA_CHANNEL, "KafkaSink", "KafkaSource"],
+        parse: parse_client_settings,
+    };
+    DETECT_EVENTS: bool = Setting {
+        name: "leat.dev/detect-cloudevents",
+        roles: &[],
+        kinds: &["KafkaSource"],
+        parse: flag,
     };
 }
 

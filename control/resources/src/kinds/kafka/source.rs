@@ -89,7 +89,7 @@ pub struct NetSasl {
     pub enable: bool,
     pub user: FromSecret,
     pub password: FromSecret,
-    /// PLAIN (the default), SCRAM-SHA-256 or SCRAM-SHA-512.
+    /// PLAIN (the default), SCRAM-SHA-256, SCRAM-SHA-512 or OAUTHBEARER.
     #[serde(rename = "type")]
     pub mechanism: FromSecret,
 }

@@ -1,14 +1,17 @@
 //! The accept loop of every listener: HTTP/1.1 and HTTP/2, with or without TLS.
 
+mod closing;
+
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use axum::Router;
-use axum::http::{HeaderValue, Request};
-use axum::response::Response;
+use axum::http::header::{CONTENT_TYPE, HOST};
+use axum::http::{HeaderValue, Request, StatusCode, Version};
+use axum::response::{IntoResponse, Response};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -16,15 +19,21 @@ use hyper_util::server::conn::auto::Builder;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
-use crate::LogThrottle;
+use self::closing::{OpenRequests, ServerStream};
+use crate::{LogThrottle, descriptors};
 
-/// Further connections wait in the kernel's queue.
-const MAX_CONNECTIONS: u32 = 10_000;
+/// A listener has at most this many connections, and at most half of the process's descriptors.
+/// Beyond that, the oldest connection is closed as soon as it is idle, to let a new one in.
+const MAX_CONNECTIONS: u64 = 10_000;
+/// A connection has this long to send its first request before it may be closed to make room.
+const LEAST_AGE: Duration = Duration::from_millis(250);
+const EVICTION_INTERVAL: Duration = Duration::from_millis(5);
 /// The timeout for a handshake or a request's headers, which also ends idle HTTP/1.1 connections.
 /// It is longer than the 90 s for which Go's client keeps them, so that the client closes first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
@@ -65,16 +74,31 @@ pub async fn serve(
     tls: Option<Arc<rustls::ServerConfig>>,
     stop: CancellationToken,
 ) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let most = MAX_CONNECTIONS.min(descriptors::limit() / 2) as u32;
+    let (slots, crowded) = (Arc::new(Semaphore::new(most as usize)), Arc::new(Notify::new()));
     let handler = Arc::new(handler);
     let failures = LogThrottle::default();
     let accept = async {
-        while let Ok(slot) = slots.clone().acquire_owned().await {
+        loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
+                    let slot = make_room(&slots, &crowded).await;
                     // Each connection gets a child token, so that they do not contend for one lock.
-                    let served = connect(stream, handler.clone(), tls.clone(), stop.child_token());
-                    tokio::spawn(async move { (served.await, slot) });
+                    let (stop, crowded) = (stop.child_token(), crowded.clone());
+                    let requests = Arc::<OpenRequests>::default();
+                    let served = connect(
+                        stream,
+                        handler.clone(),
+                        tls.clone(),
+                        requests.clone(),
+                        stop.clone(),
+                    );
+                    tokio::spawn(async move {
+                        // The eviction is a task of its own, so that requests do not poll it.
+                        let _eviction =
+                            AbortOnDropHandle::new(tokio::spawn(evict(stop, crowded, requests)));
+                        (served.await, slot)
+                    });
                 }
                 Err(error) => {
                     failures.log(move |times| {
@@ -84,35 +108,92 @@ pub async fn serve(
                             "cannot accept a connection; see `ulimit -n`"
                         )
                     });
-                    tokio::time::sleep(Duration::from_millis(50)).await;
+                    descriptors::are_short();
+                    sleep(Duration::from_millis(50)).await;
                 }
             }
         }
     };
     stop.run_until_cancelled(accept).await;
     drop(listener);
-    let _ = slots.acquire_many(MAX_CONNECTIONS).await;
+    let _ = slots.acquire_many(most).await;
+}
+
+async fn make_room(slots: &Arc<Semaphore>, crowded: &Notify) -> OwnedSemaphorePermit {
+    loop {
+        if let Ok(slot) = slots.clone().try_acquire_owned() {
+            return slot;
+        }
+        crowded.notify_one();
+        if let Ok(Ok(slot)) = timeout(EVICTION_INTERVAL, slots.clone().acquire_owned()).await {
+            return slot;
+        }
+    }
+}
+
+/// Has a connection closed after its current request, once its place is needed.
+async fn evict(stop: CancellationToken, crowded: Arc<Notify>, requests: Arc<OpenRequests>) {
+    sleep(LEAST_AGE).await;
+    // A connection that is in use is kept through a shortage, since its client could not open
+    // another.
+    let idle_in_shortage = async {
+        loop {
+            descriptors::shortage().await;
+            let before = requests.idle_after();
+            sleep(LEAST_AGE).await;
+            if before.is_some() && requests.idle_after() == before {
+                return;
+            }
+        }
+    };
+    tokio::select! {
+        () = crowded.notified() => {}
+        () = idle_in_shortage => {}
+    }
+    stop.cancel();
+}
+
+/// RFC 9112 has a server refuse such a request, since proxies may disagree on where it is going.
+fn has_unclear_host(request: &Request<Incoming>) -> bool {
+    match request.headers().get_all(HOST).iter().count() {
+        0 => request.version() == Version::HTTP_11,
+        count => count > 1,
+    }
+}
+
+fn unclear_host() -> Response {
+    let problem = serde_json::json!({
+        "title": "Bad Request",
+        "status": 400,
+        "detail": "send exactly one Host header",
+    });
+    let content_type = [(CONTENT_TYPE, "application/problem+json")];
+    (StatusCode::BAD_REQUEST, content_type, format!("{problem}\n")).into_response()
 }
 
 async fn connect(
     stream: TcpStream,
     handler: Arc<impl Handler>,
     tls: Option<Arc<rustls::ServerConfig>>,
+    requests: Arc<OpenRequests>,
     stop: CancellationToken,
 ) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let ip = stream.peer_addr().ok()?.ip().to_canonical().to_string().parse().ok()?;
     let peer = Peer { ip, is_secure: tls.is_some() };
-    let Some(tls) = tls else { return serve_connection(stream, handler, peer, stop).await };
+    let Some(tls) = tls else {
+        return serve_connection(stream, handler, peer, requests, stop).await;
+    };
     let handshake = timeout(IDLE_TIMEOUT, TlsAcceptor::from(tls).accept(stream));
     let stream = stop.run_until_cancelled(handshake).await?.ok()?.ok()?;
-    serve_connection(stream, handler, peer, stop).await
+    serve_connection(stream, handler, peer, requests, stop).await
 }
 
 async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     handler: Arc<impl Handler>,
     peer: Peer,
+    requests: Arc<OpenRequests>,
     stop: CancellationToken,
 ) -> Option<()> {
     let mut builder = Builder::new(TokioExecutor::new());
@@ -120,18 +201,28 @@ async fn serve_connection(
     builder.http1().max_buf_size(MAX_HEADER_BYTES).max_headers(MAX_HEADERS);
     builder.http2().timer(TokioTimer::new()).keep_alive_interval(IDLE_TIMEOUT);
     builder.http2().max_header_list_size(MAX_HEADER_BYTES as u32);
-    let (context, has_request) = (Arc::new((handler, peer)), AtomicBool::new(false));
+    let context = Arc::new((handler, peer));
+    let stream = TokioIo::new(ServerStream::new(stream, requests.clone()));
     let service = service_fn(|request| {
-        has_request.store(true, Ordering::Relaxed);
-        let context = context.clone();
-        async move { Ok::<_, Infallible>(context.0.handle(request, &context.1).await) }
+        let (context, open) = (context.clone(), requests.open());
+        async move {
+            let response = match has_unclear_host(&request) {
+                true => unclear_host(),
+                false => context.0.handle(request, &context.1).await,
+            };
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+                open.note_upgrade();
+            }
+            // The closure only keeps the request open for as long as the body lives.
+            let keep_open = move |error| (error, &open).0;
+            Ok::<_, Infallible>(response.map(|body| body.map_err(keep_open)))
+        }
     });
-    let mut connection =
-        pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let mut connection = pin!(builder.serve_connection_with_upgrades(stream, service));
     // hyper's own timer starts only once it has seen which protocol the peer speaks.
     let serving = async {
         match timeout(IDLE_TIMEOUT, connection.as_mut()).await {
-            Err(_) if has_request.load(Ordering::Relaxed) => connection.as_mut().await.ok(),
+            Err(_) if requests.idle_after() != Some(0) => connection.as_mut().await.ok(),
             ended => ended.ok()?.ok(),
         }
     };
@@ -159,7 +250,7 @@ mod tests {
                 (Peer { ip: HeaderValue::from_static("::1"), is_secure: true }, Instant::now());
             timeout(
                 2 * IDLE_TIMEOUT,
-                serve_connection(stream, Arc::new(Router::new()), peer, stop),
+                serve_connection(stream, Arc::new(Router::new()), peer, Arc::default(), stop),
             )
             .await
             .unwrap();

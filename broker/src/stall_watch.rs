@@ -1,0 +1,197 @@
+//! Watches for subscribers whose events stand still, whatever the cause, and says why if it can.
+//!
+//! The backlog is read from the log and not from the router, so the watch also notices a fault in
+//! routing or dispatching.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_channel::{Health, LogError, Position, SubscriberId, WarningKind};
+use leat_dispatcher::{Order, Reachability, Subscriber};
+use leat_platform::vital;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::inspect::{Backlog, Effort};
+use crate::{Channel, Stall, StallReason};
+
+/// A backlog of which nothing has been settled for this long is a stall.
+const PATIENCE: Duration = Duration::from_secs(30);
+const INTERVAL: Duration = Duration::from_secs(5);
+
+/// What the watch last saw of a subscriber.
+struct Sighting {
+    settled: u64,
+    /// This shows progress that another replica has made.
+    oldest: Option<Timestamp>,
+    /// Nothing has moved since this time.
+    since: Timestamp,
+    /// The ends of the log, if the subscriber had no backlog below them.
+    empty_at: Option<Vec<Position>>,
+}
+
+async fn watch(channel: Weak<Channel>) {
+    let mut sightings = HashMap::new();
+    loop {
+        let previous = Timestamp::now();
+        sleep(INTERVAL).await;
+        let Some(channel) = channel.upgrade() else { return };
+        let ids = channel.subscribers();
+        let mut earlier = std::mem::take(&mut sightings);
+        channel.stalls.lock().retain(|id, _| channel.has_subscriber(id));
+        let ends = match ids.is_empty() {
+            true => Ok(Vec::new()),
+            false => in_time(channel.log.known_ends()).await,
+        };
+        for subscriber in ids.iter().filter_map(|id| channel.subscriber(id)) {
+            let last = earlier.remove(subscriber.id());
+            let (sighting, stall) = channel
+                .look_at(&subscriber, last, ends.as_deref().map_err(Clone::clone), previous)
+                .await;
+            channel.note_stall(subscriber.id(), stall.map(|stall| (sighting.settled, stall)));
+            sightings.insert(subscriber.id().clone(), sighting);
+        }
+    }
+}
+
+async fn in_time<T>(read: impl Future<Output = Result<T, LogError>>) -> Result<T, LogError> {
+    timeout(PATIENCE, read)
+        .await
+        .unwrap_or_else(|_| Err(LogError::new("its storage does not answer")))
+}
+
+impl Channel {
+    /// Starts the watch, which ends when the channel is halted or dropped.
+    pub(crate) fn watch_for_stalls(self: &Arc<Self>) {
+        *self.stall_watch.lock() =
+            Some(AbortOnDropHandle::new(vital::spawn(watch(Arc::downgrade(self)))));
+    }
+
+    /// Returns why the subscriber's events have stood still for 30 s, if they have.
+    pub fn stall(&self, id: &SubscriberId) -> Option<Stall> {
+        let (settled, stall) = self.stalls.lock().get(id)?.clone();
+        (self.subscriber(id)?.metrics.settled() == settled).then_some(stall)
+    }
+
+    /// `previous` is the time of the last look.
+    async fn look_at(
+        &self,
+        subscriber: &Subscriber,
+        last: Option<Sighting>,
+        ends: Result<&[Position], LogError>,
+        previous: Timestamp,
+    ) -> (Sighting, Option<Stall>) {
+        let (settled, now) = (subscriber.metrics.settled(), Timestamp::now());
+        let moving = |empty_at| (Sighting { settled, oldest: None, since: now, empty_at }, None);
+        let last =
+            last.unwrap_or(Sighting { settled, oldest: None, since: previous, empty_at: None });
+        // Neither a busy subscriber nor an idle one costs a read.
+        if last.settled != settled {
+            return moving(None);
+        }
+        if last.empty_at.as_deref().is_some_and(|empty_at| ends == Ok(empty_at)) {
+            return moving(last.empty_at);
+        }
+        let read =
+            async { self.backlog_below(ends.clone()?, subscriber.id(), Effort::Glance).await };
+        let backlog = in_time(read).await;
+        if let Ok(Backlog { events: 0, is_estimate, .. }) = backlog {
+            return moving(ends.ok().filter(|_| !is_estimate).map(<[_]>::to_vec));
+        }
+        let oldest = backlog.as_ref().map_or(last.oldest, |backlog| backlog.oldest);
+        let since = match oldest {
+            Some(stored_at) if oldest != last.oldest => stored_at.clamp(previous.min(now), now),
+            _ => last.since.min(now),
+        };
+        let waited = now.duration_since(since).unsigned_abs();
+        let stall = (waited >= PATIENCE).then(|| self.explain_stall(subscriber, backlog, waited));
+        (Sighting { settled, oldest, since, empty_at: None }, stall)
+    }
+
+    fn explain_stall(
+        &self,
+        subscriber: &Subscriber,
+        backlog: Result<Backlog, LogError>,
+        waited: Duration,
+    ) -> Stall {
+        use StallReason as Reason;
+        let (id, route) = (subscriber.id(), subscriber.route());
+        let Backlog { events, retrying, next_retry, .. } = backlog.clone().unwrap_or_default();
+        let failure = match subscriber.reachability() {
+            Reachability::Failing(why) => Some(why),
+            Reachability::Untried | Reachability::Reachable => None,
+        };
+        // Unless order holds them back, retries explain only their own wait.
+        let waits_for_retry = next_retry.is_some_and(|due| due > Timestamp::now() - PATIENCE)
+            && (retrying == events
+                || route.order != Order::Unordered
+                || subscriber.is_at_parked_limit());
+        let (reason, cause) = if route.controls.is_paused {
+            (Reason::Paused, "it is paused".into())
+        } else if let Some(older) = self.predecessor(id) {
+            (Reason::Order, format!("its events follow those of {older}"))
+        } else if let Some(why) = self.storage_trouble(subscriber) {
+            (Reason::Storage, why)
+        } else if let Err(why) = backlog {
+            (Reason::Storage, why.to_string())
+        } else if let Some(why) = subscriber.waits_for() {
+            (Reason::Sink, why)
+        } else if !route.controls.interval.is_zero() && waited < route.controls.interval + PATIENCE
+        {
+            (Reason::RateLimit, "it waits for its next turn under leat.dev/rate-limit".into())
+        } else if subscriber.last_failure().is_some_and(|at| at.elapsed() < PATIENCE)
+            || waits_for_retry
+        {
+            let why = failure.map(|why| format!("; the last failure: {why}")).unwrap_or_default();
+            (Reason::Retry, format!("its events have failed, and wait for their retries{why}"))
+        } else if subscriber.has_attempts_under_way() {
+            (
+                Reason::NoAnswer,
+                format!("{} has not answered its deliveries", route.subscriber.address()),
+            )
+        } else {
+            let elsewhere = if self.log.is_shared() { ", here or on another replica" } else { "" };
+            (
+                Reason::Unknown,
+                format!("no attempt is being made{elsewhere}, and nothing explains it"),
+            )
+        };
+        Stall { reason, cause }
+    }
+
+    fn storage_trouble(&self, subscriber: &Subscriber) -> Option<String> {
+        if let Health::Unavailable(why) | Health::NeedsReopen(why) = self.health() {
+            return Some(why.to_string());
+        }
+        let mut warnings =
+            self.log.subscriber_warning(subscriber.id()).into_iter().chain(self.log.warnings());
+        (warnings
+            .find(|warning| warning.kind == WarningKind::Blocking)
+            .map(|found| found.to_string()))
+        .or_else(|| subscriber.storage_error())
+        .or_else(|| {
+            Some(self.router.readers().iter().find_map(|reader| reader.read_error())?.to_string())
+        })
+    }
+
+    fn note_stall(&self, id: &SubscriberId, found: Option<(u64, Stall)>) {
+        let (channel, subscriber, mut stalls) = (self.label(), &**id, self.stalls.lock());
+        let before = stalls.remove(id).map(|(_, stall)| stall.reason);
+        match &found {
+            Some((_, Stall { reason, cause })) if before != Some(*reason) => {
+                tracing::warn!(
+                    channel,
+                    subscriber,
+                    reason = reason.name(),
+                    cause,
+                    "events stand still"
+                );
+            }
+            None if before.is_some() => tracing::info!(channel, subscriber, "events move again"),
+            _ => {}
+        }
+        stalls.extend(found.map(|found| (id.clone(), found)));
+    }
+}

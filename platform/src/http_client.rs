@@ -1,0 +1,89 @@
+//! What Leat's HTTP/1.1 clients share: the one that delivers events, and the proxy to instances.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use hyper::client::conn::http1::Builder;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use crate::http_server::MAX_HEADERS;
+
+pub const USER_AGENT: &str = concat!("leat/", env!("CARGO_PKG_VERSION"));
+
+/// Returns a builder that takes folded lines and a space before a colon, as RFC 9112 asks of a
+/// response's recipient.
+pub fn builder() -> Builder {
+    let mut builder = Builder::new();
+    builder
+        .max_headers(MAX_HEADERS)
+        .allow_obsolete_multiline_headers_in_responses(true)
+        .allow_spaces_after_header_name_in_responses(true);
+    builder
+}
+
+/// A stream on which an early response can still be read. A server may answer and close before it
+/// has read the whole request, and hyper would then report only that it could not write the rest.
+#[derive(Debug)]
+pub struct ClientStream(TcpStream);
+
+impl ClientStream {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Ok(Self(stream))
+    }
+}
+
+/// Counts the bytes as written if the server has closed. The next read then finds its response, or
+/// the end of the stream.
+fn unless_closed(
+    written: Poll<io::Result<usize>>,
+    len: impl Fn() -> usize,
+) -> Poll<io::Result<usize>> {
+    written.map(|written| match written.as_ref().map_err(io::Error::kind) {
+        Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Ok(len()),
+        _ => written,
+    })
+}
+
+impl AsyncRead for ClientStream {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for ClientStream {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        unless_closed(Pin::new(&mut self.0).poll_write(context, bytes), || bytes.len())
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.0).poll_write_vectored(context, slices);
+        unless_closed(written, || slices.iter().map(|slice| slice.len()).sum())
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context)
+    }
+}
