@@ -26,6 +26,16 @@ groups:
         for: 5m
         annotations:
           summary: "Events for {{ $labels.subscriber }} have waited for over five minutes"
+      - alert: LeatStalled
+        expr: leat_stalled{reason!~"Paused|RateLimit"} > 0
+        for: 2m
+        annotations:
+          summary: "Events for {{ $labels.subscriber }} stand still ({{ $labels.reason }}); run `leat doctor`"
+      - alert: LeatKafkaTrouble
+        expr: leat_channel_warnings > 0 or leat_subscriber_warnings > 0
+        for: 5m
+        annotations:
+          summary: "Part of {{ $labels.channel }} is in trouble on Kafka; run `leat doctor`"
       - alert: LeatDeadLetters
         expr: max by (namespace, subscriber) (leat_dead_letters) > 0
         annotations:

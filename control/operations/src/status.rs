@@ -119,7 +119,7 @@ impl Row {
             "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),
             "paused": self.is_paused(),
             "controls": self.controls,
-            "error": self.last_error().or_else(|| self.storage_error(open_channel)),
+            "error": self.storage_error(open_channel).or_else(|| self.last_error()),
         })
     }
 }

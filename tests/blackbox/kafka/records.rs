@@ -122,11 +122,11 @@ async fn each_record_arrives_as_its_event_or_says_why_not() {
         };
         producer.send(record, Duration::ZERO).await.map_err(|(error, _)| error).unwrap();
         let received = sink.requests("/usual", index + 1).await.remove(index);
-        assert!(
-            received.header(name).contains(expected) && !received.header(name).starts_with('%'),
-            "{index}: {:?}",
-            received.headers
-        );
+        // An event whose data is itself an envelope travels in structured mode.
+        let envelope: serde_json::Value =
+            serde_json::from_slice(&received.body).unwrap_or_default();
+        let found = envelope["leatdecodeerror"].as_str().unwrap_or(received.header(name));
+        assert!(found.contains(expected) && !found.starts_with('%'), "{index}: {found}");
     }
     assert_eq!(sink.first("/detecting").await.body, r#"{"a": 1}"#);
     server.process.logged("a malformed CloudEvent is sent as a plain record").await;

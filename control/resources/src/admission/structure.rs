@@ -94,9 +94,15 @@ impl<'a> Checker<'a> {
         schema: &'a Value,
         path: &FieldPath,
     ) -> bool {
+        let holds_data = matches!(self.root["title"].as_str(), Some("ConfigMap" | "Secret"));
         fields.retain(|name, value| {
             match (schema["properties"].get(name), schema.get("additionalProperties")) {
                 (Some(_), _) if value.is_null() => false,
+                // Kubernetes reads a key of these kinds that has no value as an empty string.
+                (None, Some(_)) if value.is_null() && holds_data => {
+                    *value = "".into();
+                    true
+                }
                 (Some(schema), _) | (None, Some(schema)) => {
                     self.check(value, schema, &path.field(name))
                 }

@@ -17,6 +17,7 @@
 //! external  true if the filter history is in the state topic instead
 //! startsAt  for a new group whose partition was out of reach: the time at which it is to start, in
 //!           milliseconds. The offset is then 0
+//! topic     hashes of the ids of the cluster and of the topic to which the offsets belong
 //! ```
 
 use std::io::Read;
@@ -28,6 +29,7 @@ use flate2::read::{DeflateDecoder, DeflateEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::topic_ids::TopicId;
 use crate::subscriber_state::SubscriberState;
 use crate::{Failure, Offset, Parked, Progress, Stage};
 
@@ -64,6 +66,8 @@ struct Metadata {
     external: bool,
     #[serde(rename = "startsAt", skip_serializing_if = "Option::is_none")]
     starts_at: Option<i64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    topic: Option<TopicId>,
 }
 
 /// What is committed for one partition.
@@ -73,6 +77,7 @@ pub(super) struct Commit {
     pub location: FilterHistoryLocation,
     /// The subscriber starts at this time, whose offset is not known yet.
     pub starts_at: Option<Timestamp>,
+    pub topic: Option<TopicId>,
 }
 
 impl Commit {
@@ -88,7 +93,7 @@ pub(super) fn is_short(filter_history: &str, limit: usize) -> bool {
 
 /// Whether a filter history fits in a commit with nothing parked or in flight.
 pub(super) fn fits(filter_history: &str, limit: usize) -> bool {
-    room_for(filter_history) + 128 <= limit
+    room_for(filter_history) + 160 <= limit
 }
 
 /// Where a partition's filter history is stored.
@@ -153,16 +158,17 @@ pub(super) fn decode(offset: Offset, metadata: &str) -> Commit {
     let starts_at = metadata
         .as_ref()
         .and_then(|metadata| Timestamp::from_millisecond(metadata.starts_at?).ok());
+    let topic = metadata.as_ref().and_then(|metadata| metadata.topic);
     let state = metadata
         .and_then(Metadata::into_state)
         .unwrap_or_else(|| SubscriberState::starting_at(offset));
     let location =
         if is_external { FilterHistoryLocation::StateTopic } else { FilterHistoryLocation::Commit };
-    Commit { state, location, starts_at }
+    Commit { state, location, starts_at, topic }
 }
 
 impl Metadata {
-    fn of(&Commit { ref state, location, starts_at }: &Commit) -> Self {
+    fn of(&Commit { ref state, location, starts_at, topic }: &Commit) -> Self {
         let SubscriberState { progress, parked, filter_history } = state;
         let floor = state.exceptions().fold(progress.next, Offset::min);
         let since =
@@ -198,6 +204,7 @@ impl Metadata {
             packed,
             external: location == FilterHistoryLocation::StateTopic,
             starts_at: starts_at.map(Timestamp::as_millisecond),
+            topic,
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
@@ -59,6 +59,8 @@ impl Group {
         // The ends are read last, so that no commit is newer than its partition's end.
         let mut committed = self.store.read(reachable.clone()).await?;
         let ends = topics.offsets(&reachable, rdkafka::Offset::End).await?;
+        let names: BTreeSet<_> = reachable.iter().map(|at| topics.locate(*at).0).collect();
+        join_all(names.into_iter().map(|topic| topics.topic_id(topic))).await;
         let resumed = ends.into_iter().map(|end| {
             let stored = committed.remove(&end.partition);
             let start = stored.clone().or_else(|| self.starts.lock().get(&end.partition).cloned());
@@ -81,6 +83,13 @@ impl Group {
 
     /// Drops the state of every partition, after a last try at committing it.
     pub async fn unload(self: &Arc<Self>) -> Result<(), LogError> {
+        if self.store.topics.clients.errors.needs_reopen().is_some() {
+            // Kafka deletes a topic's commits with it. Without them the group would count as new,
+            // and start at the end of the topic that took its place.
+            for (partition, _) in self.resume_states() {
+                self.update(partition, |_| true);
+            }
+        }
         let committed =
             if self.store.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
         self.held.lock().commits.clear();

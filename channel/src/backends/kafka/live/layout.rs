@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::topic_ids::TopicId;
 use crate::{Offset, Partition};
 
 /// Kafka's id for a broker.
@@ -15,6 +16,7 @@ pub(super) struct Layout {
     pub silent: BTreeSet<BrokerId>,
     /// The highest end that this process has seen in each partition.
     pub ends: BTreeMap<Partition, Offset>,
+    pub topic_ids: BTreeMap<String, TopicId>,
 }
 
 impl Layout {

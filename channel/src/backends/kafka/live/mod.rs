@@ -26,6 +26,7 @@ mod start;
 mod state_topic;
 mod tail;
 mod tokens;
+mod topic_ids;
 mod topics;
 mod warnings;
 mod watch;

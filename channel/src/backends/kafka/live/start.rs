@@ -86,10 +86,16 @@ pub(super) async fn resume(
     committed: Option<Commit>,
 ) -> Result<Option<Commit>, LogError> {
     let (topics, partition) = (&store.topics, end.partition);
+    let topic = topics.known_topic_id(topics.locate(partition).0);
+    let is_replaced =
+        |commit: &Commit| topic.zip(commit.topic).is_some_and(|(now, then)| now.replaces(then));
     let (mut commit, time) = match committed {
         Some(commit @ Commit { starts_at: Some(time), .. }) => (commit, time),
-        Some(commit) if !lies_beyond(topics, end, commit.state.progress.next).await? => {
-            return Ok(Some(commit));
+        Some(commit)
+            if !is_replaced(&commit)
+                && !lies_beyond(topics, end, commit.state.progress.next).await? =>
+        {
+            return Ok(Some(Commit { topic: topic.or(commit.topic), ..commit }));
         }
         Some(_) => {
             let (topic, partition) = topics.locate(partition);
@@ -97,7 +103,7 @@ pub(super) async fn resume(
                 group = store.group,
                 topic,
                 partition,
-                "the commit lies beyond the partition's end, so it is read from the start"
+                "the commit is of records that the partition no longer has, so it is read from the start"
             );
             (Commit::default(), Timestamp::UNIX_EPOCH)
         }
@@ -105,7 +111,7 @@ pub(super) async fn resume(
         None => (Commit::default(), Timestamp::UNIX_EPOCH),
     };
     Ok(topics.offsets_at(&[partition], time).await?.pop().map(|start| {
-        (commit.state.progress.next, commit.starts_at) = (start.offset, None);
+        (commit.state.progress.next, commit.starts_at, commit.topic) = (start.offset, None, topic);
         commit
     }))
 }

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::layout::BrokerId;
+use super::topic_ids;
 use super::topics::{Found, Topics};
 use super::warnings::RETRYING;
 use super::writer::Writer;
@@ -51,7 +52,12 @@ pub(super) async fn run(
             sleep(PROBE_INTERVAL).await;
         }
     };
-    tokio::join!(probe_cluster, probe_leaders(&topics), watch_transactions(&topics));
+    tokio::join!(
+        probe_cluster,
+        probe_leaders(&topics),
+        watch_transactions(&topics),
+        topic_ids::watch(&topics)
+    );
 }
 
 async fn probe(topics: &Arc<Topics>, writer: &Writer) -> Result<(), LogError> {
