@@ -4,11 +4,12 @@ use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use dashmap::DashMap;
-use leat_channel::{AppendError, LogError};
+use leat_channel::{AppendError, LogError, SubscriberId};
 use leat_dispatcher::{Credentials, Outcome, Request, Retryability, Target};
 use leat_event::Event;
 
 use crate::channel::IngressPolicy;
+use crate::waits::{Party, Waits};
 use crate::{Arrival, Channel, Printer};
 
 /// This many hops are enough for ten of the longest Sequences in a row.
@@ -50,6 +51,7 @@ impl Endpoint {
 #[derive(Debug)]
 pub(crate) struct LocalTarget {
     pub endpoints: Weak<Endpoints>,
+    pub waits: Arc<Waits>,
     pub path: String,
     pub url: String,
 }
@@ -112,15 +114,23 @@ impl LocalTarget {
             Ok(event) => event,
             Err(message) => return Outcome::failed(&self.url, message, Retryability::Loop),
         };
+        let sender = || Party::new(request.sender.channel, request.sender.id);
+        let is_deadlock = |holder: &SubscriberId| {
+            matches!(&endpoint, Endpoint::Channel(channel)
+                if self.waits.is_deadlock(sender(), Party::new(&**channel.log(), holder)))
+        };
         match endpoint.accept(vec![event], arrival).await {
-            Ok(()) => Outcome::Accepted(Vec::new()),
+            Ok(()) => {
+                self.waits.end(sender);
+                Outcome::Accepted(Vec::new())
+            }
             Err(AppendError::Closed) => Outcome::Unavailable(format!("{} is closed", self.url)),
             Err(AppendError::Unavailable(why)) if matches!(endpoint, Endpoint::Channel(_)) => {
                 Outcome::Unavailable(format!("{}: {why}", self.url))
             }
-            // A subscriber whose own backlog fills the channel would wait for itself for ever.
+            // A wait that would never end is a failure, so that dead letters make room.
             Err(ref error @ AppendError::Full { ref holder, .. })
-                if !is_own || holder.as_ref() != Some(request.sender.id) =>
+                if !holder.as_ref().is_some_and(is_deadlock) =>
             {
                 Outcome::Unavailable(format!("{} is full: {error}", self.url))
             }

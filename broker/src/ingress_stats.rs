@@ -1,9 +1,13 @@
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use leat_channel::{AppendError, Origin};
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
+
+/// Without another write, nothing shows whether the storage still fails.
+const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
 
 /// How an event comes to a channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,7 +43,7 @@ pub struct IngressStats {
     /// When the last event was stored, in milliseconds since 1970.
     last_stored: AtomicI64,
     is_refusing: AtomicBool,
-    refusal: Mutex<String>,
+    refusal: Mutex<Option<(Instant, String)>>,
 }
 
 impl IngressStats {
@@ -73,7 +77,7 @@ impl IngressStats {
             Err(error) => {
                 self.refused.add(count as u64);
                 if let AppendError::Unavailable(why) = error {
-                    *self.refusal.lock() = why.to_string();
+                    *self.refusal.lock() = Some((Instant::now(), why.to_string()));
                     self.is_refusing.store(true, Ordering::Relaxed);
                 }
             }
@@ -91,8 +95,9 @@ impl IngressStats {
         Timestamp::from_millisecond(self.last_stored.load(Ordering::Relaxed)).unwrap_or_default()
     }
 
-    /// How the storage failed, if nothing has been stored since.
+    /// How the storage failed in the last minute, if nothing has been stored since.
     pub fn failure(&self) -> Option<String> {
-        self.is_refusing.load(Ordering::Relaxed).then(|| self.refusal.lock().clone())
+        let (at, why) = self.refusal.lock().clone()?;
+        (self.is_refusing.load(Ordering::Relaxed) && at.elapsed() < FAILURE_LIFETIME).then_some(why)
     }
 }

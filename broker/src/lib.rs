@@ -16,6 +16,7 @@ pub mod repair;
 mod routing;
 mod stall;
 mod stall_watch;
+mod waits;
 
 pub use channel::{Channel, ChannelOptions};
 pub use error::SubscribeError;

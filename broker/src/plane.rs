@@ -8,6 +8,7 @@ use leat_dispatcher::Target;
 use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
 use crate::ingress::ResponseMetrics;
 use crate::inspect::Effort;
+use crate::waits::Waits;
 use crate::{Channel, ChannelOptions, Printer};
 
 /// How long the deliveries under way may take to finish when a single channel is closed.
@@ -17,6 +18,7 @@ const CLOSING_GRACE: Duration = Duration::from_secs(2);
 #[derive(Debug, Clone, Default)]
 pub struct DataPlane {
     endpoints: Arc<Endpoints>,
+    waits: Arc<Waits>,
     pub answers: Arc<ResponseMetrics>,
 }
 
@@ -75,7 +77,12 @@ impl DataPlane {
     /// A target that delivers to `path` by a function call. `url` names it in messages.
     pub fn target(&self, path: &str, url: &str) -> Arc<dyn Target> {
         let endpoints = Arc::downgrade(&self.endpoints);
-        Arc::new(LocalTarget { endpoints, path: path.to_owned(), url: url.to_owned() })
+        Arc::new(LocalTarget {
+            endpoints,
+            waits: self.waits.clone(),
+            path: path.to_owned(),
+            url: url.to_owned(),
+        })
     }
 
     /// Lets deliveries finish until `give_up` returns, then saves progress and closes every log.

@@ -25,8 +25,9 @@ pub enum StallReason {
     Unknown,
 }
 
-/// The stalls of a channel, each with the subscriber's count of settled events at the time.
-pub(crate) type Stalls = HashMap<SubscriberId, (u64, Stall)>;
+/// The stalls of a channel, each with the subscriber's count of settled events at the time. The
+/// count is `None` if only some partitions stand still.
+pub(crate) type Stalls = HashMap<SubscriberId, (Option<u64>, Stall)>;
 
 impl StallReason {
     pub fn name(self) -> &'static str {

@@ -8,10 +8,10 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_channel::{Health, LogError, Position, SubscriberId, WarningKind};
+use leat_channel::{Health, LogError, Offset, Partition, Position, SubscriberId, WarningKind};
 use leat_dispatcher::{Order, Reachability, Subscriber};
 use leat_platform::vital;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::inspect::{Backlog, Effort};
@@ -32,14 +32,18 @@ struct Sighting {
     empty_at: Option<Vec<Position>>,
 }
 
+/// For each partition with unread records: the offset that is to be read next, and since when.
+type Marks = HashMap<Partition, (Offset, Instant)>;
+
 async fn watch(channel: Weak<Channel>) {
-    let mut sightings = HashMap::new();
+    let (mut sightings, mut all_marks) = (HashMap::new(), HashMap::<SubscriberId, Marks>::new());
     loop {
         let previous = Timestamp::now();
         sleep(INTERVAL).await;
         let Some(channel) = channel.upgrade() else { return };
         let ids = channel.subscribers();
         let mut earlier = std::mem::take(&mut sightings);
+        all_marks.retain(|id, _| channel.has_subscriber(id));
         channel.stalls.lock().retain(|id, _| channel.has_subscriber(id));
         let ends = match ids.is_empty() {
             true => Ok(Vec::new()),
@@ -50,7 +54,13 @@ async fn watch(channel: Weak<Channel>) {
             let (sighting, stall) = channel
                 .look_at(&subscriber, last, ends.as_deref().map_err(Clone::clone), previous)
                 .await;
-            channel.note_stall(subscriber.id(), stall.map(|stall| (sighting.settled, stall)));
+            let mut stall = stall.map(|stall| (Some(sighting.settled), stall));
+            if let (None, Ok(ends @ [_, _, ..])) = (&stall, ends.as_deref()) {
+                let marks = all_marks.entry(subscriber.id().clone()).or_default();
+                let partial = channel.look_at_partitions(&subscriber, marks, ends).await;
+                stall = partial.map(|stall| (None, stall));
+            }
+            channel.note_stall(subscriber.id(), stall);
             sightings.insert(subscriber.id().clone(), sighting);
         }
     }
@@ -72,7 +82,8 @@ impl Channel {
     /// Returns why the subscriber's events have stood still for 30 s, if they have.
     pub fn stall(&self, id: &SubscriberId) -> Option<Stall> {
         let (settled, stall) = self.stalls.lock().get(id)?.clone();
-        (self.subscriber(id)?.metrics.settled() == settled).then_some(stall)
+        let now = self.subscriber(id)?.metrics.settled();
+        settled.is_none_or(|settled| settled == now).then_some(stall)
     }
 
     /// `previous` is the time of the last look.
@@ -106,15 +117,47 @@ impl Channel {
             _ => last.since.min(now),
         };
         let waited = now.duration_since(since).unsigned_abs();
-        let stall = (waited >= PATIENCE).then(|| self.explain_stall(subscriber, backlog, waited));
+        let stall =
+            (waited >= PATIENCE).then(|| self.explain_stall(subscriber, backlog, Some(waited)));
         (Sighting { settled, oldest, since, empty_at: None }, stall)
     }
 
+    /// Finds partitions in which no attempt is made, which the progress of the others would hide.
+    async fn look_at_partitions(
+        &self,
+        subscriber: &Subscriber,
+        marks: &mut Marks,
+        ends: &[Position],
+    ) -> Option<Stall> {
+        let (earlier, mut stuck) = (std::mem::take(marks), Vec::new());
+        for reader in self.router.readers() {
+            if let Some(end) = ends.iter().find(|end| end.partition == reader.partition)
+                && let Some((checkpoint, ..)) = reader.snapshot(subscriber.id())
+                && let progress = checkpoint.progress
+                && progress.in_flight.is_empty()
+                && progress.next < end.offset
+            {
+                let same = earlier.get(&end.partition).filter(|(next, _)| *next == progress.next);
+                let since = same.map_or_else(Instant::now, |(_, since)| *since);
+                marks.insert(end.partition, (progress.next, since));
+                stuck.extend((since.elapsed() >= PATIENCE).then_some(*end));
+            }
+        }
+        let first = stuck.first()?.partition;
+        let backlog = in_time(self.backlog_below(&stuck, subscriber.id(), Effort::Glance)).await;
+        if backlog.as_ref().is_ok_and(|backlog| backlog.events == 0) {
+            return None;
+        }
+        let Stall { reason, cause } = self.explain_stall(subscriber, backlog, None);
+        Some(Stall { reason, cause: format!("in partition {first}, {cause}") })
+    }
+
+    /// `waited` is `None` if only some partitions stand still.
     fn explain_stall(
         &self,
         subscriber: &Subscriber,
         backlog: Result<Backlog, LogError>,
-        waited: Duration,
+        waited: Option<Duration>,
     ) -> Stall {
         use StallReason as Reason;
         let (id, route) = (subscriber.id(), subscriber.route());
@@ -138,7 +181,8 @@ impl Channel {
             (Reason::Storage, why.to_string())
         } else if let Some(why) = subscriber.waits_for() {
             (Reason::Sink, why)
-        } else if !route.controls.interval.is_zero() && waited < route.controls.interval + PATIENCE
+        } else if !route.controls.interval.is_zero()
+            && waited.is_some_and(|waited| waited < route.controls.interval + PATIENCE)
         {
             (Reason::RateLimit, "it waits for its next turn under leat.dev/rate-limit".into())
         } else if subscriber.last_failure().is_some_and(|at| at.elapsed() < PATIENCE)
@@ -146,10 +190,13 @@ impl Channel {
         {
             let why = failure.map(|why| format!("; the last failure: {why}")).unwrap_or_default();
             (Reason::Retry, format!("its events have failed, and wait for their retries{why}"))
-        } else if subscriber.has_attempts_under_way() {
+        } else if waited.is_some() && subscriber.has_attempts_under_way() {
             (
                 Reason::NoAnswer,
-                format!("{} has not answered its deliveries", route.subscriber.address()),
+                format!(
+                    "{} has not answered its deliveries, or has no instance ready for them",
+                    route.subscriber.address()
+                ),
             )
         } else {
             let elsewhere = if self.log.is_shared() { ", here or on another replica" } else { "" };
@@ -176,7 +223,7 @@ impl Channel {
         })
     }
 
-    fn note_stall(&self, id: &SubscriberId, found: Option<(u64, Stall)>) {
+    fn note_stall(&self, id: &SubscriberId, found: Option<(Option<u64>, Stall)>) {
         let (channel, subscriber, mut stalls) = (self.label(), &**id, self.stalls.lock());
         let before = stalls.remove(id).map(|(_, stall)| stall.reason);
         match &found {
@@ -193,5 +240,41 @@ impl Channel {
             _ => {}
         }
         stalls.extend(found.map(|found| (id.clone(), found)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use leat_channel::EventStore;
+    use leat_event::Draft;
+    use leat_filter::Filter;
+
+    use super::*;
+    use crate::tests::{new_log, nowhere, open};
+    use crate::{Arrival, DataPlane};
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dispatcher_that_has_ended_is_a_stall_without_a_known_cause() {
+        let (plane, log) = (DataPlane::default(), new_log());
+        let channel = open(&plane, &log);
+        channel.subscribe(&"s".into(), Filter::EVERYTHING, nowhere()).await.unwrap();
+        channel.router.readers()[0].finish_deliveries().await;
+        let event = Draft::new("1", "/s", "t").unwrap().finish().unwrap();
+        channel.append(vec![event], Arrival::Posted).await.unwrap();
+        let (subscriber, ends) =
+            (channel.subscriber(&"s".into()).unwrap(), log.ends().await.unwrap());
+
+        let (seen, stall) = channel.look_at(&subscriber, None, Ok(&ends), Timestamp::now()).await;
+        assert_eq!(stall, None);
+        let earlier = Sighting { since: seen.since - PATIENCE, ..seen };
+        let (_, stall) =
+            channel.look_at(&subscriber, Some(earlier), Ok(&ends), Timestamp::now()).await;
+        assert_eq!(stall.unwrap().reason, StallReason::Unknown);
+
+        let mut marks = Marks::new();
+        assert_eq!(channel.look_at_partitions(&subscriber, &mut marks, &ends).await, None);
+        sleep(PATIENCE).await;
+        let stall = channel.look_at_partitions(&subscriber, &mut marks, &ends).await.unwrap();
+        assert!(stall.cause.starts_with("in partition 0, no attempt"), "{stall:?}");
     }
 }

@@ -40,7 +40,7 @@ impl Sink {
     }
 }
 
-fn new_log() -> Arc<MemoryLog> {
+pub(crate) fn new_log() -> Arc<MemoryLog> {
     Arc::new(MemoryLog::new(Limits {
         quota: 1 << 24,
         dead_letter_quota: 0,
@@ -48,7 +48,7 @@ fn new_log() -> Arc<MemoryLog> {
     }))
 }
 
-fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
+pub(crate) fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
     let options = ChannelOptions {
         label: "test".into(),
         is_broker: false,
@@ -76,7 +76,7 @@ fn to(subscriber: Arc<dyn Target>) -> Route {
     }
 }
 
-fn nowhere() -> Route {
+pub(crate) fn nowhere() -> Route {
     to(Arc::new(Unresolved("absent".into())))
 }
 

@@ -7,6 +7,7 @@ use leat_channel::Failure;
 use leat_event::Event;
 use leat_event::kafka::PARTITION_KEY;
 use leat_platform::telemetry::{self, Span, SpanKind};
+use parking_lot::Mutex;
 use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, timeout};
 
@@ -14,7 +15,7 @@ use crate::controls::Permit;
 use crate::deliverer::Deliverer;
 use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
-use crate::{Outcome, Policy, Request, Retryability, Route, Sender, in_span, span_for};
+use crate::{Outcome, Policy, RateTurn, Request, Retryability, Route, Sender, in_span, span_for};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -25,8 +26,9 @@ const REPLY_GRACE: Duration = Duration::from_secs(5);
 /// Why an event is not delivered.
 pub(crate) enum AttemptError {
     Failed(Failure, Retryability),
-    /// The sink is down. This does not count as one of the event's attempts.
-    Held(Failure),
+    /// The sink is down. This does not count as one of the event's attempts, and the next is
+    /// not made before the wait that the sink has asked for.
+    Held(Failure, Duration),
     /// No attempt was made, and the event has to be scheduled again after this delay. Either the
     /// route's ordering has changed, or the sink is down and no probe is due.
     Rescheduled(Duration),
@@ -34,7 +36,7 @@ pub(crate) enum AttemptError {
 
 /// What waiting for the right to make an attempt ends in.
 enum Turn<'a> {
-    Granted(Option<SemaphorePermit<'a>>, Option<Permit<'a>>),
+    Granted(Option<SemaphorePermit<'a>>, Option<Permit<'a>>, Option<RateTurn>),
     /// The route has changed, or the breaker's permit is stale.
     AskAgain,
     NotBefore(Instant),
@@ -61,11 +63,13 @@ impl Deliverer {
         match &attempt {
             Ok(()) => self.subscriber.note_success(),
             Err(AttemptError::Failed(failure, _)) => self.subscriber.note_failure(failure),
-            Err(AttemptError::Held(failure)) => self.subscriber.note_hold(failure),
+            Err(AttemptError::Held(failure, _)) => self.subscriber.note_hold(failure),
             Err(AttemptError::Rescheduled(_)) => {}
         }
-        if let (Some(span), Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure))) =
-            (&mut span, &attempt)
+        if let (
+            Some(span),
+            Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure, _)),
+        ) = (&mut span, &attempt)
         {
             span.fail(&failure.message);
         }
@@ -139,16 +143,16 @@ impl Deliverer {
                 )))
             };
             let is_free = is_delivery && !controls.hold_anything_back();
-            let (mut slot, mut permit) =
-                (is_free.then(|| self.subscriber.slots.try_take()).flatten(), None);
+            let (mut slot, mut permit, mut rate_turn) =
+                (is_free.then(|| self.subscriber.slots.try_take()).flatten(), None, None);
             if let (Purpose::Deliver { is_retry }, None) = (purpose, &slot) {
                 if controls.is_paused && !self.waits_for_target {
                     return refusal("it is paused; see `leat resume`".into());
                 }
                 let turn =
                     Box::pin(self.stopping.run_until_cancelled(self.turn(&current, is_retry)));
-                (slot, permit) = match turn.await? {
-                    Turn::Granted(slot, permit) => (slot, permit),
+                (slot, permit, rate_turn) = match turn.await? {
+                    Turn::Granted(slot, permit, turn) => (slot, permit, Some(Mutex::new(turn))),
                     Turn::AskAgain => continue,
                     Turn::NotBefore(due) => {
                         return Some(Err(AttemptError::Rescheduled(due - Instant::now())));
@@ -156,7 +160,10 @@ impl Deliverer {
                 };
             }
             let started = Instant::now();
-            let sent = target.deliver(self.request(&current, event, is_delivery));
+            let sent = target.deliver(Request {
+                rate_turn: rate_turn.as_ref(),
+                ..self.request(&current, event, is_delivery)
+            });
             let (address, grace) = if is_delivery {
                 (&current.subscriber, Duration::ZERO)
             } else {
@@ -168,16 +175,15 @@ impl Deliverer {
                 matches!(outcome, Outcome::Accepted(_)) || !address.is_retired()
             };
             let Some(outcome) = outcome.filter(counts) else { continue };
-            drop(slot);
+            drop((slot, rate_turn));
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.metrics.attempt_time.observe(started.elapsed());
             }
-            let is_held =
-                permit.is_some_and(|permit| permit.holds(&outcome, policy.retry_after_max));
+            let held_for = permit.and_then(|permit| permit.holds(&outcome, policy.retry_after_max));
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
-                Outcome::Failed(failure, _) if is_held => {
-                    return Some(Err(AttemptError::Held(failure)));
+                Outcome::Failed(failure, _) if let Some(asked) = held_for => {
+                    return Some(Err(AttemptError::Held(failure, asked)));
                 }
                 Outcome::Failed(failure, retryability) => {
                     return Some(Err(AttemptError::Failed(failure, retryability)));
@@ -208,10 +214,11 @@ impl Deliverer {
             }
             let is_stale = || permit.as_ref().is_some_and(Permit::is_stale);
             let slot = subscriber.slots.take().await;
-            if !is_stale() {
-                subscriber.pacer.wait(controls.interval).await;
+            if is_stale() {
+                return Turn::AskAgain;
             }
-            if is_stale() { Turn::AskAgain } else { Turn::Granted(slot, permit) }
+            let turn = subscriber.pacer.take_turn(controls.interval).await;
+            if is_stale() { Turn::AskAgain } else { Turn::Granted(slot, permit, turn) }
         };
         tokio::select! {
             biased;
@@ -240,6 +247,7 @@ impl Deliverer {
             timeout: *timeout,
             stopping: &self.stopping,
             tightened: &current.tightened,
+            rate_turn: None,
         }
     }
 }

@@ -154,14 +154,14 @@ impl Deliverer {
                 return Some(Next::Settle);
             }
             Err(AttemptError::Rescheduled(delay)) => return Some(Next::Postpone(delay)),
-            Err(AttemptError::Held(failure)) => {
+            Err(AttemptError::Held(failure, asked)) => {
                 let last =
                     parked.map(|retry| retry.due.duration_since(retry.parked_at).unsigned_abs());
                 return Some(Next::park(
                     Stage::Subscriber,
                     spent,
                     failure.into(),
-                    next_pause(last),
+                    next_pause(last).max(asked),
                 ));
             }
             Err(AttemptError::Failed(failure, retryability)) => (failure, retryability),
@@ -189,7 +189,7 @@ impl Deliverer {
             None if retryability == Retryability::Loop => Stage::DeadLetterQueue,
             None => current.route.first_dead_stage(),
         };
-        Some(Next::park(stage, attempts, failure.into(), delay.unwrap_or_default()))
+        Some(Next::park(stage, counted, failure.into(), delay.unwrap_or_default()))
     }
 
     /// Reads one record. The inner `None` means that it was lost to damage or to the backend's own

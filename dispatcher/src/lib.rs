@@ -25,7 +25,7 @@ mod subscriber;
 mod target;
 
 pub use self::http::{Exchange, HttpClient, SendError, Transport};
-pub use controls::{Controls, Credentials, Pacer};
+pub use controls::{Controls, Credentials, Pacer, RateTurn};
 pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::PartitionDispatcher;
 pub use policy::{BackoffPolicy, Policy};

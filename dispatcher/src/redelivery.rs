@@ -30,7 +30,7 @@ impl Subscriber {
         let deliverer = self.deliverer(Partition::FIRST, stopping);
         match deliverer.attempt(event, true, &mut Replies::default()).await? {
             Ok(()) => Some(Ok(())),
-            Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure)) => {
+            Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure, _)) => {
                 Some(Err(failure))
             }
             Err(AttemptError::Rescheduled(_)) => None,

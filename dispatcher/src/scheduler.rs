@@ -91,7 +91,7 @@ impl Scheduler {
                 let may_hold = controls.holds_when_down && latest.route.order != Order::Strict;
                 let probe_times =
                     may_hold.then(|| deliverer.subscriber.breaker.probe_times()).flatten();
-                if probe_times.is_none() || self.order != latest.route.order {
+                if !may_hold || self.order != latest.route.order {
                     let held = self.held.release();
                     self.waiting.extend(held.map(|job| ((self.started, job.offset), job)));
                 }
@@ -121,7 +121,7 @@ impl Scheduler {
             {
                 let mut state = queue.state.lock();
                 while running.len() < concurrency
-                    && let Some(job) = self.next_job(&mut state)
+                    && let Some(job) = self.next_job(&mut state, probe_times.is_none())
                 {
                     if probe_times.is_some() && job.needs_subscriber() {
                         self.held.push(keep(job, &mut self.kept_bytes));
@@ -210,7 +210,11 @@ impl Scheduler {
         self.waiting = waiting.into_values().map(|job| ((now, job.offset), job)).collect();
     }
 
-    fn next_job(&mut self, state: &mut Unsettled) -> Option<Job> {
+    fn next_job(&mut self, state: &mut Unsettled, is_up: bool) -> Option<Job> {
+        if let Some(job) = is_up.then(|| self.held.take_next()).flatten() {
+            self.kept_bytes -= job.kept_bytes();
+            return Some(job);
+        }
         let job = if self.retry_first {
             self.next_due().or_else(|| self.next_new(state))
         } else {

@@ -6,9 +6,10 @@ use http::HeaderValue;
 use leat_channel::{EventStore, Failure, SubscriberId};
 use leat_event::Event;
 use leat_event::http::Format;
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::Credentials;
+use crate::{Credentials, RateTurn};
 
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
@@ -52,6 +53,9 @@ pub struct Request<'a> {
     /// See [`unless_withdrawn`](Self::unless_withdrawn) for these two.
     pub stopping: &'a CancellationToken,
     pub tightened: &'a CancellationToken,
+    /// The turn under a rate limit is held until the attempt starts, so that attempts which wait
+    /// inside their target do not start in a burst.
+    pub rate_turn: Option<&'a Mutex<Option<RateTurn>>>,
 }
 
 /// The subscriber that makes a request, and the channel that it reads.
@@ -75,6 +79,7 @@ impl Request<'_> {
         target: &dyn Target,
         attempt: impl Future<Output = Outcome>,
     ) -> Outcome {
+        drop(self.rate_turn.map(|turn| turn.lock().take()));
         tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
             let message = format!("no answer within the timeout of {:?}", self.timeout);
             Outcome::failed(target.address(), message, Retryability::Unreachable)

@@ -28,7 +28,7 @@ const DATA: &str = "data";
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
     let _ = environment.add_extension(cel::extensions::strings);
-    budget::add_matches(&mut environment);
+    budget::add_functions(&mut environment);
     Arc::new(environment)
 });
 

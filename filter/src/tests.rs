@@ -215,6 +215,26 @@ fn every_kind_of_loop_ends_with_the_budget_and_works_within_it() {
 }
 
 #[test]
+fn a_call_whose_cost_is_a_product_of_sizes_is_refused_before_it_runs() {
+    let data = |count: usize| {
+        let text = "x".repeat(count);
+        with_data(&serde_json::json!({"a": text, "b": text, "list": vec![""; count]}).to_string())
+    };
+    let (short, long) = (data(2), data(100_000));
+    for source in [
+        "data.a.replace('x', data.b) == 'xxxx'",
+        "data.list.join(data.b) == 'xx'",
+        "data.a.indexOf(data.b + 'y') == -1",
+        "data.a.matches(data.b)",
+    ] {
+        let filter = data_filter(source);
+        assert_eq!(filter.judge(&Candidate::new(&long)), crate::Verdict::OverBudget, "{source}");
+        assert!(filter.matches(&short), "{source}");
+    }
+    assert!(data_filter("data.a.replace('x', 'yy').indexOf('z') == -1").matches(&long));
+}
+
+#[test]
 fn cel_that_is_too_deep_or_too_long_is_refused() {
     let nested = |open: &str, close: &str| format!("{}1{}", open.repeat(600), close.repeat(600));
     for source in [

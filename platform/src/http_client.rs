@@ -26,25 +26,30 @@ pub fn builder() -> Builder {
 /// A stream on which an early response can still be read. A server may answer and close before it
 /// has read the whole request, and hyper would then report only that it could not write the rest.
 #[derive(Debug)]
-pub struct ClientStream(TcpStream);
+pub struct ClientStream {
+    stream: TcpStream,
+    /// Whether reading has come to the end, so that no response is left to be read.
+    has_ended: bool,
+}
 
 impl ClientStream {
     pub fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self(stream))
+        Ok(Self { stream, has_ended: false })
     }
-}
 
-/// Counts the bytes as written if the server has closed. The next read then finds its response, or
-/// the end of the stream.
-fn unless_closed(
-    written: Poll<io::Result<usize>>,
-    len: impl Fn() -> usize,
-) -> Poll<io::Result<usize>> {
-    written.map(|written| match written.as_ref().map_err(io::Error::kind) {
-        Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => Ok(len()),
-        _ => written,
-    })
+    /// Counts the bytes as written if the server has closed. The next read then finds its response,
+    /// or the end of the stream.
+    fn unless_closed(
+        &self,
+        written: Poll<io::Result<usize>>,
+        len: impl Fn() -> usize,
+    ) -> Poll<io::Result<usize>> {
+        written.map(|written| match written.as_ref().map_err(io::Error::kind) {
+            Err(ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) if !self.has_ended => Ok(len()),
+            _ => written,
+        })
+    }
 }
 
 impl AsyncRead for ClientStream {
@@ -53,7 +58,10 @@ impl AsyncRead for ClientStream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(context, buffer)
+        let room = buffer.remaining();
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
+        self.has_ended |= read.is_ready() && room > 0 && buffer.remaining() == room;
+        read
     }
 }
 
@@ -63,7 +71,8 @@ impl AsyncWrite for ClientStream {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        unless_closed(Pin::new(&mut self.0).poll_write(context, bytes), || bytes.len())
+        let written = Pin::new(&mut self.stream).poll_write(context, bytes);
+        self.unless_closed(written, || bytes.len())
     }
 
     fn poll_write_vectored(
@@ -71,8 +80,8 @@ impl AsyncWrite for ClientStream {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.0).poll_write_vectored(context, slices);
-        unless_closed(written, || slices.iter().map(|slice| slice.len()).sum())
+        let written = Pin::new(&mut self.stream).poll_write_vectored(context, slices);
+        self.unless_closed(written, || slices.iter().map(|slice| slice.len()).sum())
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -80,10 +89,10 @@ impl AsyncWrite for ClientStream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(context)
+        Pin::new(&mut self.stream).poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(context)
+        Pin::new(&mut self.stream).poll_shutdown(context)
     }
 }

@@ -84,6 +84,14 @@ impl Scheme {
                 return Err(header(GITLAB_TOKEN).map_or_else(|missing| missing, |_| why.into()));
             }
             Self::GitLab | Self::Standard => {
+                // Either header may become the event's id, and only one of them is signed.
+                if headers
+                    .get("svix-id")
+                    .zip(headers.get("webhook-id"))
+                    .is_some_and(|(one, other)| one != other)
+                {
+                    return Err("svix-id and webhook-id differ; send only one".into());
+                }
                 let family =
                     if headers.contains_key("svix-signature") { "svix" } else { "webhook" };
                 let field = |name: &str| header(&format!("{family}-{name}"));

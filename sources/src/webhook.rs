@@ -1,6 +1,7 @@
 //! Makes events of other services' webhooks.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
@@ -10,6 +11,7 @@ use jiff::Timestamp;
 use leat_broker::ingress::{Content, Problem, Wrapper};
 use leat_event::json::essence;
 use leat_event::{Event, to_text};
+use leat_platform::LogThrottle;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use url::form_urlencoded;
@@ -19,6 +21,8 @@ use crate::signature::{Scheme, Verifier};
 
 pub const EVENT_TYPE: &str = "dev.leat.webhook";
 const MAX_CHALLENGE_BYTES: usize = 1024;
+
+static REFUSALS: LazyLock<LogThrottle> = LazyLock::new(LogThrottle::default);
 
 #[derive(Debug)]
 pub struct Webhook {
@@ -57,6 +61,11 @@ impl Wrapper for Webhook {
             Verification::Unsigned => {}
             Verification::Signed(verifier) => verifier
                 .verify(headers, &body, Timestamp::now())
+                .inspect_err(|why| {
+                    let (source, why) = (self.source.clone(), why.clone());
+                    REFUSALS
+                        .log(move |times| tracing::warn!(source, why, times, "refused a webhook"));
+                })
                 .map_err(|why| Problem::new(StatusCode::UNAUTHORIZED, why))?,
             Verification::NotReady => {
                 let why = "the WebhookSource is not ready; see its status";

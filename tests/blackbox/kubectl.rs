@@ -182,7 +182,7 @@ async fn a_manifest_means_to_leat_what_it_means_to_kubectl() {
         "data: {<<: {a: merged, b: merged}, b: own}",
         "data:\n  kept: |+\n    a\n\n  folded: >-\n    b\n    c\n  escaped: \"\\x41\\u00e9\\t\"",
         "data:\n  empty:\n  also: ~",
-        "  creationTimestamp: null\n  labels:\ndata: {a: b}\n--- # the end\n...",
+        "  creationTimestamp: null\n  labels:\ndata: {a: b}\n--- # the end",
     ];
     for (name, manifest) in
         retries.into_iter().chain(config_maps.map(|text| ("configmap/default", config_map(text))))

@@ -75,6 +75,27 @@ async fn a_hop_waits_for_a_full_channel_which_can_still_drain_with_replies() {
 }
 
 #[tokio::test]
+async fn two_full_brokers_that_forward_to_each_other_do_not_wait_for_ever() {
+    let hop = |from: &str, to: &str, is_paused: &str| {
+        let spec = format!(
+            "broker: {from}, delivery: {{retry: 0}}, subscriber: {{ref: {{apiVersion: eventing.knative.dev/v1, kind: Broker, name: {to}}}}}"
+        );
+        let trigger = resource("eventing.knative.dev", "Trigger", from, &spec);
+        other_broker(from) + &annotated(&trigger, "leat.dev/paused", is_paused)
+    };
+    let manifests = |is_paused| hop("a", "b", is_paused) + &hop("b", "a", is_paused);
+    let flags = ["--default-channel=memory", "--memory-quota=1MB"];
+    let server = Server::start_with(&manifests("true"), &flags).await;
+    for name in ["a", "b"] {
+        let url = server.broker_url().replace("default/default", &format!("default/{name}"));
+        let posted = event(&server.http, &url, 1, "t").body(vec![0; 700_000]).send().await;
+        assert_eq!(posted.unwrap().status(), 202);
+    }
+    server.reload(&manifests("false")).await;
+    assert_has(&server.dead_lettered(1).await[0]["error"].to_string(), &["quota is used up"]);
+}
+
+#[tokio::test]
 async fn idle_producers_do_not_use_up_the_descriptors() {
     let sink = Sink::answering(|_| async { [("connection", "close")] });
     let triggers: String =

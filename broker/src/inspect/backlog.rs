@@ -52,6 +52,7 @@ impl Channel {
         Ok(all)
     }
 
+    /// Counts only the partitions that `ends` names.
     pub(crate) async fn backlog_below(
         &self,
         ends: &[Position],
@@ -65,12 +66,10 @@ impl Channel {
             }
             snapshots => snapshots?,
         };
-        let end_of = |snapshot: &SubscriberSnapshot| {
-            ends.iter()
-                .find(|end| end.partition == snapshot.partition)
-                .map_or(Offset::ZERO, |end| end.offset)
-        };
-        let parts = snapshots.iter().map(|snapshot| self.count(snapshot, end_of(snapshot), effort));
+        let parts = snapshots.iter().filter_map(|snapshot| {
+            let end = ends.iter().find(|end| end.partition == snapshot.partition)?;
+            Some(self.count(snapshot, end.offset, effort))
+        });
         let mut backlog: Backlog = try_join_all(parts).await?.into_iter().sum();
         // A partition that is out of reach may hold more than is known.
         backlog.is_estimate |= ends.iter().any(|end| !self.log.is_reachable(end.partition));

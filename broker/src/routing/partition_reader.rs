@@ -159,7 +159,9 @@ impl PartitionReader {
             cursors.get_mut(id).filter(|cursor| *cursor.history.current() != change.filter)
         {
             cursor.offered = cursor.unread(head);
-            let offset = change.offset_in(self.partition);
+            // A partition that came back during the edit has no position in it.
+            let offset = Some(change.offset_in(self.partition)).filter(|at| *at != Offset::MAX);
+            let offset = offset.unwrap_or(cursor.offered);
             cursor.change_filter(change, offset, self.log.is_shared())?;
             cursor.catching_up.get_or_insert_with(|| self.catch_up(id));
             cursors.reindex();

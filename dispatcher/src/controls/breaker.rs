@@ -15,7 +15,7 @@ use crate::{Outcome, Retryability};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// A sink that has answered within this time counts as up.
+/// A sink counts as up if it has answered since this long before an attempt began.
 const RECENT: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
@@ -54,6 +54,7 @@ pub(crate) struct Permit<'a> {
     breaker: &'a Breaker,
     round: u64,
     is_retry: bool,
+    admitted_at: Instant,
 }
 
 /// Returns the pause that follows `last`. Both the breaker's probes and held events back off in
@@ -75,7 +76,12 @@ impl Breaker {
             }
             state.window.is_none_or(|window| state.running < window).then(|| {
                 state.running += 1;
-                Ok(Permit { breaker: self, round: state.round, is_retry })
+                Ok(Permit {
+                    breaker: self,
+                    round: state.round,
+                    is_retry,
+                    admitted_at: Instant::now(),
+                })
             })
         })
         .await
@@ -136,12 +142,12 @@ impl Permit<'_> {
         self.breaker.state.lock().round != self.round
     }
 
-    /// Records the outcome in the breaker. Returns true if the event is to be held because the sink
-    /// is down, in which case no attempt is counted.
-    pub fn holds(self, outcome: &Outcome, longest_wait: Duration) -> bool {
+    /// Records the outcome in the breaker. If the event is to be held, with no attempt counted, this
+    /// returns the wait that the sink has asked for.
+    pub fn holds(self, outcome: &Outcome, longest_wait: Duration) -> Option<Duration> {
         // The flag says whether the event is a likely cause.
         let failure = match outcome {
-            Outcome::Unavailable(_) => return false,
+            Outcome::Unavailable(_) => return None,
             Outcome::Failed(_, Retryability::Unreachable) => Some((None, self.is_retry)),
             Outcome::Failed(failure, Retryability::Retry(asked))
                 if matches!(failure.status, Some(502..=504)) =>
@@ -150,18 +156,18 @@ impl Permit<'_> {
             }
             Outcome::Accepted(_) | Outcome::Failed(..) => None,
         };
+        let failure = failure
+            .map(|(asked, is_cause)| (asked.unwrap_or_default().min(longest_wait), is_cause));
         let state = &mut *self.breaker.state.lock();
         let is_up = state.probe_times.is_none()
-            && state.last_answer.is_some_and(|at| at.elapsed() < RECENT);
+            && state.last_answer.is_some_and(|at| self.admitted_at < at + RECENT);
         match failure {
             _ if self.round != state.round => {}
             None => state.note_answer(),
-            Some((None, true)) if is_up => {}
-            Some((asked, _)) => {
-                state.note_down(self.is_retry, asked.unwrap_or_default().min(longest_wait));
-            }
+            Some((_, true)) if is_up => {}
+            Some((asked, _)) => state.note_down(self.is_retry, asked),
         }
-        failure.is_some()
+        failure.map(|(asked, _)| asked)
     }
 }
 

@@ -52,6 +52,12 @@ impl Held {
         }
     }
 
+    /// Takes the next job once the sink is up. For the same reason as with probes, the newest of the
+    /// untried goes first.
+    pub fn take_next(&mut self) -> Option<Job> {
+        self.untried.pop_last().map(|(_, job)| job).or_else(|| self.retries.pop_front())
+    }
+
     pub fn release(&mut self) -> impl Iterator<Item = Job> + use<> {
         std::mem::take(&mut self.untried).into_values().chain(std::mem::take(&mut self.retries))
     }

@@ -14,7 +14,7 @@ pub(crate) use self::breaker::{Breaker, Permit, ProbeTimes, next_pause};
 pub use self::credentials::Credentials;
 pub(crate) use self::held::Held;
 pub(crate) use self::key_queues::KeyQueues;
-pub use self::pacer::Pacer;
+pub use self::pacer::{Pacer, RateTurn};
 pub(crate) use self::slots::Slots;
 
 #[derive(Debug, Clone, Default)]

@@ -162,17 +162,21 @@ async fn what_waits_for_its_rate_does_not_pass_a_breaker_that_has_opened() {
 
 #[tokio::test(start_paused = true)]
 async fn events_that_draw_a_503_keep_later_ones_waiting_only_for_seconds() {
-    for order in [Order::Unordered, Order::Key] {
+    for (order, busy, seconds) in [
+        (Order::Unordered, Answer::Busy(Duration::ZERO, None), 3),
+        (Order::Key, Answer::Busy(Duration::ZERO, None), 3),
+        (Order::Unordered, Answer::Busy(2 * SECOND, None), 8),
+        (Order::Unordered, Answer::Busy(Duration::ZERO, Some(5 * SECOND)), 8),
+    ] {
         let is_poison = |event: &Event| event.id().parse::<u64>().unwrap() < 200;
-        let sink =
-            Sink::new(move |event| if is_poison(event) { Answer::Busy } else { Answer::Accept });
+        let sink = Sink::new(move |event| if is_poison(event) { busy } else { Answer::Accept });
         let rig =
             Rig::new(Route { order, concurrency: 64, ..with(holding(), &sink, 0) }, 0, 1 << 20)
                 .await;
         let keyed = |number: u64| event(number).with_extension("partitionkey", &number.to_string());
         rig.log.append((0..300).map(keyed).collect(), Origin::Producer).await.unwrap();
         let dispatcher = rig.dispatcher(10_000).await;
-        sleep(3 * SECOND).await;
+        sleep(seconds * SECOND).await;
         assert_eq!((dispatcher.unsettled(), rig.dead_attempts().await), (200, vec![]));
 
         // Once only the failing events are left, a new one does not wait for their pause.
@@ -180,8 +184,8 @@ async fn events_that_draw_a_503_keep_later_ones_waiting_only_for_seconds() {
         rig.log.append(vec![keyed(300)], Origin::Producer).await.unwrap();
         let at = Position { partition: Partition::FIRST, offset: Offset::new(300) };
         assert!(dispatcher.offer(&rig.log.read(at, 1).await.unwrap().records[0]));
-        sleep(SECOND / 2).await;
-        assert!(sink.ids().contains(&300));
+        sleep(if seconds == 3 { SECOND / 2 } else { 12 * SECOND }).await;
+        assert!(sink.ids().contains(&300), "{busy:?}");
     }
 }
 
@@ -217,4 +221,28 @@ async fn what_waits_for_a_slot_obeys_a_later_pause_and_rate() {
     rig.subscriber.set_route(single(Controls { interval: 25 * SECOND, ..Controls::default() }));
     sleep(MINUTE).await;
     assert_eq!(sink.millis(), [0, 60_000, 85_000, 110_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_starts_late_gets_no_burst_beyond_the_rate() {
+    #[derive(Debug)]
+    struct Cold(Instant, Arc<Sink>);
+
+    #[async_trait]
+    impl Target for Cold {
+        async fn deliver(&self, request: Request<'_>) -> Outcome {
+            tokio::time::sleep_until(self.0).await;
+            request.in_time(self, self.1.deliver(request)).await
+        }
+
+        fn address(&self) -> &str {
+            "test://cold"
+        }
+    }
+
+    let sink = Sink::new(|_| Answer::Accept);
+    let subscriber = Arc::new(Cold(Instant::now() + 10 * SECOND, sink.clone()));
+    let paced = with(Controls { interval: SECOND, ..Controls::default() }, &sink, 0);
+    let _running = run(Route { subscriber, ..paced }, 3).await;
+    assert_eq!(sink.millis(), [10_000, 11_000, 12_000]);
 }

@@ -24,8 +24,8 @@ enum Answer {
     Accept,
     Reply,
     Fail(Retryability),
-    /// A 503.
-    Busy,
+    /// A 503 that takes this long, with this `Retry-After`.
+    Busy(Duration, Option<Duration>),
     Hang,
     AcceptSlowly,
 }
@@ -44,15 +44,18 @@ struct Sink {
 #[async_trait]
 impl Target for Sink {
     async fn deliver(&self, request: Request<'_>) -> Outcome {
+        drop(request.rate_turn.map(|turn| turn.lock().take()));
         self.seen.lock().push((self.started.elapsed(), request.event.clone()));
         match (self.script)(request.event) {
             Answer::Accept => Outcome::Accepted(Vec::new()),
             Answer::Reply => Outcome::Accepted(vec![event(99)]),
             Answer::Fail(retryability) => Outcome::failed(&self.address, "no", retryability),
-            Answer::Busy => Outcome::Failed(
-                Failure { status: Some(503), ..Failure::plain(&self.address, "busy") },
-                Retryability::Retry(None),
-            ),
+            Answer::Busy(delay, asked) => {
+                sleep(delay).await;
+                let failure =
+                    Failure { status: Some(503), ..Failure::plain(&self.address, "busy") };
+                Outcome::Failed(failure, Retryability::Retry(asked))
+            }
             Answer::AcceptSlowly => {
                 sleep(Duration::from_secs(1)).await;
                 Outcome::Accepted(Vec::new())

@@ -257,6 +257,18 @@ async fn each_sender_works_as_it_is_configured_by_default() {
         (
             "svix",
             vec![
+                ("svix-id", "forged".into()),
+                ("webhook-id", "6".into()),
+                ("webhook-timestamp", now.to_string()),
+                ("webhook-signature", svix.clone()),
+            ],
+            "{}",
+            401,
+            &[],
+        ),
+        (
+            "svix",
+            vec![
                 ("svix-id", "6".into()),
                 ("svix-timestamp", now.to_string()),
                 ("svix-signature", svix),

@@ -86,7 +86,11 @@ async fn kcat_reads_what_leat_wrote_and_leat_what_kcat_wrote() {
         ("dev.leat.kafka.undecodable", &b"not an event"[..])
     );
     server.process.logged("the built-in queue").await;
-    let dead_letter = kafka.read(&kafka.dead_letter_topic(), 1).await.remove(0);
+    // On a slow machine, the tombstone that follows a start may come first.
+    let mut dead_letter = kafka.read(&kafka.dead_letter_topic(), 1).await.remove(0);
+    if dead_letter["payload"].is_null() {
+        dead_letter = kafka.read(&kafka.dead_letter_topic(), 2).await.remove(1);
+    }
     assert_has(
         dead_letter["payload"].as_str().unwrap(),
         &["trigger/b", "not a CloudEvent", "not an event"],

@@ -72,12 +72,7 @@ async fn only_the_partitions_without_a_leader_wait_and_an_edit_meanwhile_holds_f
     server.diagnosed("no leader answers for the partition(s)").await;
     server.condition("broker/default", "StorageHealthy", "False").await;
     assert_eq!(server.json("status").await["items"].as_array().unwrap().len(), 2);
-    for number in 100..110 {
-        until("a keyless event to be taken", async || {
-            (server.event(number, "old").send().await.unwrap().status() == 202).then_some(())
-        })
-        .await;
-    }
+    server.post(100..110, "old").await;
     sink.gets("/added", 100..110).await;
     assert!(sink.numbers("/edited").len() < 50);
     server.stop(Signal::TERM).await.ok();

@@ -60,8 +60,8 @@ async fn a_filter_history_that_fits_nowhere_is_reported_until_the_backlog_has_dr
     server.ready("trigger/t").await;
     server.post(0..5, "com.example.old.7").await;
     server.reload(&many_types(200, "new", &sink)).await;
-    let refusal = server.condition("trigger/t", "Ready", "False").await;
-    assert_has(&refusal["message"].to_string(), &["more than a Kafka commit holds", ".leat-state"]);
+    not_ready(&server, "trigger/t", "more than a Kafka commit holds").await;
+    not_ready(&server, "trigger/t", ".leat-state").await;
     server.process.logged("a crash in the next seconds could split it").await;
 
     server.post(5..10, "com.example.new.7").await;

@@ -64,3 +64,18 @@ async fn a_purged_letter_is_compacted_away_through_a_kill() {
     assert_has(&stored.await, &["secret-1;"]);
     assert_eq!(server.dead_letters().await.len(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_backlog_that_goes_with_its_topic_is_a_loss() {
+    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
+    let paused = annotated(&trigger("paused", &sink.at("/paused"), ""), "leat.dev/paused", "true");
+    let server = kafka.replica(&(kafka_broker("") + &paused)).await;
+    server.ready("trigger/paused").await;
+    server.post(0..5, "t").await;
+    kafka.tool("TopicCommand", &format!("--delete --topic {}", kafka.topic())).await;
+    server.diagnosed("5 record(s) that trigger/paused").await;
+    server.leat("resume paused").await.ok();
+    post_patiently(&server, 5..8).await;
+    sink.gets("/paused", 5..8).await;
+}

@@ -56,3 +56,10 @@ async fn post_patiently(server: &Server, numbers: std::ops::Range<u32>) {
 fn source(name: &str, spec: &str) -> String {
     resource("sources.knative.dev", "KafkaSource", name, spec)
 }
+
+async fn not_ready(server: &Server, resource: &str, cause: &str) {
+    until(cause, async || {
+        server.condition(resource, "Ready", "False").await.to_string().contains(cause).then_some(())
+    })
+    .await;
+}

@@ -50,6 +50,7 @@ async fn another_consumer_in_the_group_makes_the_trigger_not_ready_until_it_leav
         post_keyed(&server, 0..10).await;
         sink.gets("/", 0..10).await;
         server.ready("trigger/t").await;
+        assert_eq!(server.metric("losses", &[]).await, f64::from(strategy == "range"));
     }
 }
 

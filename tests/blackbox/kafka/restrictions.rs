@@ -43,13 +43,6 @@ fn source_at(bootstrap: &str, spec: &str) -> String {
     )
 }
 
-async fn not_ready(server: &Server, resource: &str, cause: &str) {
-    until(cause, async || {
-        server.condition(resource, "Ready", "False").await.to_string().contains(cause).then_some(())
-    })
-    .await;
-}
-
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn the_limits_of_a_managed_service_are_met_or_named() {
@@ -80,6 +73,18 @@ async fn the_limits_of_a_managed_service_are_met_or_named() {
         )
         .await;
     server.ready("trigger/t").await;
+    let data =
+        format!("bootstrap.servers: '{}', librdkafka.session.timeout.ms: '9000'", kafka.bootstrap);
+    let configured = |data: &str| {
+        format!(
+            "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: c}}, data: {{{data}}}}}\n"
+        ) + &kafka_broker("config: {apiVersion: v1, kind: ConfigMap, name: c}")
+            .replace("name: default", "name: other")
+    };
+    server.apply(&configured(&data.replace("session", "sesion"))).await.ok();
+    not_ready(&server, "broker/other", "No such configuration property").await;
+    server.apply(&configured(&data)).await.ok();
+    server.ready("broker/other").await;
     for number in 0..260 {
         let request = server.event(number, "t").header("ce-partitionkey", "one");
         assert_eq!(request.send().await.unwrap().status(), 202);

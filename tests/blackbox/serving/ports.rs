@@ -84,7 +84,7 @@ async fn a_backlog_waits_for_a_port_that_a_stranger_holds_and_follows_a_new_targ
     let server = Server::start(&manifests(taken)).await;
     server.post(0..20, "t").await;
     server.process.logged("another program holds its port").await;
-    assert_has(&server.leat("doctor").await.stdout, &["another program holds its port"]);
+    server.diagnosed("another program holds its port").await;
     server.reload(&manifests(7000)).await;
     server.drained().await;
     until("every event", async || {

@@ -189,7 +189,10 @@ fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> 
         ),
     ] {
         let share = used as f64 / limit as f64;
-        let cause = format!("{what} take {:.0}% of the {limit} bytes that they may", share * 100.0);
+        let cause = format!(
+            "{what} take {:.0}% of the {limit} bytes at which more are refused",
+            share * 100.0
+        );
         findings.extend((share >= NEARLY_FULL).then(|| Finding::data(key, check, cause, next)));
     }
     findings

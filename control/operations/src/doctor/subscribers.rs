@@ -149,11 +149,8 @@ fn remedy(stall: &Stall) -> Option<&'static str> {
         StallReason::NoAnswer => {
             Some("see what the sink is doing, or set a shorter delivery.timeout")
         }
+        StallReason::RateLimit => Some("raise that limit, or let them wait"),
         StallReason::Unknown => Some("see the server's log; restart Leat, and please report this"),
-        StallReason::Paused
-        | StallReason::Order
-        | StallReason::Sink
-        | StallReason::RateLimit
-        | StallReason::Retry => None,
+        StallReason::Paused | StallReason::Order | StallReason::Sink | StallReason::Retry => None,
     }
 }

@@ -176,6 +176,7 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             timeout: Duration::from_secs(60),
             stopping: &Default::default(),
             tightened: &Default::default(),
+            rate_turn: None,
             replies_return: false,
             sender: leat_dispatcher::Sender { id: &"s".into(), channel: &log },
         };

@@ -71,6 +71,7 @@ pub(super) struct ClientErrors(Arc<Mutex<LastErrors>>);
 struct LastErrors {
     last_error: Option<String>,
     needs_reopen: Option<LogError>,
+    denies_writes: bool,
     log: LogThrottle,
 }
 
@@ -82,6 +83,16 @@ impl ClientErrors {
 
     pub fn forget_error(&self) {
         self.0.lock().last_error = None;
+    }
+
+    /// Kafka gives no producer id to a client that may write no topic, and its writes then only time
+    /// out.
+    pub fn denies_writes(&self) -> bool {
+        self.0.lock().denies_writes
+    }
+
+    pub fn set_denies_writes(&self, denies_writes: bool) {
+        self.0.lock().denies_writes = denies_writes;
     }
 
     pub fn require_reopen(&self, why: String) {
@@ -103,6 +114,9 @@ impl ClientContext for ClientErrors {
             _ => {
                 let (mut errors, reason) = (self.0.lock(), without_timings(reason));
                 errors.last_error = Some(reason.clone());
+                errors.denies_writes |= error.rdkafka_error_code()
+                    == Some(RDKafkaErrorCode::ClusterAuthorizationFailed)
+                    && reason.contains("idempotence");
                 errors
                     .log
                     .log(move |times| tracing::warn!(reason, times, "a Kafka client reports"));
@@ -156,11 +170,14 @@ impl<T: Native> Client<T> {
         T: FromClientConfigAndContext<C>,
     {
         let mut client = config.create_with_context(context).map_err(|error| {
-            // The error's text includes the setting's value, which may be a private key.
+            // The description includes the setting's value, which may be a private key.
             let cause = match error {
-                KafkaError::ClientConfig(_, _, setting, _) => {
+                KafkaError::ClientConfig(_, _, setting, _)
+                    if setting.starts_with("ssl.") || setting.starts_with("sasl.") =>
+                {
                     format!("{setting} is unknown, or its value is not valid")
                 }
+                KafkaError::ClientConfig(_, description, ..) => description,
                 other => other.to_string(),
             };
             LogError::new(format!(

@@ -29,7 +29,7 @@ use flate2::read::{DeflateDecoder, DeflateEncoder};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::topic_ids::TopicId;
+use super::layout::TopicId;
 use crate::subscriber_state::SubscriberState;
 use crate::{Failure, Offset, Parked, Progress, Stage};
 
@@ -258,7 +258,12 @@ impl Metadata {
     /// Has the newest parked delivery count as in flight, which takes a fraction of the room. Once
     /// none is left, the newest in flight is left out.
     fn drop_newest(&mut self) {
-        if let Some((offset, ..)) = self.parked.pop() {
+        if let Some((offset, attempts, stage, ..)) = self.parked.pop() {
+            if attempts == 0 && stage > 0 {
+                // It was given up without an attempt, so it has to pass the filter again.
+                self.next = self.next.min(offset);
+                self.in_flight.retain(|other| *other < offset);
+            }
             // One that lies beyond the read position will be read again anyway.
             self.in_flight.extend((offset < self.next).then_some(offset));
             return self.merge_failures();

@@ -60,6 +60,10 @@ pub(super) fn session_timeout(topics: &Topics) -> u64 {
     given.and_then(|millis| millis.parse().ok()).unwrap_or(SESSION_TIMEOUT)
 }
 
+fn size((_, (_, metadata)): &(Partition, (Offset, String))) -> usize {
+    metadata.len()
+}
+
 impl CommitStore {
     pub async fn new(
         topics: Arc<Topics>,
@@ -127,7 +131,6 @@ impl CommitStore {
         &self,
         mut commits: Vec<(Partition, (Offset, String))>,
     ) -> Result<(), CommitError> {
-        let size = |(_, (_, metadata)): &(Partition, (Offset, String))| metadata.len();
         let largest = (0..commits.len()).max_by_key(|index| size(&commits[*index]));
         if let Some(index) =
             largest.filter(|index| size(&commits[*index]) > self.proven.load(Ordering::Relaxed))
@@ -137,6 +140,14 @@ impl CommitStore {
             self.write_together(&[largest]).map_err(|error| self.classify(&error, bytes))?;
             self.proven.fetch_max(bytes, Ordering::Relaxed);
         }
+        self.write_by_topic(&commits)
+    }
+
+    /// Commits each topic's offsets in one request. This blocks.
+    pub fn write_by_topic(
+        &self,
+        commits: &[(Partition, (Offset, String))],
+    ) -> Result<(), CommitError> {
         let topic = |partition: &Partition| self.topics.locate(*partition).0;
         let results: Vec<_> = commits
             .chunk_by(|one, other| topic(&one.0) == topic(&other.0))

@@ -13,6 +13,9 @@ pub(super) fn is_transient(error: &KafkaError) -> bool {
         Some(
             Code::NotLeaderForPartition
                 | Code::LeaderNotAvailable
+                | Code::FencedLeaderEpoch
+                | Code::UnknownLeaderEpoch
+                | Code::OffsetNotAvailable
                 | Code::UnknownTopicOrPartition
                 | Code::UnknownPartition
                 | Code::NotCoordinator
@@ -29,6 +32,7 @@ pub(super) fn is_silence(error: &KafkaError) -> bool {
         Some(
             Code::OperationTimedOut
                 | Code::TimedOutQueue
+                | Code::DestroyBroker
                 | Code::BrokerTransportFailure
                 | Code::AllBrokersDown
                 | Code::Resolve

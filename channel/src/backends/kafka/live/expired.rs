@@ -1,4 +1,5 @@
-//! Counts the records that Kafka's retention has deleted while a subscriber still needed them.
+//! Counts the records that a subscriber still needed when Kafka deleted them, and notes when another
+//! consumer took some.
 //!
 //! The counts are JSON under the key `expired` of the state topic, so that they outlast the commits
 //! that pass those records. This is a stored format. Replicas that count at the same moment may
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::state_topic::StateTopic;
-use crate::{LogError, Loss, Offset, Partition, ResumeState, SubscriberId};
+use crate::{LogError, Loss, Offset, Partition, Position, ResumeState, SubscriberId};
 
 const KEY: &str = "expired";
 /// The most subscribers that have a count. Any further subscriber's loss is only logged.
@@ -42,6 +43,9 @@ struct LossCount {
     records: u64,
     /// In each partition, the losses below this offset have been counted.
     counted: BTreeMap<Partition, Offset>,
+    /// When another consumer was first seen in the group, since the last acknowledgement.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stranger_seen_at: Option<Timestamp>,
 }
 
 impl Expired {
@@ -66,7 +70,7 @@ impl Expired {
             // An offset beyond the end belongs to an earlier topic of the same name.
             let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(Offset::ZERO);
             if let records @ 1.. = unsettled(&resume, from..kept.start) {
-                known.add(&id, (partition, kept.start), records);
+                known.add(&id, Some((partition, kept.start)), records);
                 let topic = topic.to_owned();
                 self.reports.log(move |times| {
                     tracing::error!(
@@ -82,6 +86,41 @@ impl Expired {
         if known.is_unsaved {
             let _ = self.synchronize(&mut known).await;
         }
+    }
+
+    /// Counts the subscriber's backlog in a partition that was deleted when it ended at `end`.
+    pub async fn note_deletion(&self, id: &SubscriberId, end: Position, resume: &ResumeState) {
+        let records = unsettled(resume, Offset::ZERO..end.offset);
+        if records > 0 {
+            let subscriber = id.clone();
+            self.reports.log(move |times| {
+                tracing::error!(
+                    subscriber = &*subscriber,
+                    records,
+                    times,
+                    "a topic was deleted with records that were not delivered"
+                )
+            });
+            self.change(|known| known.add(id, Some((end.partition, Offset::ZERO)), records)).await;
+        }
+    }
+
+    /// Notes that another consumer takes some of the subscriber's partitions, and so its events.
+    pub async fn note_stranger(&self, id: &SubscriberId) {
+        self.change(|known| {
+            known.add(id, None, 0);
+            if let Some(count) = known.counts.get_mut(id) {
+                count.stranger_seen_at.get_or_insert_with(Timestamp::now);
+            }
+        })
+        .await;
+    }
+
+    async fn change(&self, change: impl FnOnce(&mut Known)) {
+        let mut known = self.known.lock().await;
+        let _ = self.synchronize(&mut known).await;
+        change(&mut known);
+        let _ = self.synchronize(&mut known).await;
     }
 
     /// Returns the losses. They are refreshed from the state topic only if Kafka is reachable.
@@ -101,7 +140,10 @@ impl Expired {
         }
         let losses = known.losses();
         if !losses.is_empty() {
-            known.counts.values_mut().for_each(|count| count.records = 0);
+            known
+                .counts
+                .values_mut()
+                .for_each(|count| (count.records, count.stranger_seen_at) = (0, None));
             let saved = self.save(&known).await;
             known.is_unsaved &= saved.is_err();
             if is_shared {
@@ -128,9 +170,11 @@ impl Expired {
 }
 
 impl Known {
-    fn add(&mut self, id: &SubscriberId, (partition, until): (Partition, Offset), records: u64) {
+    fn add(&mut self, id: &SubscriberId, counted: Option<(Partition, Offset)>, records: u64) {
         if self.counts.len() >= MAX_SUBSCRIBERS {
-            self.counts.retain(|other, count| count.records > 0 || other == id);
+            self.counts.retain(|other, count| {
+                count.records > 0 || count.stranger_seen_at.is_some() || other == id
+            });
         }
         if self.counts.len() < MAX_SUBSCRIBERS || self.counts.contains_key(id) {
             let count = self.counts.entry(id.clone()).or_default();
@@ -138,21 +182,28 @@ impl Known {
                 count.noticed_at = Timestamp::now();
             }
             count.records = count.records.saturating_add(records);
-            count.counted.insert(partition, until);
+            count.counted.extend(counted);
             self.is_unsaved = true;
         }
     }
 
     fn losses(&self) -> Vec<Loss> {
-        let loss =
-            |(id, &LossCount { noticed_at, records, .. }): (&SubscriberId, &LossCount)| Loss {
-                noticed_at,
-                cause: format!(
-                    "Kafka's retention has deleted {records} record(s) that {id} had not settled"
-                ),
-                records,
-            };
-        self.counts.iter().map(loss).filter(|loss| loss.records > 0).collect()
+        let mut losses = Vec::new();
+        for (id, &LossCount { noticed_at, records, stranger_seen_at, .. }) in &self.counts {
+            if records > 0 {
+                let cause = format!(
+                    "Kafka has deleted {records} record(s) that {id} had not settled, by retention or with their topic"
+                );
+                losses.push(Loss { noticed_at, cause, records });
+            }
+            if let Some(noticed_at) = stranger_seen_at {
+                let cause = format!(
+                    "from about {noticed_at:.0}, another consumer in its group read events in place of {id}; `leat replay` can send those again"
+                );
+                losses.push(Loss { noticed_at, cause, records: 0 });
+            }
+        }
+        losses
     }
 }
 

@@ -9,12 +9,13 @@ use rdkafka::TopicPartitionList;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::client::{PROBE_TIMEOUT, REQUEST_TIMEOUT};
 use super::clients::CLIENT_ID_PREFIX;
 use super::commit_store::{GROUP_RIGHTS, session_timeout};
 use super::errors::is_denial;
+use super::expired::Expired;
 use super::group::Group;
 use super::rebalances::{Rebalance, Rebalances};
 use super::start;
@@ -28,6 +29,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// A rebalance that takes this much longer than a session is reported.
 const REBALANCE_PATIENCE: Duration = Duration::from_secs(22);
 const REBALANCE_WARNING_LIFETIME: Duration = Duration::from_secs(60);
+const STRANGERS_RETRY_DELAY: Duration = Duration::from_secs(10);
 pub(super) const STARTING: &str = "a start";
 const JOINING: &str = "join";
 const LOADING: &str = "load";
@@ -35,21 +37,26 @@ const STRANGERS: &str = "strangers";
 
 pub(super) struct GroupMember {
     group: Arc<Group>,
+    expired: Arc<Expired>,
     listeners: watch::Receiver<Option<mpsc::Sender<Ownership>>>,
     /// The assigned partitions that are not loaded yet, or `None` during a rebalance.
     waiting: Option<Vec<Partition>>,
+    /// When to ask who has the partitions that this process lacks, until Kafka has said so.
+    strangers_due: Option<Instant>,
 }
 
 impl GroupMember {
     pub fn new(
         group: Arc<Group>,
         listeners: watch::Receiver<Option<mpsc::Sender<Ownership>>>,
+        expired: Arc<Expired>,
     ) -> Self {
-        Self { group, listeners, waiting: None }
+        Self { group, expired, listeners, waiting: None, strangers_due: None }
     }
 
     /// `tried` is dropped after the first try at storing the subscriber's start.
     pub async fn run(mut self, subscriber: SubscriberSpec, tried: oneshot::Sender<()>) {
+        let id = subscriber.id.clone();
         self.begin(subscriber, tried).await;
         self.expect_assignment();
         loop {
@@ -67,6 +74,15 @@ impl GroupMember {
                 && !self.context().has_pending()
             {
                 self.take_up().await;
+            }
+            if self.strangers_due.is_some_and(|due| due <= Instant::now()) {
+                let found = self.strangers().await;
+                self.strangers_due =
+                    found.is_none().then(|| Instant::now() + STRANGERS_RETRY_DELAY);
+                self.group.warnings.set(STRANGERS, found.clone().flatten());
+                if let Some(Some(_)) = found {
+                    self.expired.note_stranger(&id).await;
+                }
             }
         }
     }
@@ -149,8 +165,10 @@ impl GroupMember {
         let has_all = partitions.len() >= topics.partitions().len();
         self.waiting = Some(partitions);
         self.take_up().await;
-        let strangers = if has_all { None } else { self.strangers().await };
-        self.group.warnings.set(STRANGERS, strangers);
+        self.strangers_due = (!has_all).then(Instant::now);
+        if has_all {
+            self.group.warnings.set(STRANGERS, None);
+        }
     }
 
     /// Loads and announces the waiting partitions that can be reached.
@@ -200,9 +218,9 @@ impl GroupMember {
         call_consumer(&self.group, BaseConsumer::unassign).await;
     }
 
-    /// Looks for members that are not Leat. The events of their partitions would reach no sink. Not
-    /// every Kafka lists its groups, so a failure here says nothing.
-    async fn strangers(&self) -> Option<Warning> {
+    /// Looks for members that are not Leat. The events of their partitions would reach no sink. The
+    /// outer `None` means that Kafka has not listed the group, which not every server does.
+    async fn strangers(&self) -> Option<Option<Warning>> {
         let store = self.group.store.clone();
         let find = move || {
             let (topics, name) = (&store.topics, &store.group);
@@ -212,13 +230,14 @@ impl GroupMember {
             let stranger = members.find(|member| {
                 !member.client_id().starts_with(CLIENT_ID_PREFIX)
                     && own.is_none_or(|own| own != member.client_id())
-            })?;
+            });
+            let Some(stranger) = stranger else { return Some(None) };
             let cause = format!(
                 "another consumer, {:.80} at {}, takes partitions of the group {name}",
                 stranger.client_id(),
                 stranger.client_host()
             );
-            Some(Warning::new(Blocking, cause, OTHER_CONSUMER))
+            Some(Some(Warning::new(Blocking, cause, OTHER_CONSUMER)))
         };
         unblock(find).await.ok()?
     }

@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::client::REQUEST_TIMEOUT;
+use super::expired::Expired;
 use super::group::Group;
 use super::member::{GroupMember, STARTING, call_consumer};
 use super::warnings::RETRYING;
@@ -29,7 +30,11 @@ pub(super) struct Membership {
 
 impl Membership {
     /// Returns once the group has its start, or a warning that says why not. It has not joined yet.
-    pub async fn join(group: Arc<Group>, subscriber: &SubscriberSpec) -> Self {
+    pub async fn join(
+        group: Arc<Group>,
+        subscriber: &SubscriberSpec,
+        expired: Arc<Expired>,
+    ) -> Self {
         let ((listener, listeners), (tried, first_try)) =
             (watch::channel(None), oneshot::channel());
         let cause = format!("the coordinator of the group {} does not answer", group.store.group);
@@ -38,7 +43,8 @@ impl Membership {
             STARTING,
             Warning::new(WarningKind::Blocking, cause, RETRYING),
         );
-        let member = GroupMember::new(group.clone(), listeners).run(subscriber.clone(), tried);
+        let member =
+            GroupMember::new(group.clone(), listeners, expired).run(subscriber.clone(), tried);
         let committer = group.clone();
         let task = AbortOnDropHandle::new(vital::spawn(async move {
             tokio::join!(member, committer.keep_committing());

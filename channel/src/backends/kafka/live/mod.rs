@@ -75,7 +75,7 @@ pub(super) struct KafkaLog {
     history: Arc<History>,
     state_topic: Arc<StateTopic>,
     dead_letters: DeadLetters,
-    expired: Expired,
+    expired: Arc<Expired>,
     /// Each subscriber's group membership. It is `None` once the log is closed.
     memberships: Mutex<Option<HashMap<SubscriberId, Arc<Membership>>>>,
     probe_result: tokio::sync::watch::Receiver<watch::ProbeResult>,
@@ -95,7 +95,7 @@ impl KafkaLog {
             Arc::new(StateTopic::new(topics.clone(), writer.clone(), history.clone()));
         Ok(Self {
             tail: Tail::new(topics.clone(), decoder),
-            expired: Expired::new(state_topic.clone()),
+            expired: Expired::new(state_topic.clone()).into(),
             state_topic,
             history,
             dead_letters: DeadLetters::new(topics.clone()),
@@ -125,6 +125,22 @@ impl KafkaLog {
         };
         let subscribers = memberships.into_iter().filter_map(held).collect();
         self.expired.note(self.topics.locate(partition).0, partition, kept, subscribers).await;
+    }
+
+    /// Ends a membership, after counting what the subscriber has lost with a deleted topic.
+    async fn leave(&self, id: &SubscriberId, membership: &Membership) {
+        for (partition, resume) in membership.group.resume_states() {
+            if self.topics.layout.lock().deleted.contains(self.topics.locate(partition).0) {
+                let offset =
+                    self.last_seen_end(partition).unwrap_or_default().max(resume.progress.next);
+                self.expired.note_deletion(id, Position { partition, offset }, &resume).await;
+            }
+        }
+        membership.leave().await;
+    }
+
+    fn last_seen_end(&self, partition: Partition) -> Option<Offset> {
+        self.tail.end(partition).max(self.topics.layout.lock().ends.get(&partition).copied())
     }
 
     /// Fails at once while Kafka is known to be unavailable, which spares callers a timeout.
@@ -164,11 +180,7 @@ impl EventStore for KafkaLog {
         let found: HashMap<_, _> =
             found.into_iter().map(|end| (end.partition, end.offset)).collect();
         let end = |partition: Partition| {
-            let last_seen = || {
-                self.tail
-                    .end(partition)
-                    .max(self.topics.layout.lock().ends.get(&partition).copied())
-            };
+            let last_seen = || self.last_seen_end(partition);
             Position {
                 partition,
                 offset: found.get(&partition).copied().or_else(last_seen).unwrap_or(Offset::MAX),
@@ -234,7 +246,8 @@ impl SubscriberStore for KafkaLog {
         let name = subscriber.group.clone();
         self.topics.group.get_or_init(|| name.clone());
         let store = CommitStore::new(self.topics.clone(), self.state_topic.clone(), name).await?;
-        let membership = Membership::join(Group::new(store), subscriber).await;
+        let membership =
+            Membership::join(Group::new(store), subscriber, self.expired.clone()).await;
         let (ownership, mut memberships) = (membership.listen(), self.memberships.lock());
         memberships
             .as_mut()
@@ -247,7 +260,7 @@ impl SubscriberStore for KafkaLog {
         let membership =
             self.memberships.lock().as_mut().and_then(|memberships| memberships.remove(id));
         if let Some(membership) = membership {
-            membership.leave().await;
+            self.leave(id, &membership).await;
         }
         Ok(())
     }
@@ -386,7 +399,7 @@ impl Log for KafkaLog {
     async fn close(&self) {
         self.watcher.abort();
         let memberships = self.memberships.lock().take().unwrap_or_default();
-        join_all(memberships.values().map(|membership| membership.leave())).await;
+        join_all(memberships.iter().map(|(id, membership)| self.leave(id, membership))).await;
         self.tail.stop();
     }
 

@@ -68,8 +68,9 @@ pub(super) async fn store(
         let encoded = starts
             .iter()
             .map(|(partition, start)| (*partition, commit::encode(start, store.limit())));
-        let (encoded, writer) = (encoded.collect(), store.clone());
-        match unblock(move || writer.write(encoded)).await? {
+        let (encoded, writer): (Vec<_>, _) = (encoded.collect(), store.clone());
+        // A topic with only some of its starts would have the rest read from their first records.
+        match unblock(move || writer.write_by_topic(&encoded)).await? {
             Ok(()) => return Ok(Commits::new()),
             Err(CommitError::TooLarge) => {}
             Err(CommitError::NotMember(_)) => return Ok(starts),
@@ -99,7 +100,7 @@ pub(super) async fn resume(
         }
         Some(_) => {
             let (topic, partition) = topics.locate(partition);
-            tracing::warn!(
+            tracing::info!(
                 group = store.group,
                 topic,
                 partition,

@@ -10,24 +10,13 @@ use std::time::Duration;
 use leat_platform::unblock;
 use rdkafka::bindings as native;
 use rdkafka::consumer::Consumer;
-use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::client::{Native, PROBE_TIMEOUT};
+use super::layout::TopicId;
 use super::topics::Topics;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
-
-/// Short hashes of a cluster's id and a topic's, since a commit has little room.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct TopicId(u16, u32);
-
-impl TopicId {
-    /// A topic in another cluster does not count, since a mirror may keep the offsets.
-    pub fn replaces(self, earlier: Self) -> bool {
-        self.0 == earlier.0 && self.1 != earlier.1
-    }
-}
 
 impl Topics {
     /// The id that the topic had when this log first learned it. Servers older than Kafka 2.8 have
@@ -49,8 +38,13 @@ impl Topics {
         let (topics, name) = (self.clone(), CString::new(topic).ok()?);
         let fetch = move || {
             let bits = describe(&*topics.metadata_client, &name)?;
-            let cluster = topics.metadata_client.client().fetch_cluster_id(Duration::ZERO)?;
-            Some(TopicId(crc32fast::hash(cluster.as_bytes()) as u16, bits as u32))
+            // rdkafka never frees the cluster's id, so that is fetched only once.
+            let known = topics.layout.lock().topic_ids.values().next().map(|id| id.0);
+            let cluster = known.or_else(|| {
+                let id = topics.metadata_client.client().fetch_cluster_id(Duration::ZERO)?;
+                Some(crc32fast::hash(id.as_bytes()) as u16)
+            })?;
+            Some(TopicId(cluster, bits as u32))
         };
         unblock(fetch).await.ok()?
     }
@@ -63,8 +57,7 @@ pub(super) async fn watch(topics: &Arc<Topics>) {
             if let Some(known) = topics.topic_id(topic).await
                 && topics.fetch_topic_id(topic).await.is_some_and(|now| now.replaces(known))
             {
-                let why = format!("the topic {topic} was deleted and made again");
-                topics.clients.errors.require_reopen(why);
+                topics.note_deletion(topic);
             }
         }
         sleep(CHECK_INTERVAL).await;

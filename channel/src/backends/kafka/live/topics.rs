@@ -96,6 +96,14 @@ impl Topics {
         self.layout.lock().leaders.range(first..=last).count()
     }
 
+    /// Offsets start again in a new topic, so everything known about this one is invalid.
+    pub fn note_deletion(&self, topic: &str) -> LogError {
+        let why = format!("the topic {topic} was deleted");
+        self.layout.lock().deleted.insert(topic.into());
+        self.clients.errors.require_reopen(why.clone());
+        LogError::new(why)
+    }
+
     pub fn is_reachable(&self, partition: Partition) -> bool {
         self.layout.lock().is_reachable(partition)
     }

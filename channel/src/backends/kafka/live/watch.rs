@@ -24,6 +24,7 @@ const CREATION_POLLS: usize = 100;
 const CREATION_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// A transaction that is open at two such checks in a row is reported.
 const TRANSACTION_CHECK_INTERVAL: Duration = Duration::from_secs(20);
+const TRANSACTION_CHECKS: &str = "transaction checks";
 const GROWTH_WARNING_LIFETIME: Duration = Duration::from_secs(3600);
 /// The most partitions that a warning lists.
 const NAMED_PARTITIONS: usize = 10;
@@ -78,7 +79,7 @@ async fn probe(topics: &Arc<Topics>, writer: &Writer) -> Result<(), LogError> {
 }
 
 async fn read_layout(topics: &Arc<Topics>) -> Result<(), LogError> {
-    let (mut leaders, mut absence) = (BTreeMap::new(), None);
+    let (mut leaders, mut absence, mut denied) = (BTreeMap::new(), None, Vec::new());
     let is_first = topics.partitions().is_empty();
     for topic in &topics.spec.topics {
         let before = topics.partition_count(topic);
@@ -95,11 +96,10 @@ async fn read_layout(topics: &Arc<Topics>) -> Result<(), LogError> {
                 } else {
                     "Read and Write on it"
                 };
-                let denial = topics.denied(topic, rights);
-                if before > 0 {
-                    return Err(denial);
-                }
-                absence = Some(denial);
+                absence = Some(topics.denied(topic, rights));
+                denied.extend(
+                    (0..).filter_map(|number| topics.partition(topic, number)).take(before),
+                );
                 continue;
             }
         };
@@ -131,8 +131,9 @@ async fn read_layout(topics: &Arc<Topics>) -> Result<(), LogError> {
             Warning::new(Blocking, why.to_string(), "the other topics are read meanwhile")
         }),
     );
+    let mut unreachable: Vec<_> = leaders.keys().copied().collect();
+    leaders.extend(denied.into_iter().map(|partition| (partition, None)));
     topics.layout.lock().leaders = leaders;
-    let mut unreachable = topics.partitions();
     unreachable.retain(|partition| !topics.is_reachable(*partition));
     topics.warnings.set(
         "leaders",
@@ -151,12 +152,7 @@ async fn find_or_create(
 ) -> Result<Found, LogError> {
     let mut found = topics.find(topic).await?;
     match (&found, &topics.spec.topic_config) {
-        (Found::Missing, _) if has_existed => {
-            // Offsets start again in a new topic, so everything known about this one is invalid.
-            let why = format!("the topic {topic} was deleted");
-            topics.clients.errors.require_reopen(why.clone());
-            return Err(LogError::new(why));
-        }
+        (Found::Missing, _) if has_existed => return Err(topics.note_deletion(topic)),
         (Found::Missing, Some(config)) => topics.create(topic, config).await?,
         _ => return Ok(found),
     }
@@ -204,7 +200,18 @@ async fn watch_transactions(topics: &Arc<Topics>) {
             Ok(BTreeMap::from_iter(ends.into_iter().map(|end| (end.partition, end.offset))))
         };
         let open: Result<_, LogError> = open.await;
-        topics.warnings.note("transaction checks", Degraded, &open);
+        match &open {
+            Ok(_) => topics.warnings.set(TRANSACTION_CHECKS, None),
+            // One check fails whenever a leader has moved since the last.
+            Err(error) => {
+                let warning = Warning::new(Degraded, error.to_string(), RETRYING);
+                topics.warnings.set_after(
+                    3 * TRANSACTION_CHECK_INTERVAL,
+                    TRANSACTION_CHECKS,
+                    warning,
+                );
+            }
+        }
         let open = open.unwrap_or_default();
         let stuck: Vec<_> = open
             .iter()

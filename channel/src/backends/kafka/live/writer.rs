@@ -92,9 +92,12 @@ impl Writer {
         if lacks_key && ready.is_compacted() {
             return Err(self.lacks_key());
         }
+        let detour = lacks_key.then(|| self.topics.layout.lock().detour()).flatten();
+        let detour = detour.map(|partition| self.topics.locate(partition).1);
         let send = |Encoded { key, headers, value, .. }: Encoded<'_, _>| {
             let (key, payload) = (key.as_deref(), value.as_ref().map(AsRef::<[u8]>::as_ref));
-            let record = FutureRecord { key, payload, ..FutureRecord::to(self.topic()) };
+            let partition = detour.filter(|_| key.is_none());
+            let record = FutureRecord { key, payload, partition, ..FutureRecord::to(self.topic()) };
             ready.producer.send_result(record.headers(headers)).map_err(|(error, _)| error)
         };
         let sent: Result<Vec<_>, _> = {
@@ -111,7 +114,10 @@ impl Writer {
             Ok(())
         };
         match stored.await {
-            Ok(()) => Ok(()),
+            Ok(()) => {
+                self.topics.clients.errors.set_denies_writes(false);
+                Ok(())
+            }
             Err(error) => {
                 Err(Box::pin(self.refusal(self.topic(), &error, largest, lacks_key)).await)
             }
@@ -168,6 +174,11 @@ impl Writer {
             Some(RDKafkaErrorCode::InvalidRecord) if lacks_key => self.lacks_key(),
             Some(RDKafkaErrorCode::QueueFull) => {
                 LogError::new("too many events wait for Kafka; try again later").into()
+            }
+            Some(RDKafkaErrorCode::MessageTimedOut)
+                if self.topics.clients.errors.denies_writes() =>
+            {
+                self.topics.denied(topic, "Write on it").into()
             }
             Some(RDKafkaErrorCode::MessageTimedOut) => {
                 let cause = "its leader is down, or it has too few replicas in sync";

@@ -229,7 +229,7 @@ fn configured(config: Option<&Object>, resolver: Resolver<'_>) -> Result<Cluster
     let mut settings = BTreeMap::new();
     for (key, value) in config.into_iter().flat_map(Object::entries) {
         if let Some(name) = key.strip_prefix("librdkafka.") {
-            check_client_setting(name).map_err(|why| format!("{config_key}: {why}"))?;
+            check_client_setting(name, &value).map_err(|why| format!("{config_key}: {why}"))?;
             settings.insert(name.to_owned(), value.trim().to_owned());
         }
     }
