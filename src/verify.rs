@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use leat_apiserver::store::Store;
-use leat_channel::{ChannelFolders, Inspection, SledLog};
+use leat_channel::{ChannelFolders, Inspection};
 use leat_event::Printable;
 use leat_platform::Folder;
 
@@ -45,10 +45,9 @@ pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
         let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
         report(&name, "missing".into(), vec![problem.into()])?;
     }
-    for folder in folders.all() {
-        let folder = folder.context(unlisted)?;
+    for (folder, inspection) in folders.verify()? {
         let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
-        match SledLog::verify(&folder) {
+        match inspection {
             Ok(Inspection { events, dead_letters, subscribers, problems }) => {
                 let summary = format!(
                     "{events} event(s), {dead_letters} dead letter(s), {subscribers} subscriber(s)"

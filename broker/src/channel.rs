@@ -74,11 +74,16 @@ impl Channel {
     /// Starts the channel. It receives no events until it is added to a
     /// [`DataPlane`](crate::DataPlane).
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
+        let router = Arc::new(Router::new(log.clone(), options.label.clone()));
         Arc::new(Self {
-            trimmer: AbortOnDropHandle::new(vital::spawn(trim(log.clone(), options.label.clone()))),
+            trimmer: AbortOnDropHandle::new(vital::spawn(trim(
+                log.clone(),
+                router.clone(),
+                options.label.clone(),
+            ))),
             stall_watch: Mutex::default(),
             stalls: Mutex::default(),
-            router: Arc::new(Router::new(log.clone(), options.label.clone())),
+            router,
             ingress_stats: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
             ingress_policy: Mutex::new(IngressPolicy {
@@ -193,15 +198,28 @@ impl Channel {
             events = events.into_iter().map(stamp).collect();
         }
         let (count, now) = (events.len(), now.as_millisecond());
-        let dropped = match gate.dedup.clone() {
-            None => self.log.append(events, origin).await.map(|()| 0),
-            Some(dedup) => {
-                let may_drop = !matches!(arrival, Arrival::ReplyOrDeadLetter { .. });
-                dedup.append(events, origin, may_drop).await
+        let dropped = loop {
+            let dropped = match gate.dedup.clone() {
+                None => self.log.append(events.clone(), origin).await.map(|()| 0),
+                Some(dedup) => {
+                    let may_drop = !matches!(arrival, Arrival::ReplyOrDeadLetter { .. });
+                    dedup.append(events.clone(), origin, may_drop).await
+                }
+            };
+            let is_held = matches!(dropped, Err(AppendError::Full { holder: Some(_), .. }));
+            if !is_held || !Box::pin(self.make_room()).await {
+                break dropped;
             }
         };
         self.ingress_stats.note(count, origin, now, &dropped);
         dropped.map(drop)
+    }
+
+    /// Thins the log, and returns whether that has made room. A task does it, so that a producer who
+    /// disconnects leaves nothing half done.
+    async fn make_room(&self) -> bool {
+        let router = self.router.clone();
+        matches!(vital::spawn(async move { router.thin(true).await }).await, Ok(Ok(true)))
     }
 
     /// Waits for the exclusive right to change the channel's subscribers.
@@ -374,10 +392,14 @@ impl Channel {
     }
 }
 
-async fn trim(log: Arc<dyn Log>, channel: String) {
+async fn trim(log: Arc<dyn Log>, router: Arc<Router>, channel: String) {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
-        if let Err(error) = log.trim().await {
+        let thin = async {
+            while log.wants_thinning() && router.thin(false).await? {}
+            Ok(())
+        };
+        if let Err(error) = log.trim().await.and(Box::pin(thin).await) {
             tracing::warn!(channel, %error, "cannot drop expired events");
         }
     }

@@ -16,6 +16,7 @@ pub mod repair;
 mod routing;
 mod stall;
 mod stall_watch;
+mod ticks;
 mod waits;
 
 pub use channel::{Channel, ChannelOptions};

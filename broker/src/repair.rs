@@ -103,18 +103,22 @@ impl Repair {
         scan: Scan,
     ) -> Result<(), LogError> {
         let (snapshots, filter) = (channel.snapshots(to.id()).await?, channel.filter(to.id()));
-        let is_wanted = &|partition: Partition, record: &Record| {
-            snapshots
-                .iter()
-                .any(|snapshot| snapshot.partition == partition && snapshot.is_past(record.offset))
-                && record.defect.is_none()
-        };
+        let snapshots = &snapshots;
         let history = &FilterHistory::of(filter.unwrap_or(Filter::NOTHING.into()));
         let pages = stream::try_unfold(scan, |mut scan| async move {
             let left = scan.left();
             let Some((partition, mut records)) = scan.next().await? else { return Ok(None) };
             self.passed.add(left - scan.left());
-            records.retain(|record| is_wanted(partition, record));
+            let mut snapshot =
+                snapshots.iter().find(|snapshot| snapshot.partition == partition).cloned();
+            if let (Some(snapshot), Some(first), Some(last)) =
+                (&mut snapshot, records.first(), records.last())
+            {
+                snapshot.read_parked(&*channel.log, first.offset..last.offset + 1).await?;
+            }
+            let is_past =
+                |offset| snapshot.as_ref().is_some_and(|snapshot| snapshot.is_past(offset));
+            records.retain(|record| is_past(record.offset) && record.defect.is_none());
             let mut wanted = Vec::new();
             while !records.is_empty() && !self.stopping.is_cancelled() {
                 let filters = Filters::Histories(vec![(history.clone(), Offset::ZERO)]);

@@ -132,8 +132,8 @@ impl Channel {
         let (earlier, mut stuck) = (std::mem::take(marks), Vec::new());
         for reader in self.router.readers() {
             if let Some(end) = ends.iter().find(|end| end.partition == reader.partition)
-                && let Some((checkpoint, ..)) = reader.snapshot(subscriber.id())
-                && let progress = checkpoint.progress
+                && let Some((live, _)) = reader.snapshot(subscriber.id())
+                && let progress = live.checkpoint.progress
                 && progress.in_flight.is_empty()
                 && progress.next < end.offset
             {

@@ -6,6 +6,7 @@ mod dead_letter;
 mod error;
 mod log;
 mod loss;
+mod parked_set;
 mod position;
 mod progress;
 mod provider;
@@ -15,16 +16,18 @@ mod subscriber;
 mod subscriber_state;
 mod warning;
 
-pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledLog, SledProvider};
+pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledProvider};
 pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use log::{
-    DeadLetterStore, EventStore, Health, Log, Origin, Ownership, SubscriberStore, Usage,
+    Audience, DeadLetterStore, EventStore, Health, Log, Origin, Ownership, SubscriberStore, Usage,
 };
 pub use loss::Loss;
 pub use position::{Offset, Partition, Position};
-pub use progress::{Checkpoint, Failure, Parked, Progress, ResumeState, Stage};
+pub use progress::{
+    Checkpoint, Failure, Parked, ParkedFrom, ParkedSummary, Progress, ResumeState, Stage,
+};
 pub use provider::{ChannelName, Provider};
 pub use record::{Page, Record, UNDECODABLE};
 pub use subscriber::{Start, SubscriberId, SubscriberSpec};

@@ -1,6 +1,7 @@
 //! A subscriber's progress: a read position, and the events below it that are still in flight or
 //! parked. The serialised forms are part of the stored format.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -28,12 +29,32 @@ pub struct Checkpoint {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ResumeState {
     pub progress: Progress,
-    /// These may lie at or beyond `progress.next`, since parking does not wait for a checkpoint.
-    pub parked: Vec<(Offset, Parked)>,
+    /// Some may lie at or beyond `progress.next`, since parking does not wait for a checkpoint.
+    pub parked: ParkedSummary,
     /// The most deliveries that can be parked or in flight at once.
     pub parked_limit: usize,
     /// What was last given to [`save_filter_history`](crate::SubscriberStore::save_filter_history).
     pub filter_history: Option<String>,
+}
+
+/// Describes a subscriber's parked deliveries, which can be too many to list. They are
+/// [read](crate::SubscriberStore::parked) a page at a time.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ParkedSummary {
+    pub count: u64,
+    /// How many only wait for a dead-letter sink or the dead-letter queue.
+    pub given_up: u64,
+    /// From the lowest offset to just beyond the highest.
+    pub offsets: Range<Offset>,
+    pub next_due: Option<Timestamp>,
+}
+
+/// Where a page of parked deliveries starts, and so in which order they come.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ParkedFrom {
+    Offset(Offset),
+    /// They come by due time, and then by offset. A log may keep times only to the microsecond.
+    Due(Timestamp, Offset),
 }
 
 /// A failed delivery that waits for its next step.
@@ -58,7 +79,32 @@ pub enum Stage {
     DeadLetterQueue,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+impl Parked {
+    pub fn is_given_up(&self) -> bool {
+        self.stage != Stage::Subscriber
+    }
+}
+
+impl Stage {
+    /// This number is part of the stored formats.
+    pub(crate) fn to_number(self) -> u32 {
+        match self {
+            Self::Subscriber => 0,
+            Self::DeadLetterQueue => 1,
+            Self::DeadLetterSink { attempts } => attempts.saturating_add(2),
+        }
+    }
+
+    pub(crate) fn from_number(number: u32) -> Self {
+        match number {
+            0 => Self::Subscriber,
+            1 => Self::DeadLetterQueue,
+            more => Self::DeadLetterSink { attempts: more - 2 },
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Failure {
     /// The address that failed.
@@ -71,6 +117,12 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Roughly the bytes that it takes in memory.
+    pub(crate) fn size(&self) -> u64 {
+        (size_of::<Self>() + self.destination.len() + self.message.len() + self.response.len())
+            as u64
+    }
+
     /// Describes a failure that has no HTTP response.
     pub fn plain(destination: &str, message: impl Into<String>) -> Self {
         Self {
@@ -85,7 +137,7 @@ impl Failure {
 impl ResumeState {
     /// The lowest offset that is not settled.
     pub fn floor(&self) -> Offset {
-        let parked = self.parked.iter().map(|(offset, _)| offset);
-        parked.chain(&self.progress.in_flight).copied().fold(self.progress.next, Offset::min)
+        let parked = (self.parked.count > 0).then_some(&self.parked.offsets.start);
+        self.progress.in_flight.iter().chain(parked).copied().fold(self.progress.next, Offset::min)
     }
 }

@@ -64,6 +64,27 @@ impl RecordCache {
     /// Drops the oldest records until at most `bytes` are held.
     pub fn shrink_to(&mut self, bytes: u64) {
         while self.bytes > bytes && self.pop_if(|_| true).is_some() {}
+        if bytes == 0 {
+            self.records.shrink_to_fit();
+        }
+    }
+
+    pub fn drop_below(&mut self, offset: Offset) {
+        while self.pop_if(|oldest| oldest.offset < offset).is_some() {}
+        if self.records.is_empty() {
+            self.records.shrink_to_fit();
+        }
+    }
+
+    /// The offset after the oldest records that take `bytes` together.
+    pub fn offset_after(&self, bytes: u64) -> Offset {
+        let mut sum = 0;
+        let beyond = self.records.iter().find(|record| {
+            let before = sum;
+            sum += weight(&record.event);
+            before >= bytes
+        });
+        beyond.map_or(self.end, |record| record.offset)
     }
 
     /// The bytes of the newest records, back to the first that is not `wanted`.

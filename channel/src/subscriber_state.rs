@@ -1,12 +1,11 @@
-use std::collections::BTreeMap;
-
-use crate::{Checkpoint, Offset, Parked, Progress, ResumeState};
+use crate::parked_set::ParkedSet;
+use crate::{Offset, Progress, ResumeState};
 
 /// All that a log keeps for one subscriber in one partition.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct SubscriberState {
     pub progress: Progress,
-    pub parked: BTreeMap<Offset, Parked>,
+    pub parked: ParkedSet,
     pub filter_history: Option<String>,
 }
 
@@ -16,25 +15,29 @@ impl SubscriberState {
     }
 
     pub fn resume(&self, parked_limit: usize) -> ResumeState {
+        let mut progress = self.progress.clone();
+        progress.in_flight.retain(|offset| !self.parked.contains_key(offset));
         ResumeState {
-            progress: self.progress.clone(),
-            parked: self.parked.clone().into_iter().collect(),
+            progress,
+            parked: self.parked.summary(),
             parked_limit,
             filter_history: self.filter_history.clone(),
         }
     }
 
     /// Applies a checkpoint, and returns whether that changed anything.
-    pub fn advance(&mut self, checkpoint: Checkpoint) -> bool {
+    #[cfg(feature = "kafka")]
+    pub fn advance(&mut self, checkpoint: crate::Checkpoint) -> bool {
         let mut changed = self.progress != checkpoint.progress;
         self.progress = checkpoint.progress;
         for offset in checkpoint.released {
-            changed |= self.parked.remove(&offset).is_some();
+            changed |= self.parked.remove(offset).is_some();
         }
         changed
     }
 
     /// The offsets that are in flight or parked.
+    #[cfg(feature = "kafka")]
     pub fn exceptions(&self) -> impl Iterator<Item = Offset> {
         self.progress.in_flight.iter().chain(self.parked.keys()).copied()
     }

@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_channel::{Offset, Parked, Position, Record, Stage};
+use leat_channel::{Offset, Parked, ParkedFrom, Position, Record, Stage};
 use leat_platform::Backoff;
 use tokio::time::sleep;
 
@@ -30,12 +30,25 @@ pub(crate) struct Job {
     pub parked: Option<Parked>,
     /// Whether the log has failed to store `parked`.
     pub is_unsaved: bool,
+    /// Whether there are too many retries for memory, so that the log has to know even a mere
+    /// postponement.
+    pub is_crowded: bool,
+    /// Whether the job is due later than the log says.
+    pub is_postponed: bool,
     pub replies: Replies,
 }
 
 impl Job {
     pub fn new(offset: Offset, record: Option<Record>, parked: Option<Parked>) -> Self {
-        Self { offset, record, parked, is_unsaved: false, replies: Replies::default() }
+        Self {
+            offset,
+            record,
+            parked,
+            is_unsaved: false,
+            is_crowded: false,
+            is_postponed: false,
+            replies: Replies::default(),
+        }
     }
 
     /// Whether the job's next step is an attempt at the subscriber.
@@ -43,6 +56,13 @@ impl Job {
         !self.replies.are_pending()
             && self.record.as_ref().is_none_or(|record| record.defect.is_none())
             && self.parked.as_ref().is_none_or(|parked| parked.stage == Stage::Subscriber)
+    }
+
+    /// Returns its retry state, if the log has all that it takes to go on with the job.
+    pub fn as_stored(&self) -> Option<&Parked> {
+        self.parked
+            .as_ref()
+            .filter(|_| !self.is_unsaved && !self.is_postponed && !self.replies.are_pending())
     }
 
     pub fn kept_bytes(&self) -> usize {
@@ -73,7 +93,7 @@ impl Deliverer {
     /// Here and in the functions below, `None` means that the dispatcher stopped while the delivery
     /// was only waiting.
     async fn try_step(&self, job: Job) -> Option<StepOutcome> {
-        let Job { offset, record, mut parked, mut is_unsaved, mut replies } = job;
+        let Job { offset, record, mut parked, mut is_unsaved, is_crowded, mut replies, .. } = job;
         let position = Position { partition: self.partition, offset };
         let record = match record {
             Some(record) => Some(record),
@@ -87,6 +107,13 @@ impl Deliverer {
             let Some(delay) = next.delay() else {
                 return Some(StepOutcome::Settled { was_parked: parked.is_some() });
             };
+            let next = match (next, &parked) {
+                (Next::Postpone(delay), Some(entry)) if is_crowded => {
+                    Next::park(entry.stage, entry.attempts, entry.failure.clone(), delay)
+                }
+                (next, _) => next,
+            };
+            let is_postponed = matches!(next, Next::Postpone(_));
             if let Next::Park(entry, _) = next {
                 (parked, is_unsaved) = (Some(entry), true);
             }
@@ -100,7 +127,15 @@ impl Deliverer {
                 }
             }
             if !replies.are_pending() || replies.reserve(&self.subscriber.reply_budget) {
-                let job = Job { offset, record: Some(record), parked, is_unsaved, replies };
+                let job = Job {
+                    offset,
+                    record: Some(record),
+                    parked,
+                    is_unsaved,
+                    is_crowded,
+                    is_postponed,
+                    replies,
+                };
                 return Some(StepOutcome::Later { job: Box::new(job), delay });
             }
             Box::pin(self.stopping.run_until_cancelled(sleep(delay))).await?;
@@ -192,6 +227,18 @@ impl Deliverer {
         Some(Next::park(stage, counted, failure.into(), delay.unwrap_or_default()))
     }
 
+    /// Reads a page of parked deliveries, trying for as long as that takes.
+    pub async fn read_parked(&self, from: ParkedFrom, max: usize) -> Vec<(Offset, Parked)> {
+        let (Subscriber { id, storage, .. }, mut backoff) = (&*self.subscriber, Backoff::default());
+        loop {
+            match storage.retries.parked(id, self.partition, from, max).await {
+                Ok(page) => return page,
+                Err(error) => self.subscriber.log_error("read its retries", error.to_string()),
+            }
+            backoff.wait().await;
+        }
+    }
+
     /// Reads one record. The inner `None` means that it was lost to damage or to the backend's own
     /// retention.
     pub async fn read(&self, position: Position) -> Option<Option<Record>> {
@@ -209,4 +256,11 @@ impl Deliverer {
         }
         Some(record)
     }
+}
+
+/// Returns the time until a delivery is due. That is never more than its whole delay, in case the
+/// clock was set back.
+pub(crate) fn remaining(parked: &Parked) -> Duration {
+    let from = Timestamp::now().max(parked.parked_at);
+    parked.due.duration_since(from).try_into().unwrap_or_default()
 }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Subscriber;
 use crate::deliverer::Deliverer;
-use crate::queue::DeliveryQueue;
+use crate::queue::{DeliveryQueue, Unsettled};
 use crate::scheduler::Scheduler;
 
 /// Delivers one subscriber's events from one partition. Dropping it abandons the deliveries under
@@ -21,6 +21,15 @@ pub struct PartitionDispatcher {
     stopping: CancellationToken,
     stopped: CancellationToken,
     task: AbortHandle,
+}
+
+#[derive(Debug)]
+pub struct DispatcherSnapshot {
+    pub checkpoint: Checkpoint,
+    /// The offsets in flight that only wait for an earlier event with the same key.
+    pub blocked_by_key: BTreeSet<Offset>,
+    pub parked: u64,
+    pub given_up: u64,
 }
 
 impl PartitionDispatcher {
@@ -76,7 +85,21 @@ impl PartitionDispatcher {
 
     /// Returns the dispatcher's progress, given that it was offered all its records below `unread`.
     pub fn checkpoint(&self, unread: Offset) -> Checkpoint {
+        self.checkpoint_of(&self.queue.state.lock(), unread)
+    }
+
+    /// Works like [`checkpoint`](Self::checkpoint), and adds what else is true at that moment.
+    pub fn snapshot(&self, unread: Offset) -> DispatcherSnapshot {
         let state = self.queue.state.lock();
+        DispatcherSnapshot {
+            checkpoint: self.checkpoint_of(&state, unread),
+            blocked_by_key: state.blocked_by_key.clone(),
+            parked: state.parked as u64,
+            given_up: state.given_up as u64,
+        }
+    }
+
+    fn checkpoint_of(&self, state: &Unsettled, unread: Offset) -> Checkpoint {
         let defective = state.defective.first().copied();
         let next = defective.or(state.first_queued()).unwrap_or(unread);
         let in_flight = state.in_flight.range(..defective.unwrap_or(Offset::MAX));
@@ -86,12 +109,6 @@ impl PartitionDispatcher {
             progress,
             released: state.released.clone(),
         }
-    }
-
-    /// Returns the offsets in a checkpoint's `in_flight` that only wait for an earlier event with
-    /// the same key.
-    pub fn blocked_by_key(&self) -> BTreeSet<Offset> {
-        self.queue.state.lock().blocked_by_key.clone()
     }
 
     /// Notes that the last checkpoint, which released that many deliveries, is durable.

@@ -29,6 +29,8 @@ pub(crate) struct Unsettled {
     /// the record, so after a restart these must be routed again and not just read.
     pub defective: BTreeSet<Offset>,
     pub parked: usize,
+    /// How many of the parked ones only wait for a dead-letter sink or the dead-letter queue.
+    pub given_up: usize,
     /// The deliveries that are settled, but stay parked in the log until a checkpoint releases
     /// them.
     pub released: Vec<Offset>,

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use jiff::Timestamp;
-use leat_channel::{Offset, Position, ResumeState};
+use leat_channel::{Offset, Parked, ParkedFrom, Position, ResumeState};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
@@ -17,20 +16,26 @@ use crate::controls::{Held, KeyQueues};
 use crate::deliverer::Deliverer;
 use crate::delivery::{Job, StepOutcome};
 use crate::queue::{DeliveryQueue, Unsettled};
+use crate::retry_pages::{MOST_IN_MEMORY, PAGE, RetryPages};
 
 /// Events that wait stay in memory up to this many bytes; the others are read again when due.
 const KEPT_BYTES: usize = 512 * 1024;
+/// New events wait while this many retries are in memory because the log has not taken them.
+const MOST_WAITING: usize = 4 * PAGE;
 
 pub(crate) struct Scheduler {
     queue: Arc<DeliveryQueue>,
     progressed: Arc<Notify>,
     waiting: BTreeMap<(Instant, Offset), Job>,
+    pages: RetryPages,
     kept_bytes: usize,
     /// Jobs that were held are due from this time, so that they go before all others.
     started: Instant,
     /// The offsets that were parked after the last checkpoint of an earlier run. They will be
     /// offered again, and must then be skipped.
     already_taken: BTreeSet<Offset>,
+    /// Where those begin, until they have been read.
+    already_taken_from: Option<Offset>,
     parked_limit: usize,
     /// Retries and new events take turns, so that neither starves the other.
     retry_first: bool,
@@ -46,28 +51,23 @@ pub(crate) struct Scheduler {
 impl Scheduler {
     pub fn new(queue: Arc<DeliveryQueue>, resume: ResumeState, progressed: Arc<Notify>) -> Self {
         let ResumeState { progress, parked, parked_limit, .. } = resume;
-        let mut taken: BTreeSet<Offset> = parked.iter().map(|(offset, _)| *offset).collect();
-        let cut_short: BTreeSet<Offset> =
-            progress.in_flight.into_iter().filter(|offset| !taken.contains(offset)).collect();
-        let (now, mut waiting) = (Instant::now(), BTreeMap::new());
-        for &offset in &cut_short {
-            waiting.insert((now, offset), Job::new(offset, None, None));
-        }
-        for (offset, parked) in parked {
-            let job = Job::new(offset, None, Some(parked));
-            waiting.insert((now + remaining(&job), offset), job);
-        }
+        let now = Instant::now();
+        let cut_short =
+            progress.in_flight.iter().map(|&offset| ((now, offset), Job::new(offset, None, None)));
+        let waiting = cut_short.collect();
         let mut state = queue.state.lock();
-        (state.parked, state.in_flight) = (taken.len(), cut_short);
+        (state.parked, state.given_up) = (parked.count as usize, parked.given_up as usize);
+        state.in_flight = progress.in_flight.into_iter().collect();
         drop(state);
-        let already_taken = taken.split_off(&progress.next);
         Self {
             queue,
             progressed,
             waiting,
             kept_bytes: 0,
             started: now,
-            already_taken,
+            already_taken: BTreeSet::new(),
+            already_taken_from: (parked.offsets.end > progress.next).then_some(progress.next),
+            pages: RetryPages::new(parked.count > 0),
             parked_limit,
             retry_first: true,
             order: Order::Unordered,
@@ -83,6 +83,13 @@ impl Scheduler {
         let mut current = deliverer.subscriber.current.subscribe();
         let mut moves = current.borrow().moves;
         let mut stopping = pin!(deliverer.stopping.cancelled());
+        if Box::pin(deliverer.stopping.run_until_cancelled(self.read_already_taken(deliverer)))
+            .await
+            .is_none()
+        {
+            return;
+        }
+        let mut reading: Option<BoxFuture<'_, _>> = None;
         loop {
             let (concurrency, probe_times) = {
                 let latest = current.borrow_and_update();
@@ -95,13 +102,14 @@ impl Scheduler {
                     let held = self.held.release();
                     self.waiting.extend(held.map(|job| ((self.started, job.offset), job)));
                 }
+                self.pages.set_order(latest.route.order);
                 if moves != latest.moves {
                     moves = latest.moves;
                     self.make_all_due();
                 }
                 self.order = latest.route.order;
                 let concurrency = match self.order {
-                    _ if controls.is_paused => 0,
+                    _ if controls.is_paused || self.pages.is_needed_for_order() => 0,
                     Order::Key if self.key_queues.is_none() => 0,
                     Order::Strict => 1,
                     Order::Key | Order::Unordered => latest.route.concurrency,
@@ -112,7 +120,10 @@ impl Scheduler {
                 let followers =
                     self.key_queues.take().into_iter().flat_map(KeyQueues::into_followers);
                 followers.for_each(|job| self.unblock(job, &mut queue.state.lock()));
-            } else if self.key_queues.is_none() && running.is_empty() {
+            } else if self.key_queues.is_none()
+                && running.is_empty()
+                && !self.pages.is_needed_for_order()
+            {
                 if Box::pin(self.build_key_queues(deliverer)).await.is_none() {
                     break;
                 }
@@ -123,6 +134,11 @@ impl Scheduler {
                 while running.len() < concurrency
                     && let Some(job) = self.next_job(&mut state, probe_times.is_none())
                 {
+                    let job = Job {
+                        is_crowded: !self.pages.are_all_in_memory()
+                            || self.pages.in_memory() > PAGE,
+                        ..job
+                    };
                     if probe_times.is_some() && job.needs_subscriber() {
                         self.held.push(keep(job, &mut self.kept_bytes));
                     } else {
@@ -130,7 +146,12 @@ impl Scheduler {
                     }
                 }
                 let stuck = state.parked + state.blocked_by_key.len();
-                if stuck >= self.parked_limit && state.parked > 0 && state.queued() > 0 {
+                if state.queued() > 0
+                    && running.len() < concurrency
+                    && stuck > 0
+                    && !self.has_room(&state)
+                    && self.order != Order::Strict
+                {
                     deliverer.subscriber.note_stall(deliverer.partition, stuck);
                 }
                 if state.is_half_empty() {
@@ -150,10 +171,21 @@ impl Scheduler {
                 continue;
             }
             let due = self.next_waiting().map(|(due, _)| due).filter(|_| has_slot);
-            let due = due.into_iter().chain(probe_due).min();
+            let page_due = self.page_due(concurrency);
+            let is_page_due = page_due.is_some_and(|due| due <= Instant::now());
+            if is_page_due && let Some((from, max)) = self.pages.begin(&queue.state.lock().released)
+            {
+                reading = Some(deliverer.read_parked(from, max).boxed());
+            }
+            let due =
+                due.into_iter().chain(probe_due).chain(page_due.filter(|_| !is_page_due)).min();
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
+                Some(page) = OptionFuture::from(reading.as_mut()) => {
+                    reading = None;
+                    self.take_page(page);
+                }
                 Some(done) = running.next() => {
                     self.record_outcome(done);
                     while let Some(Some(done)) = running.next().now_or_never() {
@@ -169,6 +201,71 @@ impl Scheduler {
         while let Some(done) = running.next().await {
             self.record_outcome(done);
         }
+    }
+
+    async fn read_already_taken(&mut self, deliverer: &Deliverer) {
+        while let Some(from) = self.already_taken_from {
+            let page = deliverer.read_parked(ParkedFrom::Offset(from), PAGE).await;
+            self.already_taken_from = page.get(PAGE - 1).map(|(last, _)| *last + 1);
+            self.already_taken.extend(page.into_iter().map(|(offset, _)| offset));
+        }
+    }
+
+    /// When to read more retries from the log. Those in memory that were due earlier start first.
+    fn page_due(&self, concurrency: usize) -> Option<Instant> {
+        let is_next = |page: &Instant| self.next_waiting().is_none_or(|(due, _)| due > *page);
+        self.pages
+            .due()
+            .filter(|page| self.order != Order::Unordered || (concurrency > 0 && is_next(page)))
+    }
+
+    fn take_page(&mut self, page: Vec<(Offset, Parked)>) {
+        let queue = self.queue.clone();
+        let mut state = queue.state.lock();
+        let new = self.pages.end(page, |offset| state.in_flight.contains(&offset));
+        if !new.is_empty() && self.order == Order::Key {
+            // The queues by key are built again, with these in their places.
+            let followers = self.key_queues.take().into_iter().flat_map(KeyQueues::into_followers);
+            followers.for_each(|job| self.unblock(job, &mut state));
+            self.waiting.extend(self.held.release().map(|job| ((self.started, job.offset), job)));
+        }
+        for (due, offset, parked) in new {
+            self.waiting.insert((due, offset), Job::new(offset, None, Some(parked)));
+        }
+        self.evict();
+    }
+
+    /// Leaves the retries that are due last to the log, so that memory holds a few pages at most.
+    fn evict(&mut self) {
+        if self.waiting.len() <= 2 * PAGE || !self.pages.may_evict() {
+            return;
+        }
+        let (now, surplus) = (Instant::now(), self.waiting.len() - PAGE);
+        let later = self.waiting.iter().rev().take_while(|((due, _), _)| *due > now);
+        let stored = later.filter(|(_, job)| job.as_stored().is_some());
+        for key @ (due, offset) in Vec::from_iter(stored.take(surplus).map(|(key, _)| *key)) {
+            if let Some(job) = self.waiting.remove(&key)
+                && let Some(parked) = job.as_stored()
+            {
+                self.kept_bytes -= job.kept_bytes();
+                self.pages.evict(offset, parked, due);
+            }
+        }
+    }
+
+    /// Whether another event may be taken. Whatever is in flight may have to be parked, so it counts
+    /// toward the bounds.
+    fn has_room(&self, state: &Unsettled) -> bool {
+        let (unsettled, in_flight) = (state.parked + state.in_flight.len(), state.in_flight.len());
+        unsettled < self.parked_limit
+            && match self.order {
+                Order::Strict => unsettled == 0,
+                Order::Key => unsettled < MOST_IN_MEMORY && self.pages.are_all_in_memory(),
+                Order::Unordered => {
+                    self.pages.in_memory() + in_flight < MOST_IN_MEMORY
+                        && self.waiting.len() < MOST_WAITING
+                }
+            }
     }
 
     /// Sorts the waiting jobs into queues by key. It reads their records, since keys are not stored
@@ -201,11 +298,13 @@ impl Scheduler {
     /// Schedules a job that no longer waits for an earlier event with the same key.
     fn unblock(&mut self, job: Job, state: &mut Unsettled) {
         state.blocked_by_key.remove(&job.offset);
-        self.waiting.insert((Instant::now() + remaining(&job), job.offset), job);
+        let delay = job.parked.as_ref().map(|parked| self.pages.delay_of(parked));
+        self.waiting.insert((Instant::now() + delay.unwrap_or_default(), job.offset), job);
     }
 
     /// Makes every parked delivery due.
     fn make_all_due(&mut self) {
+        self.pages.make_all_due();
         let (now, waiting) = (Instant::now(), std::mem::take(&mut self.waiting));
         self.waiting = waiting.into_values().map(|job| ((now, job.offset), job)).collect();
     }
@@ -240,9 +339,7 @@ impl Scheduler {
     }
 
     fn next_new(&mut self, state: &mut Unsettled) -> Option<Job> {
-        let limit = if self.order == Order::Strict { 1 } else { self.parked_limit };
-        // Whatever is in flight may have to be parked, so it counts toward the bound.
-        while state.parked + state.in_flight.len() < limit {
+        while self.has_room(state) {
             let mut queued = std::iter::from_fn(|| state.pop());
             let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
             state.in_flight.insert(record.offset);
@@ -269,7 +366,11 @@ impl Scheduler {
             StepOutcome::None => return,
             StepOutcome::Settled { was_parked } => {
                 if !state.in_flight.remove(&offset) {
-                    state.parked -= 1;
+                    state.parked = state.parked.saturating_sub(1);
+                }
+                if was_parked {
+                    state.given_up =
+                        state.given_up.saturating_sub(self.pages.note_settled(offset).into());
                 }
                 state.defective.remove(&offset);
                 // Even a write of the parked entry that failed may have reached the log since, so
@@ -282,12 +383,16 @@ impl Scheduler {
                 }
             }
             StepOutcome::Later { job, delay } => {
-                if job.parked.is_some() && !job.is_unsaved && state.in_flight.remove(&offset) {
-                    state.parked += 1;
+                if let Some(parked) = job.parked.as_ref().filter(|_| !job.is_unsaved) {
+                    state.parked += usize::from(state.in_flight.remove(&offset));
                     state.defective.remove(&offset);
+                    let was_given_up = self.pages.note_parked(offset, parked);
+                    state.given_up = (state.given_up + usize::from(parked.is_given_up()))
+                        .saturating_sub(was_given_up.into());
                 }
                 self.waiting
                     .insert((Instant::now() + delay, offset), keep(*job, &mut self.kept_bytes));
+                self.evict();
             }
         }
         self.progressed.notify_one();
@@ -302,12 +407,4 @@ fn keep(mut job: Job, kept_bytes: &mut usize) -> Job {
     }
     *kept_bytes += job.kept_bytes();
     job
-}
-
-/// Returns the time until the job is due. That is never more than its whole delay, in case the
-/// clock was set back.
-fn remaining(job: &Job) -> Duration {
-    let Some(parked) = &job.parked else { return Duration::ZERO };
-    let from = Timestamp::now().max(parked.parked_at);
-    parked.due.duration_since(from).try_into().unwrap_or_default()
 }

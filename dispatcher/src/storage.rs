@@ -4,7 +4,10 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_channel::{DeadLetterStore, EventStore, LogError, Parked, Position, SubscriberId};
+use leat_channel::{
+    DeadLetterStore, EventStore, LogError, Offset, Parked, ParkedFrom, Partition, Position,
+    SubscriberId,
+};
 
 #[derive(Debug, Clone)]
 pub struct Storage {
@@ -19,4 +22,13 @@ pub struct Storage {
 pub trait RetryStore: Debug + Send + Sync {
     /// Durably parks a delivery, or updates it, until a checkpoint releases it.
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
+
+    /// Reads parked deliveries. It returns fewer than `max` only if there are no more.
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError>;
 }

@@ -15,6 +15,9 @@ pub trait Files: Debug + Send + Sync + 'static {
     /// Opens a file for writing. If that creates it, its name is durable on return.
     fn open(&self, path: &Path) -> io::Result<Box<dyn WritableFile>>;
 
+    /// Opens a file that exists, which costs no sync.
+    fn reopen(&self, path: &Path) -> io::Result<Box<dyn WritableFile>>;
+
     /// Reads `len` bytes, or fewer where the file ends.
     fn read(&self, path: &Path, position: u64, len: usize) -> io::Result<Vec<u8>>;
 
@@ -29,6 +32,11 @@ pub trait Files: Debug + Send + Sync + 'static {
 }
 
 pub trait WritableFile: Debug + Send {
+    /// Fills `out`, and fails if the file ends first.
+    fn read(&mut self, position: u64, out: &mut [u8]) -> io::Result<()>;
+
+    fn size(&mut self) -> io::Result<u64>;
+
     fn write(&mut self, position: u64, bytes: &[u8]) -> io::Result<()>;
 
     fn truncate(&mut self, len: u64) -> io::Result<()>;
@@ -65,6 +73,10 @@ impl Files for Disk {
         Ok(Box::new(file))
     }
 
+    fn reopen(&self, path: &Path) -> io::Result<Box<dyn WritableFile>> {
+        Ok(Box::new(private_file().create(false).open(path)?))
+    }
+
     fn read(&self, path: &Path, position: u64, len: usize) -> io::Result<Vec<u8>> {
         let file = File::open(path)?;
         let available = file.metadata()?.len().saturating_sub(position);
@@ -88,6 +100,14 @@ impl Files for Disk {
 }
 
 impl WritableFile for File {
+    fn read(&mut self, position: u64, out: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(out, position)
+    }
+
+    fn size(&mut self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
     fn write(&mut self, position: u64, bytes: &[u8]) -> io::Result<()> {
         self.write_all_at(bytes, position)
     }
@@ -131,7 +151,7 @@ pub fn remove_durably(path: &Path) -> io::Result<bool> {
 
 fn private_file() -> OpenOptions {
     let mut options = OpenOptions::new();
-    options.write(true).create(true).mode(0o600);
+    options.read(true).write(true).create(true).mode(0o600);
     options
 }
 

@@ -36,6 +36,7 @@ struct Format {
 #[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
+    version: u32,
     salt: u32,
     _lock: File,
 }
@@ -61,7 +62,16 @@ impl Folder {
             let (path, found) = (path.to_owned(), format.version);
             return Err(FolderError::TooNew { path, found, supported: version });
         }
-        Ok(Self { path: path.to_owned(), salt: format.salt, _lock: lock })
+        Ok(Self { path: path.to_owned(), version: format.version, salt: format.salt, _lock: lock })
+    }
+
+    /// Marks the folder with a newer version, so that an older Leat refuses it. This must come before
+    /// anything in it is migrated, and blocks.
+    pub fn upgrade(&self, version: u32) -> Result<(), FolderError> {
+        let (path, format) = (self.path.join(MARKER), Format { version, salt: self.salt });
+        let write = || files::replace_private(&path, &serde_json::to_vec(&format)?);
+        let written = if version > self.version { write() } else { Ok(()) };
+        written.map_err(|cause| FolderError::Io { path, cause })
     }
 
     /// Whether the folder has been opened before. This blocks.

@@ -21,7 +21,7 @@ pub mod vital;
 mod worker;
 
 pub use self::backoff::Backoff;
-pub use database::{Batch, Database};
+pub use database::{Batch, Database, Transaction};
 pub use folder::{Folder, FolderError};
 pub use lease::{Lease, LeaseError, LeaseState, LocalLease};
 pub use log_throttle::LogThrottle;

@@ -73,6 +73,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Addresses::reachable(api_at),
     );
     let folder = Folder::open(&options.data_dir, FORMAT_VERSION)?;
+    folder.upgrade(FORMAT_VERSION)?;
     if folder.is_exposed() {
         tracing::warn!(
             folder = %folder.path().display(),
@@ -111,7 +112,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let operations = Operations::start(runtime.clone(), Box::new(files), stop.clone());
     let (tls, console_url) =
         (credentials.tls.clone(), format!("http://{}", Addresses::reachable(admin_at)));
-    let offered = Box::new(ServedOperations { operations: operations.clone(), runtime });
+    let offered =
+        Box::new(ServedOperations { operations: operations.clone(), runtime: runtime.clone() });
     let served =
         Api::new(store.clone(), serving.clone(), offered, credentials, console_url, stop.clone());
     servers.spawn(serve(api, served.clone().router(), Some(tls), stop.clone()));
@@ -147,6 +149,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         saved = wind_down => saved,
         never = second_signal => never,
     };
+    runtime.providers.disk.close().await;
     store.close().await;
     saved.context("cannot save progress, so some events will be delivered again")
 }

@@ -74,7 +74,7 @@ pub struct Options {
         value_parser = units::duration
     )]
     retention: Duration,
-    /// The disk space for each sled channel's events; producers are refused at 80%
+    /// The disk space for each sled channel's events and retries; producers are refused at 80%
     #[arg(
         long,
         env = "LEAT_DISK_QUOTA",
@@ -83,6 +83,9 @@ pub struct Options {
         value_parser = units::size
     )]
     disk_quota: u64,
+    /// The disk space for all sled channels together; producers are refused at 80% [default: no limit]
+    #[arg(long, env = "LEAT_TOTAL_DISK_QUOTA", value_name = "SIZE", value_parser = units::size)]
+    total_disk_quota: Option<u64>,
     /// The disk space for each sled channel's dead letters
     #[arg(
         long,
@@ -228,6 +231,7 @@ impl Options {
             storage: StorageSettings {
                 data_dir: self.data_dir.clone(),
                 disk_limits: limits(self.disk_quota, self.dead_letter_quota),
+                total_disk_quota: self.total_disk_quota,
                 memory_limits: limits(self.memory_quota, self.memory_quota),
                 max_event_bytes: self.max_body_size,
             },

@@ -88,7 +88,7 @@ async fn a_newer_format_is_refused_untouched() {
         format!("find {folder} -type f | sort | xargs cksum")
     });
     for folder in [channel, "leat-data"] {
-        fs::write(server.path(folder).join("format.json"), r#"{"version": 2, "more": []}"#)
+        fs::write(server.path(folder).join("format.json"), r#"{"version": 3, "more": []}"#)
             .unwrap();
         let before = shell(&server, &digest(folder)).await.ok();
         let said = if folder == channel {
@@ -97,7 +97,7 @@ async fn a_newer_format_is_refused_untouched() {
         } else {
             run(&mut server.command(), "").await.refused()
         };
-        assert_has(&said, &["has format version 2", "run a newer Leat"]);
+        assert_has(&said, &["has format version 3", "run a newer Leat"]);
         assert_eq!(shell(&server, &digest(folder)).await.ok(), before);
     }
 }

@@ -83,8 +83,7 @@ async fn a_draining_trigger_gets_its_backlog_even_with_its_progress_lost() {
     server.post(0..5, "t").await;
     server.reload(&broker("")).await;
     server.stop(Signal::TERM).await.ok();
-    std::fs::remove_dir_all(server.path("leat-data/channels/brokers/default/default/state"))
-        .unwrap();
+    std::fs::remove_dir_all(server.path("leat-data/state")).unwrap();
     sink.accept();
     server.start_again().await;
     sink.gets("/", 0..5).await;
@@ -93,6 +92,7 @@ async fn a_draining_trigger_gets_its_backlog_even_with_its_progress_lost() {
 #[tokio::test]
 async fn a_channel_that_cannot_be_read_can_be_deleted_and_made_again() {
     let mut server = Server::start(&broker("")).await;
+    server.post([0], "t").await;
     server.stop(Signal::TERM).await.ok();
     std::fs::remove_file(server.path("leat-data/channels/brokers/default/default/format.json"))
         .unwrap();

@@ -10,6 +10,7 @@ mod delivery;
 mod durability;
 mod faults;
 mod flows;
+mod growth;
 mod harness;
 mod http;
 mod ingress;

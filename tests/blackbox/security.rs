@@ -57,7 +57,7 @@ async fn a_token_is_demanded_on_every_road_and_a_missing_secret_admits_nobody() 
         |manifest: String| manifest.replace("metadata: {", "metadata: {namespace: other, ");
     let hop = trigger("hop", &server.broker_url(), "");
     server.apply(&elsewhere(broker("") + &hop)).await.ok();
-    server.leat("status -n other --wait-drained").await.ok();
+    server.ready("trigger/hop -n other").await;
     event(&server.http, &server.broker_url().replacen("/default/", "/other/", 1), 7, "t")
         .send()
         .await

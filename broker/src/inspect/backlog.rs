@@ -1,6 +1,6 @@
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
-use leat_channel::{LogError, Offset, Position, Stage, SubscriberId};
+use leat_channel::{LogError, Offset, Position, SubscriberId};
 use leat_filter::Filter;
 use tokio::task::yield_now;
 
@@ -66,7 +66,7 @@ impl Channel {
             }
             snapshots => snapshots?,
         };
-        let parts = snapshots.iter().filter_map(|snapshot| {
+        let parts = snapshots.into_iter().filter_map(|snapshot| {
             let end = ends.iter().find(|end| end.partition == snapshot.partition)?;
             Some(self.count(snapshot, end.offset, effort))
         });
@@ -81,13 +81,17 @@ impl Channel {
 
     async fn count(
         &self,
-        snapshot: &SubscriberSnapshot,
+        mut snapshot: SubscriberSnapshot,
         end: Offset,
         effort: Effort,
     ) -> Result<Backlog, LogError> {
-        let SubscriberSnapshot { partition, in_flight, parked, history, .. } = snapshot;
+        snapshot.read_parked(&*self.log, snapshot.next..Offset::MAX).await?;
+        let SubscriberSnapshot { partition, in_flight, parked, summary, history, .. } = &snapshot;
+        let has_parked = summary.count > 0 && !summary.offsets.is_empty();
+        let first_parked = has_parked.then_some(&summary.offsets.start);
         let at = |offset: Offset| Position { partition: *partition, offset };
-        let (mut first, mut oldest) = (parked.keys().chain(in_flight).min().copied(), None);
+        let (mut first, mut oldest) =
+            (in_flight.first().into_iter().chain(first_parked).min().copied(), None);
         let is_reachable = self.log.is_reachable(*partition);
         let end = if end == Offset::MAX { snapshot.next } else { end };
         if let Some(offset) = first.filter(|_| is_reachable) {
@@ -127,15 +131,14 @@ impl Channel {
             waiting += matched + skipped * matched / span;
             yield_now().await;
         }
-        let (in_flight, retrying) = (in_flight.len() as u64, parked.len() as u64);
+        let (in_flight, retrying) = (in_flight.len() as u64, summary.count);
         Ok(Backlog {
             events: waiting + in_flight + retrying,
             is_estimate,
-            given_up: parked.values().filter(|retry| retry.stage != Stage::Subscriber).count()
-                as u64,
+            given_up: summary.given_up,
             in_flight: in_flight.saturating_sub(snapshot.following.len() as u64),
             retrying,
-            next_retry: parked.values().map(|retry| retry.due).min(),
+            next_retry: summary.next_due.filter(|_| has_parked),
             oldest,
             lag: end.saturating_distance_from(first.unwrap_or(next)),
         })

@@ -1,25 +1,62 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
-use leat_channel::{LogError, Offset, Parked, Partition, SubscriberId};
+use leat_channel::{
+    Log, LogError, Offset, Parked, ParkedFrom, ParkedSummary, Partition, SubscriberId,
+};
 
 use crate::Channel;
 use crate::routing::FilterHistory;
 
+const PARKED_PAGE: u64 = 1024;
+
 /// A subscriber's progress in one partition.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct SubscriberSnapshot {
     pub partition: Partition,
     pub next: Offset,
     pub in_flight: BTreeSet<Offset>,
     /// The offsets in `in_flight` that wait for an earlier event with the same key.
     pub following: BTreeSet<Offset>,
+    pub summary: ParkedSummary,
+    /// The parked deliveries that have been [read](SubscriberSnapshot::read_parked).
     pub parked: BTreeMap<Offset, Parked>,
+    /// The deliveries that are settled, though the log still has them as parked.
+    released: BTreeSet<Offset>,
+    id: SubscriberId,
     pub history: FilterHistory,
 }
 
 impl SubscriberSnapshot {
+    /// Adds the parked deliveries with those offsets to `parked`.
+    pub async fn read_parked(
+        &mut self,
+        log: &dyn Log,
+        offsets: Range<Offset>,
+    ) -> Result<(), LogError> {
+        // What was in flight may have been parked since the summary was taken.
+        let end = self
+            .in_flight
+            .last()
+            .map_or(Offset::ZERO, |last| *last + 1)
+            .max(self.summary.offsets.end);
+        let (mut from, end) = (
+            offsets.start,
+            offsets.end.min(if self.summary.count > 0 { end } else { Offset::ZERO }),
+        );
+        while from < end {
+            let max = (end - from).min(PARKED_PAGE) as usize;
+            let page = log.parked(&self.id, self.partition, ParkedFrom::Offset(from), max).await?;
+            from = page.get(max - 1).map_or(end, |(last, _)| *last + 1);
+            let is_wanted =
+                |(offset, _): &(Offset, Parked)| *offset < end && !self.released.contains(offset);
+            self.parked.extend(page.into_iter().filter(is_wanted));
+        }
+        Ok(())
+    }
+
     /// Whether the subscriber has finished with the record at `offset`, by settling it or by
-    /// passing over it.
+    /// passing over it. Its parked deliveries must have been read that far.
     pub fn is_past(&self, offset: Offset) -> bool {
         offset < self.next
             && !self.in_flight.contains(&offset)
@@ -44,25 +81,31 @@ impl Channel {
             .collect();
         let states = self.log.subscriber_states(id).await?;
         let snapshots = states.into_iter().map(|(partition, resume)| {
+            let mut summary = resume.parked.clone();
             let (progress, released, following, history) = match live.remove(&partition) {
-                Some((checkpoint, following, history)) => {
-                    (checkpoint.progress, checkpoint.released, following, history)
+                Some((live, history)) => {
+                    (summary.count, summary.given_up) = (live.parked, live.given_up);
+                    (
+                        live.checkpoint.progress,
+                        live.checkpoint.released,
+                        live.blocked_by_key,
+                        history,
+                    )
                 }
                 None => {
                     let history = FilterHistory::read(&resume, &filter);
                     (resume.progress, Vec::new(), BTreeSet::new(), history)
                 }
             };
-            let (mut parked, mut in_flight) =
-                (BTreeMap::from_iter(resume.parked), BTreeSet::from_iter(progress.in_flight));
-            released.iter().for_each(|offset| drop(parked.remove(offset)));
-            in_flight.retain(|offset| !parked.contains_key(offset));
             SubscriberSnapshot {
                 partition,
                 next: progress.next,
-                in_flight,
+                in_flight: BTreeSet::from_iter(progress.in_flight),
                 following,
-                parked,
+                summary,
+                parked: BTreeMap::new(),
+                released: BTreeSet::from_iter(released),
+                id: id.clone(),
                 history,
             }
         });

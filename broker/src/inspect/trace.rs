@@ -65,7 +65,13 @@ impl Channel {
         // moves in the same order, so one that moves on meanwhile is seen at a later step.
         let mut seen: Vec<_> = found.iter().map(|_| BTreeMap::new()).collect();
         for subscriber in self.subscribers().into_iter().filter(|_| !found.is_empty()) {
-            let snapshots = self.snapshots(&subscriber).await?;
+            let mut snapshots = self.snapshots(&subscriber).await?;
+            for snapshot in &mut snapshots {
+                let partition = snapshot.partition;
+                for (at, _) in found.iter().filter(|(at, _)| at.partition == partition) {
+                    snapshot.read_parked(&*self.log, at.offset..at.offset + 1).await?;
+                }
+            }
             let records = found.clone();
             // The filters are evaluated again, which may be slow.
             let judge = move || {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use leat_channel::{Checkpoint, Offset, Progress};
-use leat_dispatcher::{PartitionDispatcher, Subscriber};
+use leat_dispatcher::{DispatcherSnapshot, PartitionDispatcher, Subscriber};
 use leat_filter::Filter;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -37,7 +37,15 @@ impl Cursor {
     }
 
     pub fn checkpoint(&self, head: Offset) -> Checkpoint {
-        self.dispatcher.checkpoint(self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX)))
+        self.dispatcher.checkpoint(self.passed(head))
+    }
+
+    pub fn snapshot(&self, head: Offset) -> DispatcherSnapshot {
+        self.dispatcher.snapshot(self.passed(head))
+    }
+
+    fn passed(&self, head: Offset) -> Offset {
+        self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX))
     }
 
     /// What `saved_next` will be once the log has `progress`. A shared log that has no room for

@@ -5,6 +5,7 @@
 //! shared reader, reads at its own pace along with others that are as far behind, and rejoins when
 //! it has caught up. It slows no other subscriber, and its backlog stays in the log.
 
+mod audience;
 mod cursor;
 mod cursors;
 mod edit;

@@ -1,7 +1,6 @@
 //! The tasks around one partition: its shared reader, the readers of subscribers that are behind,
 //! and its checkpoints.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use futures_util::future::join_all;
 use leat_channel::{
     Checkpoint, Log, LogError, Offset, Page, Partition, Position, ResumeState, SubscriberId,
 };
-use leat_dispatcher::{PartitionDispatcher, Subscriber};
+use leat_dispatcher::{DispatcherSnapshot, PartitionDispatcher, Subscriber};
 use leat_filter::Filter;
 use leat_platform::metrics::Counter;
 use leat_platform::vital;
@@ -27,6 +26,7 @@ use super::matching::Filters;
 use super::state_writer::StateWriter;
 use super::succession::Successions;
 use crate::SubscribeError;
+use crate::ticks::until_next_tick;
 
 pub(crate) const PAGE_RECORDS: usize = 256;
 /// After a crash, the deliveries of about this much time are repeated.
@@ -217,20 +217,11 @@ impl PartitionReader {
         }))
     }
 
-    /// Returns the subscriber's checkpoint, the offsets that wait for an earlier event with the
-    /// same key, and its filter history, if it has a cursor here.
-    pub fn snapshot(
-        &self,
-        id: &SubscriberId,
-    ) -> Option<(Checkpoint, BTreeSet<Offset>, FilterHistory)> {
+    /// Returns the state of the subscriber's dispatcher and its filter history, if it has a cursor
+    /// here.
+    pub fn snapshot(&self, id: &SubscriberId) -> Option<(DispatcherSnapshot, FilterHistory)> {
         let cursors = self.cursors.lock();
-        cursors.get(id).map(|cursor| {
-            (
-                cursor.checkpoint(cursors.head),
-                cursor.dispatcher.blocked_by_key(),
-                cursor.history.clone(),
-            )
-        })
+        cursors.get(id).map(|cursor| (cursor.snapshot(cursors.head), cursor.history.clone()))
     }
 
     pub async fn checkpoint(&self) -> Result<(), LogError> {
@@ -383,7 +374,7 @@ impl PartitionReader {
     async fn keep_saving(self: Arc<Self>) {
         loop {
             self.progressed.notified().await;
-            tokio::time::sleep(CHECKPOINT_INTERVAL).await;
+            tokio::time::sleep(until_next_tick(CHECKPOINT_INTERVAL)).await;
             if let Err(error) = self.checkpoint().await {
                 self.report("save progress", &error);
                 self.progressed.notify_one();

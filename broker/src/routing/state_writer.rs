@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_channel::{
-    Checkpoint, LogError, Ownership, Parked, Partition, Position, SubscriberId, SubscriberSpec,
-    SubscriberStore,
+    Checkpoint, LogError, Offset, Ownership, Parked, ParkedFrom, Partition, Position, SubscriberId,
+    SubscriberSpec, SubscriberStore,
 };
 use leat_dispatcher::RetryStore;
 use tokio::sync::mpsc;
@@ -57,5 +57,15 @@ impl StateWriter {
 impl RetryStore for StateWriter {
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
         self.0.park(id, at, parked).await
+    }
+
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError> {
+        self.0.parked(id, partition, from, max).await
     }
 }

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use leat_platform::Lease;
+use leat_platform::files::Disk;
 
 use self::kafka::KafkaProvider;
 use self::local::{Limits, MemoryProvider, SledProvider};
@@ -32,6 +33,7 @@ pub struct LeaseSpec {
 pub struct StorageSettings {
     pub data_dir: PathBuf,
     pub disk_limits: Limits,
+    pub total_disk_quota: Option<u64>,
     pub memory_limits: Limits,
     pub max_event_bytes: usize,
 }
@@ -48,7 +50,12 @@ impl Providers {
     pub fn new(settings: &StorageSettings) -> Self {
         Self {
             memory: MemoryProvider { limits: settings.memory_limits },
-            disk: SledProvider::new(&settings.data_dir, settings.disk_limits),
+            disk: SledProvider::new(
+                &settings.data_dir,
+                settings.disk_limits,
+                settings.total_disk_quota,
+                Disk,
+            ),
             kafka: KafkaProvider { max_event_bytes: settings.max_event_bytes },
         }
     }

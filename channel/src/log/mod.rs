@@ -11,7 +11,7 @@ use async_trait::async_trait;
 pub use self::dead_letters::DeadLetterStore;
 pub use self::events::{EventStore, Origin};
 pub use self::subscribers::{Ownership, SubscriberStore};
-use crate::{LogError, Loss, Warning};
+use crate::{LogError, Loss, Offset, Record, SubscriberId, Warning};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Health {
@@ -43,6 +43,20 @@ pub struct Usage {
     pub dead_letter_quota: u64,
 }
 
+/// Tells a log which of the events that its subscribers have not read are meant for them.
+#[async_trait]
+pub trait Audience: Send + Sync {
+    /// Its answers hold only below this offset.
+    fn end(&self) -> Offset;
+
+    /// Whether an append has just been refused.
+    fn needs_room(&self) -> bool;
+
+    /// Returns the offsets of the records that any of the subscribers may want. Each subscriber comes
+    /// with the first offset that it has not read.
+    async fn wanted(&self, records: Vec<Record>, unread: &[(SubscriberId, Offset)]) -> Vec<Offset>;
+}
+
 /// Everything that one channel stores. Its three parts share one handle, because events are trimmed
 /// as the subscribers make progress. Code that needs only one part takes only that part.
 ///
@@ -55,6 +69,18 @@ pub trait Log: EventStore + SubscriberStore + DeadLetterStore {
 
     /// Durably keeps a text about the channel as a whole, or removes it. It is replaced atomically.
     async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError>;
+
+    /// Whether the log is short of room, or keeps expired events, for the sake of some that may be
+    /// undelivered.
+    fn wants_thinning(&self) -> bool {
+        false
+    }
+
+    /// Drops the delivered events that lie among the undelivered ones, in one stretch of the log.
+    /// Returns whether that has made room.
+    async fn thin(&self, _audience: &dyn Audience) -> Result<bool, LogError> {
+        Ok(false)
+    }
 
     /// How full the log is, or `None` if an outside system manages its space.
     fn usage(&self) -> Option<Usage> {

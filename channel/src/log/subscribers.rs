@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    Checkpoint, LogError, Parked, Partition, Position, ResumeState, SubscriberId, SubscriberSpec,
-    Warning,
+    Checkpoint, LogError, Offset, Parked, ParkedFrom, Partition, Position, ResumeState,
+    SubscriberId, SubscriberSpec, Warning,
 };
 
 /// A change in the partitions for which this process delivers to a subscriber.
@@ -26,7 +26,8 @@ pub enum Ownership {
 /// In each process, only a channel's router writes here.
 #[async_trait]
 pub trait SubscriberStore: Debug + Send + Sync {
-    /// Adds a subscriber, or resumes one that the log knows. Its start position is durable on
+    /// Adds a subscriber, or resumes one that the log knows. In the state that it gains, no delivery
+    /// is both in flight and parked. Its start position is durable on
     /// return, unless it has a blocking [warning](Self::subscriber_warning). From then on nothing
     /// that it has not settled is trimmed.
     async fn subscribe(
@@ -70,4 +71,13 @@ pub trait SubscriberStore: Debug + Send + Sync {
 
     /// Durably parks a delivery, or updates it, until a checkpoint releases it.
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError>;
+
+    /// Reads the subscriber's parked deliveries. It returns fewer than `max` only if there are no more.
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError>;
 }

@@ -1,6 +1,8 @@
 //! What every backend must do.
 
-use leat_platform::files::Disk;
+use std::path::PathBuf;
+
+use leat_platform::files::{Disk, Files};
 
 use super::*;
 
@@ -29,14 +31,42 @@ impl Backend for Memory {
 pub(super) struct Sled {
     pub dir: tempfile::TempDir,
     limits: Limits,
-    log: Arc<SledLog>,
+    pub provider: SledProvider,
+    log: Arc<dyn Log>,
+}
+
+impl Sled {
+    pub async fn on(limits: Limits, files: impl Files) -> Self {
+        let dir = tempfile::tempdir().unwrap();
+        let provider = SledProvider::new(dir.path(), limits, None, files);
+        let log = provider.open(&channel("log"), &()).await.unwrap();
+        Self { dir, limits, provider, log }
+    }
+
+    pub fn path(&self, within: &str) -> PathBuf {
+        self.dir.path().join("channels").join(channel("log").to_string()).join(within)
+    }
+
+    pub async fn stop(&self) {
+        self.log.close().await;
+        self.provider.close().await;
+    }
+
+    pub async fn try_restart(&mut self) -> Result<(), LogError> {
+        self.stop().await;
+        self.provider = SledProvider::new(self.dir.path(), self.limits, None, Disk);
+        self.log = self.provider.open(&channel("log"), &()).await?;
+        Ok(())
+    }
+
+    pub fn verify(&self) -> Inspection {
+        ChannelFolders::new(self.dir.path()).verify().unwrap().remove(0).1.unwrap()
+    }
 }
 
 impl Backend for Sled {
     async fn new(limits: Limits) -> Self {
-        let dir = tempfile::tempdir().unwrap();
-        let log = Arc::new(SledLog::open(dir.path().join("log"), limits, Disk).await.unwrap());
-        Self { dir, limits, log }
+        Self::on(limits, Disk).await
     }
 
     fn log(&self) -> Arc<dyn Log> {
@@ -44,9 +74,7 @@ impl Backend for Sled {
     }
 
     async fn restart(&mut self) {
-        self.log.close().await;
-        let reopened = SledLog::open(self.dir.path().join("log"), self.limits, Disk);
-        self.log = Arc::new(reopened.await.unwrap());
+        self.try_restart().await.unwrap();
     }
 }
 
@@ -94,6 +122,8 @@ macro_rules! local_contract {
                 only_settled_events_expire,
                 a_parked_event_does_not_fill_the_log_with_settled_ones,
                 a_full_dead_letter_queue_refuses,
+                thinning_keeps_just_what_is_parked_in_flight_or_wanted,
+                retries_count_toward_the_quota,
                 only_so_many_fates_are_kept_and_the_rest_are_not_guessed,
                 a_time_is_found_among_the_records,
                 all_is_forgotten_of_a_subscriber_that_goes,
@@ -179,7 +209,20 @@ async fn progress_and_parked_deliveries_come_back<B: Backend>() {
         resumed.progress,
         Progress { next: Offset::new(8), in_flight: vec![Offset::new(5)] }
     );
-    assert_eq!(resumed.parked, [(Offset::new(2), parked(2)), (Offset::new(9), parked(1))]);
+    assert_eq!(
+        (resumed.parked.count, resumed.parked.offsets),
+        (2, Offset::new(2)..Offset::new(10))
+    );
+    let log = backend.log();
+    let sooner = Parked { due: parked(1).parked_at, stage: Stage::DeadLetterQueue, ..parked(1) };
+    log.park(&"a".into(), at(9), sooner.clone()).await.unwrap();
+    let page =
+        async |from, max| log.parked(&"a".into(), Partition::FIRST, from, max).await.unwrap();
+    let [second, ninth] = [(Offset::new(2), parked(2)), (Offset::new(9), sooner)];
+    assert_eq!(page(ParkedFrom::Offset(Offset::ZERO), 9).await, [second.clone(), ninth.clone()]);
+    assert_eq!(page(ParkedFrom::Due(ninth.1.due, Offset::new(10)), 9).await, [second]);
+    assert_eq!(page(ParkedFrom::Due(Timestamp::MIN, Offset::ZERO), 1).await, [ninth]);
+    assert_eq!(log.subscriber_states(&"a".into()).await.unwrap()[0].1.parked.given_up, 1);
 }
 
 async fn a_checkpoint_moves_only_those_it_names<B: Backend>() {
@@ -402,7 +445,7 @@ async fn all_is_forgotten_of_a_subscriber_that_goes<B: Backend>() {
     backend.restart().await;
     let anew = resume(&*backend.log(), "a").await;
     assert_eq!(
-        (anew.progress.next, anew.parked.len(), anew.filter_history),
+        (anew.progress.next, anew.parked.count, anew.filter_history),
         (Offset::new(2), 0, None)
     );
 }
@@ -422,4 +465,82 @@ async fn a_parked_event_does_not_fill_the_log_with_settled_ones<B: Backend>() {
     backend.restart().await;
     let kept = numbers(&read_all(&*backend.log(), Offset::ZERO).await);
     assert!(kept.contains(&1) && kept.ends_with(&[300, 301]) && kept.is_sorted(), "{kept:?}");
+}
+
+/// Wants the events whose offsets are multiples of its number.
+pub(super) struct Every(pub u64);
+
+#[async_trait::async_trait]
+impl Audience for Every {
+    fn end(&self) -> Offset {
+        Offset::MAX
+    }
+
+    fn needs_room(&self) -> bool {
+        true
+    }
+
+    async fn wanted(&self, records: Vec<Record>, unread: &[(SubscriberId, Offset)]) -> Vec<Offset> {
+        let is_wanted = |offset: &Offset| {
+            offset.get().is_multiple_of(self.0) && unread.iter().any(|(_, from)| from <= offset)
+        };
+        records.iter().map(|record| record.offset).filter(is_wanted).collect()
+    }
+}
+
+async fn thinning_keeps_just_what_is_parked_in_flight_or_wanted<B: Backend>() {
+    let mut backend = B::new(Limits { quota: 400_000, ..ROOMY }).await;
+    let log = backend.log();
+    resume(&*log, "paused").await;
+    resume(&*log, "busy").await;
+    for number in 0..1500 {
+        while log.append(vec![event(number)], Origin::Producer).await.is_err() {
+            assert!(log.thin(&Every(100)).await.unwrap(), "no room for {number}");
+        }
+        if number % 100 == 7 {
+            log.park(&"busy".into(), at(number), parked(1)).await.unwrap();
+        }
+        if number % 50 == 49 {
+            log.checkpoint(Partition::FIRST, vec![checkpoint("busy", number, &[3], &[])])
+                .await
+                .unwrap();
+        }
+    }
+    backend.restart().await;
+    let mut kept = numbers(&read_all(&*backend.log(), Offset::ZERO).await);
+    kept.retain(|number| *number < 1000);
+    assert_eq!(kept, Vec::from_iter((0..1000).filter(|n| *n == 3 || [0, 7].contains(&(n % 100)))));
+    assert_eq!(backend.log().losses().await, []);
+}
+
+async fn retries_count_toward_the_quota<B: Backend>() {
+    let mut backend = B::new(Limits { quota: 100_000, ..ROOMY }).await;
+    let (log, id) = (backend.log(), SubscriberId::from("a"));
+    resume(&*log, "a").await;
+    append(&*log, 0..1).await;
+    let with_page = |number: u64| {
+        let mut parked = parked(1);
+        Arc::make_mut(&mut parked.failure).response = format!("{number:01000}");
+        parked
+    };
+    for number in 0..200 {
+        log.park(&id, at(number), with_page(0)).await.unwrap();
+    }
+    assert!((20_000..25_000).contains(&log.usage().unwrap().held), "equal failures are kept once");
+    let mut count = 200;
+    while log.park(&id, at(count), with_page(count)).await.is_ok() {
+        count += 1;
+    }
+    assert!((250..280).contains(&count), "{count}");
+    log.park(&id, at(0), parked(2)).await.unwrap();
+    assert!(log.append(vec![event(1)], Origin::Producer).await.is_err());
+    backend.restart().await;
+    let all = Vec::from_iter(0..count);
+    backend
+        .log()
+        .checkpoint(Partition::FIRST, vec![checkpoint("a", count, &[], &all)])
+        .await
+        .unwrap();
+    assert!(backend.log().usage().unwrap().held < 2000);
+    append(&*backend.log(), 1..2).await;
 }

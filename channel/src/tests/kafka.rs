@@ -76,6 +76,7 @@ async fn a_lease_has_one_holder_and_passes_its_note_on() {
     }
     let (Real { spec, .. }, limits) = (Real::new(ROOMY).await, ROOMY);
     let settings = StorageSettings {
+        total_disk_quota: None,
         data_dir: "".into(),
         disk_limits: limits,
         memory_limits: limits,

@@ -1,8 +1,10 @@
 mod contract;
+mod faulty_disk;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod power_loss;
 mod recovery;
+mod sharing;
 mod sled;
 
 use std::sync::Arc;
@@ -25,6 +27,10 @@ fn event(number: u64) -> Event {
     let mut draft = Draft::new(&number.to_string(), "/test", "numbered").unwrap();
     draft.data(vec![b'x'; 1000]);
     draft.finish().unwrap()
+}
+
+fn channel(name: &str) -> ChannelName {
+    ChannelName { plural: "brokers".into(), namespace: "default".into(), name: name.into() }
 }
 
 fn at(offset: u64) -> Position {
@@ -104,5 +110,5 @@ fn checkpoint(id: &str, next: u64, in_flight: &[u64], released: &[u64]) -> Check
 }
 
 fn log_name(log: &dyn Log) -> u32 {
-    crc32fast::hash(format!("{log:?}").as_bytes())
+    if log.is_shared() { crc32fast::hash(format!("{log:?}").as_bytes()) } else { 0 }
 }

@@ -18,8 +18,8 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
                 .await
                 .unwrap();
         }
-        backend.log().close().await;
-        let mut segments: Vec<_> = fs::read_dir(backend.dir.path().join("log/events"))
+        backend.stop().await;
+        let mut segments: Vec<_> = fs::read_dir(backend.path("events"))
             .unwrap()
             .map(|entry| entry.unwrap().path())
             .collect();
@@ -43,7 +43,7 @@ async fn whatever_becomes_of_a_segment_only_true_records_come_out_in_order() {
             ),
         }
         fs::write(path, bytes).unwrap();
-        SledLog::verify(&backend.dir.path().join("log")).unwrap();
+        backend.verify();
         backend.restart().await;
         append(&*backend.log(), 30..31).await;
         let records = read_all(&*backend.log(), Offset::ZERO).await;
@@ -79,11 +79,11 @@ async fn filled() -> Sled {
 }
 
 fn segment(backend: &Sled, kind: &str, base: u64) -> std::path::PathBuf {
-    backend.dir.path().join(format!("log/{kind}/{base:020}.log"))
+    backend.path(&format!("{kind}/{base:020}.log"))
 }
 
 fn problems(backend: &Sled) -> Vec<String> {
-    SledLog::verify(&backend.dir.path().join("log")).unwrap().problems
+    backend.verify().problems
 }
 
 async fn lost_records(backend: &Sled) -> Vec<u64> {
@@ -110,7 +110,7 @@ async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged
     for kind in ["events", "dead-letters"] {
         for (base, is_cut) in [0, 3, 6].into_iter().flat_map(|base| [(base, false), (base, true)]) {
             let mut backend = filled().await;
-            backend.log().close().await;
+            backend.stop().await;
             let (path, lost) = (segment(&backend, kind, base), if is_cut { 1 } else { 3 });
             let bytes = fs::read(&path).unwrap();
             match is_cut {
@@ -130,13 +130,13 @@ async fn a_segment_that_is_missing_or_cut_is_reported_until_that_is_acknowledged
                     (left, log.end(Partition::FIRST).await.unwrap()),
                     (18 - lost, Offset::new(9))
                 );
-                log.close().await;
+                backend.stop().await;
             }
             backend.restart().await;
             assert_eq!(backend.log().acknowledge_losses().await.unwrap().len(), 1);
             backend.restart().await;
             assert_eq!(backend.log().losses().await, []);
-            backend.log().close().await;
+            backend.stop().await;
             assert_eq!(problems(&backend), [""; 0]);
         }
     }
@@ -164,10 +164,10 @@ async fn without_an_inventory_gaps_raise_no_alarm_and_lost_letters_are_no_longer
     for is_lost in [false, true] {
         let mut backend = filled().await;
         purge(&*backend.log(), |number| !is_lost && (3..6).contains(&number)).await;
-        backend.log().close().await;
+        backend.stop().await;
         for kind in ["events", "dead-letters"] {
             let _ = fs::remove_file(segment(&backend, kind, 3));
-            fs::remove_file(backend.dir.path().join(format!("log/{kind}.inventory"))).unwrap();
+            fs::remove_file(backend.path(&format!("{kind}.inventory"))).unwrap();
         }
         backend.restart().await;
         assert_eq!(letter_count(&*backend.log()).await, 6);

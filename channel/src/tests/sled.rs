@@ -1,20 +1,20 @@
 //! What the sled backend does about damage and failing disks.
 
-use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::{fs, io};
+use std::fs;
+use std::path::PathBuf;
 
-use leat_platform::files::{Disk, Entry, Files, WritableFile};
+use leat_platform::files::{Disk, Files};
 
 use super::contract::{Backend, Sled};
+use super::faulty_disk::FaultyDisk;
 use super::*;
 
 fn first_segment(backend: &Sled) -> PathBuf {
-    backend.dir.path().join("log/events/00000000000000000000.log")
+    backend.path("events/00000000000000000000.log")
 }
 
 async fn damage(backend: &mut Sled, harm: impl FnOnce(&mut Vec<u8>)) {
-    backend.log().close().await;
+    backend.stop().await;
     let mut bytes = fs::read(first_segment(backend)).unwrap();
     harm(&mut bytes);
     fs::write(first_segment(backend), bytes).unwrap();
@@ -45,7 +45,7 @@ async fn a_flipped_byte_costs_one_record_which_is_set_aside() {
             backend.log().losses().await.iter().map(|loss| loss.records).collect::<Vec<_>>(),
             [1]
         );
-        let copies = Disk.list(&backend.dir.path().join("log/damaged")).unwrap();
+        let copies = Disk.list(&backend.path("damaged")).unwrap();
         assert_eq!(copies.iter().map(|copy| copy.len).collect::<Vec<_>>(), [record_len]);
     }
 }
@@ -67,8 +67,8 @@ async fn with_its_state_lost_a_subscriber_gets_every_kept_event() {
     let mut backend = Sled::new(ROOMY).await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..3).await;
-    backend.log().close().await;
-    fs::remove_dir_all(backend.dir.path().join("log/state")).unwrap();
+    backend.stop().await;
+    fs::remove_dir_all(backend.dir.path().join("state")).unwrap();
     backend.restart().await;
     assert_eq!(resume(&*backend.log(), "a").await.progress.next, Offset::ZERO);
     backend.log().checkpoint(Partition::FIRST, vec![checkpoint("a", 0, &[], &[])]).await.unwrap();
@@ -79,16 +79,16 @@ async fn with_its_state_lost_a_subscriber_gets_every_kept_event() {
 #[tokio::test]
 async fn a_state_that_has_slipped_back_counts_as_lost() {
     let mut backend = Sled::new(ROOMY).await;
-    let (folder, early) = (backend.dir.path().join("log"), backend.dir.path().join("early"));
-    backend.log().close().await;
-    fs::copy(folder.join("state/db"), &early).unwrap();
+    let (folder, early) = (backend.dir.path().to_owned(), backend.dir.path().join("early"));
+    backend.stop().await;
+    fs::copy(folder.join("state/data.redb"), &early).unwrap();
     backend.restart().await;
     resume(&*backend.log(), "a").await;
     append(&*backend.log(), 0..3).await;
     backend.log().dead_letter(letter(1)).await.unwrap();
-    backend.log().close().await;
-    fs::copy(early, folder.join("state/db")).unwrap();
-    assert!(SledLog::verify(&folder).unwrap().problems[0].contains("progress is lost"));
+    backend.stop().await;
+    fs::copy(early, folder.join("state/data.redb")).unwrap();
+    assert!(backend.verify().problems[0].contains("progress is lost"));
     backend.restart().await;
     assert_eq!(resume(&*backend.log(), "a").await.progress.next, Offset::ZERO);
     assert_eq!(backend.log().dead_letter_counts().await.unwrap().values().sum::<u64>(), 1);
@@ -97,11 +97,11 @@ async fn a_state_that_has_slipped_back_counts_as_lost() {
 #[tokio::test]
 async fn letters_that_were_cut_off_are_reported_and_no_longer_counted() {
     let mut backend = Sled::new(ROOMY).await;
-    let folder = backend.dir.path().join("log");
+    let folder = backend.path("");
     backend.log().dead_letter(letter(1)).await.unwrap();
-    backend.log().close().await;
+    backend.stop().await;
     fs::write(folder.join(format!("dead-letters/{:020}.log", 0)), "").unwrap();
-    assert!(SledLog::verify(&folder).unwrap().problems[0].contains("up to 1 dead letter(s)"));
+    assert!(backend.verify().problems[0].contains("up to 1 dead letter(s)"));
     backend.restart().await;
     assert_eq!(backend.log().losses().await.len(), 1);
     assert!(backend.log().dead_letter_counts().await.unwrap().is_empty());
@@ -109,11 +109,11 @@ async fn letters_that_were_cut_off_are_reported_and_no_longer_counted() {
 
 #[tokio::test]
 async fn without_its_format_file_a_log_is_refused_untouched() {
-    let backend = Sled::new(ROOMY).await;
+    let mut backend = Sled::new(ROOMY).await;
     append(&*backend.log(), 0..1).await;
-    backend.log().close().await;
-    fs::remove_file(backend.dir.path().join("log/format.json")).unwrap();
-    let error = SledLog::open(backend.dir.path().join("log"), ROOMY, Disk).await.unwrap_err();
+    backend.stop().await;
+    fs::remove_file(backend.path("format.json")).unwrap();
+    let error = backend.try_restart().await.unwrap_err();
     assert!(error.to_string().contains("format.json"), "{error}");
     assert!(fs::metadata(first_segment(&backend)).unwrap().len() > 0);
 }
@@ -121,7 +121,9 @@ async fn without_its_format_file_a_log_is_refused_untouched() {
 #[tokio::test]
 async fn a_second_opener_is_refused() {
     let backend = Sled::new(ROOMY).await;
-    let error = SledLog::open(backend.dir.path().join("log"), ROOMY, Disk).await.unwrap_err();
+    assert!(backend.provider.open(&channel("log"), &()).await.is_err());
+    let other = SledProvider::new(backend.dir.path(), ROOMY, None, Disk);
+    let error = other.open(&channel("log"), &()).await.unwrap_err();
     assert!(error.to_string().contains("in use by another Leat"), "{error}");
 }
 
@@ -146,8 +148,10 @@ async fn letters_give_their_space_back_in_whatever_order_they_leave() {
 #[tokio::test]
 async fn destroying_keeps_only_dead_letters() {
     let mut backend = Sled::new(ROOMY).await;
+    append(&*backend.log(), 0..1).await;
+    backend.provider.stop_expecting(&channel("log")).await.unwrap();
     backend.log().destroy().await.unwrap();
-    assert_eq!(fs::read_dir(backend.dir.path()).unwrap().count(), 0);
+    assert!(!backend.provider.knows(&channel("log")).await);
 
     backend.restart().await;
     resume(&*backend.log(), "a").await;
@@ -159,110 +163,56 @@ async fn destroying_keeps_only_dead_letters() {
     assert_eq!(backend.log().dead_letters(None, 10).await.unwrap().len(), 1);
 }
 
-#[derive(Debug, Clone, Default)]
-struct FailingDisk {
-    syncs_fail: Arc<AtomicBool>,
-    nearly_full: Arc<AtomicBool>,
-}
-
-#[derive(Debug)]
-struct FailingFile(Box<dyn WritableFile>, FailingDisk);
-
-impl Files for FailingDisk {
-    fn list(&self, folder: &Path) -> io::Result<Vec<Entry>> {
-        Disk.list(folder)
-    }
-
-    fn open(&self, path: &Path) -> io::Result<Box<dyn WritableFile>> {
-        Ok(Box::new(FailingFile(Disk.open(path)?, self.clone())))
-    }
-
-    fn read(&self, path: &Path, position: u64, len: usize) -> io::Result<Vec<u8>> {
-        Disk.read(path, position, len)
-    }
-
-    fn remove(&self, path: &Path) -> io::Result<()> {
-        Disk.remove(path)
-    }
-
-    fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        Disk.rename(from, to)
-    }
-
-    fn free_space(&self, _: &Path) -> io::Result<u64> {
-        Ok(if self.nearly_full.load(SeqCst) { 1 << 20 } else { 1 << 40 })
-    }
-}
-
-impl WritableFile for FailingFile {
-    fn write(&mut self, position: u64, bytes: &[u8]) -> io::Result<()> {
-        self.0.write(position, bytes)
-    }
-
-    fn truncate(&mut self, len: u64) -> io::Result<()> {
-        self.0.truncate(len)
-    }
-
-    fn sync(&mut self) -> io::Result<()> {
-        if self.1.syncs_fail.load(SeqCst) {
-            Err(io::Error::other("bad sector"))
-        } else {
-            self.0.sync()
-        }
-    }
-}
-
 #[tokio::test]
 async fn a_failed_sync_refuses_events_until_the_disk_is_mended() {
-    let (dir, disk) = (tempfile::tempdir().unwrap(), FailingDisk::default());
-    let log = SledLog::open(dir.path().into(), ROOMY, disk.clone()).await.unwrap();
-    append(&log, 0..2).await;
-    disk.syncs_fail.store(true, SeqCst);
-    for _ in 0..2 {
-        let refusal = log.append(vec![event(8), event(9)], Origin::Producer).await.unwrap_err();
-        assert!(refusal.to_string().contains("bad sector"), "{refusal}");
+    for batch in [2, 200] {
+        let disk = FaultyDisk::default();
+        let mut backend = Sled::on(ROOMY, disk.clone()).await;
+        let log = backend.log();
+        append(&*log, 0..2).await;
+        disk.faults().failing_syncs = Some("/".into());
+        for _ in 0..2 {
+            let refusal = log.append(vec![event(9); batch], Origin::Producer).await.unwrap_err();
+            assert!(refusal.to_string().contains("bad sector"), "{refusal}");
+        }
+        assert_eq!(numbers(&read_all(&*log, Offset::ZERO).await), [0, 1]);
+        disk.faults().failing_syncs = None;
+        append(&*log, 2..3).await;
+        backend.restart().await;
+        assert_eq!(numbers(&read_all(&*backend.log(), Offset::ZERO).await), [0, 1, 2]);
     }
-    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [0, 1]);
-    disk.syncs_fail.store(false, SeqCst);
-    append(&log, 2..3).await;
-    log.close().await;
-    let log = SledLog::open(dir.path().into(), ROOMY, Disk).await.unwrap();
-    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [0, 1, 2]);
 }
 
 #[tokio::test]
 async fn a_nearly_full_disk_refuses_producers_but_not_replies() {
-    let (dir, disk) = (tempfile::tempdir().unwrap(), FailingDisk::default());
-    disk.nearly_full.store(true, SeqCst);
-    let log = SledLog::open(dir.path().into(), ROOMY, disk.clone()).await.unwrap();
+    let disk = FaultyDisk::default();
+    disk.faults().is_nearly_full = true;
+    let backend = Sled::on(ROOMY, disk.clone()).await;
+    let log = backend.log();
+    resume(&*log, "a").await;
     let refusal = log.append(vec![event(0)], Origin::Producer).await.unwrap_err();
     assert!(refusal.to_string().contains("under 256 MiB"), "{refusal}");
     log.append(vec![event(1)], Origin::Internal).await.unwrap();
-    disk.nearly_full.store(false, SeqCst);
-    append(&log, 2..3).await;
-    assert_eq!(numbers(&read_all(&log, Offset::ZERO).await), [1, 2]);
+    disk.faults().is_nearly_full = false;
+    while log.append(vec![event(2)], Origin::Producer).await.is_err() {}
+    assert_eq!(numbers(&read_all(&*log, Offset::ZERO).await), [1, 2]);
 }
 
 #[tokio::test]
 async fn a_letter_that_a_crash_left_unindexed_is_counted_and_not_stored_again() {
-    let dir = tempfile::tempdir().unwrap();
-    let (path, earlier) = (dir.path().join("log"), dir.path().join("earlier-state"));
-    let open =
-        async || SledLog::open(path.clone(), ROOMY, leat_platform::files::Disk).await.unwrap();
-    for number in 0..2 {
-        let log = open().await;
-        log.dead_letter(letter(number)).await.unwrap();
-        log.close().await;
-        if number == 0 {
-            let mut copy = std::process::Command::new("cp");
-            assert!(
-                copy.arg("-r").args([&path.join("state"), &earlier]).status().unwrap().success()
-            );
-        }
-    }
-    std::fs::remove_dir_all(path.join("state")).unwrap();
-    std::fs::rename(earlier, path.join("state")).unwrap();
-    let log = open().await;
+    let mut backend = Sled::new(ROOMY).await;
+    let (state, earlier) = (backend.dir.path().join("state"), backend.dir.path().join("earlier"));
+    backend.log().dead_letter(letter(0)).await.unwrap();
+    backend.stop().await;
+    fs::copy(state.join("data.redb"), &earlier).unwrap();
+    backend.restart().await;
+    backend.log().dead_letter(letter(1)).await.unwrap();
+    backend.stop().await;
+    fs::rename(earlier, state.join("data.redb"))
+        .and(fs::remove_file(state.join("commits")))
+        .unwrap();
+    backend.restart().await;
+    let log = backend.log();
     log.dead_letter(letter(1)).await.unwrap();
     assert_eq!(log.dead_letters(None, 10).await.unwrap().len(), 2);
     assert_eq!(log.dead_letter_counts().await.unwrap()["a"], 2);

@@ -42,7 +42,7 @@ async fn followers_count_toward_the_bound_and_keep_their_places_through_a_restar
     let dispatcher = rig.dispatcher(4).await;
     sleep(MINUTE).await;
     assert_eq!(
-        (dispatcher.blocked_by_key(), sink.of_key(1)),
+        (dispatcher.snapshot(Offset::ZERO).blocked_by_key, sink.of_key(1)),
         ([3, 6, 9].map(Offset::new).into(), vec![1, 4, 7])
     );
     rig.save(&dispatcher).await;

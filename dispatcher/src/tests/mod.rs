@@ -9,7 +9,7 @@ use ::http::HeaderValue;
 use async_trait::async_trait;
 use leat_channel::{
     DeadLetterStore, EventStore, Failure, Limits, LogError, MemoryLog, Offset, Origin, Ownership,
-    Parked, Partition, Position, Progress, ResumeState, SubscriberId, SubscriberStore,
+    Parked, ParkedFrom, Partition, Position, Progress, ResumeState, SubscriberId, SubscriberStore,
 };
 use leat_event::{Draft, Event};
 use parking_lot::Mutex;
@@ -118,7 +118,7 @@ struct Rig {
 impl Rig {
     async fn new(route: Route, events: u64, dead_letter_quota: u64) -> Self {
         let log = Arc::new(MemoryLog::new(Limits {
-            quota: 1 << 20,
+            quota: 1 << 26,
             dead_letter_quota,
             retention: MINUTE,
         }));
@@ -228,7 +228,7 @@ async fn at_the_parked_bound_only_retries_run() {
     let rig = Rig::new(route(sink.clone(), 100), 20, 1 << 20).await;
     let _dispatcher = rig.dispatcher(6).await;
     sleep(MINUTE).await;
-    assert_eq!(rig.resume().await.parked.len(), 6);
+    assert_eq!(rig.resume().await.parked.count, 6);
     assert_eq!((sink.ids().len(), sink.ids().into_iter().max()), (6 * 6, Some(5)));
 }
 
@@ -262,7 +262,7 @@ async fn with_the_queue_full_an_event_stays_parked_until_there_is_a_sink() {
     let dispatcher = rig.dispatcher(100).await;
     sleep(MINUTE).await;
     rig.save(&dispatcher).await;
-    assert_eq!((sink.ids().len(), rig.resume().await.parked.len()), (1, 1));
+    assert_eq!((sink.ids().len(), rig.resume().await.parked.count), (1, 1));
 
     let dead = Sink::new(|_| Answer::Accept);
     rig.subscriber.set_route(Route { dead_letter_sink: Some(dead.clone()), ..route(sink, 0) });
@@ -276,7 +276,7 @@ async fn a_reply_has_attempts_of_its_own_and_then_fails_its_cause() {
     let (rig, _dispatcher) =
         run(Route { reply: Some(onward.clone()), ..route(sink.clone(), 1) }, 1).await;
     assert_eq!((sink.ids(), onward.ids()), (vec![0], vec![99, 99]));
-    assert_eq!(rig.dead_attempts().await, [1]);
+    assert_eq!(rig.dead_attempts().await, [2]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -343,9 +343,76 @@ impl RetryStore for Retries {
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
         self.0.park(id, at, parked).await
     }
+
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError> {
+        self.0.parked(id, partition, from, max).await
+    }
 }
 
 fn storage(log: &Arc<MemoryLog>) -> Storage {
     let retries = Arc::new(Retries(log.clone()));
     Storage { events: log.clone(), dead_letters: log.clone(), retries }
+}
+
+/// Starts a dispatcher with no limit on parked deliveries, and feeds it all the rig's events.
+async fn feed(rig: &Rig) -> PartitionDispatcher {
+    let resume = rig.resume().await;
+    let mut from = Position { partition: Partition::FIRST, offset: resume.progress.next };
+    let dispatcher = PartitionDispatcher::start(
+        rig.subscriber.clone(),
+        Partition::FIRST,
+        resume,
+        Arc::default(),
+    );
+    while from.offset.get() < rig.events {
+        let page = rig.log.read(from, 100).await.unwrap();
+        dispatcher.room().await;
+        assert!(page.records.iter().all(|record| dispatcher.offer(record)));
+        from.offset = page.next;
+    }
+    dispatcher
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_beyond_memory_each_get_their_attempts_and_stop_no_new_event() {
+    let sink = Sink::new(|event| if event.id() == "10499" { Answer::Accept } else { RETRY });
+    let rig = Rig::new(route(sink.clone(), 2), 10_500, 1 << 26).await;
+    let dispatcher = feed(&rig).await;
+    sleep(Duration::from_millis(100)).await;
+    assert_eq!((sink.ids().len(), dispatcher.parked()), (10_500, 10_499));
+    sleep(60 * MINUTE).await;
+    assert_eq!((sink.ids().len(), dispatcher.unsettled()), (3 * 10_499 + 1, 0));
+    assert_eq!(rig.log.dead_letter_counts().await.unwrap()["s"], 10_499);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_address_gets_the_retries_beyond_memory_at_once_in_any_order() {
+    for order in [Order::Unordered, Order::Key, Order::Strict] {
+        let mut failing = route(Sink::new(|_| RETRY), 9);
+        failing.policy.backoff_delay = 30 * MINUTE;
+        let rig = Rig::new(failing, 1500, 0).await;
+        let first = feed(&rig).await;
+        sleep(MINUTE).await;
+        rig.save(&first).await;
+        drop(first);
+        let dispatcher = feed(&rig).await;
+        sleep(MINUTE).await;
+        let mended = Sink::new(|_| Answer::Accept);
+        rig.subscriber.set_route(Route { order, ..route(mended.clone(), 0) });
+        sleep(MINUTE).await;
+        let mut ids = mended.ids();
+        ids.sort_by_key(|id| match order {
+            Order::Unordered => *id,
+            Order::Key => id % 3,
+            Order::Strict => 0,
+        });
+        assert_eq!((ids.len(), dispatcher.unsettled()), (1500, 0), "{order:?}");
+        assert!(ids.chunks(500).all(|some| some.is_sorted_by(|one, next| one < next)), "{order:?}");
+    }
 }

@@ -144,6 +144,7 @@ async fn a_source_whose_outbox_cannot_open_has_the_sender_try_again_and_does_not
     let mut server = Server::start(&source("any", &Sink::accepting(), "")).await;
     server.stop(rustix::process::Signal::TERM).await.ok();
     let marker = server.path("leat-data/channels/webhooksources/default/any/format.json");
+    std::fs::create_dir_all(marker.parent().unwrap()).unwrap();
     std::fs::write(marker, r#"{"version": 99}"#).unwrap();
     server.start_again().await;
     let (status, said) = server.hook("any", &[], "{}").await;
@@ -257,18 +258,6 @@ async fn each_sender_works_as_it_is_configured_by_default() {
         (
             "svix",
             vec![
-                ("svix-id", "forged".into()),
-                ("webhook-id", "6".into()),
-                ("webhook-timestamp", now.to_string()),
-                ("webhook-signature", svix.clone()),
-            ],
-            "{}",
-            401,
-            &[],
-        ),
-        (
-            "svix",
-            vec![
                 ("svix-id", "6".into()),
                 ("svix-timestamp", now.to_string()),
                 ("svix-signature", svix),
@@ -289,6 +278,14 @@ async fn each_sender_works_as_it_is_configured_by_default() {
         forged.last_mut().unwrap().1.insert(3, '0');
         assert_eq!(send(name, &forged, body).await.0, 401, "{name}");
         assert_eq!(send(name, &headers, body).await, (status, String::new()), "{name}");
+        if name == "svix" {
+            let mut replayed: Vec<_> = ["webhook-id", "webhook-timestamp", "webhook-signature"]
+                .into_iter()
+                .zip(headers.iter().map(|(_, value)| value.clone()))
+                .collect();
+            replayed.push(("svix-id", "another".into()));
+            assert_eq!(send(name, &replayed, body).await.0, 401);
+        }
         server.drained().await;
         let received = sink.received(&format!("/{name}")).pop().unwrap();
         expected.iter().for_each(|(header, value)| assert_eq!(received.header(header), *value));

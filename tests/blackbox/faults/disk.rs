@@ -256,19 +256,27 @@ async fn what_an_answer_rests_on_is_really_synced_first() {
             .map(|(index, _)| index)
             .collect()
     };
-    assert!(lines_of("fdatasync(", "/events/")[0] < lines_of("writev(", "HTTP/1.1 202")[0]);
+    assert!(
+        lines_of("fdatasync(", "/journal/")
+            .into_iter()
+            .find(|line| *line > lines_of("pwrite64(", "/events/0")[0])
+            .unwrap()
+            < lines_of("writev(", "HTTP/1.1 202")[0]
+    );
     // The dead letter is synced before the state that refers to it is written, and that state is
     // then synced too.
     let dead_letter_synced = lines_of("fdatasync(", "/dead-letters/")[0];
     assert!(
         lines_of("pwrite64(", "/dead-letters/")[0] < dead_letter_synced
-            && lines_of("pwrite64(", "/state/db").last() > Some(&dead_letter_synced)
+            && lines_of("pwrite64(", "/state/data.redb").last() > Some(&dead_letter_synced)
     );
-    for file in ["/events/", "/dead-letters/", "/state/db", "/resources/db"] {
+    for file in
+        ["/journal/", "/events/", "/dead-letters/", "/state/data.redb", "/resources/data.redb"]
+    {
         let (writes, syncs) = (lines_of("pwrite64(", file), lines_of("sync(", file));
         assert!(!writes.is_empty() && writes.last() < syncs.last(), "{file}:\n{calls}");
     }
     // The state is synced at least once each for the subscriber, its filter, the parked event and
     // the dead letter.
-    assert!(lines_of("fdatasync(", "/state/db").len() >= 4);
+    assert!(lines_of("fdatasync(", "/state/data.redb").len() >= 4);
 }

@@ -1,4 +1,4 @@
-//! What became of one subscriber's latest dead letters, for tracing.
+//! What became of one subscriber's latest dead letters, in memory, for tracing.
 
 use std::collections::BTreeMap;
 
@@ -6,27 +6,21 @@ use jiff::Timestamp;
 
 use crate::{Fate, FateLookup, Offset};
 
-const KEPT: usize = 10_000;
+pub(super) const KEPT: usize = 10_000;
 
 #[derive(Debug, Default)]
 pub(super) struct Fates {
-    pub kept: BTreeMap<Offset, Fate>,
+    kept: BTreeMap<Offset, Fate>,
 }
 
 impl Fates {
-    /// Records a fate. Returns the offset of the fate that was evicted to make room, if any.
-    pub fn insert(&mut self, fate: Fate) -> Option<Offset> {
+    /// Records a fate, and drops the one with the lowest offset if there are too many.
+    pub fn insert(&mut self, fate: Fate) {
         let offset = fate.failed_delivery.position.offset;
-        // A dead letter may outlive its channel, and a recreated channel reuses the offsets, so the
-        // newer event wins.
-        if self
-            .kept
-            .get(&offset)
-            .is_none_or(|known| known.failed_delivery.stored_at <= fate.failed_delivery.stored_at)
-        {
-            self.kept.insert(offset, fate);
+        self.kept.insert(offset, fate);
+        if self.kept.len() > KEPT {
+            self.kept.pop_first();
         }
-        (self.kept.len() > KEPT).then(|| Some(self.kept.pop_first()?.0))?
     }
 
     /// Looks up a fate. The lowest offsets are evicted first, so none is missing from the first

@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 use uuid::Uuid;
 use walkdir::{DirEntry, WalkDir};
 
-use crate::ChannelName;
+use super::sled::{Inspection, verify};
+use crate::{ChannelName, LogError};
 
 const CHANNELS: &str = "channels";
 /// This folder holds an empty marker file for each channel that should have a folder. A marker has
 /// the same relative path as the channel's folder.
 const MARKERS: &str = "expected-channels";
 const UNREADABLE: &str = "unreadable-";
+
+/// A channel's folder, and what a check has found there.
+type Verified = (PathBuf, Result<Inspection, LogError>);
 
 /// The channels' part of a data folder.
 #[derive(Debug, Clone)]
@@ -49,6 +53,21 @@ impl ChannelFolders {
             }
         }
         Ok(missing)
+    }
+
+    /// Checks every channel that has a folder, and changes nothing. This blocks.
+    pub fn verify(&self) -> Result<Vec<Verified>, LogError> {
+        let folders = self.all().collect::<Result<Vec<_>, _>>();
+        let folders = folders
+            .map_err(|cause| LogError::io("list the channels in", &self.root, &cause.into()))?;
+        let channels: Vec<_> =
+            folders.into_iter().filter_map(|folder| Some((name_of(&folder)?, folder))).collect();
+        let inspections = verify(&self.root, &channels)?;
+        Ok(channels.into_iter().map(|(_, folder)| folder).zip(inspections).collect())
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        &self.root
     }
 
     /// Lists the folders of all channels, sorted. This blocks.

@@ -1,15 +1,16 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{AppendError, Origin, Usage};
+use crate::{AppendError, Origin, Parked, Usage};
 
 pub(super) const QUOTA_REACHED: &str = "the channel's quota is used up";
 
 /// The bounds of one local channel.
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// The most bytes of events.
+    /// The most bytes of events and parked deliveries.
     pub quota: u64,
     /// The most bytes of dead letters.
     pub dead_letter_quota: u64,
@@ -29,7 +30,12 @@ impl Limits {
         if size > limit { Err(AppendError::TooLarge { size, limit }) } else { Ok(limit) }
     }
 
-    fn producer_ceiling(&self) -> u64 {
+    /// Whether so much is held that it is time to look for what can go.
+    pub(super) fn is_crowded(&self, held: u64) -> bool {
+        held > self.producer_ceiling() / 10 * 7
+    }
+
+    pub(super) fn producer_ceiling(&self) -> u64 {
         self.quota / 5 * 4
     }
 
@@ -48,5 +54,27 @@ impl Limits {
     /// Settled events stored up to this time have expired.
     pub(super) fn expiry(&self) -> Timestamp {
         Timestamp::now().checked_sub(self.retention).unwrap_or(Timestamp::MIN)
+    }
+}
+
+/// Whether a channel's quota has room for its retries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum RetryRoom {
+    Enough,
+    Short,
+}
+
+impl RetryRoom {
+    pub fn of(limits: Limits, used: u64) -> Self {
+        if used < limits.quota { Self::Enough } else { Self::Short }
+    }
+
+    /// Returns what may be stored. An update is never refused, so that retries can end and make room,
+    /// but it may lose the sink's response.
+    pub fn fit(self, mut parked: Parked, is_update: bool) -> Option<Parked> {
+        if self == Self::Short && !parked.is_given_up() {
+            Arc::make_mut(&mut parked.failure).response.clear();
+        }
+        (self == Self::Enough || is_update).then_some(parked)
     }
 }

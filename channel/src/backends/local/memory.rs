@@ -10,14 +10,20 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 
 use super::Limits;
-use super::limits::QUOTA_REACHED;
-use super::subscriber_states::{RetainedOffsets, SubscriberStates};
+use super::limits::{QUOTA_REACHED, RetryRoom};
+use super::memory_subscribers::Subscribers;
+use super::retained::{NO_PARKED_LIMIT, RetainedOffsets, own};
+use super::thinning::{Examination, find_needed};
 use crate::record_cache::{RecordCache, weight};
+use crate::subscriber_state::SubscriberState;
 use crate::{
-    AppendError, ChannelName, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate,
-    FateLookup, Log, LogError, Offset, Origin, Ownership, Page, Parked, Partition, Position,
-    Provider, Record, ResumeState, SubscriberId, SubscriberSpec, SubscriberStore, Usage,
+    AppendError, Audience, ChannelName, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate,
+    FateLookup, Log, LogError, Offset, Origin, Ownership, Page, Parked, ParkedFrom, Partition,
+    Position, Provider, Record, ResumeState, SubscriberId, SubscriberSpec, SubscriberStore, Usage,
 };
+
+/// One call thins this share of the quota.
+const THINNED_SHARE: u64 = 8;
 
 #[derive(Debug)]
 pub struct MemoryProvider {
@@ -38,6 +44,8 @@ pub struct MemoryLog {
     limits: Limits,
     state: Mutex<State>,
     end: watch::Sender<Offset>,
+    /// When the stragglers were last examined. The lock lets one thinning run at a time.
+    examined: tokio::sync::Mutex<Option<Examination>>,
 }
 
 #[derive(Debug, Default)]
@@ -46,9 +54,11 @@ struct State {
     /// Unsettled records that are older than `records`. They are kept apart so that the settled
     /// ones around them can be dropped.
     stragglers: RecordCache,
-    subscribers: SubscriberStates,
-    /// A cached result of `subscribers.retained()`, so that an append need not visit every
-    /// subscriber.
+    /// Whether some stragglers may have been settled since they were last looked at.
+    has_progressed: bool,
+    subscribers: Subscribers,
+    metadata: HashMap<String, String>,
+    /// This spares an append from visiting every subscriber.
     retained: RetainedOffsets,
     dead_letters: BTreeMap<u64, DeadLetter>,
     next_letter: u64,
@@ -58,17 +68,35 @@ struct State {
 
 impl State {
     fn bytes(&self) -> u64 {
-        self.records.bytes() + self.stragglers.bytes()
+        self.records.bytes() + self.stragglers.bytes() + self.subscribers.bytes
+    }
+
+    /// What cannot be dropped without thinning.
+    fn held_bytes(&mut self) -> u64 {
+        self.drop_settled_stragglers();
+        let unread = self.records.bytes_while(|record| !self.retained.is_read(record.offset + 1));
+        unread + self.stragglers.bytes() + self.subscribers.bytes
+    }
+
+    /// Returns whether any were dropped.
+    fn drop_settled_stragglers(&mut self) -> bool {
+        let before = self.stragglers.bytes();
+        if std::mem::take(&mut self.has_progressed) {
+            self.stragglers.retain(|record| self.subscribers.needs(record.offset));
+        }
+        self.stragglers.bytes() < before
     }
 
     /// Removes the oldest of `records` if every subscriber has read it and it is `expendable`. If
     /// it is not settled yet, it moves to `stragglers`.
     fn evict(&mut self, expendable: impl FnOnce(&Record) -> bool) -> bool {
-        let Self { records, stragglers, retained, .. } = self;
+        let Self { records, stragglers, retained, subscribers, .. } = self;
         let oldest =
             records.pop_if(|oldest| retained.is_read(oldest.offset + 1) && expendable(oldest));
         let Some(oldest) = oldest else { return false };
-        if !retained.is_settled(oldest.offset..oldest.offset + 1) {
+        if !retained.is_settled(oldest.offset..oldest.offset + 1)
+            && subscribers.needs(oldest.offset)
+        {
             stragglers.push(oldest);
         }
         true
@@ -77,19 +105,23 @@ impl State {
 
 impl MemoryLog {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, state: Mutex::default(), end: watch::Sender::new(Offset::ZERO) }
+        Self {
+            limits,
+            state: Mutex::default(),
+            end: watch::Sender::new(Offset::ZERO),
+            examined: None.into(),
+        }
     }
 
     fn update_subscribers<T>(
         &self,
-        change: impl FnOnce(&mut SubscriberStates, Offset) -> T,
+        change: impl FnOnce(&mut Subscribers, Offset) -> T,
     ) -> Result<T, LogError> {
         let state = &mut *self.state.lock();
         let result = change(&mut state.subscribers, state.records.end());
-        state.retained = state.subscribers.retained();
-        state
-            .stragglers
-            .retain(|record| !state.retained.is_settled(record.offset..record.offset + 1));
+        let states = state.subscribers.all();
+        state.retained = RetainedOffsets::of(states.iter().map(|(id, state)| (id, state)));
+        state.has_progressed = true;
         Ok(result)
     }
 }
@@ -101,7 +133,7 @@ impl EventStore for MemoryLog {
         let room = self.limits.ceiling(origin, size)? - size;
         let mut state = self.state.lock();
         while state.bytes() > room {
-            if !state.evict(|_| true) {
+            if !state.evict(|_| true) && !state.drop_settled_stragglers() {
                 return Err(state.retained.refusal(QUOTA_REACHED, state.records.end()));
             }
         }
@@ -131,6 +163,7 @@ impl EventStore for MemoryLog {
     async fn trim(&self) -> Result<(), LogError> {
         let expiry = self.limits.expiry();
         let mut state = self.state.lock();
+        state.drop_settled_stragglers();
         while state.evict(|oldest| oldest.stored_at <= expiry) {}
         Ok(())
     }
@@ -144,7 +177,15 @@ impl SubscriberStore for MemoryLog {
     ) -> Result<mpsc::Receiver<Ownership>, LogError> {
         let start = subscriber.start.offset_in(self).await?;
         self.update_subscribers(|subscribers, end| {
-            subscribers.subscribe(subscriber.clone(), start.unwrap_or(end))
+            let new = || SubscriberState {
+                filter_history: subscriber.filter_history.clone(),
+                ..SubscriberState::starting_at(start.unwrap_or(end))
+            };
+            own(subscribers
+                .states
+                .entry(subscriber.id.clone())
+                .or_insert_with(new)
+                .resume(NO_PARKED_LIMIT))
         })
     }
 
@@ -152,13 +193,13 @@ impl SubscriberStore for MemoryLog {
         &self,
         id: &SubscriberId,
     ) -> Result<Vec<(Partition, ResumeState)>, LogError> {
-        Ok(self.state.lock().subscribers.resume_states(id))
+        Ok(Vec::from_iter(
+            self.state.lock().subscribers.resume(id).map(|state| (Partition::FIRST, state)),
+        ))
     }
 
     async fn unsubscribe(&self, id: &SubscriberId) -> Result<(), LogError> {
-        self.update_subscribers(|subscribers, _| {
-            drop((subscribers.states.remove(id), subscribers.fates.remove(id)))
-        })
+        self.update_subscribers(|subscribers, _| subscribers.remove(id))
     }
 
     async fn checkpoint(&self, _: Partition, all: Vec<Checkpoint>) -> Result<(), LogError> {
@@ -173,13 +214,40 @@ impl SubscriberStore for MemoryLog {
         _: Partition,
         filter_history: String,
     ) -> Result<(), LogError> {
-        self.state.lock().subscribers.set_filter_history(id, filter_history);
+        if let Some(state) = self.state.lock().subscribers.states.get_mut(id) {
+            state.filter_history = Some(filter_history);
+        }
         Ok(())
     }
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
-        self.state.lock().subscribers.park(id, at.offset, parked);
+        let state = &mut *self.state.lock();
+        while state.bytes() >= self.limits.quota && state.evict(|_| true) {}
+        let is_update = state
+            .subscribers
+            .states
+            .get(id)
+            .is_some_and(|known| known.parked.contains_key(&at.offset));
+        let parked = RetryRoom::of(self.limits, state.bytes()).fit(parked, is_update);
+        state.subscribers.park(id, at.offset, parked.ok_or_else(|| LogError::new(QUOTA_REACHED))?);
         Ok(())
+    }
+
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        _: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError> {
+        Ok(self
+            .state
+            .lock()
+            .subscribers
+            .states
+            .get(id)
+            .map(|state| state.parked.page(from, max))
+            .unwrap_or_default())
     }
 }
 
@@ -236,36 +304,80 @@ impl DeadLetterStore for MemoryLog {
         at: Position,
         stored_at: Timestamp,
     ) -> Result<FateLookup, LogError> {
-        Ok(self.state.lock().subscribers.fate(id, at.offset, stored_at))
+        let fates = &self.state.lock().subscribers.fates;
+        Ok(fates.get(id).map_or(FateLookup::NeverFailed, |fates| fates.fate(at.offset, stored_at)))
     }
 }
 
 #[async_trait]
 impl Log for MemoryLog {
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
-        Ok(self.state.lock().subscribers.metadata.get(key).cloned())
+        Ok(self.state.lock().metadata.get(key).cloned())
     }
 
     async fn save_metadata(&self, key: &str, text: Option<String>) -> Result<(), LogError> {
-        self.state.lock().subscribers.set_metadata(key, text);
+        let metadata = &mut self.state.lock().metadata;
+        match text {
+            Some(text) => metadata.insert(key.to_owned(), text),
+            None => metadata.remove(key),
+        };
         Ok(())
     }
 
+    fn wants_thinning(&self) -> bool {
+        self.limits.is_crowded(self.state.lock().held_bytes())
+    }
+
+    /// Moves the undelivered ones of the oldest records to the stragglers, and drops the others.
+    async fn thin(&self, audience: &dyn Audience) -> Result<bool, LogError> {
+        let before = self.state.lock().bytes();
+        let mut examined = self.examined.lock().await;
+        let (states, start, end) = {
+            let state = self.state.lock();
+            if state.bytes() < before {
+                // Another caller has made room meanwhile.
+                return Ok(true);
+            }
+            let end =
+                state.records.offset_after(self.limits.quota / THINNED_SHARE).min(audience.end());
+            (state.subscribers.all(), state.records.start(), end)
+        };
+        let examination = Examination::new(&states, &(Offset::ZERO..start));
+        let start = if examination.supersedes(*examined) { Offset::ZERO } else { start };
+        if start >= end {
+            return Ok(false);
+        }
+        let Some(needed) = find_needed(self, &states, start..end, audience, false).await? else {
+            return Ok(false);
+        };
+        let latest = Examination::new(&states, &(Offset::ZERO..end));
+        *examined = Some(
+            examined
+                .filter(|_| start > Offset::ZERO)
+                .map_or(latest, |earlier| latest.since(earlier)),
+        );
+        let State { records, stragglers, .. } = &mut *self.state.lock();
+        while let Some(oldest) = records.pop_if(|oldest| oldest.offset < end) {
+            stragglers.push(oldest);
+        }
+        stragglers.retain(|record| {
+            !(start..end).contains(&record.offset) || needed.offsets.contains(&record.offset)
+        });
+        Ok(needed.bytes < needed.of_bytes)
+    }
+
     fn usage(&self) -> Option<Usage> {
-        let state = self.state.lock();
-        let unread = state.records.bytes_while(|record| !state.retained.is_read(record.offset + 1));
-        Some(self.limits.usage(
-            state.bytes(),
-            unread + state.stragglers.bytes(),
-            state.dead_letter_bytes,
-        ))
+        let mut state = self.state.lock();
+        let held = state.held_bytes();
+        Some(self.limits.usage(state.bytes(), held, state.dead_letter_bytes))
     }
 
     async fn close(&self) {}
 
     async fn destroy(&self) -> Result<(), LogError> {
         self.state.lock().records.shrink_to(0);
-        self.update_subscribers(|subscribers, _| subscribers.states.clear())
+        self.state.lock().stragglers.shrink_to(0);
+        self.update_subscribers(|subscribers, _| *subscribers = Subscribers::default())
     }
 }
 

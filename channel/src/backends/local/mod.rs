@@ -4,12 +4,14 @@ mod fates;
 mod layout;
 mod limits;
 mod memory;
+mod memory_subscribers;
+mod retained;
 mod sled;
 mod sled_provider;
 mod start;
-mod subscriber_states;
+mod thinning;
 
-pub use self::sled::{Inspection, SledLog};
+pub use self::sled::Inspection;
 pub use layout::ChannelFolders;
 pub use limits::Limits;
 pub use memory::{MemoryLog, MemoryProvider};

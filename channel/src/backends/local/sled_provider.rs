@@ -2,52 +2,41 @@
 //! new. A folder outlasts its channel for as long as it holds dead letters.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_platform::files::{Disk, Files, create_private_dir};
+use leat_platform::files::{Disk, Files};
 use leat_platform::unblock;
+use tokio::sync::OnceCell;
 
+use super::Limits;
 use super::layout::{ChannelFolders, name_of};
-use super::{Limits, SledLog};
+use super::sled::{SledLog, Store};
 use crate::{ChannelName, Log, LogError, Loss, Provider};
 
 #[derive(Debug)]
 pub struct SledProvider {
     folders: ChannelFolders,
     limits: Limits,
+    total_quota: Option<u64>,
+    files: Arc<dyn Files>,
+    /// The store is opened with the first channel.
+    store: OnceCell<Arc<Store>>,
 }
 
 #[async_trait]
 impl Provider for SledProvider {
     type Spec = ();
 
-    /// Also records that the folder should exist from now on. If it should exist already but is
-    /// missing, it is created again with a record of the loss.
+    /// Once the channel has a folder, that should exist from then on. If it is missing all the same,
+    /// it is created again with a record of the loss.
     async fn open(&self, name: &ChannelName, (): &()) -> Result<Arc<dyn Log>, LogError> {
-        let (folder, marker) = (self.folders.folder(name), self.folders.marker(name));
-        let known = marker.clone();
-        let check = move || match known.exists() {
-            true => SledLog::note_if_lost(&folder).map(|()| true),
-            false => Ok(false),
-        };
-        let is_marked = unblock(check).await??;
-        let log = self.open_folder(name).await?;
-        let mark = move || {
-            marker.parent().map_or(Ok(()), create_private_dir)?;
-            Disk.open(&marker).map(drop)
-        };
-        // The marker is written after the folder, so that a crash in between is not reported as a
-        // loss. Events still flow if it cannot be written.
-        if !is_marked && let Err(error) = unblock(mark).await? {
-            tracing::warn!(channel = %name, %error, "cannot note that it has a folder; check the disk");
-        }
-        Ok(log)
+        self.open_with(name, Some(self.folders.marker(name))).await
     }
 
     async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
-        if !self.has_folder(name).await {
+        if !self.knows(name).await {
             return Ok(());
         }
         let error = match self.open_folder(name).await {
@@ -58,24 +47,60 @@ impl Provider for SledProvider {
         // block a new channel of that name.
         let aside = self.folders.aside();
         tracing::warn!(channel = %name, %error, to = %aside.display(), "moving its folder aside");
-        tokio::fs::rename(self.folders.folder(name), aside).await.map_err(|_| error)
+        tokio::fs::rename(self.folders.folder(name), aside).await.map_err(|_| error)?;
+        SledLog::forget(self.store().await?, name).await
     }
 }
 
 impl SledProvider {
-    pub fn new(data_dir: &Path, limits: Limits) -> Self {
-        Self { folders: ChannelFolders::new(data_dir), limits }
+    /// `total_quota` is the most bytes of all channels together.
+    pub fn new(
+        data_dir: &Path,
+        limits: Limits,
+        total_quota: Option<u64>,
+        files: impl Files,
+    ) -> Self {
+        let (folders, files) = (ChannelFolders::new(data_dir), Arc::new(files));
+        Self { folders, limits, total_quota, files, store: OnceCell::new() }
+    }
+
+    /// Lets go of the data folder. The logs must be closed first.
+    pub async fn close(&self) {
+        if let Some(store) = self.store.get() {
+            store.close().await;
+        }
     }
 
     /// Opens a channel's folder, without recording that it should exist.
     pub async fn open_folder(&self, name: &ChannelName) -> Result<Arc<dyn Log>, LogError> {
-        Ok(Arc::new(SledLog::open(self.folders.folder(name), self.limits, Disk).await?))
+        self.open_with(name, None).await
     }
 
-    /// Whether the channel has a folder, or should have one.
-    pub async fn has_folder(&self, name: &ChannelName) -> bool {
-        tokio::fs::try_exists(self.folders.folder(name)).await.unwrap_or(true)
-            || tokio::fs::try_exists(self.folders.marker(name)).await.unwrap_or(true)
+    /// Whether the channel has stored anything here, or should have a folder.
+    pub async fn knows(&self, name: &ChannelName) -> bool {
+        let exists = async |path| tokio::fs::try_exists(path).await.unwrap_or(true);
+        let has_state = async || SledLog::has_state(self.store().await?, name).await;
+        exists(self.folders.folder(name)).await
+            || exists(self.folders.marker(name)).await
+            || (exists(self.folders.root().join(Store::STATE)).await
+                && has_state().await.unwrap_or(true))
+    }
+
+    async fn open_with(
+        &self,
+        name: &ChannelName,
+        marker: Option<PathBuf>,
+    ) -> Result<Arc<dyn Log>, LogError> {
+        let store = self.store().await?.clone();
+        Ok(Arc::new(SledLog::open(store, name.clone(), self.folders.folder(name), marker).await?))
+    }
+
+    async fn store(&self) -> Result<&Arc<Store>, LogError> {
+        let open = async || {
+            let root = self.folders.root().into();
+            Store::open(root, self.limits, self.total_quota, self.files.clone()).await.map(Arc::new)
+        };
+        self.store.get_or_try_init(open).await
     }
 
     /// Lists the channels that have a folder.

@@ -1,4 +1,4 @@
-//! The resource store: durable in sled, read from memory.
+//! The resource store: durable in the database, read from memory.
 //!
 //! One thread runs every write as a [`Transaction`], syncs all that have queued up at once, and
 //! only then shows them to readers. sled holds JSON under these keys:

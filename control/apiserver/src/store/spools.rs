@@ -28,7 +28,7 @@ pub(super) struct Spools {
     unsaved: HashMap<String, SpoolState>,
     /// The events to write at the next commit, by key. `None` removes the event.
     events: Vec<(String, Option<Vec<u8>>)>,
-    /// The states and events that a failed commit may have left in sled, which the next commit must
+    /// The states and events that a failed commit may have left in the database, which the next commit must
     /// correct.
     doubtful_states: BTreeSet<String>,
     doubtful_events: BTreeSet<String>,

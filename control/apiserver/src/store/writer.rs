@@ -1,4 +1,4 @@
-//! The thread that runs transactions and owns sled.
+//! The thread that runs transactions and owns the database.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -28,7 +28,7 @@ const DELETED: &str = "deleted/";
 pub(super) enum Job {
     /// Runs a transaction, and returns a callback that tells its caller how the commit went.
     Write(Box<dyn FnOnce(&mut Transaction<'_>) -> Answer + Send>),
-    /// Reads what is in sled and not in memory.
+    /// Reads what is in the database and not in memory.
     Read(Box<dyn FnOnce(&mut Database) + Send>),
 }
 
@@ -38,7 +38,7 @@ pub(super) struct Writer {
     folder: PathBuf,
     database: Database,
     working: Working,
-    /// The keys and deletions that a failed commit may have left in sled, which the next commit
+    /// The keys and deletions that a failed commit may have left in the database, which the next commit
     /// must correct.
     doubtful_keys: BTreeSet<Key>,
     doubtful_deletions: Vec<String>,

@@ -54,7 +54,7 @@ impl Runtime {
     /// Whether a channel that is not open may have stored events.
     async fn may_hold_events(&self, endpoint: &Key) -> bool {
         let is_shared = self.shared_logs.lock().contains_key(endpoint);
-        is_shared || self.has_folder(endpoint).await
+        is_shared || self.is_on_disk(endpoint).await
     }
 }
 

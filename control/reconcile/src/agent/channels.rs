@@ -74,8 +74,8 @@ impl Runtime {
         if was_open { Ok(()) } else { self.providers.destroy(&name).await }
     }
 
-    pub(super) async fn has_folder(&self, endpoint: &Key) -> bool {
-        self.providers.disk.has_folder(&channel_name(endpoint)).await
+    pub(super) async fn is_on_disk(&self, endpoint: &Key) -> bool {
+        self.providers.disk.knows(&channel_name(endpoint)).await
     }
 
     /// Starts a channel, and adds its subscribers before the first event can enter. Otherwise the

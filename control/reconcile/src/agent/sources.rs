@@ -56,7 +56,7 @@ impl Sources {
         let sink = context.resolver().resolve(&spec.sink, object);
         // An outbox is never on a shared backend. One that is on disk stays there.
         let default = runtime.settings.default_backend;
-        let is_volatile = default.is_volatile && !runtime.has_folder(&key).await;
+        let is_volatile = default.is_volatile && !runtime.is_on_disk(&key).await;
         let backend = if is_volatile { default } else { Backend::usual() };
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;

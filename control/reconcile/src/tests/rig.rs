@@ -40,6 +40,7 @@ pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
         installation: None,
         default_backend: &MEMORY,
         storage: StorageSettings {
+            total_disk_quota: None,
             data_dir: folder.into(),
             disk_limits: limits,
             memory_limits: limits,

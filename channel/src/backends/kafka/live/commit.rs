@@ -175,15 +175,11 @@ impl Metadata {
             parked.values().map(|parked| parked.parked_at.as_millisecond()).min().unwrap_or(0);
         let mut failures: Vec<&Failure> = Vec::new();
         let mut entries = Vec::new();
-        for (offset, Parked { stage, attempts, failure, parked_at, due }) in parked {
+        for (offset, Parked { stage, attempts, failure, parked_at, due }) in parked.iter() {
             let known = failures.iter().position(|known| *known == &**failure);
             let index = known.unwrap_or(failures.len());
             failures.extend(known.is_none().then_some(&**failure));
-            let stage = match *stage {
-                Stage::Subscriber => 0,
-                Stage::DeadLetterQueue => 1,
-                Stage::DeadLetterSink { attempts } => attempts.saturating_add(2),
-            };
+            let stage = stage.to_number();
             let (at, due) = (parked_at.as_millisecond(), due.as_millisecond());
             entries.push((*offset - floor, *attempts, stage, at - since, due - at, index));
         }
@@ -216,11 +212,7 @@ impl Metadata {
             })
             .collect();
         let entry = |(beyond, attempts, stage, at, delay, index): (_, _, u32, _, _, usize)| {
-            let stage = match stage {
-                0 => Stage::Subscriber,
-                1 => Stage::DeadLetterQueue,
-                more => Stage::DeadLetterSink { attempts: more - 2 },
-            };
+            let stage = Stage::from_number(stage);
             let at = self.since.checked_add(at)?;
             let parked_at = Timestamp::from_millisecond(at).ok()?;
             let due = Timestamp::from_millisecond(at.checked_add(delay)?).ok()?;
@@ -301,7 +293,7 @@ mod tests {
         let stored = r#"{"leat":1,"floor":40,"next":10,"flying":[7],"since":1800000000000,"parked":[[0,3,0,0,5000,0]],"failures":[["http://sink/",503,"503 Service Unavailable","YnVzeQ=="]],"rules":"r"}"#;
         let state = SubscriberState {
             progress: Progress { next: Offset::new(50), in_flight: vec![Offset::new(47)] },
-            parked: [(Offset::new(40), parked(3))].into(),
+            parked: [(Offset::new(40), parked(3))].into_iter().collect(),
             filter_history: Some("r".into()),
         };
         let commit = Commit { state, ..Commit::default() };

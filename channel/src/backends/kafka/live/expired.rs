@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 
 use super::state_topic::StateTopic;
-use crate::{LogError, Loss, Offset, Partition, Position, ResumeState, SubscriberId};
+use crate::subscriber_state::SubscriberState;
+use crate::{LogError, Loss, Offset, Partition, Position, SubscriberId};
 
 const KEY: &str = "expired";
 /// The most subscribers that have a count. Any further subscriber's loss is only logged.
@@ -61,7 +62,7 @@ impl Expired {
         topic: &str,
         partition: Partition,
         kept: Range<Offset>,
-        subscribers: Vec<(SubscriberId, ResumeState)>,
+        subscribers: Vec<(SubscriberId, SubscriberState)>,
     ) {
         let mut known = self.known.lock().await;
         let _ = self.synchronize(&mut known).await;
@@ -89,7 +90,7 @@ impl Expired {
     }
 
     /// Counts the subscriber's backlog in a partition that was deleted when it ended at `end`.
-    pub async fn note_deletion(&self, id: &SubscriberId, end: Position, resume: &ResumeState) {
+    pub async fn note_deletion(&self, id: &SubscriberId, end: Position, resume: &SubscriberState) {
         let records = unsettled(resume, Offset::ZERO..end.offset);
         if records > 0 {
             let subscriber = id.clone();
@@ -208,8 +209,11 @@ impl Known {
 }
 
 /// How many of those `offsets` are unread, in flight or parked.
-fn unsettled(ResumeState { progress, parked, .. }: &ResumeState, offsets: Range<Offset>) -> u64 {
-    let parked = parked.iter().map(|(offset, _)| offset);
+fn unsettled(
+    SubscriberState { progress, parked, .. }: &SubscriberState,
+    offsets: Range<Offset>,
+) -> u64 {
+    let parked = parked.keys();
     let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
     behind.retain(|offset| offsets.contains(offset) && **offset < progress.next);
     offsets.end.saturating_distance_from(progress.next.max(offsets.start)) + behind.len() as u64

@@ -105,6 +105,24 @@ impl Group {
             .collect()
     }
 
+    pub fn state(&self, partition: Partition) -> Option<SubscriberState> {
+        Some(self.held.lock().commits.get(&partition)?.state.clone())
+    }
+
+    /// Returns the state in a partition, as last committed if this process does not hold that.
+    pub async fn any_state(&self, partition: Partition) -> Result<SubscriberState, LogError> {
+        match self.state(partition) {
+            Some(state) => Ok(state),
+            None => Ok(self
+                .store
+                .read(vec![partition])
+                .await?
+                .remove(&partition)
+                .unwrap_or_default()
+                .state),
+        }
+    }
+
     /// Returns the state in every partition. Those that this process does not hold are as last
     /// committed.
     pub async fn all_resume_states(&self) -> Result<Vec<(Partition, ResumeState)>, LogError> {

@@ -61,8 +61,8 @@ use self::writer::Writer;
 use super::{Decoder, Role, Spec};
 use crate::{
     AppendError, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate, FateLookup, Health,
-    Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, Partition, Position, ResumeState,
-    SubscriberId, SubscriberSpec, SubscriberStore, Warning,
+    Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, ParkedFrom, Partition, Position,
+    ResumeState, SubscriberId, SubscriberSpec, SubscriberStore, Warning,
 };
 
 /// Once a session has ended, its partitions have moved within this time.
@@ -119,9 +119,7 @@ impl KafkaLog {
     async fn note_expiry(&self, partition: Partition, kept: Range<Offset>) {
         let memberships = self.memberships.lock().clone().unwrap_or_default();
         let held = |(id, membership): (SubscriberId, Arc<Membership>)| {
-            let (_, resume) =
-                membership.group.resume_states().into_iter().find(|entry| entry.0 == partition)?;
-            Some((id, resume))
+            Some((id, membership.group.state(partition)?))
         };
         let subscribers = memberships.into_iter().filter_map(held).collect();
         self.expired.note(self.topics.locate(partition).0, partition, kept, subscribers).await;
@@ -129,8 +127,10 @@ impl KafkaLog {
 
     /// Ends a membership, after counting what the subscriber has lost with a deleted topic.
     async fn leave(&self, id: &SubscriberId, membership: &Membership) {
-        for (partition, resume) in membership.group.resume_states() {
-            if self.topics.layout.lock().deleted.contains(self.topics.locate(partition).0) {
+        for (partition, _) in membership.group.resume_states() {
+            if self.topics.layout.lock().deleted.contains(self.topics.locate(partition).0)
+                && let Some(resume) = membership.group.state(partition)
+            {
                 let offset =
                     self.last_seen_end(partition).unwrap_or_default().max(resume.progress.next);
                 self.expired.note_deletion(id, Position { partition, offset }, &resume).await;
@@ -313,6 +313,16 @@ impl SubscriberStore for KafkaLog {
         self.group(id)?
             .save(at.partition, |state| drop(state.parked.insert(at.offset, parked)))
             .await
+    }
+
+    async fn parked(
+        &self,
+        id: &SubscriberId,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError> {
+        Ok(self.group(id)?.any_state(partition).await?.parked.page(from, max))
     }
 }
 

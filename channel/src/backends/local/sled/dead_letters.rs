@@ -1,4 +1,5 @@
-//! The dead-letter queue: letters in segment files of their own, and two sets of keys in sled.
+//! The dead-letter queue: letters in segment files of their own, and two sets of keys in the state
+//! database.
 //!
 //! ```text
 //! dead/<subscriber><offset BE><time BE>   that delivery is in the queue; the letter's number, u64 BE
@@ -8,7 +9,7 @@
 //! A letter's number is its offset in those segment files.
 //!
 //! The time tells apart equal offsets of a channel that was deleted and made again. A letter is listed
-//! unless it is marked as gone, so losing sled's state loses none. A segment is deleted with its last
+//! unless it is marked as gone, so losing the state loses none. A segment is deleted with its last
 //! letter, and otherwise written anew without those that are gone at the next trim.
 
 use std::collections::{BTreeSet, HashMap};
@@ -17,17 +18,15 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use leat_platform::{Batch, Database};
+use leat_platform::Transaction;
 use parking_lot::Mutex;
 
-use super::layout::STATE;
+use super::keys::{DEAD, GONE, of_offset, offset_in};
 use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
 use crate::backends::local::Limits;
 use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, Offset, SubscriberId};
 
-const DEAD: &[u8] = b"dead/";
-const GONE: &[u8] = b"gone/";
 const KEY_SUFFIX_LEN: usize = 16;
 const REPAIR_PAGE: usize = 16;
 
@@ -43,10 +42,14 @@ pub(super) struct Queue {
 pub(super) struct QueueWriter {
     pub queue: Arc<Queue>,
     segments: SegmentWriter,
+    /// What the channel's keys start with.
+    prefix: Vec<u8>,
     limits: Limits,
-    /// The index entries that the next commit sets or removes.
-    staged: HashMap<Vec<u8>, Option<Offset>>,
-    leaving: Vec<Offset>,
+    /// The index entries of the letters that the next commit writes.
+    staged: HashMap<Vec<u8>, Offset>,
+    /// What the next commit changes in the counts, and the letters that it takes out.
+    counted: Vec<(SubscriberId, i64)>,
+    leaving: BTreeSet<Offset>,
     /// The numbers whose `gone/` marks the next commit removes, since those letters' bytes are
     /// erased.
     stale: Vec<Offset>,
@@ -85,6 +88,13 @@ impl Queue {
         if self.gone.lock().range(numbers.clone()).next().is_none() {
             return Ok(false);
         }
+        // Letters mostly leave in order, so the last one spares a walk over all the others.
+        let last = numbers.end.checked_sub(1).filter(|last| !self.gone.lock().contains(last));
+        if let Some(last) = last
+            && self.segments.read(last, 1, |frame| Some(frame.offset))?.0 == [last]
+        {
+            return Ok(false);
+        }
         let is_gone = |number: &Offset| self.gone.lock().contains(number);
         while !numbers.is_empty() {
             if is_gone(&numbers.start) {
@@ -102,20 +112,25 @@ impl Queue {
 }
 
 impl QueueWriter {
-    pub fn load(
-        database: &mut Database,
-        segments: SegmentWriter,
-        limits: Limits,
-    ) -> io::Result<Self> {
+    /// The writer has to be [loaded](Self::load) before it is used.
+    pub fn new(segments: SegmentWriter, prefix: Vec<u8>, limits: Limits) -> Self {
+        let (gone, counts, staged, counted, leaving, stale) = Default::default();
+        let queue = Arc::new(Queue { segments: segments.reader(), gone, counts });
+        Self { queue, segments, prefix, limits, staged, counted, leaving, stale }
+    }
+
+    /// Reads the index, and repairs it if need be. This also follows a commit that has failed.
+    pub fn load(&mut self, txn: &mut Transaction<'_>) -> io::Result<()> {
+        (self.staged, self.counted, self.leaving) = Default::default();
         let (mut gone, mut counts) = (BTreeSet::new(), HashMap::new());
-        let (reader, mut has_strays) = (segments.reader(), false);
-        database.scan(GONE, |number, _| {
-            gone.insert(number_in(number)?);
+        let (reader, mut has_strays) = (self.segments.reader(), false);
+        txn.scan(&[&self.prefix, GONE], |number, _| {
+            gone.insert(offset_in(number)?);
             Ok(())
         })?;
         let mut last_indexed = None;
-        database.scan(DEAD, |key, number| {
-            let number = number_in(number)?;
+        txn.scan(&[&self.prefix, DEAD], |key, number| {
+            let number = offset_in(number)?;
             has_strays |= !reader.holds(number);
             last_indexed = last_indexed.max(Some(number));
             *counts.entry(subscriber_in(key)).or_default() += 1;
@@ -123,37 +138,31 @@ impl QueueWriter {
         })?;
         // Marks outside every segment are dropped, since they would hide future letters with those
         // numbers.
-        let stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
+        self.stale = gone.extract_if(.., |number| !reader.holds(*number)).collect();
         // Without an inventory, a segment that is missing looks like one that was deleted.
-        let may_have_lost = !segments.has_inventory()
+        let may_have_lost = !self.segments.has_inventory()
             || reader.damage.losses.as_ref().is_some_and(|losses| !losses.all().is_empty());
         let is_suspect =
             has_strays || (may_have_lost && !counts.is_empty()) || reader.damage.has_set_aside();
-        let queue = Arc::new(Queue { segments: reader, gone: gone.into(), counts: counts.into() });
-        let mut writer =
-            Self { queue, segments, limits, staged: HashMap::new(), leaving: Vec::new(), stale };
+        (*self.queue.gone.lock(), *self.queue.counts.lock()) = (gone, counts);
         // A crash can come between a letter and its index entry, and it would then be stored again.
-        let has_unindexed =
-            || writer.queue.list(last_indexed, 1).is_ok_and(|page| !page.is_empty());
+        let has_unindexed = || self.queue.list(last_indexed, 1).is_ok_and(|page| !page.is_empty());
         if is_suspect || has_unindexed() {
-            writer.repair_index(database).map_err(io::Error::other)?;
+            self.repair_index(txn)?;
         }
-        writer.segments.update_inventory();
-        Ok(writer)
+        self.segments.update_inventory();
+        self.segments.close_file();
+        Ok(())
     }
 
     /// Erases the bytes of letters that have left the queue, in the first segment from number
-    /// `from` on that has any. Returns the number to continue from. Nothing may be staged when this
-    /// is called.
-    pub fn erase(
-        &mut self,
-        from: Offset,
-        database: &mut Database,
-    ) -> Result<Option<Offset>, LogError> {
+    /// `from` on that has any. Returns the number to continue from.
+    pub fn erase(&mut self, from: Offset, txn: &mut Transaction<'_>) -> io::Result<Option<Offset>> {
+        self.write(txn)?;
         if from == Offset::ZERO {
             self.segments.check_files().map_err(|cause| self.failed("check", &cause))?;
             if self.queue.segments.damage.has_new_loss.load(Ordering::Relaxed) {
-                self.repair_index(database)?;
+                self.repair_index(txn)?;
             }
         }
         let queue = self.queue.clone();
@@ -162,7 +171,7 @@ impl QueueWriter {
             self.unmark(number..number + 1);
             return Ok(Some(number + 1));
         };
-        let erased = match queue.is_emptied(numbers.clone())? {
+        let erased = match queue.is_emptied(numbers.clone()).map_err(io::Error::other)? {
             true => self.segments.remove_oldest(|segment| segment.offsets == numbers).map(drop),
             false => {
                 self.segments.rewrite(numbers.start, |number| !queue.gone.lock().contains(&number))
@@ -181,100 +190,109 @@ impl QueueWriter {
     }
 
     /// Makes the index, and so the counts, agree with the letters that can be read.
-    fn repair_index(&mut self, database: &mut Database) -> Result<(), LogError> {
-        let mut entries = HashMap::new();
-        let indexed = database.scan(DEAD, |key, _| {
-            entries.insert([DEAD, key].concat(), None);
+    fn repair_index(&mut self, txn: &mut Transaction<'_>) -> io::Result<()> {
+        let (mut indexed, mut counts) = (0_u64, HashMap::new());
+        txn.scan(&[&self.prefix, DEAD], |_, _| {
+            indexed += 1;
             Ok(())
-        });
-        indexed.map_err(|cause| self.failed("read the index of", &cause))?;
+        })?;
+        self.each_letter(|_, key| {
+            indexed =
+                indexed.saturating_sub(txn.remove(&[&self.prefix, DEAD, key])?.is_some().into());
+            Ok(())
+        })?;
+        txn.remove_all(&[&self.prefix, DEAD])?;
+        self.each_letter(|number, key| {
+            let is_new = txn.insert(&[&self.prefix, DEAD, key], &of_offset(number))?.is_none();
+            *counts.entry(subscriber_in(key)).or_default() += u64::from(is_new);
+            Ok(())
+        })?;
+        let damage = &self.queue.segments.damage;
+        if indexed > 0 && !damage.has_new_loss.load(Ordering::Relaxed) {
+            damage.note_loss(loss_of(indexed));
+        }
+        damage.has_new_loss.store(false, Ordering::Relaxed);
+        (*self.queue.counts.lock(), self.counted) = (counts, Vec::new());
+        Ok(())
+    }
+
+    /// Visits the number and the index key of each letter in the queue.
+    fn each_letter(
+        &self,
+        mut visit: impl FnMut(Offset, &[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
         let mut after = None;
-        while let page = self.queue.list(after, REPAIR_PAGE)?
+        while let page = self.queue.list(after, REPAIR_PAGE).map_err(io::Error::other)?
             && let Some((last, _)) = page.last()
         {
             after = Some(*last);
-            for (number, letter) in page {
-                entries.insert(index_key(&letter.failed_delivery), Some(number));
+            for (number, letter) in page.iter().filter(|(number, _)| !self.leaving.contains(number))
+            {
+                visit(*number, &index_key(&letter.failed_delivery))?;
             }
         }
-        self.staged = entries;
-        let reader = self.queue.segments.clone();
-        let missing = self.staged.values().filter(|number| number.is_none()).count();
-        if missing > 0 && !reader.damage.has_new_loss.load(Ordering::Relaxed) {
-            reader.damage.note_loss(loss_of(missing as u64));
-        }
-        self.commit(database, Database::commit)?;
-        reader.damage.has_new_loss.store(false, Ordering::Relaxed);
         Ok(())
     }
 
+    /// Adds a letter to the next [`write`](Self::write), unless it is in the queue already.
     pub fn stage(
         &mut self,
         letter: &DeadLetter,
-        database: &mut Database,
-    ) -> Result<(), AppendError> {
+        txn: &Transaction<'_>,
+    ) -> io::Result<Result<(), AppendError>> {
         let key = index_key(&letter.failed_delivery);
-        if !self.is_indexed(&key, database)? {
-            let stored = letter.to_stored();
-            self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64)?;
+        if self.staged.contains_key(&key) || txn.get(&[&self.prefix, DEAD, &key])?.is_some() {
+            return Ok(Ok(()));
+        }
+        let stored = letter.to_stored();
+        Ok(self.limits.check_dead_letters(self.segments.bytes() + stored.len() as u64).map(|()| {
             let number = self
                 .segments
                 .stage(letter.failed_delivery.dead_lettered_at, |out| out.extend(stored));
-            self.staged.insert(key, Some(number));
-        }
-        Ok(())
+            self.staged.insert(key, number);
+        }))
     }
 
-    pub fn remove(&mut self, number: Offset, delivery: &FailedDelivery) {
-        self.staged.insert(index_key(delivery), None);
-        self.leaving.push(number);
-    }
-
-    pub fn is_saved(&self) -> bool {
-        self.staged.is_empty() && self.stale.is_empty()
-    }
-
-    /// Writes what is staged, or drops it on failure. `save` commits a batch to the database.
-    pub fn commit(
+    pub fn remove(
         &mut self,
-        database: &mut Database,
-        save: impl FnOnce(&mut Database, Batch) -> io::Result<()>,
-    ) -> Result<(), LogError> {
-        let (staged, leaving) =
-            (std::mem::take(&mut self.staged), std::mem::take(&mut self.leaving));
+        number: Offset,
+        delivery: &FailedDelivery,
+        txn: &mut Transaction<'_>,
+    ) -> io::Result<()> {
+        if txn.remove(&[&self.prefix, DEAD, &index_key(delivery)])?.is_some() {
+            self.counted.push((delivery.subscriber.clone(), -1));
+        }
+        self.leaving.insert(number);
+        txn.insert(&[&self.prefix, GONE, &of_offset(number)], &[]).map(drop)
+    }
+
+    /// Writes the staged letters, or drops them on failure. This must come before each commit.
+    pub fn write(&mut self, txn: &mut Transaction<'_>) -> io::Result<()> {
+        let staged = std::mem::take(&mut self.staged);
         // The letters are written before the index. An entry without its letter would make a later
         // attempt to dead-letter that event look like a duplicate, and lose it.
-        self.segments.commit()?;
-        let (mut batch, mut counted) = (Batch::default(), Vec::new());
-        for (key, number) in staged.clone() {
-            let change = i64::from(number.is_some()) - i64::from(self.is_indexed(&key, database)?);
-            counted.push((subscriber_in(&key[DEAD.len()..]), change));
-            match number {
-                Some(number) => batch.insert(key, &number.get().to_be_bytes()),
-                None => batch.remove(key),
-            }
+        self.segments.commit().map_err(io::Error::other)?;
+        for (key, number) in staged {
+            txn.insert(&[&self.prefix, DEAD, &key], &of_offset(number))?;
+            self.counted.push((subscriber_in(&key), 1));
         }
-        let mark = |number: &Offset| [GONE, &number.get().to_be_bytes()].concat();
-        self.stale.iter().for_each(|number| batch.remove(mark(number)));
-        leaving.iter().for_each(|number| batch.insert(mark(number), &[]));
-        save(database, batch).map_err(|cause| {
-            // These letters are written, so the next commit has to index them.
-            self.staged.extend(staged.into_iter().filter(|(_, number)| number.is_some()));
-            LogError::io("write", &self.queue.segments.folder.with_file_name(STATE), &cause)
-        })?;
-        self.stale.clear();
+        let mut stale = std::mem::take(&mut self.stale).into_iter();
+        stale.try_for_each(|number| txn.remove(&[&self.prefix, GONE, &of_offset(number)]).map(drop))
+    }
 
+    /// Shows readers what the last commit has changed.
+    pub fn publish(&mut self) -> Result<(), LogError> {
         let mut counts = self.queue.counts.lock();
-        for (id, change) in counted {
+        for (id, change) in std::mem::take(&mut self.counted) {
             let count = counts.entry(id).or_default();
             *count = count.saturating_add_signed(change);
         }
         counts.retain(|_, count| *count > 0);
         drop(counts);
-        if leaving.is_empty() {
+        if self.leaving.is_empty() {
             return Ok(());
         }
-        self.queue.gone.lock().extend(leaving);
+        self.queue.gone.lock().extend(std::mem::take(&mut self.leaving));
         self.delete_emptied()
     }
 
@@ -284,10 +302,9 @@ impl QueueWriter {
         drop(segments);
         for range in ranges {
             if self.queue.is_emptied(range.clone())?
-                && self
-                    .segments
-                    .remove_oldest(|segment| segment.offsets == range)
-                    .map_err(|cause| self.failed("delete from", &cause))?
+                && self.segments.remove_oldest(|segment| segment.offsets == range).map_err(
+                    |cause| LogError::io("delete from", &self.queue.segments.folder, &cause),
+                )?
             {
                 self.unmark(range);
             }
@@ -295,17 +312,8 @@ impl QueueWriter {
         Ok(())
     }
 
-    fn is_indexed(&self, key: &[u8], database: &mut Database) -> Result<bool, LogError> {
-        match self.staged.get(key) {
-            Some(number) => Ok(number.is_some()),
-            None => {
-                Ok(database.get(key).map_err(|e| self.failed("read the index of", &e))?.is_some())
-            }
-        }
-    }
-
-    fn failed(&self, action: &str, cause: &io::Error) -> LogError {
-        LogError::io(action, &self.queue.segments.folder, cause)
+    fn failed(&self, action: &str, cause: &io::Error) -> io::Error {
+        io::Error::other(LogError::io(action, &self.queue.segments.folder, cause))
     }
 }
 
@@ -315,9 +323,14 @@ pub(super) fn loss_of(letters: u64) -> Loss {
 
 /// A lower bound on the indexed letters that are missing from the files, which hold `sound` intact
 /// letters with numbers below `end`.
-pub(super) fn missing_letters(database: &mut Database, sound: u64, end: Offset) -> io::Result<u64> {
+pub(super) fn missing_letters(
+    txn: &Transaction<'_>,
+    prefix: &[u8],
+    sound: u64,
+    end: Offset,
+) -> io::Result<u64> {
     let (mut indexed, mut beyond) = (0_u64, 0);
-    database.scan(DEAD, |_, number| {
+    txn.scan(&[prefix, DEAD], |_, number| {
         (indexed, beyond) =
             (indexed + 1, beyond + u64::from(number >= &end.get().to_be_bytes()[..]));
         Ok(())
@@ -327,12 +340,7 @@ pub(super) fn missing_letters(database: &mut Database, sound: u64, end: Offset) 
 
 fn index_key(delivery: &FailedDelivery) -> Vec<u8> {
     let (offset, time) = (delivery.position.offset, delivery.stored_at.as_microsecond());
-    [DEAD, delivery.subscriber.as_bytes(), &offset.get().to_be_bytes(), &time.to_be_bytes()]
-        .concat()
-}
-
-fn number_in(bytes: &[u8]) -> io::Result<Offset> {
-    Ok(Offset::new(u64::from_be_bytes(*bytes.first_chunk().ok_or(io::ErrorKind::InvalidData)?)))
+    [delivery.subscriber.as_bytes(), &offset.get().to_be_bytes(), &time.to_be_bytes()].concat()
 }
 
 fn subscriber_in(key: &[u8]) -> SubscriberId {

@@ -1,175 +1,230 @@
-//! The thread that admits, writes and trims events.
+//! The thread that admits and writes the events of all channels.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 use std::{io, vec};
 
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_platform::LogThrottle;
-use tokio::sync::oneshot;
+use leat_platform::{LogThrottle, Stopped, descriptors};
+use parking_lot::MutexGuard;
 
+use super::journal::{Batch, Journal};
 use super::segment_writer::SegmentWriter;
 use super::shared::Shared;
-use crate::backends::local::Limits;
-use crate::backends::local::limits::QUOTA_REACHED;
-use crate::record_cache::{RecordCache, weight};
-use crate::{AppendError, LogError, Origin, Record};
+use super::space::Space;
+use crate::record_cache::weight;
+use crate::{AppendError, LogError, Offset, Origin, Record};
 
+/// The size at which a batch is written. Beyond it, a sync costs little compared with the write,
+/// while allocating more memory costs a lot.
+const BATCH_BYTES: u64 = 1024 * 1024;
+/// A write of this size syncs its own file, since that costs less than writing it twice.
+const DIRECT_BYTES: usize = 128 * 1024;
+/// The most that the caches of the newest records hold: of one channel, and of all together.
 const RECENT_BYTES: u64 = 2 * 1024 * 1024;
-/// Producers are refused when the disk has less than this free.
-const DISK_RESERVE: u64 = 256 * 1024 * 1024;
-const DISK_CHECK_INTERVAL: Duration = Duration::from_millis(100);
-/// A quiet log starts a new segment this many times in each retention period, so that it expires.
-const ROLLS_PER_RETENTION: u32 = 24;
+const ALL_RECENT_BYTES: u64 = 8 * 1024 * 1024;
+const MOST_OPEN_FILES: u64 = 1024;
 
 #[derive(Debug)]
 pub(super) struct Append {
+    pub channel: Arc<Shared>,
     pub events: Vec<Event>,
     pub origin: Origin,
 }
 
-#[derive(Debug)]
-pub(super) enum EventJob {
-    /// A batch of appends, which is answered with a result for each.
-    Append(Vec<Append>, oneshot::Sender<Vec<Result<(), AppendError>>>),
-    Trim(oneshot::Sender<Result<(), LogError>>),
-}
+type Results = Vec<Result<(), AppendError>>;
 
 #[derive(Debug)]
 pub(super) struct EventWriter {
-    segments: SegmentWriter,
-    limits: Limits,
-    shared: Arc<Shared>,
-    /// When the disk was last seen to have room.
-    disk_checked: Option<Instant>,
-    rolled: Instant,
+    journal: Arc<Journal>,
+    space: Space,
+    /// These two are lent to each channel's writer and to the journal in turn.
+    records_buffer: Vec<u8>,
+    journal_buffer: Vec<u8>,
+    /// The channels whose last segment is open, oldest first.
+    open_files: VecDeque<Weak<Shared>>,
+    /// What was added to the caches, oldest first: the channel, its end, and the bytes.
+    cached: VecDeque<(Weak<Shared>, Offset, u64)>,
+    cached_bytes: u64,
     failures: LogThrottle,
 }
 
-impl EventWriter {
-    pub fn new(mut segments: SegmentWriter, limits: Limits, shared: Arc<Shared>) -> Self {
-        segments.update_inventory();
-        *shared.recent.lock() = RecordCache::starting_at(segments.end());
-        shared.end.send_replace(segments.end());
-        let (rolled, failures) = (Instant::now(), LogThrottle::default());
-        Self { segments, limits, shared, disk_checked: None, rolled, failures }
-    }
+/// One channel's part of a batch.
+struct Part<'a> {
+    channel: &'a Arc<Shared>,
+    segments: MutexGuard<'a, SegmentWriter>,
+    records: Vec<Record>,
+    /// The places of the appends that were admitted.
+    places: Vec<usize>,
+    /// Whether the records are durable already, or else have to wait for the journal.
+    is_synced: io::Result<bool>,
+}
 
-    pub fn run(&mut self, jobs: Vec<EventJob>) {
-        for job in jobs {
-            match job {
-                EventJob::Trim(done) => drop(done.send(self.trim().map_err(|e| self.failed(&e)))),
-                EventJob::Append(group, done) => drop(done.send(self.append(group))),
-            }
+impl EventWriter {
+    pub fn new(journal: Arc<Journal>, space: Space) -> Self {
+        let (records_buffer, journal_buffer, open_files, cached, cached_bytes, failures) =
+            Default::default();
+        Self {
+            journal,
+            space,
+            records_buffer,
+            journal_buffer,
+            open_files,
+            cached,
+            cached_bytes,
+            failures,
         }
     }
 
-    fn append(&mut self, group: Vec<Append>) -> Vec<Result<(), AppendError>> {
+    /// Returns a result for each append.
+    pub fn append(&mut self, group: Vec<Append>) -> Results {
         let (mut results, mut rest) = (Vec::with_capacity(group.len()), group.into_iter());
         while rest.len() > 0 {
             results.extend(self.commit_some(&mut rest));
         }
+        self.records_buffer.shrink_to(2 * BATCH_BYTES as usize);
+        self.journal_buffer.shrink_to(2 * BATCH_BYTES as usize);
         results
     }
 
-    /// Takes appends from `rest` until the buffer is full, and commits them with one sync.
-    fn commit_some(&mut self, rest: &mut vec::IntoIter<Append>) -> Vec<Result<(), AppendError>> {
+    /// Takes appends from `rest` until the batch is full, and commits them.
+    fn commit_some(&mut self, rest: &mut vec::IntoIter<Append>) -> Results {
+        let (mut channels, mut appends, mut bytes) =
+            (Vec::new(), Vec::with_capacity(rest.len()), 0);
+        while bytes < BATCH_BYTES
+            && let Some(Append { channel, events, origin }) = rest.next()
+        {
+            let size = events.iter().map(weight).sum();
+            bytes += size;
+            appends.push((appends.len(), events, origin, size));
+            channels.push(channel);
+        }
+        let (journal, mut frames) =
+            (self.journal.clone(), std::mem::take(&mut self.journal_buffer));
+        let mut batch = match journal.begin(&mut frames) {
+            Ok(batch) => batch,
+            Err(cause) => return vec![Err(self.failed(&channels[0], &cause)); channels.len()],
+        };
         let stored_at =
             Timestamp::from_microsecond(Timestamp::now().as_microsecond()).unwrap_or_default();
-        let (mut records, mut results) =
-            (Vec::with_capacity(rest.len()), Vec::with_capacity(rest.len()));
-        while !self.segments.is_buffer_full()
-            && let Some(Append { events, origin }) = rest.next()
+        let (mut results, mut parts) = (vec![Ok(()); channels.len()], Vec::new());
+        // The sort is stable, so each channel's appends keep their order.
+        appends.sort_by_key(|(place, ..)| Arc::as_ptr(&channels[*place]));
+        for own in
+            appends.chunk_by_mut(|one, other| Arc::ptr_eq(&channels[one.0], &channels[other.0]))
         {
-            let room = self.make_room(events.iter().map(weight).sum(), origin);
-            for event in events.into_iter().filter(|_| room.is_ok()) {
-                let offset = self.segments.stage(stored_at, |out| event.write_stored(out));
-                records.push(Record { offset, stored_at, event, defect: None });
+            let channel = &channels[own[0].0];
+            let mut segments = match self.lock(channel) {
+                Ok(segments) => segments,
+                Err(error) => {
+                    own.iter().for_each(|(place, ..)| results[*place] = Err(error.clone()));
+                    continue;
+                }
+            };
+            let (mut records, mut places) =
+                (Vec::with_capacity(own.len()), Vec::with_capacity(own.len()));
+            segments.swap_buffer(&mut self.records_buffer);
+            for (place, events, origin, size) in own {
+                results[*place] = self.space.make_room(channel, &mut segments, *size, *origin);
+                if results[*place].is_ok() {
+                    places.push(*place);
+                    records.extend(events.drain(..).map(|event| {
+                        let offset = segments.stage(stored_at, |out| event.write_stored(out));
+                        Record { offset, stored_at, event, defect: None }
+                    }));
+                }
             }
-            results.push(room);
+            let is_synced = self.write(channel, &mut segments, &mut batch);
+            segments.swap_buffer(&mut self.records_buffer);
+            self.records_buffer.clear();
+            parts.push(Part { channel, segments, records, places, is_synced });
         }
-        match self.segments.commit() {
-            Ok(()) => self.publish(records),
-            Err(error) => {
-                results
-                    .iter_mut()
-                    .filter(|result| result.is_ok())
-                    .for_each(|result| *result = Err(error.clone().into()));
-                self.failures.log(move |times| {
-                    tracing::error!(
-                        %error,
-                        times,
-                        "refusing events; delivery goes on"
-                    )
-                });
+        let committed = batch.commit();
+        for Part { channel, mut segments, records, places, is_synced } in parts {
+            let failure = match &is_synced {
+                Ok(true) => None,
+                Ok(false) => committed.as_ref().err(),
+                Err(cause) => Some(cause),
+            };
+            segments.conclude(failure.is_none());
+            match failure {
+                None => self.publish(channel, records),
+                Some(cause) => {
+                    let error = self.failed(channel, cause);
+                    places.into_iter().for_each(|place| results[place] = Err(error.clone()));
+                }
             }
         }
+        self.journal_buffer = frames;
+        self.close_oldest_files();
         results
     }
 
-    fn publish(&self, records: Vec<Record>) {
-        if records.is_empty() {
-            return;
+    fn lock<'a>(&self, channel: &'a Shared) -> Result<MutexGuard<'a, SegmentWriter>, AppendError> {
+        self.journal.check(&channel.path).map_err(|cause| self.failed(channel, &cause))?;
+        let segments = channel.files.get().map(|files| files.event_writer.lock());
+        Ok(segments.filter(|_| !channel.is_closed()).ok_or(LogError::from(Stopped))?)
+    }
+
+    /// Writes what is staged, and returns whether that is durable without the journal.
+    fn write(
+        &mut self,
+        channel: &Arc<Shared>,
+        segments: &mut SegmentWriter,
+        batch: &mut Batch<'_>,
+    ) -> io::Result<bool> {
+        if segments.is_idle() {
+            return Ok(true);
         }
-        let mut recent = self.shared.recent.lock();
+        if !segments.has_open_file() {
+            self.open_files.push_back(Arc::downgrade(channel));
+        }
+        let mut write = || {
+            let written = segments.write()?;
+            if written.bytes.len() >= DIRECT_BYTES {
+                return segments.sync().map(|()| true);
+            }
+            batch.add(written.path, written.position, written.end, written.bytes);
+            Ok(false)
+        };
+        write().inspect_err(|_| batch.distrust_segments())
+    }
+
+    fn publish(&mut self, channel: &Arc<Shared>, records: Vec<Record>) {
+        let Some(end) = records.last().map(|last| last.offset + 1) else { return };
+        let mut recent = channel.recent.lock();
+        let before = recent.bytes();
         records.into_iter().for_each(|record| recent.push(record));
+        let added = recent.bytes() - before;
         recent.shrink_to(RECENT_BYTES);
         drop(recent);
-        self.shared.end.send_replace(self.segments.end());
+        channel.end.send_replace(end);
+        self.cached.push_back((Arc::downgrade(channel), end, added));
+        self.cached_bytes += added;
+        while self.cached_bytes > ALL_RECENT_BYTES
+            && let Some((oldest, end, bytes)) = self.cached.pop_front()
+        {
+            self.cached_bytes -= bytes;
+            oldest.upgrade().inspect(|oldest| oldest.recent.lock().drop_below(end));
+        }
     }
 
-    /// Deletes settled segments, oldest first, until `size` bytes fit.
-    fn make_room(&mut self, size: u64, origin: Origin) -> Result<(), AppendError> {
-        let room = self.limits.ceiling(origin, size)? - size;
-        loop {
-            let limit = if self.segments.bytes() > room {
-                QUOTA_REACHED
-            } else if origin == Origin::Producer
-                && self.disk_is_low().map_err(|e| self.failed(&e))?
-            {
-                "the disk has under 256 MiB free"
-            } else {
-                return Ok(());
-            };
-            if !self.remove_settled(Timestamp::MAX).map_err(|e| self.failed(&e))? {
-                return Err(self.shared.retained.lock().refusal(limit, self.segments.end()));
+    fn close_oldest_files(&mut self) {
+        while self.open_files.len() > 4
+            && self.open_files.len() as u64 > (descriptors::limit() / 32).min(MOST_OPEN_FILES)
+            && let Some(oldest) = self.open_files.pop_front()
+        {
+            if let Some(files) = oldest.upgrade().as_ref().and_then(|oldest| oldest.files.get()) {
+                files.event_writer.lock().close_file();
             }
         }
     }
 
-    fn disk_is_low(&mut self) -> io::Result<bool> {
-        if self.disk_checked.is_none_or(|at| at.elapsed() >= DISK_CHECK_INTERVAL) {
-            let reader = self.segments.reader();
-            if reader.files.free_space(&reader.folder)? < DISK_RESERVE {
-                return Ok(true);
-            }
-            self.disk_checked = Some(Instant::now());
-        }
-        Ok(false)
-    }
-
-    fn trim(&mut self) -> io::Result<()> {
-        self.shared.recent.lock().shrink_to(0);
-        let checked = self.segments.check_files();
-        if self.rolled.elapsed() >= self.limits.retention / ROLLS_PER_RETENTION {
-            self.segments.roll()?;
-            self.rolled = Instant::now();
-        }
-        let least = self.shared.least_retention.lock().upgrade().unwrap_or_default();
-        let limits = Limits { retention: self.limits.retention.max(*least), ..self.limits };
-        while self.remove_settled(limits.expiry())? {}
-        checked
-    }
-
-    fn remove_settled(&mut self, written_until: Timestamp) -> io::Result<bool> {
-        let retained = self.shared.retained.lock().clone();
-        self.segments.remove_oldest(|segment| {
-            segment.last_write <= written_until && retained.is_settled(segment.offsets.clone())
-        })
-    }
-
-    fn failed(&self, cause: &io::Error) -> LogError {
-        LogError::io("make room in", &self.segments.reader().folder, cause)
+    fn failed(&self, channel: &Shared, cause: &io::Error) -> AppendError {
+        let error = LogError::io("write to", &channel.path, cause);
+        let logged = error.clone();
+        self.failures.log(move |times| tracing::error!(error = %logged, times, "refusing events; delivery goes on"));
+        error.into()
     }
 }

@@ -2,7 +2,7 @@
 //! lost one from a deleted one. All numbers are little-endian, and every call blocks.
 //!
 //! ```text
-//! u64    the offset after the last synced record
+//! u64    the offset after the last durable record
 //! u64    the same, inverted
 //! frame  for each segment, oldest first: u64 first offset, u64 end, u64 length in bytes
 //! ```
@@ -16,7 +16,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
-use leat_platform::files::WritableFile;
+use leat_platform::files::Files;
 
 use super::frame::{self, Header};
 use super::segment_reader::SegmentReader;
@@ -34,8 +34,6 @@ pub(super) struct Inventory {
     /// listed.
     pub segments: Vec<Listed>,
     pub end: Offset,
-    /// The file is open only while records arrive, so that an idle log spends no descriptor on it.
-    file: Option<Box<dyn WritableFile>>,
 }
 
 /// The inventory lies beside the folder, so that it survives the folder's loss.
@@ -71,7 +69,7 @@ impl Inventory {
         };
         let segments = numbers.as_chunks().0.iter().map(listed).collect();
         let end = if end == !inverted { Offset::new(end) } else { Offset::ZERO };
-        Some(Self { segments, end, file: None })
+        Some(Self { segments, end })
     }
 
     /// Whether the list matches `segments`. The last segment's growth is recorded in `end`, and
@@ -86,9 +84,18 @@ impl Inventory {
     /// Records the end offset. That value may lag, so the write needs no sync and may fail.
     pub fn note_end(&mut self, reader: &SegmentReader, end: Offset) {
         self.end = end;
-        if let Ok(file) = self.file(reader) {
-            let _ = file.write(0, [end.get(), !end.get()].map(u64::to_le_bytes).as_flattened());
-        }
+        Self::raise_end(&*reader.files, &reader.folder, end);
+    }
+
+    /// Works like [`note_end`](Self::note_end), for a folder that need not be open.
+    pub fn raise_end(files: &dyn Files, folder: &Path, end: Offset) {
+        let _ = files.reopen(&path_of(folder)).and_then(|mut file| {
+            let mut known = [[0; 8]; 2];
+            file.read(0, known.as_flattened_mut())?;
+            let [known, inverted] = known.map(u64::from_le_bytes);
+            let end = end.get().max(if known == !inverted { known } else { 0 });
+            file.write(0, [end, !end].map(u64::to_le_bytes).as_flattened())
+        });
     }
 
     /// Replaces the list. On success the earlier list is durably gone, though a disk that has no
@@ -104,21 +111,11 @@ impl Inventory {
             }
         });
         self.segments.clear();
-        let file = self.file(reader)?;
+        let mut file = reader.files.open(&path_of(&reader.folder))?;
         match file.write(0, &bytes).and_then(|()| file.sync()) {
             Ok(()) => self.segments = segments,
             Err(_) => file.truncate(0).and_then(|()| file.sync())?,
         }
         Ok(())
-    }
-
-    pub fn close(&mut self) {
-        self.file = None;
-    }
-
-    fn file(&mut self, reader: &SegmentReader) -> io::Result<&mut Box<dyn WritableFile>> {
-        let open = || reader.files.open(&path_of(&reader.folder));
-        let file = self.file.take().map_or_else(open, Ok)?;
-        Ok(self.file.insert(file))
     }
 }

@@ -1,4 +1,4 @@
-//! The version of a log's folder, and the names of what lies in it.
+//! The version of a log's folder and of the journal's, and the names of the store's parts.
 
 use crate::Offset;
 
@@ -6,6 +6,7 @@ pub(super) const FORMAT_VERSION: u32 = 1;
 pub(super) const EVENTS: &str = "events";
 pub(super) const DEAD_LETTERS: &str = "dead-letters";
 pub(super) const STATE: &str = "state";
+pub(super) const JOURNAL: &str = "journal";
 pub(super) const DAMAGED: &str = "damaged";
 
 /// The file name of the segment whose first offset is `base`.

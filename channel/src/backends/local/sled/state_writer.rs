@@ -1,200 +1,204 @@
-//! The thread that owns sled and writes dead letters.
+//! The thread that owns the state database and writes dead letters, for all channels. It serves all
+//! waiting callers with one commit.
 
+use std::collections::HashMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use jiff::Timestamp;
-use leat_platform::files::create_private_dir;
-use leat_platform::{Batch, Database};
-use tokio::sync::{mpsc, oneshot};
+use leat_platform::files::Files;
+use leat_platform::{Database, Stopped, Transaction, Worker};
 
-use super::dead_letters::{Queue, QueueWriter};
+use super::keys;
 use super::layout::{DAMAGED, STATE};
-use super::segment_writer::SegmentWriter;
-use super::shared::Shared;
+use super::shared::{Shared, Working};
 use super::stored_states::StoredStates;
+use crate::LogError;
 use crate::backends::local::Limits;
-use crate::backends::local::subscriber_states::SubscriberStates;
-use crate::{
-    AppendError, Checkpoint, DeadLetter, Fate, LogError, Offset, Ownership, Parked, SubscriberId,
-    SubscriberSpec,
-};
-
-pub(super) enum StateJob {
-    Inspect(Box<dyn FnOnce(&SubscriberStates) + Send>),
-    /// Adds a subscriber, which starts at the given offset or else at the end.
-    Subscribe(
-        SubscriberSpec,
-        Option<Offset>,
-        oneshot::Sender<Result<mpsc::Receiver<Ownership>, LogError>>,
-    ),
-    Change(Change, oneshot::Sender<Result<(), LogError>>),
-    DeadLetter(DeadLetter, oneshot::Sender<Result<(), AppendError>>),
-    /// See [`QueueWriter::erase`].
-    Erase(Offset, oneshot::Sender<Result<Option<Offset>, LogError>>),
-}
-
-#[derive(Debug)]
-pub(super) enum Change {
-    Unsubscribe(SubscriberId),
-    UnsubscribeAll,
-    Checkpoint(Vec<Checkpoint>),
-    FilterHistory(SubscriberId, String),
-    Metadata(String, Option<String>),
-    Park(SubscriberId, Offset, Parked),
-    RecordFates(Vec<(Option<u64>, Fate)>),
-}
 
 /// Tells a caller how the commit went.
 type Answer = Box<dyn FnOnce(Result<(), LogError>)>;
+type Access<'a, 'b> = Result<(&'a mut Transaction<'b>, &'a mut Working), LogError>;
+type Work = Box<dyn for<'a, 'b> FnOnce(Access<'a, 'b>) -> Answer + Send>;
 
 #[derive(Debug)]
-pub(super) struct StateWriter {
-    database: Database,
-    stored_states: StoredStates,
-    /// Whether `Shared::retained` may be out of date.
-    retained_changed: bool,
-    letters: QueueWriter,
-    shared: Arc<Shared>,
+pub(super) struct StateWriter(Worker<Job>);
+
+struct Job {
+    channel: Arc<Shared>,
+    effect: Effect,
+    work: Work,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Effect {
+    /// The work changes nothing, so its result stands even if the commit fails.
+    Reads,
+    Writes,
+    /// The work is the channel's last.
+    Closes,
 }
 
 impl StateWriter {
-    pub fn open(
-        folder: &Path,
-        has_events: bool,
-        letters: SegmentWriter,
-        limits: Limits,
-        shared: Arc<Shared>,
-    ) -> io::Result<Self> {
-        let path = folder.join(STATE);
-        let mut database = Database::new(path.clone());
+    /// Opens the database in the data folder `root`. This blocks.
+    pub fn start(files: Arc<dyn Files>, root: &Path, limits: Limits) -> io::Result<Self> {
+        let path = root.join(STATE);
+        let mut database = Database::on(files.clone(), path.clone());
         // A state that was rolled back is set aside, since it may lack a subscriber or a filter and
         // so skip events.
-        if database.is_rolled_back()? {
-            database = Database::new(path.clone());
-            create_private_dir(&folder.join(DAMAGED))?;
-            std::fs::rename(
-                &path,
-                folder.join(DAMAGED).join(format!("{STATE}-{}", Timestamp::now().as_millisecond())),
-            )?;
+        if is_damaged(&mut database)? {
+            database = Database::on(files, path.clone());
+            let aside =
+                root.join(format!("{DAMAGED}-{STATE}-{}", Timestamp::now().as_millisecond()));
+            tracing::error!(copy = %aside.display(), "the channels' state is damaged, and is set aside");
+            std::fs::rename(&path, aside)?;
         }
-        let mut stored_states = StoredStates::load(&mut database, has_events)?;
-        if stored_states.are_lost() {
-            tracing::error!(
-                state = %path.display(),
-                "progress is missing or damaged, so every kept event is routed again"
-            );
-        }
-        // This also syncs what a killed process left readable but not durable.
-        stored_states.save(&mut database, Batch::default())?;
-        *shared.retained.lock() = stored_states.subscribers.retained().into();
-        let letters = QueueWriter::load(&mut database, letters, limits)?;
-        Ok(Self { database, stored_states, retained_changed: false, letters, shared })
+        let mut thread = Thread { database, path, limits };
+        Ok(Self(Worker::spawn("leat-state", move |jobs| thread.run(jobs))?))
     }
 
-    pub fn dead_letters(&self) -> Arc<Queue> {
-        self.letters.queue.clone()
-    }
-
-    pub fn first_unseen(&self) -> Offset {
-        self.stored_states.subscribers.first_unseen()
-    }
-
-    pub fn run(&mut self, jobs: Vec<StateJob>) {
-        let mut answers: Vec<Answer> = Vec::with_capacity(jobs.len());
-        let mut erasures = Vec::new();
-
-        for job in jobs {
-            answers.push(match job {
-                StateJob::Inspect(look) => {
-                    look(&self.stored_states.subscribers);
-                    continue;
-                }
-                StateJob::Erase(from, done) => {
-                    erasures.push((from, done));
-                    continue;
-                }
-                StateJob::Subscribe(mut subscriber, start, done) => {
-                    let (id, end) = (subscriber.id.clone(), *self.shared.end.borrow());
-                    let mut start = start.map_or(end, |start| start.min(end));
-                    if self.stored_states.are_lost() {
-                        // The subscriber may have existed before the state was lost, so it starts
-                        // from the beginning.
-                        (start, subscriber.filter_history) = (Offset::ZERO, None);
+    /// Runs `work` in a transaction, and returns once that is durable. It runs even if the caller is
+    /// cancelled.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        channel: &Arc<Shared>,
+        effect: Effect,
+        work: impl FnOnce(&mut Transaction<'_>, &mut Working) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, LogError> {
+        let (channel, name) = (channel.clone(), channel.clone());
+        let job = |done: tokio::sync::oneshot::Sender<Result<T, LogError>>| {
+            let work: Work = Box::new(move |access| {
+                let result = access.and_then(|(txn, working)| {
+                    let result = work(txn, working).map_err(|cause| failed(&name, &cause));
+                    if effect != Effect::Reads {
+                        working.failure = working.failure.take().or(result.as_ref().err().cloned());
                     }
-                    let ownership = self.stored_states.subscribers.subscribe(subscriber, start);
-                    self.stored_states.note_subscriber(&id);
-                    self.retained_changed = true;
-                    Box::new(|saved| drop(done.send(saved.map(|()| ownership))))
-                }
-                StateJob::Change(change, done) => {
-                    self.apply(change);
-                    Box::new(|saved| drop(done.send(saved)))
-                }
-                StateJob::DeadLetter(letter, done) => {
-                    let staged = self.letters.stage(&letter, &mut self.database);
-                    Box::new(|saved| drop(done.send(staged.and(saved.map_err(Into::into)))))
-                }
+                    result
+                });
+                Box::new(move |saved| {
+                    let saved = if effect == Effect::Reads { Ok(()) } else { saved };
+                    drop(done.send(result.and_then(|value| saved.map(|()| value))));
+                })
             });
-        }
-        let saved = self.commit();
-        answers.into_iter().for_each(|answer| answer(saved.clone()));
-        for (from, done) in erasures {
-            drop(done.send(self.letters.erase(from, &mut self.database)));
-        }
+            Job { channel, effect, work }
+        };
+        self.0.ask(job).await?
     }
 
-    fn apply(&mut self, change: Change) {
-        // An event that gets parked was in flight or unread, so its offset is retained already.
-        self.retained_changed |= !matches!(
-            change,
-            Change::Park(..)
-                | Change::FilterHistory(..)
-                | Change::Metadata(..)
-                | Change::RecordFates(_)
-        );
-        match change {
-            Change::Unsubscribe(id) => self.stored_states.unsubscribe(&id),
-            Change::UnsubscribeAll => {
-                let ids: Vec<_> = self.stored_states.subscribers.states.keys().cloned().collect();
-                ids.iter().for_each(|id| self.stored_states.unsubscribe(id));
-                let keys: Vec<_> =
-                    self.stored_states.subscribers.metadata.keys().cloned().collect();
-                keys.into_iter().for_each(|key| self.stored_states.set_metadata(key, None));
-            }
-            Change::Checkpoint(all) => self.stored_states.checkpoint(all),
-            Change::FilterHistory(id, filter_history) => {
-                self.stored_states.set_filter_history(id, filter_history)
-            }
-            Change::Metadata(key, text) => self.stored_states.set_metadata(key, text),
-            Change::Park(id, offset, parked) => self.stored_states.park(id, offset, parked),
-            Change::RecordFates(fates) => {
-                for (number, fate) in fates {
-                    if let Some(number) = number {
-                        self.letters.remove(Offset::new(number), &fate.failed_delivery);
-                    }
-                    self.stored_states.record_fate(fate);
-                }
-            }
-        }
-    }
-
-    fn commit(&mut self) -> Result<(), LogError> {
-        if !self.letters.is_saved() || !self.stored_states.is_saved() {
-            self.letters.commit(&mut self.database, |database, batch| {
-                self.stored_states.save(database, batch)
-            })?;
-        }
-        if std::mem::take(&mut self.retained_changed) {
-            *self.shared.retained.lock() = self.stored_states.subscribers.retained().into();
-        }
-        Ok(())
+    pub async fn stop(&self) {
+        self.0.stop().await;
     }
 }
 
-impl std::fmt::Debug for StateJob {
+pub(super) fn is_damaged(database: &mut Database) -> io::Result<bool> {
+    match database.is_rolled_back() {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Ok(true),
+        other => other,
+    }
+}
+
+fn failed(channel: &Shared, cause: &io::Error) -> LogError {
+    let known = cause.get_ref().and_then(|cause| cause.downcast_ref::<LogError>());
+    known.cloned().unwrap_or_else(|| {
+        LogError::new(format!("cannot use the state of {}: {cause}; check the disk", channel.name))
+    })
+}
+
+struct Thread {
+    database: Database,
+    path: PathBuf,
+    limits: Limits,
+}
+
+impl Thread {
+    fn run(&mut self, jobs: Vec<Job>) {
+        let (mut jobs, mut answers, mut changed) = (jobs.into_iter(), Vec::new(), HashMap::new());
+        let limits = self.limits;
+        let committed = self.database.transact(|txn| {
+            for Job { channel, effect, work } in jobs.by_ref() {
+                let mut working = channel.working.lock();
+                if effect != Effect::Reads || !working.is_loaded {
+                    changed.entry(Arc::as_ptr(&channel)).or_insert_with(|| channel.clone());
+                }
+                let access = prepare(txn, &channel, &mut working);
+                let answer = work(access.map(|()| (&mut *txn, &mut *working)));
+                channel.is_closed.fetch_or(effect == Effect::Closes, Ordering::Release);
+                answers.push((Arc::as_ptr(&channel), answer));
+            }
+            for channel in changed.values() {
+                let Working { states, letters, failure, .. } = &mut *channel.working.lock();
+                let written = letters.as_mut().map_or(Ok(()), |letters| letters.write(txn));
+                // The rows are saved in any case, since their counts must agree with the indexes.
+                let saved = states.save(txn).and(written);
+                *failure = failure.take().or(saved.err().map(|cause| failed(channel, &cause)));
+            }
+        });
+        let committed = committed.map_err(|cause| LogError::io("write", &self.path, &cause));
+        let results: HashMap<_, _> = changed
+            .into_iter()
+            .map(|(key, channel)| (key, publish(&channel, committed.clone(), limits)))
+            .collect();
+        for (key, answer) in answers {
+            answer(results.get(&key).cloned().unwrap_or(Ok(())));
+        }
+        for Job { work, .. } in jobs {
+            let error = committed.clone().err().unwrap_or_else(|| Stopped.into());
+            work(Err(error.clone()))(Err(error));
+        }
+    }
+}
+
+/// Loads the channel's state, if this is its first job or the first after a failure.
+fn prepare(
+    txn: &mut Transaction<'_>,
+    channel: &Shared,
+    working: &mut Working,
+) -> Result<(), LogError> {
+    if channel.is_closed() {
+        return Err(Stopped.into());
+    }
+    if !working.is_loaded {
+        let mut load = || {
+            let prefix = keys::of_channel(&channel.name);
+            working.states = StoredStates::load(txn, &prefix, channel.event_bytes() > 0)?;
+            working.letters.as_mut().map_or(Ok(()), |letters| letters.load(txn))
+        };
+        let loaded = load().map_err(|cause| failed(channel, &cause));
+        (working.is_loaded, working.failure) = (loaded.is_ok(), loaded.err());
+    }
+    working.failure.clone().map_or(Ok(()), Err)
+}
+
+/// Shows a channel's readers what has become durable.
+fn publish(
+    channel: &Shared,
+    committed: Result<(), LogError>,
+    limits: Limits,
+) -> Result<(), LogError> {
+    let Working { states, letters, is_loaded, failure } = &mut *channel.working.lock();
+    failure.take().map_or(committed, Err).inspect_err(|_| *is_loaded = false)?;
+    {
+        let mut published = channel.states.lock();
+        for (id, state) in states.states() {
+            if published.get(id) != Some(state) {
+                published.insert(id.clone(), state.clone());
+            }
+        }
+        if published.len() > states.states().count() {
+            *published = states.states().map(|(id, state)| (id.clone(), state.clone())).collect();
+        }
+    }
+    *channel.retained.lock() = states.retained().into();
+    // Fates that a migration or a larger quota left must not take the room of events.
+    let fate_bytes = states.fate_bytes.min(limits.quota / 10);
+    channel.state_bytes.store(states.retry_bytes + fate_bytes, Ordering::Relaxed);
+    letters.as_mut().map_or(Ok(()), |letters| letters.publish())
+}
+
+impl std::fmt::Debug for Job {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("StateJob")
+        f.write_str("Job")
     }
 }

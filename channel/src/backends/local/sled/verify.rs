@@ -1,24 +1,27 @@
-//! Checks a log's folder without changing it.
+//! Checks the channels of a data folder without changing it.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use leat_event::Event;
 use leat_platform::files::{Disk, Files};
-use leat_platform::{Database, Folder};
+use leat_platform::{Database, Folder, Transaction};
 
-use super::SledLog;
 use super::dead_letters::{loss_of, missing_letters};
 use super::frame::HEADER_LEN;
 use super::inventory::Inventory;
-use super::layout::{DAMAGED, DEAD_LETTERS, EVENTS, FORMAT_VERSION, STATE, base_of};
+use super::journal::Journal;
+use super::layout::{DAMAGED, DEAD_LETTERS, EVENTS, FORMAT_VERSION, JOURNAL, STATE, base_of};
+use super::losses::Losses;
 use super::segment_reader::SegmentReader;
+use super::state_writer::is_damaged;
 use super::stored_states::StoredStates;
 use super::survey::{Survey, loss_before};
-use crate::{DeadLetter, LogError, Loss, Offset};
+use super::{format_1, keys};
+use crate::{ChannelName, DeadLetter, LogError, Loss, Offset};
 
 const READ_AHEAD: u64 = 1024 * 1024;
 
@@ -31,56 +34,88 @@ pub struct Inspection {
     pub problems: Vec<String>,
 }
 
-impl SledLog {
-    /// This blocks.
-    pub fn verify(path: &Path) -> Result<Inspection, LogError> {
-        if !Folder::is_marked(path) {
-            return Err(LogError::new(format!(
-                "{} has lost its format.json; restore that",
-                path.display()
-            )));
+/// Checks the channels with those folders in the data folder `root`. This blocks.
+pub fn verify(
+    root: &Path,
+    channels: &[(ChannelName, PathBuf)],
+) -> Result<Vec<Result<Inspection, LogError>>, LogError> {
+    let (journal, state) = (root.join(JOURNAL), root.join(STATE));
+    if Folder::is_marked(&journal) {
+        let salt = Folder::open(&journal, FORMAT_VERSION)?.salt();
+        let unapplied = Journal::has_unapplied(Arc::new(Disk), root, salt);
+        if unapplied.map_err(|cause| LogError::io("read", &journal, &cause))? {
+            return Err(LogError::new(
+                "the journal has writes that the channels lack, as after a power cut; start Leat once to complete them",
+            ));
         }
-        let (folder, mut found) = (Folder::open(path, FORMAT_VERSION)?, Inspection::default());
-        let failed = |cause| LogError::io("read", path, &cause);
-        let (events, end) = found
-            .segments(&folder, EVENTS, |payload| Event::from_stored(payload).is_some())
-            .map_err(failed)?;
-        let earlier_problems = found.problems.len();
-        let (letters, letters_end) = found
-            .segments(&folder, DEAD_LETTERS, |payload| DeadLetter::from_stored(payload).is_some())
-            .map_err(failed)?;
-        let are_letters_reported = found.problems.len() > earlier_problems;
-        (found.events, found.dead_letters) = (events, letters);
-        let (state, lost) =
-            (path.join(STATE), "its progress is lost, so every kept event will be routed again");
-        let look = |copy: &mut Database| {
-            let stored_states = StoredStates::load(copy, events > 0)?;
-            let is_lost = copy.is_rolled_back()? || stored_states.are_lost();
-            Ok((stored_states, is_lost, missing_letters(copy, letters, letters_end)?))
-        };
-        match Database::peek(&state, look) {
-            Err(_) if !state.exists() => found.problems.push(lost.into()),
-            Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
-            Ok((_, true, _)) => found.problems.push(lost.into()),
-            Ok((stored_states, _, missing_letters)) => {
-                if missing_letters > 0 && !are_letters_reported {
-                    found.problems.push(loss_of(missing_letters).cause);
-                }
-                found.subscribers = stored_states.subscribers.states.len();
-                found.problems.extend(loss_before(stored_states.subscribers.first_unseen(), end).map(|loss| loss.cause));
-            }
-        }
-        for Loss { cause, .. } in Self::losses_in(path) {
-            found.problems.retain(|problem| *problem != cause);
-            found.problems.push(format!("{cause}; `leat doctor --acknowledge` ends this report"));
-        }
-        if let Ok(copies) = path.join(DAMAGED).read_dir()
-            && let count @ 1.. = copies.count()
-        {
-            found.problems.push(format!("{DAMAGED}/ holds {count} piece(s) that were set aside; delete it once they are dealt with"));
-        }
-        Ok(found)
     }
+    let check_all = |database: &mut Database| {
+        let check = |txn: &mut Transaction<'_>| {
+            channels.iter().map(|(name, path)| check(txn, name, path)).collect()
+        };
+        database.transact(check)
+    };
+    let look = |copy: &mut Database| match is_damaged(copy)? {
+        // A start sets such a state aside, so the channels are checked against an empty one.
+        true => Database::peek(Path::new(""), check_all),
+        false => check_all(copy),
+    };
+    Database::peek(&state, look).map_err(|cause| LogError::io("read", &state, &cause))
+}
+
+fn check(
+    txn: &mut Transaction<'_>,
+    name: &ChannelName,
+    path: &Path,
+) -> Result<Inspection, LogError> {
+    if !Folder::is_marked(path) {
+        return Err(LogError::new(format!(
+            "{} has lost its format.json; restore that",
+            path.display()
+        )));
+    }
+    let (folder, mut found) = (Folder::open(path, FORMAT_VERSION)?, Inspection::default());
+    let failed = |cause| LogError::io("read", path, &cause);
+    let (events, end) = found
+        .segments(&folder, EVENTS, |payload| Event::from_stored(payload).is_some())
+        .map_err(failed)?;
+    let earlier_problems = found.problems.len();
+    let (letters, letters_end) = found
+        .segments(&folder, DEAD_LETTERS, |payload| DeadLetter::from_stored(payload).is_some())
+        .map_err(failed)?;
+    let are_letters_reported = found.problems.len() > earlier_problems;
+    (found.events, found.dead_letters) = (events, letters);
+    let (prefix, old) = (keys::of_channel(name), path.join(STATE));
+    let mut look = || {
+        if old.exists() {
+            Database::peek(&old, |old| format_1::import(old, txn, &prefix))?;
+        }
+        let states = StoredStates::load(txn, &prefix, events > 0)?;
+        io::Result::Ok((states, missing_letters(txn, &prefix, letters, letters_end)?))
+    };
+    match look() {
+        Err(cause) => found.problems.push(format!("its progress cannot be read: {cause}; delete {STATE}/ to have every kept event routed again")),
+        Ok((states, _)) if states.are_lost() => {
+            found.problems.push("its progress is lost, so every kept event will be routed again".into());
+        }
+        Ok((states, missing_letters)) => {
+            if missing_letters > 0 && !are_letters_reported {
+                found.problems.push(loss_of(missing_letters).cause);
+            }
+            found.subscribers = states.states().count();
+            found.problems.extend(loss_before(states.retained().first_unseen, end).map(|loss| loss.cause));
+        }
+    }
+    for Loss { cause, .. } in Losses::load(path).all() {
+        found.problems.retain(|problem| *problem != cause);
+        found.problems.push(format!("{cause}; `leat doctor --acknowledge` ends this report"));
+    }
+    if let Ok(copies) = path.join(DAMAGED).read_dir()
+        && let count @ 1.. = copies.count()
+    {
+        found.problems.push(format!("{DAMAGED}/ holds {count} piece(s) that were set aside; delete it once they are dealt with"));
+    }
+    Ok(found)
 }
 
 impl Inspection {

@@ -75,7 +75,7 @@ impl Agent for Subscriber {
                 }
                 editor.delete(&subscriber_identity(deleted, self.0.backend_of(&endpoint))).await
             }
-            None if self.0.has_folder(&endpoint).await => Err(LogError::new(format!(
+            None if self.0.is_on_disk(&endpoint).await => Err(LogError::new(format!(
                 "{endpoint} is not open, so this subscriber's progress cannot be deleted yet"
             ))),
             None => Ok(()),

@@ -3,14 +3,18 @@
 mod rewrite;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use leat_platform::files::WritableFile;
 
+pub(super) use self::rewrite::SegmentCopy;
 use super::frame;
 use super::inventory::{Inventory, Listed};
+use super::layout::segment_name;
 use super::segment_reader::{Segment, SegmentReader};
 use super::survey::{Survey, loss_before};
 use crate::{LogError, Offset};
@@ -19,9 +23,6 @@ use crate::{LogError, Offset};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 /// Recovery reads the last segment whole, so this bounds the time it takes.
 const MAX_SEGMENT_BYTES: u64 = 32 * 1024 * 1024;
-/// The size at which a batch is written. Beyond it, a sync costs little compared with the write,
-/// while allocating more memory costs a lot.
-const BUFFER_BYTES: usize = 1024 * 1024;
 /// The name under which a segment is written anew, before it takes the old one's place.
 const REWRITE: &str = "rewrite.partial";
 
@@ -30,17 +31,33 @@ pub(super) struct SegmentWriter {
     reader: Arc<SegmentReader>,
     inventory: Inventory,
     segment_bytes: u64,
-    /// The last segment's file; `None` after a failed write, until it has been recovered.
+    /// The last segment's file, while that is open.
     file: Option<Box<dyn WritableFile>>,
-    /// The last segment's first offset and synced length.
+    /// Set after a failed write, until the last segment's file has been made or cut to `len`.
+    needs_mending: bool,
+    rolled_at: Instant,
+    /// The last segment's path, first offset and durable length.
+    path: Arc<Path>,
     base: Offset,
     len: u64,
-    /// The synced bytes of all segments.
+    /// The durable bytes of all segments.
     total: u64,
-    /// The offset after the last synced record.
+    /// The offset after the last durable record.
     end: Offset,
     staged: Vec<u8>,
     staged_records: u64,
+    /// The bytes that were written, and wait for [`conclude`](Self::conclude).
+    written: u64,
+}
+
+/// A write that is not durable yet.
+#[derive(Debug)]
+pub(super) struct Written<'a> {
+    pub path: &'a Arc<Path>,
+    pub position: u64,
+    /// The offset after its last record.
+    pub end: Offset,
+    pub bytes: &'a [u8],
 }
 
 impl SegmentWriter {
@@ -64,13 +81,19 @@ impl SegmentWriter {
         let end = end.max(first_unused);
         let last = segments.pop().unwrap_or_else(|| Segment::new(end, 0, Timestamp::now()));
         let (base, len, is_short) = (last.offsets.start, last.len, last.offsets.end < end);
+        let is_whole = files.iter().any(|file| file.name == segment_name(base) && file.len == len);
         segments.push(last);
         *reader.segments.lock() = segments.into();
         let mut writer = Self {
             segment_bytes: (quota / SEGMENTS_PER_QUOTA).clamp(1, MAX_SEGMENT_BYTES),
             total: reader.bytes(),
+            path: reader.path(base).into(),
+            // A crash may have left bytes that are torn, or readable and not durable.
+            needs_mending: inventory.end != end || !is_whole,
+            rolled_at: Instant::now(),
             reader,
             inventory,
+            written: 0,
             file: None,
             base,
             len,
@@ -78,7 +101,7 @@ impl SegmentWriter {
             staged: Vec::new(),
             staged_records: 0,
         };
-        writer.file = Some(writer.reopen()?);
+        writer.mend()?;
         if is_short {
             // A new segment's file name keeps the lost offsets from being assigned, or reported,
             // again.
@@ -100,8 +123,22 @@ impl SegmentWriter {
         self.total + self.staged.len() as u64
     }
 
-    pub fn is_buffer_full(&self) -> bool {
-        self.staged.len() >= BUFFER_BYTES
+    /// Whether no record is staged or waits to be concluded.
+    pub fn is_idle(&self) -> bool {
+        self.staged_records == 0
+    }
+
+    /// Exchanges the buffer in which records are staged, so that many writers can share one.
+    pub fn swap_buffer(&mut self, other: &mut Vec<u8>) {
+        std::mem::swap(&mut self.staged, other);
+    }
+
+    pub fn has_open_file(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn close_file(&mut self) {
+        self.file = None;
     }
 
     /// Adds a record to the next commit, and returns the offset that it will have.
@@ -114,31 +151,64 @@ impl SegmentWriter {
 
     /// Makes the staged records durable and readable. On failure they are dropped.
     pub fn commit(&mut self) -> Result<(), LogError> {
-        let result = if self.staged.is_empty() { Ok(()) } else { self.write_staged() };
-        self.staged_records = 0;
-        self.staged.clear();
-        self.staged.shrink_to(2 * BUFFER_BYTES);
-        result.map_err(|cause| LogError::io("write", &self.reader.path(self.base), &cause))
+        if self.is_idle() {
+            return Ok(());
+        }
+        let result = self.write().map(drop).and_then(|()| self.sync());
+        self.conclude(result.is_ok());
+        self.staged = Vec::new();
+        self.inventory.note_end(&self.reader, self.end);
+        self.close_file();
+        result.map_err(|cause| LogError::io("write", &self.path, &cause))
     }
 
-    fn write_staged(&mut self) -> io::Result<()> {
+    /// Writes the staged records without a sync. [`conclude`](Self::conclude) must follow.
+    pub fn write(&mut self) -> io::Result<Written<'_>> {
         if self.len >= self.segment_bytes {
             self.roll()?;
         }
-        let mut file = self.take_file()?;
-        file.write(self.len, &self.staged)?;
-        file.sync()?;
-        self.file = Some(file);
-        let (first, position) = (self.end, self.len);
-        self.end += self.staged_records;
-        self.len += self.staged.len() as u64;
-        self.total += self.staged.len() as u64;
-        if let Some(last) = self.reader.segments.lock().back_mut() {
-            (last.offsets.end, last.len, last.last_write) = (self.end, self.len, Timestamp::now());
-            last.index_position(first, position);
+        self.mend()?;
+        let file = match self.file.take() {
+            Some(file) => file,
+            // A segment that was deleted from under the log is made again, and reads as damaged.
+            None => self
+                .reader
+                .files
+                .reopen(&self.path)
+                .or_else(|_| self.reader.files.open(&self.path))?,
+        };
+        self.file.insert(file).write(self.len, &self.staged)?;
+        self.written = self.staged.len() as u64;
+        let end = self.end + self.staged_records;
+        Ok(Written { path: &self.path, position: self.len, end, bytes: &self.staged })
+    }
+
+    pub fn sync(&mut self) -> io::Result<()> {
+        self.file.as_mut().ok_or(io::ErrorKind::NotConnected)?.sync()
+    }
+
+    /// Makes the written records readable if they have become durable, and otherwise drops them.
+    pub fn conclude(&mut self, is_durable: bool) {
+        let (records, bytes) =
+            (std::mem::take(&mut self.staged_records), std::mem::take(&mut self.written));
+        if !is_durable {
+            (self.file, self.needs_mending) = (None, true);
+        } else if records > 0 {
+            let (first, position) = (self.end, self.len);
+            self.end += records;
+            self.len += bytes;
+            self.total += bytes;
+            if let Some(last) = self.reader.segments.lock().back_mut() {
+                (last.offsets.end, last.len, last.last_write) =
+                    (self.end, self.len, Timestamp::now());
+                last.index_position(first, position);
+            }
         }
-        self.inventory.note_end(&self.reader, self.end);
-        Ok(())
+    }
+
+    /// Starts a new segment if the last was started longer ago than that.
+    pub fn roll_after(&mut self, age: Duration) -> io::Result<()> {
+        if self.rolled_at.elapsed() >= age { self.roll() } else { Ok(()) }
     }
 
     /// Starts a new segment, unless the last is empty.
@@ -152,12 +222,13 @@ impl SegmentWriter {
 
     fn start_segment(&mut self) -> io::Result<()> {
         // Whatever a failed write left behind must be cut off before the file is closed for good.
-        self.take_file()?;
-        (self.base, self.len) = (self.end, 0);
+        self.mend()?;
+        (self.base, self.len, self.rolled_at) = (self.end, 0, Instant::now());
+        (self.path, self.file, self.needs_mending) =
+            (self.reader.path(self.base).into(), None, true);
         self.reader.segments.lock().push_back(Segment::new(self.base, 0, Timestamp::now()));
         // The new file's name preserves the end offset once every older segment is deleted.
-        self.file = Some(self.reopen()?);
-        Ok(())
+        self.mend()
     }
 
     /// Deletes the oldest segment that is `expendable`, and says whether there was one.
@@ -172,7 +243,7 @@ impl SegmentWriter {
         if base == self.base {
             self.roll()?;
         }
-        self.file = Some(self.take_file()?);
+        self.mend()?;
         let mut listed = self.listed();
         listed.remove(index);
         self.inventory.save(&self.reader, listed)?;
@@ -193,11 +264,13 @@ impl SegmentWriter {
     /// left for the next call to retry.
     pub fn update_inventory(&mut self) {
         let listed = self.listed();
-        // Without a file, the last segment may not exist yet.
-        if self.file.is_some() && !self.inventory.agrees_with(&listed) {
+        if self.inventory.end < self.end {
+            self.inventory.note_end(&self.reader, self.end);
+        }
+        // Until it is mended, the last segment may not exist.
+        if !self.needs_mending && !self.inventory.agrees_with(&listed) {
             let _ = self.inventory.save(&self.reader, listed);
         }
-        self.inventory.close();
     }
 
     /// Notices the segments that were deleted from under the running log, and goes on without them.
@@ -210,8 +283,8 @@ impl SegmentWriter {
             if len > 0 {
                 self.reader.damage.note_loss(self.reader.damage.loss(base, "is missing", offsets));
             } else if base == self.base {
-                self.file = None;
-                self.file = Some(self.reopen()?);
+                self.needs_mending = true;
+                self.mend()?;
             }
             self.remove_oldest(|segment| segment.offsets.start == base)?;
         }
@@ -227,17 +300,15 @@ impl SegmentWriter {
             .collect()
     }
 
-    fn take_file(&mut self) -> io::Result<Box<dyn WritableFile>> {
-        self.file.take().map_or_else(|| self.reopen(), Ok)
-    }
-
-    /// Opens the last segment's file. After a failed sync the kernel may hold pages that it will
-    /// never write, so everything beyond the synced length is cut off. The sync that follows tests
-    /// whether the disk works again.
-    fn reopen(&self) -> io::Result<Box<dyn WritableFile>> {
-        let mut file = self.reader.files.open(&self.reader.path(self.base))?;
-        file.truncate(self.len)?;
-        file.sync()?;
-        Ok(file)
+    /// Makes the last segment's file, or cuts off what a failed write has left beyond its length.
+    /// The sync that follows tests whether the disk works again.
+    fn mend(&mut self) -> io::Result<()> {
+        if self.needs_mending {
+            self.file = None;
+            let mut file = self.reader.files.open(&self.path)?;
+            file.truncate(self.len).and_then(|()| file.sync())?;
+            self.needs_mending = false;
+        }
+        Ok(())
     }
 }

@@ -4,26 +4,63 @@ use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use super::{BUFFER_BYTES, Listed, REWRITE, SegmentReader, SegmentWriter, frame};
+use super::{Listed, REWRITE, SegmentReader, SegmentWriter, frame};
 use crate::Offset;
 
+const BUFFER_BYTES: usize = 1024 * 1024;
+
+/// A synced copy of a segment, with only some of its records. They keep their offsets. A folder has
+/// one copy at a time.
+#[derive(Debug)]
+pub(crate) struct SegmentCopy {
+    base: Offset,
+    len: u64,
+}
+
+impl SegmentCopy {
+    /// Copies a segment other than the last. Returns `None` if that has been deleted.
+    pub(in super::super) fn make(
+        reader: &SegmentReader,
+        base: Offset,
+        keep: impl Fn(Offset) -> bool,
+    ) -> io::Result<Option<Self>> {
+        let find = || {
+            let segments = reader.segments.lock();
+            let segment = segments.iter().find(|segment| segment.offsets.start == base)?;
+            Some(Listed { offsets: segment.offsets.clone(), len: segment.len })
+        };
+        let (Some(listed), partial) = (find(), reader.folder.join(REWRITE)) else {
+            return Ok(None);
+        };
+        match copy_records(reader, &listed, &partial, keep) {
+            Ok(len) => Ok(Some(Self { base, len })),
+            Err(error) => {
+                let _ = reader.files.remove(&partial);
+                find().map_or(Ok(None), |_| Err(error))
+            }
+        }
+    }
+}
+
 impl SegmentWriter {
-    /// Writes a segment anew, with only the records to `keep`. They keep their offsets.
+    /// Writes a segment anew, with only the records to `keep`.
     pub fn rewrite(&mut self, base: Offset, keep: impl Fn(Offset) -> bool) -> io::Result<()> {
         // The last segment must end with the last offset that was given out.
         if base == self.base {
             self.roll()?;
         }
-        self.file = Some(self.take_file()?);
+        SegmentCopy::make(&self.reader, base, keep)?.map_or(Ok(()), |copy| self.replace(copy))
+    }
+
+    /// Puts a copy in the place of its segment.
+    pub fn replace(&mut self, SegmentCopy { base, len }: SegmentCopy) -> io::Result<()> {
+        self.mend()?;
         let (reader, mut listed) = (self.reader(), self.listed());
+        let partial = reader.folder.join(REWRITE);
         let Some(index) = listed.iter().position(|segment| segment.offsets.start == base) else {
-            return Ok(());
+            return reader.files.remove(&partial);
         };
-        let (partial, before) = (reader.folder.join(REWRITE), listed[index].len);
-        let len = copy_records(&reader, &listed[index], &partial, keep).inspect_err(|_| {
-            let _ = reader.files.remove(&partial);
-        })?;
-        listed[index].len = len;
+        let before = std::mem::replace(&mut listed[index].len, len);
         self.inventory.save(&reader, listed)?;
         {
             let _layout = reader.layout.write();
