@@ -5,23 +5,32 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::load::{EXACT, manifests, median, trigger};
+use crate::load::{EXACT, manifests, median, pairs, trigger};
 use crate::rig::Rig;
 
 const REST: Duration = Duration::from_secs(20);
 
 pub async fn idle(rig: &Rig) -> Result<()> {
-    let (folders, mut servers) = ([Rig::folder()?, Rig::folder()?], Vec::new());
-    for (folder, triggers) in folders.iter().zip([1, 1000]) {
-        let (leat, _) = rig.leat(folder, &manifests(triggers, EXACT, &rig.sink.url()), &[]).await?;
-        servers.push((leat.cpu()?, leat, triggers));
+    let (sink, mut servers) = (rig.sink.url(), Vec::new());
+    for (name, manifests) in [
+        ("1 Trigger", manifests(1, EXACT, &sink)),
+        ("1,000 Triggers", manifests(1000, EXACT, &sink)),
+        ("1,000 Brokers with a Trigger each", pairs(1000, &sink)),
+        ("10,000 such pairs", pairs(10_000, &sink)),
+    ] {
+        let folder = Rig::folder()?;
+        let (leat, start) = rig.leat(&folder, &manifests, &[]).await?;
+        servers.push((leat.cpu()?, leat, name, start, folder));
     }
+    let began = Vec::from_iter(servers.iter().map(|(_, leat, ..)| leat.cpu()));
     tokio::time::sleep(REST).await;
-    for (before, leat, triggers) in servers {
-        let share = 100.0 * (leat.cpu()? - before).div_duration_f64(REST);
+    for ((starting, leat, name, start, _folder), before) in servers.into_iter().zip(began) {
+        let share = 100.0 * (leat.cpu()? - before?).div_duration_f64(REST);
         println!(
-            "| Idle with {triggers} Trigger(s) | {} MiB, {share:.2}% of a core |",
-            leat.mib("VmRSS")?
+            "| Idle with {name} | {} MiB, {} threads, {share:.2}% of a core; ready in {start:.2?}, with {starting:.2?} of CPU and {} MiB at the peak |",
+            leat.mib("VmRSS")?,
+            leat.threads()?,
+            leat.mib("VmHWM")?
         );
     }
     Ok(())

@@ -77,7 +77,13 @@ pub async fn run(rig: &Rig) -> Result<()> {
         "| CPU per event: bare rdkafka, produce and consume | {bare:.1} µs, {:.2}× the sled channel |",
         bare / sled
     );
-    takeover(rig, &one, &flags, on_kafka).await
+    takeover(rig, &one, &flags, on_kafka).await?;
+    let (folder, many) = (Rig::folder()?, manifests(200, EXACT, &rig.sink.url()));
+    let (leat, _) = rig.leat(&folder, &many.replace("default", "many"), &flags).await?;
+    // After this wait, the groups have formed.
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    println!("| 200 Triggers on Kafka | {} threads, {} MiB |", leat.threads()?, leat.mib("VmRSS")?);
+    Ok(())
 }
 
 /// Measures how long the events in a killed replica's partitions wait for the other replica.

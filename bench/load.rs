@@ -31,6 +31,16 @@ pub fn manifests(triggers: usize, filter: Filter, uri: &str) -> String {
     format!("{HEAD}\nkind: Broker\nmetadata: {{name: default}}\n{triggers}")
 }
 
+/// That many Brokers, each with one Trigger. They are named `default0`, `default1` and so on.
+pub fn pairs(count: usize, uri: &str) -> String {
+    let pair = |number: usize| {
+        manifests(1, EXACT, uri)
+            .replace("default", &format!("default{number}"))
+            .replace("name: t0", &format!("name: t{number}"))
+    };
+    (0..count).map(pair).collect()
+}
+
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
@@ -42,6 +52,8 @@ pub struct Load {
     pub seconds: u32,
     pub bytes: usize,
     pub is_batched: bool,
+    /// How many of the Brokers of [`pairs`] take turns, if any do.
+    pub brokers: usize,
     pub host: Option<&'static str>,
     pub cores: &'static str,
 }
@@ -51,6 +63,7 @@ impl Load {
         seconds: 3,
         bytes: 1024,
         is_batched: false,
+        brokers: 0,
         host: None,
         cores: crate::rig::RIG_CORE,
     };
@@ -77,7 +90,15 @@ impl Load {
     fn command(self, rig: &Rig) -> Result<Command> {
         let script = rig.dir.path().join("post.lua");
         let body = if self.is_batched { batch() } else { "x".repeat(self.bytes) };
-        std::fs::write(&script, format!("wrk.method = 'POST'\nwrk.body = [==[{body}]==]\n"))?;
+        let mut lua = format!("wrk.method = 'POST'\nwrk.body = [==[{body}]==]\n");
+        if let brokers @ 1.. = self.brokers {
+            lua += &format!(
+                "local all, last = {{}}, 0\n\
+                 function init() for n = 0, {brokers} - 1 do all[n] = wrk.format(nil, wrk.path .. n) end end\n\
+                 function request() last = (last + 1) % {brokers}; return all[last] end\n"
+            );
+        }
+        std::fs::write(&script, lua)?;
         let (kind, media_type) =
             (format!("ce-type: {TYPE}"), format!("content-type: {}", leat_event::http::BATCH));
         let binary = [

@@ -4,21 +4,30 @@
 
 mod backlog;
 mod control;
+mod failures;
+mod instructions;
 mod kafka;
 mod latency;
 mod load;
+mod peer;
 mod plot;
 mod relay;
 mod rig;
 mod serving;
+mod throughput;
 mod trace;
 
 use anyhow::{Result, bail};
 
 use self::rig::{RIG_CORE, Rig, SUBJECT_CORE};
 
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 16] = [
+    "instructions",
     "relay",
+    "peer",
+    "throughput",
+    "retries",
+    "redrive",
     "unusual",
     "latency",
     "hung",
@@ -34,10 +43,12 @@ const PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg");
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    if let [_, flag, bootstrap] = &std::env::args().collect::<Vec<_>>()[..]
-        && flag == kafka::BARE
-    {
-        return kafka::bare_client(bootstrap).await;
+    match &std::env::args().collect::<Vec<_>>()[..] {
+        [_, flag, bootstrap] if flag == kafka::BARE => return kafka::bare_client(bootstrap).await,
+        [_, flag, nats, port, sink] if flag == peer::BRIDGE => {
+            return peer::bridge(nats, port, sink).await;
+        }
+        _ => {}
     }
     let mut parts: Vec<_> =
         std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -52,6 +63,11 @@ async fn main() -> Result<()> {
     for part in parts {
         match &*part {
             "relay" => std::fs::write(PLOT, plot::svg(&relay::usual(rig).await?))?,
+            "instructions" => instructions::run().await?,
+            "peer" => peer::run(rig).await?,
+            "throughput" => throughput::run().await?,
+            "retries" => failures::retries(rig).await?,
+            "redrive" => failures::redrive(rig).await?,
             "unusual" => relay::unusual().await?,
             "latency" => latency::run(rig).await?,
             "hung" => relay::hung(rig).await?,

@@ -3,21 +3,22 @@
 
 use anyhow::Result;
 
-use crate::load::{ALL, CESQL, EXACT, Filter, Load, PREFIX, ROUNDS, manifests, median, trigger};
-use crate::rig::{Process, Rig, SUBJECT_CORE, free_port};
-
-const BOTH_CORES: &str = "0,1";
+use crate::load::{
+    ALL, CESQL, EXACT, Filter, Load, PREFIX, ROUNDS, manifests, median, pairs, trigger,
+};
+use crate::rig::{BOTH_CORES, Process, Rig, SUBJECT_CORE, free_port};
 
 /// Returns each case with its ratio to nginx.
 pub async fn usual(rig: &Rig) -> Result<Vec<(&'static str, f64)>> {
     // In the cases with this load, Leat accepts events faster than it delivers them, and spends the
     // rest of the round draining the backlog.
     let short = Load { seconds: 1, ..Load::USUAL };
-    let cases: [(&str, usize, Filter, &str, Load); 8] = [
+    let cases: [(&str, usize, Filter, &str, Load); 9] = [
         ("sled, 1 Trigger", 1, EXACT, "sled", Load::USUAL),
         ("In memory, 1 Trigger", 1, EXACT, "memory", Load::USUAL),
         ("sled, 10 Triggers that all match, per delivery", 10, ALL, "sled", short),
         ("sled, batches of 100", 1, EXACT, "sled", Load { is_batched: true, ..short }),
+        ("sled, spread over 200 Brokers", 1, EXACT, "sled", Load { brokers: 200, ..Load::USUAL }),
         ("1,000 Triggers, one matches by exact type", 1000, EXACT, "sled", Load::USUAL),
         ("1,000 Triggers, one matches by prefix", 1000, PREFIX, "sled", Load::USUAL),
         ("1,000 Triggers, one matches by CESQL", 1000, CESQL, "sled", Load::USUAL),
@@ -25,7 +26,8 @@ pub async fn usual(rig: &Rig) -> Result<Vec<(&'static str, f64)>> {
     ];
     let (mut subjects, mut folders) = (vec![(rig.proxy().await?, Load::USUAL)], Vec::new());
     for (_, triggers, filter, channel, load) in cases {
-        let (folder, manifests) = (Rig::folder()?, manifests(triggers, filter, &rig.sink.url()));
+        let (folder, sink) = (Rig::folder()?, rig.sink.url());
+        let manifests = manifests(triggers, filter, &sink) + &pairs(load.brokers, &sink);
         subjects
             .push((rig.leat(&folder, &manifests, &["--default-channel", channel]).await?.0, load));
         folders.push(folder);
@@ -88,7 +90,7 @@ pub async fn hung(rig: &Rig) -> Result<()> {
     Ok(())
 }
 
-async fn costs(rig: &Rig, subjects: &[(Process, Load)]) -> Result<Vec<f64>> {
+pub async fn costs(rig: &Rig, subjects: &[(Process, Load)]) -> Result<Vec<f64>> {
     let mut costs = vec![Vec::new(); subjects.len()];
     for _ in 0..ROUNDS {
         for ((subject, load), costs) in subjects.iter().zip(&mut costs) {

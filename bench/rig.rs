@@ -10,14 +10,16 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 pub const SUBJECT_CORE: &str = "0";
 pub const RIG_CORE: &str = "1";
+pub const BOTH_CORES: &str = "0,1";
 /// The binary to measure. Naming another, such as an earlier release, allows a comparison.
 pub static LEAT: LazyLock<String> =
     LazyLock::new(|| std::env::var("LEAT_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_leat").into()));
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 /// A running server. Dropping it kills the process.
 pub struct Process {
@@ -32,6 +34,20 @@ impl Process {
 
     pub fn url(&self) -> String {
         format!("http://127.0.0.1:{}/default/default", self.port)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn threads(&self) -> Result<usize> {
+        Ok(fs::read_dir(format!("/proc/{}/task", self.id()))?.count())
+    }
+
+    /// Ends the process with SIGTERM, and waits for that.
+    pub fn stop(mut self) -> Result<()> {
+        kill_process(Pid::from_child(&self.child), Signal::TERM)?;
+        Ok(self.child.wait().map(drop)?)
     }
 
     pub fn cpu(&self) -> Result<Duration> {
@@ -61,20 +77,28 @@ pub struct Rig {
     pub sink: Process,
     pub dir: TempDir,
     subject_cores: &'static str,
+    /// The command that runs each subject, such as a profiler, if any.
+    pub launcher: Vec<String>,
 }
 
 impl Rig {
     pub async fn start(subject_cores: &'static str, sink_cores: &str) -> Result<Self> {
         let (dir, http) = (Self::folder()?, reqwest::Client::builder().no_proxy().build()?);
         let locations = "location / { return 202; } location = /count { stub_status; }";
-        let sink = nginx(sink_cores, dir.path(), "", locations)?;
+        let sink = nginx(pinned(sink_cores, "nginx"), dir.path(), "", locations)?;
         answers(&http, &sink.url()).await?;
-        Ok(Self { http, sink, dir, subject_cores })
+        Ok(Self { http, sink, dir, subject_cores, launcher: Vec::new() })
     }
 
     /// Makes a temporary folder on the disk that holds the build, since `/tmp` may be in memory.
     pub fn folder() -> Result<TempDir> {
         Ok(TempDir::new_in(env!("CARGO_TARGET_TMPDIR"))?)
+    }
+
+    pub fn subject(&self, program: &str) -> Command {
+        let mut command = Command::new("taskset");
+        command.args(["-c", self.subject_cores]).args(&self.launcher).arg(program);
+        command
     }
 
     pub async fn proxy(&self) -> Result<Process> {
@@ -86,7 +110,7 @@ impl Rig {
             "upstream sink {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 1000000000; }}"
         );
         let location = r#"location / { proxy_pass http://sink; proxy_http_version 1.1; proxy_set_header Connection ""; }"#;
-        let proxy = nginx(self.subject_cores, self.dir.path(), &upstream, location)?;
+        let proxy = nginx(self.subject("nginx"), self.dir.path(), &upstream, location)?;
         answers(&self.http, &proxy.url()).await?;
         Ok(proxy)
     }
@@ -100,7 +124,7 @@ impl Rig {
     ) -> Result<(Process, Duration)> {
         fs::write(folder.path().join("manifests.yaml"), manifests)?;
         let (port, admin) = (free_port()?, free_port()?);
-        let mut command = pinned(self.subject_cores, LEAT.as_str());
+        let mut command = self.subject(LEAT.as_str());
         command.args([
             "serve",
             "-f",
@@ -193,17 +217,14 @@ pub fn nginx_config(port: &str, upstream: &str, locations: &str) -> String {
     )
 }
 
-fn nginx(core: &str, dir: &Path, upstream: &str, locations: &str) -> Result<Process> {
+fn nginx(mut command: Command, dir: &Path, upstream: &str, locations: &str) -> Result<Process> {
     let port = free_port()?;
     let config = dir.join(format!("{port}.conf"));
     fs::write(&config, nginx_config(&port.to_string(), upstream, locations))?;
-    Process::spawn(
-        pinned(core, "nginx").args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config),
-        port,
-    )
+    Process::spawn(command.args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config), port)
 }
 
-async fn answers(http: &reqwest::Client, url: &str) -> Result<()> {
+pub async fn answers(http: &reqwest::Client, url: &str) -> Result<()> {
     let started = Instant::now();
     while !http
         .get(url)

@@ -18,6 +18,13 @@ pub fn body_size(text: &str) -> Result<usize, String> {
     }
 }
 
+pub fn memory_budget(text: &str) -> Result<usize, String> {
+    match size(text)? {
+        ..0x100_0000 => Err("must be 16MiB at least".into()),
+        bytes => Ok(bytes.try_into().unwrap_or(usize::MAX)),
+    }
+}
+
 pub fn duration(text: &str) -> Result<Duration, String> {
     let signed =
         text.parse().and_then(|span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()));

@@ -92,7 +92,9 @@ impl Channel {
             }),
             gate: RwLock::new(Gate {
                 is_sealed: false,
-                dedup: options.dedup_window.map(|window| Dedup::new(window, log.clone())),
+                dedup: options
+                    .dedup_window
+                    .map(|window| Dedup::start(window, log.clone(), options.volatile)),
             }),
             log,
             options,
@@ -169,8 +171,14 @@ impl Channel {
 
     pub async fn set_dedup_window(&self, window: Option<Duration>) {
         if self.dedup_window().await != window {
-            self.gate.write().await.dedup =
-                window.map(|window| Dedup::new(window, self.log.clone()));
+            let mut gate = self.gate.write().await;
+            let new =
+                window.map(|window| Dedup::start(window, self.log.clone(), self.is_volatile()));
+            let old = std::mem::replace(&mut gate.dedup, new);
+            drop(gate);
+            if let (Some(old), None) = (old, window) {
+                old.discard().await;
+            }
         }
     }
 
@@ -395,6 +403,7 @@ impl Channel {
 async fn trim(log: Arc<dyn Log>, router: Arc<Router>, channel: String) {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
+        router.readers().iter().for_each(|reader| reader.trim_queues());
         let thin = async {
             while log.wants_thinning() && router.thin(false).await? {}
             Ok(())

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::Channel;
 use crate::inspect::{DeadLetterScan, Scan};
-use crate::routing::{FilterHistory, Filters};
+use crate::routing::{FilterHistory, Filters, room_to_parse};
 
 /// Dead letters that were delivered are removed from the queue in groups of at most this many.
 const GROUP: usize = 256;
@@ -179,6 +179,6 @@ impl Repair {
 }
 
 async fn matches(filter: Option<Arc<Filter>>, event: &Event) -> bool {
-    let event = event.clone();
+    let (event, _memory) = (event.clone(), room_to_parse(event.stored_len()).await);
     unblock(move || filter.is_some_and(|filter| filter.matches(&event))).await.unwrap_or(false)
 }

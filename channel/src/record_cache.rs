@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use leat_event::Event;
+use leat_platform::memory::{CACHES, Reservation};
 
 use crate::{Offset, Page, Record};
 
@@ -11,6 +12,7 @@ pub(crate) const PAGE_BYTES: u64 = 256 * 1024;
 
 /// What an event costs beyond its own bytes, roughly, in memory and on disk.
 const RECORD_OVERHEAD: u64 = 128;
+const COUNTED_STEP: usize = 8 * 1024;
 
 pub(crate) fn weight(event: &Event) -> u64 {
     event.stored_len() as u64 + RECORD_OVERHEAD
@@ -23,11 +25,22 @@ pub(crate) struct RecordCache {
     start: Offset,
     end: Offset,
     bytes: u64,
+    /// It is `None` for the records of an in-memory channel, which have a quota of their own.
+    memory: Option<Reservation>,
 }
 
 impl RecordCache {
+    /// Makes a cache that counts toward the memory budget.
     pub fn starting_at(offset: Offset) -> Self {
-        Self { start: offset, end: offset, ..Self::default() }
+        Self { start: offset, end: offset, memory: Some(CACHES.take(0)), ..Self::default() }
+    }
+
+    /// The budget is told in steps, since this is on the path of every event.
+    fn set_bytes(&mut self, bytes: u64) {
+        self.bytes = bytes;
+        if let Some(memory) = &mut self.memory {
+            memory.set(bytes as usize / COUNTED_STEP * COUNTED_STEP);
+        }
     }
 
     pub fn start(&self) -> Offset {
@@ -43,14 +56,14 @@ impl RecordCache {
     }
 
     pub fn push(&mut self, record: Record) {
-        self.bytes += weight(&record.event);
+        self.set_bytes(self.bytes + weight(&record.event));
         self.end = record.offset + 1;
         self.records.push_back(record);
     }
 
     pub fn pop_if(&mut self, wanted: impl FnOnce(&Record) -> bool) -> Option<Record> {
         let oldest = self.records.pop_front_if(|oldest| wanted(oldest))?;
-        self.bytes -= weight(&oldest.event);
+        self.set_bytes(self.bytes - weight(&oldest.event));
         self.start = oldest.offset + 1;
         Some(oldest)
     }
@@ -99,7 +112,7 @@ impl RecordCache {
 
     pub fn retain(&mut self, keep: impl Fn(&Record) -> bool) {
         self.records.retain(keep);
-        self.bytes = self.records.iter().map(|record| weight(&record.event)).sum();
+        self.set_bytes(self.records.iter().map(|record| weight(&record.event)).sum());
     }
 
     /// Reads what is held at or beyond `from`.

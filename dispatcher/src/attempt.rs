@@ -15,7 +15,9 @@ use crate::controls::Permit;
 use crate::deliverer::Deliverer;
 use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
-use crate::{Outcome, Policy, RateTurn, Request, Retryability, Route, Sender, in_span, span_for};
+use crate::{
+    Outcome, Policy, RateTurn, ReplyMemory, Request, Retryability, Route, Sender, in_span, span_for,
+};
 
 /// How often to look again at something that is unavailable.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -88,14 +90,18 @@ impl Deliverer {
         is_retry: bool,
         replies: &mut Replies,
     ) -> Option<Result<(), AttemptError>> {
+        let memory = ReplyMemory::new(&self.subscriber.reply_allowance);
         if !replies.are_pending() {
-            replies.events = match self.send(event, Purpose::Deliver { is_retry }).await? {
+            replies.events = match self
+                .send(event, Purpose::Deliver { is_retry }, Some(&memory))
+                .await?
+            {
                 Ok(events) => events.into_iter().map(|reply| self.as_reply(reply, event)).collect(),
                 Err(error) => return Some(Err(error)),
             };
         }
         while let Some(reply) = replies.events.front() {
-            if let Err(mut error) = Box::pin(self.send(reply, Purpose::ForwardReply)).await? {
+            if let Err(mut error) = Box::pin(self.send(reply, Purpose::ForwardReply, None)).await? {
                 if let AttemptError::Failed(failure, _) = &mut error {
                     failure.message.insert_str(0, "cannot forward the reply: ");
                 }
@@ -122,6 +128,7 @@ impl Deliverer {
         &self,
         event: &Event,
         purpose: Purpose,
+        reply_memory: Option<&ReplyMemory<'_>>,
     ) -> Option<Result<Vec<Event>, AttemptError>> {
         let (is_delivery, mut order) = (purpose != Purpose::ForwardReply, None);
         loop {
@@ -162,6 +169,7 @@ impl Deliverer {
             let started = Instant::now();
             let sent = target.deliver(Request {
                 rate_turn: rate_turn.as_ref(),
+                reply_memory,
                 ..self.request(&current, event, is_delivery)
             });
             let (address, grace) = if is_delivery {
@@ -248,6 +256,7 @@ impl Deliverer {
             stopping: &self.stopping,
             tightened: &current.tightened,
             rate_turn: None,
+            reply_memory: None,
         }
     }
 }

@@ -7,13 +7,16 @@
 //! Every move along that line, and every retry, goes through a [`Parked`] entry in the log. Until that
 //! is durable, the event counts as in flight.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_channel::{Offset, Parked, ParkedFrom, Position, Record, Stage};
 use leat_platform::Backoff;
+use leat_platform::memory::Reservation;
 use tokio::time::sleep;
 
+use crate::allowance::{Loan, UNCOUNTED_BYTES};
 use crate::attempt::AttemptError;
 use crate::controls::next_pause;
 use crate::deliverer::Deliverer;
@@ -26,6 +29,8 @@ pub(crate) struct Job {
     pub offset: Offset,
     /// The record is `None` when it has to be read from the log.
     pub record: Option<Record>,
+    /// Counts the record among the caches while the job waits.
+    pub cached: Option<Reservation>,
     /// The retry state is `None` before the first failure.
     pub parked: Option<Parked>,
     /// Whether the log has failed to store `parked`.
@@ -43,6 +48,7 @@ impl Job {
         Self {
             offset,
             record,
+            cached: None,
             parked,
             is_unsaved: false,
             is_crowded: false,
@@ -93,13 +99,16 @@ impl Deliverer {
     /// Here and in the functions below, `None` means that the dispatcher stopped while the delivery
     /// was only waiting.
     async fn try_step(&self, job: Job) -> Option<StepOutcome> {
-        let Job { offset, record, mut parked, mut is_unsaved, is_crowded, mut replies, .. } = job;
+        let Job {
+            offset, record, cached, mut parked, mut is_unsaved, is_crowded, mut replies, ..
+        } = job;
+        drop(cached);
         let position = Position { partition: self.partition, offset };
-        let record = match record {
-            Some(record) => Some(record),
-            None => Box::pin(self.read(position)).await?,
+        let loaded = match record {
+            Some(record) if record.event.stored_len() <= UNCOUNTED_BYTES => Some((record, None)),
+            other => Box::pin(self.load(position, other)).await?,
         };
-        let Some(record) = record else {
+        let Some((record, _loan)) = loaded else {
             return Some(StepOutcome::Settled { was_parked: parked.is_some() });
         };
         loop {
@@ -130,6 +139,7 @@ impl Deliverer {
                 let job = Job {
                     offset,
                     record: Some(record),
+                    cached: None,
                     parked,
                     is_unsaved,
                     is_crowded,
@@ -236,6 +246,37 @@ impl Deliverer {
                 Err(error) => self.subscriber.log_error("read its retries", error.to_string()),
             }
             backoff.wait().await;
+        }
+    }
+
+    /// Returns the record with the memory to deliver it, and reads it unless it is `at_hand`. While it
+    /// waits for memory, it holds no record.
+    async fn load(
+        &self,
+        position: Position,
+        mut at_hand: Option<Record>,
+    ) -> Option<Option<(Record, Option<Box<Loan>>)>> {
+        let (allowance, mut loan) = (&self.subscriber.event_allowance, None);
+        loop {
+            if at_hand.is_none() {
+                at_hand = self.read(position).await?;
+            }
+            let Some(record) = at_hand.take() else { return Some(None) };
+            let (bytes, answers) =
+                (record.event.stored_len(), self.subscriber.reachable.load(Ordering::Relaxed));
+            if bytes <= UNCOUNTED_BYTES {
+                return Some(Some((record, None)));
+            }
+            // A defect is not stored with its record, so that could not be read again.
+            loan = loan.or_else(|| match record.defect {
+                Some(_) => Some(allowance.lend(bytes)),
+                None => allowance.try_borrow(bytes, answers),
+            });
+            if loan.is_some() {
+                return Some(Some((record, loan.map(Box::new))));
+            }
+            drop(record);
+            loan = Some(self.stopping.run_until_cancelled(allowance.borrow(bytes, answers)).await?);
         }
     }
 

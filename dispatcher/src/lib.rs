@@ -5,6 +5,7 @@
 //! through to a durable outcome.
 
 mod address;
+mod allowance;
 mod attempt;
 mod controls;
 mod dead_letters;
@@ -25,6 +26,7 @@ mod storage;
 mod subscriber;
 mod target;
 
+pub use self::allowance::ReplyMemory;
 pub use self::http::{Exchange, HttpClient, SendError, Transport};
 pub use controls::{Controls, Credentials, Pacer, RateTurn};
 pub use metrics::SubscriberMetrics;

@@ -65,7 +65,7 @@ impl PartitionDispatcher {
         if state.is_full() {
             return false;
         }
-        state.push(record.clone());
+        state.push(record);
         drop(state);
         self.queue.arrived.notify_one();
         self.subscriber.metrics.matched.add(1);
@@ -132,6 +132,11 @@ impl PartitionDispatcher {
     pub fn unparked(&self) -> usize {
         let state = self.queue.state.lock();
         state.queued() + state.in_flight.len()
+    }
+
+    /// Frees memory that the queue does not need. Call this every few seconds.
+    pub fn trim(&self) {
+        self.queue.state.lock().trim();
     }
 
     /// Starts no more deliveries; those under way go on.

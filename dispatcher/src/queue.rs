@@ -4,8 +4,11 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use leat_channel::{Offset, Record};
+use leat_platform::memory::{CACHES, Reservation};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+
+use crate::controls::key_of;
 
 const QUEUE_RECORDS: usize = 512;
 const QUEUE_BYTES: usize = 1024 * 1024;
@@ -19,8 +22,10 @@ pub(crate) struct DeliveryQueue {
 
 #[derive(Debug, Default)]
 pub(crate) struct Unsettled {
-    queue: VecDeque<Record>,
+    queue: VecDeque<Queued>,
     queued_bytes: usize,
+    /// The first of the queue at the last [`trim`](Self::trim).
+    first_at_trim: Option<Offset>,
     /// The deliveries that have started, and are neither settled nor durably parked.
     pub in_flight: BTreeSet<Offset>,
     /// The offsets in `in_flight` that wait for an earlier event with the same key.
@@ -36,20 +41,62 @@ pub(crate) struct Unsettled {
     pub released: Vec<Offset>,
 }
 
+#[derive(Debug)]
+pub(crate) struct Queued {
+    pub offset: Offset,
+    bytes: usize,
+    pub content: Content,
+}
+
+#[derive(Debug)]
+pub(crate) enum Content {
+    Cached(Record, #[expect(dead_code, reason = "it is only held")] Reservation),
+    /// Memory was short, so the record has to be read again. Its place in order depends on its key.
+    InLog {
+        key: Option<u64>,
+    },
+}
+
 impl Unsettled {
-    pub fn push(&mut self, record: Record) {
-        self.queued_bytes += record.event.stored_len();
-        self.queue.push_back(record);
+    pub fn push(&mut self, record: &Record) {
+        let bytes = record.event.stored_len();
+        // A defect is not stored with its record, so that could not be read again.
+        let memory = match record.defect {
+            Some(_) => Some(CACHES.take(bytes)),
+            None => CACHES.try_reserve(bytes),
+        };
+        let content = match memory {
+            Some(memory) => Content::Cached(record.clone(), memory),
+            None => Content::InLog { key: key_of(&record.event) },
+        };
+        self.queued_bytes += bytes;
+        self.queue.push_back(Queued { offset: record.offset, bytes, content });
     }
 
-    pub fn pop(&mut self) -> Option<Record> {
-        let record = self.queue.pop_front()?;
-        self.queued_bytes -= record.event.stored_len();
-        Some(record)
+    pub fn pop(&mut self) -> Option<Queued> {
+        let queued = self.queue.pop_front()?;
+        self.queued_bytes -= queued.bytes;
+        Some(queued)
+    }
+
+    /// Frees what an idle queue holds. One that has stood still since the last call leaves its
+    /// records to the log, if memory is short.
+    pub fn trim(&mut self) {
+        let first = self.first_queued();
+        if first.is_none() {
+            self.queue.shrink_to_fit();
+        }
+        if std::mem::replace(&mut self.first_at_trim, first) == first && CACHES.is_short() {
+            for Queued { content, .. } in &mut self.queue {
+                if let Content::Cached(Record { event, defect: None, .. }, _) = content {
+                    *content = Content::InLog { key: key_of(event) };
+                }
+            }
+        }
     }
 
     pub fn first_queued(&self) -> Option<Offset> {
-        self.queue.front().map(|record| record.offset)
+        self.queue.front().map(|queued| queued.offset)
     }
 
     pub fn queued(&self) -> usize {

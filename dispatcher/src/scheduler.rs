@@ -8,14 +8,15 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use leat_channel::{Offset, Parked, ParkedFrom, Position, ResumeState};
+use leat_platform::memory::CACHES;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
-use crate::controls::{Held, KeyQueues};
+use crate::controls::{Held, KeyQueues, key_of};
 use crate::deliverer::Deliverer;
 use crate::delivery::{Job, StepOutcome};
-use crate::queue::{DeliveryQueue, Unsettled};
+use crate::queue::{Content, DeliveryQueue, Queued, Unsettled};
 use crate::retry_pages::{MOST_IN_MEMORY, PAGE, RetryPages};
 
 /// Events that wait stay in memory up to this many bytes; the others are read again when due.
@@ -277,9 +278,7 @@ impl Scheduler {
         for (due_key, job) in all {
             let position = Position { partition: deliverer.partition, offset: job.offset };
             let record = deliverer.stopping.run_until_cancelled(deliverer.read(position)).await??;
-            match key_queues
-                .join(record.and_then(|record| key_queues.key_of(&record.event)), job.offset)
-            {
+            match key_queues.join(record.and_then(|record| key_of(&record.event)), job.offset) {
                 Some(key_queue) => {
                     self.queue
                         .state
@@ -341,16 +340,22 @@ impl Scheduler {
     fn next_new(&mut self, state: &mut Unsettled) -> Option<Job> {
         while self.has_room(state) {
             let mut queued = std::iter::from_fn(|| state.pop());
-            let record = queued.find(|record| !self.already_taken.remove(&record.offset))?;
-            state.in_flight.insert(record.offset);
-            if record.defect.is_some() {
-                state.defective.insert(record.offset);
-                return Some(Job::new(record.offset, Some(record), None));
-            }
-            let key_queue = self.key_queues.as_mut().and_then(|key_queues| {
-                key_queues.join(key_queues.key_of(&record.event), record.offset)
-            });
-            let job = Job::new(record.offset, Some(record), None);
+            let Queued { offset, content, .. } =
+                queued.find(|queued| !self.already_taken.remove(&queued.offset))?;
+            state.in_flight.insert(offset);
+            let (record, key) = match content {
+                Content::Cached(record, _) if record.defect.is_some() => {
+                    state.defective.insert(offset);
+                    return Some(Job::new(offset, Some(record), None));
+                }
+                Content::Cached(record, _) => {
+                    let key = self.key_queues.as_ref().and_then(|_| key_of(&record.event));
+                    (Some(record), key)
+                }
+                Content::InLog { key } => (None, key),
+            };
+            let key_queue = self.key_queues.as_mut().and_then(|queues| queues.join(key, offset));
+            let job = Job::new(offset, record, None);
             let Some(key_queue) = key_queue else { return Some(job) };
             state.blocked_by_key.insert(job.offset);
             key_queue.push_back(keep(job, &mut self.kept_bytes));
@@ -402,9 +407,10 @@ impl Scheduler {
 /// Counts the job's record toward `kept_bytes`, or drops the record from memory if there is no room
 /// for it.
 fn keep(mut job: Job, kept_bytes: &mut usize) -> Job {
-    if *kept_bytes + job.kept_bytes() > KEPT_BYTES {
+    if *kept_bytes + job.kept_bytes() > KEPT_BYTES || CACHES.is_short() {
         job.record = None;
     }
+    job.cached = Some(CACHES.take(job.kept_bytes()));
     *kept_bytes += job.kept_bytes();
     job
 }

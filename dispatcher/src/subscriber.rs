@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::address::Address;
+use crate::allowance::Allowance;
 use crate::controls::{Breaker, Slots};
 use crate::replies::PARKED_REPLY_BYTES;
 use crate::{Controls, Pacer, Policy, Storage, SubscriberMetrics, Target};
@@ -68,6 +69,10 @@ pub struct Subscriber {
     pub(crate) current: watch::Sender<Arc<ActiveRoute>>,
     pub metrics: SubscriberMetrics,
     pub(crate) slots: Slots,
+    /// The memory for its events, and that for their replies. With one for both, replies could wait
+    /// for memory that their own events hold.
+    pub(crate) event_allowance: Arc<Allowance>,
+    pub(crate) reply_allowance: Arc<Allowance>,
     pub(crate) reply_budget: Arc<Semaphore>,
     pub(crate) pacer: Pacer,
     pub(crate) breaker: Breaker,
@@ -76,7 +81,7 @@ pub struct Subscriber {
     settled_at_parked_limit: Mutex<Option<u64>>,
     storage_error: Mutex<Option<(Instant, String)>>,
     /// Mirrors `reachability`, so that a success takes no lock.
-    reachable: AtomicBool,
+    pub(crate) reachable: AtomicBool,
     is_waiting: AtomicBool,
     /// Whether the log lacks the fate of some event that was given up.
     pub(crate) has_unnoted: AtomicBool,
@@ -127,6 +132,8 @@ impl Subscriber {
             label,
             storage,
             slots: Slots::new(route.concurrency),
+            event_allowance: Arc::default(),
+            reply_allowance: Arc::default(),
             reply_budget: Semaphore::new(PARKED_REPLY_BYTES).into(),
             storage_error: Mutex::default(),
             settled_at_parked_limit: Mutex::default(),

@@ -9,7 +9,7 @@ use leat_event::http::Format;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Credentials, RateTurn};
+use crate::{Credentials, RateTurn, ReplyMemory};
 
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
@@ -56,6 +56,7 @@ pub struct Request<'a> {
     /// The turn under a rate limit is held until the attempt starts, so that attempts which wait
     /// inside their target do not start in a burst.
     pub rate_turn: Option<&'a Mutex<Option<RateTurn>>>,
+    pub reply_memory: Option<&'a ReplyMemory<'a>>,
 }
 
 /// The subscriber that makes a request, and the channel that it reads.

@@ -8,6 +8,8 @@ use crate::field::{Field, Fields, Form};
 use crate::{Value, limits};
 
 const TRACEPARENT: &str = "traceparent";
+/// What an event takes in memory beyond its bytes, roughly.
+pub(crate) const MEMORY_OVERHEAD: usize = 384;
 
 /// A valid CloudEvent. Cloning shares the bytes.
 #[derive(Clone, PartialEq, Eq)]
@@ -42,6 +44,11 @@ impl Event {
 
     pub fn data(&self) -> Option<&Bytes> {
         self.data.as_ref()
+    }
+
+    /// About the most memory that the event takes. The buffer of its attributes may be half empty.
+    pub fn memory_len(&self) -> usize {
+        2 * self.fields.len() + self.data.as_ref().map_or(0, Bytes::len) + MEMORY_OVERHEAD
     }
 
     /// The `datacontenttype`, stated or implied.

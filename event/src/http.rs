@@ -6,6 +6,7 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::event::MEMORY_OVERHEAD;
 use crate::field::{Field, Form};
 use crate::limits::EXTENDED;
 use crate::{Draft, Event, InvalidEvent, json, percent};
@@ -17,6 +18,8 @@ pub const INLINE_DECODE_BYTES: usize = 256 * 1024;
 
 /// A batch copies its trace headers into every event, so their size multiplies.
 const MAX_BATCH_CONTEXT_BYTES: usize = 8 * 1024;
+const SHORTEST_JSON_EVENT: usize =
+    r#"{"specversion":"1.0","id":"1","source":"/","type":"t"}"#.len();
 /// An event that exceeds either of these limits is sent in structured mode. With the headers that a
 /// delivery adds, more would not fit what Leat's own listener accepts.
 const MAX_BINARY_HEADERS: usize = 276;
@@ -53,8 +56,7 @@ pub fn decode(headers: &HeaderMap, body: Bytes) -> Result<Vec<Event>, InvalidEve
         None => Ok(vec![decode_binary(headers, body)?]),
         Some(STRUCTURED) => Ok(vec![json::decode_onto(with_context(headers)?, &body)?]),
         Some(BATCH) => {
-            let context = headers.iter().filter(|(name, _)| is_context(name.as_str()));
-            let size: usize = context.map(|(name, value)| name.as_str().len() + value.len()).sum();
+            let size = context_len(headers);
             if size > MAX_BATCH_CONTEXT_BYTES {
                 return Err(InvalidEvent::new(format!(
                     "the trace headers of a batch may take {MAX_BATCH_CONTEXT_BYTES} bytes, \
@@ -67,6 +69,24 @@ pub fn decode(headers: &HeaderMap, body: Bytes) -> Result<Vec<Event>, InvalidEve
             "the event format {other:?} is not supported; use {STRUCTURED}, {BATCH} or binary mode"
         ))),
     }
+}
+
+/// The most memory that a body of that length takes while it is [decoded](decode).
+pub fn most_decoded_len(headers: &HeaderMap, body_len: usize) -> usize {
+    match envelope_type(headers).as_deref() {
+        None => body_len,
+        Some(BATCH) => {
+            let events = (body_len / SHORTEST_JSON_EVENT).min(json::MAX_BATCH_EVENTS);
+            let context = context_len(headers).min(MAX_BATCH_CONTEXT_BYTES);
+            3 * body_len + events * (2 * context + MEMORY_OVERHEAD)
+        }
+        Some(_) => 3 * body_len,
+    }
+}
+
+fn context_len(headers: &HeaderMap) -> usize {
+    let context = headers.iter().filter(|(name, _)| is_context(name.as_str()));
+    context.map(|(name, value)| name.as_str().len() + value.len()).sum()
 }
 
 fn envelope_type(headers: &HeaderMap) -> Option<String> {

@@ -3,19 +3,21 @@
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
 
 use cel::common::ast::{CallExpr, EntryExpr, Expr, IdedEntryExpr, LiteralValue};
-use cel::common::types::CelBool;
+use cel::common::types::{CelBool, CelInt, CelString};
 use cel::common::value::{CowVal, Val};
 use cel::context::VariableResolver;
 use cel::{Context, Env, ExecutionError, IdedExpr};
 use leat_event::{Event, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
 use crate::Verdict;
 use crate::budget::{self, BUDGET, Budget, IN_BUDGET};
+use crate::parsed::Selection;
 
 /// The longest expression, in bytes.
 const MAX_LENGTH: usize = 4096;
@@ -24,6 +26,9 @@ const MAX_DEPTH: u16 = 32;
 /// depth.
 const PARSER_STACK_BYTES: usize = 256 * 1024 * 1024;
 const DATA: &str = "data";
+/// Data up to this size is parsed whole, so that one parse serves every filter.
+const SMALL_DATA_BYTES: usize = 16 * 1024;
+const MAX_SHOWN_BYTES: usize = 200;
 
 static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
     let mut environment = Env::stdlib();
@@ -36,7 +41,12 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
 /// it, and the other filters share the result.
 pub struct Candidate<'a> {
     pub event: &'a Event,
-    data: OnceLock<Result<Box<dyn Val>, String>>,
+    data: Mutex<Option<Arc<ParsedData>>>,
+}
+
+struct ParsedData {
+    selection: Selection,
+    value: Result<Box<dyn Val>, String>,
 }
 
 /// A compiled expression. Clones share it.
@@ -48,29 +58,49 @@ pub struct DataExpression(Arc<Compiled>);
 struct Compiled {
     source: String,
     root: IdedExpr,
+    selection: Selection,
     errors: AtomicU64,
 }
 
 impl<'a> Candidate<'a> {
     pub fn new(event: &'a Event) -> Self {
-        Self { event, data: OnceLock::new() }
+        Self { event, data: Mutex::default() }
     }
 
     #[cfg(test)]
     pub(crate) fn has_parsed(&self) -> bool {
-        self.data.get().is_some()
+        self.data.lock().is_ok_and(|data| data.is_some())
     }
 
-    fn json(&self) -> Result<Json, String> {
-        let data = self.event.data().ok_or("the event has no data")?;
-        let text = data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data);
-        serde_json::from_slice(text).map_err(|error| format!("the data is not JSON: {error}"))
+    fn json(&self) -> Option<&'a [u8]> {
+        let data = self.event.data()?;
+        Some(data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(data))
+    }
+
+    /// Returns the data with at least the wanted parts.
+    fn parsed(&self, wanted: &Selection) -> Arc<ParsedData> {
+        let mut known = self.data.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut selection = match known.take() {
+            Some(data) if data.selection.covers(wanted) => return known.insert(data).clone(),
+            Some(data) => data.selection.clone(),
+            None if self.json().is_some_and(|json| json.len() > SMALL_DATA_BYTES) => {
+                Selection::NOTHING
+            }
+            None => Selection::Whole,
+        };
+        selection.add(wanted);
+        let value = self.json().ok_or("the event has no data".to_owned()).and_then(|json| {
+            selection.parse(json).map_err(|error| format!("the data is not JSON: {error}"))
+        });
+        known.insert(Arc::new(ParsedData { selection, value })).clone()
     }
 }
 
 /// One expression's evaluation for one event.
 struct Evaluation<'a> {
     candidate: &'a Candidate<'a>,
+    selection: &'a Selection,
+    data: OnceLock<Arc<ParsedData>>,
     budget: Budget,
 }
 
@@ -89,15 +119,10 @@ impl VariableResolver for Evaluation<'_> {
             return self.budget.allows_step().then(|| CowVal::owned(CelBool::from(true)));
         }
         if name == DATA {
-            let parse = || {
-                to_cel(candidate.json()?)
-                    .try_into()
-                    .map_err(|error: ExecutionError| error.to_string())
-            };
-            return Some(CowVal::Borrowed(&**candidate.data.get_or_init(parse).as_ref().ok()?));
+            let data = self.data.get_or_init(|| candidate.parsed(self.selection));
+            return Some(CowVal::Borrowed(&**data.value.as_ref().ok()?));
         }
-        let value: Box<dyn Val> = to_cel(to_json(candidate.event.get(name)?)).try_into().ok()?;
-        Some(CowVal::Owned(value))
+        Some(CowVal::Owned(to_cel(candidate.event.get(name)?)))
     }
 }
 
@@ -113,8 +138,15 @@ impl DataExpression {
         let mut root = parsed
             .map_err(|error| format!("cannot be parsed: {error}"))?
             .map_err(|_| "is not valid CEL")??;
+        let mut selection = Selection::NOTHING;
+        select_data(&root.expr, &mut selection);
         budget::instrument(&mut root);
-        Ok(Self(Arc::new(Compiled { source: source.to_owned(), root, errors: AtomicU64::new(0) })))
+        Ok(Self(Arc::new(Compiled {
+            source: source.to_owned(),
+            root,
+            selection,
+            errors: AtomicU64::new(0),
+        })))
     }
 
     pub fn source(&self) -> &str {
@@ -122,7 +154,12 @@ impl DataExpression {
     }
 
     pub(crate) fn evaluate_bool(&self, candidate: &Candidate<'_>) -> Result<bool, EvaluationError> {
-        let evaluation = Evaluation { candidate, budget: Budget::default() };
+        let evaluation = Evaluation {
+            candidate,
+            selection: &self.0.selection,
+            data: OnceLock::new(),
+            budget: Budget::default(),
+        };
         let mut context = Context::with_env(ENVIRONMENT.clone());
         context.set_variable_resolver(&evaluation);
         let cause = match catch_unwind(AssertUnwindSafe(|| context.resolve(&self.0.root))) {
@@ -130,7 +167,7 @@ impl DataExpression {
             Ok(Ok(cel::Value::Bool(result))) => return Ok(result),
             _ if evaluation.budget.is_spent() => return Err(EvaluationError::OverBudget),
             Ok(Ok(_)) => "the result is no boolean".into(),
-            Ok(Err(error)) => match candidate.data.get() {
+            Ok(Err(error)) => match evaluation.data.get().map(|data| &data.value) {
                 Some(Err(why)) => why.clone(),
                 _ => format!("{:.200}", error.to_string()),
             },
@@ -157,19 +194,27 @@ impl DataExpression {
     /// Returns the attributes and data fields that the expression names, with the event's values.
     /// Arrays, objects and long values are left out.
     pub(crate) fn operands(&self, candidate: &Candidate<'_>) -> Vec<(String, Option<Json>)> {
-        let (mut paths, data) = (Vec::new(), candidate.json().unwrap_or_default());
+        let data = candidate.json().and_then(|json| serde_json::from_slice::<&RawValue>(json).ok());
+        let mut paths = Vec::new();
         collect_paths(&self.0.root.expr, &mut paths);
         paths.sort();
         paths.dedup();
         let operand = |path: Vec<&str>| {
             let value = match path.split_first()? {
                 (&DATA, fields) => {
-                    fields.iter().try_fold(&data, |parent, field| parent.get(field)).cloned()
+                    let found =
+                        data.and_then(|data| fields.iter().copied().try_fold(data, member_of));
+                    if found.is_some_and(|json| json.get().len() > 6 * MAX_SHOWN_BYTES) {
+                        return None;
+                    }
+                    found.and_then(|json| serde_json::from_str(json.get()).ok())
                 }
                 (attribute, _) => candidate.event.get(attribute).map(to_json),
             };
             let is_plain = value.as_ref().is_none_or(|value| {
-                !value.is_array() && !value.is_object() && value.to_string().len() <= 200
+                !value.is_array()
+                    && !value.is_object()
+                    && value.to_string().len() <= MAX_SHOWN_BYTES
             });
             is_plain.then(|| (path.join("."), value))
         };
@@ -262,23 +307,25 @@ fn to_json(value: Value<'_>) -> Json {
     }
 }
 
-/// Converts JSON to CEL. The `cel` crate's own conversion makes every natural number a `uint`, to
-/// which `+ 1` does not apply.
-fn to_cel(json: Json) -> cel::Value {
-    match json {
-        Json::Null => cel::Value::Null,
-        Json::Bool(flag) => cel::Value::Bool(flag),
-        Json::Number(number) => (number.as_i64().map(cel::Value::Int))
-            .or(number.as_u64().map(cel::Value::UInt))
-            .unwrap_or(cel::Value::Float(number.as_f64().unwrap_or(f64::NAN))),
-        Json::String(text) => text.into(),
-        Json::Array(items) => items.into_iter().map(to_cel).collect::<Vec<_>>().into(),
-        Json::Object(members) => members
-            .into_iter()
-            .map(|(name, value)| (name, to_cel(value)))
-            .collect::<HashMap<_, _>>()
-            .into(),
+fn to_cel(value: Value<'_>) -> Box<dyn Val> {
+    match value {
+        Value::String(text) => Box::new(CelString::from(text.into_owned())),
+        Value::Boolean(flag) => Box::new(CelBool::from(flag)),
+        Value::Integer(number) => Box::new(CelInt::from(i64::from(number))),
     }
+}
+
+/// Adds the parts of the data that the expression can read.
+fn select_data(expression: &Expr, selection: &mut Selection) {
+    match path_of(expression).as_deref() {
+        Some([DATA, path @ ..]) => selection.add(&Selection::of(path)),
+        _ => parts_of(expression).iter().for_each(|part| select_data(&part.expr, selection)),
+    }
+}
+
+/// Finds a member of a JSON text without parsing the others.
+fn member_of<'a>(json: &'a RawValue, name: &str) -> Option<&'a RawValue> {
+    serde_json::from_str::<HashMap<String, &RawValue>>(json.get()).ok()?.remove(name)
 }
 
 impl PartialEq for DataExpression {

@@ -8,6 +8,7 @@ mod explain;
 mod filter;
 mod guard;
 mod index;
+mod parsed;
 mod verdict;
 
 pub use budget::BUDGET;

@@ -197,6 +197,32 @@ fn the_data_is_parsed_only_when_it_decides() {
 }
 
 #[test]
+fn large_data_gives_each_filter_the_verdict_that_small_data_does() {
+    let with_padding = |len: usize| {
+        let data = serde_json::json!({
+            "total": 120, "pad": "x".repeat(len), "items": [{"n": 1}, {"n": 7}], "who": {"id": "a", "vip": true}
+        });
+        with_data(&data.to_string())
+    };
+    for event in [with_padding(1), with_padding(100_000)] {
+        let candidate = Candidate::new(&event);
+        for (source, expected) in [
+            ("data.total > 100", true),
+            ("data.who.vip && !has(data.who.name)", true),
+            ("data.items.exists(item, item.n + data.total == 127)", true),
+            ("data.items.n == 1", false),
+            ("size(data.who) == 2", true),
+            ("data.missing == 1", false),
+            ("'pad' in data && data['total'] == 120", true),
+        ] {
+            let filter = data_filter(source);
+            assert_eq!(filter.matches(&event), expected, "{source}");
+            assert_eq!(filter.judge(&candidate) == crate::Verdict::Match, expected, "{source}");
+        }
+    }
+}
+
+#[test]
 fn every_kind_of_loop_ends_with_the_budget_and_works_within_it() {
     let list = |count: usize| with_data(&serde_json::json!(vec![1; count]).to_string());
     let (short, long) = (list(1), list(20_000));

@@ -9,6 +9,9 @@ use tokio::sync::Semaphore;
 
 use crate::unblock;
 
+/// Deflate makes at most this many bytes of one.
+pub const MOST_EXPANSION: usize = 1032;
+
 /// Inflations are limited, because a small compressed body can take as much memory as the largest.
 static INFLATING: Semaphore = Semaphore::const_new(4);
 

@@ -11,6 +11,7 @@ pub mod http_client;
 pub mod http_server;
 mod lease;
 mod log_throttle;
+pub mod memory;
 pub mod metrics;
 pub mod proxy;
 pub mod signatures;

@@ -18,7 +18,7 @@ use leat_broker::ingress::Ingress;
 use leat_operations::Operations;
 use leat_plan::Addresses;
 use leat_platform::http_server::serve;
-use leat_platform::{Folder, heap, telemetry};
+use leat_platform::{Folder, heap, memory, telemetry};
 use leat_reconcile::{Reconcilers, Runtime, Settings};
 use leat_resources::kinds::{BROKER, KNATIVE_SERVICE};
 use leat_serving::Serving;
@@ -49,6 +49,7 @@ const ANNOUNCED: usize = 10;
 /// block.
 pub async fn run(options: Options) -> anyhow::Result<()> {
     heap::begin();
+    memory::set_budget(options.memory_budget);
     let inputs = Inputs::new(&options.filename, &options.data_dir);
     let watched = options.watch.then(|| inputs.fingerprint());
     let mut manifests = inputs.load();

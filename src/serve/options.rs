@@ -104,6 +104,16 @@ pub struct Options {
         value_parser = units::size
     )]
     memory_quota: u64,
+    /// The memory for bodies, deliveries, parsed data and caches together. When it is short, producers
+    /// wait or get 503
+    #[arg(
+        long,
+        env = "LEAT_MEMORY_BUDGET",
+        value_name = "SIZE",
+        default_value = "512MiB",
+        value_parser = units::memory_budget
+    )]
+    pub memory_budget: usize,
     /// The most processes and containers that run at once, of all Services together
     #[arg(
         long,

@@ -1,29 +1,12 @@
 //! Disk, memory and threads follow what is undelivered, and not the number of channels or retries.
 
+use axum::body::Bytes;
 use axum::http::StatusCode;
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::*;
-
-/// Reads a number from the process's `status`, such as `Threads`, or `VmHWM` in KiB.
-fn process_status(server: &Server, name: &str) -> u64 {
-    let path = format!("/proc/{}/status", server.process.id().as_raw_pid());
-    let status = std::fs::read_to_string(path).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap();
-    line.split_whitespace().next().unwrap().parse().unwrap()
-}
-
-async fn post_batch(server: &Server, numbers: std::ops::Range<u32>, kind: &str) {
-    let event =
-        |id: u32| json!({"specversion": "1.0", "id": id.to_string(), "source": "/", "type": kind});
-    let request =
-        server.http.post(server.broker_url()).header("content-type", leat_event::http::BATCH);
-    assert_eq!(
-        request.json(&Vec::from_iter(numbers.map(event))).send().await.unwrap().status(),
-        202
-    );
-}
 
 #[tokio::test]
 async fn a_few_waiting_events_do_not_fill_a_channel_with_delivered_ones() {
@@ -45,7 +28,7 @@ async fn a_few_waiting_events_do_not_fill_a_channel_with_delivered_ones() {
                 .await;
         for round in 0..30 {
             // In all, these are more than a dispatcher's queue holds.
-            post_batch(&server, round * 20..(round + 1) * 20, "rare").await;
+            server.post_batch(round * 20..(round + 1) * 20, "rare").await;
             for number in 0..20 {
                 let request = server.event(1000 + round * 20 + number, "t").body(vec![0; 50_000]);
                 assert_eq!(request.send().await.unwrap().status(), 202, "{channel} {round}");
@@ -78,7 +61,7 @@ async fn many_retries_stop_no_new_event_and_come_back_after_a_kill() {
         |url: &str| broker("") + &trigger("t", url, "delivery: {retry: 9, backoffDelay: PT1H}");
     let mut server = Server::start(&manifests(&busy.url)).await;
     for first in [0, 5250] {
-        post_batch(&server, first..first + 5250, "bad").await;
+        server.post_batch(first..first + 5250, "bad").await;
     }
     server.post([20_000], "good").await;
     let all_are_parked = async |server: &Server| {
@@ -119,6 +102,116 @@ async fn brokers_share_their_threads_and_descriptors() {
         assert_eq!(event(&server.http, &url, number, "t").send().await.unwrap().status(), 202);
     }
     sink.gets("/", 0..300).await;
-    let threads = process_status(&server, "Threads");
+    let threads = server.process.threads();
     assert!(threads <= 32, "{threads}");
+}
+
+const BUDGET: &str = "--memory-budget=128MiB";
+
+/// Asserts that the server's peak memory is less than that many MiB above `before`, which is in KiB.
+#[track_caller]
+fn assert_growth(server: &Server, before: u64, most: u64) {
+    let grown = (server.process.memory("VmHWM") - before) / 1024;
+    assert!(grown < most, "{grown} MiB");
+}
+
+#[tokio::test]
+async fn hung_sinks_share_the_budget_and_leave_room_for_a_healthy_one() {
+    let hung =
+        RawSink::start(|_, stream| async move { (std::future::pending::<()>().await, stream) })
+            .await;
+    let healthy = Sink::accepting();
+    let triggers: String = (0..4).map(|n| trigger(&format!("hung{n}"), &hung.url, "")).collect();
+    let manifests = broker("") + &triggers + &trigger("healthy", &healthy.url, "");
+    let mut server = Server::start_with(&manifests, &[BUDGET]).await;
+    let (before, body) = (server.process.memory("VmRSS"), Bytes::from(vec![0; 4_000_000]));
+    for numbers in [0..40, 40..50] {
+        for number in numbers.clone() {
+            assert_eq!(
+                server.event(number, "t").body(body.clone()).send().await.unwrap().status(),
+                202
+            );
+        }
+        healthy.gets("/", numbers).await;
+        assert_growth(&server, before, 128);
+        server.crash_and_restart().await;
+    }
+}
+
+#[tokio::test]
+async fn large_bodies_and_what_batches_become_stay_within_the_budget() {
+    let server = Server::start_with(&broker(""), &[BUDGET]).await;
+    let (before, body) = (server.process.memory("VmRSS"), Bytes::from(vec![0; 4 << 20]));
+    let event = json!({"specversion": "1.0", "id": "1", "source": "/", "type": "t"});
+    let batch = gzip(json!(vec![event; 10_000]).to_string().as_bytes());
+    let large = (0..150).map(|number| server.event(number, "t").body(body.clone()).send());
+    let batches = (0..12).map(|_| {
+        let request = server.http.post(server.broker_url()).header("baggage", "x".repeat(2000));
+        let request = request.header("content-type", leat_event::http::BATCH);
+        request.header("content-encoding", "gzip").body(batch.clone()).send()
+    });
+    let (large, batches, ()) =
+        tokio::join!(join_all(large), join_all(batches), server.post(0..20, "t"));
+    // A client that is refused while it still sends may see only the closed connection.
+    let statuses = Vec::from_iter(
+        large.iter().chain(&batches).flatten().map(|answer| answer.status().as_u16()),
+    );
+    assert!(
+        statuses.contains(&202) && statuses.iter().all(|status| [202, 503].contains(status)),
+        "{statuses:?}"
+    );
+    assert_growth(&server, before, 128);
+    until("the budget to be free", async || {
+        (server.metric("memory_bytes", &["bodies"]).await == 0.0).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_data_filter_parses_only_what_it_reads() {
+    let sink = Sink::accepting();
+    let filtered =
+        annotated(&trigger("t", &sink.url, ""), "leat.dev/data-filter", "data.total > 100");
+    let server = Server::start(&(broker("") + &filtered)).await;
+    let before = server.process.memory("VmRSS");
+    let data = format!(r#"{{"items":[{}{{}}],"total":120}}"#, r#"{"a":1},"#.repeat(500_000));
+    assert_eq!(server.event(0, "t").body(data).send().await.unwrap().status(), 202);
+    sink.gets("/", [0]).await;
+    assert_growth(&server, before, 48);
+}
+
+#[tokio::test]
+async fn nested_aliases_are_refused_cheaply() {
+    let server = Server::start(&broker("")).await;
+    let before = server.process.memory("VmRSS");
+    let level = |n: u32| format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 9].join(","));
+    server.write_manifests(&format!("a0: &a0 x\n{}", String::from_iter((1..10).map(level))));
+    server.process.signal(Signal::HUP);
+    server.process.logged("with its aliases expanded").await;
+    assert_growth(&server, before, 40);
+}
+
+#[tokio::test]
+async fn a_dedup_window_is_not_read_again_at_a_start() {
+    let sink = Sink::accepting();
+    let manifests = annotated(&broker(""), "leat.dev/dedup-window", "PT1H")
+        + &trigger("t", &sink.url, "filter: {attributes: {type: again}}");
+    let mut server = Server::start(&manifests).await;
+    server.post_batch(1000..6000, "t").await;
+    for number in 0..150 {
+        assert_eq!(
+            server.event(number, "t").body(vec![0; 1 << 20]).send().await.unwrap().status(),
+            202
+        );
+    }
+    server.drained().await;
+    server.stop(Signal::TERM).await.ok();
+    server.start_again().await;
+    server.post(0..151, "again").await;
+    server.post_batch(1000..6001, "again").await;
+    assert!(server.process.bytes_read() < 75 << 20, "{}", server.process.bytes_read());
+    server.crash_and_restart().await;
+    server.post(0..152, "again").await;
+    server.drained().await;
+    assert_eq!(sink.numbers("/"), [150, 151, 6000].into());
 }

@@ -11,15 +11,13 @@ use leat_dispatcher::{in_span, span_for};
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
+use super::reader::LARGE_BYTES;
 use super::{Content, EventReader, Problem};
 use crate::channel::IngressPolicy;
 use crate::endpoint::Endpoint;
 use crate::{Arrival, DataPlane};
 
 const ALLOWED: HeaderValue = HeaderValue::from_static("POST, OPTIONS");
-/// A body above this size keeps its memory reserved even if its producer disconnects. For smaller
-/// bodies, the length of the channel's queue is bound enough.
-const LARGE_BODY_BYTES: usize = 64 * 1024;
 
 #[derive(Debug)]
 pub struct Ingress {
@@ -82,8 +80,9 @@ impl Ingress {
             Endpoint::Broken(_) => "the channel",
         };
         let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
-        let stored = match memory.as_ref().map_or(0, |permit| permit.num_permits()) {
-            ..=LARGE_BODY_BYTES => endpoint.accept(events, Arrival::Posted).await,
+        let stored = match memory.bytes() {
+            // For small bodies, the length of the channel's queue is bound enough.
+            ..=LARGE_BYTES => endpoint.accept(events, Arrival::Posted).await,
             // The channel's queue keeps the events if the producer disconnects, so a task holds
             // their memory reservation until they are stored.
             _ => {

@@ -10,14 +10,23 @@ use axum::http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use leat_event::http::INLINE_DECODE_BYTES;
 use leat_event::{Event, http, json};
+use leat_platform::memory::{BODIES, Reservation};
 use leat_platform::{Stopped, gzip, unblock};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Problem;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
-const BUFFERED_BYTES: usize = 512 * 1024 * 1024;
+/// A request above this size is large. Large ones leave some of the memory to the small ones.
+pub(super) const LARGE_BYTES: usize = 64 * 1024;
+/// A connection's own buffer grows to about this size while it reads a large body.
+const READ_BUFFER_BYTES: usize = 512 * 1024;
+/// A large body reserves its whole size at first, since bodies that each had a part of the memory
+/// would all wait for the rest. After this time it keeps only what has arrived.
+const ADVANCE_LIFETIME: Duration = Duration::from_secs(1);
+const MEMORY_TIMEOUT: Duration = Duration::from_secs(5);
+/// Decoding that may allocate more than this would hold up the async runtime.
+const INLINE_DECODED_BYTES: usize = 4 * 1024 * 1024;
 
 /// Turns a request that is not a CloudEvent into one, or refuses it.
 pub trait Wrapper: std::fmt::Debug + Send + Sync {
@@ -38,25 +47,19 @@ pub enum Content {
 #[derive(Debug)]
 pub struct EventReader {
     max_body_bytes: usize,
-    memory: Arc<Semaphore>,
 }
-
-/// The body's share of the memory, to be held until its events are stored.
-type Memory = Option<OwnedSemaphorePermit>;
 
 impl EventReader {
     pub fn new(max_body_bytes: usize) -> Self {
-        Self {
-            max_body_bytes,
-            memory: Semaphore::new(BUFFERED_BYTES.max(json::max_len(max_body_bytes))).into(),
-        }
+        Self { max_body_bytes }
     }
 
+    /// The reservation is to be held until the events are stored.
     pub async fn read(
         &self,
         request: Request,
         wrapper: Option<Arc<dyn Wrapper>>,
-    ) -> Result<(Content, Memory), Problem> {
+    ) -> Result<(Content, Reservation), Problem> {
         let (head, mut body) = request.into_parts();
         let is_compressed = is_gzip(&head.headers)?;
         // The limit is on an event's data, so that one that was accepted in binary mode is accepted
@@ -72,37 +75,65 @@ impl EventReader {
             })?;
         let (mut body, mut memory) = collected?;
         if is_compressed {
-            (body, memory) = Box::pin(self.inflate(body, room)).await?;
+            body = Box::pin(self.inflate(body, room, &mut memory)).await?;
         }
-        let is_small = body.len() <= INLINE_DECODE_BYTES;
-        let decode = move || match wrapper {
-            Some(wrapper) => wrapper.wrap(&head.headers, body.into()),
-            None => Ok(Content::Events(http::decode(&head.headers, body.into())?)),
+        let decoded_len = http::most_decoded_len(&head.headers, body.len());
+        reserve(&mut memory, decoded_len).await?;
+        let is_small = body.len() <= INLINE_DECODE_BYTES && decoded_len <= INLINE_DECODED_BYTES;
+        // The reservation goes along, since decoding goes on if the producer disconnects.
+        let decode = move || {
+            let content = match wrapper {
+                Some(wrapper) => wrapper.wrap(&head.headers, body.into())?,
+                None => Content::Events(http::decode(&head.headers, body.into())?),
+            };
+            Ok::<_, Problem>((content, memory))
         };
-        let content = if is_small { decode() } else { unblock(decode).await.map_err(stopping)? }?;
+        let (content, mut memory) =
+            if is_small { decode() } else { unblock(decode).await.map_err(stopping)? }?;
         if let Content::Events(events) = &content {
             for data in events.iter().filter_map(Event::data) {
                 self.check_size(data.len() as u64, self.max_body_bytes)?;
             }
+            memory.shrink_to(events.iter().map(Event::memory_len).sum());
         }
         Ok((content, memory))
     }
 
-    async fn collect(&self, body: &mut Body, room: usize) -> Result<(Vec<u8>, Memory), Problem> {
-        let announced = body.size_hint().lower();
-        self.check_size(announced, room)?;
-        let mut bytes = Vec::with_capacity((announced as usize).min(INLINE_DECODE_BYTES));
-        let mut memory: Memory = None;
-        while let Some(frame) = body.frame().await {
+    async fn collect(
+        &self,
+        body: &mut Body,
+        room: usize,
+    ) -> Result<(Vec<u8>, Reservation), Problem> {
+        self.check_size(body.size_hint().lower(), room)?;
+        let announced = body.size_hint().lower() as usize;
+        let (mut bytes, mut memory) =
+            (Vec::with_capacity(announced.min(LARGE_BYTES)), BODIES.take(0));
+        let with_buffer = |len: usize| len + len.min(READ_BUFFER_BYTES);
+        let mut advance_ends = None;
+        while !body.is_end_stream() {
+            if advance_ends.is_none() && announced.max(bytes.len()) > LARGE_BYTES {
+                reserve(&mut memory, with_buffer(if announced > 0 { announced } else { room }))
+                    .await?;
+                bytes.reserve_exact(announced.saturating_sub(bytes.len()));
+                advance_ends = Some(Instant::now() + ADVANCE_LIFETIME);
+            }
+            let frame = match advance_ends.filter(|end| *end > Instant::now()) {
+                Some(end) => match Box::pin(timeout_at(end, body.frame())).await {
+                    Ok(frame) => frame,
+                    Err(_) => continue,
+                },
+                None => {
+                    memory.shrink_to(with_buffer(bytes.len()));
+                    body.frame().await
+                }
+            };
+            let Some(frame) = frame else { break };
             let broken =
                 |e| Problem::new(StatusCode::BAD_REQUEST, format!("the body broke off: {e}"));
             let data = frame.map_err(broken)?.into_data().unwrap_or_default();
-            self.check_size((bytes.len() + data.len()) as u64, room)?;
-            let share = self.reserve(data.len())?;
-            match &mut memory {
-                Some(held) => held.merge(share),
-                None => memory = Some(share),
-            }
+            let len = bytes.len() + data.len();
+            self.check_size(len as u64, room)?;
+            reserve(&mut memory, if len > LARGE_BYTES { with_buffer(len) } else { len }).await?;
             bytes.extend_from_slice(&data);
         }
         bytes.shrink_to_fit();
@@ -114,7 +145,10 @@ impl EventReader {
         &self,
         compressed: Vec<u8>,
         room: usize,
-    ) -> Result<(Vec<u8>, Memory), Problem> {
+        memory: &mut Reservation,
+    ) -> Result<Vec<u8>, Problem> {
+        let most = compressed.len() + room.min(compressed.len() * gzip::MOST_EXPANSION);
+        reserve(memory, most).await?;
         let body = gzip::inflate(compressed, room).await.map_err(|cause| {
             Problem::new(
                 StatusCode::BAD_REQUEST,
@@ -122,17 +156,8 @@ impl EventReader {
             )
         })?;
         self.check_size(body.len() as u64, room)?;
-        let memory = self.reserve(body.len())?;
-        Ok((body, Some(memory)))
-    }
-
-    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Problem> {
-        self.memory.clone().try_acquire_many_owned(bytes as u32).map_err(|_| {
-            Problem::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "too many large requests are under way; try again later",
-            )
-        })
+        memory.shrink_to(body.len());
+        Ok(body)
     }
 
     fn check_size(&self, size: u64, room: usize) -> Result<(), Problem> {
@@ -143,6 +168,17 @@ impl EventReader {
         }
         Ok(())
     }
+}
+
+async fn reserve(memory: &mut Reservation, bytes: usize) -> Result<(), Problem> {
+    let ceiling = if bytes > LARGE_BYTES { BODIES.limit() / 8 * 7 } else { BODIES.limit() };
+    if memory.try_grow_to(bytes, ceiling) {
+        return Ok(());
+    }
+    Box::pin(timeout(MEMORY_TIMEOUT, memory.grow_to(bytes, ceiling))).await.map_err(|_| {
+        let detail = "other requests have used up --memory-budget; try again later";
+        Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+    })
 }
 
 fn is_gzip(headers: &HeaderMap) -> Result<bool, Problem> {

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::Channel;
 use crate::routing::FilterHistory;
 
-/// The page size is small, because dead letters may be large and a whole page is held in memory.
-const PAGE_DEAD_LETTERS: usize = 64;
+/// A backend also bounds a page in bytes.
+const PAGE_DEAD_LETTERS: usize = 4096;
 
 /// Selects dead letters. An empty list allows any value.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

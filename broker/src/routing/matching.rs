@@ -7,17 +7,18 @@ use std::time::{Duration, Instant};
 
 use leat_channel::{Offset, Record};
 use leat_filter::{BUDGET, Candidate, Index, Verdict};
+use leat_platform::memory::{PARSING, Reservation};
 use leat_platform::{unblock, vital};
-use tokio::sync::Semaphore;
 
 use super::filter_history::{FilterHistory, takes_defects};
 
 /// Slow filters stop at the first record after this time, so that what they have matched is
 /// delivered.
 const TIME_SLICE: Duration = Duration::from_millis(100);
-/// Parsed data takes many times its size, so few large events are matched at once.
+/// Parsed data can take about this many times its size.
+const PARSED_FACTOR: usize = 32;
+/// Smaller data is not counted, so that it never waits behind large data.
 const LARGE_DATA_BYTES: usize = 64 * 1024;
-static LARGE_PAGES: Semaphore = Semaphore::const_new(4);
 
 /// The filters of some subscribers, each known by its place in the list.
 pub(crate) enum Filters {
@@ -42,6 +43,15 @@ struct Hit {
     is_over_budget: bool,
 }
 
+/// Waits for the memory to parse data of that size.
+pub(crate) async fn room_to_parse(bytes: usize) -> Reservation {
+    let mut memory = PARSING.take(0);
+    if bytes > LARGE_DATA_BYTES {
+        Box::pin(memory.grow_to(PARSED_FACTOR * bytes, PARSING.limit())).await;
+    }
+    memory
+}
+
 impl Filters {
     pub async fn apply(self, records: Vec<Record>) -> Matches {
         let may_be_slow = match &self {
@@ -51,9 +61,9 @@ impl Filters {
         if !may_be_slow || records.is_empty() {
             return self.judge(records, None);
         }
-        let is_large = records.iter().any(|record| record.event.stored_len() > LARGE_DATA_BYTES);
-        let permit = if is_large { LARGE_PAGES.acquire().await.ok() } else { None };
-        let judge = move || (self.judge(records, Some(Instant::now() + TIME_SLICE)), permit).0;
+        let largest = records.iter().map(|record| record.event.stored_len()).max();
+        let memory = room_to_parse(largest.unwrap_or(0)).await;
+        let judge = move || (self.judge(records, Some(Instant::now() + TIME_SLICE)), memory).0;
         match unblock(|| vital::run(judge)).await {
             Ok(matches) => matches,
             // The runtime is shutting down, and the records must not pass for unmatched.

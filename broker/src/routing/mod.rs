@@ -23,7 +23,7 @@ mod takeover;
 pub(crate) use edit::EditState;
 pub use edit::{Editor, Refusals, SubscriptionConfig};
 pub(crate) use filter_history::FilterHistory;
-pub(crate) use matching::Filters;
+pub(crate) use matching::{Filters, room_to_parse};
 pub(crate) use partition_reader::PAGE_RECORDS;
 pub(crate) use router::Router;
 pub(crate) use subscription::Subscription;

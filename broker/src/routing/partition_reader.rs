@@ -248,6 +248,10 @@ impl PartitionReader {
         Ok(())
     }
 
+    pub fn trim_queues(&self) {
+        self.cursors.lock().iter().for_each(|cursor| cursor.dispatcher.trim());
+    }
+
     pub async fn finish_deliveries(&self) {
         self.end_dispatchers(PartitionDispatcher::stop).await;
     }

@@ -13,7 +13,8 @@ pub trait DeadLetterStore: Debug + Send + Sync {
     /// Durably adds to the dead-letter queue. Adding the same delivery again changes nothing.
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError>;
 
-    /// Up to `max` dead letters, oldest first, each with a number to continue `after`.
+    /// Up to `max` dead letters, oldest first, each with a number to continue `after`. A page of large
+    /// letters may be shorter, and only an empty one is the end.
     async fn dead_letters(
         &self,
         after: Option<u64>,

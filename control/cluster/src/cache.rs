@@ -1,11 +1,12 @@
 //! A replica's copy of the resources. A store fills it from its watches, and everything else only
 //! reads it.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 
-use leat_resources::{Admitted, Key, Kind, Lookup, Object, Refusal};
+use leat_resources::{Admitted, Key, Kind, Lookup, Object, Refusal, parent_of};
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
@@ -39,8 +40,11 @@ pub enum Update {
 struct State {
     admitted: BTreeMap<Key, Admitted>,
     refused: BTreeMap<Key, Refusal>,
-    /// The deleted resources whose clean-up is pending, by uid.
-    deleted: HashMap<String, Arc<Object>>,
+    /// The deleted resources whose clean-up is pending, and their keys by uid.
+    deleted: BTreeMap<Key, Vec<Arc<Object>>>,
+    deleted_keys: HashMap<String, Key>,
+    /// The names of the admitted Triggers and Subscriptions, each after its [`sibling_key`].
+    subscribers: BTreeSet<(Key, String)>,
     /// The keys of the admitted resources, by the uid of each owner.
     children: HashMap<String, BTreeSet<Key>>,
     draining: BTreeSet<Key>,
@@ -65,7 +69,7 @@ impl Cache {
         for (update, admission) in updates.into_iter().zip(admissions) {
             match (update, admission) {
                 (Update::Deleted(object), _) => state.delete(object),
-                (Update::Forgotten(uid), _) => drop(state.deleted.remove(&uid)),
+                (Update::Forgotten(uid), _) => state.forget(&uid),
                 (Update::Stored(_), admission) => {
                     admission.into_iter().for_each(|new| state.store(new))
                 }
@@ -88,10 +92,22 @@ impl Cache {
     /// Returns the deleted resources that this replica has yet to clean up after. A new resource
     /// may already have the same name.
     pub fn deleted(&self, kind: &'static Kind, key: Option<&Key>) -> Vec<Arc<Object>> {
-        let is_wanted = |object: &&Arc<Object>| {
-            object.kind == kind && key.is_none_or(|key| object.key() == *key)
-        };
-        self.state.read().deleted.values().filter(is_wanted).cloned().collect()
+        let deleted = &self.state.read().deleted;
+        match key {
+            Some(key) => deleted.get(key).cloned().unwrap_or_default(),
+            None => kind.range(deleted, None).flatten().cloned().collect(),
+        }
+    }
+
+    /// Returns the resources of that kind whose parent has the name and namespace of `parent`, in the
+    /// order of their keys. A Channel and the channel that backs it have one name.
+    pub fn subscribers(&self, kind: &'static Kind, parent: &Key) -> Vec<Admitted> {
+        let (state, wanted) = (self.state.read(), sibling_key(kind, parent));
+        let from = state.subscribers.range((wanted.clone(), String::new())..);
+        from.take_while(|(key, _)| *key == wanted)
+            .filter_map(|(_, name)| state.admitted.get(&Key::new(kind, &parent.namespace, name)))
+            .cloned()
+            .collect()
     }
 
     /// Returns the resources that name `owner` in an owner reference, in the order of their keys.
@@ -174,9 +190,22 @@ impl State {
             self.set(&key, None);
         }
         if key.kind.is_reconciled() {
-            self.deleted.insert(uid, object);
+            self.forget(&uid);
+            self.deleted.entry(key.clone()).or_default().push(object);
+            self.deleted_keys.insert(uid, key.clone());
         }
         self.announce(Change { key, extent: Extent::Declaration });
+    }
+
+    fn forget(&mut self, uid: &str) {
+        if let Some(Entry::Occupied(mut all)) =
+            self.deleted_keys.remove(uid).map(|key| self.deleted.entry(key))
+        {
+            all.get_mut().retain(|object| object.metadata.uid != uid);
+            if all.get().is_empty() {
+                all.remove();
+            }
+        }
     }
 
     /// Replaces an admitted resource, and keeps the indexes in step.
@@ -191,6 +220,20 @@ impl State {
             }
         }
         self.draining.remove(key);
+        let parents =
+            [&old, &new].map(|object| object.as_ref().and_then(|object| parent_of(object)));
+        if let [before, after] = parents
+            && before != after
+        {
+            let entry = |parent: &Key| (sibling_key(key.kind, parent), key.name.clone());
+            if let Some(parent) = &before {
+                self.subscribers.remove(&entry(parent));
+            }
+            self.subscribers.extend(after.as_ref().map(entry));
+            for key in before.into_iter().chain(after) {
+                self.announce(Change { key, extent: Extent::Subscribers });
+            }
+        }
         let Some(new) = new else { return };
         for owner in &new.metadata.owner_references {
             self.children.entry(owner.uid.clone()).or_default().insert(key.clone());
@@ -206,6 +249,11 @@ impl State {
         self.changes.push_back(change);
         self.sequence += 1;
     }
+}
+
+/// What the subscribers of one kind and one parent have in common.
+fn sibling_key(kind: &'static Kind, parent: &Key) -> Key {
+    Key { kind, ..parent.clone() }
 }
 
 impl fmt::Debug for Cache {

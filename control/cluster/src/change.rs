@@ -10,6 +10,9 @@ pub struct Change {
 /// How much has changed, from the least to the most.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Extent {
+    /// The resource is the same, if it exists at all, but it has gained or lost a Trigger or a
+    /// Subscription.
+    Subscribers,
     /// Only the status has changed, and the resource is as ready as before.
     Status,
     /// Only the status has changed, and that includes Ready or the observed generation.

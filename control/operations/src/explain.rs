@@ -8,14 +8,14 @@ use leat_filter::{DataExpression, Filter};
 use leat_platform::unblock;
 use leat_resources::kinds::eventing::filter_of;
 use leat_resources::kinds::{BROKER, TRIGGER};
-use leat_resources::{Key, Lookup};
+use leat_resources::{Key, Lookup, parent_of};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter, short_name};
-use leat_plan::{PlanError, parent_of};
+use leat_plan::PlanError;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

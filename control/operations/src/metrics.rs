@@ -2,6 +2,7 @@
 //! of series is bounded.
 
 use leat_broker::inspect::Effort;
+use leat_platform::memory;
 use leat_resources::Lookup;
 use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{self, REVISION};
@@ -215,6 +216,11 @@ impl Operations {
             tokio::task::yield_now().await;
         }
         self.add_revisions(&mut all);
+        for pool in memory::POOLS {
+            let labels = &[("use", pool.name)];
+            all.add("memory_bytes", "The memory budget in use.", labels, pool.used() as u64);
+            all.add("memory_limit_bytes", "Its share of the budget.", labels, pool.limit() as u64);
+        }
         for kind in kinds::ALL.iter().filter(|kind| !kind.is_transient && **kind != &REVISION) {
             let objects = self.cache.list(kind, None);
             let conditions: Vec<_> =

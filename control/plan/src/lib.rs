@@ -30,8 +30,8 @@ pub use self::lease::ping_lease;
 pub use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub use self::resolver::{Address, Resolved, Resolver};
 pub use self::subscription::{
-    JOINED, SubscriptionPlan, channel_of, is_closed, parent_of, policy, subscriber_id,
-    subscriber_identity, subscriber_spec,
+    JOINED, SubscriptionPlan, channel_of, is_closed, policy, subscriber_id, subscriber_identity,
+    subscriber_spec,
 };
 pub use self::webhook::webhook_of;
 

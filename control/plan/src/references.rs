@@ -5,14 +5,14 @@ use leat_dispatcher::Order;
 use leat_resources::fields::Destination;
 use leat_resources::kinds::{BROKER, DEPLOYMENT, SUBSCRIPTION, TRIGGER};
 use leat_resources::settings::{ORDER, REPLIES};
-use leat_resources::{Admitted, FieldPath, Lookup, Role};
+use leat_resources::{Admitted, FieldPath, Lookup, Role, parent_of};
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::controls::routes_replies;
 use crate::serving::Planner;
 use crate::subscription::order_of;
-use crate::{Resolver, broker_backend, entry_of, parent_of, plan_for};
+use crate::{Resolver, broker_backend, entry_of, plan_for};
 
 /// The fields that hold a Destination, in whichever kind.
 const DESTINATIONS: [&str; 6] =

@@ -4,13 +4,12 @@ use leat_channel::{Start, SubscriberId, SubscriberSpec};
 use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Policy};
 use leat_event::http::Format;
 use leat_filter::Filter;
-use leat_resources::fields::{self, Delivery, IsoDuration, Reference};
+use leat_resources::fields::{self, Delivery, IsoDuration};
+use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
-use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::settings::{self, DELIVERY_ORDER, MAX_CONCURRENCY, ORDER, START};
-use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role};
-use serde::Deserialize;
+use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role, parent_of};
 
 use crate::controls::{controls, credentials, routes_replies};
 use crate::flows::{self, flow_of};
@@ -46,16 +45,6 @@ pub struct SubscriptionPlan {
     /// overtake.
     pub predecessor: Option<Key>,
     pub controls: Controls,
-}
-
-/// The Broker of a Trigger or the channel of a Subscription; `None` for any other kind.
-pub fn parent_of(object: &Object) -> Option<Key> {
-    let namespace = &object.metadata.namespace;
-    if object.kind == &TRIGGER {
-        return Some(Key::new(&BROKER, namespace, object.text("spec.broker")));
-    }
-    let channel = object.get("spec.channel").filter(|_| object.kind.has(Role::Subscriber))?;
-    Reference::deserialize(channel).ok()?.key(namespace)
 }
 
 /// The endpoint that holds a Trigger's or a Subscription's events, if its parent exists.

@@ -121,7 +121,9 @@ impl Worker {
         if extent >= Extent::Readiness || [&CONFIGURATION, &ROUTE].contains(&key.kind) {
             dependencies.readers_of(&key).for_each(|reader| queue.add(reader.clone()));
         }
-        if key.kind == self.reconciler.kind() && extent == Extent::Declaration {
+        if key.kind == self.reconciler.kind()
+            && matches!(extent, Extent::Declaration | Extent::Subscribers)
+        {
             queue.add(Arc::new(key));
         }
     }

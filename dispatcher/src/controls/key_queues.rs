@@ -4,6 +4,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 
 use leat_channel::Offset;
 use leat_event::Event;
@@ -15,16 +16,16 @@ use crate::delivery::Job;
 /// wait for each other.
 #[derive(Default)]
 pub(crate) struct KeyQueues {
-    hasher: RandomState,
     firsts: HashMap<Offset, u64>,
     followers: HashMap<u64, VecDeque<Job>>,
 }
 
-impl KeyQueues {
-    pub fn key_of(&self, event: &Event) -> Option<u64> {
-        event.text(PARTITION_KEY).map(|key| self.hasher.hash_one(key))
-    }
+pub(crate) fn key_of(event: &Event) -> Option<u64> {
+    static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    event.text(PARTITION_KEY).map(|key| HASHER.hash_one(key))
+}
 
+impl KeyQueues {
     /// Returns the queue in which the event has to wait, or `None` if it has no key or is the first
     /// with its key. Events must come in the order of their offsets.
     pub fn join(&mut self, key: Option<u64>, offset: Offset) -> Option<&mut VecDeque<Job>> {

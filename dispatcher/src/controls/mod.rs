@@ -13,7 +13,7 @@ use std::time::Duration;
 pub(crate) use self::breaker::{Breaker, Permit, ProbeTimes, next_pause};
 pub use self::credentials::Credentials;
 pub(crate) use self::held::Held;
-pub(crate) use self::key_queues::KeyQueues;
+pub(crate) use self::key_queues::{KeyQueues, key_of};
 pub use self::pacer::{Pacer, RateTurn};
 pub(crate) use self::slots::Slots;
 

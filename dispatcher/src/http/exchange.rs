@@ -120,8 +120,12 @@ impl Exchange {
             let (head, body) = answer.into_parts();
             let accepted = head.status.is_success();
             if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
-                let replies =
-                    Box::pin(response::replies(&head.headers, body, self.max_reply_bytes));
+                let replies = Box::pin(response::replies(
+                    &head.headers,
+                    body,
+                    self.max_reply_bytes,
+                    request.reply_memory,
+                ));
                 let mut replies = replies.await.inspect(|_| transport.keep(connection));
                 if let (Ok(replies), StatusCode::ACCEPTED) = (&mut replies, head.status) {
                     replies.retain(|reply| !response::is_echo(reply, &request));

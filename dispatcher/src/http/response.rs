@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{HeaderMap, StatusCode};
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
 use leat_event::Event;
 use leat_platform::{gzip, unblock};
 use tokio::time::timeout;
 
-use crate::{Request, Retryability};
+use crate::{ReplyMemory, Request, Retryability};
 
 /// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
 const EXCERPT_BYTES: usize = 768;
@@ -19,6 +19,8 @@ const EXCERPT_BYTES: usize = 768;
 /// most this many bytes and this much time.
 const SKIM_BYTES: usize = 64 * 1024;
 const SKIM_TIME: Duration = Duration::from_millis(250);
+/// A reply of unknown length borrows the largest size, so the usual ones must get by without.
+const UNCOUNTED_REPLY_BYTES: usize = 64 * 1024;
 
 /// Returns the start of the body, and whether its end was reached.
 pub(super) async fn skim(mut body: Incoming) -> (Vec<u8>, bool) {
@@ -43,20 +45,35 @@ pub(super) async fn skim(mut body: Incoming) -> (Vec<u8>, bool) {
 
 pub(super) async fn replies(
     headers: &HeaderMap,
-    body: Incoming,
+    mut incoming: Incoming,
     limit: usize,
+    memory: Option<&ReplyMemory<'_>>,
 ) -> Result<Vec<Event>, String> {
     let too_large = || format!("the reply passes the limit of {limit} bytes; see --max-body-size");
-    let body = Limited::new(body, limit).collect().await.map_err(|error| {
-        if error.is::<LengthLimitError>() {
-            too_large()
-        } else {
-            format!("the reply broke off: {error}")
+    let is_compressed = gzip::is_used(headers);
+    let announced = incoming.size_hint().exact().filter(|_| matches!(is_compressed, Ok(false)));
+    let most = announced.map_or(limit, |len| len.min(limit as u64) as usize);
+    let borrow = async || {
+        if let Some(memory) = memory {
+            memory.borrow(leat_event::http::most_decoded_len(headers, most)).await;
         }
-    })?;
+    };
     // The body is copied, so that the stored event does not pin the connection's buffer.
-    let mut body = body.to_bytes().to_vec();
-    if !body.is_empty() && gzip::is_used(headers).map_err(|error| format!("the reply's {error}"))? {
+    let mut body = Vec::with_capacity(announced.map_or(0, |_| most));
+    while let Some(frame) = incoming.frame().await {
+        let frame = frame.map_err(|error| format!("the reply broke off: {error}"))?;
+        let data = frame.into_data().unwrap_or_default();
+        if body.len() + data.len() > limit {
+            return Err(too_large());
+        }
+        body.extend_from_slice(&data);
+        if body.len() > UNCOUNTED_REPLY_BYTES {
+            borrow().await;
+        }
+    }
+    body.shrink_to_fit();
+    if !body.is_empty() && is_compressed.map_err(|error| format!("the reply's {error}"))? {
+        borrow().await;
         let inflated = gzip::inflate(body, limit).await;
         body = inflated
             .map_err(|error| format!("the reply is not the gzip that it claims: {error}"))?;

@@ -103,6 +103,16 @@ impl Process {
         status.split_once(field).unwrap().1.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
+    pub fn threads(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/task", self.id().as_raw_pid())).unwrap().count()
+    }
+
+    /// How many bytes the process has read, from files and sockets.
+    pub fn bytes_read(&self) -> u64 {
+        let io = std::fs::read_to_string(format!("/proc/{}/io", self.id().as_raw_pid())).unwrap();
+        io.split_once("rchar:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
     pub fn descriptors(&self) -> u64 {
         std::fs::read_dir(format!("/proc/{}/fd", self.id().as_raw_pid())).unwrap().count() as u64
     }

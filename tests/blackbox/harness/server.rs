@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use reqwest::RequestBuilder;
 use rustix::process::Signal;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
 
@@ -116,6 +116,14 @@ impl Server {
         for id in ids {
             assert_eq!(self.event(id, kind).send().await.unwrap().status(), 202);
         }
+    }
+
+    pub async fn post_batch(&self, numbers: std::ops::Range<u32>, kind: &str) {
+        let event = |id: u32| json!({"specversion": "1.0", "id": id.to_string(), "source": "/", "type": kind});
+        let request =
+            self.http.post(self.broker_url()).header("content-type", leat_event::http::BATCH);
+        let answer = request.json(&Vec::from_iter(numbers.map(event))).send().await.unwrap();
+        assert_eq!(answer.status(), 202);
     }
 
     /// Posts events numbered from zero for as long as `work` takes, and says how many.

@@ -234,3 +234,42 @@ async fn a_repeat_is_dropped_also_by_another_replica() {
     first.drained().await;
     assert_eq!(sink.received("/").iter().filter(|received| received.number() == round).count(), 1);
 }
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn retries_beyond_a_commit_stop_no_new_event_and_move_to_another_replica() {
+    let (kafka, mended) = (Kafka::shared(), Sink::accepting());
+    kafka.create(&kafka.topic(), 1, &[]).await;
+    let sink = Sink::answering(|received| async move {
+        if received.header("ce-type") == "bad" {
+            StatusCode::SERVICE_UNAVAILABLE
+        } else {
+            StatusCode::OK
+        }
+    });
+    let manifests = |url: &str| {
+        kafka_broker("") + &trigger("t", url, "delivery: {retry: 9, backoffDelay: PT1H}")
+    };
+    let all_are_parked = async |server: &Server| {
+        until("the retries", async || {
+            let row = server.status_row("t").await;
+            (row["retrying"] == 3000 && row["backlog"] == 3000).then_some(())
+        })
+        .await;
+    };
+    let mut first = kafka.replica(&manifests(&sink.url)).await;
+    first.ready("trigger/t").await;
+    first.post_batch(0..3000, "bad").await;
+    first.post([3000], "good").await;
+    all_are_parked(&first).await;
+    first.stop(Signal::TERM).await.ok();
+
+    let second = kafka.replica(&manifests(&sink.url)).await;
+    second.post([3001], "good").await;
+    sink.gets("/", [3001]).await;
+    all_are_parked(&second).await;
+    assert_eq!(sink.received("/").len(), 3002);
+    second.reload(&manifests(&mended.url)).await;
+    second.drained().await;
+    assert_eq!(mended.numbers("/"), (0..3000).collect());
+}

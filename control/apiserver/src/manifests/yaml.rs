@@ -10,6 +10,9 @@ use serde_saphyr::Spanned;
 
 /// These limits apply after aliases are expanded, which is what stops an alias bomb.
 const MAX_NODES: usize = 1_000_000;
+/// A short text may not expand that far, so that refusing it takes little memory.
+const BASE_NODES: usize = 50_000;
+const NODES_PER_BYTE: usize = 4;
 const MAX_DEPTH: usize = 48;
 
 /// A document, with the line of each of its fields by path.
@@ -22,6 +25,7 @@ pub(super) struct Located {
 /// Splits a file into documents, and a `List` into its items. An error comes with its line.
 pub(super) fn parse(text: &str) -> Result<Vec<Located>, (Option<u64>, String)> {
     let text = text.trim_start_matches('\u{feff}');
+    let max_nodes = MAX_NODES.min(BASE_NODES + NODES_PER_BYTE * text.len());
     let options = serde_saphyr::options! {
         strict_booleans: true,
         with_snippet: false,
@@ -29,8 +33,8 @@ pub(super) fn parse(text: &str) -> Result<Vec<Located>, (Option<u64>, String)> {
         non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::AsString,
         budget: serde_saphyr::budget! {
             max_documents: MAX_NODES,
-            max_nodes: MAX_NODES,
-            max_events: 2 * MAX_NODES,
+            max_nodes: max_nodes,
+            max_events: 2 * max_nodes,
             max_merge_keys: MAX_NODES,
             max_depth: MAX_DEPTH,
             enforce_alias_anchor_ratio: false,

@@ -147,13 +147,13 @@ impl Runtime {
         endpoint: &Key,
         editor: &mut Editor<'_>,
     ) -> Result<(), LogError> {
-        for old in self.cache.deleted(subscribing_kind(endpoint), None) {
-            let is_replaced = |new: &Admitted| {
-                new.metadata.name == old.metadata.name && new.metadata.uid != old.metadata.uid
-            };
-            if channel_of(&old, &self.cache).as_ref() == Some(endpoint)
-                && declared.iter().any(is_replaced)
-            {
+        let replaced = |new: &Admitted| {
+            let mut all = self.cache.deleted(new.kind, Some(&new.key()));
+            all.retain(|old| old.metadata.uid != new.metadata.uid);
+            all
+        };
+        for old in Vec::from_iter(declared.iter().flat_map(replaced)) {
+            if channel_of(&old, &self.cache).as_ref() == Some(endpoint) {
                 editor.delete(&subscriber_identity(&old, self.backend_of(endpoint))).await?;
                 self.local.forget(&old).await.map_err(|error| LogError::new(error.to_string()))?;
             }
@@ -189,8 +189,7 @@ pub(super) fn is_routed(channel: &Channel, id: &SubscriberId) -> bool {
 
 /// The Triggers or Subscriptions of a channel, as of one moment.
 fn declared(endpoint: &Key, cache: &Cache) -> Vec<Admitted> {
-    let kind = subscribing_kind(endpoint);
-    let mut all = cache.list(kind, Some(&endpoint.namespace));
+    let mut all = cache.subscribers(subscribing_kind(endpoint), endpoint);
     all.retain(|object| channel_of(object, cache).as_ref() == Some(endpoint));
     all
 }

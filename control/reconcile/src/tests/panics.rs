@@ -177,6 +177,7 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             stopping: &Default::default(),
             tightened: &Default::default(),
             rate_turn: None,
+            reply_memory: None,
             replies_return: false,
             sender: leat_dispatcher::Sender { id: &"s".into(), channel: &log },
         };

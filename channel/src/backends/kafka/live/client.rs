@@ -71,7 +71,6 @@ pub(super) struct ClientErrors(Arc<Mutex<LastErrors>>);
 struct LastErrors {
     last_error: Option<String>,
     needs_reopen: Option<LogError>,
-    denies_writes: bool,
     log: LogThrottle,
 }
 
@@ -83,16 +82,6 @@ impl ClientErrors {
 
     pub fn forget_error(&self) {
         self.0.lock().last_error = None;
-    }
-
-    /// Kafka gives no producer id to a client that may write no topic, and its writes then only time
-    /// out.
-    pub fn denies_writes(&self) -> bool {
-        self.0.lock().denies_writes
-    }
-
-    pub fn set_denies_writes(&self, denies_writes: bool) {
-        self.0.lock().denies_writes = denies_writes;
     }
 
     pub fn require_reopen(&self, why: String) {
@@ -108,15 +97,9 @@ impl ClientContext for ClientErrors {
     fn error(&self, error: KafkaError, reason: &str) {
         match error.rdkafka_error_code() {
             Some(RDKafkaErrorCode::AllBrokersDown | RDKafkaErrorCode::PartitionEOF) => {}
-            Some(RDKafkaErrorCode::Fatal) => {
-                self.require_reopen(format!("a Kafka client gave up: {reason}"))
-            }
             _ => {
                 let (mut errors, reason) = (self.0.lock(), without_timings(reason));
                 errors.last_error = Some(reason.clone());
-                errors.denies_writes |= error.rdkafka_error_code()
-                    == Some(RDKafkaErrorCode::ClusterAuthorizationFailed)
-                    && reason.contains("idempotence");
                 errors
                     .log
                     .log(move |times| tracing::warn!(reason, times, "a Kafka client reports"));

@@ -15,11 +15,13 @@
 //! rules     the filter history, which says which events are the subscriber's
 //! packed    a long filter history, deflated and in base64
 //! external  true if the filter history is in the state topic instead
+//! spilled   true if the state topic has this metadata in full, without the filter history, packed
 //! startsAt  for a new group whose partition was out of reach: the time at which it is to start, in
 //!           milliseconds. The offset is then 0
 //! topic     hashes of the ids of the cluster and of the topic to which the offsets belong
 //! ```
 
+use std::collections::HashMap;
 use std::io::Read;
 use std::sync::Arc;
 
@@ -39,8 +41,11 @@ pub(super) const USUAL_LIMIT: usize = 4096;
 pub(super) const LEAST_LIMIT: usize = 256;
 /// About this many parked deliveries fit in `USUAL_LIMIT`, with room to spare for their failures and
 /// the filter history.
-pub(super) const PARKED_LIMIT: usize = 100;
-/// A filter history of up to this size leaves room for `PARKED_LIMIT` parked deliveries.
+const PARKED_IN_COMMIT: usize = 100;
+/// This many fit in one record of the state topic, within Kafka's usual limit.
+pub(super) const PARKED_LIMIT: usize = 20_000;
+const SPILL_LIMIT: usize = 1024 * 1024;
+/// A filter history of up to this size leaves room for `PARKED_IN_COMMIT` parked deliveries.
 const SHORT_FILTER_HISTORY: usize = 1024;
 const VERSION: u32 = 1;
 const SHORT_TEXT: usize = 100;
@@ -64,6 +69,8 @@ struct Metadata {
     packed: Option<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     external: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    spilled: bool,
     #[serde(rename = "startsAt", skip_serializing_if = "Option::is_none")]
     starts_at: Option<i64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -75,6 +82,8 @@ struct Metadata {
 pub(super) struct Commit {
     pub state: SubscriberState,
     pub location: FilterHistoryLocation,
+    /// Whether the state topic has the parked deliveries, since the commit has no room for them all.
+    pub is_spilled: bool,
     /// The subscriber starts at this time, whose offset is not known yet.
     pub starts_at: Option<Timestamp>,
     pub topic: Option<TopicId>,
@@ -89,6 +98,11 @@ impl Commit {
 /// Whether a filter history leaves room for the parked deliveries in a commit of `limit` bytes.
 pub(super) fn is_short(filter_history: &str, limit: usize) -> bool {
     room_for(filter_history) <= SHORT_FILTER_HISTORY * limit / USUAL_LIMIT
+}
+
+/// Whether that many parked deliveries are too many for a commit of `limit` bytes.
+pub(super) fn spills(parked: usize, limit: usize) -> bool {
+    parked > PARKED_IN_COMMIT * limit / USUAL_LIMIT
 }
 
 /// Whether a filter history fits in a commit with nothing parked or in flight.
@@ -113,15 +127,17 @@ pub(super) fn room_for(filter_history: &str) -> usize {
 /// Compresses a long filter history, and returns `None` for a short one. Filters are repetitive, so
 /// they shrink a lot.
 fn pack(filter_history: &str) -> Option<String> {
-    let mut deflated = Vec::new();
     (serde_json::json!(filter_history).to_string().len() > SHORT_FILTER_HISTORY).then_some(())?;
-    DeflateEncoder::new(filter_history.as_bytes(), Compression::default())
-        .read_to_end(&mut deflated)
-        .ok()?;
+    deflate(filter_history, Compression::default())
+}
+
+fn deflate(text: &str, level: Compression) -> Option<String> {
+    let mut deflated = Vec::new();
+    DeflateEncoder::new(text.as_bytes(), level).read_to_end(&mut deflated).ok()?;
     Some(BASE64_STANDARD.encode(deflated))
 }
 
-/// Deflate expands about a thousandfold at most, so a commit's size bounds the result.
+/// Deflate expands about a thousandfold at most, so a record's size bounds the result.
 fn unpack(packed: &str) -> Option<String> {
     std::io::read_to_string(DeflateDecoder::new(&BASE64_STANDARD.decode(packed).ok()?[..])).ok()
 }
@@ -132,15 +148,29 @@ fn unpack(packed: &str) -> Option<String> {
 /// to some events.
 pub(super) fn encode(commit: &Commit, limit: usize) -> (Offset, String) {
     let mut metadata = Metadata::of(commit);
-    let mut reductions =
-        [Metadata::drop_responses, Metadata::drop_messages, Metadata::drop_times].into_iter();
-    loop {
-        let json = serde_json::to_string(&metadata).unwrap_or_default();
-        if json.len() <= limit || (metadata.parked.is_empty() && metadata.in_flight.is_empty()) {
-            return (metadata.floor, json);
-        }
-        reductions.next().unwrap_or(Metadata::drop_newest)(&mut metadata);
+    // More could never fit, and dropping them one at a time would take long.
+    metadata.keep_oldest(if commit.is_spilled { 0 } else { limit / 4 });
+    (metadata.floor, metadata.into_json(limit))
+}
+
+/// Encodes the progress and the parked deliveries for the state topic.
+pub(super) fn encode_spill(commit: &Commit) -> String {
+    let mut metadata = Metadata { filter_history: None, packed: None, ..Metadata::of(commit) };
+    if metadata.failures.len() > PARKED_IN_COMMIT {
+        metadata.drop_responses();
+        metadata.merge_failures();
     }
+    deflate(&metadata.into_json(SPILL_LIMIT), Compression::fast()).unwrap_or_default()
+}
+
+/// Takes the state from the state topic. That is written before its commit, so it may be newer. One
+/// that is older comes from a replica that had lost the partition, and is ignored.
+pub(super) fn restore_spill(commit: &mut Commit, spill: &str) -> Option<()> {
+    let metadata = serde_json::from_str::<Metadata>(&unpack(spill)?).ok()?;
+    let floor = commit.state.exceptions().fold(commit.state.progress.next, Offset::min);
+    let state = (metadata.floor >= floor).then(|| metadata.into_state())??;
+    (commit.state.progress, commit.state.parked) = (state.progress, state.parked);
+    Some(())
 }
 
 /// Whether a newer Leat wrote the metadata. Such a commit is neither read nor overwritten.
@@ -158,27 +188,29 @@ pub(super) fn decode(offset: Offset, metadata: &str) -> Commit {
     let starts_at = metadata
         .as_ref()
         .and_then(|metadata| Timestamp::from_millisecond(metadata.starts_at?).ok());
+    let is_spilled = metadata.as_ref().is_some_and(|metadata| metadata.spilled);
     let topic = metadata.as_ref().and_then(|metadata| metadata.topic);
     let state = metadata
         .and_then(Metadata::into_state)
         .unwrap_or_else(|| SubscriberState::starting_at(offset));
     let location =
         if is_external { FilterHistoryLocation::StateTopic } else { FilterHistoryLocation::Commit };
-    Commit { state, location, starts_at, topic }
+    Commit { state, location, is_spilled, starts_at, topic }
 }
 
 impl Metadata {
-    fn of(&Commit { ref state, location, starts_at, topic }: &Commit) -> Self {
+    fn of(&Commit { ref state, location, is_spilled, starts_at, topic }: &Commit) -> Self {
         let SubscriberState { progress, parked, filter_history } = state;
         let floor = state.exceptions().fold(progress.next, Offset::min);
         let since =
             parked.values().map(|parked| parked.parked_at.as_millisecond()).min().unwrap_or(0);
         let mut failures: Vec<&Failure> = Vec::new();
-        let mut entries = Vec::new();
+        let (mut entries, mut indexes) = (Vec::new(), HashMap::new());
         for (offset, Parked { stage, attempts, failure, parked_at, due }) in parked.iter() {
-            let known = failures.iter().position(|known| *known == &**failure);
-            let index = known.unwrap_or(failures.len());
-            failures.extend(known.is_none().then_some(&**failure));
+            let index = *indexes.entry(failure).or_insert_with(|| {
+                failures.push(failure);
+                failures.len() - 1
+            });
             let stage = stage.to_number();
             let (at, due) = (parked_at.as_millisecond(), due.as_millisecond());
             entries.push((*offset - floor, *attempts, stage, at - since, due - at, index));
@@ -199,6 +231,7 @@ impl Metadata {
             filter_history: filter_history.filter(|_| packed.is_none()).cloned(),
             packed,
             external: location == FilterHistoryLocation::StateTopic,
+            spilled: is_spilled,
             starts_at: starts_at.map(Timestamp::as_millisecond),
             topic,
         }
@@ -227,9 +260,38 @@ impl Metadata {
         })
     }
 
+    fn into_json(mut self, limit: usize) -> String {
+        let mut reductions =
+            [Self::drop_responses, Self::drop_messages, Self::drop_times].into_iter();
+        loop {
+            let json = serde_json::to_string(&self).unwrap_or_default();
+            if json.len() <= limit || (self.parked.is_empty() && self.in_flight.is_empty()) {
+                return json;
+            }
+            let reduce = reductions.next();
+            // A long list loses a twentieth at a time.
+            let times = if reduce.is_some() {
+                1
+            } else {
+                1 + self.parked.len().saturating_sub(PARKED_IN_COMMIT) / 20
+            };
+            (0..times).for_each(|_| reduce.unwrap_or(Self::drop_newest)(&mut self));
+            self.merge_failures();
+        }
+    }
+
+    /// Leaves out all but that many parked deliveries. What follows them will be read again.
+    fn keep_oldest(&mut self, count: usize) {
+        if let Some(&(first_left_out, ..)) = self.parked.get(count) {
+            self.parked.truncate(count);
+            self.next = self.next.min(first_left_out);
+            self.in_flight.retain(|offset| *offset < first_left_out);
+            self.merge_failures();
+        }
+    }
+
     fn drop_responses(&mut self) {
         self.failures.iter_mut().for_each(|(.., response)| response.clear());
-        self.merge_failures();
     }
 
     /// Shortens the failures: each keeps its status, and all take the last one's address.
@@ -239,7 +301,6 @@ impl Metadata {
         for (address, _, message, _) in &mut self.failures {
             (*address, *message) = (destination.clone(), "failed before a restart".into());
         }
-        self.merge_failures();
     }
 
     /// Makes every retry due at once.
@@ -258,7 +319,7 @@ impl Metadata {
             }
             // One that lies beyond the read position will be read again anyway.
             self.in_flight.extend((offset < self.next).then_some(offset));
-            return self.merge_failures();
+            return;
         }
         // Thousands may be in flight, so a tenth of them goes at a time.
         self.in_flight.sort_unstable();
@@ -268,10 +329,10 @@ impl Metadata {
 
     /// Removes duplicate failures, and those that no parked entry refers to.
     fn merge_failures(&mut self) {
-        let earlier = std::mem::take(&mut self.failures);
+        let (earlier, mut indexes) = (std::mem::take(&mut self.failures), HashMap::new());
         for (.., index) in &mut self.parked {
             let failure = &earlier[*index];
-            *index = self.failures.iter().position(|known| known == failure).unwrap_or_else(|| {
+            *index = *indexes.entry(failure).or_insert_with(|| {
                 self.failures.push(failure.clone());
                 self.failures.len() - 1
             });
@@ -325,7 +386,7 @@ mod tests {
         };
         let state = SubscriberState {
             progress: Progress { next: Offset::new(100_000), in_flight: Vec::new() },
-            parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
+            parked: (0..PARKED_IN_COMMIT as u64).map(entry).collect(),
             filter_history: Some("r".repeat(500)),
         };
         let commit = Commit { state: state.clone(), ..Commit::default() };
@@ -339,7 +400,32 @@ mod tests {
         // Under a lower limit the counts go, and still no settled event would be delivered again.
         let state = SubscriberState { filter_history: None, ..state };
         let read = decode(Offset::ZERO, &encode(&Commit { state, ..commit }, 1024).1).state;
-        assert_eq!((read.progress.next.get(), read.exceptions().count()), (100_000, PARKED_LIMIT));
+        assert_eq!(
+            (read.progress.next.get(), read.exceptions().count()),
+            (100_000, PARKED_IN_COMMIT)
+        );
+    }
+
+    #[test]
+    fn the_most_parked_deliveries_fit_in_one_record_and_their_commit_passes_none() {
+        let entry = |index: u64| {
+            let mut parked = parked(10);
+            parked.parked_at += std::time::Duration::from_millis(index * 4321);
+            parked.due = parked.parked_at + std::time::Duration::from_millis(index * 177);
+            (Offset::new(7 + index * 1000), parked)
+        };
+        let state = SubscriberState {
+            progress: Progress { next: Offset::new(1 << 30), in_flight: vec![Offset::new(9)] },
+            parked: (0..PARKED_LIMIT as u64).map(entry).collect(),
+            filter_history: Some("r".into()),
+        };
+        let commit = Commit { state, is_spilled: true, ..Commit::default() };
+        let (spill, (floor, metadata)) = (encode_spill(&commit), encode(&commit, USUAL_LIMIT));
+        let mut read = decode(floor, &metadata);
+        assert_eq!((read.state.progress.next.get(), spill.len() < 900_000), (7, true));
+        restore_spill(&mut read, &spill);
+        assert!(read == commit);
+        assert_eq!(restore_spill(&mut Commit::starting_at(Offset::new(8)), &spill), None);
     }
 
     proptest! {

@@ -1,4 +1,4 @@
-//! Reads and writes one consumer group's commits, and the filter histories that do not fit in them.
+//! Reads and writes one consumer group's commits, and what does not fit in them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -110,8 +110,7 @@ impl CommitStore {
         if commit::is_short(filter_history, self.limit()) {
             return Ok(FilterHistoryLocation::Commit);
         }
-        match self.state_topic.put(&self.filter_history_key(partition), Some(filter_history)).await
-        {
+        match self.state_topic.put(&self.key("rules", partition), Some(filter_history)).await {
             Ok(()) => Ok(FilterHistoryLocation::StateTopic),
             Err(_) if commit::fits(filter_history, self.limit()) => {
                 Ok(FilterHistoryLocation::Commit)
@@ -121,6 +120,16 @@ impl CommitStore {
                 commit::room_for(filter_history)
             ))),
         }
+    }
+
+    /// Writes the parked deliveries to the state topic, or with `None` removes them from there.
+    pub async fn spill(
+        &self,
+        partition: Partition,
+        commit: Option<Commit>,
+    ) -> Result<(), LogError> {
+        let spill = unblock(move || commit.as_ref().map(commit::encode_spill)).await?;
+        self.state_topic.put(&self.key("retries", partition), spill.as_deref()).await
     }
 
     /// Commits these offsets with their metadata. This blocks.
@@ -223,9 +232,8 @@ impl CommitStore {
         let external = commits
             .iter_mut()
             .filter(|(_, commit)| commit.location == FilterHistoryLocation::StateTopic);
-        let (keys, external): (Vec<_>, Vec<_>) = external
-            .map(|(partition, commit)| (self.filter_history_key(*partition), commit))
-            .unzip();
+        let (keys, external): (Vec<_>, Vec<_>) =
+            external.map(|(partition, commit)| (self.key("rules", *partition), commit)).unzip();
         for (commit, filter_history) in external.into_iter().zip(self.state_topic.get(&keys).await?)
         {
             if filter_history.is_none() {
@@ -237,6 +245,24 @@ impl CommitStore {
                 commit.location = FilterHistoryLocation::Commit;
             }
             commit.state.filter_history = filter_history;
+        }
+        for (partition, commit) in commits.iter_mut().filter(|(_, commit)| commit.is_spilled) {
+            let spill = self.state_topic.get(&[self.key("retries", *partition)]).await?.pop();
+            let (mut whole, group) = (commit.clone(), self.group.clone());
+            let restore = move || {
+                if spill
+                    .flatten()
+                    .and_then(|spill| commit::restore_spill(&mut whole, &spill))
+                    .is_none()
+                {
+                    tracing::warn!(
+                        group,
+                        "its retries are gone from the state topic, so some events are repeated"
+                    );
+                }
+                whole
+            };
+            *commit = unblock(restore).await?;
         }
         Ok(commits)
     }
@@ -262,8 +288,8 @@ impl CommitStore {
         Ok(Some(commits))
     }
 
-    fn filter_history_key(&self, partition: Partition) -> String {
+    fn key(&self, kind: &str, partition: Partition) -> String {
         let (topic, number) = self.topics.locate(partition);
-        format!("rules {} {topic} {number}", self.group)
+        format!("{kind} {} {topic} {number}", self.group)
     }
 }

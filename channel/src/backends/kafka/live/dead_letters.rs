@@ -22,6 +22,7 @@ use super::topics::{Found, OWN_TOPIC_RIGHTS, Topics};
 use super::warnings::RETRYING;
 use super::writer::Writer;
 use crate::backends::kafka::Consumed;
+use crate::record_cache::{PAGE_BYTES, weight};
 use crate::{
     AppendError, DeadLetter, Fate, FateKind, FateLookup, LogError, Offset, Position, SubscriberId,
     Warning, WarningKind,
@@ -31,6 +32,8 @@ use crate::{
 /// until Kafka compacts it.
 const MAX_INDEXED: usize = 2_000_000;
 const WARNING_LIFETIME: Duration = Duration::from_secs(60);
+/// Letters that were split can make a block much larger.
+const MOST_PAGE_BYTES: u64 = 16 * 1024 * 1024;
 const VERSION: &str = "leat-version";
 const FATE_HEADER: &str = "leat-closure";
 
@@ -129,7 +132,9 @@ impl DeadLetters {
         let Range { start, end } = index.offsets;
         let (mut letters, mut from) =
             (Vec::new(), after.map_or(Offset::ZERO, |after| after + 1).max(start));
-        while from < end && letters.len() < max && !index.counts.is_empty() {
+        // A page ends with a block, so that the next page does not fetch that block again.
+        let mut bytes = 0;
+        while from < end && letters.len() < max && bytes < PAGE_BYTES && !index.counts.is_empty() {
             let (hasher, topics) = (self.hasher.clone(), self.topics.clone());
             let read = move |read: &Consumed<'_>| {
                 subscriber_of(read, &topics)?;
@@ -154,7 +159,11 @@ impl DeadLetters {
                     (letter.event, letter.failed_delivery.lacks_data) =
                         (letter.event.with_data(data), false);
                 }
+                bytes += weight(&letter.event);
                 letters.push((offset, letter));
+                if bytes > MOST_PAGE_BYTES {
+                    break;
+                }
             }
             from = next;
         }

@@ -5,23 +5,29 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use leat_platform::unblock;
+use leat_platform::{Stopped, unblock, vital};
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::commit::{self, FilterHistoryLocation, PARKED_LIMIT};
+use super::commit::{self, Commit, FilterHistoryLocation, PARKED_LIMIT};
 use super::commit_store::{CommitError, CommitStore};
 use super::start::{self, Commits};
-use super::warnings::Warnings;
+use super::warnings::{RETRYING, Warnings};
 use crate::subscriber_state::SubscriberState;
-use crate::{LogError, Partition, ResumeState, WarningKind};
+use crate::{
+    LogError, Offset, Parked, ParkedFrom, Partition, Position, ResumeState, Warning, WarningKind,
+};
 
 /// The delay before progress is committed. A crash repeats about this much of the deliveries.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Beyond this many parked deliveries in a partition, retries do not keep their sinks' responses.
+const PARKED_WITH_RESPONSES: usize = 1000;
 const COMMITTING: &str = "commit";
+const SPILLING: &str = "retries";
+const MOVING: &str = "the partition is moving to another replica";
 
 pub(super) struct Group {
     pub store: Arc<CommitStore>,
@@ -94,6 +100,7 @@ impl Group {
             if self.store.consumer.assignment_lost() { Ok(()) } else { self.commit().await };
         self.held.lock().commits.clear();
         self.warnings.set(COMMITTING, None);
+        self.warnings.set(SPILLING, None);
         committed
     }
 
@@ -109,18 +116,43 @@ impl Group {
         Some(self.held.lock().commits.get(&partition)?.state.clone())
     }
 
-    /// Returns the state in a partition, as last committed if this process does not hold that.
-    pub async fn any_state(&self, partition: Partition) -> Result<SubscriberState, LogError> {
-        match self.state(partition) {
-            Some(state) => Ok(state),
-            None => Ok(self
-                .store
-                .read(vec![partition])
-                .await?
-                .remove(&partition)
-                .unwrap_or_default()
-                .state),
+    /// Reads parked deliveries, as last committed if this process does not hold the partition.
+    pub async fn parked(
+        &self,
+        partition: Partition,
+        from: ParkedFrom,
+        max: usize,
+    ) -> Result<Vec<(Offset, Parked)>, LogError> {
+        if let Some(commit) = self.held.lock().commits.get(&partition) {
+            return Ok(commit.state.parked.page(from, max));
         }
+        let committed = self.store.read(vec![partition]).await?.remove(&partition);
+        Ok(committed.unwrap_or_default().state.parked.page(from, max))
+    }
+
+    /// Parks a delivery. Once they are too many for a commit, each write holds them all, so it is left
+    /// to the next periodic commit. A crash before that repeats the attempt.
+    pub async fn park(self: &Arc<Self>, at: Position, mut parked: Parked) -> Result<(), LogError> {
+        let mut count = 0;
+        let insert = |state: &mut SubscriberState| {
+            let last = state.parked.values().next_back().map(|last| &last.failure);
+            if state.parked.len() > PARKED_WITH_RESPONSES
+                && !parked.is_given_up()
+                && last != Some(&parked.failure)
+            {
+                Arc::make_mut(&mut parked.failure).response = String::new();
+            }
+            if let Some(same) = last.filter(|last| **last == parked.failure) {
+                parked.failure = same.clone();
+            }
+            state.parked.insert(at.offset, parked);
+            count = state.parked.len();
+            true
+        };
+        if !self.update(at.partition, insert) {
+            return Err(LogError::new(MOVING));
+        }
+        if commit::spills(count, self.store.limit()) { Ok(()) } else { self.commit().await }
     }
 
     /// Returns the state in every partition. Those that this process does not hold are as last
@@ -153,7 +185,7 @@ impl Group {
     }
 
     /// Changes a partition's state and commits it.
-    pub async fn save(
+    async fn save(
         self: &Arc<Self>,
         partition: Partition,
         change: impl FnOnce(&mut SubscriberState),
@@ -163,7 +195,7 @@ impl Group {
             true
         };
         if !self.update(partition, change) {
-            return Err(LogError::new("the partition is moving to another replica"));
+            return Err(LogError::new(MOVING));
         }
         self.commit().await
     }
@@ -245,26 +277,67 @@ impl Group {
         if *committed_changes >= needed {
             return Ok(Ok(()));
         }
-        // All of this runs on the blocking thread, so that it finishes in order even if the caller
-        // is cancelled.
-        let commit = move || {
-            let mut held = group.held.lock();
-            let (partitions, changes) = (std::mem::take(&mut held.uncommitted), held.changes);
-            let encode = |partition: &Partition| {
-                Some((
-                    *partition,
-                    commit::encode(held.commits.get(partition)?, group.store.limit()),
-                ))
+        // A task does this, so that it finishes in order even if the caller is cancelled.
+        let commit = async move {
+            let (partitions, changes, commits) = {
+                let Held { commits, uncommitted, changes } = &mut *group.held.lock();
+                let held =
+                    |partition: &Partition| Some((*partition, commits.get(partition)?.clone()));
+                let commits = uncommitted.iter().filter_map(held).collect();
+                (std::mem::take(uncommitted), *changes, commits)
             };
-            let commits = partitions.iter().filter_map(encode).collect();
-            drop(held);
-            group.store.write(commits).inspect(|()| *committed_changes = changes).inspect_err(
-                |_| {
+            let written = group.write(commits).await?;
+            match &written {
+                Ok(()) => *committed_changes = changes,
+                Err(_) => {
                     group.held.lock().uncommitted.extend(partitions);
                     group.changed.notify_one();
-                },
-            )
+                }
+            }
+            Ok(written)
         };
-        Ok(unblock(commit).await?)
+        vital::spawn(commit).await.map_err(|_| Stopped)?
+    }
+
+    /// Writes the commits, each after the parked deliveries that it has no room for.
+    async fn write(&self, mut commits: Commits) -> Result<Result<(), CommitError>, LogError> {
+        let (mut unspilled, mut refusal) = (Vec::new(), None);
+        for (partition, commit) in &mut commits {
+            let was_spilled = std::mem::take(&mut commit.is_spilled);
+            if !commit::spills(commit.state.parked.len(), self.store.limit()) {
+                unspilled.extend(was_spilled.then_some(*partition));
+            } else if refusal.is_none() {
+                refusal = self.store.spill(*partition, Some(commit.clone())).await.err();
+                commit.is_spilled = refusal.is_none();
+            }
+            if let Some(held) = self.held.lock().commits.get_mut(partition) {
+                held.is_spilled = commit.is_spilled;
+            }
+        }
+        self.note_spilling(refusal, commits.values().any(|commit| commit.is_spilled));
+        let store = self.store.clone();
+        let write = move || {
+            let encode = |(partition, commit)| (partition, commit::encode(&commit, store.limit()));
+            store.write(commits.into_iter().map(encode).collect())
+        };
+        let written = unblock(write).await?;
+        for partition in unspilled.into_iter().filter(|_| written.is_ok()) {
+            // A record that is left behind is never read.
+            let _ = self.store.spill(partition, None).await;
+        }
+        Ok(written)
+    }
+
+    fn note_spilling(&self, refusal: Option<LogError>, has_spilled: bool) {
+        let is_large =
+            |commit: &Commit| commit::spills(commit.state.parked.len(), self.store.limit());
+        if let Some(error) = refusal {
+            let cause = format!(
+                "its retries do not fit in a commit, so a restart would repeat events and attempts: {error}"
+            );
+            self.warnings.set(SPILLING, Some(Warning::new(WarningKind::Degraded, cause, RETRYING)));
+        } else if has_spilled || !self.held.lock().commits.values().any(is_large) {
+            self.warnings.set(SPILLING, None);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use leat_platform::memory::CACHES;
 use leat_platform::unblock;
 use parking_lot::Mutex;
 use rdkafka::consumer::Consumer;
@@ -133,7 +134,9 @@ impl History {
     fn keep(&self, partition: Partition, block: RecordCache) {
         let mut blocks = self.blocks.lock();
         let mut bytes: u64 = blocks.iter().map(|(_, block)| block.bytes()).sum();
-        while (bytes + block.bytes() > KEPT_BYTES || blocks.len() >= KEPT_BLOCKS)
+        while (bytes + block.bytes() > KEPT_BYTES
+            || blocks.len() >= KEPT_BLOCKS
+            || CACHES.free() == 0)
             && let Some((_, oldest)) = blocks.pop_front()
         {
             bytes -= oldest.bytes();

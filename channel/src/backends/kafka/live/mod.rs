@@ -310,9 +310,7 @@ impl SubscriberStore for KafkaLog {
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
         self.check()?;
-        self.group(id)?
-            .save(at.partition, |state| drop(state.parked.insert(at.offset, parked)))
-            .await
+        self.group(id)?.park(at, parked).await
     }
 
     async fn parked(
@@ -322,7 +320,7 @@ impl SubscriberStore for KafkaLog {
         from: ParkedFrom,
         max: usize,
     ) -> Result<Vec<(Offset, Parked)>, LogError> {
-        Ok(self.group(id)?.any_state(partition).await?.parked.page(from, max))
+        self.group(id)?.parked(partition, from, max).await
     }
 }
 

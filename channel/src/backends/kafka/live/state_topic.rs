@@ -3,6 +3,7 @@
 //!
 //! ```text
 //! <owner> rules <group> <topic> <partition>    a subscriber's long filter history
+//! <owner> retries <group> <topic> <partition>  its parked deliveries, when they are many
 //! <owner> metadata <key>                       a text about the channel as a whole
 //! <owner> expired                              what retention has taken from backlogs
 //! ```

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use leat_platform::memory::CACHES;
 use leat_platform::{Backoff, vital};
 use parking_lot::Mutex;
 use rdkafka::Message;
@@ -174,7 +175,8 @@ impl Tail {
 
     /// Waits a moment for records, and takes those that have come.
     fn take_burst(&self, fetcher: &Fetcher, assigned: &Assigned) -> KafkaResult<()> {
-        let room = (KEPT_BYTES / assigned.len() as u64).clamp(KEPT_BYTES_EACH.0, KEPT_BYTES_EACH.1);
+        let all = if CACHES.is_short() { 0 } else { KEPT_BYTES };
+        let room = (all / assigned.len() as u64).clamp(KEPT_BYTES_EACH.0, KEPT_BYTES_EACH.1);
         let timeouts = std::iter::once(POLL_TIMEOUT).chain([Duration::ZERO; BURST]);
         let mut grown: Vec<Arc<Followed>> = Vec::new();
         for polled in timeouts.map_while(|timeout| fetcher.poll(timeout)) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use leat_event::Event;
 use leat_event::http::Format;
@@ -11,8 +12,7 @@ use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::future_producer::Delivery;
-use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord};
-use tokio::sync::OnceCell;
+use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
 
 use super::admin::TopicSettings;
 use super::client::{Client, ClientErrors};
@@ -25,10 +25,13 @@ const HEADER_FRAMING_BYTES: usize = 6;
 const BATCH_BYTES: usize = 512 * 1024;
 /// Kafka's default size limit, assumed where it does not report the topic's.
 const USUAL_LIMIT: usize = 1024 * 1024;
+/// A producer that has given up is replaced no more often than this.
+const LEAST_LIFETIME: Duration = Duration::from_secs(1);
 
 pub(super) struct Writer {
     topics: Arc<Topics>,
-    ready: OnceCell<Ready>,
+    ready: Mutex<Option<Arc<Ready>>>,
+    connecting: tokio::sync::Mutex<()>,
     /// This lock keeps the events of one append together.
     send_lock: Mutex<()>,
     /// Set when a record is refused for the topic's settings, since someone may have changed those.
@@ -39,6 +42,7 @@ struct Ready {
     producer: Client<FutureProducer<ClientErrors>>,
     /// The topic's settings, if Kafka reported them.
     settings: Option<TopicSettings>,
+    since: Instant,
 }
 
 struct Encoded<'a, Value> {
@@ -52,7 +56,8 @@ impl Writer {
     pub fn new(topics: Arc<Topics>) -> Self {
         Self {
             topics,
-            ready: OnceCell::new(),
+            ready: Mutex::default(),
+            connecting: tokio::sync::Mutex::default(),
             send_lock: Mutex::new(()),
             recheck_settings: false.into(),
         }
@@ -113,15 +118,8 @@ impl Writer {
             }
             Ok(())
         };
-        match stored.await {
-            Ok(()) => {
-                self.topics.clients.errors.set_denies_writes(false);
-                Ok(())
-            }
-            Err(error) => {
-                Err(Box::pin(self.refusal(self.topic(), &error, largest, lacks_key)).await)
-            }
-        }
+        let Err(error) = stored.await else { return Ok(()) };
+        Err(Box::pin(self.refusal(&ready, self.topic(), &error, largest, lacks_key)).await)
     }
 
     /// Writes one record to the first partition of another topic, and returns its offset.
@@ -136,21 +134,35 @@ impl Writer {
             .map(|(key, value)| OwnedHeaders::new().insert(Header { key, value: Some(value) }));
         let record =
             FutureRecord { payload, headers, ..FutureRecord::to(topic).partition(0).key(key) };
-        let (sent, size) =
-            (self.ready().await?.producer.send_result(record), payload.map_or(0, <[u8]>::len));
+        let ready = self.ready().await?;
+        let (sent, size) = (ready.producer.send_result(record), payload.map_or(0, <[u8]>::len));
         match async { confirm(sent.map_err(|(error, _)| error)?).await }.await {
             Ok(stored) => Ok(Offset::new(stored.offset as u64)),
-            Err(error) => Err(self.refusal(topic, &error, size, false).await),
+            Err(error) => Err(self.refusal(&ready, topic, &error, size, false).await),
         }
     }
 
     async fn refusal(
         &self,
+        ready: &Ready,
         topic: &str,
         error: &KafkaError,
         size: usize,
         lacks_key: bool,
     ) -> AppendError {
+        match ready.fatal_error() {
+            // Kafka gives no producer id to a client that may write no topic.
+            Some((RDKafkaErrorCode::ClusterAuthorizationFailed, _)) => {
+                return self.topics.denied(topic, "Write on it").into();
+            }
+            Some((_, reason)) => {
+                return LogError::new(format!(
+                    "cannot write to {topic}: {reason}; Leat connects anew"
+                ))
+                .into();
+            }
+            None => {}
+        }
         let failed =
             || self.topics.failed(&format!("write to {topic}"), "Write on it", error).into();
         match error.rdkafka_error_code() {
@@ -174,11 +186,6 @@ impl Writer {
             Some(RDKafkaErrorCode::InvalidRecord) if lacks_key => self.lacks_key(),
             Some(RDKafkaErrorCode::QueueFull) => {
                 LogError::new("too many events wait for Kafka; try again later").into()
-            }
-            Some(RDKafkaErrorCode::MessageTimedOut)
-                if self.topics.clients.errors.denies_writes() =>
-            {
-                self.topics.denied(topic, "Write on it").into()
             }
             Some(RDKafkaErrorCode::MessageTimedOut) => {
                 let cause = "its leader is down, or it has too few replicas in sync";
@@ -204,8 +211,22 @@ impl Writer {
         self.topics.locate(Partition::FIRST).0
     }
 
-    async fn ready(&self) -> Result<&Ready, LogError> {
-        self.ready.get_or_try_init(|| Box::pin(self.connect())).await
+    /// After a fatal error a producer takes no more records, so another takes its place.
+    async fn ready(&self) -> Result<Arc<Ready>, LogError> {
+        let current = || {
+            self.ready.lock().clone().filter(|ready| {
+                ready.fatal_error().is_none() || ready.since.elapsed() < LEAST_LIFETIME
+            })
+        };
+        if let Some(ready) = current() {
+            return Ok(ready);
+        }
+        let _connecting = self.connecting.lock().await;
+        if let Some(ready) = current() {
+            return Ok(ready);
+        }
+        let ready = Arc::new(Box::pin(self.connect()).await?);
+        Ok(self.ready.lock().insert(ready).clone())
     }
 
     async fn connect(&self) -> Result<Ready, LogError> {
@@ -232,11 +253,16 @@ impl Writer {
                 ("queue.buffering.max.kbytes", "524288"),
             ])
         };
-        Ok(Ready { producer: unblock(create).await??, settings })
+        Ok(Ready { producer: unblock(create).await??, settings, since: Instant::now() })
     }
 }
 
 impl Ready {
+    /// The client's context is told of such an error too, but not that it is fatal.
+    fn fatal_error(&self) -> Option<(RDKafkaErrorCode, String)> {
+        self.producer.client().fatal_error()
+    }
+
     fn size_limit(&self) -> Option<usize> {
         self.settings?.size_limit
     }

@@ -25,6 +25,7 @@ use super::keys::{DEAD, GONE, of_offset, offset_in};
 use super::segment_reader::SegmentReader;
 use super::segment_writer::SegmentWriter;
 use crate::backends::local::Limits;
+use crate::record_cache::{PAGE_BYTES, weight};
 use crate::{AppendError, DeadLetter, FailedDelivery, LogError, Loss, Offset, SubscriberId};
 
 const KEY_SUFFIX_LEN: usize = 16;
@@ -61,13 +62,14 @@ impl Queue {
         after: Option<Offset>,
         max: usize,
     ) -> Result<Vec<(Offset, DeadLetter)>, LogError> {
-        let mut letters = Vec::new();
+        let (mut letters, mut bytes) = (Vec::new(), 0);
         let mut from = after.map_or(Offset::ZERO, |after| after.saturating_add(1));
-        while letters.len() < max {
+        while letters.len() < max && bytes < PAGE_BYTES {
             let (page, next) = self.segments.read(from, max - letters.len(), |frame| {
                 let is_there = !self.gone.lock().contains(&frame.offset);
                 Some((frame.offset, is_there.then(|| DeadLetter::from_stored(frame.payload))??))
             })?;
+            bytes += page.iter().map(|(_, letter)| weight(&letter.event)).sum::<u64>();
             letters.extend(page);
             if std::mem::replace(&mut from, next) == next {
                 break;

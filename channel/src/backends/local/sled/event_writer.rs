@@ -6,6 +6,7 @@ use std::{io, vec};
 
 use jiff::Timestamp;
 use leat_event::Event;
+use leat_platform::memory::CACHES;
 use leat_platform::{LogThrottle, Stopped, descriptors};
 use parking_lot::MutexGuard;
 
@@ -202,7 +203,7 @@ impl EventWriter {
         channel.end.send_replace(end);
         self.cached.push_back((Arc::downgrade(channel), end, added));
         self.cached_bytes += added;
-        while self.cached_bytes > ALL_RECENT_BYTES
+        while self.cached_bytes > ALL_RECENT_BYTES.min(CACHES.limit() as u64 / 4)
             && let Some((oldest, end, bytes)) = self.cached.pop_front()
         {
             self.cached_bytes -= bytes;

@@ -5,7 +5,7 @@ use leat_channel::LogError;
 use leat_plan::broker_backend;
 use leat_resources::kinds::TRIGGER;
 use leat_resources::settings::CHANNEL;
-use leat_resources::{Admitted, ConditionState, Lookup, Object, Status};
+use leat_resources::{Admitted, ConditionState, Object, Status};
 
 use crate::agent::Runtime;
 use crate::conditions::report_own_dead_letter_sink;
@@ -53,8 +53,7 @@ impl Agent for Broker {
 }
 
 fn list_triggers(status: &mut Status, broker: &Object, context: &Context) {
-    let mut triggers = context.list(&TRIGGER, Some(&broker.metadata.namespace));
-    triggers.retain(|trigger| trigger.text("spec.broker") == broker.metadata.name);
+    let triggers = context.cache.subscribers(&TRIGGER, &broker.key());
     let names = triggers.iter().take(LISTED_TRIGGERS).map(|trigger| trigger.metadata.name.as_str());
     status.set("triggers", names.collect::<Vec<_>>());
     status.set("triggerCount", triggers.len());

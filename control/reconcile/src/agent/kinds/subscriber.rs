@@ -6,11 +6,11 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_channel::LogError;
 use leat_plan::{
-    JOINED, SubscriptionPlan, channel_of, parent_of, plan_for, subscriber_id, subscriber_identity,
+    JOINED, SubscriptionPlan, channel_of, plan_for, subscriber_id, subscriber_identity,
 };
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::dependency;
-use leat_resources::{Admitted, ConditionState, Object, Status};
+use leat_resources::{Admitted, ConditionState, Object, Status, parent_of};
 use serde_json::{Map, Value};
 
 use crate::agent::Runtime;

@@ -1,12 +1,14 @@
-//! Drops an event whose `source` and `id` were stored a short while ago. The ids are not stored
-//! separately: they are read back from the log.
+//! Drops an event whose `source` and `id` were stored a short while ago. At a start, the ids are
+//! read back from the log, as far as they were not saved.
 
-use std::collections::{HashMap, HashSet, VecDeque};
-use std::hash::{BuildHasher, RandomState};
+mod saved_ids;
+
+use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use leat_channel::{AppendError, Log, LogError, Origin, Record};
@@ -17,19 +19,18 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, OnceCell, Semaphore};
 use tokio_util::task::AbortOnDropHandle;
 
+use self::saved_ids::{CHUNK_IDS, Digest, Entry, Head};
 use crate::inspect::{Scan, follow};
 
 /// Beyond this many ids, the oldest are forgotten early. The number is chosen to just fill a hash
 /// table.
 const MAX_IDS: usize = 900_000;
 const MAX_APPENDS: usize = 1024;
+/// The ids are saved after this many bytes of events, which is the most that a start reads again.
+const SAVE_INTERVAL_BYTES: usize = 8 * 1024 * 1024;
 /// After a failure, this much of the log is read again, since one partition may have lagged behind
 /// the others.
 const LEARNING_SLACK: Duration = Duration::from_secs(60);
-
-/// A hash of an event's `source` and `id`. It is wide enough that two never collide, and keyed so
-/// that nobody can craft a collision.
-type Digest = [u64; 2];
 
 #[derive(Debug)]
 pub(crate) struct Dedup {
@@ -38,7 +39,9 @@ pub(crate) struct Dedup {
     /// While this is alive, the log retains the whole window, from which the ids are read at a
     /// start.
     _retention: Arc<Duration>,
-    hashers: [RandomState; 2],
+    /// What the log has of the ids. It is `None` for a log that does not outlive the process, or that
+    /// other replicas write too.
+    saved: Option<Arc<tokio::sync::Mutex<Head>>>,
     /// This is set once the ids have been read from the log. On a shared log, it holds the task
     /// that reads the ids that other replicas store.
     loaded: OnceCell<Option<AbortOnDropHandle<()>>>,
@@ -52,27 +55,45 @@ struct State {
     /// The ids that are stored, each with the number of its duplicates that were dropped.
     stored: HashMap<Digest, u32>,
     /// The stored ids, each with its time in milliseconds.
-    oldest_first: VecDeque<(i64, Digest)>,
+    oldest_first: VecDeque<Entry>,
+    /// The number of the first of those.
+    first_number: u64,
+    unsaved_bytes: usize,
     /// The ids that are being appended. A duplicate of one of them waits, since the append may
-    /// still fail.
-    pending: HashSet<Digest>,
+    /// still fail. Each comes with the time at which its append began.
+    pending: HashMap<Digest, i64>,
 }
 
 impl Dedup {
-    pub fn new(window: Duration, log: Arc<dyn Log>) -> Arc<Self> {
-        let (hashers, loaded, state, appended) = Default::default();
+    /// Starts to load the ids at once, so that the first event seldom waits for that.
+    pub fn start(window: Duration, log: Arc<dyn Log>, is_volatile: bool) -> Arc<Self> {
+        let (loaded, state, appended) = Default::default();
         let _retention = Arc::new(window);
         log.extend_retention(Arc::downgrade(&_retention));
-        Arc::new(Self {
+        let dedup = Arc::new(Self {
             window,
             _retention,
+            saved: (!is_volatile && !log.is_shared()).then(|| Arc::new(Head::empty().into())),
             log,
-            hashers,
             loaded,
             state,
             appended,
             append_permits: Semaphore::new(MAX_APPENDS).into(),
-        })
+        });
+        // A failure is left for the first append to meet again.
+        let loader = dedup.clone();
+        vital::spawn(async move { loader.loaded.get_or_try_init(|| loader.load()).await.is_ok() });
+        dedup
+    }
+
+    /// Removes the saved ids, once the channel has no window any more.
+    pub async fn discard(&self) {
+        if let Some(saved) = &self.saved {
+            let _saving = saved.lock().await;
+            if let Err(error) = saved_ids::clear(&*self.log).await {
+                tracing::warn!(%error, "cannot remove the ids of a dedup window");
+            }
+        }
     }
 
     /// Appends the events, and returns how many were dropped as duplicates. The work runs in its
@@ -96,7 +117,7 @@ impl Dedup {
         may_drop: bool,
     ) -> Result<usize, AppendError> {
         self.loaded.get_or_try_init(|| self.load()).await?;
-        let digests: Vec<_> = events.iter().map(|event| self.digest(event)).collect();
+        let digests: Vec<_> = events.iter().map(digest).collect();
         let (count, mut is_new) = (events.len(), self.claim(&digests).await.into_iter());
         let claimed: Vec<_> = digests
             .into_iter()
@@ -105,6 +126,7 @@ impl Dedup {
             .collect();
         events.retain(|_| is_new.next() == Some(true) || !may_drop);
         let dropped = count - events.len();
+        let bytes: usize = events.iter().map(Event::memory_len).sum();
         let stored = if events.is_empty() { Ok(()) } else { self.log.append(events, origin).await };
         let (mut state, now) = (self.state.lock(), Timestamp::now().as_millisecond());
         for digest in claimed {
@@ -114,12 +136,38 @@ impl Dedup {
             }
         }
         self.appended.notify_waiters();
+        state.unsaved_bytes += bytes;
+        self.save_if_due(&mut state);
         stored.map(|()| dropped)
+    }
+
+    fn save_if_due(&self, state: &mut State) {
+        let saved = self.saved.as_ref().filter(|_| state.unsaved_bytes >= SAVE_INTERVAL_BYTES);
+        let Some(mut saved) = saved.and_then(|saved| saved.clone().try_lock_owned().ok()) else {
+            return;
+        };
+        let State { oldest_first, first_number, pending, unsaved_bytes, .. } = state;
+        let until = pending.values().copied().fold(Timestamp::now().as_millisecond(), i64::min);
+        let head = Head {
+            lineage: saved.lineage,
+            numbers: *first_number..*first_number + oldest_first.len() as u64,
+            covers: self.window_start().as_millisecond()..until,
+        };
+        let unchanged = (saved.numbers.end / CHUNK_IDS * CHUNK_IDS).saturating_sub(*first_number);
+        let newest = Vec::from_iter(oldest_first.iter().skip(unchanged as usize).copied());
+        let log = self.log.clone();
+        *unsaved_bytes = 0;
+        vital::spawn(async move {
+            match saved_ids::save(&*log, &saved, &head, &newest).await {
+                Ok(()) => *saved = head,
+                Err(error) => tracing::debug!(%error, "the next start will read more of the log"),
+            }
+        });
     }
 
     /// How many duplicates of the event this process has seen within the window.
     pub fn repeats(&self, event: &Event) -> u32 {
-        self.state.lock().stored.get(&self.digest(event)).copied().unwrap_or(0)
+        self.state.lock().stored.get(&digest(event)).copied().unwrap_or(0)
     }
 
     /// Returns whether each digest is new, and marks the new ones as pending. All are claimed at
@@ -129,20 +177,19 @@ impl Dedup {
             let mut appended = pin!(self.appended.notified());
             appended.as_mut().enable();
             if let state = &mut *self.state.lock()
-                && !digests.iter().any(|digest| state.pending.contains(digest))
+                && !digests.iter().any(|digest| state.pending.contains_key(digest))
             {
-                let start = self.start().as_millisecond();
-                while let Some((_, expired)) =
-                    state.oldest_first.pop_front_if(|(at, _)| *at < start)
-                {
-                    state.stored.remove(&expired);
+                let (start, now) =
+                    (self.window_start().as_millisecond(), Timestamp::now().as_millisecond());
+                while state.oldest_first.front().is_some_and(|(at, _)| *at < start) {
+                    state.forget_oldest();
                 }
                 let is_new = |digest: &Digest| match state.stored.get_mut(digest) {
                     Some(repeats) => {
                         *repeats = repeats.saturating_add(1);
                         false
                     }
-                    None => state.pending.insert(*digest),
+                    None => state.pending.insert(*digest, now).is_none(),
                 };
                 return digests.iter().map(is_new).collect();
             }
@@ -151,24 +198,35 @@ impl Dedup {
     }
 
     async fn load(self: &Arc<Self>) -> Result<Option<AbortOnDropHandle<()>>, LogError> {
-        let began = Timestamp::now();
-        let mut scan =
-            Scan::new(self.log.clone(), Some(self.start()), None).await?.newest(MAX_IDS as u64);
-        let mut found = Vec::new();
+        let (began, start) = (Timestamp::now(), self.window_start());
+        let loaded = match &self.saved {
+            Some(_) => saved_ids::load(&*self.log, start.as_millisecond()).await?,
+            None => None,
+        };
+        let (head, entries) = loaded.unwrap_or((Head::empty(), Vec::new()));
+        let since = Timestamp::from_millisecond(head.covers.end).unwrap_or_default().max(start);
+        let mut scan = Scan::new(self.log.clone(), Some(since), None).await?.newest(MAX_IDS as u64);
+        let (mut found, mut unsaved_bytes) = (Vec::new(), 0);
         while let Some((_, records)) = scan.next().await? {
+            unsaved_bytes += records.iter().map(|record| record.event.memory_len()).sum::<usize>();
             found.extend(
                 records
                     .iter()
-                    .map(|record| (record.stored_at.as_millisecond(), self.digest(&record.event))),
+                    .map(|record| (record.stored_at.as_millisecond(), digest(&record.event))),
             );
         }
+        let first_number = head.numbers.start;
         let sorted = move || {
-            let mut state = State::default();
+            let mut state = State { first_number, unsaved_bytes, ..State::default() };
             found.sort_unstable();
-            found.into_iter().for_each(|(at, digest)| state.remember(digest, at));
+            entries.into_iter().chain(found).for_each(|(at, digest)| state.remember(digest, at));
             state
         };
-        let state = leat_platform::unblock(sorted).await?;
+        let mut state = leat_platform::unblock(sorted).await?;
+        if let Some(saved) = &self.saved {
+            *saved.lock().await = head;
+        }
+        self.save_if_due(&mut state);
         *self.state.lock() = state;
         let (weak, log) = (Arc::downgrade(self), self.log.clone());
         let learn = || AbortOnDropHandle::new(vital::spawn(keep_learning(weak, log, began)));
@@ -178,21 +236,27 @@ impl Dedup {
     fn learn(&self, records: &[Record]) {
         let mut state = self.state.lock();
         for record in records {
-            let digest = self.digest(&record.event);
-            if !state.stored.contains_key(&digest) && !state.pending.contains(&digest) {
+            let digest = digest(&record.event);
+            if !state.stored.contains_key(&digest) && !state.pending.contains_key(&digest) {
                 state.remember(digest, record.stored_at.as_millisecond());
             }
         }
     }
 
-    fn start(&self) -> Timestamp {
+    fn window_start(&self) -> Timestamp {
         Timestamp::now().checked_sub(self.window).unwrap_or_default()
     }
+}
 
-    fn digest(&self, event: &Event) -> Digest {
-        let identity = (event.text("source"), event.id());
-        self.hashers.each_ref().map(|hasher| hasher.hash_one(&identity))
-    }
+/// The hash is a cryptographic one, so that nobody can craft a collision.
+fn digest(event: &Event) -> Digest {
+    let (source, mut hash) = (event.text("source").unwrap_or_default(), Context::new(&SHA256));
+    hash.update(&(source.len() as u64).to_le_bytes());
+    hash.update(source.as_bytes());
+    hash.update(event.id().as_bytes());
+    let hash = hash.finish();
+    let words = hash.as_ref().as_chunks().0;
+    [words[0], words[1]].map(u64::from_le_bytes)
 }
 
 /// Remembers the ids that are stored from `since` on, whoever stores them.
@@ -222,13 +286,18 @@ async fn keep_learning(dedup: Weak<Dedup>, log: Arc<dyn Log>, mut since: Timesta
 
 impl State {
     fn remember(&mut self, digest: Digest, at: i64) {
-        if self.oldest_first.len() >= MAX_IDS
-            && let Some((_, oldest)) = self.oldest_first.pop_front()
-        {
-            self.stored.remove(&oldest);
+        if self.oldest_first.len() >= MAX_IDS {
+            self.forget_oldest();
         }
         if self.stored.insert(digest, 0).is_none() {
             self.oldest_first.push_back((at, digest));
+        }
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some((_, oldest)) = self.oldest_first.pop_front() {
+            self.stored.remove(&oldest);
+            self.first_number += 1;
         }
     }
 }
