@@ -36,7 +36,7 @@ pub fn pairs(count: usize, uri: &str) -> String {
     let pair = |number: usize| {
         manifests(1, EXACT, uri)
             .replace("default", &format!("default{number}"))
-            .replace("name: t0", &format!("name: t{number}"))
+            .replace("name: t0", &format!("name: pair{number}"))
     };
     (0..count).map(pair).collect()
 }

@@ -19,7 +19,7 @@ pub const BOTH_CORES: &str = "0,1";
 /// The binary to measure. Naming another, such as an earlier release, allows a comparison.
 pub static LEAT: LazyLock<String> =
     LazyLock::new(|| std::env::var("LEAT_UNDER_TEST").unwrap_or(env!("CARGO_BIN_EXE_leat").into()));
-const PATIENCE: Duration = Duration::from_secs(300);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A running server. Dropping it kills the process.
 pub struct Process {

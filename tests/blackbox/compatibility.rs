@@ -15,34 +15,14 @@ async fn shell(server: &Server, script: &str) -> Output {
         .await
 }
 
-#[tokio::test]
-async fn a_folder_of_format_1_opens_whole() {
-    let mut sink = Sink::down();
-    let mut server = Server::start("").await;
-    server.stop(Signal::TERM).await.ok();
-    shell(
-        &server,
-        &format!(
-            "rm -r leat-data; tar -xzf {}/tests/data/format-1.tar.gz",
-            env!("CARGO_MANIFEST_DIR")
-        ),
-    )
-    .await
-    .ok();
-    assert_has(&server.leat("verify").await.ok(), &["4 event(s)", "3 subscriber(s)"]);
-    let token = |server: &Server| {
-        fs::read_to_string(server.path("leat-data/kubeconfig"))
-            .unwrap()
-            .split_once("token:")
-            .unwrap()
-            .1
-            .to_owned()
-    };
-    let before = token(&server);
-    // The sink has no address yet, so nothing moves.
-    server.write_manifests(include_str!("../data/manifests.yaml"));
-    server.start_again().await;
-    assert_eq!(token(&server), before);
+/// Replaces the data folder of a server that has stopped.
+async fn unpack(server: &Server, name: &str) {
+    let archive = format!("{}/tests/data/{name}.tar.gz", env!("CARGO_MANIFEST_DIR"));
+    shell(server, &format!("rm -r leat-data; tar -xzf {archive}")).await.ok();
+}
+
+/// Asserts that the server has what `tests/data/make-folder` stores.
+async fn assert_whole(server: &Server) {
     assert_eq!(
         server.leat("get revisions -o name").await.ok(),
         "revision.serving.knative.dev/app-00001\n"
@@ -57,6 +37,80 @@ async fn a_folder_of_format_1_opens_whole() {
         (server.dead_letters().await.len(), &server.traced(4, "trigger/dead").await["state"]),
         (3, &json!("purged"))
     );
+    assert_eq!(server.metric("losses", &[]).await, 0.0);
+}
+
+#[tokio::test]
+#[ignore = "needs strace"]
+async fn a_migration_that_meets_a_kill_or_a_full_disk_loses_nothing() {
+    let mut server = Server::start("").await;
+    server.write_manifests(include_str!("../data/manifests.yaml"));
+    for (calls, fault) in [
+        ("fdatasync", "signal=KILL"),
+        ("fsync", "signal=KILL"),
+        ("/^rename", "signal=KILL"),
+        ("/^unlink", "signal=KILL"),
+        ("pwrite64", "signal=KILL"),
+        ("pwrite64,ftruncate", "error=ENOSPC"),
+    ] {
+        let mut number = 1;
+        loop {
+            server.stop(Signal::KILL).await;
+            unpack(&server, "format-1").await;
+            let (trace, inject) =
+                (format!("--trace={calls}"), format!("--inject={calls}:{fault}:when={number}+"));
+            let flags = ["-DDfqq", "--output=calls", &trace, &inject];
+            let mut faulty = Process::spawn(&mut launched_by("strace", &flags, &server.command()));
+            let mut is_killed = false;
+            until("the start to end", async || {
+                is_killed = faulty.has_ended();
+                (is_killed || faulty.stderr().contains(r#""message":"ready""#)).then_some(())
+            })
+            .await;
+            faulty.kill().await;
+            let is_hit =
+                is_killed || fs::read_to_string(server.path("calls")).unwrap().contains("INJECTED");
+            server.start_again().await;
+            assert_whole(&server).await;
+            if !is_hit {
+                break;
+            }
+            number += 1 + number / setting("DENSITY", 1);
+        }
+        assert!(number > 1, "{calls}");
+    }
+}
+
+#[tokio::test]
+async fn a_folder_of_format_1_opens_whole() {
+    opens_whole("format-1").await;
+}
+
+#[tokio::test]
+async fn a_folder_of_format_2_opens_whole() {
+    opens_whole("format-2").await;
+}
+
+async fn opens_whole(archive: &str) {
+    let mut sink = Sink::down();
+    let mut server = Server::start("").await;
+    server.stop(Signal::TERM).await.ok();
+    unpack(&server, archive).await;
+    assert_has(&server.leat("verify").await.ok(), &["4 event(s)", "3 subscriber(s)"]);
+    let token = |server: &Server| {
+        fs::read_to_string(server.path("leat-data/kubeconfig"))
+            .unwrap()
+            .split_once("token:")
+            .unwrap()
+            .1
+            .to_owned()
+    };
+    let before = token(&server);
+    // The sink has no address yet, so nothing moves.
+    server.write_manifests(include_str!("../data/manifests.yaml"));
+    server.start_again().await;
+    assert_eq!(token(&server), before);
+    assert_whole(&server).await;
 
     server.stop(Signal::TERM).await.ok();
     sink.accept();
@@ -130,8 +184,7 @@ async fn the_manuals_backup_restores_the_backlog_and_the_dead_letters() {
 async fn flows_of_format_1_keep_their_backlogs_through_an_edit_at_the_upgrade() {
     let (mut server, sink) = (Server::start("").await, Sink::accepting());
     server.stop(Signal::TERM).await.ok();
-    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1-flows.tar.gz");
-    shell(&server, &format!("rm -r leat-data; tar -xzf {archive}")).await.ok();
+    unpack(&server, "format-1-flows").await;
     let line_of = |path: &str| {
         let mut lines = include_str!("../data/flows.yaml").split_inclusive('\n');
         lines.find(|line| line.contains(path)).unwrap()

@@ -187,7 +187,7 @@ async fn nested_aliases_are_refused_cheaply() {
     let level = |n: u32| format!("a{n}: &a{n} [{}]\n", vec![format!("*a{}", n - 1); 9].join(","));
     server.write_manifests(&format!("a0: &a0 x\n{}", String::from_iter((1..10).map(level))));
     server.process.signal(Signal::HUP);
-    server.process.logged("with its aliases expanded").await;
+    server.process.logged("too large or too complex").await;
     assert_growth(&server, before, 40);
 }
 

@@ -17,7 +17,7 @@ pub use self::api::Api;
 pub use self::browser::Browser;
 #[cfg(feature = "kafka")]
 pub use self::kafka::{KAFKA_SCRIPT, Kafka, KafkaCluster, OwnKafka};
-pub use self::process::{Output, Process, leat, limited, run};
+pub use self::process::{Output, Process, launched_by, leat, limited, run};
 pub use self::raw_sink::RawSink;
 pub use self::server::Server;
 pub use self::sink::{Received, Sink};

@@ -117,6 +117,16 @@ impl Process {
         std::fs::read_dir(format!("/proc/{}/fd", self.id().as_raw_pid())).unwrap().count() as u64
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Kills the process, unless it has ended.
+    pub async fn kill(&mut self) {
+        let _ = self.child.start_kill();
+        self.wait().await;
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(self.id(), signal).unwrap();
     }
@@ -152,15 +162,17 @@ fn collect(
 
 /// Returns the command with two worker threads, under the limits that a line of `ulimit` sets.
 pub fn limited(command: &Command, limits: &str) -> Command {
-    let (inner, mut outer) = (command.as_std(), Command::new("/bin/sh"));
+    let mut outer =
+        launched_by("/bin/sh", &["-c", &format!("{limits}; exec \"$@\""), "sh"], command);
+    outer.env("TOKIO_WORKER_THREADS", "2");
     outer
-        .args(["-c", &format!("{limits}; exec \"$@\""), "sh"])
-        .arg(inner.get_program())
-        .args(inner.get_args());
-    outer
-        .env_clear()
-        .envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))))
-        .env("TOKIO_WORKER_THREADS", "2");
+}
+
+/// Returns the command as the last arguments of another program.
+pub fn launched_by(program: &str, arguments: &[&str], command: &Command) -> Command {
+    let (inner, mut outer) = (command.as_std(), Command::new(program));
+    outer.args(arguments).arg(inner.get_program()).args(inner.get_args());
+    outer.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
     inner.get_current_dir().map(|folder| outer.current_dir(folder));
     outer
 }

@@ -103,8 +103,12 @@ impl GroupMember {
                     .subscribe(&names)
                     .map_err(|e| topics.failed("join a group", GROUP_RIGHTS, &e))
             };
-            let warning =
-                begun.await.err().map(|error| Warning::new(Blocking, error.to_string(), RETRYING));
+            // A request in a group that Leat may not use only times out, so a refusal says more.
+            let warning = begun.await.err().map(|error| {
+                self.poll();
+                let refusal = self.group.warnings.get(JOINING);
+                refusal.unwrap_or_else(|| Warning::new(Blocking, error.to_string(), RETRYING))
+            });
             self.group.warnings.set(STARTING, warning.clone());
             tried.take();
             if warning.is_none() {
@@ -117,7 +121,6 @@ impl GroupMember {
                 subscriber.start = Start::Time(subscribed_at);
             }
             backoff.wait().await;
-            self.poll();
         }
     }
 
