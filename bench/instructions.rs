@@ -8,7 +8,8 @@ use crate::rig::{RIG_CORE, Rig, SUBJECT_CORE};
 pub async fn run() -> Result<()> {
     let mut rig = Rig::start(SUBJECT_CORE, RIG_CORE).await?;
     let output = format!("--cachegrind-out-file={}/%p.out", rig.dir.path().display());
-    let launcher = ["valgrind", "--log-file=/dev/null", "--tool=cachegrind", "--cache-sim=no", &output];
+    let launcher =
+        ["valgrind", "--log-file=/dev/null", "--tool=cachegrind", "--cache-sim=no", &output];
     rig.launcher = launcher.map(str::to_owned).into();
     let (nginx, leat) = (each_event(&rig, false).await?, each_event(&rig, true).await?);
     println!(

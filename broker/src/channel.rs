@@ -182,6 +182,17 @@ impl Channel {
         }
     }
 
+    /// Reads the ids of the dedup window again, if the log has lost events.
+    pub(crate) async fn refresh_dedup(&self) {
+        if let Some(old) = self.dedup().await
+            && old.is_outdated().await
+            && let Some(current) = &mut self.gate.write().await.dedup
+        {
+            current.discard().await;
+            *current = Dedup::start(current.window, self.log.clone(), self.is_volatile());
+        }
+    }
+
     pub async fn dedup_window(&self) -> Option<Duration> {
         self.dedup().await.map(|dedup| dedup.window)
     }

@@ -22,6 +22,7 @@ pub enum StallReason {
     /// Attempts are under way, and none has ended.
     NoAnswer,
     Retry,
+    Memory,
     Unknown,
 }
 
@@ -39,6 +40,7 @@ impl StallReason {
             Self::RateLimit => "RateLimit",
             Self::NoAnswer => "NoAnswer",
             Self::Retry => "Retry",
+            Self::Memory => "Memory",
             Self::Unknown => "Unknown",
         }
     }

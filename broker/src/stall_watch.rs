@@ -41,6 +41,7 @@ async fn watch(channel: Weak<Channel>) {
         let previous = Timestamp::now();
         sleep(INTERVAL).await;
         let Some(channel) = channel.upgrade() else { return };
+        Box::pin(channel.refresh_dedup()).await;
         let ids = channel.subscribers();
         let mut earlier = std::mem::take(&mut sightings);
         all_marks.retain(|id, _| channel.has_subscriber(id));
@@ -198,6 +199,8 @@ impl Channel {
                     route.subscriber.address()
                 ),
             )
+        } else if subscriber.waits_for_memory() {
+            (Reason::Memory, "other deliveries hold the memory that its events need".into())
         } else {
             let elsewhere = if self.log.is_shared() { ", here or on another replica" } else { "" };
             (

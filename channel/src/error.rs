@@ -11,7 +11,7 @@ pub enum AppendError {
     /// backlog, has caught up.
     #[error(
         "{limit}, and {}; try again later",
-        .holder.as_ref().map_or("no subscriber holds events back".into(), |holder| {
+        .holder.as_ref().map_or("none of this channel's subscribers holds events back".into(), |holder| {
             format!("{holder} holds the most undelivered events")
         })
     )]

@@ -21,7 +21,8 @@ pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use log::{
-    Audience, DeadLetterStore, EventStore, Health, Log, Origin, Ownership, SubscriberStore, Usage,
+    Audience, DeadLetterStore, EventStore, FolderUsage, Health, Log, Origin, Ownership,
+    SubscriberStore, Usage,
 };
 pub use loss::Loss;
 pub use position::{Offset, Partition, Position};

@@ -16,12 +16,13 @@ use leat_platform::Backoff;
 use leat_platform::memory::Reservation;
 use tokio::time::sleep;
 
-use crate::allowance::{Loan, UNCOUNTED_BYTES};
+use crate::allowance::{Loan, Need, UNCOUNTED_BYTES};
 use crate::attempt::AttemptError;
 use crate::controls::next_pause;
 use crate::deliverer::Deliverer;
 use crate::next::Next;
 use crate::replies::Replies;
+use crate::shared_records::RecordKey;
 use crate::{Retryability, Subscriber};
 
 #[derive(Debug)]
@@ -256,27 +257,29 @@ impl Deliverer {
         position: Position,
         mut at_hand: Option<Record>,
     ) -> Option<Option<(Record, Option<Box<Loan>>)>> {
-        let (allowance, mut loan) = (&self.subscriber.event_allowance, None);
+        let Subscriber { event_allowance: allowance, storage, reachable, .. } = &*self.subscriber;
+        let (key, mut loan) = (RecordKey::new(&storage.events, position), None);
         loop {
+            at_hand = at_hand.or_else(|| Some(key.find()?.record.clone()));
             if at_hand.is_none() {
                 at_hand = self.read(position).await?;
             }
             let Some(record) = at_hand.take() else { return Some(None) };
-            let (bytes, answers) =
-                (record.event.stored_len(), self.subscriber.reachable.load(Ordering::Relaxed));
+            let bytes = record.event.stored_len();
             if bytes <= UNCOUNTED_BYTES {
                 return Some(Some((record, None)));
             }
             // A defect is not stored with its record, so that could not be read again.
-            loan = loan.or_else(|| match record.defect {
-                Some(_) => Some(allowance.lend(bytes)),
-                None => allowance.try_borrow(bytes, answers),
-            });
-            if loan.is_some() {
-                return Some(Some((record, loan.map(Box::new))));
+            if record.defect.is_some() {
+                return Some(Some((record, Some(allowance.lend(bytes).into()))));
+            }
+            let need =
+                Need { bytes, answers: reachable.load(Ordering::Relaxed), record: Some(key) };
+            if let Some(mut loan) = loan.take().or_else(|| allowance.try_borrow(need)) {
+                return Some(Some((loan.share(key, record), Some(loan.into()))));
             }
             drop(record);
-            loan = Some(self.stopping.run_until_cancelled(allowance.borrow(bytes, answers)).await?);
+            loan = Some(self.stopping.run_until_cancelled(allowance.borrow(need)).await?);
         }
     }
 

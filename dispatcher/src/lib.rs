@@ -21,6 +21,7 @@ mod redelivery;
 mod replies;
 mod retry_pages;
 mod scheduler;
+mod shared_records;
 mod spans;
 mod storage;
 mod subscriber;

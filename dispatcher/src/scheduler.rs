@@ -80,6 +80,7 @@ impl Scheduler {
 
     pub async fn run(mut self, deliverer: &Deliverer) {
         let queue = self.queue.clone();
+        // The steps are boxed, since even an empty set takes the room of one.
         let mut running = FuturesUnordered::new();
         let mut current = deliverer.subscriber.current.subscribe();
         let mut moves = current.borrow().moves;
@@ -90,6 +91,7 @@ impl Scheduler {
         {
             return;
         }
+        let (mut is_reordered, mut is_first_page) = (false, !self.pages.are_all_in_memory());
         let mut reading: Option<BoxFuture<'_, _>> = None;
         loop {
             let (concurrency, probe_times) = {
@@ -108,7 +110,8 @@ impl Scheduler {
                     moves = latest.moves;
                     self.make_all_due();
                 }
-                self.order = latest.route.order;
+                is_reordered |=
+                    std::mem::replace(&mut self.order, latest.route.order) != self.order;
                 let concurrency = match self.order {
                     _ if controls.is_paused || self.pages.is_needed_for_order() => 0,
                     Order::Key if self.key_queues.is_none() => 0,
@@ -130,6 +133,9 @@ impl Scheduler {
                 }
                 continue;
             }
+            if std::mem::take(&mut is_reordered) {
+                self.evict();
+            }
             {
                 let mut state = queue.state.lock();
                 while running.len() < concurrency
@@ -143,7 +149,7 @@ impl Scheduler {
                     if probe_times.is_some() && job.needs_subscriber() {
                         self.held.push(keep(job, &mut self.kept_bytes));
                     } else {
-                        running.push(deliverer.step(job));
+                        running.push(Box::pin(deliverer.step(job)));
                     }
                 }
                 let stuck = state.parked + state.blocked_by_key.len();
@@ -168,7 +174,7 @@ impl Scheduler {
             {
                 self.kept_bytes -= job.kept_bytes();
                 self.probe = Some(job.offset);
-                running.push(deliverer.step(job));
+                running.push(Box::pin(deliverer.step(job)));
                 continue;
             }
             let due = self.next_waiting().map(|(due, _)| due).filter(|_| has_slot);
@@ -185,7 +191,13 @@ impl Scheduler {
                 () = &mut stopping => break,
                 Some(page) = OptionFuture::from(reading.as_mut()) => {
                     reading = None;
+                    // A restart may have interrupted the move to a new address.
+                    let has_moved = std::mem::take(&mut is_first_page)
+                        && page.iter().any(|(_, parked)| current.borrow().has_left(parked));
                     self.take_page(page);
+                    if has_moved {
+                        self.make_all_due();
+                    }
                 }
                 Some(done) = running.next() => {
                     self.record_outcome(done);

@@ -120,6 +120,16 @@ impl ActiveRoute {
         }
     }
 
+    /// Whether the delivery has last failed at an address that the route no longer has.
+    pub fn has_left(&self, parked: &Parked) -> bool {
+        let Route { subscriber, reply, .. } = &self.route;
+        // A log may keep only the start of an address, and an unresolved target has none.
+        let may_be_it =
+            |address: &str| address.is_empty() || address.starts_with(&parked.failure.destination);
+        !parked.is_given_up()
+            && !reply.iter().chain([subscriber]).any(|target| may_be_it(target.address()))
+    }
+
     fn addresses(&self) -> [&Address; 3] {
         [&self.subscriber, &self.reply, &self.dead_letter_sink]
     }
@@ -209,6 +219,10 @@ impl Subscriber {
     pub fn waits_for(&self) -> Option<String> {
         let Reachability::Failing(why) = self.reachability() else { return None };
         self.is_waiting.load(Ordering::Relaxed).then_some(why)
+    }
+
+    pub fn waits_for_memory(&self) -> bool {
+        self.event_allowance.has_waiters()
     }
 
     /// Whether any attempt has begun and not ended, or waits for its turn under a rate limit.

@@ -1,4 +1,5 @@
 use std::fmt::Debug;
+use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -81,10 +82,16 @@ impl Request<'_> {
         attempt: impl Future<Output = Outcome>,
     ) -> Outcome {
         drop(self.rate_turn.map(|turn| turn.lock().take()));
-        tokio::time::timeout(self.timeout, attempt).await.unwrap_or_else(|_| {
-            let message = format!("no answer within the timeout of {:?}", self.timeout);
-            Outcome::failed(target.address(), message, Retryability::Unreachable)
-        })
+        let mut attempt = pin!(attempt);
+        loop {
+            if let Ok(outcome) = tokio::time::timeout(self.timeout, &mut attempt).await {
+                return outcome;
+            }
+            if !self.reply_memory.is_some_and(ReplyMemory::take_excuse) {
+                let message = format!("no answer within the timeout of {:?}", self.timeout);
+                return Outcome::failed(target.address(), message, Retryability::Unreachable);
+            }
+        }
     }
 }
 

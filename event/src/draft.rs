@@ -7,7 +7,7 @@ use crate::error::excerpt;
 use crate::field::{Field, Fields, Form};
 use crate::limits::{self, EXTENDED, MAX_FIELDS};
 use crate::time::{is_rfc3339, to_rfc3339};
-use crate::{Event, InvalidEvent, Value};
+use crate::{Event, InvalidEvent, Value, percent};
 
 const REQUIRED: [&str; 4] = ["specversion", "id", "source", "type"];
 const OPTIONAL: [&str; 4] = ["subject", "time", "dataschema", "datacontenttype"];
@@ -17,6 +17,8 @@ pub(crate) const TTL: &str = "knativebrokerttl";
 #[derive(Debug)]
 pub struct Draft {
     fields: Vec<u8>,
+    /// The [`core_bit`] of each attribute so far.
+    core_bits: u8,
     count: usize,
     bytes: usize,
     data: Option<Bytes>,
@@ -39,7 +41,16 @@ enum Limit {
 impl Default for Draft {
     fn default() -> Self {
         let (fields, limit) = (Vec::with_capacity(256), Limit::EachAttribute);
-        Self { fields, count: 0, bytes: 0, data: None, implied_json: false, ttl: u8::MAX, limit }
+        Self {
+            fields,
+            core_bits: 0,
+            count: 0,
+            bytes: 0,
+            data: None,
+            implied_json: false,
+            ttl: u8::MAX,
+            limit,
+        }
     }
 }
 
@@ -77,7 +88,7 @@ impl Draft {
     }
 
     pub(crate) fn check_required(&self) -> Result<(), InvalidEvent> {
-        let missing = REQUIRED.into_iter().find(|name| self.get(name).is_none());
+        let missing = REQUIRED.into_iter().find(|name| self.core_bits & core_bit(name) == 0);
         missing.map_or(Ok(()), |name| Err(InvalidEvent::attribute(name, "is required but missing")))
     }
 
@@ -132,18 +143,21 @@ impl Draft {
             }
             return Ok(());
         }
-        if !is_core(name) {
+        let core_bit = core_bit(name);
+        if core_bit == 0 {
             check_extension_name(name)?;
+        } else if is_plainly_valid(name, bytes) {
+            // This is the usual case, and it spares decoding the value.
         } else if bytes.is_empty() && OPTIONAL.contains(&name) {
             return Ok(());
         } else if let Err(cause) = check_core(name, &field.value().into_text()) {
             let time = (name == "time").then(|| to_rfc3339(&field.value().into_text())).flatten();
             return self.text(name, &time.ok_or_else(|| refuse(cause))?);
         }
-        if self.get(name).is_some() {
+        if self.core_bits & core_bit != 0 || (core_bit == 0 && self.get(name).is_some()) {
             return Err(refuse("is given more than once; send one value".into()));
         }
-        self.push(field)
+        self.push(field).inspect(|()| self.core_bits |= core_bit)
     }
 
     fn push(&mut self, field: Field<'_>) -> Result<(), InvalidEvent> {
@@ -177,7 +191,20 @@ pub fn check_extension_name(name: &str) -> Result<(), InvalidEvent> {
 }
 
 pub(crate) fn is_core(name: &str) -> bool {
-    REQUIRED.contains(&name) || OPTIONAL.contains(&name)
+    core_bit(name) != 0
+}
+
+/// Returns a different bit for each attribute of the specification, and zero for an extension.
+fn core_bit(name: &str) -> u8 {
+    REQUIRED.iter().chain(&OPTIONAL).position(|core| *core == name).map_or(0, |index| 1 << index)
+}
+
+fn is_plainly_valid(name: &str, bytes: &[u8]) -> bool {
+    match name {
+        "specversion" => bytes == b"1.0",
+        "time" => false,
+        _ => !bytes.is_empty() && percent::is_plain(bytes),
+    }
 }
 
 fn check_core(name: &str, text: &str) -> Result<(), String> {

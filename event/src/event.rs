@@ -136,10 +136,14 @@ impl Event {
         let mut fields =
             Vec::with_capacity(self.fields.len() + added.name.len() + added.bytes.len() + 4);
         let is_header = |field: &Field<'_>| field.form == Form::Context;
-        let others = self
-            .fields()
-            .filter(|field| field.name != added.name || is_header(field) != is_header(&added));
-        others.chain([added]).for_each(|field| field.write(&mut fields));
+        let stays =
+            |field: &Field<'_>| field.name != added.name || is_header(field) != is_header(&added);
+        if self.fields().all(|field| stays(&field)) {
+            fields.extend_from_slice(&self.fields);
+        } else {
+            self.fields().filter(stays).for_each(|field| field.write(&mut fields));
+        }
+        added.write(&mut fields);
         Self { fields: fields.into(), ..self }
     }
 

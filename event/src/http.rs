@@ -195,7 +195,7 @@ fn header_name(field: Field<'_>) -> Option<HeaderName> {
 
 fn header_value(event: &Event, field: Field<'_>) -> Option<HeaderValue> {
     let bytes = match field.form {
-        Form::Text => match percent::to_text(field.bytes) {
+        Form::Text if !percent::is_plain(field.bytes) => match percent::to_text(field.bytes) {
             Cow::Borrowed(text) => percent::encode(text.as_bytes(), field.is_verbatim()),
             Cow::Owned(text) => {
                 percent::encode(text.as_bytes(), field.is_verbatim()).to_vec().into()

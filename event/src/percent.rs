@@ -6,6 +6,11 @@ use std::iter::once;
 
 use percent_encoding::{percent_decode_str, percent_encode_byte};
 
+/// Whether the bytes are printable ASCII that means the same as text and in a header.
+pub(crate) fn is_plain(bytes: &[u8]) -> bool {
+    bytes.iter().all(|byte| matches!(byte, b'&'..=b'~'))
+}
+
 /// Converts bytes to text. Those that are not UTF-8 become percent escapes, so that values which
 /// differ stay different.
 pub fn to_text(bytes: &[u8]) -> Cow<'_, str> {

@@ -318,7 +318,8 @@ fn to_cel(value: Value<'_>) -> Box<dyn Val> {
 /// Adds the parts of the data that the expression can read.
 fn select_data(expression: &Expr, selection: &mut Selection) {
     match path_of(expression).as_deref() {
-        Some([DATA, path @ ..]) => selection.add(&Selection::of(path)),
+        // CEL lets a name start with a dot.
+        Some([DATA | ".data", path @ ..]) => selection.add(&Selection::of(path)),
         _ => parts_of(expression).iter().for_each(|part| select_data(&part.expr, selection)),
     }
 }

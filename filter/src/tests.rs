@@ -210,6 +210,7 @@ fn large_data_gives_each_filter_the_verdict_that_small_data_does() {
             ("data.total > 100", true),
             ("data.who.vip && !has(data.who.name)", true),
             ("data.items.exists(item, item.n + data.total == 127)", true),
+            (".data.total > 100", true),
             ("data.items.n == 1", false),
             ("size(data.who) == 2", true),
             ("data.missing == 1", false),

@@ -27,6 +27,9 @@ pub trait Files: Debug + Send + Sync + 'static {
     /// Replaces `to` in one step, which [`open`](Self::open) makes durable.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
 
+    /// Hints that the file will hardly be read, so that the kernel can use its cached pages again.
+    fn uncache(&self, _path: &Path) {}
+
     /// The bytes that this user may still write on the disk that holds `folder`.
     fn free_space(&self, folder: &Path) -> io::Result<u64>;
 }
@@ -91,6 +94,13 @@ impl Files for Disk {
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
         fs::rename(from, to)
+    }
+
+    #[cfg(target_os = "linux")]
+    fn uncache(&self, path: &Path) {
+        if let Ok(file) = File::open(path) {
+            let _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed);
+        }
     }
 
     fn free_space(&self, folder: &Path) -> io::Result<u64> {

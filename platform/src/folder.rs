@@ -23,6 +23,8 @@ pub enum FolderError {
     TooNew { path: PathBuf, found: u32, supported: u32 },
     #[error("cannot use {}: {cause}; check its permissions and the disk", .path.display())]
     Io { path: PathBuf, cause: io::Error },
+    #[error("{} is damaged: {cause}; restore that file from any backup of this folder", .path.display())]
+    Damaged { path: PathBuf, cause: io::Error },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,8 +58,12 @@ impl Folder {
             let _ = lock.set_permissions(Permissions::from_mode(0o700));
         }
         let marker = path.join(MARKER);
-        let format = read_or_create(&marker, version)
-            .map_err(|cause| FolderError::Io { path: marker, cause })?;
+        let format = read_or_create(&marker, version).map_err(|cause| match cause.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => {
+                FolderError::Damaged { path: marker, cause }
+            }
+            _ => FolderError::Io { path: marker, cause },
+        })?;
         if format.version > version {
             let (path, found) = (path.to_owned(), format.version);
             return Err(FolderError::TooNew { path, found, supported: version });
@@ -70,8 +76,15 @@ impl Folder {
     pub fn upgrade(&self, version: u32) -> Result<(), FolderError> {
         let (path, format) = (self.path.join(MARKER), Format { version, salt: self.salt });
         let write = || files::replace_private(&path, &serde_json::to_vec(&format)?);
-        let written = if version > self.version { write() } else { Ok(()) };
-        written.map_err(|cause| FolderError::Io { path, cause })
+        if version <= self.version {
+            return Ok(());
+        }
+        tracing::info!(
+            from = self.version,
+            to = version,
+            "migrating the data folder to a newer format"
+        );
+        write().map_err(|cause| FolderError::Io { path, cause })
     }
 
     /// Whether the folder has been opened before. This blocks.

@@ -1,11 +1,9 @@
 //! Keeps glibc's allocator from holding memory that nothing uses. Elsewhere this does nothing.
 //!
-//! sled asks for zeroed tables that it hardly touches: 20 MiB once, in pieces of 512 KiB, and 6 MiB
-//! for each database. They cost nothing while each is a separate `mmap`. But glibc raises its
-//! `mmap` threshold as large blocks are freed, and then takes such tables from the heap and zeroes
-//! them by writing.
+//! glibc raises its `mmap` threshold as large blocks are freed, and then takes such blocks from the
+//! heap, where they stay resident after use. A start frees many, and so do the largest events.
 
-/// Makes glibc map every large block separately. Call this before the first database is opened.
+/// Makes glibc map every large block separately. Call this first.
 pub fn begin() {
     map_from(512 * 1024, false);
 }

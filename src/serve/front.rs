@@ -19,7 +19,8 @@ pub struct Front {
 impl Handler for Front {
     async fn handle(&self, mut request: Request<Incoming>, peer: &Peer) -> Response {
         match self.serving.route_of(&mut request) {
-            Some(split) => split.forward(request, peer).await,
+            // Unboxed, this would enlarge the future that is copied for every event.
+            Some(split) => Box::pin(split.forward(request, peer)).await,
             None => self.ingress.handle(request.map(Body::new)).await,
         }
     }

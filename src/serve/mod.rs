@@ -94,9 +94,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let cluster = store.cluster();
     let runtime = Runtime::new(&cluster, plane.clone(), serving.clone(), settings);
     let reconcilers = Reconcilers::start(cluster, runtime.clone()).await;
-    // The store's history holds an earlier copy of every resource, which no client can have seen
-    // yet.
-    store.forget_history();
+    store.keep_history(true);
     heap::settle();
 
     // The listeners are served only now, so that no event is accepted before the Triggers that
@@ -160,6 +158,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 async fn open_store(settings: &Settings, manifests: Option<Manifests>) -> anyhow::Result<Store> {
     let store =
         Store::open(&settings.storage.data_dir.join(RESOURCES), settings.default_backend).await?;
+    // No client can watch yet, and a history would hold earlier copies of every resource.
+    store.keep_history(false);
     let api_url = settings.api_url.clone();
     let begun = store.write(|transaction| {
         transaction.begin_notices(api_url);

@@ -121,7 +121,7 @@ async fn hung_sinks_share_the_budget_and_leave_room_for_a_healthy_one() {
         RawSink::start(|_, stream| async move { (std::future::pending::<()>().await, stream) })
             .await;
     let healthy = Sink::accepting();
-    let triggers: String = (0..4).map(|n| trigger(&format!("hung{n}"), &hung.url, "")).collect();
+    let triggers: String = (0..40).map(|n| trigger(&format!("hung{n}"), &hung.url, "")).collect();
     let manifests = broker("") + &triggers + &trigger("healthy", &healthy.url, "");
     let mut server = Server::start_with(&manifests, &[BUDGET]).await;
     let (before, body) = (server.process.memory("VmRSS"), Bytes::from(vec![0; 4_000_000]));
@@ -144,7 +144,15 @@ async fn large_bodies_and_what_batches_become_stay_within_the_budget() {
     let (before, body) = (server.process.memory("VmRSS"), Bytes::from(vec![0; 4 << 20]));
     let event = json!({"specversion": "1.0", "id": "1", "source": "/", "type": "t"});
     let batch = gzip(json!(vec![event; 10_000]).to_string().as_bytes());
-    let large = (0..150).map(|number| server.event(number, "t").body(body.clone()).send());
+    let structured = Bytes::from(json!({"specversion": "1.0", "id": "1", "source": "/", "type": "t", "data": "x".repeat(3 << 20)}).to_string());
+    let large = (0..150).map(|number| match number % 2 {
+        0 => server.event(number, "t").body(body.clone()).send(),
+        _ => server
+            .event(number, "t")
+            .header("content-type", leat_event::http::STRUCTURED)
+            .body(structured.clone())
+            .send(),
+    });
     let batches = (0..12).map(|_| {
         let request = server.http.post(server.broker_url()).header("baggage", "x".repeat(2000));
         let request = request.header("content-type", leat_event::http::BATCH);
@@ -214,4 +222,70 @@ async fn a_dedup_window_is_not_read_again_at_a_start() {
     server.post(0..152, "again").await;
     server.drained().await;
     assert_eq!(sink.numbers("/"), [150, 151, 6000].into());
+
+    // Events that are lost can be sent again.
+    server.stop(Signal::TERM).await.ok();
+    std::fs::remove_dir_all(server.path("leat-data/channels/brokers/default/default/events"))
+        .unwrap();
+    server.start_again().await;
+    server.post([7], "again").await;
+    sink.gets("/", [7]).await;
+}
+
+#[tokio::test]
+async fn one_waiting_event_in_a_quiet_broker_does_not_fill_the_folders_quota() {
+    let (sink, mut late) = (Sink::accepting(), Sink::down());
+    let rare = annotated(
+        &trigger("rare", &late.url, "filter: {attributes: {type: rare}}"),
+        "leat.dev/paused",
+        "true",
+    );
+    let manifests = broker("")
+        + &rare
+        + &resource("eventing.knative.dev", "Broker", "other", "")
+        + &trigger("all", &sink.url, "").replace("broker: default", "broker: other");
+    let server = Server::start_with(&manifests, &["--total-disk-quota=8MiB"]).await;
+    server.post([0], "rare").await;
+    for number in 1..130 {
+        assert_eq!(
+            server.event(number, "t").body(vec![0; 50_000]).send().await.unwrap().status(),
+            202
+        );
+    }
+    let url = server.broker_url().replace("default/default", "default/other");
+    until("room", async || {
+        let answer = event(&server.http, &url, 1, "t").body(vec![0; 1 << 20]).send().await.unwrap();
+        (answer.status() == 202).then_some(())
+    })
+    .await;
+    while server.event(0, "rare").body(vec![0; 100_000]).send().await.unwrap().status() == 202 {}
+    server.diagnosed("raise --total-disk-quota").await;
+    late.accept();
+    server.leat("resume rare").await.ok();
+    late.gets("/", [0]).await;
+}
+
+#[tokio::test]
+async fn replies_that_wait_for_memory_spend_no_attempt() {
+    let sink = Sink::answering(|received| async move {
+        let id = received.header("ce-id").to_owned();
+        let headers = [("ce-specversion", "1.0"), ("ce-source", "/"), ("ce-type", "reply")];
+        (headers, [("ce-id", id)], vec![0; 3 << 20])
+    });
+    let onward = Sink::answering(|_| tokio::time::sleep(std::time::Duration::from_millis(300)));
+    let spec = format!(
+        "channel: {{apiVersion: messaging.knative.dev/v1, kind: Channel, name: c}}, subscriber: {{uri: '{}'}}, \
+         reply: {{uri: '{}'}}, delivery: {{retry: 0, timeout: PT5S}}",
+        sink.url, onward.url
+    );
+    let manifests = resource("messaging.knative.dev", "Channel", "c", "")
+        + &resource("messaging.knative.dev", "Subscription", "s", &spec);
+    let server = Server::start_with(&manifests, &["--memory-budget=16MiB"]).await;
+    let url = server.address_of("channel/c").await;
+    server.ready("subscription/s").await;
+    for number in 0..25 {
+        assert_eq!(event(&server.http, &url, number, "t").send().await.unwrap().status(), 202);
+    }
+    server.drained().await;
+    assert_eq!((sink.received("/").len(), onward.numbers("/")), (25, (0..25).collect()));
 }

@@ -5,6 +5,7 @@ mod saved_ids;
 
 use std::collections::{HashMap, VecDeque};
 use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -46,6 +47,8 @@ pub(crate) struct Dedup {
     /// that reads the ids that other replicas store.
     loaded: OnceCell<Option<AbortOnDropHandle<()>>>,
     state: Mutex<State>,
+    /// A measure of the log's losses when they were last looked at.
+    known_losses: AtomicU64,
     appended: Notify,
     append_permits: Arc<Semaphore>,
 }
@@ -67,7 +70,7 @@ struct State {
 impl Dedup {
     /// Starts to load the ids at once, so that the first event seldom waits for that.
     pub fn start(window: Duration, log: Arc<dyn Log>, is_volatile: bool) -> Arc<Self> {
-        let (loaded, state, appended) = Default::default();
+        let (loaded, state, known_losses, appended) = Default::default();
         let _retention = Arc::new(window);
         log.extend_retention(Arc::downgrade(&_retention));
         let dedup = Arc::new(Self {
@@ -77,6 +80,7 @@ impl Dedup {
             log,
             loaded,
             state,
+            known_losses,
             appended,
             append_permits: Semaphore::new(MAX_APPENDS).into(),
         });
@@ -86,7 +90,21 @@ impl Dedup {
         dedup
     }
 
-    /// Removes the saved ids, once the channel has no window any more.
+    /// Whether the log has lost events since the ids were loaded. Those ids must be forgotten, or the
+    /// events would be dropped when they are sent again.
+    pub async fn is_outdated(&self) -> bool {
+        self.saved.is_some() && self.loaded.initialized() && self.has_new_loss().await
+    }
+
+    async fn has_new_loss(&self) -> bool {
+        let losses = self.log.losses().await;
+        let measure = losses
+            .iter()
+            .fold(0, |sum: u64, loss| sum.saturating_add(loss.records).saturating_add(1));
+        self.known_losses.swap(measure, Ordering::Relaxed) < measure
+    }
+
+    /// Removes the saved ids.
     pub async fn discard(&self) {
         if let Some(saved) = &self.saved {
             let _saving = saved.lock().await;
@@ -200,6 +218,11 @@ impl Dedup {
     async fn load(self: &Arc<Self>) -> Result<Option<AbortOnDropHandle<()>>, LogError> {
         let (began, start) = (Timestamp::now(), self.window_start());
         let loaded = match &self.saved {
+            Some(_)
+                if self.has_new_loss().await || self.known_losses.load(Ordering::Relaxed) > 0 =>
+            {
+                saved_ids::clear(&*self.log).await.map(|()| None)?
+            }
             Some(_) => saved_ids::load(&*self.log, start.as_millisecond()).await?,
             None => None,
         };

@@ -1,6 +1,6 @@
 //! Turns a request into events, within bounds on its size, its time and the memory of all requests.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, HttpBody};
@@ -11,7 +11,7 @@ use http_body_util::BodyExt;
 use leat_event::http::INLINE_DECODE_BYTES;
 use leat_event::{Event, http, json};
 use leat_platform::memory::{BODIES, Reservation};
-use leat_platform::{Stopped, gzip, unblock};
+use leat_platform::{LogThrottle, Stopped, gzip, unblock};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Problem;
@@ -68,17 +68,27 @@ impl EventReader {
             true => json::max_len(self.max_body_bytes),
             false => self.max_body_bytes,
         };
-        let collected =
-            timeout(BODY_TIMEOUT, self.collect(&mut body, room)).await.map_err(|_| {
+        // All that a body will need is reserved at once; see `ADVANCE_LIFETIME`.
+        let most_needed = |len: usize| match is_compressed {
+            true => {
+                len + http::most_decoded_len(&head.headers, room.min(len * gzip::MOST_EXPANSION))
+            }
+            false => http::most_decoded_len(&head.headers, len),
+        };
+        let collected = timeout(BODY_TIMEOUT, self.collect(&mut body, room, most_needed))
+            .await
+            .map_err(|_| {
                 let detail = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 Problem::new(StatusCode::REQUEST_TIMEOUT, detail)
             })?;
         let (mut body, mut memory) = collected?;
-        if is_compressed {
-            body = Box::pin(self.inflate(body, room, &mut memory)).await?;
-        }
-        let decoded_len = http::most_decoded_len(&head.headers, body.len());
+        let mut decoded_len = most_needed(body.len());
         reserve(&mut memory, decoded_len).await?;
+        if is_compressed {
+            body = Box::pin(self.inflate(body, room)).await?;
+            decoded_len = http::most_decoded_len(&head.headers, body.len());
+            memory.shrink_to(decoded_len);
+        }
         let is_small = body.len() <= INLINE_DECODE_BYTES && decoded_len <= INLINE_DECODED_BYTES;
         // The reservation goes along, since decoding goes on if the producer disconnects.
         let decode = move || {
@@ -103,6 +113,7 @@ impl EventReader {
         &self,
         body: &mut Body,
         room: usize,
+        most_needed: impl Fn(usize) -> usize,
     ) -> Result<(Vec<u8>, Reservation), Problem> {
         self.check_size(body.size_hint().lower(), room)?;
         let announced = body.size_hint().lower() as usize;
@@ -112,8 +123,11 @@ impl EventReader {
         let mut advance_ends = None;
         while !body.is_end_stream() {
             if advance_ends.is_none() && announced.max(bytes.len()) > LARGE_BYTES {
-                reserve(&mut memory, with_buffer(if announced > 0 { announced } else { room }))
-                    .await?;
+                reserve(
+                    &mut memory,
+                    with_buffer(most_needed(if announced > 0 { announced } else { room })),
+                )
+                .await?;
                 bytes.reserve_exact(announced.saturating_sub(bytes.len()));
                 advance_ends = Some(Instant::now() + ADVANCE_LIFETIME);
             }
@@ -141,14 +155,7 @@ impl EventReader {
     }
 
     /// Decompresses a gzip body. The size limit applies to the decompressed bytes too.
-    async fn inflate(
-        &self,
-        compressed: Vec<u8>,
-        room: usize,
-        memory: &mut Reservation,
-    ) -> Result<Vec<u8>, Problem> {
-        let most = compressed.len() + room.min(compressed.len() * gzip::MOST_EXPANSION);
-        reserve(memory, most).await?;
+    async fn inflate(&self, compressed: Vec<u8>, room: usize) -> Result<Vec<u8>, Problem> {
         let body = gzip::inflate(compressed, room).await.map_err(|cause| {
             Problem::new(
                 StatusCode::BAD_REQUEST,
@@ -156,7 +163,6 @@ impl EventReader {
             )
         })?;
         self.check_size(body.len() as u64, room)?;
-        memory.shrink_to(body.len());
         Ok(body)
     }
 
@@ -170,12 +176,17 @@ impl EventReader {
     }
 }
 
+static REFUSALS: LazyLock<LogThrottle> = LazyLock::new(LogThrottle::default);
+
 async fn reserve(memory: &mut Reservation, bytes: usize) -> Result<(), Problem> {
     let ceiling = if bytes > LARGE_BYTES { BODIES.limit() / 8 * 7 } else { BODIES.limit() };
     if memory.try_grow_to(bytes, ceiling) {
         return Ok(());
     }
     Box::pin(timeout(MEMORY_TIMEOUT, memory.grow_to(bytes, ceiling))).await.map_err(|_| {
+        REFUSALS.log(|times| {
+            tracing::warn!(times, "refusing requests, since others have used up --memory-budget")
+        });
         let detail = "other requests have used up --memory-budget; try again later";
         Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     })

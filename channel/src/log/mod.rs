@@ -41,6 +41,14 @@ pub struct Usage {
     pub ceiling: u64,
     pub dead_letters: u64,
     pub dead_letter_quota: u64,
+    /// If the data folder has a quota, only the log that holds the most of it has this.
+    pub folder: Option<FolderUsage>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FolderUsage {
+    pub held: u64,
+    pub ceiling: u64,
 }
 
 /// Tells a log which of the events that its subscribers have not read are meant for them.

@@ -49,6 +49,15 @@ impl Families {
             self.add("channel_warnings", help, labels, channel.warnings().len() as u64);
         }
         let Some(usage) = channel.log().usage() else { return };
+        if let Some(folder) = usage.folder {
+            self.add("total_held_bytes", "What all sled channels cannot delete.", &[], folder.held);
+            self.add(
+                "total_limit_bytes",
+                "The held bytes at which all refuse producers.",
+                &[],
+                folder.ceiling,
+            );
+        }
         for (name, help, bytes) in [
             ("channel_bytes", "The disk or memory that events take.", usage.events),
             ("channel_held_bytes", "The part of that which undelivered events hold.", usage.held),

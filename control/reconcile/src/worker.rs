@@ -21,8 +21,8 @@ use crate::queue::Queue;
 use crate::reconciler::Reconciler;
 
 /// Reconciliations mostly wait for the store to sync, and the more wait together, the fewer syncs
-/// are needed.
-const CONCURRENT_RECONCILES: usize = 512;
+/// are needed. Each takes tens of KiB meanwhile.
+const CONCURRENT_RECONCILES: usize = 128;
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const LONGEST_DOWNTIME: Duration = Duration::from_secs(30);
 

@@ -7,6 +7,7 @@
 mod admission;
 mod backend;
 mod columns;
+mod copy_on_write;
 mod defaults;
 pub mod fields;
 mod invalid;
@@ -29,6 +30,7 @@ mod status;
 
 pub use admission::{Admitted, Recognition, Refusal, admit, adopt_export, all_settings, recognise};
 pub use columns::age;
+pub use copy_on_write::CopyOnWrite;
 pub use defaults::Defaults;
 pub use invalid::InvalidValue;
 pub use lookup::Lookup;

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::schema::Content;
-use crate::{AnySetting, Defaults, Metadata, Report, Role, Status};
+use crate::{AnySetting, CopyOnWrite, Defaults, Metadata, Report, Role, Status};
 
 /// A resource of any kind. Its serialised form is the Kubernetes one.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -13,9 +13,10 @@ pub struct Object {
     #[serde(flatten)]
     pub kind: &'static Kind,
     pub metadata: Metadata,
-    /// `spec`, or whatever else the kind has at the top, such as `data`.
+    /// `spec`, or whatever else the kind has at the top, such as `data`. A change of the status does
+    /// not copy it.
     #[serde(flatten)]
-    pub content: Map<String, Value>,
+    pub content: CopyOnWrite<Map<String, Value>>,
     #[serde(default, skip_serializing_if = "Status::is_empty")]
     pub status: Status,
 }

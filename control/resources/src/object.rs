@@ -27,7 +27,7 @@ impl Object {
             namespace: key.namespace.clone(),
             ..Metadata::default()
         };
-        Self { kind: key.kind, metadata, content: Map::new(), status: Status::default() }
+        Self { kind: key.kind, metadata, content: Map::new().into(), status: Status::default() }
     }
 
     pub fn key(&self) -> Key {

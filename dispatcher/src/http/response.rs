@@ -58,6 +58,9 @@ pub(super) async fn replies(
             memory.borrow(leat_event::http::most_decoded_len(headers, most)).await;
         }
     };
+    if announced.is_some_and(|len| len > UNCOUNTED_REPLY_BYTES as u64) {
+        borrow().await;
+    }
     // The body is copied, so that the stored event does not pin the connection's buffer.
     let mut body = Vec::with_capacity(announced.map_or(0, |_| most));
     while let Some(frame) = incoming.frame().await {
@@ -92,7 +95,9 @@ pub(super) async fn replies(
         let decode = move || leat_event::http::decode(&headers, body.into());
         unblock(decode).await.map_err(|error| error.to_string())?
     };
-    replies.map_err(|error| format!("the reply is not a valid event: {error}"))
+    let replies = replies.map_err(|error| format!("the reply is not a valid event: {error}"))?;
+    memory.inspect(|memory| memory.shrink_to(replies.iter().map(Event::memory_len).sum()));
+    Ok(replies)
 }
 
 /// Whether an event in a 202 only repeats the request's attributes, as some frameworks do with

@@ -416,3 +416,37 @@ async fn a_new_address_gets_the_retries_beyond_memory_at_once_in_any_order() {
         assert!(ids.chunks(500).all(|some| some.is_sorted_by(|one, next| one < next)), "{order:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn retries_that_an_order_kept_in_memory_stop_no_new_event_once_it_is_dropped() {
+    let sink = Sink::new(|event| if event.id() == "1500" { Answer::Accept } else { RETRY });
+    let mut failing = route(sink.clone(), 9);
+    failing.policy.backoff_delay = 30 * MINUTE;
+    let rig = Rig::new(failing.clone(), 1500, 0).await;
+    let dispatcher = feed(&rig).await;
+    for order in [Order::Strict, Order::Unordered] {
+        sleep(MINUTE).await;
+        rig.subscriber.set_route(Route { order, ..failing.clone() });
+    }
+    rig.log.append(vec![event(1500)], Origin::Producer).await.unwrap();
+    let last = Position { partition: Partition::FIRST, offset: Offset::new(1500) };
+    assert!(dispatcher.offer(&rig.log.read(last, 1).await.unwrap().records[0]));
+    sleep(MINUTE).await;
+    assert_eq!(sink.ids().last(), Some(&1500));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_address_gets_the_retries_at_once_after_a_restart_too() {
+    let mut failing = route(Sink::new(|_| RETRY), 9);
+    failing.policy.backoff_delay = 30 * MINUTE;
+    let rig = Rig::new(failing, 1500, 0).await;
+    let first = feed(&rig).await;
+    sleep(MINUTE).await;
+    rig.save(&first).await;
+    drop(first);
+    let mended = Sink::new(|_| Answer::Accept);
+    rig.subscriber.set_route(route(mended.clone(), 0));
+    let dispatcher = feed(&rig).await;
+    sleep(MINUTE).await;
+    assert_eq!((mended.ids().len(), dispatcher.unsettled()), (1500, 0));
+}

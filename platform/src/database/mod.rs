@@ -25,7 +25,7 @@ use crate::files::{Disk, Files};
 
 const DATA: &str = "data.redb";
 const COMMITS: &str = "commits";
-const CACHE_BYTES: usize = 2 * 1024 * 1024;
+const CACHE_BYTES: usize = 1024 * 1024;
 /// Opening reads the whole file, so a disk that keeps failing is not tried more often than this.
 const REOPEN_DELAY: Duration = Duration::from_millis(200);
 

@@ -41,7 +41,7 @@ impl Limits {
 
     pub(super) fn usage(&self, events: u64, held: u64, dead_letters: u64) -> Usage {
         let (ceiling, dead_letter_quota) = (self.producer_ceiling(), self.dead_letter_quota);
-        Usage { events, held, ceiling, dead_letters, dead_letter_quota }
+        Usage { events, held, ceiling, dead_letters, dead_letter_quota, folder: None }
     }
 
     pub(super) fn check_dead_letters(&self, bytes: u64) -> Result<(), AppendError> {

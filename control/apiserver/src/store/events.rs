@@ -43,7 +43,7 @@ impl Transaction<'_> {
                 .into(),
         };
         if let Value::Object(content) = json!(event) {
-            let mut object = Object { content, ..Object::new(&key) };
+            let mut object = Object { content: content.into(), ..Object::new(&key) };
             self.stamp(&mut object, earlier.as_deref());
             self.store(object);
         }

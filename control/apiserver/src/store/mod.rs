@@ -109,9 +109,10 @@ impl Store {
         self.view.read().changes_after(revision)
     }
 
-    /// Drops the history of changes. A watcher that is behind then has to list again.
-    pub fn forget_history(&self) {
-        self.view.write().forget_history();
+    /// Drops the history of changes, and says whether to keep one from now on. A watcher that is behind
+    /// then has to list again.
+    pub fn keep_history(&self, keeps: bool) {
+        self.view.write().keep_history(keeps);
         self.cache.forget_changes();
     }
 

@@ -37,6 +37,7 @@ pub(super) struct View {
     /// Consecutive changes up to `revision`, each with its size.
     history: VecDeque<(Arc<Change>, usize)>,
     history_bytes: usize,
+    skips_history: bool,
 }
 
 impl View {
@@ -46,6 +47,9 @@ impl View {
             None => self.objects.remove(&change.key),
         };
         self.revision = change.revision;
+        if self.skips_history {
+            return;
+        }
         self.history.push_back((Arc::new(change), size));
         self.history_bytes += size;
         while self.history.len() > HISTORY_CHANGES || self.history_bytes > HISTORY_BYTES {
@@ -53,7 +57,8 @@ impl View {
         }
     }
 
-    pub fn forget_history(&mut self) {
+    pub fn keep_history(&mut self, keeps: bool) {
+        self.skips_history = !keeps;
         (self.history, self.history_bytes) = Default::default();
     }
 

@@ -172,6 +172,16 @@ fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> 
     let Some(usage) = channel.log().usage() else { return findings };
     let flag =
         |disk_flag: &'static str| if channel.is_volatile() { "--memory-quota" } else { disk_flag };
+    let of_folder = usage.folder.map(|folder| {
+        let next = "this channel holds the most; see `leat status -A`, or raise --total-disk-quota";
+        (
+            "quota",
+            "the undelivered events and dead letters of all channels",
+            folder.held,
+            folder.ceiling,
+            next.into(),
+        )
+    });
     for (check, what, used, limit, next) in [
         (
             "quota",
@@ -187,7 +197,10 @@ fn storage_findings(OpenChannel { key, channel }: &OpenChannel) -> Vec<Finding> 
             usage.dead_letter_quota,
             format!("redrive or purge them, or raise {}", flag("--dead-letter-quota")),
         ),
-    ] {
+    ]
+    .into_iter()
+    .chain(of_folder)
+    {
         let share = used as f64 / limit as f64;
         let cause = format!(
             "{what} take {:.0}% of the {limit} bytes at which more are refused",

@@ -65,7 +65,11 @@ pub(super) fn deliveries(
     } else if row.is_paused() && row.backlog.events > 0 {
         add(
             "paused",
-            format!("it is paused, and {} event(s) wait", row.backlog.events),
+            format!(
+                "it is paused, and {}{} event(s) wait",
+                if row.backlog.is_estimate { "about " } else { "" },
+                row.backlog.events
+            ),
             command("resume", paused_resource, &key.namespace),
         );
     } else if let Some(older) =
@@ -149,6 +153,7 @@ fn remedy(stall: &Stall) -> Option<&'static str> {
         StallReason::NoAnswer => {
             Some("see what the sink is doing, or set a shorter delivery.timeout")
         }
+        StallReason::Memory => Some("mend the sinks that do not answer, or raise --memory-budget"),
         StallReason::RateLimit => Some("raise that limit, or let them wait"),
         StallReason::Unknown => Some("see the server's log; restart Leat, and please report this"),
         StallReason::Paused | StallReason::Order | StallReason::Sink | StallReason::Retry => None,

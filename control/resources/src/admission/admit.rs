@@ -48,7 +48,7 @@ pub(super) fn default_and_validate(
         report.explain("metadata".into());
         Metadata::default()
     });
-    let mut object = Object { kind, metadata, content, status: Status::default() };
+    let mut object = Object { kind, metadata, content: content.into(), status: Status::default() };
     metadata::admit(&mut object, &mut report);
     settings::check(&object, &mut report);
     (kind.admit)(&mut object, context, &mut report);

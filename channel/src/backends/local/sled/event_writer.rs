@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use leat_event::Event;
 use leat_platform::memory::CACHES;
 use leat_platform::{LogThrottle, Stopped, descriptors};
-use parking_lot::MutexGuard;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::journal::{Batch, Journal};
 use super::segment_writer::SegmentWriter;
@@ -39,7 +39,7 @@ type Results = Vec<Result<(), AppendError>>;
 #[derive(Debug)]
 pub(super) struct EventWriter {
     journal: Arc<Journal>,
-    space: Space,
+    space: Arc<Mutex<Space>>,
     /// These two are lent to each channel's writer and to the journal in turn.
     records_buffer: Vec<u8>,
     journal_buffer: Vec<u8>,
@@ -63,7 +63,7 @@ struct Part<'a> {
 }
 
 impl EventWriter {
-    pub fn new(journal: Arc<Journal>, space: Space) -> Self {
+    pub fn new(journal: Arc<Journal>, space: Arc<Mutex<Space>>) -> Self {
         let (records_buffer, journal_buffer, open_files, cached, cached_bytes, failures) =
             Default::default();
         Self {
@@ -127,7 +127,8 @@ impl EventWriter {
                 (Vec::with_capacity(own.len()), Vec::with_capacity(own.len()));
             segments.swap_buffer(&mut self.records_buffer);
             for (place, events, origin, size) in own {
-                results[*place] = self.space.make_room(channel, &mut segments, *size, *origin);
+                results[*place] =
+                    self.space.lock().make_room(channel, &mut segments, *size, *origin);
                 if results[*place].is_ok() {
                     places.push(*place);
                     records.extend(events.drain(..).map(|event| {
@@ -184,6 +185,9 @@ impl EventWriter {
         let mut write = || {
             let written = segments.write()?;
             if written.bytes.len() >= DIRECT_BYTES {
+                // At this size, most of a write's cost is in getting fresh pages for the kernel's cache.
+                let retained = channel.retained.lock().clone();
+                segments.uncache_one(|offsets| retained.is_settled(offsets));
                 return segments.sync().map(|()| true);
             }
             batch.add(written.path, written.position, written.end, written.bytes);

@@ -1,7 +1,7 @@
 //! Makes, recovers, trims and deletes the files of one channel. Every call blocks.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -110,13 +110,19 @@ pub(super) fn delete(channel: &Shared) -> io::Result<()> {
     remove(if channel.dead_letter_bytes() > 0 { &files.events.folder } else { &channel.path })
 }
 
-/// Renames first, so that a crash cannot leave half a folder under its old name.
-pub(super) fn remove(folder: &Path) -> io::Result<()> {
+/// Deletes what an interrupted [`remove`] has left of the folder, and returns the path of that.
+pub(super) fn empty_trash(folder: &Path) -> io::Result<PathBuf> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let trash = folder.with_file_name(format!(".{name}"));
     if trash.exists() {
         std::fs::remove_dir_all(&trash)?;
     }
+    Ok(trash)
+}
+
+/// Renames first, so that a crash cannot leave half a folder under its old name.
+pub(super) fn remove(folder: &Path) -> io::Result<()> {
+    let trash = empty_trash(folder)?;
     std::fs::rename(folder, &trash)?;
     folder.parent().map_or(Ok(()), |parent| std::fs::File::open(parent)?.sync_all())?;
     std::fs::remove_dir_all(trash)

@@ -23,9 +23,9 @@ use super::store::Store;
 use super::stored_states::StoredStates;
 use super::thinner::Thinner;
 use super::{folder, format_1, keys};
-use crate::backends::local::limits::{QUOTA_REACHED, RetryRoom};
+use crate::backends::local::limits::{Limits, QUOTA_REACHED, RetryRoom};
 use crate::backends::local::retained::own;
-use crate::record_cache::RecordCache;
+use crate::record_cache::{RecordCache, weight};
 use crate::{
     AppendError, Audience, ChannelName, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate,
     FateLookup, Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, ParkedFrom,
@@ -100,6 +100,7 @@ impl SledLog {
                 return Ok(None);
             }
             folder::salt_of(&path)?;
+            folder::empty_trash(&path.join(STATE)).map_err(failed)?;
             store.journal.check(&path).or_else(|_| store.journal.settle(&path)).map_err(failed)?;
             Ok(Some((
                 folder::has_events(&*store.files, &path).map_err(failed)?,
@@ -134,6 +135,12 @@ impl SledLog {
         // The old database is opened here, so that an unreadable one changes nothing in the new.
         let open = move || match database.is_rolled_back() {
             Ok(_) => Ok(database),
+            Err(cause) if cause.kind() == io::ErrorKind::InvalidData => {
+                Err(LogError::new(format!(
+                    "cannot migrate {}: {cause}; delete that folder to have the channel's kept events routed again",
+                    path.display()
+                )))
+            }
             Err(cause) => Err(LogError::io("migrate", &path, &cause)),
         };
         let mut database = self.store.chore(open).await?;
@@ -234,7 +241,14 @@ async fn make_folder(
     let (owner, channel) = (store.clone(), shared.clone());
     let recover = move || {
         let first_unused = channel.retained.lock().first_unseen;
-        let recovered = folder::recover(&channel, &owner.files, owner.limits, first_unused)?;
+        // The quota sets the size of the segments, which is how finely room can be made.
+        let quota = owner.limits.quota.min(owner.total_quota.unwrap_or(u64::MAX));
+        let recovered = folder::recover(
+            &channel,
+            &owner.files,
+            Limits { quota, ..owner.limits },
+            first_unused,
+        )?;
         let mark = |marker: PathBuf| {
             marker.parent().map_or(Ok(()), create_private_dir)?;
             owner.files.open(&marker).map(drop)
@@ -366,8 +380,13 @@ impl SubscriberStore for SledLog {
 
     async fn park(&self, id: &SubscriberId, at: Position, parked: Parked) -> Result<(), LogError> {
         let (id, limits, event_bytes) = (id.clone(), self.store.limits, self.shared.event_bytes());
+        let is_full = self.store.pressure.is_full();
         let park = move |txn: &mut Transaction<'_>, Working { states, .. }: &mut Working| {
-            let room = RetryRoom::of(limits, event_bytes + states.retry_bytes);
+            let room = if is_full {
+                RetryRoom::Short
+            } else {
+                RetryRoom::of(limits, event_bytes + states.retry_bytes)
+            };
             let is_update = room == RetryRoom::Enough || states.is_parked(txn, &id, at.offset)?;
             room.fit(parked, is_update)
                 .map(|parked| states.park(txn, &id, at.offset, &parked))
@@ -392,6 +411,19 @@ impl SubscriberStore for SledLog {
 impl DeadLetterStore for SledLog {
     async fn dead_letter(&self, letter: DeadLetter) -> Result<(), AppendError> {
         self.ensure_folder().await?;
+        if self.store.total_quota.is_some() {
+            let (space, path, size) =
+                (self.store.space.clone(), self.shared.path.clone(), weight(&letter.event));
+            let relieve = move || {
+                space
+                    .lock()
+                    .relieve(size)
+                    .map_err(|cause| LogError::io("make room for", &path, &cause))
+            };
+            if !self.store.chore(relieve).await? {
+                return Err(LogError::new("the data folder's quota is used up; purge dead letters, or raise --total-disk-quota").into());
+            }
+        }
         let stage = move |txn: &mut Transaction<'_>, working: &mut Working| {
             working
                 .letters
@@ -457,7 +489,7 @@ impl Log for SledLog {
     }
 
     fn wants_thinning(&self) -> bool {
-        Thinner::is_wanted(&self.shared, self.store.limits)
+        Thinner::is_wanted(&self.shared, &self.store)
     }
 
     async fn thin(&self, audience: &dyn Audience) -> Result<bool, LogError> {
@@ -466,12 +498,10 @@ impl Log for SledLog {
 
     fn usage(&self) -> Option<Usage> {
         let (shared, state) = (&self.shared, self.shared.state_bytes());
-        let held = Thinner::held_bytes(shared) + state;
-        Some(self.store.limits.usage(
-            shared.event_bytes() + state,
-            held,
-            shared.dead_letter_bytes(),
-        ))
+        let held = shared.held_bytes() + state;
+        let own =
+            self.store.limits.usage(shared.event_bytes() + state, held, shared.dead_letter_bytes());
+        Some(Usage { folder: self.store.pressure.usage_if_largest(&shared.name), ..own })
     }
 
     async fn losses(&self) -> Vec<Loss> {

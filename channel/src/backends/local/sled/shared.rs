@@ -1,11 +1,13 @@
 //! What one channel's log shares with the writers that serve all channels.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
@@ -99,6 +101,22 @@ impl Shared {
 
     pub fn event_bytes(&self) -> u64 {
         self.files.get().map_or(0, |files| files.events.bytes())
+    }
+
+    /// The segments that cannot be deleted whole, oldest first, each with its length and last write.
+    pub fn held(&self) -> Vec<(Range<Offset>, u64, Timestamp)> {
+        let (Some(files), retained) = (self.files.get(), self.retained.lock().clone()) else {
+            return Vec::new();
+        };
+        let segments = files.events.segments.lock();
+        let held = segments
+            .iter()
+            .filter(|segment| segment.len > 0 && !retained.is_settled(segment.offsets.clone()));
+        held.map(|segment| (segment.offsets.clone(), segment.len, segment.last_write)).collect()
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.held().iter().map(|(_, len, _)| len).sum()
     }
 
     pub fn dead_letter_bytes(&self) -> u64 {

@@ -10,7 +10,7 @@ use leat_platform::files::Files;
 use leat_platform::{Folder, LogThrottle, unblock, vital};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::append_batcher::AppendBatcher;
@@ -18,7 +18,7 @@ use super::event_writer::EventWriter;
 use super::journal::Journal;
 use super::layout::{FORMAT_VERSION, JOURNAL, STATE};
 use super::shared::{OpenChannels, Shared};
-use super::space::Space;
+use super::space::{Pressure, Space};
 use super::state_writer::StateWriter;
 use crate::LogError;
 use crate::backends::local::Limits;
@@ -28,11 +28,16 @@ const CONCURRENT_READS: usize = 4;
 const CONCURRENT_CHORES: usize = 4;
 /// A journal that is little used is emptied this often, so that it keeps no event for long.
 const RETIRE_INTERVAL: Duration = Duration::from_secs(10);
+const RELIEVE_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub struct Store {
     pub(super) files: Arc<dyn Files>,
     pub(super) limits: Limits,
+    pub(super) total_quota: Option<u64>,
+    /// Whoever holds this lock may wait for the disk.
+    pub(super) space: Arc<Mutex<Space>>,
+    pub(super) pressure: Arc<Pressure>,
     pub(super) journal: Arc<Journal>,
     pub(super) appends: AppendBatcher,
     pub(super) state: StateWriter,
@@ -40,6 +45,7 @@ pub struct Store {
     reads: Semaphore,
     chores: Semaphore,
     retirer: AbortOnDropHandle<()>,
+    reliever: AbortOnDropHandle<()>,
     lock: Mutex<Option<Folder>>,
 }
 
@@ -68,7 +74,8 @@ impl Store {
         let journal = Arc::new(Journal::recover(files.clone(), root, lock.salt()).map_err(failed)?);
         let (channels, is_due) = (Arc::<OpenChannels>::default(), Arc::new(Notify::new()));
         let space = Space::new(files.clone(), root.into(), limits, total_quota, channels.clone());
-        let mut writer = EventWriter::new(journal.clone(), space);
+        let (pressure, space) = (space.pressure.clone(), Arc::new(Mutex::new(space)));
+        let mut writer = EventWriter::new(journal.clone(), space.clone());
         let (watched, notify) = (journal.clone(), is_due.clone());
         let append = move |group| {
             let results = writer.append(group);
@@ -81,11 +88,15 @@ impl Store {
             state: StateWriter::start(files.clone(), root, limits).map_err(failed)?,
             appends: AppendBatcher::start(append).map_err(failed)?,
             retirer: AbortOnDropHandle::new(vital::spawn(keep_retiring(journal.clone(), is_due))),
+            reliever: AbortOnDropHandle::new(vital::spawn(keep_relieving(space.clone()))),
             reads: Semaphore::new(CONCURRENT_READS),
             chores: Semaphore::new(CONCURRENT_CHORES),
             lock: Some(lock).into(),
             files,
             limits,
+            total_quota,
+            space,
+            pressure,
             journal,
             channels,
         })
@@ -95,6 +106,7 @@ impl Store {
     pub async fn close(&self) {
         let Some(_lock) = self.lock.lock().take() else { return };
         self.retirer.abort();
+        self.reliever.abort();
         self.appends.stop().await;
         self.state.stop().await;
         let journal = self.journal.clone();
@@ -137,6 +149,16 @@ impl Store {
     ) -> Result<T, LogError> {
         let _permit = self.chores.acquire().await;
         unblock(work).await?
+    }
+}
+
+/// Retries grow without any append, which would otherwise measure the folder.
+async fn keep_relieving(space: Arc<Mutex<Space>>) {
+    loop {
+        sleep(RELIEVE_INTERVAL).await;
+        let space = space.clone();
+        // The next append meets the same failure, and reports it.
+        let _ = unblock(move || space.lock().relieve(0)).await;
     }
 }
 

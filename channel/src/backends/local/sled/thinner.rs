@@ -1,37 +1,31 @@
 //! Writes a segment anew with only its undelivered events, once those are few.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
-
-use jiff::Timestamp;
 
 use super::folder;
 use super::segment_reader::Segment;
 use super::segment_writer::SegmentCopy;
 use super::shared::Shared;
 use super::store::Store;
-use crate::backends::local::Limits;
 use crate::backends::local::thinning::{Examination, States, find_needed};
 use crate::{Audience, Log, LogError, Offset};
 
 /// One call reads at most this many segments.
 const MOST_EXAMINED: usize = 8;
+const LEAST_ROLLED_BYTES: u64 = 16 * 1024;
 
 /// When each segment was last examined, by its first offset. The lock lets one call run at a time.
 #[derive(Debug, Default)]
 pub(super) struct Thinner(tokio::sync::Mutex<BTreeMap<Offset, Examination>>);
 
 impl Thinner {
-    /// The bytes of the segments that cannot be deleted whole.
-    pub fn held_bytes(channel: &Shared) -> u64 {
-        held(channel).iter().map(|(_, len, _)| len).sum()
-    }
-
-    pub fn is_wanted(channel: &Shared, limits: Limits) -> bool {
-        let (held, expiry) = (held(channel), folder::expiry(channel, limits));
+    pub fn is_wanted(channel: &Shared, store: &Store) -> bool {
+        let limits = store.limits;
+        let (held, expiry) = (channel.held(), folder::expiry(channel, limits));
         let bytes: u64 = held.iter().map(|(_, len, _)| len).sum();
         limits.is_crowded(bytes + channel.state_bytes())
+            || (bytes > 0 && store.pressure.is_short())
             || held.iter().any(|(.., written)| *written <= expiry)
     }
 
@@ -49,14 +43,30 @@ impl Thinner {
             // Another caller has made room meanwhile.
             return Ok(true);
         }
+        let is_short = store.pressure.is_short();
+        if is_short {
+            // The last segment cannot be thinned, and those of many channels may fill the folder.
+            let channel = channel.clone();
+            let roll = move || {
+                let segments = channel.files.get().map(|files| files.event_writer.lock());
+                let rolled = segments
+                    .filter(|_| !channel.is_closed())
+                    .map(|mut segments| segments.roll_beyond(LEAST_ROLLED_BYTES));
+                rolled
+                    .unwrap_or(Ok(()))
+                    .map_err(|cause| LogError::io("make room in", &channel.path, &cause))
+            };
+            store.chore(roll).await?;
+        }
         let states: States = channel.states.lock().clone().into_iter().collect();
-        let mut candidates = held(channel);
+        let mut candidates = channel.held();
         examined.retain(|base, _| {
             candidates.binary_search_by_key(base, |(offsets, ..)| offsets.start).is_ok()
         });
         let bytes: u64 = candidates.iter().map(|(_, len, _)| len).sum();
-        let needs_room =
-            audience.needs_room() || store.limits.is_crowded(bytes + channel.state_bytes());
+        let needs_room = is_short
+            || audience.needs_room()
+            || store.limits.is_crowded(bytes + channel.state_bytes());
         let expiry = folder::expiry(channel, store.limits);
         let last = channel
             .files
@@ -105,20 +115,12 @@ impl Thinner {
                 };
                 rewrite().map_err(|cause| LogError::io("make room in", &channel.path, &cause))
             };
-            return store.chore(rewrite).await.map(|()| true);
+            let space = store.space.clone();
+            return store
+                .chore(move || rewrite().inspect(|()| space.lock().note_freed()))
+                .await
+                .map(|()| true);
         }
         Ok(false)
     }
-}
-
-/// The segments that cannot be deleted whole, oldest first, each with its length and last write.
-fn held(channel: &Shared) -> Vec<(Range<Offset>, u64, Timestamp)> {
-    let (Some(files), retained) = (channel.files.get(), channel.retained.lock().clone()) else {
-        return Vec::new();
-    };
-    let segments = files.events.segments.lock();
-    let held = segments
-        .iter()
-        .filter(|segment| segment.len > 0 && !retained.is_settled(segment.offsets.clone()));
-    held.map(|segment| (segment.offsets.clone(), segment.len, segment.last_write)).collect()
 }

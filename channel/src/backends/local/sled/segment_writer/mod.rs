@@ -3,6 +3,7 @@
 mod rewrite;
 
 use std::io;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -44,6 +45,8 @@ pub(super) struct SegmentWriter {
     total: u64,
     /// The offset after the last durable record.
     end: Offset,
+    /// No segment below this offset is to be taken out of the kernel's cache any more.
+    uncached_below: Offset,
     staged: Vec<u8>,
     staged_records: u64,
     /// The bytes that were written, and wait for [`conclude`](Self::conclude).
@@ -98,6 +101,7 @@ impl SegmentWriter {
             base,
             len,
             end,
+            uncached_below: base,
             staged: Vec::new(),
             staged_records: 0,
         };
@@ -206,9 +210,27 @@ impl SegmentWriter {
         }
     }
 
+    /// Takes one more full segment that `is_settled` out of the kernel's cache, if there is one.
+    pub fn uncache_one(&mut self, is_settled: impl Fn(Range<Offset>) -> bool) {
+        let segments = self.reader.segments.lock();
+        let first = segments.partition_point(|segment| segment.offsets.start < self.uncached_below);
+        let mut all = segments.range(first..).map(|segment| segment.offsets.clone());
+        let found = all.find(|offsets| offsets.start != self.base && is_settled(offsets.clone()));
+        drop(segments);
+        if let Some(offsets) = found {
+            self.uncached_below = offsets.start + 1;
+            self.reader.files.uncache(&self.reader.path(offsets.start));
+        }
+    }
+
     /// Starts a new segment if the last was started longer ago than that.
     pub fn roll_after(&mut self, age: Duration) -> io::Result<()> {
         if self.rolled_at.elapsed() >= age { self.roll() } else { Ok(()) }
+    }
+
+    /// Starts a new segment if the last is longer than that.
+    pub fn roll_beyond(&mut self, len: u64) -> io::Result<()> {
+        if self.len > len { self.roll() } else { Ok(()) }
     }
 
     /// Starts a new segment, unless the last is empty.
