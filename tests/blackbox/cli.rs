@@ -118,6 +118,7 @@ async fn the_client_commands_have_kubectls_habits() {
     let applied = run(&mut server.client_command("apply -n shop -f -"), &manifests).await.ok();
     assert_has(&applied, &["broker.eventing.knative.dev/default created"]);
     server.ready("eventtype/e -n shop").await;
+    server.ready("broker/default -n shop").await;
     let watch = Process::spawn(&mut server.client_command("get brokers -n shop -w -o name"));
     watch.printed("/default").await;
     assert_has(
