@@ -1,4 +1,4 @@
-//! What failing deliveries cost: retries that wait, and a redrive of dead letters.
+//! What waiting and failing deliveries cost: retries, delayed events, and a redrive of dead letters.
 
 use std::time::{Duration, Instant};
 
@@ -33,17 +33,31 @@ async fn until_count(folder: &TempDir, column: &str, count: u64) -> Result<()> {
 }
 
 pub async fn retries(rig: &Rig) -> Result<()> {
-    let (folder, down) = (Rig::folder()?, format!("http://127.0.0.1:{}", free_port()?));
-    let patient = failing(r#"{"retry":9,"backoffDelay":"PT2H"}"#, &down);
-    let (leat, _) = rig.leat(&folder, &patient, &[]).await?;
+    let down = format!("http://127.0.0.1:{}", free_port()?);
+    waiting(rig, &failing(r#"{"retry":9,"backoffDelay":"PT2H"}"#, &down), "retrying").await
+}
+
+pub async fn delayed(rig: &Rig) -> Result<()> {
+    let plain = manifests(1, EXACT, &rig.sink.url());
+    waiting(
+        rig,
+        &plain.replace("{name: t0}", "{name: t0, annotations: {leat.dev/delay: P1D}}"),
+        "delayed",
+    )
+    .await
+}
+
+async fn waiting(rig: &Rig, manifests: &str, column: &str) -> Result<()> {
+    let folder = Rig::folder()?;
+    let (leat, _) = rig.leat(&folder, manifests, &[]).await?;
     post_backlog(rig, &leat, MILLION).await?;
-    until_count(&folder, "retrying", MILLION).await?;
+    until_count(&folder, column, MILLION).await?;
     let peak = leat.mib("VmHWM")?;
     drop(leat);
-    let (leat, start) = rig.leat(&folder, &patient, &[]).await?;
-    until_count(&folder, "retrying", MILLION).await?;
+    let (leat, start) = rig.leat(&folder, manifests, &[]).await?;
+    until_count(&folder, column, MILLION).await?;
     println!(
-        "| A million retries waiting: peak memory; after SIGKILL; start to ready | {peak} MiB; {} MiB; {} ms |",
+        "| A million events {column}: peak memory; after SIGKILL; start to ready | {peak} MiB; {} MiB; {} ms |",
         leat.mib("VmHWM")?,
         start.as_millis()
     );

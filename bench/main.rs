@@ -10,6 +10,7 @@ mod kafka;
 mod latency;
 mod load;
 mod peer;
+mod pipelines;
 mod plot;
 mod relay;
 mod rig;
@@ -21,13 +22,15 @@ use anyhow::{Result, bail};
 
 use self::rig::{RIG_CORE, Rig, SUBJECT_CORE};
 
-const PARTS: [&str; 16] = [
+const PARTS: [&str; 18] = [
     "instructions",
     "relay",
     "peer",
     "throughput",
     "retries",
+    "delayed",
     "redrive",
+    "pipelines",
     "unusual",
     "latency",
     "hung",
@@ -67,6 +70,8 @@ async fn main() -> Result<()> {
             "peer" => peer::run(rig).await?,
             "throughput" => throughput::run().await?,
             "retries" => failures::retries(rig).await?,
+            "delayed" => failures::delayed(rig).await?,
+            "pipelines" => pipelines::run(rig).await?,
             "redrive" => failures::redrive(rig).await?,
             "unusual" => relay::unusual().await?,
             "latency" => latency::run(rig).await?,

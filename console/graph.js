@@ -52,7 +52,8 @@ function health({ ready, status }) {
 function box(node, rate, x, y) {
   const [tone, words] = health(node);
   const name = node.name.replace(/^https?:\/\//, "");
-  const backlog = node.status?.backlog && `${number(node.status.backlog)} waiting`;
+  const standing = node.status?.delayed === node.status?.backlog ? "delayed" : "waiting";
+  const backlog = node.status?.backlog && `${number(node.status.backlog)} ${standing}`;
   const facts = [
     (node.intake || node.status || node.traffic?.length) && `${number(rate)}/s`,
     backlog,
@@ -67,7 +68,15 @@ function box(node, rate, x, y) {
     svg(
       "title",
       {},
-      [`${node.kind} ${node.name}`, node.message, node.status?.error].filter(Boolean).join("\n"),
+      [
+        `${node.kind} ${node.name}`,
+        node.message,
+        ...(node.status?.controls ?? []),
+        ...(node.policies ?? []).map((/** @type {Json} */ policy) => `EventPolicy ${policy.name}`),
+        node.status?.error,
+      ]
+        .filter(Boolean)
+        .join("\n"),
     ),
     svg("rect", { width: WIDTH, height: HEIGHT, rx: 8 }),
     svg("circle", { cx: WIDTH - 12, cy: 12, r: 4 }),

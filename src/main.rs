@@ -6,6 +6,8 @@ mod events;
 mod init;
 mod listen;
 mod logging;
+mod poster;
+mod pull;
 mod send;
 mod serve;
 mod signals;
@@ -34,6 +36,8 @@ enum Command {
     Send(send::Options),
     /// Run a sink that prints what it gets
     Listen(listen::Options),
+    /// Fetch a PullSink's events, and print them or hand them to a local server
+    Pull(pull::Options),
     /// Create or update resources on a running server
     Apply(client::apply::Options),
     /// List resources
@@ -111,6 +115,7 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Validate(options) => validate::run(options),
         Command::Send(options) => block_on(send::run(options)),
         Command::Listen(options) => block_on(listen::run(options)),
+        Command::Pull(options) => block_on(pull::run(options)),
         Command::Apply(options) => block_on(client::apply::run(options)),
         Command::Get(options) => block_on(client::get::run(options)),
         Command::Describe(options) => block_on(client::describe::run(options)),

@@ -17,9 +17,11 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::access::Guard;
 use crate::dedup::Dedup;
-use crate::ingress::{Guard, Wrapper};
+use crate::ingress::Wrapper;
 use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
+use crate::seen_types::{EventType, SeenTypes};
 use crate::stall::Stalls;
 use crate::{Arrival, IngressStats, SubscribeError};
 
@@ -68,6 +70,8 @@ pub(crate) struct IngressPolicy {
 struct Gate {
     is_sealed: bool,
     dedup: Option<Arc<Dedup>>,
+    /// Types are noted only while this is set.
+    seen_types: Option<Arc<Mutex<SeenTypes>>>,
 }
 
 impl Channel {
@@ -92,6 +96,7 @@ impl Channel {
             }),
             gate: RwLock::new(Gate {
                 is_sealed: false,
+                seen_types: None,
                 dedup: options
                     .dedup_window
                     .map(|window| Dedup::start(window, log.clone(), options.volatile)),
@@ -182,6 +187,16 @@ impl Channel {
         }
     }
 
+    /// Starts or stops noting the types of the events that are stored. Returns a function that lists
+    /// those so far.
+    pub async fn note_types(&self, is_on: bool) -> impl Fn() -> Vec<EventType> + use<> {
+        if self.gate.read().await.seen_types.is_some() != is_on {
+            self.gate.write().await.seen_types = is_on.then(Arc::default);
+        }
+        let seen = self.gate.read().await.seen_types.clone();
+        move || seen.as_ref().map(|seen| seen.lock().all().cloned().collect()).unwrap_or_default()
+    }
+
     /// Reads the ids of the dedup window again, if the log has lost events.
     pub(crate) async fn refresh_dedup(&self) {
         if let Some(old) = self.dedup().await
@@ -231,6 +246,9 @@ impl Channel {
             }
         };
         self.ingress_stats.note(count, origin, now, &dropped);
+        if let (Some(seen), Ok(_)) = (&gate.seen_types, &dropped) {
+            events.iter().for_each(|event| seen.lock().note(event));
+        }
         dropped.map(drop)
     }
 

@@ -3,6 +3,7 @@
 //! It is handed plain configuration and never asks for any, so traffic follows the last good
 //! configuration whatever becomes of the control plane.
 
+pub mod access;
 mod channel;
 mod dedup;
 mod endpoint;
@@ -11,9 +12,11 @@ pub mod ingress;
 mod ingress_stats;
 pub mod inspect;
 mod plane;
-mod printer;
+mod problem;
+pub mod processors;
 pub mod repair;
 mod routing;
+mod seen_types;
 mod stall;
 mod stall_watch;
 mod ticks;
@@ -23,8 +26,9 @@ pub use channel::{Channel, ChannelOptions};
 pub use error::SubscribeError;
 pub use ingress_stats::{Arrival, IngressStats};
 pub use plane::DataPlane;
-pub use printer::Printer;
+pub use processors::Printer;
 pub use routing::{Editor, Refusals, SubscriptionConfig};
+pub use seen_types::{EventType, MOST_TYPES};
 pub use stall::{Stall, StallReason};
 
 #[cfg(test)]

@@ -5,11 +5,13 @@ use futures_util::future::join_all;
 use leat_channel::{Log, LogError};
 use leat_dispatcher::Target;
 
+use crate::access::Issuers;
 use crate::endpoint::{Endpoint, Endpoints, LocalTarget};
 use crate::ingress::ResponseMetrics;
 use crate::inspect::Effort;
+use crate::processors::Processor;
 use crate::waits::Waits;
-use crate::{Channel, ChannelOptions, Printer};
+use crate::{Channel, ChannelOptions};
 
 /// How long the deliveries under way may take to finish when a single channel is closed.
 const CLOSING_GRACE: Duration = Duration::from_secs(2);
@@ -19,10 +21,15 @@ const CLOSING_GRACE: Duration = Duration::from_secs(2);
 pub struct DataPlane {
     endpoints: Arc<Endpoints>,
     waits: Arc<Waits>,
+    pub issuers: Arc<Issuers>,
     pub answers: Arc<ResponseMetrics>,
 }
 
 impl DataPlane {
+    pub fn new(issuers: Issuers) -> Self {
+        Self { issuers: issuers.into(), ..Self::default() }
+    }
+
     /// Starts taking events at `path`, where there must be no channel yet.
     pub fn add_channel(
         &self,
@@ -42,8 +49,26 @@ impl DataPlane {
         self.endpoints.insert(path.to_owned(), Endpoint::Channel(channel));
     }
 
-    pub fn add_printer(&self, path: &str, printer: Printer) {
-        self.endpoints.insert(path.to_owned(), Endpoint::Printer(Arc::new(printer)));
+    pub fn add_processor(&self, path: &str, processor: Processor) {
+        self.endpoints.insert(path.to_owned(), Endpoint::Processor(processor.into()));
+    }
+
+    pub fn processor(&self, path: &str) -> Option<Arc<Processor>> {
+        if let Endpoint::Processor(processor) = self.endpoint(path)? {
+            Some(processor)
+        } else {
+            None
+        }
+    }
+
+    /// Whether the endpoint enforces that version of an EventPolicy. One that is closed does.
+    pub fn enforces(&self, path: &str, version: &(String, Option<u64>)) -> bool {
+        match self.endpoint(path) {
+            Some(Endpoint::Broken(_)) | None => true,
+            Some(open) => open.guard().is_some_and(|guard| {
+                guard.policies.iter().any(|all| all.versions.contains(version))
+            }),
+        }
     }
 
     /// Tells producers at `path` to try again later, until another endpoint is added there.
@@ -54,7 +79,7 @@ impl DataPlane {
     pub fn channel(&self, path: &str) -> Option<Arc<Channel>> {
         match self.endpoint(path)? {
             Endpoint::Channel(channel) => Some(channel),
-            Endpoint::Printer(_) | Endpoint::Broken(_) => None,
+            Endpoint::Processor(_) | Endpoint::Broken(_) => None,
         }
     }
 
@@ -80,6 +105,7 @@ impl DataPlane {
         Arc::new(LocalTarget {
             endpoints,
             waits: self.waits.clone(),
+            issuers: self.issuers.clone(),
             path: path.to_owned(),
             url: url.to_owned(),
         })

@@ -23,6 +23,8 @@ pub enum StallReason {
     NoAnswer,
     Retry,
     Memory,
+    /// Events that may be due wait behind others that are not.
+    Delay,
     Unknown,
 }
 
@@ -41,6 +43,7 @@ impl StallReason {
             Self::NoAnswer => "NoAnswer",
             Self::Retry => "Retry",
             Self::Memory => "Memory",
+            Self::Delay => "Delay",
             Self::Unknown => "Unknown",
         }
     }

@@ -83,7 +83,7 @@ impl Channel {
     /// Returns why the subscriber's events have stood still for 30 s, if they have.
     pub fn stall(&self, id: &SubscriberId) -> Option<Stall> {
         let (settled, stall) = self.stalls.lock().get(id)?.clone();
-        let now = self.subscriber(id)?.metrics.settled();
+        let now = self.subscriber(id)?.metrics.progress();
         settled.is_none_or(|settled| settled == now).then_some(stall)
     }
 
@@ -95,7 +95,7 @@ impl Channel {
         ends: Result<&[Position], LogError>,
         previous: Timestamp,
     ) -> (Sighting, Option<Stall>) {
-        let (settled, now) = (subscriber.metrics.settled(), Timestamp::now());
+        let (settled, now) = (subscriber.metrics.progress(), Timestamp::now());
         let moving = |empty_at| (Sighting { settled, oldest: None, since: now, empty_at }, None);
         let last =
             last.unwrap_or(Sighting { settled, oldest: None, since: previous, empty_at: None });
@@ -111,6 +111,13 @@ impl Channel {
         let backlog = in_time(read).await;
         if let Ok(Backlog { events: 0, is_estimate, .. }) = backlog {
             return moving(ends.ok().filter(|_| !is_estimate).map(<[_]>::to_vec));
+        }
+        // Events that are not due, or have only just fallen due, do not stand still.
+        if let Ok(Backlog { retrying: 0, oldest, due_since: Some(due), .. }) = backlog
+            && oldest != Some(due)
+            && due > previous
+        {
+            return moving(None);
         }
         let oldest = backlog.as_ref().map_or(last.oldest, |backlog| backlog.oldest);
         let since = match oldest {
@@ -146,7 +153,12 @@ impl Channel {
         }
         let first = stuck.first()?.partition;
         let backlog = in_time(self.backlog_below(&stuck, subscriber.id(), Effort::Glance)).await;
-        if backlog.as_ref().is_ok_and(|backlog| backlog.events == 0) {
+        let is_due = |backlog: &Backlog| {
+            backlog
+                .due_since
+                .is_none_or(|due| due <= Timestamp::now() - PATIENCE || backlog.oldest == Some(due))
+        };
+        if backlog.as_ref().is_ok_and(|backlog| backlog.events == 0 || !is_due(backlog)) {
             return None;
         }
         let Stall { reason, cause } = self.explain_stall(subscriber, backlog, None);
@@ -162,14 +174,16 @@ impl Channel {
     ) -> Stall {
         use StallReason as Reason;
         let (id, route) = (subscriber.id(), subscriber.route());
-        let Backlog { events, retrying, next_retry, .. } = backlog.clone().unwrap_or_default();
+        let Backlog { events, retrying, delayed, next_retry, .. } =
+            backlog.clone().unwrap_or_default();
         let failure = match subscriber.reachability() {
             Reachability::Failing(why) => Some(why),
             Reachability::Untried | Reachability::Reachable => None,
         };
         // Unless order holds them back, retries explain only their own wait.
         let waits_for_retry = next_retry.is_some_and(|due| due > Timestamp::now() - PATIENCE)
-            && (retrying == events
+            && retrying > 0
+            && (retrying + delayed == events
                 || route.order != Order::Unordered
                 || subscriber.is_at_parked_limit());
         let (reason, cause) = if route.controls.is_paused {
@@ -198,6 +212,11 @@ impl Channel {
                     "{} has not answered its deliveries, or has no instance ready for them",
                     route.subscriber.address()
                 ),
+            )
+        } else if delayed > 0 && subscriber.is_at_parked_limit() {
+            (
+                Reason::Delay,
+                "no more delayed events can be parked, so later ones wait behind them".into(),
             )
         } else if subscriber.waits_for_memory() {
             (Reason::Memory, "other deliveries hold the memory that its events need".into())

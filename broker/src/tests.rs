@@ -66,6 +66,7 @@ fn to(subscriber: Arc<dyn Target>) -> Route {
     Route {
         subscriber,
         has_no_path: false,
+        identity: "".into(),
         reply: None,
         dead_letter_sink: None,
         policy,

@@ -48,6 +48,8 @@ pub enum FateKind {
     SentToSink,
     Redriven,
     Purged,
+    /// The subscriber has chosen to pass nothing on, as a transform does with an undefined result.
+    Dropped,
 }
 
 /// What a log remembers of a delivery that is settled and not in the queue.

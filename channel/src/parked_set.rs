@@ -13,6 +13,7 @@ pub(crate) struct ParkedSet {
     by_offset: BTreeMap<Offset, Parked>,
     by_due: BTreeSet<(Timestamp, Offset)>,
     given_up: u64,
+    delayed: u64,
 }
 
 impl ParkedSet {
@@ -20,6 +21,7 @@ impl ParkedSet {
     pub fn insert(&mut self, offset: Offset, parked: Parked) -> Option<Parked> {
         let earlier = self.remove(offset);
         self.given_up += u64::from(parked.is_given_up());
+        self.delayed += u64::from(parked.is_delayed());
         self.by_due.insert((parked.due, offset));
         self.by_offset.insert(offset, parked);
         earlier
@@ -28,6 +30,7 @@ impl ParkedSet {
     pub fn remove(&mut self, offset: Offset) -> Option<Parked> {
         let parked = self.by_offset.remove(&offset)?;
         self.given_up -= u64::from(parked.is_given_up());
+        self.delayed -= u64::from(parked.is_delayed());
         self.by_due.remove(&(parked.due, offset));
         Some(parked)
     }
@@ -37,6 +40,7 @@ impl ParkedSet {
         ParkedSummary {
             count: self.by_offset.len() as u64,
             given_up: self.given_up,
+            delayed: self.delayed,
             offsets: ends.map(|((first, _), (last, _))| *first..*last + 1).unwrap_or_default(),
             next_due: self.by_due.first().map(|(due, _)| *due),
         }

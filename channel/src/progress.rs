@@ -44,6 +44,8 @@ pub struct ParkedSummary {
     pub count: u64,
     /// How many only wait for a dead-letter sink or the dead-letter queue.
     pub given_up: u64,
+    /// How many have not failed, and only wait for their time.
+    pub delayed: u64,
     /// From the lowest offset to just beyond the highest.
     pub offsets: Range<Offset>,
     pub next_due: Option<Timestamp>,
@@ -57,14 +59,14 @@ pub enum ParkedFrom {
     Due(Timestamp, Offset),
 }
 
-/// A failed delivery that waits for its next step.
+/// A failed or delayed delivery that waits for its next step.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Parked {
     pub stage: Stage,
     /// Attempts spent on the subscriber.
     pub attempts: u32,
-    /// The subscriber's last failure.
+    /// The subscriber's last failure. For a delayed delivery, `destination` describes the schedule.
     pub failure: Arc<Failure>,
     pub parked_at: Timestamp,
     pub due: Timestamp,
@@ -74,24 +76,37 @@ pub struct Parked {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
+    /// The event goes to the subscriber, and has had no attempt since it is not due.
+    Delayed,
     Subscriber,
-    DeadLetterSink { attempts: u32 },
+    DeadLetterSink {
+        attempts: u32,
+    },
     DeadLetterQueue,
 }
 
 impl Parked {
     pub fn is_given_up(&self) -> bool {
-        self.stage != Stage::Subscriber
+        self.stage.is_given_up()
+    }
+
+    pub fn is_delayed(&self) -> bool {
+        self.stage == Stage::Delayed
     }
 }
 
 impl Stage {
+    pub fn is_given_up(self) -> bool {
+        !matches!(self, Self::Delayed | Self::Subscriber)
+    }
+
     /// This number is part of the stored formats.
     pub(crate) fn to_number(self) -> u32 {
         match self {
             Self::Subscriber => 0,
             Self::DeadLetterQueue => 1,
-            Self::DeadLetterSink { attempts } => attempts.saturating_add(2),
+            Self::DeadLetterSink { attempts } => attempts.min(u32::MAX - 3) + 2,
+            Self::Delayed => u32::MAX,
         }
     }
 
@@ -99,6 +114,7 @@ impl Stage {
         match number {
             0 => Self::Subscriber,
             1 => Self::DeadLetterQueue,
+            u32::MAX => Self::Delayed,
             more => Self::DeadLetterSink { attempts: more - 2 },
         }
     }

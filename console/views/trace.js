@@ -9,6 +9,7 @@ const TONES = {
   redriven: "good",
   retrying: "warn",
   waiting: "accent",
+  delayed: "accent",
   "in flight": "accent",
   "dead-lettered": "bad",
   purged: "bad",

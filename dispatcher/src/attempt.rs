@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use leat_channel::Failure;
-use leat_event::Event;
 use leat_event::kafka::PARTITION_KEY;
+use leat_event::{Event, json};
 use leat_platform::telemetry::{self, Span, SpanKind};
 use parking_lot::Mutex;
 use tokio::sync::SemaphorePermit;
@@ -26,13 +27,16 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 const REPLY_GRACE: Duration = Duration::from_secs(5);
 
 /// Why an event is not delivered.
+#[derive(Clone)]
 pub(crate) enum AttemptError {
     Failed(Failure, Retryability),
+    /// The subscriber has chosen to pass nothing on.
+    Dropped(Failure),
     /// The sink is down. This does not count as one of the event's attempts, and the next is
     /// not made before the wait that the sink has asked for.
     Held(Failure, Duration),
     /// No attempt was made, and the event has to be scheduled again after this delay. Either the
-    /// route's ordering has changed, or the sink is down and no probe is due.
+    /// route has changed in its ordering or its batches, or the sink is down and no probe is due.
     Rescheduled(Duration),
 }
 
@@ -44,26 +48,53 @@ enum Turn<'a> {
     NotBefore(Instant),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
-    Deliver { is_retry: bool },
+#[derive(Clone, Copy)]
+enum Purpose<'a> {
+    Deliver { is_retry: bool, batch: Option<&'a Batch> },
     ForwardReply,
+}
+
+/// Events in the JSON batch format, as they are to be sent under one route.
+pub(crate) struct Batch {
+    body: Bytes,
+    count: usize,
+    route: Arc<ActiveRoute>,
+}
+
+impl Batch {
+    pub fn encode_item(event: &Event, route: &Route) -> Vec<u8> {
+        match route.controls.is_external {
+            true => json::encode(&event.clone().without_internals()),
+            false => json::encode(event),
+        }
+    }
+
+    pub fn of(items: &[&[u8]], route: &Arc<ActiveRoute>) -> Self {
+        Self { body: json::array_of(items).into(), count: items.len(), route: route.clone() }
+    }
 }
 
 impl Deliverer {
     /// Sends the event, unless `replies` shows that the subscriber has it already, and forwards the
-    /// replies. After a failure, `replies` holds those that are left.
+    /// replies. After a failure, `replies` holds those that are left. With a `batch`, the event stands for
+    /// all of that as the cause of the replies.
     pub async fn attempt(
         &self,
         event: &Event,
+        batch: Option<&Batch>,
         is_retry: bool,
         replies: &mut Replies,
     ) -> Option<Result<(), AttemptError>> {
-        let mut span = telemetry::is_on().then(|| self.span(event)).flatten();
+        let mut span = (telemetry::is_on() && batch.is_none()).then(|| self.span(event)).flatten();
         let traced = span.as_ref().map(|span| in_span(event, span));
-        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), is_retry, replies).await?;
+        let purpose = Purpose::Deliver { is_retry, batch };
+        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), purpose, replies).await?;
         match &attempt {
-            Ok(()) => self.subscriber.note_success(),
+            Ok(()) => self.subscriber.note_success(batch.map_or(1, |batch| batch.count)),
+            Err(AttemptError::Dropped(_)) => {
+                self.subscriber.metrics.dropped.add(1);
+                self.subscriber.note_success(0);
+            }
             Err(AttemptError::Failed(failure, _)) => self.subscriber.note_failure(failure),
             Err(AttemptError::Held(failure, _)) => self.subscriber.note_hold(failure),
             Err(AttemptError::Rescheduled(_)) => {}
@@ -87,15 +118,12 @@ impl Deliverer {
     async fn hand_over(
         &self,
         event: &Event,
-        is_retry: bool,
+        purpose: Purpose<'_>,
         replies: &mut Replies,
     ) -> Option<Result<(), AttemptError>> {
         let memory = ReplyMemory::new(&self.subscriber.reply_allowance);
         if !replies.are_pending() {
-            replies.events = match self
-                .send(event, Purpose::Deliver { is_retry }, Some(&memory))
-                .await?
-            {
+            replies.events = match self.send(event, purpose, Some(&memory)).await? {
                 Ok(events) => events.into_iter().map(|reply| self.as_reply(reply, event)).collect(),
                 Err(error) => return Some(Err(error)),
             };
@@ -127,10 +155,10 @@ impl Deliverer {
     async fn send(
         &self,
         event: &Event,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
         reply_memory: Option<&ReplyMemory<'_>>,
     ) -> Option<Result<Vec<Event>, AttemptError>> {
-        let (is_delivery, mut order) = (purpose != Purpose::ForwardReply, None);
+        let (is_delivery, mut order) = (!matches!(purpose, Purpose::ForwardReply), None);
         loop {
             let current = self.subscriber.current();
             let Route { subscriber, reply, controls, policy, .. } = &current.route;
@@ -140,6 +168,21 @@ impl Deliverer {
             {
                 return Some(Err(AttemptError::Rescheduled(Duration::ZERO)));
             }
+            let batch = match (purpose, controls.batch) {
+                (Purpose::Deliver { batch: Some(batch), .. }, _)
+                    if Arc::ptr_eq(&batch.route, &current) =>
+                {
+                    Some(batch.body.clone())
+                }
+                (Purpose::Deliver { batch: Some(_), .. }, _) => {
+                    return Some(Err(AttemptError::Rescheduled(Duration::ZERO)));
+                }
+                // A probe or a redrive has one event, and the sink still expects a batch.
+                (Purpose::Deliver { .. }, Some(_)) => {
+                    Some(Batch::of(&[&Batch::encode_item(event, &current.route)], &current).body)
+                }
+                _ => None,
+            };
             let Some(target) = (if is_delivery { Some(subscriber) } else { reply.as_ref() }) else {
                 return Some(Ok(Vec::new()));
             };
@@ -152,7 +195,7 @@ impl Deliverer {
             let is_free = is_delivery && !controls.hold_anything_back();
             let (mut slot, mut permit, mut rate_turn) =
                 (is_free.then(|| self.subscriber.slots.try_take()).flatten(), None, None);
-            if let (Purpose::Deliver { is_retry }, None) = (purpose, &slot) {
+            if let (Purpose::Deliver { is_retry, .. }, None) = (purpose, &slot) {
                 if controls.is_paused && !self.waits_for_target {
                     return refusal("it is paused; see `leat resume`".into());
                 }
@@ -168,6 +211,7 @@ impl Deliverer {
             }
             let started = Instant::now();
             let sent = target.deliver(Request {
+                batch: batch.as_ref(),
                 rate_turn: rate_turn.as_ref(),
                 reply_memory,
                 ..self.request(&current, event, is_delivery)
@@ -180,7 +224,8 @@ impl Deliverer {
             let outcome = address.unless_moved(&**target, grace, sent).await;
             // The outcome from a retired address counts only if that address accepted the event.
             let counts = |outcome: &Outcome| {
-                matches!(outcome, Outcome::Accepted(_)) || !address.is_retired()
+                matches!(outcome, Outcome::Accepted(_) | Outcome::Dropped(_))
+                    || !address.is_retired()
             };
             let Some(outcome) = outcome.filter(counts) else { continue };
             drop((slot, rate_turn));
@@ -190,6 +235,15 @@ impl Deliverer {
             let held_for = permit.and_then(|permit| permit.holds(&outcome, policy.retry_after_max));
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
+                Outcome::Dropped(_) if !is_delivery => return Some(Ok(Vec::new())),
+                Outcome::Dropped(why) => {
+                    return Some(Err(AttemptError::Dropped(Failure::plain(target.address(), why))));
+                }
+                Outcome::Failed(failure, _)
+                    if failure.status == Some(410) && is_delivery && controls.is_external =>
+                {
+                    self.subscriber.note_gone(address, &failure)
+                }
                 Outcome::Failed(failure, _) if let Some(asked) = held_for => {
                     return Some(Err(AttemptError::Held(failure, asked)));
                 }
@@ -201,8 +255,15 @@ impl Deliverer {
                 Outcome::Unavailable(why) if !self.waits_for_target => return refusal(why),
                 Outcome::Unavailable(why) => {
                     self.subscriber.note_waiting(why);
-                    let rerouted = timeout(POLL_INTERVAL, self.subscriber.rerouted(&current));
-                    let _ = Box::pin(self.stopping.run_until_cancelled(rerouted)).await?;
+                    let news = async {
+                        tokio::select! {
+                            () = self.subscriber.rerouted(&current) => {}
+                            () = target.becomes_available() => {}
+                        }
+                    };
+                    let _ =
+                        Box::pin(self.stopping.run_until_cancelled(timeout(POLL_INTERVAL, news)))
+                            .await?;
                 }
             }
         }
@@ -241,16 +302,32 @@ impl Deliverer {
         event: &'a Event,
         is_for_subscriber: bool,
     ) -> Request<'a> {
-        let Route { policy: Policy { format, timeout, .. }, namespace, controls, .. } =
-            &current.route;
+        let Route {
+            policy: Policy { format, timeout, .. },
+            namespace,
+            identity,
+            controls,
+            reply,
+            ..
+        } = &current.route;
         Request {
             event,
+            batch: None,
+            is_external: is_for_subscriber && controls.is_external,
             format: *format,
             is_for_subscriber,
             wants_reply: is_for_subscriber && !controls.ignores_replies,
+            takes_bare_reply: false,
+            routes_replies: is_for_subscriber && !controls.ignores_replies && reply.is_some(),
             replies_return: controls.replies_return,
             namespace,
-            sender: Sender { id: &self.subscriber.id, channel: &*self.subscriber.storage.events },
+            sender: Some(Sender {
+                id: &self.subscriber.id,
+                channel: &*self.subscriber.storage.events,
+            }),
+            identity: Some(identity),
+            caller_token: None,
+            depth: 0,
             credentials: controls.credentials.as_deref().filter(|_| is_for_subscriber),
             timeout: *timeout,
             stopping: &self.stopping,

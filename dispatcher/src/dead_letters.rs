@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use leat_channel::{
-    DeadLetter, FailedDelivery, Failure, Fate, FateKind, Parked, Position, Record, Stage,
-};
+use leat_channel::{DeadLetter, FailedDelivery, Failure, Fate, FateKind, Parked, Record, Stage};
 
 use crate::deliverer::Deliverer;
 use crate::next::Next;
@@ -28,8 +26,8 @@ impl Route {
 }
 
 impl Deliverer {
-    /// Dead-letters a record that holds no valid event, or one that the filter could not judge. Such
-    /// a record is never sent to the subscriber.
+    /// Dead-letters a record that holds no valid event, or one that the filter or the schedule could not
+    /// judge. Such a record is never sent to the subscriber.
     pub(crate) fn give_up_on(&self, defect: &str) -> Next {
         let route = &self.subscriber.current().route;
         let failure = Failure {
@@ -53,7 +51,7 @@ impl Deliverer {
         };
         let (refusal, retryability) = match self.offer_dead_letter(record, parked).await {
             None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
-            Some(Outcome::Accepted(_)) => return Next::Settle,
+            Some(Outcome::Accepted(_) | Outcome::Dropped(_)) => return Next::Settle,
             Some(Outcome::Unavailable(_)) => return Next::Postpone(POSTPONEMENT),
             Some(Outcome::Failed(refusal, retryability)) => (refusal, retryability),
         };
@@ -99,19 +97,16 @@ impl Deliverer {
             return Box::pin(self.offer_dead_letter(record, parked)).await;
         };
         match &outcome {
-            Outcome::Accepted(_) => {
+            Outcome::Accepted(_) | Outcome::Dropped(_) => {
                 self.subscriber.metrics.sent_to_dead_letter_sink.add(1);
                 self.subscriber.note_dead_letter(&record.event, parked, sink.address());
-                // The fate serves only the trace, so a failure to record it is not retried. That
-                // would hold back dead letters that the sink can take.
-                let fate = Fate::new(FateKind::SentToSink, self.failed_delivery(record, parked));
-                if let Err(error) =
-                    self.subscriber.storage.dead_letters.record_fates(vec![(None, fate)]).await
-                {
-                    self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
-                    self.subscriber
-                        .log_error("note a dead letter for its trace", error.to_string());
-                }
+                self.record_fate(
+                    FateKind::SentToSink,
+                    record,
+                    parked.attempts,
+                    parked.failure.clone(),
+                )
+                .await;
             }
             Outcome::Unavailable(why) | Outcome::Failed(Failure { message: why, .. }, _) => {
                 self.subscriber.log_error("deliver to the dead-letter sink", why.clone());
@@ -120,20 +115,43 @@ impl Deliverer {
         Some(outcome)
     }
 
-    fn failed_delivery(&self, record: &Record, parked: &Parked) -> FailedDelivery {
+    /// A fate serves only the trace, so a failure to record it is not retried. That would hold back
+    /// events that their sink can take.
+    pub(crate) async fn record_fate(
+        &self,
+        kind: FateKind,
+        record: &Record,
+        attempts: u32,
+        failure: Arc<Failure>,
+    ) {
+        let fate = Fate::new(kind, self.failed_delivery(record, attempts, failure));
+        if let Err(error) =
+            self.subscriber.storage.dead_letters.record_fates(vec![(None, fate)]).await
+        {
+            self.subscriber.has_unnoted.store(true, Ordering::Relaxed);
+            self.subscriber.log_error("note a dead letter for its trace", error.to_string());
+        }
+    }
+
+    fn failed_delivery(
+        &self,
+        record: &Record,
+        attempts: u32,
+        failure: Arc<Failure>,
+    ) -> FailedDelivery {
         FailedDelivery {
             subscriber: self.subscriber.id.clone(),
-            position: Position { partition: self.partition, offset: record.offset },
+            position: self.position(record.offset),
             stored_at: record.stored_at,
             dead_lettered_at: Timestamp::now(),
-            attempts: parked.attempts,
-            failure: parked.failure.clone(),
+            attempts,
+            failure,
             lacks_data: false,
         }
     }
 
     pub(crate) async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
-        let failed_delivery = self.failed_delivery(record, parked);
+        let failed_delivery = self.failed_delivery(record, parked.attempts, parked.failure.clone());
         let Err(error) = self
             .subscriber
             .storage
@@ -147,7 +165,9 @@ impl Deliverer {
         };
         // If the queue is full, a dead-letter sink that has since been repaired or added can still
         // take the event.
-        if let Some(Outcome::Accepted(_)) = self.offer_dead_letter(record, parked).await {
+        if let Some(Outcome::Accepted(_) | Outcome::Dropped(_)) =
+            self.offer_dead_letter(record, parked).await
+        {
             return Next::Settle;
         }
         self.subscriber.log_error("store a dead letter", error.to_string());

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_channel::{Offset, Parked, ParkedFrom, Position, Record, Stage};
+use leat_channel::{Failure, FateKind, Offset, Parked, ParkedFrom, Position, Record, Stage};
 use leat_platform::Backoff;
 use leat_platform::memory::Reservation;
 use tokio::time::sleep;
@@ -62,7 +62,20 @@ impl Job {
     pub fn needs_subscriber(&self) -> bool {
         !self.replies.are_pending()
             && self.record.as_ref().is_none_or(|record| record.defect.is_none())
-            && self.parked.as_ref().is_none_or(|parked| parked.stage == Stage::Subscriber)
+            && self.parked.as_ref().is_none_or(|parked| !parked.is_given_up())
+    }
+
+    /// Returns its retry state, if it has had an attempt or was given up.
+    pub fn failed(&self) -> Option<&Parked> {
+        self.parked.as_ref().filter(|parked| !parked.is_delayed())
+    }
+
+    pub fn settled(&self) -> StepOutcome {
+        StepOutcome::Settled { was_parked: self.parked.is_some() }
+    }
+
+    pub fn later(self, delay: Duration) -> StepOutcome {
+        StepOutcome::Later { job: Box::new(self), delay }
     }
 
     /// Returns its retry state, if the log has all that it takes to go on with the job.
@@ -99,57 +112,73 @@ impl Deliverer {
 
     /// Here and in the functions below, `None` means that the dispatcher stopped while the delivery
     /// was only waiting.
-    async fn try_step(&self, job: Job) -> Option<StepOutcome> {
-        let Job {
-            offset, record, cached, mut parked, mut is_unsaved, is_crowded, mut replies, ..
-        } = job;
-        drop(cached);
-        let position = Position { partition: self.partition, offset };
-        let loaded = match record {
+    async fn try_step(&self, mut job: Job) -> Option<StepOutcome> {
+        job.cached = None;
+        let loaded = match job.record.take() {
             Some(record) if record.event.stored_len() <= UNCOUNTED_BYTES => Some((record, None)),
-            other => Box::pin(self.load(position, other)).await?,
+            other => Box::pin(self.load(self.position(job.offset), other)).await?,
         };
-        let Some((record, _loan)) = loaded else {
-            return Some(StepOutcome::Settled { was_parked: parked.is_some() });
-        };
+        let Some((record, _loan)) = loaded else { return Some(job.settled()) };
         loop {
-            let next = self.advance(&record, parked.as_ref(), &mut replies).await?;
-            let Some(delay) = next.delay() else {
-                return Some(StepOutcome::Settled { was_parked: parked.is_some() });
-            };
-            let next = match (next, &parked) {
-                (Next::Postpone(delay), Some(entry)) if is_crowded => {
-                    Next::park(entry.stage, entry.attempts, entry.failure.clone(), delay)
+            let next = match self.unless_due(&record, &job) {
+                Some(next) => next,
+                None => {
+                    let failed = job.parked.as_ref().filter(|parked| !parked.is_delayed());
+                    self.advance(&record, failed, &mut job.replies).await?
                 }
-                (next, _) => next,
             };
-            let is_postponed = matches!(next, Next::Postpone(_));
-            if let Next::Park(entry, _) = next {
-                (parked, is_unsaved) = (Some(entry), true);
-            }
-            // A failed write is not retried here: waiting for a full disk would hold a delivery
-            // slot, and soon all of them.
-            if let Some(entry) = parked.as_ref().filter(|_| is_unsaved) {
-                let Subscriber { id, storage, .. } = &*self.subscriber;
-                match storage.retries.park(id, position, entry.clone()).await {
-                    Ok(()) => is_unsaved = false,
-                    Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
-                }
-            }
-            if !replies.are_pending() || replies.reserve(&self.subscriber.reply_budget) {
-                let job = Job {
-                    offset,
-                    record: Some(record),
-                    cached: None,
-                    parked,
-                    is_unsaved,
-                    is_crowded,
-                    is_postponed,
-                    replies,
-                };
-                return Some(StepOutcome::Later { job: Box::new(job), delay });
+            let Some(delay) = next.delay() else { return Some(job.settled()) };
+            Box::pin(self.store(&mut job, next)).await;
+            if !job.replies.are_pending() || job.replies.reserve(&self.subscriber.reply_budget) {
+                return Some(Job { record: Some(record), ..job }.later(delay));
             }
             Box::pin(self.stopping.run_until_cancelled(sleep(delay))).await?;
+        }
+    }
+
+    pub fn position(&self, offset: Offset) -> Position {
+        Position { partition: self.partition, offset }
+    }
+
+    /// Returns what to do with an event that may not have its first attempt now. The time is worked out
+    /// anew whenever the event comes up, since the schedule or the clock may have changed.
+    pub fn unless_due(&self, record: &Record, job: &Job) -> Option<Next> {
+        let schedule = self.subscriber.current.borrow().route.controls.schedule.clone()?;
+        if job.failed().is_some() || record.defect.is_some() || job.replies.are_pending() {
+            return None;
+        }
+        let delay = match schedule.due(&record.event, record.stored_at) {
+            Ok(due) => Duration::try_from(due.duration_since(Timestamp::now())).ok()?,
+            Err(why) => return Some(self.give_up_on(&why)),
+        };
+
+        Some(Next::park(Stage::Delayed, 0, Failure::plain(&schedule.to_string(), "").into(), delay))
+    }
+
+    /// Has the log keep what it needs of a job that is not settled.
+    pub async fn store(&self, job: &mut Job, next: Next) {
+        let next = match (next, &job.parked) {
+            (Next::Postpone(delay), Some(entry)) if job.is_crowded => {
+                Next::park(entry.stage, entry.attempts, entry.failure.clone(), delay)
+            }
+            (next, _) => next,
+        };
+        job.is_postponed = matches!(next, Next::Postpone(_));
+        if let Next::Park(entry, _) = next {
+            self.subscriber
+                .metrics
+                .delayed
+                .add((entry.is_delayed() && job.parked.is_none()).into());
+            (job.parked, job.is_unsaved) = (Some(entry), true);
+        }
+        // A failed write is not retried here: waiting for a full disk would hold a delivery slot, and soon
+        // all of them.
+        if let Some(entry) = job.parked.as_ref().filter(|_| job.is_unsaved) {
+            let Subscriber { id, storage, .. } = &*self.subscriber;
+            match storage.retries.park(id, self.position(job.offset), entry.clone()).await {
+                Ok(()) => job.is_unsaved = false,
+                Err(error) => self.subscriber.log_error("park a retry", error.to_string()),
+            }
         }
     }
 
@@ -160,35 +189,36 @@ impl Deliverer {
         parked: Option<&Parked>,
         replies: &mut Replies,
     ) -> Option<Next> {
-        let spent = match (parked, &record.defect) {
-            (None, None) => 0,
+        match (parked, &record.defect) {
             (None, Some(defect)) => return Some(self.give_up_on(defect)),
-            (Some(parked), _) => match parked.stage {
-                Stage::Subscriber => parked.attempts,
-                Stage::DeadLetterSink { attempts } => {
-                    return Some(
-                        Box::pin(self.to_dead_letter_sink(record, parked, attempts)).await,
-                    );
-                }
-                Stage::DeadLetterQueue => {
-                    return Some(Box::pin(self.to_queue(record, parked)).await);
-                }
-            },
-        };
-        self.to_subscriber(record, spent, parked, replies).await
+            (Some(parked @ Parked { stage: Stage::DeadLetterSink { attempts }, .. }), _) => {
+                return Some(Box::pin(self.to_dead_letter_sink(record, parked, *attempts)).await);
+            }
+            (Some(parked @ Parked { stage: Stage::DeadLetterQueue, .. }), _) => {
+                return Some(Box::pin(self.to_queue(record, parked)).await);
+            }
+            _ => {}
+        }
+        let attempt = self.attempt(&record.event, None, parked.is_some(), replies).await?;
+        if let Err(AttemptError::Dropped(why)) = &attempt {
+            let attempts = parked.map_or(0, |parked| parked.attempts).saturating_add(1);
+            Box::pin(self.record_fate(FateKind::Dropped, record, attempts, why.clone().into()))
+                .await;
+        }
+        Some(self.after(attempt, record, parked, replies, fastrand::f64()))
     }
 
-    async fn to_subscriber(
+    /// Decides what follows from an attempt at the subscriber. `chance` sets the jitter.
+    pub fn after(
         &self,
+        attempt: Result<(), AttemptError>,
         record: &Record,
-        spent: u32,
         parked: Option<&Parked>,
         replies: &mut Replies,
-    ) -> Option<Next> {
-        let (attempt, metrics) = (
-            self.attempt(&record.event, parked.is_some(), replies).await?,
-            &self.subscriber.metrics,
-        );
+        chance: f64,
+    ) -> Next {
+        let (spent, metrics) =
+            (parked.map_or(0, |parked| parked.attempts), &self.subscriber.metrics);
         if parked.is_some() && !matches!(attempt, Err(AttemptError::Rescheduled(_))) {
             metrics.retries.add(1);
         }
@@ -197,18 +227,19 @@ impl Deliverer {
                 metrics
                     .latency
                     .observe(Timestamp::now().duration_since(record.stored_at).unsigned_abs());
-                return Some(Next::Settle);
+                return Next::Settle;
             }
-            Err(AttemptError::Rescheduled(delay)) => return Some(Next::Postpone(delay)),
+            Err(AttemptError::Dropped(_)) => return Next::Settle,
+            Err(AttemptError::Rescheduled(delay)) => return Next::Postpone(delay),
             Err(AttemptError::Held(failure, asked)) => {
                 let last =
                     parked.map(|retry| retry.due.duration_since(retry.parked_at).unsigned_abs());
-                return Some(Next::park(
+                return Next::park(
                     Stage::Subscriber,
                     spent,
                     failure.into(),
                     next_pause(last).max(asked),
-                ));
+                );
             }
             Err(AttemptError::Failed(failure, retryability)) => (failure, retryability),
         };
@@ -218,11 +249,11 @@ impl Deliverer {
         let is_reply = replies.are_pending();
         replies.attempts = replies.attempts.saturating_add(is_reply.into());
         let counted = if is_reply { replies.attempts } else { attempts };
-        let delay = current.route.policy.delay(counted, retryability, fastrand::f64());
+        let delay = current.route.policy.delay(counted, retryability, chance);
         self.subscriber.log_failure(&record.event, counted, &failure);
         match (delay, is_reply) {
             (Some(delay), true) => {
-                return Some(Next::park(Stage::Subscriber, spent, failure.into(), delay));
+                return Next::park(Stage::Subscriber, spent, failure.into(), delay);
             }
             (Some(_), false) => {}
             (None, true) => *replies = Replies::default(),
@@ -235,7 +266,7 @@ impl Deliverer {
             None if retryability == Retryability::Loop => Stage::DeadLetterQueue,
             None => current.route.first_dead_stage(),
         };
-        Some(Next::park(stage, counted, failure.into(), delay.unwrap_or_default()))
+        Next::park(stage, counted, failure.into(), delay.unwrap_or_default())
     }
 
     /// Reads a page of parked deliveries, trying for as long as that takes.

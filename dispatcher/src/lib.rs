@@ -7,6 +7,7 @@
 mod address;
 mod allowance;
 mod attempt;
+mod batch;
 mod controls;
 mod dead_letters;
 mod deliverer;
@@ -28,8 +29,11 @@ mod subscriber;
 mod target;
 
 pub use self::allowance::ReplyMemory;
-pub use self::http::{Exchange, HttpClient, SendError, Transport};
-pub use controls::{Controls, Credentials, Pacer, RateTurn};
+pub use self::http::{
+    AddressRule, ClientIdentity, ConnectOptions, Exchange, Fetcher, HttpClient, OAuthClient,
+    SendError, Transport, is_retryable,
+};
+pub use controls::{BatchLimits, Controls, Credentials, Pacer, RateTurn, Schedule};
 pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::{DispatcherSnapshot, PartitionDispatcher};
 pub use policy::{BackoffPolicy, Policy};

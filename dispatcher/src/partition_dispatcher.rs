@@ -30,6 +30,7 @@ pub struct DispatcherSnapshot {
     pub blocked_by_key: BTreeSet<Offset>,
     pub parked: u64,
     pub given_up: u64,
+    pub delayed: u64,
 }
 
 impl PartitionDispatcher {
@@ -96,6 +97,7 @@ impl PartitionDispatcher {
             blocked_by_key: state.blocked_by_key.clone(),
             parked: state.parked as u64,
             given_up: state.given_up as u64,
+            delayed: state.delayed as u64,
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use leat_channel::{Offset, Record};
+use leat_channel::{Offset, Record, Stage};
 use leat_platform::memory::{CACHES, Reservation};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -36,6 +36,8 @@ pub(crate) struct Unsettled {
     pub parked: usize,
     /// How many of the parked ones only wait for a dead-letter sink or the dead-letter queue.
     pub given_up: usize,
+    /// How many of the parked ones are not due for their first attempt.
+    pub delayed: usize,
     /// The deliveries that are settled, but stay parked in the log until a checkpoint releases
     /// them.
     pub released: Vec<Offset>,
@@ -58,6 +60,16 @@ pub(crate) enum Content {
 }
 
 impl Unsettled {
+    /// Notes that a parked delivery has moved from one stage to another. `None` stands for not parked.
+    pub fn recount(&mut self, before: Option<Stage>, after: Option<Stage>) {
+        let change = |count: usize, is_counted: fn(Stage) -> bool| {
+            (count + usize::from(after.is_some_and(is_counted)))
+                .saturating_sub(before.is_some_and(is_counted).into())
+        };
+        self.given_up = change(self.given_up, Stage::is_given_up);
+        self.delayed = change(self.delayed, |stage| stage == Stage::Delayed);
+    }
+
     pub fn push(&mut self, record: &Record) {
         let bytes = record.event.stored_len();
         // A defect is not stored with its record, so that could not be read again.

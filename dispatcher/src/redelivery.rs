@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use leat_channel::{Failure, Partition, Record, Stage};
+use leat_channel::{Failure, Parked, Partition, Record};
 use leat_event::Event;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -28,8 +28,8 @@ impl Subscriber {
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
         let deliverer = self.deliverer(Partition::FIRST, stopping);
-        match deliverer.attempt(event, true, &mut Replies::default()).await? {
-            Ok(()) => Some(Ok(())),
+        match deliverer.attempt(event, None, true, &mut Replies::default()).await? {
+            Ok(()) | Err(AttemptError::Dropped(_)) => Some(Ok(())),
             Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure, _)) => {
                 Some(Err(failure))
             }
@@ -51,7 +51,7 @@ impl Subscriber {
         loop {
             let next = deliverer.advance(record, parked.as_ref(), &mut replies).await?;
             let Some(delay) = next.delay() else {
-                let given_up = parked.filter(|parked| parked.stage != Stage::Subscriber);
+                let given_up = parked.filter(Parked::is_given_up);
                 return Some(given_up.map_or(Ok(()), |parked| Err(parked.failure)));
             };
             if let Next::Park(entry, _) = next {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use jiff::{Timestamp, TimestampRound, Unit};
-use leat_channel::{Offset, Parked, ParkedFrom};
+use leat_channel::{Offset, Parked, ParkedFrom, Stage};
 use tokio::time::Instant;
 
 use crate::Order;
@@ -19,8 +19,8 @@ pub(crate) const MOST_IN_MEMORY: usize = 10_000;
 const EARLIEST: ParkedFrom = ParkedFrom::Due(Timestamp::MIN, Offset::ZERO);
 
 pub(crate) struct RetryPages {
-    /// The parked deliveries in memory, each with whether the log has it as given up.
-    resident: HashMap<Offset, bool>,
+    /// The parked deliveries in memory, each with the stage that the log has.
+    resident: HashMap<Offset, Stage>,
     /// Every parked delivery before this is in memory or settled, and none after it is due before the
     /// time. It is `None` when all are in memory.
     next: Option<(ParkedFrom, Instant)>,
@@ -138,24 +138,24 @@ impl RetryPages {
                 || settled.contains(&offset)
                 || is_in_flight(offset);
             if !is_known && (!is_sweep || self.has_moved(&parked)) {
-                self.resident.insert(offset, parked.is_given_up());
+                self.resident.insert(offset, parked.stage);
                 new.push((now + self.delay_of(&parked), offset, parked));
             }
         }
         new
     }
 
-    /// Notes what the log now has of a delivery in memory. Returns whether it had it as given up.
-    pub fn note_parked(&mut self, offset: Offset, parked: &Parked) -> bool {
-        self.resident.insert(offset, parked.is_given_up()).unwrap_or(false)
+    /// Notes what the log now has of a delivery in memory. Returns the stage that it had before.
+    pub fn note_parked(&mut self, offset: Offset, parked: &Parked) -> Option<Stage> {
+        self.resident.insert(offset, parked.stage)
     }
 
-    /// Returns whether the log has the delivery as given up.
-    pub fn note_settled(&mut self, offset: Offset) -> bool {
+    /// Returns the stage at which the log has the delivery.
+    pub fn note_settled(&mut self, offset: Offset) -> Option<Stage> {
         if let Some(settled) = &mut self.reading {
             settled.insert(offset);
         }
-        self.resident.remove(&offset).unwrap_or(false)
+        self.resident.remove(&offset)
     }
 
     pub fn may_evict(&self) -> bool {

@@ -6,14 +6,14 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::stream::{FuturesUnordered, StreamExt, iter, select};
 use leat_channel::{Offset, Parked, ParkedFrom, Position, ResumeState};
 use leat_platform::memory::CACHES;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Order;
-use crate::controls::{Held, KeyQueues, key_of};
+use crate::controls::{ClockWatch, Gathering, Held, KeyQueues, key_of};
 use crate::deliverer::Deliverer;
 use crate::delivery::{Job, StepOutcome};
 use crate::queue::{Content, DeliveryQueue, Queued, Unsettled};
@@ -45,6 +45,7 @@ pub(crate) struct Scheduler {
     /// jobs have been read.
     key_queues: Option<KeyQueues>,
     held: Held,
+    gathering: Gathering,
     /// The delivery that is probing a sink that is down.
     probe: Option<Offset>,
 }
@@ -58,6 +59,7 @@ impl Scheduler {
         let waiting = cut_short.collect();
         let mut state = queue.state.lock();
         (state.parked, state.given_up) = (parked.count as usize, parked.given_up as usize);
+        state.delayed = parked.delayed as usize;
         state.in_flight = progress.in_flight.into_iter().collect();
         drop(state);
         Self {
@@ -74,6 +76,7 @@ impl Scheduler {
             order: Order::Unordered,
             key_queues: None,
             held: Held::default(),
+            gathering: Gathering::default(),
             probe: None,
         }
     }
@@ -81,7 +84,8 @@ impl Scheduler {
     pub async fn run(mut self, deliverer: &Deliverer) {
         let queue = self.queue.clone();
         // The steps are boxed, since even an empty set takes the room of one.
-        let mut running = FuturesUnordered::new();
+        let (mut running, mut batches) = (FuturesUnordered::new(), FuturesUnordered::new());
+        let mut clock = None;
         let mut current = deliverer.subscriber.current.subscribe();
         let mut moves = current.borrow().moves;
         let mut stopping = pin!(deliverer.stopping.cancelled());
@@ -94,7 +98,7 @@ impl Scheduler {
         let (mut is_reordered, mut is_first_page) = (false, !self.pages.are_all_in_memory());
         let mut reading: Option<BoxFuture<'_, _>> = None;
         loop {
-            let (concurrency, probe_times) = {
+            let (concurrency, probe_times, batch) = {
                 let latest = current.borrow_and_update();
                 let controls = &latest.route.controls;
                 // In strict order there is only one event to probe with.
@@ -105,8 +109,18 @@ impl Scheduler {
                     let held = self.held.release();
                     self.waiting.extend(held.map(|job| ((self.started, job.offset), job)));
                 }
+                if controls.batch.is_none() || self.order != latest.route.order {
+                    for job in self.gathering.take() {
+                        self.waiting
+                            .insert((self.started, job.offset), keep(job, &mut self.kept_bytes));
+                    }
+                }
                 self.pages.set_order(latest.route.order);
-                if moves != latest.moves {
+                clock = controls
+                    .schedule
+                    .as_ref()
+                    .map(|_| clock.take().unwrap_or_else(ClockWatch::start));
+                if clock.as_mut().is_some_and(ClockWatch::has_jumped) || moves != latest.moves {
                     moves = latest.moves;
                     self.make_all_due();
                 }
@@ -118,14 +132,16 @@ impl Scheduler {
                     Order::Strict => 1,
                     Order::Key | Order::Unordered => latest.route.concurrency,
                 };
-                (concurrency, probe_times)
+                (concurrency.saturating_sub(batches.len()), probe_times, controls.batch)
             };
+            let mut room = concurrency;
             if self.order != Order::Key {
                 let followers =
                     self.key_queues.take().into_iter().flat_map(KeyQueues::into_followers);
                 followers.for_each(|job| self.unblock(job, &mut queue.state.lock()));
             } else if self.key_queues.is_none()
                 && running.is_empty()
+                && batches.is_empty()
                 && !self.pages.is_needed_for_order()
             {
                 if Box::pin(self.build_key_queues(deliverer)).await.is_none() {
@@ -138,7 +154,7 @@ impl Scheduler {
             }
             {
                 let mut state = queue.state.lock();
-                while running.len() < concurrency
+                while running.len() < room
                     && let Some(job) = self.next_job(&mut state, probe_times.is_none())
                 {
                     let job = Job {
@@ -148,13 +164,18 @@ impl Scheduler {
                     };
                     if probe_times.is_some() && job.needs_subscriber() {
                         self.held.push(keep(job, &mut self.kept_bytes));
+                    } else if let Some(limits) = batch {
+                        if self.gathering.push(job, limits) {
+                            batches.push(deliverer.step_batch(self.gathering.take()).boxed());
+                            room -= 1;
+                        }
                     } else {
                         running.push(Box::pin(deliverer.step(job)));
                     }
                 }
                 let stuck = state.parked + state.blocked_by_key.len();
                 if state.queued() > 0
-                    && running.len() < concurrency
+                    && running.len() < room
                     && stuck > 0
                     && !self.has_room(&state)
                     && self.order != Order::Strict
@@ -165,7 +186,13 @@ impl Scheduler {
                     queue.half_empty.notify_one();
                 }
             }
-            let has_slot = running.len() < concurrency;
+            let has_slot = running.len() < room;
+            let batch_due =
+                batch.and_then(|limits| self.gathering.due(limits)).filter(|_| has_slot);
+            if batch_due.is_some_and(|due| due <= Instant::now()) {
+                batches.push(deliverer.step_batch(self.gathering.take()).boxed());
+                continue;
+            }
             let probe_due = probe_times
                 .filter(|_| has_slot && self.probe.is_none())
                 .and_then(|times| self.held.probe_due(times));
@@ -184,8 +211,9 @@ impl Scheduler {
             {
                 reading = Some(deliverer.read_parked(from, max).boxed());
             }
-            let due =
-                due.into_iter().chain(probe_due).chain(page_due.filter(|_| !is_page_due)).min();
+            let (page_due, look_due) =
+                (page_due.filter(|_| !is_page_due), clock.as_ref().map(ClockWatch::next_look));
+            let due = [due, probe_due, batch_due, page_due, look_due].into_iter().flatten().min();
             tokio::select! {
                 biased;
                 () = &mut stopping => break,
@@ -205,15 +233,19 @@ impl Scheduler {
                         self.record_outcome(done);
                     }
                 }
+                Some(all) = batches.next() => all.into_iter().for_each(|done| self.record_outcome(done)),
                 () = queue.arrived.notified(), if has_slot => {}
                 () = async { sleep_until(due.unwrap_or_else(Instant::now)).await }, if due.is_some() => {}
                 () = deliverer.subscriber.breaker.closed(), if probe_times.is_some() => {}
                 _ = current.changed() => {}
             }
         }
-        while let Some(done) = running.next().await {
+        let rest = select(running, batches.flat_map(iter));
+        rest.for_each(|done| {
             self.record_outcome(done);
-        }
+            std::future::ready(())
+        })
+        .await;
     }
 
     async fn read_already_taken(&mut self, deliverer: &Deliverer) {
@@ -272,7 +304,7 @@ impl Scheduler {
         let (unsettled, in_flight) = (state.parked + state.in_flight.len(), state.in_flight.len());
         unsettled < self.parked_limit
             && match self.order {
-                Order::Strict => unsettled == 0,
+                Order::Strict => unsettled == self.gathering.count(),
                 Order::Key => unsettled < MOST_IN_MEMORY && self.pages.are_all_in_memory(),
                 Order::Unordered => {
                     self.pages.in_memory() + in_flight < MOST_IN_MEMORY
@@ -386,8 +418,7 @@ impl Scheduler {
                     state.parked = state.parked.saturating_sub(1);
                 }
                 if was_parked {
-                    state.given_up =
-                        state.given_up.saturating_sub(self.pages.note_settled(offset).into());
+                    state.recount(self.pages.note_settled(offset), None);
                 }
                 state.defective.remove(&offset);
                 // Even a write of the parked entry that failed may have reached the log since, so
@@ -403,9 +434,7 @@ impl Scheduler {
                 if let Some(parked) = job.parked.as_ref().filter(|_| !job.is_unsaved) {
                     state.parked += usize::from(state.in_flight.remove(&offset));
                     state.defective.remove(&offset);
-                    let was_given_up = self.pages.note_parked(offset, parked);
-                    state.given_up = (state.given_up + usize::from(parked.is_given_up()))
-                        .saturating_sub(was_given_up.into());
+                    state.recount(self.pages.note_parked(offset, parked), Some(parked.stage));
                 }
                 self.waiting
                     .insert((Instant::now() + delay, offset), keep(*job, &mut self.kept_bytes));

@@ -16,7 +16,7 @@ use crate::address::Address;
 use crate::allowance::Allowance;
 use crate::controls::{Breaker, Slots};
 use crate::replies::PARKED_REPLY_BYTES;
-use crate::{Controls, Pacer, Policy, Storage, SubscriberMetrics, Target};
+use crate::{Controls, Pacer, Policy, Schedule, Storage, SubscriberMetrics, Target};
 
 pub const DEFAULT_CONCURRENCY: usize = 64;
 /// Whatever fails is tried again sooner than this, so an older error is over.
@@ -39,6 +39,8 @@ pub struct Route {
     pub controls: Controls,
     /// The value of the `Kn-Namespace` header.
     pub namespace: HeaderValue,
+    /// The name by which an EventPolicy knows this sender.
+    pub identity: Arc<str>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -83,6 +85,8 @@ pub struct Subscriber {
     /// Mirrors `reachability`, so that a success takes no lock.
     pub(crate) reachable: AtomicBool,
     is_waiting: AtomicBool,
+    /// Whether an outside endpoint has answered 410, and no route that is paused has come since.
+    is_gone: AtomicBool,
     /// Whether the log lacks the fate of some event that was given up.
     pub(crate) has_unnoted: AtomicBool,
     failure_log: LogThrottle,
@@ -102,7 +106,7 @@ pub(crate) struct ActiveRoute {
     pub subscriber: Address,
     pub reply: Address,
     pub dead_letter_sink: Address,
-    /// How many route changes have given one of the three targets another address.
+    /// How many route changes have given one of the three targets another address, or changed the schedule.
     pub moves: u64,
 }
 
@@ -120,9 +124,15 @@ impl ActiveRoute {
         }
     }
 
-    /// Whether the delivery has last failed at an address that the route no longer has.
+    /// Whether the delivery was parked for an address or a schedule that the route no longer has.
     pub fn has_left(&self, parked: &Parked) -> bool {
-        let Route { subscriber, reply, .. } = &self.route;
+        let Route { subscriber, reply, controls, .. } = &self.route;
+        if parked.is_delayed() {
+            return controls
+                .schedule
+                .as_ref()
+                .is_none_or(|schedule| schedule.to_string() != parked.failure.destination);
+        }
         // A log may keep only the start of an address, and an unresolved target has none.
         let may_be_it =
             |address: &str| address.is_empty() || address.starts_with(&parked.failure.destination);
@@ -157,6 +167,7 @@ impl Subscriber {
             last_failure: Mutex::default(),
             reachable: false.into(),
             is_waiting: false.into(),
+            is_gone: false.into(),
             has_unnoted: false.into(),
             failure_log: LogThrottle::default(),
             recovery_log: LogThrottle::default(),
@@ -173,11 +184,42 @@ impl Subscriber {
 
     /// Every attempt from now on follows the new route. Attempts under way at an address that has
     /// changed start again at the new one, and parked retries fall due.
-    pub fn set_route(&self, route: Route) {
+    pub fn set_route(&self, mut route: Route) {
+        self.change_route(|current| {
+            let is_same = current.subscriber == current.subscriber.then(Some(&*route.subscriber));
+            if is_same && route.controls.is_external && !route.controls.is_paused {
+                route.controls.is_paused = self.is_gone();
+            } else {
+                self.is_gone.store(false, Ordering::Relaxed);
+            }
+            route
+        });
+    }
+
+    /// Whether the subscriber has paused itself after a 410, and waits for that pause to be stored.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_gone(&self, address: &Address, failure: &Failure) {
+        self.change_route(|current| {
+            let mut route = current.route.clone();
+            if !address.is_retired() && !std::mem::replace(&mut route.controls.is_paused, true) {
+                self.is_gone.store(true, Ordering::Relaxed);
+            }
+            route
+        });
+        self.note_waiting(format!(
+            "{}: {}, which has paused it",
+            failure.destination, failure.message
+        ));
+    }
+
+    fn change_route(&self, change: impl FnOnce(&ActiveRoute) -> Route) {
         // The old addresses are retired and the route is replaced under one lock, so that a task
         // that sees either change also sees the other.
         self.current.send_modify(|current| {
-            let mut new = ActiveRoute::new(route, current.addresses(), current.moves);
+            let mut new = ActiveRoute::new(change(current), current.addresses(), current.moves);
             if new.subscriber != current.subscriber {
                 self.set_reachability(Reachability::Untried);
                 self.breaker.reset();
@@ -192,7 +234,8 @@ impl Subscriber {
             } else {
                 new.tightened = current.tightened.clone();
             }
-            new.moves += u64::from(new.addresses() != current.addresses());
+            let is_rescheduled = after.controls.schedule != before.controls.schedule;
+            new.moves += u64::from(is_rescheduled || new.addresses() != current.addresses());
             let both = current.addresses().into_iter().zip(new.addresses());
             both.filter(|(old, new)| old != new).for_each(|(old, _)| old.retire());
             *current = new.into();
@@ -256,8 +299,8 @@ impl Subscriber {
         let _ = self.current.subscribe().wait_for(|new| !Arc::ptr_eq(new, from)).await;
     }
 
-    pub(crate) fn note_success(&self) {
-        self.metrics.delivered.add(1);
+    pub(crate) fn note_success(&self, delivered: usize) {
+        self.metrics.delivered.add(delivered as u64);
         if !self.reachable.load(Ordering::Relaxed)
             && let Reachability::Failing(_) = self.set_reachability(Reachability::Reachable)
         {
@@ -316,6 +359,11 @@ impl Subscriber {
     }
 
     pub(crate) fn note_stall(&self, partition: Partition, parked: usize) {
+        // Under a plain delay, the events that are left in the log are not due before the parked ones.
+        let is_plain_delay = |schedule: &Schedule| schedule.attribute.is_none();
+        if self.current().route.controls.schedule.as_ref().is_some_and(is_plain_delay) {
+            return;
+        }
         *self.settled_at_parked_limit.lock() = Some(self.metrics.settled());
         let subscriber = self.label.clone();
         self.stall_log.log(move |_| {

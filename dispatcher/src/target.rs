@@ -1,8 +1,10 @@
 use std::fmt::Debug;
 use std::pin::pin;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use http::HeaderValue;
 use leat_channel::{EventStore, Failure, SubscriberId};
 use leat_event::Event;
@@ -10,7 +12,7 @@ use leat_event::http::Format;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Credentials, RateTurn, ReplyMemory};
+use crate::{Credentials, Policy, RateTurn, ReplyMemory};
 
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
@@ -24,6 +26,12 @@ pub trait Target: Debug + Send + Sync {
         Ok(())
     }
 
+    /// Returns when a target that was unavailable is worth asking again at once. It is also asked every
+    /// few seconds.
+    async fn becomes_available(&self) {
+        std::future::pending().await
+    }
+
     /// The dispatcher calls this right after a failed attempt that was the event's last.
     fn note_given_up(&self, _event_id: &str, _status: Option<u16>) {}
 
@@ -33,22 +41,49 @@ pub trait Target: Debug + Send + Sync {
         false
     }
 
+    /// Whether it is any of this process's own endpoints.
+    fn is_local(&self) -> bool {
+        false
+    }
+
+    /// Whether it fetches a token for its deliveries.
+    fn has_oauth(&self) -> bool {
+        false
+    }
+
     /// The address for logs and dead letters. It holds no secret.
     fn address(&self) -> &str;
 }
 
 #[derive(Debug, Clone, Copy)]
 pub struct Request<'a> {
+    /// The event, or the first of a batch.
     pub event: &'a Event,
+    /// The body of a request in batch mode.
+    pub batch: Option<&'a Bytes>,
     pub format: Format,
+    /// Whether the target is someone else's, and must see nothing of Leat's or Knative's own.
+    pub is_external: bool,
     /// Whether the request is for the subscriber itself, rather than a reply or a dead letter.
     pub is_for_subscriber: bool,
     /// Whether the response is read for events.
     pub wants_reply: bool,
+    /// Whether a body that is not an event is a reply too, of the type [`BARE`](leat_event::http::BARE).
+    pub takes_bare_reply: bool,
+    /// Whether a reply has anywhere to go.
+    pub routes_replies: bool,
     /// Whether a reply would go back to the channel that the event comes from.
     pub replies_return: bool,
     pub namespace: &'a HeaderValue,
-    pub sender: Sender<'a>,
+    /// A request that has come over HTTP has no sender.
+    pub sender: Option<Sender<'a>>,
+    /// The name by which an EventPolicy knows the part of Leat that makes the request. It is `None` while
+    /// the request is made for an unknown caller.
+    pub identity: Option<&'a str>,
+    /// That caller's bearer token. Only Leat's own endpoints get to see it.
+    pub caller_token: Option<&'a str>,
+    /// How many endpoints that store nothing have passed the request on.
+    pub depth: u8,
     pub credentials: Option<&'a Credentials>,
     pub timeout: Duration,
     /// See [`unless_withdrawn`](Self::unless_withdrawn) for these two.
@@ -67,7 +102,35 @@ pub struct Sender<'a> {
     pub channel: &'a dyn EventStore,
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
+    /// A request on behalf of an unknown caller, which is never withdrawn.
+    pub fn for_caller(event: &'a Event, namespace: &'a HeaderValue) -> Self {
+        static NEVER: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
+        let Policy { format, timeout, .. } = Policy::default();
+        Self {
+            event,
+            batch: None,
+            format,
+            is_external: false,
+            is_for_subscriber: true,
+            wants_reply: true,
+            takes_bare_reply: false,
+            routes_replies: true,
+            replies_return: false,
+            namespace,
+            sender: None,
+            identity: None,
+            caller_token: None,
+            depth: 0,
+            credentials: None,
+            timeout,
+            stopping: &NEVER,
+            tightened: &NEVER,
+            rate_turn: None,
+            reply_memory: None,
+        }
+    }
+
     /// Runs a wait for the target to become ready. Returns `None` if the attempt must no longer
     /// start, because Leat is stopping or the subscriber was paused or slowed meanwhile.
     pub async fn unless_withdrawn<T>(self, wait: impl Future<Output = T>) -> Option<T> {
@@ -99,6 +162,8 @@ impl Request<'_> {
 pub enum Outcome {
     /// The target has the event, and replied with these.
     Accepted(Vec<Event>),
+    /// The target has chosen to pass nothing on, for the reason given.
+    Dropped(String),
     Failed(Failure, Retryability),
     /// There is nowhere to send yet, for the reason given. No attempt is spent.
     Unavailable(String),
@@ -117,6 +182,11 @@ pub enum Retryability {
 }
 
 impl Outcome {
+    /// The outcome when [`Request::unless_withdrawn`] has returned `None`.
+    pub fn withdrawn() -> Self {
+        Self::Unavailable("the delivery was withdrawn".into())
+    }
+
     /// A failure without an HTTP response.
     pub fn failed(address: &str, message: impl Into<String>, retryability: Retryability) -> Self {
         Self::Failed(Failure::plain(address, message), retryability)

@@ -124,11 +124,25 @@ impl Event {
     /// Removes the `tracestate` header, which has no meaning in another trace.
     #[must_use]
     pub fn without_tracestate(self) -> Self {
+        self.without(|field| field.form == Form::Context && field.name == b"tracestate")
+    }
+
+    /// Removes what is meant only for the systems behind Leat: Knative's own attributes and headers,
+    /// `baggage` and `x-request-id`.
+    #[must_use]
+    pub fn without_internals(self) -> Self {
+        self.without(|field| {
+            field.name.starts_with(b"knative")
+                || field.name == b"baggage"
+                || field.name == b"x-request-id"
+        })
+    }
+
+    fn without(self, is_unwanted: impl Fn(&Field<'_>) -> bool) -> Self {
         let mut fields = Vec::with_capacity(self.fields.len());
-        let others = self
-            .fields()
-            .filter(|field| field.form != Form::Context || field.name != b"tracestate");
-        others.for_each(|field| field.write(&mut fields));
+        self.fields()
+            .filter(|field| !is_unwanted(field))
+            .for_each(|field| field.write(&mut fields));
         Self { fields: fields.into(), ..self }
     }
 

@@ -33,6 +33,20 @@ pub enum Format {
     Structured,
 }
 
+/// The type of an event that only wraps a body which is not a CloudEvent.
+pub const BARE: &str = "dev.leat.bare";
+
+/// Has a body that claims no event decode as the data of one with the type [`BARE`].
+pub fn mark_bare(headers: &mut HeaderMap, id: &str) {
+    if !claims_event(headers) {
+        let attributes =
+            [("ce-specversion", "1.0"), ("ce-id", id), ("ce-source", "/leat"), ("ce-type", BARE)];
+        for (name, value) in attributes {
+            headers.extend(value.parse().ok().map(|value| (HeaderName::from_static(name), value)));
+        }
+    }
+}
+
 /// Whether a response claims to carry events, even if they are malformed.
 pub fn claims_event(headers: &HeaderMap) -> bool {
     is_enveloped(headers)

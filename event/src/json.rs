@@ -148,6 +148,19 @@ pub fn encode(event: &Event) -> Vec<u8> {
     encode_with(event, |_| true)
 }
 
+/// Joins JSON values into an array, such as encoded events into a batch.
+pub fn array_of(items: &[impl AsRef<[u8]>]) -> Vec<u8> {
+    let mut array =
+        Vec::with_capacity(items.iter().map(|item| item.as_ref().len() + 1).sum::<usize>() + 2);
+    array.push(b'[');
+    for (index, item) in items.iter().enumerate() {
+        array.extend((index > 0).then_some(b','));
+        array.extend_from_slice(item.as_ref());
+    }
+    array.push(b']');
+    array
+}
+
 /// Encodes an event without a line break, and such that decoding gives the same bytes of data.
 pub fn encode_line(event: &Event) -> Vec<u8> {
     encode_with(event, |json| json.trim() == json && !json.contains(['\n', '\r']))

@@ -187,6 +187,21 @@ fn a_data_filter_sees_the_json_and_the_attributes() {
 }
 
 #[test]
+fn a_data_filter_compares_timestamps_and_durations() {
+    let event = with_data(
+        r#"{"paid": "2030-01-31T12:00:00Z", "shipped": "2030-02-02T13:00:00+02:00", "grace": "36h"}"#,
+    );
+    for (source, expected) in [
+        ("timestamp(data.shipped) - timestamp(data.paid) == duration('47h')", true),
+        ("timestamp(data.paid) + duration(data.grace) > timestamp(data.shipped)", false),
+        ("timestamp(data.paid).getDayOfWeek() == 4 && duration(data.grace).getHours() == 36", true),
+        ("timestamp(data.grace) < timestamp(data.paid)", false),
+    ] {
+        assert_eq!(data_filter(source).matches(&event), expected, "{source}");
+    }
+}
+
+#[test]
 fn the_data_is_parsed_only_when_it_decides() {
     let event = with_data("{}");
     let candidate = Candidate::new(&event);

@@ -13,6 +13,7 @@ mod lease;
 mod log_throttle;
 pub mod memory;
 pub mod metrics;
+pub mod oauth;
 pub mod proxy;
 pub mod signatures;
 pub mod telemetry;

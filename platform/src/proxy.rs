@@ -40,7 +40,7 @@ fn choose(
     Ok(with(&exceptions.join(",")))
 }
 
-fn is_loopback(url: &Url) -> bool {
+pub fn is_loopback(url: &Url) -> bool {
     match url.host() {
         Some(Host::Domain(name)) => {
             name.trim_end_matches('.').rsplit('.').next() == Some("localhost")

@@ -45,6 +45,10 @@ impl Identity {
         )))
     }
 
+    pub fn certified_key(&self) -> Arc<CertifiedKey> {
+        self.0.read().clone()
+    }
+
     pub fn config(self: Arc<Self>) -> Result<Arc<ServerConfig>, rustls::Error> {
         let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into());
         let mut config = config
@@ -58,7 +62,7 @@ impl Identity {
 
 impl ResolvesServerCert for Identity {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.read().clone())
+        Some(self.certified_key())
     }
 }
 

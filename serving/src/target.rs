@@ -87,7 +87,7 @@ impl Target for ServiceTarget {
             match request.unless_withdrawn(self.acquire_slot()).await {
                 Some(Ok(slot)) => slot,
                 Some(Err(why)) => return Outcome::Unavailable(why),
-                None => return Outcome::Unavailable("the delivery was withdrawn".into()),
+                None => return Outcome::withdrawn(),
             };
         let transport = ToInstance { endpoint, first: Mutex::new(Some(connection)) };
         let outcome = request.in_time(self, self.exchange.run(request, &transport)).await;

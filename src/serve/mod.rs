@@ -14,6 +14,7 @@ use leat_apiserver::api::{Api, Credentials, KUBECONFIG};
 use leat_apiserver::manifests::{Inputs, Manifests, SyncError};
 use leat_apiserver::store::Store;
 use leat_broker::DataPlane;
+use leat_broker::access::Issuers;
 use leat_broker::ingress::Ingress;
 use leat_operations::Operations;
 use leat_plan::Addresses;
@@ -69,6 +70,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let [events_at, admin_at, api_at] =
         [events.local_addr()?, admin.local_addr()?, api.local_addr()?];
     let plain_listen = tls.as_ref().map(|(_, plain)| plain.local_addr()).transpose()?;
+    let own = [events_at, admin_at, api_at].into_iter().chain(plain_listen).collect();
     let (addresses, api_at) = (
         Addresses { plain_listen, ..options.addresses.at(events_at) },
         Addresses::reachable(api_at),
@@ -87,9 +89,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (ready, readiness) = tokio::sync::watch::channel(None);
     tokio::spawn(serve(admin, admin::router(readiness), None, CancellationToken::new()));
 
-    let settings = options.settings(addresses.clone(), api_at);
+    let settings = options.settings(addresses.clone(), api_at, own);
     let store = open_store(&settings, (!inputs.is_empty()).then_some(manifests)).await?;
-    let plane = DataPlane::default();
+    let plane = DataPlane::new(Issuers::start(&addresses.oidc_issuers));
     let serving = Serving::start(options.serving(&folder)?).await;
     let cluster = store.cluster();
     let runtime = Runtime::new(&cluster, plane.clone(), serving.clone(), settings);

@@ -1,9 +1,12 @@
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ipnet::IpNet;
+use leat_broker::access::Issuers;
 use leat_channel::{Limits, StorageSettings};
+use leat_dispatcher::AddressRule;
 use leat_plan::{Addresses, Override};
 use leat_platform::Folder;
 use leat_platform::tls::IdentityFiles;
@@ -53,6 +56,10 @@ pub struct Options {
     /// sink is one topic do]
     #[arg(long, env = "LEAT_INSTALLATION", value_name = "NAME", value_parser = installation)]
     installation: Option<String>,
+    /// Let outside endpoints have addresses in this block, although it is not public; may be repeated, or
+    /// separated by commas
+    #[arg(long, env = "LEAT_EXTERNAL_ALLOW", value_name = "CIDR", value_delimiter = ',', value_parser = address_block)]
+    external_allow: Vec<IpNet>,
     /// The channel of new Brokers and Channels that name none: sled, memory or kafka
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled", value_parser = Backend::named)]
     pub default_channel: &'static Backend,
@@ -171,6 +178,10 @@ pub struct AddressOptions {
         value_parser = parse_servers
     )]
     kafka_bootstrap: Option<String>,
+    /// Let the JWTs of this OpenID Connect issuer name senders, for EventPolicies; may be repeated, or
+    /// separated by spaces
+    #[arg(long, env = "LEAT_OIDC_ISSUER", value_name = "URL", value_delimiter = ' ', value_parser = issuer)]
+    oidc_issuer: Vec<String>,
 }
 
 fn base_url(text: &str) -> Result<Url, &'static str> {
@@ -178,6 +189,19 @@ fn base_url(text: &str) -> Result<Url, &'static str> {
         matches!(url.scheme(), "http" | "https") && url.query().or(url.fragment()).is_none()
     };
     text.parse().ok().filter(is_base).ok_or("expected a URL such as https://events.example.com")
+}
+
+fn issuer(text: &str) -> Result<String, &'static str> {
+    let is_secure = base_url(text).is_ok_and(|url| Issuers::is_secure(&url));
+    is_secure.then(|| text.to_owned()).ok_or("expected an https URL, or an http one on loopback")
+}
+
+fn address_block(text: &str) -> Result<IpNet, &'static str> {
+    let single = || text.trim().parse::<IpAddr>().map(IpNet::from);
+    text.trim()
+        .parse()
+        .or_else(|_| single())
+        .map_err(|_| "expected an address, or a block such as 10.1.0.0/16")
 }
 
 fn installation(text: &str) -> Result<String, &'static str> {
@@ -196,6 +220,7 @@ impl AddressOptions {
             plain_listen: None,
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
+            oidc_issuers: self.oidc_issuer.clone(),
             servers: self
                 .kafka_bootstrap
                 .iter()
@@ -227,7 +252,13 @@ impl Options {
         })
     }
 
-    pub fn settings(&self, addresses: Addresses, api: SocketAddr) -> Settings {
+    /// `own` has the addresses of all listeners.
+    pub fn settings(
+        &self,
+        addresses: Addresses,
+        api: SocketAddr,
+        own: Vec<SocketAddr>,
+    ) -> Settings {
         let limits = |quota, dead_letter_quota| Limits {
             quota,
             dead_letter_quota,
@@ -237,6 +268,7 @@ impl Options {
             addresses,
             api_url: format!("https://{api}"),
             installation: self.installation.clone(),
+            external_addresses: AddressRule { allowed: self.external_allow.clone(), own },
             default_backend: self.default_channel,
             storage: StorageSettings {
                 data_dir: self.data_dir.clone(),

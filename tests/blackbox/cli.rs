@@ -35,7 +35,7 @@ async fn errors_are_all_listed_and_start_nothing() {
     std::fs::write(dir.path().join("app/deep/a.yml"), broker("delivry: {}")).unwrap();
     std::fs::write(
         dir.path().join("app/b.json"),
-        r#"{"apiVersion": "eventing.knative.dev/v1alpha1", "kind": "EventPolicy"}"#,
+        r#"{"apiVersion": "sinks.knative.dev/v1alpha1", "kind": "IntegrationSink"}"#,
     )
     .unwrap();
     std::fs::write(dir.path().join("app/notes.txt"), "{{{").unwrap();
@@ -47,7 +47,7 @@ async fn errors_are_all_listed_and_start_nothing() {
             &said,
             &[
                 "app/deep/a.yml:2: error: Broker default/default: spec.delivry: unknown field; did you mean \"delivery\"?",
-                "app/b.json:1: error: kind: Leat does not support \"EventPolicy\"",
+                "app/b.json:1: error: kind: Leat does not support \"IntegrationSink\"",
                 "<stdin>:2: error: Trigger default/t: spec.subscriber.uri: expected an absolute URL",
                 "missing.yaml: error: cannot be read",
                 "4 error(s)",

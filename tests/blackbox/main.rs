@@ -22,6 +22,7 @@ mod live_changes;
 mod model;
 mod operations;
 mod packaging;
+mod pipelines;
 mod security;
 mod senders;
 mod serving;

@@ -3,8 +3,9 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use leat_platform::metrics::{Counter, Histogram};
 
-/// Every status that ingress gives.
-const STATUSES: [u16; 12] = [202, 200, 400, 401, 404, 405, 408, 413, 415, 429, 501, 503];
+/// Every status that ingress gives of its own accord.
+const STATUSES: [u16; 16] =
+    [202, 200, 400, 401, 403, 404, 405, 408, 413, 415, 422, 429, 501, 502, 503, 504];
 
 /// Metrics of the responses that ingress has given. They are not labelled by address, since a
 /// client can make up any number of addresses.

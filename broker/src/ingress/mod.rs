@@ -1,13 +1,16 @@
 //! Takes CloudEvents over HTTP. A 202 means that they are stored.
 
 mod answers;
-mod guard;
+
 mod handler;
-mod problem;
+mod processing;
+mod pulling;
+
 mod reader;
+mod state;
 
 pub use self::answers::ResponseMetrics;
-pub use self::guard::Guard;
-pub use self::handler::Ingress;
-pub use self::problem::Problem;
+
 pub use self::reader::{Content, EventReader, Wrapper};
+pub use self::state::Ingress;
+pub use crate::problem::Problem;

@@ -1,6 +1,9 @@
+use std::time::Duration;
+
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use leat_channel::{LogError, Offset, Position, SubscriberId};
+use leat_dispatcher::{Controls, Schedule};
 use leat_filter::Filter;
 use tokio::task::yield_now;
 
@@ -20,10 +23,17 @@ pub struct Backlog {
     /// How many of `retrying` only wait for a dead-letter sink or the dead-letter queue to take
     /// them.
     pub given_up: u64,
-    /// When the first of `retrying` is due.
+    /// How many are parked until they are due for their first attempt.
+    pub delayed: u64,
+    /// When the first of `retrying` and `delayed` is due.
     pub next_retry: Option<Timestamp>,
     /// When the oldest unsettled event was stored.
     pub oldest: Option<Timestamp>,
+    /// When the oldest of those that are not parked was stored, if any is delayed.
+    pub oldest_unparked: Option<Timestamp>,
+    /// Since when some event could have been delivered. With a delay or batches, that is later than
+    /// `oldest`, and may be still to come.
+    pub due_since: Option<Timestamp>,
     /// The number of offsets from the oldest unsettled event to the end of the log, whether or not
     /// their records match this subscriber.
     pub lag: u64,
@@ -73,9 +83,11 @@ impl Channel {
         let mut backlog: Backlog = try_join_all(parts).await?.into_iter().sum();
         // A partition that is out of reach may hold more than is known.
         backlog.is_estimate |= ends.iter().any(|end| !self.log.is_reachable(end.partition));
-        if self.subscriber(id).is_some_and(|subscriber| subscriber.is_holding()) {
+        let Some(subscriber) = self.subscriber(id) else { return Ok(backlog) };
+        if subscriber.is_holding() {
             backlog.in_flight = 0;
         }
+        backlog.due_since = backlog.due_under(&subscriber.route().controls);
         Ok(backlog)
     }
 
@@ -98,6 +110,11 @@ impl Channel {
             oldest =
                 self.log.read(at(offset), 1).await?.records.first().map(|record| record.stored_at);
         }
+        let mut oldest_unparked = None;
+        if let Some(offset) = in_flight.first().filter(|_| is_reachable && summary.delayed > 0) {
+            oldest_unparked =
+                self.log.read(at(*offset), 1).await?.records.first().map(|record| record.stored_at);
+        }
         let (mut next, mut waiting, mut is_estimate) = (snapshot.next, 0, false);
         let takes_all = **history.current() == Filter::EVERYTHING && history.since() <= next;
         if !is_reachable {
@@ -117,6 +134,7 @@ impl Channel {
             for (_, record) in matches.iter() {
                 (first, oldest) =
                     (first.or(Some(record.offset)), oldest.or(Some(record.stored_at)));
+                oldest_unparked = oldest_unparked.or(Some(record.stored_at));
                 matched += 1;
             }
             // If the remaining pages cannot cover the rest of the log, an equal stretch is skipped
@@ -136,12 +154,32 @@ impl Channel {
             events: waiting + in_flight + retrying,
             is_estimate,
             given_up: summary.given_up,
+            delayed: summary.delayed,
+            oldest_unparked,
+            due_since: None,
             in_flight: in_flight.saturating_sub(snapshot.following.len() as u64),
-            retrying,
+            retrying: retrying.saturating_sub(summary.delayed),
             next_retry: summary.next_due.filter(|_| has_parked),
             oldest,
             lag: end.saturating_distance_from(first.unwrap_or(next)),
         })
+    }
+}
+
+impl Backlog {
+    fn due_under(&self, controls: &Controls) -> Option<Timestamp> {
+        let after = |time: Option<Timestamp>, wait: Duration| time?.checked_add(wait).ok();
+        let due = match &controls.schedule {
+            None => self.oldest,
+            Some(Schedule { delay, attribute: None }) => after(self.oldest, *delay),
+            // Only a parked event's own time is known. The others have yet to be looked at.
+            Some(Schedule { delay, .. }) => after(self.oldest_unparked, *delay)
+                .into_iter()
+                .chain(self.next_retry)
+                .min()
+                .or(after(self.oldest, *delay)),
+        };
+        after(due, controls.batch.map(|limits| limits.wait).unwrap_or_default())
     }
 }
 
@@ -153,6 +191,9 @@ impl std::iter::Sum for Backlog {
             in_flight: total.in_flight + part.in_flight,
             retrying: total.retrying + part.retrying,
             given_up: total.given_up + part.given_up,
+            delayed: total.delayed + part.delayed,
+            oldest_unparked: total.oldest_unparked.into_iter().chain(part.oldest_unparked).min(),
+            due_since: None,
             next_retry: total.next_retry.into_iter().chain(part.next_retry).min(),
             oldest: total.oldest.into_iter().chain(part.oldest).min(),
             lag: total.lag + part.lag,

@@ -85,6 +85,7 @@ impl Channel {
             let (progress, released, following, history) = match live.remove(&partition) {
                 Some((live, history)) => {
                     (summary.count, summary.given_up) = (live.parked, live.given_up);
+                    summary.delayed = live.delayed;
                     (
                         live.checkpoint.progress,
                         live.checkpoint.released,

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use leat_broker::Channel;
 use leat_channel::SubscriberId;
-use leat_dispatcher::{Order, Route};
+use leat_dispatcher::{Controls, Order, Route};
 use leat_filter::Filter;
 use leat_sources::SINK;
 
 pub(crate) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
     let Some(subscriber) = channel.subscriber(id) else { return Vec::new() };
-    let Route { controls, order, .. } = subscriber.route();
+    let Route { subscriber: target, controls, order, .. } = subscriber.route();
+    let shaping = shaping(&controls);
     let judges_data = |filter: &Filter| matches!(filter, Filter::All(parts) if matches!(parts.last(), Some(Filter::Data(_))));
     let errors = channel.filter(id).map_or(0, |filter| filter.evaluation_errors());
     let credentials = controls.credentials.as_deref();
@@ -36,8 +37,19 @@ pub(crate) fn in_force(channel: &Channel, id: &SubscriberId) -> Vec<String> {
         ),
         (credentials.is_some_and(|credentials| credentials.signs()), "signed".into()),
         (controls.ignores_replies, "ignores replies".into()),
+        (target.has_oauth(), "gets a token by OAuth2".into()),
     ];
-    all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).collect()
+    all.into_iter().filter_map(|(is_set, words)| is_set.then_some(words)).chain(shaping).collect()
+}
+
+/// Describes the controls that decide when and in which form an event goes out.
+pub(crate) fn shaping(controls: &Controls) -> impl Iterator<Item = String> + use<> {
+    let all = [
+        controls.schedule.as_ref().map(ToString::to_string),
+        controls.batch.map(|limits| format!("in batches of up to {}", limits.events)),
+        controls.is_external.then(|| "to an outside endpoint".into()),
+    ];
+    all.into_iter().flatten()
 }
 
 /// Formats a rate per second, minute or hour, using the first of these that gives a whole number.

@@ -1,4 +1,5 @@
-//! Explains which Triggers would match an event. This needs only the resources, so it also works
+//! Explains which Triggers would match an event, and what a transform would make of it.
+//! This needs only the resources, so it also works
 //! without a server.
 
 use jiff::Timestamp;
@@ -6,16 +7,20 @@ use leat_event::Event;
 use leat_filter::cesql::Expression;
 use leat_filter::{DataExpression, Filter};
 use leat_platform::unblock;
-use leat_resources::kinds::eventing::filter_of;
-use leat_resources::kinds::{BROKER, TRIGGER};
-use leat_resources::{Key, Lookup, parent_of};
+use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
+use leat_resources::kinds::{BROKER, EVENT_POLICY, EVENT_TRANSFORM, TRIGGER};
+use leat_resources::{Admitted, Key, Lookup, parent_of};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
+use crate::controls::shaping;
 use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter, short_name};
 use leat_plan::PlanError;
+use leat_resources::kinds::event_policy::EventPolicySpec;
+use leat_resources::kinds::event_transform::EventTransformSpec;
+use leat_transform::Plain;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,13 +28,15 @@ pub(crate) struct Request {
     event: Box<RawValue>,
     namespace: Option<String>,
     broker: Option<String>,
+    transform: Option<String>,
     /// A CESQL filter to try in addition to the Triggers' filters. `data_filter` is tried likewise.
     cesql: Option<String>,
     #[serde(rename = "dataFilter")]
     data_filter: Option<String>,
 }
 
-/// Returns one item for each Trigger of the Broker, or of every Broker in the namespace.
+/// Returns one item for each Trigger and each EventPolicy of the Broker, or of every Broker in the
+/// namespace. This blocks.
 pub fn explain(
     event: &Event,
     namespace: &str,
@@ -41,7 +48,9 @@ pub fn explain(
     triggers.retain(|trigger| {
         !trigger.is_draining() && (broker.is_none() || parent_of(trigger) == broker)
     });
-    if let Some(key) = broker.filter(|key| triggers.is_empty() && lookup.get(key).is_none()) {
+    if let Some(key) =
+        broker.as_ref().filter(|key| triggers.is_empty() && lookup.get(key).is_none())
+    {
         return Err(PlanError::Invalid(format!("{key} does not exist")));
     }
     let items = triggers.iter().map(|trigger| {
@@ -49,14 +58,82 @@ pub fn explain(
             "subscriber": short_name(&trigger.key()),
             "channel": parent_of(trigger).as_ref().map(short_name),
         });
-        merged(match_result(&filter_of(trigger), event), names)
+        let item = merged(match_result(&filter_of(trigger), event), names);
+        match item["matches"] == true {
+            true => merged(item, sequel(trigger, event, lookup)),
+            false => item,
+        }
     });
-    Ok(items.collect())
+    let mut items = Vec::from_iter(items);
+    let mut brokers = lookup.list(&BROKER, Some(namespace));
+    brokers.retain(|candidate| broker.as_ref().is_none_or(|key| *key == candidate.key()));
+    for policy in lookup.list(&EVENT_POLICY, Some(namespace)) {
+        let spec: EventPolicySpec = policy.spec();
+        for broker in brokers.iter().filter(|broker| spec.covers(broker)) {
+            let fields = json!({"subscriber": short_name(&policy.key()), "channel": short_name(&broker.key()), "notes": ["it admits only the senders in its spec.from"]});
+            items.push(merged(match_result(&spec.filter(), event), fields));
+        }
+    }
+    Ok(items)
+}
+
+/// Returns one item, with what the EventTransform makes of the event. This blocks.
+pub fn explain_transform(
+    event: &Event,
+    namespace: &str,
+    name: &str,
+    lookup: &dyn Lookup,
+) -> Result<Vec<Value>, PlanError> {
+    let key = Key::new(&EVENT_TRANSFORM, namespace, name);
+    let transform = lookup.get(&key).ok_or_else(|| format!("{key} does not exist"))?;
+    Ok(vec![merged(
+        json!({"subscriber": short_name(&key), "matches": true}),
+        transformed(&transform, event),
+    )])
+}
+
+/// What becomes of an event that the Trigger matches.
+fn sequel(trigger: &Admitted, event: &Event, lookup: &dyn Lookup) -> Value {
+    let controls = leat_plan::controls(trigger);
+    let due =
+        controls.schedule.as_ref().map(|schedule| match schedule.due(event, Timestamp::now()) {
+            Ok(due) => format!("it would go out at {due:.0}"),
+            Err(why) => format!("it would be a dead letter, since {why}"),
+        });
+    let notes = json!({"notes": Vec::from_iter(shaping(&controls).chain(due))});
+    let subscriber = trigger
+        .spec::<TriggerSpec>()
+        .subscriber
+        .reference
+        .and_then(|reference| reference.key(&trigger.metadata.namespace));
+    let transform =
+        subscriber.filter(|key| key.kind == &EVENT_TRANSFORM).and_then(|key| lookup.get(&key));
+    merged(
+        notes,
+        transform.map(|transform| transformed(&transform, &arrived(event))).unwrap_or_default(),
+    )
+}
+
+/// Each result is JSON in a string, so that no reader rounds its numbers.
+fn transformed(transform: &Admitted, event: &Event) -> Value {
+    let spec: EventTransformSpec = transform.spec();
+    let plain = if spec.sink.is_some() { Plain::IsData } else { Plain::IsRefused };
+    let text =
+        |event: &Event| String::from_utf8_lossy(&leat_event::json::encode(event)).into_owned();
+    match spec.jsonata.compile().and_then(|expression| expression.transform(event, plain)) {
+        Ok(events) => {
+            json!({"transform": {"name": transform.metadata.name, "results": Vec::from_iter(events.iter().map(text))}})
+        }
+        Err(why) => json!({"transform": {"name": transform.metadata.name, "error": why}}),
+    }
+}
+
+fn arrived(event: &Event) -> Event {
+    event.clone().with_extension("knativearrivaltime", &Timestamp::now().to_string())
 }
 
 fn match_result(filter: &Filter, event: &Event) -> Value {
-    let arrived = event.clone().with_extension("knativearrivaltime", &Timestamp::now().to_string());
-    let mismatch = filter.explain(&arrived).map(views::mismatch);
+    let mismatch = filter.explain(&arrived(event)).map(views::mismatch);
     merged(json!({"matches": mismatch.is_none()}), mismatch.unwrap_or_default())
 }
 
@@ -78,7 +155,11 @@ impl Operations {
         let evaluate = move || {
             let given =
                 [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
-            (explain(&event, &namespace, broker.as_deref(), &cache), given)
+            let items = match &request.transform {
+                Some(name) => explain_transform(&event, &namespace, name, &cache),
+                None => explain(&event, &namespace, broker.as_deref(), &cache),
+            };
+            (items, given)
         };
         let (items, [tried, data]) = unblock(evaluate).await?;
         for item in items? {

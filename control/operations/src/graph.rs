@@ -17,10 +17,11 @@ use crate::open_channels::Scope;
 use crate::views::merged;
 use crate::{Operations, Outcome};
 use leat_plan::serving::entrance_name;
-use leat_plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of};
+use leat_plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of, path_of};
+use leat_resources::kinds::request_reply::RequestReplySpec;
 
 impl Operations {
-    /// Returns the addresses that a subscriber or a source sends to, each with its role.
+    /// Returns the addresses that a subscriber, a source or a processor sends to, each with its role.
     pub(crate) fn destinations(&self, object: &Admitted) -> Vec<(&'static str, Resolved)> {
         let resolver = self.runtime.resolver();
         if object.kind.has(Role::Subscriber) {
@@ -39,7 +40,13 @@ impl Operations {
                 resolver.resolve(&Destination::deserialize(object.get(path)?).ok()?, object),
             ))
         };
-        let is_source = object.kind.has(Role::Source);
+        if object.kind == &kinds::REQUEST_REPLY {
+            return vec![(
+                "sink",
+                resolver.resolve(&object.spec::<RequestReplySpec>().broker(), object),
+            )];
+        }
+        let is_source = object.kind.has(Role::Source) || object.kind.has(Role::Forwards);
         let paths = [("sink", "spec.sink"), ("deadLetterSink", "spec.delivery.deadLetterSink")];
         paths.into_iter().filter(|_| is_source).filter_map(resolve).collect()
     }
@@ -107,6 +114,10 @@ impl Operations {
                 "fromWithin": channel.ingress_stats.from_within.get(),
             })
         });
+        let ingress = ingress.or_else(|| {
+let counts = &self.runtime.plane.processor(&path_of(&key))?.counts;
+Some(json!({"fromProducers": 0, "fromWithin": counts.accepted.get() + counts.dropped.get()}))
+});
         let target = |target: TrafficTarget| {
             let revision = Key::new(&REVISION, &key.namespace, &target.revision_name);
             let request_counts = self
@@ -129,6 +140,7 @@ impl Operations {
             "ready": ready.is_none_or(|ready| ready.is_true()),
             "message": ready.map(|ready| &ready.message),
             "intake": ingress,
+            "policies": object.status.fields.get("policies"),
             "url": object.status.fields.get("url").or(object.status.fields.get("address").map(|address| &address["url"])),
             "traffic": object.status.field::<Vec<_>>("traffic").into_iter().map(target).collect::<Value>(),
         })

@@ -22,7 +22,7 @@ mod trace;
 mod views;
 
 pub use self::doctor::Finding;
-pub use self::explain::explain;
+pub use self::explain::{explain, explain_transform};
 pub use self::names::short_name;
 pub use self::operations::{Declarations, Operations};
 use self::outcome::{Outcome, parse};

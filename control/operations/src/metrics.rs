@@ -2,10 +2,12 @@
 //! of series is bounded.
 
 use leat_broker::inspect::Effort;
+use leat_broker::processors::Work;
+use leat_plan::path_of;
 use leat_platform::memory;
-use leat_resources::Lookup;
 use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{self, REVISION};
+use leat_resources::{Kind, Lookup, Role};
 
 use crate::Operations;
 use crate::names::short_name;
@@ -102,15 +104,17 @@ impl Families {
             ),
             ("in_flight_events", "First attempts under way.", backlog.in_flight),
             ("retrying_events", "Events that have failed and are tried again.", backlog.retrying),
+            ("delayed_events", "Events that are parked until they are due.", backlog.delayed),
+            ("events_dropped_total", "Events that a transform has dropped.", metrics.dropped.get()),
         ] {
             self.add(name, help, labels, value);
         }
-        let age = backlog.oldest.map_or(0.0, |oldest| {
-            jiff::Timestamp::now().duration_since(oldest).as_secs_f64().max(0.0)
-        });
+        let age = backlog
+            .due_since
+            .map_or(0.0, |due| jiff::Timestamp::now().duration_since(due).as_secs_f64().max(0.0));
         self.add_seconds(
             "backlog_age_seconds",
-            "The age of the oldest event that is not settled.",
+            "How long the oldest event that is not settled has been due.",
             labels,
             age,
         );
@@ -225,6 +229,7 @@ impl Operations {
             tokio::task::yield_now().await;
         }
         self.add_revisions(&mut all);
+        self.add_processors(&mut all);
         for pool in memory::POOLS {
             let labels = &[("use", pool.name)];
             all.add("memory_bytes", "The memory budget in use.", labels, pool.used() as u64);
@@ -245,6 +250,40 @@ impl Operations {
             }
         }
         all.into_text()
+    }
+
+    fn add_processors(&self, all: &mut Families) {
+        for key in Kind::with(Role::Processor)
+            .flat_map(|kind| self.cache.list(kind, None))
+            .map(|object| object.key())
+        {
+            let Some(processor) = self.runtime.plane.processor(&path_of(&key)) else { continue };
+            let (name, counts) = (short_name(&key), &processor.counts);
+            let labels: Labels<'_> = &[("namespace", &key.namespace), ("resource", &name)];
+            for (outcome, counter) in [
+                ("accepted", &counts.accepted),
+                ("dropped", &counts.dropped),
+                ("failed", &counts.failed),
+            ] {
+                let help = "Events that a resource which stores none has handled.";
+                all.add(
+                    "processed_events_total",
+                    help,
+                    &[labels, &[("outcome", outcome)]].concat(),
+                    counter.get(),
+                );
+            }
+            if let Work::Pull(sink, _) = &processor.work {
+                let (leases, polls) = sink.activity();
+                all.add("pull_leases", "Events that consumers have leased.", labels, leases as u64);
+                all.add(
+                    "pull_requests_waiting",
+                    "Consumers that wait for an event.",
+                    labels,
+                    polls as u64,
+                );
+            }
+        }
     }
 
     fn add_revisions(&self, all: &mut Families) {

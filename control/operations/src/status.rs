@@ -102,7 +102,7 @@ impl Row {
     }
 
     pub fn to_json(&self, open_channel: &OpenChannel) -> Value {
-        let (Backlog { events, is_estimate, in_flight, retrying, oldest, .. }, subscriber) =
+        let (Backlog { events, is_estimate, in_flight, retrying, delayed, oldest, .. }, subscriber) =
             (self.backlog, self.subscriber.as_ref());
         json!({
             "namespace": open_channel.key.namespace,
@@ -114,6 +114,8 @@ impl Row {
             "oldest": oldest,
             "inFlight": in_flight,
             "retrying": retrying,
+            "delayed": delayed,
+            "dropped": subscriber.map_or(0, |subscriber| subscriber.metrics.dropped.get()),
             "dead": self.dead,
             "delivered": subscriber.map_or(0, |subscriber| subscriber.metrics.delivered.get()),
             "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),

@@ -168,9 +168,12 @@ fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
         }
         DeliveryState::WaitingForSink(why) => ("waiting", note(&why)),
         DeliveryState::InFlight => ("in flight", json!({})),
+        DeliveryState::Parked(parked) if parked.is_delayed() => {
+            ("delayed", json!({"due": parked.due}))
+        }
         DeliveryState::Parked(parked) => {
             let next = match parked.stage {
-                Stage::Subscriber => json!({}),
+                Stage::Delayed | Stage::Subscriber => json!({}),
                 Stage::DeadLetterSink { .. } => {
                     note("it was given up, and is bound for the dead-letter sink")
                 }
@@ -188,6 +191,7 @@ fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
         ),
         DeliveryState::Recorded(Fate { kind, recorded_at, failed_delivery: failed }) => {
             let (state, text) = match kind {
+                FateKind::Dropped => return ("dropped", note(&failed.failure.message)),
                 FateKind::SentToSink => ("dead-lettered", "the dead-letter sink has it".to_owned()),
                 FateKind::Redriven => {
                     ("redriven", format!("it was delivered from the queue at {recorded_at:.0}"))
@@ -213,7 +217,9 @@ fn state_of(delivery_state: DeliveryState) -> (&'static str, Value) {
         }
         DeliveryState::FateForgotten => (
             "unknown",
-            note("it was delivered or dead-lettered, and the record of which is no longer kept"),
+            note(
+                "it was delivered, dropped or dead-lettered, and the record of which is no longer kept",
+            ),
         ),
     }
 }

@@ -20,6 +20,8 @@ pub struct Addresses {
     pub overrides: Vec<Override>,
     /// For each shared backend, by its name, the server for resources that name none.
     pub servers: BTreeMap<&'static str, String>,
+    /// The issuers whose JWTs give senders their names.
+    pub oidc_issuers: Vec<String>,
 }
 
 /// Gives a Service an address: `NAME[.NAMESPACE][:PORT]=URL`.

@@ -1,24 +1,34 @@
-//! Turns the annotations that control delivery and access into the data plane's policies.
+//! Turns the annotations that control delivery into the dispatcher's settings.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use leat_broker::ingress::Guard;
-use leat_dispatcher::{Controls, Credentials};
+use leat_dispatcher::{BatchLimits, Controls, Schedule};
+use leat_resources::Admitted;
 use leat_resources::settings::{
-    HEADERS_SECRET, HOLD_WHEN_DOWN, PAUSED, RATE_LIMIT, REPLIES, SIGNING_SECRET, TOKEN_SECRET,
-    TRUSTED_NAMESPACES,
+    BATCH_BYTES, BATCH_SIZE, BATCH_WAIT, DELAY, DELIVER_AT, HOLD_WHEN_DOWN, PAUSED, RATE_LIMIT,
+    REPLIES, SIGNING_SECRET,
 };
-use leat_resources::{Admitted, Lookup};
 
-use crate::PlanError;
-use crate::entries::read_secret;
+const USUAL_BATCH_WAIT: Duration = Duration::from_millis(100);
+const USUAL_BATCH_BYTES: usize = 1024 * 1024;
 
-/// Returns the subscriber's delivery controls, without the credentials.
+/// Returns the delivery controls that follow from the subscriber's own annotations.
 pub fn controls(subscriber: &Admitted) -> Controls {
+    let schedule = Schedule {
+        delay: subscriber.setting(&DELAY).unwrap_or_default(),
+        attribute: subscriber.setting(&DELIVER_AT).map(Into::into),
+    };
     Controls {
         is_paused: subscriber.setting(&PAUSED).unwrap_or(false),
         interval: subscriber.setting(&RATE_LIMIT).unwrap_or_default(),
         holds_when_down: subscriber.setting(&HOLD_WHEN_DOWN).unwrap_or(false),
+        schedule: Some(schedule)
+            .filter(|schedule| !schedule.delay.is_zero() || schedule.attribute.is_some()),
+        batch: subscriber.setting(&BATCH_SIZE).map(|events| BatchLimits {
+            events,
+            bytes: subscriber.setting(&BATCH_BYTES).unwrap_or(USUAL_BATCH_BYTES),
+            wait: subscriber.setting(&BATCH_WAIT).unwrap_or(USUAL_BATCH_WAIT),
+        }),
         ..Controls::default()
     }
 }
@@ -27,37 +37,4 @@ pub fn controls(subscriber: &Admitted) -> Controls {
 /// third party's endpoint, so it may publish replies only if its annotation allows that.
 pub(super) fn routes_replies(subscriber: &Admitted) -> bool {
     subscriber.setting(&REPLIES).unwrap_or(subscriber.setting(&SIGNING_SECRET).is_none())
-}
-
-pub(super) fn credentials(
-    subscriber: &Admitted,
-    lookup: &dyn Lookup,
-) -> Result<Option<Arc<Credentials>>, PlanError> {
-    let mut credentials = Credentials::default();
-    if let Some(name) = subscriber.setting(&HEADERS_SECRET) {
-        read_secret(subscriber, &name, lookup, |entry, value| {
-            credentials.add_header(entry, value)
-        })?;
-    }
-    if let Some(name) = subscriber.setting(&SIGNING_SECRET) {
-        read_secret(subscriber, &name, lookup, |_, value| credentials.add_key(value))?;
-    }
-    Ok((!credentials.headers().is_empty() || credentials.signs()).then(|| Arc::new(credentials)))
-}
-
-/// The tokens that a channel demands, if it demands any.
-pub fn tokens(channel: &Admitted, lookup: &dyn Lookup) -> Option<Result<Vec<String>, PlanError>> {
-    let read = |_: &str, value: &str| {
-        let token = Some(value.trim())
-            .filter(|token| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic()));
-        token.map(str::to_owned).ok_or("is not one word of ASCII")
-    };
-    Some(read_secret(channel, &channel.setting(&TOKEN_SECRET)?, lookup, read))
-}
-
-pub fn guard(channel: &Admitted, lookup: &dyn Lookup) -> Option<Arc<Guard>> {
-    let tokens = tokens(channel, lookup)?.unwrap_or_default();
-    let mut namespaces = channel.setting(&TRUSTED_NAMESPACES).unwrap_or_default();
-    namespaces.push(channel.metadata.namespace.clone());
-    Some(Arc::new(Guard { namespaces, tokens }))
 }

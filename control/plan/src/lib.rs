@@ -1,6 +1,7 @@
 //! The pure step from admitted resources to the data plane's configuration. The agent acts on its
 //! results, and `leat validate` only reports them.
 
+mod access;
 mod addresses;
 mod backends;
 mod channels;
@@ -8,8 +9,10 @@ mod children;
 mod controls;
 mod entries;
 mod error;
+mod event_types;
 mod flows;
 mod lease;
+mod policies;
 mod references;
 mod resolve;
 mod resolver;
@@ -17,16 +20,21 @@ pub mod serving;
 mod subscription;
 mod webhook;
 
+pub use self::access::SinkAccess;
 pub use self::addresses::{Addresses, Override, path_of};
 pub use self::backends::{BackendPlan, plan_for};
 pub use self::channels::{broker_backend, channel_name, entry_of};
 pub use self::children::children_of;
-pub use self::controls::{controls, guard, tokens};
+pub use self::controls::controls;
 pub use self::error::PlanError;
+pub use self::event_types::event_type_for;
 pub use self::flows::{
     DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
 };
 pub use self::lease::ping_lease;
+pub use self::policies::{
+    PolicyPlan, audience_of, consumer_guard, guard, identity_of, policies_of, tokens,
+};
 pub use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub use self::resolver::{Address, Resolved, Resolver};
 pub use self::subscription::{

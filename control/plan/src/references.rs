@@ -3,7 +3,8 @@
 
 use leat_dispatcher::Order;
 use leat_resources::fields::Destination;
-use leat_resources::kinds::{BROKER, DEPLOYMENT, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::request_reply::RequestReplySpec;
+use leat_resources::kinds::{BROKER, DEPLOYMENT, REQUEST_REPLY, SUBSCRIPTION, TRIGGER};
 use leat_resources::settings::{ORDER, REPLIES};
 use leat_resources::{Admitted, FieldPath, Lookup, Role, parent_of};
 use serde::Deserialize;
@@ -54,6 +55,11 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
             );
         },
     );
+    if object.kind == &REQUEST_REPLY
+        && let Err(why) = resolver.resolve(&object.spec::<RequestReplySpec>().broker(), object)
+    {
+        dangling.push(("spec.brokerRef".into(), why.to_string()));
+    }
     dangling.extend(mismatches(object, resolver.lookup));
     dangling
 }

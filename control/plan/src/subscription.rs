@@ -5,18 +5,20 @@ use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Polic
 use leat_event::http::Format;
 use leat_filter::Filter;
 use leat_resources::fields::{self, Delivery, IsoDuration};
-use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
-use leat_resources::settings::{self, DELIVERY_ORDER, MAX_CONCURRENCY, ORDER, START};
+use leat_resources::kinds::{PULL_SINK, TRIGGER};
+use leat_resources::settings::{
+    self, BATCH_SIZE, DELIVER_AT, DELIVERY_ORDER, EXTERNAL, MAX_CONCURRENCY, ORDER, START,
+};
 use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role, parent_of};
 
-use crate::controls::{controls, credentials, routes_replies};
+use crate::controls::{controls, routes_replies};
 use crate::flows::{self, flow_of};
-use crate::{Address, Resolved, Resolver, entry_of, plan_for};
+use crate::{Address, PlanError, Resolved, Resolver, SinkAccess, entry_of, identity_of, plan_for};
 
-/// The default concurrency for a Service that Leat runs. It is high, because such a Service limits
-/// its own load, and scales by how many events wait for it.
+/// The default concurrency for a Service that Leat runs, and for a PullSink. It is high, because those
+/// limit their own load, and a Service scales by how many events wait for it.
 const SERVED_CONCURRENCY: usize = 256;
 
 /// This status annotation says that the subscriber has had a consumer group, so it is not treated
@@ -45,6 +47,9 @@ pub struct SubscriptionPlan {
     /// overtake.
     pub predecessor: Option<Key>,
     pub controls: Controls,
+    pub access: SinkAccess,
+    /// The name under which it sends. The parts of a flow have that of the flow.
+    pub identity: String,
 }
 
 /// The endpoint that holds a Trigger's or a Subscription's events, if its parent exists.
@@ -84,8 +89,11 @@ pub fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
 
 /// The order that a subscriber or a flow keeps. The default depends on the kind of `channel`.
 pub(super) fn order_of(object: &Admitted, channel: Option<&Key>) -> Order {
-    let is_usual = channel.is_some_and(|channel| channel.kind.has(Role::OrderedByDefault));
+    let is_usual = channel.is_some_and(|channel| channel.kind.has(Role::OrderedByDefault))
+        && object.setting(&DELIVER_AT).is_none();
     match object.setting(&ORDER) {
+        // A batch holds many keys, and some of them several times, so batches go one at a time.
+        Some(settings::Order::Key) if object.setting(&BATCH_SIZE).is_some() => Order::Strict,
         Some(settings::Order::Key) => Order::Key,
         None if !object.setting(&DELIVERY_ORDER).unwrap_or(is_usual) => Order::Unordered,
         Some(settings::Order::Strict) | None => Order::Strict,
@@ -96,7 +104,8 @@ impl SubscriptionPlan {
     pub fn of(object: &Admitted, resolver: Resolver<'_>) -> Self {
         // A flow's settings are looked up here and not stored on its parts, so that they also reach
         // the parts that are draining.
-        let part = flow_of(object, resolver.lookup).map(|flow| object.with_settings_of(&flow));
+        let flow = flow_of(object, resolver.lookup);
+        let part = flow.as_ref().map(|flow| object.with_settings_of(flow));
         let object = part.as_ref().unwrap_or(object);
         let parent = parent_of(object).and_then(|key| resolver.lookup.get(&key));
         let channel = channel_of(object, resolver.lookup).and_then(|key| resolver.lookup.get(&key));
@@ -124,28 +133,42 @@ impl SubscriptionPlan {
         });
         // The sink would permanently refuse a delivery without credentials, so events wait until
         // those can be read.
-        let credentials = credentials(object, resolver.lookup);
+        let access = SinkAccess::of(object, resolver.lookup);
         let has_no_path = subscriber.has_no_path();
-        let subscriber = credentials.clone().and(resolver.resolve(&subscriber, object));
-        let window = if matches!(subscriber, Ok(Address::Served { .. })) {
-            SERVED_CONCURRENCY
-        } else {
-            DEFAULT_CONCURRENCY
+        let is_external = object
+            .setting(&EXTERNAL)
+            .or(parent.as_ref().and_then(|parent| parent.setting(&EXTERNAL)))
+            == Some(true);
+        let subscriber = access
+            .clone()
+            .and(resolver.resolve(&subscriber, object))
+            .and_then(|address| check_address(address, object, is_external));
+        let window = match &subscriber {
+            Ok(Address::Served { .. }) => SERVED_CONCURRENCY,
+            Ok(Address::Internal { endpoint, .. }) if endpoint.kind == &PULL_SINK => {
+                SERVED_CONCURRENCY
+            }
+            _ => DEFAULT_CONCURRENCY,
         };
+        let mut access = access.unwrap_or_default();
+        access.connect.is_external = is_external;
         let order = order_of(object, channel.as_ref().map(|channel| channel.key()).as_ref());
         Self {
             order,
             predecessor: flows::predecessor(object, resolver.lookup)
                 .filter(|_| order != Order::Unordered),
             controls: Controls {
-                credentials: credentials.ok().flatten(),
-                ignores_replies: !routes_replies(object),
+                credentials: access.credentials.clone(),
+                is_external,
+                ignores_replies: is_external || !routes_replies(object),
                 replies_return: object.kind == &TRIGGER,
                 // The flow's next part orders by the partition key, and few steps copy it to their
                 // replies.
                 keeps_key: part.is_some() && order == Order::Key,
                 ..controls(object)
             },
+            access,
+            identity: identity_of(&flow.as_ref().unwrap_or(object).key()),
             subscriber,
             has_no_path,
             concurrency: object.setting(&MAX_CONCURRENCY).unwrap_or(window),
@@ -157,6 +180,24 @@ impl SubscriptionPlan {
             dead_letter_sink,
             policy,
         }
+    }
+}
+
+/// Refuses an address that the subscriber's settings rule out.
+fn check_address(address: Address, subscriber: &Admitted, is_external: bool) -> Resolved {
+    let shown = address.shown();
+    match address {
+        Address::Internal { .. } | Address::Served { .. } if is_external => {
+            Err(PlanError::Invalid(format!(
+                "{shown} is in Leat, where an outside endpoint cannot be; correct it, or set {EXTERNAL}: \"false\""
+            )))
+        }
+        Address::Internal { endpoint, .. } if subscriber.setting(&BATCH_SIZE).is_some() => {
+            Err(PlanError::Invalid(format!(
+                "{endpoint} takes events one at a time; remove {BATCH_SIZE}"
+            )))
+        }
+        address => Ok(address),
     }
 }
 

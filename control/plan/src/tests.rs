@@ -35,6 +35,7 @@ fn plan(trigger_spec: &str) -> SubscriptionPlan {
         "{{apiVersion: eventing.knative.dev/v1, kind: Trigger, metadata: {{name: t}}, spec: {{broker: b, {trigger_spec}}}}}"
     );
     let addresses = Addresses {
+        oidc_issuers: Vec::new(),
         plain_listen: None,
         listen: "0.0.0.0:8080".parse().unwrap(),
         servers: Default::default(),

@@ -1,8 +1,8 @@
 //! The parts of a status that several kinds have.
 
-use leat_plan::{Resolved, entry_of};
+use leat_plan::{PolicyPlan, Resolved, audience_of, entry_of, policies_of, tokens};
 use leat_resources::kinds::messaging::BackingSpec;
-use leat_resources::{Admitted, ConditionState, Object, Status, Truth};
+use leat_resources::{Admitted, ConditionState, Status, Truth};
 use serde_json::json;
 
 use crate::context::Context;
@@ -10,21 +10,50 @@ use crate::context::Context;
 pub(crate) const SINK_PROVIDED: &str = "SinkProvided";
 pub(crate) const TARGETS_HEALTHY: &str = "TargetsHealthy";
 pub(crate) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
+pub(crate) const ENDPOINT_PRESENT: &str = "EndpointPresent";
 const ADDRESSABLE: &str = "Addressable";
 const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
 
 /// The initial status of any addressable resource. `open` says whether it takes events.
-pub(crate) fn addressable(object: &Object, open: &ConditionState, context: &Context) -> Status {
+pub(crate) fn addressable(object: &Admitted, open: &ConditionState, context: &Context) -> Status {
     let mut status = Status::default();
     if let Some(entry) = entry_of(object) {
         let url = context.addresses.url_of(&entry);
-        let address = json!({"name": url.split(':').next(), "url": url});
+        let mut address = json!({"name": url.split(':').next(), "url": url});
+        if !context.addresses.oidc_issuers.is_empty() {
+            address["audience"] = audience_of(&object.key()).into();
+        }
         status.set("addresses", json!([address]));
         status.set("address", address);
     }
     status.mark(ADDRESSABLE, open.clone());
-    status.mark("EventPoliciesReady", without_oidc());
+    report_policies(&mut status, object, context);
     status
+}
+
+fn report_policies(status: &mut Status, object: &Admitted, context: &Context) {
+    let plans = policies_of(object, context.resolver());
+    let obstacle = plans.iter().find_map(|plan| {
+        Some(format!("{} admits nobody: {}", plan.policy.key(), plan.obstacle()?))
+    });
+    status.mark(
+        "EventPoliciesReady",
+        match obstacle {
+            Some(why) => ConditionState::failed("EventPoliciesNotReady", why),
+            None if plans.is_empty() => without_oidc(),
+            None => ConditionState::TRUE,
+        },
+    );
+    if !plans.is_empty() {
+        let entry = |plan: &PolicyPlan| json!({"apiVersion": plan.policy.kind.api_version(), "name": plan.policy.metadata.name});
+        status.set("policies", Vec::from_iter(plans.iter().map(entry)));
+    }
+}
+
+pub(crate) fn report_tokens(status: &mut Status, object: &Admitted, context: &Context) {
+    if let Some(tokens) = tokens(object, context) {
+        status.mark("TokensResolved", ConditionState::of(&tokens, "SecretUnusable"));
+    }
 }
 
 pub(crate) fn without_oidc() -> ConditionState {

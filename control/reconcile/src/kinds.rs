@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use leat_resources::kinds::{
-    API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, EVENT_TYPE,
-    KAFKA_SOURCE, KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, REVISION, ROUTE, SINK_BINDING,
-    WEBHOOK_SOURCE,
+    API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, EVENT_POLICY,
+    EVENT_TRANSFORM, EVENT_TYPE, KAFKA_SOURCE, KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, PULL_SINK,
+    REQUEST_REPLY, REVISION, ROUTE, SINK_BINDING, WEBHOOK_SOURCE,
 };
 use leat_resources::{Kind, Role};
 
@@ -18,14 +18,15 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
     let runtime = || runtime.clone();
     let sources = || Sources::new(runtime());
     let flow = |kind| reconciler(kind, agent::Flow(runtime()), controller::Flow);
-    let subscriber = |kind| reconciler(kind, agent::Subscriber(runtime()), AsReported);
+    let subscriber = |kind| reconciler(kind, agent::Subscriber(runtime()), controller::Subscriber);
     let on_backend = |kind: &'static Kind| {
         let agent = agent::BackingChannel { backend: kind.backend?, runtime: runtime() };
-        Some(reconciler(kind, agent, AsReported))
+        Some(reconciler(kind, agent, controller::EventTypes))
     };
     let mut endpoints = vec![
-        reconciler(&BROKER, agent::Broker(runtime()), AsReported),
+        reconciler(&BROKER, agent::Broker(runtime()), controller::EventTypes),
         reconciler(&LOG_SINK, agent::LogSink(runtime()), AsReported),
+        reconciler(&PULL_SINK, agent::PullSink(runtime()), AsReported),
     ];
     endpoints.extend(Kind::with(Role::Endpoint).filter_map(on_backend));
     vec![
@@ -41,9 +42,14 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
             reconciler(&KNATIVE_SERVICE, NoAgent, controller::Service),
             reconciler(&CONFIGURATION, NoAgent, controller::Configuration),
             reconciler(&ROUTE, agent::Route(runtime()), AsReported),
+            reconciler(&EVENT_TRANSFORM, agent::EventTransform(runtime()), AsReported),
+            reconciler(&REQUEST_REPLY, agent::RequestReply(runtime()), AsReported),
         ],
         Kind::with(Role::Subscriber).map(subscriber).collect(),
-        vec![reconciler(&EVENT_TYPE, NoAgent, controller::EventType)],
+        vec![
+            reconciler(&EVENT_TYPE, NoAgent, controller::EventType),
+            reconciler(&EVENT_POLICY, agent::EventPolicy(runtime()), AsReported),
+        ],
         vec![
             reconciler(&PING_SOURCE, agent::PingSource(sources()), AsReported),
             reconciler(&API_SERVER_SOURCE, agent::ApiServerSource(sources()), AsReported),

@@ -11,7 +11,7 @@ use crate::admission::structure;
 use crate::fields::Delivery;
 use crate::kinds::messaging::ChannelTemplate;
 use crate::schema::schema_of;
-use crate::{Backend, Defaults, FieldPath, InvalidValue, Key, Object, Report};
+use crate::{Backend, Defaults, FieldPath, InvalidValue, Key, Lookup, Object, Report};
 
 const NAMESPACE: &str = "knative-eventing";
 const BROKER_DEFAULTS: (&str, &str) = ("config-br-defaults", "default-br-config");
@@ -19,6 +19,8 @@ const CHANNEL_DEFAULTS: (&str, &str) = ("default-ch-webhook", "default-ch-config
 /// The ConfigMap that Knative's installer supplies for a Broker's `spec.config`, and the key that
 /// holds the channel template in any such ConfigMap.
 const BROKER_CHANNEL: (&str, &str) = ("config-br-default-channel", "channel-template-spec");
+
+const AUTO_CREATE: (&str, &str) = ("config-features", "eventtype-auto-create");
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -66,6 +68,12 @@ impl Defaults {
 /// Returns the key of one of Knative Eventing's own ConfigMaps.
 pub fn key(name: &str) -> Key {
     Key::config_map(NAMESPACE, name)
+}
+
+/// Whether an EventType is to be made for each type of event that is seen.
+pub fn creates_event_types(lookup: &dyn Lookup) -> bool {
+    let value = lookup.get(&key(AUTO_CREATE.0)).and_then(|features| features.entry(AUTO_CREATE.1));
+    value.is_some_and(|value| value.trim().eq_ignore_ascii_case("enabled"))
 }
 
 /// Whether Leat stands in for this ConfigMap when it is absent, as Knative's installer would.
@@ -119,6 +127,11 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) {
             }
         } else if key == BROKER_CHANNEL.1 {
             read::<ChannelTemplate>(config_map, key, &mut inner).1.check(&root, &mut inner);
+        } else if is_knative && (name, key) == AUTO_CREATE {
+            let value = data[key].as_str().unwrap_or_default().trim().to_ascii_lowercase();
+            if !matches!(&*value, "enabled" | "disabled") {
+                inner.warn(root, "counts as disabled; expected enabled or disabled");
+            }
         } else if is_knative && !key.starts_with('_') {
             inner.warn(root, "Leat ignores this key");
         }

@@ -8,6 +8,10 @@ pub enum Role {
     Endpoint,
     /// The events that producers post to its address are stored.
     Ingress,
+    /// It takes events and stores none. They stay with their sender until it is done with them.
+    Processor,
+    /// It passes events on to a `sink` or a Broker as they come.
+    Forwards,
     /// It keeps events itself until its subscribers have them. A source's subscriber is its sink.
     HoldsEvents,
     /// A Subscription can subscribe to it.

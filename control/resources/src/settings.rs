@@ -8,13 +8,15 @@ use std::time::Duration;
 use jiff::Timestamp;
 use leat_filter::DataExpression;
 
-use crate::Role::{Channel, ChoosesBackend, Consumer, Flow, Ingress, Subscriber};
+use crate::Role::{Channel, ChoosesBackend, Consumer, Flow, Forwards, Ingress, Subscriber};
 use crate::fields::IsoDuration;
 use crate::fields::names::is_subdomain;
 use crate::setting::settings;
 use crate::{Backend, InvalidValue, Setting};
 
 pub const HIGHEST_CONCURRENCY: usize = 4096;
+const LARGEST_BATCH: usize = 1000;
+const MOST_BATCH_BYTES: u64 = 16 * 1024 * 1024;
 
 settings! {
     CHANNEL: &'static Backend = Setting {
@@ -27,7 +29,7 @@ settings! {
         name: "leat.dev/max-concurrency",
         roles: &[Subscriber, Flow, Consumer],
         kinds: &[],
-        parse: concurrency,
+        parse: |text| number_up_to(HIGHEST_CONCURRENCY, text),
     };
     /// The time from which a new subscriber also receives events that are already stored.
     START: Timestamp = Setting {
@@ -72,14 +74,64 @@ settings! {
     HEADERS_SECRET: String = Setting {
         name: "leat.dev/headers-secret",
         roles: &[Subscriber],
-        kinds: &[],
+        kinds: &["EventTransform"],
         parse: secret_name,
     };
     SIGNING_SECRET: String = Setting {
         name: "leat.dev/signing-secret",
         roles: &[Subscriber],
-        kinds: &[],
+        kinds: &["EventTransform"],
         parse: secret_name,
+    };
+    OAUTH2_SECRET: String = Setting {
+        name: "leat.dev/oauth2-secret",
+        roles: &[Subscriber],
+        kinds: &["EventTransform"],
+        parse: secret_name,
+    };
+    TLS_SECRET: String = Setting {
+        name: "leat.dev/tls-secret",
+        roles: &[Subscriber],
+        kinds: &["EventTransform"],
+        parse: secret_name,
+    };
+    /// On a Broker, it is the default for the Triggers.
+    EXTERNAL: bool = Setting {
+        name: "leat.dev/external",
+        roles: &[Subscriber],
+        kinds: &["Broker"],
+        parse: flag,
+    };
+    DELAY: Duration = Setting {
+        name: "leat.dev/delay",
+        roles: &[Subscriber],
+        kinds: &[],
+        parse: duration,
+    };
+    /// The attribute that holds each event's own time.
+    DELIVER_AT: String = Setting {
+        name: "leat.dev/deliver-at",
+        roles: &[Subscriber],
+        kinds: &[],
+        parse: attribute,
+    };
+    BATCH_SIZE: usize = Setting {
+        name: "leat.dev/batch-size",
+        roles: &[Subscriber],
+        kinds: &[],
+        parse: |text| number_up_to(LARGEST_BATCH, text),
+    };
+    BATCH_WAIT: Duration = Setting {
+        name: "leat.dev/batch-wait",
+        roles: &[Subscriber],
+        kinds: &[],
+        parse: duration,
+    };
+    BATCH_BYTES: usize = Setting {
+        name: "leat.dev/batch-bytes",
+        roles: &[Subscriber],
+        kinds: &[],
+        parse: batch_bytes,
     };
     /// The value says whether replies are routed.
     REPLIES: bool = Setting {
@@ -103,14 +155,14 @@ settings! {
     };
     TOKEN_SECRET: String = Setting {
         name: "leat.dev/token-secret",
-        roles: &[Ingress],
-        kinds: &[],
+        roles: &[Ingress, Forwards],
+        kinds: &["PullSink"],
         parse: secret_name,
     };
     /// The other namespaces whose subscribers and sources need no token.
     TRUSTED_NAMESPACES: Vec<String> = Setting {
         name: "leat.dev/trusted-namespaces",
-        roles: &[Ingress],
+        roles: &[Ingress, Forwards],
         kinds: &[],
         parse: namespaces,
     };
@@ -215,10 +267,24 @@ fn share(text: &str) -> Result<f64, InvalidValue> {
         .ok_or_else(|| InvalidValue::expected("a share below the whole, such as 5% or 0.05", text))
 }
 
-fn concurrency(text: &str) -> Result<usize, InvalidValue> {
-    let number =
-        text.trim().parse().ok().filter(|number| (1..=HIGHEST_CONCURRENCY).contains(number));
-    number.ok_or_else(|| {
-        InvalidValue::expected(&format!("a whole number from 1 to {HIGHEST_CONCURRENCY}"), text)
+fn number_up_to(most: usize, text: &str) -> Result<usize, InvalidValue> {
+    let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
+    number.ok_or_else(|| InvalidValue::expected(&format!("a whole number from 1 to {most}"), text))
+}
+
+fn batch_bytes(text: &str) -> Result<usize, InvalidValue> {
+    let bytes = parse_size::parse_size(text.trim())
+        .ok()
+        .filter(|bytes| (1024..=MOST_BATCH_BYTES).contains(bytes));
+    bytes
+        .map(|bytes| bytes as usize)
+        .ok_or_else(|| InvalidValue::expected("a size from 1KiB to 16MiB", text))
+}
+
+fn attribute(text: &str) -> Result<String, InvalidValue> {
+    let name = text.trim();
+    let is_valid = name == "time" || leat_event::check_extension_name(name).is_ok();
+    is_valid.then(|| name.to_owned()).ok_or_else(|| {
+        InvalidValue::expected("time, or an extension's name of a-z and 0-9, without \"ce-\"", text)
     })
 }

@@ -154,7 +154,7 @@ impl Permit<'_> {
             {
                 Some((*asked, true))
             }
-            Outcome::Accepted(_) | Outcome::Failed(..) => None,
+            Outcome::Accepted(_) | Outcome::Dropped(_) | Outcome::Failed(..) => None,
         };
         let failure = failure
             .map(|(asked, is_cause)| (asked.unwrap_or_default().min(longest_wait), is_cause));

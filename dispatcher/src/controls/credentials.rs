@@ -3,6 +3,7 @@
 use std::fmt;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use jiff::Timestamp;
 use leat_event::Event;
@@ -28,7 +29,7 @@ const RESERVED: [&str; 8] = [
 const ECHO_BYTES: usize = 6;
 
 /// The secret headers and signing keys for a sink. The errors of its methods never quote a value.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Credentials {
     headers: HeaderMap,
     keys: Vec<SigningKey>,
@@ -60,17 +61,23 @@ impl Credentials {
             .ok_or(format!("passes the limit of {MAX_KEYS} keys"))
     }
 
-    /// Adds the secret headers, and signs the request as Standard Webhooks specifies.
-    pub(crate) fn apply(&self, event: &Event, body: &[u8], headers: &mut HeaderMap) {
+    pub(crate) fn with_authorization(mut self, value: HeaderValue) -> Self {
+        self.headers.insert(AUTHORIZATION, value);
+        self
+    }
+
+    /// Adds the secret headers, and signs the request as Standard Webhooks specifies. A batch has no `event`.
+    pub(crate) fn apply(&self, event: Option<&Event>, body: &[u8], headers: &mut HeaderMap) {
         headers.extend(self.headers.clone());
         if self.keys.is_empty() {
             return;
         }
         // The message id is the same for each attempt. It is a hash, because an event's id is
         // unique only within its source, and may contain a dot.
-        let identity = format!("{}\n{}", event.text("source").unwrap_or_default(), event.id());
-        let id =
-            format!("msg_{}", Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).simple());
+        let identity = event
+            .map(|event| format!("{}\n{}", event.text("source").unwrap_or_default(), event.id()));
+        let identity = identity.as_ref().map_or(body, String::as_bytes);
+        let id = format!("msg_{}", Uuid::new_v5(&Uuid::NAMESPACE_URL, identity).simple());
         let time = Timestamp::now().as_second().to_string();
         let sign = |key: &SigningKey| {
             format!("v1,{}", BASE64_STANDARD.encode(key.sign(&format!("{id}.{time}."), body)))

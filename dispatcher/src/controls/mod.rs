@@ -2,9 +2,11 @@
 
 mod breaker;
 mod credentials;
+mod gathering;
 mod held;
 mod key_queues;
 mod pacer;
+mod schedule;
 mod slots;
 
 use std::sync::Arc;
@@ -12,9 +14,13 @@ use std::time::Duration;
 
 pub(crate) use self::breaker::{Breaker, Permit, ProbeTimes, next_pause};
 pub use self::credentials::Credentials;
+pub use self::gathering::BatchLimits;
+pub(crate) use self::gathering::Gathering;
 pub(crate) use self::held::Held;
 pub(crate) use self::key_queues::{KeyQueues, key_of};
 pub use self::pacer::{Pacer, RateTurn};
+pub(crate) use self::schedule::ClockWatch;
+pub use self::schedule::Schedule;
 pub(crate) use self::slots::Slots;
 
 #[derive(Debug, Clone, Default)]
@@ -33,6 +39,10 @@ pub struct Controls {
     pub replies_return: bool,
     /// Whether a reply without a `partitionkey` gets that of the event that it answers.
     pub keeps_key: bool,
+    pub schedule: Option<Schedule>,
+    pub batch: Option<BatchLimits>,
+    /// Whether the subscriber is someone else's endpoint.
+    pub is_external: bool,
 }
 
 impl Controls {

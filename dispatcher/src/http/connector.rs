@@ -23,9 +23,9 @@ use tokio_rustls::TlsConnector;
 use tower::{ServiceExt, service_fn};
 use url::Url;
 
-use super::SendError;
 use super::dialer::Dialer;
 use super::trust::tls_config;
+use super::{AddressRule, ConnectOptions, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A sink may answer before it has read the request. The rest of the request is written for this
@@ -50,12 +50,12 @@ pub(super) struct Connector {
     is_secure: bool,
     direct: Dialer,
     proxy: Result<Option<(Intercept, Dialer)>, InvalidProxy>,
-    ca_certs: Option<String>,
+    options: ConnectOptions,
     tls: OnceCell<Arc<ClientConfig>>,
 }
 
 impl Connector {
-    pub fn new(url: &Url, ca_certs: Option<&str>) -> Self {
+    pub fn new(url: &Url, options: &ConnectOptions, rule: Option<Arc<AddressRule>>) -> Self {
         let (host, port) =
             (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(80));
         let with_dialer = |proxy: Intercept| {
@@ -65,15 +65,15 @@ impl Connector {
                 _ => 1080,
             };
             let (host, port) = (proxy.uri().host().unwrap_or_default(), proxy.uri().port_u16());
-            let dialer = Dialer::new(host, port.unwrap_or(usual));
+            let dialer = Dialer::new(host, port.unwrap_or(usual), None);
             (proxy, dialer)
         };
         Self {
             origin: format!("{}://{host}:{port}", url.scheme()).parse().unwrap_or_default(),
             is_secure: url.scheme() == "https",
-            direct: Dialer::new(host, port),
+            direct: Dialer::new(host, port, rule),
             proxy: proxy::for_url(url).map(|proxy| proxy.map(with_dialer)),
-            ca_certs: ca_certs.map(str::to_owned),
+            options: options.clone(),
             tls: OnceCell::new(),
         }
     }
@@ -81,8 +81,7 @@ impl Connector {
     /// Addresses a request to the proxy, if that is to read it. A tunnel needs no such change.
     pub fn address(&self, mut request: Request<Full<Bytes>>) -> Request<Full<Bytes>> {
         if let Ok(Some((proxy, _))) = &self.proxy
-            && !self.is_secure
-            && !is_socks(proxy)
+            && !self.needs_tunnel(proxy)
         {
             let origin = self.origin.to_string();
             let origin = origin.trim_end_matches('/').trim_end_matches(":80");
@@ -91,6 +90,10 @@ impl Connector {
             request.headers_mut().extend(credentials);
         }
         request
+    }
+
+    fn needs_tunnel(&self, proxy: &Intercept) -> bool {
+        self.is_secure || is_socks(proxy) || self.options.is_external
     }
 
     pub async fn connect(&self) -> Result<Connection, SendError> {
@@ -131,14 +134,25 @@ impl Connector {
         proxy: &Intercept,
         dialer: &Dialer,
     ) -> Result<Box<dyn Stream>, SendError> {
+        // The proxy is given the address that was judged, since it might resolve the name to another.
+        let origin = match self.options.is_external {
+            true => self
+                .direct
+                .addresses()
+                .await?
+                .first()
+                .and_then(|address| format!("http://{address}").parse().ok())
+                .unwrap_or_default(),
+            false => self.origin.clone(),
+        };
         let mut stream: Box<dyn Stream> = Box::new(dialer.dial().await?);
         if proxy.uri().scheme_str() == Some("https") {
             stream = self.secure(&dialer.host, stream).await?;
         }
-        if !self.is_secure && !is_socks(proxy) {
+        if !self.needs_tunnel(proxy) {
             return Ok(stream);
         }
-        tunnel(stream, proxy, self.origin.clone()).await
+        tunnel(stream, proxy, origin).await
     }
 
     async fn secure(
@@ -148,8 +162,8 @@ impl Connector {
     ) -> Result<Box<dyn Stream>, SendError> {
         let handshake = async {
             let config = self.tls.get_or_try_init(|| async {
-                let ca_certs = self.ca_certs.clone();
-                unblock(move || tls_config(ca_certs.as_deref())).await.map_err(io::Error::other)?
+                let options = self.options.clone();
+                unblock(move || tls_config(&options)).await.map_err(io::Error::other)?
             });
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             TlsConnector::from(config.await?.clone()).connect(name, stream).await

@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -12,7 +13,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::SendError;
+use super::{AddressRule, SendError};
 
 /// A burst of new connections shares one look-up, which occupies a blocking thread.
 const LOOKUP_LIFETIME: Duration = Duration::from_secs(1);
@@ -25,27 +26,45 @@ type Lookup = Result<Vec<SocketAddr>, String>;
 pub(super) struct Dialer {
     pub host: String,
     port: u16,
+    rule: Option<Arc<AddressRule>>,
     last_lookup: Mutex<Option<(Instant, Lookup)>>,
 }
 
 impl Dialer {
-    pub fn new(host: &str, port: u16) -> Self {
-        Self { host: host.trim_matches(['[', ']']).to_owned(), port, last_lookup: Mutex::default() }
+    pub fn new(host: &str, port: u16, rule: Option<Arc<AddressRule>>) -> Self {
+        Self {
+            host: host.trim_matches(['[', ']']).to_owned(),
+            port,
+            rule,
+            last_lookup: Mutex::default(),
+        }
     }
 
-    pub async fn dial(&self) -> Result<ClientStream, SendError> {
+    /// Returns the host's addresses, without those that the rule forbids.
+    pub async fn addresses(&self) -> Result<Vec<SocketAddr>, SendError> {
         // The check is repeated after the look-up, however that ends. Others may have taken the last
         // descriptors meanwhile, and a look-up without one reports only that the name is unknown.
         check_descriptors()?;
         let addresses = self.look_up().await;
         check_descriptors()?;
-        let addresses = addresses.map_err(|cause| self.unknown_host(&cause))?;
-        first_to_answer(addresses).await.and_then(ClientStream::new).map_err(|cause| {
-            match descriptors::is_shortage(&cause) {
+        let (mut addresses, mut refusal) =
+            (addresses.map_err(|cause| self.unknown_host(&cause))?, None);
+        if let Some(rule) = &self.rule {
+            addresses
+                .retain(|address| rule.check(*address).map_err(|why| refusal = Some(why)).is_ok());
+        }
+        refusal
+            .filter(|_| addresses.is_empty())
+            .map_or(Ok(addresses), |why| Err(SendError::Unavailable(why)))
+    }
+
+    pub async fn dial(&self) -> Result<ClientStream, SendError> {
+        first_to_answer(self.addresses().await?).await.and_then(ClientStream::new).map_err(
+            |cause| match descriptors::is_shortage(&cause) {
                 true => SendError::Unavailable(format!("cannot connect: {cause}")),
                 false => SendError::connecting(&cause),
-            }
-        })
+            },
+        )
     }
 
     async fn look_up(&self) -> Lookup {

@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_LENGTH, HOST, LOCATION, USER_AGENT};
+use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
 use http::response::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Uri};
 use http_body_util::Full;
@@ -10,6 +10,7 @@ use leat_channel::Failure;
 use leat_platform::http_client;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 use url::{Position, Url};
+use uuid::Uuid;
 
 use super::{SendError, Transport, response};
 use crate::{Outcome, Request, Retryability};
@@ -53,7 +54,18 @@ impl Exchange {
         headers.extend(self.host.clone().map(|host| (HOST, host)));
         headers.insert(USER_AGENT, const { HeaderValue::from_static(http_client::USER_AGENT) });
         headers.extend(self.authorization.clone().map(|value| (AUTHORIZATION, value)));
-        let body = leat_event::http::encode(request.event, request.format, &mut headers);
+        let body = match request.batch {
+            Some(batch) => {
+                headers.insert(CONTENT_TYPE, HeaderValue::from_static(leat_event::http::BATCH));
+                batch.clone()
+            }
+            None if request.is_external => leat_event::http::encode(
+                &request.event.clone().without_internals(),
+                request.format,
+                &mut headers,
+            ),
+            None => leat_event::http::encode(request.event, request.format, &mut headers),
+        };
         if body.is_empty() {
             // hyper would leave this header out, and some servers insist on it for a POST.
             headers.insert(CONTENT_LENGTH, HeaderValue::from_static("0"));
@@ -61,10 +73,11 @@ impl Exchange {
         if request.wants_reply {
             headers.insert(PREFER, HeaderValue::from_static("reply"));
         }
-        headers.insert(NAMESPACE, request.namespace.clone());
-        request
-            .credentials
-            .inspect(|credentials| credentials.apply(request.event, &body, &mut headers));
+        if !request.is_external {
+            headers.insert(NAMESPACE, request.namespace.clone());
+        }
+        let only = request.batch.is_none().then_some(request.event);
+        request.credentials.inspect(|credentials| credentials.apply(only, &body, &mut headers));
         let mut message = http::Request::new(Full::new(body));
         *message.method_mut() = Method::POST;
         *message.uri_mut() = path.clone();
@@ -117,7 +130,10 @@ impl Exchange {
                     return Outcome::failed(self.address(), why, Retryability::Unreachable);
                 }
             };
-            let (head, body) = answer.into_parts();
+            let (mut head, body) = answer.into_parts();
+            if request.takes_bare_reply {
+                leat_event::http::mark_bare(&mut head.headers, &Uuid::new_v4().to_string());
+            }
             let accepted = head.status.is_success();
             if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
                 let replies = Box::pin(response::replies(
@@ -152,7 +168,7 @@ impl Exchange {
     }
 }
 
-fn path_of(url: &Url) -> Uri {
+pub(super) fn path_of(url: &Url) -> Uri {
     let path =
         utf8_percent_encode(&url[Position::BeforePath..Position::AfterQuery], UNSAFE_IN_PATH);
     path.to_string().parse().unwrap_or_default()

@@ -1,53 +1,97 @@
 //! Delivery over HTTP/1.1, with or without TLS.
 
+mod address_rule;
 mod connector;
 mod dialer;
 mod exchange;
+mod fetcher;
+mod oauth;
+mod options;
 mod pool;
 mod response;
 mod transport;
 mod trust;
 
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use url::{Origin, Url};
 
+pub use self::address_rule::AddressRule;
 use self::connector::Connector;
 pub use self::exchange::Exchange;
+pub use self::fetcher::Fetcher;
+pub use self::oauth::OAuthClient;
+use self::oauth::{OAuthTarget, TokenSource};
+pub use self::options::{ClientIdentity, ConnectOptions};
 use self::pool::Pool;
+pub use self::response::is_retryable;
 pub use self::transport::{SendError, Transport};
 use crate::{Outcome, Request, Target};
 
-/// An origin, and the certificates that are trusted for it.
-type PoolKey = (Origin, Option<String>);
-
 /// Makes HTTP targets. Those with one origin share their idle connections.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct HttpClient {
     max_reply_bytes: usize,
-    pools: Mutex<HashMap<PoolKey, Weak<Pool>>>,
+    address_rule: Arc<AddressRule>,
+    pools: Mutex<HashMap<(Origin, ConnectOptions), Weak<Pool>>>,
+    tokens: Mutex<HashMap<(OAuthClient, ConnectOptions), Weak<TokenSource>>>,
 }
 
 impl HttpClient {
-    pub fn new(max_reply_bytes: usize) -> Self {
-        Self { max_reply_bytes, pools: Mutex::default() }
+    pub fn new(max_reply_bytes: usize, address_rule: AddressRule) -> Self {
+        Self { max_reply_bytes, address_rule: address_rule.into(), ..Self::default() }
     }
 
-    /// `ca_certs`, in PEM, are trusted beside the system's own.
-    pub fn target(&self, url: &Url, ca_certs: Option<&str>) -> Arc<dyn Target> {
-        let key = (url.origin(), ca_certs.map(str::to_owned));
-        let mut pools = self.pools.lock();
-        let pool = pools.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            pools.retain(|_, pool| pool.strong_count() > 0);
-            let pool = Arc::new(Pool::new(Connector::new(url, ca_certs)));
-            pools.insert(key, Arc::downgrade(&pool));
-            pool
-        });
-        Arc::new(HttpTarget { exchange: Exchange::new(url, self.max_reply_bytes), pool })
+    pub fn target(&self, url: &Url, options: &ConnectOptions) -> Arc<dyn Target> {
+        Arc::new(HttpTarget {
+            exchange: Exchange::new(url, self.max_reply_bytes),
+            pool: self.pool(url, options),
+        })
     }
+
+    /// Has a target send the client's token with each delivery.
+    pub fn with_oauth(
+        &self,
+        inner: Arc<dyn Target>,
+        client: &OAuthClient,
+        options: &ConnectOptions,
+    ) -> Arc<dyn Target> {
+        let new = || TokenSource::new(client.clone(), self.fetcher(&client.token_url, options));
+        Arc::new(OAuthTarget {
+            inner,
+            tokens: shared(&self.tokens, (client.clone(), options.clone()), new),
+        })
+    }
+
+    pub fn fetcher(&self, url: &Url, options: &ConnectOptions) -> Fetcher {
+        Fetcher { url: url.clone(), pool: self.pool(url, options) }
+    }
+
+    fn pool(&self, url: &Url, options: &ConnectOptions) -> Arc<Pool> {
+        let rule = options.is_external.then(|| self.address_rule.clone());
+        shared(&self.pools, (url.origin(), options.clone()), || {
+            Pool::new(Connector::new(url, options, rule))
+        })
+    }
+}
+
+/// Returns the value that is in use under the key, or else a new one.
+fn shared<K: Eq + Hash, T>(
+    all: &Mutex<HashMap<K, Weak<T>>>,
+    key: K,
+    new: impl FnOnce() -> T,
+) -> Arc<T> {
+    let mut all = all.lock();
+    all.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+        all.retain(|_, value| value.strong_count() > 0);
+        let value = Arc::new(new());
+        all.insert(key, Arc::downgrade(&value));
+        value
+    })
 }
 
 #[derive(Debug)]
@@ -63,8 +107,7 @@ impl Target for HttpTarget {
     }
 
     async fn probe(&self) -> Result<(), String> {
-        let connected = self.pool.connector.connect().await;
-        connected.map(drop).map_err(|(SendError::Failed(why) | SendError::Unavailable(why))| why)
+        self.pool.connector.connect().await.map(drop).map_err(SendError::into_cause)
     }
 
     fn address(&self) -> &str {

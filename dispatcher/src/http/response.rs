@@ -108,15 +108,16 @@ pub(super) fn is_echo(reply: &Event, request: &Request<'_>) -> bool {
 }
 
 /// Knative's table of the statuses that are worth another try.
+pub fn is_retryable(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 404 | 408 | 409 | 429 | 500..)
+}
+
 pub(super) fn retryability(head: &Parts) -> Retryability {
     match head.status {
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             Retryability::Retry(retry_after(&head.headers))
         }
-        StatusCode::NOT_FOUND | StatusCode::REQUEST_TIMEOUT | StatusCode::CONFLICT => {
-            Retryability::Retry(None)
-        }
-        status if status.as_u16() >= 500 => Retryability::Retry(None),
+        status if is_retryable(status) => Retryability::Retry(None),
         _ => Retryability::Permanent,
     }
 }

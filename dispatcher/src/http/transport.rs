@@ -25,6 +25,11 @@ pub enum SendError {
 }
 
 impl SendError {
+    pub(super) fn into_cause(self) -> String {
+        let (Self::Failed(why) | Self::Unavailable(why)) = self;
+        why
+    }
+
     pub(super) fn connecting(cause: &dyn std::error::Error) -> Self {
         Self::Failed(format!("cannot connect: {cause}"))
     }

@@ -1,17 +1,21 @@
-//! Decides which certificates a sink may present.
+//! Decides which certificates a sink may present, and which one Leat presents to it.
 
 use std::io;
 use std::sync::{Arc, LazyLock};
 
+use leat_platform::tls::Identity;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
+use rustls::sign::SingleCertAndKey;
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
+
+use super::{ClientIdentity, ConnectOptions};
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -19,24 +23,38 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     roots
 });
 
-/// Trusts the system's authorities and `ca_certs`, which are in PEM. This blocks.
-pub(super) fn tls_config(ca_certs: Option<&str>) -> io::Result<Arc<ClientConfig>> {
+/// This blocks.
+pub(super) fn tls_config(options: &ConnectOptions) -> io::Result<Arc<ClientConfig>> {
     let (mut roots, provider) = (SYSTEM_ROOTS.clone(), Arc::new(aws_lc_rs::default_provider()));
-    let given = ca_certs.map(parse_certificates).transpose().map_err(io::Error::other)?;
+    let given = options
+        .ca_certs
+        .as_deref()
+        .map(parse_certificates)
+        .transpose()
+        .map_err(io::Error::other)?;
     for certificate in given.iter().flatten() {
         let bad = |error| io::Error::other(format!("CACerts holds a bad certificate: {error}"));
         roots.add(certificate.clone()).map_err(bad)?;
     }
     let config = ClientConfig::builder_with_provider(provider.clone());
     let config = config.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    let Some(given) = given else {
-        return Ok(Arc::new(config.with_root_certificates(roots).with_no_client_auth()));
+    let config = match given {
+        None => config.with_root_certificates(roots),
+        Some(given) => {
+            let chains =
+                WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build();
+            let verifier = Verifier { chains: chains.map_err(io::Error::other)?, given };
+            config.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
+        }
     };
-    let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider).build();
-    let verifier = Arc::new(Verifier { chains: chains.map_err(io::Error::other)?, given });
-    Ok(Arc::new(
-        config.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth(),
-    ))
+    let Some(ClientIdentity { chain, key }) = &options.identity else {
+        return Ok(config.with_no_client_auth().into());
+    };
+    let identity =
+        Identity::from_pem(chain.as_bytes(), key.as_bytes()).map_err(io::Error::other)?;
+    Ok(config
+        .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity.certified_key())))
+        .into())
 }
 
 fn parse_certificates(pem: &str) -> Result<Vec<CertificateDer<'static>>, String> {

@@ -97,6 +97,7 @@ fn event(number: u64) -> Event {
 
 fn route(subscriber: Arc<dyn Target>, retry: u32) -> Route {
     Route {
+        identity: "".into(),
         subscriber,
         has_no_path: false,
         reply: None,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail};
 use leat_apiserver::manifests::Inputs;
 use leat_event::Event;
-use leat_operations::explain;
+use leat_operations::{explain, explain_transform};
 use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -24,6 +24,9 @@ pub struct Options {
     /// Only this Broker's Triggers
     #[arg(short, long)]
     broker: Option<String>,
+    /// Show what this EventTransform makes of the event, instead of the Triggers
+    #[arg(long, value_name = "NAME", conflicts_with = "broker")]
+    transform: Option<String>,
     /// Manifests to judge by, instead of a server's resources; may be repeated
     #[arg(short = 'f', long, value_name = "PATH")]
     filename: Vec<PathBuf>,
@@ -36,6 +39,7 @@ struct Request<'a> {
     event: Box<RawValue>,
     namespace: &'a str,
     broker: Option<&'a str>,
+    transform: Option<&'a str>,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -67,16 +71,49 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let matches = if item["matches"] == true { "yes" } else { "no" };
         vec![plain(&item["subscriber"]), plain(&item["channel"]), matches.into(), mismatch(item)]
     };
-    Ok(print_table(
-        [header("SUBSCRIBER,CHANNEL,MATCHES,WHY NOT")].into_iter().chain(items.iter().map(row)),
-    )?)
+    if options.transform.is_none() {
+        print_table(
+            [header("SUBSCRIBER,CHANNEL,MATCHES,WHY NOT")].into_iter().chain(items.iter().map(row)),
+        )?;
+    }
+    Ok(items.iter().try_for_each(print_sequel)?)
+}
+
+/// Prints when and in which form the event would go out.
+fn print_sequel(item: &Value) -> io::Result<()> {
+    let (mut out, subscriber, transform) =
+        (io::stdout(), plain(&item["subscriber"]), &item["transform"]);
+    let notes = Vec::from_iter(item["notes"].as_array().into_iter().flatten().map(plain));
+    if !notes.is_empty() {
+        writeln!(out, "{subscriber}: {}", notes.join("; "))?;
+    }
+    let name = plain(&transform["name"]);
+    match transform["results"].as_array().map(Vec::as_slice) {
+        Some([]) => writeln!(out, "{subscriber}: the transform {name} drops it"),
+        Some(results) => {
+            writeln!(out, "{subscriber}: the transform {name} makes of it:")?;
+            results.iter().try_for_each(|json| {
+                writeln!(out, "{}", escape_json(json.as_str().unwrap_or_default()))
+            })
+        }
+        None if transform.is_null() => Ok(()),
+        None => writeln!(
+            out,
+            "{subscriber}: the transform {name} fails: {}",
+            plain(&transform["error"])
+        ),
+    }
 }
 
 async fn ask(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
     let client = options.common.connect.connect()?;
     let event = serde_json::from_slice(&leat_event::json::encode(event))?;
-    let request =
-        Request { event, namespace: &client.namespace, broker: options.broker.as_deref() };
+    let request = Request {
+        event,
+        namespace: &client.namespace,
+        broker: options.broker.as_deref(),
+        transform: options.transform.as_deref(),
+    };
     Answer::to(&client, "explain", request).await?.all().await
 }
 
@@ -85,11 +122,10 @@ fn offline(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
     let mut manifests = Inputs::new(&options.filename, &connect.data_dir).load();
     let objects = manifests.admit();
     validate::report(&manifests.diagnostics)?;
-    explain(
-        event,
-        connect.namespace.as_deref().unwrap_or("default"),
-        options.broker.as_deref(),
-        &objects,
-    )
+    let namespace = connect.namespace.as_deref().unwrap_or("default");
+    match &options.transform {
+        Some(name) => explain_transform(event, namespace, name, &objects),
+        None => explain(event, namespace, options.broker.as_deref(), &objects),
+    }
     .map_err(|why| anyhow!(why))
 }

@@ -68,9 +68,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 fn cells(row: &Value, is_qualified: bool) -> Vec<String> {
     let about = if row["estimated"] == true { "~" } else { "" };
     let gone = (row["exists"] == false).then(|| json!("it has been deleted"));
+    let counts = [("delayed", "not yet due"), ("dropped", "dropped by its transform")].map(
+        |(name, words)| {
+            row[name]
+                .as_u64()
+                .filter(|count| *count > 0)
+                .map(|count| json!(format!("{count} {words}")))
+        },
+    );
     let controls =
         ["repairs", "controls"].into_iter().filter_map(|name| row[name].as_array()).flatten();
     let notes: Vec<_> = controls
+        .chain(counts.iter().flatten())
         .chain(&gone)
         .chain([&row["error"]])
         .filter(|note| !note.is_null())

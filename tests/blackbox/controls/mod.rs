@@ -11,12 +11,6 @@ use serde_json::json;
 
 use crate::harness::*;
 
-fn with(manifest: &str, settings: &[(&str, &str)]) -> String {
-    settings.iter().fold(manifest.to_owned(), |manifest, (name, value)| {
-        annotated(&manifest, &format!("leat.dev/{name}"), value)
-    })
-}
-
 async fn each_takes_effect_live(start: impl AsyncFnOnce(String) -> Server) {
     let (sink, mut down) = (Sink::accepting(), Sink::down());
     let plain = |name: &str| trigger(name, &sink.at(&format!("/{name}")), "");

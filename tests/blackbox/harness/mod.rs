@@ -81,6 +81,13 @@ pub fn annotated(manifest: &str, name: &str, value: &str) -> String {
     manifest.replacen("metadata: {", &format!("metadata: {{{entry}}}, "), 1)
 }
 
+/// Adds `leat.dev/` annotations.
+pub fn with(manifest: &str, settings: &[(&str, &str)]) -> String {
+    settings.iter().fold(manifest.to_owned(), |manifest, (name, value)| {
+        annotated(&manifest, &format!("leat.dev/{name}"), value)
+    })
+}
+
 #[track_caller]
 pub fn assert_has(text: &str, parts: &[&str]) {
     for part in parts {

@@ -108,6 +108,10 @@ impl Server {
         format!("http://{}/{}/default", self.address("events"), self.namespace)
     }
 
+    pub fn url_of(&self, plural: &str, name: &str) -> String {
+        format!("http://{}/{plural}/{}/{name}", self.address("events"), self.namespace)
+    }
+
     pub fn event(&self, id: impl ToString, kind: &str) -> RequestBuilder {
         event(&self.http, &self.broker_url(), id, kind)
     }

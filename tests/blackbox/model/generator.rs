@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::script::{Change, Step};
-use super::topology::{Controls, Id, Kind, Part, REPLY, Topology};
+use super::topology::{Controls, Id, Kind, Part, REPLY, Topology, Way};
 
 const MAX_HOLDERS: usize = 6;
 const MAX_PARTS: usize = 5;
@@ -112,6 +112,7 @@ impl Generator {
     fn add_holder(&mut self, kind: Kind) -> Vec<Change> {
         let (id, count) = (self.new_id(), self.random.usize(1..=3));
         let controls = if kind.is_flow() { self.controls() } else { Controls::default() };
+        let controls = Controls { guarded: self.by_chance(1, 4), delayed: false, ..controls };
         let parts = std::iter::repeat_with(|| self.part(kind)).take(count).collect();
         let mut changes = vec![Change::AddHolder { id, kind, controls, parts }];
         let feeders = self.topology.holders.iter().filter(|(_, holder)| !holder.kind.is_flow());
@@ -134,6 +135,14 @@ impl Generator {
             types: if kind == Kind::Broker { types } else { 0 },
             replies,
             ignores_replies: replies && !kind.is_flow() && self.by_chance(1, 4),
+            way: match self.random.u8(..10) {
+                _ if kind.is_flow() => Way::Direct,
+                0 | 1 => Way::Batched,
+                2 | 3 => Way::Transformed,
+                4 | 5 if !replies => Way::Pulled,
+                6 if !replies => Way::Outside,
+                _ => Way::Direct,
+            },
             has_filter: kind == Kind::Parallel && self.by_chance(1, 2),
             has_dead_letter_sink: self.by_chance(1, 2),
             controls: if kind.is_flow() { Controls::default() } else { self.controls() },
@@ -144,7 +153,7 @@ impl Generator {
     fn controls(&mut self) -> Controls {
         let (ordered, limited, holds) =
             (self.by_chance(1, 3), self.by_chance(1, 8), self.by_chance(1, 12));
-        Controls { paused: false, ordered, limited, holds }
+        Controls { ordered, limited, holds, delayed: self.by_chance(1, 5), ..Controls::default() }
     }
 
     fn any_holder(&mut self) -> Id {

@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
+use std::time::Instant;
 
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
+use leat_event::{Draft, Event, http};
 use parking_lot::{Mutex, MutexGuard};
+use serde_json::json;
 
-use super::topology::{Holder, Id, Part, REPLY, TYPES, Topology, type_name};
+use super::topology::{Holder, Id, Part, REPLY, TOKEN, TYPES, Topology, type_name};
 use crate::harness::{Received, event};
 
 pub type Tick = u64;
@@ -211,6 +214,7 @@ impl History {
         };
         let message = Message::posted(number as u32);
         let response = event(http, url, number, &type_name(message.event_type()))
+            .bearer_auth(TOKEN)
             .header("ce-trail", &message.trail)
             .header("ce-partitionkey", message.key())
             .header("content-type", "text/plain")
@@ -240,9 +244,46 @@ impl History {
         record.receipts.push(Receipt { at, id, role, address, message, status, is_intact });
     }
 
+    /// Answers a request with any number of events. A batch that has a bad event is refused unseen.
+    pub fn answer_all(&self, received: &Received) -> Response {
+        if received.path == "/token" {
+            return axum::Json(json!({"access_token": "t"})).into_response();
+        }
+        if received.header("content-type") != http::BATCH {
+            return self.answer(received);
+        }
+        let id: Id = received.path.split('/').nth(1).unwrap().parse().unwrap();
+        let events = leat_event::json::decode_batch(&received.body).unwrap();
+        let singles = Vec::from_iter(
+            events.iter().map(|event| as_received(event, &received.path, received.index)),
+        );
+        let is_failing = self.lock().failing.contains(&id);
+        if singles.len() > 1
+            && singles.iter().any(|single| is_refused(single.number(), id))
+            && !is_failing
+        {
+            return StatusCode::BAD_REQUEST.into_response();
+        }
+        let answers = Vec::from_iter(singles.iter().map(|single| self.judge(single, is_failing)));
+        let status = answers[0].0;
+        let replies = Vec::from_iter(
+            answers.into_iter().filter_map(|(_, reply)| Some(leat_event::json::encode(&reply?))),
+        );
+        (status, [("content-type", http::BATCH)], leat_event::json::array_of(&replies))
+            .into_response()
+    }
+
+    pub fn answer(&self, received: &Received) -> Response {
+        let id: Id = received.path.split('/').nth(1).unwrap().parse().unwrap();
+        let is_failing = self.lock().failing.contains(&id);
+        let ((status, reply), mut headers) = (self.judge(received, is_failing), HeaderMap::new());
+        let body = reply.map(|reply| http::encode(&reply, http::Format::Binary, &mut headers));
+        (status, headers, body.unwrap_or_default()).into_response()
+    }
+
     /// Answers as any of a topology's sinks. Subscribers fail now and then, and refuse a few events
     /// for good.
-    pub fn answer(&self, received: &Received) -> Response {
+    fn judge(&self, received: &Received, is_failing: bool) -> (StatusCode, Option<Event>) {
         let words: Vec<_> = received.path.split('/').collect();
         let (id, address): (Id, u32) = (words[1].parse().unwrap(), words[3].parse().unwrap());
         let role = ROLES.into_iter().find(|role| format!("{role:?}") == words[2]).unwrap();
@@ -250,24 +291,32 @@ impl History {
             Message { number: received.number(), trail: received.header("ce-trail").into() };
         let status = match role {
             SinkRole::Filter | SinkRole::End | SinkRole::Dead => StatusCode::OK,
-            _ if self.lock().failing.contains(&id) => StatusCode::SERVICE_UNAVAILABLE,
+            _ if is_failing => StatusCode::SERVICE_UNAVAILABLE,
             _ if received.index % 31 == 30 => StatusCode::INTERNAL_SERVER_ERROR,
-            _ if (message.number + id) % 41 == 40 => StatusCode::BAD_REQUEST,
+            _ if is_refused(message.number, id) => StatusCode::BAD_REQUEST,
             _ => StatusCode::OK,
         };
         self.receive(received, (id, role, address), status);
         let replies = role == SinkRole::Answer || (role == SinkRole::Filter && message.passes(id));
         if !replies || !status.is_success() {
-            return status.into_response();
+            return (status, None);
         }
         // The reply has no partitionkey, so an ordered flow has to carry the key over.
-        let headers = [
-            ("ce-specversion", "1.0".to_owned()),
-            ("ce-source", "/sink".into()),
-            ("ce-id", message.number.to_string()),
-            ("ce-type", type_name(REPLY)),
-            ("ce-trail", message.answered_by(id).trail),
-        ];
-        (headers, message.body()).into_response()
+        let mut reply =
+            Draft::new(&message.number.to_string(), "/sink", &type_name(REPLY)).unwrap();
+        reply.text("trail", &message.answered_by(id).trail).unwrap();
+        reply.data(message.body());
+        (status, reply.finish().ok())
     }
+}
+
+fn is_refused(number: u32, id: Id) -> bool {
+    (number + id) % 41 == 40
+}
+
+/// Has an event of a batch or a lease look like a request of its own.
+pub fn as_received(event: &Event, path: &str, index: usize) -> Received {
+    let mut headers = HeaderMap::new();
+    let body = http::encode(event, http::Format::Binary, &mut headers);
+    Received { path: path.to_owned(), headers, body, at: Instant::now(), index }
 }

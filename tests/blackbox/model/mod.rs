@@ -2,6 +2,7 @@
 //! CONTRIBUTING.md says how to run it for longer.
 
 mod cases;
+mod consumer;
 mod generator;
 pub mod history;
 pub mod oracle;

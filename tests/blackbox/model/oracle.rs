@@ -227,7 +227,7 @@ impl<'a> Oracle<'a> {
 
     /// Checks a part's attempts at a message. Returns when its sink first took that, if it did.
     fn deliver(&mut self, arrival: &Arrival, message: &Message, part: &Part) -> Option<Tick> {
-        let attempts = self.receipts(message, part.id, role_of(part));
+        let attempts = self.receipts(message, part.id, part.role());
         let (post, letter) = (self.post_of(message), (message.number, part.id));
         for attempt in &attempts {
             self.explained.insert(attempt.at);
@@ -260,7 +260,7 @@ impl<'a> Oracle<'a> {
             self.ordered_deliveries.entry(stream).or_default().push((message.number, last.at));
         }
         if last.status != StatusCode::BAD_REQUEST {
-            self.expect(message, part.id, role_of(part));
+            self.expect(message, part.id, part.role());
             return Some(last.at);
         }
         if part.has_dead_letter_sink {
@@ -346,7 +346,7 @@ impl<'a> Oracle<'a> {
     /// When anything first showed that the part had taken the message.
     fn first_sight(&self, part: &Part, message: &Message) -> Option<Tick> {
         let Some(fed) = part.feeds else {
-            let role = if part.has_filter { SinkRole::Filter } else { role_of(part) };
+            let role = if part.has_filter { SinkRole::Filter } else { part.role() };
             return self.receipts(message, part.id, role).first().map(|receipt| receipt.at);
         };
         self.parts_of(fed).into_values().filter_map(|part| self.first_sight(part, message)).min()
@@ -408,8 +408,4 @@ impl<'a> Oracle<'a> {
         }
         self.violations.push((fault, text));
     }
-}
-
-pub fn role_of(part: &Part) -> SinkRole {
-    if part.replies { SinkRole::Answer } else { SinkRole::Take }
 }

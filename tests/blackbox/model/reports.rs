@@ -6,7 +6,7 @@ use axum::http::StatusCode;
 use serde_json::Value;
 
 use super::history::{Message, Post, Record};
-use super::oracle::{Fault, Violation, role_of};
+use super::oracle::{Fault, Violation};
 use super::topology::{Holder, Id, Part, holder_name};
 
 /// The status with which each part's sink ended each posted event, for those that have ended.
@@ -132,7 +132,7 @@ fn surely_takes(record: &Record, post: &Post, number: u32, part: &Part) -> Optio
 
 fn endings(record: &Record) -> Endings {
     let roles: HashMap<_, _> =
-        named_parts(record).map(|(.., part)| (part.id, role_of(part))).collect();
+        named_parts(record).map(|(.., part)| (part.id, part.role())).collect();
     let ended = record.receipts.iter().filter(|receipt| {
         !receipt.status.is_server_error()
             && roles.get(&receipt.id) == Some(&receipt.role)

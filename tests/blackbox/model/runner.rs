@@ -9,13 +9,16 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::Value;
+use tokio::sync::watch;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::consumer::consume;
 use super::history::{Disruption, History, Tick};
 use super::oracle::{Fault, Oracle, Violation};
 use super::reports::{check_status, check_trace, overdue_in_silence};
-use super::script::{Change, Step};
-use super::topology::{Id, Topology, holder_name};
+use super::script::{Change, Step, to_text};
+use super::topology::{Id, TOKEN, Topology, Way, holder_name};
 use crate::harness::*;
 
 /// Small segments, so that they are started and deleted all the time.
@@ -23,13 +26,16 @@ const DISK_QUOTA: &str = "--disk-quota=8MiB";
 const TRACES: usize = 3;
 /// Bounds the events of a step, however slow the machine is.
 const POSTS_PER_PRODUCER: usize = 25;
-const COLLECTIONS: [&str; 6] = [
+const COLLECTIONS: [&str; 9] = [
     "flows.knative.dev/v1/sequences",
     "flows.knative.dev/v1/parallels",
     "messaging.knative.dev/v1/channels",
     "eventing.knative.dev/v1/brokers",
     "eventing.knative.dev/v1/triggers",
     "messaging.knative.dev/v1/subscriptions",
+    "eventing.knative.dev/v1alpha1/eventtransforms",
+    "eventing.knative.dev/v1alpha1/eventpolicies",
+    "leat.dev/v1/pullsinks",
 ];
 
 #[derive(Debug, Clone)]
@@ -60,6 +66,9 @@ struct Run {
     /// Where each holder that there has been takes events.
     paths: BTreeMap<Id, String>,
     redrives: Vec<Process>,
+    /// The consumer of each PullSink that there has been, by its part and address.
+    consumers: BTreeMap<(Id, u32), AbortOnDropHandle<()>>,
+    pull_base: watch::Sender<String>,
     /// The events from this number on have not been traced yet.
     untraced: usize,
     counts: Counts,
@@ -68,7 +77,7 @@ struct Run {
 /// The sleeps in here choose moments; nothing waits on them.
 pub async fn play(script: &[Step], backend: &Backend) -> Result<Counts, Vec<Violation>> {
     let played = async {
-        let mut run = Run::start(backend).await;
+        let mut run = Run::start(backend, to_text(script).contains("Outside")).await;
         for step in script.iter().chain([&Step::Settle]) {
             Box::pin(run.step(step)).await?;
         }
@@ -82,16 +91,20 @@ pub async fn play(script: &[Step], backend: &Backend) -> Result<Counts, Vec<Viol
 }
 
 impl Run {
-    async fn start(backend: &Backend) -> Self {
+    async fn start(backend: &Backend, has_outside: bool) -> Self {
         let (history, namespace) = (History::default(), format!("n{:x}", fastrand::u64(..)));
         let answering = history.clone();
-        let sink = Sink::answering(move |received| std::future::ready(answering.answer(&received)));
-        let flags = match backend {
+        let sink =
+            Sink::answering(move |received| std::future::ready(answering.answer_all(&received)));
+        let mut flags = match backend {
             Backend::Memory => vec!["--default-channel=memory"],
             Backend::Sled => vec![DISK_QUOTA],
             Backend::Kafka(at) => vec!["--default-channel=kafka", "--kafka-bootstrap", at],
         };
-        let server = Server::start_in(&namespace, &placeholder(), &flags).await;
+        // An earlier release would refuse the flag.
+        flags.extend(has_outside.then_some("--external-allow=127.0.0.1"));
+        let server = Server::start_in(&namespace, &secrets(&sink), &flags).await;
+        let pull_base = watch::Sender::new(server.url_of("pullsinks", ""));
         history.lock().begin_version(Topology::default());
         let (api, backend) = (Api::of(&server), backend.clone());
         let (topology, paths, redrives, untraced, counts) = Default::default();
@@ -107,6 +120,8 @@ impl Run {
             redrives,
             untraced,
             counts,
+            pull_base,
+            consumers: BTreeMap::new(),
         }
     }
 
@@ -189,6 +204,7 @@ impl Run {
         }
         self.server.start_again().await;
         self.api = Api::of(&self.server);
+        self.pull_base.send_replace(self.server.url_of("pullsinks", ""));
         let paths = self.confirm(&before).await;
         self.paths.extend(paths);
         self.note_disruption(began, None);
@@ -235,7 +251,9 @@ impl Run {
         .await;
         let letter = |listed: &Value| {
             let [number, url] = ["id", "destination"].map(|field| listed[field].as_str().unwrap());
-            (number.parse().unwrap(), url.split('/').nth(3).unwrap().parse().unwrap())
+            // The part's id begins the path of a sink, or the name of a processor.
+            let part = url.split('/').skip(3).find_map(|word| word.split('-').next()?.parse().ok());
+            (number.parse().unwrap(), part.unwrap())
         };
         let letters = HashSet::from_iter(letters.iter().map(letter));
         violations.extend(Oracle::judge(&self.history.lock(), &letters));
@@ -257,6 +275,12 @@ impl Run {
             record
                 .unlisted
                 .extend(self.topology.holders.keys().filter(|id| !after.holders.contains_key(id)));
+        }
+        for (_, part) in after.parts().filter(|(_, part)| part.way == Way::Pulled) {
+            let (key, base) = ((part.id, part.address), self.pull_base.subscribe());
+            let start =
+                || AbortOnDropHandle::new(tokio::spawn(consume(self.history.clone(), base, key)));
+            self.consumers.entry(key).or_insert_with(start);
         }
         self.topology = after;
         record.now
@@ -375,7 +399,7 @@ impl Run {
         let documents = self.topology.manifests(&self.namespace, &self.sink.url);
         let documents: String =
             documents.iter().map(|document| format!("---\n{document}\n")).collect();
-        placeholder() + &documents
+        secrets(&self.sink) + &documents
     }
 
     fn names(&self, topology: &Topology) -> BTreeSet<String> {
@@ -389,9 +413,9 @@ impl Run {
     }
 }
 
-/// Keeps the manifests from being empty.
-fn placeholder() -> String {
-    secret("unused", "key: value")
+fn secrets(sink: &Sink) -> String {
+    let client = format!("token_url: '{}', client_id: a, client_secret: b", sink.at("/token"));
+    secret("tokens", &format!("producer: {TOKEN}")) + &secret("client", &client)
 }
 
 fn name_of(resource: &Value) -> String {

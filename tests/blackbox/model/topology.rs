@@ -62,6 +62,8 @@ pub struct Part {
     pub has_filter: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub has_dead_letter_sink: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub way: Way,
     /// The delivery settings of a Trigger or a Subscription.
     #[serde(skip_serializing_if = "is_default")]
     pub controls: Controls,
@@ -78,7 +80,26 @@ pub struct Controls {
     pub limited: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub holds: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub delayed: bool,
+    /// Whether a holder has a token and an EventPolicy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub guarded: bool,
 }
+
+/// How the events of a Trigger or a Subscription get to its sink.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub enum Way {
+    #[default]
+    Direct,
+    Batched,
+    Transformed,
+    Pulled,
+    /// The sink is an outside endpoint that wants an OAuth token.
+    Outside,
+}
+
+pub const TOKEN: &str = "s3cret";
 
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
@@ -101,6 +122,10 @@ impl Kind {
         };
         json!({"apiVersion": format!("{group}.knative.dev/v1"), "kind": self, "name": holder_name(id)})
     }
+}
+
+fn alpha(kind: &str, name: String) -> Value {
+    json!({"apiVersion": "eventing.knative.dev/v1alpha1", "kind": kind, "name": name})
 }
 
 pub fn holder_name(id: Id) -> String {
@@ -136,6 +161,20 @@ impl Holder {
 }
 
 impl Part {
+    pub fn role(&self) -> SinkRole {
+        if self.replies { SinkRole::Answer } else { SinkRole::Take }
+    }
+
+    fn processor(&self) -> Option<Value> {
+        match self.way {
+            Way::Transformed => Some(alpha("EventTransform", self.id.to_string())),
+            Way::Pulled => Some(
+                json!({"apiVersion": "leat.dev/v1", "kind": "PullSink", "name": format!("{}-{}", self.id, self.address)}),
+            ),
+            Way::Direct | Way::Batched | Way::Outside => None,
+        }
+    }
+
     pub fn resource_name(&self) -> String {
         format!("p{}-{}", self.id, self.name)
     }
@@ -184,10 +223,26 @@ impl Writer<'_> {
         };
         let resource = self.resource(holder.kind.reference(id), holder.controls, spec);
         let subscribers = parts.filter(|_| !holder.kind.is_flow());
-        [resource]
-            .into_iter()
-            .chain(subscribers.map(|part| self.subscriber(id, holder.kind, part)))
-            .collect()
+        let subscribers = subscribers.flat_map(|part| {
+            self.processor(part).into_iter().chain([self.subscriber(id, holder.kind, part)])
+        });
+        let policy = holder.controls.guarded.then(|| {
+            let from = json!([{"sub": "producer"}, {"sub": "system:serviceaccount:*"}]);
+            let spec = json!({"to": [{"ref": holder.kind.reference(id)}], "from": from});
+            self.resource(alpha("EventPolicy", format!("for-{id}")), Controls::default(), spec)
+        });
+        [resource].into_iter().chain(policy).chain(subscribers).collect()
+    }
+
+    /// The EventTransform or the PullSink that the part delivers to.
+    fn processor(&self, part: &Part) -> Option<Value> {
+        let spec = match part.way {
+            Way::Transformed => {
+                json!({"jsonata": {"expression": "$"}, "sink": self.uri(part.id, part.role(), part.address)})
+            }
+            _ => json!({}),
+        };
+        Some(self.resource(part.processor()?, Controls::default(), spec))
     }
 
     fn subscriber(&self, holder: Id, kind: Kind, part: &Part) -> Value {
@@ -205,17 +260,24 @@ impl Writer<'_> {
         reference["kind"] = if kind == Kind::Broker { "Trigger" } else { "Subscription" }.into();
         reference["name"] = part.resource_name().into();
         let mut resource = self.resource(reference, part.controls, spec);
-        if part.ignores_replies {
-            resource["metadata"]["annotations"]["leat.dev/replies"] = "ignore".into();
+        let settings = [
+            (part.ignores_replies, "leat.dev/replies", "ignore"),
+            (part.way == Way::Batched, "leat.dev/batch-size", "5"),
+            (part.way == Way::Batched, "leat.dev/batch-wait", "PT0.01S"),
+            (part.way == Way::Outside, "leat.dev/external", "true"),
+            (part.way == Way::Outside, "leat.dev/oauth2-secret", "client"),
+        ];
+        for (_, name, value) in settings.into_iter().filter(|(is_set, ..)| *is_set) {
+            resource["metadata"]["annotations"][name] = value.into();
         }
         resource
     }
 
     fn subscription(&self, part: &Part) -> Value {
-        let role = if part.replies { SinkRole::Answer } else { SinkRole::Take };
         let subscriber = match part.feeds {
+            None if let Some(processor) = part.processor() => json!({"ref": processor}),
             Some(fed) => json!({"ref": self.topology.holders[&fed].kind.reference(fed)}),
-            None => self.uri(part.id, role, part.address),
+            None => self.uri(part.id, part.role(), part.address),
         };
         let mut spec = json!({"subscriber": subscriber, "delivery": self.delivery(part)});
         if part.replies {
@@ -243,6 +305,8 @@ impl Writer<'_> {
             (controls.ordered, "leat.dev/order", "key"),
             (controls.limited, "leat.dev/rate-limit", "2000/s"),
             (controls.holds, "leat.dev/hold-when-down", "true"),
+            (controls.delayed, "leat.dev/delay", "PT0.1S"),
+            (controls.guarded, "leat.dev/token-secret", "tokens"),
         ];
         let annotations: Value = settings
             .into_iter()

@@ -9,6 +9,7 @@ fn load(text: &str) -> (Manifests, HashMap<Key, Admitted>) {
     let mut manifests = Manifests::default();
     manifests.add("m.yaml", text);
     let addresses = Addresses {
+        oidc_issuers: Vec::new(),
         plain_listen: None,
         listen: "127.0.0.1:1".parse().unwrap(),
         servers: Default::default(),

@@ -10,7 +10,8 @@ use super::{Finding, Operations, command, short_name};
 use leat_plan::mismatches;
 
 /// The conditions that do not count toward Ready, but still show a problem when they are false.
-const WARNINGS: [&str; 4] = ["WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
+const WARNINGS: [&str; 5] =
+    ["EventTypesComplete", "WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
 
 impl Operations {
     pub(super) fn examine_resources(&self, namespace: Option<&str>) -> Vec<Finding> {

@@ -122,27 +122,26 @@ async fn probe(open_channels: &[OpenChannel]) -> Unreachable {
         for route in
             channel.subscribers().iter().filter_map(|id| Some(channel.subscriber(id)?.route()))
         {
-            let all = [Some(route.subscriber), route.reply, route.dead_letter_sink];
+            let others = [route.reply, route.dead_letter_sink].into_iter().flatten();
+            let all = others
+                .map(|target| (target, false))
+                .chain([(route.subscriber, route.controls.is_external)]);
             // A target without an address makes its resource not Ready, and that finding says more.
             targets.extend(
-                all.into_iter()
-                    .flatten()
-                    .filter(|target| !target.address().is_empty())
-                    .map(|target| (target.address().to_owned(), target)),
+                all.filter(|(target, _)| !target.address().is_empty()).map(
+                    |(target, is_external)| ((target.address().to_owned(), is_external), target),
+                ),
             );
         }
     }
-    let probes: Vec<_> = targets.into_values().map(try_to_reach).collect();
+    let probes: Vec<_> = targets.into_iter().map(try_to_reach).collect();
     let results: Vec<_> = stream::iter(probes).buffer_unordered(CONCURRENT_PROBES).collect().await;
     results.into_iter().flatten().collect()
 }
 
-async fn try_to_reach(target: Arc<dyn Target>) -> Option<(String, String)> {
+async fn try_to_reach<K>((key, target): (K, Arc<dyn Target>)) -> Option<(K, String)> {
     let late = |_| Err(format!("no connection within {PROBE_TIMEOUT:?}"));
-    Some((
-        target.address().to_owned(),
-        timeout(PROBE_TIMEOUT, target.probe()).await.unwrap_or_else(late).err()?,
-    ))
+    Some((key, timeout(PROBE_TIMEOUT, target.probe()).await.unwrap_or_else(late).err()?))
 }
 
 fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Finding> {

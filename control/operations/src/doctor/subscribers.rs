@@ -12,8 +12,9 @@ use crate::status::Row;
 const OLD_BACKLOG: SignedDuration = SignedDuration::from_mins(5);
 const OLD_RETRY: SignedDuration = SignedDuration::from_secs(30);
 
-/// Maps each address that cannot be reached to the reason.
-pub(super) type Unreachable = HashMap<String, String>;
+/// Maps each address that cannot be reached to the reason. The flag is set for an outside endpoint, which
+/// may be refused an address that others can use.
+pub(super) type Unreachable = HashMap<(String, bool), String>;
 
 pub(super) fn deliveries(
     OpenChannel { key, channel }: &OpenChannel,
@@ -29,6 +30,7 @@ pub(super) fn deliveries(
     let row_command = |words: &str| command(words, &row.name, &key.namespace);
     let subscriber = row.subscriber.as_ref();
     let route = subscriber.map(|subscriber| subscriber.route());
+    let is_external = route.as_ref().is_some_and(|route| route.controls.is_external);
     let targets = route.into_iter().flat_map(|route| {
         [
             ("sink", Some(route.subscriber)),
@@ -38,9 +40,9 @@ pub(super) fn deliveries(
     });
     let mut is_explained = false;
     for (role, target) in targets {
-        if let Some((address, why)) =
-            target.and_then(|target| unreachable.get_key_value(target.address()))
-        {
+        if let Some(((address, _), why)) = target.and_then(|target| {
+            unreachable.get_key_value(&(target.address().to_owned(), role == "sink" && is_external))
+        }) {
             add(
                 "sink",
                 format!("its {role} {address} cannot be reached: {why}"),
@@ -49,11 +51,8 @@ pub(super) fn deliveries(
             is_explained = true;
         }
     }
-    let age = row
-        .backlog
-        .oldest
-        .map(|oldest| Timestamp::now().duration_since(oldest))
-        .unwrap_or_default();
+    let age =
+        row.backlog.due_since.map(|due| Timestamp::now().duration_since(due)).unwrap_or_default();
     if let Some(warning) =
         subscriber.and_then(|subscriber| channel.log().subscriber_warning(subscriber.id()))
     {
@@ -154,6 +153,7 @@ fn remedy(stall: &Stall) -> Option<&'static str> {
             Some("see what the sink is doing, or set a shorter delivery.timeout")
         }
         StallReason::Memory => Some("mend the sinks that do not answer, or raise --memory-budget"),
+        StallReason::Delay => Some("spread them over more partitions, or let them wait"),
         StallReason::RateLimit => Some("raise that limit, or let them wait"),
         StallReason::Unknown => Some("see the server's log; restart Leat, and please report this"),
         StallReason::Paused | StallReason::Order | StallReason::Sink | StallReason::Retry => None,

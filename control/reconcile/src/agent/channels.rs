@@ -38,7 +38,7 @@ impl Runtime {
         let opened: Result<_, ApplyError> = opened.await;
         match (self.channel(&endpoint), &opened) {
             (Some(open), _) => {
-                let guard = guard(owner, context);
+                let guard = guard(owner, context.resolver());
                 if open.set_guard(guard.clone()).is_some() && guard.is_none() {
                     self.warn_of_open_access(&endpoint);
                 }
@@ -94,7 +94,7 @@ impl Runtime {
             volatile: backend.is_volatile,
             admits_producers: admits_producers(owner),
             dedup_window: dedup_window(owner),
-            guard: guard(owner, &self.cache),
+            guard: guard(owner, self.resolver()),
         };
         if (options.admits_producers && options.guard.is_none())
             || (owner.kind.has(Role::Webhook) && owner.get("spec.signature").is_none())

@@ -6,6 +6,7 @@ mod error;
 pub(crate) mod kinds;
 mod logs;
 mod pods;
+mod processors;
 mod reporting;
 mod routing;
 mod runtime;

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use leat_broker::{Channel, Stall};
+use leat_broker::{Channel, EventType, Stall};
 use leat_channel::{SubscriberId, Warning, WarningKind};
 use leat_dispatcher::Reachability;
-use leat_plan::{PlanError, plan_for, tokens};
-use leat_resources::{Admitted, Backend, ConditionState, Key, Status};
+use leat_plan::{PlanError, plan_for};
+use leat_resources::knative_config::creates_event_types;
+use leat_resources::{Admitted, Backend, ConditionState, Key, Role, Status};
 
 use super::Runtime;
-use crate::conditions::addressable;
+use crate::conditions::{ENDPOINT_PRESENT, addressable, report_tokens};
 use crate::context::Context;
 
 impl Runtime {
@@ -27,13 +28,23 @@ impl Runtime {
             context.condition_or_retry(&self.open_channel(owner, backend, context).await, reason);
         self.watch_health(&owner.key(), open.is_true(), context);
         let mut status = addressable(owner, &open, context);
-        if let Some(tokens) = tokens(owner, context) {
-            status.mark("TokensResolved", ConditionState::of(&tokens, "SecretUnusable"));
-        }
+        report_tokens(&mut status, owner, context);
         let plan = plan.unwrap_or(plan_for(Backend::usual()));
         plan.report_channel(&mut status, owner, &open, context.resolver());
         self.report_warnings(&mut status, &owner.key(), context);
         (status, open.is_true())
+    }
+
+    /// Returns the types that a channel has stored, if EventTypes are to be made of them, and has the
+    /// resource reconciled when there are more.
+    pub(super) async fn observe_types(
+        &self,
+        owner: &Admitted,
+        context: &Context,
+    ) -> Option<Vec<EventType>> {
+        let is_on = owner.kind.has(Role::HoldsEvents) && creates_event_types(context);
+        let seen = self.channel(&owner.key())?.note_types(is_on).await;
+        is_on.then(|| context.observe(seen))
     }
 
     /// Returns how a subscriber is doing, and has the resource reconciled when that changes.
@@ -51,6 +62,9 @@ impl Runtime {
             SubscriberConditions {
                 reachable: reachability(channel, &subscriber),
                 stall: channel.and_then(|channel| channel.stall(&subscriber)),
+                is_gone: channel
+                    .and_then(|channel| channel.subscriber(&subscriber))
+                    .is_some_and(|subscriber| subscriber.is_gone()),
                 warning,
             }
         })
@@ -79,6 +93,7 @@ impl Runtime {
 pub(super) struct SubscriberConditions {
     reachable: ConditionState,
     stall: Option<Stall>,
+    is_gone: bool,
     warning: Option<Warning>,
 }
 
@@ -96,6 +111,10 @@ impl SubscriberConditions {
     /// Adds the conditions that do not count toward Ready. `reachable` names the one about the sink.
     pub fn report(self, status: &mut Status, reachable: &'static str) {
         status.inform(reachable, self.reachable);
+        if self.is_gone {
+            let message = "its endpoint has answered 410 Gone, so it is paused; remove it, or see `leat resume`";
+            status.inform(ENDPOINT_PRESENT, ConditionState::failed("Gone", message));
+        }
         status.inform(
             "EventsFlowing",
             match (self.stall, self.warning) {

@@ -177,7 +177,9 @@ impl Runtime {
             concurrency: plan.concurrency,
             order: plan.order,
             controls: plan.controls.clone(),
-            ..self.route(unless_held(&plan.subscriber), &object.metadata.namespace)
+            identity: plan.identity.as_str().into(),
+            ..self
+                .route(self.target_with(unless_held(&plan.subscriber), &plan.access), &object.key())
         }
     }
 }

@@ -8,10 +8,11 @@ use leat_broker::{Channel, DataPlane};
 use leat_channel::{ChannelSpec, Log, Providers, StorageSettings};
 use leat_cluster::{Cache, Cluster, LocalState};
 use leat_dispatcher::{
-    Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route, Target, Unresolved,
+    AddressRule, ConnectOptions, Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route,
+    Target, Unresolved,
 };
 use leat_plan::serving::Planner;
-use leat_plan::{Address, Addresses, Resolved, Resolver, path_of};
+use leat_plan::{Address, Addresses, Resolved, Resolver, SinkAccess, identity_of, path_of};
 use leat_resources::{Backend, Key};
 use leat_serving::Serving;
 use leat_sources::Outbox;
@@ -27,6 +28,7 @@ pub struct Settings {
     pub installation: Option<String>,
     pub default_backend: &'static Backend,
     pub storage: StorageSettings,
+    pub external_addresses: AddressRule,
 }
 
 pub struct Runtime {
@@ -65,7 +67,10 @@ impl Runtime {
             local: cluster.local.clone(),
             shared_logs: Mutex::default(),
             outboxes: Mutex::default(),
-            http: HttpClient::new(settings.storage.max_event_bytes),
+            http: HttpClient::new(
+                settings.storage.max_event_bytes,
+                settings.external_addresses.clone(),
+            ),
             settings,
         })
     }
@@ -89,9 +94,10 @@ impl Runtime {
     }
 
     /// Returns a route with the default settings, for the caller to adjust.
-    pub(super) fn route(&self, subscriber: &Resolved, namespace: &str) -> Route {
+    pub(super) fn route(&self, subscriber: Arc<dyn Target>, sender: &Key) -> Route {
         Route {
-            subscriber: self.target(subscriber),
+            subscriber,
+            identity: identity_of(sender).into(),
             has_no_path: false,
             reply: None,
             dead_letter_sink: None,
@@ -99,16 +105,38 @@ impl Runtime {
             concurrency: DEFAULT_CONCURRENCY,
             order: Order::Unordered,
             controls: Controls::default(),
-            namespace: namespace.parse().unwrap_or(HeaderValue::from_static("")),
+            namespace: namespace_header(sender),
         }
     }
 
     pub(super) fn target(&self, resolved: &Resolved) -> Arc<dyn Target> {
-        match resolved {
-            Ok(Address::Internal { endpoint, url }) => self.plane.target(&path_of(endpoint), url),
-            Ok(Address::External { url, ca_certs }) => self.http.target(url, ca_certs.as_deref()),
+        self.target_with(resolved, &SinkAccess::default())
+    }
+
+    pub(super) fn target_with(&self, resolved: &Resolved, access: &SinkAccess) -> Arc<dyn Target> {
+        let mut options: ConnectOptions = access.connect.clone();
+        let target = match resolved {
+            Ok(Address::Internal { endpoint, url }) => {
+                return self.plane.target(&path_of(endpoint), url);
+            }
+            Err(why) => return Arc::new(Unresolved(why.to_string())),
             Ok(Address::Served { name, url }) => self.serving.target(name, url),
-            Err(why) => Arc::new(Unresolved(why.to_string())),
+            Ok(Address::External { url, ca_certs }) => {
+                options.ca_certs = options
+                    .ca_certs
+                    .into_iter()
+                    .chain(ca_certs.clone())
+                    .reduce(|all, more| all + "\n" + &more);
+                self.http.target(url, &options)
+            }
+        };
+        match &access.oauth {
+            Some(client) => self.http.with_oauth(target, client, &options),
+            None => target,
         }
     }
+}
+
+pub(super) fn namespace_header(sender: &Key) -> HeaderValue {
+    sender.namespace.parse().unwrap_or(HeaderValue::from_static(""))
 }

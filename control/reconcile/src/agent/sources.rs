@@ -62,7 +62,8 @@ impl Sources {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;
             let order =
                 if key.kind.has(Role::OrderedByDefault) { Order::Strict } else { Order::Key };
-            let route = Route { concurrency: 1, order, ..runtime.route(&sink, &key.namespace) };
+            let route =
+                Route { concurrency: 1, order, ..runtime.route(runtime.target(&sink), &key) };
             outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await?;
             Ok::<_, ApplyError>(outbox)
         };

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 use async_trait::async_trait;
 use leat_apiserver::manifests::Manifests;
@@ -165,22 +164,8 @@ async fn with_any_serving_reconciler_down_the_last_routes_serve() {
             "ReconcilerDown",
         )
         .await;
-        let log = leat_channel::MemoryLog::new(runtime.settings.storage.memory_limits);
-        let request = leat_dispatcher::Request {
-            event: &event,
-            format: Default::default(),
-            is_for_subscriber: true,
-            wants_reply: false,
-            credentials: None,
-            namespace: &"default".parse().unwrap(),
-            timeout: Duration::from_secs(60),
-            stopping: &Default::default(),
-            tightened: &Default::default(),
-            rate_turn: None,
-            reply_memory: None,
-            replies_return: false,
-            sender: leat_dispatcher::Sender { id: &"s".into(), channel: &log },
-        };
+        let namespace = "default".parse().unwrap();
+        let request = leat_dispatcher::Request::for_caller(&event, &namespace);
         let outcome = runtime
             .serving
             .target("s.default", &"http://s.default/".parse().unwrap())

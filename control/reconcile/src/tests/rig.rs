@@ -30,6 +30,7 @@ pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
     };
     let settings = Settings {
         addresses: Addresses {
+            oidc_issuers: Vec::new(),
             plain_listen: None,
             listen: "127.0.0.1:1".parse().unwrap(),
             servers: Default::default(),
@@ -38,6 +39,7 @@ pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
         },
         api_url: String::new(),
         installation: None,
+        external_addresses: Default::default(),
         default_backend: &MEMORY,
         storage: StorageSettings {
             total_disk_quota: None,

@@ -1,7 +1,10 @@
 //! Checks a resource's annotations against the declared settings.
 
 use crate::report::nearest;
-use crate::settings::{DELIVERY_ORDER, ORDER, SETTINGS};
+use crate::settings::{
+    BATCH_BYTES, BATCH_SIZE, BATCH_WAIT, DELIVER_AT, DELIVERY_ORDER, EXTERNAL, ORDER, REPLIES,
+    SETTINGS,
+};
 use crate::{AnySetting, Backend, FieldPath, Kind, Object, Report, Role};
 
 const PREFIX: &str = "leat.dev/";
@@ -69,12 +72,39 @@ pub(super) fn check(object: &Object, report: &mut Report) {
             None => {}
         }
     }
-    if kind.has(Role::Subscriber)
-        && object.annotation(DELIVERY_ORDER.name).is_some()
-        && object.setting_if_valid(&ORDER).is_some()
+    if kind.has(Role::Subscriber) {
+        check_together(object, report);
+    }
+}
+
+/// Finds the settings of a subscriber that contradict or need each other.
+fn check_together(object: &Object, report: &mut Report) {
+    let has = |name: &str| object.annotation(name).is_some();
+    if has(DELIVERY_ORDER.name) && object.setting_if_valid(&ORDER).is_some() {
+        report.warn(
+            FieldPath::annotation(DELIVERY_ORDER.name),
+            format!("is ignored, since {ORDER} is given"),
+        );
+    }
+    if has(DELIVER_AT.name)
+        && (has(ORDER.name) || object.setting_if_valid(&DELIVERY_ORDER) == Some(true))
     {
-        let message = format!("is ignored, since {ORDER} is given");
-        report.warn(FieldPath::annotation(DELIVERY_ORDER.name), message);
+        report.error(
+            FieldPath::annotation(DELIVER_AT.name),
+            "sends events by their due time, so it cannot keep their order; remove one of the two",
+        );
+    }
+    for name in [BATCH_WAIT.name, BATCH_BYTES.name]
+        .into_iter()
+        .filter(|name| has(name) && !has(BATCH_SIZE.name))
+    {
+        report.error(FieldPath::annotation(name), format!("needs {BATCH_SIZE}"));
+    }
+    if [&EXTERNAL, &REPLIES].iter().all(|setting| object.setting_if_valid(setting) == Some(true)) {
+        report.error(
+            FieldPath::annotation(REPLIES.name),
+            "cannot route the replies of an outside endpoint; remove it",
+        );
     }
 }
 

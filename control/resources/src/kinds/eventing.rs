@@ -18,7 +18,7 @@ use crate::{
     Admitted, Backend, Column, Context, FieldPath, Kind, Object, Report, Role, did_you_mean,
 };
 
-const GROUP: &str = "eventing.knative.dev";
+pub(super) const GROUP: &str = "eventing.knative.dev";
 pub const CLASS: &str = "eventing.knative.dev/broker.class";
 const BROKER_LABEL: &str = "eventing.knative.dev/broker";
 const DEPENDENCY: &str = "knative.dev/dependency";

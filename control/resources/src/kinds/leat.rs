@@ -13,7 +13,7 @@ pub static LOG_SINK: Kind = Kind {
     group: GROUP,
     name: "LogSink",
     plural: "logsinks",
-    roles: &[Role::Addressable, Role::Endpoint],
+    roles: &[Role::Addressable, Role::Endpoint, Role::Processor],
     content: Content::spec::<LogSinkSpec>(),
     ..Kind::USUAL
 };
@@ -33,6 +33,19 @@ pub enum LogFormat {
     Text,
     Json,
 }
+
+pub static PULL_SINK: Kind = Kind {
+    group: GROUP,
+    name: "PullSink",
+    plural: "pullsinks",
+    roles: &[Role::Addressable, Role::Endpoint, Role::Processor],
+    content: Content::spec::<PullSinkSpec>(),
+    ..Kind::USUAL
+};
+
+/// A subscriber with an address, at which consumers fetch its events under a lease.
+#[derive(Debug, Deserialize, JsonSchema)]
+struct PullSinkSpec {}
 
 pub static SLED: Backend = Backend { name: "sled", ..Backend::LOCAL };
 

@@ -2,22 +2,28 @@
 //! kinds of its own.
 
 pub mod core;
+pub mod event_policy;
+pub mod event_transform;
 pub mod eventing;
 pub mod flows;
 pub mod kafka;
 pub mod leat;
 pub mod messaging;
+pub mod request_reply;
 pub mod serving;
 pub mod sources;
 pub mod webhook;
 pub mod workloads;
 
 pub use self::core::{CONFIG_MAP, EVENT, NAMESPACE, SECRET, SERVICE};
+pub use event_policy::EVENT_POLICY;
+pub use event_transform::EVENT_TRANSFORM;
 pub use eventing::{BROKER, EVENT_TYPE, TRIGGER};
 pub use flows::{PARALLEL, SEQUENCE};
 pub use kafka::{KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
-pub use leat::{LOG_SINK, SLED, SLED_CHANNEL};
+pub use leat::{LOG_SINK, PULL_SINK, SLED, SLED_CHANNEL};
 pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, MEMORY, SUBSCRIPTION};
+pub use request_reply::REQUEST_REPLY;
 pub use serving::{CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE};
 pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
 pub use webhook::WEBHOOK_SOURCE;
@@ -39,7 +45,11 @@ pub static ALL: &[&Kind] = &[
     &CONFIGURATION,
     &REVISION,
     &ROUTE,
+    &EVENT_POLICY,
     &LOG_SINK,
+    &PULL_SINK,
+    &EVENT_TRANSFORM,
+    &REQUEST_REPLY,
     &KAFKA_SINK,
     &BROKER,
     &IN_MEMORY_CHANNEL,

@@ -119,7 +119,7 @@ fn documents_are_recognised_skipped_or_refused() {
         ),
         ("{apiVersion: v1, kind: ServiceAccount}", "Warning kind: skipped"),
         (
-            "{apiVersion: eventing.knative.dev/v1alpha1, kind: EventPolicy}",
+            "{apiVersion: sinks.knative.dev/v1alpha1, kind: IntegrationSink}",
             "Error kind: Leat does not support",
         ),
         (
@@ -131,7 +131,7 @@ fn documents_are_recognised_skipped_or_refused() {
         ("{apiVersion: v1, kind: Configmap}", "did you mean \"ConfigMap\""),
         ("{apiVersion: eventing.knatve.dev/v1, kind: Broker}", "Error apiVersion: expected"),
         ("{apiVersion: eventing.knative.dev/v2, kind: Broker}", "Error apiVersion: expected"),
-        ("{apiVersion: eventing.knatve.dev/v1alpha1, kind: EventPolicy}", "Error kind"),
+        ("{apiVersion: sinks.knatve.dev/v1alpha1, kind: IntegrationSink}", "Error kind"),
         ("{kind: Broker}", "Error apiVersion: expected"),
     ] {
         let Recognition::Other(problem) = recognise(&yaml(text)) else { panic!("{text}") };

@@ -10,7 +10,8 @@
 //! flying    what is in flight
 //! since     the time from which the others here count, in milliseconds
 //! parked    [offset, attempts, stage, parked at, delay, index in failures]; the stage is 0 for the
-//!           subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
+//!           subscriber, 1 for the built-in queue, 2 + its attempts for the dead-letter sink, and
+//!           2^32 - 1 for a delay
 //! failures  [destination, status, message, response]
 //! rules     the filter history, which says which events are the subscriber's
 //! packed    a long filter history, deflated and in base64
@@ -312,7 +313,7 @@ impl Metadata {
     /// none is left, the newest in flight is left out.
     fn drop_newest(&mut self) {
         if let Some((offset, attempts, stage, ..)) = self.parked.pop() {
-            if attempts == 0 && stage > 0 {
+            if attempts == 0 && Stage::from_number(stage).is_given_up() {
                 // It was given up without an attempt, so it has to pass the filter again.
                 self.next = self.next.min(offset);
                 self.in_flight.retain(|other| *other < offset);

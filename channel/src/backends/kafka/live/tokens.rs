@@ -9,21 +9,19 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use leat_platform::http_client::USER_AGENT;
-use leat_platform::{error_chain, proxy, unblock};
+use leat_platform::{error_chain, oauth, proxy, unblock};
 use parking_lot::Mutex;
 use rdkafka::bindings::rd_kafka_oauthbearer_set_token;
 use rdkafka::types::RDKafkaRespErr;
-use serde_json::Value;
-use url::{Url, form_urlencoded};
+
+use url::Url;
 
 use super::client::{Native, REQUEST_TIMEOUT};
 use crate::LogError;
 use crate::backends::kafka::{Cluster, OAuth, Sasl};
 
 const RETRY_DELAY: Duration = Duration::from_secs(2);
-/// The lifetime in seconds of a token that does not state one, and the longest that is believed.
-const USUAL_LIFETIME: u64 = 300;
-const LONGEST_LIFETIME: u64 = 24 * 3600;
+
 const MAX_RESPONSE_BYTES: usize = 256 * 1024;
 
 pub(super) struct Tokens {
@@ -104,12 +102,8 @@ impl Tokens {
         self.state.lock().error.clone().map_or(Ok(()), Err)
     }
 
-    /// No message here quotes the response, which may hold a token.
     async fn fetch(&self) -> Result<(String, Duration), String> {
-        let scope = self.oauth.scope.as_deref().map(|scope| ("scope", scope));
-        let form = form_urlencoded::Serializer::new(String::new())
-            .extend_pairs([("grant_type", "client_credentials")].into_iter().chain(scope))
-            .finish();
+        let form = oauth::request_form(&[("scope", self.oauth.scope.as_deref())]);
         let request = (self.http.post(self.url.clone()))
             .basic_auth(&self.sasl.user, Some(&self.sasl.password.0))
             .header("content-type", "application/x-www-form-urlencoded")
@@ -123,23 +117,7 @@ impl Tokens {
                 return Err(format!("its answer passes the limit of {MAX_RESPONSE_BYTES} bytes"));
             }
         }
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let Some(token) =
-            answer["access_token"].as_str().filter(|_| response.status().is_success())
-        else {
-            let code = answer["error"].as_str().unwrap_or("no access_token");
-            return Err(format!(
-                "it answered {} ({code:.60}); check the Secret",
-                response.status()
-            ));
-        };
-        // Microsoft's older endpoint sends the number as a string.
-        let seconds =
-            answer["expires_in"].as_u64().or_else(|| answer["expires_in"].as_str()?.parse().ok());
-        Ok((
-            token.to_owned(),
-            Duration::from_secs(seconds.unwrap_or(USUAL_LIFETIME).clamp(2, LONGEST_LIFETIME)),
-        ))
+        oauth::read_answer(response.status(), &body)
     }
 
     fn distribute(&self, token: (String, Timestamp)) -> Result<(), LogError> {

@@ -3,7 +3,8 @@
 //!
 //! ```text
 //! o<offset>       stage, attempts, parked at, due, failure's hash: a u64 each. The stage is 0 for the
-//!                 subscriber, 1 for the built-in queue, and 2 + its attempts for the dead-letter sink
+//!                 subscriber, 1 for the built-in queue, 2 + its attempts for the dead-letter sink,
+//!                 and 2^32 - 1 for a delay
 //! d<due><offset>  nothing
 //! f<hash>         JSON: a failure, which is stored once however many deliveries have it
 //! u<hash>         u64: how many do
@@ -35,6 +36,8 @@ const USES: &[u8] = b"u";
 pub(super) struct RetryIndex {
     pub count: u64,
     given_up: u64,
+    #[serde(default)]
+    delayed: u64,
     pub bytes: u64,
 }
 
@@ -74,6 +77,7 @@ impl RetryIndex {
         txn.insert(&[&prefix, BY_DUE, &due, &of_offset(offset)], &[])?;
         self.count += 1;
         self.given_up += u64::from(parked.is_given_up());
+        self.delayed += u64::from(parked.is_delayed());
         self.bytes += PARKED_BYTES;
         Ok(())
     }
@@ -100,7 +104,9 @@ impl RetryIndex {
             }
         }
         self.count = self.count.saturating_sub(1);
-        self.given_up = self.given_up.saturating_sub(u64::from(stage != [0; 8]));
+        let stage = stage_in(stage);
+        self.given_up = self.given_up.saturating_sub(stage.is_given_up().into());
+        self.delayed = self.delayed.saturating_sub((stage == Stage::Delayed).into());
         self.bytes = self.bytes.saturating_sub(freed);
         Ok(())
     }
@@ -114,6 +120,7 @@ impl RetryIndex {
         Ok(ParkedSummary {
             count: self.count,
             given_up: self.given_up,
+            delayed: self.delayed,
             offsets: offset_in(&first)?..offset_in(&last)? + 1,
             next_due: Some(time_in(&due)),
         })
@@ -150,7 +157,7 @@ impl RetryIndex {
                 }
             };
             let parked = Parked {
-                stage: Stage::from_number(u64::from_be_bytes(stage) as u32),
+                stage: stage_in(stage),
                 attempts: u64::from_be_bytes(attempts) as u32,
                 failure,
                 parked_at: time_in(&parked_at),
@@ -165,6 +172,10 @@ impl RetryIndex {
 
 fn row_in(bytes: &[u8]) -> io::Result<Row> {
     Ok(*bytes.as_chunks().0.first_chunk().ok_or(io::ErrorKind::InvalidData)?)
+}
+
+fn stage_in(bytes: [u8; 8]) -> Stage {
+    Stage::from_number(u64::from_be_bytes(bytes) as u32)
 }
 
 fn number_in(bytes: Option<&[u8]>) -> u64 {

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use leat_broker::EventType;
 use leat_channel::LogError;
 use leat_resources::{Admitted, Backend, Object, Role, Status};
 
@@ -19,14 +20,14 @@ pub(crate) struct BackingChannel {
 
 #[async_trait]
 impl Agent for BackingChannel {
-    type Report = Status;
+    type Report = (Status, Option<Vec<EventType>>);
 
-    async fn apply(&self, object: &Admitted, context: &Context) -> Status {
+    async fn apply(&self, object: &Admitted, context: &Context) -> Self::Report {
         let (mut status, _) = self.runtime.open_endpoint(object, Ok(self.backend), context).await;
         if object.kind.has(Role::Channel) {
             report_own_dead_letter_sink(&mut status, object, context);
         }
-        status
+        (status, self.runtime.observe_types(object, context).await)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {

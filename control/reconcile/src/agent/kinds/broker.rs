@@ -1,6 +1,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use leat_broker::EventType;
 use leat_channel::LogError;
 use leat_plan::broker_backend;
 use leat_resources::kinds::TRIGGER;
@@ -20,9 +21,9 @@ pub(crate) struct Broker(pub Arc<Runtime>);
 
 #[async_trait]
 impl Agent for Broker {
-    type Report = Status;
+    type Report = (Status, Option<Vec<EventType>>);
 
-    async fn apply(&self, broker: &Admitted, context: &Context) -> Status {
+    async fn apply(&self, broker: &Admitted, context: &Context) -> Self::Report {
         let runtime = &self.0;
         let asked = broker_backend(broker, context);
         let wanted = asked.map(|asked| asked.unwrap_or(runtime.settings.default_backend));
@@ -43,7 +44,7 @@ impl Agent for Broker {
         }
         report_own_dead_letter_sink(&mut status, broker, context);
         list_triggers(&mut status, broker, context);
-        status
+        (status, runtime.observe_types(broker, context).await)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {

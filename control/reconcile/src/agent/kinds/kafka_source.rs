@@ -66,7 +66,7 @@ impl Agent for KafkaSource {
             } else {
                 Order::Unordered
             },
-            ..runtime.route(&sink, &metadata.namespace)
+            ..runtime.route(runtime.target(&sink), &object.key())
         };
         // Undelivered events stay in the topics, so a KafkaSource has nothing to drain.
         let consuming = if spec.consumers == 0 || object.is_draining() {

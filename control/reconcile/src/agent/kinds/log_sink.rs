@@ -2,13 +2,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_broker::Printer;
+use leat_broker::processors::Work;
 use leat_channel::LogError;
 use leat_plan::path_of;
 use leat_resources::kinds::leat::{LogFormat, LogSinkSpec};
-use leat_resources::{Admitted, ConditionState, Object, Status};
+use leat_resources::{Admitted, Object, Status};
 
 use crate::agent::Runtime;
-use crate::conditions::addressable;
+
 use crate::context::Context;
 use crate::reconciler::Agent;
 
@@ -23,9 +24,7 @@ impl Agent for LogSink {
             LogFormat::Text => Printer::Text(format!("Event at {}", sink.key())),
             LogFormat::Json => Printer::JsonLines,
         };
-        self.0.plane.add_printer(&path_of(&sink.key()), printer);
-        self.0.warn_of_open_access(&sink.key());
-        addressable(sink, &ConditionState::TRUE, context)
+        self.0.run_processor(sink, Ok(Work::Events(Arc::new(printer))), context)
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {

@@ -1,5 +1,7 @@
 use std::io::{self, Write};
 
+use async_trait::async_trait;
+use leat_dispatcher::{Outcome, Request, Retryability, Target};
 use leat_event::Event;
 use leat_platform::unblock;
 use tokio::sync::Mutex;
@@ -30,5 +32,30 @@ impl Printer {
         }
         let _guard = STDOUT_LOCK.lock().await;
         unblock(move || io::stdout().write_all(&text)).await.map_err(io::Error::other)?
+    }
+}
+
+#[async_trait]
+impl Target for Printer {
+    async fn deliver(&self, request: Request<'_>) -> Outcome {
+        let print = async {
+            match self.print(std::slice::from_ref(request.event)).await {
+                Ok(()) => Outcome::Accepted(Vec::new()),
+                Err(error) => Outcome::failed(
+                    "",
+                    format!("cannot write to standard output: {error}"),
+                    Retryability::Retry(None),
+                ),
+            }
+        };
+        request.in_time(self, print).await
+    }
+
+    fn is_channel(&self) -> bool {
+        true
+    }
+
+    fn address(&self) -> &str {
+        ""
     }
 }

@@ -19,7 +19,7 @@ impl Problem {
         Self { status, detail: detail.into(), attribute: None, index: None }
     }
 
-    pub(super) fn unknown_address(path: &str) -> Self {
+    pub(crate) fn unknown_address(path: &str) -> Self {
         let detail = format!(
             "nothing takes events at {path:?}; a Broker listens at /<namespace>/<name>, anything \
              else at its status.address.url; a Service that is ready at the host in its status.url"
@@ -27,7 +27,15 @@ impl Problem {
         Self::new(StatusCode::NOT_FOUND, detail)
     }
 
-    pub(super) fn not_stored(channel: &str, error: &AppendError) -> Self {
+    /// The cause is withheld, because it names addresses and Secrets.
+    pub(crate) fn not_ready() -> Self {
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "it is not ready; try again later, or see `leat doctor`",
+        )
+    }
+
+    pub(crate) fn not_stored(channel: &str, error: &AppendError) -> Self {
         let status = match error {
             AppendError::Full { .. } | AppendError::DeadLettersFull => {
                 StatusCode::TOO_MANY_REQUESTS
