@@ -181,11 +181,13 @@ impl Channel {
             Reachability::Untried | Reachability::Reachable => None,
         };
         // Unless order holds them back, retries explain only their own wait.
-        let waits_for_retry = next_retry.is_some_and(|due| due > Timestamp::now() - PATIENCE)
-            && retrying > 0
+        let waits_for_retry = retrying > 0
+            && next_retry.is_some_and(|due| due > Timestamp::now() - PATIENCE)
             && (retrying + delayed == events
                 || route.order != Order::Unordered
                 || subscriber.is_at_parked_limit());
+        // In strict order, the oldest retry holds back those that are due before it.
+        let waits_for_retry = waits_for_retry || (route.order == Order::Strict && retrying > 1);
         let (reason, cause) = if route.controls.is_paused {
             (Reason::Paused, "it is paused".into())
         } else if let Some(older) = self.predecessor(id) {

@@ -76,7 +76,14 @@ impl Deliverer {
             }
             let json = Batch::encode_item(&record.event, &current.route);
             size += json.len() + 1;
-            is_closed = size > room && !members.is_empty();
+            // In order, a part of a split batch is retried by itself, or the splitting would start over.
+            let attempts = |job: &Job| job.failed().map(|failed| failed.attempts);
+            let is_apart = |first: &Member| {
+                size > room
+                    || (current.route.order != Order::Unordered
+                        && attempts(&first.job) != attempts(&job))
+            };
+            is_closed = members.first().is_some_and(is_apart);
             let member = Member { job: Job { cached: None, ..job }, record, json };
             if is_closed {
                 outcomes.push(member.later(Duration::ZERO))

@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use leat_channel::{DeadLetter, FailedDelivery, Failure, Fate, FateKind, Parked, Record, Stage};
+use leat_channel::{
+    DeadLetter, FailedDelivery, Failure, Fate, FateKind, FateLookup, Parked, Record, Stage,
+};
 
 use crate::deliverer::Deliverer;
 use crate::next::Next;
-use crate::{Outcome, Route};
+use crate::{Outcome, Route, Subscriber};
 
 /// How often to look again at a dead letter that has nowhere to go, of which there may be thousands.
 const POSTPONEMENT: Duration = Duration::from_secs(10);
@@ -150,7 +152,19 @@ impl Deliverer {
         }
     }
 
+    /// Whether an earlier run got as far as storing the dead letter, which has since been redriven or
+    /// purged.
+    async fn has_left_queue(&self, record: &Record, parked: &Parked) -> bool {
+        let Subscriber { id, storage, .. } = &*self.subscriber;
+        let fate = storage.dead_letters.fate(id, self.position(record.offset), record.stored_at);
+        parked.parked_at < self.started_at
+            && matches!(fate.await, Ok(FateLookup::Found(fate)) if fate.recorded_at >= parked.parked_at)
+    }
+
     pub(crate) async fn to_queue(&self, record: &Record, parked: &Parked) -> Next {
+        if self.has_left_queue(record, parked).await {
+            return Next::Settle;
+        }
         let failed_delivery = self.failed_delivery(record, parked.attempts, parked.failure.clone());
         let Err(error) = self
             .subscriber

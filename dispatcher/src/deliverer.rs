@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_channel::Partition;
 use tokio_util::sync::CancellationToken;
 
@@ -12,6 +13,8 @@ pub(crate) struct Deliverer {
     pub subscriber: Arc<Subscriber>,
     pub partition: Partition,
     pub stopping: CancellationToken,
+    /// Whatever was parked before this time was left by an earlier run, or by another replica.
+    pub started_at: Timestamp,
     /// Whether a delivery waits for a target that is unavailable. Otherwise an unavailable target
     /// is a failure.
     pub waits_for_target: bool,

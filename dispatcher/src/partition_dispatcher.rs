@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_channel::{Checkpoint, Offset, Partition, Progress, Record, ResumeState};
 use leat_platform::vital;
 use tokio::sync::Notify;
@@ -48,6 +49,7 @@ impl PartitionDispatcher {
         let deliverer = Deliverer {
             subscriber: subscriber.clone(),
             partition,
+            started_at: Timestamp::now(),
             stopping: stopping.clone(),
             waits_for_target: true,
         };

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use leat_channel::{Failure, Parked, Partition, Record};
 use leat_event::Event;
 use tokio::time::sleep;
@@ -69,6 +70,7 @@ impl Subscriber {
         Deliverer {
             subscriber: self.clone(),
             partition,
+            started_at: Timestamp::now(),
             stopping: stopping.clone(),
             waits_for_target: false,
         }

@@ -18,7 +18,8 @@ const FITS: &str = "leatFits";
 
 /// Each function, with one that stands in for it. `$f` is the original.
 const STAND_INS: [(&str, &str); 4] = [
-    ("string", "function($a, $b)<x-b?:s>{ $f($leatText($a), $b) }"),
+    // `$map` passes an index to a function that has a second parameter.
+    ("string", "function($a, $b)<x-(bn)?:s>{ $f($leatText($a), $b = true) }"),
     ("pad", "function($a, $b, $c)<s-ns?:s>{ ($leatFits($b, $c); $f($a, $b, $c)) }"),
     ("join", "function($a, $b)<a<s>s?:s>{ ($leatFits($a, $b); $f($a, $b)) }"),
     (

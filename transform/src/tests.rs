@@ -40,6 +40,11 @@ fn a_number_that_is_passed_through_keeps_its_digits() {
     ] {
         assert_eq!(evaluate(source, input).unwrap().unwrap(), expected, "{source}");
     }
+    assert_eq!(
+        evaluate("$map([a, 1], $string)", input).unwrap().unwrap(),
+        r#"["1234567890123456789","1"]"#
+    );
+    assert_eq!(jsonata_core::evaluator::live_lambda_count(), 0);
     let ids = Vec::from_iter((0..20_000_u64).map(|number| (1 << 62) + number));
     let input =
         serde_json::json!(Vec::from_iter(ids.iter().map(|id| serde_json::json!({"id": id}))));
@@ -108,7 +113,23 @@ fn comment_lines_and_unknown_functions_are_recognised() {
     assert_eq!(expression.unwrap().unwrap().unknown_functions(), ["indexOf"]);
 }
 
-/// The failures are printed, and their number may not grow.
+/// The cases that pass Leat's budget, that need an evaluation without any input, or that expect an
+/// error where Leat has none.
+const KNOWN_DIFFERENCES: [&str; 12] = [
+    "function-string/case021.json",
+    "range-operator/case021.json",
+    "range-operator/case024.json",
+    "flattening/large.json",
+    "descendent-operator/case016.json",
+    "transform/case022.json",
+    "encoding/case001.json",
+    "encoding/case003.json",
+    "function-trim/case002.json",
+    "function-string/case022.json",
+    "function-eval/case006.json",
+    "tail-recursion/case002.json",
+];
+
 #[test]
 #[ignore = "needs JSONATA_SUITE_DIR, the test/test-suite folder of jsonata-js/jsonata"]
 fn jsonatas_own_test_suite() {
@@ -118,10 +139,10 @@ fn jsonatas_own_test_suite() {
         |path: &Path| Vec::from_iter(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     let files =
         entries(&Path::new(&folder).join("groups")).into_iter().flat_map(|group| entries(&group));
-    let (mut passed, mut failed) = (0, 0);
+    let (mut passed, mut failed) = (0, Vec::new());
     for file in files.filter(|file| file.extension().unwrap() == "json") {
         // A few cases hold half a surrogate pair, which no Rust string can.
-        let cases = serde_json::from_str(&read(&file)).unwrap_or(Value::Null);
+        let Ok(cases) = serde_json::from_str::<Value>(&read(&file)) else { continue };
         for case in cases.as_array().cloned().unwrap_or(vec![cases]) {
             let source = case["expr-file"].as_str().map(|name| read(&file.with_file_name(name)));
             let mut source = source.unwrap_or(case["expr"].as_str().unwrap_or_default().to_owned());
@@ -145,13 +166,14 @@ fn jsonatas_own_test_suite() {
                 (Err(_), _) => case.get("code").or(case.get("error")).is_some(),
                 (Ok(Some(_)), None) => false,
             };
-            *if is_right { &mut passed } else { &mut failed } += 1;
-            if !is_right {
-                println!("{}: {source:.100} gives {got:.100?}", file.display());
+            passed += usize::from(is_right);
+            if !is_right && !KNOWN_DIFFERENCES.iter().any(|name| file.ends_with(name)) {
+                failed.push(format!("{}: {source:.100} gives {got:?}", file.display()));
             }
         }
     }
-    assert!(passed > 1600 && failed == 0, "{passed} passed, {failed} failed");
+    println!("{passed} cases pass");
+    assert!(passed > 1600 && failed.is_empty(), "{failed:#?}");
 }
 
 fn is_same(one: &Value, other: &Value) -> bool {

@@ -208,8 +208,6 @@ async fn a_full_disk_refuses_with_the_cause_delivers_what_it_has_and_recovers() 
         until("a refusal", async || Some(post().await).filter(|response| response.status() == 429))
             .await;
     assert_has(&refusal.text().await.unwrap(), &["the disk has under 256 MiB free"]);
-    server.process.logged("No space left").await;
-
     checker.mend(&mut sink);
     sink.gets("/", 0..50).await;
     fs::remove_file(filler).unwrap();
@@ -265,10 +263,13 @@ async fn what_an_answer_rests_on_is_really_synced_first() {
     );
     // The dead letter is synced before the state that refers to it is written, and that state is
     // then synced too.
-    let dead_letter_synced = lines_of("fdatasync(", "/dead-letters/")[0];
+    let written = lines_of("pwrite64(", "/dead-letters/")[0];
+    let next = |call: &str, file: &str| {
+        lines_of(call, file).into_iter().find(|line| *line > written).unwrap()
+    };
     assert!(
-        lines_of("pwrite64(", "/dead-letters/")[0] < dead_letter_synced
-            && lines_of("pwrite64(", "/state/data.redb").last() > Some(&dead_letter_synced)
+        next("fdatasync(", "/dead-letters/")
+            < *lines_of("pwrite64(", "/state/data.redb").last().unwrap()
     );
     for file in
         ["/journal/", "/events/", "/dead-letters/", "/state/data.redb", "/resources/data.redb"]

@@ -204,7 +204,8 @@ async fn a_new_replica_fires_the_tick_that_passed_while_there_was_none() {
     let (kafka, sink) = (Kafka::shared(), Sink::accepting());
     let source = ping("*/15 * * * * *", "", &format!("{{uri: '{}'}}", sink.at("/")));
     let mut first = replica_of(&kafka, "a", &source).await;
-    sink.first("/").await;
+    // By the second tick, the leader has noted in the lease how far it has come.
+    sink.requests("/", 2).await;
     first.stop(Signal::KILL).await;
     let now = || jiff::Timestamp::now().as_second();
     let missed = now() / 15 * 15 + 15;

@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use parking_lot::Mutex;
@@ -117,8 +118,15 @@ async fn a_policy_that_cannot_be_enforced_closes_its_target_and_says_why() {
 
 #[tokio::test]
 async fn a_jwt_is_checked_against_the_keys_that_its_issuer_has_now() {
-    let keys = [0, 1]
-        .map(|_| EncodingKey::from_ec_der(&rcgen::KeyPair::generate().unwrap().serialize_der()));
+    let keys = [0, 1].map(|_| {
+        EncodingKey::from_ec_der(
+            EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING)
+                .unwrap()
+                .to_pkcs8v1()
+                .unwrap()
+                .as_ref(),
+        )
+    });
     let (mut issuer, published) = (Sink::down(), Arc::new(Mutex::new(json!([]))));
     let publish = |index: usize| {
         let mut jwk = Jwk::from_encoding_key(&keys[index], Algorithm::ES256).unwrap();

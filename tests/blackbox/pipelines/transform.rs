@@ -103,7 +103,7 @@ async fn a_sinks_failure_is_retried_and_its_answer_is_passed_back_mapped_or_disc
         .unwrap();
     assert_has(
         &graph.text().await.unwrap(),
-        &[r#""from":"default/eventtransform/mapped","role":"sink""#],
+        &[&format!(r#""from":"default/eventtransform/mapped","to":"{}""#, sink.at("/mapped"))],
     );
 }
 
@@ -114,10 +114,7 @@ async fn a_caller_gets_the_result_and_no_way_round_a_token() {
         + &secret("tokens", "shop: s3cret")
         + &transform(
             "plain",
-            &shaped("x")
-                .replace("data.", "")
-                .replace(": id,", ": $string(id),")
-                .replace(": source", ": '/s'"),
+            "keep ? {'specversion': '1.0', 'id': $string(id), 'source': '/s', 'type': 'x', 'data': {'order': id, 'twice': n * 2}}",
             "",
         )
         + &transform("onward", "$", &to_broker)
