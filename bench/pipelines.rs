@@ -7,7 +7,8 @@ use crate::load::{EXACT, ROUNDS, manifests, median, post_backlog};
 use crate::rig::Rig;
 
 const EVENTS: u64 = 100_000;
-const EXPRESSION: &str = r#"{"specversion": "1.0", "id": "made-" & id, "source": source, "type": "made", "data": {"text": data}}"#;
+const EXPRESSION: &str = r#"{"specversion": "1.0", "id": "made-" & id, "source": source,
+    "type": "made", "data": {"text": data}}"#;
 
 pub async fn run(rig: &Rig) -> Result<()> {
     let (sink, folders) = (rig.sink.url(), [Rig::folder()?, Rig::folder()?, Rig::folder()?]);

@@ -30,7 +30,8 @@ impl Ingress {
                 http::mark_bare(request.headers_mut(), &Uuid::new_v4().to_string())
             }
             Work::Pull(..) => {
-                let detail = "a PullSink stores no events; send them to a Broker, and pull them with POST to this address and /receive";
+                let detail = "a PullSink stores no events; send them to a Broker, and pull them \
+                              with POST to this address and /receive";
                 return Err(Problem::new(StatusCode::BAD_REQUEST, detail));
             }
         }

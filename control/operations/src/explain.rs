@@ -70,7 +70,11 @@ pub fn explain(
     for policy in lookup.list(&EVENT_POLICY, Some(namespace)) {
         let spec: EventPolicySpec = policy.spec();
         for broker in brokers.iter().filter(|broker| spec.covers(broker)) {
-            let fields = json!({"subscriber": short_name(&policy.key()), "channel": short_name(&broker.key()), "notes": ["it admits only the senders in its spec.from"]});
+            let fields = json!({
+                "subscriber": short_name(&policy.key()),
+                "channel": short_name(&broker.key()),
+                "notes": ["it admits only the senders in its spec.from"],
+            });
             items.push(merged(match_result(&spec.filter(), event), fields));
         }
     }

@@ -4,8 +4,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use leat_broker::inspect::Effort;
+use leat_plan::serving::entrance_name;
+use leat_plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of, path_of};
 use leat_resources::Lookup;
 use leat_resources::fields::Destination;
+use leat_resources::kinds::request_reply::RequestReplySpec;
 use leat_resources::kinds::serving::TrafficTarget;
 use leat_resources::kinds::{self, KNATIVE_SERVICE, REVISION, TRIGGER};
 use leat_resources::{Admitted, Key, Object, Role};
@@ -16,9 +19,6 @@ use crate::names::short_name;
 use crate::open_channels::Scope;
 use crate::views::merged;
 use crate::{Operations, Outcome};
-use leat_plan::serving::entrance_name;
-use leat_plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of, path_of};
-use leat_resources::kinds::request_reply::RequestReplySpec;
 
 impl Operations {
     /// Returns the addresses that a subscriber, a source or a processor sends to, each with its role.
@@ -115,9 +115,10 @@ impl Operations {
             })
         });
         let ingress = ingress.or_else(|| {
-let counts = &self.runtime.plane.processor(&path_of(&key))?.counts;
-Some(json!({"fromProducers": 0, "fromWithin": counts.accepted.get() + counts.dropped.get()}))
-});
+            let counts = &self.runtime.plane.processor(&path_of(&key))?.counts;
+            let taken = counts.accepted.get() + counts.dropped.get();
+            Some(json!({"fromProducers": 0, "fromWithin": taken}))
+        });
         let target = |target: TrafficTarget| {
             let revision = Key::new(&REVISION, &key.namespace, &target.revision_name);
             let request_counts = self

@@ -41,10 +41,13 @@ impl PolicyPlan {
             Some(prefix) => ACCOUNT.starts_with(prefix) || prefix.starts_with(ACCOUNT),
             None => sub.starts_with(ACCOUNT) && sub.contains("-oidc-"),
         };
-        let authentication = match spec.from.iter().filter_map(|sender| sender.sub.as_deref()).find(|sub| !may_be_leats(sub)) {
-            Some(sub) if !has_tokens && resolver.addresses.oidc_issuers.is_empty() => {
-                Err(format!("no sender can show that it is {sub:?}; give what the policy covers a {TOKEN_SECRET}, or start Leat with --oidc-issuer").into())
-            }
+        let mut named = spec.from.iter().filter_map(|sender| sender.sub.as_deref());
+        let authentication = match named.find(|sub| !may_be_leats(sub)) {
+            Some(sub) if !has_tokens && resolver.addresses.oidc_issuers.is_empty() => Err(format!(
+                "no sender can show that it is {sub:?}; give what the policy covers a \
+                 {TOKEN_SECRET}, or start Leat with --oidc-issuer"
+            )
+            .into()),
             _ => Ok(()),
         };
         Self { policy, subjects, authentication }
@@ -66,7 +69,12 @@ fn subject_of(sender: &Sender, namespace: &str) -> Result<String, PlanError> {
             || (kind.has(Role::Source) && kind.has(Role::HoldsEvents))
     };
     let key = reference.key(namespace).filter(|key| sends(key.kind)).ok_or_else(|| {
-        format!("Leat does not deliver for a {:?} of {:?}, so it cannot tell that sender's events; give the sender a token, and name it with sub", reference.kind, reference.api_version())
+        format!(
+            "Leat does not deliver for a {:?} of {:?}, so it cannot tell that sender's events; \
+             give the sender a token, and name it with sub",
+            reference.kind,
+            reference.api_version()
+        )
     })?;
     Ok(identity_of(&key))
 }

@@ -60,7 +60,9 @@ impl JsonataSpec {
             Ok(None) => report.warn(path, NO_CODE),
             Ok(Some(expression)) => {
                 for name in expression.unknown_functions() {
-                    report.warn(path.clone(), format!("calls ${name}, which JSONata does not have; an event that gets there is a dead letter"));
+                    let why =
+                        "which JSONata does not have; an event that gets there is a dead letter";
+                    report.warn(path.clone(), format!("calls ${name}, {why}"));
                 }
             }
         }
