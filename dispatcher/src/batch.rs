@@ -6,18 +6,23 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use futures_util::stream::{StreamExt, iter};
 use leat_channel::{Offset, Record};
+use leat_event::Event;
+use tokio::time::timeout;
 
-use crate::Order;
 use crate::allowance::Need;
 use crate::attempt::{AttemptError, Batch};
 use crate::deliverer::Deliverer;
-use crate::delivery::{Job, StepOutcome};
+use crate::delivery::{Job, StepOutcome, remaining};
 use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
+use crate::{Order, Retryability};
 
 /// A batch is in memory as its records, as their JSON, and as the request's body.
 const COPIES: usize = 3;
+/// The jobs that are past the subscriber each read their record, so only this many run at a time.
+const OTHERS_AT_ONCE: usize = 16;
 
 type Outcomes = Vec<(Offset, StepOutcome)>;
 
@@ -33,6 +38,11 @@ impl Member {
     }
 }
 
+/// Sends a job on to the next batch, which does not wait for others on its account.
+fn turn_away(job: Job) -> (Offset, StepOutcome) {
+    (job.offset, Job { has_gathered: true, ..job }.later(Duration::ZERO))
+}
+
 impl Deliverer {
     /// A job that has no outcome stays as the log has it, since the dispatcher is stopping.
     pub async fn step_batch(&self, jobs: Vec<Job>) -> Outcomes {
@@ -43,7 +53,9 @@ impl Deliverer {
 
     async fn try_step_batch(&self, mut jobs: Vec<Job>, outcomes: &mut Outcomes) -> Option<()> {
         let current = self.subscriber.current();
-        let room = current.route.controls.batch.map_or(0, |limits| limits.bytes);
+        let limits = current.route.controls.batch;
+        let (room, wait) = limits.map_or((0, Duration::ZERO), |limits| (limits.bytes, limits.wait));
+        let is_ordered = current.route.order != Order::Unordered;
         let sizes = jobs.iter().map(|job| job.record.as_ref().map(|_| job.kept_bytes()));
         let bytes = COPIES * sizes.sum::<Option<usize>>().unwrap_or(room);
         let answers = self.subscriber.reachable.load(Ordering::Relaxed);
@@ -51,14 +63,15 @@ impl Deliverer {
         let loan = self.stopping.run_until_cancelled(loan).await?;
 
         jobs.sort_by_key(|job| job.offset);
-        let (mut members, mut others, mut size, mut is_closed) = (Vec::new(), Vec::new(), 1, false);
+        let (mut members, mut early, mut others) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut size, mut is_closed) = (1, false);
         for mut job in jobs {
             if !job.needs_subscriber() {
                 others.push(job);
                 continue;
             }
             if is_closed {
-                outcomes.push((job.offset, job.later(Duration::ZERO)));
+                outcomes.push(turn_away(job));
                 continue;
             }
             let record = match job.record.take() {
@@ -69,9 +82,14 @@ impl Deliverer {
                 outcomes.push((job.offset, job.settled()));
                 continue;
             };
-            if record.defect.is_some() || self.unless_due(&record, &job).is_some() {
-                is_closed = current.route.order != Order::Unordered;
+            if record.defect.is_some() {
+                is_closed = is_ordered;
                 others.push(Job { record: Some(record), ..job });
+                continue;
+            }
+            if let Some(next) = self.unless_due(&record, &job) {
+                is_closed = is_ordered;
+                early.push((Job { cached: None, ..job }, next));
                 continue;
             }
             let json = Batch::encode_item(&record.event, &current.route);
@@ -79,28 +97,71 @@ impl Deliverer {
             // In order, a part of a split batch is retried by itself, or the splitting would start over.
             let attempts = |job: &Job| job.failed().map(|failed| failed.attempts);
             let is_apart = |first: &Member| {
-                size > room
-                    || (current.route.order != Order::Unordered
-                        && attempts(&first.job) != attempts(&job))
+                size > room || (is_ordered && attempts(&first.job) != attempts(&job))
             };
             is_closed = members.first().is_some_and(is_apart);
             let member = Member { job: Job { cached: None, ..job }, record, json };
             if is_closed {
-                outcomes.push(member.later(Duration::ZERO))
+                outcomes.push(turn_away(Job { record: Some(member.record), ..member.job }))
             } else {
                 members.push(member)
             }
         }
         let is_blocked = self.send_members(members, &current, outcomes).await?;
-        // The loan is given back first, since each of these borrows what it needs. They come after the
-        // batch, in case one has fallen due meanwhile.
+        // The loan is given back first, since each of the others borrows what it needs.
         drop(loan);
+        let parking = early.into_iter().map(|(mut job, next)| async move {
+            self.store(&mut job, next).await;
+            let mut delay = job.parked.as_ref().map(remaining).unwrap_or_default();
+            // In order, the later events stand behind this one, and would each fall due just after its batch.
+            if is_ordered && job.needs_subscriber() {
+                (delay, job.has_gathered) = (delay.saturating_add(wait), true);
+            }
+            (job.offset, job.later(delay))
+        });
+        outcomes.extend(join_all(parking).await);
         if is_blocked {
             outcomes.extend(others.into_iter().map(|job| (job.offset, job.later(Duration::ZERO))));
         } else {
-            outcomes.extend(join_all(others.into_iter().map(|job| self.step(job))).await);
+            let steps = iter(others).map(|job| self.step(job)).buffer_unordered(OTHERS_AT_ONCE);
+            outcomes.extend(steps.collect::<Outcomes>().await);
         }
         Some(())
+    }
+
+    /// Makes one attempt, and returns also whether it was a reply that failed. The replies belong to no one
+    /// event, so the whole batch stays in flight while they are retried.
+    async fn attempt_batch(
+        &self,
+        cause: &Event,
+        batch: &Batch,
+        is_retry: bool,
+    ) -> Option<(Result<(), AttemptError>, bool)> {
+        let mut replies = Replies::default();
+        loop {
+            let (failure, retryability) =
+                match self.attempt(cause, Some(batch), is_retry, &mut replies).await? {
+                    Err(AttemptError::Failed(failure, retryability)) if replies.are_pending() => {
+                        (failure, retryability)
+                    }
+                    attempt => return Some((attempt, false)),
+                };
+            replies.attempts = replies.attempts.saturating_add(1);
+            let current = self.subscriber.current();
+            let Some(delay) =
+                current.route.policy.delay(replies.attempts, retryability, fastrand::f64())
+            else {
+                let last = if retryability == Retryability::Loop {
+                    retryability
+                } else {
+                    Retryability::Permanent
+                };
+                return Some((Err(AttemptError::Failed(failure, last)), true));
+            };
+            self.subscriber.log_failure(cause, replies.attempts, &failure);
+            let rest = timeout(delay, self.subscriber.rerouted(&current));
+            let _ = self.stopping.run_until_cancelled(rest).await?;
+        }
     }
 
     /// Sends the members, and halves a batch for as long as its refusal would make dead letters. Returns
@@ -123,10 +184,10 @@ impl Deliverer {
             let batch =
                 Batch::of(&Vec::from_iter(part.iter().map(|member| &*member.json)), current);
             let spent = part.iter().filter_map(|member| Some(member.job.failed()?.attempts)).max();
-            let attempt =
-                self.attempt(cause, Some(&batch), spent.is_some(), &mut Replies::default()).await?;
+            let (attempt, is_reply) = self.attempt_batch(cause, &batch, spent.is_some()).await?;
             if let Err(AttemptError::Failed(failure, retryability)) = &attempt
                 && part.len() > 1
+                && !is_reply
                 && failure.status.is_some()
                 && current
                     .route

@@ -41,6 +41,8 @@ pub(crate) struct Job {
     pub is_crowded: bool,
     /// Whether the job is due later than the log says.
     pub is_postponed: bool,
+    /// Whether the job has had its wait for a batch to fill.
+    pub has_gathered: bool,
     pub replies: Replies,
 }
 
@@ -54,6 +56,7 @@ impl Job {
             is_unsaved: false,
             is_crowded: false,
             is_postponed: false,
+            has_gathered: false,
             replies: Replies::default(),
         }
     }
@@ -165,10 +168,9 @@ impl Deliverer {
         };
         job.is_postponed = matches!(next, Next::Postpone(_));
         if let Next::Park(entry, _) = next {
-            self.subscriber
-                .metrics
-                .delayed
-                .add((entry.is_delayed() && job.parked.is_none()).into());
+            if entry.is_delayed() && job.parked.is_none() {
+                self.subscriber.note_delayed();
+            }
             (job.parked, job.is_unsaved) = (Some(entry), true);
         }
         // A failed write is not retried here: waiting for a full disk would hold a delivery slot, and soon

@@ -36,11 +36,11 @@ pub use self::http::{
 pub use controls::{BatchLimits, Controls, Credentials, Pacer, RateTurn, Schedule};
 pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::{DispatcherSnapshot, PartitionDispatcher};
-pub use policy::{BackoffPolicy, Policy};
+pub use policy::{BackoffPolicy, Policy, Retryability};
 pub use spans::{in_span, span_for};
 pub use storage::{RetryStore, Storage};
 pub use subscriber::{DEFAULT_CONCURRENCY, Order, Reachability, Route, Subscriber};
-pub use target::{Outcome, Request, Retryability, Sender, Target, Unresolved};
+pub use target::{Outcome, Request, Sender, Target, Unresolved};
 
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ pub struct SubscriberMetrics {
     pub failed: Counter,
     /// Counts the events that the subscriber has chosen to drop.
     pub dropped: Counter,
-    /// Counts the events that were parked because they were not due.
+    /// Counts the events that were parked because they were not due, except while deliveries failed.
     pub delayed: Counter,
     /// Counts the attempts in `delivered` and `failed` that were not an event's first.
     pub retries: Counter,

@@ -4,7 +4,17 @@ use std::time::Duration;
 
 use leat_event::http::Format;
 
-use crate::Retryability;
+/// Whether a failed attempt is worth repeating.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Retryability {
+    /// A retry may work, though not before the delay that the target asked for, if any.
+    Retry(Option<Duration>),
+    /// The target did not answer at all, and a retry may work.
+    Unreachable,
+    Permanent,
+    /// The event has gone round a loop, so it must not enter another channel either.
+    Loop,
+}
 
 const HOUR: Duration = Duration::from_secs(3600);
 const MAX_JITTER: f64 = 0.1;

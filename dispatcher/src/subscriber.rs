@@ -310,6 +310,12 @@ impl Subscriber {
         }
     }
 
+    /// While deliveries fail, the parking of new events must not hide that nothing arrives.
+    pub(crate) fn note_delayed(&self) {
+        let is_failing = matches!(*self.reachability.lock(), Reachability::Failing(_));
+        self.metrics.delayed.add((!is_failing).into());
+    }
+
     pub(crate) fn note_failure(&self, Failure { destination, message, .. }: &Failure) {
         self.metrics.failed.add(1);
         *self.last_failure.lock() = Some(Instant::now());

@@ -12,7 +12,7 @@ use leat_event::http::Format;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Credentials, Policy, RateTurn, ReplyMemory};
+use crate::{Credentials, Policy, RateTurn, ReplyMemory, Retryability};
 
 /// Somewhere that events go: an HTTP address, or a part of Leat itself.
 #[async_trait]
@@ -167,18 +167,6 @@ pub enum Outcome {
     Failed(Failure, Retryability),
     /// There is nowhere to send yet, for the reason given. No attempt is spent.
     Unavailable(String),
-}
-
-/// Whether a failed attempt is worth repeating.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Retryability {
-    /// A retry may work, though not before the delay that the target asked for, if any.
-    Retry(Option<Duration>),
-    /// The target did not answer at all, and a retry may work.
-    Unreachable,
-    Permanent,
-    /// The event has gone round a loop, so it must not enter another channel either.
-    Loop,
 }
 
 impl Outcome {

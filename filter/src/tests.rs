@@ -307,7 +307,7 @@ fn cel_that_is_too_deep_or_too_long_is_refused() {
 #[test]
 fn a_function_that_does_not_exist_is_refused() {
     for (source, name) in
-        [("data.a.startswith('a')", "startswith"), ("data.all(x, timestamp(x) > 1)", "timestamp")]
+        [("data.a.startswith('a')", "startswith"), ("data.all(x, weekday(x) > 1)", "weekday")]
     {
         assert!(DataExpression::parse(source).unwrap_err().contains(name));
     }

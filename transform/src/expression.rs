@@ -1,10 +1,11 @@
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use jsonata_core::ast::AstNode;
 use jsonata_core::evaluator::{Context, Evaluator};
-use jsonata_core::parser;
+use jsonata_core::parser::{self, ParserError};
 use jsonata_core::value::JValue;
 
 use crate::document::Document;
@@ -39,13 +40,17 @@ impl Expression {
             return Ok(None);
         }
         let parsed = catch_unwind(|| {
-            parser::parse(source).or_else(|_| parser::parse(&code)).and_then(guards::guard)
+            let (root, literals) = parse_exactly(source).or_else(|_| parse_exactly(&code))?;
+            guards::guard(root).map(|(root, unknown_functions)| Compiled {
+                root,
+                literals,
+                unknown_functions,
+            })
         });
-        let (root, unknown_functions) = parsed
+        let compiled = parsed
             .map_err(|_| "is not valid JSONata")?
             .map_err(|error| format!("is not valid JSONata: {:.300}", error.to_string()))?;
-        let literals = Numbers::in_source(source);
-        Ok(Some(Self(Arc::new(Compiled { root, literals, unknown_functions }))))
+        Ok(Some(Self(Arc::new(compiled))))
     }
 
     /// The functions that the expression calls and that do not exist. It fails where it reaches one.
@@ -67,4 +72,22 @@ impl Expression {
             catch_unwind(AssertUnwindSafe(evaluate)).map_err(|_| "it cannot be evaluated")??;
         Ok((result, document))
     }
+}
+
+/// The parser rounds long integers, so they are taken from a second reading, of a text in which each has its
+/// own double. That text cannot serve alone, since digits within its strings have changed too.
+fn parse_exactly(source: &str) -> Result<(AstNode, Numbers), ParserError> {
+    let (mut root, mut literals, mut doubles) =
+        (parser::parse(source)?, Numbers::default(), VecDeque::new());
+    guards::visit(&mut parser::parse(&literals.read_source(source))?, &mut |node| {
+        if let AstNode::Number(double) = node {
+            doubles.push_back(*double);
+        }
+    });
+    guards::visit(&mut root, &mut |node| {
+        if let AstNode::Number(number) = node {
+            *number = doubles.pop_front().unwrap_or(*number);
+        }
+    });
+    Ok((root, literals))
 }

@@ -1,6 +1,6 @@
 //! Rewrites an expression for two ends. Text that is made from a long integer has all its digits. And
 //! since a single call cannot be interrupted, the functions whose result can be far larger than their
-//! arguments have that size checked first.
+//! arguments have that size checked first, and `$distinct` does not compare every pair.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -11,13 +11,16 @@ use jsonata_core::parser::{self, ParserError};
 use jsonata_core::value::{JValue, with_stack};
 
 use crate::budget::{MEMORY_BYTES, out_of_memory};
+use crate::distinct::distinct;
 use crate::document::Document;
 
 const TEXT: &str = "leatText";
 const FITS: &str = "leatFits";
+const DISTINCT: &str = "leatDistinct";
 
 /// Each function, with one that stands in for it. `$f` is the original.
-const STAND_INS: [(&str, &str); 4] = [
+const STAND_INS: [(&str, &str); 5] = [
+    ("distinct", "function($a)<x:x>{ $count($a) > 100 ? $leatDistinct($a) : $f($a) }"),
     // `$map` passes an index to a function that has a second parameter.
     ("string", "function($a, $b)<x-(bn)?:s>{ $f($leatText($a), $b = true) }"),
     ("pad", "function($a, $b, $c)<s-ns?:s>{ ($leatFits($b, $c); $f($a, $b, $c)) }"),
@@ -72,7 +75,7 @@ fn as_text(operand: &mut AstNode) {
 }
 
 /// Calls `visitor` on every node, after its children.
-fn visit(node: &mut AstNode, visitor: &mut dyn FnMut(&mut AstNode)) {
+pub(crate) fn visit(node: &mut AstNode, visitor: &mut dyn FnMut(&mut AstNode)) {
     let children: Vec<&mut AstNode> = match node {
         AstNode::Path { steps } => steps
             .iter_mut()
@@ -119,6 +122,10 @@ pub(crate) fn add_functions(
         bytes if bytes > MEMORY_BYTES as f64 => {
             Err(EvaluatorError::EvaluationError(out_of_memory()))
         }
+        _ => Ok(JValue::Undefined),
+    })?;
+    evaluator.register_fn(DISTINCT, |args: &[JValue]| match args {
+        [JValue::Array(items)] => Ok(JValue::array(distinct(items))),
         _ => Ok(JValue::Undefined),
     })?;
     evaluator.register_fn(TEXT, move |args: &[JValue]| {

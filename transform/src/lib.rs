@@ -1,6 +1,7 @@
 //! Reshapes events with JSONata, within a budget of time and memory.
 
 mod budget;
+mod distinct;
 mod document;
 mod events;
 mod expression;

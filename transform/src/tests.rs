@@ -55,6 +55,42 @@ fn a_number_that_is_passed_through_keeps_its_digits() {
 }
 
 #[test]
+fn numbers_that_share_a_double_stay_apart() {
+    let input = r#"{"a":1234567890123456789,"b":1234567890123456790,"c":-1234567890123456790,"d":0.1,
+        "e":0.10000000000000001,"f":1.0000000000000000001,"g":0.99999999999999999999,"h":10.000000000000000000}"#;
+    for (source, expected) in [
+        (
+            "[a, b, c].($ = 1234567890123456789 ? 1 : $ = 1234567890123456790 ? 2 : $ = -1234567890123456790)",
+            "[1,2,true]",
+        ),
+        (
+            "['1234567890123456789', 1234567890123456790]",
+            r#"["1234567890123456789",1234567890123456790]"#,
+        ),
+        ("[d, e, f, g]", "[0.1,0.10000000000000001,1.0000000000000000001,0.99999999999999999999]"),
+        ("[$floor(f), $floor(g), h = 10, d = 0.1]", "[1,0,true,true]"),
+    ] {
+        assert_eq!(evaluate(source, input).unwrap().unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
+fn a_long_array_is_made_distinct_within_the_budget() {
+    let numbers = serde_json::json!({"all": Vec::from_iter((0..200_000).map(|number| number / 2))});
+    assert_eq!(
+        evaluate("$count($distinct(all))", &numbers.to_string()).unwrap().unwrap(),
+        "100000"
+    );
+    let objects = "$distinct([1..200].($ % 2 = 0 ? {'a': 1, 'b': [$ % 4]} : {'b': [0], 'a': 1}))";
+    assert_eq!(evaluate(objects, "{}").unwrap().unwrap(), r#"[{"b":[0],"a":1},{"a":1,"b":[2]}]"#);
+}
+
+#[test]
+fn a_regular_expression_has_no_look_around() {
+    assert!(evaluate("$contains('ab', /a(?=b)/)", "{}").is_err());
+}
+
+#[test]
 fn an_evaluation_ends_when_its_time_or_memory_is_spent() {
     for (source, cause) in [
         ("($f := function($n){ $f($n + 1) }; $f(0))", "takes over"),

@@ -47,22 +47,21 @@ impl Processor {
         }
     }
 
-    /// Handles a request that the guard has admitted. A processor without a guard lends nobody the trust
-    /// that its own namespace has, or it would be a way round its sink's guard.
+    /// Handles a request that the guard has admitted. A processor without a guard lends its identity only
+    /// within its namespace, or it would be a way round its sink's guard.
     pub(crate) async fn process(&self, request: Request<'_>) -> Outcome {
         if request.depth >= MAX_DEPTH {
             let message =
                 format!("it has passed through {MAX_DEPTH} transforms in a row; break the loop");
             return Outcome::failed(&self.url, message, Retryability::Loop);
         }
-        let is_guarded = self.guard.is_some();
-        let request = Request {
-            identity: (is_guarded || request.identity.is_some()).then_some(&self.identity),
-            namespace: if is_guarded { &self.namespace } else { request.namespace },
-            depth: request.depth + 1,
-            credentials: None,
-            ..request
+        let is_neighbour = request.identity.is_some() && request.namespace == self.namespace;
+        let (identity, namespace) = match self.guard.is_some() || is_neighbour {
+            true => (Some(&*self.identity), &self.namespace),
+            false => (request.identity, request.namespace),
         };
+        let request =
+            Request { identity, namespace, depth: request.depth + 1, credentials: None, ..request };
         let mut outcome = self.target().deliver(request).await;
         match &mut outcome {
             Outcome::Accepted(_) => self.counts.accepted.add(1),

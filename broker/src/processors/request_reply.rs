@@ -15,7 +15,7 @@ use leat_event::Event;
 use leat_platform::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use uuid::Uuid;
 
 use crate::routing::PAGE_RECORDS;
@@ -69,9 +69,12 @@ impl RequestReply {
             waiting: Mutex::default(),
         });
         *current = Arc::downgrade(&watch);
-        let (running, end) = (watch.clone(), watch.began + WATCH_LIFETIME + self.timeout);
+        let running = watch.clone();
         tokio::spawn(async move {
-            drop(timeout_at(end, join_all(ends.into_iter().map(|end| running.follow(end)))).await)
+            tokio::select! {
+              _ = join_all(ends.into_iter().map(|end| running.follow(end))) => {}
+              () = running.deserted() => {}
+            }
         });
         Ok(watch)
     }
@@ -98,6 +101,14 @@ impl RequestReply {
 }
 
 impl Watch {
+    /// Returns once no caller has the watch, and none can join it.
+    async fn deserted(self: &Arc<Self>) {
+        sleep_until(self.began + WATCH_LIFETIME).await;
+        while Arc::strong_count(self) > 1 {
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
     async fn follow(&self, mut from: Position) {
         let mut backoff = Backoff::default();
         loop {

@@ -5,29 +5,22 @@ use std::time::Duration;
 use leat_platform::memory::CACHES;
 use tokio::time::Instant;
 
+use super::BatchLimits;
 use crate::delivery::Job;
-
-/// A batch goes as soon as it meets any one of these.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct BatchLimits {
-    pub events: usize,
-    /// The size of the request's body. A larger event goes in a batch by itself.
-    pub bytes: usize,
-    /// How long the first event waits for others.
-    pub wait: Duration,
-}
 
 #[derive(Default)]
 pub(crate) struct Gathering {
     jobs: Vec<Job>,
     bytes: usize,
     since: Option<Instant>,
+    is_overdue: bool,
 }
 
 impl Gathering {
     /// Adds a job, and returns whether the batch is full.
     pub fn push(&mut self, mut job: Job, limits: BatchLimits) -> bool {
         self.since.get_or_insert_with(Instant::now);
+        self.is_overdue |= std::mem::take(&mut job.has_gathered);
         self.bytes += job.kept_bytes();
         job.cached = CACHES.try_reserve(job.kept_bytes());
         if job.cached.is_none() && job.needs_subscriber() {
@@ -42,7 +35,7 @@ impl Gathering {
     }
 
     pub fn due(&self, limits: BatchLimits) -> Option<Instant> {
-        Some(self.since? + limits.wait)
+        Some(self.since? + if self.is_overdue { Duration::ZERO } else { limits.wait })
     }
 
     pub fn take(&mut self) -> Vec<Job> {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub(crate) use self::breaker::{Breaker, Permit, ProbeTimes, next_pause};
 pub use self::credentials::Credentials;
-pub use self::gathering::BatchLimits;
+
 pub(crate) use self::gathering::Gathering;
 pub(crate) use self::held::Held;
 pub(crate) use self::key_queues::{KeyQueues, key_of};
@@ -43,6 +43,16 @@ pub struct Controls {
     pub batch: Option<BatchLimits>,
     /// Whether the subscriber is someone else's endpoint.
     pub is_external: bool,
+}
+
+/// A batch goes as soon as it meets any one of these.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct BatchLimits {
+    pub events: usize,
+    /// The size of the request's body. A larger event goes in a batch by itself.
+    pub bytes: usize,
+    /// How long the first event waits for others.
+    pub wait: Duration,
 }
 
 impl Controls {

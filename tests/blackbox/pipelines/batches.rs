@@ -132,3 +132,88 @@ async fn a_batch_keeps_to_its_bytes_is_signed_and_can_be_turned_off_while_it_fil
     server.apply(&plain).await.ok();
     assert_eq!(sink.requests("/", batches.len() + 1).await.last().unwrap().number(), 50);
 }
+
+#[tokio::test]
+async fn a_backlog_of_large_events_waits_for_no_batch_to_fill() {
+    let sink = Sink::accepting();
+    let settings = [
+        ("batch-size", "6"),
+        ("batch-bytes", "64KiB"),
+        ("batch-wait", "PT1H"),
+        ("order", "strict"),
+    ];
+    let server =
+        Server::start(&(broker("") + &with(&trigger("t", &sink.at("/"), ""), &settings))).await;
+    // In base64 they take a third more room, so the batch that they fill has no place for the last.
+    for number in 0..6 {
+        status_of(server.event(number, "t").body(vec![0xff; 10_000])).await;
+    }
+    server.drained().await;
+    assert_eq!(
+        Vec::from_iter(sink.received("/").iter().map(numbers_in)),
+        [vec![0, 1, 2, 3], vec![4, 5]]
+    );
+}
+
+#[tokio::test]
+async fn delayed_events_in_order_still_share_their_batches() {
+    let (sink, taken) = warehouse(|_, _| 200);
+    let settings =
+        [("batch-size", "10"), ("batch-wait", "PT2S"), ("delay", "PT2S"), ("order", "strict")];
+    let server =
+        Server::start(&(broker("") + &with(&trigger("t", &sink.at("/"), ""), &settings))).await;
+    server.post(0..40, "t").await;
+    server.drained().await;
+    assert_eq!(*taken.lock(), Vec::from_iter(0..40));
+    assert!(sink.received("/").len() <= 8, "{} batches", sink.received("/").len());
+}
+
+#[tokio::test]
+async fn large_events_that_are_not_due_do_not_gather_in_memory() {
+    let sink = Sink::accepting();
+    let settings = [("batch-size", "1000"), ("delay", "PT1H")];
+    let server =
+        Server::start(&(broker("") + &with(&trigger("t", &sink.at("/"), ""), &settings))).await;
+    server.leat("pause t").await.ok();
+    for number in 0..300 {
+        assert_eq!(status_of(server.event(number, "t").body(vec![0xff; 500_000])).await, 202);
+    }
+    let before = server.process.memory("VmHWM");
+    server.leat("resume t").await.ok();
+    until("all to be parked", async || {
+        (server.status_row("t").await["delayed"] == 300).then_some(())
+    })
+    .await;
+    assert!(server.process.memory("VmHWM") < before + 64 * 1024);
+}
+
+#[tokio::test]
+async fn a_reply_that_fails_is_retried_without_its_batch() {
+    let sink = Sink::answering(|_| async {
+        [("ce-specversion", "1.0"), ("ce-id", "9"), ("ce-source", "/s"), ("ce-type", "t")]
+    });
+    let replies = Sink::answering(|received| async move {
+        if received.index == 2 { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+    });
+    let spec = format!(
+        "channel: {{apiVersion: messaging.knative.dev/v1, kind: Channel, name: c}}, subscriber: {{uri: '{}'}}, \
+         reply: {{uri: '{}'}}, delivery: {{retry: 2, backoffDelay: PT0.02S}}",
+        sink.url, replies.url
+    );
+    let subscription = resource("messaging.knative.dev", "Subscription", "s", &spec);
+    let manifests = resource("messaging.knative.dev", "Channel", "c", "")
+        + &with(&subscription, &[("batch-size", "4"), ("batch-wait", "PT1H")]);
+    let server = Server::start(&manifests).await;
+    for number in 0..8 {
+        assert_eq!(
+            status_of(event(&server.http, &server.url_of("sledchannels", "c"), number, "t")).await,
+            202
+        );
+        if number == 3 {
+            replies.requests("/", 3).await;
+        }
+    }
+    // The second batch's reply is given up.
+    assert_eq!(server.dead_lettered(4).await.len(), 4);
+    assert_eq!((sink.received("/").len(), replies.received("/").len()), (2, 6));
+}

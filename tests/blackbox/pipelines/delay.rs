@@ -126,6 +126,19 @@ async fn events_that_are_not_due_are_no_finding_and_take_little_memory() {
 }
 
 #[tokio::test]
+async fn new_events_that_are_not_due_do_not_hide_a_failing_sink() {
+    let sink = Sink::answering(|_| async { StatusCode::SERVICE_UNAVAILABLE });
+    let failing = trigger("t", &sink.at("/"), "delivery: {retry: 1000, backoffDelay: PT10S}");
+    let server = Server::start(&(broker("") + &with(&failing, &[("deliver-at", "sendat")]))).await;
+    server.post([0], "t").await;
+    until("the stall", async || {
+        status_of(server.event(1, "t").header("ce-sendat", in_seconds(3600))).await;
+        (server.metric("stalled", &[]).await == 1.0).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn settings_that_contradict_each_other_are_refused() {
     let settings = [
         ("deliver-at", "sendat"),

@@ -95,6 +95,34 @@ async fn leats_own_senders_are_named_by_ref_and_a_flow_is_covered_whole() {
 }
 
 #[tokio::test]
+async fn an_open_transform_lends_its_name_to_no_other_namespace() {
+    let sink = Sink::accepting();
+    let spec =
+        format!("jsonata: {{expression: $}}, sink: {{ref: {}}}", reference("Broker", "inner"));
+    let from = format!("from: [{{ref: {}}}]", reference("EventTransform", "gate"));
+    let own = trigger_to("EventTransform", "gate", "");
+    let foreign = (broker("") + &own.replace("name: gate}}", "name: gate, namespace: default}}"))
+        .replace("metadata: {", "metadata: {namespace: other, ");
+    let manifests = broker("")
+        + &own
+        + &foreign
+        + &resource("eventing.knative.dev", "Broker", "inner", "")
+        + &trigger("t", &sink.at("/"), "").replace("broker: default", "broker: inner")
+        + &alpha("EventTransform", "gate", &spec)
+        + &policy("p", &format!("{{ref: {}}}", reference("Broker", "inner")), &from);
+    let server = Server::start(&manifests).await;
+    server.post([1], "t").await;
+    let url = server.broker_url().replace("/default/default", "/other/default");
+    assert_eq!(status_of(event(&server.http, &url, 2, "t")).await, 202);
+    until("the refusal", async || {
+        (server.json("dlq show -n other").await["items"][0]["status"] == 403).then_some(())
+    })
+    .await;
+    sink.gets("/", [1]).await;
+    assert_eq!(sink.received("/").len(), 1);
+}
+
+#[tokio::test]
 async fn a_policy_that_cannot_be_enforced_closes_its_target_and_says_why() {
     let server = Server::start(&broker("")).await;
     let program = "{ref: {apiVersion: sources.knative.dev/v1, kind: ContainerSource, name: c}}";

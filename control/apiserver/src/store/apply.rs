@@ -53,7 +53,7 @@ impl Transaction<'_> {
         let said = applied.iter().position(|(by, _)| *by == name).map(|at| applied.remove(at).1);
         let mut earlier: Value =
             said.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default();
-        let declared = digest(&wanted);
+        let declared = digest(wanted.clone());
         // The first `leat apply` of a resource may repeat what the files say.
         let by_files = applied.iter().find(|(by, _)| by == FILES && earlier.is_null());
         let by_files: Option<Value> =
@@ -68,7 +68,7 @@ impl Transaction<'_> {
             live = previous.to_json();
             // The stored content, with the defaults that it got at the time, is kept only while
             // neither it nor the declaration has changed.
-            if is_whole && earlier["digest"] != digest(&json!([wanted, previous.content])) {
+            if is_whole && earlier["digest"] != digest(json!([wanted, previous.content])) {
                 live = json!({"metadata": live["metadata"]});
             }
             // kubectl's client-side and server-side apply share one record of the last applied
@@ -91,7 +91,7 @@ impl Transaction<'_> {
         }
         let Written { object, created, report } = self.put(key, live, Expect::Either)?;
         let remembered = if is_whole {
-            let with_result = digest(&json!([wanted, object.content]));
+            let with_result = digest(json!([wanted, object.content]));
             json!({"metadata": wanted["metadata"], "declared": declared, "digest": with_result})
         } else {
             wanted
@@ -163,7 +163,9 @@ impl Transaction<'_> {
     }
 }
 
-fn digest(value: &Value) -> String {
+/// Digests are stored, so they must not depend on the order of the fields.
+fn digest(mut value: Value) -> String {
+    value.sort_all_objects();
     Uuid::new_v5(&Uuid::NAMESPACE_OID, value.to_string().as_bytes()).to_string()
 }
 

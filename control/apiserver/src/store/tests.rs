@@ -150,3 +150,14 @@ async fn an_applier_withdraws_only_its_own_fields() {
         assert_eq!(json!([object.metadata.labels, object.get("data")]), expected);
     }
 }
+
+#[tokio::test]
+async fn a_file_whose_fields_have_only_moved_undoes_no_edit() {
+    let dir = tempfile::tempdir().unwrap();
+    let store = open(&dir).await;
+    store.write(|tx| tx.apply(&key("a"), config_map("a", "1"), Applier::Files)).await.unwrap();
+    let edited = put(&store, config_map("a", "2")).await.unwrap();
+    let moved = json!({"data": {"value": "1"}, "metadata": {"namespace": "shop", "name": "a"}});
+    let written = store.write(|tx| tx.apply(&key("a"), moved, Applier::Files)).await.unwrap();
+    assert_eq!(written.object, edited);
+}

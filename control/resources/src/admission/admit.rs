@@ -37,6 +37,8 @@ pub(super) fn default_and_validate(
     if let Some(metadata) = document.get_mut("metadata").and_then(Value::as_object_mut) {
         metadata.retain(|name, _| !CLUSTER_METADATA.contains(&name.as_str()));
     }
+    // The order in which the fields were written must make no difference to anything.
+    document.sort_all_objects();
     structure::check(&mut document, kind.schema(), context.strict, &mut report);
     let mut content =
         if let Value::Object(fields) = document { fields } else { Default::default() };
@@ -53,6 +55,8 @@ pub(super) fn default_and_validate(
     settings::check(&object, &mut report);
     (kind.admit)(&mut object, context, &mut report);
     Backend::all().for_each(|backend| (backend.check)(&object, context.previous, &mut report));
+    object.content.values_mut().for_each(Value::sort_all_objects);
+    object.content.sort_keys();
     // The schema comes from the type, so this should never fail. If it did, the checks above would
     // have seen a default in place of the content.
     if let Err(error) = (kind.content.parse)(&object.content)

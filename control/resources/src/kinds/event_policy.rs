@@ -7,6 +7,8 @@ use crate::fields::{FilterSpec, Reference, Selector, compile_filters};
 use crate::schema::Content;
 use crate::{Column, Context, FieldPath, Kind, Object, Report, Role};
 
+const COVERABLE: [Role; 2] = [Role::Ingress, Role::Processor];
+
 pub static EVENT_POLICY: Kind = Kind {
     group: GROUP,
     versions: &["v1alpha1"],
@@ -61,7 +63,7 @@ pub struct Sender {
 
 /// Whether events reach resources of this kind only through a place where a policy is checked.
 pub fn takes_policies(kind: &Kind) -> bool {
-    kind.has(Role::Ingress) || kind.has(Role::Processor)
+    COVERABLE.into_iter().any(|role| kind.has(role))
 }
 
 impl EventPolicySpec {
@@ -95,7 +97,7 @@ impl KindSelector {
 fn admit(object: &mut Object, _: &Context<'_>, report: &mut Report) {
     let (spec, namespace): (EventPolicySpec, _) =
         (object.spec_if_valid(), &object.metadata.namespace);
-    let coverable = || super::ALL.iter().filter(|kind| takes_policies(kind));
+    let coverable = || COVERABLE.into_iter().flat_map(Kind::with);
     let uncoverable = || {
         format!(
             "names nothing that a policy can cover: {}",
