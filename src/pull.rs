@@ -12,7 +12,9 @@ use reqwest::Client;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use tokio::net::TcpStream;
 use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use crate::logging;
@@ -31,7 +33,7 @@ pub struct Options {
     /// The PullSink's address
     url: Url,
     /// Post each event here instead of printing it. The answer decides, as a subscriber's would
-    #[arg(long, value_name = "URL")]
+    #[arg(long, value_name = "URL", value_parser = http_url)]
     forward: Option<Url>,
     /// How events are printed; json gives one on each line
     #[arg(short, long, value_enum, default_value = "text", conflicts_with = "forward")]
@@ -41,6 +43,11 @@ pub struct Options {
     count: Option<u64>,
     #[command(flatten)]
     access: Access,
+}
+
+fn http_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("expected a URL such as http://127.0.0.1:3000/events")
 }
 
 #[derive(Deserialize)]
@@ -60,6 +67,7 @@ struct Consumer {
     /// The local server has its own client, which has no token.
     forward: Option<(Url, Client)>,
     printer: Printer,
+    stopping: CancellationToken,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -74,7 +82,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             logging::Format::Text => Printer::Text("Event".into()),
             logging::Format::Json => Printer::JsonLines,
         },
+        stopping: CancellationToken::new(),
     };
+    tokio::select! {
+      () = consumer.local_server_listens() => {}
+      () = signals.next() => return Ok(()),
+    }
     while left > 0 {
         let parameters = json!({"max": left.min(EVENTS_AT_ONCE), "wait": WAIT.as_secs(), "lease": LEASE.as_secs()});
         let body = tokio::select! {
@@ -88,7 +101,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         tokio::select! {
             handled = &mut handled => handled?,
             () = signals.next() => {
-                note("stopping once the events that it has are handled, or at a second signal");
+                note("stopping once the events that it has are handled, or at a second signal"); consumer.stopping.cancel();
                 return tokio::select! {
                     handled = handled => handled,
                     () = signals.next() => Ok(()),
@@ -104,6 +117,23 @@ fn note(text: &str) {
 }
 
 impl Consumer {
+    /// No event is taken before this, since a lease may be limited.
+    async fn local_server_listens(&self) {
+        let Some((url, _)) = &self.forward else { return };
+        let address = format!(
+            "{}:{}",
+            url.host_str().unwrap_or_default(),
+            url.port_or_known_default().unwrap_or(0)
+        );
+        let mut has_waited = false;
+        while let Err(cause) = TcpStream::connect(&address).await {
+            if !std::mem::replace(&mut has_waited, true) {
+                note(&format!("cannot connect to {address}: {cause}; trying again"));
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
     /// Makes a request to the PullSink, and tries again for as long as that is away.
     async fn call(&self, action: &str, parameters: Value) -> anyhow::Result<Vec<u8>> {
         let mut url = self.url.clone();
@@ -181,6 +211,7 @@ impl Consumer {
                     let retry = leat_dispatcher::is_retryable(response.status());
                     break (refusal(response).await.to_string(), retry);
                 }
+                Err(error) if error.is_connect() && self.stopping.is_cancelled() => return Ok(()),
                 Err(error) if error.is_connect() => {
                     if !std::mem::replace(&mut has_waited, true) {
                         note(&format!("{}: {}; trying again", event.id(), no_answer(url, error)));

@@ -114,6 +114,7 @@ impl LocalTarget {
         let claim = Claim {
             token: token.or(request.caller_token),
             insider: request.identity.map(|identity| (identity, request.namespace)),
+            is_draining: request.sender.is_some_and(|sender| sender.is_draining),
         };
         guard.admit(claim, &self.issuers).await?.check(std::slice::from_ref(request.event))
     }

@@ -324,6 +324,7 @@ impl Deliverer {
             sender: Some(Sender {
                 id: &self.subscriber.id,
                 channel: &*self.subscriber.storage.events,
+                is_draining: controls.is_draining,
             }),
             identity: Some(identity),
             caller_token: None,

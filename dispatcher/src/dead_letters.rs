@@ -52,8 +52,11 @@ impl Deliverer {
             Next::park(stage, parked.attempts, failure, delay)
         };
         let (refusal, retryability) = match self.offer_dead_letter(record, parked).await {
-            None => return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO),
-            Some(Outcome::Accepted(_) | Outcome::Dropped(_)) => return Next::Settle,
+            // A sink that drops the letter does not have it, so the queue keeps it.
+            None | Some(Outcome::Dropped(_)) => {
+                return move_to(Stage::DeadLetterQueue, parked.failure.clone(), Duration::ZERO);
+            }
+            Some(Outcome::Accepted(_)) => return Next::Settle,
             Some(Outcome::Unavailable(_)) => return Next::Postpone(POSTPONEMENT),
             Some(Outcome::Failed(refusal, retryability)) => (refusal, retryability),
         };
@@ -99,7 +102,8 @@ impl Deliverer {
             return Box::pin(self.offer_dead_letter(record, parked)).await;
         };
         match &outcome {
-            Outcome::Accepted(_) | Outcome::Dropped(_) => {
+            Outcome::Dropped(_) => {}
+            Outcome::Accepted(_) => {
                 self.subscriber.metrics.sent_to_dead_letter_sink.add(1);
                 self.subscriber.note_dead_letter(&record.event, parked, sink.address());
                 self.record_fate(

@@ -100,6 +100,7 @@ pub struct Request<'a> {
 pub struct Sender<'a> {
     pub id: &'a SubscriberId,
     pub channel: &'a dyn EventStore,
+    pub is_draining: bool,
 }
 
 impl<'a> Request<'a> {

@@ -8,7 +8,7 @@
 #   signature=$(printf %s "$body" | openssl dgst -sha256 -hmac change-me -binary | base64)
 #   curl -i http://127.0.0.1:8080/webhooksources/default/shop -H 'content-type: application/json' \
 #     -H 'x-shopify-topic: orders/create' -H "x-shopify-hmac-sha256: $signature" -d "$body"
-#   leat trace order-8209829119461545081
+#   leat trace order-8209829119461545081  # a moment later
 apiVersion: v1
 kind: Secret
 metadata:

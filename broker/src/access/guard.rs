@@ -26,6 +26,8 @@ pub struct Tokens {
 pub struct Policies {
     /// An event is admitted if any one rule admits it.
     pub rules: Vec<Rule>,
+    /// The rules of policies that are no longer declared. They admit only senders that are draining too.
+    pub draining_rules: Vec<Rule>,
     /// The uid and the generation of each policy.
     pub versions: Vec<(String, Option<u64>)>,
     /// Whether some policy cannot be enforced. A sender that is refused may then be admitted later.
@@ -46,6 +48,7 @@ pub(crate) struct Claim<'a> {
     pub token: Option<&'a str>,
     /// The identity and the namespace of a sender within Leat.
     pub insider: Option<(&'a str, &'a HeaderValue)>,
+    pub is_draining: bool,
 }
 
 /// The filters of the rules that name a sender. It is `None` where no policy applies.
@@ -85,14 +88,25 @@ impl Guard {
                 Box::pin(issuers.verify(token, &policies.audiences)).await?.ok_or_else(unknown)?,
             );
         }
-        let naming = policies.rules.iter().filter(|rule| names.iter().any(|name| rule.names(name)));
+        let draining = policies.draining_rules.iter().filter(|_| claim.is_draining);
+        let naming = policies
+            .rules
+            .iter()
+            .chain(draining)
+            .filter(|rule| names.iter().any(|name| rule.names(name)));
         match Vec::from_iter(naming.map(|rule| &rule.filter)) {
             filters if filters.is_empty() => {
                 let detail = format!(
                     "no EventPolicy admits {:?}; add it to one's spec.from",
                     names.join(" or ")
                 );
-                Err(self.refusal(StatusCode::FORBIDDEN, &detail))
+                // After a rename, the backlog under the old name must not turn into dead letters.
+                let status = if claim.is_draining {
+                    StatusCode::SERVICE_UNAVAILABLE
+                } else {
+                    StatusCode::FORBIDDEN
+                };
+                Err(self.refusal(status, &detail))
             }
             filters => Ok(Pass(Some(filters), self)),
         }

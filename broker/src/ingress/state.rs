@@ -23,7 +23,10 @@ impl Ingress {
     ) -> Result<Option<Pass<'a>>, Problem> {
         let Some(guard) = guard else { return Ok(None) };
         guard
-            .admit(Claim { token: bearer(headers), insider: None }, &self.plane.issuers)
+            .admit(
+                Claim { token: bearer(headers), insider: None, is_draining: false },
+                &self.plane.issuers,
+            )
             .await
             .map(Some)
     }

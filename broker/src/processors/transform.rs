@@ -151,7 +151,8 @@ impl Target for Transform {
         if sink.is_local() {
             Ok(())
         } else {
-            sink.probe().await.map_err(|why| format!("its sink {}: {why}", sink.address()))
+            let named = format!("its sink {}", sink.address());
+            sink.probe().await.map_err(|why| format!("{}: {why}", named.trim_end()))
         }
     }
 

@@ -29,6 +29,7 @@ pub fn controls(subscriber: &Admitted) -> Controls {
             bytes: subscriber.setting(&BATCH_BYTES).unwrap_or(USUAL_BATCH_BYTES),
             wait: subscriber.setting(&BATCH_WAIT).unwrap_or(USUAL_BATCH_WAIT),
         }),
+        is_draining: subscriber.is_draining(),
         ..Controls::default()
     }
 }

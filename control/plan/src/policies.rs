@@ -91,13 +91,21 @@ fn owner_of(object: &Admitted, lookup: &dyn Lookup) -> Option<Admitted> {
 /// The policies that cover a resource. One that is no longer declared stays only for a resource that is
 /// draining too.
 pub fn policies_of(object: &Admitted, resolver: Resolver<'_>) -> Vec<PolicyPlan> {
+    covering(object, resolver, |policy| !policy.is_draining() || object.is_draining())
+}
+
+fn covering(
+    object: &Admitted,
+    resolver: Resolver<'_>,
+    is_wanted: impl Fn(&Admitted) -> bool,
+) -> Vec<PolicyPlan> {
     if !takes_policies(object.kind) {
         return Vec::new();
     }
     let mut all = resolver.lookup.list(&EVENT_POLICY, Some(&object.metadata.namespace));
     all.retain(|policy| {
         let spec: EventPolicySpec = policy.spec();
-        (!policy.is_draining() || object.is_draining())
+        is_wanted(policy)
             && (spec.covers(object)
                 || owner_of(object, resolver.lookup).is_some_and(|owner| spec.covers(&owner)))
     });
@@ -143,6 +151,10 @@ pub fn guard(object: &Admitted, resolver: Resolver<'_>) -> Option<Arc<Guard>> {
         });
         Policies {
             rules: plans.iter().filter_map(rule).chain(hops).collect(),
+            draining_rules: covering(object, resolver, |policy| policy.is_draining())
+                .iter()
+                .filter_map(rule)
+                .collect(),
             versions: plans
                 .iter()
                 .map(|plan| (plan.policy.metadata.uid.clone(), plan.policy.metadata.generation))

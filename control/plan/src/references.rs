@@ -3,8 +3,11 @@
 
 use leat_dispatcher::Order;
 use leat_resources::fields::Destination;
+use leat_resources::kinds::event_policy::EventPolicySpec;
 use leat_resources::kinds::request_reply::RequestReplySpec;
-use leat_resources::kinds::{BROKER, DEPLOYMENT, REQUEST_REPLY, SUBSCRIPTION, TRIGGER};
+use leat_resources::kinds::{
+    BROKER, DEPLOYMENT, EVENT_POLICY, REQUEST_REPLY, SUBSCRIPTION, TRIGGER,
+};
 use leat_resources::settings::{ORDER, REPLIES};
 use leat_resources::{Admitted, FieldPath, Lookup, Role, parent_of};
 use serde::Deserialize;
@@ -13,7 +16,7 @@ use serde_json::Value;
 use crate::controls::routes_replies;
 use crate::serving::Planner;
 use crate::subscription::order_of;
-use crate::{Resolver, broker_backend, entry_of, plan_for};
+use crate::{Resolver, SinkAccess, SubscriptionPlan, broker_backend, entry_of, plan_for};
 
 /// The fields that hold a Destination, in whichever kind.
 const DESTINATIONS: [&str; 6] =
@@ -60,8 +63,33 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
     {
         dangling.push(("spec.brokerRef".into(), why.to_string()));
     }
+    if object.kind == &EVENT_POLICY {
+        dangling.extend(absent_parties(object, resolver.lookup));
+    }
+    // Only a setting can make a destination that resolves unusable.
+    if dangling.is_empty() && !object.metadata.annotations.is_empty() {
+        let obstacle = match object.kind.has(Role::Subscriber) {
+            true => SubscriptionPlan::of(object, resolver).subscriber.err(),
+            false => SinkAccess::of(object, resolver.lookup).err(),
+        };
+        dangling.extend(obstacle.map(|why| ("metadata.annotations".into(), why.to_string())));
+    }
     dangling.extend(mismatches(object, resolver.lookup));
     dangling
+}
+
+fn absent_parties(policy: &Admitted, lookup: &dyn Lookup) -> Vec<(FieldPath, String)> {
+    let spec: EventPolicySpec = policy.spec();
+    let to = spec.to.into_iter().map(|to| ("spec.to", to.reference));
+    let named = to.chain(spec.from.into_iter().map(|from| ("spec.from", from.reference)));
+    let absent = named.filter_map(|(path, reference)| {
+        let key = reference?.key(&policy.metadata.namespace)?;
+        lookup
+            .get(&key)
+            .is_none()
+            .then(|| (path.into(), format!("{key} does not exist; check its name")))
+    });
+    absent.collect()
 }
 
 /// Finds the settings that a subscriber asks for but that will have no effect, such as an order

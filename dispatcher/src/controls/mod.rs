@@ -43,6 +43,8 @@ pub struct Controls {
     pub batch: Option<BatchLimits>,
     /// Whether the subscriber is someone else's endpoint.
     pub is_external: bool,
+    /// Whether the subscriber is no longer declared, and only finishes its backlog.
+    pub is_draining: bool,
 }
 
 /// A batch goes as soon as it meets any one of these.

@@ -123,6 +123,53 @@ async fn an_open_transform_lends_its_name_to_no_other_namespace() {
 }
 
 #[tokio::test]
+async fn a_draining_sender_is_admitted_by_its_draining_policy_or_waits() {
+    let sink = Sink::accepting();
+    let admitting = |name: &str, sender: &str| {
+        let from = format!("from: [{{ref: {}}}]", reference("Trigger", sender));
+        policy(name, &format!("{{ref: {}}}", reference("Broker", "inner")), &from)
+    };
+    let sender = |name: &str| {
+        let named =
+            trigger_to("Broker", "inner", "").replacen("name: inner", &format!("name: {name}"), 1);
+        with(&named, &[("delay", "PT5S")])
+    };
+    let kept = broker("")
+        + &resource("eventing.knative.dev", "Broker", "inner", "")
+        + &trigger("t", &sink.at("/"), "").replace("broker: default", "broker: inner");
+    let before = kept.clone()
+        + &sender("gone")
+        + &admitting("p", "gone")
+        + &sender("old")
+        + &admitting("q", "old");
+    let server = Server::start(&before).await;
+    server.post([1], "t").await;
+    let after = kept + &sender("new") + &admitting("q", "new");
+    server.reload(&after).await;
+    server.diagnosed("no EventPolicy admits").await;
+    assert_eq!(sink.requests("/", 1).await.len(), 1);
+    server.reload(&(after + &admitting("r", "old"))).await;
+    server.drained().await;
+    assert_eq!((sink.received("/").len(), server.dead_letters().await.len()), (2, 0));
+}
+
+#[tokio::test]
+async fn validate_warns_of_what_cannot_work() {
+    let manifests = broker("")
+        + &policy(
+            "p",
+            &format!("{{ref: {}}}", reference("Broker", "defalt")),
+            &format!("from: [{{ref: {}}}]", reference("Trigger", "nobody")),
+        )
+        + &with(&trigger("t", "http://127.0.0.1:1", ""), &[("oauth2-secret", "absent")]);
+    let said = validated(&manifests).await;
+    assert_has(
+        &(said.stdout + &said.stderr),
+        &["default/defalt does not exist", "default/nobody does not exist", "default/absent"],
+    );
+}
+
+#[tokio::test]
 async fn a_policy_that_cannot_be_enforced_closes_its_target_and_says_why() {
     let server = Server::start(&broker("")).await;
     let program = "{ref: {apiVersion: sources.knative.dev/v1, kind: ContainerSource, name: c}}";

@@ -85,6 +85,10 @@ async fn leat_pull_prints_or_forwards_and_needs_the_token() {
     assert_eq!(std::collections::BTreeSet::from_iter(printed.lines()).len(), 1000);
 
     server.post(1000..1003, "t").await;
+    assert_has(
+        &run(&mut leat(&["pull", &url, "--forward", "localhost:3000"]), "").await.stderr,
+        &["expected a URL"],
+    );
     let consumer =
         Process::spawn(&mut leat(&["pull", &url, "--token=s3cret", "--forward", &local.url]));
     consumer.logged("trying again").await;

@@ -183,3 +183,16 @@ async fn an_expression_is_checked_and_explained_offline() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_dead_letter_that_a_transform_drops_is_kept() {
+    let sink = Sink::answering(|_| async { StatusCode::BAD_REQUEST });
+    let delivery =
+        format!("delivery: {{deadLetterSink: {{ref: {}}}}}", reference("EventTransform", "picky"));
+    let picky =
+        transform("picky", "data.absent ? $", &format!("sink: {{uri: '{}'}}", sink.at("/dead")));
+    let server =
+        Server::start(&(broker("") + &picky + &trigger("t", &sink.at("/"), &delivery))).await;
+    server.post([1], "t").await;
+    assert_eq!(server.dead_lettered(1).await[0]["status"], 400);
+}
