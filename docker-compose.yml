@@ -5,11 +5,6 @@ name: leat
 x-leat: &leat
   image: leat:local
   pull_policy: never
-  build:
-    context: .
-    args:
-      BUILD_IMAGE: ${BUILD_IMAGE:-rust:1.95-bookworm}
-      RUNTIME_IMAGE: ${RUNTIME_IMAGE:-debian:bookworm-slim}
 
 x-replica: &replica
   <<: *leat
@@ -62,6 +57,12 @@ services:
 
   leat-1:
     <<: *replica
+    # The others use the image that this one builds.
+    build:
+      context: .
+      args:
+        BUILD_IMAGE: ${BUILD_IMAGE:-rust:1.95-bookworm}
+        RUNTIME_IMAGE: ${RUNTIME_IMAGE:-debian:bookworm-slim}
     environment:
       <<: *replica-environment
       LEAT_EXTERNAL_URL: http://127.0.0.1:8080

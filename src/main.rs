@@ -80,9 +80,13 @@ enum Command {
     /// Write the manual pages into a folder
     #[command(hide = true)]
     ManualPages { folder: std::path::PathBuf },
-    /// Carry a container's connections to the server that started it
+    /// Hold an instance's network for the server that started it
     #[command(hide = true)]
-    Relay { port: u16 },
+    Relay {
+        /// Only delete what is in the shared folder
+        #[arg(long)]
+        empty: bool,
+    },
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -110,7 +114,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::ManualPages { folder } => {
             Ok(clap_mangen::generate_to(Command::command(), folder)?)
         }
-        Command::Relay { port } => block_on(async { Ok(leat_serving::relay(port).await?) }),
+        Command::Relay { empty: false } => Ok(leat_serving::relay()?),
+        Command::Relay { empty: true } => Ok(leat_serving::empty_relay_folder()?),
         Command::Serve(options) => block_on(serve::run(*options)),
         Command::Validate(options) => validate::run(options),
         Command::Send(options) => block_on(send::run(options)),

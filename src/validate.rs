@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use leat_apiserver::manifests::{Diagnostics, Inputs};
+use leat_event::Printable;
 use leat_resources::Severity;
 
 use crate::serve::{AddressOptions, DEFAULT_DATA_DIR};
@@ -21,7 +22,14 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let resources = manifests.check(&options.addresses.at(options.addresses.listen)).len();
     report(&manifests.diagnostics)?;
     let warnings = manifests.diagnostics.count(Severity::Warning);
-    Ok(writeln!(io::stdout(), "{resources} resource(s) are valid, with {warnings} warning(s)")?)
+    let idle = match &manifests.idle[..] {
+        [] => String::new(),
+        idle => format!("; these will not run: {}", Printable(&idle.join(", "))),
+    };
+    Ok(writeln!(
+        io::stdout(),
+        "{resources} resource(s) are valid, with {warnings} warning(s){idle}"
+    )?)
 }
 
 /// Prints every problem, and fails if one is an error.

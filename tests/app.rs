@@ -3,13 +3,16 @@
 //! Environment variables control it. `CRASH_IF` and `SICK_IF` name files whose presence makes it
 //! exit at startup or fail `/health`. `STATUS` is its response status, `START_MS` and `WORK_MS`
 //! slow it down, and `DEAF` makes it ignore SIGTERM. `LISTEN_IF` names a file that it waits for
-//! before it listens, and `OTHER_PORT` gives a second port.
+//! before it listens, and `OTHER_PORT` gives a second port. With the arguments `--write PATH` it only appends a line
+//! to that file. As a Job, it notes its event's id in the file `RUNS`, waits while `HOLD_IF` exists, and fails
+//! while `SICK_IF` does.
 
 #![allow(clippy::unwrap_used)]
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::env::var;
+use std::io::Write;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -46,6 +49,23 @@ async fn main() {
     if is_there("CRASH_IF") {
         eprintln!("cannot go on");
         std::process::exit(3);
+    }
+    if let [_, flag, path] = &Vec::from_iter(std::env::args())[..]
+        && flag == "--write"
+    {
+        return append(path, "written");
+    }
+    if let Ok(folder) = var("K_EVENT_PATH") {
+        let event: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(format!("{folder}/event")).unwrap()).unwrap();
+        println!("job for {}", event["id"]);
+        append(&var("RUNS").unwrap(), event["id"].as_str().unwrap());
+        while is_there("HOLD_IF") {
+            if timeout(Duration::from_millis(10), terminated.recv()).await.is_ok() {
+                std::process::exit(143);
+            }
+        }
+        std::process::exit(is_there("SICK_IF").into());
     }
     if let Ok(sink) = var("K_SINK") {
         let request = reqwest::Client::builder().tls_certs_only([]).build().unwrap().post(sink);
@@ -85,6 +105,12 @@ async fn main() {
     println!("terminated");
 }
 
+fn append(path: &str, line: &str) {
+    std::fs::create_dir_all(Path::new(path).parent().unwrap()).unwrap();
+    let mut file = std::fs::File::options().create(true).append(true).open(path).unwrap();
+    file.write_all(format!("{line}\n").as_bytes()).unwrap();
+}
+
 async fn listen(port: &str, router: axum::Router, stop: CancellationToken) {
     let host = var("HOST").unwrap_or("127.0.0.1".into());
     let listener = tokio::net::TcpListener::bind(format!("{host}:{port}")).await.unwrap();
@@ -99,6 +125,24 @@ async fn answer(mut request: Request) -> Response {
         "/let-go" => {
             LET_GO.notify_one();
             StatusCode::OK.into_response()
+        }
+        "/grpc.health.v1.Health/Check" => {
+            [0, 0, 0, 0, 2, 8, if is_there("SICK_IF") { 2 } else { 1_u8 }].into_response()
+        }
+        "/call" => {
+            let request =
+                reqwest::Client::builder().tls_certs_only([]).build().unwrap().post(query.unwrap());
+            let event =
+                [("specversion", "1.0"), ("id", "7"), ("source", "/app"), ("type", "called")];
+            let request = event.iter().fold(request, |request, (name, value)| {
+                request.header(format!("ce-{name}"), *value)
+            });
+            match request.send().await {
+                Ok(response) => {
+                    (response.status(), response.bytes().await.unwrap()).into_response()
+                }
+                Err(error) => (StatusCode::BAD_GATEWAY, format!("{error:?}")).into_response(),
+            }
         }
         "/exit" => std::process::exit(4),
         "/file" => std::fs::read(query.unwrap()).unwrap_or_default().into_response(),

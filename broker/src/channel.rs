@@ -59,11 +59,28 @@ pub struct Channel {
     pub(crate) stalls: Mutex<Stalls>,
 }
 
+/// Knows the Jobs of a JobSink.
+pub trait JobTracker: std::fmt::Debug + Send + Sync {
+    /// The JobSink's namespace and name.
+    fn sink(&self) -> (&str, &str);
+
+    /// Returns `None` if the event has no Job.
+    fn state(&self, source: &str, id: &str) -> Option<JobState>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum JobState {
+    Running,
+    Complete,
+    Failed,
+}
+
 /// How a channel authenticates HTTP requests and turns them into events.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct IngressPolicy {
     pub guard: Option<Arc<Guard>>,
     pub wrapper: Option<Arc<dyn Wrapper>>,
+    pub jobs: Option<Arc<dyn JobTracker>>,
 }
 
 #[derive(Debug)]
@@ -91,6 +108,7 @@ impl Channel {
             ingress_stats: IngressStats::new(),
             admits_producers: options.admits_producers.into(),
             ingress_policy: Mutex::new(IngressPolicy {
+                jobs: None,
                 guard: options.guard.clone(),
                 wrapper: None,
             }),
@@ -167,6 +185,10 @@ impl Channel {
     /// while it does not admit producers.
     pub fn set_wrapper(&self, wrapper: Option<Arc<dyn Wrapper>>) {
         self.ingress_policy.lock().wrapper = wrapper;
+    }
+
+    pub fn set_job_tracker(&self, jobs: Arc<dyn JobTracker>) {
+        self.ingress_policy.lock().jobs = Some(jobs);
     }
 
     /// Replaces the guard, and returns the previous one.

@@ -22,7 +22,7 @@ mod stall_watch;
 mod ticks;
 mod waits;
 
-pub use channel::{Channel, ChannelOptions};
+pub use channel::{Channel, ChannelOptions, JobState, JobTracker};
 pub use error::SubscribeError;
 pub use ingress_stats::{Arrival, IngressStats};
 pub use plane::DataPlane;

@@ -100,7 +100,9 @@ impl Channel {
         let last =
             last.unwrap_or(Sighting { settled, oldest: None, since: previous, empty_at: None });
         // Neither a busy subscriber nor an idle one costs a read.
-        if last.settled != settled {
+        if last.settled != settled
+            || (subscriber.has_attempts_under_way() && subscriber.route().subscriber.takes_long())
+        {
             return moving(None);
         }
         if last.empty_at.as_deref().is_some_and(|empty_at| ends == Ok(empty_at)) {

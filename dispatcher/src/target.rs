@@ -35,6 +35,11 @@ pub trait Target: Debug + Send + Sync {
     /// The dispatcher calls this right after a failed attempt that was the event's last.
     fn note_given_up(&self, _event_id: &str, _status: Option<u16>) {}
 
+    /// Whether an attempt may well take hours, and is then no sign of trouble.
+    fn takes_long(&self) -> bool {
+        false
+    }
+
     /// Whether it is one of this process's own channels. An attempt there soon ends by itself, and
     /// may store the event although it is cancelled.
     fn is_channel(&self) -> bool {
@@ -101,6 +106,8 @@ pub struct Sender<'a> {
     pub id: &'a SubscriberId,
     pub channel: &'a dyn EventStore,
     pub is_draining: bool,
+    /// Whether an operator has asked for this delivery, by a redrive or a replay.
+    pub is_redelivery: bool,
 }
 
 impl<'a> Request<'a> {

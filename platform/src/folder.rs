@@ -12,6 +12,13 @@ use crate::files;
 
 const MARKER: &str = "format.json";
 
+/// This blocks.
+pub fn is_data_folder(path: &Path) -> bool {
+    std::fs::read(path.join(MARKER)).is_ok_and(|json| {
+        serde_json::from_slice::<Format>(&json).is_ok_and(|format| format.salt != 0)
+    })
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum FolderError {
     #[error("{} is in use by another Leat; stop that one, or choose another --data-dir", .0.display())]

@@ -24,7 +24,7 @@ mod worker;
 
 pub use self::backoff::Backoff;
 pub use database::{Batch, Database, Transaction};
-pub use folder::{Folder, FolderError};
+pub use folder::{Folder, FolderError, is_data_folder};
 pub use lease::{Lease, LeaseError, LeaseState, LocalLease};
 pub use log_throttle::LogThrottle;
 pub use worker::{Stopped, Worker};

@@ -1,5 +1,6 @@
 //! TLS for listeners.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,11 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A certificate chain with its key. It can be replaced while connections are made.
 #[derive(Debug)]
-pub struct Identity(RwLock<Arc<CertifiedKey>>);
+pub struct Identity {
+    usual: RwLock<Arc<CertifiedKey>>,
+    /// Other certificates, for the clients that ask for these hosts.
+    by_host: RwLock<HashMap<String, Arc<CertifiedKey>>>,
+}
 
 /// The paths of a certificate chain and its key, both in PEM.
 #[derive(Debug, Clone)]
@@ -40,13 +45,19 @@ impl Identity {
             key,
             &aws_lc_rs::default_provider(),
         );
-        Ok(Self(RwLock::new(
-            certified.map_err(|error| format!("they are no pair: {error}"))?.into(),
-        )))
+        let certified = certified.map_err(|error| format!("they are no pair: {error}"))?;
+        Ok(Self { usual: RwLock::new(certified.into()), by_host: RwLock::default() })
     }
 
     pub fn certified_key(&self) -> Arc<CertifiedKey> {
-        self.0.read().clone()
+        self.usual.read().clone()
+    }
+
+    pub fn set_for_host(&self, host: &str, other: Option<&Self>) {
+        match other {
+            Some(other) => self.by_host.write().insert(host.to_owned(), other.certified_key()),
+            None => self.by_host.write().remove(host),
+        };
     }
 
     pub fn config(self: Arc<Self>) -> Result<Arc<ServerConfig>, rustls::Error> {
@@ -61,8 +72,9 @@ impl Identity {
 }
 
 impl ResolvesServerCert for Identity {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.certified_key())
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let own = hello.server_name().and_then(|host| self.by_host.read().get(host).cloned());
+        own.or_else(|| Some(self.certified_key()))
     }
 }
 
@@ -88,10 +100,10 @@ impl IdentityFiles {
                 tracing::error!(error, "kept the last good certificate");
             }
             last_error = error;
-            if let Ok(new) = loaded.map(|renewed| renewed.0.into_inner())
-                && new.cert != identity.0.read().cert
+            if let Ok(new) = loaded.map(|renewed| renewed.usual.into_inner())
+                && new.cert != identity.usual.read().cert
             {
-                *identity.0.write() = new;
+                *identity.usual.write() = new;
                 tracing::info!("reloaded the certificate");
             }
         }

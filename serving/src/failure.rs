@@ -17,6 +17,8 @@ pub enum FailureReason {
     CreateContainerConfigError,
     NoContainerEngine,
     ProgressDeadlineExceeded,
+    BackoffLimitExceeded,
+    DeadlineExceeded,
 }
 
 impl WorkloadFailure {

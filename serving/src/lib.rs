@@ -1,7 +1,7 @@
 //! Runs programs, scales them with their load, and carries requests and events to them.
 //!
 //! ```text
-//! proxy ──┐                       ┌─▶ instance ─▶ runner: a process or a container
+//! proxy ──┐                       ┌─▶ instance ─▶ runner: processes or containers
 //!         ├─▶ routes ─▶ workload ─┤
 //! target ─┘                ▲      └─▶ instance
 //!                      autoscaler
@@ -13,6 +13,8 @@
 mod autoscaler;
 mod failure;
 mod instance;
+mod names;
+mod network;
 mod output;
 mod plane;
 pub mod program;
@@ -20,6 +22,7 @@ mod proxy;
 mod routes;
 mod runner;
 mod shared;
+pub mod source;
 mod tables;
 mod target;
 mod workload;
@@ -27,10 +30,11 @@ mod workload;
 pub use autoscaler::{Metric, Scaling};
 pub use failure::{FailureReason, WorkloadFailure};
 pub use instance::{InstanceReport, Phase};
-pub use output::{Line, Output};
+pub use names::{Directory, Place, Stream};
+pub use network::{empty_relay_folder, relay};
+pub use output::{Line, Origin, Output};
 pub use plane::Serving;
 pub use program::Pinned;
-pub use routes::{Entrance, Split};
-pub use runner::relay;
+pub use routes::{Domain, Entrance, Split, Tags};
 pub use shared::Settings;
-pub use workload::{Report, Timeouts, Workload, WorkloadSpec};
+pub use workload::{JobLimits, JobReport, Report, Timeouts, Workload, WorkloadSpec};

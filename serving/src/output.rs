@@ -9,6 +9,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::sync::watch;
 
 const KEPT_BYTES: usize = 256 * 1024;
+const FINISHED_BYTES: usize = 32 * 1024;
 /// A longer line is kept as several.
 const LINE_BYTES: u64 = 8 * 1024;
 const LINE_OVERHEAD: usize = 64;
@@ -18,10 +19,17 @@ pub struct Line {
     /// The line's number in the workload's output, counted from 1.
     pub number: u64,
     pub at: Timestamp,
+    pub origin: Origin,
+    pub text: Arc<str>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Origin {
     pub instance: Arc<str>,
     /// How often the instance had been restarted.
     pub run: u32,
-    pub text: Arc<str>,
+    /// This is empty if the instance has only one container.
+    pub container: Arc<str>,
 }
 
 #[derive(Debug)]
@@ -47,43 +55,51 @@ impl Output {
         lines.range(lines.partition_point(|line| line.number <= number)..).cloned().collect()
     }
 
-    pub(crate) fn last_line(&self, instance: &str, run: u32) -> Option<Arc<str>> {
-        let is_of_run = |line: &&Line| &*line.instance == instance && line.run == run;
+    /// Returns the last `count` lines that are not blank, as one.
+    pub(crate) fn last_lines(&self, origin: &Origin, count: usize) -> String {
         let lines = &self.kept.lock().lines;
-        lines
-            .iter()
-            .filter(is_of_run)
-            .map(|line| line.text.clone())
-            .rfind(|text| !text.trim().is_empty())
+        let texts =
+            lines.iter().rev().filter(|line| line.origin == *origin).map(|line| line.text.trim());
+        let mut last = Vec::from_iter(texts.filter(|text| !text.is_empty()).take(count));
+        last.reverse();
+        last.join(" ")
+    }
+
+    /// Keeps only the end, for a workload that prints no more.
+    pub(crate) fn shorten(&self) {
+        let kept = &mut *self.kept.lock();
+        kept.trim_to(FINISHED_BYTES);
+        kept.lines.shrink_to_fit();
     }
 
     /// Stores each line that is read from `pipe`, and returns when the pipe ends.
-    pub(crate) async fn collect(
-        &self,
-        pipe: impl AsyncRead + Unpin,
-        instance: &Arc<str>,
-        run: u32,
-    ) {
+    pub(crate) async fn collect(&self, pipe: impl AsyncRead + Unpin, origin: Origin) {
         let (mut pipe, mut bytes) = (BufReader::new(pipe), Vec::new());
         while let Ok(1..) = (&mut pipe).take(LINE_BYTES).read_until(b'\n', &mut bytes).await {
             let text: Arc<str> =
                 String::from_utf8_lossy(&bytes).trim_end_matches(['\r', '\n']).into();
             bytes.clear();
-            self.push(instance.clone(), run, text);
+            self.push(origin.clone(), text);
             tokio::task::consume_budget().await;
         }
     }
 
-    fn push(&self, instance: Arc<str>, run: u32, text: Arc<str>) {
-        let Kept { lines, bytes, count } = &mut *self.kept.lock();
-        (*count, *bytes) = (*count + 1, *bytes + text.len() + LINE_OVERHEAD);
-        lines.push_back(Line { number: *count, at: Timestamp::now(), instance, run, text });
-        while *bytes > KEPT_BYTES
-            && let Some(oldest) = lines.pop_front()
-        {
-            *bytes -= oldest.text.len() + LINE_OVERHEAD;
-        }
+    fn push(&self, origin: Origin, text: Arc<str>) {
+        let kept = &mut *self.kept.lock();
+        (kept.count, kept.bytes) = (kept.count + 1, kept.bytes + text.len() + LINE_OVERHEAD);
+        kept.lines.push_back(Line { number: kept.count, at: Timestamp::now(), origin, text });
+        kept.trim_to(KEPT_BYTES);
         self.printed.send_replace(());
+    }
+}
+
+impl Kept {
+    fn trim_to(&mut self, bytes: usize) {
+        while self.bytes > bytes
+            && let Some(oldest) = self.lines.pop_front()
+        {
+            self.bytes -= oldest.text.len() + LINE_OVERHEAD;
+        }
     }
 }
 
@@ -95,8 +111,8 @@ mod tests {
     async fn endless_output_stays_within_its_bound() {
         let output = Output::new(watch::Sender::new(()));
         let text = [vec![b'x'; 4 * KEPT_BYTES], b"\nlast \xff\r\n\n".to_vec()].concat();
-        output.collect(&text[..], &"a".into(), 0).await;
+        output.collect(&text[..], Origin::default()).await;
         assert!(output.after(0).iter().map(|line| line.text.len()).sum::<usize>() <= KEPT_BYTES);
-        assert_eq!(output.last_line("a", 0).as_deref(), Some("last \u{fffd}"));
+        assert_eq!(output.last_lines(&Origin::default(), 1), "last \u{fffd}");
     }
 }

@@ -2,6 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use leat_dispatcher::Target;
+use leat_platform::tokens::is_same;
 use tokio::sync::watch;
 use url::Url;
 
@@ -9,7 +10,7 @@ use crate::shared::Shared;
 use crate::tables::{INSIDE, Tables};
 use crate::target::ServiceTarget;
 use crate::workload::supervisor::Supervisor;
-use crate::{Entrance, Settings, Workload, WorkloadSpec};
+use crate::{Directory, Domain, Entrance, Settings, Workload, WorkloadSpec};
 
 /// Every workload and route. Clones share them.
 #[derive(Clone)]
@@ -21,9 +22,9 @@ pub struct Serving {
 impl Serving {
     pub async fn start(settings: Settings) -> Self {
         let shared = Shared::start(settings).await;
-        let (workloads, routes, rerouted) = Default::default();
+        let (workloads, routes, rerouted, passes) = Default::default();
         let secret = uuid::Uuid::new_v4().simple().to_string();
-        Self { shared, tables: Arc::new(Tables { workloads, routes, rerouted, secret }) }
+        Self { shared, tables: Arc::new(Tables { workloads, routes, rerouted, secret, passes }) }
     }
 
     /// Starts or updates a workload. `label` names it, here and in messages.
@@ -56,6 +57,29 @@ impl Serving {
         self.tables.rerouted.send_replace(());
     }
 
+    /// Gives a domain to an entrance, or takes it back. Returns false if it is not `owner`'s to take back.
+    pub fn set_domain(&self, name: &str, owner: &str, domain: Option<Domain>) -> bool {
+        let domains = &mut self.tables.routes.write().domains;
+        let has_it =
+            domain.is_some() || domains.get(name).is_some_and(|present| present.owner == owner);
+        match domain {
+            Some(domain) => drop(domains.insert(name.to_owned(), domain)),
+            None if has_it => drop(domains.remove(name)),
+            None => {}
+        }
+        has_it
+    }
+
+    /// Lets programs use cluster names. Until this is called, their calls wait.
+    pub fn set_directory(&self, directory: Arc<dyn Directory>) {
+        let _ = self.shared.names.0.set(directory);
+    }
+
+    /// Deletes the copy of a program's code, if there is one.
+    pub async fn remove_snapshot(&self, id: &str) {
+        let _ = tokio::fs::remove_dir_all(self.shared.settings.snapshots.join(id)).await;
+    }
+
     /// Returns a target that delivers to the entrance `name`. `url` gives the request's path and
     /// host, and names the target in messages.
     pub fn target(&self, name: &str, url: &Url) -> Arc<dyn Target> {
@@ -66,6 +90,19 @@ impl Serving {
     /// The path on the main listener below which a program that Leat runs reaches the entrance.
     pub fn inside_path(&self, name: &str) -> String {
         format!("{INSIDE}{}/{name}", self.tables.secret)
+    }
+
+    /// The path on the main listener at which a program of that namespace reaches one endpoint, and is trusted there.
+    pub fn trusted_path(&self, namespace: &str, endpoint: &str) -> String {
+        let rest = format!("{namespace}{endpoint}");
+        format!("{INSIDE}{}/{rest}", self.tables.passes.to(&rest))
+    }
+
+    /// Returns the namespace and the endpoint's path, if the path is one that `trusted_path` has given.
+    pub fn trusted_caller<'a>(&self, path: &'a str) -> Option<(&'a str, &'a str)> {
+        let (pass, rest) = path.strip_prefix(INSIDE)?.trim_end_matches('/').split_once('/')?;
+        is_same(&self.tables.passes.to(rest), pass)
+            .then(|| rest.split_at_checked(rest.find('/')?))?
     }
 
     /// Returns a receiver that is notified when any workload's [report

@@ -1,18 +1,18 @@
 //! What to run, with every reference resolved.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
-/// A program to run. It does not implement `Debug`, since it holds values from Secrets.
+/// What one instance consists of. It does not implement `Debug`, since it holds values from Secrets.
 #[derive(Clone, Default, PartialEq)]
 pub struct Program {
-    /// The container image. Without one, the command runs as a local process.
-    pub image: Option<Image>,
-    pub command: Vec<String>,
-    pub args: Vec<String>,
-    pub working_dir: Option<String>,
-    /// The environment variables. A later entry replaces an earlier one of the same name.
-    pub env: Vec<(String, Variable)>,
+    /// The containers, in the order in which they start. Either all have an image, or none has.
+    pub containers: Vec<Container>,
+    /// The namespace in which short cluster names are looked up.
+    pub namespace: String,
+    /// Whether the program has done its work once its [`Role::App`] containers have ended well.
+    pub completes: bool,
     /// The main port, on which a container takes requests. A local process is given a free port
     /// instead.
     pub port: Option<u16>,
@@ -23,12 +23,52 @@ pub struct Program {
     pub more_ports: BTreeSet<u16>,
     /// The ports that speak HTTP/2 without TLS.
     pub h2c_ports: Vec<u16>,
-    pub startup: Option<Probe>,
-    /// The readiness probe. Without one, an instance is ready once its port accepts connections.
-    pub readiness: Option<Probe>,
-    pub liveness: Option<Probe>,
+    pub relay: Option<RelayedPort>,
+    /// Further entries for `/etc/hosts`, each a name and an address.
+    pub host_aliases: Vec<(String, String)>,
+    pub source: Option<Source>,
     /// The time from taking an instance out of service until it gets SIGKILL.
     pub grace: Duration,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Container {
+    pub name: String,
+    pub role: Role,
+    /// Whether this is the container that has the main port, and so gets `PORT`.
+    pub serves: bool,
+    /// Without an image, the command runs as a local process.
+    pub image: Option<Image>,
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    pub working_dir: Option<String>,
+    /// The environment variables. A later entry replaces an earlier one of the same name.
+    pub env: Vec<(String, Variable)>,
+    pub ports: Vec<u16>,
+    pub mounts: Vec<Mount>,
+    pub startup: Option<Probe>,
+    pub readiness: Option<Probe>,
+    pub liveness: Option<Probe>,
+    pub post_start: Option<Check>,
+    pub pre_stop: Option<Check>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It has to end well before the next container starts.
+    Init,
+    /// It starts among the init containers, and stops after all others.
+    Sidecar,
+    #[default]
+    App,
+}
+
+/// The folder of a local program's code, which is copied once and then run from the copy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Source {
+    pub folder: PathBuf,
+    /// The name of the copy.
+    pub id: String,
 }
 
 #[derive(Clone, PartialEq)]
@@ -37,6 +77,9 @@ pub enum Variable {
     Template(String),
     Verbatim(String),
     InstanceName,
+    InstanceUid,
+    /// The folder of that volume, for a local process.
+    VolumeFolder(String),
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -45,8 +88,8 @@ pub struct Image {
     pub pull: Pull,
     /// The image that `reference` resolved to in an earlier run.
     pub pinned: Option<Pinned>,
-    pub relay: Option<RelayedPort>,
-    pub mounts: Vec<Mount>,
+    /// The credentials for pulling it, in the form of Docker's `config.json`.
+    pub credentials: Option<String>,
     pub confinement: Confinement,
 }
 
@@ -90,7 +133,13 @@ pub struct Mount {
 pub struct File {
     pub path: String,
     pub mode: u32,
-    pub content: Vec<u8>,
+    pub content: Content,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Content {
+    Bytes(Vec<u8>),
+    Of(Variable),
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -116,23 +165,19 @@ pub struct Probe {
     pub failures: u32,
 }
 
-/// What a probe checks. A `port` of `None` stands for the program's main port.
+/// What a probe checks, or a hook does. A `port` of `None` stands for the program's main port.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Check {
     Tcp { port: Option<u16> },
     Http { port: Option<u16>, path: String, headers: Vec<(String, String)> },
+    Grpc { port: Option<u16>, service: String },
     Exec(Vec<String>),
+    Sleep(Duration),
 }
 
 impl Program {
-    /// Returns the ports that requests or probes use, apart from the main port.
-    pub fn other_ports(&self) -> BTreeSet<u16> {
-        let probes = [&self.startup, &self.readiness, &self.liveness].into_iter().flatten();
-        let probed = probes.filter_map(|probe| match probe.check {
-            Check::Tcp { port } | Check::Http { port, .. } => port,
-            Check::Exec(_) => None,
-        });
-        probed.chain(self.more_ports.iter().copied()).collect()
+    pub fn has_images(&self) -> bool {
+        self.containers.iter().any(|container| container.image.is_some())
     }
 
     /// Whether a port speaks HTTP/2 without TLS. `None` stands for the main port.
@@ -140,8 +185,9 @@ impl Program {
         port.or(self.port).is_some_and(|port| self.h2c_ports.contains(&port))
     }
 
-    /// Whether two instances can run at once, and so one can take over from another.
+    /// Whether two instances can run at once, and so one can take over from another. Local processes
+    /// cannot if they may listen on fixed ports.
     pub(crate) fn can_overlap(&self) -> bool {
-        self.port.is_some() && (self.image.is_some() || self.more_ports.is_empty())
+        self.port.is_some() && (self.has_images() || self.more_ports.is_empty())
     }
 }

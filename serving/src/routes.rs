@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use http::HeaderValue;
+
 use crate::Workload;
 use crate::proxy::Upstream;
 use crate::workload::{Caller, Permit, Refusal};
@@ -13,6 +15,16 @@ pub struct Split {
     pub shares: Vec<(Arc<Workload>, u32)>,
     /// The programs' port that the traffic goes to; `None` stands for their main port.
     pub port: Option<u16>,
+    /// This is set only while requests may choose their tag by a header.
+    pub tags: Option<Tags>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Tags {
+    /// The split is that of this tag.
+    Own(String),
+    /// The split is a route's main one, and these are the route's tags.
+    Others(HashMap<String, Arc<Split>>),
 }
 
 /// A name, and optionally a host, under which a route's traffic split is reached.
@@ -65,6 +77,17 @@ pub(crate) struct Routes {
     /// Several entrances may claim one name or host; the first in the list is used.
     names: HashMap<String, Vec<Arc<Entrance>>>,
     hosts: HashMap<String, Vec<Arc<Entrance>>>,
+    /// The domains that are mapped to entrances.
+    pub domains: HashMap<String, Domain>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Domain {
+    /// The resource that has the domain.
+    pub owner: String,
+    pub entrance: String,
+    /// The host that the program is told.
+    pub host: HeaderValue,
 }
 
 impl Routes {

@@ -1,5 +1,6 @@
 //! The settings, limits and signals that all workloads share.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -9,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::WorkloadFailure;
-use crate::runner::Engine;
+use crate::names::{Names, Proxy};
+use crate::runner::{Engine, discard};
 
 /// A marker file that is written to the instances' folder once a container engine has been used.
 const CONTAINERS_MARK: &str = ".containers";
@@ -18,6 +20,8 @@ const CONTAINERS_MARK: &str = ".containers";
 pub struct Settings {
     /// The folder for instances' volumes. It is emptied at startup.
     pub folder: PathBuf,
+    /// The folder for the copies of local programs' code.
+    pub snapshots: PathBuf,
     /// An id that distinguishes this server's containers from others, and that survives a restart.
     pub server_id: String,
     /// The container engine's program. With `None`, Docker or Podman is used, whichever works.
@@ -38,7 +42,9 @@ pub(crate) struct Shared {
     pub stopping: CancellationToken,
     /// Cancelling this token ends every grace period.
     pub out_of_time: CancellationToken,
+    pub names: Arc<Names>,
     engine: OnceCell<Engine>,
+    proxy: OnceCell<Proxy>,
 }
 
 impl Shared {
@@ -48,7 +54,7 @@ impl Shared {
             tokio::fs::try_exists(settings.folder.join(CONTAINERS_MARK)).await.unwrap_or(false);
         if let Ok(mut left) = tokio::fs::read_dir(&settings.folder).await {
             while let Ok(Some(entry)) = left.next_entry().await {
-                let _ = tokio::fs::remove_dir_all(entry.path()).await;
+                let _ = leat_platform::unblock(move || discard(&entry.path())).await;
             }
         }
         let shared = Arc::new(Self {
@@ -60,13 +66,22 @@ impl Shared {
             printed: watch::Sender::new(()),
             stopping: CancellationToken::new(),
             out_of_time: CancellationToken::new(),
+            names: Arc::default(),
             engine: OnceCell::new(),
+            proxy: OnceCell::new(),
         });
         if had_containers {
             let shared = shared.clone();
             tokio::spawn(async move { shared.engine().await.map(drop) });
         }
         shared
+    }
+
+    /// The proxy goes on until the programs have stopped, since they may need it until then.
+    pub async fn proxy(&self) -> io::Result<&Proxy> {
+        self.proxy
+            .get_or_try_init(|| Proxy::start(self.names.clone(), self.out_of_time.clone()))
+            .await
     }
 
     pub async fn engine(&self) -> Result<&Engine, WorkloadFailure> {

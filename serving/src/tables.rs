@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use leat_platform::tokens::Passes;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
@@ -18,4 +19,6 @@ pub(crate) struct Tables {
     pub rerouted: watch::Sender<()>,
     /// The secret part of the [`INSIDE`] paths. Only the programs that Leat runs are told it.
     pub secret: String,
+    /// These make the paths at which a program reaches an endpoint without a token.
+    pub passes: Passes,
 }

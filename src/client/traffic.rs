@@ -4,7 +4,9 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use leat_resources::kinds::serving::{REJECTED_REVISIONS, RouteSpec, TrafficTarget, labels};
+use leat_resources::kinds::serving::{
+    CODE_CURRENT, REJECTED_REVISIONS, RouteSpec, TrafficTarget, labels,
+};
 use leat_resources::kinds::{KNATIVE_SERVICE, REVISION};
 use leat_resources::{ConditionState, Key, Object, Truth};
 use reqwest::Method;
@@ -43,6 +45,9 @@ pub struct RollbackOptions {
     /// Where all traffic goes [default: the last good Revision before the newest that has any]
     #[arg(long, value_name = "REVISION")]
     to: Option<String>,
+    /// Go back even to a Revision whose files have changed since it was made
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     connect: ConnectOptions,
 }
@@ -95,6 +100,18 @@ pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
         Some(to) => to,
         None => previous(&client, &service).await?,
     };
+    let request =
+        client.resource(Method::GET, &Key::new(&REVISION, &service.metadata.namespace, &to));
+    if let Ok(revision) = client.json(request).await
+        && let revision = serde_json::from_value::<Object>(revision)?
+        && let Some(code) = revision.status.condition_state(CODE_CURRENT)
+    {
+        ensure!(
+            code.is_true() || options.force,
+            "{to} has drifted: {}; add --force to go back to it anyway",
+            code.message
+        );
+    }
     let mut targets = targets_of(&service)?;
     divide(&mut targets, &[(to, 100)]);
     apply(&client, &service, targets).await?;

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::anyhow;
+use leat_platform::tls::Identity;
 use rustls::ServerConfig;
 use tokio::net::{TcpListener, TcpSocket};
 
@@ -18,11 +19,12 @@ pub struct Listeners {
     /// The TLS configuration for `events`, and a plaintext listener for the programs that Leat
     /// runs.
     pub tls: Option<(Arc<ServerConfig>, TcpListener)>,
+    pub certificates: Option<Arc<Identity>>,
 }
 
 impl Listeners {
     pub fn bind(options: &Options) -> anyhow::Result<Self> {
-        let mut tls = None;
+        let (mut tls, mut certificates) = (None, None);
         if let Some(files) = options.identity() {
             let identity = Arc::new(
                 files
@@ -30,6 +32,7 @@ impl Listeners {
                     .map_err(|why| anyhow!("cannot use --tls-cert and --tls-key: {why}"))?,
             );
             tokio::spawn(files.follow(identity.clone()));
+            certificates = Some(identity.clone());
             tls = Some((identity.config()?, bind((Ipv4Addr::LOCALHOST, 0).into(), "--listen")?));
         }
         Ok(Self {
@@ -37,6 +40,7 @@ impl Listeners {
             admin: bind(options.admin_listen, "--admin-listen")?,
             api: bind(options.api_listen, "--api-listen")?,
             tls,
+            certificates,
         })
     }
 }

@@ -1,12 +1,14 @@
 //! `leat serve`: starts the parts in order, and stops them in order.
 
 mod admin;
+mod cluster_names;
 mod front;
 mod listeners;
 mod options;
 mod reload;
 mod wiring;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -29,6 +31,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use self::cluster_names::ClusterNames;
 use self::front::Front;
 use self::listeners::Listeners;
 pub use self::options::{AddressOptions, DEFAULT_DATA_DIR, Options};
@@ -66,7 +69,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         .await?
         .map_err(|why| anyhow::anyhow!("cannot use the OTEL_* variables: {why}"))?;
 
-    let Listeners { events, admin, api, tls } = Listeners::bind(&options)?;
+    let Listeners { events, admin, api, tls, certificates } = Listeners::bind(&options)?;
     let [events_at, admin_at, api_at] =
         [events.local_addr()?, admin.local_addr()?, api.local_addr()?];
     let plain_listen = tls.as_ref().map(|(_, plain)| plain.local_addr()).transpose()?;
@@ -89,7 +92,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (ready, readiness) = tokio::sync::watch::channel(None);
     tokio::spawn(serve(admin, admin::router(readiness), None, CancellationToken::new()));
 
-    let settings = options.settings(addresses.clone(), api_at, own);
+    let settings = Settings { certificates, ..options.settings(addresses.clone(), api_at, own) };
     let store = open_store(&settings, (!inputs.is_empty()).then_some(manifests)).await?;
     let plane = DataPlane::new(Issuers::start(&addresses.oidc_issuers));
     let serving = Serving::start(options.serving(&folder)?).await;
@@ -106,6 +109,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         ingress: Ingress::new(plane.clone(), options.max_body_size).into(),
         serving: serving.clone(),
     };
+    serving
+        .set_directory(Arc::new(ClusterNames { runtime: runtime.clone(), front: front.clone() }));
     let (tls, plain) = tls.unzip();
     plain.map(|plain| servers.spawn(serve(plain, front.clone(), None, stop.clone())));
     servers.spawn(serve(events, front, tls, stop.clone()));

@@ -246,6 +246,7 @@ impl Options {
                 Uuid::new_v5(&Uuid::NAMESPACE_URL, identity.as_bytes()).to_string()
             ),
             folder: path.join("instances"),
+            snapshots: path.join("snapshots"),
             engine: self.container_engine.clone(),
             max_instances: self.max_instances.into(),
             max_reply_bytes: self.max_body_size,
@@ -268,6 +269,7 @@ impl Options {
             addresses,
             api_url: format!("https://{api}"),
             installation: self.installation.clone(),
+            certificates: None,
             external_addresses: AddressRule { allowed: self.external_allow.clone(), own },
             default_backend: self.default_channel,
             storage: StorageSettings {

@@ -202,3 +202,160 @@ async fn a_manifest_means_to_leat_what_it_means_to_kubectl() {
         assert_eq!(stored[0], stored[1], "{manifest}");
     }
 }
+
+fn deployment(container: &str) -> String {
+    let app = std::path::Path::new(env!("CARGO_BIN_EXE_leat")).with_file_name("examples/test-app");
+    format!(
+        "---\n{{apiVersion: apps/v1, kind: Deployment, metadata: {{name: web, labels: {{set: a}}}}, spec: {{selector: {{matchLabels: {{app: web}}}}, \
+         template: {{metadata: {{labels: {{app: web}}}}, spec: {{containers: [{{name: c, command: [{app:?}], {container}}}]}}}}}}}}\n\
+         ---\n{{apiVersion: v1, kind: Service, metadata: {{name: web, labels: {{set: a}}}}, spec: {{selector: {{app: web}}, ports: [{{port: 80, targetPort: http}}]}}}}\n"
+    )
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn a_deployment_is_edited_scaled_restarted_forwarded_and_pruned() {
+    let server = Server::start("").await;
+    let first = deployment(
+        "ports: [{name: http, containerPort: 7000}], env: [{name: URL, value: $(ORIGIN)/new}]",
+    );
+    let second =
+        first.replace("7000", "7001").replace("env: [", "env: [{name: ORIGIN, value: here}, ");
+    check(&server, "apply -f -", &first, &[]).await;
+    check(&server, "apply -f -", &second, &["web configured"]).await;
+    check(
+        &server,
+        "get deploy/web -o jsonpath={..containerPort},{..env[*].name}",
+        "",
+        &["7001,ORIGIN URL"],
+    )
+    .await;
+    check(&server, "scale deploy/web --replicas=2", "", &["scaled"]).await;
+    check(&server, "scale deploy/web --current-replicas=2 --replicas=3", "", &["scaled"]).await;
+    check(&server, "rollout status deploy/web", "", &["successfully rolled out"]).await;
+    let before = check(&server, "get pods -o name", "", &[]).await;
+    check(&server, "rollout restart deploy/web", "", &[]).await;
+    check(&server, "rollout status deploy/web", "", &["successfully rolled out"]).await;
+    let after = check(&server, "get pods -o name", "", &[]).await;
+    assert!(
+        after.lines().count() == 3 && after.lines().all(|pod| !before.contains(pod)),
+        "{before}{after}"
+    );
+
+    let forwarding =
+        Process::spawn(&mut kubectl(&server, "port-forward --address=127.0.0.1 svc/web :80"));
+    forwarding.printed("-> 7001").await;
+    let url = format!("http://{}", forwarding.stdout().split(' ').nth(2).unwrap());
+    for _ in 0..3 {
+        let (client, body) = (client().build().unwrap(), vec![7; 1 << 20]);
+        assert_has(&client.get(&url).send().await.unwrap().text().await.unwrap(), &["here/new"]);
+        assert!(
+            client
+                .post(format!("{url}/echo"))
+                .body(body.clone())
+                .send()
+                .await
+                .unwrap()
+                .bytes()
+                .await
+                .unwrap()
+                == body
+        );
+    }
+    assert_has(
+        &run(&mut kubectl(&server, "exec deploy/web -- true"), "").await.refused(),
+        &["runs no commands"],
+    );
+
+    let kept = "{apiVersion: v1, kind: ServiceAccount, metadata: {name: web, labels: {set: a}}}";
+    let pruned = run(&mut kubectl(&server, "apply --prune -l set=a -f -"), kept).await.ok();
+    assert_has(
+        &pruned,
+        &["serviceaccount/web created", "deployment.apps/web pruned", "service/web pruned"],
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn commands_that_send_protobuf_or_look_around() {
+    let server = Server::start("").await;
+    for (words, expected) in [
+        ("create deployment web --image=a --port=81 --replicas=0", "created"),
+        ("get deploy/web -o jsonpath={.spec.replicas},{..containerPort},{..image}", "0,81,a"),
+        ("create service clusterip web --tcp=80:http", "created"),
+        ("get svc/web -o jsonpath={..targetPort}", "http"),
+        ("create role reader --verb=get --resource=pods", "created"),
+        ("auth can-i delete brokers", "yes"),
+        ("get crd", "brokers.eventing.knative.dev"),
+        ("get crd jobsinks.sinks.knative.dev -o jsonpath={.spec.names.kind}", "JobSink"),
+        (
+            r#"patch cm config-features -n knative-serving -p {"data":{"tag-header-based-routing":"enabled"}}"#,
+            "patched",
+        ),
+        ("get cm config-features -n knative-serving -o jsonpath={.data}", "enabled"),
+    ] {
+        check(&server, words, "", &[expected]).await;
+    }
+    let refused =
+        run(&mut kubectl(&server, "apply -f -"), &resource("apps", "StatefulSet", "db", ""))
+            .await
+            .refused();
+    assert_has(&refused, &["Leat has no StatefulSet"]);
+}
+
+/// `kubectl patch --local` merges with the code that Kubernetes' API server has.
+#[tokio::test]
+#[ignore = "needs kubectl, on the PATH or named by KUBECTL"]
+async fn generated_strategic_patches_merge_as_in_kubernetes() {
+    use serde_json::{Value, json};
+    let (server, mut rng) = (Server::start("").await, fastrand::Rng::with_seed(setting("SEED", 1)));
+    let path = "/apis/apps/v1/namespaces/default/deployments/web";
+    let pod = json!({"containers": [{"name": "c", "image": "a"}]});
+    let start = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": {"template": {"spec": pod}}});
+    check(&server, "create -f -", &start.to_string(), &[]).await;
+    for round in 0..setting("PATCHES", 60) {
+        let mut container = json!({"name": "c"});
+        for (list, key, other) in [
+            ("env", "name", "value"),
+            ("ports", "containerPort", "name"),
+            ("volumeMounts", "mountPath", "name"),
+        ] {
+            let mut ids = Vec::from_iter(
+                (1..8).map(|id| if list == "ports" { json!(id) } else { json!(format!("n{id}")) }),
+            );
+            rng.shuffle(&mut ids);
+            let (named, rest) = ids.split_at(rng.usize(1..6));
+            let changed = named.iter().enumerate().filter(|(index, _)| *index == 0 || rng.bool());
+            let mut items =
+                Vec::from_iter(changed.map(|(_, id)| json!({key: id, other: format!("v{round}")})));
+            items.extend(
+                rest.iter().take(rng.usize(..3)).map(|id| json!({key: id, "$patch": "delete"})),
+            );
+            match rng.u8(..8) {
+                0 => items.push(json!({"$patch": "replace"})),
+                1..5 => {
+                    container[format!("$setElementOrder/{list}")] =
+                        named.iter().map(|id| json!({key: id})).collect()
+                }
+                _ => {}
+            }
+            container[list] = items.into();
+        }
+        let source = ["emptyDir", "secret", "configMap"][rng.usize(..3)];
+        let volume = json!({"name": "v", "$retainKeys": ["name", source], source: {}});
+        let plain = json!({"name": "c", "env": [{"name": "n1"}], "ports": [{"containerPort": 1}], "volumeMounts": [{"mountPath": "n1"}]});
+        let pod = match round {
+            0 => json!({"containers": [plain], "volumes": [{"name": "v"}]}),
+            _ => json!({"containers": [container], "volumes": [volume]}),
+        };
+        let patch = json!({"spec": {"template": {"spec": pod}}});
+        let before =
+            Api::of(&server).call(reqwest::Method::GET, path, Value::Null).await.1.to_string();
+        let local =
+            check(&server, &format!("patch --local -f - -o json -p {patch}"), &before, &[]).await;
+        let served = check(&server, &format!("patch deploy/web -o json -p {patch}"), "", &[]).await;
+        let [local, served] = [local, served]
+            .map(|json| serde_json::from_str::<Value>(&json).unwrap()["spec"].take());
+        assert_eq!(served, local, "{patch} on {before}");
+    }
+}

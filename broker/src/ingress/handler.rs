@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use axum::extract::Request;
-use axum::http::header::{ALLOW, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{ALLOW, LOCATION, X_CONTENT_TYPE_OPTIONS};
 use axum::http::{HeaderValue, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_channel::AppendError;
@@ -11,6 +11,7 @@ use leat_dispatcher::{in_span, span_for};
 use leat_event::Event;
 use leat_platform::telemetry::{self, Span, SpanKind};
 
+use super::jobs::status_path;
 use super::reader::LARGE_BYTES;
 use super::{Content, Ingress, Problem};
 use crate::Arrival;
@@ -53,8 +54,9 @@ impl Ingress {
             // This comes before the body is parsed, since a webhook's body is not a CloudEvent.
             Endpoint::Broken(why) => return Err(Problem::not_stored("the channel", &why.into())),
         };
-        let IngressPolicy { guard, wrapper } = channel.ingress_policy.lock().clone();
-        let pass = self.admit(guard.as_deref(), request.headers()).await?;
+        let IngressPolicy { guard, wrapper, jobs } = channel.ingress_policy.lock().clone();
+        let pass =
+            self.admit(guard.as_deref(), request.headers(), request.extensions().get()).await?;
         let is_wrapped = wrapper.is_some();
         let success = wrapper.as_ref().map_or(StatusCode::ACCEPTED, |wrapper| wrapper.success());
         let (mut events, memory) = match self.reader.read(request, wrapper).await? {
@@ -70,6 +72,8 @@ impl Ingress {
             return Err(Problem::new(StatusCode::NOT_FOUND, detail));
         }
         let mut spans = traced.map(|path| begin_spans(&mut events, &path)).unwrap_or_default();
+        let location =
+            jobs.filter(|_| events.len() == 1).map(|jobs| status_path(&*jobs, &events[0]));
         let stored = match memory.bytes() {
             // For small bodies, the length of the channel's queue is bound enough.
             ..=LARGE_BYTES => channel.append(events, Arrival::Posted).await,
@@ -86,7 +90,10 @@ impl Ingress {
             spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
             return Err(Problem::not_stored(channel.label(), &error));
         }
-        Ok(success.into_response())
+        Ok(match location {
+            None => success.into_response(),
+            Some(path) => (success, [(LOCATION, path)]).into_response(),
+        })
     }
 }
 

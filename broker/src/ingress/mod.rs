@@ -3,6 +3,7 @@
 mod answers;
 
 mod handler;
+mod jobs;
 mod processing;
 mod pulling;
 
@@ -12,5 +13,5 @@ mod state;
 pub use self::answers::ResponseMetrics;
 
 pub use self::reader::{Content, EventReader, Wrapper};
-pub use self::state::Ingress;
+pub use self::state::{Ingress, Insider};
 pub use crate::problem::Problem;

@@ -35,7 +35,9 @@ impl Ingress {
                 return Err(Problem::new(StatusCode::BAD_REQUEST, detail));
             }
         }
-        let pass = self.admit(processor.guard.as_deref(), request.headers()).await?;
+        let pass = self
+            .admit(processor.guard.as_deref(), request.headers(), request.extensions().get())
+            .await?;
         let token = bearer(request.headers()).map(str::to_owned);
         let (Content::Events(events), _memory) = self.reader.read(request, None).await? else {
             return Ok(StatusCode::OK.into_response());

@@ -45,9 +45,12 @@ impl Default for Parameters {
 }
 
 impl Ingress {
-    /// Answers a request for a path that is no endpoint's. Only a PullSink has paths below its own.
+    /// Answers a request for a path that is no endpoint's. Only a PullSink and a JobSink have further paths.
     pub(super) async fn serve_consumer(&self, request: Request) -> Result<Response, Problem> {
         let (head, body) = request.into_parts();
+        if let Some(status) = self.job_status(&head).await {
+            return status.map(IntoResponse::into_response);
+        }
         let unknown = || Problem::unknown_address(head.uri.path());
         let (path, action) =
             head.uri.path().trim_end_matches('/').rsplit_once('/').ok_or_else(unknown)?;
@@ -64,7 +67,7 @@ impl Ingress {
             )
                 .into_response());
         }
-        self.admit(guard.as_deref(), &head.headers).await?;
+        self.admit(guard.as_deref(), &head.headers, None).await?;
         if head.uri.query().is_some() {
             return Err(invalid("put the parameters into the body, as JSON".into()));
         }

@@ -1,4 +1,4 @@
-use axum::http::HeaderMap;
+use axum::http::{HeaderMap, HeaderValue};
 use leat_platform::tokens::bearer;
 
 use super::{EventReader, Problem};
@@ -11,6 +11,13 @@ pub struct Ingress {
     pub(super) reader: EventReader,
 }
 
+/// This extension marks the request of a program that has shown that Leat runs it, and in which namespace.
+#[derive(Debug, Clone)]
+pub struct Insider {
+    pub identity: String,
+    pub namespace: HeaderValue,
+}
+
 impl Ingress {
     pub fn new(plane: DataPlane, max_body_bytes: usize) -> Self {
         Self { plane, reader: EventReader::new(max_body_bytes) }
@@ -20,13 +27,15 @@ impl Ingress {
         &self,
         guard: Option<&'a Guard>,
         headers: &HeaderMap,
+        insider: Option<&Insider>,
     ) -> Result<Option<Pass<'a>>, Problem> {
         let Some(guard) = guard else { return Ok(None) };
+        let token = bearer(headers);
+        let insider = insider
+            .filter(|_| token.is_none())
+            .map(|insider| (&*insider.identity, &insider.namespace));
         guard
-            .admit(
-                Claim { token: bearer(headers), insider: None, is_draining: false },
-                &self.plane.issuers,
-            )
+            .admit(Claim { token, insider, is_draining: false }, &self.plane.issuers)
             .await
             .map(Some)
     }

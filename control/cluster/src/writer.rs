@@ -20,7 +20,7 @@ pub trait Writer: Send + Sync {
 #[derive(Debug, Clone)]
 pub enum Write {
     /// Creates the child, or makes it as given. A child that was draining stops draining. This does
-    /// nothing if the owner is draining.
+    /// nothing if the owner is draining, unless the child is a Job, without which its owner cannot drain.
     ApplyChild {
         owner: Arc<Object>,
         child: Object,

@@ -7,6 +7,7 @@ mod backends;
 mod channels;
 mod children;
 mod controls;
+mod domains;
 mod entries;
 mod error;
 mod event_types;
@@ -26,6 +27,7 @@ pub use self::backends::{BackendPlan, plan_for};
 pub use self::channels::{broker_backend, channel_name, entry_of};
 pub use self::children::children_of;
 pub use self::controls::controls;
+pub use self::domains::{claim_domain, domain_certificate, mapped_entrance};
 pub use self::error::PlanError;
 pub use self::event_types::event_type_for;
 pub use self::flows::{

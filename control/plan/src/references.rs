@@ -6,7 +6,7 @@ use leat_resources::fields::Destination;
 use leat_resources::kinds::event_policy::EventPolicySpec;
 use leat_resources::kinds::request_reply::RequestReplySpec;
 use leat_resources::kinds::{
-    BROKER, DEPLOYMENT, EVENT_POLICY, REQUEST_REPLY, SUBSCRIPTION, TRIGGER,
+    BROKER, DEPLOYMENT, DOMAIN_MAPPING, EVENT_POLICY, JOB, REQUEST_REPLY, SUBSCRIPTION, TRIGGER,
 };
 use leat_resources::settings::{ORDER, REPLIES};
 use leat_resources::{Admitted, FieldPath, Lookup, Role, parent_of};
@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::controls::routes_replies;
+use crate::domains::mapped_entrance;
 use crate::serving::Planner;
 use crate::subscription::order_of;
 use crate::{Resolver, SinkAccess, SubscriptionPlan, broker_backend, entry_of, plan_for};
@@ -43,8 +44,17 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
     if let Some(Err(why)) = backend.map(|backend| plan_for(backend).channel(object, resolver)) {
         dangling.push((FieldPath::spec(), why.to_string()));
     }
-    if object.kind == &DEPLOYMENT {
-        let planned = Planner { resolver, inside_path: &|_| String::new() }.deployment(object);
+    if object.kind == &DEPLOYMENT || object.kind == &JOB {
+        let planner = Planner {
+            resolver,
+            inside_path: &|_| String::new(),
+            trusted_path: &|_, _| String::new(),
+        };
+        let planned = if object.kind == &JOB {
+            Some(planner.job(object, None))
+        } else {
+            planner.deployment(object)
+        };
         let why = planned.map_or(Some(NOT_SELECTED.into()), Result::err);
         return why.map(|why| (FieldPath::spec(), why.to_string())).into_iter().collect();
     }
@@ -62,6 +72,11 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
         && let Err(why) = resolver.resolve(&object.spec::<RequestReplySpec>().broker(), object)
     {
         dangling.push(("spec.brokerRef".into(), why.to_string()));
+    }
+    if object.kind == &DOMAIN_MAPPING
+        && let Err(why) = mapped_entrance(object, resolver)
+    {
+        dangling.push(("spec.ref".into(), why.to_string()));
     }
     if object.kind == &EVENT_POLICY {
         dangling.extend(absent_parties(object, resolver.lookup));

@@ -3,14 +3,15 @@
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
 use leat_resources::kinds::serving::RouteSpec;
-use leat_resources::kinds::{self, KNATIVE_SERVICE, LOG_SINK, ROUTE, SERVICE};
+use leat_resources::kinds::{self, KNATIVE_SERVICE, LOG_SINK, POD, ROUTE, SERVICE};
 use leat_resources::{Admitted, Key, Kind, Object, Role, did_you_mean};
+use leat_serving::Place;
 use url::{Position, Url};
 
 use crate::addresses::endpoint_of;
 use crate::backends::ingress_prefix;
-use crate::serving::{entrance_name, public_url, service_entrance};
-use crate::{Address, PlanError, Resolved, Resolver, entry_of};
+use crate::serving::{entrance_name, is_port_entrance, public_url, service_entrance};
+use crate::{Address, PlanError, Resolved, Resolver, entry_of, path_of};
 
 impl Resolver<'_> {
     /// `from` is the resource that names the destination.
@@ -41,6 +42,37 @@ impl Resolver<'_> {
             self.find(&endpoint, from)?;
         }
         Ok(Address::Internal { url: self.addresses.url_of(&endpoint), endpoint })
+    }
+
+    /// Where a cluster name leads for a program that Leat runs. Without a port, any will do.
+    pub fn place_of(&self, host: &str, port: Option<u16>) -> Option<Place> {
+        let url = Url::parse(&format!("http://{host}/")).ok()?;
+        let (name, namespace) = cluster_name(&url)?;
+        if let Some(replaced) = self.replace_service(&url, port) {
+            let (url, _) = replaced.ok()?;
+            return Some(Place::Elsewhere(format!(
+                "{}:{}",
+                url.host_str()?,
+                url.port_or_known_default()?
+            )));
+        }
+        // A program that works off a backlog may need what was removed with it.
+        let mut caller = Object::new(&Key::new(&POD, namespace, ""));
+        caller.metadata.deletion_timestamp = Some(jiff::Timestamp::UNIX_EPOCH);
+        match self.entrance_at(&url, port, &caller) {
+            Some(entrance) => entrance.ok().map(|name| {
+                if is_port_entrance(&name) { Place::Port(name) } else { Place::Route(name) }
+            }),
+            None if port.is_some_and(|port| port != 80) => None,
+            None => {
+                let shared = ingress_prefix(name)
+                    .filter(|_| namespace == "knative-eventing")
+                    .map(str::to_owned);
+                shared
+                    .or_else(|| self.endpoint_named(&url).map(|endpoint| path_of(&endpoint)))
+                    .map(Place::Ingress)
+            }
+        }
     }
 
     fn url_of(

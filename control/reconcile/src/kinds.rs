@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use leat_resources::kinds::{
-    API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, EVENT_POLICY,
-    EVENT_TRANSFORM, EVENT_TYPE, KAFKA_SOURCE, KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, PULL_SINK,
-    REQUEST_REPLY, REVISION, ROUTE, SINK_BINDING, WEBHOOK_SOURCE,
+    API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT,
+    DOMAIN_MAPPING, EVENT_POLICY, EVENT_TRANSFORM, EVENT_TYPE, JOB, JOB_SINK, KAFKA_SOURCE,
+    KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, PULL_SINK, REQUEST_REPLY, REVISION, ROUTE,
+    SINK_BINDING, WEBHOOK_SOURCE,
 };
 use leat_resources::{Kind, Role};
 
@@ -27,6 +28,7 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         reconciler(&BROKER, agent::Broker(runtime()), controller::EventTypes),
         reconciler(&LOG_SINK, agent::LogSink(runtime()), AsReported),
         reconciler(&PULL_SINK, agent::PullSink(runtime()), AsReported),
+        reconciler(&JOB_SINK, agent::JobSink(runtime()), controller::JobSink),
     ];
     endpoints.extend(Kind::with(Role::Endpoint).filter_map(on_backend));
     vec![
@@ -35,13 +37,15 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         endpoints,
         vec![
             reconciler(&CHANNEL, NoAgent, controller::Channel),
-            reconciler(&REVISION, agent::Revision(runtime()), controller::Workload),
+            reconciler(&REVISION, agent::Revision::new(runtime()), controller::Workload),
             reconciler(&DEPLOYMENT, agent::Deployment(runtime()), controller::Workload),
+            reconciler(&JOB, agent::Job(runtime()), controller::Job),
         ],
         vec![
             reconciler(&KNATIVE_SERVICE, NoAgent, controller::Service),
             reconciler(&CONFIGURATION, NoAgent, controller::Configuration),
             reconciler(&ROUTE, agent::Route(runtime()), AsReported),
+            reconciler(&DOMAIN_MAPPING, agent::DomainMapping(runtime()), AsReported),
             reconciler(&EVENT_TRANSFORM, agent::EventTransform(runtime()), AsReported),
             reconciler(&REQUEST_REPLY, agent::RequestReply(runtime()), AsReported),
         ],

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use leat_channel::LogError;
 use leat_plan::FlowParts;
 use leat_plan::serving::Routing;
-use leat_resources::{Admitted, Object, Status};
+use leat_resources::{Admitted, Key, Object, Status};
 
 pub(crate) struct FlowReport {
     pub parts: FlowParts,
@@ -19,6 +19,17 @@ pub(crate) struct WorkloadReport {
     pub pods: Option<Vec<Object>>,
     /// The Routes that lead to a Revision.
     pub routing: Option<Routing>,
+}
+
+pub(crate) struct JobReport {
+    pub workload: WorkloadReport,
+    pub is_expired: bool,
+}
+
+pub(crate) struct JobSinkReport {
+    pub status: Status,
+    /// The Jobs that events are waiting for, each with the uid of a failed one that it replaces.
+    pub wanted: Vec<(Key, Option<String>)>,
 }
 
 /// Answers the controller's questions about a group of draining resources.

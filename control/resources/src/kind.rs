@@ -46,7 +46,7 @@ impl Kind {
     /// Whether resources of this kind have a reconciler, which every kind outside the core group
     /// does.
     pub fn is_reconciled(&self) -> bool {
-        !self.group.is_empty()
+        !self.group.is_empty() && !self.has(Role::Inert)
     }
 
     /// Returns the values of this kind's keys, in one namespace or in all.
@@ -83,8 +83,9 @@ impl Kind {
     pub fn categories(&self) -> Vec<&'static str> {
         match self.group.split('.').next() {
             _ if self.name == "Pod" => vec!["all"],
+            _ if self.has(Role::Inert) => Vec::new(),
             None | Some("") => Vec::new(),
-            Some("apps") => vec!["all"],
+            Some("apps" | "batch") => vec!["all"],
             Some("leat") => vec!["all", "knative"],
             Some(area) => vec!["all", "knative", area],
         }

@@ -82,6 +82,14 @@ pub fn is_shipped(config_map: &Key) -> bool {
     names.chain([&BROKER_CHANNEL.0]).any(|name| key(name) == *config_map)
 }
 
+/// Whether it is one of the ConfigMaps that every installation of Knative Eventing has.
+pub fn is_installed(config_map: &Key) -> bool {
+    is_shipped(config_map)
+        || [BROKER_DEFAULTS.0, CHANNEL_DEFAULTS.0, AUTO_CREATE.0]
+            .iter()
+            .any(|name| key(name) == *config_map)
+}
+
 /// The channel template in a ConfigMap that a Broker's `spec.config` names.
 pub fn broker_channel(config_map: &Object) -> Result<ChannelTemplate, InvalidValue> {
     let (_, template) =

@@ -33,4 +33,6 @@ pub enum Role {
     Webhook,
     /// It runs programs, whose output is its log.
     RunsPrograms,
+    /// It is stored, and has no effect.
+    Inert,
 }

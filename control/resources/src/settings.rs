@@ -28,7 +28,7 @@ settings! {
     MAX_CONCURRENCY: usize = Setting {
         name: "leat.dev/max-concurrency",
         roles: &[Subscriber, Flow, Consumer],
-        kinds: &[],
+        kinds: &["JobSink"],
         parse: |text| number_up_to(HIGHEST_CONCURRENCY, text),
     };
     /// The time from which a new subscriber also receives events that are already stored.
@@ -171,6 +171,16 @@ settings! {
         roles: &[],
         kinds: &["Service", "Configuration"],
         parse: count,
+    };
+    /// The folder of a local program's code.
+    SOURCE: String = Setting {
+        name: "leat.dev/source",
+        roles: &[],
+        kinds: &["Service", "Configuration", "Revision"],
+        parse: |text| match text {
+            "" => Err(InvalidValue("expected a folder".into())),
+            folder => Ok(folder.to_owned()),
+        },
     };
     ROLLBACK_ERROR_RATE: f64 = Setting {
         name: "leat.dev/rollback-error-rate",

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::header::{CONTENT_TYPE, HOST};
-use axum::http::{HeaderValue, Request, StatusCode, Version};
+use axum::http::{HeaderValue, Method, Request, StatusCode, Version};
 use axum::response::{IntoResponse, Response};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
@@ -156,7 +156,7 @@ async fn evict(stop: CancellationToken, crowded: Arc<Notify>, requests: Arc<Open
 /// RFC 9112 has a server refuse such a request, since proxies may disagree on where it is going.
 fn has_unclear_host(request: &Request<Incoming>) -> bool {
     match request.headers().get_all(HOST).iter().count() {
-        0 => request.version() == Version::HTTP_11,
+        0 => request.version() == Version::HTTP_11 && request.method() != Method::CONNECT,
         count => count > 1,
     }
 }
@@ -189,6 +189,16 @@ async fn connect(
     serve_connection(stream, handler, peer, requests, stop).await
 }
 
+/// Serves a connection that a program on this machine has made by other means than a listener.
+pub async fn serve_local(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    handler: impl Handler,
+) {
+    let peer = Peer { ip: HeaderValue::from_static("127.0.0.1"), is_secure: false };
+    serve_connection(stream, Arc::new(handler), peer, Arc::default(), CancellationToken::new())
+        .await;
+}
+
 async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     handler: Arc<impl Handler>,
@@ -206,11 +216,12 @@ async fn serve_connection(
     let service = service_fn(|request| {
         let (context, open) = (context.clone(), requests.open());
         async move {
+            let is_tunnel = request.method() == Method::CONNECT;
             let response = match has_unclear_host(&request) {
                 true => unclear_host(),
                 false => context.0.handle(request, &context.1).await,
             };
-            if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            if response.status() == StatusCode::SWITCHING_PROTOCOLS || is_tunnel {
                 open.note_upgrade();
             }
             // The closure only keeps the request open for as long as the body lives.

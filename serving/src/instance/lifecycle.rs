@@ -4,17 +4,18 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{select_all, try_join_all};
 use leat_platform::{Backoff, unblock};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::probe::Prober;
-use super::run::Run;
+use super::run::{End, Run};
 use super::state::{Instance, InstanceReport, Phase};
-use crate::FailureReason;
-use crate::program::{Check, Probe, Program};
+use crate::network::Dialer;
+use crate::program::{Container, Program, Role};
 use crate::proxy::Upstream;
-use crate::runner::{Group, Launch, Ports, Runner, Scratch, exit_code};
-use crate::{Workload, WorkloadFailure, WorkloadSpec};
+use crate::runner::{Launch, MainPort, Runner, Scratch, discard};
+use crate::{FailureReason, Workload, WorkloadFailure, WorkloadSpec};
 
 const FIRST_RESTART: Duration = Duration::from_millis(250);
 const SLOWEST_RESTART: Duration = Duration::from_secs(60);
@@ -22,23 +23,8 @@ const SLOWEST_RESTART: Duration = Duration::from_secs(60);
 const STEADY: Duration = Duration::from_secs(10);
 /// After this many short runs in a row, being ready for a moment no longer counts as working.
 const CRASH_LOOP: u32 = 3;
-/// How long to wait for a program's remaining output after it has ended.
-const OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
-
-const LISTENING: Probe = Probe {
-    check: Check::Tcp { port: None },
-    initial_delay: Duration::ZERO,
-    period: Duration::ZERO,
-    timeout: Duration::from_secs(1),
-    successes: 1,
-    failures: 1,
-};
-
-enum End {
-    Exited(i32),
-    Unhealthy(String),
-    Retired,
-}
+/// An engine exits with one of these codes if it cannot start a container, and takes several lines to say why.
+const ENGINE_FAILURES: std::ops::RangeInclusive<i32> = 125..=127;
 
 impl Instance {
     /// Runs the program and restarts it whenever it ends. Returns once the instance has been
@@ -47,17 +33,54 @@ impl Instance {
         &self,
         workload: &Workload,
         runner: &Arc<dyn Runner>,
+        spec: Arc<WorkloadSpec>,
+    ) {
+        let scratch = self.scratch(workload);
+        self.keep_running(workload, runner, spec, &scratch).await;
+        clear(&scratch, &**runner).await;
+    }
+
+    /// Runs the program once. Returns how that has ended, or `None` if the instance was retired.
+    pub async fn run_to_end(
+        &self,
+        workload: &Workload,
+        runner: &Arc<dyn Runner>,
+        program: &Arc<Program>,
+    ) -> Option<Result<(), WorkloadFailure>> {
+        let scratch = self.scratch(workload);
+        let end = self.run_once(workload, runner, program, &scratch).await;
+        let end = end.map(
+            |(end, _)| if end.reason == FailureReason::ExitCode(0) { Ok(()) } else { Err(end) },
+        );
+        self.enter(
+            if end == Some(Ok(())) { Phase::Succeeded } else { Phase::Failed },
+            None,
+            workload,
+        );
+        clear(&scratch, &**runner).await;
+        end
+    }
+
+    fn scratch(&self, workload: &Workload) -> Arc<Scratch> {
+        // Instances in two namespaces can have the same name.
+        Arc::new(Scratch(workload.shared.settings.folder.join(uuid::Uuid::new_v4().to_string())))
+    }
+
+    async fn keep_running(
+        &self,
+        workload: &Workload,
+        runner: &Arc<dyn Runner>,
         mut spec: Arc<WorkloadSpec>,
+        scratch: &Arc<Scratch>,
     ) {
         let name = self.report.lock().name.clone();
-        let scratch = Arc::new(Scratch(workload.shared.settings.folder.join(&*name)));
         let (mut backoff, mut short_runs) = (Backoff::new(FIRST_RESTART, SLOWEST_RESTART), 0);
         for run in 0.. {
             let started = Instant::now();
             self.report.lock().restarts = run;
             self.enter(Phase::Starting, None, workload);
             let Some((trouble, was_ready)) =
-                self.run_once(workload, runner, &spec.program, &scratch).await
+                self.run_once(workload, runner, &spec.program, scratch).await
             else {
                 return;
             };
@@ -92,139 +115,130 @@ impl Instance {
         program: &Arc<Program>,
         scratch: &Arc<Scratch>,
     ) -> Option<(WorkloadFailure, bool)> {
-        let (launch, mut run) = match self.start(runner, program.clone(), scratch.clone()).await {
-            Ok(started) => started?,
-            // A shell also reports exit code 127 for a command that it cannot start.
-            Err(cause) => {
-                return Some((
-                    WorkloadFailure::new(FailureReason::ExitCode(127), cause.to_string()),
-                    false,
-                ));
-            }
-        };
-        let (output, pipe, collected) =
-            (workload.output.clone(), run.group.output.take(), launch.clone());
-        let collecting = tokio::spawn(async move {
-            output.collect(pipe?, &collected.instance, collected.run).await;
-            Some(())
-        });
-        let (listener, upstream) = run.reach(&**runner, &launch).unzip();
-        let prober = Prober { runner: &**runner, launch: &launch, listener: listener.as_deref() };
-        let mut was_ready = false;
-        // If another program has taken the port, this run ends, and the next run gets another port.
-        let port_taken = async {
-            let listener = listener.as_ref()?;
-            listener.taken.cancelled().await;
-            Some(listener.taken_message())
-        };
-        let end = tokio::select! {
-            status = run.ended() => match status {
-                Some(status) => End::Exited(status.map_or(-1, exit_code)),
-                None => End::Unhealthy("the relay to its sink has ended".into()),
-            },
-            Some(why) = port_taken => End::Unhealthy(why),
-            why = self.watch(&prober, upstream.as_ref(), workload, &mut was_ready) => End::Unhealthy(why),
-            () = self.retired.cancelled() => End::Retired,
-        };
-        let phase = if matches!(end, End::Retired) { Phase::Terminating } else { Phase::Starting };
-        self.enter(phase, None, workload);
-        if !matches!(end, End::Exited(_)) {
-            let draining = upstream.as_deref().filter(|_| matches!(end, End::Retired));
-            workload
-                .shared
-                .out_of_time
-                .run_until_cancelled(stop(&mut run.group, draining, program.grace))
-                .await;
-        }
-        run.kill().await;
-        let _ = timeout(OUTPUT_TIMEOUT, collecting).await;
-        let last_line = workload.output.last_line(&launch.instance, launch.run);
-        let last_line =
-            last_line.map(|text| format!(", after printing: {text:.300}")).unwrap_or_default();
-        match end {
-            End::Retired => None,
-            End::Unhealthy(why) => {
-                Some((WorkloadFailure::new(FailureReason::Unhealthy, why), was_ready))
-            }
-            End::Exited(code) => {
-                let message = format!("it exited with code {code}{last_line}; see `leat logs`");
-                Some((WorkloadFailure::new(FailureReason::ExitCode(code), message), was_ready))
-            }
-        }
-    }
-
-    async fn start(
-        &self,
-        runner: &Arc<dyn Runner>,
-        program: Arc<Program>,
-        scratch: Arc<Scratch>,
-    ) -> io::Result<Option<(Arc<Launch>, Run)>> {
         let InstanceReport { name: instance, restarts: run, .. } = self.report.lock().clone();
+        let (program, scratch) = (program.clone(), scratch.clone());
         let prepare = move || {
-            Ports::choose(&program).map(|ports| Launch { ports, program, instance, run, scratch })
+            MainPort::choose(&program).map(|port| Launch { port, program, instance, run, scratch })
         };
-        let launch = Arc::new(unblock(prepare).await.map_err(io::Error::other)??);
-        Ok(Run::start(runner, &launch, &self.retired).await?.map(|run| (launch, run)))
+        let launch = match unblock(prepare).await.map_err(io::Error::other).flatten() {
+            Ok(launch) => Arc::new(launch),
+            Err(cause) => return Some((not_started(&cause), false)),
+        };
+        let mut run =
+            Run::new(Prober { runner: runner.clone(), launch: launch.clone(), network: None });
+        let (mut upstream, mut was_ready) = (None, false);
+        let running = async {
+            if let Err(end) = run.start(workload).await {
+                return end;
+            }
+            upstream = run.reach();
+            let prober = run.prober.clone();
+            tokio::select! {
+              end = run.ended() => end,
+              Some(why) = port_taken(upstream.as_deref()) => End::Unhealthy(why),
+              why = self.watch(&prober, upstream.as_ref(), workload, &mut was_ready) => End::Unhealthy(why),
+            }
+        };
+        let end = self.retired.run_until_cancelled(running).await.unwrap_or(End::Retired);
+        let is_retired = matches!(end, End::Retired);
+        self.enter(if is_retired { Phase::Terminating } else { Phase::Starting }, None, workload);
+        let stopping = run.stop(upstream.as_deref().filter(|_| is_retired));
+        workload.shared.out_of_time.run_until_cancelled(stopping).await;
+        run.kill().await;
+        let failure = match end {
+            End::Retired => return None,
+            End::NotStarted(cause) => not_started(&cause),
+            End::Unhealthy(why) => WorkloadFailure::new(FailureReason::Unhealthy, why),
+            End::Exited(index, code) => {
+                let (origin, is_engine) = (
+                    run.origin(index),
+                    launch.program.has_images() && ENGINE_FAILURES.contains(&code),
+                );
+                let last = workload.output.last_lines(&origin, if is_engine { 5 } else { 1 });
+                let last =
+                    if last.is_empty() { last } else { format!(", after printing: {last:.1000}") };
+                let who = if origin.container.is_empty() { "it" } else { &origin.container };
+                // Only a program that was to complete has done well by ending.
+                let is_early = code == 0
+                    && launch.program.completes
+                    && launch.program.containers[index].role != Role::App;
+                let reason =
+                    if is_early { FailureReason::Unhealthy } else { FailureReason::ExitCode(code) };
+                WorkloadFailure::new(
+                    reason,
+                    format!("{who} exited with code {code}{last}; see `leat logs`"),
+                )
+            }
+        };
+        Some((failure, was_ready))
     }
 
-    /// Probes the instance, and puts it in and out of service. Returns the reason once it has to be
-    /// restarted.
+    /// Probes the instance, and puts it in and out of service. Returns the reason once it has to be restarted.
     async fn watch(
         &self,
-        prober: &Prober<'_>,
+        prober: &Prober,
         upstream: Option<&Arc<Upstream>>,
         workload: &Workload,
         was_ready: &mut bool,
     ) -> String {
-        let (program, started) = (&prober.launch.program, Instant::now());
-        let record_failure = |why: String| *self.probe_failure.lock() = Some(why);
-        let is_due = |probe: &Probe| tokio::time::sleep_until(started + probe.initial_delay);
-        if let Some(probe) = &program.startup {
-            is_due(probe).await;
-            if timeout(
-                probe.period.saturating_mul(probe.failures),
-                prober.passes(probe, record_failure),
-            )
-            .await
-            .is_err()
-            {
-                return format!(
-                    "its startup probe failed: {}",
-                    self.probe_failure.lock().clone().unwrap_or_default()
-                );
+        let all = Vec::from_iter(
+            prober
+                .launch
+                .program
+                .containers
+                .iter()
+                .filter(|container| container.role != Role::Init),
+        );
+        let began = match try_join_all(all.iter().map(|container| prober.started(container))).await
+        {
+            Ok(began) => began,
+            Err(why) => return why,
+        };
+        let note = |why: String| {
+            if self.probe_failure.lock().replace(why.clone()) != Some(why) {
+                workload.notify_report_changed();
             }
-        }
+        };
         let readiness = async {
-            if let Some(probe) =
-                program.readiness.as_ref().filter(|probe| !probe.initial_delay.is_zero())
-            {
-                is_due(probe).await;
-            }
+            let probes = || {
+                all.iter().zip(&began).filter_map(|(container, began)| {
+                    Some((*container, container.readiness.as_ref()?, *began))
+                })
+            };
             loop {
-                // The port is checked first, since the readiness probe may test something else.
-                for probe in upstream.map(|_| &LISTENING).into_iter().chain(&program.readiness) {
-                    prober.passes(probe, record_failure).await;
+                // The port is checked first, since a readiness probe may test something else.
+                if let Some(main) = upstream.and_then(|upstream| upstream.endpoint(None).ok()) {
+                    prober.listens(&main.dialer, note).await;
+                }
+                for (container, probe, began) in probes() {
+                    sleep_until(began + probe.initial_delay).await;
+                    prober
+                        .passes(container, probe, |why| {
+                            note(format!(
+                                "{} fails: {why}",
+                                prober.its(container, "readiness probe")
+                            ))
+                        })
+                        .await;
                 }
                 *was_ready = true;
                 self.enter(Phase::Ready, upstream, workload);
-                let Some(probe) = &program.readiness else { return std::future::pending().await };
-                let why = prober.fails(probe).await;
+                let why = first(probes().map(|(container, probe, _)| async move {
+                    let why = prober.fails(container, probe).await;
+                    format!("{} failed: {why}", prober.its(container, "readiness probe"))
+                }))
+                .await;
                 self.enter(Phase::Starting, None, workload);
-                workload.set_trouble(Some(WorkloadFailure::new(
-                    FailureReason::Unhealthy,
-                    format!("its readiness probe failed: {why}"),
-                )));
-                record_failure(why);
+                workload
+                    .set_trouble(Some(WorkloadFailure::new(FailureReason::Unhealthy, why.clone())));
+                note(why);
             }
         };
-        let liveness = async {
-            let Some(probe) = &program.liveness else { return std::future::pending().await };
-            sleep(probe.initial_delay.saturating_sub(started.elapsed() + probe.period)).await;
-            format!("its liveness probe failed: {}", prober.fails(probe).await)
-        };
+        let liveness =
+            first(all.iter().zip(&began).map(|(container, began)| dies(prober, container, *began)));
         tokio::select! {
-            never = readiness => never,
-            why = liveness => why,
+          never = readiness => never,
+          why = liveness => why,
         }
     }
 
@@ -235,15 +249,33 @@ impl Instance {
     }
 }
 
-/// Lets the instance's requests finish and then sends it SIGTERM, all within its grace period.
-async fn stop(group: &mut Group, draining: Option<&Upstream>, grace: Duration) {
-    let deadline = Instant::now() + grace;
-    if let Some(upstream) = draining {
-        tokio::select! {
-            _ = timeout_at(deadline, upstream.drained()) => upstream.hang_up(),
-            _ = group.exited() => return,
-        }
-    }
-    group.terminate();
-    let _ = timeout_at(deadline, group.exited()).await;
+async fn dies(prober: &Prober, container: &Container, began: Instant) -> String {
+    let Some(probe) = &container.liveness else { return std::future::pending().await };
+    sleep(probe.initial_delay.saturating_sub(began.elapsed() + probe.period)).await;
+    let why = prober.fails(container, probe).await;
+    format!("{} failed: {why}", prober.its(container, "liveness probe"))
+}
+
+/// Returns what the first of the futures gives. If there is none, it never returns.
+async fn first<F: Future>(futures: impl Iterator<Item = F>) -> F::Output {
+    let futures = Vec::from_iter(futures.map(Box::pin));
+    if futures.is_empty() { std::future::pending().await } else { select_all(futures).await.0 }
+}
+
+/// If another program has taken a local process's port, its run ends, and the next run gets another port.
+async fn port_taken(upstream: Option<&Upstream>) -> Option<String> {
+    let Dialer::Traced(listener) = &upstream?.endpoint(None).ok()?.dialer else { return None };
+    listener.taken.cancelled().await;
+    Some(listener.taken_message())
+}
+
+/// A shell also reports exit code 127 for a command that it cannot start.
+fn not_started(cause: &io::Error) -> WorkloadFailure {
+    WorkloadFailure::new(FailureReason::ExitCode(127), cause.to_string())
+}
+
+async fn clear(scratch: &Scratch, runner: &dyn Runner) {
+    let folder = scratch.0.clone();
+    let _ = unblock(move || discard(&folder)).await;
+    runner.empty_trash().await;
 }

@@ -1,25 +1,24 @@
-//! Asks an instance whether it has started, is ready, or is alive.
+//! Asks an instance whether it has started, is ready, or is alive, and runs its hooks.
 
-use std::net::SocketAddr;
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::Request;
-use http::header::{HOST, USER_AGENT};
-use http_body_util::{Either, Full};
+use http::header::{CONTENT_TYPE, HOST, TE, USER_AGENT};
+use http::request::Builder;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Either, Full, Limited};
+use hyper::body::Incoming;
 use leat_platform::unblock;
-use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::program::{Check, Probe};
-use crate::proxy::Endpoint;
-use crate::runner::{Group, Launch, Listener, Runner, exit_code};
+use crate::network::{Dialer, PodNetwork};
+use crate::program::{Check, Container, Probe};
+use crate::proxy::{Connection, Endpoint};
+use crate::runner::{Group, Launch, Runner, exit_code};
 
-/// How long to watch for a new connection being closed. A container engine's port forwarder accepts
-/// connections before the program listens, and then closes them.
-const FORWARDER_TIMEOUT: Duration = Duration::from_millis(100);
 /// Until a probe passes, the pause between tries is the time taken so far divided by this.
 const PAUSE_DIVISOR: u32 = 20;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
@@ -27,18 +26,46 @@ const SHORTEST_EXEC_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const NOT_LISTENING: &str = "nothing listens on its port; it must listen where PORT says";
 
-pub(super) struct Prober<'a> {
-    pub runner: &'a dyn Runner,
-    pub launch: &'a Arc<Launch>,
-    /// The listener on the instance's main port.
-    pub listener: Option<&'a Listener>,
+/// gRPC's frame for a health check's answer that says SERVING.
+const GRPC_SERVING: [u8; 7] = [0, 0, 0, 0, 2, 8, 1];
+
+#[derive(Clone)]
+pub(super) struct Prober {
+    pub runner: Arc<dyn Runner>,
+    pub launch: Arc<Launch>,
+    pub network: Option<Arc<PodNetwork>>,
 }
 
-impl Prober<'_> {
+impl Prober {
+    /// Names a probe or a hook, along with its container if there are several.
+    pub fn its(&self, container: &Container, what: &str) -> String {
+        match self.launch.program.containers.len() {
+            1 => format!("its {what}"),
+            _ => format!("the {what} of {}", container.name),
+        }
+    }
+
+    /// Returns the time at which the container began to run, once it has passed its startup probe.
+    pub async fn started(&self, container: &Container) -> Result<Instant, String> {
+        if container.startup.is_some() || container.liveness.is_some() {
+            self.runner.running(&self.launch, container).await;
+        }
+        let (began, failure) = (Instant::now(), Mutex::new(String::new()));
+        let Some(probe) = &container.startup else { return Ok(began) };
+        sleep(probe.initial_delay).await;
+        let passing = self.passes(container, probe, |why| *failure.lock() = why);
+        match timeout(probe.period.saturating_mul(probe.failures), passing).await {
+            Ok(()) => Ok(began),
+            Err(_) => {
+                Err(format!("{} failed: {}", self.its(container, "startup probe"), failure.lock()))
+            }
+        }
+    }
+
     /// Returns once the probe has passed as often in a row as it must. After a failure it is
     /// retried sooner than its period, since requests may be waiting. `note` is called with each
     /// failure.
-    pub async fn passes(&self, probe: &Probe, note: impl Fn(String)) {
+    pub async fn passes(&self, container: &Container, probe: &Probe, note: impl Fn(String)) {
         let (started, mut successes) = (Instant::now(), 0);
         let shortest = if matches!(probe.check, Check::Exec(_)) {
             SHORTEST_EXEC_PAUSE
@@ -46,7 +73,7 @@ impl Prober<'_> {
             SHORTEST_PAUSE
         };
         loop {
-            let pause = match self.ask(probe).await {
+            let pause = match self.ask(container, probe).await {
                 Ok(()) if successes + 1 >= probe.successes => return,
                 Ok(()) => {
                     successes += 1;
@@ -63,11 +90,11 @@ impl Prober<'_> {
     }
 
     /// Returns the last failure, once the probe has failed as often in a row as it may.
-    pub async fn fails(&self, probe: &Probe) -> String {
+    pub async fn fails(&self, container: &Container, probe: &Probe) -> String {
         let mut failures = 0;
         loop {
             sleep(probe.period).await;
-            match self.ask(probe).await {
+            match self.ask(container, probe).await {
                 Ok(()) => failures = 0,
                 Err(why) if failures + 1 >= probe.failures => return why,
                 Err(_) => failures += 1,
@@ -75,43 +102,56 @@ impl Prober<'_> {
         }
     }
 
-    async fn ask(&self, probe: &Probe) -> Result<(), String> {
-        // The port's owner is verified outside the probe's timeout, since a container engine may
-        // take longer than that to answer.
-        if probe.check == (Check::Tcp { port: None })
-            && let Some(listener) = self.listener.filter(|listener| !listener.is_traced())
-        {
-            let connected = timeout(probe.timeout, TcpStream::connect(listener.address)).await;
-            connected.ok().and_then(Result::ok).ok_or(NOT_LISTENING)?;
-            listener.trace().await.map_err(|cause| cause.to_string())?;
+    /// Returns once the instance accepts connections on its main port, and is known to hold that.
+    pub async fn listens(&self, main: &Dialer, note: impl Fn(String)) {
+        let started = Instant::now();
+        while let Err(cause) = main.connect().await {
+            note(if cause.kind() == ErrorKind::ConnectionRefused {
+                NOT_LISTENING.into()
+            } else {
+                cause.to_string()
+            });
+            sleep((started.elapsed() / PAUSE_DIVISOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
         }
-        let address = |port| self.launch.ports.address(port).ok_or("it has no port to probe");
-        let ask = async {
-            match &probe.check {
-                Check::Tcp { port } => self.connect(address(*port)?).await,
-                Check::Http { port, path, headers } => {
-                    let h2c = port.is_none() && self.launch.program.speaks_h2c(None);
-                    get(&Endpoint::for_probe(address(*port)?, h2c), path, headers).await
-                }
-                Check::Exec(words) => self.run(words).await,
-            }
+    }
+
+    async fn ask(&self, container: &Container, probe: &Probe) -> Result<(), String> {
+        let answer = timeout(probe.timeout, self.perform(container, &probe.check)).await;
+        answer.unwrap_or_else(|_| Err(format!("no answer within {:?}", probe.timeout)))
+    }
+
+    pub async fn perform(&self, container: &Container, check: &Check) -> Result<(), String> {
+        let dialer = |port: &Option<u16>| {
+            let number = self.launch.port_number(*port).ok_or("it has no port to probe")?;
+            Ok::<_, String>(
+                self.network
+                    .clone()
+                    .map_or(Dialer::Unchecked(number), |network| Dialer::Pod(network, number)),
+            )
         };
-        timeout(probe.timeout, ask)
-            .await
-            .unwrap_or_else(|_| Err(format!("no answer within {:?}", probe.timeout)))
-    }
-
-    async fn connect(&self, address: SocketAddr) -> Result<(), String> {
-        let mut stream = TcpStream::connect(address).await.map_err(|_| NOT_LISTENING)?;
-        let is_forwarded = self.launch.program.image.is_some();
-        if is_forwarded && let Ok(Err(_)) = timeout(FORWARDER_TIMEOUT, stream.read_u8()).await {
-            return Err(NOT_LISTENING.into());
+        match check {
+            Check::Tcp { port } => dialer(port)?
+                .connect()
+                .await
+                .map(drop)
+                .map_err(|cause| format!("cannot connect: {cause}")),
+            Check::Http { port, path, headers } => {
+                let h2c = port.is_none() && self.launch.program.speaks_h2c(None);
+                get(&Endpoint::new(dialer(port)?, h2c), path, headers).await
+            }
+            Check::Grpc { port, service } => {
+                check_health(&Endpoint::new(dialer(port)?, true), service).await
+            }
+            Check::Exec(words) => self.run(container, words).await,
+            Check::Sleep(time) => {
+                sleep(*time).await;
+                Ok(())
+            }
         }
-        Ok(())
     }
 
-    async fn run(&self, words: &[String]) -> Result<(), String> {
-        let command = self.runner.beside(self.launch, words);
+    async fn run(&self, container: &Container, words: &[String]) -> Result<(), String> {
+        let command = self.runner.beside(&self.launch, container, words);
         let spawned =
             unblock(|| Group::spawn(command, &[])).await.map_err(|error| error.to_string())?;
         let mut group = spawned.map_err(|cause| format!("cannot run its command: {cause}"))?;
@@ -129,15 +169,42 @@ async fn get(endpoint: &Endpoint, path: &str, headers: &[(String, String)]) -> R
     let request = headers
         .iter()
         .fold(Request::get(path), |request, (name, value)| request.header(name, value));
-    let mut request =
-        request.body(Either::Right(Full::new(Bytes::new()))).map_err(|error| error.to_string())?;
+    match send(endpoint, request, Vec::new()).await?.0.status() {
+        status if (200..400).contains(&status.as_u16()) => Ok(()),
+        status => Err(format!("GET {path} answered {status}")),
+    }
+}
+
+/// Asks as gRPC's health protocol has it.
+async fn check_health(endpoint: &Endpoint, service: &str) -> Result<(), String> {
+    let mut message = Vec::new();
+    prost::encoding::string::encode(1, &service.to_owned(), &mut message);
+    let frame = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+    let request = Request::post("/grpc.health.v1.Health/Check")
+        .header(CONTENT_TYPE, "application/grpc")
+        .header(TE, "trailers");
+    let (response, _connection) = send(endpoint, request, frame).await?;
+    let answer = Limited::new(response.into_body(), 1024)
+        .collect()
+        .await
+        .map_err(|error| error.to_string())?;
+    (answer.to_bytes()[..] == GRPC_SERVING)
+        .then_some(())
+        .ok_or_else(|| "its gRPC health check does not say SERVING".into())
+}
+
+async fn send(
+    endpoint: &Endpoint,
+    request: Builder,
+    body: Vec<u8>,
+) -> Result<(Response<Incoming>, Connection), String> {
+    let mut request = request
+        .body(Either::Right(Full::new(Bytes::from(body))))
+        .map_err(|error| error.to_string())?;
     for (name, usual) in [(HOST, "localhost"), (USER_AGENT, "kube-probe/leat")] {
         request.headers_mut().entry(name).or_insert(http::HeaderValue::from_static(usual));
     }
     let mut connection =
         endpoint.connection().await.map_err(|cause| format!("cannot connect: {cause}"))?;
-    match connection.send(request).await.map_err(|error| error.to_string())?.status() {
-        status if (200..400).contains(&status.as_u16()) => Ok(()),
-        status => Err(format!("GET {path} answered {status}")),
-    }
+    Ok((connection.send(request).await.map_err(|error| error.to_string())?, connection))
 }

@@ -1,89 +1,250 @@
-//! One run of an instance: what was started, and how it is reached.
+//! One run of an instance: starts its containers in order, tells how they are reached, and stops them.
 
 use std::io;
-use std::process::ExitStatus;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::time::Duration;
 
+use futures_util::future::{OptionFuture, join_all, select_all};
 use leat_platform::unblock;
-use tokio_util::sync::CancellationToken;
+use tokio::io::AsyncReadExt;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::task::AbortOnDropHandle;
 
+use super::probe::Prober;
+use crate::names::serve_pod;
+use crate::network::{Dialer, Door, Listener};
+use crate::program::{Container, Role};
 use crate::proxy::{Endpoint, Upstream};
-use crate::runner::{Group, Launch, Listener, Relay, Runner};
+use crate::runner::{Group, exit_code};
+use crate::{Origin, Workload};
+
+const RELAY_TIMEOUT: Duration = Duration::from_secs(300);
+const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_RELAY_OUTPUT_BYTES: u64 = 1000;
+/// How long to wait for a program's remaining output after it has ended.
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
+
+pub(super) enum End {
+    /// The container at that index has exited with that code.
+    Exited(usize, i32),
+    Unhealthy(String),
+    NotStarted(io::Error),
+    Retired,
+}
 
 pub(super) struct Run {
-    pub group: Group,
-    relay: Option<Relay>,
+    pub prober: Prober,
+    /// The containers that have been started, each with its index.
+    groups: Vec<(usize, Group)>,
+    exited: Vec<Group>,
+    /// The relay, and the task that serves its network.
+    relay: Option<Group>,
+    serving: Option<AbortOnDropHandle<()>>,
+    collecting: JoinSet<()>,
 }
 
 impl Run {
-    /// Returns `None` if the instance is retired before the program starts.
-    pub async fn start(
-        runner: &Arc<dyn Runner>,
-        launch: &Arc<Launch>,
-        retired: &CancellationToken,
-    ) -> io::Result<Option<Self>> {
-        let (relay_runner, relay_launch) = (runner.clone(), launch.clone());
-        let mut relay = match launch.program.image {
-            Some(_) => unblock(move || relay_runner.start_relay(&relay_launch))
-                .await
-                .map_err(io::Error::other)??,
-            None => None,
+    pub fn new(prober: Prober) -> Self {
+        Self {
+            prober,
+            groups: Vec::new(),
+            exited: Vec::new(),
+            relay: None,
+            serving: None,
+            collecting: JoinSet::new(),
+        }
+    }
+
+    pub fn origin(&self, index: usize) -> Origin {
+        let launch = &self.prober.launch;
+        let container = match &launch.program.containers[..] {
+            [_] => "",
+            all => &all[index].name,
         };
-        let start = async {
-            if let Some(relay) = &mut relay
-                && retired.run_until_cancelled(relay.listens()).await.transpose()?.is_none()
-            {
-                return Ok(None);
+        Origin { instance: launch.instance.clone(), run: launch.run, container: container.into() }
+    }
+
+    /// Starts the network and then each container, and waits for those that others depend on.
+    pub async fn start(&mut self, workload: &Workload) -> Result<(), End> {
+        let program = self.prober.launch.program.clone();
+        if program.has_images() {
+            self.open_network(workload).await.map_err(End::NotStarted)?;
+        }
+        for (index, container) in program.containers.iter().enumerate() {
+            let Prober { runner, launch, .. } = self.prober.clone();
+            let spawned =
+                unblock(move || runner.start(&launch, &launch.program.containers[index])).await;
+            let mut group = spawned.map_err(io::Error::other).flatten().map_err(End::NotStarted)?;
+            if let Some(pipe) = group.output.take() {
+                let (output, origin) = (workload.output.clone(), self.origin(index));
+                self.collecting.spawn(async move { output.collect(pipe, origin).await });
             }
-            let (runner, launch) = (runner.clone(), launch.clone());
-            unblock(move || runner.start(&launch)).await.map_err(io::Error::other)?.map(Some)
-        };
-        match start.await {
-            Ok(Some(group)) => Ok(Some(Self { group, relay })),
-            not_started => {
-                if let Some(relay) = relay {
-                    relay.group.kill().await;
-                }
-                not_started.map(|_| None)
+            let (_, group) = self.groups.push_mut((index, group));
+            tokio::select! {
+                biased;
+                begun = begin(&self.prober, container), if container.role != Role::Init => begun.map_err(End::Unhealthy)?,
+                status = group.exited() => match (status.map_or(-1, exit_code), container.role) {
+                    (0, Role::Init) => self.exited.extend(self.groups.pop().map(|(_, group)| group)),
+                    (code, _) => return Err(End::Exited(index, code)),
+                },
             }
         }
+        Ok(())
     }
 
-    /// Returns the listener on the main port and the endpoints of all ports, or `None` if the
-    /// program takes no requests.
-    pub fn reach(
-        &self,
-        runner: &dyn Runner,
-        launch: &Launch,
-    ) -> Option<(Arc<Listener>, Arc<Upstream>)> {
-        let (program, holder) = (&launch.program, runner.holder(launch, &self.group));
-        let listener = |port| Some(Listener::new(launch.ports.address(port)?, holder.clone()));
-        let endpoint = |port: u16, listener| {
-            (port, Arc::new(Endpoint::new(listener, program.speaks_h2c(Some(port)))))
+    async fn open_network(&mut self, workload: &Workload) -> io::Result<()> {
+        let Prober { runner, launch, .. } = self.prober.clone();
+        let start = move || {
+            io::Result::Ok((Door::open(&launch.relay_folder())?, runner.start_relay(&launch)?))
         };
-        let main = listener(None)?;
-        let mut all = vec![endpoint(program.port?, main.clone())];
-        for &port in &program.more_ports {
-            all.push(endpoint(port, listener(Some(port))?));
+        let (door, relay) = unblock(start).await.map_err(io::Error::other)??;
+        let relay = self.relay.insert(relay.ok_or(io::ErrorKind::Unsupported)?);
+        let accepted = tokio::select! {
+            accepted = timeout(RELAY_TIMEOUT, door.accept()) => accepted.ok().and_then(Result::ok),
+            _ = relay.exited() => None,
+        };
+        let Some((network, mut sockets)) = accepted else {
+            let mut said = Vec::new();
+            if let Some(output) = &mut relay.output {
+                let _ = timeout(
+                    Duration::from_secs(1),
+                    output.take(MAX_RELAY_OUTPUT_BYTES).read_to_end(&mut said),
+                )
+                .await;
+            }
+            let said = Vec::from_iter(String::from_utf8_lossy(&said).split_whitespace()).join(" ");
+            return Err(io::Error::other(format!(
+                "cannot start the relay for its network: {said}"
+            )));
+        };
+        if let Some(error) = sockets.failure.take() {
+            tracing::warn!(
+                workload = workload.label(),
+                %error,
+                "cluster names do not work in this instance, and other containers can reach it; load Linux's nf_tables"
+            );
         }
-        Some((main, Arc::new(Upstream::new(all))))
+        let mut sink = None;
+        if let Some(relayed) = &self.prober.launch.program.relay {
+            let socket = network.socket().await?;
+            socket.bind((Ipv4Addr::LOCALHOST, relayed.port).into())?;
+            sink = Some((socket.listen(1024)?, relayed.to.clone()));
+        }
+        let serving = serve_pod(workload.shared.names.clone(), sockets, sink);
+        (self.serving, self.prober.network) =
+            (Some(AbortOnDropHandle::new(tokio::spawn(serving))), Some(network));
+        Ok(())
     }
 
-    /// Gives the program's status, or `None` if its relay ended first.
-    pub async fn ended(&mut self) -> Option<io::Result<ExitStatus>> {
-        let Some(relay) = &mut self.relay else { return Some(self.group.exited().await) };
-        tokio::select! {
-            biased;
-            status = self.group.exited() => Some(status),
-            _ = relay.group.exited() => None,
+    /// Returns the endpoints of all ports, or `None` if the program takes no requests.
+    pub fn reach(&self) -> Option<Arc<Upstream>> {
+        let (launch, program) = (&self.prober.launch, &self.prober.launch.program);
+        let owner = |port: u16| {
+            let mut groups =
+                self.groups.iter().map(|(index, group)| (&program.containers[*index], group));
+            let declaring = groups.clone().find(|(container, _)| {
+                Some(port) != program.port && container.ports.contains(&port)
+            });
+            Some(declaring.or_else(|| groups.find(|(container, _)| container.serves))?.1.family())
+        };
+        let endpoint = |declared: u16, number: u16| {
+            let dialer = match &self.prober.network {
+                Some(network) => Dialer::Pod(network.clone(), number),
+                None => Dialer::Traced(Listener::new(
+                    (Ipv4Addr::LOCALHOST, number).into(),
+                    owner(declared)?,
+                )),
+            };
+            Some((declared, Arc::new(Endpoint::new(dialer, program.speaks_h2c(Some(declared))))))
+        };
+        let main = endpoint(program.port?, launch.port_number(None)?);
+        let all =
+            [main].into_iter().chain(program.more_ports.iter().map(|port| endpoint(*port, *port)));
+        Some(Arc::new(Upstream::new(all.collect::<Option<_>>()?)))
+    }
+
+    /// Returns once a container or the relay has ended, unless that is one step toward completion.
+    pub async fn ended(&mut self) -> End {
+        let program = self.prober.launch.program.clone();
+        let is_app = |index: usize| program.containers[index].role == Role::App;
+        while !self.groups.is_empty() {
+            let exits =
+                select_all(self.groups.iter_mut().map(|(_, group)| Box::pin(group.exited())));
+            let (status, position) = tokio::select! {
+                biased;
+                (status, position, _) = exits => (status, position),
+                Some(_) = OptionFuture::from(self.relay.as_mut().map(Group::exited)) => break,
+            };
+            let ((index, group), code) =
+                (self.groups.remove(position), status.map_or(-1, exit_code));
+            self.exited.push(group);
+            let is_step = program.completes && code == 0 && is_app(index);
+            if !is_step || !self.groups.iter().any(|(index, _)| is_app(*index)) {
+                return End::Exited(index, code);
+            }
+        }
+        End::Unhealthy("the relay for its network has ended".into())
+    }
+
+    /// Lets the requests finish, runs the hooks and sends SIGTERM, all within the grace period.
+    pub async fn stop(&mut self, draining: Option<&Upstream>) {
+        let (prober, program) = (self.prober.clone(), self.prober.launch.program.clone());
+        let deadline = Instant::now() + program.grace;
+        if let Some(upstream) = draining {
+            tokio::select! {
+                _ = timeout_at(deadline, upstream.drained()) => upstream.hang_up(),
+                _ = self.ended() => {}
+            }
+        }
+
+        let sidecars =
+            self.groups.partition_point(|(index, _)| program.containers[*index].role != Role::App);
+        let (sidecars, apps) = self.groups.split_at_mut(sidecars);
+        join_all(apps.iter_mut().map(|(index, group)| stop(&prober, *index, group, deadline)))
+            .await;
+        for (index, group) in sidecars.iter_mut().rev() {
+            stop(&prober, *index, group, deadline).await;
         }
     }
 
-    /// Kills the program and its relay, and returns once both are gone.
-    pub async fn kill(self) {
-        self.group.kill().await;
-        if let Some(relay) = self.relay {
-            relay.group.kill().await;
-        }
+    /// Kills what is left, and returns once that is gone and its output is collected.
+    pub async fn kill(&mut self) {
+        join_all(
+            self.groups
+                .drain(..)
+                .map(|(_, group)| group)
+                .chain(self.exited.drain(..))
+                .map(Group::kill),
+        )
+        .await;
+        let _ =
+            timeout(OUTPUT_TIMEOUT, async { while self.collecting.join_next().await.is_some() {} })
+                .await;
+        OptionFuture::from(self.relay.take().map(Group::kill)).await;
     }
+}
+
+/// Does what has to be done for a container that has been started before the next may start.
+async fn begin(prober: &Prober, container: &Container) -> Result<(), String> {
+    if let Some(hook) = &container.post_start {
+        prober.runner.running(&prober.launch, container).await;
+        let done = timeout(HOOK_TIMEOUT, prober.perform(container, hook)).await;
+        let done = done.unwrap_or_else(|_| Err(format!("it takes over {HOOK_TIMEOUT:?}")));
+        done.map_err(|why| format!("{} failed: {why}", prober.its(container, "postStart hook")))?;
+    }
+    if container.role == Role::Sidecar {
+        prober.started(container).await?;
+    }
+    Ok(())
+}
+
+async fn stop(prober: &Prober, index: usize, group: &mut Group, deadline: Instant) {
+    let container = &prober.launch.program.containers[index];
+    if let Some(hook) = &container.pre_stop {
+        let _ = timeout_at(deadline, prober.perform(container, hook)).await;
+    }
+    group.terminate();
+    let _ = timeout_at(deadline, group.exited()).await;
 }

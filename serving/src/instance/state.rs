@@ -23,6 +23,9 @@ pub enum Phase {
     Ready,
     BackingOff,
     Terminating,
+    /// Only the instances of a Job end like this and the next.
+    Succeeded,
+    Failed,
 }
 
 pub(crate) struct Instance {
@@ -35,14 +38,15 @@ pub(crate) struct Instance {
 }
 
 impl Instance {
-    pub fn new(name: String) -> Arc<Self> {
+    pub fn new(prefix: &str, retired: CancellationToken) -> Arc<Self> {
+        let suffix: String = std::iter::repeat_with(fastrand::lowercase).take(5).collect();
         let report = InstanceReport {
-            name: name.into(),
+            name: format!("{prefix}-{suffix}").into(),
             created: Timestamp::now(),
             phase: Phase::Starting,
             restarts: 0,
         };
-        let (probe_failure, upstream, retired) = Default::default();
+        let (probe_failure, upstream) = Default::default();
         Arc::new(Self { report: Mutex::new(report), probe_failure, upstream, retired })
     }
 

@@ -1,8 +1,7 @@
 //! Connections to one port of one instance.
 
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -15,10 +14,10 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use leat_platform::http_client::{self, ClientStream};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
+
 use tokio::time::timeout;
 
-use crate::runner::Listener;
+use crate::network::Dialer;
 
 /// Servers close idle connections after as little as two seconds, and a request whose body is being
 /// streamed cannot be sent again. A new connection on loopback costs little.
@@ -28,10 +27,7 @@ const READY_WITHIN: Duration = Duration::from_millis(100);
 pub(crate) type Body = Either<Incoming, Full<Bytes>>;
 
 pub(crate) struct Endpoint {
-    address: SocketAddr,
-    /// The listener verifies that the instance still holds the port. Only a probe has none, since
-    /// it carries no user's data.
-    listener: Option<Arc<Listener>>,
+    pub dialer: Dialer,
     speaks_h2c: bool,
     /// Idle connections, with the most recently used last. There are never more than were once busy
     /// at the same time.
@@ -45,14 +41,9 @@ pub(crate) enum Connection {
 }
 
 impl Endpoint {
-    pub fn new(listener: Arc<Listener>, speaks_h2c: bool) -> Self {
-        let unchecked = Self::for_probe(listener.address, speaks_h2c);
-        Self { listener: Some(listener), ..unchecked }
-    }
-
-    pub fn for_probe(address: SocketAddr, speaks_h2c: bool) -> Self {
+    pub fn new(dialer: Dialer, speaks_h2c: bool) -> Self {
         let (idle, shared) = Default::default();
-        Self { address, listener: None, speaks_h2c, idle, shared }
+        Self { dialer, speaks_h2c, idle, shared }
     }
 
     /// Closes the pooled connections, since many servers do not exit while a connection is open.
@@ -103,11 +94,7 @@ impl Endpoint {
     }
 
     async fn connect(&self) -> io::Result<Connection> {
-        let stream = match &self.listener {
-            Some(listener) => listener.connect().await?,
-            None => TcpStream::connect(self.address).await?,
-        };
-        let stream = TokioIo::new(ClientStream::new(stream)?);
+        let stream = TokioIo::new(ClientStream::new(self.dialer.connect().await?)?);
         if self.speaks_h2c {
             let (sender, driver) =
                 http2::handshake(TokioExecutor::new(), stream).await.map_err(io::Error::other)?;

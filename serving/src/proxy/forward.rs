@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::response::{IntoResponse, Response};
 use http::header::{HOST, RETRY_AFTER};
-use http::{Request, StatusCode, Uri, Version};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, StatusCode, Uri, Version};
 use http_body_util::Either;
 use hyper::body::{Body, Incoming};
 use hyper::upgrade::OnUpgrade;
@@ -12,13 +12,18 @@ use hyper_util::rt::TokioIo;
 use leat_platform::error_chain;
 use leat_platform::http_server::Peer;
 use leat_platform::tokens::is_same;
-use tokio::time::{Instant, timeout_at};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::body::Relayed;
 use super::{headers, reach};
 use crate::tables::INSIDE;
 use crate::workload::{Caller, Refusal};
-use crate::{Serving, Split};
+use crate::{Serving, Split, Tags};
+
+const ORIGINAL_HOST: HeaderName = HeaderName::from_static("k-original-host");
+const TAG: HeaderName = HeaderName::from_static("knative-serving-tag");
+const DEFAULT_ROUTE: HeaderName = HeaderName::from_static("knative-serving-default-route");
 
 impl Serving {
     /// Returns the route that a request is for, if any. A request from a program that Leat runs has
@@ -42,13 +47,63 @@ impl Serving {
             .or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next())?;
         let (host, routes) = (host.trim_end_matches('.'), self.tables.routes.read());
         let has_capitals = || host.bytes().any(|byte| byte.is_ascii_uppercase());
-        routes.at(host).or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?)
+        let found = routes
+            .at(host)
+            .or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?);
+        if found.is_some() || routes.domains.is_empty() {
+            return found;
+        }
+        let domain = routes.domains.get(&host.to_ascii_lowercase())?;
+        let original = HeaderValue::from_str(host).ok()?;
+        *request.uri_mut() =
+            request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        request.headers_mut().extend([(ORIGINAL_HOST, original), (HOST, domain.host.clone())]);
+        Some(routes.named(&domain.entrance).unwrap_or_default())
+    }
+
+    /// Forwards a request of a program that Leat runs to an entrance.
+    pub async fn forward(
+        &self,
+        entrance: &str,
+        request: Request<Incoming>,
+        peer: &Peer,
+    ) -> Response {
+        let split = self.tables.routes.read().named(entrance).unwrap_or_default();
+        split.forward(request, peer).await
+    }
+
+    /// Connects to an instance behind an entrance. The connection does not keep the instance from stopping.
+    pub async fn dial(&self, entrance: &str) -> Option<TcpStream> {
+        let split = self.tables.routes.read().named(entrance)?;
+        let first = split.choose()?;
+        let (_permit, upstream) =
+            timeout(first.timeouts().total, split.permit(first, Caller::Request))
+                .await
+                .ok()?
+                .ok()?;
+        upstream.endpoint(split.port).ok()?.dialer.connect().await.ok()
     }
 }
 
 impl Split {
-    pub async fn forward(&self, request: Request<Incoming>, peer: &Peer) -> Response {
-        let Some(workload) = self.choose() else {
+    /// Returns the split that the request's tag header chooses, and sets the headers that tell of the choice.
+    fn by_tag(&self, headers: &mut HeaderMap) -> &Self {
+        let Some(tags) = &self.tags else { return self };
+        headers.remove(DEFAULT_ROUTE);
+        match tags {
+            Tags::Own(tag) => headers.extend(HeaderValue::from_str(tag).map(|tag| (TAG, tag))),
+            Tags::Others(all) => match headers.get(TAG).and_then(|tag| all.get(tag.to_str().ok()?))
+            {
+                Some(split) => return split,
+                None => drop(headers.insert(DEFAULT_ROUTE, HeaderValue::from_static("true"))),
+            },
+        }
+        self
+    }
+
+    pub async fn forward(&self, mut request: Request<Incoming>, peer: &Peer) -> Response {
+        let split = self.by_tag(request.headers_mut());
+        let Some(workload) = split.choose() else {
             return refuse(
                 StatusCode::SERVICE_UNAVAILABLE,
                 "no Revision is ready; see `leat describe`",
@@ -67,7 +122,7 @@ impl Split {
         let mut held = None;
         let exchange = async {
             let (permit, _, connection) =
-                held.insert(reach(self, workload, Caller::Request).await.map_err(refused)?);
+                held.insert(reach(split, workload, Caller::Request).await.map_err(refused)?);
             let sent = connection.send(Request::from_parts(head, Either::Left(body))).await;
             sent.map_err(|error| {
                 // An error on the caller's side, such as an aborted body, is not counted against

@@ -12,7 +12,8 @@ use tokio::process::Command;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use super::relay::RelayProgram;
+use super::relay_program::RelayProgram;
+use super::scratch::{Scratch, discard};
 use crate::FailureReason;
 use crate::WorkloadFailure;
 use crate::program::{Image, Pinned, Pull};
@@ -26,8 +27,8 @@ pub(crate) struct Engine {
     pub(super) program: PathBuf,
     /// The id that distinguishes this server's containers from all others.
     pub(super) server: String,
-    /// Where the relay's program is put, when an image first needs it.
-    relay_folder: PathBuf,
+    /// The folder that holds those of the instances.
+    pub(super) folder: PathBuf,
     relay: Arc<OnceCell<RelayProgram>>,
 }
 
@@ -45,7 +46,7 @@ impl Engine {
             let engine = Self {
                 program,
                 server: server.to_owned(),
-                relay_folder: folder.join(".relay"),
+                folder: folder.to_owned(),
                 relay: Arc::default(),
             };
             let filter = format!("label={LABEL}={server}");
@@ -72,12 +73,9 @@ impl Engine {
         ))
     }
 
-    pub async fn check_running(&self, container: &str) -> io::Result<()> {
+    pub async fn is_running(&self, container: &str) -> bool {
         let question = ["container", "inspect", "--format={{.State.Running}}", container];
-        match self.ask(&question, QUESTION_TIMEOUT).await.map_err(io::Error::other)?.trim() {
-            "true" => Ok(()),
-            _ => Err(io::Error::other("its container is not running")),
-        }
+        self.ask(&question, QUESTION_TIMEOUT).await.is_ok_and(|answer| answer.trim() == "true")
     }
 
     /// Removes containers, and returns those that could not be removed.
@@ -92,14 +90,14 @@ impl Engine {
     }
 
     pub(super) async fn relay_program(&self) -> Result<RelayProgram, WorkloadFailure> {
-        let folder = self.relay_folder.clone();
+        let folder = self.folder.join(".relay");
         let copy = || async {
             unblock(move || RelayProgram::copy_to(&folder)).await.map_err(io::Error::other)?
         };
         self.relay.get_or_try_init(copy).await.cloned().map_err(|cause| {
-            let folder = self.relay_folder.display();
+            let folder = self.folder.display();
             let message =
-                format!("cannot copy Leat to {folder}, as the relay to its sink: {cause}");
+                format!("cannot copy Leat to {folder}, as the relay for its network: {cause}");
             WorkloadFailure::new(FailureReason::CreateContainerError, message)
         })
     }
@@ -121,8 +119,27 @@ impl Engine {
                 found => return found,
             }
         }
-        self.ask(&["pull", "--quiet", reference], PULL_TIMEOUT).await?;
+        self.pull(reference, image.credentials.clone()).await?;
         self.inspect(reference).await
+    }
+
+    async fn pull(&self, reference: &str, credentials: Option<String>) -> Result<(), String> {
+        let mut command = Command::new(&self.program);
+        command.args(["pull", "--quiet", reference]);
+        let Some(credentials) = credentials else {
+            return answer_of(command, PULL_TIMEOUT).await.map(drop);
+        };
+        let folder = self.folder.join(format!(".pull-{}", uuid::Uuid::new_v4()));
+        command.env("DOCKER_CONFIG", &folder).env("REGISTRY_AUTH_FILE", folder.join("config.json"));
+        let scratch = Scratch(folder.clone());
+        let written =
+            unblock(move || scratch.write("config.json", credentials.as_bytes(), 0o600)).await;
+        let pulled = match written.map_err(io::Error::other).flatten() {
+            Ok(_) => answer_of(command, PULL_TIMEOUT).await.map(drop),
+            Err(cause) => Err(format!("cannot write its credentials: {cause}")),
+        };
+        let _ = unblock(move || discard(&folder)).await;
+        pulled
     }
 
     async fn inspect(&self, reference: &str) -> Result<Value, String> {
@@ -131,22 +148,24 @@ impl Engine {
         found.get(0).cloned().ok_or_else(|| "it is not on this machine".into())
     }
 
-    /// Runs an engine command. Returns its standard output, or the last line of its standard error
-    /// if it fails.
     async fn ask(&self, words: &[&str], time_limit: Duration) -> Result<String, String> {
         let mut command = Command::new(&self.program);
-        let output = timeout(
-            time_limit,
-            command.args(words).stdin(Stdio::null()).kill_on_drop(true).output(),
-        );
-        let output = output.await.map_err(|_| format!("no answer within {time_limit:?}"))?;
-        let output = output.map_err(|error| error.to_string())?;
-        if output.status.success() {
-            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
-        }
-        Err(format!(
-            "{:.500}",
-            String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or("it failed")
-        ))
+        command.args(words);
+        answer_of(command, time_limit).await
     }
+}
+
+/// Runs an engine command. Returns its standard output, or its standard error if it fails.
+pub(super) async fn answer_of(
+    mut command: Command,
+    time_limit: Duration,
+) -> Result<String, String> {
+    let output = timeout(time_limit, command.stdin(Stdio::null()).kill_on_drop(true).output());
+    let output = output.await.map_err(|_| format!("no answer within {time_limit:?}"))?;
+    let output = output.map_err(|error| error.to_string())?;
+    if output.status.success() {
+        return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+    }
+    let said = String::from_utf8_lossy(&output.stderr);
+    Err(format!("{:.1000}", Vec::from_iter(said.split_whitespace()).join(" ")))
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use uuid::Uuid;
+
 use super::Launch;
-use crate::program::Variable;
+use crate::program::{Container, Variable};
 
 /// The longest variable or argument that Linux accepts. Expansion stops here, since references
 /// could otherwise double a text without end.
@@ -12,19 +14,29 @@ const MAX_BYTES: usize = 128 * 1024;
 pub(super) struct Environment(pub BTreeMap<String, String>);
 
 impl Environment {
-    pub fn of(launch: &Launch) -> Self {
-        let port = launch.ports.inside().map(|port| ("PORT".to_owned(), port.to_string()));
+    pub fn of(launch: &Launch, container: &Container) -> Self {
+        let port = launch.port_number(None).filter(|_| container.serves);
+        let port = port.map(|port| ("PORT".to_owned(), port.to_string()));
         let mut known = Self(port.clone().into_iter().collect());
-        for (name, variable) in &launch.program.env {
-            let value = match variable {
-                Variable::Template(text) => known.expand(text),
-                Variable::Verbatim(text) => text.clone(),
-                Variable::InstanceName => launch.instance.to_string(),
-            };
-            known.0.insert(name.clone(), value);
+        for (name, variable) in &container.env {
+            known.0.insert(name.clone(), known.value_of(variable, launch));
         }
         known.0.extend(port.filter(|_| launch.program.follows_port));
         known
+    }
+
+    pub fn value_of(&self, variable: &Variable, launch: &Launch) -> String {
+        match variable {
+            Variable::Template(text) => self.expand(text),
+            Variable::Verbatim(text) => text.clone(),
+            Variable::InstanceName => launch.instance.to_string(),
+            Variable::InstanceUid => {
+                Uuid::new_v5(&Uuid::NAMESPACE_OID, launch.instance.as_bytes()).to_string()
+            }
+            Variable::VolumeFolder(volume) => {
+                launch.scratch.folder_of(volume).display().to_string()
+            }
+        }
     }
 
     /// Expands each `$(NAME)`. `$$` becomes `$`, and a reference to an unknown variable stays as it

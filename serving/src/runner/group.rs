@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::net::unix::pipe::Receiver;
 use tokio::process::{Child, Command};
 
-use super::sockets::Family;
+use crate::network::Family;
 
 const WATCHDOG: &str =
     r#"trap '' HUP INT TERM; read -r own; read -r _; "$@"; kill -9 ${own:+-$own} 0"#;

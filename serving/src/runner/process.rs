@@ -7,49 +7,81 @@ use std::path::{Path, PathBuf};
 use tokio::process::Command;
 
 use super::environment::Environment;
-use super::{Group, Holder, Launch, Runner};
+use super::{Group, Launch, Runner};
+use crate::program::Container;
 
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
-pub(crate) struct Processes;
+/// What the programs reach directly, and not through Leat's proxy.
+const NO_PROXY: &str = "localhost,.localhost,127.0.0.1,::1";
+
+pub(crate) struct Processes {
+    /// The URL of the proxy that knows the cluster names.
+    pub proxy: String,
+    /// The folder of the program's code, and that of its copy.
+    pub snapshot: Option<(PathBuf, PathBuf)>,
+}
+
+impl Processes {
+    /// A path within the program's code leads to the copy.
+    fn relocate(&self, path: &str) -> PathBuf {
+        let inner = self
+            .snapshot
+            .as_ref()
+            .and_then(|(source, copy)| Some(copy.join(Path::new(path).strip_prefix(source).ok()?)));
+        inner.unwrap_or_else(|| path.into())
+    }
+
+    fn folder_of(&self, container: &Container) -> Option<PathBuf> {
+        let given =
+            container.working_dir.as_ref().and_then(|folder| std::path::absolute(folder).ok());
+        let given = given.map(|folder| self.relocate(&folder.to_string_lossy()));
+        given.or_else(|| Some(self.snapshot.as_ref()?.1.clone()))
+    }
+}
 
 impl Runner for Processes {
-    fn start(&self, launch: &Launch) -> io::Result<Group> {
-        let (program, environment) = (&launch.program, Environment::of(launch));
-        if let Some(folder) =
-            program.working_dir.as_ref().filter(|folder| !Path::new(folder).is_dir())
-        {
+    fn start(&self, launch: &Launch, container: &Container) -> io::Result<Group> {
+        let environment = Environment::of(launch, container);
+        if let Some(folder) = self.folder_of(container).filter(|folder| !folder.is_dir()) {
             return Err(io::Error::other(format!("its workingDir {folder:?} is no folder")));
         }
-        let words: Vec<_> = program
+        for mount in &container.mounts {
+            launch.scratch.volume(mount, |variable| environment.value_of(variable, launch))?;
+        }
+        let words: Vec<_> = container
             .command
             .iter()
-            .chain(&program.args)
+            .chain(&container.args)
             .map(|word| environment.expand(word))
             .collect();
-        Group::spawn(self.beside(launch, &words), &[]).map_err(|cause| {
-            io::Error::new(cause.kind(), format!("cannot run {:?}: {cause}", program.command[0]))
+        Group::spawn(self.beside(launch, container, &words), &[]).map_err(|cause| {
+            io::Error::new(cause.kind(), format!("cannot run {:?}: {cause}", container.command[0]))
         })
     }
 
-    fn holder(&self, _: &Launch, group: &Group) -> Holder {
-        Holder::Processes(group.family())
-    }
-
-    fn beside(&self, launch: &Launch, words: &[String]) -> Command {
+    fn beside(&self, launch: &Launch, container: &Container, words: &[String]) -> Command {
         let (name, arguments) =
             words.split_first().map_or(("", words), |(name, rest)| (name, rest));
-        let folder =
-            launch.program.working_dir.as_ref().and_then(|folder| std::path::absolute(folder).ok());
+        let folder = self.folder_of(container);
         let mut command = Command::new(match &folder {
-            Some(folder) if name.contains('/') => folder.join(name),
+            Some(folder) if name.contains('/') => folder.join(self.relocate(name)),
             _ => PathBuf::from(name),
         });
         // The process inherits only `PATH` and `HOME` from Leat, which it needs to find programs
         // and their files.
         command.env_clear().env("PATH", search_path());
         command.envs(std::env::var_os("HOME").map(|home| ("HOME", home)));
-        command.args(arguments).envs(Environment::of(launch).0);
+        let own = Environment::of(launch, container).0;
+        if !own.keys().any(|name| name.eq_ignore_ascii_case("http_proxy")) {
+            command.envs([
+                ("http_proxy", &*self.proxy),
+                ("HTTP_PROXY", &self.proxy),
+                ("no_proxy", NO_PROXY),
+                ("NO_PROXY", NO_PROXY),
+            ]);
+        }
+        command.args(arguments.iter().map(|word| self.relocate(word))).envs(own);
         folder.map(|folder| command.current_dir(folder));
         command
     }

@@ -1,12 +1,17 @@
-//! An instance's own folder, for its volumes. It is created when needed, and removed with the
-//! instance.
+//! An instance's own folder, for its volumes. It is created when needed.
 
+use std::borrow::Cow;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use crate::program::Mount;
+use uuid::Uuid;
+
+use crate::program::{Content, Mount, Variable};
+
+/// The folder, beside the instances' own, for what Leat's user may not delete.
+pub(super) const TRASH: &str = ".trash";
 
 pub(crate) struct Scratch(pub PathBuf);
 
@@ -26,14 +31,32 @@ impl Scratch {
         Ok(path)
     }
 
+    pub fn folder_of(&self, volume: &str) -> PathBuf {
+        self.0.join("volumes").join(volume)
+    }
+
     /// Creates a mount's volume with its files, and returns the path to mount. This blocks.
-    pub fn volume(&self, mount: &Mount) -> io::Result<PathBuf> {
-        let name = format!("volumes/{}", mount.volume);
+    pub fn volume(
+        &self,
+        mount: &Mount,
+        value_of: impl Fn(&Variable) -> String,
+    ) -> io::Result<PathBuf> {
         let (folder, mode) =
-            (self.0.join(&name), if mount.files.is_some() { 0o755 } else { 0o777 });
+            (self.folder_of(&mount.volume), if mount.files.is_some() { 0o755 } else { 0o777 });
         make_folder(&folder, mode)?;
+        // A file that is there may be in use by another of the instance's containers.
         for file in mount.files.iter().flatten() {
-            self.write(&format!("{name}/{}", file.path), &file.content, file.mode)?;
+            let content = match &file.content {
+                Content::Bytes(bytes) => Cow::Borrowed(&bytes[..]),
+                Content::Of(variable) => Cow::Owned(value_of(variable).into_bytes()),
+            };
+            if !fs::read(folder.join(&file.path)).is_ok_and(|present| present == *content) {
+                self.write(
+                    &format!("volumes/{}/{}", mount.volume, file.path),
+                    &content,
+                    file.mode,
+                )?;
+            }
         }
         let part = folder.join(&mount.sub_path);
         if !part.exists() {
@@ -57,9 +80,12 @@ pub(super) fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     fs::set_permissions(path, Permissions::from_mode(mode))
 }
 
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let folder = std::mem::take(&mut self.0);
-        tokio::task::spawn_blocking(|| fs::remove_dir_all(folder));
+/// Deletes an instance's folder. If a container has left another user's files in it, it is moved to the
+/// trash, which a container empties later. This blocks.
+pub(crate) fn discard(folder: &Path) {
+    let trash = folder.with_file_name(TRASH);
+    if fs::remove_dir_all(folder).is_err() && folder.is_dir() && folder != trash {
+        let _ = make_folder(&trash, 0o700)
+            .and_then(|()| fs::rename(folder, trash.join(Uuid::new_v4().to_string())));
     }
 }

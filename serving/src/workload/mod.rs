@@ -1,21 +1,25 @@
-//! A program with its instances: a Revision, or a Deployment.
+//! A program with its instances: a Revision, a Deployment or a Job.
 
+mod job;
 mod pool;
 pub(crate) mod supervisor;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use std::{fmt, io};
 
+use jiff::Timestamp;
 use leat_platform::LogThrottle;
 use leat_platform::metrics::Histogram;
 use parking_lot::Mutex;
+use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::pool::{Caller, Permit, Pool, Refusal};
 use crate::instance::Instance;
+use crate::network::Dialer;
 use crate::program::Program;
 use crate::proxy::Upstream;
 use crate::shared::Shared;
@@ -40,6 +44,22 @@ pub struct WorkloadSpec {
     /// How long the initial instances may take to become ready. With `None`, the workload keeps
     /// trying for ever.
     pub progress_deadline: Option<Duration>,
+    /// A Job runs one instance at a time, until one has succeeded or these limits are met.
+    pub job: Option<JobLimits>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct JobLimits {
+    /// How many instances may fail, and how many have failed before Leat started.
+    pub retries: u32,
+    pub failures: u32,
+    pub deadline: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct JobReport {
+    pub failures: u32,
+    pub outcome: Option<Result<(), WorkloadFailure>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,7 +80,11 @@ pub struct Report {
     pub reached_initial_scale: bool,
     /// Why the program does not work. This is set only while no instance is ready.
     pub trouble: Option<WorkloadFailure>,
-    pub image: Option<Pinned>,
+    /// Why an instance that is starting is not ready.
+    pub probe_failure: Option<String>,
+    /// The image of each container, by the container's name.
+    pub images: Vec<(String, Pinned)>,
+    pub job: JobReport,
     /// Whether the workload has fewer instances than it wants because the server is at its instance
     /// limit.
     pub is_capped: bool,
@@ -127,11 +151,28 @@ impl Workload {
             .for_each(|candidate| candidate.retired.cancel());
     }
 
+    /// Connects to a port of the named instance. Of a local process, only the ports that take requests are open.
+    pub async fn dial(&self, instance: &str, port: u16) -> io::Result<TcpStream> {
+        let instances = self.state.lock().instances.clone();
+        let named = instances.iter().find(|candidate| &*candidate.report.lock().name == instance);
+        let upstream = named
+            .and_then(|instance| instance.upstream.lock().clone())
+            .ok_or_else(|| io::Error::other("it is not ready"))?;
+        match &upstream.endpoint(None)?.dialer {
+            Dialer::Pod(network, _) => Dialer::Pod(network.clone(), port).connect().await,
+            _ => upstream.endpoint(Some(port))?.dialer.connect().await,
+        }
+    }
+
     pub fn report(&self) -> Report {
         self.report_changed.store(false, Ordering::SeqCst);
         let State { instances, report } = &*self.state.lock();
         Report {
             instances: instances.iter().map(|instance| instance.report.lock().clone()).collect(),
+            probe_failure: instances
+                .iter()
+                .filter(|instance| instance.phase() == Phase::Starting)
+                .find_map(|instance| instance.probe_failure.lock().clone()),
             ..report.clone()
         }
     }
@@ -209,7 +250,7 @@ impl Workload {
         }
     }
 
-    fn notify_report_changed(&self) {
+    pub(crate) fn notify_report_changed(&self) {
         self.report_changed.store(true, Ordering::SeqCst);
         self.shared.report_changed.send_replace(());
     }

@@ -1,18 +1,23 @@
 //! Keeps a workload at the number of instances that it should have.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use leat_platform::Backoff;
+use leat_platform::{Backoff, unblock};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
 
-use super::{Report, Workload, WorkloadSpec};
+use super::{Report, Workload, WorkloadSpec, job};
 use crate::FailureReason;
 use crate::autoscaler::{Autoscaler, Situation};
 use crate::instance::Instance;
+use crate::program::Program;
 use crate::runner::{Containers, Processes, Runner};
+use crate::shared::Shared;
+use crate::source;
 use crate::{Phase, WorkloadFailure};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -52,6 +57,16 @@ impl Supervisor {
 
     pub async fn run(mut self) {
         let workload = self.workload.clone();
+        if let Some(limits) = self.spec.job {
+            let prepare = async {
+                loop {
+                    if let Some(runner) = self.prepare().await {
+                        return runner;
+                    }
+                }
+            };
+            return job::complete(&workload, limits, prepare).await;
+        }
         let supervise = async {
             loop {
                 if let Some(runner) = self.prepare().await {
@@ -73,22 +88,23 @@ impl Supervisor {
         state.instances.iter().for_each(|instance| instance.retired.cancel());
     }
 
-    /// Returns the runner for the program, after fetching its image if it has one. Returns `None`
+    /// Returns the runner for the program, after fetching its images or copying its code. Returns `None`
     /// if a new incarnation arrives meanwhile.
     async fn prepare(&mut self) -> Option<Arc<dyn Runner>> {
         self.spec = self.specs.borrow_and_update().clone();
         let (workload, spec) = (&self.workload, &self.spec);
-        let Some(image) = &spec.program.image else { return Some(Arc::new(Processes)) };
+
         let find = async {
             let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
             loop {
-                // The image is not fetched until the workload is routed to or has to prove that it
-                // works.
-                let mut specs = workload.spec.subscribe();
-                let _ = specs.wait_for(|spec| spec.is_routed || spec.needs_initial_scale).await;
-                match async { Containers::prepare(workload.shared.engine().await?, image).await }
-                    .await
-                {
+                // Images are not fetched until the workload is routed to or has to prove that it works.
+                let is_needed = |spec: &Arc<WorkloadSpec>| {
+                    spec.is_routed || spec.needs_initial_scale || !spec.program.has_images()
+                };
+                let _ = workload.spec.subscribe().wait_for(is_needed).await.map(drop);
+                // A Secret for pulling may have been mended since the last try.
+                let program = workload.spec.borrow().program.clone();
+                match runner_for(&program, &workload.shared).await {
                     Ok(runner) => return runner,
                     Err(trouble) => workload.set_trouble(Some(trouble)),
                 }
@@ -100,8 +116,8 @@ impl Supervisor {
             _ = async { self.specs.wait_for(|new| new.incarnation != spec.incarnation).await.map(drop) } => return None,
         };
         workload.set_trouble(None);
-        workload.update_report(|report| report.image = runner.pinned().cloned());
-        Some(Arc::new(runner))
+        workload.update_report(|report| report.images = runner.pinned());
+        Some(runner)
     }
 
     /// Scales the workload and keeps its instances running. Returns when a new incarnation arrives.
@@ -265,8 +281,7 @@ impl Supervisor {
         else {
             return false;
         };
-        let suffix: String = std::iter::repeat_with(fastrand::lowercase).take(5).collect();
-        let instance = Instance::new(format!("{}-{suffix}", self.spec.prefix));
+        let instance = Instance::new(&self.spec.prefix, CancellationToken::new());
         let spec = self.spec.clone();
         workload.state.lock().instances.push(instance.clone());
         shared.tasks.spawn(leat_platform::vital::task(async move {
@@ -300,4 +315,32 @@ impl Supervisor {
             _ => 0,
         };
     }
+}
+
+async fn runner_for(
+    program: &Program,
+    shared: &Shared,
+) -> Result<Arc<dyn Runner>, WorkloadFailure> {
+    if program.has_images() {
+        return Ok(Arc::new(Containers::prepare(shared.engine().await?, program).await?));
+    }
+    let failed = |message| WorkloadFailure::new(FailureReason::CreateContainerError, message);
+    let proxy = shared
+        .proxy()
+        .await
+        .map_err(|cause| failed(format!("cannot open the proxy for cluster names: {cause}")))?;
+    let mut snapshot = None;
+    if let Some(code) = &program.source {
+        let (folder, copy) = snapshot
+            .insert((code.folder.clone(), shared.settings.snapshots.join(&code.id)))
+            .clone();
+        let copied = unblock(move || source::copy_once(&folder, &copy))
+            .await
+            .map_err(io::Error::other)
+            .flatten();
+        copied.map_err(|cause| {
+            failed(format!("cannot copy its code from {}: {cause}", code.folder.display()))
+        })?;
+    }
+    Ok(Arc::new(Processes { proxy: proxy.url(&program.namespace), snapshot }))
 }

@@ -1,8 +1,14 @@
 //! Leat runs `tests/app.rs`, which `cargo test` builds as an example.
 
+mod code;
 mod containers;
+mod domains;
+mod engine;
 mod events;
+mod jobs;
 mod lifecycle;
+mod names;
+mod pods;
 mod ports;
 mod proxy;
 mod rollbacks;

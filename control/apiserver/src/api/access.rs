@@ -6,7 +6,7 @@ use axum::Json;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_platform::tokens::bearer;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{Api, ApiError, Role};
@@ -45,6 +45,18 @@ impl Api {
 }
 
 impl Role {
+    /// Answers `kubectl auth can-i`.
+    pub(super) fn review(self, mut review: Value) -> Response {
+        let asked = &review["spec"]["resourceAttributes"];
+        let reads = ["get", "list", "watch"].iter().any(|verb| asked["verb"] == *verb);
+        let is_private = asked["resource"] == "secrets"
+            || asked["resource"] == "*"
+            || asked["subresource"] == "portforward";
+        let status = json!({"allowed": self == Self::Admin || (reads && !is_private)});
+        review.as_object_mut().map(|review| review.insert("status".into(), status));
+        (StatusCode::CREATED, Json(review)).into_response()
+    }
+
     pub(super) fn must_be_admin(self) -> Result<(), ApiError> {
         let message =
             "the read-only token changes nothing and reads no Secret; use the other kubeconfig";

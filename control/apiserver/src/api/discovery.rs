@@ -3,7 +3,8 @@
 use axum::http::Uri;
 use leat_resources::Kind;
 use leat_resources::fields::Selector;
-use leat_resources::kinds;
+use leat_resources::kinds::absent::{ABSENT, ACCESS_REVIEW};
+use leat_resources::kinds::{self, DEPLOYMENT};
 use serde_json::{Value, json};
 
 use super::request::Options;
@@ -18,10 +19,17 @@ pub(super) fn document(segments: &[&str], uri: &Uri) -> Option<Value> {
             "minor": MINOR_VERSION,
             "gitVersion": format!("v1.{MINOR_VERSION}.0+leat.{}", env!("CARGO_PKG_VERSION")),
             "platform": format!("{}/{}", std::env::consts::OS, std::env::consts::ARCH),
+            "gitCommit": "",
+            "gitTreeState": "clean",
+            "buildDate": "",
+            "goVersion": "",
+            "compiler": "rustc",
         }),
-        ["api"] => json!({"kind": "APIVersions", "versions": ["v1"]}),
+        ["api"] => {
+            json!({"kind": "APIVersions", "versions": ["v1"], "serverAddressByClientCIDRs": []})
+        }
         ["apis"] => {
-            let mut names: Vec<_> = kinds::ALL.iter().map(|kind| kind.group).collect();
+            let mut names: Vec<_> = served_kinds().map(|kind| kind.group).collect();
             names.sort_unstable();
             names.dedup();
             json!({
@@ -36,14 +44,27 @@ pub(super) fn document(segments: &[&str], uri: &Uri) -> Option<Value> {
         ["apis", "apiextensions.k8s.io", "v1", "customresourcedefinitions"] => {
             definitions(&Options::of(uri).ok()?.label_selector.parse().ok()?)
         }
+        ["apis", "apiextensions.k8s.io", "v1", "customresourcedefinitions", name] => {
+            let all = definitions(&Selector::default());
+            all["items"]
+                .as_array()?
+                .iter()
+                .find(|definition| definition["metadata"]["name"] == *name)?
+                .clone()
+        }
         _ => return None,
     })
+}
+
+/// Every kind that has a path.
+pub(super) fn served_kinds() -> impl Iterator<Item = &'static Kind> + Clone {
+    kinds::ALL.iter().chain(ABSENT).copied()
 }
 
 /// Every group and version that is served, each group's preferred version first.
 pub(super) fn group_versions() -> Vec<(&'static str, &'static str)> {
     let mut all = Vec::new();
-    for kind in kinds::ALL {
+    for kind in served_kinds() {
         for pair in kind.versions.iter().map(|version| (kind.group, *version)) {
             if !all.contains(&pair) {
                 all.push(pair);
@@ -54,11 +75,7 @@ pub(super) fn group_versions() -> Vec<(&'static str, &'static str)> {
 }
 
 pub(super) fn kinds_in(group: &str, version: &str) -> Vec<&'static Kind> {
-    kinds::ALL
-        .iter()
-        .copied()
-        .filter(|kind| kind.group == group && kind.versions.contains(&version))
-        .collect()
+    served_kinds().filter(|kind| kind.group == group && kind.versions.contains(&version)).collect()
 }
 
 fn group(name: &str) -> Option<Value> {
@@ -81,20 +98,39 @@ fn resources(group: &str, version: &str) -> Option<Value> {
     let kinds = kinds_in(group, version);
     let describe = |kind: &&Kind| {
         let verbs = ["get", "list", "watch", "delete", "create", "update", "patch"];
+        let verbs = match kind {
+            _ if *kind == &ACCESS_REVIEW => &verbs[4..5],
+            _ if ABSENT.contains(kind) => &verbs[..3],
+            _ if kind.is_transient => &verbs[..4],
+            _ => &verbs[..],
+        };
+        let categories = if ABSENT.contains(kind) { Vec::new() } else { kind.categories() };
         json!({
             "name": kind.plural,
             "singularName": kind.singular(),
             "kind": kind.name,
             "namespaced": kind.namespaced,
-            "verbs": if kind.is_transient { &verbs[..4] } else { &verbs[..] },
-            "shortNames": kind.short_names, "categories": kind.categories(),
+            "verbs": verbs,
+            "shortNames": kind.short_names,
+            "categories": categories,
         })
     };
+    let scale = kinds.contains(&&DEPLOYMENT).then(|| {
+        json!({
+                    "name": "deployments/scale",
+                    "singularName": "",
+                    "group": "autoscaling",
+                    "version": "v1",
+                    "kind": "Scale",
+                    "namespaced": true,
+                    "verbs": ["get", "update", "patch"],
+        })
+    });
     Some(json!({
         "kind": "APIResourceList",
         "apiVersion": "v1",
         "groupVersion": kinds.first()?.api_version_at(version),
-        "resources": kinds.iter().map(describe).collect::<Value>(),
+        "resources": kinds.iter().map(describe).chain(scale).collect::<Value>(),
     }))
 }
 
@@ -121,7 +157,7 @@ fn definitions(selector: &Selector) -> Value {
         };
         let names = json!({"kind": kind.name, "plural": kind.plural, "singular": kind.singular()});
         let versions: Value = kind.versions.iter().map(version).collect();
-        (kind.group.contains('.') && selector.matches(&labels)).then(|| {
+        (kind.group.ends_with(".dev") && selector.matches(&labels)).then(|| {
             json!({
                 "apiVersion": api_version,
                 "kind": "CustomResourceDefinition",

@@ -15,10 +15,10 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use leat_resources::kinds::serving::labels;
 use leat_resources::kinds::{
-    CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, KNATIVE_SERVICE, POD, REVISION,
+    CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT, JOB, JOB_SINK, KNATIVE_SERVICE, POD, REVISION,
 };
 use leat_resources::{Key, Kind, Object, Role};
-use leat_serving::Line;
+use leat_serving::{Line, Origin};
 use serde::Deserialize;
 use tokio::time::timeout;
 
@@ -31,6 +31,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Options {
+    container: String,
     follow: bool,
     previous: bool,
     timestamps: bool,
@@ -80,7 +81,7 @@ pub(super) fn serve(api: Arc<Api>, key: Key, uri: &Uri) -> Result<Response, ApiE
     Ok(([(CONTENT_TYPE, "text/plain; charset=utf-8")], Body::from_stream(all)).into_response())
 }
 
-/// The Revision or Deployment that a Pod is an instance of.
+/// The Revision, Deployment or Job that a Pod is an instance of.
 pub(super) fn owner_of(pod: &Object) -> Option<Key> {
     let owner = pod.metadata.owner_references.first()?;
     Some(Key::new(
@@ -113,7 +114,14 @@ impl Reader {
             let is_wanted = |run: u32| {
                 if self.options.previous { run + 1 == restarts } else { run >= restarts }
             };
-            lines.retain(|line| *line.instance == self.key.name && is_wanted(line.run));
+            let is_of_container = |name: &str| {
+                [name, &self.options.container].contains(&"") || name == self.options.container
+            };
+            lines.retain(|Line { origin, .. }| {
+                *origin.instance == self.key.name
+                    && is_wanted(origin.run)
+                    && is_of_container(&origin.container)
+            });
         }
         lines.sort_by_key(|line| line.at);
         Some(lines)
@@ -136,6 +144,7 @@ impl Reader {
         };
         match *kind {
             kind if kind == &POD => owner_of(object).into_iter().collect(),
+            kind if kind == &JOB_SINK => children(&JOB).collect(),
             kind if kind == &CONTAINER_SOURCE => children(&DEPLOYMENT).collect(),
             kind if kind == &KNATIVE_SERVICE || kind == &CONFIGURATION => {
                 children(&REVISION).collect()
@@ -146,7 +155,9 @@ impl Reader {
 
     fn text(&self, lines: &[Line]) -> String {
         let show = |line: &Line| {
-            let prefix = self.options.prefix.then(|| format!("[{}] ", line.instance));
+            let Origin { instance, container, .. } = &line.origin;
+            let slash = if container.is_empty() { "" } else { "/" };
+            let prefix = self.options.prefix.then(|| format!("[{instance}{slash}{container}] "));
             let time = self.options.timestamps.then(|| format!("{:.9} ", line.at));
             format!("{}{}{}\n", prefix.unwrap_or_default(), time.unwrap_or_default(), line.text)
         };

@@ -3,6 +3,7 @@
 use axum::Json;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
+use leat_resources::kinds::absent::ABSENT;
 use serde_json::{Map, Value, json};
 
 use super::discovery::{group_versions, kinds_in};
@@ -32,12 +33,15 @@ fn index() -> Value {
         let link = json!({"serverRelativeURL": format!("/openapi/v3/{prefix}")});
         (prefix, link)
     };
-    json!({"paths": group_versions().into_iter().map(entry).collect::<Map<_, _>>()})
+    let has_kinds = |(group, version): &(&str, &str)| {
+        kinds_in(group, version).iter().any(|kind| !ABSENT.contains(kind))
+    };
+    json!({"paths": group_versions().into_iter().filter(has_kinds).map(entry).collect::<Map<_, _>>()})
 }
 
 fn document(group: &str, version: &str) -> Option<Value> {
     let (mut paths, mut schemas) = (Map::new(), Map::new());
-    for kind in kinds_in(group, version) {
+    for kind in kinds_in(group, version).into_iter().filter(|kind| !ABSENT.contains(kind)) {
         let gvk = json!({"group": group, "version": version, "kind": kind.name});
         let mut schema = kind.schema().clone();
         if let Some(Value::Object(shared)) =

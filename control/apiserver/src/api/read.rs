@@ -7,6 +7,7 @@ use axum::response::{IntoResponse, Response};
 use leat_platform::unblock;
 use serde_json::{Value, json};
 
+use super::request::installed;
 use super::{Api, ApiError, ResourceRequest, table, watch};
 use crate::store::StoreError;
 
@@ -15,7 +16,8 @@ pub(super) async fn serve(api: Arc<Api>, request: ResourceRequest) -> Result<Res
         return watch::serve(api, request);
     }
     if let Some(key) = request.name.as_deref().map(|name| request.key(name)) {
-        let object = api.store.get(&key).ok_or(StoreError::NotFound(key))?;
+        let object =
+            api.store.get(&key).or_else(|| installed(&key)).ok_or(StoreError::NotFound(key))?;
         return Ok(Json(table::one(&request, &request.visible(&object))).into_response());
     }
     // A long list takes a while to serialise, so that is done on a blocking thread.

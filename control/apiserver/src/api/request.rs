@@ -6,10 +6,11 @@ use axum::extract::Query;
 use axum::http::header::ACCEPT;
 use axum::http::{HeaderMap, Uri};
 use leat_resources::fields::Selector;
-use leat_resources::{Key, Kind, Object, kinds};
+use leat_resources::{Key, Kind, Metadata, Object, knative_config, serving_config};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::discovery::served_kinds;
 use super::{ApiError, Role};
 use leat_resources::redaction::without_passwords;
 
@@ -74,7 +75,10 @@ impl ResourceRequest {
             }
             _ => (None, rest),
         };
-        let ([plural] | [plural, _] | [plural, _, "status" | "log"]) = rest else {
+        let ([plural]
+        | [plural, _]
+        | [plural, _, "status" | "log" | "scale" | "portforward" | "exec" | "attach"]) = rest
+        else {
             return Err(ApiError::no_such_path());
         };
         let name = rest.get(1).copied();
@@ -89,8 +93,7 @@ impl ResourceRequest {
                 && kind.versions.contains(&version)
                 && scope_fits
         };
-        let kind =
-            kinds::ALL.iter().copied().find(is_requested).ok_or_else(ApiError::no_such_path)?;
+        let kind = served_kinds().find(is_requested).ok_or_else(ApiError::no_such_path)?;
         let options = Options::of(uri)?;
         let accept =
             headers.get(ACCEPT).and_then(|accept| accept.to_str().ok()).unwrap_or_default();
@@ -141,11 +144,36 @@ impl ResourceRequest {
             && self.fields.iter().all(holds)
     }
 
+    pub fn is_for_scale(&self) -> bool {
+        self.subresource.as_deref() == Some("scale")
+    }
+
     pub fn show(&self, object: &Object) -> Value {
+        if self.is_for_scale() {
+            return scale_of(object);
+        }
         let mut json = object.to_json();
         json["apiVersion"] = self.api_version.as_str().into();
         json
     }
+}
+
+pub(super) fn scale_of(deployment: &Object) -> Value {
+    let Metadata { name, namespace, uid, resource_version, .. } = &deployment.metadata;
+    json!({
+           "apiVersion": "autoscaling/v1",
+           "kind": "Scale",
+           "metadata": {"name": name, "namespace": namespace, "uid": uid, "resourceVersion": resource_version},
+           "spec": {"replicas": deployment.get("spec.replicas")},
+           "status": {"replicas": deployment.status.number("replicas")},
+    })
+}
+
+/// Returns a ConfigMap that Knative installs as it is until someone writes it. It is not stored before then, so
+/// that a manifest can still create it.
+pub(super) fn installed(key: &Key) -> Option<Arc<Object>> {
+    (serving_config::is_installed(key) || knative_config::is_installed(key))
+        .then(|| Arc::new(Object::new(key)))
 }
 
 /// Parses a field selector. It can select on the name, the namespace, and any string outside

@@ -6,12 +6,14 @@ use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
-use leat_resources::kinds::SECRET;
+use leat_resources::kinds::absent::ACCESS_REVIEW;
+use leat_resources::kinds::{DEPLOYMENT, SECRET};
 use serde_json::json;
 
 use super::body::{self, MAX_BODY_BYTES, read_body};
 use super::{
-    Api, ApiError, ResourceRequest, apply, discovery, logs, openapi, operations, read, write,
+    Api, ApiError, ResourceRequest, apply, discovery, logs, openapi, operations, port_forward,
+    read, write,
 };
 
 impl Api {
@@ -53,12 +55,31 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
         }
     }
     let target = ResourceRequest::parse(&segments, &uri, &headers, role)?;
+    if method == Method::POST && target.kind == &ACCESS_REVIEW {
+        let review =
+            body::Body::new(&headers, read_body(request, MAX_BODY_BYTES, &cancellation).await?);
+        return Ok(role.review(review.parse().await?));
+    }
     if method != Method::GET || target.kind == &SECRET {
         role.must_be_admin()?;
     }
+    let key = target.key(target.name.as_deref().unwrap_or_default());
+    match target.subresource.as_deref() {
+        Some("portforward") => {
+            role.must_be_admin()?;
+            return port_forward::serve(&api, key, request, cancellation);
+        }
+        Some("exec" | "attach") => {
+            return Err(ApiError::bad_request(
+                "Leat runs no commands in instances; use `docker exec` or `podman exec`",
+            ));
+        }
+        Some("scale") if target.kind != &DEPLOYMENT => return Err(ApiError::no_such_path()),
+        _ => {}
+    }
     if method == Method::GET {
-        if let (Some("log"), Some(name)) = (target.subresource.as_deref(), &target.name) {
-            return logs::serve(api, target.key(name), &uri);
+        if target.subresource.as_deref() == Some("log") {
+            return logs::serve(api, key, &uri);
         }
         return read::serve(api, target).await;
     }

@@ -7,11 +7,13 @@ use axum::response::{IntoResponse, Response};
 use leat_event::Printable;
 use leat_resources::Kind;
 use leat_resources::kinds::POD;
+use leat_resources::kinds::absent::ABSENT;
 use serde_json::{Value, json};
 
 use super::body::Body;
 use super::logs::owner_of;
 use super::patch::{self, APPLY};
+use super::request::{installed, scale_of};
 use super::{Api, ApiError, ResourceRequest};
 use crate::store::{Applier, Expect, StoreError, Transaction, Written};
 
@@ -25,6 +27,15 @@ pub(super) async fn serve(
 ) -> Result<Response, ApiError> {
     let not_allowed =
         |why: &str| Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", why));
+    if ABSENT.contains(&request.kind) {
+        return not_allowed(&format!(
+            "Leat has no {}; remove it from the manifests",
+            request.kind.name
+        ));
+    }
+    if request.is_for_scale() && matches!(*method, Method::PUT | Method::PATCH) {
+        return scale(api, request, body).await;
+    }
     if request.subresource.is_some() || (request.kind.is_transient && method != Method::DELETE) {
         return not_allowed("only the server writes statuses, Events and Pods");
     }
@@ -42,7 +53,9 @@ pub(super) async fn serve(
             identify(&mut document, &request)?;
             let key = request.key(&name);
             commit(api, request, move |transaction| {
-                Ok(transaction.put(&key, document, Expect::Existing)?)
+                let expect =
+                    if installed(&key).is_some() { Expect::Either } else { Expect::Existing };
+                Ok(transaction.put(&key, document, expect)?)
             })
             .await
         }
@@ -57,6 +70,9 @@ pub(super) async fn serve(
         (&Method::PATCH, Some(name)) => {
             let key = request.key(&name);
             let apply_patch = move |transaction: &mut Transaction<'_>| {
+                if let Some(empty) = installed(&key).filter(|_| transaction.get(&key).is_none()) {
+                    transaction.put(&key, empty.to_json(), Expect::New)?;
+                }
                 let mut live = transaction.require(&key)?.to_json();
                 patch::apply(&mut live, &body.media_type, document)?;
                 Ok(transaction.put_patched(&key, live)?)
@@ -66,6 +82,23 @@ pub(super) async fn serve(
         (&Method::DELETE, Some(name)) => delete(api, &request, &name, document).await,
         _ => not_allowed("the server does not allow this method on the requested resource"),
     }
+}
+
+async fn scale(api: &Api, request: ResourceRequest, body: Body) -> Result<Response, ApiError> {
+    let (key, mut given) =
+        (request.key(request.name.as_deref().unwrap_or_default()), body.parse().await?);
+    let write = move |transaction: &mut Transaction<'_>| {
+        let deployment = transaction.require(&key)?;
+        if body.media_type.contains("patch") {
+            let patch = std::mem::replace(&mut given, scale_of(&deployment));
+            patch::apply(&mut given, &body.media_type, patch)?;
+        }
+        let mut document = deployment.to_json();
+        document["spec"]["replicas"] = given.pointer("/spec/replicas").cloned().unwrap_or(0.into());
+        document["metadata"]["resourceVersion"] = given["metadata"]["resourceVersion"].clone();
+        Ok(transaction.put(&key, document, Expect::Existing)?)
+    };
+    commit(api, request, write).await
 }
 
 /// Checks that the document is of the path's kind, and fills in what the path or server supplies.

@@ -4,12 +4,15 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use leat_resources::Severity;
+use leat_serving::source;
+use parking_lot::Mutex;
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Diagnostic, Manifests};
+use super::{Diagnostic, Document, Manifests};
 
 const MAX_FILE_BYTES: u64 = 16 * 1024 * 1024;
 const MAX_FILES: usize = 20_000;
@@ -22,6 +25,8 @@ pub struct Inputs {
     stdin: Option<Result<String, String>>,
     /// The data folder, which is skipped if it lies inside a folder of manifests.
     data_dir: PathBuf,
+    /// The folders of code that the manifests named when they were last loaded.
+    sources: Arc<Mutex<Vec<PathBuf>>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,7 +41,7 @@ impl Inputs {
         let (dashes, paths): (Vec<_>, _) =
             paths.iter().cloned().partition(|path| path == Path::new("-"));
         let stdin = (!dashes.is_empty()).then(|| read(Ok(io::stdin())));
-        Self { paths, stdin, data_dir: data_dir.to_owned() }
+        Self { paths, stdin, data_dir: data_dir.to_owned(), sources: Arc::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,7 +49,10 @@ impl Inputs {
     }
 
     pub fn load(&self) -> Manifests {
-        let files = self.files().into_iter().map(|found| match found {
+        let found = self.files();
+        let paths =
+            HashSet::from_iter(found.iter().flatten().filter_map(|path| path.canonicalize().ok()));
+        let files = found.into_iter().map(|found| match found {
             Ok(path) => (path.display().to_string(), read(File::open(&path)), folder_of(&path)),
             Err((path, why)) => (path.display().to_string(), Err(why), None),
         });
@@ -63,6 +71,14 @@ impl Inputs {
                     .for_each(|document| document.anchor(&folder));
             }
         }
+        *self.sources.lock() = manifests.documents.iter().filter_map(Document::source).collect();
+        for document in &mut manifests.documents {
+            document
+                .note_code(&paths)
+                .err()
+                .into_iter()
+                .for_each(|problem| manifests.diagnostics.push(problem));
+        }
         if manifests.documents.is_empty() && !manifests.diagnostics.has_errors() && !self.is_empty()
         {
             let file = self
@@ -80,11 +96,13 @@ impl Inputs {
         manifests
     }
 
-    /// Returns a value that differs whenever a file has been added, changed or removed.
+    /// Returns a value that differs whenever a manifest or a file of code has been added, changed or removed.
     pub fn fingerprint(&self) -> Fingerprint {
         let stamp = |path: &Path| path.metadata().and_then(|m| Ok((m.len(), m.modified()?))).ok();
         let paths = self.files().into_iter().map(|found| found.unwrap_or_else(|(path, _)| path));
-        Fingerprint(paths.map(|path| (path.clone(), stamp(&path))).collect())
+        let sources = self.sources.lock().clone();
+        let code = sources.iter().flat_map(|folder| source::files(folder).unwrap_or_default());
+        Fingerprint(paths.chain(code).map(|path| (path.clone(), stamp(&path))).collect())
     }
 
     fn files(&self) -> Vec<Found> {
@@ -93,7 +111,7 @@ impl Inputs {
             let extension = entry.path().extension().unwrap_or_default();
             match entry.depth() {
                 0 => true,
-                _ if is_hidden(entry.path()) => false,
+                _ if is_hidden(entry.path()) || entry.file_name() == "node_modules" => false,
                 _ if entry.file_type().is_dir() => entry.path().canonicalize().ok() != data_dir,
                 _ => EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)),
             }

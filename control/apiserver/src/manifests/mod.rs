@@ -6,17 +6,19 @@ mod inputs;
 mod sync;
 mod yaml;
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use leat_resources::Defaults;
+use leat_resources::settings::SOURCE;
 use leat_resources::{
     Admitted, Backend, Context, FieldPath, Key, Kind, Problem, Recognition, Severity, kinds,
     recognise,
 };
-use serde_json::Value;
+use leat_serving::source;
+use serde_json::{Value, json};
 
 pub use self::diagnostics::{Diagnostic, Diagnostics};
 pub use self::drift::Difference;
@@ -26,11 +28,15 @@ use self::yaml::Located;
 pub use self::yaml::parse_one;
 use leat_plan::{Addresses, Resolver, dangling_references};
 
+const CODE_DIGEST: &str = "code.leat.dev/digest";
+
 /// The documents of a set of files, and what is wrong with them.
 #[derive(Debug, Default)]
 pub struct Manifests {
     pub documents: Vec<Document>,
     pub diagnostics: Diagnostics,
+    /// The documents that are skipped as foreign, and the Deployments and Jobs that cannot run.
+    pub idle: Vec<String>,
 }
 
 /// One resource, as it was written.
@@ -59,23 +65,66 @@ impl Document {
         Self { key, value, file: file.clone(), lines }
     }
 
-    /// Resolves the `workingDir` of each local process against `folder`.
+    /// Resolves the `workingDir` of each local process, and the folder of the code, against `folder`.
     fn anchor(&mut self, folder: &Path) {
-        let path = if self.key.kind == &kinds::REVISION {
-            "/spec/containers"
-        } else {
-            "/spec/template/spec/containers"
-        };
-        let containers =
-            self.value.pointer_mut(path).and_then(Value::as_array_mut).into_iter().flatten();
-        let local =
-            containers.filter(|container| container["image"].is_null() || container["image"] == "");
-        for given in local.filter_map(|container| container.get_mut("workingDir")) {
+        let anchor = |given: &mut Value| {
             if let Some(inner) = given.as_str().filter(|inner| !inner.is_empty()) {
                 *given =
                     folder.join(inner).components().collect::<PathBuf>().to_string_lossy().into();
             }
+        };
+        let pod = match self.key.kind {
+            kind if kind == &kinds::REVISION => "/spec",
+            kind if kind == &kinds::JOB_SINK => "/spec/job/spec/template/spec",
+            _ => "/spec/template/spec",
+        };
+        for list in ["containers", "initContainers"] {
+            let containers = self
+                .value
+                .pointer_mut(&format!("{pod}/{list}"))
+                .and_then(Value::as_array_mut)
+                .into_iter()
+                .flatten();
+            let local = containers
+                .filter(|container| container["image"].is_null() || container["image"] == "");
+            local.filter_map(|container| container.get_mut("workingDir")).for_each(anchor);
         }
+        let annotations = self.value.pointer_mut("/metadata/annotations");
+        annotations.and_then(|all| all.get_mut(SOURCE.name)).map(anchor);
+    }
+
+    /// The folder that `leat.dev/source` names.
+    fn source(&self) -> Option<PathBuf> {
+        self.value["metadata"]["annotations"][SOURCE.name]
+            .as_str()
+            .filter(|folder| !folder.is_empty())
+            .map(PathBuf::from)
+    }
+
+    /// Writes a digest of the code into the template, so that an edit of the code makes a new Revision. The files
+    /// that are `manifests` do not count. This blocks.
+    fn note_code(&mut self, manifests: &HashSet<PathBuf>) -> Result<(), Diagnostic> {
+        let Some(folder) = self.source().filter(|_| self.value["spec"]["template"].is_object())
+        else {
+            return Ok(());
+        };
+        let digest = folder.canonicalize().and_then(|folder| {
+            let mut files = source::files(&folder)?;
+            files.retain(|file| !manifests.contains(file));
+            source::digest(&folder, &files)
+        });
+        let digest = digest.map_err(|cause| {
+            self.diagnose(&Problem {
+                severity: Severity::Error,
+                path: FieldPath::annotation(SOURCE.name),
+                message: format!("cannot read {}: {cause}", folder.display()),
+            })
+        })?;
+        json_patch::merge(
+            &mut self.value["spec"]["template"],
+            &json!({"metadata": {"annotations": {CODE_DIGEST: digest}}}),
+        );
+        Ok(())
     }
 
     /// Puts the resource in `namespace`, unless it names a namespace or its kind is not namespaced.
@@ -113,12 +162,21 @@ impl Manifests {
                 Recognition::Known(kind) => {
                     self.documents.push(Document::new(kind, &file, located))
                 }
-                Recognition::Other(problem) => self.diagnostics.push(Diagnostic {
-                    severity: problem.severity,
-                    file: file.clone(),
-                    line: yaml::line_of(&located.lines, &problem.path),
-                    message: problem.to_string(),
-                }),
+                Recognition::Other(problem) => {
+                    let [api_version, kind, name] =
+                        ["/apiVersion", "/kind", "/metadata/name"].map(|path| {
+                            located.value.pointer(path).and_then(Value::as_str).unwrap_or_default()
+                        });
+                    if !kind.is_empty() && Kind::find(api_version, kind).is_none() {
+                        self.idle.push(format!("{kind} {name}"));
+                    }
+                    self.diagnostics.push(Diagnostic {
+                        severity: problem.severity,
+                        file: file.clone(),
+                        line: yaml::line_of(&located.lines, &problem.path),
+                        message: problem.to_string(),
+                    });
+                }
             }
         }
     }
@@ -175,6 +233,9 @@ impl Manifests {
         for document in &self.documents {
             let resolver = Resolver { lookup: &objects, addresses };
             for (path, message) in dangling_references(&objects[&document.key], resolver) {
+                if [&kinds::DEPLOYMENT, &kinds::JOB].contains(&document.key.kind) {
+                    self.idle.push(format!("{} {}", document.key.kind.name, document.key.name));
+                }
                 self.diagnostics.push(document.diagnose(&Problem {
                     severity: Severity::Warning,
                     path,

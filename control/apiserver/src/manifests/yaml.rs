@@ -43,13 +43,15 @@ pub(super) fn parse(text: &str) -> Result<Vec<Located>, (Option<u64>, String)> {
     let nodes: Vec<Spanned<Node>> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| {
             let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            let message = if matches!(error, serde_saphyr::Error::Budget { .. }) {
-                format!(
-                    "passes a limit on size or depth, with its aliases expanded ({cause}); split it"
-                )
-            } else {
-                format!("is not valid YAML or JSON: {cause}")
-            };
+            let line = error.location().map_or(0, |at| at.line() as usize);
+// The parser may notice one only in the line after.
+let near = text.lines().take(line).skip(line.saturating_sub(2));
+let odd_space = near.flat_map(str::chars).find(|c| c.is_whitespace() && !c.is_ascii());
+let message = match odd_space {
+ _ if matches!(error, serde_saphyr::Error::Budget { .. }) => format!("passes a limit on size or depth, with its aliases expanded ({cause}); split it"),
+ Some(space) => format!("is not valid YAML or JSON: it has a no-break or other special space (U+{:04X}) in or above this line; type a plain one", u32::from(space)),
+ None => format!("is not valid YAML or JSON: {cause}"),
+};
             (error.location().map(|at| at.line()), message)
         })?;
     let mut documents = Vec::new();

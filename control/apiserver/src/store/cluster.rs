@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_cluster::{Cluster, LocalState, Write, WriteError, Writer};
 use leat_resources::Object;
+use leat_resources::kinds::JOB;
 use leat_sources::Spool;
 
 use super::{Applier, Expect, Store, Transaction};
@@ -49,7 +50,8 @@ impl LocalState for Store {
 fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteError> {
     let Some(current) = transaction.current(write.subject()) else { return Ok(()) };
     match write {
-        Write::ApplyChild { .. } | Write::CreateChild { .. } if current.is_draining() => {}
+        Write::ApplyChild { child, .. } | Write::CreateChild { child, .. }
+            if current.is_draining() && child.kind != &JOB => {}
         Write::ApplyChild { child, .. } => {
             let key = child.key();
             if transaction.get(&key).is_some_and(|present| !present.is_owned_by(&current)) {

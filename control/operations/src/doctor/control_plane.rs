@@ -1,7 +1,7 @@
 //! Checks that the resources are Ready, and that what runs is what they ask for.
 
 use leat_resources::Lookup;
-use leat_resources::kinds::serving::{TrafficTarget, labels};
+use leat_resources::kinds::serving::{CODE_CURRENT, TrafficTarget, labels};
 use leat_resources::kinds::sources::SHARED;
 use leat_resources::kinds::{self, CONFIGURATION, DEPLOYMENT, REVISION, ROUTE};
 use leat_resources::{Admitted, Key, Kind, Object, Truth};
@@ -10,8 +10,14 @@ use super::{Finding, Operations, command, short_name};
 use leat_plan::mismatches;
 
 /// The conditions that do not count toward Ready, but still show a problem when they are false.
-const WARNINGS: [&str; 5] =
-    ["EventTypesComplete", "WithinInstanceLimit", "ConfigurationCurrent", "Progressing", SHARED];
+const WARNINGS: [&str; 6] = [
+    CODE_CURRENT,
+    "EventTypesComplete",
+    "WithinInstanceLimit",
+    "ConfigurationCurrent",
+    "Progressing",
+    SHARED,
+];
 
 impl Operations {
     pub(super) fn examine_resources(&self, namespace: Option<&str>) -> Vec<Finding> {

@@ -21,6 +21,6 @@ pub fn plan_for(backend: &Backend) -> &'static dyn BackendPlan {
 /// the same resource in Leat.
 pub(crate) fn ingress_prefix(host: &str) -> Option<&'static str> {
     let hosts = ALL.iter().flat_map(|plan| plan.ingress_hosts());
-    let mut hosts = hosts.chain(&[("broker-ingress", "")]);
+    let mut hosts = hosts.chain(&[("broker-ingress", ""), ("job-sink", "/jobsinks")]);
     hosts.find(|(name, _)| *name == host).map(|(_, prefix)| *prefix)
 }

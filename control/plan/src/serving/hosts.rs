@@ -1,6 +1,6 @@
 //! The cluster-internal and public host names of a Route.
 
-use leat_resources::kinds::serving::labels::VISIBILITY;
+use leat_resources::kinds::serving::is_cluster_local;
 use leat_resources::serving_config::{self, DOMAINS, domain_of};
 use leat_resources::{Key, Object};
 use url::Url;
@@ -20,10 +20,15 @@ pub fn entrance_name(route: &Key, tag: &str) -> String {
 pub fn public_url(route: &Object, tag: &str, resolver: Resolver<'_>) -> Option<Url> {
     let config = resolver.lookup.get(&serving_config::key(DOMAINS));
     let domain = domain_of(&route.metadata.labels, config.as_deref());
-    if !route.label(VISIBILITY).is_empty() || domain == CLUSTER_DOMAIN {
+    if is_cluster_local(route) || domain == CLUSTER_DOMAIN {
         return None;
     }
+    domain_url(&format!("{}.{domain}", entrance_name(&route.key(), tag)), resolver)
+}
+
+/// The URL at which the main listener is reached under that host name.
+pub fn domain_url(host: &str, resolver: Resolver<'_>) -> Option<Url> {
     let mut url = Url::parse(&resolver.addresses.base()).ok()?.join("/").ok()?;
-    url.set_host(Some(&format!("{}.{domain}", entrance_name(&route.key(), tag)))).ok()?;
+    url.set_host(Some(host)).ok()?;
     Some(url)
 }

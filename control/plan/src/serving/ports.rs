@@ -71,6 +71,11 @@ pub fn service_entrance(
     Some(Err(PlanError::Invalid(why)))
 }
 
+/// Whether the entrance is that of a core Service's port, and not that of a Route.
+pub(crate) fn is_port_entrance(name: &str) -> bool {
+    name.contains(':')
+}
+
 fn ports_of(
     name: &str,
     service: &ServiceSpec,

@@ -2,67 +2,103 @@
 
 use std::time::Duration;
 
-use leat_resources::fields::pod::{self, Container, FileSource, PodSpec, PullPolicy, Security};
+use leat_resources::fields::pod::{
+    self, Action, Container, FileSource, Projection, PullPolicy, Security,
+};
 use leat_resources::kinds::{CONFIG_MAP, SECRET};
 use leat_resources::{Admitted, Key, Kind, Lookup};
 use leat_serving::program::{
-    Check, Confinement, File, Image, Mount, Probe, Program, Pull, Variable,
+    self, Check, Confinement, Content, File, Image, Mount, Probe, Program, Pull, Role, Variable,
 };
+use serde_json::{Map, Value, json};
 
+use super::pod_facts::PodFacts;
 use crate::PlanError;
 use crate::entries::select_entry;
 
 const USUAL_FILE_MODE: u32 = 0o644;
 
 pub(super) struct Translator<'a> {
-    pub namespace: &'a str,
+    pub pod: PodFacts<'a>,
     pub lookup: &'a dyn Lookup,
 }
 
 impl Translator<'_> {
     /// `port` is where the program takes requests. `grace` is the termination grace period in
     /// seconds, unless the pod sets its own.
-    pub fn program(
+    pub fn program(&self, port: Option<u16>, grace: u32) -> Result<Program, PlanError> {
+        let (pod, mut containers) = (self.pod.spec, Vec::new());
+        for container in &pod.init_containers {
+            let role = if container.restart_policy.is_empty() { Role::Init } else { Role::Sidecar };
+            containers.push(program::Container { role, ..self.container(container, port)? });
+        }
+        for (index, container) in pod.containers.iter().enumerate() {
+            containers.push(program::Container {
+                serves: index == pod.serving(port),
+                ..self.container(container, port)?
+            });
+        }
+        let h2c = pod
+            .containers
+            .iter()
+            .flat_map(|container| &container.ports)
+            .filter(|declared| declared.name == "h2c");
+        let h2c = h2c.filter_map(|declared| {
+            Some(declared.container_port).filter(|number| *number != 0).or(port)
+        });
+        let aliases = pod
+            .host_aliases
+            .iter()
+            .flat_map(|alias| alias.hostnames.iter().map(|name| (name.clone(), alias.ip.clone())));
+        Ok(Program {
+            follows_port: containers.iter().all(|container| container.image.is_none()),
+            containers,
+            namespace: self.pod.namespace.to_owned(),
+            port,
+            h2c_ports: h2c.collect(),
+            host_aliases: aliases.collect(),
+            grace: Duration::from_secs(
+                pod.termination_grace_period_seconds.unwrap_or(grace).into(),
+            ),
+            ..Program::default()
+        })
+    }
+
+    fn container(
         &self,
-        pod: &PodSpec,
+        container: &Container,
         port: Option<u16>,
-        grace: u32,
-    ) -> Result<Program, PlanError> {
-        let container = pod.containers.first().ok_or("it has no container")?;
-        let image =
-            (!container.image.is_empty()).then(|| self.image(pod, container)).transpose()?;
+    ) -> Result<program::Container, PlanError> {
         let probe =
             |given: &Option<pod::Probe>| given.as_ref().map(|given| probe(given, container, port));
+        let hook =
+            |given: &Option<Action>| given.as_ref().map(|given| check(given, container, port));
         // Knative's default readiness probe is dropped, since Leat checks the port anyway.
-        let is_usual = |given: &pod::Probe| {
-            given.tcp_socket.is_some()
-                && given.period_seconds == 0
-                && given.initial_delay_seconds == 0
-        };
+        let is_usual =
+            |given: &pod::Probe| given.period_seconds == 0 && given.initial_delay_seconds == 0;
         let readiness = probe(&container.readiness_probe).filter(|readiness| {
             readiness.check != Check::Tcp { port: None }
                 || !container.readiness_probe.as_ref().is_some_and(is_usual)
         });
-        let h2c = container.ports.iter().filter(|declared| declared.name == "h2c");
-        let h2c = h2c.filter_map(|declared| {
-            Some(declared.container_port).filter(|number| *number != 0).or(port)
-        });
-        Ok(Program {
-            follows_port: image.is_none(),
-            image,
+        Ok(program::Container {
+            name: container.name.clone(),
+            image: (!container.image.is_empty()).then(|| self.image(container)).transpose()?,
             command: container.command.clone(),
             args: container.args.clone(),
             working_dir: Some(container.working_dir.clone()).filter(|folder| !folder.is_empty()),
             env: self.variables(container)?,
-            port,
-            more_ports: Default::default(),
-            h2c_ports: h2c.collect(),
+            ports: container.ports.iter().map(|declared| declared.container_port).collect(),
+            mounts: container
+                .volume_mounts
+                .iter()
+                .map(|mount| self.mount(mount, container))
+                .collect::<Result<_, _>>()?,
             startup: probe(&container.startup_probe),
             readiness,
             liveness: probe(&container.liveness_probe),
-            grace: Duration::from_secs(
-                pod.termination_grace_period_seconds.unwrap_or(grace).into(),
-            ),
+            post_start: hook(&container.lifecycle.post_start),
+            pre_stop: hook(&container.lifecycle.pre_stop),
+            ..Default::default()
         })
     }
 
@@ -83,14 +119,15 @@ impl Translator<'_> {
             }
         }
         for pod::Variable { name, value, value_from: from } in &container.env {
-            let select = |kind, selector| select_entry(kind, self.namespace, selector, self.lookup);
+            let select =
+                |kind, selector| select_entry(kind, self.pod.namespace, selector, self.lookup);
             let variable = match (&from.secret_key_ref, &from.config_map_key_ref, &from.field_ref) {
                 (Some(selector), ..) => select(&SECRET, selector)?.map(Variable::Verbatim),
                 (_, Some(selector), _) => select(&CONFIG_MAP, selector)?.map(Variable::Verbatim),
-                (.., Some(field)) if field.field_path == "metadata.name" => {
-                    Some(Variable::InstanceName)
+                (.., Some(field)) => self.pod.field(field),
+                _ if let Some(resource) = &from.resource_field_ref => {
+                    self.pod.resource(resource, container)
                 }
-                (.., Some(_)) => Some(Variable::Verbatim(self.namespace.to_owned())),
                 _ => Some(Variable::Template(value.clone())),
             };
             variables.extend(variable.map(|variable| (name.clone(), variable)));
@@ -98,22 +135,7 @@ impl Translator<'_> {
         Ok(variables)
     }
 
-    fn image(&self, pod: &PodSpec, container: &Container) -> Result<Image, PlanError> {
-        let mut mounts = Vec::new();
-        for mount in &container.volume_mounts {
-            let volume = pod.volumes.iter().find(|volume| volume.name == mount.name);
-            let source = volume.and_then(|volume| {
-                (volume.secret.as_ref().map(|source| (&SECRET, source)))
-                    .or(volume.config_map.as_ref().map(|source| (&CONFIG_MAP, source)))
-            });
-            mounts.push(Mount {
-                volume: mount.name.clone(),
-                sub_path: mount.sub_path.clone(),
-                path: mount.mount_path.clone(),
-                read_only: mount.read_only || source.is_some(),
-                files: source.map(|(kind, source)| self.files(kind, source)).transpose()?,
-            });
-        }
+    fn image(&self, container: &Container) -> Result<Image, PlanError> {
         Ok(Image {
             reference: container.image.clone(),
             pull: match container.image_pull_policy {
@@ -122,20 +144,95 @@ impl Translator<'_> {
                 Some(PullPolicy::IfNotPresent) | None => Pull::IfNotPresent,
             },
             pinned: None,
-            relay: None,
-            mounts,
-            confinement: confinement(container, &pod.security_context),
+            credentials: self.pull_credentials()?,
+            confinement: confinement(container, &self.pod.spec.security_context),
         })
     }
 
-    fn files(&self, kind: &'static Kind, source: &FileSource) -> Result<Vec<File>, PlanError> {
+    /// A Secret that is missing is passed over, as in Kubernetes, since the image may need none.
+    fn pull_credentials(&self) -> Result<Option<String>, PlanError> {
+        let mut registries = Map::new();
+        for named in self.pod.spec.image_pull_secrets.iter().rev() {
+            let Some(secret) = self.find(&SECRET, &named.name, true)? else { continue };
+            let config: Option<Value> =
+                secret.entry(".dockerconfigjson").and_then(|json| serde_json::from_str(&json).ok());
+            let Some(Value::Object(own)) = config.as_ref().and_then(|config| config.get("auths"))
+            else {
+                let next = "make it with `kubectl create secret docker-registry`";
+                return Err(format!(
+                    "{} has no .dockerconfigjson with auths; {next}",
+                    secret.key()
+                )
+                .into());
+            };
+            registries.extend(own.clone());
+        }
+        Ok((!registries.is_empty()).then(|| json!({"auths": registries}).to_string()))
+    }
+
+    fn mount(&self, mount: &pod::VolumeMount, container: &Container) -> Result<Mount, PlanError> {
+        let volume = self.pod.spec.volumes.iter().find(|volume| volume.name == mount.name);
+        let mut files = None;
+        if let Some(volume) = volume.filter(|volume| volume.empty_dir.is_none()) {
+            let mode = volume.projected.as_ref().and_then(|projected| projected.default_mode);
+            let sources = volume
+                .projected
+                .iter()
+                .flat_map(|projected| &projected.sources)
+                .chain([&volume.files]);
+            let all = sources
+                .map(|source| self.project(source, mode.unwrap_or(USUAL_FILE_MODE), container));
+            files = Some(all.collect::<Result<Vec<_>, _>>()?.concat());
+        }
+        Ok(Mount {
+            volume: mount.name.clone(),
+            sub_path: mount.sub_path.clone(),
+            path: mount.mount_path.clone(),
+            read_only: mount.read_only || files.is_some(),
+            files,
+        })
+    }
+
+    fn project(
+        &self,
+        source: &Projection,
+        mode: u32,
+        container: &Container,
+    ) -> Result<Vec<File>, PlanError> {
+        match (&source.secret, &source.config_map, &source.downward_api) {
+            (Some(secret), ..) => self.files(&SECRET, secret, mode),
+            (_, Some(config_map), _) => self.files(&CONFIG_MAP, config_map, mode),
+            (.., Some(downward)) => {
+                let files = downward.items.iter().filter_map(|item| {
+                    let field = item.field_ref.as_ref().and_then(|field| self.pod.field(field));
+                    let value = field.or_else(|| {
+                        self.pod.resource(item.resource_field_ref.as_ref()?, container)
+                    })?;
+                    Some(File {
+                        path: item.path.clone(),
+                        mode: item.mode.or(downward.default_mode).unwrap_or(mode),
+                        content: Content::Of(value),
+                    })
+                });
+                Ok(files.collect())
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    fn files(
+        &self,
+        kind: &'static Kind,
+        source: &FileSource,
+        usual_mode: u32,
+    ) -> Result<Vec<File>, PlanError> {
         let Some(found) = self.find(kind, source.source_name(), source.optional)? else {
             return Ok(Vec::new());
         };
         let file = |path: &str, mode: Option<u32>, content| File {
             path: path.to_owned(),
-            mode: mode.or(source.default_mode).unwrap_or(USUAL_FILE_MODE),
-            content,
+            mode: mode.or(source.default_mode).unwrap_or(usual_mode),
+            content: Content::Bytes(content),
         };
         if source.items.is_empty() {
             return Ok(found
@@ -162,7 +259,7 @@ impl Translator<'_> {
         name: &str,
         optional: bool,
     ) -> Result<Option<Admitted>, PlanError> {
-        let key = Key::new(kind, self.namespace, name);
+        let key = Key::new(kind, self.pod.namespace, name);
         match self.lookup.get(&key) {
             None if !optional => Err(PlanError::Missing(key)),
             found => Ok(found),
@@ -187,25 +284,33 @@ fn confinement(container: &Container, pod: &Security) -> Confinement {
     }
 }
 
-fn probe(given: &pod::Probe, container: &Container, served: Option<u16>) -> Probe {
+fn check(action: &Action, container: &Container, served: Option<u16>) -> Check {
     let port =
-        container.port_number(given.port()).ok().flatten().filter(|port| Some(*port) != served);
+        container.port_number(action.port()).ok().flatten().filter(|port| Some(*port) != served);
+    match action {
+        Action { http_get: Some(get), .. } => Check::Http {
+            port,
+            path: format!("/{}", get.path.trim_start_matches('/')),
+            headers: get
+                .http_headers
+                .iter()
+                .map(|header| (header.name.clone(), header.value.clone()))
+                .collect(),
+        },
+        Action { grpc: Some(grpc), .. } => Check::Grpc { port, service: grpc.service.clone() },
+        Action { exec: Some(exec), .. } => Check::Exec(exec.command.clone()),
+        Action { sleep: Some(sleep), .. } => {
+            Check::Sleep(Duration::from_secs(sleep.seconds.into()))
+        }
+        _ => Check::Tcp { port },
+    }
+}
+
+fn probe(given: &pod::Probe, container: &Container, served: Option<u16>) -> Probe {
     let or = |given: u32, usual: u32| if given == 0 { usual } else { given };
     let seconds = |count: u32| Duration::from_secs(count.into());
     Probe {
-        check: match (&given.http_get, &given.exec) {
-            (Some(get), _) => Check::Http {
-                port,
-                path: format!("/{}", get.path.trim_start_matches('/')),
-                headers: get
-                    .http_headers
-                    .iter()
-                    .map(|header| (header.name.clone(), header.value.clone()))
-                    .collect(),
-            },
-            (_, Some(exec)) => Check::Exec(exec.command.clone()),
-            _ => Check::Tcp { port },
-        },
+        check: check(&given.action, container, served),
         initial_delay: seconds(given.initial_delay_seconds),
         period: seconds(or(given.period_seconds, 10)),
         timeout: seconds(or(given.timeout_seconds, 1)),

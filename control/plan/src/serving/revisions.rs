@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_resources::kinds::serving::{ConfigurationSpec, RouteSpec, TrafficTarget, labels};
+use leat_resources::kinds::serving::{
+    CREATOR, ConfigurationSpec, RouteSpec, TrafficTarget, labels,
+};
 use leat_resources::kinds::{CONFIGURATION, REVISION, ROUTE};
 use leat_resources::serving_config::{self, Collection, GC};
-use leat_resources::settings::REVISION_HISTORY_LIMIT;
+use leat_resources::settings::{REVISION_HISTORY_LIMIT, SOURCE};
 use leat_resources::{Admitted, Key, Lookup, Object, Truth};
 
 use super::following_of;
@@ -77,6 +79,11 @@ pub fn new_revision(configuration: &Admitted, name: &str) -> Object {
     metadata.owner_references.push(configuration.as_owner());
     (metadata.labels, metadata.annotations) =
         (template.metadata.labels, template.metadata.annotations);
+    for name in [SOURCE.name, CREATOR] {
+        metadata.annotations.extend(
+            configuration.annotation(name).map(|value| (name.to_owned(), value.to_owned())),
+        );
+    }
     let labels = [
         (labels::SERVICE, configuration.label(labels::SERVICE)),
         (labels::SERVICE_UID, configuration.label(labels::SERVICE_UID)),

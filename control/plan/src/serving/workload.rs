@@ -1,22 +1,28 @@
-//! What runs for a Revision or a Deployment.
+//! What runs for a Revision, a Deployment or a Job.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leat_resources::fields::pod::USUAL_PORT;
+use leat_resources::fields::pod::{EVENT_VOLUME, PodSpec, TemplateMetadata, USUAL_PORT};
+use leat_resources::kinds::jobs::JobSpec;
 use leat_resources::kinds::serving::{PROGRESS_DEADLINE, RevisionSpec, labels};
 use leat_resources::kinds::sources::SinkBindingSpec;
 use leat_resources::kinds::workloads::DeploymentSpec;
 use leat_resources::kinds::{KNATIVE_SERVICE, SINK_BINDING};
 use leat_resources::serving_config::{self, AUTOSCALER, Autoscaling, parse_duration};
+use leat_resources::settings::{SOURCE, TOKEN_SECRET};
 use leat_resources::{Admitted, FieldPath, Key, Object, Report, Truth};
-use leat_serving::program::{Program, RelayedPort, Variable};
-use leat_serving::{Metric, Pinned, Scaling, Timeouts, WorkloadSpec};
+use leat_serving::program::{
+    Container, Content, File, Mount, Program, RelayedPort, Source, Variable,
+};
+use leat_serving::{JobLimits, Metric, Pinned, Scaling, Timeouts, WorkloadSpec};
 use serde_json::{Value, json};
 use url::{Host, Position, Url};
 
 use super::Routing;
+use super::pod_facts::PodFacts;
 use super::ports::{main_port, served_ports};
 use super::program::Translator;
 use crate::{Address, Addresses, PlanError, Resolver, path_of};
@@ -27,6 +33,8 @@ pub const HAS_BEEN_READY: &str = "leat.dev/has-been-ready";
 
 const USUAL_PROGRESS_DEADLINE: Duration = Duration::from_secs(600);
 const USUAL_GRACE_SECONDS: u32 = 30;
+const USUAL_BACKOFF_LIMIT: u32 = 6;
+const USUAL_EVENT_PATH: &str = "/etc/jobsink-event";
 /// How many events an instance gets at once if its autoscaling target is not a concurrency.
 const USUAL_PACE: usize = 100;
 const DEPLOYMENT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -39,6 +47,8 @@ pub struct Planner<'a> {
     /// Returns the path on the main listener at which a program reaches the `Entrance` of that
     /// name.
     pub inside_path: &'a (dyn Fn(&str) -> String + Sync),
+    /// Returns the path at which a program of that namespace reaches the endpoint at that path without a token.
+    pub trusted_path: &'a (dyn Fn(&str, &str) -> String + Sync),
 }
 
 impl Planner<'_> {
@@ -48,11 +58,16 @@ impl Planner<'_> {
         routing: &Routing,
     ) -> Result<WorkloadSpec, PlanError> {
         let (spec, metadata): (RevisionSpec, _) = (revision.spec(), &revision.metadata);
-        let given = spec.pod.containers.first().and_then(|container| container.ports.first());
+        let given = spec
+            .pod
+            .containers
+            .get(spec.pod.serving(None))
+            .and_then(|container| container.ports.first());
         let port =
             given.map(|port| port.container_port).filter(|port| *port != 0).unwrap_or(USUAL_PORT);
-        let mut program =
-            self.translator(revision).program(&spec.pod, Some(port), spec.timeout_seconds)?;
+        let mut program = self
+            .translator(revision, &spec.pod, &pod_labels(revision), &metadata.annotations)
+            .program(Some(port), spec.timeout_seconds)?;
         program.follows_port = true;
         let names = [
             ("K_SERVICE", revision.label(labels::SERVICE)),
@@ -60,7 +75,14 @@ impl Planner<'_> {
             ("K_REVISION", &metadata.name),
         ];
         set_variables(&mut program, names.map(|(name, value)| (name, value.to_owned())));
-        program.image.iter_mut().for_each(|image| image.pinned = pinned(revision));
+        for container in &mut program.containers {
+            container
+                .image
+                .iter_mut()
+                .for_each(|image| image.pinned = pinned(revision, &container.name));
+        }
+        let source = revision.setting(&SOURCE).and_then(|folder| std::path::absolute(folder).ok());
+        program.source = source.map(|folder| Source { folder, id: metadata.uid.clone() });
         let service =
             Key::new(&KNATIVE_SERVICE, &metadata.namespace, revision.label(labels::SERVICE));
         let binding =
@@ -102,6 +124,7 @@ impl Planner<'_> {
                 .annotation(PROGRESS_DEADLINE)
                 .and_then(parse_duration)
                 .or(Some(USUAL_PROGRESS_DEADLINE)),
+            job: None,
         })
     }
 
@@ -115,30 +138,53 @@ impl Planner<'_> {
         let plan = || {
             let (spec, served) = (deployment.spec::<DeploymentSpec>(), served.unwrap_or_default());
             let (pod, port) = (spec.pod()?, main_port(&served, &spec));
-            let mut program =
-                self.translator(deployment).program(&pod, port, USUAL_GRACE_SECONDS)?;
+            let TemplateMetadata { labels, annotations, .. } = &pod.metadata;
+            let mut program = self
+                .translator(deployment, &pod.spec, labels, annotations)
+                .program(port, USUAL_GRACE_SECONDS)?;
             let targets = served.iter().map(|served| served.target);
             program.more_ports = targets.filter(|target| Some(*target) != port).collect();
             let ports = json!([port, program.more_ports]);
             let bound = self.bind(&mut program, binding.as_ref())?;
             Ok(WorkloadSpec {
-                prefix: deployment.metadata.name.chars().take(200).collect(),
-                program: Arc::new(program),
                 incarnation: json!([deployment.get("spec.template"), ports, bound]).to_string(),
-                scaling: Scaling::fixed(spec.replicas as usize),
-                concurrency: usize::MAX,
-                pace: usize::MAX,
-                timeouts: Timeouts { total: DEPLOYMENT_TIMEOUT, response_start: None, idle: None },
-                is_routed: true,
-                needs_initial_scale: false,
-                progress_deadline: None,
+                ..fixed(deployment, program, spec.replicas as usize)
             })
         };
         Some(plan())
     }
 
-    fn translator<'a>(&'a self, owner: &'a Object) -> Translator<'a> {
-        Translator { namespace: &owner.metadata.namespace, lookup: self.resolver.lookup }
+    /// `event` is that of a JobSink's Job, in the JSON format.
+    pub fn job(&self, job: &Admitted, event: Option<&[u8]>) -> Result<WorkloadSpec, PlanError> {
+        let spec = JobSpec::of(job)?;
+        let (labels, annotations) = (spec.pod_labels(job), &spec.template.metadata.annotations);
+        let program = self
+            .translator(job, &spec.template.spec, &labels, annotations)
+            .program(None, USUAL_GRACE_SECONDS)?;
+        let mut program = Program { completes: true, ..program };
+        if let Some(event) = event {
+            program.containers.iter_mut().for_each(|container| give_event(container, event));
+        }
+        let deadline = spec.active_deadline_seconds.zip(job.metadata.creation_timestamp);
+        let limits = JobLimits {
+            retries: spec.backoff_limit.unwrap_or(USUAL_BACKOFF_LIMIT),
+            failures: job.status.number("failed") as u32,
+            deadline: deadline.and_then(|(seconds, began)| {
+                began.checked_add(Duration::from_secs(seconds.into())).ok()
+            }),
+        };
+        Ok(WorkloadSpec { job: Some(limits), ..fixed(job, program, 1) })
+    }
+
+    fn translator<'a>(
+        &'a self,
+        owner: &'a Object,
+        spec: &'a PodSpec,
+        labels: &'a BTreeMap<String, String>,
+        annotations: &'a BTreeMap<String, String>,
+    ) -> Translator<'a> {
+        let pod = PodFacts { spec, namespace: &owner.metadata.namespace, labels, annotations };
+        Translator { pod, lookup: self.resolver.lookup }
     }
 
     fn binding_of(&self, subject: &Object) -> Option<Admitted> {
@@ -157,7 +203,16 @@ impl Planner<'_> {
         let Addresses { listen, plain_listen, .. } = *self.resolver.addresses;
         let here = plain_listen.unwrap_or(Addresses::reachable(listen));
         let sink = match self.resolver.resolve(&source.sink, binding)? {
-            Address::Internal { endpoint, .. } => format!("http://{here}{}", path_of(&endpoint)),
+            Address::Internal { endpoint, .. } => {
+                let (path, found) = (path_of(&endpoint), self.resolver.lookup.get(&endpoint));
+                match found.and_then(|found| found.setting(&TOKEN_SECRET)) {
+                    Some(_) => format!(
+                        "http://{here}{}",
+                        (self.trusted_path)(&binding.metadata.namespace, &path)
+                    ),
+                    None => format!("http://{here}{path}"),
+                }
+            }
             Address::Served { name, url } => format!(
                 "http://{here}{}{}",
                 (self.inside_path)(&name),
@@ -183,6 +238,53 @@ impl Planner<'_> {
     }
 }
 
+/// The labels of a Revision's instances.
+pub fn pod_labels(revision: &Object) -> BTreeMap<String, String> {
+    let mut labels = revision.metadata.labels.clone();
+    labels.remove(labels::ROUTING_STATE);
+    labels.insert(labels::REVISION.into(), revision.metadata.name.clone());
+    labels
+}
+
+/// A workload that is not scaled with its load.
+fn fixed(owner: &Object, program: Program, instances: usize) -> WorkloadSpec {
+    WorkloadSpec {
+        prefix: owner.metadata.name.chars().take(200).collect(),
+        program: Arc::new(program),
+        incarnation: String::new(),
+        scaling: Scaling::fixed(instances),
+        concurrency: usize::MAX,
+        pace: usize::MAX,
+        timeouts: Timeouts { total: DEPLOYMENT_TIMEOUT, response_start: None, idle: None },
+        is_routed: true,
+        needs_initial_scale: false,
+        progress_deadline: None,
+        job: None,
+    }
+}
+
+fn give_event(container: &mut Container, event: &[u8]) {
+    let own = container.mounts.iter().position(|mount| mount.volume == EVENT_VOLUME);
+    let path = own.map_or(USUAL_EVENT_PATH.into(), |own| container.mounts.remove(own).path);
+    let folder = match container.image {
+        Some(_) => Variable::Verbatim(path.clone()),
+        None => Variable::VolumeFolder(EVENT_VOLUME.into()),
+    };
+    let file = File { path: "event".into(), mode: 0o644, content: Content::Bytes(event.to_vec()) };
+    container.mounts.push(Mount {
+        volume: EVENT_VOLUME.into(),
+        sub_path: String::new(),
+        path,
+        read_only: true,
+        files: Some(vec![file]),
+    });
+    let variables = [
+        ("K_EVENT_PATH".into(), folder),
+        ("K_EXECUTION_MODE".into(), Variable::Verbatim("batch".into())),
+    ];
+    container.env.splice(..0, variables);
+}
+
 /// Adds each variable twice: first, so that the program's own variables can refer to it, and last,
 /// so that none of them overrides it.
 fn set_variables<'a>(
@@ -191,8 +293,10 @@ fn set_variables<'a>(
 ) {
     for (name, value) in variables {
         let variable = (name.to_owned(), Variable::Verbatim(value));
-        program.env.insert(0, variable.clone());
-        program.env.push(variable);
+        for container in &mut program.containers {
+            container.env.insert(0, variable.clone());
+            container.env.push(variable.clone());
+        }
     }
 }
 
@@ -205,20 +309,28 @@ fn relay_to(sink: &str, program: &mut Program) -> Option<String> {
         Host::Ipv4(ip) => ip.is_loopback(),
         Host::Ipv6(ip) => ip.is_loopback(),
     };
+    let is_free = |port: &u16| {
+        program.port != Some(*port)
+            && !program.more_ports.contains(port)
+            && program.containers.iter().all(|container| !container.ports.contains(port))
+    };
     let port = (FIRST_RELAY_PORT..=u16::MAX)
-        .find(|port| program.port != Some(*port) && !program.other_ports().contains(port))?;
-    let image = program.image.as_mut().filter(|_| is_loopback)?;
+        .find(is_free)
+        .filter(|_| is_loopback && program.has_images())?;
     let to = format!("{}:{}", url.host_str()?, url.port_or_known_default()?);
     if url.domain().is_none() {
         url.set_ip_host(Ipv4Addr::LOCALHOST.into()).ok()?;
     }
     url.set_port(Some(port)).ok()?;
-    image.relay = Some(RelayedPort { port, to });
+    program.relay = Some(RelayedPort { port, to });
     Some(url.into())
 }
 
-fn pinned(revision: &Object) -> Option<Pinned> {
-    let container: &Value = revision.status.fields.get("containerStatuses")?.get(0)?;
+fn pinned(revision: &Object, name: &str) -> Option<Pinned> {
+    let lists = ["containerStatuses", "initContainerStatuses"]
+        .into_iter()
+        .filter_map(|list| revision.status.fields.get(list)?.as_array());
+    let container: &Value = lists.flatten().find(|container| container["name"] == name)?;
     Some(Pinned {
         digest: container["imageDigest"].as_str()?.to_owned(),
         id: container["imageID"].as_str()?.to_owned(),

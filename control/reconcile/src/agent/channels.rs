@@ -74,6 +74,16 @@ impl Runtime {
         if was_open { Ok(()) } else { self.providers.destroy(&name).await }
     }
 
+    /// The backend for the channel of a source or a JobSink. It is never a shared one, and a channel that is on disk stays there.
+    pub(super) async fn private_backend(&self, owner: &Key) -> &'static Backend {
+        let default = self.settings.default_backend;
+        if default.is_volatile && !self.is_on_disk(owner).await {
+            default
+        } else {
+            Backend::usual()
+        }
+    }
+
     pub(super) async fn is_on_disk(&self, endpoint: &Key) -> bool {
         self.providers.disk.knows(&channel_name(endpoint)).await
     }

@@ -2,7 +2,9 @@
 
 mod backlogs;
 mod channels;
+mod drift;
 mod error;
+mod jobs;
 pub(crate) mod kinds;
 mod logs;
 mod pods;

@@ -27,19 +27,24 @@ pub(super) fn of(
     spec: Option<&Value>,
     report: &Report,
 ) -> Vec<Object> {
-    let container = spec.map_or(&Value::Null, |spec| &spec["containers"][0]);
-    let (name, image) = (
-        container["name"].as_str().unwrap_or("container"),
-        container["image"].as_str().unwrap_or_default(),
-    );
+    let given = spec.and_then(|spec| spec["containers"].as_array()).into_iter().flatten();
+    let containers = Vec::from_iter(given.map(|container| {
+        json!({
+         "name": container["name"].as_str().unwrap_or("container"),
+         "image": container["image"].as_str().unwrap_or_default(),
+         "ports": container["ports"].as_array().cloned().unwrap_or_default(),
+        })
+    }));
     let pod = |instance: &InstanceReport| {
         let mut pod = Object::new(&Key::new(&POD, &owner.metadata.namespace, &instance.name));
         pod.metadata.owner_references.push(owner.as_owner());
         pod.metadata.labels.clone_from(&labels);
-        pod.content.insert("spec".into(), json!({"containers": [{"name": name, "image": image}]}));
+        pod.content.insert("spec".into(), json!({"containers": containers}));
         let (reason, state) = match instance.phase {
             Phase::Starting | Phase::Ready => ("", json!({"running": {}})),
             Phase::Terminating => ("Terminating", json!({"running": {}})),
+            Phase::Succeeded => ("Completed", json!({"terminated": {"reason": "Completed"}})),
+            Phase::Failed => ("Error", json!({"terminated": {"reason": "Error"}})),
             Phase::BackingOff => {
                 ("CrashLoopBackOff", json!({"waiting": {"reason": "CrashLoopBackOff"}}))
             }
@@ -49,15 +54,24 @@ pub(super) fn of(
             "ContainersReady",
             if is_ready { ConditionState::TRUE } else { ConditionState::failed(reason, "") },
         );
-        pod.status.set("phase", "Running");
-        let status = json!({
-            "name": name,
-            "image": image,
-            "ready": is_ready,
-            "restartCount": instance.restarts,
-            "state": state,
-        });
-        pod.status.set("containerStatuses", json!([status]));
+        pod.status.set(
+            "phase",
+            match instance.phase {
+                Phase::Succeeded => "Succeeded",
+                Phase::Failed => "Failed",
+                _ => "Running",
+            },
+        );
+        let status = |container: &Value| {
+            json!({
+                        "name": container["name"],
+                        "image": container["image"],
+                        "ready": is_ready,
+                        "restartCount": instance.restarts,
+                        "state": state,
+            })
+        };
+        pod.status.set("containerStatuses", Value::from_iter(containers.iter().map(status)));
         pod
     };
     report.instances.iter().map(pod).collect()

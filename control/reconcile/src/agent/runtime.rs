@@ -13,10 +13,13 @@ use leat_dispatcher::{
 };
 use leat_plan::serving::Planner;
 use leat_plan::{Address, Addresses, Resolved, Resolver, SinkAccess, identity_of, path_of};
+use leat_platform::tls::Identity;
 use leat_resources::{Backend, Key};
 use leat_serving::Serving;
 use leat_sources::Outbox;
 use parking_lot::Mutex;
+
+use super::jobs::JobRequests;
 
 /// What the server's flags say.
 #[derive(Debug, Clone)]
@@ -29,6 +32,8 @@ pub struct Settings {
     pub default_backend: &'static Backend,
     pub storage: StorageSettings,
     pub external_addresses: AddressRule,
+    /// The certificates of the main listener, if that has TLS.
+    pub certificates: Option<Arc<Identity>>,
 }
 
 pub struct Runtime {
@@ -40,6 +45,7 @@ pub struct Runtime {
     pub(super) local: Arc<dyn LocalState>,
     pub(super) shared_logs: Mutex<HashMap<Key, SharedLog>>,
     pub(super) outboxes: Mutex<HashMap<Key, Arc<Outbox>>>,
+    pub(super) job_requests: Arc<JobRequests>,
     http: HttpClient,
 }
 
@@ -67,6 +73,7 @@ impl Runtime {
             local: cluster.local.clone(),
             shared_logs: Mutex::default(),
             outboxes: Mutex::default(),
+            job_requests: Arc::default(),
             http: HttpClient::new(
                 settings.storage.max_event_bytes,
                 settings.external_addresses.clone(),
@@ -83,9 +90,13 @@ impl Runtime {
         Resolver { lookup: &self.cache, addresses: &self.settings.addresses }
     }
 
-    /// Plans what runs for a Revision or a Deployment.
+    /// Plans what runs for a Revision, a Deployment or a Job.
     pub(super) fn plan<T>(&self, resolver: Resolver<'_>, plan: impl FnOnce(Planner<'_>) -> T) -> T {
-        plan(Planner { resolver, inside_path: &|name| self.serving.inside_path(name) })
+        plan(Planner {
+            resolver,
+            inside_path: &|name| self.serving.inside_path(name),
+            trusted_path: &|namespace, path| self.serving.trusted_path(namespace, path),
+        })
     }
 
     /// Returns the outbox of a PingSource or an ApiServerSource.

@@ -10,7 +10,7 @@ use leat_filter::Filter;
 use leat_plan::{PlanError, Resolved};
 use leat_platform::vital;
 use leat_resources::kinds::sources::SourceSpec;
-use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Role, Status};
+use leat_resources::{Admitted, ConditionState, Key, Object, Role, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
 use leat_sources::{Outbox, SINK};
 use parking_lot::Mutex;
@@ -54,10 +54,7 @@ impl Sources {
     ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
         let sink = context.resolver().resolve(&spec.sink, object);
-        // An outbox is never on a shared backend. One that is on disk stays there.
-        let default = runtime.settings.default_backend;
-        let is_volatile = default.is_volatile && !runtime.is_on_disk(&key).await;
-        let backend = if is_volatile { default } else { Backend::usual() };
+        let backend = runtime.private_backend(&key).await;
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;
             let order =

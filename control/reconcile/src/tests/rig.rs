@@ -22,6 +22,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
     let limits = Limits { quota: 1 << 20, dead_letter_quota: 1 << 20, retention: Duration::ZERO };
     let serving = leat_serving::Settings {
+        snapshots: Default::default(),
         folder: folder.join("instances"),
         server_id: "test".into(),
         engine: None,
@@ -39,6 +40,7 @@ pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
         },
         api_url: String::new(),
         installation: None,
+        certificates: None,
         external_addresses: Default::default(),
         default_backend: &MEMORY,
         storage: StorageSettings {

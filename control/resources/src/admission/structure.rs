@@ -13,31 +13,24 @@ use crate::{FieldPath, Report, did_you_mean};
 const MEANINGLESS: [&str; 2] = ["serviceAccountName", "serviceAccount"];
 /// Kubernetes fields that would have an effect but that Leat lacks. They are refused even where
 /// unknown fields are allowed.
-const UNSUPPORTED: [&str; 26] = [
+const UNSUPPORTED: [&str; 19] = [
     "affinity",
     "csi",
     "dnsConfig",
-    "downwardAPI",
     "ephemeralContainers",
     "fsGroup",
-    "grpc",
-    "hostAliases",
     "hostIPC",
     "hostNetwork",
     "hostPID",
     "hostPath",
     "hostPort",
-    "imagePullSecrets",
-    "initContainers",
-    "lifecycle",
     "nodeName",
     "nodeSelector",
     "persistentVolumeClaim",
     "priorityClassName",
     "privileged",
-    "projected",
-    "resourceFieldRef",
     "runtimeClassName",
+    "serviceAccountToken",
     "tolerations",
     "topologySpreadConstraints",
 ];

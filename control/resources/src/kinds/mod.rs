@@ -1,11 +1,14 @@
 //! The declarations of the kinds: a file for each API group, and a folder for each backend that has
 //! kinds of its own.
 
+pub mod absent;
 pub mod core;
 pub mod event_policy;
 pub mod event_transform;
 pub mod eventing;
 pub mod flows;
+pub mod inert;
+pub mod jobs;
 pub mod kafka;
 pub mod leat;
 pub mod messaging;
@@ -20,11 +23,12 @@ pub use event_policy::EVENT_POLICY;
 pub use event_transform::EVENT_TRANSFORM;
 pub use eventing::{BROKER, EVENT_TYPE, TRIGGER};
 pub use flows::{PARALLEL, SEQUENCE};
+pub use jobs::{JOB, JOB_SINK};
 pub use kafka::{KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
 pub use leat::{LOG_SINK, PULL_SINK, SLED, SLED_CHANNEL};
 pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, MEMORY, SUBSCRIPTION};
 pub use request_reply::REQUEST_REPLY;
-pub use serving::{CONFIGURATION, KNATIVE_SERVICE, REVISION, ROUTE};
+pub use serving::{CONFIGURATION, DOMAIN_MAPPING, KNATIVE_SERVICE, REVISION, ROUTE};
 pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
 pub use webhook::WEBHOOK_SOURCE;
 pub use workloads::{DEPLOYMENT, POD};
@@ -39,13 +43,22 @@ pub static ALL: &[&Kind] = &[
     &SECRET,
     &SERVICE,
     &EVENT,
+    &inert::SERVICE_ACCOUNT,
+    &inert::ROLE,
+    &inert::ROLE_BINDING,
+    &inert::CLUSTER_ROLE,
+    &inert::CLUSTER_ROLE_BINDING,
+    &inert::DISRUPTION_BUDGET,
     &POD,
     &DEPLOYMENT,
+    &JOB,
     &KNATIVE_SERVICE,
     &CONFIGURATION,
     &REVISION,
     &ROUTE,
+    &DOMAIN_MAPPING,
     &EVENT_POLICY,
+    &JOB_SINK,
     &LOG_SINK,
     &PULL_SINK,
     &EVENT_TRANSFORM,

@@ -68,12 +68,12 @@ impl DeploymentSpec {
         read.collect()
     }
 
-    /// Returns the pod's spec, or every error that keeps it from running.
-    pub fn pod(&self) -> Result<PodSpec, InvalidValue> {
+    /// Returns the pod's template, or every error that keeps it from running.
+    pub fn pod(&self) -> Result<PodTemplate, InvalidValue> {
         let (mut template, mut report) = (Value::Object(self.template.clone()), Report::default());
         structure::check(&mut template, &schema_of::<PodTemplate>(), true, &mut report);
-        let pod = PodTemplate::deserialize(template).unwrap_or_default().spec;
-        pod.check(Contract::Plain, &FieldPath::spec(), &mut report);
+        let pod = PodTemplate::deserialize(template).unwrap_or_default();
+        pod.spec.check(Contract::Plain, &FieldPath::spec(), &mut report);
         let errors: Vec<_> =
             report.of(Severity::Error).map(|error| format!("spec.template.{error}")).collect();
         if errors.is_empty() { Ok(pod) } else { Err(InvalidValue(errors.join("; "))) }
@@ -87,7 +87,12 @@ pub static POD: Kind = Kind {
     short_names: &["po"],
     columns: &[
         Column::new("Ready", |o| {
-            format!("{}/1", u8::from(o.status.ready().is_some_and(|ready| ready.is_true())))
+            let all: Vec<Value> = o.status.field("containerStatuses");
+            format!(
+                "{}/{}",
+                all.iter().filter(|container| container["ready"] == true).count(),
+                all.len()
+            )
         }),
         Column::new("Status", |o| {
             let reason = o

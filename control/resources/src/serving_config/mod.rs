@@ -12,13 +12,14 @@ pub use self::autoscaling::{AUTOSCALING, Autoscaling};
 use self::knobs::Knobs;
 pub use self::knobs::parse_duration;
 use crate::fields::pod::Quantity;
-use crate::{FieldPath, InvalidValue, Key, Object, Report};
+use crate::{FieldPath, InvalidValue, Key, Lookup, Object, Report};
 
 const NAMESPACE: &str = "knative-serving";
 pub const AUTOSCALER: &str = "config-autoscaler";
 pub const DEFAULTS: &str = "config-defaults";
 pub const DOMAINS: &str = "config-domain";
 pub const GC: &str = "config-gc";
+const FEATURES: &str = "config-features";
 
 const USUAL_DOMAIN: &str = "localhost";
 const HOUR: Duration = Duration::from_secs(3600);
@@ -35,6 +36,7 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) -> bool {
         AUTOSCALER => drop(Autoscaling::from(&mut knobs, 0)),
         DEFAULTS => drop(RevisionDefaults::from(&mut knobs)),
         GC => drop(Collection::from(&mut knobs)),
+        FEATURES => drop(read_features(&mut knobs)),
         DOMAINS => {
             for (path, domain) in domains(config_map) {
                 domain.err().into_iter().for_each(|why| report.error(path.clone(), why));
@@ -45,6 +47,29 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) -> bool {
     }
     knobs.report_config(report);
     true
+}
+
+/// Whether it is one of the ConfigMaps that every installation of Knative Serving has.
+pub fn is_installed(config_map: &Key) -> bool {
+    let unread = ["config-deployment", "config-network", "config-logging", "config-observability"];
+    [AUTOSCALER, DEFAULTS, DOMAINS, GC, FEATURES]
+        .iter()
+        .chain(&unread)
+        .any(|name| key(name) == *config_map)
+}
+
+/// Whether a request can choose a traffic tag by a header.
+pub fn routes_by_tag_header(lookup: &dyn Lookup) -> bool {
+    read_features(&mut Knobs::of(lookup.get(&key(FEATURES)).as_deref()))
+}
+
+fn read_features(knobs: &mut Knobs<'_>) -> bool {
+    let parse = |text: &str| match &*text.to_ascii_lowercase() {
+        "enabled" => Some(true),
+        "allowed" | "disabled" => Some(false),
+        _ => None,
+    };
+    knobs.read(&[], "tag-header-based-routing", "enabled or disabled", parse).unwrap_or(false)
 }
 
 /// The settings in `config-defaults`.

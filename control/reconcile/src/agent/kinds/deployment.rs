@@ -80,6 +80,7 @@ impl Deployment {
             split: Arc::new(Split {
                 shares: vec![(workload.clone(), 100)],
                 port: Some(served.target),
+                tags: None,
             }),
         });
         self.0.serving.set_route(&label, entrances.collect());

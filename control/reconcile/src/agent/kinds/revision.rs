@@ -2,13 +2,14 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_channel::LogError;
-use leat_plan::serving::{HAS_BEEN_READY, routing_of};
+use leat_plan::serving::{HAS_BEEN_READY, pod_labels, routing_of};
 use leat_resources::kinds::serving::labels;
 use leat_resources::{Admitted, ConditionState, Object, Status, Truth};
 use leat_serving::Report;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use crate::agent::drift::CodeWatch;
 use crate::agent::{Runtime, pods};
 use crate::context::Context;
 use crate::reconciler::Agent;
@@ -17,7 +18,13 @@ use crate::reports::WorkloadReport;
 const RESOURCES: &str = "ResourcesAvailable";
 const HEALTHY: &str = "ContainerHealthy";
 
-pub(crate) struct Revision(pub Arc<Runtime>);
+pub(crate) struct Revision(Arc<Runtime>, CodeWatch);
+
+impl Revision {
+    pub fn new(runtime: Arc<Runtime>) -> Self {
+        Self(runtime, CodeWatch::default())
+    }
+}
 
 #[async_trait]
 impl Agent for Revision {
@@ -74,15 +81,15 @@ impl Agent for Revision {
             }
         }
         describe(&mut status, revision, &report);
-        let mut labels = revision.metadata.labels.clone();
-        labels.remove(labels::ROUTING_STATE);
-        labels.insert(labels::REVISION.into(), revision.metadata.name.clone());
-        let pods = pods::of(revision, labels, revision.get("spec"), &report);
+        self.1.report(&mut status, revision, context).await;
+        let pods = pods::of(revision, pod_labels(revision), revision.get("spec"), &report);
         WorkloadReport { status, pods: Some(pods), routing: Some(routing) }
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {
         self.0.serving.remove(&deleted.key().to_string());
+        self.0.serving.remove_snapshot(&deleted.metadata.uid).await;
+        self.1.forget(deleted);
         Ok(())
     }
 
@@ -110,7 +117,13 @@ fn set_health_conditions(
             None if report.is_capped => {
                 ConditionState::unknown("Deploying", "it waits for room under --max-instances")
             }
-            None => ConditionState::unknown("Deploying", "it is starting"),
+            None => ConditionState::unknown(
+                "Deploying",
+                match &report.probe_failure {
+                    Some(why) => format!("it is starting, and {why}"),
+                    None => "it is starting".into(),
+                },
+            ),
         };
         status.mark(condition, state);
     }
@@ -136,15 +149,24 @@ fn describe(status: &mut Status, revision: &Object, report: &Report) {
     if has_been_ready(revision, report) {
         status.annotate(HAS_BEEN_READY, "true");
     }
-    let name = revision.get("spec.containers").map(|all| &all[0]["name"]);
-    let containers = match &report.image {
-        Some(image) => json!([{"name": name, "imageDigest": image.digest, "imageID": image.id}]),
-        None => revision
-            .status
-            .fields
-            .get("containerStatuses")
-            .cloned()
-            .unwrap_or(json!([{"name": name}])),
-    };
-    status.set("containerStatuses", containers);
+    for (field, list) in
+        [("containerStatuses", "spec.containers"), ("initContainerStatuses", "spec.initContainers")]
+    {
+        let Some(containers) = revision.get(list).and_then(Value::as_array) else { continue };
+        let describe = |container: &Value| match report
+            .images
+            .iter()
+            .find(|(name, _)| container["name"] == *name)
+        {
+            Some((name, image)) => {
+                json!({"name": name, "imageDigest": image.digest, "imageID": image.id})
+            }
+            None => json!({"name": container["name"]}),
+        };
+        let earlier = revision.status.fields.get(field).filter(|_| report.images.is_empty());
+        status.set(
+            field,
+            earlier.cloned().unwrap_or_else(|| containers.iter().map(describe).collect()),
+        );
+    }
 }

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -7,8 +8,9 @@ use leat_plan::Address;
 use leat_plan::serving::{RoutePlan, entrance_name, public_url};
 use leat_resources::kinds::REVISION;
 use leat_resources::kinds::serving::{REJECTED_REVISIONS, TrafficTarget, labels};
+use leat_resources::serving_config::routes_by_tag_header;
 use leat_resources::{Admitted, ConditionState, Key, Object, Status, Truth};
-use leat_serving::{Entrance, Split};
+use leat_serving::{Entrance, Split, Tags};
 use serde_json::json;
 
 use crate::agent::Runtime;
@@ -103,21 +105,26 @@ impl Route {
             serving
                 .workload(&Key::new(&REVISION, &key.namespace, &target.revision_name).to_string())
         };
-        let entrance = |tag: &str, shares: Vec<_>| Entrance {
+        let entrance = |tag: &str, split| Entrance {
             name: entrance_name(&key, tag),
             host: public_url(route, tag, context.resolver())
                 .and_then(|url| url.host_str().map(str::to_owned)),
             is_tag: !tag.is_empty(),
-            split: Arc::new(Split { shares, port: None }),
+            split,
         };
-        let main = entrance(
-            "",
-            targets.iter().filter_map(|target| Some((workload(target)?, target.percent))).collect(),
-        );
-        let tagged = targets.iter().filter(|target| !target.tag.is_empty());
-        let tags = tagged.map(|target| {
-            entrance(&target.tag, workload(target).map(|only| (only, 100)).into_iter().collect())
+        let by_header = routes_by_tag_header(context);
+        let split = |shares, tags| {
+            Arc::new(Split { shares, port: None, tags: Some(tags).filter(|_| by_header) })
+        };
+        let tagged = targets.iter().filter(|target| !target.tag.is_empty()).map(|target| {
+            let shares = workload(target).map(|only| (only, 100)).into_iter().collect();
+            (target.tag.clone(), split(shares, Tags::Own(target.tag.clone())))
         });
+        let tagged = HashMap::from_iter(tagged);
+        let shares =
+            targets.iter().filter_map(|target| Some((workload(target)?, target.percent))).collect();
+        let main = entrance("", split(shares, Tags::Others(tagged.clone())));
+        let tags = tagged.into_iter().map(|(tag, split)| entrance(&tag, split));
         serving.set_route(&key.to_string(), tags.chain([main]).collect());
     }
 

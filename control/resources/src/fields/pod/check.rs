@@ -2,8 +2,10 @@
 //! name.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
-use super::{Container, FileSource, PodSpec, Probe, Security, TemplateMetadata, Variable, Volume};
+use super::volumes::check_inner_path;
+use super::{Container, EVENT_VOLUME, PodSpec, Security, TemplateMetadata, Variable, Volume};
 use crate::fields::names::{check_label_value, check_name, check_namespace, check_qualified_name};
 use crate::{FieldPath, Report};
 
@@ -16,6 +18,7 @@ const NEEDS_IMAGE: &str = "applies only to a container with an image; remove it,
 pub(crate) enum Contract {
     /// The pod belongs to a Revision, so Knative's runtime contract applies.
     Knative,
+    Job,
     Plain,
 }
 
@@ -40,17 +43,60 @@ impl TemplateMetadata {
 
 impl PodSpec {
     pub(crate) fn check(&self, contract: Contract, path: &FieldPath, report: &mut Report) {
-        let [container] = &self.containers[..] else {
-            let message = format!(
-                "expected one container, found {}; Leat runs no sidecars",
-                self.containers.len()
-            );
-            return report.incomplete(path.field("containers"), message);
+        let Some(first) = self.containers.first() else {
+            return report.incomplete(path.field("containers"), "needs a container");
         };
-        container.check(contract, &self.volumes, &path.field("containers").index(0), report);
-        self.security_context.check(container, &path.field("securityContext"), report);
-        if !matches!(self.restart_policy.as_str(), "" | "Always") {
-            report.error(path.field("restartPolicy"), "must be Always");
+        let mut names = BTreeSet::new();
+        for (field, containers) in
+            [("initContainers", &self.init_containers), ("containers", &self.containers)]
+        {
+            for (index, container) in containers.iter().enumerate() {
+                let path = path.field(field).index(index);
+                container.check(contract, &self.volumes, &path, report);
+                container.check_role(field == "initContainers", &path, report);
+                if container.image.is_empty() != first.image.is_empty() {
+                    report.error(
+                        path.field("image"),
+                        "must be given for all of a pod's containers, or for none",
+                    );
+                }
+                if self.containers.len() + self.init_containers.len() > 1 {
+                    check_namespace(&container.name, path.field("name"), report);
+                    if !names.insert(&container.name) {
+                        report.error(path.field("name"), "is given twice");
+                    }
+                }
+            }
+        }
+        let with_ports =
+            self.containers.iter().filter(|container| !container.ports.is_empty()).count();
+        if contract == Contract::Knative && self.containers.len() > 1 && with_ports != 1 {
+            report.error(
+                path.field("containers"),
+                "exactly one of several containers must declare a port, and takes the requests",
+            );
+        }
+        self.security_context.check(first, &path.field("securityContext"), report);
+        match (contract == Contract::Job, self.restart_policy.as_str()) {
+            (false, "" | "Always") | (true, "" | "Never" | "OnFailure") => {}
+            (false, _) => report.error(path.field("restartPolicy"), "must be Always"),
+            (true, _) => report.error(path.field("restartPolicy"), "must be Never or OnFailure"),
+        }
+        if !self.service_account_name.is_empty() {
+            check_name(&self.service_account_name, path.field("serviceAccountName"), report);
+        }
+        for (index, alias) in self.host_aliases.iter().enumerate() {
+            let path = path.field("hostAliases").index(index);
+            if first.image.is_empty() {
+                report.error(path.clone(), NEEDS_IMAGE);
+            }
+            if alias.ip.parse::<IpAddr>().is_err() {
+                report.error(path.field("ip"), "expected an IP address");
+            }
+            alias
+                .hostnames
+                .iter()
+                .for_each(|name| check_name(name, path.field("hostnames"), report));
         }
         for (index, volume) in self.volumes.iter().enumerate() {
             volume.check(&path.field("volumes").index(index), report);
@@ -88,7 +134,8 @@ impl Container {
                 report.error(path, NEEDS_IMAGE);
                 continue;
             }
-            if !volumes.iter().any(|volume| volume.name == mount.name) {
+            let is_event = contract == Contract::Job && mount.name == EVENT_VOLUME;
+            if !is_event && !volumes.iter().any(|volume| volume.name == mount.name) {
                 report.error(path.field("name"), format!("there is no volume {:?}", mount.name));
             }
             if !mount.mount_path.starts_with('/') || mount.mount_path.contains(':') {
@@ -96,12 +143,34 @@ impl Container {
             }
             check_inner_path(&mount.sub_path, path.field("subPath"), report);
         }
-        for (name, probe) in [
+    }
+
+    fn check_role(&self, is_init: bool, path: &FieldPath, report: &mut Report) {
+        let is_sidecar = is_init && self.restart_policy == "Always";
+        if !is_sidecar && !self.restart_policy.is_empty() {
+            report.error(path.field("restartPolicy"), "can only be Always, on an init container");
+        }
+        let probes = [
             ("startupProbe", &self.startup_probe),
             ("readinessProbe", &self.readiness_probe),
             ("livenessProbe", &self.liveness_probe),
-        ] {
-            probe.iter().for_each(|probe| probe.check(self, &path.field(name), report));
+        ];
+        let probes = probes
+            .map(|(name, probe)| (path.field(name), probe.as_ref().map(|probe| &probe.action)));
+        let hooks =
+            [("postStart", &self.lifecycle.post_start), ("preStop", &self.lifecycle.pre_stop)];
+        let hooks = hooks.map(|(name, hook)| (path.field("lifecycle").field(name), hook.as_ref()));
+        for (path, action) in probes.into_iter().chain(hooks) {
+            let Some(action) = action else { continue };
+            action.check(&path, report);
+            match self.port_number(action.port()) {
+                _ if is_init && !is_sidecar => report.error(
+                    path,
+                    "is not for an init container, unless its restartPolicy is Always",
+                ),
+                Err(why) => report.error(path, why),
+                Ok(_) => {}
+            }
         }
     }
 
@@ -125,6 +194,7 @@ impl Container {
                 selectors.iter().filter_map(|(field, selector)| Some((field, selector.as_ref()?)));
             if selectors.clone().count()
                 + usize::from(from.field_ref.is_some())
+                + usize::from(from.resource_field_ref.is_some())
                 + usize::from(!value.is_empty())
                 > 1
             {
@@ -138,13 +208,11 @@ impl Container {
                 );
                 report.require(path.field("valueFrom").field(field).field("key"), &selector.key);
             }
-            if from.field_ref.as_ref().is_some_and(|field_ref| {
-                !matches!(&*field_ref.field_path, "metadata.name" | "metadata.namespace")
-            }) {
-                let path = path.field("valueFrom").field("fieldRef").field("fieldPath");
-                report
-                    .error(path, "is not supported; Leat has metadata.name and metadata.namespace");
-            }
+            let path = path.field("valueFrom");
+            from.field_ref.iter().for_each(|field| field.check(&path.field("fieldRef"), report));
+            from.resource_field_ref
+                .iter()
+                .for_each(|field| field.check(&path.field("resourceFieldRef"), report));
         }
         for (index, source) in self.env_from.iter().enumerate() {
             let path = path.field("envFrom").index(index);
@@ -194,73 +262,6 @@ impl Security {
         }
         if self.run_as_group.is_some() && self.run_as_user.is_none() {
             report.error(path.field("runAsGroup"), "needs runAsUser beside it");
-        }
-    }
-}
-
-impl Volume {
-    fn check(&self, path: &FieldPath, report: &mut Report) {
-        check_namespace(&self.name, path.field("name"), report);
-        match (&self.secret, &self.config_map, &self.empty_dir) {
-            (Some(source), None, None) => source.check(&path.field("secret"), "secretName", report),
-            (None, Some(source), None) => source.check(&path.field("configMap"), "name", report),
-            (None, None, Some(empty)) => {
-                for (field, value) in [("medium", &empty.medium), ("sizeLimit", &empty.size_limit)]
-                {
-                    if !value.is_empty() {
-                        report.error(
-                            path.field("emptyDir").field(field),
-                            "is not supported; remove it",
-                        );
-                    }
-                }
-            }
-            _ => report.incomplete(path.clone(), "needs one of secret, configMap and emptyDir"),
-        }
-    }
-}
-
-impl FileSource {
-    fn check(&self, path: &FieldPath, name_field: &str, report: &mut Report) {
-        check_name(self.source_name(), path.field(name_field), report);
-        let mut seen = BTreeSet::new();
-        for (index, item) in self.items.iter().enumerate() {
-            let path = path.field("items").index(index);
-            report.require(path.field("key"), &item.key);
-            report.require(path.field("path"), &item.path);
-            check_inner_path(&item.path, path.field("path"), report);
-            if !seen.insert(&item.path) {
-                report.error(path.field("path"), "is given twice");
-            }
-        }
-    }
-}
-
-fn check_inner_path(inner: &str, path: FieldPath, report: &mut Report) {
-    if inner.starts_with('/') || inner.contains(':') || inner.split('/').any(|step| step == "..") {
-        report.error(path, "expected a relative path with no '..' and no ':'");
-    }
-}
-
-impl Probe {
-    fn check(&self, container: &Container, path: &FieldPath, report: &mut Report) {
-        match (&self.http_get, &self.tcp_socket, &self.exec) {
-            (Some(get), None, None) => {
-                if !matches!(get.scheme.as_str(), "" | "HTTP") {
-                    report.error(path.field("httpGet").field("scheme"), "must be HTTP");
-                }
-                if get.path.contains(|c: char| !c.is_ascii_graphic()) {
-                    report.error(path.field("httpGet").field("path"), "must be percent-encoded");
-                }
-            }
-            (None, None, Some(exec)) if exec.command.is_empty() => {
-                report.incomplete(path.field("exec"), "needs a command");
-            }
-            (None, Some(_), None) | (None, None, Some(_)) => {}
-            _ => report.incomplete(path.clone(), "needs one of httpGet, tcpSocket and exec"),
-        }
-        if let Err(why) = container.port_number(self.port()) {
-            report.error(path.clone(), why);
         }
     }
 }

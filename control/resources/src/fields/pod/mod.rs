@@ -1,7 +1,10 @@
 //! The part of Kubernetes' PodSpec that Leat can run.
 
 mod check;
+mod downward;
+mod probes;
 mod quantity;
+mod volumes;
 
 use std::collections::BTreeMap;
 
@@ -10,12 +13,17 @@ use serde::Deserialize;
 use serde_json::Value;
 
 pub(crate) use self::check::Contract;
+pub use self::downward::{FieldSelector, PodField, ResourceSelector};
+pub use self::probes::{Action, Lifecycle, Probe};
 pub use self::quantity::Quantity;
+pub use self::volumes::{Downward, FileItem, FileSource, Projection, Volume, VolumeMount};
 use crate::InvalidValue;
 use crate::kinds::core::KeySelector;
 
 /// The port on which a container listens unless it declares one.
 pub const USUAL_PORT: u16 = 8080;
+/// The volume that holds the event of a JobSink's Job. It need not be declared.
+pub const EVENT_VOLUME: &str = "jobsink-event";
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
@@ -40,19 +48,33 @@ pub struct PodTemplate {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodSpec {
-    /// Exactly one.
+    /// Of several in a Revision, exactly one declares a port.
     pub containers: Vec<Container>,
+    /// They run one after another before the others. One with restartPolicy Always goes on running.
+    pub init_containers: Vec<Container>,
+    pub image_pull_secrets: Vec<Whole>,
+    /// For images.
+    pub host_aliases: Vec<HostAlias>,
+    /// It gives no token, and only a fieldRef shows it.
+    pub service_account_name: String,
     pub volumes: Vec<Volume>,
     pub security_context: Security,
     /// From being taken out of service until SIGKILL; 30, or a Revision's timeoutSeconds, unless given.
     pub termination_grace_period_seconds: Option<u32>,
-    /// Only Always.
+    /// Only Always; for a Job, Never or OnFailure, which mean the same.
     restart_policy: String,
     /// Ignored, like the next three: there is no cluster.
     enable_service_links: bool,
     automount_service_account_token: bool,
     dns_policy: String,
     scheduler_name: String,
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HostAlias {
+    pub ip: String,
+    pub hostnames: Vec<String>,
 }
 
 /// With an image it runs under Docker or Podman. With only a command it runs as a local process.
@@ -77,6 +99,9 @@ pub struct Container {
     pub startup_probe: Option<Probe>,
     pub readiness_probe: Option<Probe>,
     pub liveness_probe: Option<Probe>,
+    pub lifecycle: Lifecycle,
+    /// Always, for an init container that is a sidecar.
+    pub restart_policy: String,
     /// Ignored, like the next: a failure quotes the last line of output.
     termination_message_path: String,
     termination_message_policy: String,
@@ -103,14 +128,7 @@ pub struct ValueSource {
     pub secret_key_ref: Option<KeySelector>,
     pub config_map_key_ref: Option<KeySelector>,
     pub field_ref: Option<FieldSelector>,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct FieldSelector {
-    /// metadata.name or metadata.namespace.
-    pub field_path: String,
-    api_version: String,
+    pub resource_field_ref: Option<ResourceSelector>,
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -144,58 +162,8 @@ pub struct Port {
 pub struct Resources {
     /// cpu and memory, for an image.
     pub limits: BTreeMap<String, Quantity>,
-    /// Ignored: there is no scheduler.
-    requests: BTreeMap<String, Quantity>,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct VolumeMount {
-    pub name: String,
-    pub mount_path: String,
-    pub sub_path: String,
-    pub read_only: bool,
-}
-
-/// One of secret, configMap and emptyDir.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Volume {
-    pub name: String,
-    pub secret: Option<FileSource>,
-    pub config_map: Option<FileSource>,
-    pub empty_dir: Option<EmptyDir>,
-}
-
-/// Its files are written when an instance starts.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct FileSource {
-    /// Of the ConfigMap.
-    pub name: String,
-    pub secret_name: String,
-    /// Every entry unless given.
-    pub items: Vec<FileItem>,
-    #[schemars(range(max = 511))]
-    pub default_mode: Option<u32>,
-    pub optional: bool,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct FileItem {
-    pub key: String,
-    pub path: String,
-    #[schemars(range(max = 511))]
-    pub mode: Option<u32>,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct EmptyDir {
-    /// Not supported, like the next.
-    medium: String,
-    size_limit: String,
+    /// There is no scheduler, so only a resourceFieldRef shows them.
+    pub requests: BTreeMap<String, Quantity>,
 }
 
 /// For an image. A container's settings replace its pod's.
@@ -219,53 +187,18 @@ pub struct Capabilities {
     pub drop: Vec<String>,
 }
 
-/// One of httpGet, tcpSocket and exec.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Probe {
-    pub http_get: Option<HttpGet>,
-    pub tcp_socket: Option<TcpSocket>,
-    pub exec: Option<Exec>,
-    pub initial_delay_seconds: u32,
-    /// 10 unless given. An instance that is awaited is asked far more often.
-    pub period_seconds: u32,
-    /// 1 unless given.
-    pub timeout_seconds: u32,
-    /// 1 unless given.
-    pub success_threshold: u32,
-    /// 3 unless given.
-    pub failure_threshold: u32,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, rename_all = "camelCase")]
-pub struct HttpGet {
-    pub path: String,
-    /// A number or a name; the port that takes requests unless given.
-    pub port: Value,
-    pub http_headers: Vec<Header>,
-    /// Only HTTP.
-    scheme: String,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Header {
-    pub name: String,
-    pub value: String,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct TcpSocket {
-    /// A number or a name; the port that takes requests unless given.
-    pub port: Value,
-}
-
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default)]
-pub struct Exec {
-    pub command: Vec<String>,
+impl PodSpec {
+    /// The position, among `containers`, of the one that takes requests on `port`.
+    pub fn serving(&self, port: Option<u16>) -> usize {
+        let declares = |container: &Container| {
+            container.ports.iter().any(|declared| {
+                port.is_none_or(|port| {
+                    port == declared.container_port || declared.container_port == 0
+                })
+            })
+        };
+        self.containers.iter().position(declares).unwrap_or(0)
+    }
 }
 
 impl Container {
@@ -282,22 +215,5 @@ impl Container {
             Some(number) => Ok(Some(number).filter(|number| *number != 0)),
             None => Err(InvalidValue(format!("the container has no port {text:?}"))),
         }
-    }
-}
-
-impl Probe {
-    pub fn port(&self) -> &Value {
-        let given = self
-            .http_get
-            .as_ref()
-            .map(|get| &get.port)
-            .or(self.tcp_socket.as_ref().map(|tcp| &tcp.port));
-        given.unwrap_or(&Value::Null)
-    }
-}
-
-impl FileSource {
-    pub fn source_name(&self) -> &str {
-        if self.secret_name.is_empty() { &self.name } else { &self.secret_name }
     }
 }

@@ -1,11 +1,13 @@
 //! `serving.knative.dev`: Service, Configuration, Revision and Route.
 
+mod domain_mapping;
 mod template;
 mod traffic;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+pub use self::domain_mapping::{DOMAIN_MAPPING, DomainMappingSpec};
 pub use self::template::{PROGRESS_DEADLINE, RevisionSpec, RevisionTemplate, revision_name};
 pub use self::traffic::{REJECTED_REVISIONS, ROLLOUT_DURATION, RouteSpec, TrafficTarget};
 use crate::fields::names::check_host_label;
@@ -31,6 +33,17 @@ pub mod labels {
 }
 
 const OLD_VISIBILITY: &str = "serving.knative.dev/visibility";
+pub const CREATOR: &str = "serving.knative.dev/creator";
+const LAST_MODIFIER: &str = "serving.knative.dev/lastModifier";
+/// The one user who may write.
+const ADMIN: &str = "admin";
+/// The condition that says whether a local program's files are still as they were.
+pub const CODE_CURRENT: &str = "CodeCurrent";
+
+/// The old label counts too, since ignoring it would make a private Service public.
+pub fn is_cluster_local(route: &Object) -> bool {
+    [labels::VISIBILITY, OLD_VISIBILITY].iter().any(|label| !route.label(label).is_empty())
+}
 
 const URL: Column = Column::new("URL", |o| o.status.text("url").into());
 const LATEST_CREATED: Column =
@@ -47,7 +60,7 @@ pub static KNATIVE_SERVICE: Kind = Kind {
     columns: &[URL, LATEST_CREATED, LATEST_READY, Column::READY, Column::REASON],
     content: Content::spec::<ServiceSpec>(),
     admit: |object, context, report| {
-        check_metadata(object, report);
+        admit_metadata(object, report);
         template::admit(object, context, report);
         traffic::admit(object, true, report);
         check_revisions_exist(object, context, report);
@@ -73,7 +86,7 @@ pub static CONFIGURATION: Kind = Kind {
     columns: &[LATEST_CREATED, LATEST_READY, Column::READY, Column::REASON],
     content: Content::spec::<ConfigurationSpec>(),
     admit: |object, context, report| {
-        check_metadata(object, report);
+        admit_metadata(object, report);
         template::admit(object, context, report);
     },
     ..Kind::USUAL
@@ -115,24 +128,27 @@ pub static ROUTE: Kind = Kind {
     columns: &[URL, Column::READY, Column::REASON],
     content: Content::spec::<RouteSpec>(),
     admit: |object, _, report| {
-        check_metadata(object, report);
+        admit_metadata(object, report);
         traffic::admit(object, false, report);
     },
     ..Kind::USUAL
 };
 
-fn check_metadata(object: &Object, report: &mut Report) {
+fn admit_metadata(object: &mut Object, report: &mut Report) {
+    for name in [CREATOR, LAST_MODIFIER] {
+        object.metadata.annotations.entry(name.into()).or_insert(ADMIN.into());
+    }
     check_host_label(&object.metadata.name, "metadata.name".into(), report);
     for name in object.metadata.annotations.keys().filter(|name| name.starts_with(AUTOSCALING)) {
         report
             .error(FieldPath::annotation(name), "belongs under spec.template.metadata.annotations");
     }
-    // The old label is refused, since ignoring it would make a private Service public.
     if !object.label(OLD_VISIBILITY).is_empty() && object.label(labels::VISIBILITY).is_empty() {
-        report.error(
-            FieldPath::from("metadata.labels").field(OLD_VISIBILITY),
-            format!("has been renamed to {}", labels::VISIBILITY),
+        let message = format!(
+            "has no effect on Knative, where it was renamed to {}; Leat honours it",
+            labels::VISIBILITY
         );
+        report.warn(FieldPath::from("metadata.labels").field(OLD_VISIBILITY), message);
     }
     if !matches!(object.label(labels::VISIBILITY), "" | "cluster-local") {
         report.error(

@@ -162,12 +162,19 @@ fn fill_in(spec: &mut Value, defaults: &RevisionDefaults, owner: &str) {
             spec.entry(field).or_insert(seconds.into());
         }
     }
-    let containers = spec.get_mut("containers").and_then(Value::as_array_mut);
-    for container in containers.into_iter().flatten().filter_map(Value::as_object_mut) {
+    let containers = spec
+        .get_mut("containers")
+        .and_then(Value::as_array_mut)
+        .map(Vec::as_mut_slice)
+        .unwrap_or_default();
+    let is_alone = containers.len() == 1;
+    for (index, container) in containers.iter_mut().filter_map(Value::as_object_mut).enumerate() {
         container.retain(|field, value| field != "name" || value != "");
+        let name = defaults.container_name.replace("{{.Name}}", owner);
         container
             .entry("name")
-            .or_insert(defaults.container_name.replace("{{.Name}}", owner).into());
+            .or_insert(if is_alone { name } else { format!("{name}-{index}") }.into());
+        let serves = is_alone || container.get("ports").is_some_and(|ports| ports.get(0).is_some());
         let has_image = container.get("image").is_some_and(|image| image != "");
         let resources = container.entry("resources").or_insert(Map::new().into());
         for (name, limit) in defaults.limits.iter().filter(|_| has_image) {
@@ -175,13 +182,20 @@ fn fill_in(spec: &mut Value, defaults: &RevisionDefaults, owner: &str) {
                 resources["limits"][name] = limit.as_str().into();
             }
         }
-        if let Some(probe) = container.entry("readinessProbe").or_insert(json!({})).as_object_mut()
+        if serves
+            && let Some(probe) =
+                container.entry("readinessProbe").or_insert(json!({})).as_object_mut()
         {
-            if !["httpGet", "exec"].iter().any(|check| probe.contains_key(*check)) {
+            if !["httpGet", "grpc", "exec"].iter().any(|check| probe.contains_key(*check)) {
                 probe.entry("tcpSocket").or_insert(json!({"port": 0}));
             }
             probe.entry("successThreshold").or_insert(1.into());
         }
+    }
+    let init = spec.get_mut("initContainers").and_then(Value::as_array_mut).into_iter().flatten();
+    for (index, container) in init.filter_map(Value::as_object_mut).enumerate() {
+        container.retain(|field, value| field != "name" || value != "");
+        container.entry("name").or_insert(format!("init-container-{index}").into());
     }
 }
 
@@ -230,9 +244,20 @@ fn check_limits(
         ("idleTimeoutSeconds", spec.idle_timeout_seconds, 0..=defaults.max_timeout_seconds),
     ] {
         if !range.contains(&value) {
+            let key = match field {
+                "containerConcurrency" => "container-concurrency-max-limit",
+                _ => "max-revision-timeout-seconds",
+            };
+            let hint = (field != "responseStartTimeoutSeconds" && value > *range.end())
+                .then(|| format!("; {key} in {} raises the limit", serving_config::key(DEFAULTS)));
             report.error(
                 path.field(field),
-                format!("expected {} to {}, found {value}", range.start(), range.end()),
+                format!(
+                    "expected {} to {}, found {value}{}",
+                    range.start(),
+                    range.end(),
+                    hint.unwrap_or_default()
+                ),
             );
         }
     }

@@ -1,4 +1,4 @@
-//! Connects to an instance's port only while that instance holds it.
+//! Connects to a local process's port only while that instance holds it.
 //!
 //! Any program of this machine can take a loopback port before the instance binds it, or after it
 //! lets go. So the listening socket is traced to the instance once, and a new connection is used only
@@ -14,22 +14,13 @@ use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
-use super::Engine;
 use super::sockets::{self, Family, Holding};
-
-/// Who should hold an instance's ports.
-#[derive(Clone)]
-pub(crate) enum Holder {
-    Processes(Family),
-    /// An engine holds a container's published ports for as long as that runs.
-    Container(Engine, String),
-}
 
 pub(crate) struct Listener {
     pub address: SocketAddr,
     /// This token is cancelled once another program has been found on the port.
     pub taken: CancellationToken,
-    holder: Holder,
+    holder: Family,
     known: Mutex<Option<Arc<Known>>>,
     /// This lock is held while the socket's owner is looked up, so that many connections share one
     /// search.
@@ -37,8 +28,7 @@ pub(crate) struct Listener {
 }
 
 struct Known {
-    /// The inodes of the listening sockets. The list is empty where an engine forwards the port
-    /// without a socket.
+    /// The inodes of the listening sockets.
     sockets: Vec<u64>,
     /// The path under `/proc` of a descriptor for the first socket. It is much quicker to read than
     /// the table of all sockets.
@@ -46,7 +36,7 @@ struct Known {
 }
 
 impl Listener {
-    pub fn new(address: SocketAddr, holder: Holder) -> Arc<Self> {
+    pub fn new(address: SocketAddr, holder: Family) -> Arc<Self> {
         let (taken, known, tracing) = Default::default();
         Arc::new(Self { address, taken, holder, known, tracing })
     }
@@ -63,21 +53,14 @@ impl Listener {
         Err(io::Error::other("its listening socket keeps changing"))
     }
 
-    pub fn is_traced(&self) -> bool {
-        self.known.lock().is_some()
-    }
-
     /// Finds out whether the instance holds the port now.
-    pub async fn trace(&self) -> io::Result<()> {
+    async fn trace(&self) -> io::Result<()> {
         let _alone = self.tracing.lock().await;
         if self.is_unchanged().await {
             return Ok(());
         }
         let sockets = self.sockets().await?;
-        let descriptor = match &self.holder {
-            Holder::Container(engine, name) => engine.check_running(name).await.map(|()| None)?,
-            Holder::Processes(family) => self.find_descriptor(*family, &sockets).await?,
-        };
+        let descriptor = self.find_descriptor(self.holder, &sockets).await?;
         *self.known.lock() = Some(Arc::new(Known { sockets, descriptor }));
         Ok(())
     }

@@ -1,0 +1,3 @@
+image: docker.io/library/busybox:1.37
+domain: shop.localhost
+price: 12
