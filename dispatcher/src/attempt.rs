@@ -325,7 +325,7 @@ impl Deliverer {
                 id: &self.subscriber.id,
                 channel: &*self.subscriber.storage.events,
                 is_draining: controls.is_draining,
-                is_redelivery: !self.waits_for_target,
+                is_redrive: !self.waits_for_target,
             }),
             identity: Some(identity),
             caller_token: None,

@@ -106,8 +106,8 @@ pub struct Sender<'a> {
     pub id: &'a SubscriberId,
     pub channel: &'a dyn EventStore,
     pub is_draining: bool,
-    /// Whether an operator has asked for this delivery, by a redrive or a replay.
-    pub is_redelivery: bool,
+    /// Whether the event is a dead letter that is being redriven.
+    pub is_redrive: bool,
 }
 
 impl<'a> Request<'a> {

@@ -69,6 +69,8 @@ pub struct Source {
     pub folder: PathBuf,
     /// The name of the copy.
     pub id: String,
+    /// Whether the copy has been in use. If it is gone, the folder may no longer have the same code.
+    pub is_copied: bool,
 }
 
 #[derive(Clone, PartialEq)]

@@ -146,3 +146,16 @@ async fn the_client_commands_have_kubectls_habits() {
     assert_has(&server.leat("get brokers").await.refused(), &["no server answers", "leat serve"]);
     assert_has(&server.leat("get brokers --data-dir none").await.refused(), &["no server found"]);
 }
+
+#[tokio::test]
+async fn validate_passes_over_node_modules_and_says_what_will_not_run() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("node_modules")).unwrap();
+    std::fs::write(folder.path().join("node_modules/package.json"), "{not json").unwrap();
+    let manifests = broker("")
+        + &resource("apps", "StatefulSet", "db", "")
+        + &resource("apps", "Deployment", "web", "");
+    std::fs::write(folder.path().join("app.yaml"), manifests).unwrap();
+    let said = run(leat(&["validate", "-f"]).arg(folder.path()), "").await.ok();
+    assert_has(&said, &["2 warning(s); these will not run: StatefulSet db, Deployment web"]);
+}

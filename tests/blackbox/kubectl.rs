@@ -284,7 +284,7 @@ async fn commands_that_send_protobuf_or_look_around() {
         ("get deploy/web -o jsonpath={.spec.replicas},{..containerPort},{..image}", "0,81,a"),
         ("create service clusterip web --tcp=80:http", "created"),
         ("get svc/web -o jsonpath={..targetPort}", "http"),
-        ("create role reader --verb=get --resource=pods", "created"),
+        ("create role app:Reader --verb=get --resource=pods", "created"),
         ("auth can-i delete brokers", "yes"),
         ("get crd", "brokers.eventing.knative.dev"),
         ("get crd jobsinks.sinks.knative.dev -o jsonpath={.spec.names.kind}", "JobSink"),

@@ -1,5 +1,7 @@
 //! What the agent tells the controller, where that is more than a status.
 
+use std::collections::HashSet;
+
 use async_trait::async_trait;
 use leat_channel::LogError;
 use leat_plan::FlowParts;
@@ -30,6 +32,8 @@ pub(crate) struct JobSinkReport {
     pub status: Status,
     /// The Jobs that events are waiting for, each with the uid of a failed one that it replaces.
     pub wanted: Vec<(Key, Option<String>)>,
+    /// The Jobs whose outcome an event is waiting for.
+    pub awaited: HashSet<Key>,
 }
 
 /// Answers the controller's questions about a group of draining resources.

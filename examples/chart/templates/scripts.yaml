@@ -8,7 +8,7 @@ data:
     id=order-$(cat /proc/sys/kernel/random/uuid)
     price=$(wget -qO- http://prices/cgi-bin/price) || exit
     wget -qO- --header 'ce-specversion: 1.0' --header "ce-id: $id" --header 'ce-source: /front' \
-      --header 'ce-type: shop.order' --header 'content-type: application/json' --post-data "{\"price\": $price}" \
+      --header 'ce-type: shop.order' --post-data "price=$price" \
       http://broker-ingress.knative-eventing.svc.cluster.local/{{ .Release.Namespace }}/shop || exit
     echo "$id" >>/audit/log
     printf 'content-type: text/plain\n\n%s costs %s\n' "$id" "$price"

@@ -128,18 +128,21 @@ impl Instance {
             Run::new(Prober { runner: runner.clone(), launch: launch.clone(), network: None });
         let (mut upstream, mut was_ready) = (None, false);
         let running = async {
-            if let Err(end) = run.start(workload).await {
+            if let Err(end) =
+                run.start(workload, &self.retired, |why| self.note(why, workload)).await
+            {
                 return end;
             }
             upstream = run.reach();
             let prober = run.prober.clone();
             tokio::select! {
               end = run.ended() => end,
+                () = self.retired.cancelled() => End::Retired,
               Some(why) = port_taken(upstream.as_deref()) => End::Unhealthy(why),
               why = self.watch(&prober, upstream.as_ref(), workload, &mut was_ready) => End::Unhealthy(why),
             }
         };
-        let end = self.retired.run_until_cancelled(running).await.unwrap_or(End::Retired);
+        let end = running.await;
         let is_retired = matches!(end, End::Retired);
         self.enter(if is_retired { Phase::Terminating } else { Phase::Starting }, None, workload);
         let stopping = run.stop(upstream.as_deref().filter(|_| is_retired));
@@ -170,6 +173,7 @@ impl Instance {
                 )
             }
         };
+        self.report.lock().last_end = Some(failure.clone());
         Some((failure, was_ready))
     }
 
@@ -189,16 +193,18 @@ impl Instance {
                 .iter()
                 .filter(|container| container.role != Role::Init),
         );
+        if let Some(container) = all.iter().find(|container| container.startup.is_some()) {
+            self.note(
+                format!("{} has not passed", prober.its(container, "startup probe")),
+                workload,
+            );
+        }
         let began = match try_join_all(all.iter().map(|container| prober.started(container))).await
         {
             Ok(began) => began,
             Err(why) => return why,
         };
-        let note = |why: String| {
-            if self.probe_failure.lock().replace(why.clone()) != Some(why) {
-                workload.notify_report_changed();
-            }
-        };
+        let note = |why: String| self.note(why, workload);
         let readiness = async {
             let probes = || {
                 all.iter().zip(&began).filter_map(|(container, began)| {
@@ -239,6 +245,12 @@ impl Instance {
         tokio::select! {
           never = readiness => never,
           why = liveness => why,
+        }
+    }
+
+    fn note(&self, why: String, workload: &Workload) {
+        if self.probe_failure.lock().replace(why.clone()) != Some(why) {
+            workload.notify_report_changed();
         }
     }
 

@@ -10,6 +10,7 @@ use leat_platform::unblock;
 use tokio::io::AsyncReadExt;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::probe::Prober;
@@ -21,6 +22,7 @@ use crate::runner::{Group, exit_code};
 use crate::{Origin, Workload};
 
 const RELAY_TIMEOUT: Duration = Duration::from_secs(300);
+const RELAY_EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_RELAY_OUTPUT_BYTES: u64 = 1000;
 /// How long to wait for a program's remaining output after it has ended.
@@ -67,12 +69,24 @@ impl Run {
     }
 
     /// Starts the network and then each container, and waits for those that others depend on.
-    pub async fn start(&mut self, workload: &Workload) -> Result<(), End> {
+    /// The future must not be dropped, since an engine that is killed while it makes a container may leave that behind.
+    pub async fn start(
+        &mut self,
+        workload: &Workload,
+        retired: &CancellationToken,
+        note: impl Fn(String),
+    ) -> Result<(), End> {
         let program = self.prober.launch.program.clone();
         if program.has_images() {
-            self.open_network(workload).await.map_err(End::NotStarted)?;
+            let opened = self.open_network(workload, retired).await;
+            opened.map_err(|cause| {
+                if retired.is_cancelled() { End::Retired } else { End::NotStarted(cause) }
+            })?;
         }
         for (index, container) in program.containers.iter().enumerate() {
+            if retired.is_cancelled() {
+                return Err(End::Retired);
+            }
             let Prober { runner, launch, .. } = self.prober.clone();
             let spawned =
                 unblock(move || runner.start(&launch, &launch.program.containers[index])).await;
@@ -81,9 +95,22 @@ impl Run {
                 let (output, origin) = (workload.output.clone(), self.origin(index));
                 self.collecting.spawn(async move { output.collect(pipe, origin).await });
             }
+            match (container.role, &container.post_start, &container.startup) {
+                (Role::Init, ..) => {
+                    note(format!("its init container {} has not ended", container.name))
+                }
+                (_, Some(_), _) => {
+                    note(format!("{} has not ended", self.prober.its(container, "postStart hook")))
+                }
+                (Role::Sidecar, _, Some(_)) => {
+                    note(format!("the startup probe of {} has not passed", container.name))
+                }
+                _ => {}
+            }
             let (_, group) = self.groups.push_mut((index, group));
             tokio::select! {
                 biased;
+                () = retired.cancelled() => return Err(End::Retired),
                 begun = begin(&self.prober, container), if container.role != Role::Init => begun.map_err(End::Unhealthy)?,
                 status = group.exited() => match (status.map_or(-1, exit_code), container.role) {
                     (0, Role::Init) => self.exited.extend(self.groups.pop().map(|(_, group)| group)),
@@ -94,7 +121,11 @@ impl Run {
         Ok(())
     }
 
-    async fn open_network(&mut self, workload: &Workload) -> io::Result<()> {
+    async fn open_network(
+        &mut self,
+        workload: &Workload,
+        retired: &CancellationToken,
+    ) -> io::Result<()> {
         let Prober { runner, launch, .. } = self.prober.clone();
         let start = move || {
             io::Result::Ok((Door::open(&launch.relay_folder())?, runner.start_relay(&launch)?))
@@ -104,6 +135,7 @@ impl Run {
         let accepted = tokio::select! {
             accepted = timeout(RELAY_TIMEOUT, door.accept()) => accepted.ok().and_then(Result::ok),
             _ = relay.exited() => None,
+            () = retired.cancelled() => return Err(io::ErrorKind::Interrupted.into()),
         };
         let Some((network, mut sockets)) = accepted else {
             let mut said = Vec::new();
@@ -222,7 +254,12 @@ impl Run {
         let _ =
             timeout(OUTPUT_TIMEOUT, async { while self.collecting.join_next().await.is_some() {} })
                 .await;
-        OptionFuture::from(self.relay.take().map(Group::kill)).await;
+        if let Some(mut relay) = self.relay.take() {
+            // The relay ends once it has no server, also if its container is only now being made.
+            OptionFuture::from(self.prober.network.as_ref().map(|network| network.close())).await;
+            let _ = timeout(RELAY_EXIT_TIMEOUT, relay.exited()).await;
+            relay.kill().await;
+        }
     }
 }
 

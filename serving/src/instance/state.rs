@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use crate::WorkloadFailure;
 use crate::proxy::Upstream;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -14,6 +15,8 @@ pub struct InstanceReport {
     pub created: Timestamp,
     pub phase: Phase,
     pub restarts: u32,
+    /// How its last run has ended.
+    pub last_end: Option<WorkloadFailure>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -30,7 +33,7 @@ pub enum Phase {
 
 pub(crate) struct Instance {
     pub report: Mutex<InstanceReport>,
-    /// The reason why the instance's startup or readiness probe last failed.
+    /// What the instance is waiting for, or why its readiness probe last failed.
     pub probe_failure: Mutex<Option<String>>,
     /// The instance's endpoints, which are set only while it is in service.
     pub upstream: Mutex<Option<Arc<Upstream>>>,
@@ -45,6 +48,7 @@ impl Instance {
             created: Timestamp::now(),
             phase: Phase::Starting,
             restarts: 0,
+            last_end: None,
         };
         let (probe_failure, upstream) = Default::default();
         Arc::new(Self { report: Mutex::new(report), probe_failure, upstream, retired })

@@ -60,6 +60,10 @@ impl Door {
 }
 
 impl PodNetwork {
+    pub async fn close(&self) {
+        let _ = self.0.lock().await.shutdown().await;
+    }
+
     /// Returns a new socket in this network. If the call is cancelled, its socket serves the next one.
     pub async fn socket(&self) -> io::Result<TcpSocket> {
         let mut relay = self.0.lock().await;

@@ -47,13 +47,13 @@ impl Serving {
             .or_else(|| request.headers().get(HOST)?.to_str().ok()?.split(':').next())?;
         let (host, routes) = (host.trim_end_matches('.'), self.tables.routes.read());
         let has_capitals = || host.bytes().any(|byte| byte.is_ascii_uppercase());
-        let found = routes
-            .at(host)
-            .or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?);
-        if found.is_some() || routes.domains.is_empty() {
-            return found;
-        }
-        let domain = routes.domains.get(&host.to_ascii_lowercase())?;
+        let mapped =
+            (!routes.domains.is_empty()).then(|| routes.domains.get(&host.to_ascii_lowercase()));
+        let Some(domain) = mapped.flatten() else {
+            return routes
+                .at(host)
+                .or_else(|| has_capitals().then(|| routes.at(&host.to_ascii_lowercase()))?);
+        };
         let original = HeaderValue::from_str(host).ok()?;
         *request.uri_mut() =
             request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();

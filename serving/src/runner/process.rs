@@ -9,6 +9,7 @@ use tokio::process::Command;
 use super::environment::Environment;
 use super::{Group, Launch, Runner};
 use crate::program::Container;
+use crate::source::Snapshot;
 
 const USUAL_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
 
@@ -18,25 +19,23 @@ const NO_PROXY: &str = "localhost,.localhost,127.0.0.1,::1";
 pub(crate) struct Processes {
     /// The URL of the proxy that knows the cluster names.
     pub proxy: String,
-    /// The folder of the program's code, and that of its copy.
-    pub snapshot: Option<(PathBuf, PathBuf)>,
+    pub snapshot: Option<Snapshot>,
 }
 
 impl Processes {
     /// A path within the program's code leads to the copy.
     fn relocate(&self, path: &str) -> PathBuf {
-        let inner = self
-            .snapshot
+        self.snapshot
             .as_ref()
-            .and_then(|(source, copy)| Some(copy.join(Path::new(path).strip_prefix(source).ok()?)));
-        inner.unwrap_or_else(|| path.into())
+            .and_then(|snapshot| snapshot.relocate(Path::new(path)))
+            .unwrap_or_else(|| path.into())
     }
 
     fn folder_of(&self, container: &Container) -> Option<PathBuf> {
         let given =
             container.working_dir.as_ref().and_then(|folder| std::path::absolute(folder).ok());
         let given = given.map(|folder| self.relocate(&folder.to_string_lossy()));
-        given.or_else(|| Some(self.snapshot.as_ref()?.1.clone()))
+        given.or_else(|| Some(self.snapshot.as_ref()?.copy.clone()))
     }
 }
 

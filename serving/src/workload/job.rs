@@ -38,13 +38,19 @@ pub(super) async fn complete(
                 instances.drain(..instances.len().saturating_sub(KEPT_INSTANCES - 1));
                 instances.push(instance.clone());
             }
-            let Err(last) = instance.run_to_end(workload, &runner, &spec.program).await? else {
-                return Some(Ok(()));
+            let last = match instance.run_to_end(workload, &runner, &spec.program).await {
+                Some(Ok(())) => return Some(Ok(())),
+                Some(Err(failure)) => failure.message,
+                None if given_up.is_cancelled() => return None,
+                None => {
+                    workload.state.lock().instances.pop();
+                    "its Pod was deleted".into()
+                }
             };
             drop(permit);
             failures += 1;
             if failures > limits.retries {
-                let message = format!("{failures} run(s) failed; in the last, {}", last.message);
+                let message = format!("{failures} run(s) failed; in the last, {last}");
                 return Some(Err(WorkloadFailure::new(
                     FailureReason::BackoffLimitExceeded,
                     message,

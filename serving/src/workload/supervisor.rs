@@ -17,7 +17,7 @@ use crate::instance::Instance;
 use crate::program::Program;
 use crate::runner::{Containers, Processes, Runner};
 use crate::shared::Shared;
-use crate::source;
+use crate::source::Snapshot;
 use crate::{Phase, WorkloadFailure};
 
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(1);
@@ -207,8 +207,12 @@ impl Supervisor {
         if is_late && !has_trouble {
             let probe_failure =
                 self.live().iter().find_map(|instance| instance.probe_failure.lock().clone());
-            let why = probe_failure
-                .unwrap_or("the server runs as many instances as --max-instances allows".into());
+            let usual = if is_capped {
+                "the server runs as many instances as --max-instances allows"
+            } else {
+                "it is still starting"
+            };
+            let why = probe_failure.unwrap_or(usual.into());
             workload.set_trouble(Some(WorkloadFailure::new(
                 FailureReason::ProgressDeadlineExceeded,
                 format!("it is not ready in time: {why}"),
@@ -331,16 +335,14 @@ async fn runner_for(
         .map_err(|cause| failed(format!("cannot open the proxy for cluster names: {cause}")))?;
     let mut snapshot = None;
     if let Some(code) = &program.source {
-        let (folder, copy) = snapshot
-            .insert((code.folder.clone(), shared.settings.snapshots.join(&code.id)))
-            .clone();
-        let copied = unblock(move || source::copy_once(&folder, &copy))
+        let (source, copy) = (code.clone(), shared.settings.snapshots.join(&code.id));
+        let taken = unblock(move || Snapshot::take(&source, copy))
             .await
             .map_err(io::Error::other)
             .flatten();
-        copied.map_err(|cause| {
+        snapshot = Some(taken.map_err(|cause| {
             failed(format!("cannot copy its code from {}: {cause}", code.folder.display()))
-        })?;
+        })?);
     }
     Ok(Arc::new(Processes { proxy: proxy.url(&program.namespace), snapshot }))
 }

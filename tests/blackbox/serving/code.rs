@@ -16,7 +16,11 @@ fn scripted(version: u32, folder: &Path) -> String {
 #[tokio::test]
 async fn a_revision_keeps_its_code_and_an_edit_makes_the_next() {
     let folder = tempfile::tempdir().unwrap();
-    let service = with(&scripted(1, folder.path()), &[("source", folder.path().to_str().unwrap())]);
+    let roundabout = folder.path().join("..").join(folder.path().file_name().unwrap());
+    std::os::unix::fs::symlink(folder.path().join("run.sh"), folder.path().join("link.sh"))
+        .unwrap();
+    let service = scripted(1, folder.path()).replace("run.sh", "link.sh");
+    let service = with(&service, &[("source", roundabout.to_str().unwrap())]);
     let mut server = Server::start_with(&service, &["--watch"]).await;
     server.ready("ksvc/app").await;
     scripted(2, folder.path());

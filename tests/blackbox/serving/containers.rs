@@ -187,7 +187,7 @@ async fn the_containers_of_an_instance_share_loopback_and_volumes(engine: Engine
         );
     }
     assert_eq!(server.status_of("app", "/call?http://helper.test:9000").await, 200);
-    server.logs("app", r#"/helper] other port got "7""#).await;
+    server.logs("app --prefix", r#"/helper] other port got "7""#).await;
     assert_has(&server.leat("get pods").await.ok(), &["2/2"]);
     server.stop(Signal::TERM).await.ok();
     engine.has_no_containers().await;
@@ -241,7 +241,7 @@ async fn the_example_chart_installs_works_upgrades_and_uninstalls(engine: Engine
     };
     helm("install shop examples/chart --set image=stand-in --wait").await;
     let id = order("12").await;
-    server.logs("front", &format!("/audit] {id}")).await;
+    server.logs("front --prefix", &format!("/audit] {id}")).await;
     server.logs("orders", &format!("packing {id}")).await;
     server.logs("jobsink/invoices", &id).await;
     helm("upgrade shop examples/chart --set image=stand-in,price=15 --wait").await;

@@ -65,7 +65,8 @@ impl Engine {
         std::fs::write(self.script(), script).unwrap();
         std::fs::set_permissions(self.script(), PermissionsExt::from_mode(0o755)).unwrap();
         self.pack(&format!(
-            "strip -o app {0} && tar -chf image.tar app $(ldd {0} | grep -o '/[^ ]*')",
+            "mkdir files && strip -o files/app {0} && cp -L --parents $(ldd {0} | grep -o '/[^ ]*') files \
+             && chmod -R a+rX files && tar -cf image.tar -C files .",
             app().display()
         ))
         .await;

@@ -69,7 +69,7 @@ async fn each_event_runs_once_within_the_bound_and_through_a_kill() {
     server.drained().await;
     jobs.set("HOLD_IF", true);
     let mut last = String::new();
-    for id in [0, 1, 2, 3, 4] {
+    for id in [0, 1, 1, 1, 2, 3, 4] {
         last = post(&server, id).await;
     }
     jobs.have_begun(3).await;
@@ -122,6 +122,9 @@ async fn a_sink_that_is_removed_with_its_trigger_runs_its_backlog_first() {
     server.post(0..30, "t").await;
     jobs.have_begun(8).await;
     server.reload(&broker("")).await;
+    server.reload(&(broker("") + &jobs.sink("") + &feed)).await;
+    server.ready("jobsink/work").await;
+    server.reload(&broker("")).await;
     jobs.set("HOLD_IF", false);
     server.gone("jobsink/work").await;
     assert_eq!(jobs.runs(), Vec::from_iter(0..30));
@@ -133,7 +136,7 @@ async fn a_job_by_itself_runs_once() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("done");
     let spec = format!(
-        "template: {{spec: {{containers: [{{command: [{:?}, --write, {file:?}]}}]}}}}",
+        "ttlSecondsAfterFinished: 0, template: {{spec: {{containers: [{{command: [{:?}, --write, {file:?}]}}]}}}}",
         app()
     );
     let mut server = Server::start(&resource("batch", "Job", "once", &spec)).await;
@@ -149,5 +152,56 @@ async fn a_job_by_itself_runs_once() {
         .await
         .ok();
     server.diagnosed("BackoffLimitExceeded").await;
-    assert_eq!(fs::read_to_string(file).unwrap(), "written\n");
+    assert_eq!(fs::read_to_string(&file).unwrap(), "written\n");
+    server
+        .reload(&resource(
+            "batch",
+            "Job",
+            "once",
+            &spec.replace("command:", "name: edited, command:"),
+        ))
+        .await;
+    until("the edited Job", async || {
+        (fs::read_to_string(&file).unwrap().lines().count() == 2).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_job_that_is_deleted_cannot_start_or_has_lost_its_redrive_holds_nothing_up() {
+    let jobs = Jobs::new();
+    jobs.set("HOLD_IF", true);
+    let mut server = Server::start(&jobs.sink("")).await;
+    post(&server, 1).await;
+    jobs.have_begun(1).await;
+    let pod = until("its Pod", async || server.names("pods").await.pop_first()).await;
+    server.leat(&format!("delete pod/{pod}")).await.ok();
+    jobs.have_begun(2).await;
+    server.leat(&format!("delete job/{}", server.names("jobs").await.first().unwrap())).await.ok();
+    assert_has(&server.dead_lettered(1).await[0].to_string(), &["deleted before it had ended"]);
+    assert_eq!(jobs.runs(), [1, 1]);
+
+    let _redrive = Process::spawn(&mut server.client_command("dlq redrive jobsink/work"));
+    jobs.have_begun(3).await;
+    server.crash_and_restart().await;
+    // The redrive is taken up again, or else its Job goes.
+    jobs.set("HOLD_IF", false);
+    until("no Job to be running", async || {
+        (!server.leat("get jobs").await.ok().contains("Running")).then_some(())
+    })
+    .await;
+
+    server
+        .reload(
+            &jobs
+                .sink("activeDeadlineSeconds: 1")
+                .replace("env: [", "envFrom: [{secretRef: {name: absent}}], env: ["),
+        )
+        .await;
+    server.ready("jobsink/work").await;
+    post(&server, 2).await;
+    until("the dead letter", async || {
+        server.leat("dlq show -o json").await.ok().contains("could not start within").then_some(())
+    })
+    .await;
 }

@@ -22,7 +22,19 @@ async fn a_process_gets_its_own_environment_and_folder_and_none_of_leats() {
     let names: Vec<_> = answer["env"].as_object().unwrap().keys().collect();
     assert_eq!(
         names,
-        ["FROM_COLOUR", "K_CONFIGURATION", "K_REVISION", "K_SERVICE", "PATH", "PORT", "SECRET"]
+        [
+            "FROM_COLOUR",
+            "HTTP_PROXY",
+            "K_CONFIGURATION",
+            "K_REVISION",
+            "K_SERVICE",
+            "NO_PROXY",
+            "PATH",
+            "PORT",
+            "SECRET",
+            "http_proxy",
+            "no_proxy"
+        ]
     );
     assert_eq!(
         (&answer["env"]["SECRET"], &answer["args"]),

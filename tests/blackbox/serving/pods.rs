@@ -34,6 +34,12 @@ async fn what_keeps_an_instance_from_being_ready_is_named() {
     let server = Server::start(&failing.service()).await;
     let failure = server.condition("rev/app-00001", "Ready", "False").await.to_string();
     assert_has(&failure, &["migrate exited with code 3, after printing: no database"]);
+    let hanging = App {
+        revision: "initContainers: [{name: slow, command: [sleep, '600']}]",
+        ..App::default()
+    };
+    server.apply(&hanging.service()).await.ok();
+    server.diagnosed("init container slow has not ended").await;
     let sick =
         App { container: "readinessProbe: {grpc: {}}", env: &["SICK_IF=/"], ..App::default() };
     server.apply(&sick.service()).await.ok();

@@ -7,7 +7,7 @@ use leat_resources::kinds::absent::{ABSENT, ACCESS_REVIEW};
 use leat_resources::kinds::{self, DEPLOYMENT};
 use serde_json::{Value, json};
 
-use super::request::Options;
+use super::request::{Options, served_kinds};
 
 /// The Kubernetes release whose API this follows.
 const MINOR_VERSION: &str = "34";
@@ -54,11 +54,6 @@ pub(super) fn document(segments: &[&str], uri: &Uri) -> Option<Value> {
         }
         _ => return None,
     })
-}
-
-/// Every kind that has a path.
-pub(super) fn served_kinds() -> impl Iterator<Item = &'static Kind> + Clone {
-    kinds::ALL.iter().chain(ABSENT).copied()
 }
 
 /// Every group and version that is served, each group's preferred version first.

@@ -6,11 +6,11 @@ use axum::extract::Query;
 use axum::http::header::ACCEPT;
 use axum::http::{HeaderMap, Uri};
 use leat_resources::fields::Selector;
-use leat_resources::{Key, Kind, Metadata, Object, knative_config, serving_config};
+use leat_resources::kinds::absent::ABSENT;
+use leat_resources::{Key, Kind, Metadata, Object, kinds, knative_config, serving_config};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::discovery::served_kinds;
 use super::{ApiError, Role};
 use leat_resources::redaction::without_passwords;
 
@@ -133,6 +133,7 @@ impl ResourceRequest {
             let actual = match field.as_str() {
                 "metadata.name" => &metadata.name,
                 "metadata.namespace" => &metadata.namespace,
+                "status.phase" => object.status.text("phase"),
                 other => object.text(other),
             };
             (actual == wanted) == *equal
@@ -154,8 +155,17 @@ impl ResourceRequest {
         }
         let mut json = object.to_json();
         json["apiVersion"] = self.api_version.as_str().into();
+        // Typed clients count on a status from the start.
+        if matches!(object.kind.group, "apps" | "batch") && json["status"].is_null() {
+            json["status"] = json!({});
+        }
         json
     }
+}
+
+/// Every kind that has a path.
+pub(super) fn served_kinds() -> impl Iterator<Item = &'static Kind> + Clone {
+    kinds::ALL.iter().chain(ABSENT).copied()
 }
 
 pub(super) fn scale_of(deployment: &Object) -> Value {
@@ -176,7 +186,7 @@ pub(super) fn installed(key: &Key) -> Option<Arc<Object>> {
         .then(|| Arc::new(Object::new(key)))
 }
 
-/// Parses a field selector. It can select on the name, the namespace, and any string outside
+/// Parses a field selector. It can select on the name, the namespace, the phase, and any string outside
 /// `metadata` and `status`.
 fn parse_fields(selector: &str) -> Result<Vec<(String, String, bool)>, ApiError> {
     let parse = |term: &str| {
@@ -184,7 +194,7 @@ fn parse_fields(selector: &str) -> Result<Vec<(String, String, bool)>, ApiError>
         let parts =
             forms.into_iter().find_map(|(sign, equal)| Some((term.split_once(sign)?, equal)));
         let is_served = |field: &str| {
-            matches!(field, "metadata.name" | "metadata.namespace")
+            matches!(field, "metadata.name" | "metadata.namespace" | "status.phase")
                 || !(field.starts_with("metadata.") || field.starts_with("status."))
         };
         match parts {

@@ -1,7 +1,7 @@
 //! Reads the files, folders and standard input that `-f` names. Every call blocks.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,7 +30,9 @@ pub struct Inputs {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Fingerprint(Vec<(PathBuf, Option<(u64, SystemTime)>)>);
+pub struct Fingerprint(Vec<(PathBuf, Option<Stamp>)>);
+
+type Stamp = (u64, SystemTime, Permissions);
 
 /// A file that was found, or the path at which the search failed and the reason.
 type Found = Result<PathBuf, (PathBuf, String)>;
@@ -98,7 +100,9 @@ impl Inputs {
 
     /// Returns a value that differs whenever a manifest or a file of code has been added, changed or removed.
     pub fn fingerprint(&self) -> Fingerprint {
-        let stamp = |path: &Path| path.metadata().and_then(|m| Ok((m.len(), m.modified()?))).ok();
+        let stamp = |path: &Path| {
+            path.metadata().and_then(|m| Ok((m.len(), m.modified()?, m.permissions()))).ok()
+        };
         let paths = self.files().into_iter().map(|found| found.unwrap_or_else(|(path, _)| path));
         let sources = self.sources.lock().clone();
         let code = sources.iter().flat_map(|folder| source::files(folder).unwrap_or_default());

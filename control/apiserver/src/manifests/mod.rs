@@ -14,7 +14,7 @@ use std::sync::Arc;
 use leat_resources::Defaults;
 use leat_resources::settings::SOURCE;
 use leat_resources::{
-    Admitted, Backend, Context, FieldPath, Key, Kind, Problem, Recognition, Severity, kinds,
+    Admitted, Backend, Context, FieldPath, Key, Kind, Problem, Recognition, Role, Severity, kinds,
     recognise,
 };
 use leat_serving::source;
@@ -196,7 +196,9 @@ impl Manifests {
             let (object, mut report) =
                 Admitted::new(document.key.kind, document.value.clone(), &context);
             match first.entry(&document.key) {
-                Entry::Occupied(first) if !document.key.name.is_empty() => {
+                Entry::Occupied(first)
+                    if !document.key.name.is_empty() && !document.key.kind.has(Role::Inert) =>
+                {
                     let (file, line) = (
                         &first.get().file,
                         yaml::line_of(&first.get().lines, &FieldPath::default()),

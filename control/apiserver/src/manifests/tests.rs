@@ -100,3 +100,10 @@ fn thousands_of_documents_fit_one_file() {
         .collect();
     assert_eq!(load(&text).1.len(), 1500);
 }
+
+#[test]
+fn a_no_break_space_is_named() {
+    let mut manifests = Manifests::default();
+    manifests.add("a.yaml", "kind: Broker\nmetadata:\n  name:\u{a0}a\n  namespace: b\n");
+    assert!(manifests.diagnostics.to_string().contains("U+00A0"), "{}", manifests.diagnostics);
+}

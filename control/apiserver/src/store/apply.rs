@@ -2,7 +2,9 @@
 //! so that fields which a later one omits can be removed, and so that repeating one does not undo
 //! changes made since.
 
-use leat_resources::kinds::KNATIVE_SERVICE;
+use std::sync::Arc;
+
+use leat_resources::kinds::{JOB, KNATIVE_SERVICE};
 use leat_resources::{Key, LAST_APPLIED, Object, Report};
 use serde_json::{Map, Value, json};
 use uuid::Uuid;
@@ -43,6 +45,13 @@ impl Transaction<'_> {
             Applier::Client(manager) => format!("client {manager:.128}"),
         };
         let is_whole = !matches!(applier, Applier::Client(_));
+        // A Job cannot change, and a server that refused its files could not be asked to delete it.
+        let is_other_job = |job: Arc<Object>| {
+            job.kind == &JOB && job.get("spec.template") != wanted.pointer("/spec/template")
+        };
+        if matches!(applier, Applier::Files) && self.get(key).is_some_and(is_other_job) {
+            self.delete(key, false)?;
+        }
         let (previous, applied) = self
             .working
             .entries
@@ -140,10 +149,15 @@ impl Transaction<'_> {
         Ok(Written { object: self.require(key)?, ..written })
     }
 
+    pub fn is_declared_in_files(&self, key: &Key) -> bool {
+        self.working
+            .entries
+            .get(key)
+            .is_some_and(|entry| entry.applied.iter().any(|(by, _)| by == FILES))
+    }
+
     pub fn declared_in_files(&self) -> Vec<Key> {
-        let entries = self.working.entries.iter();
-        let declared = entries.filter(|(_, entry)| entry.applied.iter().any(|(by, _)| by == FILES));
-        declared.map(|(key, _)| key.clone()).collect()
+        self.working.entries.keys().filter(|key| self.is_declared_in_files(key)).cloned().collect()
     }
 
     /// Keeps a resource, but no longer as one that the files declare.

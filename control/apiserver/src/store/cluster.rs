@@ -86,6 +86,9 @@ fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteErro
         Write::Event { is_warning, reason, message, .. } => {
             transaction.record(&current, is_warning, &reason, &message);
         }
+        // The next reload would make the Job again, and so run it again.
+        Write::Delete(_)
+            if current.kind == &JOB && transaction.is_declared_in_files(&current.key()) => {}
         Write::Delete(_) => drop(transaction.delete(&current.key(), false)?),
         Write::DeleteDrained(_) if !current.is_draining() || transaction.has_spooled(&current) => {
             return Err(WriteError::Conflict(current.key()));

@@ -82,7 +82,11 @@ impl Planner<'_> {
                 .for_each(|image| image.pinned = pinned(revision, &container.name));
         }
         let source = revision.setting(&SOURCE).and_then(|folder| std::path::absolute(folder).ok());
-        program.source = source.map(|folder| Source { folder, id: metadata.uid.clone() });
+        program.source = source.map(|folder| Source {
+            folder,
+            id: metadata.uid.clone(),
+            is_copied: revision.status.annotation(HAS_BEEN_READY).is_some(),
+        });
         let service =
             Key::new(&KNATIVE_SERVICE, &metadata.namespace, revision.label(labels::SERVICE));
         let binding =
@@ -165,13 +169,11 @@ impl Planner<'_> {
         if let Some(event) = event {
             program.containers.iter_mut().for_each(|container| give_event(container, event));
         }
-        let deadline = spec.active_deadline_seconds.zip(job.metadata.creation_timestamp);
+
         let limits = JobLimits {
             retries: spec.backoff_limit.unwrap_or(USUAL_BACKOFF_LIMIT),
             failures: job.status.number("failed") as u32,
-            deadline: deadline.and_then(|(seconds, began)| {
-                began.checked_add(Duration::from_secs(seconds.into())).ok()
-            }),
+            deadline: spec.deadline(job),
         };
         Ok(WorkloadSpec { job: Some(limits), ..fixed(job, program, 1) })
     }

@@ -18,6 +18,10 @@ use crate::context::Context;
 
 /// This key in a Revision's `status.annotations` has the digest of each file, as a JSON object.
 const DIGESTS: &str = "leat.dev/code-digests";
+/// Such files, and larger ones, are what a program writes and not what it runs.
+const DATA_EXTENSIONS: [&str; 9] =
+    ["csv", "db", "jsonl", "log", "ndjson", "pid", "sqlite", "sqlite3", "txt"];
+const MAX_BYTES: u64 = 512 * 1024 * 1024;
 const INTERVAL: Duration = Duration::from_secs(2);
 
 type Digests = BTreeMap<PathBuf, String>;
@@ -79,10 +83,9 @@ impl Watch {
             let digest = |file: &PathBuf| {
                 Some((file.clone(), source::digest(file, std::slice::from_ref(file)).ok()?))
             };
-            (
-                stamps(&files),
-                Digests::from_iter(files.iter().filter(|file| file.is_file()).filter_map(digest)),
-            )
+            let stamps = stamps(&files);
+            let digests = Digests::from_iter(stamps.keys().filter_map(digest));
+            (stamps, digests)
         };
         let (seen, now) = unblock(read).await.ok()?;
         let first = Some(first.unwrap_or(now.clone())).filter(|first| !first.is_empty())?;
@@ -108,7 +111,10 @@ impl Watch {
 /// The size and the time of each file that exists. This blocks.
 fn stamps(files: &[PathBuf]) -> BTreeMap<PathBuf, (u64, SystemTime)> {
     let stamp = |file: &PathBuf| {
-        let metadata = file.metadata().ok().filter(|metadata| metadata.is_file())?;
+        let metadata = file
+            .metadata()
+            .ok()
+            .filter(|metadata| metadata.is_file() && metadata.len() <= MAX_BYTES)?;
         Some((file.clone(), (metadata.len(), metadata.modified().ok()?)))
     };
     files.iter().filter_map(stamp).collect()
@@ -134,5 +140,9 @@ fn named_files(revision: &Admitted) -> Vec<PathBuf> {
             std::path::absolute(Path::new(&container.working_dir).join(word)).ok()
         })
     });
-    files.collect()
+    files
+        .filter(|file| {
+            !DATA_EXTENSIONS.iter().any(|extension| file.extension() == Some(extension.as_ref()))
+        })
+        .collect()
 }

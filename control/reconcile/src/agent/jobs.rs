@@ -1,8 +1,8 @@
 //! The subscriber of a JobSink's channel. An attempt asks for the event's Job and lasts until that has ended, so
 //! the event stays stored meanwhile, and becomes a dead letter if the Job fails.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
 use leat_broker::{JobState, JobTracker};
@@ -17,7 +17,7 @@ use tokio::sync::watch;
 /// events from here.
 #[derive(Default)]
 pub(super) struct JobRequests {
-    all: Mutex<HashMap<Key, Weak<JobRequest>>>,
+    all: Mutex<HashMap<Key, Arc<JobRequest>>>,
     pub changed: watch::Sender<()>,
 }
 
@@ -27,33 +27,45 @@ pub(super) struct JobRequest {
     pub event: Vec<u8>,
     /// The uid of the Job that has failed, if the event is being redriven.
     replaces: Option<String>,
+    /// The uid of the Job, once the attempt has seen that. It is then not made again.
+    job: OnceLock<String>,
+}
+
+/// Withdraws a request when its attempt ends.
+struct Standing<'a>(&'a JobRequests, &'a Key);
+
+impl Drop for Standing<'_> {
+    fn drop(&mut self) {
+        self.0.all.lock().remove(self.1);
+    }
 }
 
 impl JobRequests {
     pub fn get(&self, job: &Key) -> Option<Arc<JobRequest>> {
-        self.all.lock().get(job)?.upgrade()
+        self.all.lock().get(job).cloned()
     }
 
-    /// Returns each Job that the sink needs, with the uid of the one that it replaces.
+    pub fn jobs(&self) -> HashSet<Key> {
+        self.all.lock().keys().cloned().collect()
+    }
+
+    /// Returns each Job that the sink has yet to make, with the uid of the one that it replaces.
     pub fn of(&self, sink: &Key) -> Vec<(Key, Option<String>)> {
         let all = self.all.lock();
-        let live = all.iter().filter_map(|(job, request)| Some((job, request.upgrade()?)));
-        let mut wanted = Vec::from_iter(
-            live.filter(|(_, request)| request.sink == *sink)
-                .map(|(job, request)| (job.clone(), request.replaces.clone())),
-        );
+        let open =
+            all.iter().filter(|(_, request)| request.sink == *sink && request.job.get().is_none());
+        let mut wanted =
+            Vec::from_iter(open.map(|(job, request)| (job.clone(), request.replaces.clone())));
         wanted.sort();
         wanted
     }
 
-    /// The request stands for as long as what is returned is held. A repeat of an event shares it.
-    fn add(&self, job: &Key, request: JobRequest) -> Arc<JobRequest> {
-        let mut all = self.all.lock();
-        all.retain(|_, request| request.strong_count() > 0);
-        let request = all.get(job).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(request));
-        all.insert(job.clone(), Arc::downgrade(&request));
+    /// Returns `None` if another attempt has asked for the Job.
+    fn add<'a>(&'a self, job: &'a Key, request: &Arc<JobRequest>) -> Option<Standing<'a>> {
+        let is_first =
+            Arc::ptr_eq(self.all.lock().entry(job.clone()).or_insert(request.clone()), request);
         self.changed.send_replace(());
-        request
+        is_first.then(|| Standing(self, job))
     }
 }
 
@@ -71,16 +83,21 @@ impl Target for JobTarget {
         let key = job_key(&self.sink, &event.text("source").unwrap_or_default(), &event.id());
         let failed = self.cache.get(&key).filter(|job| matches!(job.job_outcome(), Some(Err(_))));
         let replaces = failed
-            .filter(|_| request.sender.is_some_and(|sender| sender.is_redelivery))
+            .filter(|_| request.sender.is_some_and(|sender| sender.is_redrive))
             .map(|job| job.metadata.uid.clone());
-        let asked = self.requests.add(
-            &key,
-            JobRequest {
-                sink: self.sink.clone(),
-                event: leat_event::json::encode(event),
-                replaces,
-            },
-        );
+        let asked = Arc::new(JobRequest {
+            sink: self.sink.clone(),
+            event: leat_event::json::encode(event),
+            replaces,
+            job: OnceLock::new(),
+        });
+        // A repeat need not take a place of its own, since the first copy stays stored until the Job has ended.
+        let Some(_standing) = self.requests.add(&key, &asked) else {
+            return Outcome::Accepted(Vec::new());
+        };
+        let failed = |why: &str| {
+            Outcome::failed(&self.url, format!("job/{}: {why}", key.name), Retryability::Permanent)
+        };
         let outcome = async {
             loop {
                 let sequence = self.cache.sequence();
@@ -88,15 +105,13 @@ impl Target for JobTarget {
                     .cache
                     .get(&key)
                     .filter(|job| Some(&job.metadata.uid) != asked.replaces.as_ref());
+                let uid = job.as_ref().map(|job| &job.metadata.uid);
+                if uid.map(|uid| asked.job.get_or_init(|| uid.clone())).or(asked.job.get()) != uid {
+                    return failed("it was deleted before it had ended");
+                }
                 match job.as_ref().and_then(|job| job.job_outcome()) {
                     Some(Ok(())) => return Outcome::Accepted(Vec::new()),
-                    Some(Err(why)) => {
-                        return Outcome::failed(
-                            &self.url,
-                            format!("job/{}: {why}", key.name),
-                            Retryability::Permanent,
-                        );
-                    }
+                    Some(Err(why)) => return failed(why),
                     None => drop(self.cache.changes_after(sequence).await),
                 }
             }

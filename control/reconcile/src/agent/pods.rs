@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use leat_resources::kinds::POD;
 use leat_resources::{ConditionState, Key, Object};
-use leat_serving::{InstanceReport, Phase, Report, Workload};
+use leat_serving::{FailureReason, InstanceReport, Phase, Report, Workload};
 use serde_json::{Value, json};
 
 use crate::context::Context;
@@ -40,11 +40,16 @@ pub(super) fn of(
         pod.metadata.owner_references.push(owner.as_owner());
         pod.metadata.labels.clone_from(&labels);
         pod.content.insert("spec".into(), json!({"containers": containers}));
+        let code = match instance.last_end.as_ref().map(|end| end.reason) {
+            Some(FailureReason::ExitCode(code)) => code,
+            _ => 1,
+        };
+        let terminated = |reason: &str| json!({"terminated": {"reason": reason, "exitCode": code}});
         let (reason, state) = match instance.phase {
             Phase::Starting | Phase::Ready => ("", json!({"running": {}})),
             Phase::Terminating => ("Terminating", json!({"running": {}})),
-            Phase::Succeeded => ("Completed", json!({"terminated": {"reason": "Completed"}})),
-            Phase::Failed => ("Error", json!({"terminated": {"reason": "Error"}})),
+            Phase::Succeeded => ("Completed", terminated("Completed")),
+            Phase::Failed => ("Error", terminated("Error")),
             Phase::BackingOff => {
                 ("CrashLoopBackOff", json!({"waiting": {"reason": "CrashLoopBackOff"}}))
             }
@@ -66,7 +71,8 @@ pub(super) fn of(
             json!({
                         "name": container["name"],
                         "image": container["image"],
-                        "ready": is_ready,
+                        "imageID": "",
+                "ready": is_ready,
                         "restartCount": instance.restarts,
                         "state": state,
             })

@@ -1,7 +1,7 @@
 //! Kubernetes' rules for names, labels and annotations.
 
 use crate::fields::names::{check_label_value, check_name, check_namespace, check_qualified_name};
-use crate::{FieldPath, Object, Report};
+use crate::{FieldPath, Object, Report, Role};
 
 const MAX_ANNOTATION_BYTES: usize = 256 * 1024;
 
@@ -12,10 +12,24 @@ pub(super) fn admit(object: &mut Object, report: &mut Report) {
             metadata.namespace = "default".into();
         }
         check_namespace(&metadata.namespace, "metadata.namespace".into(), report);
-        check_name(&metadata.name, "metadata.name".into(), report);
     } else {
         metadata.namespace.clear();
-        check_namespace(&metadata.name, "metadata.name".into(), report);
+    }
+    match (&metadata.name, FieldPath::from("metadata.name")) {
+        // Roles have names such as `system:metrics`.
+        (name, path) if kind.has(Role::Inert) => {
+            if name.is_empty()
+                || name.len() > 253
+                || name.contains(|c: char| !c.is_ascii_graphic() || "/%".contains(c))
+            {
+                report.error(
+                    path,
+                    "expected up to 253 printable characters, with no space, '/' or '%'",
+                );
+            }
+        }
+        (name, path) if kind.namespaced => check_name(name, path, report),
+        (name, path) => check_namespace(name, path, report),
     }
     for (name, value) in &metadata.labels {
         let path = FieldPath::from("metadata.labels").field(name);

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::kind::split_api_version;
 use crate::report::nearest;
-use crate::{Kind, Problem, Severity, did_you_mean, kinds};
+use crate::{Kind, Problem, Role, Severity, did_you_mean, kinds};
 
 #[derive(Debug)]
 pub enum Recognition {
@@ -35,6 +35,9 @@ pub fn recognise(document: &Value) -> Recognition {
         Kind::find(api_version, name).filter(|kind| kind.versions.contains(&version))
     {
         return match controller_of(document) {
+            _ if kind == &kinds::JOB && document["metadata"]["name"].is_null() => {
+                other(Severity::Warning, "", "skipped this Job, which has no name".into())
+            }
             _ if kind.is_transient => other(
                 Severity::Warning,
                 "kind",
@@ -60,7 +63,12 @@ pub fn recognise(document: &Value) -> Recognition {
     {
         let message =
             format!("expected {:?} for a {name}, found {api_version:?}", kind.api_version());
-        return other(Severity::Error, "apiVersion", message);
+        let is_foreign = kind.has(Role::Inert) || kind == &kinds::JOB;
+        return other(
+            if is_foreign { Severity::Warning } else { Severity::Error },
+            "apiVersion",
+            message,
+        );
     }
     let siblings = kinds::ALL.iter().filter(|kind| kind.group == group).map(|kind| kind.name);
     let is_typo =

@@ -1,7 +1,9 @@
 //! JobSink, and Kubernetes' Job.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -61,8 +63,10 @@ pub static JOB: Kind = Kind {
     roles: &[Role::RunsPrograms],
     columns: &[
         Column::new("Status", |o| {
+            let trouble = o.status.ready().filter(|ready| !ready.is_true());
+            let unfinished = trouble.map_or("Running", |trouble| &trouble.reason);
             o.job_outcome()
-                .map_or("Running", |outcome| outcome.map_or(FAILED, |()| COMPLETE))
+                .map_or(unfinished, |outcome| outcome.map_or(FAILED, |()| COMPLETE))
                 .into()
         }),
         Column::new("Failures", |o| o.status.number("failed").to_string()),
@@ -139,6 +143,13 @@ impl JobSpec {
         }
     }
 
+    pub fn deadline(&self, job: &Object) -> Option<Timestamp> {
+        job.metadata
+            .creation_timestamp?
+            .checked_add(Duration::from_secs(self.active_deadline_seconds?.into()))
+            .ok()
+    }
+
     pub fn pod_labels(&self, job: &Object) -> BTreeMap<String, String> {
         let own =
             [JOB_LABEL, "job-name"].map(|label| (label.to_owned(), job.metadata.name.clone()));
@@ -152,8 +163,12 @@ fn admit_sink(sink: &mut Object, _: &Context<'_>, report: &mut Report) {
     sink.spec_if_valid::<JobSinkSpec>().job.check(&"spec.job".into(), report);
 }
 
-/// kubectl finds a Job's Pods by its selector.
-fn admit_job(job: &mut Object, _: &Context<'_>, _: &mut Report) {
+fn admit_job(job: &mut Object, context: &Context<'_>, report: &mut Report) {
+    let is_suspended = |job: &Object| job.get("spec.suspend") == Some(&Value::Bool(true));
+    if is_suspended(job) && context.previous.is_some_and(|previous| !is_suspended(previous)) {
+        report.error("spec.suspend".into(), "cannot stop a Job that has begun; delete the Job");
+    }
+    // kubectl finds a Job's Pods by its selector.
     job.default_spec("selector", json!({"matchLabels": {JOB_LABEL: job.metadata.name}}));
 }
 

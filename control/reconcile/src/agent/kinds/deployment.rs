@@ -105,11 +105,12 @@ fn availability(report: &Report, wanted: usize) -> ConditionState {
 }
 
 fn progress(report: &Report) -> ConditionState {
-    let failing = report.instances.iter().find(|instance| instance.phase == Phase::BackingOff);
-    failing.map_or(ConditionState::TRUE, |instance| {
-        ConditionState::failed(
-            "CrashLoopBackOff",
-            format!("{} has ended; see `leat logs`", instance.name),
-        )
-    })
+    let mut waiting = report
+        .instances
+        .iter()
+        .filter(|instance| matches!(instance.phase, Phase::BackingOff | Phase::Starting));
+    let failing = waiting.find_map(|instance| {
+        Some(format!("{} has ended: {}", instance.name, instance.last_end.as_ref()?.message))
+    });
+    failing.map_or(ConditionState::TRUE, |why| ConditionState::failed("CrashLoopBackOff", why))
 }

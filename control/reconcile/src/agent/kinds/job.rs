@@ -7,7 +7,8 @@ use leat_channel::LogError;
 use leat_resources::kinds::JOB_SINK;
 use leat_resources::kinds::jobs::{COMPLETE, FAILED, JobSpec, SINK_LABEL};
 use leat_resources::{Admitted, ConditionState, Key, Object, Status, Truth, now};
-use leat_serving::Report;
+use leat_serving::{FailureReason, Report, WorkloadFailure};
+use leat_sources::SINK;
 use tokio::sync::watch;
 
 use crate::agent::{Runtime, pods};
@@ -37,8 +38,12 @@ impl Agent for Job {
         let is_orphan = sink.is_some() && job.metadata.owner_references.is_empty();
         if job.job_outcome().is_some() || is_orphan {
             let is_expired = is_orphan || (!is_wanted && has_expired(job, &spec, context));
+            let mut status = job.status.clone();
+            status
+                .conditions
+                .retain(|condition| [COMPLETE, FAILED, HEALTHY].contains(&&*condition.name));
             return JobReport {
-                workload: WorkloadReport { status: job.status.clone(), pods: None, routing: None },
+                workload: WorkloadReport { status, pods: None, routing: None },
                 is_expired,
             };
         }
@@ -51,7 +56,24 @@ impl Agent for Job {
                 .plan(context.resolver(), |planner| planner.job(job, event))
                 .map(|spec| drop(runtime.serving.run(&label, spec)));
         }
-        let report = pods::observe(runtime.serving.workload(&label).as_ref(), context);
+        let workload = runtime.serving.workload(&label);
+        let mut report = pods::observe(workload.as_ref(), context);
+        if let (Err(why), None, Some(deadline)) = (&planned, &workload, spec.deadline(job))
+            && context.observe(move || Timestamp::now() >= deadline)
+        {
+            let message = format!("it could not start within its activeDeadlineSeconds: {why}");
+            report.job.outcome =
+                Some(Err(WorkloadFailure::new(FailureReason::DeadlineExceeded, message)));
+        }
+        // A redrive that a restart has cut short leaves a Job whose event does not come again.
+        let mut is_expired = false;
+        if let (Some(channel), None, None) =
+            (sink.as_ref().and_then(|sink| runtime.channel(sink)), &request, &workload)
+        {
+            is_expired = channel.is_drained(&SINK.into()).await.unwrap_or(false)
+                && runtime.job_requests.get(&key).is_none();
+            context.retry();
+        }
         let mut status = status_of(job, &report, sink.is_some());
         if planned.is_err() && report.job.outcome.is_none() {
             status.mark(HEALTHY, ConditionState::of(&planned, "CreateContainerConfigError"));
@@ -61,7 +83,7 @@ impl Agent for Job {
         // What follows from the outcome is done once that is stored.
         let has_ended = report.job.outcome.is_some();
         context.recheck_when(move || has_ended);
-        JobReport { workload: WorkloadReport { status, pods, routing: None }, is_expired: false }
+        JobReport { workload: WorkloadReport { status, pods, routing: None }, is_expired }
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {

@@ -52,7 +52,11 @@ impl Agent for JobSink {
         let mut status =
             addressable(sink, &context.condition_or_retry(&open.await, "ChannelFailure"), context);
         report_tokens(&mut status, sink, context);
-        JobSinkReport { status, wanted: context.observe(move || requests.of(&key)) }
+        JobSinkReport {
+            status,
+            awaited: requests.jobs(),
+            wanted: context.observe(move || requests.of(&key)),
+        }
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {

@@ -23,7 +23,7 @@ impl Controller for JobSink {
     async fn reconcile(
         &self,
         sink: &Admitted,
-        JobSinkReport { mut status, wanted }: JobSinkReport,
+        JobSinkReport { mut status, wanted, awaited }: JobSinkReport,
         context: &Context,
         writer: &dyn Writer,
     ) -> Status {
@@ -31,7 +31,7 @@ impl Controller for JobSink {
         ended.retain(|job| job.kind == &JOB && job.job_outcome().is_some());
         ended.sort_by_key(|job| job.metadata.creation_timestamp);
         ended.truncate(ended.len().saturating_sub(KEPT_JOBS));
-        ended.retain(|job| wanted.iter().all(|(key, _)| *key != job.key()));
+        ended.retain(|job| !awaited.contains(&job.key()));
         let mut writes =
             Vec::from_iter(ended.iter().map(|job| Write::Delete(job.object().clone())));
         for (key, replaced) in wanted {
