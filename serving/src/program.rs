@@ -147,6 +147,8 @@ pub enum Content {
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Confinement {
     pub cores: Option<f64>,
+    /// The cores that it asks for, which set its weight when the machine is busy.
+    pub requested_cores: Option<f64>,
     pub memory_bytes: Option<u64>,
     pub user: Option<u32>,
     pub group: Option<u32>,

@@ -207,6 +207,11 @@ fn confine(confinement: &Confinement) -> Vec<String> {
     let mut flags = vec![
         // Docker refuses a limit above what the machine has.
         cores.map(|cores| format!("--cpus={:.3}", cores.min(present))),
+        // A rootless engine may have no say over the CPU, and would then refuse to start the container.
+        confinement
+            .requested_cores
+            .filter(|_| rustix::process::geteuid().is_root())
+            .map(|cores| format!("--cpu-shares={:.0}", (cores * 1024.0).clamp(2.0, 262_144.0))),
         memory_bytes.map(|bytes| format!("--memory={bytes}")),
         user.map(|user| format!("--user={user}{group}")),
         confinement.read_only_root.then(|| "--read-only".into()),

@@ -273,6 +273,7 @@ fn confinement(container: &Container, pod: &Security) -> Confinement {
         |name: &str| container.resources.limits.get(name)?.get().filter(|limit| *limit > 0.0);
     Confinement {
         cores: limit("cpu"),
+        requested_cores: container.resources.requests.get("cpu").and_then(|request| request.get()),
         memory_bytes: limit("memory").map(|bytes| bytes as u64),
         user: security.run_as_user.or(pod.run_as_user),
         group: security.run_as_group.or(pod.run_as_group),

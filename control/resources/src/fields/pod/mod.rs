@@ -162,7 +162,7 @@ pub struct Port {
 pub struct Resources {
     /// cpu and memory, for an image.
     pub limits: BTreeMap<String, Quantity>,
-    /// There is no scheduler, so only a resourceFieldRef shows them.
+    /// Nothing is reserved. cpu sets an image's weight, if Leat runs as root.
     pub requests: BTreeMap<String, Quantity>,
 }
 
