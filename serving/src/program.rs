@@ -13,6 +13,8 @@ pub struct Program {
     pub namespace: String,
     /// Whether the program has done its work once its [`Role::App`] containers have ended well.
     pub completes: bool,
+    /// Whether the old instances have to stop before those of a changed program start.
+    pub stops_first: bool,
     /// The main port, on which a container takes requests. A local process is given a free port
     /// instead.
     pub port: Option<u16>,
@@ -192,6 +194,7 @@ impl Program {
     /// Whether two instances can run at once, and so one can take over from another. Local processes
     /// cannot if they may listen on fixed ports.
     pub(crate) fn can_overlap(&self) -> bool {
-        self.port.is_some() && (self.has_images() || self.more_ports.is_empty())
+        !self.stops_first
+            && (self.has_images() || (self.port.is_some() && self.more_ports.is_empty()))
     }
 }

@@ -205,3 +205,50 @@ async fn a_job_that_is_deleted_cannot_start_or_has_lost_its_redrive_holds_nothin
     })
     .await;
 }
+
+/// A process for each event is too much for the fault model's loads, so Jobs have generated faults of their own.
+#[tokio::test]
+async fn under_generated_faults_each_event_completes_or_is_a_dead_letter_and_none_runs_after_that()
+{
+    let (jobs, mut random) = (Jobs::new(), fastrand::Rng::with_seed(setting("SEED", 1)));
+    let manifests = |round: u32| {
+        broker("")
+            + &jobs.sink(&format!("backoffLimit: 0, activeDeadlineSeconds: {}", 1000 + round))
+    };
+    let mut server = Server::start(&manifests(0)).await;
+    let (mut paths, mut settled) = (Vec::new(), Vec::new());
+    let runs_of = |id: u32| jobs.runs().into_iter().filter(|run| *run == id).count();
+    for round in 1..=setting("ROUNDS", 20) as u32 {
+        for _ in 0..6 {
+            paths.push(post(&server, paths.len() as u32).await);
+            let earlier = random.usize(..paths.len());
+            post(&server, earlier as u32).await;
+            if status(&server, &paths[earlier]).await != 202 {
+                settled.push((earlier as u32, runs_of(earlier as u32)));
+            }
+        }
+        match random.u8(..5) {
+            0 | 1 => server.crash_and_restart().await,
+            2 => server.reload(&manifests(round)).await,
+            3 => jobs.set("SICK_IF", !jobs.0.path().join("SICK_IF").exists()),
+            _ => {
+                server.stop(rustix::process::Signal::TERM).await.ok();
+                server.start_again().await;
+            }
+        }
+    }
+    server.drained().await;
+    let letters = server.dead_letters().await;
+    for (path, id) in paths.iter().zip(0..) {
+        let is_dead = letters.iter().any(|letter| letter["id"].as_str().unwrap().parse() == Ok(id));
+        assert_eq!(
+            (status(&server, path).await, runs_of(id) > 0),
+            (if is_dead { 400 } else { 200 }, true),
+            "{id}"
+        );
+    }
+    assert!(
+        !settled.is_empty() && settled.iter().all(|(id, runs)| runs_of(*id) == *runs),
+        "{settled:?}"
+    );
+}

@@ -48,3 +48,33 @@ async fn what_keeps_an_instance_from_being_ready_is_named() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_deployment_that_recreates_stops_its_old_instance_first() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    let version = |env: &str| {
+        let hook = |word: &str| {
+            format!("{{exec: {{command: [sh, -c, 'echo {word} >>{}']}}}}", log.display())
+        };
+        let container =
+            format!("lifecycle: {{postStart: {}, preStop: {}}}", hook("start"), hook("stop"));
+        deployment_with_service(
+            "web",
+            App { container: &container, env: &[env], ..App::default() },
+            "{port: 80}",
+        )
+    };
+    let server = Server::start(&version("A=1")).await;
+    let logged = async |expected: &str| {
+        until(expected, async || (std::fs::read_to_string(&log).ok()? == expected).then_some(()))
+            .await
+    };
+    server.ready("deployment/web").await;
+    server.reload(&version("A=2")).await;
+    logged("start\nstart\nstop\n").await;
+    server
+        .reload(&version("A=3").replacen("spec: {", "spec: {strategy: {type: Recreate}, ", 1))
+        .await;
+    logged("start\nstart\nstop\nstop\nstart\n").await;
+}

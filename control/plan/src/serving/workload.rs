@@ -146,6 +146,7 @@ impl Planner<'_> {
             let mut program = self
                 .translator(deployment, &pod.spec, labels, annotations)
                 .program(port, USUAL_GRACE_SECONDS)?;
+            program.stops_first = deployment.text("spec.strategy.type") == "Recreate";
             let targets = served.iter().map(|served| served.target);
             program.more_ports = targets.filter(|target| Some(*target) != port).collect();
             let ports = json!([port, program.more_ports]);

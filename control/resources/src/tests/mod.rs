@@ -112,18 +112,19 @@ fn scalars_are_read_as_their_field_needs_them_quoted_or_not() {
 fn documents_are_recognised_skipped_or_refused() {
     for (text, outcome) in [
         ("a: b", "Warning skipped a document that has no kind"),
-        ("{apiVersion: rbac.authorization.k8s.io/v1, kind: Role}", "Warning kind: skipped"),
+        ("{apiVersion: apps/v1, kind: StatefulSet}", "Warning kind: skipped"),
+        ("{apiVersion: policy/v1beta1, kind: PodDisruptionBudget}", "Warning apiVersion: expected"),
+        (
+            "{apiVersion: batch/v1, kind: Job, metadata: {generateName: a}}",
+            "Warning skipped this Job",
+        ),
         (
             "{apiVersion: operators.coreos.com/v1alpha1, kind: Subscription}",
             "Warning kind: skipped",
         ),
-        ("{apiVersion: v1, kind: ServiceAccount}", "Warning kind: skipped"),
+        ("{apiVersion: v1, kind: LimitRange}", "Warning kind: skipped"),
         (
             "{apiVersion: sinks.knative.dev/v1alpha1, kind: IntegrationSink}",
-            "Error kind: Leat does not support",
-        ),
-        (
-            "{apiVersion: serving.knative.dev/v1beta1, kind: DomainMapping}",
             "Error kind: Leat does not support",
         ),
         ("{apiVersion: eventing.knative.dev/v1, kind: Triger}", "did you mean \"Trigger\""),
@@ -296,9 +297,10 @@ fn what_a_service_cannot_have_is_refused_by_name() {
         ),
         ("", "name: other-1", "image: a", "", "must start with \"s-\""),
         ("", "", "name: a", "", "needs an image, or a command"),
-        ("", "", "image: a}, {image: b", "", "no sidecars"),
+        ("", "", "image: a}, {image: b", "", "must declare a port"),
+        ("", "", "image: a, ports: [{}]}, {command: [b]", "", "or for none"),
         ("", "", "image: --privileged", "", "image: expected the name"),
-        ("", "", "image: a, lifecycle: {}", "", "lifecycle: is not supported"),
+        ("", "", "image: a, lifecycle: {preStop: {}}", "", "preStop: needs one of"),
         ("", "", "image: a, env: [{name: PORT, value: 1}]", "", "PORT is set by Leat"),
         ("", "", "image: a, ports: [{containerPort: 8012}]", "", "is reserved"),
         ("", "", "command: [a], resources: {limits: {cpu: 1}}", "", "limits.cpu: applies only"),
