@@ -150,14 +150,15 @@ impl Channel {
         self.log.health()
     }
 
-    /// The log's warnings, without those about order if no subscriber keeps one.
+    /// The log's warnings, without those about order if no subscriber keeps one, and without advice.
     pub fn warnings(&self) -> Vec<Warning> {
         let is_ordered =
             |subscription: &Arc<Subscription>| subscription.subscriber.ordered_address().is_some();
         let mut warnings = self.log.warnings();
-        warnings.retain(|warning| {
-            warning.kind != WarningKind::Order
-                || self.router.subscriptions.lock().values().any(is_ordered)
+        warnings.retain(|warning| match warning.kind {
+            WarningKind::Blocking | WarningKind::Degraded => true,
+            WarningKind::Order => self.router.subscriptions.lock().values().any(is_ordered),
+            WarningKind::Fragile => false,
         });
         warnings
     }

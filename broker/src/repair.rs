@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use leat_channel::{
     DeadLetter, Failure, Fate, FateKind, LogError, Offset, Partition, Record, UNDECODABLE,
+    UNDECODABLE_MESSAGE,
 };
 use leat_dispatcher::{Pacer, Subscriber};
 use leat_event::Event;
@@ -70,9 +71,17 @@ impl Repair {
                     "",
                     "its data was too large to keep, and is only in its topic",
                 )),
-                (_, 0) if event.text("type").as_deref() == Some(UNDECODABLE) => Err(
-                    Failure::plain("", "it is a record that holds no event; export or purge it"),
-                ),
+                (_, 0)
+                    if matches!(
+                        event.text("type").as_deref(),
+                        Some(UNDECODABLE | UNDECODABLE_MESSAGE)
+                    ) =>
+                {
+                    Err(Failure::plain(
+                        "",
+                        "it is a record that holds no event; export or purge it",
+                    ))
+                }
                 // The filter could not judge the event, so it must do that first.
                 (_, 0) if !matches(channel.filter(to.id()), &event).await => Err(Failure::plain(
                     "",

@@ -17,7 +17,7 @@ mod subscriber_state;
 mod warning;
 
 pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledProvider};
-pub use backends::{ChannelSpec, LeaseSpec, Providers, StorageSettings};
+pub use backends::{ChannelSpec, Feed, FeedSpec, LeaseSpec, Providers, StorageSettings};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use log::{
@@ -30,7 +30,7 @@ pub use progress::{
     Checkpoint, Failure, Parked, ParkedFrom, ParkedSummary, Progress, ResumeState, Stage,
 };
 pub use provider::{ChannelName, Provider};
-pub use record::{Page, Record, UNDECODABLE};
+pub use record::{Page, Record, UNDECODABLE, UNDECODABLE_MESSAGE};
 pub use subscriber::{Start, SubscriberId, SubscriberSpec};
 pub use warning::{Warning, WarningKind};
 

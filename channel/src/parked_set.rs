@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Deref;
+use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::{Offset, Parked, ParkedFrom, ParkedSummary};
+use crate::{Failure, Offset, Parked, ParkedFrom, ParkedSummary, Stage};
 
 /// It can be read as a map by offset.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -72,5 +74,36 @@ impl FromIterator<(Offset, Parked)> for ParkedSet {
         let mut set = Self::default();
         entries.into_iter().for_each(|(offset, parked)| drop(set.insert(offset, parked)));
         set
+    }
+}
+
+/// The stored form of an entry: its offset, stage and attempts, when it was parked and when it is due
+/// in microseconds, and its failure unless that is the previous entry's.
+type Stored = (Offset, u32, u32, i64, i64, Option<Arc<Failure>>);
+
+impl Serialize for ParkedSet {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut previous = None;
+        serializer.collect_seq(self.iter().map(|(offset, parked)| -> Stored {
+            let is_new = previous.replace(&parked.failure) != Some(&parked.failure);
+            let [parked_at, due] = [parked.parked_at, parked.due].map(Timestamp::as_microsecond);
+            let failure = is_new.then(|| parked.failure.clone());
+            (*offset, parked.stage.to_number(), parked.attempts, parked_at, due, failure)
+        }))
+    }
+}
+
+impl<'de> Deserialize<'de> for ParkedSet {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let mut previous = None;
+        let entry = |(offset, stage, attempts, parked_at, due, failure): Stored| {
+            previous = failure.or(previous.take());
+            let [parked_at, due] =
+                [parked_at, due].map(|time| Timestamp::from_microsecond(time).ok());
+            let (stage, failure) = (Stage::from_number(stage), previous.clone()?);
+            Some((offset, Parked { stage, attempts, failure, parked_at: parked_at?, due: due? }))
+        };
+        let all: Option<Self> = Vec::deserialize(deserializer)?.into_iter().map(entry).collect();
+        all.ok_or_else(|| de::Error::custom("a parked delivery is malformed"))
     }
 }

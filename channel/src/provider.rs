@@ -14,7 +14,7 @@ use crate::{Log, LogError};
 #[async_trait]
 pub trait Provider: fmt::Debug + Send + Sync {
     /// Says where one channel's events are. A channel is reopened when its spec changes.
-    type Spec: PartialEq + Sync;
+    type Spec: fmt::Debug + PartialEq + Send + Sync;
 
     /// Opens a channel's log, and creates it if it is new. A backend with a server returns within a
     /// few seconds even while that is unavailable, which the log's health then reports.

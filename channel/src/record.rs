@@ -7,6 +7,8 @@ use crate::Offset;
 
 /// The type of the event that wraps a record which is not a CloudEvent.
 pub const UNDECODABLE: &str = "dev.leat.kafka.undecodable";
+/// The same for a message in a stream.
+pub const UNDECODABLE_MESSAGE: &str = "dev.leat.stream.undecodable";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {

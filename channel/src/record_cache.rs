@@ -69,7 +69,6 @@ impl RecordCache {
     }
 
     /// Notes that there are no more records below `offset`.
-    #[cfg(feature = "kafka")]
     pub fn skip_to(&mut self, offset: Offset) {
         self.end = self.end.max(offset);
     }

@@ -16,6 +16,8 @@ pub enum WarningKind {
     Degraded,
     /// Events of one key may overtake each other, which matters only to ordered subscribers.
     Order,
+    /// Nothing is wrong now, but the loss of one server would lose events.
+    Fragile,
 }
 
 impl Warning {

@@ -44,7 +44,8 @@ function subscribers(rows) {
 
 /** @type {(namespace: string) => Promise<HTMLElement[]>} */
 async function examine(namespace) {
-  const { items } = await call("doctor", { namespace });
+  const { items: findings, result } = await call("doctor", { namespace });
+  const items = [...findings, ...result.warnings];
   const rows = items.map(({ resource, plane, cause, next }) => [
     resource,
     badge(`${plane} plane`, "warn"),

@@ -19,6 +19,7 @@ pub mod signatures;
 pub mod telemetry;
 pub mod tls;
 pub mod tokens;
+pub mod trust;
 pub mod vital;
 mod worker;
 

@@ -11,9 +11,10 @@ use leat_plan::{Addresses, Override};
 use leat_platform::Folder;
 use leat_platform::tls::IdentityFiles;
 use leat_reconcile::Settings;
-use leat_resources::Backend;
 use leat_resources::kinds::kafka::KAFKA;
 use leat_resources::kinds::kafka::parse_servers;
+use leat_resources::kinds::{nats, rabbitmq};
+use leat_resources::{Backend, InvalidValue};
 use url::Url;
 use uuid::Uuid;
 
@@ -52,15 +53,15 @@ pub struct Options {
     /// Where the Kubernetes-style API is served, over TLS
     #[arg(long, env = "LEAT_API_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
     pub api_listen: SocketAddr,
-    /// Replicas that have this name and one Kafka share their PingSources [default: those whose
-    /// sink is one topic do]
+    /// Replicas that have this name and one Kafka, NATS or RabbitMQ share their sources [default:
+    /// those whose sink is one shared channel do]
     #[arg(long, env = "LEAT_INSTALLATION", value_name = "NAME", value_parser = installation)]
     installation: Option<String>,
     /// Let outside endpoints have addresses in this block, although it is not public; may be repeated, or
     /// separated by commas
     #[arg(long, env = "LEAT_EXTERNAL_ALLOW", value_name = "CIDR", value_delimiter = ',', value_parser = address_block)]
     external_allow: Vec<IpNet>,
-    /// The channel of new Brokers and Channels that name none: sled, memory or kafka
+    /// The channel of new Brokers and Channels that name none: sled, memory, kafka, nats or rabbitmq
     #[arg(long, env = "LEAT_DEFAULT_CHANNEL", value_name = "CHANNEL", default_value = "sled", value_parser = Backend::named)]
     pub default_channel: &'static Backend,
     /// The most data in an event, and the largest batch or reply
@@ -178,6 +179,13 @@ pub struct AddressOptions {
         value_parser = parse_servers
     )]
     kafka_bootstrap: Option<String>,
+    /// The NATS for resources that name none
+    #[arg(long, env = "LEAT_NATS_URL", hide_env_values = true, value_name = "URL,...", value_parser = Urls(nats::parse_urls))]
+    nats_url: Option<String>,
+    /// The RabbitMQ for resources that name none. Its port for streams is 120 below the URL's, unless
+    /// the URL ends in ?stream_port=PORT
+    #[arg(long, env = "LEAT_RABBITMQ_URL", hide_env_values = true, value_name = "URL,...", value_parser = Urls(rabbitmq::parse_urls))]
+    rabbitmq_url: Option<String>,
     /// Let the JWTs of this OpenID Connect issuer name senders, for EventPolicies; may be repeated, or
     /// separated by spaces
     #[arg(long, env = "LEAT_OIDC_ISSUER", value_name = "URL", value_delimiter = ' ', value_parser = issuer)]
@@ -221,11 +229,14 @@ impl AddressOptions {
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
             oidc_issuers: self.oidc_issuer.clone(),
-            servers: self
-                .kafka_bootstrap
-                .iter()
-                .map(|servers| (KAFKA.name, servers.clone()))
-                .collect(),
+            servers: [
+                (&KAFKA, &self.kafka_bootstrap),
+                (&nats::NATS, &self.nats_url),
+                (&rabbitmq::RABBITMQ, &self.rabbitmq_url),
+            ]
+            .into_iter()
+            .filter_map(|(backend, servers)| Some((backend.name, servers.clone()?)))
+            .collect(),
         }
     }
 }
@@ -279,6 +290,30 @@ impl Options {
                 memory_limits: limits(self.memory_quota, self.memory_quota),
                 max_event_bytes: self.max_body_size,
             },
+        }
+    }
+}
+
+/// Checks a flag's URLs. clap's own parsers quote a value that they refuse, and these may hold passwords.
+#[derive(Clone)]
+struct Urls(fn(&str) -> Result<Vec<Url>, InvalidValue>);
+
+impl clap::builder::TypedValueParser for Urls {
+    type Value = String;
+
+    fn parse_ref(
+        &self,
+        command: &clap::Command,
+        flag: Option<&clap::Arg>,
+        value: &std::ffi::OsStr,
+    ) -> Result<String, clap::Error> {
+        let (text, flag) =
+            (value.to_string_lossy(), flag.and_then(clap::Arg::get_long).unwrap_or_default());
+        match self.0(&text) {
+            Ok(_) => Ok(text.into_owned()),
+            Err(why) => Err(command
+                .clone()
+                .error(clap::error::ErrorKind::ValueValidation, format!("--{flag}: {why}"))),
         }
     }
 }

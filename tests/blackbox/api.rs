@@ -55,7 +55,14 @@ async fn kns_create_wait_update_and_source_listing_are_served() {
         .collect();
     assert_eq!(
         plurals,
-        ["pingsources", "apiserversources", "kafkasources", "containersources", "sinkbindings"]
+        [
+            "pingsources",
+            "apiserversources",
+            "kafkasources",
+            "rabbitmqsources",
+            "containersources",
+            "sinkbindings"
+        ]
     );
 }
 

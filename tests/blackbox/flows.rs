@@ -353,3 +353,9 @@ async fn a_removed_branch_keeps_its_own_credentials_and_reply_on_kafka() {
     };
     a_removed_branch_keeps_its_own_credentials_and_reply(start).await;
 }
+
+on_streams!(a_removed_branch_on_streams);
+async fn a_removed_branch_on_streams(on: Streams) {
+    let start = async |manifests: String| on.shared().replica(&manifests).await;
+    a_removed_branch_keeps_its_own_credentials_and_reply(start).await;
+}

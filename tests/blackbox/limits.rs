@@ -140,6 +140,12 @@ async fn what_got_202_on_kafka_can_be_sent_again() {
     what_got_202_can_be_sent_again(start).await;
 }
 
+on_streams!(what_got_202_on_streams_can_be_sent_again);
+async fn what_got_202_on_streams_can_be_sent_again(on: Streams) {
+    let tenant = on.shared();
+    what_got_202_can_be_sent_again(async |manifests: &str| tenant.replica(manifests).await).await;
+}
+
 #[tokio::test]
 async fn manifests() {
     let filtered = |filter: String| {

@@ -28,4 +28,5 @@ mod senders;
 mod serving;
 mod sinks;
 mod sources;
+mod streams;
 mod waiting;

@@ -43,20 +43,22 @@ async fn the_release_archive_has_all_its_parts() {
     );
 }
 
-#[cfg(not(feature = "kafka"))]
+#[cfg(not(any(feature = "kafka", feature = "nats", feature = "rabbitmq")))]
 #[tokio::test]
-async fn without_kafka_it_says_so_and_serves_the_rest() {
-    let on_kafka = annotated(
-        &resource("eventing.knative.dev", "Broker", "k", ""),
-        "leat.dev/channel",
-        "kafka",
-    );
-    let server =
-        Server::start_with(&(broker("") + &on_kafka), &["--kafka-bootstrap=127.0.0.1:1"]).await;
-    assert_has(
-        &server.condition("broker/k", "Ready", "False").await.to_string(),
-        &["built without Kafka"],
-    );
+async fn without_a_backend_it_says_so_and_serves_the_rest() {
+    let backends = [("kafka", "Kafka"), ("nats", "NATS"), ("rabbitmq", "RabbitMQ")];
+    let on =
+        |name| with(&resource("eventing.knative.dev", "Broker", name, ""), &[("channel", name)]);
+    let manifests = broker("") + &String::from_iter(backends.map(|(name, _)| on(name)));
+    let flags = [
+        "--kafka-bootstrap=127.0.0.1:1",
+        "--nats-url=127.0.0.1:1",
+        "--rabbitmq-url=amqp://127.0.0.1:1",
+    ];
+    let server = Server::start_with(&manifests, &flags).await;
+    for (name, title) in backends {
+        not_ready(&server, &format!("broker/{name}"), &format!("built without {title}")).await;
+    }
     server.post([1], "t").await;
 }
 

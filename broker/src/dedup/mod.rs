@@ -145,7 +145,11 @@ impl Dedup {
         events.retain(|_| is_new.next() == Some(true) || !may_drop);
         let dropped = count - events.len();
         let bytes: usize = events.iter().map(Event::memory_len).sum();
-        let stored = if events.is_empty() { Ok(()) } else { self.log.append(events, origin).await };
+        let stored = match (events.is_empty(), may_drop) {
+            (true, _) => Ok(0),
+            (false, true) => self.log.append_new(events, origin).await,
+            (false, false) => self.log.append(events, origin).await.map(|()| 0),
+        };
         let (mut state, now) = (self.state.lock(), Timestamp::now().as_millisecond());
         for digest in claimed {
             state.pending.remove(&digest);
@@ -156,7 +160,7 @@ impl Dedup {
         self.appended.notify_waiters();
         state.unsaved_bytes += bytes;
         self.save_if_due(&mut state);
-        stored.map(|()| dropped)
+        stored.map(|by_server| dropped + by_server)
     }
 
     fn save_if_due(&self, state: &mut State) {

@@ -1,7 +1,13 @@
 //! The backends, each with its provider. This is the only file of the data plane that lists them.
 
+pub mod foreign;
+mod group_lease;
 pub mod kafka;
 pub(crate) mod local;
+pub mod nats;
+pub mod rabbitmq;
+mod security;
+pub mod streams;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,8 +15,13 @@ use std::sync::Arc;
 use leat_platform::Lease;
 use leat_platform::files::Disk;
 
+pub use self::foreign::{Feed, Mapping};
 use self::kafka::KafkaProvider;
 use self::local::{Limits, MemoryProvider, SledProvider};
+use self::nats::Nats;
+use self::rabbitmq::Rabbitmq;
+pub use self::security::{Secret, Tls};
+use self::streams::{ReplicaId, StreamProvider};
 use crate::{ChannelName, Log, LogError, Provider};
 
 /// Says which backend holds a channel's events, and where.
@@ -19,6 +30,24 @@ pub enum ChannelSpec {
     Memory,
     Sled,
     Kafka(Box<kafka::Spec>),
+    Nats(Box<nats::Spec>),
+    Rabbitmq(Box<rabbitmq::Spec>),
+}
+
+/// Says which queue or consumer a source reads.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum FeedSpec {
+    Nats(nats::FeedSpec),
+    Rabbitmq(rabbitmq::FeedSpec),
+}
+
+impl FeedSpec {
+    pub fn mapping(&self) -> &Mapping {
+        match self {
+            Self::Nats(spec) => &spec.mapping,
+            Self::Rabbitmq(spec) => &spec.mapping,
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -44,10 +73,14 @@ pub struct Providers {
     /// The channels in the data folder can also be reached while they are not open.
     pub disk: SledProvider,
     kafka: KafkaProvider,
+    nats: StreamProvider<Nats>,
+    rabbitmq: StreamProvider<Rabbitmq>,
 }
 
 impl Providers {
     pub fn new(settings: &StorageSettings) -> Self {
+        let (replica, retention) =
+            (ReplicaId::new(&settings.data_dir), settings.disk_limits.retention);
         Self {
             memory: MemoryProvider { limits: settings.memory_limits },
             disk: SledProvider::new(
@@ -57,6 +90,8 @@ impl Providers {
                 Disk,
             ),
             kafka: KafkaProvider { max_event_bytes: settings.max_event_bytes },
+            nats: StreamProvider::new(replica.clone(), retention),
+            rabbitmq: StreamProvider::new(replica, retention),
         }
     }
 
@@ -70,15 +105,16 @@ impl Providers {
             ChannelSpec::Memory => self.memory.open(name, &()).await,
             ChannelSpec::Sled => self.disk.open(name, &()).await,
             ChannelSpec::Kafka(spec) => self.kafka.open(name, spec).await,
+            ChannelSpec::Nats(spec) => self.nats.open(name, spec).await,
+            ChannelSpec::Rabbitmq(spec) => self.rabbitmq.open(name, spec).await,
         }
     }
 
-    /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each is
-    /// asked.
+    /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each local
+    /// one is asked. A shared one keeps its channels.
     pub async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
         self.memory.destroy(name).await?;
-        self.disk.destroy(name).await?;
-        self.kafka.destroy(name).await
+        self.disk.destroy(name).await
     }
 
     /// See [`Provider::lease`].
@@ -87,6 +123,16 @@ impl Providers {
             ChannelSpec::Memory => self.memory.lease(name, &()),
             ChannelSpec::Sled => self.disk.lease(name, &()),
             ChannelSpec::Kafka(spec) => self.kafka.lease(name, spec),
+            ChannelSpec::Nats(spec) => self.nats.lease(name, spec),
+            ChannelSpec::Rabbitmq(spec) => self.rabbitmq.lease(name, spec),
+        }
+    }
+
+    /// Connects to what a source reads.
+    pub async fn feed(&self, spec: &FeedSpec) -> Result<Box<dyn Feed>, LogError> {
+        match spec {
+            FeedSpec::Nats(spec) => self.nats.backend.feed(spec).await,
+            FeedSpec::Rabbitmq(spec) => self.rabbitmq.backend.feed(spec).await,
         }
     }
 }

@@ -26,6 +26,12 @@ pub trait EventStore: Debug + Send + Sync {
     /// Stores the events in order. On success they are durable, and only then can they be read.
     async fn append(&self, events: Vec<Event>, origin: Origin) -> Result<(), AppendError>;
 
+    /// Works like [`append`](Self::append), but a server that keeps the channel's dedup window drops
+    /// the events that it has seen. Returns how many it has dropped.
+    async fn append_new(&self, events: Vec<Event>, origin: Origin) -> Result<usize, AppendError> {
+        self.append(events, origin).await.map(|()| 0)
+    }
+
     /// An offset beyond every event whose append has returned, and not beyond any later one.
     async fn end(&self, partition: Partition) -> Result<Offset, LogError>;
 

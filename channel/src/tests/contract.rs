@@ -132,12 +132,41 @@ macro_rules! local_contract {
     };
 }
 
+/// Backends with streams.
+#[cfg(any(feature = "nats", feature = "rabbitmq"))]
+macro_rules! stream_contract {
+    ($module:ident, $server:ty, $mark:meta) => {
+        mod $module {
+            use super::streams::*;
+            use super::*;
+
+            contract!(common, On<$server>, $mark);
+            cases!(times, On<$server>, $mark, [a_time_is_found_among_the_records]);
+            cases!(
+                replicas,
+                $server,
+                $mark,
+                [
+                    a_partition_moves_with_its_last_checkpoint,
+                    a_large_state_comes_back_from_its_snapshots,
+                    large_letters_survive_and_an_emptied_queue_takes_new_ones,
+                    a_lease_passes_on_with_its_note,
+                ]
+            );
+        }
+    };
+}
+
 contract!(memory, Memory, cfg(test));
 contract!(sled, Sled, cfg(test));
 #[cfg(feature = "kafka")]
 contract!(mock_kafka, kafka::Mock, cfg(test));
 #[cfg(feature = "kafka")]
 contract!(real_kafka, kafka::Real, ignore = "needs Kafka at KAFKA_BOOTSTRAP");
+#[cfg(feature = "nats")]
+stream_contract!(nats, streams::Nats, ignore = "needs NATS at NATS_URL");
+#[cfg(feature = "rabbitmq")]
+stream_contract!(rabbitmq, streams::Rabbitmq, ignore = "needs RabbitMQ at RABBITMQ_URL");
 local_contract!(memory_limits, Memory);
 local_contract!(sled_limits, Sled);
 

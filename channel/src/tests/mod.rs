@@ -6,6 +6,8 @@ mod power_loss;
 mod recovery;
 mod sharing;
 mod sled;
+#[cfg(any(feature = "nats", feature = "rabbitmq"))]
+mod streams;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -13,6 +13,7 @@ mod open_channels;
 mod operations;
 mod outcome;
 mod prometheus;
+mod redrive_claim;
 mod repairs;
 mod reporter;
 mod running;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use leat_broker::inspect::{DeadLetterScan, Incarnation, Scan};
 use leat_broker::repair::Repair;
-use leat_channel::Health;
+use leat_channel::{Health, Log};
 use leat_dispatcher::Subscriber;
 use leat_platform::files::{create_private_dir, remove_durably, replace_private};
 use leat_platform::unblock;
@@ -19,6 +19,7 @@ use tokio::time::sleep;
 use uuid::Uuid;
 
 use crate::open_channels::OpenChannel;
+use crate::redrive_claim::RedriveClaim;
 use crate::reporter::PROGRESS_INTERVAL;
 use crate::running::Job;
 use crate::views::{self, merged};
@@ -135,6 +136,7 @@ impl Operations {
             self.repairs.list(Job::Redrive, &namespace, &name, &repair)?,
             format!("{namespace}/{name}"),
         );
+        let claim = claim(open_channel.channel.log(), to.id()).await?;
         let path = self.redrive_file(&namespace, &name);
         let (file, folder, json) =
             (path.clone(), self.redrive_folder(), json!(request).to_string());
@@ -147,7 +149,17 @@ impl Operations {
         {
             tracing::warn!(subscriber = job, %error, "this redrive will not go on after a restart");
         }
-        let outcome = work.await;
+        let outcome = match claim {
+            None => work.await,
+            Some(claim) => {
+                let outcome = tokio::select! {
+                    outcome = work => outcome,
+                    () = claim.keep() => Err("another replica has taken this redrive over".into()),
+                };
+                claim.release().await;
+                outcome
+            }
+        };
         // The request is kept only if the server's stop interrupted the redrive. A redrive that was
         // stopped before that has ended, and must not resume.
         if !self.stop.is_cancelled() || repair.abandoned.is_cancelled() {
@@ -291,4 +303,24 @@ fn prepare(rate: Option<&str>, is_dry_run: bool, reporter: &Reporter) -> Outcome
         stopping: reporter.cancellation.child_token(),
         ..Repair::default()
     }))
+}
+
+/// Claims a subscriber's redrive, if other replicas could run it too.
+async fn claim(log: &Arc<dyn Log>, subscriber: &str) -> Outcome<Option<RedriveClaim>> {
+    if !log.is_shared() {
+        return Ok(None);
+    }
+    match RedriveClaim::take(log.clone(), subscriber).await {
+        Ok(Some(claim)) => Ok(Some(claim)),
+        Ok(None) => Err(format!(
+            "another replica is redriving {subscriber}; wait for that, or cancel it there"
+        )
+        .into()),
+        // On Kafka, Leat may lack the rights to its state topic, and must still redrive.
+        Err(error) if log.health() == Health::Good => {
+            tracing::warn!(subscriber, %error, "cannot claim a redrive, so another replica could run it too");
+            Ok(None)
+        }
+        Err(error) => Err(error.into()),
+    }
 }

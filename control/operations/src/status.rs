@@ -41,7 +41,14 @@ impl OpenChannel {
         let log = self.channel.log();
         let dead = match log.dead_letter_counts().await {
             // The log has a warning for this, and the backlogs are still worth showing.
-            Err(_) if !log.warnings().is_empty() => Default::default(),
+            Err(_)
+                if log
+                    .warnings()
+                    .iter()
+                    .any(|warning| warning.kind != leat_channel::WarningKind::Fragile) =>
+            {
+                Default::default()
+            }
             counts => counts?,
         };
         let gone = dead.keys().filter(|id| !self.channel.has_subscriber(id));

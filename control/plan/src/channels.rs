@@ -1,12 +1,15 @@
 //! Finds the channel that holds a resource's events.
 
 use leat_channel::ChannelName;
+use leat_resources::fields::Reference;
 use leat_resources::kinds::eventing::{BrokerSpec, backend_by_class};
 use leat_resources::kinds::messaging::ChannelTemplate;
-use leat_resources::kinds::{CHANNEL, CONFIG_MAP, PARALLEL, SEQUENCE};
+use leat_resources::kinds::rabbitmq::RABBITMQ;
+use leat_resources::kinds::{CHANNEL, CONFIG_MAP, PARALLEL, RABBITMQ_BROKER_CONFIG, SEQUENCE};
 use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role, knative_config, settings};
 use serde::Deserialize;
 
+use crate::backends::rabbitmq::CLUSTER_KIND;
 use crate::{PlanError, flows};
 
 /// The name under which a backend stores a resource's events.
@@ -43,6 +46,11 @@ pub fn broker_backend(
 ) -> Result<Option<&'static Backend>, PlanError> {
     if let Some(chosen) = broker.setting(&settings::CHANNEL).or(backend_by_class(broker)) {
         return Ok(Some(chosen));
+    }
+    let is_rabbitmq =
+        |config: &Reference| [RABBITMQ_BROKER_CONFIG.name, CLUSTER_KIND].contains(&&*config.kind);
+    if broker.spec::<BrokerSpec>().config.as_ref().is_some_and(is_rabbitmq) {
+        return Ok(Some(&RABBITMQ));
     }
     let Some(config_map) = broker_config(broker, lookup)? else { return Ok(None) };
     Ok(knative_config::broker_channel(&config_map)?.backend())

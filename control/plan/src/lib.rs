@@ -11,8 +11,10 @@ mod domains;
 mod entries;
 mod error;
 mod event_types;
+mod feeds;
 mod flows;
 mod lease;
+mod outbox;
 mod policies;
 mod references;
 mod resolve;
@@ -30,10 +32,12 @@ pub use self::controls::controls;
 pub use self::domains::{claim_domain, domain_certificate, mapped_entrance};
 pub use self::error::PlanError;
 pub use self::event_types::event_type_for;
+pub use self::feeds::{feed_concurrency, feed_of};
 pub use self::flows::{
     DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
 };
 pub use self::lease::ping_lease;
+pub use self::outbox::{OUTBOX, SharedOutbox, shared_outbox};
 pub use self::policies::{
     PolicyPlan, audience_of, consumer_guard, guard, identity_of, policies_of, tokens,
 };

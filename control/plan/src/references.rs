@@ -44,6 +44,9 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
     if let Some(Err(why)) = backend.map(|backend| plan_for(backend).channel(object, resolver)) {
         dangling.push((FieldPath::spec(), why.to_string()));
     }
+    if let Some(Err(why)) = crate::feeds::feed_of(object, resolver) {
+        dangling.push((FieldPath::spec(), why.to_string()));
+    }
     if object.kind == &DEPLOYMENT || object.kind == &JOB {
         let planner = Planner {
             resolver,

@@ -5,8 +5,10 @@ use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Polic
 use leat_event::http::Format;
 use leat_filter::Filter;
 use leat_resources::fields::{self, Delivery, IsoDuration};
+use leat_resources::kinds::eventing::CLASS;
 use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
+use leat_resources::kinds::rabbitmq::{BROKER_CLASS, PARALLELISM};
 use leat_resources::kinds::{PULL_SINK, TRIGGER};
 use leat_resources::settings::{
     self, BATCH_SIZE, DELIVER_AT, DELIVERY_ORDER, EXTERNAL, MAX_CONCURRENCY, ORDER, START,
@@ -89,8 +91,11 @@ pub fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
 
 /// The order that a subscriber or a flow keeps. The default depends on the kind of `channel`.
 pub(super) fn order_of(object: &Admitted, channel: Option<&Key>) -> Order {
-    let is_usual = channel.is_some_and(|channel| channel.kind.has(Role::OrderedByDefault))
-        && object.setting(&DELIVER_AT).is_none();
+    order_with(object, channel.is_some_and(|channel| channel.kind.has(Role::OrderedByDefault)))
+}
+
+fn order_with(object: &Admitted, is_ordered_by_default: bool) -> Order {
+    let is_usual = is_ordered_by_default && object.setting(&DELIVER_AT).is_none();
     match object.setting(&ORDER) {
         // A batch holds many keys, and some of them several times, so batches go one at a time.
         Some(settings::Order::Key) if object.setting(&BATCH_SIZE).is_some() => Order::Strict,
@@ -152,7 +157,21 @@ impl SubscriptionPlan {
         };
         let mut access = access.unwrap_or_default();
         access.connect.is_external = is_external;
-        let order = order_of(object, channel.as_ref().map(|channel| channel.key()).as_ref());
+        // Knative's RabbitMQ Broker sends a Trigger one event at a time, unless that asks for more.
+        let is_of_class =
+            parent.as_ref().is_some_and(|parent| parent.annotation(CLASS) == Some(BROKER_CLASS));
+        let parallelism = object
+            .setting(&PARALLELISM)
+            .or(object.setting(&MAX_CONCURRENCY))
+            .or(is_of_class.then_some(1));
+        let is_fifo =
+            parallelism == Some(1) && (is_of_class || object.setting(&PARALLELISM).is_some());
+        let window = parallelism.unwrap_or(window);
+        let order = order_with(
+            object,
+            is_fifo
+                || channel.as_ref().is_some_and(|channel| channel.kind.has(Role::OrderedByDefault)),
+        );
         Self {
             order,
             predecessor: flows::predecessor(object, resolver.lookup)

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use leat_resources::kinds::{
     API_SERVER_SOURCE, BROKER, CHANNEL, CONFIGURATION, CONTAINER_SOURCE, DEPLOYMENT,
     DOMAIN_MAPPING, EVENT_POLICY, EVENT_TRANSFORM, EVENT_TYPE, JOB, JOB_SINK, KAFKA_SOURCE,
-    KNATIVE_SERVICE, LOG_SINK, PING_SOURCE, PULL_SINK, REQUEST_REPLY, REVISION, ROUTE,
-    SINK_BINDING, WEBHOOK_SOURCE,
+    KNATIVE_SERVICE, LOG_SINK, NATS_SOURCE, PING_SOURCE, PULL_SINK, RABBITMQ_SOURCE, REQUEST_REPLY,
+    REVISION, ROUTE, SINK_BINDING, WEBHOOK_SOURCE,
 };
 use leat_resources::{Kind, Role};
 
@@ -59,6 +59,8 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
             reconciler(&API_SERVER_SOURCE, agent::ApiServerSource(sources()), AsReported),
             reconciler(&WEBHOOK_SOURCE, agent::WebhookSource(sources()), AsReported),
             reconciler(&KAFKA_SOURCE, agent::KafkaSource(runtime()), AsReported),
+            reconciler(&NATS_SOURCE, agent::FeedSource::new(runtime()), AsReported),
+            reconciler(&RABBITMQ_SOURCE, agent::FeedSource::new(runtime()), AsReported),
             reconciler(&SINK_BINDING, NoAgent, controller::SinkBinding),
             reconciler(&CONTAINER_SOURCE, NoAgent, controller::ContainerSource),
         ],

@@ -44,9 +44,9 @@ impl Kind {
     }
 
     /// Whether resources of this kind have a reconciler, which every kind outside the core group
-    /// does.
+    /// does if it has a status.
     pub fn is_reconciled(&self) -> bool {
-        !self.group.is_empty() && !self.has(Role::Inert)
+        !self.group.is_empty() && !self.has(Role::Inert) && !self.has(Role::Configuration)
     }
 
     /// Returns the values of this kind's keys, in one namespace or in all.

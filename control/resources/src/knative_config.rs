@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::admission::structure;
 use crate::fields::Delivery;
 use crate::kinds::messaging::ChannelTemplate;
+use crate::kinds::nats;
 use crate::schema::schema_of;
 use crate::{Backend, Defaults, FieldPath, InvalidValue, Key, Lookup, Object, Report};
 
@@ -140,7 +141,10 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) {
             if !matches!(&*value, "enabled" | "disabled") {
                 inner.warn(root, "counts as disabled; expected enabled or disabled");
             }
-        } else if is_knative && !key.starts_with('_') {
+        } else if !(namespace == NAMESPACE && nats::check_key(config_map, key, &mut inner))
+            && is_knative
+            && !key.starts_with('_')
+        {
             inner.warn(root, "Leat ignores this key");
         }
         report.nest(&path, inner);
@@ -160,7 +164,7 @@ impl<T: Default> Scoped<T> {
 }
 
 /// Reads the YAML that a key holds, as checked JSON and as its type.
-fn read<T: DeserializeOwned + JsonSchema + Default>(
+pub(crate) fn read<T: DeserializeOwned + JsonSchema + Default>(
     config_map: &Object,
     key: &str,
     report: &mut Report,

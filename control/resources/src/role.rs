@@ -27,12 +27,14 @@ pub enum Role {
     /// It sends events to a `sink`.
     Source,
     /// It is a source that reads from a server which keeps the events, so it can be paused or slowed
-    /// down without storing any.
+    /// down.
     Consumer,
     /// It is a source that makes an event of each request to its address.
     Webhook,
     /// It runs programs, whose output is its log.
     RunsPrograms,
+    /// It only holds settings for other resources, and has no status.
+    Configuration,
     /// It is stored, and has no effect.
     Inert,
 }

@@ -18,6 +18,8 @@ pub const HIGHEST_CONCURRENCY: usize = 4096;
 const LARGEST_BATCH: usize = 1000;
 const MOST_BATCH_BYTES: u64 = 16 * 1024 * 1024;
 
+const ON_STREAMS: &[&str] = &["Broker", "Channel", "NatsJetStreamChannel", "RabbitmqChannel"];
+
 settings! {
     CHANNEL: &'static Backend = Setting {
         name: "leat.dev/channel",
@@ -153,6 +155,38 @@ settings! {
         kinds: &["Broker", "WebhookSource"],
         parse: duration,
     };
+    /// Names the streams of a channel on NATS or RabbitMQ, in place of the resource's own name.
+    STREAM: String = Setting {
+        name: "leat.dev/stream",
+        roles: &[],
+        kinds: ON_STREAMS,
+        parse: |text| match is_subdomain(text) {
+            true => Ok(text.to_owned()),
+            false => Err(InvalidValue::expected("a name of a-z, 0-9, '-' and '.'", text)),
+        },
+    };
+    STREAM_PARTITIONS: usize = Setting {
+        name: "leat.dev/stream-partitions",
+        roles: &[],
+        kinds: ON_STREAMS,
+        parse: |text| number_up_to(64, text),
+    };
+    STREAM_REPLICAS: usize = Setting {
+        name: "leat.dev/stream-replicas",
+        roles: &[],
+        kinds: ON_STREAMS,
+        parse: |text| number_up_to(5, text),
+    };
+    /// How long the server keeps an event, delivered or not.
+    STREAM_RETENTION: Duration = Setting {
+        name: "leat.dev/stream-retention",
+        roles: &[],
+        kinds: ON_STREAMS,
+        parse: |text| match duration(text)? {
+            time if time.as_secs() > 0 => Ok(time),
+            _ => Err(InvalidValue::expected("at least PT1S", text)),
+        },
+    };
     TOKEN_SECRET: String = Setting {
         name: "leat.dev/token-secret",
         roles: &[Ingress, Forwards],
@@ -277,7 +311,7 @@ fn share(text: &str) -> Result<f64, InvalidValue> {
         .ok_or_else(|| InvalidValue::expected("a share below the whole, such as 5% or 0.05", text))
 }
 
-fn number_up_to(most: usize, text: &str) -> Result<usize, InvalidValue> {
+pub(crate) fn number_up_to(most: usize, text: &str) -> Result<usize, InvalidValue> {
     let number = text.trim().parse().ok().filter(|number| (1..=most).contains(number));
     number.ok_or_else(|| InvalidValue::expected(&format!("a whole number from 1 to {most}"), text))
 }

@@ -24,7 +24,7 @@ use tower::{ServiceExt, service_fn};
 use url::Url;
 
 use super::dialer::Dialer;
-use super::trust::tls_config;
+
 use super::{AddressRule, ConnectOptions, SendError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -163,7 +163,14 @@ impl Connector {
         let handshake = async {
             let config = self.tls.get_or_try_init(|| async {
                 let options = self.options.clone();
-                unblock(move || tls_config(&options)).await.map_err(io::Error::other)?
+                let config = move || {
+                    let identity = options
+                        .identity
+                        .as_ref()
+                        .map(|identity| (&*identity.chain, &*identity.key));
+                    leat_platform::trust::client_config(options.ca_certs.as_deref(), identity)
+                };
+                unblock(config).await.map_err(io::Error::other)?
             });
             let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
             TlsConnector::from(config.await?.clone()).connect(name, stream).await

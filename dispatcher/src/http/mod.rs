@@ -10,7 +10,6 @@ mod options;
 mod pool;
 mod response;
 mod transport;
-mod trust;
 
 use std::collections::HashMap;
 use std::hash::Hash;

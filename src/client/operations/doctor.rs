@@ -1,4 +1,5 @@
 use std::io::{self, Write};
+use std::iter::repeat;
 
 use anyhow::ensure;
 use serde_json::json;
@@ -32,7 +33,11 @@ pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()>
     if common.wants_json() {
         answer.print_json().await?;
     } else {
-        for finding in answer.all().await? {
+        let findings = answer.all().await?;
+        let warnings = answer.result["warnings"].as_array().into_iter().flatten();
+        for (finding, label) in
+            findings.iter().zip(repeat("")).chain(warnings.zip(repeat("warning, ")))
+        {
             let [plane, namespace, resource, cause, next] =
                 ["plane", "namespace", "resource", "cause", "next"]
                     .map(|name| plain(&finding[name]));
@@ -43,7 +48,7 @@ pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()>
             };
             writeln!(
                 out,
-                "{plane} plane: {resource}{in_namespace}\n  cause: {cause}\n  next:  {next}\n"
+                "{label}{plane} plane: {resource}{in_namespace}\n  cause: {cause}\n  next:  {next}\n"
             )?;
         }
         if let result = &answer.result

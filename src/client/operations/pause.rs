@@ -18,7 +18,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// A Trigger's name, or KIND/NAME of a Subscription, a Sequence, a Parallel or a KafkaSource
+    /// A Trigger's name, or KIND/NAME of a Subscription, a Sequence, a Parallel, or a source
+    /// that reads Kafka, NATS or RabbitMQ
     subscriber: String,
     #[command(flatten)]
     connect: ConnectOptions,
@@ -30,7 +31,7 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     let key = key_of(&options.subscriber, &TRIGGER, &client)?;
     ensure!(
         key.kind.takes(&PAUSED),
-        "a {} cannot be paused; name a Trigger, a Subscription, a flow or a KafkaSource",
+        "a {} cannot be paused; name a Trigger, a Subscription, a flow, or a source that reads Kafka, NATS or RabbitMQ",
         key.kind.name
     );
     let patch = json!({"metadata": {"annotations": {PAUSED.name: is_paused.then_some("true")}}});

@@ -158,3 +158,8 @@ async fn a_wrong_setting_is_refused_with_what_is_expected() {
     );
     assert!(!said.contains("hunter2"));
 }
+
+on_streams!(each_takes_effect_live_on_streams);
+async fn each_takes_effect_live_on_streams(on: Streams) {
+    each_takes_effect_live(async |manifests| on.shared().replica(&manifests).await).await;
+}

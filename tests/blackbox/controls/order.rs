@@ -93,3 +93,9 @@ async fn on_kafka() {
     };
     keys_stay_in_order_through_failures_and_kills(start, 2).await;
 }
+
+on_streams!(with_streams);
+async fn with_streams(on: Streams) {
+    let start = async |manifests: String| on.shared().replica(&manifests).await;
+    keys_stay_in_order_through_failures_and_kills(start, 4).await;
+}

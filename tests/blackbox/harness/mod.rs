@@ -5,7 +5,9 @@ mod kafka;
 mod process;
 mod raw_sink;
 mod server;
+mod shared;
 mod sink;
+mod streams;
 
 use std::io::Write;
 use std::time::Duration;
@@ -20,7 +22,10 @@ pub use self::kafka::{KAFKA_SCRIPT, Kafka, KafkaCluster, OwnKafka};
 pub use self::process::{Output, Process, launched_by, leat, limited, run};
 pub use self::raw_sink::RawSink;
 pub use self::server::Server;
+pub use self::shared::{assert_in_order, not_ready, post_keyed, post_patiently};
 pub use self::sink::{Received, Sink};
+pub(crate) use self::streams::on_streams;
+pub use self::streams::{OwnStreams, Streams, Tenant};
 
 /// Only a test that fails ever waits this long.
 const PATIENCE: Duration = Duration::from_secs(90);

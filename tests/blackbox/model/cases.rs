@@ -7,6 +7,7 @@ use super::script::Change::{
 use super::script::Step::{self, Fail, Kill, Mend, Post, Reload};
 use super::topology::{Controls, Id, Kind, Part};
 use super::{check, kafka};
+use crate::harness::{Streams, on_streams};
 
 const HOLDER: Id = 1;
 
@@ -147,6 +148,15 @@ async fn a_reordered_sequence_keeps_its_order() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn all_hold_on_kafka() {
+    all_hold(kafka()).await;
+}
+
+on_streams!(all_hold_on_streams);
+async fn all_hold_on_streams(on: Streams) {
+    all_hold(Backend::Streams(on.shared().flags())).await;
+}
+
+async fn all_hold(backend: Backend) {
     for (name, script) in [
         ("removing a branch", removing_a_branch()),
         ("inserting a step", inserting_a_step()),
@@ -157,6 +167,6 @@ async fn all_hold_on_kafka() {
         ("swapping filters", swapping_filters()),
         ("reordering a Sequence", reordering_an_ordered_sequence()),
     ] {
-        check(script, &kafka(), name).await;
+        check(script, &backend, name).await;
     }
 }

@@ -14,7 +14,7 @@ pub mod topology;
 
 use self::runner::{Backend, Counts, play};
 use self::script::Step;
-use crate::harness::setting;
+use crate::harness::{Streams, on_streams, setting};
 
 const SHOWN_VIOLATIONS: usize = 8;
 
@@ -73,6 +73,11 @@ async fn generated_in_memory() {
 #[ignore = "needs Kafka"]
 async fn generated_on_kafka() {
     explore(kafka(), 30).await;
+}
+
+on_streams!(generated);
+async fn generated(on: Streams) {
+    explore(Backend::Streams(on.shared().flags()), 40).await;
 }
 
 fn kafka() -> Backend {

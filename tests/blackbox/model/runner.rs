@@ -44,6 +44,8 @@ pub enum Backend {
     Sled,
     /// With its address.
     Kafka(String),
+    /// With the flags that choose the server.
+    Streams([String; 2]),
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -100,6 +102,7 @@ impl Run {
             Backend::Memory => vec!["--default-channel=memory"],
             Backend::Sled => vec![DISK_QUOTA],
             Backend::Kafka(at) => vec!["--default-channel=kafka", "--kafka-bootstrap", at],
+            Backend::Streams(flags) => flags.iter().map(String::as_str).collect(),
         };
         // An earlier release would refuse the flag.
         flags.extend(has_outside.then_some("--external-allow=127.0.0.1"));

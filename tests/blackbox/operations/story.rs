@@ -158,3 +158,8 @@ async fn on_kafka() {
     })
     .await;
 }
+
+on_streams!(with_streams);
+async fn with_streams(on: Streams) {
+    story(async |manifests| on.shared().replica(&manifests).await).await;
+}

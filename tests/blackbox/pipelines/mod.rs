@@ -23,6 +23,7 @@ enum On {
     Memory,
     #[cfg(feature = "kafka")]
     Kafka,
+    Streams(Streams),
 }
 
 impl On {
@@ -31,6 +32,7 @@ impl On {
             Self::Sled | Self::Memory => Server::start(manifests).await,
             #[cfg(feature = "kafka")]
             Self::Kafka => Kafka::shared().replica(manifests).await,
+            Self::Streams(on) => on.shared().replica(manifests).await,
         }
     }
 
@@ -40,6 +42,7 @@ impl On {
             Self::Memory => "memory",
             #[cfg(feature = "kafka")]
             Self::Kafka => "kafka",
+            Self::Streams(on) => on.name(),
         };
         with(&broker(""), &[("channel", channel)])
     }
@@ -73,6 +76,18 @@ macro_rules! on_each_backend {
             #[ignore = "needs Kafka"]
             async fn on_kafka() {
                 super::$name(On::Kafka).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs NATS"]
+            async fn on_nats() {
+                super::$name(On::Streams(crate::harness::Streams::Nats)).await;
+            }
+
+            #[tokio::test]
+            #[ignore = "needs RabbitMQ"]
+            async fn on_rabbitmq() {
+                super::$name(On::Streams(crate::harness::Streams::Rabbitmq)).await;
             }
         }
     };

@@ -3,7 +3,7 @@
 //! Describing such a log needs no Kafka client, so only `live` lies behind the `kafka` feature.
 
 mod consumed;
-mod lease;
+
 #[cfg(feature = "kafka")]
 mod live;
 pub(crate) mod open;
@@ -16,4 +16,4 @@ use self::consumed::Consumed;
 use self::consumed::Decoder;
 pub(super) use self::provider::KafkaProvider;
 pub use self::source::{EVENT_TYPE, KeyType, RecordDecoder};
-pub use self::spec::{Cluster, OAuth, Role, Sasl, Secret, Spec, Tls, TopicConfig, topic_name};
+pub use self::spec::{Cluster, OAuth, Role, Sasl, Spec, TopicConfig, topic_name};

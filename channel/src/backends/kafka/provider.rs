@@ -4,11 +4,11 @@ use async_trait::async_trait;
 use leat_platform::Lease;
 
 use super::Spec;
-use super::lease::KafkaLease;
 use super::open::open;
+use crate::backends::group_lease::GroupLease;
 use crate::{ChannelName, Log, LogError, Provider};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct KafkaProvider {
     pub max_event_bytes: usize,
 }
@@ -23,6 +23,6 @@ impl Provider for KafkaProvider {
     }
 
     fn lease(&self, name: &str, spec: &Spec) -> Option<Box<dyn Lease>> {
-        Some(Box::new(KafkaLease::new(name, spec.clone())))
+        Some(Box::new(GroupLease::new(name, self.clone(), spec.clone())))
     }
 }

@@ -1,12 +1,12 @@
 //! Describes the topics that hold a log, and how to connect to their cluster.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use leat_event::http::Format;
 use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 
 use super::RecordDecoder;
+use crate::backends::{Secret, Tls};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Spec {
@@ -56,15 +56,6 @@ pub struct Cluster {
     pub settings: BTreeMap<String, String>,
 }
 
-/// The TLS settings. Certificates and keys are in PEM.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Tls {
-    /// `None` trusts the system's authorities.
-    pub authority: Option<String>,
-    /// The client's certificate and key.
-    pub identity: Option<(String, Secret)>,
-}
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Sasl {
     pub mechanism: String,
@@ -81,16 +72,6 @@ pub struct OAuth {
     pub scope: Option<String>,
     /// The SASL extensions to send with each token.
     pub extensions: Vec<(String, String)>,
-}
-
-/// Text that must not reach a log.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Secret(pub String);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("(secret)")
-    }
 }
 
 /// Makes a legal topic name from `wanted`. A name that has to change gets a checksum of the

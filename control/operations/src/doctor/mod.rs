@@ -8,6 +8,7 @@ mod subscribers;
 
 use std::time::Duration;
 
+use leat_channel::WarningKind;
 use leat_resources::Lookup;
 use serde_json::json;
 
@@ -48,11 +49,21 @@ impl Operations {
             reporter.item(finding).await;
         }
         let open_channels = self.open_channels(namespace);
+        // These are risks and not faults, so they do not count as findings.
+        let risks = open_channels.iter().flat_map(|open_channel| {
+            let warnings = open_channel.channel.log().warnings().into_iter();
+            let fragile = warnings.filter(|warning| warning.kind == WarningKind::Fragile);
+            fragile.map(|warning| {
+                Finding::data(&open_channel.key, "replicas", warning.cause, warning.next)
+            })
+        });
+        let warnings = Vec::from_iter(risks);
         let subscribers: usize =
             open_channels.iter().map(|open_channel| open_channel.channel.subscribers().len()).sum();
         let services = self.cache.list(&leat_resources::kinds::KNATIVE_SERVICE, namespace).len();
         Ok(json!({
             "findings": control.len() + data.len(),
+            "warnings": warnings,
             "channels": open_channels.len(),
             "subscribers": subscribers,
             "services": services,

@@ -12,6 +12,16 @@ pub trait BackendPlan: Sync {
     /// Says where the events of a Broker, a channel, a sink or a source are.
     fn channel(&self, owner: &Admitted, resolver: Resolver<'_>) -> Result<ChannelSpec, PlanError>;
 
+    /// Says where the outbox of that name is, on the backend's default server.
+    fn outbox(
+        &self,
+        _name: &str,
+        source: &Admitted,
+        resolver: Resolver<'_>,
+    ) -> Result<ChannelSpec, PlanError> {
+        self.channel(source, resolver)
+    }
+
     /// The name under which all replicas know a subscriber on the backend's server.
     fn group(&self, _subscriber: &Object) -> Option<String> {
         None

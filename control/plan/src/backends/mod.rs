@@ -4,12 +4,17 @@
 mod backend_plan;
 mod kafka;
 mod local;
+pub(crate) mod nats;
+pub(crate) mod rabbitmq;
+mod secrets;
+mod streams;
 
 use leat_resources::Backend;
 
 pub use self::backend_plan::BackendPlan;
 
-pub(crate) static ALL: &[&dyn BackendPlan] = &[&local::Memory, &local::Sled, &kafka::Kafka];
+pub(crate) static ALL: &[&dyn BackendPlan] =
+    &[&local::Memory, &local::Sled, &kafka::Kafka, &nats::Nats, &rabbitmq::Rabbitmq];
 
 /// # Panics
 /// If the backend is not listed above, which a test rules out.

@@ -74,7 +74,8 @@ impl Runtime {
         if was_open { Ok(()) } else { self.providers.destroy(&name).await }
     }
 
-    /// The backend for the channel of a source or a JobSink. It is never a shared one, and a channel that is on disk stays there.
+    /// The backend for a JobSink's channel, or for an outbox that is not shared. A channel that is on
+    /// disk stays there.
     pub(super) async fn private_backend(&self, owner: &Key) -> &'static Backend {
         let default = self.settings.default_backend;
         if default.is_volatile && !self.is_on_disk(owner).await {

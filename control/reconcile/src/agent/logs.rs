@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use leat_channel::{Health, Log};
-use leat_plan::{channel_name, path_of, plan_for};
-use leat_resources::{Admitted, Backend, Key};
+use leat_plan::{PlanError, SharedOutbox, channel_name, path_of, plan_for, shared_outbox};
+use leat_resources::{Admitted, Backend, Key, Role};
 
 use super::error::ApplyError;
 use super::runtime::{Runtime, SharedLog};
@@ -20,7 +20,14 @@ impl Runtime {
         backend: &'static Backend,
         context: &Context,
     ) -> Result<Arc<dyn Log>, ApplyError> {
-        let (endpoint, spec) = (owner.key(), plan_for(backend).channel(owner, context.resolver())?);
+        let (endpoint, plan) = (owner.key(), plan_for(backend));
+        let has_outbox =
+            backend.is_shared && owner.kind.has(Role::Source) && owner.kind.backend.is_none();
+        let spec = match has_outbox.then(|| self.shared_outbox(owner, context)).flatten() {
+            Some(outbox) => plan.outbox(&outbox.name, owner, context.resolver())?,
+            None if has_outbox => return Err(PlanError::from("its sink has just changed").into()),
+            None => plan.channel(owner, context.resolver())?,
+        };
         if let Some(open) = self.shared_log(&endpoint) {
             let why = match open.log.health() {
                 Health::NeedsReopen(why) => why.to_string(),
@@ -35,6 +42,15 @@ impl Runtime {
             self.shared_logs.lock().insert(endpoint, SharedLog { backend, spec, log: log.clone() });
         }
         if_healthy(log)
+    }
+
+    pub(super) fn shared_outbox(
+        &self,
+        source: &Admitted,
+        context: &Context,
+    ) -> Option<SharedOutbox> {
+        let installation = self.settings.installation.as_deref();
+        shared_outbox(source, self.settings.default_backend, installation, context.resolver())
     }
 
     /// Has the resource reconciled again when the health of its shared log no longer matches

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use leat_broker::Channel;
-use leat_channel::{LeaseSpec, LogError};
+use leat_channel::{LeaseSpec, LogError, SubscriberSpec};
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
-use leat_plan::{PlanError, Resolved};
+use leat_plan::{OUTBOX, PlanError, Resolved, SharedOutbox};
 use leat_platform::vital;
 use leat_resources::kinds::sources::SourceSpec;
-use leat_resources::{Admitted, ConditionState, Key, Object, Role, Status};
+use leat_resources::settings::CHANNEL;
+use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Role, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
 use leat_sources::{Outbox, SINK};
 use parking_lot::Mutex;
@@ -52,21 +53,49 @@ impl Sources {
         spec: &SourceSpec,
         context: &Context,
     ) -> (Status, Option<Arc<Channel>>) {
+        let order =
+            if object.kind.has(Role::OrderedByDefault) { Order::Strict } else { Order::Key };
+        self.connect_with(object, spec, context, |route| Route { concurrency: 1, order, ..route })
+            .await
+    }
+
+    /// Works like `connect`, with a route that `adjust` makes of the default one.
+    pub async fn connect_with(
+        &self,
+        object: &Admitted,
+        spec: &SourceSpec,
+        context: &Context,
+        adjust: impl FnOnce(Route) -> Route + Send,
+    ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
         let sink = context.resolver().resolve(&spec.sink, object);
-        let backend = runtime.private_backend(&key).await;
+        let shared = match runtime.is_on_disk(&key).await {
+            true => None,
+            false => runtime.shared_outbox(object, context),
+        };
+        let (backend, subscriber) = match &shared {
+            Some(SharedOutbox { backend, name }) => {
+                (*backend, SubscriberSpec::in_group(SINK, name.clone()))
+            }
+            // What another server has given up must not lie only in memory.
+            None if key.kind.has(Role::Consumer) => (Backend::usual(), SINK.into()),
+            None => (runtime.private_backend(&key).await, SINK.into()),
+        };
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;
-            let order =
-                if key.kind.has(Role::OrderedByDefault) { Order::Strict } else { Order::Key };
-            let route =
-                Route { concurrency: 1, order, ..runtime.route(runtime.target(&sink), &key) };
-            outbox.subscribe(&SINK.into(), Filter::EVERYTHING, route).await?;
+            let route = adjust(runtime.route(runtime.target(&sink), &key));
+            outbox.subscribe(&subscriber, Filter::EVERYTHING, route).await?;
             Ok::<_, ApplyError>(outbox)
         };
         let outbox = connected.await;
         let mut status = delivery_status(object, &sink, runtime, context);
         status.mark("Deployed", context.condition_or_retry(&outbox, "DeploymentUnavailable"));
+        if let Some(SharedOutbox { backend, name }) = shared {
+            status.annotate(CHANNEL.name, backend.name);
+            status.annotate(OUTBOX, name);
+            runtime.watch_health(&key, outbox.is_ok(), context);
+            runtime.report_warnings(&mut status, &key, context);
+        }
         (status, outbox.ok())
     }
 
@@ -127,6 +156,7 @@ impl Sources {
     pub async fn remove(&self, deleted: &Object) -> Result<(), LogError> {
         self.running.lock().remove(&deleted.key());
         self.runtime.outboxes.lock().remove(&deleted.key());
+        self.runtime.delete_departed(&deleted.key()).await;
         self.runtime.destroy_channel(&deleted.key()).await
     }
 }

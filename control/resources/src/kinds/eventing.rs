@@ -54,7 +54,8 @@ pub static BROKER: Kind = Kind {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct BrokerSpec {
-    /// A ConfigMap that chooses the channel behind the Broker, or says where its Kafka is.
+    /// A ConfigMap that chooses the channel behind the Broker, or says where its Kafka is; or a
+    /// RabbitmqBrokerConfig.
     pub config: Option<Reference>,
     pub delivery: Option<Delivery>,
 }

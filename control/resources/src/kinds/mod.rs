@@ -12,9 +12,12 @@ pub mod jobs;
 pub mod kafka;
 pub mod leat;
 pub mod messaging;
+pub mod nats;
+pub mod rabbitmq;
 pub mod request_reply;
 pub mod serving;
 pub mod sources;
+mod streams;
 pub mod webhook;
 pub mod workloads;
 
@@ -27,6 +30,8 @@ pub use jobs::{JOB, JOB_SINK};
 pub use kafka::{KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE};
 pub use leat::{LOG_SINK, PULL_SINK, SLED, SLED_CHANNEL};
 pub use messaging::{CHANNEL, IN_MEMORY_CHANNEL, MEMORY, SUBSCRIPTION};
+pub use nats::{NATS_CHANNEL, NATS_SOURCE};
+pub use rabbitmq::{RABBITMQ_BROKER_CONFIG, RABBITMQ_CHANNEL, RABBITMQ_SOURCE};
 pub use request_reply::REQUEST_REPLY;
 pub use serving::{CONFIGURATION, DOMAIN_MAPPING, KNATIVE_SERVICE, REVISION, ROUTE};
 pub use sources::{API_SERVER_SOURCE, CONTAINER_SOURCE, PING_SOURCE, SINK_BINDING};
@@ -64,10 +69,13 @@ pub static ALL: &[&Kind] = &[
     &EVENT_TRANSFORM,
     &REQUEST_REPLY,
     &KAFKA_SINK,
+    &RABBITMQ_BROKER_CONFIG,
     &BROKER,
     &IN_MEMORY_CHANNEL,
     &SLED_CHANNEL,
     &KAFKA_CHANNEL,
+    &NATS_CHANNEL,
+    &RABBITMQ_CHANNEL,
     &CHANNEL,
     &SEQUENCE,
     &PARALLEL,
@@ -77,6 +85,8 @@ pub static ALL: &[&Kind] = &[
     &PING_SOURCE,
     &API_SERVER_SOURCE,
     &KAFKA_SOURCE,
+    &NATS_SOURCE,
+    &RABBITMQ_SOURCE,
     &WEBHOOK_SOURCE,
     &CONTAINER_SOURCE,
     &SINK_BINDING,

@@ -5,7 +5,7 @@
 //! that pass those records. This is a stored format. Replicas that count at the same moment may
 //! overwrite each other, which lowers a count but leaves a loss on record.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -70,7 +70,7 @@ impl Expired {
             let counted = known.counts.get(&id).and_then(|count| count.counted.get(&partition));
             // An offset beyond the end belongs to an earlier topic of the same name.
             let from = counted.copied().filter(|from| *from <= kept.end).unwrap_or(Offset::ZERO);
-            if let records @ 1.. = unsettled(&resume, from..kept.start) {
+            if let records @ 1.. = resume.unsettled(from..kept.start) {
                 known.add(&id, Some((partition, kept.start)), records);
                 let topic = topic.to_owned();
                 self.reports.log(move |times| {
@@ -91,7 +91,7 @@ impl Expired {
 
     /// Counts the subscriber's backlog in a partition that was deleted when it ended at `end`.
     pub async fn note_deletion(&self, id: &SubscriberId, end: Position, resume: &SubscriberState) {
-        let records = unsettled(resume, Offset::ZERO..end.offset);
+        let records = resume.unsettled(Offset::ZERO..end.offset);
         if records > 0 {
             let subscriber = id.clone();
             self.reports.log(move |times| {
@@ -206,15 +206,4 @@ impl Known {
         }
         losses
     }
-}
-
-/// How many of those `offsets` are unread, in flight or parked.
-fn unsettled(
-    SubscriberState { progress, parked, .. }: &SubscriberState,
-    offsets: Range<Offset>,
-) -> u64 {
-    let parked = parked.keys();
-    let mut behind: BTreeSet<_> = progress.in_flight.iter().chain(parked).collect();
-    behind.retain(|offset| offsets.contains(offset) && **offset < progress.next);
-    offsets.end.saturating_distance_from(progress.next.max(offsets.start)) + behind.len() as u64
 }

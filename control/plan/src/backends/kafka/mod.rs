@@ -10,7 +10,7 @@ use leat_resources::kinds::kafka::names::{GROUP_IN_USE, TOPIC_IN_USE, group_of};
 use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE};
 use leat_resources::{Admitted, Backend, ConditionState, Object, Status};
 
-use self::topics::{default_cluster, leader_topic, spec_of};
+use self::topics::{default_cluster, leader_topic, outbox_topic, spec_of};
 use super::BackendPlan;
 use crate::{PlanError, Resolver};
 
@@ -23,6 +23,15 @@ impl BackendPlan for Kafka {
 
     fn channel(&self, owner: &Admitted, resolver: Resolver<'_>) -> Result<ChannelSpec, PlanError> {
         Ok(ChannelSpec::Kafka(spec_of(owner, resolver)?.into()))
+    }
+
+    fn outbox(
+        &self,
+        name: &str,
+        _: &Admitted,
+        resolver: Resolver<'_>,
+    ) -> Result<ChannelSpec, PlanError> {
+        Ok(ChannelSpec::Kafka(outbox_topic(default_cluster(resolver)?, name).into()))
     }
 
     fn group(&self, subscriber: &Object) -> Option<String> {

@@ -1,12 +1,14 @@
 //! TLS and SASL for Kafka, from Secrets in Knative's layouts. No message here quotes a value.
 
-use leat_channel::backends::kafka::{OAuth, Sasl, Secret, Tls};
+use leat_channel::backends::kafka::{OAuth, Sasl};
+use leat_channel::backends::{Secret, Tls};
 use leat_resources::kinds::SECRET;
 use leat_resources::kinds::kafka::{FromSecret, Net};
 use leat_resources::{Key, Lookup, Object};
 use url::Url;
 
 use crate::PlanError;
+use crate::backends::secrets::{filled, tls};
 use crate::entries::select_entry;
 
 type Security = (Option<Tls>, Option<Sasl>);
@@ -79,23 +81,6 @@ pub(super) fn from_net(
         )
     });
     Ok((tls.transpose()?, sasl.transpose()?))
-}
-
-/// Strips the line end that `echo` or an editor adds. Returns `None` if nothing is left.
-fn filled(text: String) -> Option<String> {
-    Some(text.trim_end_matches(['\r', '\n']).to_owned()).filter(|text| !text.is_empty())
-}
-
-fn tls(authority: Option<String>, identity: [Option<String>; 2]) -> Result<Tls, PlanError> {
-    if !identity.iter().chain([&authority]).flatten().all(|pem| pem.contains("-----BEGIN ")) {
-        return Err("certificates and keys must be in PEM".into());
-    }
-    let identity = match identity {
-        [Some(certificate), Some(key)] => Some((certificate, Secret(key))),
-        [None, None] => None,
-        _ => return Err("mutual TLS needs both the client's certificate and its key".into()),
-    };
-    Ok(Tls { authority, identity })
 }
 
 fn sasl(

@@ -68,6 +68,15 @@ pub(super) fn leader_topic(cluster: Cluster) -> Spec {
     Spec { role: Role::Reader { from_earliest: false }, ..spec }
 }
 
+pub(super) fn outbox_topic(cluster: Cluster, name: &str) -> Spec {
+    written(
+        cluster,
+        name,
+        Some(TopicConfig { partitions: 1, ..TopicConfig::default() }),
+        Format::Binary,
+    )
+}
+
 /// The Kafka cluster for a resource that names none.
 pub(super) fn default_cluster(resolver: Resolver<'_>) -> Result<Cluster, PlanError> {
     default_cluster_from(resolver, [BROKER_CONFIG, CHANNEL_CONFIG])

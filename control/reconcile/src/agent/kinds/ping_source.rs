@@ -46,7 +46,7 @@ impl Agent for PingSource {
         if self.0.keep_pinging(&object.key(), ticks, ping, lease) {
             status.inform(SHARED, ConditionState::TRUE);
         } else if let Some(why) = unshared {
-            status.inform(SHARED, ConditionState::failed("NoKafka", why.to_string()));
+            status.inform(SHARED, ConditionState::failed("NoSharedBackend", why.to_string()));
         }
         status
     }

@@ -1,9 +1,8 @@
-//! Decides which certificates a sink may present, and which one Leat presents to it.
+//! Decides which certificates a server may present, and which one Leat presents to it.
 
 use std::io;
 use std::sync::{Arc, LazyLock};
 
-use leat_platform::tls::Identity;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::crypto::aws_lc_rs;
@@ -15,7 +14,7 @@ use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme,
 };
 
-use super::{ClientIdentity, ConnectOptions};
+use crate::tls::Identity;
 
 static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -23,15 +22,14 @@ static SYSTEM_ROOTS: LazyLock<RootCertStore> = LazyLock::new(|| {
     roots
 });
 
-/// This blocks.
-pub(super) fn tls_config(options: &ConnectOptions) -> io::Result<Arc<ClientConfig>> {
+/// Trusts `ca_certs` beside the system's authorities, and presents `identity`, which is a chain and
+/// its key. All are in PEM. This blocks.
+pub fn client_config(
+    ca_certs: Option<&str>,
+    identity: Option<(&str, &str)>,
+) -> io::Result<Arc<ClientConfig>> {
     let (mut roots, provider) = (SYSTEM_ROOTS.clone(), Arc::new(aws_lc_rs::default_provider()));
-    let given = options
-        .ca_certs
-        .as_deref()
-        .map(parse_certificates)
-        .transpose()
-        .map_err(io::Error::other)?;
+    let given = ca_certs.map(parse_certificates).transpose().map_err(io::Error::other)?;
     for certificate in given.iter().flatten() {
         let bad = |error| io::Error::other(format!("CACerts holds a bad certificate: {error}"));
         roots.add(certificate.clone()).map_err(bad)?;
@@ -47,7 +45,7 @@ pub(super) fn tls_config(options: &ConnectOptions) -> io::Result<Arc<ClientConfi
             config.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
         }
     };
-    let Some(ClientIdentity { chain, key }) = &options.identity else {
+    let Some((chain, key)) = identity else {
         return Ok(config.with_no_client_auth().into());
     };
     let identity =

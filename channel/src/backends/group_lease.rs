@@ -1,24 +1,27 @@
-//! A lease on Kafka is a consumer group on a topic with one partition. The member that is assigned
-//! the partition holds the lease, and the note lies in its commits, in place of a filter history.
+//! A lease is a subscriber of a shared log with one partition. The replica that is assigned the
+//! partition holds the lease, and the note is stored in place of a filter history.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use leat_platform::{Lease, LeaseError, LeaseState};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::sleep;
 
-use super::Spec;
-use super::open::open;
-use crate::{Checkpoint, Health, Log, LogError, Ownership, Partition, SubscriberSpec, WarningKind};
+use crate::{
+    ChannelName, Checkpoint, Health, Log, LogError, Ownership, Partition, Provider, SubscriberSpec,
+    WarningKind,
+};
 
 const REOPEN_DELAY: Duration = Duration::from_secs(1);
 const REJOIN_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
-pub(super) struct KafkaLease {
-    topic: Spec,
+pub(super) struct GroupLease<P: Provider> {
+    provider: P,
+    spec: P::Spec,
     member: SubscriberSpec,
     log: Option<Arc<dyn Log>>,
     assignments: Option<mpsc::Receiver<Ownership>>,
@@ -30,11 +33,20 @@ pub(super) struct KafkaLease {
     delay: Option<Duration>,
 }
 
-impl KafkaLease {
-    pub fn new(group: &str, topic: Spec) -> Self {
+impl<P: Provider> GroupLease<P> {
+    pub fn new(group: &str, provider: P, spec: P::Spec) -> Self {
         let member = SubscriberSpec::in_group("leader", group.to_owned());
         let assigned = LeaseState::Standby;
-        Self { topic, member, log: None, assignments: None, assigned, handover: None, delay: None }
+        Self {
+            provider,
+            spec,
+            member,
+            log: None,
+            assignments: None,
+            assigned,
+            handover: None,
+            delay: None,
+        }
     }
 
     /// Opens the log and joins the group, where that is still to be done.
@@ -50,7 +62,15 @@ impl KafkaLease {
         let log = match &self.log {
             Some(log) => log.clone(),
             None => {
-                open(self.topic.clone()).await.inspect_err(|_| self.delay = Some(REOPEN_DELAY))?
+                let name = ChannelName {
+                    plural: "leases".into(),
+                    namespace: String::new(),
+                    name: String::new(),
+                };
+                self.provider
+                    .open(&name, &self.spec)
+                    .await
+                    .inspect_err(|_| self.delay = Some(REOPEN_DELAY))?
             }
         };
         self.log = Some(log.clone());
@@ -63,7 +83,7 @@ impl KafkaLease {
 }
 
 #[async_trait]
-impl Lease for KafkaLease {
+impl<P: Provider> Lease for GroupLease<P> {
     async fn renew(&mut self, wait: Duration) -> LeaseState {
         self.handover = None;
         let log = match self.join().await {
@@ -102,6 +122,15 @@ impl Lease for KafkaLease {
         let is_holder = self.assigned != LeaseState::Standby || self.handover.is_some();
         let log = self.log.as_ref().filter(|_| is_holder).ok_or(LeaseError::NotHeld)?;
         log.save_filter_history(&self.member.id, Partition::FIRST, note).await.map_err(unavailable)
+    }
+}
+
+impl<P: Provider> Drop for GroupLease<P> {
+    /// Closing the log lets the lease pass on at once, and not only after a timeout.
+    fn drop(&mut self) {
+        if let Some((log, runtime)) = self.log.take().zip(Handle::try_current().ok()) {
+            runtime.spawn(async move { log.close().await });
+        }
     }
 }
 

@@ -1,0 +1,240 @@
+//! What a NatsSource reads: a durable consumer on someone else's stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::{Message, Subject, Subscriber};
+use async_trait::async_trait;
+use futures_util::{FutureExt, StreamExt};
+use leat_event::Event;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use super::pull::{Place, Puller, WAIT, headers_of};
+use super::server::{ApiError, REQUEST_TIMEOUT, Server};
+use crate::LogError;
+use crate::backends::Feed;
+use crate::backends::foreign::{self, Plain};
+use crate::backends::nats::FeedSpec;
+
+const BATCH: usize = 64;
+/// After a crash, what was not acknowledged is sent again after this time.
+const ACK_WAIT: Duration = Duration::from_secs(10);
+/// A consumer on a stream that Leat has made is deleted after so long without a reader, and the
+/// stream then keeps nothing.
+const UNREAD_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
+const OWN_STREAM: &str = "SOURCE_LEAT_";
+
+pub(crate) struct NatsFeed {
+    server: Arc<Server>,
+    spec: FeedSpec,
+    stream: String,
+    input: Input,
+    /// The reply subjects of the messages that were last returned.
+    unacknowledged: Vec<Subject>,
+}
+
+enum Input {
+    Pull(Puller),
+    /// Knative's channels have push consumers, which a source can take over.
+    Push(Subscriber),
+}
+
+impl NatsFeed {
+    pub async fn open(server: Arc<Server>, spec: FeedSpec) -> Result<Self, LogError> {
+        let stream = match (&spec.stream, &spec.subject) {
+            (Some(stream), _) => stream.clone(),
+            (None, subject) => stream_with(&server, subject.as_deref().unwrap_or_default()).await?,
+        };
+        let what = format!("the stream {stream}");
+        let info = server.call(&format!("STREAM.INFO.{stream}"), None, &what).await?;
+        let subjects = info.map_err(|error| error.refused(&format!("describe {what}")))?["config"]
+            ["subjects"]
+            .take();
+        if subjects
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .any(|subject| subject.starts_with("_leat."))
+        {
+            return Err(LogError::new(format!(
+                "{what} is a channel of Leat's; subscribe to that instead"
+            )));
+        }
+        let config = consumer(&server, &spec, &stream).await?;
+        let input = match config["deliver_subject"].as_str() {
+            None => Input::Pull(Puller::new(server.clone(), &stream, &spec.consumer).await?),
+            Some(subject) => {
+                let (client, subject) = (server.client().await?, subject.to_owned());
+                let subscribed = match config["deliver_group"].as_str() {
+                    Some(group) => client.queue_subscribe(subject, group.to_owned()).await,
+                    None => client.subscribe(subject).await,
+                };
+                Input::Push(subscribed.map_err(|error| LogError::new(error.to_string()))?)
+            }
+        };
+        Ok(Self { server, spec, stream, input, unacknowledged: Vec::new() })
+    }
+
+    async fn receive(&mut self) -> Result<Vec<Message>, LogError> {
+        let mut messages = Vec::new();
+        match &mut self.input {
+            // No request stays open while the events are stored, since what it brought would time out.
+            Input::Pull(puller) => {
+                for (count, waits) in [(BATCH, false), (1, true)] {
+                    if messages.is_empty() {
+                        puller.request(count, waits).await?;
+                    }
+                    while puller.has_request() {
+                        puller.receive(&mut messages).await?;
+                    }
+                }
+            }
+            Input::Push(subscriber) => {
+                let client = self.server.client().await?;
+                let mut next = timeout(WAIT, subscriber.next()).await.ok().flatten();
+                while let Some(message) = next {
+                    match (message.status, &message.reply) {
+                        (None, _) => messages.push(message),
+                        // This is flow control, which waits for an empty answer.
+                        (Some(_), Some(reply)) => {
+                            _ = client.publish(reply.clone(), "".into()).await
+                        }
+                        (Some(_), None) => {}
+                    }
+                    next = (messages.len() < BATCH)
+                        .then(|| subscriber.next().now_or_never())
+                        .flatten()
+                        .flatten();
+                }
+            }
+        }
+        Ok(messages)
+    }
+
+    fn event(&self, message: &Message) -> Result<Event, LogError> {
+        let (headers, place) = (headers_of(message), Place::of(message));
+        let decoded = foreign::decode(&headers, &message.payload);
+        let decoded =
+            (decoded.is_ok() || leat_event::http::claims_event(&headers)).then_some(decoded);
+        let given = message
+            .headers
+            .as_ref()
+            .and_then(|headers| headers.get(async_nats::header::NATS_MESSAGE_ID));
+        let numbered = place
+            .as_ref()
+            .map(|place| format!("{}:{}", self.stream, place.in_stream))
+            .unwrap_or_default();
+        let plain = Plain {
+            id: given.map_or(&numbered, |id| id.as_str()),
+            subject: &message.subject,
+            time: place.map(|place| place.time),
+            content_type: headers
+                .get(http::header::CONTENT_TYPE)
+                .and_then(|value| value.to_str().ok()),
+            body: &message.payload,
+        };
+        self.spec.mapping.event(decoded, &plain)
+    }
+
+    async fn answer_all(&self, answer: &'static str) -> Result<(), LogError> {
+        let client = self.server.client().await?;
+        for reply in &self.unacknowledged {
+            client
+                .publish(reply.clone(), answer.into())
+                .await
+                .map_err(|error| LogError::new(error.to_string()))?;
+        }
+        let _ = timeout(REQUEST_TIMEOUT, client.flush()).await;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Feed for NatsFeed {
+    async fn next(&mut self) -> Result<Vec<Event>, LogError> {
+        let messages = self.receive().await?;
+        self.unacknowledged = messages.iter().filter_map(|message| message.reply.clone()).collect();
+        messages.iter().map(|message| self.event(message)).collect()
+    }
+
+    async fn extend(&mut self) -> Result<(), LogError> {
+        self.answer_all("+WPI").await
+    }
+
+    async fn acknowledge(&mut self) -> Result<(), LogError> {
+        self.answer_all("+ACK").await
+    }
+}
+
+/// Finds the stream that has the subject. If there is none it makes one, since a plain subscription
+/// would miss whatever is published while Leat is away.
+async fn stream_with(server: &Server, subject: &str) -> Result<String, LogError> {
+    let what = format!("the subject {subject}");
+    let found = server.call("STREAM.NAMES", Some(json!({"subject": subject})), &what).await?;
+    let found = found.map_err(|error| error.refused(&format!("look for {what}")))?;
+    let names: Vec<_> =
+        found["streams"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    match names[..] {
+        [name] => Ok(name.to_owned()),
+        [] => {
+            let name = format!(
+                "{OWN_STREAM}{}",
+                uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_URL, subject.as_bytes()).simple()
+            );
+            let is_clustered =
+                server.client().await?.server_info().cluster.is_some_and(|name| !name.is_empty());
+            // The stream must not answer the requests that the subject's own subscribers answer.
+            let config = json!({
+                "name": name, "subjects": [subject], "retention": "interest", "no_ack": true,
+                "num_replicas": if is_clustered { 3 } else { 1 },
+            });
+            let created =
+                server.call(&format!("STREAM.CREATE.{name}"), Some(config), &what).await?;
+            created
+                .map(|_| name)
+                .map_err(|error| error.refused(&format!("create a stream for {what}")))
+        }
+        _ => Err(LogError::new(format!(
+            "{what} is in the streams {}; name one in spec.stream",
+            names.join(", ")
+        ))),
+    }
+}
+
+/// Returns the settings of the source's consumer, which it creates or updates if that is Leat's own.
+async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Value, LogError> {
+    let (name, what) =
+        (&spec.consumer, format!("the consumer {} of the stream {stream}", spec.consumer));
+    let mut config = match server
+        .call(&format!("CONSUMER.INFO.{stream}.{name}"), None, &what)
+        .await?
+    {
+        Ok(info) if info["config"]["ack_policy"] == "none" => {
+            return Err(LogError::new(format!(
+                "{what} takes no acknowledgements, so it could lose messages; name another"
+            )));
+        }
+        Ok(mut info)
+            if !spec.creates_consumer
+                || info["config"]["filter_subject"].as_str() == spec.subject.as_deref() =>
+        {
+            return Ok(info["config"].take());
+        }
+        Ok(mut info) => info["config"].take(),
+        Err(error) if error.err_code == ApiError::NO_CONSUMER && spec.creates_consumer => json!({
+            "durable_name": name,
+            "deliver_policy": if spec.starts_at_end { "new" } else { "all" },
+            "ack_policy": "explicit",
+            "ack_wait": ACK_WAIT.as_nanos() as u64,
+            "inactive_threshold": if stream.starts_with(OWN_STREAM) { UNREAD_LIFETIME.as_nanos() as u64 } else { 0 },
+        }),
+        Err(error) => return Err(error.refused(&format!("describe {what}"))),
+    };
+    config["filter_subject"] = spec.subject.clone().unwrap_or_default().into();
+    let body = json!({"stream_name": stream, "config": config});
+    let created =
+        server.call(&format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), Some(body), &what).await?;
+    created.map(|_| config).map_err(|error| error.refused(&format!("create {what}")))
+}

@@ -1,0 +1,259 @@
+//! This process's copy of a channel's state. One task follows the state stream, and another writes
+//! to it. An operation is done once it has been read back, since only then is it known to count.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use leat_platform::Backoff;
+use parking_lot::{Mutex, MutexGuard};
+use serde_json::value::{RawValue, to_raw_value};
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{Instant, timeout};
+use uuid::Uuid;
+
+use super::Stream;
+use super::monitor::Monitor;
+use super::operation::{Batch, Member, Operation, VERSION};
+use super::snapshot::{self, View};
+use crate::{Health, LogError, Offset};
+
+/// A batch takes no more requests once it has this size.
+const BATCH_BYTES: usize = 128 * 1024;
+const READ_BACK_TIMEOUT: Duration = Duration::from_secs(8);
+/// While a snapshot is larger than this, no more retries or dead letters are taken. The retention of
+/// a state stream on RabbitMQ relies on it.
+const MOST_STATE_BYTES: u64 = 16 * 1024 * 1024;
+
+#[derive(Debug)]
+pub(super) struct Replica {
+    pub stream: Arc<dyn Stream>,
+    pub member: Member,
+    pub monitor: Arc<Monitor>,
+    id: Uuid,
+    view: Mutex<View>,
+    /// It has the state's epoch, which changes with who serves or owns something.
+    pub epoch: watch::Sender<u64>,
+    /// It has the number of this member's last batch that was read back.
+    read_back: watch::Sender<u64>,
+    /// Each request has a caller that waits for it, which bounds the queue.
+    requests: mpsc::UnboundedSender<Request>,
+    /// When the last batch that was read back was begun.
+    pub last_write: Mutex<Instant>,
+    read_error: Mutex<Option<LogError>>,
+    /// Where this member's last snapshot goes on from.
+    last_snapshot: Mutex<Offset>,
+}
+
+#[derive(Debug)]
+pub(super) struct Request {
+    operations: Vec<Box<RawValue>>,
+    reply: oneshot::Sender<Result<bool, LogError>>,
+}
+
+impl Replica {
+    /// Reads the state, and begins it if it is new. Nothing is written until [`run`](Self::run) has
+    /// the queue that this returns.
+    pub async fn load(
+        stream: Arc<dyn Stream>,
+        replica: Uuid,
+        partitions: u32,
+        monitor: Arc<Monitor>,
+    ) -> Result<(Arc<Self>, mpsc::UnboundedReceiver<Request>), LogError> {
+        let member = format!("{}/{:08x}", replica.simple(), fastrand::u32(..));
+        stream.ensure().await?;
+        let mut view = View::load(&*stream, &member).await?;
+        if view.state.id.is_none() {
+            let begin = encode(Uuid::new_v4(), &member, 0, vec![Operation::Begin { partitions }])?;
+            stream.append(vec![begin.into()]).await?;
+            view = View::load(&*stream, &member).await?;
+        }
+        let id = view.state.id.ok_or_else(|| LogError::new("its state was not stored"))?;
+        let (requests, queue) = mpsc::unbounded_channel();
+        let (epoch, read_back, read_error, last_snapshot) = Default::default();
+        let (view, last_write) = (Mutex::new(view), Mutex::new(Instant::now()));
+        let replica = Self {
+            stream,
+            member,
+            monitor,
+            id,
+            view,
+            epoch,
+            read_back,
+            requests,
+            last_write,
+            read_error,
+            last_snapshot,
+        };
+        Ok((Arc::new(replica), queue))
+    }
+
+    pub async fn run(self: Arc<Self>, queue: mpsc::UnboundedReceiver<Request>) {
+        tokio::join!(self.keep_following(), self.keep_writing(queue));
+    }
+
+    pub fn view(&self) -> MutexGuard<'_, View> {
+        self.view.lock()
+    }
+
+    /// Queues the operations at once, to be applied together and after all that were queued before.
+    /// The result says whether the last of them has counted.
+    pub fn submit(
+        &self,
+        operations: &[Operation],
+    ) -> impl Future<Output = Result<bool, LogError>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        if let Ok(operations) = operations.iter().map(to_raw_value).collect() {
+            let _ = self.requests.send(Request { operations, reply });
+        }
+        async { answer.await.map_err(|_| leat_platform::Stopped)? }
+    }
+
+    /// Returns once this copy has everything that any replica had written before the call.
+    pub async fn catch_up(&self) -> Result<(), LogError> {
+        self.submit(&[]).await.map(drop)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.view().snapshot_bytes > MOST_STATE_BYTES
+    }
+
+    /// A state that is full is measured again sooner, so that it takes more once it has shrunk.
+    pub async fn write_snapshot_if_due(&self, is_urgent: bool) -> Result<(), LogError> {
+        let is_full = self.is_full();
+        let (state, next) = match &*self.view() {
+            view if view.is_snapshot_due(&self.member)
+                || (is_urgent && is_full && view.has_changed()) =>
+            {
+                (view.state.clone(), view.next)
+            }
+            _ => return Ok(()),
+        };
+        snapshot::write(&*self.stream, state, next).await?;
+        self.catch_up().await?;
+        // The snapshot before this one stays, for the replicas that lag behind or are just loading.
+        let earlier = std::mem::replace(&mut *self.last_snapshot.lock(), next);
+        self.stream.drop_below(earlier).await
+    }
+
+    async fn keep_following(&self) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        loop {
+            let Err(error) = self.monitor.observe(self.follow(&mut backoff).await);
+            *self.read_error.lock() = Some(error);
+            // The stream may have been replaced or trimmed meanwhile, so the state is read anew.
+            loop {
+                backoff.wait().await;
+                match View::load(&*self.stream, &self.member).await {
+                    Ok(view) => break *self.view() = view,
+                    Err(error) => *self.read_error.lock() = Some(error),
+                }
+            }
+        }
+    }
+
+    async fn follow(&self, backoff: &mut Backoff) -> Result<Infallible, LogError> {
+        self.announce();
+        let next = self.view().next;
+        let mut cursor = self.stream.open(next).await?;
+        loop {
+            for message in cursor.next().await? {
+                self.view().apply(&message, &self.member)?;
+            }
+            self.read_error.lock().take();
+            backoff.reset();
+            self.announce();
+        }
+    }
+
+    fn announce(&self) {
+        let view = self.view();
+        if view.state.id != Some(self.id) {
+            let why = LogError::new("the server has lost or replaced its streams");
+            self.monitor.set_health(Health::NeedsReopen(why));
+        }
+        self.epoch.send_if_modified(|epoch| std::mem::replace(epoch, view.state.epoch) != *epoch);
+        self.read_back.send_if_modified(|last| std::mem::replace(last, view.own.0) != *last);
+    }
+
+    async fn keep_writing(&self, mut queue: mpsc::UnboundedReceiver<Request>) {
+        let size = |request: &Request| {
+            request.operations.iter().map(|json| json.get().len()).sum::<usize>()
+        };
+        let mut left_over = None;
+        for sequence in 1.. {
+            let first = match left_over.take() {
+                Some(first) => first,
+                None => match queue.recv().await {
+                    Some(first) => first,
+                    None => return,
+                },
+            };
+            let (mut bytes, mut requests) = (size(&first), vec![first]);
+            while left_over.is_none()
+                && let Ok(request) = queue.try_recv()
+            {
+                bytes += size(&request);
+                if bytes > BATCH_BYTES { left_over = Some(request) } else { requests.push(request) }
+            }
+            let operations = requests
+                .iter()
+                .flat_map(|request| &request.operations)
+                .map(|json| &**json)
+                .collect();
+            let counted = self.monitor.observe(self.write(sequence, operations).await);
+            if let Err(error) = &counted
+                && bytes <= BATCH_BYTES
+            {
+                // Those that queued up meanwhile would each wait for the same failure.
+                while let Ok(request) = queue.try_recv() {
+                    let _ = request.reply.send(Err(error.clone()));
+                }
+            }
+            let mut done = 0;
+            for Request { operations, reply } in requests {
+                done += operations.len();
+                let last = |counted: &Vec<bool>| {
+                    operations.is_empty() || counted.get(done - 1) == Some(&true)
+                };
+                let _ = reply.send(counted.as_ref().map(last).map_err(LogError::clone));
+            }
+        }
+    }
+
+    async fn write(
+        &self,
+        sequence: u64,
+        operations: Vec<&RawValue>,
+    ) -> Result<Vec<bool>, LogError> {
+        let (began, batch) = (Instant::now(), encode(self.id, &self.member, sequence, operations)?);
+        self.stream.append(vec![batch.into()]).await?;
+        let mut read_back = self.read_back.subscribe();
+        let _ = timeout(READ_BACK_TIMEOUT, read_back.wait_for(|last| *last >= sequence)).await;
+        let own = self.view().own.clone();
+        match own {
+            (last, Some(counted)) if last == sequence => {
+                *self.last_write.lock() = began;
+                Ok(counted)
+            }
+            _ => Err(self.read_error.lock().clone().unwrap_or_else(|| {
+                LogError::new(format!(
+                    "the stream {} did not give back what was written",
+                    self.stream.name()
+                ))
+            })),
+        }
+    }
+}
+
+fn encode(
+    state: Uuid,
+    member: &Member,
+    sequence: u64,
+    operations: Vec<impl serde::Serialize>,
+) -> Result<Vec<u8>, LogError> {
+    let (member, time) = (member.clone(), Timestamp::now());
+    let batch = Batch { version: VERSION, state, member, sequence, time, operations };
+    serde_json::to_vec(&batch).map_err(|error| LogError::new(error.to_string()))
+}

@@ -1,0 +1,272 @@
+//! Opens a channel's streams, and then checks their health, stores progress and trims them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use leat_platform::vital;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+use uuid::Uuid;
+
+use super::dead_letters::DeadLetters;
+use super::heartbeat::keep_beating;
+use super::memberships::Memberships;
+use super::monitor::Monitor;
+use super::operation::Operation;
+use super::partition::PartitionLog;
+use super::replica::Replica;
+use super::{Info, Layout, Purpose, Stream, Streams};
+use crate::{Health, LogError, Offset, Partition, Warning, WarningKind};
+
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+const PROBE_INTERVAL: Duration = Duration::from_secs(10);
+pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// A subscriber that no replica serves is forgotten after this time, so that it stops holding events.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
+/// After a long stop, the replicas get this long to serve their subscribers again.
+const RETURN_TIME: Duration = Duration::from_secs(3600);
+
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub streams: Arc<dyn Streams>,
+    pub layout: Layout,
+    pub replica: Uuid,
+    /// How long settled events are kept, on a server that lets Leat trim.
+    pub retention: Duration,
+}
+
+/// The parts of a log whose server has been reached.
+pub(super) struct Open {
+    pub replica: Arc<Replica>,
+    pub memberships: Arc<Memberships>,
+    /// A lease has none.
+    pub partitions: Vec<Arc<PartitionLog>>,
+    pub dead_letters: DeadLetters,
+    /// Whether an append has been refused for lack of room since the last trim.
+    pub needs_room: AtomicBool,
+    settings: Arc<Settings>,
+    opened: Instant,
+    replication: AbortOnDropHandle<()>,
+}
+
+impl Open {
+    pub async fn new(settings: &Arc<Settings>, monitor: &Arc<Monitor>) -> Result<Self, LogError> {
+        let Settings { streams, layout, .. } = &**settings;
+        let state = streams.stream(Purpose::State);
+        let (replica, queue) =
+            Replica::load(state, settings.replica, layout.partitions, monitor.clone()).await?;
+        let count = if layout.holds_events { replica.view().state.partitions } else { 0 };
+        let partition = |number| {
+            PartitionLog::new(
+                streams.stream(Purpose::Events(Partition::new(number))),
+                monitor.clone(),
+            )
+        };
+        let open = Self {
+            memberships: Memberships::new(replica.clone()),
+            partitions: (0..count).map(partition).collect(),
+            dead_letters: DeadLetters::new(streams.clone(), replica.clone()),
+            needs_room: AtomicBool::new(false),
+            settings: settings.clone(),
+            opened: Instant::now(),
+            replication: AbortOnDropHandle::new(vital::spawn(replica.clone().run(queue))),
+            replica,
+        };
+        open.replica.submit(&[Operation::Join]).await?;
+        open.ensure_partitions().await?;
+        Ok(open)
+    }
+
+    pub fn numbered(&self) -> impl Iterator<Item = (Partition, &Arc<PartitionLog>)> {
+        (0..).map(Partition::new).zip(&self.partitions)
+    }
+
+    /// Creates the missing streams. Progress in a stream that was replaced would skip the new one's
+    /// events, so it is reset.
+    async fn ensure_partitions(&self) -> Result<(), LogError> {
+        let is_replaced = async |partition: Partition, log: &PartitionLog| {
+            let reached = {
+                let state = &self.replica.view().state;
+                let slots = state.subscribers.keys().filter_map(|id| state.slot(id, partition));
+                let furthest = slots.map(|slot| {
+                    slot.state.progress.next.max(slot.state.parked.summary().offsets.end)
+                });
+                furthest.max().unwrap_or_default()
+            };
+            let is_new = log.stream.ensure().await?;
+            let end = log.end().await?;
+            Ok::<_, LogError>(
+                (reached > end || (is_new && reached > Offset::ZERO)).then_some(partition),
+            )
+        };
+        let mut checks = Vec::new();
+        for (partition, log) in self.numbered() {
+            checks.push(is_replaced(partition, log));
+        }
+        // Each result counts even if another is an error, since a stream is new only once.
+        let results = join_all(checks).await;
+        let partitions: Vec<_> = results.iter().flatten().flatten().copied().collect();
+        if !partitions.is_empty() {
+            let _ =
+                self.replica.submit(&[Operation::Reset { partitions, id: Uuid::new_v4() }]).await;
+            return Err(LogError::new(
+                "a stream was deleted or cut short, so the channel starts anew",
+            ));
+        }
+        results.into_iter().try_for_each(|result| result.map(drop))
+    }
+
+    pub async fn keep_up(&self) {
+        tokio::join!(keep_beating(&self.replica), self.keep_saving(), self.keep_probing());
+    }
+
+    pub fn stop(&self) {
+        self.replication.abort();
+        self.memberships.stop();
+        self.partitions.iter().for_each(|partition| partition.stop());
+    }
+
+    /// A failure here has the health checked, which then reports it.
+    async fn keep_saving(&self) {
+        loop {
+            sleep(SAVE_INTERVAL).await;
+            let _ = self.memberships.save_all(None).await;
+            let _ = self.replica.write_snapshot_if_due(false).await;
+        }
+    }
+
+    async fn keep_probing(&self) {
+        let (monitor, mut is_suspect) = (&self.replica.monitor, false);
+        loop {
+            let health = match self.probe(is_suspect).await {
+                Ok(health) => health,
+                Err(error) => Health::Unavailable(error),
+            };
+            let is_good = health == Health::Good;
+            monitor.set_health(health);
+            sleep(RETRY_INTERVAL).await;
+            is_suspect =
+                !is_good || timeout(PROBE_INTERVAL, monitor.suspicion.notified()).await.is_ok();
+        }
+    }
+
+    /// With `is_suspect`, it also checks that the state can be written.
+    async fn probe(&self, is_suspect: bool) -> Result<Health, LogError> {
+        let ends =
+            self.partitions.iter().map(|partition| (&partition.stream, partition.known().end));
+        let all: Vec<_> = ends.chain([(&self.replica.stream, self.replica.view().next)]).collect();
+        let infos =
+            try_join_all(all.iter().map(|(stream, _)| stream.inspect()).collect::<Vec<_>>())
+                .await?;
+        let mut found = Vec::new();
+        for ((stream, known_end), info) in all.into_iter().zip(infos) {
+            match info.filter(|info| info.offsets.end >= known_end) {
+                Some(info) => found.push((stream, info)),
+                None => {
+                    let why = format!("the stream {} was deleted or cut short", stream.name());
+                    return Ok(Health::NeedsReopen(LogError::new(why)));
+                }
+            }
+        }
+        for (partition, (_, info)) in self.partitions.iter().zip(&found) {
+            partition.learn(&info.offsets);
+        }
+        let fragile = found.iter().find_map(|(stream, info)| self.fragility(&***stream, info));
+        self.replica
+            .monitor
+            .warn("replicas", fragile.filter(|_| self.settings.layout.holds_events));
+        if is_suspect {
+            self.replica.catch_up().await?;
+        }
+        self.memberships.withdraw_from_left().await?;
+        Ok(Health::Good)
+    }
+
+    fn fragility(&self, stream: &dyn Stream, info: &Info) -> Option<Warning> {
+        let (name, server) = (stream.name(), self.settings.streams.server());
+        let (cause, next) = match info {
+            Info { is_volatile: true, .. } => (
+                format!(
+                    "the stream {name} is in memory, so it ends when its {server} servers stop"
+                ),
+                "use file storage for events that matter",
+            ),
+            Info { replicas: ..2, .. } => (
+                format!(
+                    "the stream {name} has one replica, so a power failure or the loss of its {server} server can lose events that got 202"
+                ),
+                "give its streams three replicas, on a cluster",
+            ),
+            _ => return None,
+        };
+        Some(Warning::new(WarningKind::Fragile, cause, next))
+    }
+
+    pub async fn trim(&self) -> Result<(), LogError> {
+        self.partitions.iter().for_each(|partition| partition.trim_caches());
+        let is_healthy = *self.replica.monitor.health.borrow() == Some(Health::Good);
+        // A server that is full refuses state too, so the events are trimmed whatever the health.
+        let needs_room = self.needs_room.swap(false, Ordering::Relaxed);
+        if is_healthy || needs_room {
+            self.trim_events(needs_room).await?;
+        }
+        if is_healthy {
+            self.forget_abandoned().await?;
+            self.dead_letters.trim().await?;
+            self.replica.write_snapshot_if_due(true).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops the settled events that are older than the retention, or with `needs_room` all of them.
+    pub async fn trim_events(&self, needs_room: bool) -> Result<(), LogError> {
+        let Settings { retention, layout, .. } = &*self.settings;
+        let retention = (*retention).max(layout.dedup_window.unwrap_or_default());
+        let ago = |time: Duration| Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN);
+        for (partition, log) in self.numbered() {
+            let (known, ids) = (
+                log.known(),
+                Vec::from_iter(self.replica.view().state.subscribers.keys().cloned()),
+            );
+            let floors =
+                ids.iter().filter_map(|id| Some(self.memberships.resume(id, partition)?.floor()));
+            let mut below = floors.fold(known.end, Offset::min);
+            if !log.stream.can_drop() || below <= known.start {
+                continue;
+            }
+            if !needs_room {
+                // A search takes many requests, so it waits until there is a fair amount to drop.
+                if !log.begins_before(ago(retention + retention / 10)).await? {
+                    continue;
+                }
+                below = below.min(log.offset_at(ago(retention)).await?);
+            }
+            log.stream.drop_below(below).await?;
+            log.learn(&(below..below));
+        }
+        Ok(())
+    }
+
+    async fn forget_abandoned(&self) -> Result<(), LogError> {
+        let limit = Timestamp::now().checked_sub(ABANDONED_AFTER).unwrap_or(Timestamp::MIN);
+        let abandoned =
+            self.replica.view().state.subscribers.iter().find_map(|(id, subscriber)| {
+                Some((id.clone(), subscriber.unserved_since.filter(|since| *since < limit)?))
+            });
+        if let Some((id, unserved_since)) =
+            abandoned.filter(|_| self.opened.elapsed() > RETURN_TIME)
+        {
+            self.replica.submit(&[Operation::Forget { id, unserved_since }]).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,130 @@
+//! Moves messages from a queue or a consumer into a source's outbox. A message is acknowledged only
+//! once its event is stored, so a crash repeats a few and loses none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leat_broker::inspect::Effort;
+use leat_broker::{Arrival, Channel};
+use leat_channel::{AppendError, Feed, FeedSpec, LogError, Providers};
+use leat_event::Event;
+use leat_platform::{Backoff, vital};
+use tokio::sync::watch;
+use tokio::task::JoinHandle;
+use tokio::time::sleep;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::SINK;
+
+/// The outbox holds about this many undelivered events, up to twice as many. The rest stay on their
+/// server, which may have more copies of them.
+const READ_AHEAD: u64 = 1000;
+const WAIT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// It stops when it is dropped, once it has acknowledged what it has stored.
+#[derive(Debug)]
+pub struct Pump {
+    pub spec: FeedSpec,
+    pub outbox: Arc<Channel>,
+    /// It is `None` until the first try to connect has ended.
+    pub state: watch::Receiver<Option<Result<(), LogError>>>,
+    task: JoinHandle<()>,
+    _stopping: DropGuard,
+}
+
+struct Work {
+    outbox: Arc<Channel>,
+    state: watch::Sender<Option<Result<(), LogError>>>,
+    stopping: CancellationToken,
+}
+
+impl Pump {
+    /// Starts once `previous` has stopped, so that the messages keep their order.
+    pub fn start(
+        spec: FeedSpec,
+        outbox: Arc<Channel>,
+        providers: Arc<Providers>,
+        previous: Option<Self>,
+    ) -> Self {
+        let ((sender, state), stopping) = (watch::channel(None), CancellationToken::new());
+        let work = Work { outbox: outbox.clone(), state: sender, stopping: stopping.clone() };
+        let (to_read, previous) = (spec.clone(), previous.map(|pump| pump.task));
+        let task = vital::spawn(async move {
+            if let Some(previous) = previous {
+                let _ = previous.await;
+            }
+            work.run(&to_read, &providers).await;
+        });
+        Self { spec, outbox, state, task, _stopping: stopping.drop_guard() }
+    }
+}
+
+impl Work {
+    async fn run(&self, spec: &FeedSpec, providers: &Providers) {
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
+        while let Some(feed) = self.stopping.run_until_cancelled(providers.feed(spec)).await {
+            let pumped = match feed {
+                Ok(mut feed) => self.pump(&mut *feed).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = pumped {
+                self.report(Err(error));
+            }
+            self.stopping.run_until_cancelled(backoff.wait()).await;
+        }
+    }
+
+    async fn pump(&self, feed: &mut dyn Feed) -> Result<(), LogError> {
+        let mut unchecked = READ_AHEAD;
+        while !self.stopping.is_cancelled() {
+            self.report(Ok(()));
+            if unchecked >= READ_AHEAD {
+                let backlog = self.outbox.backlog(&SINK.into(), Effort::Quick).await;
+                if backlog.is_ok_and(|backlog| backlog.events > READ_AHEAD) {
+                    sleep(WAIT_INTERVAL).await;
+                    continue;
+                }
+                unchecked = 0;
+            }
+            let events = feed.next().await?;
+            unchecked += events.len() as u64;
+            if !events.is_empty() && self.store(events, feed).await? {
+                feed.acknowledge().await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false if the pump was stopped before the outbox had taken them all.
+    async fn store(&self, events: Vec<Event>, feed: &mut dyn Feed) -> Result<bool, LogError> {
+        if self.outbox.append(events.clone(), Arrival::Forwarded).await.is_ok() {
+            return Ok(true);
+        }
+        let mut backoff = Backoff::new(WAIT_INTERVAL, Duration::from_secs(1));
+        // Those that do not fit together may fit one by one.
+        for event in events {
+            while let Err(error) = self.outbox.append(vec![event.clone()], Arrival::Forwarded).await
+            {
+                if !matches!(error, AppendError::Closed) {
+                    self.report(Err(LogError::new(format!(
+                        "its messages wait, since its outbox refuses one: {error}"
+                    ))));
+                }
+                feed.extend().await?;
+                if self.stopping.run_until_cancelled(backoff.wait()).await.is_none() {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    fn report(&self, result: Result<(), LogError>) {
+        self.state.send_if_modified(|state| {
+            if let (None | Some(Ok(())), Err(error)) = (&*state, &result) {
+                tracing::warn!(source = self.outbox.label(), %error, "a source cannot read");
+            }
+            state.replace(result.clone()) != Some(result)
+        });
+    }
+}

@@ -1,0 +1,111 @@
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+
+use super::*;
+
+/// Writes an authority and a server's certificate beside the server. Returns the entries of a Secret
+/// for a client whose name is `ann`.
+fn certify(own: &OwnStreams) -> Value {
+    let named = |name: &str, hosts: &[&str]| {
+        let mut params =
+            CertificateParams::new(Vec::from_iter(hosts.iter().map(|host| host.to_string())))
+                .unwrap();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params
+    };
+    let mut params = named("authority", &[]);
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    let [server, client] = [named("server", &["127.0.0.1"]), named("ann", &[])].map(|params| {
+        let key = KeyPair::generate().unwrap();
+        (params.signed_by(&key, &authority).unwrap().pem(), key.serialize_pem())
+    });
+    for (name, text) in [("ca.crt", authority.pem()), ("tls.crt", server.0), ("tls.key", server.1)]
+    {
+        std::fs::write(own.path(name), text).unwrap();
+    }
+    json!({"ca.crt": authority.pem(), "tls.crt": client.0, "tls.key": client.1})
+}
+
+async fn works(server: &Server, sink: &Sink, manifests: &str, number: u32) {
+    server.reload(manifests).await;
+    server.ready("broker/default").await;
+    post_patiently(server, number..number + 1).await;
+    sink.gets("/", 0..=number).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn nats_takes_mutual_tls_passwords_and_keys_and_a_changed_secret_takes_effect() {
+    let (own, sink) = (OwnStreams::new(Streams::Nats), Sink::accepting());
+    let (client, key) = (certify(&own), nkeys::KeyPair::new_user());
+    let [authority, certificate, private] =
+        ["ca.crt", "tls.crt", "tls.key"].map(|name| own.path(name));
+    own.start(&[
+        &format!("tls {{ ca_file: {authority:?}, cert_file: {certificate:?}, key_file: {private:?}, verify: true }}"),
+        &format!("authorization {{ users: [{{user: ann, password: hunter2}}, {{nkey: {}}}] }}", key.public_key()),
+        "max_payload: 1MB",
+    ])
+    .await;
+    let config = format!(
+        "url: 'tls://127.0.0.1:{}'\nauth: {{secret: {{name: login}}, tls: {{secret: {{name: client}}}}}}",
+        own.port
+    );
+    let common = with(&broker(""), &[("channel", "nats")])
+        + &trigger("t", &sink.url, "")
+        + &in_knative("ConfigMap", "config-nats-broker", json!({"eventing-nats": config}))
+        + &in_knative("Secret", "client", client);
+    let signing_in = |entries| common.clone() + &in_knative("Secret", "login", entries);
+    let server = Server::start(&signing_in(json!({"user": "ann", "password": "hunter1"}))).await;
+    not_ready(&server, "broker/default", "uthorization").await;
+    works(&server, &sink, &signing_in(json!({"user": "ann", "password": "hunter2\n"})), 0).await;
+    assert_eq!(server.event(9, "t").body(vec![0; 1 << 20]).send().await.unwrap().status(), 413);
+    works(&server, &sink, &signing_in(json!({"nkey": key.seed().unwrap()})), 1).await;
+    assert!(!server.process.stderr().contains("hunter"));
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn rabbitmq_takes_tls_passwords_and_certificates_and_a_changed_secret_takes_effect() {
+    let (own, sink) = (OwnStreams::new(Streams::Rabbitmq), Sink::accepting());
+    let (client, port) = (certify(&own), own.port + 4);
+    let file =
+        |setting: &str, name| format!("ssl_options.{setting} = {}", own.path(name).display());
+    own.start(&[
+        &format!("listeners.ssl.1 = 127.0.0.1:{port}"),
+        &format!("stream.listeners.ssl.1 = 127.0.0.1:{}", port - 120),
+        "stream.advertised_tls_host = 127.0.0.1",
+        &file("cacertfile", "ca.crt"),
+        &file("certfile", "tls.crt"),
+        &file("keyfile", "tls.key"),
+        "ssl_options.verify = verify_peer",
+        "ssl_options.fail_if_no_peer_cert = false",
+        "ssl_cert_login_from = common_name",
+        "auth_mechanisms.1 = PLAIN",
+        "auth_mechanisms.2 = EXTERNAL",
+        "default_user = ann",
+        "default_pass = hunter2",
+    ])
+    .await;
+    let common = with(&broker(""), &[("channel", "rabbitmq")])
+        + &trigger("t", &sink.url, "")
+        + &rabbitmq_source("s", &sink.url, "queueName: q, exchangeName: x", "");
+    let signing_in = |mut entries: Value| {
+        (entries["uri"], entries["port"]) =
+            (json!("https://127.0.0.1:15671"), json!(port.to_string()));
+        common.clone() + &in_knative("Secret", "rabbitmq-connection", entries)
+    };
+    let password = |text| json!({"username": "ann", "password": text, "ca.crt": client["ca.crt"]});
+    let server =
+        Server::start(&signing_in(json!({"username": "ann", "password": "hunter2"}))).await;
+    not_ready(&server, "broker/default", "certificate").await;
+    server.reload(&signing_in(password("hunter1"))).await;
+    not_ready(&server, "broker/default", "password is wrong").await;
+    not_ready(&server, "rabbitmqsource/s", "REFUSED").await;
+    works(&server, &sink, &signing_in(password("hunter2")), 0).await;
+    server.ready("rabbitmqsource/s").await;
+    server.reload(&signing_in(password("hunter1"))).await;
+    not_ready(&server, "rabbitmqsource/s", "REFUSED").await;
+    works(&server, &sink, &signing_in(client.clone()), 1).await;
+    server.ready("rabbitmqsource/s").await;
+    assert!(!server.process.stderr().contains("hunter"));
+}
