@@ -7,7 +7,7 @@ use super::contract::Backend;
 use super::*;
 use crate::backends::streams::Layout;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) trait Server {
     fn spec(layout: Layout) -> ChannelSpec;

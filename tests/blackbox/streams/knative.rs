@@ -215,6 +215,6 @@ async fn mistakes_in_the_settings_are_named_and_no_password_shows() {
         assert!(said.contains(part) && !said.contains("hunter2"), "{said}");
     }
     let said =
-        run(&mut leat(&["serve", "--rabbitmq-url", "http://ann:hunter2@host"]), "").await.refused();
+        run(&mut leat(&["serve", "--rabbitmq-url", "http://ann:hunter2@host"]), "").await.stderr;
     assert!(said.contains("expected amqp://") && !said.contains("hunter2"), "{said}");
 }

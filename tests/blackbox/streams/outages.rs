@@ -17,6 +17,28 @@ async fn refuses(server: &Server) {
     .await;
 }
 
+/// Runs the current test again in a network namespace of its own, unless it is in one. The nodes of a
+/// RabbitMQ cluster listen on every address of their machine.
+async fn ran_in_own_network() -> bool {
+    if std::env::var_os("HAS_OWN_NETWORK").is_some() {
+        return false;
+    }
+    let mut command = tokio::process::Command::new("unshare");
+    command.args(["--map-root-user", "--net", "--uts", "sh", "-c"]);
+    command.args([
+        r#"PATH=$PATH:/usr/sbin ip link set lo up && hostname localhost && exec "$@""#,
+        "sh",
+    ]);
+    command.arg(std::env::current_exe().unwrap()).args([
+        "--ignored",
+        "--exact",
+        std::thread::current().name().unwrap(),
+    ]);
+    let output = command.env("HAS_OWN_NETWORK", "1").output().await.unwrap();
+    assert_has(&String::from_utf8_lossy(&output.stdout), &["test result: ok. 1 passed"]);
+    true
+}
+
 on_streams!(it_waits_while_the_server_is_away_and_goes_on_by_itself);
 async fn it_waits_while_the_server_is_away_and_goes_on_by_itself(on: Streams) {
     let (own, sink) = (OwnStreams::new(on), Sink::accepting());
@@ -63,6 +85,9 @@ async fn it_waits_while_the_server_is_away_and_goes_on_by_itself(on: Streams) {
 
 on_streams!(a_cluster_loses_its_leader_under_load_and_nothing_else);
 async fn a_cluster_loses_its_leader_under_load_and_nothing_else(on: Streams) {
+    if ran_in_own_network().await {
+        return;
+    }
     let (cluster, sink) = (OwnStreams::cluster(on).await, Sink::accepting());
     let tenant = cluster.tenant();
     let manifests = with(&broker(""), &[("stream-partitions", "2")])

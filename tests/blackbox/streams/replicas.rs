@@ -57,7 +57,7 @@ async fn another_replica_goes_on_with_the_count_of_attempts(on: Streams) {
     .await;
     first.stop(Signal::KILL).await;
     let second = tenant.replica(&manifests).await;
-    assert_eq!(second.dead_lettered(1).await[0]["failure"]["attempts"], 3);
+    assert_eq!(second.dead_lettered(1).await[0]["attempts"], 3);
     // The kill may have come between an attempt and its record, but the count never starts anew.
     assert!((3..=4).contains(&sink.received("/").len()));
 }
@@ -146,7 +146,7 @@ async fn an_outbox_on_kafka_outlasts_its_replicas_disk() {
 
 async fn outbox_outlasts_the_disk(namespace: &str, flags: &[&str]) {
     let (mut sink, flags) = (Sink::down(), [flags, &["--installation=shop"]].concat());
-    let spec = format!("type: {value: t}, id: {{header: x-id}}, sink: {{uri: '{}'}}", sink.url);
+    let spec = format!("type: {{value: t}}, id: {{header: x-id}}, sink: {{uri: '{}'}}", sink.url);
     let manifests = resource("leat.dev", "WebhookSource", "hook", &spec);
     let mut first = Server::start_in(namespace, &manifests, &flags).await;
     let url = first.address_of("webhooksource/hook").await;

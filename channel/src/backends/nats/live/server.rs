@@ -87,14 +87,6 @@ impl Server {
             .connection_timeout(Duration::from_secs(2))
             .request_timeout(Some(REQUEST_TIMEOUT))
             .reconnect_delay_callback(|tries| Duration::from_millis(100 * tries.min(10) as u64))
-            .require_tls(tls.is_some())
-            .tls_client_config(Arc::unwrap_or_clone(
-                tls.clone()
-                    .unwrap_or_default()
-                    .client_config()
-                    .await
-                    .map_err(|error| error.to_string())?,
-            ))
             .event_callback(move |event| {
                 match event {
                     Event::ServerError(error) => {
@@ -105,6 +97,13 @@ impl Server {
                 }
                 async {}
             });
+        let options = match tls {
+            None => options,
+            Some(tls) => {
+                let config = tls.client_config().await.map_err(|error| error.to_string())?;
+                options.require_tls(true).tls_client_config(Arc::unwrap_or_clone(config))
+            }
+        };
         let options = match login.clone() {
             None => options,
             Some(Login::Password { user, password }) => options.user_and_password(user, password.0),

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rabbitmq_stream_protocol::ResponseCode;
 use rabbitmq_stream_protocol::codec::Decoder;
 use rabbitmq_stream_protocol::commands::metadata::{MetadataCommand, MetadataResponse};
+use tokio::time::sleep;
 
 use super::connection::{Address, Connection, REQUEST_TIMEOUT};
 use super::frames::encode;
@@ -21,6 +22,8 @@ const BALANCER_TRIES: usize = 8;
 /// For this long, a failure to connect is also the answer to other callers.
 const FAILURE_LIFETIME: Duration = Duration::from_millis(500);
 const CREATE_TIMEOUT: Duration = Duration::from_secs(40);
+const ELECTION_POLLS: usize = 10;
+const ELECTION_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MOST_LEARNED_NODES: usize = 64;
 
 #[derive(Debug)]
@@ -53,6 +56,12 @@ pub(super) struct Seat {
 pub(super) struct Location {
     pub leader: Address,
     pub replicas: Vec<Address>,
+}
+
+enum Found {
+    Missing,
+    Leaderless,
+    At(Location),
 }
 
 impl Cluster {
@@ -104,6 +113,20 @@ impl Cluster {
 
     /// Returns `None` if the stream does not exist.
     pub(super) async fn locate(&self, stream: &str) -> Result<Option<Location>, LogError> {
+        // A stream that another replica has just created has no leader for a moment.
+        for _ in 0..ELECTION_POLLS {
+            match self.look_up(stream).await? {
+                Found::Leaderless => sleep(ELECTION_POLL_INTERVAL).await,
+                Found::Missing => return Ok(None),
+                Found::At(location) => return Ok(Some(location)),
+            }
+        }
+        Err(LogError::new(format!(
+            "the stream {stream} has no leader; start the RabbitMQ nodes that are down"
+        )))
+    }
+
+    async fn look_up(&self, stream: &str) -> Result<Found, LogError> {
         let request = |id| encode(MetadataCommand::new(id, vec![stream.to_owned()]));
         let answer = self.any_node().await?.exchange(REQUEST_TIMEOUT, request).await?;
         let unreadable =
@@ -115,7 +138,7 @@ impl Cluster {
             Some((node.host.clone(), u16::try_from(node.port).ok()?))
         };
         match (&found.code, address(&found.leader_reference)) {
-            (ResponseCode::StreamDoesNotExist, _) => Ok(None),
+            (ResponseCode::StreamDoesNotExist, _) => Ok(Found::Missing),
             (ResponseCode::Ok, Some(leader)) => {
                 let replicas: Vec<_> =
                     found.replicas_references.iter().filter_map(address).collect();
@@ -123,11 +146,9 @@ impl Cluster {
                 if !replicas.is_empty() && learned.len() < MOST_LEARNED_NODES {
                     learned.extend(replicas.iter().chain([&leader]).cloned());
                 }
-                Ok(Some(Location { leader, replicas }))
+                Ok(Found::At(Location { leader, replicas }))
             }
-            _ => Err(LogError::new(format!(
-                "the stream {stream} has no leader; start the RabbitMQ nodes that are down"
-            ))),
+            _ => Ok(Found::Leaderless),
         }
     }
 
