@@ -1,5 +1,6 @@
 # Kafka, two replicas of Leat, and two sinks, one of which fails half its requests.
-# `docker compose up` starts the events flowing; docs/kafka.md has more to try.
+# `docker compose up` starts the events flowing; docs/kafka.md has more to try. The profiles nats and
+# rabbitmq each add that server, with a Leat on it.
 name: leat
 
 x-leat: &leat
@@ -19,6 +20,7 @@ x-replica: &replica
   stop_grace_period: 30s
 
 x-replica-environment: &replica-environment
+  LEAT_DEFAULT_CHANNEL: kafka
   LEAT_KAFKA_BOOTSTRAP: kafka:19092
   LEAT_RESOLVE: healthy=http://healthy:9000 flaky=http://flaky:9000
 
@@ -57,8 +59,8 @@ services:
 
   leat-1:
     <<: *replica
-    # The others use the image that this one builds.
-    build:
+    # leat-2 and the sinks use the image that this one builds.
+    build: &build
       context: .
       args:
         BUILD_IMAGE: ${BUILD_IMAGE:-rust:1.95-bookworm}
@@ -85,6 +87,66 @@ services:
     <<: *sink
     command: [listen, --host, 0.0.0.0, --fail-rate, "0.5"]
 
+  # `docker compose --profile nats up leat-nats`
+  nats:
+    image: ${NATS_IMAGE:-nats:2-alpine}
+    profiles: [nats]
+    command: [--jetstream, --store_dir, /data, --http_port, "8222"]
+    ports: ["127.0.0.1:4222:4222"]
+    volumes: ["nats:/data"]
+    healthcheck:
+      test: [CMD, wget, --quiet, --spider, "http://127.0.0.1:8222/healthz"]
+      interval: 2s
+
+  leat-nats:
+    <<: *replica
+    profiles: [nats]
+    build: *build
+    depends_on:
+      nats: {condition: service_healthy}
+      healthy: {condition: service_started}
+      flaky: {condition: service_started}
+    environment:
+      <<: *replica-environment
+      LEAT_DEFAULT_CHANNEL: nats
+      LEAT_NATS_URL: nats://nats:4222
+      LEAT_EXTERNAL_URL: http://127.0.0.1:8100
+    ports: ["127.0.0.1:8100:8080", "127.0.0.1:8101:8081"]
+    volumes: ["./examples/compose:/etc/leat:ro", "leat-nats:/var/lib/leat"]
+
+  # `docker compose --profile rabbitmq up leat-rabbitmq`
+  rabbitmq:
+    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2}
+    profiles: [rabbitmq]
+    # The node keeps its data under its host's name.
+    hostname: rabbitmq
+    command: [sh, -c, "rabbitmq-plugins enable --offline rabbitmq_stream && exec docker-entrypoint.sh rabbitmq-server"]
+    environment:
+      RABBITMQ_DEFAULT_USER: leat
+      RABBITMQ_DEFAULT_PASS: leat
+    ports: ["127.0.0.1:5672:5672"]
+    volumes: ["rabbitmq:/var/lib/rabbitmq"]
+    healthcheck:
+      test: [CMD, bash, -c, "</dev/tcp/127.0.0.1/5552"]
+      interval: 5s
+      retries: 24
+
+  leat-rabbitmq:
+    <<: *replica
+    profiles: [rabbitmq]
+    build: *build
+    depends_on:
+      rabbitmq: {condition: service_healthy}
+      healthy: {condition: service_started}
+      flaky: {condition: service_started}
+    environment:
+      <<: *replica-environment
+      LEAT_DEFAULT_CHANNEL: rabbitmq
+      LEAT_RABBITMQ_URL: amqp://leat:leat@rabbitmq
+      LEAT_EXTERNAL_URL: http://127.0.0.1:8110
+    ports: ["127.0.0.1:8110:8080", "127.0.0.1:8111:8081"]
+    volumes: ["./examples/compose:/etc/leat:ro", "leat-rabbitmq:/var/lib/leat"]
+
   # `docker compose --profile metrics up`
   prometheus:
     image: ${PROMETHEUS_IMAGE:-prom/prometheus:v3.5.0}
@@ -99,3 +161,7 @@ volumes:
   kafka:
   leat-1:
   leat-2:
+  nats:
+  leat-nats:
+  rabbitmq:
+  leat-rabbitmq:

@@ -13,6 +13,7 @@ use tempfile::TempDir;
 
 use crate::load::{EXACT, Load, ROUNDS, TYPE, manifests, median};
 use crate::rig::{RIG_CORE, Rig, SUBJECT_CORE, cpu_of, free_port, pinned};
+use crate::takeover;
 
 const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/kafka");
 /// The argument that makes this program act as the bare Kafka client.
@@ -77,48 +78,12 @@ pub async fn run(rig: &Rig) -> Result<()> {
         "| CPU per event: bare rdkafka, produce and consume | {bare:.1} µs, {:.2}× the sled channel |",
         bare / sled
     );
-    takeover(rig, &one, &flags, on_kafka).await?;
+    takeover::run(rig, "Kafka", &one, &flags, on_kafka).await?;
     let (folder, many) = (Rig::folder()?, manifests(200, EXACT, &rig.sink.url()));
     let (leat, _) = rig.leat(&folder, &many.replace("default", "many"), &flags).await?;
     // After this wait, the groups have formed.
     tokio::time::sleep(Duration::from_secs(10)).await;
     println!("| 200 Triggers on Kafka | {} threads, {} MiB |", leat.threads()?, leat.mib("VmRSS")?);
-    Ok(())
-}
-
-/// Measures how long the events in a killed replica's partitions wait for the other replica.
-async fn takeover(
-    rig: &Rig,
-    manifests: &str,
-    flags: &[&str],
-    doomed: crate::rig::Process,
-) -> Result<()> {
-    let folder = Rig::folder()?;
-    let (survivor, _) = rig.leat(&folder, manifests, flags).await?;
-    // After this wait, each replica has been assigned its share of the partitions.
-    tokio::time::sleep(Duration::from_secs(5)).await;
-    drop(doomed);
-    let (killed, mut expected) = (Instant::now(), rig.count().await? + 100);
-    for key in 0..100 {
-        let request = rig.http.post(survivor.url()).header("ce-partitionkey", key);
-        let request = request.header("ce-specversion", "1.0").header("ce-id", key);
-        request
-            .header("ce-source", "/bench")
-            .header("ce-type", TYPE)
-            .send()
-            .await?
-            .error_for_status()?;
-    }
-    // The sink also counts each request for its count.
-    while rig.count().await? <= expected {
-        ensure!(killed.elapsed() < Duration::from_secs(120), "nobody took over");
-        expected += 1;
-        tokio::time::sleep(Duration::from_millis(50)).await;
-    }
-    println!(
-        "| From a replica's SIGKILL until another has delivered its share | {:.1} s |",
-        killed.elapsed().as_secs_f64()
-    );
     Ok(())
 }
 

@@ -15,6 +15,8 @@ mod plot;
 mod relay;
 mod rig;
 mod serving;
+mod streams;
+mod takeover;
 mod throughput;
 mod trace;
 
@@ -22,7 +24,7 @@ use anyhow::{Result, bail};
 
 use self::rig::{RIG_CORE, Rig, SUBJECT_CORE};
 
-const PARTS: [&str; 18] = [
+const PARTS: [&str; 20] = [
     "instructions",
     "relay",
     "peer",
@@ -41,6 +43,8 @@ const PARTS: [&str; 18] = [
     "trace",
     "serving",
     "kafka",
+    "nats",
+    "rabbitmq",
 ];
 const PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/performance.svg");
 
@@ -83,6 +87,8 @@ async fn main() -> Result<()> {
             "trace" => trace::run(rig).await?,
             "serving" => serving::run(rig).await?,
             "kafka" => kafka::run(rig).await?,
+            "nats" => streams::run(rig, "NATS", "nats").await?,
+            "rabbitmq" => streams::run(rig, "RabbitMQ", "amqp").await?,
             _ => bail!("there is no part {part:?}; expected one of {PARTS:?}"),
         }
     }

@@ -1,11 +1,9 @@
-# What docker-compose.yml gives both replicas: a Broker on Kafka, a source, and two Triggers.
-# The flags there say where Kafka and the two Services are.
+# What docker-compose.yml gives each replica: a Broker, a source, and two Triggers.
+# The flags there choose the channel, and say where its server and the two Services are.
 apiVersion: eventing.knative.dev/v1
 kind: Broker
 metadata:
   name: default
-  annotations:
-    eventing.knative.dev/broker.class: Kafka
 ---
 apiVersion: sources.knative.dev/v1
 kind: PingSource

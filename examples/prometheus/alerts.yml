@@ -1,4 +1,4 @@
-# Replicas on Kafka all report the same backlog and dead letters, hence max. Counters are each one's own.
+# Replicas of a shared channel all report the same backlog and dead letters, hence max. Counters are each one's own.
 groups:
   - name: leat
     rules:
@@ -35,7 +35,7 @@ groups:
         expr: leat_channel_warnings > 0 or leat_subscriber_warnings > 0
         for: 5m
         annotations:
-          summary: "Part of {{ $labels.channel }} is in trouble on Kafka; run `leat doctor`"
+          summary: "Part of {{ $labels.channel }} is in trouble on its server; run `leat doctor`"
       - alert: LeatDeadLetters
         expr: max by (namespace, subscriber) (leat_dead_letters) > 0
         annotations:

@@ -113,6 +113,7 @@ const BUDGET: &str = "--memory-budget=128MiB";
 fn assert_growth(server: &Server, before: u64, most: u64) {
     let grown = (server.process.memory("VmHWM") - before) / 1024;
     assert!(grown < most, "{grown} MiB");
+    println!("GROWN {grown}");
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ fn words(list: &Value) -> Vec<&str> {
 async fn the_stack_is_valid_and_its_manifests_deliver_to_both_sinks() {
     let mut compose = Command::new(std::env::var("COMPOSE").unwrap_or("docker-compose".into()));
     compose
-        .args(["--profile", "metrics", "config", "--format", "json"])
+        .args(["--profile", "*", "config", "--format", "json"])
         .current_dir(env!("CARGO_MANIFEST_DIR"));
     let config: Value = serde_json::from_str(&run(&mut compose, "").await.ok()).unwrap();
     let services = config["services"].as_object().unwrap();
@@ -42,7 +42,15 @@ async fn the_stack_is_valid_and_its_manifests_deliver_to_both_sinks() {
     }
     let folder = services["leat-1"]["volumes"][0]["source"].as_str().unwrap();
     let manifests = std::fs::read_to_string(format!("{folder}/stack.yaml")).unwrap();
-    let flags = ["--kafka-bootstrap", &kafka.client().bootstrap, "--resolve", &resolve];
+    let channel = services["leat-1"]["environment"]["LEAT_DEFAULT_CHANNEL"].as_str().unwrap();
+    let flags = [
+        "--default-channel",
+        channel,
+        "--kafka-bootstrap",
+        &kafka.client().bootstrap,
+        "--resolve",
+        &resolve,
+    ];
     let replicas = tokio::join!(
         Server::start_with(&manifests, &flags),
         Server::start_with(&manifests, &flags)

@@ -72,6 +72,6 @@ fn each_backend_is_listed_with_its_kind() {
         |backend| Kind::backing_channels().filter(move |kind| kind.backend == Some(backend));
     let declared =
         Backend::all().map(|backend| (backend.name.into(), kind_of(backend).map(name).collect()));
-    let header = "| Backend | Events survive a restart | Kind |";
+    let header = "| Backend | A 202 means | Kind | Replicas share it | Undelivered events are kept | Choose it for |";
     assert_eq!(table("manifests.md", header, 2), declared.collect());
 }
