@@ -7,6 +7,9 @@ use tracing_subscriber::EnvFilter;
 
 /// How many log lines are buffered. Further lines are dropped while standard error is stalled.
 const BUFFERED_LINES: usize = 8192;
+/// Leat reports what these clients meet, with the resource that it concerns. Their own lines could hold
+/// credentials and events.
+const QUIET: &str = "async_nats=off,lapin=off,amq_protocol=off";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -28,7 +31,7 @@ pub fn start(format: Format, level: &str) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(io::stderr());
     let builder = tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::new(level))
+        .with_env_filter(EnvFilter::new(format!("{QUIET},{level}")))
         .with_writer(writer)
         .with_target(false);
     match format {

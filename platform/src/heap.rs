@@ -14,6 +14,12 @@ pub fn settle() {
     map_from(2 * 1024 * 1024, true);
 }
 
+/// Releases free memory, which takes milliseconds. Call this before making very many small blocks on a
+/// blocking thread: each thread has a heap of its own, and cannot use what the others have freed.
+pub fn release() {
+    settle();
+}
+
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[expect(unsafe_code)]
 fn map_from(bytes: i32, trims: bool) {

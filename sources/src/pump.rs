@@ -4,9 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use leat_broker::inspect::Effort;
 use leat_broker::{Arrival, Channel};
-use leat_channel::{AppendError, Feed, FeedSpec, LogError, Providers};
+use leat_channel::{
+    AppendError, DeadLetter, FailedDelivery, Failure, Feed, FeedSpec, LogError, Offset, Partition,
+    Position, Providers,
+};
 use leat_event::Event;
 use leat_platform::{Backoff, vital};
 use tokio::sync::watch;
@@ -57,6 +61,11 @@ impl Pump {
         });
         Self { spec, outbox, state, task, _stopping: stopping.drop_guard() }
     }
+
+    pub async fn stop(self) {
+        drop(self._stopping);
+        let _ = self.task.await;
+    }
 }
 
 impl Work {
@@ -103,8 +112,7 @@ impl Work {
         let mut backoff = Backoff::new(WAIT_INTERVAL, Duration::from_secs(1));
         // Those that do not fit together may fit one by one.
         for event in events {
-            while let Err(error) = self.outbox.append(vec![event.clone()], Arrival::Forwarded).await
-            {
+            while let Err(error) = self.store_one(&event).await {
                 if !matches!(error, AppendError::Closed) {
                     self.report(Err(LogError::new(format!(
                         "its messages wait, since its outbox refuses one: {error}"
@@ -117,6 +125,30 @@ impl Work {
             }
         }
         Ok(true)
+    }
+
+    /// An event that the outbox can never take becomes a dead letter, which may be larger. Otherwise it
+    /// would hold up every message behind it.
+    async fn store_one(&self, event: &Event) -> Result<(), AppendError> {
+        let error = match self.outbox.append(vec![event.clone()], Arrival::Forwarded).await {
+            Err(error @ (AppendError::TooLarge { .. } | AppendError::Unfit(_))) => error,
+            other => return other,
+        };
+        let now = Timestamp::now();
+        let failed_delivery = FailedDelivery {
+            subscriber: SINK.into(),
+            // It has no place in the log, so it gets an offset of its own that no log reaches.
+            position: Position {
+                partition: Partition::FIRST,
+                offset: Offset::new(now.as_microsecond().unsigned_abs()),
+            },
+            stored_at: now,
+            dead_lettered_at: now,
+            attempts: 0,
+            failure: Failure::plain("its outbox", error.to_string()).into(),
+            lacks_data: false,
+        };
+        self.outbox.log().dead_letter(DeadLetter { event: event.clone(), failed_delivery }).await
     }
 
     fn report(&self, result: Result<(), LogError>) {

@@ -27,6 +27,8 @@ const ADVANCE_LIFETIME: Duration = Duration::from_secs(1);
 const MEMORY_TIMEOUT: Duration = Duration::from_secs(5);
 /// Decoding that may allocate more than this would hold up the async runtime.
 const INLINE_DECODED_BYTES: usize = 4 * 1024 * 1024;
+/// Only a batch of thousands of events takes more than this, in as many small blocks.
+const HUGE_DECODED_BYTES: usize = 20 * 1024 * 1024;
 
 /// Turns a request that is not a CloudEvent into one, or refuses it.
 pub trait Wrapper: std::fmt::Debug + Send + Sync {
@@ -92,6 +94,9 @@ impl EventReader {
         let is_small = body.len() <= INLINE_DECODE_BYTES && decoded_len <= INLINE_DECODED_BYTES;
         // The reservation goes along, since decoding goes on if the producer disconnects.
         let decode = move || {
+            if decoded_len > HUGE_DECODED_BYTES {
+                leat_platform::heap::release();
+            }
             let content = match wrapper {
                 Some(wrapper) => wrapper.wrap(&head.headers, body.into())?,
                 None => Content::Events(http::decode(&head.headers, body.into())?),

@@ -128,6 +128,14 @@ impl Providers {
         }
     }
 
+    /// Removes what Leat has made on the server for a source that is deleted. Queues always stay.
+    pub async fn forget_feed(&self, spec: &FeedSpec) -> Result<(), LogError> {
+        match spec {
+            FeedSpec::Nats(spec) => self.nats.backend.forget_feed(spec).await,
+            FeedSpec::Rabbitmq(_) => Ok(()),
+        }
+    }
+
     /// Connects to what a source reads.
     pub async fn feed(&self, spec: &FeedSpec) -> Result<Box<dyn Feed>, LogError> {
         match spec {

@@ -233,6 +233,9 @@ async fn on_nats_only_settled_events_expire() {
         log.checkpoint(Partition::FIRST, vec![checkpoint("a", next, in_flight, &[])])
             .await
             .unwrap();
+        log.save_filter_history(&"a".into(), Partition::FIRST, "stores the progress too".into())
+            .await
+            .unwrap();
         log.end(Partition::FIRST).await.unwrap();
         log.trim().await.unwrap();
         let other = backend.another().await;

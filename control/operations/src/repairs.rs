@@ -29,6 +29,7 @@ use crate::{Operations, Outcome, Reporter, dead_letters};
 /// take a while to appear.
 const RESUME_TRIES: usize = 600;
 const RESUME_PAUSE: Duration = Duration::from_secs(1);
+const CLAIM_PAUSE: Duration = Duration::from_secs(2);
 /// How long the attempts in flight may go on after a repair is stopped. The limit keeps a sink that
 /// hangs from prolonging the repair.
 const STOPPING_GRACE: Duration = Duration::from_secs(1);
@@ -310,7 +311,13 @@ async fn claim(log: &Arc<dyn Log>, subscriber: &str) -> Outcome<Option<RedriveCl
     if !log.is_shared() {
         return Ok(None);
     }
-    match RedriveClaim::take(log.clone(), subscriber).await {
+    let mut taken = RedriveClaim::take(log.clone(), subscriber).await;
+    if taken.is_err() {
+        // After this pause, a passing failure is over or shows in the log's health.
+        sleep(CLAIM_PAUSE).await;
+        taken = RedriveClaim::take(log.clone(), subscriber).await;
+    }
+    match taken {
         Ok(Some(claim)) => Ok(Some(claim)),
         Ok(None) => Err(format!(
             "another replica is redriving {subscriber}; wait for that, or cancel it there"

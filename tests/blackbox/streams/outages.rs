@@ -240,3 +240,56 @@ async fn on_rabbitmq_an_alarm_refuses_and_a_trimmed_stream_is_a_loss() {
         .diagnosed(&format!("trigger/t had not settled, {} in all", 50 - sink.numbers("/").len()))
         .await;
 }
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_nats_server_that_is_full_gets_room_as_its_backlog_drains() {
+    let (own, mut sink) = (OwnStreams::new(Streams::Nats), Sink::down());
+    let store = format!("jetstream {{ store_dir: {:?}, max_file_store: 2MB }}", own.path("data"));
+    own.start(&[&store]).await;
+    let subscriber = with(&trigger("t", &sink.url, ""), &[("hold-when-down", "true")]);
+    let server = own.tenant().replica(&(one_partition(&[]) + &subscriber)).await;
+    let mut accepted = 0;
+    // The smaller events leave no room even for state.
+    for bytes in [100_000, 2000, 0] {
+        while server.event(accepted, "t").body(vec![b'x'; bytes]).send().await.unwrap().status()
+            == 202
+        {
+            accepted += 1;
+        }
+    }
+    server.diagnosed("insufficient").await;
+    sink.accept();
+    post_patiently(&server, accepted..accepted + 10).await;
+    sink.gets("/", 0..accepted + 10).await;
+    server.diagnosed("Nothing is wrong").await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn on_nats_a_stream_that_lost_its_end_repeats_nothing_and_skips_nothing() {
+    let (own, sink) = (OwnStreams::new(Streams::Nats), Sink::accepting());
+    own.start(&[]).await;
+    let tenant = own.tenant();
+    let server = tenant.replica(&(one_partition(&[]) + &trigger("t", &sink.url, ""))).await;
+    let (stream, copy) = (
+        own.path(&format!("data/jetstream/$G/streams/{}", stream_of(&tenant, "0"))),
+        own.path("copy"),
+    );
+    for numbers in [0..10, 10..20] {
+        post_patiently(&server, numbers).await;
+        server.drained().await;
+        own.script("stop", 0, &[]).await;
+        server.condition("broker/default", "Ready", "False").await;
+        if copy.exists() {
+            std::fs::remove_dir_all(&stream).unwrap();
+            std::fs::rename(&copy, &stream).unwrap();
+        } else {
+            run(tokio::process::Command::new("cp").arg("-r").args([&stream, &copy]), "").await.ok();
+        }
+        own.script("resume", 0, &[]).await;
+    }
+    post_patiently(&server, 20..25).await;
+    sink.gets("/", 0..25).await;
+    assert_eq!(sink.received("/").iter().filter(|event| event.number() < 10).count(), 10);
+}

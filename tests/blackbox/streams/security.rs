@@ -109,3 +109,33 @@ async fn rabbitmq_takes_tls_passwords_and_certificates_and_a_changed_secret_take
     server.ready("rabbitmqsource/s").await;
     assert!(!server.process.stderr().contains("hunter"));
 }
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_channel_gets_no_event_by_naming_anothers_stream_as_its_source() {
+    let ([owner, other], sink) = ([(); 2].map(|()| Streams::Nats.shared()), Sink::accepting());
+    let channel = |stream: String| {
+        v1alpha1(
+            "messaging.knative.dev",
+            "NatsJetStreamChannel",
+            "c",
+            &format!("stream: {{{stream}}}"),
+        )
+    };
+    let private = owner.start(&channel(format!("overrideName: {}", owner.namespace))).await;
+    let url = private.address_of("natsjsmc/c").await;
+    let spec = format!(
+        "channel: {{apiVersion: messaging.knative.dev/v1alpha1, kind: NatsJetStreamChannel, name: c}}, subscriber: {{uri: '{}'}}",
+        sink.url
+    );
+    let manifests = channel(format!("config: {{sources: [{{name: {}}}]}}", owner.namespace))
+        + &resource("messaging.knative.dev", "Subscription", "s", &spec);
+    let copying = other.start(&manifests).await;
+    copying.ready("subscription/s").await;
+    assert_eq!(
+        event(&private.http, &url, 1, "t").body("private").send().await.unwrap().status(),
+        202
+    );
+    let letter = copying.dead_lettered(1).await[0].to_string();
+    assert!(sink.received("/").is_empty() && !letter.contains("data_base64\":\"A"), "{letter}");
+}

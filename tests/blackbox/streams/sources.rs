@@ -169,3 +169,45 @@ async fn a_source_loses_nothing_through_kills_pauses_and_a_sink_that_is_down(on:
     server.reload(&manifest).await;
     sink.gets("/", 0..COUNT).await;
 }
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_subject_is_read_whole_or_not_at_all_and_its_stream_goes_with_the_source() {
+    let (tenant, sink) = (Streams::Nats.shared(), Sink::accepting());
+    let name = &tenant.namespace;
+    let [narrow, wide] = [("narrow", "created"), ("wide", ">")]
+        .map(|(source, end)| nats_source(source, &sink.url, &format!("subject: '{name}.{end}'")));
+    let server = tenant.start(&narrow).await;
+    server.ready("natssource/narrow").await;
+    server.reload(&(narrow + &wide)).await;
+    not_ready(&server, "natssource/wide", "only a part").await;
+    server.reload(&wide).await;
+    server.ready("natssource/wide").await;
+    let client = async_nats::connect(&tenant.url).await.unwrap();
+    client.publish(format!("{name}.paid"), structured(1).into()).await.unwrap();
+    sink.gets("/", [1]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_message_that_is_too_large_for_the_outbox_is_a_dead_letter() {
+    let (tenant, sink) = (Streams::Rabbitmq.shared(), Sink::accepting());
+    let (name, amqp) = (&tenant.namespace, Amqp::connect(&tenant.url).await);
+    amqp.queue(name).await;
+    for (id, bytes) in [("0", 9 << 20), ("1", 1)] {
+        amqp.publish(
+            ("", name),
+            BasicProperties::default().with_message_id(id.into()),
+            &"x".repeat(bytes),
+        )
+        .await;
+    }
+    let (manifest, [channel, url]) = (
+        rabbitmq_source("s", &sink.url, &format!("queueName: {name}, predeclared: true"), ""),
+        tenant.flags(),
+    );
+    let server = Server::start_in(name, &manifest, &[&channel, &url, "--installation=shop"]).await;
+    sink.gets("/", [1]).await;
+    server.leat("dlq redrive rabbitmqsource/s").await.ok();
+    assert_eq!(sink.requests("/", 2).await[1].body.len(), 9 << 20);
+}

@@ -47,6 +47,17 @@ impl Nats {
         Ok(Box::new(live::NatsFeed::open(server, spec.clone()).await?))
     }
 
+    #[cfg(feature = "nats")]
+    pub async fn forget_feed(&self, spec: &FeedSpec) -> Result<(), LogError> {
+        live::NatsFeed::forget(&self.servers.get_or(&spec.connection, live::Server::new), spec)
+            .await
+    }
+
+    #[cfg(not(feature = "nats"))]
+    pub async fn forget_feed(&self, _: &FeedSpec) -> Result<(), LogError> {
+        Ok(())
+    }
+
     #[cfg(not(feature = "nats"))]
     pub async fn feed(&self, _: &FeedSpec) -> Result<Box<dyn Feed>, LogError> {
         Err(LogError::new(LEFT_OUT))

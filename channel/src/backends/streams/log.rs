@@ -340,14 +340,7 @@ impl SubscriberStore for StreamLog {
         from: ParkedFrom,
         max: usize,
     ) -> Result<Vec<(Offset, Parked)>, LogError> {
-        let open = self.parts()?;
-        open.memberships.save_releases(id, partition).await?;
-        let view = open.replica.view();
-        Ok(view
-            .state
-            .slot(id, partition)
-            .map(|slot| slot.state.parked.page(from, max))
-            .unwrap_or_default())
+        Ok(self.parts()?.memberships.parked(id, partition, from, max))
     }
 }
 

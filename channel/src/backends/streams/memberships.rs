@@ -16,7 +16,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::operation::{Change, Operation};
 use super::replica::Replica;
 use crate::{
-    Checkpoint, LogError, Offset, Ownership, Partition, Progress, ResumeState, SubscriberId,
+    Checkpoint, LogError, Offset, Ownership, Parked, ParkedFrom, Partition, Progress, ResumeState,
+    SubscriberId,
 };
 
 /// The most deliveries that a subscriber can have parked in one partition. Their offsets must fit in
@@ -157,18 +158,33 @@ impl Memberships {
         }
     }
 
-    /// Stores the releases so far, so that the state no longer lists those deliveries as parked.
-    pub async fn save_releases(
+    /// Reads the parked deliveries, less those whose release is not stored yet.
+    pub fn parked(
         &self,
         id: &SubscriberId,
         partition: Partition,
-    ) -> Result<(), LogError> {
-        let has_some =
-            |one: &Served| one.held.get(&partition).is_some_and(|held| !held.released.is_empty());
-        if self.served.lock().get(id).is_some_and(has_some) {
-            self.try_change(id, partition, None).await?;
-        }
-        Ok(())
+        from: ParkedFrom,
+        max: usize,
+    ) -> Vec<(Offset, Parked)> {
+        let (served, view, none) = (self.served.lock(), self.replica.view(), BTreeSet::new());
+        let held = served.get(id).and_then(|one| one.held.get(&partition));
+        let released = held.map_or(&none, |held| &held.released);
+        let Some(slot) = view.state.slot(id, partition) else { return Vec::new() };
+        let all = slot.state.parked.page(from, max.saturating_add(released.len()));
+        all.into_iter().filter(|(offset, _)| !released.contains(offset)).take(max).collect()
+    }
+
+    /// The subscriber's lowest unsettled offset, by what it has done here even if that is not stored.
+    /// A server that is full stores nothing until events have been dropped.
+    pub fn floor(&self, id: &SubscriberId, partition: Partition) -> Option<Offset> {
+        let Progress { next, in_flight } = self.resume(id, partition)?.progress;
+        let parked = self.parked(id, partition, ParkedFrom::Offset(Offset::ZERO), 1);
+        Some(
+            in_flight
+                .into_iter()
+                .chain(parked.first().map(|(offset, _)| *offset))
+                .fold(next, Offset::min),
+        )
     }
 
     /// Counts what the subscribers that hold the partition here have lost with those offsets.
@@ -178,9 +194,8 @@ impl Memberships {
         offsets: Range<Offset>,
     ) -> Result<(), LogError> {
         let holders = Vec::from_iter(self.served.lock().keys().cloned());
-        let has_lost = |id: &&SubscriberId| {
-            self.resume(id, partition).is_some_and(|state| state.floor() < offsets.end)
-        };
+        let has_lost =
+            |id: &&SubscriberId| self.floor(id, partition).is_some_and(|floor| floor < offsets.end);
         let count = |id| self.try_change(id, partition, Some(Change::Trimmed(offsets.clone())));
         let counts: Vec<_> = holders.iter().filter(has_lost).map(count).collect();
         join_all(counts).await.into_iter().try_for_each(|result| result.map(drop))
@@ -279,16 +294,7 @@ impl Memberships {
                         .filter(|(owner, _)| owner == member)
                         .map(|(_, epoch)| *epoch);
                     grants.push((own, subscriber.rightful_owner(number, state.id) == Some(member)));
-                    let parked = slot.state.parked.keys().next();
-                    let progress = &slot.state.progress;
-                    assignment.floors.push(
-                        progress
-                            .in_flight
-                            .iter()
-                            .chain(parked)
-                            .copied()
-                            .fold(progress.next, Offset::min),
-                    );
+                    assignment.floors.push(slot.state.resume(PARKED_LIMIT).floor());
                 }
             }
         }

@@ -24,4 +24,5 @@ mod upkeep;
 
 pub use self::provider::{Backend, Layout, Shared};
 pub(super) use self::provider::{ReplicaId, StreamProvider};
+pub use self::record::is_own;
 pub use self::server::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};

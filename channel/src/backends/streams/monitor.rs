@@ -1,6 +1,7 @@
 //! What is known to be wrong with a log. Its parts report here, and its upkeep decides its health.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -15,12 +16,14 @@ pub(super) struct Monitor {
     warnings: Mutex<BTreeMap<String, Warning>>,
     /// It is notified of every failed request, so that the health is checked at once.
     pub suspicion: Notify,
+    /// Whether the server had no room for the last write of state.
+    pub is_server_full: AtomicBool,
 }
 
 impl Monitor {
     pub fn new(channel: &str) -> Self {
-        let (health, warnings, suspicion) = Default::default();
-        Self { channel: channel.to_owned(), health, warnings, suspicion }
+        let (health, warnings, suspicion, is_server_full) = Default::default();
+        Self { channel: channel.to_owned(), health, warnings, suspicion, is_server_full }
     }
 
     /// A log that has to be reopened stays so.

@@ -88,10 +88,10 @@ pub(super) enum Operation {
     LoseLetters {
         numbers: Range<u64>,
     },
-    /// Starts every subscriber anew in the partitions whose streams were replaced. The state gets a
-    /// new id, so that every replica opens the channel again.
+    /// Takes every subscriber back to where these partitions now end, or to zero in a stream that was
+    /// replaced. The state gets a new id, so that every replica opens the channel again.
     Reset {
-        partitions: Vec<Partition>,
+        partitions: Vec<(Partition, Offset)>,
         id: Uuid,
     },
     AcknowledgeLosses,

@@ -249,7 +249,15 @@ impl PartitionLog {
         self.tail.lock().recent = RecordCache::starting_at(end);
         self.grown.send_replace(end);
         loop {
+            let is_behind = self.known().end > *self.grown.borrow();
             let messages = cursor.next().await?;
+            if is_behind && messages.is_empty() {
+                // The cursor may be on a server that has stopped catching up.
+                return Err(LogError::new(format!(
+                    "the stream {} withholds its messages",
+                    self.stream.name()
+                )));
+            }
             if std::mem::take(has_failed) {
                 backoff.reset();
                 self.monitor.warn(self.stream.name(), None);

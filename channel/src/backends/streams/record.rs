@@ -44,6 +44,11 @@ pub(super) fn decode(message: &Message, stream: &str) -> Option<Record> {
     Some(Record { offset, stored_at: message.time, event, defect })
 }
 
+/// Whether the payload claims to be an event in Leat's own format.
+pub fn is_own(payload: &[u8]) -> bool {
+    payload.starts_with(MAGIC)
+}
+
 fn decode_own(payload: &[u8]) -> Option<(Timestamp, Event)> {
     let (checksum, rest) = payload.strip_prefix(MAGIC)?.split_first_chunk()?;
     let (time, event) = rest.split_first_chunk()?;

@@ -3,20 +3,21 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_platform::Backoff;
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::value::{RawValue, to_raw_value};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
-use super::Stream;
 use super::monitor::Monitor;
 use super::operation::{Batch, Member, Operation, VERSION};
 use super::snapshot::{self, View};
+use super::{Refusal, Stream};
 use crate::{Health, LogError, Offset};
 
 /// A batch takes no more requests once it has this size.
@@ -42,6 +43,8 @@ pub(super) struct Replica {
     /// When the last batch that was read back was begun.
     pub last_write: Mutex<Instant>,
     read_error: Mutex<Option<LogError>>,
+    /// It is notified when a write does not come back, since the cursor may be on a server that lags.
+    stuck: Notify,
     /// Where this member's last snapshot goes on from.
     last_snapshot: Mutex<Offset>,
 }
@@ -71,7 +74,7 @@ impl Replica {
         }
         let id = view.state.id.ok_or_else(|| LogError::new("its state was not stored"))?;
         let (requests, queue) = mpsc::unbounded_channel();
-        let (epoch, read_back, read_error, last_snapshot) = Default::default();
+        let (epoch, read_back, read_error, stuck, last_snapshot) = Default::default();
         let (view, last_write) = (Mutex::new(view), Mutex::new(Instant::now()));
         let replica = Self {
             stream,
@@ -84,6 +87,7 @@ impl Replica {
             requests,
             last_write,
             read_error,
+            stuck,
             last_snapshot,
         };
         Ok((Arc::new(replica), queue))
@@ -119,7 +123,7 @@ impl Replica {
         self.view().snapshot_bytes > MOST_STATE_BYTES
     }
 
-    /// A state that is full is measured again sooner, so that it takes more once it has shrunk.
+    /// With `is_urgent`, a state that is full is measured again, so that it takes more once it has shrunk.
     pub async fn write_snapshot_if_due(&self, is_urgent: bool) -> Result<(), LogError> {
         let is_full = self.is_full();
         let (state, next) = match &*self.view() {
@@ -140,7 +144,11 @@ impl Replica {
     async fn keep_following(&self) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         loop {
-            let Err(error) = self.monitor.observe(self.follow(&mut backoff).await);
+            let ended = tokio::select! {
+                ended = self.follow(&mut backoff) => ended,
+                () = self.stuck.notified() => Err(LogError::new(format!("the stream {} withholds its messages", self.stream.name()))),
+            };
+            let Err(error) = self.monitor.observe(ended);
             *self.read_error.lock() = Some(error);
             // The stream may have been replaced or trimmed meanwhile, so the state is read anew.
             loop {
@@ -228,9 +236,15 @@ impl Replica {
         operations: Vec<&RawValue>,
     ) -> Result<Vec<bool>, LogError> {
         let (began, batch) = (Instant::now(), encode(self.id, &self.member, sequence, operations)?);
-        self.stream.append(vec![batch.into()]).await?;
+        let appended = self.stream.append(vec![batch.into()]).await;
+        self.monitor
+            .is_server_full
+            .store(matches!(appended, Err(Refusal::Full(_))), Ordering::Relaxed);
+        appended?;
         let mut read_back = self.read_back.subscribe();
-        let _ = timeout(READ_BACK_TIMEOUT, read_back.wait_for(|last| *last >= sequence)).await;
+        if timeout(READ_BACK_TIMEOUT, read_back.wait_for(|last| *last >= sequence)).await.is_err() {
+            self.stuck.notify_waiters();
+        }
         let own = self.view().own.clone();
         match own {
             (last, Some(counted)) if last == sequence => {

@@ -113,6 +113,18 @@ impl Letters {
     }
 }
 
+impl Slot {
+    fn cut_to(&mut self, end: Offset) {
+        let SubscriberState { progress, parked, filter_history } = &mut self.state;
+        progress.next = progress.next.min(end);
+        progress.in_flight.retain(|offset| *offset < end);
+        *parked = parked.range(..end).map(|(offset, entry)| (*offset, entry.clone())).collect();
+        // The offsets in a filter history mean nothing in a new stream.
+        filter_history.take_if(|_| end == Offset::ZERO);
+        self.counted = self.counted.min(end);
+    }
+}
+
 impl Subscriber {
     /// The member that should own the partition. Subscribers that have the same members get the same
     /// answer, which routing relies on. The state's id spreads channels of one partition.
@@ -326,14 +338,14 @@ impl State {
         }
     }
 
-    fn reset(&mut self, partitions: &[Partition], id: Uuid, time: Timestamp) {
+    fn reset(&mut self, partitions: &[(Partition, Offset)], id: Uuid, time: Timestamp) {
         for member in Vec::from_iter(self.members.keys().cloned()) {
             self.remove_member(&member, time);
         }
         for subscriber in self.subscribers.values_mut() {
-            for partition in partitions {
+            for (partition, end) in partitions {
                 if let Some(slot) = subscriber.slots.get_mut(partition.get() as usize) {
-                    *slot = Slot::default();
+                    slot.cut_to(*end);
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use leat_platform::vital;
+use leat_platform::{Backoff, vital};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -22,6 +22,8 @@ use super::{Info, Layout, Purpose, Stream, Streams};
 use crate::{Health, LogError, Offset, Partition, Warning, WarningKind};
 
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+/// A state that is full is measured again after this many of those intervals.
+const REMEASURING_TURNS: u32 = 20;
 const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A subscriber that no replica serves is forgotten after this time, so that it stops holding events.
@@ -75,7 +77,15 @@ impl Open {
             replication: AbortOnDropHandle::new(vital::spawn(replica.clone().run(queue))),
             replica,
         };
-        open.replica.submit(&[Operation::Join]).await?;
+        let joined = open.replica.submit(&[Operation::Join]).await;
+        if joined.is_err() && monitor.is_server_full.load(Ordering::Relaxed) {
+            try_join_all(
+                open.partitions.iter().map(|partition| partition.end()).collect::<Vec<_>>(),
+            )
+            .await?;
+            open.trim_events(true).await?;
+        }
+        joined?;
         open.ensure_partitions().await?;
         Ok(open)
     }
@@ -84,8 +94,8 @@ impl Open {
         (0..).map(Partition::new).zip(&self.partitions)
     }
 
-    /// Creates the missing streams. Progress in a stream that was replaced would skip the new one's
-    /// events, so it is reset.
+    /// Creates the missing streams. Progress beyond the end of a stream that was replaced or cut short
+    /// would skip the events that come next, so it is taken back.
     async fn ensure_partitions(&self) -> Result<(), LogError> {
         let is_replaced = async |partition: Partition, log: &PartitionLog| {
             let reached = {
@@ -99,7 +109,8 @@ impl Open {
             let is_new = log.stream.ensure().await?;
             let end = log.end().await?;
             Ok::<_, LogError>(
-                (reached > end || (is_new && reached > Offset::ZERO)).then_some(partition),
+                (reached > end || (is_new && reached > Offset::ZERO))
+                    .then_some((partition, if is_new { Offset::ZERO } else { end })),
             )
         };
         let mut checks = Vec::new();
@@ -120,7 +131,12 @@ impl Open {
     }
 
     pub async fn keep_up(&self) {
-        tokio::join!(keep_beating(&self.replica), self.keep_saving(), self.keep_probing());
+        tokio::join!(
+            keep_beating(&self.replica),
+            self.keep_saving(),
+            self.keep_probing(),
+            self.keep_writing_snapshots()
+        );
     }
 
     pub fn stop(&self) {
@@ -134,8 +150,28 @@ impl Open {
         loop {
             sleep(SAVE_INTERVAL).await;
             let _ = self.memberships.save_all(None).await;
-            let _ = self.replica.write_snapshot_if_due(false).await;
         }
+    }
+
+    /// A snapshot that fails leaves its parts in the stream, so the next try waits for long.
+    async fn keep_writing_snapshots(&self) {
+        let mut backoff = Backoff::new(Duration::from_secs(10), Duration::from_secs(600));
+        for turn in (0..REMEASURING_TURNS).cycle() {
+            sleep(SAVE_INTERVAL).await;
+            if self.is_healthy() {
+                match self.replica.write_snapshot_if_due(turn == 0).await {
+                    Ok(()) => backoff.reset(),
+                    Err(error) => {
+                        tracing::warn!(stream = self.replica.stream.name(), %error, "cannot write a snapshot");
+                        backoff.wait().await;
+                    }
+                }
+            }
+        }
+    }
+
+    fn is_healthy(&self) -> bool {
+        *self.replica.monitor.health.borrow() == Some(Health::Good)
     }
 
     async fn keep_probing(&self) {
@@ -207,16 +243,16 @@ impl Open {
 
     pub async fn trim(&self) -> Result<(), LogError> {
         self.partitions.iter().for_each(|partition| partition.trim_caches());
-        let is_healthy = *self.replica.monitor.health.borrow() == Some(Health::Good);
+        let is_healthy = self.is_healthy();
         // A server that is full refuses state too, so the events are trimmed whatever the health.
-        let needs_room = self.needs_room.swap(false, Ordering::Relaxed);
+        let needs_room = self.needs_room.swap(false, Ordering::Relaxed)
+            || self.replica.monitor.is_server_full.load(Ordering::Relaxed);
         if is_healthy || needs_room {
             self.trim_events(needs_room).await?;
         }
         if is_healthy {
             self.forget_abandoned().await?;
             self.dead_letters.trim().await?;
-            self.replica.write_snapshot_if_due(true).await?;
         }
         Ok(())
     }
@@ -231,8 +267,14 @@ impl Open {
                 log.known(),
                 Vec::from_iter(self.replica.view().state.subscribers.keys().cloned()),
             );
-            let floors =
-                ids.iter().filter_map(|id| Some(self.memberships.resume(id, partition)?.floor()));
+            let floor = |id| match needs_room {
+                true => self.memberships.floor(id, partition),
+                // Otherwise only stored progress counts, so that a crash finds no event missing.
+                false => {
+                    Some(self.replica.view().state.slot(id, partition)?.state.resume(0).floor())
+                }
+            };
+            let floors = ids.iter().filter_map(floor);
             let mut below = floors.fold(known.end, Offset::min);
             if !log.stream.can_drop() || below <= known.start {
                 continue;

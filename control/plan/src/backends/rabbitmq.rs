@@ -179,22 +179,21 @@ fn referred(
     resolver: Resolver<'_>,
 ) -> Result<Connection, PlanError> {
     let Some(cluster) = cluster else { return default_connection(resolver) };
+    // Leat runs no RabbitmqCluster, so the flag stands in for any. That does not depend on whether the
+    // operator's Secret exists just now, or events would be left behind on one server or the other.
+    if let (None, Some(urls)) =
+        (&cluster.connection_secret, resolver.addresses.servers.get(RABBITMQ.name))
+    {
+        return Ok(at(&parse_urls(urls)?));
+    }
     let namespace = if cluster.namespace.is_empty() { from } else { &cluster.namespace };
     let name = cluster
         .connection_secret
         .as_ref()
         .map_or(format!("{}-default-user", cluster.name), |named| named.name.clone());
-    let found = match namespace == user || namespace == knative_config::key("").namespace {
-        true => secret(namespace, &name, resolver.lookup),
+    match namespace == user || namespace == knative_config::key("").namespace {
+        true => from_secret(&secret(namespace, &name, resolver.lookup)?, resolver),
         false => Err(format!("the Secret {namespace}/{name} is in another namespace; copy it to {user}, and name that").into()),
-    };
-    match found {
-        Ok(secret) => from_secret(&secret, resolver),
-        // Leat runs no RabbitmqCluster, so the server's own RabbitMQ stands in for one.
-        Err(why) if cluster.connection_secret.is_none() => {
-            default_connection(resolver).or(Err(why))
-        }
-        Err(why) => Err(why),
     }
 }
 

@@ -69,10 +69,14 @@ impl Sources {
     ) -> (Status, Option<Arc<Channel>>) {
         let (runtime, key) = (&self.runtime, object.key());
         let sink = context.resolver().resolve(&spec.sink, object);
-        let shared = match runtime.is_on_disk(&key).await {
-            true => None,
-            false => runtime.shared_outbox(object, context),
-        };
+        let is_on_disk = runtime.is_on_disk(&key).await;
+        let shared = (!is_on_disk).then(|| runtime.shared_outbox(object, context)).flatten();
+        // The sink decides where a new outbox goes, and these messages can wait on their server for it.
+        let is_undecided =
+            !is_on_disk && shared.is_none() && runtime.settings.default_backend.is_shared;
+        if is_undecided && key.kind.has(Role::Consumer) && sink.is_err() {
+            return (sink_status(&sink), None);
+        }
         let (backend, subscriber) = match &shared {
             Some(SharedOutbox { backend, name }) => {
                 (*backend, SubscriberSpec::in_group(SINK, name.clone()))

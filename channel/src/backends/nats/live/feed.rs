@@ -20,10 +20,6 @@ use crate::backends::nats::FeedSpec;
 const BATCH: usize = 64;
 /// After a crash, what was not acknowledged is sent again after this time.
 const ACK_WAIT: Duration = Duration::from_secs(10);
-/// A consumer on a stream that Leat has made is deleted after so long without a reader, and the
-/// stream then keeps nothing.
-const UNREAD_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
-const OWN_STREAM: &str = "SOURCE_LEAT_";
 
 pub(crate) struct NatsFeed {
     server: Arc<Server>,
@@ -48,16 +44,18 @@ impl NatsFeed {
         };
         let what = format!("the stream {stream}");
         let info = server.call(&format!("STREAM.INFO.{stream}"), None, &what).await?;
-        let subjects = info.map_err(|error| error.refused(&format!("describe {what}")))?["config"]
-            ["subjects"]
-            .take();
-        if subjects
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-            .any(|subject| subject.starts_with("_leat."))
+        let info = info.map_err(|error| error.refused(&format!("describe {what}")))?;
+        let subjects = Vec::from_iter(
+            info["config"]["subjects"].as_array().into_iter().flatten().filter_map(Value::as_str),
+        );
+        if let (None, Some(wanted)) = (&spec.stream, &spec.subject)
+            && !subjects.iter().any(|subject| covers(subject, wanted))
         {
+            return Err(LogError::new(format!(
+                "{what} has only a part of {wanted}; widen its subjects, or name it in spec.stream to read that part"
+            )));
+        }
+        if subjects.iter().any(|subject| subject.starts_with("_leat.")) {
             return Err(LogError::new(format!(
                 "{what} is a channel of Leat's; subscribe to that instead"
             )));
@@ -75,6 +73,23 @@ impl NatsFeed {
             }
         };
         Ok(Self { server, spec, stream, input, unacknowledged: Vec::new() })
+    }
+
+    /// Deletes the source's consumer if it is on a stream that Leat has made, which would otherwise keep
+    /// every later message for it. The stream goes with its last consumer.
+    pub async fn forget(server: &Server, spec: &FeedSpec) -> Result<(), LogError> {
+        let (None, Some(subject)) = (&spec.stream, &spec.subject) else { return Ok(()) };
+        let (stream, what) = (own_stream(subject), format!("the subject {subject}"));
+        if server
+            .call(&format!("CONSUMER.DELETE.{stream}.{}", spec.consumer), None, &what)
+            .await?
+            .is_ok()
+            && let Ok(info) = server.call(&format!("STREAM.INFO.{stream}"), None, &what).await?
+            && info["state"]["consumer_count"] == 0
+        {
+            let _ = server.call(&format!("STREAM.DELETE.{stream}"), None, &what).await?;
+        }
+        Ok(())
     }
 
     async fn receive(&mut self) -> Result<Vec<Message>, LogError> {
@@ -179,10 +194,7 @@ async fn stream_with(server: &Server, subject: &str) -> Result<String, LogError>
     match names[..] {
         [name] => Ok(name.to_owned()),
         [] => {
-            let name = format!(
-                "{OWN_STREAM}{}",
-                uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_URL, subject.as_bytes()).simple()
-            );
+            let name = own_stream(subject);
             let is_clustered =
                 server.client().await?.server_info().cluster.is_some_and(|name| !name.is_empty());
             // The stream must not answer the requests that the subject's own subscribers answer.
@@ -203,7 +215,7 @@ async fn stream_with(server: &Server, subject: &str) -> Result<String, LogError>
     }
 }
 
-/// Returns the settings of the source's consumer, which it creates or updates if that is Leat's own.
+/// Returns the settings of the source's consumer, after creating or updating it where that is needed.
 async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Value, LogError> {
     let (name, what) =
         (&spec.consumer, format!("the consumer {} of the stream {stream}", spec.consumer));
@@ -211,16 +223,10 @@ async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Valu
         .call(&format!("CONSUMER.INFO.{stream}.{name}"), None, &what)
         .await?
     {
-        Ok(info) if info["config"]["ack_policy"] == "none" => {
+        Ok(info) if info["config"]["ack_policy"] != "explicit" => {
             return Err(LogError::new(format!(
-                "{what} takes no acknowledgements, so it could lose messages; name another"
+                "{what} could lose messages, since its ack policy is not explicit; name another"
             )));
-        }
-        Ok(mut info)
-            if !spec.creates_consumer
-                || info["config"]["filter_subject"].as_str() == spec.subject.as_deref() =>
-        {
-            return Ok(info["config"].take());
         }
         Ok(mut info) => info["config"].take(),
         Err(error) if error.err_code == ApiError::NO_CONSUMER && spec.creates_consumer => json!({
@@ -228,13 +234,40 @@ async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Valu
             "deliver_policy": if spec.starts_at_end { "new" } else { "all" },
             "ack_policy": "explicit",
             "ack_wait": ACK_WAIT.as_nanos() as u64,
-            "inactive_threshold": if stream.starts_with(OWN_STREAM) { UNREAD_LIFETIME.as_nanos() as u64 } else { 0 },
+
         }),
         Err(error) => return Err(error.refused(&format!("describe {what}"))),
     };
-    config["filter_subject"] = spec.subject.clone().unwrap_or_default().into();
+    let found = config.clone();
+    // A message must stay for however long Leat cannot store it.
+    config["max_deliver"] = json!(-1);
+    if spec.creates_consumer && config["filter_subject"].as_str() != spec.subject.as_deref() {
+        config["filter_subject"] = spec.subject.clone().unwrap_or_default().into();
+    }
+    if config == found {
+        return Ok(config);
+    }
     let body = json!({"stream_name": stream, "config": config});
     let created =
         server.call(&format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), Some(body), &what).await?;
     created.map(|_| config).map_err(|error| error.refused(&format!("create {what}")))
+}
+
+fn own_stream(subject: &str) -> String {
+    format!(
+        "SOURCE_LEAT_{}",
+        uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_URL, subject.as_bytes()).simple()
+    )
+}
+
+/// Whether every subject that matches `narrow` also matches `wide`.
+fn covers(wide: &str, narrow: &str) -> bool {
+    let (mut wide, mut narrow) = (wide.split('.'), narrow.split('.'));
+    loop {
+        match (wide.next(), narrow.next()) {
+            (Some(">"), Some(_)) | (None, None) => return true,
+            (Some(outer), Some(inner)) if outer == inner || (outer == "*" && inner != ">") => {}
+            _ => return false,
+        }
+    }
 }

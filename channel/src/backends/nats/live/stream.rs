@@ -13,7 +13,7 @@ use super::pull::{Place, Puller, headers_of};
 use super::server::{ApiError, Server, not_jetstream};
 use crate::backends::nats::{Spec, StreamConfig};
 use crate::backends::streams::{
-    Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams,
+    Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams, is_own,
 };
 use crate::{LogError, Offset, Partition};
 
@@ -24,6 +24,8 @@ const PULLED_MESSAGES: usize = 512;
 const CONSUMER_LIFETIME: Duration = Duration::from_secs(30);
 /// The headers that carry a message's id take less than this.
 const ID_HEADER_BYTES: usize = 64;
+/// JetStream gives this header to a message that it has copied from another stream.
+const SOURCE_HEADER: &str = "Nats-Stream-Source";
 const TOO_LARGE: u32 = 10054;
 /// The codes for a server, an account or a stream that has no room.
 const FULL: [u32; 5] = [10002, 10023, 10028, 10047, 10077];
@@ -314,13 +316,18 @@ impl Cursor for NatsCursor {
             let headers =
                 Some(headers_of(&message)).filter(|headers| !headers.is_empty()).map(Box::new);
             let offset = Offset::new(place.in_stream.saturating_sub(1));
+            // A channel must not get another channel's events by naming its stream as a source.
+            let is_copy = message
+                .headers
+                .as_ref()
+                .is_some_and(|headers| headers.get(SOURCE_HEADER).is_some());
+            let payload = if is_copy && is_own(&message.payload) {
+                Default::default()
+            } else {
+                message.payload
+            };
             if offset >= self.from {
-                messages.push(Message {
-                    offset,
-                    time: place.time,
-                    headers,
-                    payload: message.payload,
-                });
+                messages.push(Message { offset, time: place.time, headers, payload });
             }
         }
         Ok(messages)

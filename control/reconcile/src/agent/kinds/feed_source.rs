@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_channel::LogError;
+use leat_channel::{FeedSpec, LogError};
 use leat_dispatcher::{Order, Route};
 use leat_plan::{controls, feed_concurrency, feed_of, policy};
 use leat_resources::fields::Delivery;
@@ -25,6 +25,8 @@ const READING: &str = "Reading";
 pub(crate) struct FeedSource {
     sources: Sources,
     pumps: Mutex<HashMap<Key, Pump>>,
+    /// What each source last read, even if it is paused or draining.
+    feeds: Mutex<HashMap<Key, FeedSpec>>,
 }
 
 /// What the specs of both kinds have.
@@ -38,7 +40,7 @@ struct Spec {
 
 impl FeedSource {
     pub fn new(runtime: Arc<Runtime>) -> Self {
-        Self { sources: Sources::new(runtime), pumps: Mutex::default() }
+        Self { sources: Sources::new(runtime), pumps: Mutex::default(), feeds: Mutex::default() }
     }
 }
 
@@ -68,7 +70,9 @@ impl Agent for FeedSource {
         report_dead_letter_sink(&mut status, dead_letter_sink.as_ref());
         let Some(feed) = feed_of(object, context.resolver()) else { return status };
         status.mark("SecretReady", ConditionState::of(&feed, "InvalidConfiguration"));
-        if let Ok(mapping) = feed.as_ref().map(|feed| feed.mapping()) {
+        if let Ok(feed) = &feed {
+            let mapping = feed.mapping();
+            self.feeds.lock().insert(key.clone(), feed.clone());
             status.set("ceAttributes", json!([{"type": mapping.kind, "source": mapping.source}]));
         }
         let mut pumps = self.pumps.lock();
@@ -97,7 +101,16 @@ impl Agent for FeedSource {
     }
 
     async fn clean_up(&self, deleted: &Object, _: &Context) -> Result<(), LogError> {
-        self.pumps.lock().remove(&deleted.key());
+        let (pump, feed) =
+            (self.pumps.lock().remove(&deleted.key()), self.feeds.lock().remove(&deleted.key()));
+        if let Some(pump) = pump {
+            pump.stop().await;
+        }
+        if let Some(feed) = feed
+            && let Err(error) = self.sources.runtime.providers.forget_feed(&feed).await
+        {
+            tracing::warn!(resource = %deleted.key(), %error, "cannot delete its consumer; delete it on the server");
+        }
         self.sources.remove(deleted).await
     }
 }
