@@ -14,6 +14,7 @@ impl Backend {
         is_volatile: false,
         broker_classes: &[],
         config_maps: &[],
+        check_config_key: |_, _, _| false,
         settings: &[],
         check: |_, _, _| {},
         adopt_export: |_, _| {},

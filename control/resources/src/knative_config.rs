@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::admission::structure;
 use crate::fields::Delivery;
 use crate::kinds::messaging::ChannelTemplate;
-use crate::kinds::nats;
+
 use crate::schema::schema_of;
 use crate::{Backend, Defaults, FieldPath, InvalidValue, Key, Lookup, Object, Report};
 
@@ -141,7 +141,9 @@ pub(crate) fn check(config_map: &Object, report: &mut Report) {
             if !matches!(&*value, "enabled" | "disabled") {
                 inner.warn(root, "counts as disabled; expected enabled or disabled");
             }
-        } else if !(namespace == NAMESPACE && nats::check_key(config_map, key, &mut inner))
+        } else if !(namespace == NAMESPACE
+            && Backend::all()
+                .any(|backend| (backend.check_config_key)(config_map, key, &mut inner)))
             && is_knative
             && !key.starts_with('_')
         {

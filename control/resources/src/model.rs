@@ -74,6 +74,8 @@ pub struct Backend {
     pub broker_classes: &'static [&'static str],
     /// The ConfigMaps of Knative's installer that a Broker may name although they do not exist.
     pub(crate) config_maps: &'static [&'static str],
+    /// Checks a key of a ConfigMap in Knative's namespace, and returns whether the backend reads it.
+    pub(crate) check_config_key: fn(&Object, &str, &mut Report) -> bool,
     pub(crate) settings: &'static [&'static dyn AnySetting],
     /// Checks a resource of any kind. The second argument is its previous version.
     pub(crate) check: fn(&Object, Option<&Object>, &mut Report),

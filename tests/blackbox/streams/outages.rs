@@ -197,7 +197,8 @@ async fn on_nats_a_full_stream_refuses_until_it_drains_and_a_trimmed_one_is_a_lo
 #[ignore = "needs RabbitMQ"]
 async fn on_rabbitmq_an_alarm_refuses_and_a_trimmed_stream_is_a_loss() {
     let (own, sink) = (OwnStreams::new(Streams::Rabbitmq), Sink::accepting());
-    own.start(&["stream.frame_max = 1048576"]).await;
+    // As in a container, the node calls itself by a name that nobody else knows.
+    own.start(&["stream.frame_max = 1048576", "stream.advertised_host = rabbit.invalid"]).await;
     let (tenant, subscriber) =
         (own.tenant(), trigger("t", &sink.url, "filter: {attributes: {type: t}}"));
     // A stream that exists keeps its settings, and this one is trimmed after a few events.

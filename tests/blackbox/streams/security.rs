@@ -1,3 +1,4 @@
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 use super::*;
@@ -138,4 +139,75 @@ async fn a_channel_gets_no_event_by_naming_anothers_stream_as_its_source() {
     );
     let letter = copying.dead_lettered(1).await[0].to_string();
     assert!(sink.received("/").is_empty() && !letter.contains("data_base64\":\"A"), "{letter}");
+}
+
+/// Signs claims as NATS's own tools do.
+fn nats_jwt(issuer: &nkeys::KeyPair, subject: &nkeys::KeyPair, mut nats: Value) -> String {
+    nats["version"] = json!(2);
+    let claims =
+        json!({"iss": issuer.public_key(), "sub": subject.public_key(), "iat": 1, "nats": nats});
+    let header = json!({"typ": "JWT", "alg": "ed25519-nkey"});
+    let signed =
+        [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap()))
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn nats_takes_a_credentials_file_with_the_documented_permissions_and_names_one_that_is_missing()
+ {
+    let (own, sink) = (OwnStreams::new(Streams::Nats), Sink::accepting());
+    let (operator, user) = (nkeys::KeyPair::new_operator(), nkeys::KeyPair::new_user());
+    let [system, account] = [(); 2].map(|()| nkeys::KeyPair::new_account());
+    let mut limits = json!({"subs": -1, "data": -1, "payload": -1, "conn": -1, "wildcards": true, "imports": -1, "exports": -1});
+    let system_jwt = nats_jwt(&operator, &system, json!({"type": "account", "limits": limits}));
+    for name in ["mem_storage", "disk_storage", "streams", "consumer"] {
+        limits[name] = json!(-1);
+    }
+    let account_jwt = nats_jwt(&operator, &account, json!({"type": "account", "limits": limits}));
+    own.start(&[
+        &format!("operator: {}", nats_jwt(&operator, &operator, json!({"type": "operator"}))),
+        &format!("system_account: {}", system.public_key()),
+        "resolver: MEMORY",
+        &format!(
+            "resolver_preload: {{{}: {system_jwt}, {}: {account_jwt}}}",
+            system.public_key(),
+            account.public_key()
+        ),
+    ])
+    .await;
+    let config = format!(
+        "url: 127.0.0.1:{}\nauth: {{credentialFile: {{secret: {{name: user}}}}}}",
+        own.port
+    );
+    let allowed_to = |publish: &[&str]| {
+        let rights = json!({"type": "user", "subs": -1, "data": -1, "payload": -1, "pub": {"allow": publish}, "sub": {"allow": ["_INBOX.>"]}});
+        let block = |name: &str, text: String| {
+            format!("-----BEGIN {name}-----\r\n{text}\r\n------END {name}------\r\n")
+        };
+        let file = block("NATS USER JWT", nats_jwt(&account, &user, rights))
+            + "\r\n"
+            + &block("USER NKEY SEED", user.seed().unwrap());
+        with(&broker(""), &[("channel", "nats")])
+            + &trigger("t", &sink.url, "")
+            + &in_knative("ConfigMap", "config-nats", json!({"eventing-nats": config}))
+            + &in_knative("Secret", "user", json!({"nats.creds": file}))
+    };
+    let server = Server::start(&allowed_to(&["$JS.API.>"])).await;
+    not_ready(&server, "broker/default", "ermissions Violation").await;
+    works(&server, &sink, &allowed_to(&["$JS.API.>", "_leat.>"]), 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn nats_takes_a_token_in_its_url() {
+    let (own, sink) = (OwnStreams::new(Streams::Nats), Sink::accepting());
+    own.start(&["authorization { token: 'hunter/2' }"]).await;
+    let tenant = Streams::Nats.at(format!("nats://hunter%2F2@127.0.0.1:{}", own.port));
+    let server = tenant.replica(&(broker("") + &trigger("t", &sink.url, ""))).await;
+    server.post([0], "t").await;
+    sink.gets("/", [0]).await;
+    own.script("stop", 0, &[]).await;
+    let said = server.diagnosed("cannot reach NATS").await + &server.process.stderr();
+    assert!(!said.contains("hunter"), "{said}");
 }

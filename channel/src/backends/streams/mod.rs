@@ -8,6 +8,7 @@
 
 mod dead_letters;
 mod heartbeat;
+mod layout;
 mod log;
 mod memberships;
 mod monitor;
@@ -20,9 +21,12 @@ mod replica;
 mod server;
 mod snapshot;
 mod state;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
-pub use self::provider::{Backend, Layout, Shared};
+pub use self::layout::Layout;
+pub use self::provider::{Backend, Shared};
 pub(super) use self::provider::{ReplicaId, StreamProvider};
 pub use self::record::is_own;
 pub use self::server::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};

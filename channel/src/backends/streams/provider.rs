@@ -10,46 +10,11 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use uuid::Uuid;
 
-use super::Streams;
 use super::log::StreamLog;
 use super::upkeep::Settings;
+use super::{Layout, Streams};
 use crate::backends::group_lease::GroupLease;
 use crate::{ChannelName, Log, LogError, Provider};
-
-const LONGEST_NAME: usize = 180;
-
-/// The streams of a channel, whatever its server.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Layout {
-    name: String,
-    /// How many partitions a new channel gets. An existing one keeps its own number.
-    pub partitions: u32,
-    /// A lease has a state, and no events.
-    pub holds_events: bool,
-    pub dedup_window: Option<Duration>,
-}
-
-impl Layout {
-    /// A name that has to change gets a checksum of the original, so that names do not collide.
-    pub fn new(name: &str, partitions: u32) -> Self {
-        let is_legal = |c: char| c.is_ascii_alphanumeric() || ".-".contains(c);
-        let legal = name.chars().map(|c| if is_legal(c) { c } else { '-' });
-        let mut legal: String = legal.take(LONGEST_NAME).collect();
-        if legal != name {
-            legal += &format!("-{:08x}", crc32fast::hash(name.as_bytes()));
-        }
-        Self { name: legal, partitions, holds_events: true, dedup_window: None }
-    }
-
-    pub fn of_lease(name: &str) -> Self {
-        Self { holds_events: false, ..Self::new(&format!("leases.{name}"), 1) }
-    }
-
-    /// The middle of each stream's name. It has only letters, digits, dots and hyphens.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-}
 
 /// What a backend with streams adds to the common log.
 pub trait Backend: Debug + Default + Send + Sync + 'static {

@@ -8,10 +8,11 @@ pub const CHANNEL_CONFIG: &str = "kafka-channel-config";
 pub static KAFKA: Backend = Backend {
     name: "kafka",
     is_shared: true,
-    is_volatile: false,
+
     broker_classes: &["Kafka", "KafkaNamespaced"],
     config_maps: &[BROKER_CONFIG],
     settings: names::SETTINGS,
     check: names::check,
     adopt_export: names::adopt_export,
+    ..Backend::LOCAL
 };

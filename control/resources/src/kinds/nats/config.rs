@@ -124,7 +124,7 @@ pub fn broker_stream(broker: &Admitted, lookup: &dyn Lookup) -> StreamSettings {
 }
 
 /// Checks a key of a ConfigMap, and returns whether it is one of the NATS extension's.
-pub(crate) fn check_key(config_map: &Object, key: &str, report: &mut Report) -> bool {
+pub(super) fn check_key(config_map: &Object, key: &str, report: &mut Report) -> bool {
     match (config_map.metadata.name.as_str(), key) {
         (BROKER_SERVER | CHANNEL_SERVER, SERVER_KEY) => {
             read::<ServerConfig>(config_map, key, report).1.check(&FieldPath::default(), report);

@@ -3,9 +3,11 @@
 mod channel;
 mod config;
 mod source;
+mod stream;
 
-pub use self::channel::{NATS, NATS_CHANNEL, NatsChannelSpec, StreamSettings};
-pub(crate) use self::config::check_key;
+pub use self::channel::{NATS, NATS_CHANNEL, NatsChannelSpec};
+pub use self::stream::StreamSettings;
+
 pub use self::config::{
     BROKER_DEFAULTS, BROKER_SERVER, CHANNEL_SERVER, ServerConfig, broker_stream, parse_urls,
 };

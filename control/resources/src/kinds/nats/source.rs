@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::ServerConfig;
-use super::channel::{check_name, check_subject};
+use super::stream::{check_name, check_subject};
 use crate::fields::Delivery;
 use crate::kinds::leat::GROUP;
 use crate::kinds::sources::SourceSpec;
