@@ -114,7 +114,9 @@ fn decode_content(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event,
     if let Some((_, content_type)) = content_type.filter(|(_, bytes)| is_envelope(bytes)) {
         return match json::essence(&String::from_utf8_lossy(content_type)).as_str() {
             STRUCTURED => json::decode_onto(draft, value.unwrap_or_default()),
-            _ => Err(InvalidEvent::new(format!("the only event format for Kafka is {STRUCTURED}"))),
+            _ => Err(InvalidEvent::new(format!(
+                "the only event format for a message is {STRUCTURED}"
+            ))),
         };
     }
     let forms = headers.iter().filter_map(|&(name, note)| Some((name.strip_prefix(FORM)?, note)));

@@ -29,6 +29,8 @@ const WAIT_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Debug)]
 pub struct Pump {
     pub spec: FeedSpec,
+    /// A paused pump only makes sure that the server keeps the messages for it.
+    pub is_paused: bool,
     pub outbox: Arc<Channel>,
     /// It is `None` until the first try to connect has ended.
     pub state: watch::Receiver<Option<Result<(), LogError>>>,
@@ -46,6 +48,7 @@ impl Pump {
     /// Starts once `previous` has stopped, so that the messages keep their order.
     pub fn start(
         spec: FeedSpec,
+        is_paused: bool,
         outbox: Arc<Channel>,
         providers: Arc<Providers>,
         previous: Option<Self>,
@@ -57,9 +60,9 @@ impl Pump {
             if let Some(previous) = previous {
                 let _ = previous.await;
             }
-            work.run(&to_read, &providers).await;
+            work.run(to_read, is_paused, &providers).await;
         });
-        Self { spec, outbox, state, task, _stopping: stopping.drop_guard() }
+        Self { spec, is_paused, outbox, state, task, _stopping: stopping.drop_guard() }
     }
 
     pub async fn stop(self) {
@@ -69,11 +72,15 @@ impl Pump {
 }
 
 impl Work {
-    async fn run(&self, spec: &FeedSpec, providers: &Providers) {
+    async fn run(&self, mut spec: FeedSpec, is_paused: bool, providers: &Providers) {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
-        while let Some(feed) = self.stopping.run_until_cancelled(providers.feed(spec)).await {
+        while let Some(feed) = self.stopping.run_until_cancelled(providers.feed(&spec)).await {
             let pumped = match feed {
-                Ok(mut feed) => self.pump(&mut *feed).await,
+                Ok(_) if is_paused => return self.report(Ok(())),
+                Ok(mut feed) => {
+                    spec.keep_to(&*feed);
+                    self.pump(&mut *feed).await
+                }
                 Err(error) => Err(error),
             };
             if let Err(error) = pumped {

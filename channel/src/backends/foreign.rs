@@ -21,6 +21,11 @@ pub trait Feed: Send {
     /// Returns the next events in order. There may be none, after a few seconds.
     async fn next(&mut self) -> Result<Vec<Event>, LogError>;
 
+    /// The stream that a NatsSource has found by its subject, if that is someone else's.
+    fn found_stream(&self) -> Option<&str> {
+        None
+    }
+
     /// Tells the server that the events from the last call are still being worked on.
     async fn extend(&mut self) -> Result<(), LogError> {
         Ok(())

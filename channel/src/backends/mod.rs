@@ -21,7 +21,7 @@ use self::local::{Limits, MemoryProvider, SledProvider};
 use self::nats::Nats;
 use self::rabbitmq::Rabbitmq;
 pub use self::security::{Secret, Tls};
-use self::streams::{ReplicaId, StreamProvider};
+use self::streams::{Identities, StreamProvider};
 use crate::{ChannelName, Log, LogError, Provider};
 
 /// Says which backend holds a channel's events, and where.
@@ -42,6 +42,14 @@ pub enum FeedSpec {
 }
 
 impl FeedSpec {
+    /// Keeps to the stream that `feed` has found. If that is deleted, Leat must not take its subject from
+    /// whoever is about to create it again.
+    pub fn keep_to(&mut self, feed: &dyn Feed) {
+        if let (Self::Nats(spec), Some(stream)) = (self, feed.found_stream()) {
+            spec.stream = Some(stream.to_owned());
+        }
+    }
+
     pub fn mapping(&self) -> &Mapping {
         match self {
             Self::Nats(spec) => &spec.mapping,
@@ -79,8 +87,8 @@ pub struct Providers {
 
 impl Providers {
     pub fn new(settings: &StorageSettings) -> Self {
-        let (replica, retention) =
-            (ReplicaId::new(&settings.data_dir), settings.disk_limits.retention);
+        let (identities, retention) =
+            (Identities::new(&settings.data_dir), settings.disk_limits.retention);
         Self {
             memory: MemoryProvider { limits: settings.memory_limits },
             disk: SledProvider::new(
@@ -90,8 +98,8 @@ impl Providers {
                 Disk,
             ),
             kafka: KafkaProvider { max_event_bytes: settings.max_event_bytes },
-            nats: StreamProvider::new(replica.clone(), retention),
-            rabbitmq: StreamProvider::new(replica, retention),
+            nats: StreamProvider::new(identities.clone(), retention),
+            rabbitmq: StreamProvider::new(identities, retention),
         }
     }
 
@@ -110,11 +118,14 @@ impl Providers {
         }
     }
 
-    /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each local
-    /// one is asked. A shared one keeps its channels.
+    /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each is
+    /// asked.
     pub async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
         self.memory.destroy(name).await?;
-        self.disk.destroy(name).await
+        self.disk.destroy(name).await?;
+        self.kafka.destroy(name).await?;
+        self.nats.destroy(name).await?;
+        self.rabbitmq.destroy(name).await
     }
 
     /// See [`Provider::lease`].
@@ -128,7 +139,7 @@ impl Providers {
         }
     }
 
-    /// Removes what Leat has made on the server for a source that is deleted. Queues always stay.
+    /// Lets the server drop what it keeps for a source that is deleted. Queues always stay.
     pub async fn forget_feed(&self, spec: &FeedSpec) -> Result<(), LogError> {
         match spec {
             FeedSpec::Nats(spec) => self.nats.backend.forget_feed(spec).await,

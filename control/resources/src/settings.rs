@@ -155,14 +155,14 @@ settings! {
         kinds: &["Broker", "WebhookSource"],
         parse: duration,
     };
-    /// Names the streams of a channel on NATS or RabbitMQ, in place of the resource's own name.
-    STREAM: String = Setting {
-        name: "leat.dev/stream",
+    /// Sets a channel's streams on NATS or RabbitMQ apart from those of another installation.
+    STREAM_PREFIX: String = Setting {
+        name: "leat.dev/stream-prefix",
         roles: &[],
         kinds: ON_STREAMS,
-        parse: |text| match is_subdomain(text) {
+        parse: |text| match is_subdomain(text) && !text.contains('.') {
             true => Ok(text.to_owned()),
-            false => Err(InvalidValue::expected("a name of a-z, 0-9, '-' and '.'", text)),
+            false => Err(InvalidValue::expected("a name of a-z, 0-9 and '-'", text)),
         },
     };
     STREAM_PARTITIONS: usize = Setting {

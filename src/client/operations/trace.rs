@@ -53,7 +53,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     ensure!(
         result["found"] != 0,
-        "found no event {:?}: it never arrived, has aged out, is in another namespace, or is part of a loss that `leat doctor` reports; {reach}",
+        "found no event {:?}: it never arrived, has aged out, is in another namespace or in a channel that cannot be read, or is part of a loss that `leat doctor` reports; {reach}",
         options.id
     );
     Ok(())

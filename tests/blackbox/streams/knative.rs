@@ -183,6 +183,14 @@ async fn mistakes_in_the_settings_are_named_and_no_password_shows() {
         (on("nats"), "--nats-url"),
         (on("rabbitmq"), "--rabbitmq-url"),
         (
+            annotated(
+                &on("nats"),
+                "natsjetstream.eventing.knative.dev/config",
+                r#"{"stream": {"maxByte": 5}}"#,
+            ),
+            "maxBytes",
+        ),
+        (
             in_knative(
                 "ConfigMap",
                 "config-nats",

@@ -81,6 +81,7 @@ async fn it_waits_while_the_server_is_away_and_goes_on_by_itself(on: Streams) {
     own.script("resume", 0, &[]).await;
     post_patiently(&server, 60..80).await;
     sink.gets("/", (0..80).chain([100])).await;
+    server.diagnosed("not the streams that it had").await;
 }
 
 on_streams!(a_cluster_loses_its_leader_under_load_and_nothing_else);

@@ -172,20 +172,47 @@ async fn a_source_loses_nothing_through_kills_pauses_and_a_sink_that_is_down(on:
 
 #[tokio::test]
 #[ignore = "needs NATS"]
-async fn a_subject_is_read_whole_or_not_at_all_and_its_stream_goes_with_the_source() {
+async fn a_subject_is_kept_through_a_pause_and_a_removal_and_is_read_whole_or_not_at_all() {
     let (tenant, sink) = (Streams::Nats.shared(), Sink::accepting());
-    let name = &tenant.namespace;
-    let [narrow, wide] = [("narrow", "created"), ("wide", ">")]
-        .map(|(source, end)| nats_source(source, &sink.url, &format!("subject: '{name}.{end}'")));
-    let server = tenant.start(&narrow).await;
+    let (name, nats) = (&tenant.namespace, nats(&tenant.url).await);
+    let source = |source: &str, end: &str| {
+        nats_source(source, &sink.at(&format!("/{source}")), &format!("subject: '{name}.{end}'"))
+    };
+    let publish = async |end: &str, id| {
+        nats.client().publish(format!("{name}.{end}"), structured(id).into()).await.unwrap();
+        nats.client().flush().await.unwrap();
+    };
+    let narrow = source("narrow", "a.created");
+    let server = tenant.start(&with(&narrow, &[("paused", "true")])).await;
     server.ready("natssource/narrow").await;
-    server.reload(&(narrow + &wide)).await;
-    not_ready(&server, "natssource/wide", "only a part").await;
-    server.reload(&wide).await;
+    publish("a.created", 0).await;
+    server.reload("").await;
+    server.gone("natssource/narrow").await;
+    publish("a.created", 1).await;
+
+    create_stream(&nats, name, &format!("{name}.b.created")).await;
+    server
+        .reload(
+            &(narrow
+                + &source("wide", "a.>")
+                + &source("partial", "b.>")
+                + &source("whole", "b.created")),
+        )
+        .await;
+    not_ready(&server, "natssource/partial", "only a part").await;
     server.ready("natssource/wide").await;
-    let client = async_nats::connect(&tenant.url).await.unwrap();
-    client.publish(format!("{name}.paid"), structured(1).into()).await.unwrap();
-    sink.gets("/", [1]).await;
+    publish("a.paid", 2).await;
+    sink.gets("/narrow", 0..2).await;
+    until("the wider subject", async || sink.numbers("/wide").contains(&2).then_some(())).await;
+
+    // The subject stays free for whoever has deleted its stream.
+    server.ready("natssource/whole").await;
+    server.leat("delete natssource partial").await.ok();
+    nats.delete_stream(name).await.unwrap();
+    not_ready(&server, "natssource/whole", "stream not found").await;
+    create_stream(&nats, name, &format!("{name}.b.created")).await;
+    publish("b.created", 3).await;
+    sink.gets("/whole", [3]).await;
 }
 
 #[tokio::test]

@@ -53,18 +53,21 @@ impl DeadLetters {
             )
             .into());
         }
-        let (reply, answer) = oneshot::channel();
+        let (reply, mut answer) = oneshot::channel();
         self.waiting.lock().push((letter, reply));
-        let _writing = self.writing.lock().await;
+        let interrupted = |_| LogError::new("the write of a dead letter was interrupted");
+        let _writing = tokio::select! {
+            biased;
+            written = &mut answer => return Ok(written.map_err(interrupted)??),
+            writing = self.writing.lock() => writing,
+        };
         let (letters, replies): (Vec<_>, Vec<_>) =
             std::mem::take(&mut *self.waiting.lock()).into_iter().unzip();
         if !letters.is_empty() {
             let written = self.replica.monitor.observe(self.write(&letters).await);
             replies.into_iter().for_each(|reply| _ = reply.send(written.clone()));
         }
-        Ok(answer
-            .await
-            .map_err(|_| LogError::new("the write of a dead letter was interrupted"))??)
+        Ok(answer.await.map_err(interrupted)??)
     }
 
     async fn write(&self, letters: &[DeadLetter]) -> Result<(), LogError> {

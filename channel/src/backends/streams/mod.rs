@@ -8,6 +8,7 @@
 
 mod dead_letters;
 mod heartbeat;
+mod identities;
 mod layout;
 mod log;
 mod memberships;
@@ -25,8 +26,9 @@ mod state;
 mod tests;
 mod upkeep;
 
+pub(super) use self::identities::Identities;
 pub use self::layout::Layout;
+pub(super) use self::provider::StreamProvider;
 pub use self::provider::{Backend, Shared};
-pub(super) use self::provider::{ReplicaId, StreamProvider};
 pub use self::record::is_own;
 pub use self::server::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};

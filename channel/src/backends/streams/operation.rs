@@ -94,6 +94,8 @@ pub(super) enum Operation {
         partitions: Vec<(Partition, Offset)>,
         id: Uuid,
     },
+    /// Reports that a replica knew the channel with another state.
+    NoteReplacement,
     AcknowledgeLosses,
 }
 

@@ -1,15 +1,12 @@
 use std::fmt::Debug;
-use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use leat_platform::files::replace_private;
-use leat_platform::{Lease, unblock};
+use leat_platform::Lease;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
-use uuid::Uuid;
 
+use super::identities::Identities;
 use super::log::StreamLog;
 use super::upkeep::Settings;
 use super::{Layout, Streams};
@@ -48,45 +45,17 @@ impl<Key: Clone + PartialEq, Client> Shared<Key, Client> {
     }
 }
 
-/// Names a data folder to the other replicas, so that a process that restarts on it takes over from
-/// its own last run without waiting for a timeout.
-#[derive(Debug)]
-pub(crate) struct ReplicaId {
-    path: PathBuf,
-    id: OnceCell<Uuid>,
-}
-
-impl ReplicaId {
-    pub fn new(data_dir: &std::path::Path) -> Arc<Self> {
-        Arc::new(Self { path: data_dir.join("replica-id"), id: OnceCell::new() })
-    }
-
-    /// An id that cannot be stored still serves for this run.
-    async fn get(&self) -> Result<Uuid, LogError> {
-        let path = self.path.clone();
-        let read = move || {
-            let stored = std::fs::read_to_string(&path).ok().and_then(|id| id.trim().parse().ok());
-            stored.unwrap_or_else(|| {
-                let new = Uuid::new_v4();
-                let _ = replace_private(&path, new.to_string().as_bytes());
-                new
-            })
-        };
-        Ok(*self.id.get_or_try_init(|| unblock(read)).await?)
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct StreamProvider<B> {
     pub backend: Arc<B>,
-    replica: Arc<ReplicaId>,
+    identities: Arc<Identities>,
     /// How long settled events are kept, on a server that lets Leat trim.
     retention: Duration,
 }
 
 impl<B: Backend> StreamProvider<B> {
-    pub fn new(replica: Arc<ReplicaId>, retention: Duration) -> Self {
-        Self { backend: Arc::default(), replica, retention }
+    pub fn new(identities: Arc<Identities>, retention: Duration) -> Self {
+        Self { backend: Arc::default(), identities, retention }
     }
 }
 
@@ -94,19 +63,25 @@ impl<B: Backend> StreamProvider<B> {
 impl<B: Backend> Provider for StreamProvider<B> {
     type Spec = B::Spec;
 
-    async fn open(&self, _: &ChannelName, spec: &B::Spec) -> Result<Arc<dyn Log>, LogError> {
+    async fn open(&self, name: &ChannelName, spec: &B::Spec) -> Result<Arc<dyn Log>, LogError> {
         let settings = Settings {
             streams: self.backend.streams(spec)?,
             layout: B::layout(spec).clone(),
-            replica: self.replica.get().await?,
+            replica: self.identities.replica().await?,
+            origin: self.identities.origin_of(name),
             retention: self.retention,
         };
         Ok(Arc::new(StreamLog::open(settings).await))
     }
 
+    /// The streams stay. They may be deleted afterwards without that being reported as a loss.
+    async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
+        self.identities.origin_of(name).remove().await
+    }
+
     fn lease(&self, name: &str, spec: &B::Spec) -> Option<Box<dyn Lease>> {
-        let (backend, replica) = (self.backend.clone(), self.replica.clone());
-        let provider = Self { backend, replica, retention: self.retention };
+        let (backend, identities) = (self.backend.clone(), self.identities.clone());
+        let provider = Self { backend, identities, retention: self.retention };
         Some(Box::new(GroupLease::new(name, provider, spec.clone())))
     }
 }

@@ -22,6 +22,8 @@ const MOST_LOSSES: usize = 1000;
 pub(super) struct State {
     /// It is `None` until the first replica has begun the state.
     pub id: Option<Uuid>,
+    /// The first id, which a reset does not change.
+    pub origin: Uuid,
     pub partitions: u32,
     /// Each member, with the number of its last batch.
     pub members: BTreeMap<Member, u64>,
@@ -140,7 +142,7 @@ impl State {
     pub fn apply(&mut self, batch: Batch) -> Option<Vec<bool>> {
         let Batch { state, member, sequence, time, operations, .. } = batch;
         if let (None, [Operation::Begin { partitions }]) = (self.id, &operations[..]) {
-            (self.id, self.partitions) = (Some(state), *partitions);
+            (self.id, self.origin, self.partitions) = (Some(state), state, *partitions);
             return None;
         }
         if self.id != Some(state) || self.members.get(&member) >= Some(&sequence) {
@@ -222,6 +224,11 @@ impl State {
             }
             Operation::LoseLetters { numbers } => self.lose_letters(numbers, time),
             Operation::Reset { partitions, id } => self.reset(&partitions, id, time),
+            Operation::NoteReplacement => {
+                let cause = "these are not the streams that it had: the server has lost those, or the settings now name \
+                             another server, so earlier backlogs and dead letters are not here";
+                self.lose(cause.into(), 0, time);
+            }
             Operation::AcknowledgeLosses => self.losses.clear(),
         }
         true

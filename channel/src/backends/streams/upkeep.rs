@@ -13,6 +13,7 @@ use uuid::Uuid;
 
 use super::dead_letters::DeadLetters;
 use super::heartbeat::keep_beating;
+use super::identities::IdFile;
 use super::memberships::Memberships;
 use super::monitor::Monitor;
 use super::operation::Operation;
@@ -36,6 +37,7 @@ pub(super) struct Settings {
     pub streams: Arc<dyn Streams>,
     pub layout: Layout,
     pub replica: Uuid,
+    pub origin: IdFile,
     /// How long settled events are kept, on a server that lets Leat trim.
     pub retention: Duration,
 }
@@ -87,6 +89,7 @@ impl Open {
         }
         joined?;
         open.ensure_partitions().await?;
+        open.check_origin().await?;
         Ok(open)
     }
 
@@ -130,6 +133,20 @@ impl Open {
         results.into_iter().try_for_each(|result| result.map(drop))
     }
 
+    /// A server that has lost everything cannot say so, and neither can a new one. Only the replica
+    /// knows that the channel had other streams before.
+    async fn check_origin(&self) -> Result<(), LogError> {
+        let origin = self.replica.view().state.origin;
+        let known = self.settings.origin.read().await?;
+        if known == Some(origin) || !self.settings.layout.holds_events {
+            return Ok(());
+        }
+        if known.is_some() {
+            self.replica.submit(&[Operation::NoteReplacement]).await?;
+        }
+        self.settings.origin.write(origin).await
+    }
+
     pub async fn keep_up(&self) {
         tokio::join!(
             keep_beating(&self.replica),
@@ -145,11 +162,17 @@ impl Open {
         self.partitions.iter().for_each(|partition| partition.stop());
     }
 
-    /// A failure here has the health checked, which then reports it.
+    /// Stores progress, and makes room where that is short. A failure here has the health checked, which
+    /// then reports it.
     async fn keep_saving(&self) {
         loop {
             sleep(SAVE_INTERVAL).await;
             let _ = self.memberships.save_all(None).await;
+            if self.needs_room.swap(false, Ordering::Relaxed)
+                || self.replica.monitor.is_server_full.load(Ordering::Relaxed)
+            {
+                let _ = self.trim_events(true).await;
+            }
         }
     }
 
@@ -243,14 +266,8 @@ impl Open {
 
     pub async fn trim(&self) -> Result<(), LogError> {
         self.partitions.iter().for_each(|partition| partition.trim_caches());
-        let is_healthy = self.is_healthy();
-        // A server that is full refuses state too, so the events are trimmed whatever the health.
-        let needs_room = self.needs_room.swap(false, Ordering::Relaxed)
-            || self.replica.monitor.is_server_full.load(Ordering::Relaxed);
-        if is_healthy || needs_room {
-            self.trim_events(needs_room).await?;
-        }
-        if is_healthy {
+        if self.is_healthy() {
+            self.trim_events(false).await?;
             self.forget_abandoned().await?;
             self.dead_letters.trim().await?;
         }

@@ -186,8 +186,12 @@ async fn delete(
     let (mut object, to_delete) = run(true).await?;
     let backlog = api.operations.undelivered(&to_delete).await;
     let warning = (backlog.events > 0 || backlog.is_estimate).then(|| {
-        let about = if backlog.is_estimate { "about " } else { "" };
-        format!("deleting {key} discards {about}{} undelivered event(s)", backlog.events)
+        let count = match (backlog.is_estimate, backlog.events) {
+            (true, 0) => "an unknown number of".to_owned(),
+            (true, events) => format!("about {events}"),
+            (false, events) => events.to_string(),
+        };
+        format!("deleting {key} discards {count} undelivered event(s)")
     });
     if !dry_run && key.kind == &POD {
         // The instance is replaced, and its Pod stays listed while it drains.

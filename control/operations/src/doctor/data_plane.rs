@@ -145,8 +145,11 @@ async fn try_to_reach<K>((key, target): (K, Arc<dyn Target>)) -> Option<(K, Stri
 }
 
 fn losses(key: &Key, all: Vec<Loss>, is_shared: bool) -> impl Iterator<Item = Finding> {
-    let remedy =
-        if is_shared { "raise retention.ms, and" } else { "check the disk; restore a backup, or" };
+    let remedy = if is_shared {
+        "check the server and its retention, and"
+    } else {
+        "check the disk; restore a backup, or"
+    };
     let next = format!(
         "{remedy} have the producers send them again; {} ends this report",
         command("doctor", "--acknowledge", &key.namespace)

@@ -7,7 +7,7 @@ use leat_channel::{ChannelSpec, FeedSpec, LeaseSpec};
 use leat_resources::kinds::core::decode_base64;
 use leat_resources::kinds::nats::{
     BROKER_SERVER, CHANNEL_SERVER, DeliverPolicy, NATS, NatsChannelSpec, NatsSourceSpec,
-    ServerConfig, broker_stream, parse_urls,
+    SERVER_KEY, ServerConfig, broker_stream, parse_urls,
 };
 use leat_resources::kinds::{BROKER, NATS_CHANNEL};
 use leat_resources::settings::{STREAM_REPLICAS, STREAM_RETENTION};
@@ -167,7 +167,9 @@ pub(crate) fn feed(source: &Admitted, resolver: Resolver<'_>) -> Result<FeedSpec
 /// Returns the NATS in the first of these Knative ConfigMaps that exists, or else the one that
 /// `--nats-url` names.
 fn default_connection(resolver: Resolver<'_>, names: [&str; 2]) -> Result<Connection, PlanError> {
-    let found = names.into_iter().find_map(|name| resolver.lookup.get(&knative_config::key(name)));
+    let mut all =
+        names.into_iter().filter_map(|name| resolver.lookup.get(&knative_config::key(name)));
+    let found = all.find(|config_map| config_map.entry(SERVER_KEY).is_some());
     let (config, key) =
         (found.as_deref().map(ServerConfig::of).unwrap_or_default(), knative_config::key(names[0]));
     let urls = Some(&config.url)

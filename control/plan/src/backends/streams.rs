@@ -2,7 +2,7 @@
 
 use leat_channel::backends::streams::Layout;
 use leat_resources::Admitted;
-use leat_resources::settings::{DEDUP_WINDOW, STREAM, STREAM_PARTITIONS};
+use leat_resources::settings::{DEDUP_WINDOW, STREAM_PARTITIONS, STREAM_PREFIX};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
 
 /// A Broker's partitions, unless it asks for another number. So many replicas can share its work.
@@ -15,11 +15,10 @@ pub(super) const FRAGMENT: &AsciiSet =
 /// The namespace is always part of the name, so that no resource can name another namespace's streams.
 pub(super) fn layout(owner: &Admitted, usual_partitions: u32) -> Layout {
     let (namespace, name) = (&owner.metadata.namespace, &owner.metadata.name);
-    let name = match owner.setting(&STREAM) {
-        Some(given) => format!("named.{namespace}.{given}"),
-        None if owner.kind.is_backing_channel() => format!("channels.{namespace}.{name}"),
-        None => format!("{}.{namespace}.{name}", owner.kind.plural),
-    };
+    let prefix =
+        owner.setting(&STREAM_PREFIX).map(|given| format!("of.{given}.")).unwrap_or_default();
+    let plural = if owner.kind.is_backing_channel() { "channels" } else { owner.kind.plural };
+    let name = format!("{prefix}{plural}.{namespace}.{name}");
     let partitions =
         owner.setting(&STREAM_PARTITIONS).map_or(usual_partitions, |count| count as u32);
     with_window(Layout::new(&name, partitions), owner)

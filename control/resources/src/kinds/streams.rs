@@ -1,6 +1,6 @@
 //! What the backends with streams share.
 
-use crate::settings::{STREAM, STREAM_PARTITIONS};
+use crate::settings::{STREAM_PARTITIONS, STREAM_PREFIX};
 use crate::{Backend, FieldPath, Object, Report};
 
 /// Refuses an update that names other streams, since that would leave the backlog behind.
@@ -13,7 +13,7 @@ pub(super) fn check(
     let Some(previous) = previous.filter(|previous| previous.backend() == Some(backend)) else {
         return;
     };
-    for name in [STREAM.name, STREAM_PARTITIONS.name] {
+    for name in [STREAM_PREFIX.name, STREAM_PARTITIONS.name] {
         if previous.annotation(name) != object.annotation(name) {
             report.immutable(FieldPath::annotation(name));
         }

@@ -20,6 +20,9 @@ use crate::backends::nats::FeedSpec;
 const BATCH: usize = 64;
 /// After a crash, what was not acknowledged is sent again after this time.
 const ACK_WAIT: Duration = Duration::from_secs(10);
+const ABANDONED_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
+/// The names of the streams that Leat makes for subjects start with this.
+const OWN_STREAM: &str = "SOURCE_LEAT_";
 
 pub(crate) struct NatsFeed {
     server: Arc<Server>,
@@ -51,9 +54,18 @@ impl NatsFeed {
         if let (None, Some(wanted)) = (&spec.stream, &spec.subject)
             && !subjects.iter().any(|subject| covers(subject, wanted))
         {
-            return Err(LogError::new(format!(
-                "{what} has only a part of {wanted}; widen its subjects, or name it in spec.stream to read that part"
-            )));
+            if !stream.starts_with(OWN_STREAM)
+                || !subjects.iter().all(|subject| covers(wanted, subject))
+            {
+                return Err(LogError::new(format!(
+                    "{what} has only a part of {wanted}; widen its subjects, or name it in spec.stream to read that part"
+                )));
+            }
+            let mut config = info["config"].clone();
+            config["subjects"] = json!([wanted]);
+            let widened =
+                server.call(&format!("STREAM.UPDATE.{stream}"), Some(config), &what).await?;
+            widened.map_err(|error| error.refused(&format!("widen {what}")))?;
         }
         if subjects.iter().any(|subject| subject.starts_with("_leat.")) {
             return Err(LogError::new(format!(
@@ -75,19 +87,25 @@ impl NatsFeed {
         Ok(Self { server, spec, stream, input, unacknowledged: Vec::new() })
     }
 
-    /// Deletes the source's consumer if it is on a stream that Leat has made, which would otherwise keep
-    /// every later message for it. The stream goes with its last consumer.
+    /// Lets the server delete the source's consumer once nothing has read it for a week, if it is on a
+    /// stream that Leat has made. That stream would otherwise keep every later message for it. The
+    /// consumer is not deleted now, since another replica may still have the source.
     pub async fn forget(server: &Server, spec: &FeedSpec) -> Result<(), LogError> {
         let (None, Some(subject)) = (&spec.stream, &spec.subject) else { return Ok(()) };
-        let (stream, what) = (own_stream(subject), format!("the subject {subject}"));
-        if server
-            .call(&format!("CONSUMER.DELETE.{stream}.{}", spec.consumer), None, &what)
-            .await?
-            .is_ok()
-            && let Ok(info) = server.call(&format!("STREAM.INFO.{stream}"), None, &what).await?
-            && info["state"]["consumer_count"] == 0
+        for stream in
+            streams_with(server, subject).await?.iter().filter(|name| name.starts_with(OWN_STREAM))
         {
-            let _ = server.call(&format!("STREAM.DELETE.{stream}"), None, &what).await?;
+            let (path, what) =
+                (format!("{stream}.{}", spec.consumer), format!("the stream {stream}"));
+            if let Ok(mut info) = server.call(&format!("CONSUMER.INFO.{path}"), None, &what).await?
+            {
+                info["config"]["inactive_threshold"] = json!(ABANDONED_LIFETIME.as_nanos() as u64);
+                let body = json!({"stream_name": stream, "config": info["config"]});
+                let changed = server
+                    .call(&format!("CONSUMER.DURABLE.CREATE.{path}"), Some(body), &what)
+                    .await?;
+                changed.map_err(|error| error.refused(&format!("change a consumer of {what}")))?;
+            }
         }
         Ok(())
     }
@@ -174,6 +192,10 @@ impl Feed for NatsFeed {
         messages.iter().map(|message| self.event(message)).collect()
     }
 
+    fn found_stream(&self) -> Option<&str> {
+        Some(self.stream.as_str()).filter(|name| !name.starts_with(OWN_STREAM))
+    }
+
     async fn extend(&mut self) -> Result<(), LogError> {
         self.answer_all("+WPI").await
     }
@@ -183,15 +205,26 @@ impl Feed for NatsFeed {
     }
 }
 
+/// The streams that have some of the subject's messages.
+async fn streams_with(server: &Server, subject: &str) -> Result<Vec<String>, LogError> {
+    let what = format!("the subject {subject}");
+    let found = server.call("STREAM.NAMES", Some(json!({"subject": subject})), &what).await?;
+    let found = found.map_err(|error| error.refused(&format!("look for {what}")))?;
+    Ok(found["streams"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .map(str::to_owned)
+        .collect())
+}
+
 /// Finds the stream that has the subject. If there is none it makes one, since a plain subscription
 /// would miss whatever is published while Leat is away.
 async fn stream_with(server: &Server, subject: &str) -> Result<String, LogError> {
     let what = format!("the subject {subject}");
-    let found = server.call("STREAM.NAMES", Some(json!({"subject": subject})), &what).await?;
-    let found = found.map_err(|error| error.refused(&format!("look for {what}")))?;
-    let names: Vec<_> =
-        found["streams"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    match names[..] {
+    let names = streams_with(server, subject).await?;
+    match &names[..] {
         [name] => Ok(name.to_owned()),
         [] => {
             let name = own_stream(subject);
@@ -241,6 +274,11 @@ async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Valu
     let found = config.clone();
     // A message must stay for however long Leat cannot store it.
     config["max_deliver"] = json!(-1);
+    if spec.creates_consumer
+        && let Some(settings) = config.as_object_mut()
+    {
+        settings.remove("inactive_threshold");
+    }
     if spec.creates_consumer && config["filter_subject"].as_str() != spec.subject.as_deref() {
         config["filter_subject"] = spec.subject.clone().unwrap_or_default().into();
     }
@@ -255,7 +293,7 @@ async fn consumer(server: &Server, spec: &FeedSpec, stream: &str) -> Result<Valu
 
 fn own_stream(subject: &str) -> String {
     format!(
-        "SOURCE_LEAT_{}",
+        "{OWN_STREAM}{}",
         uuid::Uuid::new_v5(&uuid::Uuid::NAMESPACE_URL, subject.as_bytes()).simple()
     )
 }

@@ -20,7 +20,7 @@ use tokio::net::TcpStream;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
-use tokio_util::codec::LengthDelimitedCodec;
+use tokio_util::codec::{LengthDelimitedCodec, LengthDelimitedCodecError};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::frames::{self, encode};
@@ -33,6 +33,8 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 /// A chunk is sent whole, so it can be much larger than the frames that the server takes.
 const LARGEST_FRAME: usize = 256 * 1024 * 1024;
 const WRITE_BYTES: usize = 256 * 1024;
+const WRONG_PORT: &str =
+    "it does not speak the stream protocol; check the port, and whether it has TLS";
 
 /// A node's host and its port for streams.
 pub(super) type Address = (String, u16);
@@ -263,10 +265,13 @@ impl Routes {
                 let frame = timeout(HEARTBEAT * 3, frames.next())
                     .await
                     .map_err(|_| "it has fallen silent")?;
-                let frame =
-                    frame.ok_or("the node has closed it")?.map_err(|error| error.to_string())?;
-                self.route(frame.freeze())
-                    .ok_or("it does not speak the stream protocol; check the port")?;
+                let frame = frame.ok_or("the node has closed it")?.map_err(|error| match error
+                    .get_ref()
+                {
+                    Some(cause) if cause.is::<LengthDelimitedCodecError>() => WRONG_PORT.to_owned(),
+                    _ => error.to_string(),
+                })?;
+                self.route(frame.freeze()).ok_or(WRONG_PORT)?;
             }
         };
         let write = async {

@@ -75,24 +75,29 @@ impl Agent for FeedSource {
             self.feeds.lock().insert(key.clone(), feed.clone());
             status.set("ceAttributes", json!([{"type": mapping.kind, "source": mapping.source}]));
         }
-        let mut pumps = self.pumps.lock();
-        if object.is_draining() || controls(object).is_paused {
+        let (mut pumps, is_paused) = (self.pumps.lock(), controls(object).is_paused);
+        let stopped = || ConditionState::new(Truth::True, "Stopped", "it reads nothing");
+        if object.is_draining() {
             pumps.remove(&key);
-            status.mark(READING, ConditionState::new(Truth::True, "Stopped", "it reads nothing"));
+            status.mark(READING, stopped());
             return status;
         }
         // While the settings are wrong or the outbox is away, a pump goes on with the last good ones.
         if let (Ok(feed), Some(outbox)) = (feed, outbox)
-            && pumps
-                .get(&key)
-                .is_none_or(|pump| pump.spec != feed || !Arc::ptr_eq(&pump.outbox, &outbox))
+            && pumps.get(&key).is_none_or(|pump| {
+                pump.spec != feed
+                    || pump.is_paused != is_paused
+                    || !Arc::ptr_eq(&pump.outbox, &outbox)
+            })
         {
-            let pump = Pump::start(feed, outbox, runtime.providers.clone(), pumps.remove(&key));
+            let pump =
+                Pump::start(feed, is_paused, outbox, runtime.providers.clone(), pumps.remove(&key));
             pumps.insert(key.clone(), pump);
         }
         let state = pumps.get(&key).map(|pump| pump.state.clone());
         drop(pumps);
         let reading = match context.observe(move || state.as_ref()?.borrow().clone()) {
+            Some(Ok(())) if is_paused => stopped(),
             Some(result) => ConditionState::of(&result, "CannotRead"),
             None => ConditionState::unknown("Connecting", "it has not connected yet"),
         };
@@ -109,7 +114,7 @@ impl Agent for FeedSource {
         if let Some(feed) = feed
             && let Err(error) = self.sources.runtime.providers.forget_feed(&feed).await
         {
-            tracing::warn!(resource = %deleted.key(), %error, "cannot delete its consumer; delete it on the server");
+            tracing::warn!(resource = %deleted.key(), %error, "cannot release its consumer; delete that on the server");
         }
         self.sources.remove(deleted).await
     }

@@ -3,13 +3,13 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::config::{
-    BROKER_CONFIG, BROKER_DEFAULTS, BROKER_SERVER, CHANNEL_SERVER, SETTINGS, check_key,
+    BROKER_DEFAULTS, BROKER_SERVER, CHANNEL_SERVER, SETTINGS, check_annotation, check_key,
 };
-use super::stream::{StreamSettings, check_name};
+use super::stream::{StreamSettings, check_stream};
 use crate::kinds::messaging::{BackingSpec, admit_channel};
 use crate::kinds::streams;
 use crate::schema::Content;
-use crate::{Backend, Column, FieldPath, Kind, Role};
+use crate::{Backend, Column, Kind, Role};
 
 pub static NATS: Backend = Backend {
     name: "nats",
@@ -20,9 +20,7 @@ pub static NATS: Backend = Backend {
     settings: SETTINGS,
     check: |object, previous, report| {
         streams::check(&NATS, object, previous, report);
-        if let Some(config) = object.setting_if_valid(&BROKER_CONFIG) {
-            config.stream.check(&FieldPath::annotation(BROKER_CONFIG.name), report);
-        }
+        check_annotation(object, report);
     },
     ..Backend::LOCAL
 };
@@ -42,7 +40,7 @@ pub static NATS_CHANNEL: Kind = Kind {
         let spec: NatsChannelSpec = object.spec_if_valid();
         spec.stream.config.check(&"spec.stream.config".into(), report);
         if !spec.stream.override_name.is_empty() {
-            check_name(&spec.stream.override_name, "spec.stream.overrideName".into(), report);
+            check_stream(&spec.stream.override_name, "spec.stream.overrideName".into(), report);
         }
         if spec.consumer_config_template.is_some() {
             let message =

@@ -8,14 +8,16 @@ use serde_json::{Map, Value};
 use url::Url;
 
 use super::StreamSettings;
+use crate::admission::structure;
 use crate::knative_config::{self, read};
+use crate::schema::schema_of;
 use crate::setting::settings;
 use crate::{Admitted, FieldPath, InvalidValue, Lookup, Object, Report, Setting};
 
 /// The ConfigMaps that say where NATS is, for Brokers and for channels, and their key.
 pub const BROKER_SERVER: &str = "config-nats-broker";
 pub const CHANNEL_SERVER: &str = "config-nats";
-const SERVER_KEY: &str = "eventing-nats";
+pub const SERVER_KEY: &str = "eventing-nats";
 /// The ConfigMap with the Brokers' settings, and its key.
 pub const BROKER_DEFAULTS: &str = "natsjetstream-broker-config";
 const DEFAULTS_KEY: &str = "config";
@@ -121,6 +123,17 @@ pub fn broker_stream(broker: &Admitted, lookup: &dyn Lookup) -> StreamSettings {
         )
     };
     broker.setting(&BROKER_CONFIG).or_else(from_defaults).unwrap_or_default().stream
+}
+
+pub(super) fn check_annotation(object: &Object, report: &mut Report) {
+    let json =
+        object.annotation(BROKER_CONFIG.name).and_then(|text| serde_json::from_str(text).ok());
+    if let Some((config, mut json)) = object.setting_if_valid(&BROKER_CONFIG).zip(json) {
+        let mut inner = Report::default();
+        structure::check(&mut json, &schema_of::<BrokerConfig>(), false, &mut inner);
+        config.stream.check(&"stream".into(), &mut inner);
+        report.nest(&FieldPath::annotation(BROKER_CONFIG.name), inner);
+    }
 }
 
 /// Checks a key of a ConfigMap, and returns whether it is one of the NATS extension's.

@@ -2,7 +2,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::ServerConfig;
-use super::stream::{check_name, check_subject};
+use super::stream::{check_name, check_stream, check_subject};
 use crate::fields::Delivery;
 use crate::kinds::leat::GROUP;
 use crate::kinds::sources::SourceSpec;
@@ -21,6 +21,8 @@ pub static NATS_SOURCE: Kind = Kind {
         Column::REASON,
         Column::AGE,
     ],
+    // Another value would leave the unread messages behind.
+    immutable: &["spec.stream", "spec.subject", "spec.consumer"],
     content: Content::spec::<NatsSourceSpec>(),
     admit: admit_source,
     ..Kind::USUAL
@@ -60,9 +62,8 @@ fn admit_source(object: &mut Object, _: &Context<'_>, report: &mut Report) {
     if spec.stream.is_none() && spec.subject.is_none() {
         report.incomplete(path.field("stream"), "is required, unless a subject is given");
     }
-    for (field, name) in [("stream", &spec.stream), ("consumer", &spec.consumer)] {
-        name.iter().for_each(|name| check_name(name, path.field(field), report));
-    }
+    spec.stream.iter().for_each(|name| check_stream(name, path.field("stream"), report));
+    spec.consumer.iter().for_each(|name| check_name(name, path.field("consumer"), report));
     spec.subject.iter().for_each(|subject| check_subject(subject, path.field("subject"), report));
     if spec.consumer.is_some() && spec.stream.is_none() {
         report.incomplete(path.field("stream"), "is required beside a consumer");

@@ -120,7 +120,7 @@ impl StreamSettings {
             check_subject(subject, path.field("additionalSubjects").index(index), report);
         }
         for (index, source) in self.sources.iter().enumerate() {
-            check_name(&source.name, path.field("sources").index(index).field("name"), report);
+            check_stream(&source.name, path.field("sources").index(index).field("name"), report);
         }
         if self
             .duplicate_window
@@ -149,8 +149,15 @@ pub(super) fn check_name(name: &str, path: FieldPath, report: &mut Report) {
     if !(1..=200).contains(&name.len()) || !name.chars().all(is_legal) {
         report
             .error(path, "expected up to 200 characters, without spaces, '.', '*', '>' or slashes");
-    } else if name.starts_with("LEAT_") {
-        report.error(path, "names that start with LEAT_ are Leat's own; choose another");
+    }
+}
+
+pub(super) fn check_stream(name: &str, path: FieldPath, report: &mut Report) {
+    match name.starts_with("LEAT_") {
+        true => {
+            report.error(path, "the streams that start with LEAT_ are Leat's own; choose another")
+        }
+        false => check_name(name, path, report),
     }
 }
 
