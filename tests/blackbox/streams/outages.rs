@@ -281,8 +281,9 @@ async fn on_nats_a_stream_that_lost_its_end_repeats_nothing_and_skips_nothing() 
     for numbers in [0..10, 10..20] {
         post_patiently(&server, numbers).await;
         server.drained().await;
+        // Leat is frozen meanwhile, so that it may well append before it knows of the restart.
+        server.process.signal(Signal::STOP);
         own.script("stop", 0, &[]).await;
-        server.condition("broker/default", "Ready", "False").await;
         if copy.exists() {
             std::fs::remove_dir_all(&stream).unwrap();
             std::fs::rename(&copy, &stream).unwrap();
@@ -290,6 +291,7 @@ async fn on_nats_a_stream_that_lost_its_end_repeats_nothing_and_skips_nothing() 
             run(tokio::process::Command::new("cp").arg("-r").args([&stream, &copy]), "").await.ok();
         }
         own.script("resume", 0, &[]).await;
+        server.process.signal(Signal::CONT);
     }
     post_patiently(&server, 20..25).await;
     sink.gets("/", 0..25).await;

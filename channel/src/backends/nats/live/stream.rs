@@ -1,6 +1,7 @@
 //! A channel's streams. JetStream numbers messages from one, so an offset is one less.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use async_nats::{HeaderMap, Request, Subject};
@@ -68,6 +69,7 @@ impl Streams for NatsStreams {
             what,
             subject: subject.into(),
             config,
+            reached: matches!(purpose, Purpose::Events(_)).then(Reached::default),
         })
     }
 }
@@ -80,6 +82,17 @@ struct NatsStream {
     subject: Subject,
     /// The settings that the resource asks for. Any others are left to the server's operator.
     config: StreamConfig,
+    /// Only a stream of events has this.
+    reached: Option<Reached>,
+}
+
+/// Notices a server that has come back without the end of a stream. The client reconnects by itself,
+/// so an event could otherwise get 202 for an offset that the subscribers have passed.
+#[derive(Debug, Default)]
+struct Reached {
+    /// The highest sequence number that the stream was known to have.
+    sequence: AtomicU64,
+    has_gone_back: AtomicBool,
 }
 
 #[derive(Deserialize)]
@@ -119,6 +132,10 @@ impl NatsStream {
             headers.insert(async_nats::header::NATS_MESSAGE_ID, id);
             request = request.headers(headers);
         }
+        let known = self
+            .reached
+            .as_ref()
+            .map(|reached| (reached, reached.sequence.load(Ordering::Relaxed)));
         let answer = self.server.request(self.subject.clone(), request, &self.what).await?;
         match serde_json::from_slice(&answer) {
             Ok(Acknowledgement { error: Some(error), .. }) => Err(match error.err_code {
@@ -134,7 +151,22 @@ impl NatsStream {
                 }
                 _ => error.refused(&format!("add to {}", self.what)).into(),
             }),
-            Ok(Acknowledgement { seq: Some(_), duplicate, .. }) => Ok(duplicate),
+            Ok(Acknowledgement { seq: Some(sequence), duplicate, .. }) => {
+                if let Some((reached, known)) = known {
+                    reached.sequence.fetch_max(sequence, Ordering::Relaxed);
+                    let has_gone_back = !duplicate && sequence <= known;
+                    if reached.has_gone_back.fetch_or(has_gone_back, Ordering::Relaxed)
+                        || has_gone_back
+                    {
+                        return Err(LogError::new(format!(
+                            "{} was deleted or cut short",
+                            self.what
+                        ))
+                        .into());
+                    }
+                }
+                Ok(duplicate)
+            }
             _ => Err(not_jetstream(&self.what).into()),
         }
     }
@@ -164,6 +196,13 @@ impl Stream for NatsStream {
             |name: &str| info["state"][name].as_u64().ok_or_else(|| not_jetstream(&self.what));
         let offsets =
             Offset::new(number("first_seq")?.saturating_sub(1))..Offset::new(number("last_seq")?);
+        if let Some(reached) = &self.reached {
+            reached.sequence.fetch_max(offsets.end.get(), Ordering::Relaxed);
+            // The stream that this handle knew is gone, so the log has to be opened anew.
+            if reached.has_gone_back.load(Ordering::Relaxed) {
+                return Ok(None);
+            }
+        }
         Ok(Some(Info { offsets, replicas, is_volatile: info["config"]["storage"] == "memory" }))
     }
 
