@@ -12,7 +12,7 @@ use uuid::Uuid;
 
 use super::operation::{GENERATION_SHIFT, LetterKey, Operation};
 use super::parts::{self, Assembler, Part};
-use super::replica::Replica;
+use super::replica::{Replica, all_applied};
 use super::{Message, Purpose, Stream, Streams};
 use crate::{AppendError, DeadLetter, LogError, Offset};
 
@@ -188,7 +188,7 @@ impl DeadLetters {
         let lose = missing.map(|(number, _)| {
             self.replica.submit(&[Operation::LoseLetters { numbers: *number..number + 1 }])
         });
-        join_all(Vec::from_iter(lose)).await.into_iter().try_for_each(|result| result.map(drop))?;
+        all_applied(lose.collect()).await?;
         Ok(found.into_iter().collect())
     }
 

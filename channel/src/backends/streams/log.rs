@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use jiff::Timestamp;
 use leat_event::Event;
 use leat_event::kafka::PARTITION_KEY;
@@ -20,6 +20,7 @@ use super::heartbeat::TAKEOVER_TIME;
 use super::monitor::Monitor;
 use super::operation::{Change, Operation};
 use super::partition::PartitionLog;
+use super::replica::all_applied;
 use super::upkeep::{Open, RETRY_INTERVAL, Settings};
 use super::{Outgoing, Refusal, record};
 use crate::{
@@ -367,8 +368,7 @@ impl DeadLetterStore for StreamLog {
         let record = |(number, fate): (_, Fate)| {
             replica.submit(&[Operation::Fate { number, fate: fate.into() }])
         };
-        let recorded = join_all(Vec::from_iter(fates.into_iter().map(record))).await;
-        recorded.into_iter().try_for_each(|result| result.map(drop))
+        all_applied(fates.into_iter().map(record).collect()).await
     }
 
     async fn fate(

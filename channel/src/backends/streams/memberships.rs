@@ -6,7 +6,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use leat_platform::{Backoff, vital};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -14,7 +13,7 @@ use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::operation::{Change, Operation};
-use super::replica::Replica;
+use super::replica::{Replica, all_applied};
 use crate::{
     Checkpoint, LogError, Offset, Ownership, Parked, ParkedFrom, Partition, Progress, ResumeState,
     SubscriberId,
@@ -109,7 +108,7 @@ impl Memberships {
                 |id: &SubscriberId| Operation::Withdraw { id: id.clone(), deletes: false };
             Vec::from_iter(left.map(|(id, _)| self.replica.submit(&[withdraw(id)])))
         };
-        join_all(submitted).await.into_iter().try_for_each(|result| result.map(drop))
+        all_applied(submitted).await
     }
 
     /// Notes progress, which the next [`save_all`](Self::save_all) or [`change`](Self::change) stores.
@@ -140,7 +139,7 @@ impl Memberships {
             let unsaved = one.held.iter().filter(|(_, held)| held.is_unsaved());
             saves.extend(unsaved.map(|(partition, held)| self.submit(id, *partition, held, None)));
         }
-        async { join_all(saves).await.into_iter().try_for_each(|result| result.map(drop)) }
+        all_applied(saves)
     }
 
     /// Stores a change together with the progress so far. It fails if the partition has moved on.
@@ -198,7 +197,7 @@ impl Memberships {
             |id: &&SubscriberId| self.floor(id, partition).is_some_and(|floor| floor < offsets.end);
         let count = |id| self.try_change(id, partition, Some(Change::Trimmed(offsets.clone())));
         let counts: Vec<_> = holders.iter().filter(has_lost).map(count).collect();
-        join_all(counts).await.into_iter().try_for_each(|result| result.map(drop))
+        all_applied(counts).await
     }
 
     /// The subscriber's state in the partition, with the progress that is not stored yet.

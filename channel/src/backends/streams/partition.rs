@@ -253,10 +253,7 @@ impl PartitionLog {
             let messages = cursor.next().await?;
             if is_behind && messages.is_empty() {
                 // The cursor may be on a server that has stopped catching up.
-                return Err(LogError::new(format!(
-                    "the stream {} withholds its messages",
-                    self.stream.name()
-                )));
+                return Err(self.stream.withholding());
             }
             if std::mem::take(has_failed) {
                 backoff.reset();

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use leat_platform::Backoff;
 use parking_lot::{Mutex, MutexGuard};
@@ -146,7 +147,7 @@ impl Replica {
         loop {
             let ended = tokio::select! {
                 ended = self.follow(&mut backoff) => ended,
-                () = self.stuck.notified() => Err(LogError::new(format!("the stream {} withholds its messages", self.stream.name()))),
+                () = self.stuck.notified() => Err(self.stream.withholding()),
             };
             let Err(error) = self.monitor.observe(ended);
             *self.read_error.lock() = Some(error);
@@ -270,4 +271,11 @@ fn encode(
     let (member, time) = (member.clone(), Timestamp::now());
     let batch = Batch { version: VERSION, state, member, sequence, time, operations };
     serde_json::to_vec(&batch).map_err(|error| LogError::new(error.to_string()))
+}
+
+/// Waits for every submission, even after one has failed, and returns the first error.
+pub(super) async fn all_applied<T>(
+    submissions: Vec<impl Future<Output = Result<T, LogError>>>,
+) -> Result<(), LogError> {
+    join_all(submissions).await.into_iter().try_for_each(|result| result.map(drop))
 }

@@ -147,6 +147,11 @@ impl dyn Stream {
         }
     }
 
+    /// The error for a cursor that gets nothing although the stream holds more.
+    pub(super) fn withholding(&self) -> LogError {
+        LogError::new(format!("the stream {} withholds its messages", self.name()))
+    }
+
     /// Returns the next messages of a cursor that has yet to reach `end`. There are none only if the
     /// server has deleted all below `end`.
     pub(super) async fn next_below(
@@ -156,10 +161,7 @@ impl dyn Stream {
     ) -> Result<Vec<Message>, LogError> {
         let messages = cursor.next().await?;
         if messages.is_empty() && self.offsets().await?.start < end {
-            return Err(LogError::new(format!(
-                "the stream {} withholds its messages",
-                self.name()
-            )));
+            return Err(self.withholding());
         }
         Ok(messages)
     }

@@ -136,9 +136,12 @@ impl Open {
     /// A server that has lost everything cannot say so, and neither can a new one. Only the replica
     /// knows that the channel had other streams before.
     async fn check_origin(&self) -> Result<(), LogError> {
+        if !self.settings.layout.holds_events {
+            return Ok(());
+        }
         let origin = self.replica.view().state.origin;
         let known = self.settings.origin.read().await?;
-        if known == Some(origin) || !self.settings.layout.holds_events {
+        if known == Some(origin) {
             return Ok(());
         }
         if known.is_some() {
@@ -278,8 +281,7 @@ impl Open {
     pub async fn trim_events(&self, needs_room: bool) -> Result<(), LogError> {
         let Settings { retention, layout, .. } = &*self.settings;
         let retention = (*retention).max(layout.dedup_window.unwrap_or_default());
-        let ago = |time: Duration| Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN);
-        for (partition, log) in self.numbered() {
+        for (partition, log) in self.numbered().filter(|(_, log)| log.stream.can_drop()) {
             let (known, ids) = (
                 log.known(),
                 Vec::from_iter(self.replica.view().state.subscribers.keys().cloned()),
@@ -293,7 +295,7 @@ impl Open {
             };
             let floors = ids.iter().filter_map(floor);
             let mut below = floors.fold(known.end, Offset::min);
-            if !log.stream.can_drop() || below <= known.start {
+            if below <= known.start {
                 continue;
             }
             if !needs_room {
@@ -310,7 +312,7 @@ impl Open {
     }
 
     async fn forget_abandoned(&self) -> Result<(), LogError> {
-        let limit = Timestamp::now().checked_sub(ABANDONED_AFTER).unwrap_or(Timestamp::MIN);
+        let limit = ago(ABANDONED_AFTER);
         let abandoned =
             self.replica.view().state.subscribers.iter().find_map(|(id, subscriber)| {
                 Some((id.clone(), subscriber.unserved_since.filter(|since| *since < limit)?))
@@ -322,6 +324,10 @@ impl Open {
         }
         Ok(())
     }
+}
+
+fn ago(time: Duration) -> Timestamp {
+    Timestamp::now().checked_sub(time).unwrap_or(Timestamp::MIN)
 }
 
 impl Drop for Open {

@@ -2,8 +2,10 @@
 
 use leat_channel::backends::streams::Layout;
 use leat_resources::Admitted;
-use leat_resources::settings::{DEDUP_WINDOW, STREAM_PARTITIONS, STREAM_PREFIX};
+use leat_resources::settings::{STREAM_PARTITIONS, STREAM_PREFIX};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC};
+
+use crate::dedup_window;
 
 /// A Broker's partitions, unless it asks for another number. So many replicas can share its work.
 pub(super) const BROKER_PARTITIONS: u32 = 4;
@@ -34,6 +36,6 @@ pub(super) fn lease_name(name: &str, channel: Option<&Layout>) -> String {
 }
 
 fn with_window(mut layout: Layout, owner: &Admitted) -> Layout {
-    layout.dedup_window = owner.setting(&DEDUP_WINDOW).filter(|window| !window.is_zero());
+    layout.dedup_window = dedup_window(owner);
     layout
 }

@@ -1,13 +1,11 @@
 //! Opening, reopening and destroying the channels behind resources.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use leat_broker::{Channel, ChannelOptions};
 use leat_channel::{Log, LogError};
-use leat_plan::{PlanError, channel_name, entry_of, guard, path_of};
+use leat_plan::{PlanError, channel_name, dedup_window, entry_of, guard, path_of};
 use leat_resources::kinds::BROKER;
-use leat_resources::settings::DEDUP_WINDOW;
 use leat_resources::{Admitted, Backend, Key, Object, Role};
 
 use super::Runtime;
@@ -131,8 +129,4 @@ impl Runtime {
 
 fn admits_producers(owner: &Object) -> bool {
     entry_of(owner).is_some() && !owner.is_draining()
-}
-
-fn dedup_window(owner: &Admitted) -> Option<Duration> {
-    owner.setting(&DEDUP_WINDOW).filter(|window| !window.is_zero())
 }

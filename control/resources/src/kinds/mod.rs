@@ -2,6 +2,7 @@
 //! kinds of its own.
 
 pub mod absent;
+mod addresses;
 pub mod core;
 pub mod event_policy;
 pub mod event_transform;

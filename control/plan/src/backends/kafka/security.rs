@@ -8,7 +8,7 @@ use leat_resources::{Key, Lookup, Object};
 use url::Url;
 
 use crate::PlanError;
-use crate::backends::secrets::{filled, tls};
+use crate::backends::secrets::{self, filled, tls};
 use crate::entries::select_entry;
 
 type Security = (Option<Tls>, Option<Sasl>);
@@ -21,7 +21,7 @@ const TOKEN_URL: &str = "sasl.oauthbearer.token.endpoint.url";
 /// that channels still allow.
 pub(super) fn from_secret(key: &Key, lookup: &dyn Lookup) -> Result<Security, PlanError> {
     let secret = lookup.get(key).ok_or_else(|| PlanError::Missing(key.clone()))?;
-    let entry = |names: &[&str]| names.iter().find_map(|name| filled(secret.entry(name)?));
+    let entry = |names: &[&str]| secrets::entry(&secret, names);
     let is_true = |name: &str| {
         entry(&[name]).is_some_and(|text| ["true", "t", "1"].contains(&&*text.to_lowercase()))
     };

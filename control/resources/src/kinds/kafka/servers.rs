@@ -1,3 +1,4 @@
+use crate::kinds::addresses::split_addresses;
 use crate::{InvalidValue, Report};
 
 pub(super) fn check_servers(servers: &[String], report: &mut Report) {
@@ -11,7 +12,7 @@ pub(super) fn check_servers(servers: &[String], report: &mut Report) {
 /// Normalises bootstrap servers to a comma-separated list of `HOST:PORT`. A scheme is ignored, as
 /// in Kafka's own clients.
 pub fn parse_servers(text: &str) -> Result<String, InvalidValue> {
-    let items = text.split([',', ' ', '\t', '\r', '\n']).filter(|item| !item.is_empty());
+    let items = split_addresses(text);
     let items: Vec<_> =
         items.map(|item| item.split_once("://").map_or(item, |(_, rest)| rest)).collect();
     let is_address = |item: &&str| {

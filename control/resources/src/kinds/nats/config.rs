@@ -9,6 +9,7 @@ use url::Url;
 
 use super::StreamSettings;
 use crate::admission::structure;
+use crate::kinds::addresses::split_addresses;
 use crate::knative_config::{self, read};
 use crate::schema::schema_of;
 use crate::setting::settings;
@@ -159,7 +160,7 @@ pub(super) fn check_key(config_map: &Object, key: &str, report: &mut Report) -> 
 
 /// Reads the URLs of NATS servers. As in NATS's own clients, the scheme may be left out.
 pub fn parse_urls(text: &str) -> Result<Vec<Url>, InvalidValue> {
-    let items = text.split([',', ' ', '\t', '\r', '\n']).filter(|item| !item.is_empty());
+    let items = split_addresses(text);
     let parse = |item: &str| {
         let url = if item.contains("://") {
             Url::parse(item)

@@ -3,6 +3,7 @@ use serde::Deserialize;
 use url::Url;
 
 use crate::fields::names::{check_name, check_namespace};
+use crate::kinds::addresses::split_addresses;
 use crate::{FieldPath, InvalidValue, Report};
 
 /// Says where RabbitMQ is; the server's RabbitMQ unless given.
@@ -43,7 +44,7 @@ impl ClusterReference {
 
 /// Reads the URLs of RabbitMQ nodes. The only parameter that one may have is `stream_port`.
 pub fn parse_urls(text: &str) -> Result<Vec<Url>, InvalidValue> {
-    let items = text.split([',', ' ', '\t', '\r', '\n']).filter(|item| !item.is_empty());
+    let items = split_addresses(text);
     let is_valid = |url: &Url| {
         let is_port = |text: &str| text.parse::<u16>().is_ok_and(|port| port > 0);
         matches!(url.scheme(), "amqp" | "amqps")
