@@ -3,3 +3,6 @@
 pub const FORMAT_VERSION: u32 = 2;
 /// The folder of the resource store.
 pub const RESOURCES: &str = "resources";
+
+/// With `--kubernetes`, the copy of the cluster's resources.
+pub const CLUSTER: &str = "cluster";

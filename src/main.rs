@@ -1,6 +1,7 @@
 //! The `leat` command.
 
 mod client;
+mod crds;
 mod data_folder;
 mod events;
 mod init;
@@ -8,6 +9,7 @@ mod listen;
 mod logging;
 mod poster;
 mod pull;
+mod remove_finalizers;
 mod send;
 mod serve;
 mod signals;
@@ -77,6 +79,10 @@ enum Command {
     RotateTokens(client::ConnectOptions),
     /// Check a data folder for damage, without changing it
     Verify(verify::Options),
+    /// Print the CustomResourceDefinitions that a cluster needs
+    Crds(crds::Options),
+    /// Take Leat's finalizers off a cluster's resources, once Leat has been stopped there
+    RemoveFinalizers(remove_finalizers::Options),
     /// Write the manual pages into a folder
     #[command(hide = true)]
     ManualPages { folder: std::path::PathBuf },
@@ -110,6 +116,8 @@ fn run(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Init(options) => init::run(options),
         Command::Verify(options) => verify::run(options),
+        Command::Crds(options) => crds::run(options),
+        Command::RemoveFinalizers(options) => block_on(remove_finalizers::run(options)),
         Command::RotateTokens(options) => block_on(client::rotate::run(options)),
         Command::ManualPages { folder } => {
             Ok(clap_mangen::generate_to(Command::command(), folder)?)

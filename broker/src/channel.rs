@@ -20,6 +20,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::access::Guard;
 use crate::dedup::Dedup;
 use crate::ingress::Wrapper;
+use crate::routing::FilterHistory;
 use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
 use crate::seen_types::{EventType, SeenTypes};
 use crate::stall::Stalls;
@@ -377,6 +378,20 @@ impl Channel {
         Ok(is_done_here().await?
             && self.router.others_are_done(&subscription).await?
             && is_done_here().await?)
+    }
+
+    /// Like [`is_drained`](Self::is_drained), but never leaves a backlog to another replica.
+    pub async fn is_drained_everywhere(&self, id: &SubscriberId) -> Result<bool, LogError> {
+        let Some(subscription) = self.subscription(id) else { return Ok(false) };
+        Ok(self.is_drained(id).await?
+            && self.router.all_have_stored_their_end(&subscription).await?)
+    }
+
+    /// Whether the subscriber's filter is in force in every partition, whichever replica serves that.
+    pub async fn has_stored_filter(&self, id: &SubscriberId) -> Result<bool, LogError> {
+        let Some(subscription) = self.subscription(id) else { return Ok(false) };
+        let (filter, states) = (subscription.filter(), self.log().subscriber_states(id).await?);
+        Ok(states.iter().all(|(_, state)| *FilterHistory::read(state, &filter).current() == filter))
     }
 
     async fn has_nothing_left(

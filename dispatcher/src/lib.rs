@@ -31,7 +31,7 @@ mod target;
 pub use self::allowance::ReplyMemory;
 pub use self::http::{
     AddressRule, ClientIdentity, ConnectOptions, Exchange, Fetcher, HttpClient, OAuthClient,
-    SendError, Transport, is_retryable,
+    SendError, TokenIssuer, Transport, is_retryable,
 };
 pub use controls::{BatchLimits, Controls, Credentials, Pacer, RateTurn, Schedule};
 pub use metrics::SubscriberMetrics;

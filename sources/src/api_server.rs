@@ -15,6 +15,7 @@ pub enum Action {
 
 #[derive(Debug)]
 pub struct ResourceChange<'a> {
+    pub id: Uuid,
     pub action: Action,
     pub api_version: &'a str,
     pub kind: &'a str,
@@ -37,9 +38,9 @@ pub fn event_type(action: Action, whole: bool) -> String {
 impl ResourceChange<'_> {
     /// `source` is the address of the API.
     pub fn into_event(self, source: &str) -> Result<Event, InvalidEvent> {
-        let Self { action, api_version, kind, plural, namespace, name, resource } = self;
+        let Self { id, action, api_version, kind, plural, namespace, name, resource } = self;
         let builder = EventBuilderV10::new()
-            .id(Uuid::new_v4())
+            .id(id)
             .source(source)
             .ty(event_type(action, resource.is_some()))
             .subject(format!("/apis/{api_version}/namespaces/{namespace}/{plural}/{name}"))

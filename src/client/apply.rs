@@ -20,7 +20,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let mut manifests = load(&options.filename, &options.connect, &client);
     manifests.admit();
     validate::report(&manifests.diagnostics)?;

@@ -15,6 +15,7 @@ use reqwest::{Certificate, Method, RequestBuilder, Response, StatusCode};
 use serde_json::Value;
 use url::Url;
 
+use super::cluster::Cluster;
 use crate::serve::DEFAULT_DATA_DIR;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -31,6 +32,14 @@ pub struct ConnectOptions {
     /// A kubeconfig to use instead. KUBECONFIG is not read, since it may name a real cluster
     #[arg(long, env = "LEAT_KUBECONFIG", value_name = "PATH")]
     kubeconfig: Option<PathBuf>,
+
+    /// Talk to the Leat in the Kubernetes cluster that kubectl talks to, with your rights there
+    #[arg(long, env = "LEAT_CLUSTER", conflicts_with = "kubeconfig", value_parser = clap::builder::BoolishValueParser::new())]
+    cluster: bool,
+
+    /// The same, for this context of your kubeconfig
+    #[arg(long, value_name = "NAME", conflicts_with = "kubeconfig")]
+    context: Option<String>,
 }
 
 /// An error response from the API.
@@ -53,10 +62,22 @@ pub struct Client {
     http: reqwest::Client,
     server: Url,
     token: String,
+    /// Where this is set, it makes the requests, and signs in by itself.
+    cluster: Option<Cluster>,
 }
 
 impl ConnectOptions {
-    pub fn connect(&self) -> anyhow::Result<Client> {
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        if self.cluster || self.context.is_some() {
+            let cluster = Cluster::find(self.context.clone(), self.namespace.clone()).await?;
+            return Ok(Client {
+                namespace: cluster.namespace.clone(),
+                http: reqwest::Client::builder().tls_certs_only([]).build()?,
+                server: "https://cluster".parse()?,
+                token: String::new(),
+                cluster: Some(cluster),
+            });
+        }
         let path = self.kubeconfig.clone().unwrap_or_else(|| self.data_dir.join(KUBECONFIG));
         let text = std::fs::read_to_string(&path).map_err(|cause| {
             anyhow!(
@@ -99,6 +120,7 @@ impl ConnectOptions {
             http: http.build()?,
             server: text(cluster, "server")?.parse()?,
             token: text(named("user", &context["user"])?, "token")?,
+            cluster: None,
         })
     }
 }
@@ -116,6 +138,10 @@ impl Client {
     /// A request for a subresource, such as `log`.
     pub fn part_of(&self, method: Method, key: &Key, part: &str) -> RequestBuilder {
         self.request(method, key.kind, Some(&key.namespace), &[&key.name, part])
+    }
+
+    pub fn is_for_cluster(&self) -> bool {
+        self.cluster.is_some()
     }
 
     pub fn operation(&self, name: &str) -> anyhow::Result<RequestBuilder> {
@@ -156,14 +182,17 @@ impl Client {
     }
 
     pub async fn send_quietly(&self, request: RequestBuilder) -> anyhow::Result<Response> {
-        let response = request.send().await.map_err(|error| {
-            let failed = anyhow::Error::new(error);
-            anyhow!(
-                "no server answers at {} ({}); start one with `leat serve`",
-                self.server,
-                failed.root_cause()
-            )
-        })?;
+        let response = match &self.cluster {
+            Some(cluster) => cluster.send(request.build()?).await?,
+            None => request.send().await.map_err(|error| {
+                let failed = anyhow::Error::new(error);
+                anyhow!(
+                    "no server answers at {} ({}); start one with `leat serve`",
+                    self.server,
+                    failed.root_cause()
+                )
+            })?,
+        };
         let code = response.status();
         if code.is_success() {
             return Ok(response);

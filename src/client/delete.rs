@@ -29,7 +29,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let (client, selection) = (options.connect.connect()?, &options.selection);
+    let (client, selection) = (options.connect.connect().await?, &options.selection);
     let mut must_exist = !options.ignore_not_found;
     let keys: Vec<Key> = if !options.filename.is_empty() {
         let manifests = load(&options.filename, &options.connect, &client);

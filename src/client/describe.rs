@@ -19,7 +19,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let objects = options.selection.fetch(&client).await?;
     if objects.is_empty() {
         options.selection.report_nothing(&client);

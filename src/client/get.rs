@@ -32,7 +32,7 @@ enum Output {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let (client, targets) = (options.connect.connect()?, options.selection.targets()?);
+    let (client, targets) = (options.connect.connect().await?, options.selection.targets()?);
     if options.watch {
         return watch(&options, &client).await;
     }

@@ -26,7 +26,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let request = (client.part_of(
         reqwest::Method::GET,
         &key_of(&options.resource, &KNATIVE_SERVICE, &client)?,

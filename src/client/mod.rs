@@ -1,6 +1,7 @@
 //! The commands that talk to a running server's API. They follow kubectl's conventions.
 
 pub mod apply;
+mod cluster;
 mod connection;
 pub mod delete;
 pub mod describe;

@@ -66,7 +66,7 @@ fn share(text: &str) -> Result<(String, u32), &'static str> {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let service = fetch(&client, &options.name).await?;
     if options.shares.is_empty() && options.tag.is_empty() && options.untag.is_empty() {
         return show(&service);
@@ -94,7 +94,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 pub async fn roll_back(options: RollbackOptions) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let service = fetch(&client, &options.name).await?;
     let to = match options.to {
         Some(to) => to,

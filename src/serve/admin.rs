@@ -14,7 +14,7 @@ use tokio::sync::watch;
 
 /// This holds the API and the operations while the server is ready, which is when the manifests are loaded and routing
 /// is live.
-pub type Readiness = watch::Receiver<Option<(Arc<Api>, Arc<Operations>)>>;
+pub type Readiness = watch::Receiver<Option<(Option<Arc<Api>>, Arc<Operations>)>>;
 
 pub fn router(readiness: Readiness) -> Router {
     Router::new().route("/healthz", get(async || "ok\n")).fallback(handle).with_state(readiness)
@@ -28,6 +28,10 @@ async fn handle(State(readiness): State<Readiness>, request: Request) -> Respons
         "/readyz" => "ok\n".into_response(),
         "/metrics" => ([(CONTENT_TYPE, "text/plain; version=0.0.4")], operations.metrics().await)
             .into_response(),
-        _ => api.console(request).await,
+        _ => match api {
+            Some(api) => api.console(request).await,
+            None => (StatusCode::NOT_FOUND, "for the console, run `leat console --cluster`\n")
+                .into_response(),
+        },
     }
 }

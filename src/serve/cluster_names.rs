@@ -34,7 +34,7 @@ impl Directory for ClusterNames {
     }
 
     async fn connect(&self, place: Place, mut near: Box<dyn Stream>) {
-        let Front { ingress, serving } = self.front.clone();
+        let Front { ingress, serving, .. } = self.front.clone();
         let far = match place {
             Place::Route(entrance) => return serve_local(near, ToRoute(serving, entrance)).await,
             Place::Ingress(prefix) => return serve_local(near, ToIngress(ingress, prefix)).await,

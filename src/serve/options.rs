@@ -8,9 +8,12 @@ use leat_broker::access::Issuers;
 use leat_channel::{Limits, StorageSettings};
 use leat_dispatcher::AddressRule;
 use leat_plan::{Addresses, Override};
+use leat_plan::{Grant, InCluster};
 use leat_platform::Folder;
 use leat_platform::tls::IdentityFiles;
 use leat_reconcile::Settings;
+use leat_resources::Served;
+use leat_resources::fields::is_subdomain;
 use leat_resources::kinds::kafka::KAFKA;
 use leat_resources::kinds::kafka::parse_servers;
 use leat_resources::kinds::{nats, rabbitmq};
@@ -36,6 +39,9 @@ pub struct Options {
     pub data_dir: PathBuf,
     #[command(flatten)]
     pub addresses: AddressOptions,
+
+    #[command(flatten)]
+    pub cluster: ClusterOptions,
     /// Serve --listen over TLS with this certificate chain, in PEM. It is read again when it changes
     #[arg(long, env = "LEAT_TLS_CERT", value_name = "PATH", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -53,6 +59,10 @@ pub struct Options {
     /// Where the Kubernetes-style API is served, over TLS
     #[arg(long, env = "LEAT_API_LISTEN", value_name = "ADDRESS", default_value = "127.0.0.1:8443")]
     pub api_listen: SocketAddr,
+    /// After a stop signal, fail /readyz and go on serving for this long, so that a load balancer can turn away
+    #[arg(long, env = "LEAT_SHUTDOWN_DELAY", value_name = "DURATION", default_value = "0s", value_parser = units::duration)]
+    pub shutdown_delay: Duration,
+
     /// Replicas that have this name and one Kafka, NATS or RabbitMQ share their sources [default:
     /// those whose sink is one shared channel do]
     #[arg(long, env = "LEAT_INSTALLATION", value_name = "NAME", value_parser = installation)]
@@ -154,6 +164,53 @@ pub struct Options {
     pub log_level: String,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct ClusterOptions {
+    /// Serve a Kubernetes cluster's resources: brokers for the Brokers of the class Leat, or eventing for all of
+    /// Knative Eventing. The cluster is found as kubectl finds it
+    #[arg(long, env = "LEAT_KUBERNETES", value_name = "WHAT", conflicts_with_all = ["filename", "watch"])]
+    pub kubernetes: Option<Served>,
+
+    /// Serve only this namespace of the cluster; may be repeated, or separated by commas
+    #[arg(long, env = "LEAT_NAMESPACE", value_name = "NAME", value_delimiter = ',', value_parser = namespace, requires = "kubernetes")]
+    pub namespace: Vec<String>,
+
+    /// Let a namespace's resources name this topic, group, stream, subject or queue on Leat's own server. Either part
+    /// may end in *; may be repeated, or separated by spaces
+    #[arg(
+        long,
+        env = "LEAT_GRANT",
+        value_name = "NAMESPACE=NAME",
+        value_delimiter = ' ',
+        requires = "kubernetes"
+    )]
+    grant: Vec<Grant>,
+
+    /// Offer the operations to the cluster's API server at --api-listen, with this certificate chain in PEM
+    #[arg(long, env = "LEAT_API_TLS_CERT", value_name = "PATH", requires_all = ["api_tls_key", "kubernetes"])]
+    api_tls_cert: Option<PathBuf>,
+
+    /// Its key, in PEM
+    #[arg(long, env = "LEAT_API_TLS_KEY", value_name = "PATH", requires = "api_tls_cert")]
+    api_tls_key: Option<PathBuf>,
+}
+
+impl ClusterOptions {
+    pub fn api_identity(&self) -> Option<IdentityFiles> {
+        Some(IdentityFiles {
+            certificate: self.api_tls_cert.clone()?,
+            key: self.api_tls_key.clone()?,
+        })
+    }
+}
+
+pub fn namespace(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    (is_subdomain(name) && !name.contains('.'))
+        .then(|| name.to_owned())
+        .ok_or("expected the name of a namespace")
+}
+
 /// What decides where references lead.
 #[derive(Debug, clap::Args)]
 pub struct AddressOptions {
@@ -226,6 +283,7 @@ impl AddressOptions {
         Addresses {
             listen,
             plain_listen: None,
+            cluster: None,
             external_url: self.external_url.clone(),
             overrides: self.resolve.clone(),
             oidc_issuers: self.oidc_issuer.clone(),
@@ -246,6 +304,11 @@ impl Options {
         Some(IdentityFiles { certificate: self.tls_cert.clone()?, key: self.tls_key.clone()? })
     }
 
+    pub fn in_cluster(&self) -> Option<InCluster> {
+        let (served, grants) = (self.cluster.kubernetes?, self.cluster.grant.clone());
+        Some(InCluster { served, grants, is_replicated: self.default_channel.is_shared })
+    }
+
     pub fn serving(&self, folder: &Folder) -> io::Result<leat_serving::Settings> {
         let path = folder.path().canonicalize()?;
         // The path is part of the id because a copy of the folder has the same salt, and must not
@@ -259,7 +322,12 @@ impl Options {
             folder: path.join("instances"),
             snapshots: path.join("snapshots"),
             engine: self.container_engine.clone(),
-            max_instances: self.max_instances.into(),
+            // In a cluster, Kubernetes runs the pods.
+            max_instances: if self.cluster.kubernetes.is_some() {
+                0
+            } else {
+                self.max_instances.into()
+            },
             max_reply_bytes: self.max_body_size,
         })
     }

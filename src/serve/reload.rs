@@ -13,22 +13,27 @@ use tokio::signal::unix::Signal;
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Reloader {
-    pub inputs: Inputs,
+    pub files: Watched,
     pub addresses: Addresses,
     pub store: Store,
+}
+
+/// The manifests, and what has them read again.
+pub struct Watched {
+    pub inputs: Inputs,
     pub hangup: Signal,
     /// The fingerprint of the files when they were last read; `None` without `--watch`.
-    pub watched: Option<Fingerprint>,
+    pub fingerprint: Option<Fingerprint>,
 }
 
 impl Reloader {
-    pub async fn run(mut self) {
+    pub async fn run(&mut self) {
         loop {
             let is_asked_for = tokio::select! {
-                _ = self.hangup.recv() => true,
-                () = changed(&self.inputs, &mut self.watched) => false,
+                _ = self.files.hangup.recv() => true,
+                () = changed(&self.files.inputs, &mut self.files.fingerprint) => false,
             };
-            if self.inputs.is_empty() {
+            if self.files.inputs.is_empty() {
                 tracing::warn!(
                     "there is nothing to reload, since the server was started without -f"
                 );
@@ -47,7 +52,7 @@ impl Reloader {
     }
 
     async fn reload(&self, is_asked_for: bool) -> Result<(), SyncError> {
-        let (inputs, addresses) = (self.inputs.clone(), self.addresses.clone());
+        let (inputs, addresses) = (self.files.inputs.clone(), self.addresses.clone());
         let load = move || {
             let mut manifests = inputs.load();
             manifests.check(&addresses);

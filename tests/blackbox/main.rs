@@ -17,6 +17,7 @@ mod ingress;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod kubectl;
+mod kubernetes;
 mod limits;
 mod live_changes;
 mod model;

@@ -5,4 +5,4 @@ mod oidc;
 
 pub(crate) use self::guard::{Claim, Pass};
 pub use self::guard::{Guard, Policies, Rule, Tokens};
-pub use self::oidc::Issuers;
+pub use self::oidc::{Issuers, KeySource};

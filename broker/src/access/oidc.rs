@@ -1,8 +1,10 @@
 //! Verifies JWTs against the keys that their issuers publish by OpenID Connect discovery.
 
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use axum::http::StatusCode;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::Jwk;
@@ -24,12 +26,26 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_secs(1);
 const LEEWAY_SECONDS: u64 = 30;
 
+/// Publishes an issuer's keys.
+#[async_trait]
+pub trait KeySource: Debug + Send + Sync {
+    /// Whether a token with this `iss` may be the issuer's.
+    fn may_have_issued(&self, iss: &str) -> bool;
+
+    /// Returns the keys, as a JWK set.
+    async fn key_set(&self) -> Result<Value, String>;
+}
+
+/// An issuer that is known by its URL.
+#[derive(Debug)]
+struct Discovered(String);
+
 #[derive(Debug, Default)]
 pub struct Issuers(Vec<(Arc<Issuer>, AbortOnDropHandle<()>)>);
 
 #[derive(Debug)]
 struct Issuer {
-    url: String,
+    source: Arc<dyn KeySource>,
     /// When the last refresh began. It is locked while one is under way.
     refreshed_at: tokio::sync::Mutex<Option<Instant>>,
     known: Mutex<Known>,
@@ -49,16 +65,18 @@ struct Claims {
 }
 
 impl Issuers {
-    pub fn start(urls: &[String]) -> Self {
-        let start = |url: &String| {
+    pub fn start(urls: &[String], cluster: Option<Arc<dyn KeySource>>) -> Self {
+        let start = |source: Arc<dyn KeySource>| {
             let issuer = Arc::new(Issuer {
-                url: url.clone(),
+                source,
                 refreshed_at: Default::default(),
                 known: Mutex::default(),
             });
             (issuer.clone(), AbortOnDropHandle::new(tokio::spawn(issuer.keep_fresh())))
         };
-        Self(urls.iter().map(start).collect())
+        let discovered =
+            urls.iter().map(|url| Arc::new(Discovered(url.clone())) as Arc<dyn KeySource>);
+        Self(discovered.chain(cluster).map(start).collect())
     }
 
     /// Keys and tokens must not be open to change on their way.
@@ -81,7 +99,7 @@ impl Issuers {
         let header = jsonwebtoken::decode_header(token).ok();
         let unchecked = jsonwebtoken::dangerous::insecure_decode_claims::<Claims>(token).ok();
         let issuer = unchecked.and_then(|claims| {
-            self.0.iter().find(|(issuer, _)| is_same_url(&issuer.url, &claims.iss))
+            self.0.iter().find(|(issuer, _)| issuer.source.may_have_issued(&claims.iss))
         });
         let Some((header, (issuer, _))) = header.zip(issuer) else { return Ok(None) };
         let fits = |(id, key): &&(Option<String>, DecodingKey)| {
@@ -141,42 +159,54 @@ impl Issuer {
             None => {}
         }
         *refreshed_at = Some(Instant::now());
-        let fetched = self.fetch_keys().await;
+        let fetched = self.source.key_set().await.map(|set| signing_keys(&set));
         let mut known = self.known.lock();
         match fetched {
             Ok(keys) => *known = Known { keys: keys.into(), error: None },
-            Err(cause) => {
-                let error =
-                    format!("cannot fetch the keys of {}: {cause}; check --oidc-issuer", self.url);
+            Err(error) => {
                 if known.error.replace(error.clone()).is_none() {
                     tracing::warn!("{error}");
                 }
             }
         }
     }
+}
 
-    async fn fetch_keys(&self) -> Result<Vec<(Option<String>, DecodingKey)>, String> {
-        let discovery =
-            fetch(&format!("{}/.well-known/openid-configuration", self.url.trim_end_matches('/')))
-                .await?;
-        let named = discovery["issuer"].as_str().unwrap_or_default();
-        if !is_same_url(named, &self.url) {
-            return Err(format!("it calls itself \"{named:.200}\""));
-        }
-        let set = fetch(discovery["jwks_uri"].as_str().ok_or("its configuration has no jwks_uri")?)
-            .await?;
-        // A set may also hold keys for encryption, or of types that are unknown here.
-        let signing =
-            set["keys"].as_array().into_iter().flatten().filter(|key| key["use"] != "enc");
-        let keys = signing.filter_map(|json| {
-            let jwk = Jwk::deserialize(json).ok()?;
-            let key = DecodingKey::from_jwk(&jwk)
-                .ok()
-                .filter(|key| key.family() != AlgorithmFamily::Hmac)?;
-            Some((jwk.common.key_id, key))
-        });
-        Ok(keys.collect())
+#[async_trait]
+impl KeySource for Discovered {
+    fn may_have_issued(&self, iss: &str) -> bool {
+        is_same_url(&self.0, iss)
     }
+
+    async fn key_set(&self) -> Result<Value, String> {
+        let fetched = async {
+            let discovery = fetch(&format!(
+                "{}/.well-known/openid-configuration",
+                self.0.trim_end_matches('/')
+            ))
+            .await?;
+            let named = discovery["issuer"].as_str().unwrap_or_default();
+            if !is_same_url(named, &self.0) {
+                return Err(format!("it calls itself \"{named:.200}\""));
+            }
+            fetch(discovery["jwks_uri"].as_str().ok_or("its configuration has no jwks_uri")?).await
+        };
+        fetched.await.map_err(|cause| {
+            format!("cannot fetch the keys of {}: {cause}; check --oidc-issuer", self.0)
+        })
+    }
+}
+
+/// A set may also hold keys for encryption, or of types that are unknown here.
+fn signing_keys(set: &Value) -> Vec<(Option<String>, DecodingKey)> {
+    let signing = set["keys"].as_array().into_iter().flatten().filter(|key| key["use"] != "enc");
+    let keys = signing.filter_map(|json| {
+        let jwk = Jwk::deserialize(json).ok()?;
+        let key =
+            DecodingKey::from_jwk(&jwk).ok().filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+        Some((jwk.common.key_id, key))
+    });
+    keys.collect()
 }
 
 async fn fetch(url: &str) -> Result<Value, String> {

@@ -10,6 +10,7 @@ use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use leat_platform::vital;
 
+use super::FilterHistory;
 use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
 use super::{Router, Subscription};
 use crate::SubscribeError;
@@ -65,6 +66,26 @@ impl Router {
         let mut states = log.subscriber_states(id).await?.into_iter();
         Ok(states.all(|(partition, state)| {
             is_held_here(partition) || state.floor() >= last.offset_in(partition)
+        }))
+    }
+
+    /// Whether the stored state of each partition says that the subscriber has nothing left there.
+    pub async fn all_have_stored_their_end(
+        &self,
+        subscription: &Subscription,
+    ) -> Result<bool, LogError> {
+        if !self.log.is_shared() {
+            return Ok(true);
+        }
+        let (filter, ends) = (subscription.filter(), self.log.ends().await?);
+        let states = self.log.subscriber_states(subscription.subscriber.id()).await?;
+        Ok(states.iter().all(|(partition, state)| {
+            // Another replica may have closed the subscriber later than this one did.
+            let history = FilterHistory::read(state, &filter);
+            let is_closed =
+                state.filter_history.is_some() && **history.current() == Filter::NOTHING;
+            let end = ends.iter().find(|end| end.partition == *partition).map(|end| end.offset);
+            Some(state.floor()) >= if is_closed { Some(history.changed_at()) } else { end }
         }))
     }
 

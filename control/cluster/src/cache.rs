@@ -31,6 +31,10 @@ pub struct Cache {
 pub enum Update {
     /// The resource was created or changed.
     Stored(Arc<Object>),
+    /// The same, from a store that has admitted the resource itself.
+    Judged(Result<Admitted, Refusal>),
+    /// Nothing has changed, but those who have read the resource should read it again.
+    Touched(Key),
     Deleted(Arc<Object>),
     /// This replica has cleaned up after the deleted resource with this uid.
     Forgotten(String),
@@ -62,6 +66,7 @@ impl Cache {
                 Some(earlier) => earlier.read_newer(object),
                 None => Admitted::read(object),
             }),
+            Update::Judged(admission) => Some(admission.clone()),
             _ => None,
         };
         let admissions: Vec<_> = updates.iter().map(admit).collect();
@@ -70,7 +75,10 @@ impl Cache {
             match (update, admission) {
                 (Update::Deleted(object), _) => state.delete(object),
                 (Update::Forgotten(uid), _) => state.forget(&uid),
-                (Update::Stored(_), admission) => {
+                (Update::Touched(key), _) => {
+                    state.announce(Change { key, extent: Extent::Readiness })
+                }
+                (Update::Stored(_) | Update::Judged(_), admission) => {
                     admission.into_iter().for_each(|new| state.store(new))
                 }
             }

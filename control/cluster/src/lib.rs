@@ -9,9 +9,15 @@
 mod cache;
 mod change;
 mod cluster;
+mod host;
+mod spools;
+mod stored_spool;
 mod writer;
 
 pub use self::cache::{Cache, Update};
 pub use self::change::{Change, Expired, Extent};
 pub use self::cluster::{Cluster, LocalState};
+pub use self::host::{Bookmark, Host, Interest, Sighting};
+pub use self::spools::{Published, Spools};
+pub use self::stored_spool::{SpoolChange, SpoolKeeper, stored_spool};
 pub use self::writer::{Write, WriteError, Writer};

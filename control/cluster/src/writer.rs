@@ -61,7 +61,7 @@ pub enum Write {
         reason: String,
         message: String,
     },
-    /// Deletes the resource and its children.
+    /// Deletes the resource, and soon after its children.
     Delete(Arc<Object>),
     /// Deletes the resource, and keeps its children. This fails with a conflict if it is no longer
     /// draining, or has events in its spool.
@@ -69,8 +69,12 @@ pub enum Write {
     /// Makes sure that a replica will learn of the resource's deletion, even if none is running
     /// then.
     AddFinalizer(Arc<Object>),
-    /// Lets the store drop a deleted resource that has been cleaned up after.
-    RemoveFinalizer(Arc<Object>),
+    /// Gives the variables to the programs of a SinkBinding's subjects, and takes them from those that it no longer
+    /// selects. This is for a cluster; Leat's own programs look their binding up.
+    Bind {
+        binding: Arc<Object>,
+        variables: Vec<(&'static str, String)>,
+    },
 }
 
 impl Write {
@@ -88,7 +92,7 @@ impl Write {
             | Self::Delete(object)
             | Self::DeleteDrained(object)
             | Self::AddFinalizer(object)
-            | Self::RemoveFinalizer(object) => object,
+            | Self::Bind { binding: object, .. } => object,
         }
     }
 }

@@ -176,6 +176,20 @@ impl Families {
 impl Operations {
     pub async fn metrics(&self) -> String {
         let (mut all, answers) = (Families::default(), &self.runtime.plane.answers);
+        if let Some(host) = &self.runtime.host {
+            all.add(
+                "cluster_connected",
+                "Whether this replica follows the API server.",
+                &[],
+                host.is_live().into(),
+            );
+            all.add(
+                "cluster_leader",
+                "Whether this replica holds the Lease.",
+                &[],
+                (*host.leadership().borrow()).into(),
+            );
+        }
         for (status, count) in answers.by_status() {
             all.add(
                 "ingress_requests_total",

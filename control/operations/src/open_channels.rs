@@ -85,6 +85,19 @@ impl Operations {
         declared.filter_map(joining).collect()
     }
 
+    /// In a cluster, says if another replica has yet to put the resource with that short name in force.
+    pub(crate) fn lagging(&self, namespace: &str, name: &str) -> Option<String> {
+        let host = self.runtime.host.as_ref()?;
+        let object = [Role::Subscriber, Role::Flow, Role::Consumer]
+            .into_iter()
+            .find_map(|role| self.named(role, namespace, name))?;
+        Some(format!(
+            "{} on the replica {}, which has yet to put it in force",
+            object.key(),
+            host.laggard(&object.key())?
+        ))
+    }
+
     /// Finds an open channel by its short name. The name of a Channel finds its backing channel.
     pub(crate) fn find_channel(&self, namespace: &str, name: &str) -> Outcome<OpenChannel> {
         let generic = name.strip_prefix("channel/").map(|name| Key::new(&CHANNEL, namespace, name));

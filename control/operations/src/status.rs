@@ -160,6 +160,8 @@ impl Operations {
                 && only.is_none_or(|name| *name == short_name(key))
         });
         unknown.extend(joining.iter().map(|(key, _)| format!("{key}: it has yet to subscribe")));
+        let lagging = name.and_then(|name| self.lagging(lookup_namespace, name));
+        unknown.extend(lagging.clone());
         let moved = || -> u64 {
             open_channels
                 .iter()
@@ -187,6 +189,10 @@ impl Operations {
         // While the channels were counted, an event may have moved from one that was not yet
         // counted to one that already was. So nothing counts as drained if any event moved.
         is_drained &= unknown.is_empty() && moved() == moved_before;
-        Ok(json!({"drained": is_drained, "unknown": unknown}))
+        let mut result = json!({"drained": is_drained, "unknown": unknown});
+        if lagging.is_some() {
+            result["lagging"] = true.into();
+        }
+        Ok(result)
     }
 }

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 
+use leat_resources::Served;
 use leat_resources::kinds::BROKER;
 use leat_resources::{InvalidValue, Key, Kind, Role};
 use url::{Host, Url};
+
+use crate::Grant;
 
 #[derive(Debug, Clone)]
 pub struct Addresses {
@@ -22,6 +25,16 @@ pub struct Addresses {
     pub servers: BTreeMap<&'static str, String>,
     /// The issuers whose JWTs give senders their names.
     pub oidc_issuers: Vec<String>,
+    /// This is set when the resources are those of a Kubernetes cluster.
+    pub cluster: Option<InCluster>,
+}
+
+#[derive(Debug, Clone)]
+pub struct InCluster {
+    pub served: Served,
+    /// Whether there may be several replicas, whose disks go with their pods.
+    pub is_replicated: bool,
+    pub grants: Vec<Grant>,
 }
 
 /// Gives a Service an address: `NAME[.NAMESPACE][:PORT]=URL`.
@@ -69,6 +82,11 @@ impl Addresses {
     /// Where producers reach the endpoint of a Broker, a backing channel or a sink.
     pub fn url_of(&self, endpoint: &Key) -> String {
         self.base() + &path_of(endpoint)
+    }
+
+    /// Whether a sender can show who it is with a JWT.
+    pub fn takes_jwts(&self) -> bool {
+        self.cluster.is_some() || !self.oidc_issuers.is_empty()
     }
 
     pub fn overridden(&self, namespace: &str, name: &str) -> Option<&Url> {

@@ -3,6 +3,7 @@
 use leat_channel::ChannelName;
 use leat_resources::fields::Reference;
 use leat_resources::kinds::eventing::{BrokerSpec, backend_by_class};
+use leat_resources::kinds::eventing::{CLASS, LEAT_CLASS};
 use leat_resources::kinds::messaging::ChannelTemplate;
 use leat_resources::kinds::rabbitmq::RABBITMQ;
 use leat_resources::kinds::{CHANNEL, CONFIG_MAP, PARALLEL, RABBITMQ_BROKER_CONFIG, SEQUENCE};
@@ -66,6 +67,11 @@ pub(super) fn broker_config(
     let key = config.key(&broker.metadata.namespace).filter(|key| key.kind == &CONFIG_MAP);
     let key =
         key.ok_or_else(|| format!("spec.config names a {:?}; name a ConfigMap", config.kind))?;
+    // Knative's webhook names this one for Brokers of any class, and it asks for a channel in memory.
+    if broker.annotation(CLASS) == Some(LEAT_CLASS) && knative_config::is_default_for_brokers(&key)
+    {
+        return Ok(None);
+    }
     match lookup.get(&key) {
         None if !knative_config::is_shipped(&key) => Err(PlanError::Missing(key)),
         found => Ok(found),

@@ -14,6 +14,8 @@ mod error;
 mod event_types;
 mod feeds;
 mod flows;
+mod grant;
+pub mod kubernetes;
 mod lease;
 mod outbox;
 mod policies;
@@ -22,11 +24,12 @@ mod resolve;
 mod resolver;
 pub mod serving;
 mod subscription;
+mod tenancy;
 mod webhook;
 
 pub use self::access::SinkAccess;
-pub use self::addresses::{Addresses, Override, path_of};
-pub use self::backends::{BackendPlan, plan_for};
+pub use self::addresses::{Addresses, InCluster, Override, path_of};
+pub use self::backends::{BackendPlan, default_keys, plan_for};
 pub use self::channels::{broker_backend, channel_name, entry_of};
 pub use self::children::children_of;
 pub use self::controls::controls;
@@ -38,10 +41,11 @@ pub use self::feeds::{feed_concurrency, feed_of};
 pub use self::flows::{
     DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
 };
+pub use self::grant::{ChosenName, Grant};
 pub use self::lease::ping_lease;
 pub use self::outbox::{OUTBOX, SharedOutbox, shared_outbox};
 pub use self::policies::{
-    PolicyPlan, audience_of, consumer_guard, guard, identity_of, policies_of, tokens,
+    PolicyPlan, audience_of, consumer_guard, guard, identity_of, policies_of, sender_named, tokens,
 };
 pub use self::references::{NOT_SELECTED, dangling_references, mismatches};
 pub use self::resolver::{Address, Resolved, Resolver};
@@ -49,6 +53,7 @@ pub use self::subscription::{
     JOINED, SubscriptionPlan, channel_of, is_closed, policy, subscriber_id, subscriber_identity,
     subscriber_spec,
 };
+pub use self::tenancy::exclusive_names;
 pub use self::webhook::webhook_of;
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Which sources keep their outbox on a shared backend, where it outlasts the replica's disk.
 
+use leat_resources::Role;
 use leat_resources::kinds::BROKER;
 use leat_resources::kinds::sources::SourceSpec;
 use leat_resources::{Admitted, Backend};
@@ -34,6 +35,7 @@ pub fn shared_outbox(
     if let Some(installation) = installation {
         return Some(SharedOutbox { backend, name: format!("{name}@{installation}") });
     }
+    source.kind.has(Role::Source).then_some(())?;
     let Ok(Address::Internal { endpoint, .. }) =
         resolver.resolve(&source.spec::<SourceSpec>().sink, source)
     else {

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use leat_broker::access::{Guard, Policies, Rule, Tokens};
+use leat_resources::kinds::event_policy::INVALID;
 use leat_resources::kinds::event_policy::{EventPolicySpec, Sender, takes_policies};
+use leat_resources::kinds::foreign::{self, Summary};
 use leat_resources::kinds::{EVENT_POLICY, PULL_SINK};
+use leat_resources::knative_config;
 use leat_resources::settings::{TOKEN_SECRET, TRUSTED_NAMESPACES};
 use leat_resources::{Admitted, Key, Kind, Lookup, Role};
 
@@ -16,6 +19,16 @@ const ACCOUNT: &str = "system:serviceaccount:";
 /// The name under which a resource sends. It is that of its service account on Knative.
 pub fn identity_of(Key { kind, namespace, name }: &Key) -> String {
     format!("{ACCOUNT}{namespace}:{name}-oidc-{}-{}", kind.group, kind.singular())
+}
+
+/// The resource that sends under that name.
+pub fn sender_named(identity: &str) -> Option<Key> {
+    let (namespace, account) = identity.strip_prefix(ACCOUNT)?.split_once(':')?;
+    let name_as =
+        |kind: &Kind| account.strip_suffix(&format!("-oidc-{}-{}", kind.group, kind.singular()));
+    leat_resources::kinds::ALL
+        .iter()
+        .find_map(|kind| Some(Key::new(kind, namespace, name_as(kind)?)))
 }
 
 /// The audience that a JWT for this resource must have.
@@ -35,15 +48,21 @@ pub struct PolicyPlan {
 impl PolicyPlan {
     pub fn of(policy: Admitted, has_tokens: bool, resolver: Resolver<'_>) -> Self {
         let spec: EventPolicySpec = policy.spec();
-        let subjects =
-            spec.from.iter().map(|sender| subject_of(sender, &policy.metadata.namespace)).collect();
+        let named = spec
+            .from
+            .iter()
+            .map(|sender| subjects_of(sender, &policy.metadata.namespace, resolver));
+        let subjects = match policy.annotation(INVALID) {
+            Some(_) => Err("it is not valid".into()),
+            None => named.collect::<Result<Vec<_>, _>>().map(|all| all.concat()),
+        };
         let may_be_leats = |sub: &&str| match sub.strip_suffix('*') {
             Some(prefix) => ACCOUNT.starts_with(prefix) || prefix.starts_with(ACCOUNT),
             None => sub.starts_with(ACCOUNT) && sub.contains("-oidc-"),
         };
         let mut named = spec.from.iter().filter_map(|sender| sender.sub.as_deref());
         let authentication = match named.find(|sub| !may_be_leats(sub)) {
-            Some(sub) if !has_tokens && resolver.addresses.oidc_issuers.is_empty() => Err(format!(
+            Some(sub) if !has_tokens && !resolver.addresses.takes_jwts() => Err(format!(
                 "no sender can show that it is {sub:?}; give what the policy covers a \
                  {TOKEN_SECRET}, or start Leat with --oidc-issuer"
             )
@@ -60,15 +79,36 @@ impl PolicyPlan {
 }
 
 /// A sender is known by its name, so it need not exist yet.
-fn subject_of(sender: &Sender, namespace: &str) -> Result<String, PlanError> {
+fn subjects_of(
+    sender: &Sender,
+    namespace: &str,
+    resolver: Resolver<'_>,
+) -> Result<Vec<String>, PlanError> {
     let Some(reference) = &sender.reference else {
-        return Ok(sender.sub.clone().unwrap_or_default());
+        return Ok(vec![sender.sub.clone().unwrap_or_default()]);
     };
-    let sends = |kind: &Kind| {
-        [Role::Subscriber, Role::Flow, Role::Forwards].iter().any(|role| kind.has(*role))
-            || (kind.has(Role::Source) && kind.has(Role::HoldsEvents))
-    };
-    let key = reference.key(namespace).filter(|key| sends(key.kind)).ok_or_else(|| {
+    let key = reference.key(namespace).filter(|key| key.kind.sends());
+    // In a cluster, a sender that another controller serves names its service accounts in its status.
+    if let Some(cluster) = &resolver.addresses.cluster
+        && key.as_ref().is_none_or(|key| {
+            !cluster.served.includes(key.kind) || resolver.lookup.get(key).is_none()
+        })
+    {
+        let namespace = reference.namespace_or(namespace);
+        let summary = Summary::find(
+            &foreign::key(&reference.api_version(), &reference.kind, namespace, &reference.name),
+            resolver.lookup,
+        );
+        if let Some(Summary { accounts, .. }) =
+            summary.filter(|summary| !summary.accounts.is_empty())
+        {
+            return Ok(accounts
+                .iter()
+                .map(|name| format!("{ACCOUNT}{namespace}:{name}"))
+                .collect());
+        }
+    }
+    let key = key.ok_or_else(|| {
         format!(
             "Leat does not deliver for a {:?} of {:?}, so it cannot tell that sender's events; \
              give the sender a token, and name it with sub",
@@ -76,7 +116,7 @@ fn subject_of(sender: &Sender, namespace: &str) -> Result<String, PlanError> {
             reference.api_version()
         )
     })?;
-    Ok(identity_of(&key))
+    Ok(vec![identity_of(&key)])
 }
 
 /// The Channel or the flow that a channel is part of. A policy for that covers all its parts.
@@ -133,11 +173,31 @@ fn token_rule(object: &Admitted, lookup: &dyn Lookup) -> Option<Tokens> {
     Some(Tokens { entries, namespaces })
 }
 
+/// In a cluster that has Knative's OIDC turned on, an endpoint without a policy is not open either.
+fn default_rule(object: &Admitted, resolver: Resolver<'_>) -> Option<Rule> {
+    resolver.addresses.cluster.as_ref().filter(|_| takes_policies(object.kind))?;
+    let subjects = match &*knative_config::authorization_mode(resolver.lookup)? {
+        "allow-all" => vec!["*".to_owned()],
+        "deny-all" => Vec::new(),
+        _ => {
+            let trusted = object.setting(&TRUSTED_NAMESPACES).unwrap_or_default();
+            trusted
+                .iter()
+                .chain([&object.metadata.namespace])
+                .map(|namespace| format!("{ACCOUNT}{namespace}:*"))
+                .collect()
+        }
+    };
+    Some(Rule { subjects, filter: leat_filter::Filter::EVERYTHING })
+}
+
 /// The guard for those who send to an endpoint.
 pub fn guard(object: &Admitted, resolver: Resolver<'_>) -> Option<Arc<Guard>> {
     let tokens = token_rule(object, resolver.lookup).filter(|_| object.kind != &PULL_SINK);
     let plans = policies_of(object, resolver);
-    let policies = (!plans.is_empty()).then(|| {
+    let by_default =
+        default_rule(object, resolver).filter(|_| plans.is_empty() && tokens.is_none());
+    let policies = (!plans.is_empty() || by_default.is_some()).then(|| {
         let rule = |plan: &PolicyPlan| {
             let subjects = plan.subjects.clone().ok().filter(|_| plan.obstacle().is_none())?;
             Some(Rule { subjects, filter: plan.policy.spec::<EventPolicySpec>().filter() })
@@ -150,7 +210,7 @@ pub fn guard(object: &Admitted, resolver: Resolver<'_>) -> Option<Arc<Guard>> {
             filter: leat_filter::Filter::EVERYTHING,
         });
         Policies {
-            rules: plans.iter().filter_map(rule).chain(hops).collect(),
+            rules: plans.iter().filter_map(rule).chain(hops).chain(by_default).collect(),
             draining_rules: covering(object, resolver, |policy| policy.is_draining())
                 .iter()
                 .filter_map(rule)

@@ -1,15 +1,19 @@
 //! Resolves a Destination to an address.
 
+use leat_resources::Served;
 use leat_resources::fields::{Destination, Reference};
 use leat_resources::kinds::core::ServiceSpec;
+use leat_resources::kinds::foreign::{self, Summary};
 use leat_resources::kinds::serving::RouteSpec;
 use leat_resources::kinds::{self, KNATIVE_SERVICE, LOG_SINK, POD, ROUTE, SERVICE};
+use leat_resources::settings::TRUSTED_NAMESPACES;
 use leat_resources::{Admitted, Key, Kind, Object, Role, did_you_mean};
 use leat_serving::Place;
 use url::{Position, Url};
 
 use crate::addresses::endpoint_of;
 use crate::backends::ingress_prefix;
+use crate::policies_of;
 use crate::serving::{entrance_name, is_port_entrance, public_url, service_entrance};
 use crate::{Address, PlanError, Resolved, Resolver, entry_of, path_of};
 
@@ -17,9 +21,18 @@ impl Resolver<'_> {
     /// `from` is the resource that names the destination.
     pub fn resolve(&self, destination: &Destination, from: &Object) -> Resolved {
         let uri = destination.uri.as_deref().unwrap_or_default();
+        let (mut ca_certs, mut audience) =
+            (destination.ca_certs.clone(), destination.audience.clone());
         let url = match &destination.reference {
             Some(reference) => {
-                let base = self.url_of(reference, destination.ca_certs.is_some(), from)?;
+                let base = match self.foreign_address(reference, from).transpose()? {
+                    Some(address) => {
+                        (ca_certs, audience) =
+                            (ca_certs.or(address.ca_certs), audience.or(address.audience));
+                        address.url
+                    }
+                    None => self.url_of(reference, ca_certs.is_some(), from)?,
+                };
                 Url::parse(&base).and_then(|base| base.join(uri))
             }
             None => Url::parse(uri),
@@ -34,14 +47,81 @@ impl Resolver<'_> {
         }
         let Some(endpoint) = self.addresses.endpoint_at(&url).or_else(|| self.endpoint_named(&url))
         else {
-            return Ok(Address::External { url, ca_certs: destination.ca_certs.clone() });
+            let audience = audience.filter(|audience| !audience.is_empty());
+            return Ok(Address::External { url, ca_certs, audience });
         };
         // A plain reference was checked above. Its endpoint need not exist yet, since the
         // referenced resource's reconciler may still have to create it.
         if destination.reference.is_none() || !uri.is_empty() {
             self.find(&endpoint, from)?;
         }
+        self.check_crossing(&endpoint, from)?;
         Ok(Address::Internal { url: self.addresses.url_of(&endpoint), endpoint })
+    }
+
+    /// In a cluster, finds the address of a resource that Leat does not serve.
+    fn foreign_address(
+        &self,
+        reference: &Reference,
+        from: &Object,
+    ) -> Option<Result<foreign::Address, PlanError>> {
+        let (cluster, own) = (self.addresses.cluster.as_ref()?, &from.metadata.namespace);
+        let Reference { kind, name, .. } = reference;
+        let (key, namespace) = (reference.key(own), reference.namespace_or(own));
+        let is_served = key
+            .as_ref()
+            .is_some_and(|key| cluster.served.includes(key.kind) && self.lookup.get(key).is_some());
+        if is_served
+            || (kind == SERVICE.name && self.addresses.overridden(namespace, name).is_some())
+        {
+            return None;
+        }
+        let what = format!("{kind} {namespace}/{name}");
+        let found = match Summary::find(
+            &foreign::key(&reference.api_version(), kind, namespace, name),
+            self.lookup,
+        ) {
+            None => Err(format!("{what} does not exist; events wait until it does")),
+            Some(Summary { error: Some(why), .. }) => Err(format!("{what} cannot be read: {why}")),
+            Some(Summary { addresses, .. }) => {
+                let wanted = reference.address.as_ref().filter(|name| !name.is_empty());
+                let mut all = addresses.into_iter();
+                all.find(|address| wanted.is_none_or(|name| address.name == *name)).ok_or_else(
+                    || {
+                        let named =
+                            wanted.map(|name| format!(" named {name:?}")).unwrap_or_default();
+                        format!(
+                            "{what} has no address{named} in its status; events wait until it has"
+                        )
+                    },
+                )
+            }
+        };
+        Some(found.map_err(PlanError::from))
+    }
+
+    /// In a cluster, an endpoint has to say that it takes events from another namespace's resources.
+    fn check_crossing(&self, endpoint: &Key, from: &Object) -> Result<(), PlanError> {
+        let sender = &from.metadata.namespace;
+        if self.addresses.cluster.is_none() || endpoint.namespace == *sender {
+            return Ok(());
+        }
+        let target = self
+            .lookup
+            .get(endpoint)
+            .ok_or_else(|| PlanError::MissingDestination(endpoint.clone()))?;
+        let is_trusted =
+            target.setting(&TRUSTED_NAMESPACES).is_some_and(|all| all.contains(sender));
+        if is_trusted || !policies_of(&target, *self).is_empty() {
+            return Ok(());
+        }
+        Err(format!("{endpoint} is in another namespace; annotate it with {TRUSTED_NAMESPACES}: {sender}, or give it an EventPolicy").into())
+    }
+
+    /// Returns the path of the channel that has this host name.
+    pub fn channel_path(&self, host: &str) -> Option<String> {
+        let url = Url::parse(&format!("http://{host}/")).ok()?;
+        self.endpoint_named(&url).map(|endpoint| path_of(&endpoint))
     }
 
     /// Where a cluster name leads for a program that Leat runs. Without a port, any will do.
@@ -195,6 +275,11 @@ impl Resolver<'_> {
     /// The endpoint that has this address in a Knative cluster.
     fn endpoint_named(&self, url: &Url) -> Option<Key> {
         let (name, namespace) = cluster_name(url)?;
+        // Beside Knative, these names are its own.
+        let served = self.addresses.cluster.as_ref().map(|cluster| cluster.served);
+        if served == Some(Served::Brokers) {
+            return None;
+        }
         if let Some(prefix) = ingress_prefix(name).filter(|_| namespace == "knative-eventing") {
             return endpoint_of(&format!("{prefix}{}", url.path()));
         }
@@ -203,7 +288,8 @@ impl Resolver<'_> {
             Some(channel) => {
                 Kind::backing_channels().map(|kind| Key::new(kind, namespace, channel)).find(exists)
             }
-            None => Some(Key::new(&LOG_SINK, namespace, name)).filter(exists),
+            None => Some(Key::new(&LOG_SINK, namespace, name))
+                .filter(|key| served.is_none() && exists(key)),
         }
     }
 }

@@ -8,18 +8,14 @@ use crate::{Addresses, PlanError};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Address {
     /// One of Leat's own endpoints, reached by a function call.
-    Internal {
-        endpoint: Key,
-        url: String,
-    },
+    Internal { endpoint: Key, url: String },
     /// A Route or a Deployment that Leat runs. `name` is the name of its `Entrance`.
-    Served {
-        name: String,
-        url: Url,
-    },
+    Served { name: String, url: Url },
     External {
         url: Url,
         ca_certs: Option<String>,
+        /// In a cluster, deliveries have a token for this audience.
+        audience: Option<String>,
     },
 }
 

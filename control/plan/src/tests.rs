@@ -36,6 +36,7 @@ fn plan(trigger_spec: &str) -> SubscriptionPlan {
     );
     let addresses = Addresses {
         oidc_issuers: Vec::new(),
+        cluster: None,
         plain_listen: None,
         listen: "0.0.0.0:8080".parse().unwrap(),
         servers: Default::default(),

@@ -11,6 +11,7 @@ pub(crate) const SINK_PROVIDED: &str = "SinkProvided";
 pub(crate) const TARGETS_HEALTHY: &str = "TargetsHealthy";
 pub(crate) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
 pub(crate) const ENDPOINT_PRESENT: &str = "EndpointPresent";
+pub(crate) const IDENTITY_CREATED: &str = "OIDCIdentityCreated";
 const ADDRESSABLE: &str = "Addressable";
 const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
 
@@ -20,7 +21,7 @@ pub(crate) fn addressable(object: &Admitted, open: &ConditionState, context: &Co
     if let Some(entry) = entry_of(object) {
         let url = context.addresses.url_of(&entry);
         let mut address = json!({"name": url.split(':').next(), "url": url});
-        if !context.addresses.oidc_issuers.is_empty() {
+        if context.addresses.takes_jwts() {
             address["audience"] = audience_of(&object.key()).into();
         }
         status.set("addresses", json!([address]));
@@ -95,10 +96,16 @@ pub(crate) fn report_dead_letter_sink(status: &mut Status, sink: Option<&Resolve
 pub(crate) fn sink_status(sink: &Resolved) -> Status {
     let mut status = Status::default();
     status.mark(SINK_PROVIDED, ConditionState::of(sink, "NotFound"));
-    status.mark("OIDCIdentityCreated", without_oidc());
+    status.mark(IDENTITY_CREATED, without_oidc());
 
     if let Ok(address) = sink {
         status.set("sinkUri", address.shown());
     }
     status
+}
+
+/// Whether the stored status says that the resource is Ready, and speaks of its latest spec.
+pub(crate) fn is_ready_as_declared(object: &Admitted) -> bool {
+    object.status.observed_generation == object.metadata.generation
+        && object.status.ready().is_some_and(ConditionState::is_true)
 }

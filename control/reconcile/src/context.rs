@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use leat_cluster::Cache;
+use leat_cluster::{Host, Interest};
 use leat_plan::{Addresses, Resolver};
 use leat_resources::{Admitted, ConditionState, Key, Kind, Lookup};
 use parking_lot::Mutex;
@@ -19,6 +20,8 @@ pub(super) struct Dependencies {
     readers: HashMap<Key, HashSet<Arc<Key>>>,
     reads: HashMap<Arc<Key>, Vec<Key>>,
     probes: HashMap<Arc<Key>, Vec<Probe>>,
+    /// These keep in the cache what a cluster's cache holds only on request.
+    interests: HashMap<Arc<Key>, Vec<Arc<Interest>>>,
 }
 
 impl Dependencies {
@@ -45,6 +48,7 @@ impl Dependencies {
 
     fn clear(&mut self, reader: &Key) {
         self.probes.remove(reader);
+        self.interests.remove(reader);
         for read in self.reads.remove(reader).unwrap_or_default() {
             if let Some(readers) = self.readers.get_mut(&read)
                 && readers.remove(reader)
@@ -60,9 +64,11 @@ pub(super) struct Context {
     /// Reading the cache directly records no dependency.
     pub cache: Cache,
     pub addresses: Arc<Addresses>,
+    pub host: Option<Arc<dyn Host>>,
     key: Arc<Key>,
     dependencies: Arc<Mutex<Dependencies>>,
     wants_retry: AtomicBool,
+    is_premature: AtomicBool,
 }
 
 impl Context {
@@ -70,10 +76,12 @@ impl Context {
         key: Arc<Key>,
         cache: Cache,
         addresses: Arc<Addresses>,
+        host: Option<Arc<dyn Host>>,
         dependencies: Arc<Mutex<Dependencies>>,
     ) -> Self {
         dependencies.lock().clear(&key);
-        Self { cache, addresses, key, dependencies, wants_retry: AtomicBool::new(false) }
+        let (wants_retry, is_premature) = Default::default();
+        Self { cache, addresses, host, key, dependencies, wants_retry, is_premature }
     }
 
     pub fn resolver(&self) -> Resolver<'_> {
@@ -137,6 +145,11 @@ impl Context {
         }
     }
 
+    /// Whether something was looked up that has yet to be fetched. The resource is reconciled again once it has been.
+    pub fn is_premature(&self) -> bool {
+        self.is_premature.load(Ordering::Relaxed)
+    }
+
     pub fn forget_reads(&self) {
         self.dependencies.lock().clear(&self.key);
     }
@@ -150,6 +163,11 @@ impl Lookup for Context {
     /// Records the dependency before reading, so that a change between the two steps is not missed.
     fn get(&self, key: &Key) -> Option<Admitted> {
         self.dependencies.lock().add(&self.key, key.clone());
+        if let Some(interest) = self.host.as_ref().and_then(|host| host.follow(key)) {
+            self.is_premature
+                .fetch_or(!interest.is_known.load(Ordering::Acquire), Ordering::Relaxed);
+            self.dependencies.lock().interests.entry(self.key.clone()).or_default().push(interest);
+        }
         self.cache.get(key)
     }
 

@@ -14,15 +14,25 @@ use crate::agent::{Runtime, Sources, kinds as agent};
 use crate::controller::kinds as controller;
 use crate::reconciler::{AsReported, NoAgent, Reconciler, reconciler};
 
-/// Every reconciler, in the stages in which they start.
+/// The reconcilers of the kinds that are served, in the stages in which they start.
 pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
+    let mut stages = all_stages(runtime);
+    if let Some(cluster) = &runtime.settings.addresses.cluster {
+        stages.iter_mut().for_each(|stage| {
+            stage.retain(|reconciler| cluster.served.includes(reconciler.kind()))
+        });
+    }
+    stages
+}
+
+fn all_stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
     let runtime = || runtime.clone();
     let sources = || Sources::new(runtime());
     let flow = |kind| reconciler(kind, agent::Flow(runtime()), controller::Flow);
     let subscriber = |kind| reconciler(kind, agent::Subscriber(runtime()), controller::Subscriber);
     let on_backend = |kind: &'static Kind| {
         let agent = agent::BackingChannel { backend: kind.backend?, runtime: runtime() };
-        Some(reconciler(kind, agent, controller::EventTypes))
+        Some(reconciler(kind, agent, controller::BackingChannel))
     };
     let mut endpoints = vec![
         reconciler(&BROKER, agent::Broker(runtime()), controller::EventTypes),
@@ -56,7 +66,7 @@ pub(crate) fn stages(runtime: &Arc<Runtime>) -> Vec<Vec<Arc<dyn Reconciler>>> {
         ],
         vec![
             reconciler(&PING_SOURCE, agent::PingSource(sources()), AsReported),
-            reconciler(&API_SERVER_SOURCE, agent::ApiServerSource(sources()), AsReported),
+            reconciler(&API_SERVER_SOURCE, agent::ApiServerSource::new(sources()), AsReported),
             reconciler(&WEBHOOK_SOURCE, agent::WebhookSource(sources()), AsReported),
             reconciler(&KAFKA_SOURCE, agent::KafkaSource(runtime()), AsReported),
             reconciler(&NATS_SOURCE, agent::FeedSource::new(runtime()), AsReported),

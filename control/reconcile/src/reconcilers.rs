@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use leat_cluster::Host;
 use leat_cluster::{Cache, Cluster};
 use leat_platform::{Lease, LeaseState};
 use tokio::sync::watch;
@@ -39,7 +40,7 @@ impl Reconcilers {
     /// Each stage settles before the next starts, so that no reconciler finds what it depends on
     /// half made.
     pub(crate) async fn start_with(
-        Cluster { cache, writer, mut lease, local }: Cluster,
+        Cluster { cache, writer, mut lease, local, host }: Cluster,
         runtime: Arc<Runtime>,
         stages: Vec<Vec<Arc<dyn Reconciler>>>,
     ) -> Self {
@@ -55,13 +56,14 @@ impl Reconcilers {
                     cache: cache.clone(),
                     local: local.clone(),
                     leadership: leadership.clone(),
+                    host: host.clone(),
                     addresses: addresses.clone(),
                     caught_up: watch::Sender::new(None),
                 };
                 all.caught_up.push(worker.caught_up.subscribe());
                 all.tasks.spawn(worker.supervise());
             }
-            if tokio::time::timeout(SETTLE_TIMEOUT, all.settled()).await.is_err() {
+            if tokio::time::timeout(SETTLE_TIMEOUT, all.settled(host.as_deref())).await.is_err() {
                 tracing::warn!("some resources are still being reconciled; see their status");
             }
         }
@@ -69,11 +71,14 @@ impl Reconcilers {
         all
     }
 
-    async fn settled(&mut self) {
+    async fn settled(&mut self, host: Option<&dyn Host>) {
         loop {
             let sequence = self.cache.sequence();
             for caught_up in &mut self.caught_up {
                 let _ = caught_up.wait_for(|reached| *reached >= Some(sequence)).await;
+            }
+            if let Some(host) = host {
+                host.followed().await;
             }
             if self.cache.sequence() == sequence {
                 return;

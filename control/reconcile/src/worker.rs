@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use leat_cluster::{Cache, Change, Extent, LocalState, Write};
+use leat_cluster::Host;
+use leat_cluster::{Cache, Change, Extent, LocalState};
 use leat_plan::Addresses;
 use leat_platform::Backoff;
 use leat_resources::kinds::{CONFIGURATION, ROUTE};
@@ -16,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use crate::context::{Context, Dependencies};
-use crate::controller::{Leadership, status};
+use crate::controller::{Leadership, replicas, status};
 use crate::queue::Queue;
 use crate::reconciler::Reconciler;
 
@@ -32,6 +33,7 @@ pub(crate) struct Worker {
     pub cache: Cache,
     pub local: Arc<dyn LocalState>,
     pub leadership: Leadership,
+    pub host: Option<Arc<dyn Host>>,
     pub addresses: Arc<Addresses>,
     /// The change in the cache up to which nothing is left to do.
     pub caught_up: watch::Sender<Option<u64>>,
@@ -77,7 +79,13 @@ impl Worker {
                 && let Some(key) = queue.start()
             {
                 let (cache, addresses) = (self.cache.clone(), self.addresses.clone());
-                let context = Context::new(key.clone(), cache, addresses, dependencies.clone());
+                let context = Context::new(
+                    key.clone(),
+                    cache,
+                    addresses,
+                    self.host.clone(),
+                    dependencies.clone(),
+                );
                 running.spawn(self.clone().work_on(key, context));
             }
             if running.is_empty() {
@@ -159,18 +167,27 @@ impl Worker {
         for deleted in self.cache.deleted(key.kind, Some(key)) {
             object.take_if(|object| object.metadata.uid == deleted.metadata.uid);
             self.reconciler.clean_up(&deleted, context).await?;
-            if let Some(writer) = writer {
-                writer.write(vec![Write::RemoveFinalizer(deleted.clone())]).await?;
-            }
+
             self.local.forget(&deleted).await?;
         }
-        let status = match &object {
+        let mut status = match &object {
             Some(object) => self.reconciler.reconcile(object, context, writer).await,
             None => {
                 context.forget_reads();
                 None
             }
         };
+        if let Some((host, object)) = self.host.as_ref().zip(object.as_ref()) {
+            if context.is_premature() {
+                return Ok(());
+            }
+            if !context.wants_retry() {
+                host.note_applied(object);
+            }
+            if let Some(status) = &mut status {
+                replicas::complete(status, object, host, context).await;
+            }
+        }
         match (writer, self.cache.refusal(key), object.zip(status)) {
             (Some(writer), Some(refusal), last_good) => {
                 status::publish_refusal(&refusal, last_good.map(|(_, status)| status), writer)

@@ -5,18 +5,27 @@ use jiff::Timestamp;
 use crate::{Column, Object};
 
 impl Column {
-    pub(crate) const AGE: Self = Self::new("Age", |o| age(o.metadata.creation_timestamp));
-    pub(crate) const URL: Self = Self::new("URL", |o| o.status.text("address.url").into());
-    pub(crate) const SINK: Self = Self::new("Sink", |o| o.status.text("sinkUri").into());
+    pub(crate) const AGE: Self =
+        Self::new("Age", |o| age(o.metadata.creation_timestamp)).at(".metadata.creationTimestamp");
+    pub(crate) const URL: Self =
+        Self::new("URL", |o| o.status.text("address.url").into()).at(".status.address.url");
+    pub(crate) const SINK: Self =
+        Self::new("Sink", |o| o.status.text("sinkUri").into()).at(".status.sinkUri");
     pub(crate) const READY: Self = Self::new("Ready", |o| {
         o.status.ready().map(|ready| format!("{:?}", ready.status)).unwrap_or_default()
-    });
+    })
+    .at(r#".status.conditions[?(@.type=="Ready")].status"#);
     pub(crate) const REASON: Self = Self::new("Reason", |o| {
         o.status.ready().map(|ready| ready.reason.clone()).unwrap_or_default()
-    });
+    })
+    .at(r#".status.conditions[?(@.type=="Ready")].reason"#);
 
     pub(crate) const fn new(name: &'static str, cell: fn(&Object) -> String) -> Self {
-        Self { name, wide: false, cell }
+        Self { name, wide: false, cell, path: "" }
+    }
+
+    pub(crate) const fn at(self, path: &'static str) -> Self {
+        Self { path, ..self }
     }
 }
 

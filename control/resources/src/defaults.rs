@@ -11,6 +11,8 @@ pub struct Defaults {
     pub(crate) server_channel: Option<Value>,
     pub(crate) brokers: Value,
     pub(crate) channels: Value,
+    /// Whether the resources are those of a Kubernetes cluster.
+    pub is_in_cluster: bool,
 }
 
 impl Defaults {

@@ -22,6 +22,7 @@ impl Kind {
         is_transient: false,
         columns: &[Column::URL, Column::AGE, Column::READY, Column::REASON],
         immutable: &[],
+        template: None,
         roles: &[],
         backend: None,
         content: Content { schema: || json!({}), parse: |_| Ok(()) },

@@ -62,6 +62,7 @@ impl Defaults {
             server_channel: backend.channel_template(),
             brokers: brokers.unwrap_or_default().0,
             channels: channels.unwrap_or_default().0,
+            is_in_cluster: false,
         }
     }
 }
@@ -83,12 +84,31 @@ pub fn is_shipped(config_map: &Key) -> bool {
     names.chain([&BROKER_CHANNEL.0]).any(|name| key(name) == *config_map)
 }
 
+/// Returns those of Knative's ConfigMaps whose absence means a default.
+pub fn all() -> impl Iterator<Item = Key> {
+    let names = [BROKER_DEFAULTS.0, CHANNEL_DEFAULTS.0, BROKER_CHANNEL.0, AUTO_CREATE.0];
+    names
+        .into_iter()
+        .chain(Backend::all().flat_map(|backend| backend.config_maps).copied())
+        .map(key)
+}
+
+/// Whether it is the ConfigMap that Knative's webhook gives to a Broker that names none.
+pub fn is_default_for_brokers(config_map: &Key) -> bool {
+    *config_map == key(BROKER_CHANNEL.0)
+}
+
+/// Returns Knative's `default-authorization-mode`, if its `authentication-oidc` is on.
+pub fn authorization_mode(lookup: &dyn Lookup) -> Option<String> {
+    let features = lookup.get(&key(AUTO_CREATE.0))?;
+    let flag = |name: &str| features.entry(name).map(|value| value.trim().to_ascii_lowercase());
+    flag("authentication-oidc").filter(|value| value == "enabled")?;
+    Some(flag("default-authorization-mode").unwrap_or("allow-same-namespace".into()))
+}
+
 /// Whether it is one of the ConfigMaps that every installation of Knative Eventing has.
 pub fn is_installed(config_map: &Key) -> bool {
-    is_shipped(config_map)
-        || [BROKER_DEFAULTS.0, CHANNEL_DEFAULTS.0, AUTO_CREATE.0]
-            .iter()
-            .any(|name| key(name) == *config_map)
+    all().any(|known| known == *config_map)
 }
 
 /// The channel template in a ConfigMap that a Broker's `spec.config` names.

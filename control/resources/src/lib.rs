@@ -23,12 +23,15 @@ pub mod redaction;
 mod report;
 mod role;
 mod schema;
+mod served;
 pub mod serving_config;
 mod setting;
 pub mod settings;
 mod status;
 
-pub use admission::{Admitted, Recognition, Refusal, admit, adopt_export, all_settings, recognise};
+pub use admission::{
+    Admitted, Recognition, Refusal, TEMPLATE, admit, adopt_export, all_settings, recognise,
+};
 pub use columns::age;
 pub use copy_on_write::CopyOnWrite;
 pub use defaults::Defaults;
@@ -39,6 +42,7 @@ pub use model::{Backend, Column, Context, Key, Kind, Object};
 pub use parent::parent_of;
 pub use report::{FieldPath, Problem, Report, Severity, did_you_mean};
 pub use role::Role;
+pub use served::Served;
 pub use setting::{AnySetting, Setting};
 pub use status::{Condition, ConditionState, Status, Truth};
 

@@ -48,7 +48,9 @@ pub struct Kind {
     /// The columns that follow the name in a listing.
     pub columns: &'static [Column],
     /// Fields that cannot change once the resource exists.
-    pub(crate) immutable: &'static [&'static str],
+    pub immutable: &'static [&'static str],
+    /// The field of the spec that says what to run. In a cluster that is for Kubernetes to judge.
+    pub template: Option<&'static str>,
     pub(crate) content: Content,
     /// Fills in defaults, and reports what the schema cannot see.
     pub(crate) admit: fn(&mut Object, &Context<'_>, &mut Report),
@@ -60,6 +62,8 @@ pub struct Column {
     /// Whether the column is shown only with `-o wide`.
     pub wide: bool,
     pub cell: fn(&Object) -> String,
+    /// The JSONPath of the cell, for a CustomResourceDefinition. It is empty if there is none.
+    pub path: &'static str,
 }
 
 /// A place where channels keep their events. Leat knows of a backend through its kind of channel.

@@ -23,7 +23,8 @@ pub use self::address_rule::AddressRule;
 use self::connector::Connector;
 pub use self::exchange::Exchange;
 pub use self::fetcher::Fetcher;
-pub use self::oauth::OAuthClient;
+use self::oauth::ClientCredentials;
+pub use self::oauth::{OAuthClient, TokenIssuer};
 use self::oauth::{OAuthTarget, TokenSource};
 pub use self::options::{ClientIdentity, ConnectOptions};
 use self::pool::Pool;
@@ -38,6 +39,7 @@ pub struct HttpClient {
     address_rule: Arc<AddressRule>,
     pools: Mutex<HashMap<(Origin, ConnectOptions), Weak<Pool>>>,
     tokens: Mutex<HashMap<(OAuthClient, ConnectOptions), Weak<TokenSource>>>,
+    named_tokens: Mutex<HashMap<String, Weak<TokenSource>>>,
 }
 
 impl HttpClient {
@@ -59,10 +61,28 @@ impl HttpClient {
         client: &OAuthClient,
         options: &ConnectOptions,
     ) -> Arc<dyn Target> {
-        let new = || TokenSource::new(client.clone(), self.fetcher(&client.token_url, options));
+        let new = || {
+            TokenSource::new(ClientCredentials {
+                client: client.clone(),
+                fetcher: self.fetcher(&client.token_url, options),
+            })
+        };
         Arc::new(OAuthTarget {
             inner,
             tokens: shared(&self.tokens, (client.clone(), options.clone()), new),
+        })
+    }
+
+    /// Has a target send a token with each delivery. Targets that give the same name share the token.
+    pub fn with_token(
+        &self,
+        inner: Arc<dyn Target>,
+        name: String,
+        issuer: impl TokenIssuer + 'static,
+    ) -> Arc<dyn Target> {
+        Arc::new(OAuthTarget {
+            inner,
+            tokens: shared(&self.named_tokens, name, || TokenSource::new(issuer)),
         })
     }
 

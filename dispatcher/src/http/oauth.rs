@@ -1,4 +1,4 @@
-//! Gets a token with OAuth 2.0 client credentials, and sends it with each delivery.
+//! Gets a token, with OAuth 2.0 client credentials or from another issuer, and sends it with each delivery.
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,11 +27,23 @@ pub struct OAuthClient {
     pub audience: Option<String>,
 }
 
-/// The token that all deliveries with one client share.
+/// Gives out bearer tokens.
+#[async_trait]
+pub trait TokenIssuer: fmt::Debug + Send + Sync {
+    /// Returns a new token, and how long it lasts.
+    async fn issue(&self) -> Result<(String, Duration), String>;
+}
+
+#[derive(Debug)]
+pub(super) struct ClientCredentials {
+    pub client: OAuthClient,
+    pub fetcher: Fetcher,
+}
+
+/// The token that all deliveries with one issuer share.
 #[derive(Debug)]
 pub(super) struct TokenSource {
-    client: OAuthClient,
-    fetcher: Fetcher,
+    issuer: Box<dyn TokenIssuer>,
     state: Mutex<State>,
 }
 
@@ -50,8 +62,8 @@ struct Token {
 }
 
 impl TokenSource {
-    pub fn new(client: OAuthClient, fetcher: Fetcher) -> Self {
-        Self { client, fetcher, state: Mutex::default() }
+    pub fn new(issuer: impl TokenIssuer + 'static) -> Self {
+        Self { issuer: Box::new(issuer), state: Mutex::default() }
     }
 
     /// Returns a token other than the one that the sink has `refused`. A token is renewed after three
@@ -74,11 +86,10 @@ impl TokenSource {
             Some((ended, _)) => sleep_until(*ended + PAUSE).await,
             None => {}
         }
-        let fetched = self.fetch().await.map_err(|cause| {
-            format!(
-                "cannot get a token from {}: {cause}",
-                self.client.token_url.origin().ascii_serialization()
-            )
+        let fetched = self.issuer.issue().await.and_then(|(token, lifetime)| {
+            let header =
+                sensitive(format!("Bearer {token}")).ok_or("its token is not one line of text")?;
+            Ok(Token { header, fetched_at: Instant::now(), lifetime })
         });
         state.last_request = Some((Instant::now(), fetched.clone().err()));
         match fetched {
@@ -86,10 +97,20 @@ impl TokenSource {
             Err(why) => state.token.clone().ok_or(why),
         }
     }
+}
 
+#[async_trait]
+impl TokenIssuer for ClientCredentials {
+    async fn issue(&self) -> Result<(String, Duration), String> {
+        let origin = self.client.token_url.origin().ascii_serialization();
+        self.fetch().await.map_err(|cause| format!("cannot get a token from {origin}: {cause}"))
+    }
+}
+
+impl ClientCredentials {
     /// RFC 6749 has every server take the client's secret in the header, but some take it only in the
     /// body.
-    async fn fetch(&self) -> Result<Token, String> {
+    async fn fetch(&self) -> Result<(String, Duration), String> {
         let OAuthClient { id, secret, scope, audience, .. } = &self.client;
         let fields = [
             ("scope", scope.as_deref()),
@@ -104,10 +125,7 @@ impl TokenSource {
         if matches!(answer.0, StatusCode::BAD_REQUEST | StatusCode::UNAUTHORIZED) {
             answer = self.fetcher.post_form(oauth::request_form(&fields), None).await?;
         }
-        let (token, lifetime) = oauth::read_answer(answer.0, &answer.1)?;
-        let header =
-            sensitive(format!("Bearer {token}")).ok_or("its token is not one line of text")?;
-        Ok(Token { header, fetched_at: Instant::now(), lifetime })
+        oauth::read_answer(answer.0, &answer.1)
     }
 }
 

@@ -81,7 +81,7 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Export(selection) => export(&selection).await,
         Command::Purge { selection, yes } => purge(&selection, yes).await,
         Command::Redrive { selection, pace, cancel } => {
-            let (client, mut request) = selection.request()?;
+            let (client, mut request) = selection.request().await?;
             (request["rate"], request["dryRun"]) = (json!(pace.rate), json!(pace.dry_run));
             request["cancel"] = cancel.into();
             let mut answer = Answer::to(&client, "redrive", request).await?;
@@ -101,8 +101,8 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
 }
 
 impl Selection {
-    fn request(&self) -> anyhow::Result<(Client, Value)> {
-        let client = self.common.connect.connect()?;
+    async fn request(&self) -> anyhow::Result<(Client, Value)> {
+        let client = self.common.connect.connect().await?;
         let request = json!({
             "namespace": self.everywhere.namespace(&client, self.subscriber.is_some())?,
             "subscriber": self.subscriber.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
@@ -118,7 +118,7 @@ impl Selection {
     }
 
     async fn dead_letters(&self, with_events: bool, limit: Option<u64>) -> anyhow::Result<Answer> {
-        let (client, mut request) = self.request()?;
+        let (client, mut request) = self.request().await?;
         (request["withEvents"], request["limit"]) = (json!(with_events), json!(limit));
         Answer::to(&client, "dead-letters", request).await
     }
@@ -213,7 +213,7 @@ async fn export(selection: &Selection) -> anyhow::Result<()> {
 }
 
 async fn purge(selection: &Selection, is_sure: bool) -> anyhow::Result<()> {
-    let (client, mut request) = selection.request()?;
+    let (client, mut request) = selection.request().await?;
     let run = async |request: &Value| {
         let mut answer = Answer::to(&client, "purge", request).await?;
         answer.all().await.map(|_| answer.result)

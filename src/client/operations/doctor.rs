@@ -19,7 +19,7 @@ pub struct Options {
 /// Runs `leat doctor`. Unlike the other commands, it looks at every namespace unless it is given
 /// one.
 pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()> {
-    let (client, mut out) = (common.connect.connect()?, io::stdout());
+    let (client, mut out) = (common.connect.connect().await?, io::stdout());
     let scope = json!({"namespace": common.connect.namespace});
     if acknowledge {
         let losses = Answer::to(&client, "acknowledge", &scope).await?.all().await?;

@@ -106,7 +106,7 @@ fn print_sequel(item: &Value) -> io::Result<()> {
 }
 
 async fn ask(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
-    let client = options.common.connect.connect()?;
+    let client = options.common.connect.connect().await?;
     let event = serde_json::from_slice(&leat_event::json::encode(event))?;
     let request = Request {
         event,

@@ -27,7 +27,7 @@ pub struct Options {
 
 /// Pauses or resumes a subscriber, and returns once the change has taken effect.
 pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
-    let client = options.connect.connect()?;
+    let client = options.connect.connect().await?;
     let key = key_of(&options.subscriber, &TRIGGER, &client)?;
     ensure!(
         key.kind.takes(&PAUSED),
@@ -54,10 +54,11 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
     // There is no need to wait for a subscriber that is not subscribed yet: it delivers nothing,
     // and will start with the new setting.
     let in_force = async {
-        while let Ok(mut answer) = Answer::to(&client, "status", &request).await
-            && answer.all().await.is_ok_and(|rows| {
-                rows.iter().any(|row| row["exists"] == true && row["paused"] != is_paused)
-            })
+        while let Ok(mut answer) =
+            Answer::to(&client, "status", &request).await.map(Answer::without_warnings)
+            && let Ok(rows) = answer.all().await
+            && (rows.iter().any(|row| row["exists"] == true && row["paused"] != is_paused)
+                || answer.result["lagging"] == true)
         {
             sleep(POLL_INTERVAL).await;
         }

@@ -39,7 +39,7 @@ pub async fn run(
     Options { subscriber, since, until, pace, common }: Options,
 ) -> anyhow::Result<()> {
     ensure!(until.is_none_or(|until| since < until), "--until must be later than --since");
-    let client = common.connect.connect()?;
+    let client = common.connect.connect().await?;
     let request = json!({
         "namespace": client.namespace,
         "subscriber": name_of(&subscriber, &TRIGGER, &client)?,

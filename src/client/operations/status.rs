@@ -28,7 +28,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let (client, started) = (options.common.connect.connect()?, Instant::now());
+    let (client, started) = (options.common.connect.connect().await?, Instant::now());
     let name =
         options.resource.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?;
     let request = json!({

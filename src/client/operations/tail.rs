@@ -25,7 +25,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.common.connect.connect()?;
+    let client = options.common.connect.connect().await?;
     let channel = name_of(&options.broker, &BROKER, &client)?;
     let request = json!({
         "namespace": client.namespace,

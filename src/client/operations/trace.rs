@@ -26,7 +26,7 @@ pub struct Options {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let client = options.common.connect.connect()?;
+    let client = options.common.connect.connect().await?;
     let request = json!({
         "id": options.id,
         "namespace": options.everywhere.namespace(&client, options.channel.is_some())?,

@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::{Server, client};
 
 /// The API of a server, as its kubeconfig names it.
+#[derive(Clone)]
 pub struct Api {
     pub http: reqwest::Client,
     pub base: String,

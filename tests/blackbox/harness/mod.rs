@@ -2,6 +2,7 @@ mod api;
 mod browser;
 #[cfg(feature = "kafka")]
 mod kafka;
+mod kubernetes;
 mod process;
 mod raw_sink;
 mod server;
@@ -19,6 +20,7 @@ pub use self::api::Api;
 pub use self::browser::Browser;
 #[cfg(feature = "kafka")]
 pub use self::kafka::{KAFKA_SCRIPT, Kafka, KafkaCluster, OwnKafka};
+pub use self::kubernetes::Kubernetes;
 pub use self::process::{Output, Process, launched_by, leat, limited, run};
 pub use self::raw_sink::RawSink;
 pub use self::server::Server;

@@ -14,6 +14,8 @@ pub struct Server {
     pub process: Process,
     pub http: reqwest::Client,
     pub flags: Vec<String>,
+    /// The variables of the server, and of its client commands.
+    pub env: [Vec<(&'static str, String)>; 2],
     /// The namespace of the server's manifests and client commands.
     namespace: String,
     dir: TempDir,
@@ -33,13 +35,22 @@ impl Server {
         let (dir, namespace) = (tempfile::tempdir().unwrap(), namespace.to_owned());
         std::fs::write(dir.path().join("manifests.yaml"), moved(manifests, &namespace)).unwrap();
         let flags: Vec<_> = flags.iter().map(ToString::to_string).collect();
-        let (process, addresses) = launch(serve(&dir, &flags)).await;
-        Self { process, http: client().build().unwrap(), flags, namespace, dir, addresses }
+        Self::start_at(dir, namespace, flags, Default::default()).await
+    }
+
+    pub async fn start_at(
+        dir: TempDir,
+        namespace: String,
+        flags: Vec<String>,
+        env: [Vec<(&'static str, String)>; 2],
+    ) -> Self {
+        let (process, addresses) = launch(serve(&dir, &flags, &env[0])).await;
+        Self { process, http: client().build().unwrap(), flags, env, namespace, dir, addresses }
     }
 
     /// The command that starts this server.
     pub fn command(&self) -> Command {
-        serve(&self.dir, &self.flags)
+        serve(&self.dir, &self.flags, &self.env[0])
     }
 
     pub async fn stop(&mut self, signal: Signal) -> Output {
@@ -150,7 +161,7 @@ impl Server {
         if self.namespace != "default" {
             command.args(["-n", &self.namespace]);
         }
-        command.current_dir(self.dir.path());
+        command.envs(self.env[1].clone()).current_dir(self.dir.path());
         command
     }
 
@@ -230,12 +241,15 @@ fn moved(manifests: &str, namespace: &str) -> String {
     }
 }
 
-fn serve(dir: &TempDir, flags: &[String]) -> Command {
-    let mut command = leat(&["serve", "-f", "manifests.yaml", "--log-format", "json"]);
+fn serve(dir: &TempDir, flags: &[String], env: &[(&str, String)]) -> Command {
+    let mut command = leat(&["serve"]);
+    if !flags.iter().any(|flag| flag.starts_with("--kubernetes")) {
+        command.args(["-f", "manifests.yaml", "--log-format", "json"]);
+    }
     for listener in ["LEAT_LISTEN", "LEAT_ADMIN_LISTEN", "LEAT_API_LISTEN"] {
         command.env(listener, "127.0.0.1:0");
     }
-    command.args(flags).current_dir(dir.path());
+    command.args(flags).envs(env.to_vec()).current_dir(dir.path());
     command
 }
 

@@ -121,6 +121,8 @@ pub struct Record {
     pub disruptions: Vec<Disruption>,
     /// Whether a subscriber may be given up on after server errors alone.
     pub limits_retries: bool,
+    /// Whether an edit reaches the subscribers of a holder one by one.
+    pub has_piecemeal_edits: bool,
     /// The parts whose sinks answer 503.
     pub failing: BTreeSet<Id>,
 }

@@ -2,6 +2,7 @@
 //! CONTRIBUTING.md says how to run it for longer.
 
 mod cases;
+mod cluster;
 mod consumer;
 mod generator;
 pub mod history;
@@ -46,7 +47,10 @@ async fn explore(backend: Backend, usual_steps: u64) {
     let (first, steps) = (setting("SEED", 1), setting("STEPS", usual_steps) as usize);
     let mut total = Counts::default();
     for seed in first..first + setting("SEEDS", 1) {
-        let script = generator::generate(seed, steps, setting("KILL_PERCENT", 10) as u8);
+        let mut script = generator::generate(seed, steps, setting("KILL_PERCENT", 10) as u8);
+        if let Backend::Cluster(_) = backend {
+            script = cluster::adapted(script);
+        }
         let counts = check(script, &backend, &format!("SEED={seed}")).await;
         total = Counts {
             edits: total.edits + counts.edits,
@@ -78,6 +82,20 @@ async fn generated_on_kafka() {
 on_streams!(generated);
 async fn generated(on: Streams) {
     explore(Backend::Streams(on.shared().flags()), 40).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kubernetes and NATS"]
+async fn generated_in_a_cluster() {
+    let flags = match std::env::var("CLUSTER_CHANNEL").as_deref() {
+        Ok("kafka") => [
+            "--default-channel=kafka".into(),
+            format!("--kafka-bootstrap={}", std::env::var("KAFKA_BOOTSTRAP").unwrap()),
+        ],
+        Ok("rabbitmq") => Streams::Rabbitmq.shared().flags(),
+        _ => Streams::Nats.shared().flags(),
+    };
+    explore(Backend::Cluster(flags), 40).await;
 }
 
 fn kafka() -> Backend {

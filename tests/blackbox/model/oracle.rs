@@ -124,7 +124,11 @@ impl<'a> Oracle<'a> {
             self.holders(arrival.holder, arrival.from, until).map(wanted).collect();
         let is_allowed = takers.iter().all(|id| choices.iter().any(|choice| choice.contains(id)));
         let is_complete = choices.iter().any(|choice| choice.is_subset(&takers));
+        let is_in_all = |id: &&Id| choices.iter().all(|choice| choice.contains(id));
+        let is_between =
+            is_allowed && choices.iter().flatten().filter(is_in_all).all(|id| takers.contains(id));
         let fault = match (is_allowed, is_complete) {
+            _ if self.record.has_piecemeal_edits && is_between => None,
             _ if choices.contains(&takers) || (takers.is_empty() && !arrival.is_certain) => None,
             (true, false) => Some(Fault::Lost),
             (true, true) if may_repeat => None,

@@ -10,9 +10,10 @@ use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::cluster::{self, InCluster};
 use super::consumer::consume;
 use super::history::{Disruption, History, Tick};
 use super::oracle::{Fault, Oracle, Violation};
@@ -46,6 +47,8 @@ pub enum Backend {
     Kafka(String),
     /// With the flags that choose the server.
     Streams([String; 2]),
+    /// Two replicas in a cluster, with the same flags.
+    Cluster([String; 2]),
 }
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -61,6 +64,7 @@ struct Run {
     backend: Backend,
     namespace: String,
     server: Server,
+    cluster: Option<InCluster>,
     api: Api,
     sink: Sink,
     history: History,
@@ -102,19 +106,31 @@ impl Run {
             Backend::Memory => vec!["--default-channel=memory"],
             Backend::Sled => vec![DISK_QUOTA],
             Backend::Kafka(at) => vec!["--default-channel=kafka", "--kafka-bootstrap", at],
-            Backend::Streams(flags) => flags.iter().map(String::as_str).collect(),
+            Backend::Streams(flags) | Backend::Cluster(flags) => {
+                flags.iter().map(String::as_str).collect()
+            }
         };
         // An earlier release would refuse the flag.
         flags.extend(has_outside.then_some("--external-allow=127.0.0.1"));
-        let server = Server::start_in(&namespace, &secrets(&sink), &flags).await;
+        let (cluster, server) = if let Backend::Cluster(_) = backend {
+            let (cluster, first) = InCluster::start(&namespace, &secrets(&sink), &flags).await;
+            (Some(cluster), first)
+        } else {
+            (None, Server::start_in(&namespace, &secrets(&sink), &flags).await)
+        };
+        history.lock().has_piecemeal_edits = cluster.is_some();
         let pull_base = watch::Sender::new(server.url_of("pullsinks", ""));
         history.lock().begin_version(Topology::default());
-        let (api, backend) = (Api::of(&server), backend.clone());
+        let api = cluster
+            .as_ref()
+            .map_or_else(|| Api::of(&server), |cluster| cluster.kubernetes.api.clone());
+        let backend = backend.clone();
         let (topology, paths, redrives, untraced, counts) = Default::default();
         Self {
             backend,
             namespace,
             server,
+            cluster,
             api,
             sink,
             history,
@@ -154,9 +170,14 @@ impl Run {
     }
 
     async fn edit(&mut self, changes: &[Change], may_apply: bool) {
+        let changes = &self.possible(changes);
         let (before, began) = (self.topology.clone(), self.begin_edit(changes));
         let (names, manifests) = (self.names(&self.topology), self.manifests());
         let paths = self.under_load(&before, async {
+            if let Some(cluster) = &self.cluster {
+                cluster.edit(&self.documents(&before), &self.documents(&self.topology)).await;
+                return self.confirm(&before).await;
+            }
             // An apply takes away nothing that the files have declared.
             if may_apply
                 && self.names(&before).is_subset(&names)
@@ -171,10 +192,47 @@ impl Run {
         let paths = paths.await;
         self.paths.extend(paths);
         for change in changes {
-            if let Change::Readdress(part) = change {
-                self.note_disruption(began, Some(*part));
+            match change {
+                Change::Readdress(part) => self.note_disruption(began, Some(*part)),
+                Change::Rename(_) | Change::RenameBack(_) if self.cluster.is_some() => {
+                    self.note_disruption(began, None)
+                }
+                _ => {}
             }
         }
+    }
+
+    fn possible(&self, changes: &[Change]) -> Vec<Change> {
+        changes
+            .iter()
+            .filter(|change| self.cluster.is_none() || cluster::is_possible(change, &self.topology))
+            .cloned()
+            .collect()
+    }
+
+    /// Kills the leader in the middle of an edit, and in most cases the API server too. Events are posted throughout.
+    async fn kill_in_cluster(&mut self, changes: &[Change], delay: Duration) {
+        let (before, changes) = (self.topology.clone(), self.possible(changes));
+        let began = self.begin_edit(&changes);
+        let (old, new, takes_api_server) =
+            (self.documents(&before), self.documents(&self.topology), self.counts.kills % 5 != 4);
+        let _ = self
+            .under_load(&before, timeout(delay, self.cluster.as_ref().unwrap().edit(&old, &new)))
+            .await;
+        self.cluster.as_mut().unwrap().crash(&mut self.server, takes_api_server).await;
+        self.counts.kills += 1 + u64::from(takes_api_server);
+        let cluster = self.cluster.as_ref().unwrap();
+        let paths = self.under_load(&before, async {
+            if takes_api_server {
+                cluster.kubernetes.api_server("resume").await;
+            }
+            cluster.kubernetes.route_operations(&self.server).await;
+            cluster.edit(&old, &new).await;
+            self.confirm(&before).await
+        });
+        let paths = paths.await;
+        self.paths.extend(paths);
+        self.note_disruption(began, None);
     }
 
     async fn kill(&mut self, changes: &[Change], delay: u64, is_twice: bool) {
@@ -183,6 +241,9 @@ impl Run {
             return self.edit(changes, false).await;
         }
         let (before, delay) = (self.topology.clone(), Duration::from_micros(delay));
+        if self.cluster.is_some() {
+            return self.kill_in_cluster(changes, delay).await;
+        }
         let began = self.history.lock().tick();
         if !is_twice {
             self.begin_edit(changes);
@@ -320,7 +381,9 @@ impl Run {
             let is_in_force =
                 |row: &Value| row["exists"] == false || row["paused"] == paused.contains(name);
             until("a pause to be in force", async || {
-                self.items(&format!("status {name}")).await.iter().all(is_in_force).then_some(())
+                let status = self.server.json(&format!("status {name}")).await;
+                let mut rows = status["items"].as_array().into_iter().flatten();
+                (rows.all(is_in_force) && status["lagging"] != true).then_some(())
             })
             .await;
         }
@@ -356,7 +419,11 @@ impl Run {
 
     async fn post(&self, holder: Id) {
         if let Some(path) = self.paths.get(&holder) {
-            let url = format!("http://{}{path}", self.server.address("events"));
+            let second = self.cluster.as_ref().filter(|_| self.history.lock().posts.len() % 2 == 1);
+            let url = format!(
+                "http://{}{path}",
+                second.map_or(&self.server, |cluster| &cluster.second).address("events")
+            );
             let _ = self.history.post(&self.server.http, holder, &url).await;
         }
     }
@@ -389,7 +456,13 @@ impl Run {
     async fn resources(&self) -> Vec<Value> {
         let mut all = Vec::new();
         for collection in COLLECTIONS {
-            all.extend(self.api.list(&format!("/apis/{collection}")).await);
+            all.extend(
+                self.api
+                    .list(&format!("/apis/{collection}"))
+                    .await
+                    .into_iter()
+                    .map(cluster::as_if_standalone),
+            );
         }
         all
     }
@@ -398,8 +471,12 @@ impl Run {
         serde_json::from_value(self.server.json(words).await["items"].take()).unwrap_or_default()
     }
 
+    fn documents(&self, topology: &Topology) -> Vec<Value> {
+        topology.manifests(&self.namespace, &self.sink.url)
+    }
+
     fn manifests(&self) -> String {
-        let documents = self.topology.manifests(&self.namespace, &self.sink.url);
+        let documents = self.documents(&self.topology);
         let documents: String =
             documents.iter().map(|document| format!("---\n{document}\n")).collect();
         secrets(&self.sink) + &documents

@@ -51,17 +51,40 @@ fn is_for_this_machine(request: &Request) -> bool {
 
 impl Api {
     pub async fn console(self: Arc<Self>, request: Request) -> Response {
-        let headers = [
-            (CONTENT_SECURITY_POLICY, POLICY),
-            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (REFERRER_POLICY, "no-referrer"),
-            (CACHE_CONTROL, "no-store"),
-        ];
-        (headers, serve(self, request).await).into_response()
+        let run = |name: String, request: Request| async move {
+            let cancellation = self.cancellation();
+            let role = bearer(request.headers()).and_then(|token| self.sessions.role_of(token));
+            operations::serve(
+                self,
+                role.ok_or_else(ApiError::signed_out)?,
+                &cancellation,
+                &name,
+                request,
+            )
+            .await
+        };
+        serve_console(request, run).await
     }
 }
 
-async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
+/// Answers a request for one of the console's files, or has `run` answer one for the operation of that name.
+pub async fn serve_console<F: Future<Output = Result<Response, ApiError>>>(
+    request: Request,
+    run: impl FnOnce(String, Request) -> F,
+) -> Response {
+    let headers = [
+        (CONTENT_SECURITY_POLICY, POLICY),
+        (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (REFERRER_POLICY, "no-referrer"),
+        (CACHE_CONTROL, "no-store"),
+    ];
+    (headers, serve(request, run).await).into_response()
+}
+
+async fn serve<F: Future<Output = Result<Response, ApiError>>>(
+    request: Request,
+    run: impl FnOnce(String, Request) -> F,
+) -> Result<Response, ApiError> {
     if !is_for_this_machine(&request) {
         return Err(ApiError::new(
             StatusCode::FORBIDDEN,
@@ -71,16 +94,7 @@ async fn serve(api: Arc<Api>, request: Request) -> Result<Response, ApiError> {
     }
     let path = request.uri().path().trim_start_matches('/').to_owned();
     if let Some(name) = path.strip_prefix("leat/v1/").filter(|_| request.method() == Method::POST) {
-        let cancellation = api.cancellation();
-        let role = bearer(request.headers()).and_then(|token| api.sessions.role_of(token));
-        let role = role.ok_or_else(|| {
-            ApiError::new(
-                StatusCode::UNAUTHORIZED,
-                "Unauthorized",
-                "sign in with the link that `leat console` prints",
-            )
-        })?;
-        return operations::serve(api, role, &cancellation, name, request).await;
+        return run(name.to_owned(), request).await;
     }
     let wanted = if path.is_empty() { "index.html" } else { &path };
     let (name, text) =

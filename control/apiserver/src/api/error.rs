@@ -8,7 +8,7 @@ use crate::store::StoreError;
 
 /// A failure, sent as a Kubernetes `Status`.
 #[derive(Debug)]
-pub(super) struct ApiError {
+pub struct ApiError {
     code: StatusCode,
     reason: &'static str,
     message: String,
@@ -22,6 +22,14 @@ impl ApiError {
 
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
+    }
+
+    pub fn signed_out() -> Self {
+        Self::new(
+            StatusCode::UNAUTHORIZED,
+            "Unauthorized",
+            "sign in with the link that `leat console` prints",
+        )
     }
 
     pub fn no_such_path() -> Self {

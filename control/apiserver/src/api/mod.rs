@@ -26,8 +26,10 @@ mod table;
 mod watch;
 mod write;
 
+pub use self::console::serve_console;
 use self::credentials::Role;
 pub use self::credentials::{Credentials, KUBECONFIG};
-use self::error::ApiError;
+pub use self::error::ApiError;
+pub use self::operations::{read_operation, run_operation};
 use self::request::ResourceRequest;
 pub use self::state::{Api, Operations, Undelivered};

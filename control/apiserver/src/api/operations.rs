@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use axum::body::Body;
+use axum::body::Bytes;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
@@ -11,6 +12,7 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio_util::sync::CancellationToken;
 
+use super::Operations;
 use super::body::{MAX_BODY_BYTES, read_body};
 use super::{Api, ApiError, Role};
 
@@ -24,10 +26,27 @@ pub(super) async fn serve(
     if !api.operations.is_read_only(name) {
         role.must_be_admin()?;
     }
-    let request = read_body(request, MAX_BODY_BYTES, cancellation).await?;
+    let request = read_operation(request, cancellation).await?;
+    run_operation(&*api.operations, cancellation, name, request)
+}
+
+pub async fn read_operation(
+    request: Request,
+    cancellation: &CancellationToken,
+) -> Result<Bytes, ApiError> {
+    read_body(request, MAX_BODY_BYTES, cancellation).await
+}
+
+/// Starts an operation that its caller is allowed to run.
+pub fn run_operation(
+    operations: &dyn Operations,
+    cancellation: &CancellationToken,
+    name: &str,
+    request: Bytes,
+) -> Result<Response, ApiError> {
     let cancellation = cancellation.child_token();
     let listening = cancellation.clone().drop_guard();
-    let lines = api.operations.spawn(name, request, cancellation).ok_or_else(|| {
+    let lines = operations.spawn(name, request, cancellation).ok_or_else(|| {
         ApiError::new(
             StatusCode::TOO_MANY_REQUESTS,
             "TooManyRequests",

@@ -10,6 +10,7 @@ fn load(text: &str) -> (Manifests, HashMap<Key, Admitted>) {
     manifests.add("m.yaml", text);
     let addresses = Addresses {
         oidc_issuers: Vec::new(),
+        cluster: None,
         plain_listen: None,
         listen: "127.0.0.1:1".parse().unwrap(),
         servers: Default::default(),

@@ -4,17 +4,23 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_cluster::{Cluster, LocalState, Write, WriteError, Writer};
+use leat_cluster::{SpoolChange, SpoolKeeper, stored_spool};
+use leat_platform::Database;
 use leat_resources::Object;
 use leat_resources::kinds::JOB;
 use leat_sources::Spool;
+use leat_sources::SpoolError;
+use tokio::sync::oneshot;
 
+use super::StoreError;
+use super::writer::Job;
 use super::{Applier, Expect, Store, Transaction};
 
 impl Store {
     pub fn cluster(&self) -> Cluster {
         let store = Arc::new(self.clone());
         let (cache, lease) = (self.cache.clone(), self.lease.candidate());
-        Cluster { cache, writer: store.clone(), lease, local: store }
+        Cluster { cache, writer: store.clone(), lease, local: store, host: None }
     }
 }
 
@@ -43,7 +49,29 @@ impl LocalState for Store {
     }
 
     fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool> {
-        self.stored_spool(source.clone())
+        stored_spool(Arc::new(self.clone()), &self.spools, source.clone())
+    }
+}
+
+#[async_trait]
+impl SpoolKeeper for Store {
+    async fn change(&self, source: Arc<Object>, change: SpoolChange) -> Result<(), SpoolError> {
+        let written = self.write(move |transaction| {
+            transaction.current(&source).ok_or_else(|| StoreError::NotFound(source.key()))?;
+            change(&mut transaction.working.spools, &source);
+            Ok(())
+        });
+        written.await.map_err(|error: StoreError| SpoolError::Unavailable(error.to_string()))
+    }
+
+    async fn read(&self, read: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>) {
+        let job = |done: oneshot::Sender<()>| {
+            Job::Read(Box::new(move |database| {
+                read(database);
+                let _ = done.send(());
+            }))
+        };
+        let _ = self.writer.ask(job).await;
     }
 }
 
@@ -95,7 +123,8 @@ fn make(write: Write, transaction: &mut Transaction<'_>) -> Result<(), WriteErro
         }
         Write::DeleteDrained(_) => drop(transaction.delete(&current.key(), true)?),
         // This store keeps every deleted resource until it is forgotten, so it needs no finalizer.
-        Write::AddFinalizer(_) | Write::RemoveFinalizer(_) => {}
+        Write::AddFinalizer(_) => {}
+        Write::Bind { .. } => {}
     }
     Ok(())
 }

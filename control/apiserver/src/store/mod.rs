@@ -19,8 +19,6 @@ mod entry;
 mod error;
 mod events;
 mod notices;
-mod spools;
-mod stored_spool;
 mod transaction;
 mod view;
 mod working;
@@ -30,6 +28,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use leat_cluster::Cache;
+use leat_cluster::Published;
 use leat_platform::{Database, LocalLease, Worker, unblock};
 use leat_resources::Backend;
 use leat_resources::{Key, Kind, Object};
@@ -48,7 +47,7 @@ use self::writer::{Job, Writer};
 pub struct Store {
     view: Arc<RwLock<View>>,
     revision: watch::Receiver<u64>,
-    spools: spools::Published,
+    spools: Published,
     cache: Cache,
     lease: Arc<LocalLease>,
     writer: Arc<Worker<Job>>,

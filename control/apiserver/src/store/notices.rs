@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use leat_cluster::Spools;
 use leat_event::{Event, InvalidEvent};
 use leat_filter::Filter;
 use leat_resources::kinds::sources::{ApiServerSpec, Mode};
@@ -16,7 +17,6 @@ use leat_sources::api_server::{Action, ResourceChange};
 use serde_json::Value;
 
 use super::entry::Entry;
-use super::spools::Spools;
 use super::view::Change;
 use leat_resources::redaction::without_passwords;
 
@@ -143,6 +143,7 @@ impl Watcher {
         api_url: &str,
     ) -> Result<Option<Event>, InvalidEvent> {
         let notice = ResourceChange {
+            id: uuid::Uuid::new_v4(),
             action,
             api_version: &object.kind.api_version(),
             kind: object.kind.name,

@@ -1,10 +1,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use leat_cluster::Spools;
 use leat_resources::{Backend, Key};
 
 use super::entry::Entry;
 use super::notices::Notices;
-use super::spools::Spools;
 use super::view::Change;
 
 /// The state as the transactions so far have left it.

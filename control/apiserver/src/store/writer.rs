@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use leat_cluster::{Cache, Update};
+use leat_cluster::{Published, Spools};
 use leat_platform::{Batch, Database};
 use leat_resources::Backend;
 use leat_resources::kinds::EVENT;
@@ -15,7 +16,6 @@ use tokio::sync::watch;
 
 use super::entry::{Entry, has_owner};
 use super::notices::Notices;
-use super::spools::{Published, Spools};
 use super::view::{Change, View};
 use super::working::Working;
 use super::{StoreError, Transaction};

@@ -33,6 +33,12 @@ impl Finding {
         Self::control(key, "files", cause, next)
     }
 
+    /// A finding about the connection to a cluster.
+    pub fn cluster(cause: String) -> Self {
+        let next = "events flow on the last known rules meanwhile; check the API server, and the rights of Leat's service account";
+        Self { check: "cluster", resource: "the cluster".into(), ..Self::files(None, cause, next) }
+    }
+
     pub(super) fn control(
         key: &Key,
         check: &'static str,

@@ -2,6 +2,7 @@ use leat_channel::{ChannelSpec, LeaseSpec};
 use leat_resources::kinds::{BROKER, TRIGGER};
 use leat_resources::{Admitted, Backend, ConditionState, Object, Status, settings};
 
+use crate::ChosenName;
 use crate::{PlanError, Resolver};
 
 /// Plans the resources that are on one backend. The defaults suit a backend that lives in the
@@ -36,6 +37,22 @@ pub trait BackendPlan: Sync {
         _resolver: Resolver<'_>,
     ) -> Option<Result<LeaseSpec, PlanError>> {
         None
+    }
+
+    /// The names on the backend's server that the author of a resource, of whichever kind, has chosen.
+    fn chosen_names(&self, _object: &Admitted) -> Vec<ChosenName> {
+        Vec::new()
+    }
+
+    /// An annotation that gives a resource another name on the server, if its usual one could be that of a
+    /// resource in another namespace.
+    fn exclusive_name(&self, _object: &Object) -> Option<(&'static str, String)> {
+        None
+    }
+
+    /// The Secrets in Knative's namespace whose absence means a default.
+    fn default_secrets(&self) -> &'static [&'static str] {
+        &[]
     }
 
     /// The hosts in `knative-eventing` at which Knative's extension for this backend takes events,

@@ -9,7 +9,8 @@ pub(crate) mod rabbitmq;
 mod secrets;
 mod streams;
 
-use leat_resources::Backend;
+use leat_resources::kinds::SECRET;
+use leat_resources::{Backend, Key, knative_config};
 
 pub use self::backend_plan::BackendPlan;
 
@@ -28,4 +29,11 @@ pub(crate) fn ingress_prefix(host: &str) -> Option<&'static str> {
     let hosts = ALL.iter().flat_map(|plan| plan.ingress_hosts());
     let mut hosts = hosts.chain(&[("broker-ingress", ""), ("job-sink", "/jobsinks")]);
     hosts.find(|(name, _)| *name == host).map(|(_, prefix)| *prefix)
+}
+
+/// Returns the ConfigMaps and Secrets whose absence means a default, so that they must be read before any plan.
+pub fn default_keys() -> impl Iterator<Item = Key> {
+    let namespace = knative_config::key("").namespace;
+    let secrets = ALL.iter().flat_map(|plan| plan.default_secrets());
+    knative_config::all().chain(secrets.map(move |name| Key::new(&SECRET, &namespace, name)))
 }

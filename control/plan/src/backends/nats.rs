@@ -4,7 +4,9 @@ use leat_channel::backends::nats::{self, Connection, Login, Spec, StreamConfig};
 use leat_channel::backends::streams::Layout;
 use leat_channel::backends::{Mapping, Secret};
 use leat_channel::{ChannelSpec, FeedSpec, LeaseSpec};
+use leat_resources::kinds::NATS_SOURCE;
 use leat_resources::kinds::core::decode_base64;
+use leat_resources::kinds::nats::BROKER_CONFIG;
 use leat_resources::kinds::nats::{
     BROKER_SERVER, CHANNEL_SERVER, DeliverPolicy, NATS, NatsChannelSpec, NatsSourceSpec,
     SERVER_KEY, ServerConfig, broker_stream, parse_urls,
@@ -13,10 +15,12 @@ use leat_resources::kinds::{BROKER, NATS_CHANNEL};
 use leat_resources::settings::{STREAM_REPLICAS, STREAM_RETENTION};
 use leat_resources::{Admitted, Backend, ConditionState, Status, knative_config};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::BackendPlan;
 use super::secrets::{entry, required, secret, tls, unescaped};
 use super::streams::{BROKER_PARTITIONS, FRAGMENT, layout, lease_name, outbox_layout};
+use crate::ChosenName;
 use crate::channels::broker_config;
 use crate::{PlanError, Resolver};
 
@@ -61,6 +65,37 @@ impl BackendPlan for Nats {
             channel: plain(connection, Layout::of_lease(&name)),
             name,
         }))
+    }
+
+    fn chosen_names(&self, object: &Admitted) -> Vec<ChosenName> {
+        let annotated = object
+            .annotation(BROKER_CONFIG.name)
+            .and_then(|text| serde_json::from_str::<Value>(text).ok());
+        let streams = [
+            object.get("spec.stream.config"),
+            annotated.as_ref().and_then(|config| config.get("stream")),
+        ];
+        let subjects = streams
+            .into_iter()
+            .flatten()
+            .filter_map(|stream| stream["additionalSubjects"].as_array())
+            .flatten();
+        let mut names =
+            Vec::from_iter(subjects.filter_map(|subject| Some(("subject", subject.as_str()?))));
+        names.push(("stream", object.text("spec.stream.overrideName")));
+        if object.kind == &NATS_SOURCE {
+            names.extend([
+                ("stream", object.text("spec.stream")),
+                ("subject", object.text("spec.subject")),
+            ]);
+        }
+        let is_on_leats = object.text("spec.url").is_empty();
+        let chosen = |(what, name): (_, &str)| ChosenName {
+            what,
+            name: name.into(),
+            needs_grant: is_on_leats || name.contains("LEAT_"),
+        };
+        names.into_iter().filter(|(_, name)| !name.is_empty()).map(chosen).collect()
     }
 
     fn ingress_hosts(&self) -> &'static [(&'static str, &'static str)] {

@@ -19,6 +19,7 @@ use url::Url;
 use super::BackendPlan;
 use super::secrets::{entry, required, secret, tls, unescaped};
 use super::streams::{BROKER_PARTITIONS, FRAGMENT, layout, lease_name, outbox_layout};
+use crate::ChosenName;
 use crate::{PlanError, Resolver};
 
 const EVENT_TYPE: &str = "dev.knative.rabbitmq.event";
@@ -65,6 +66,26 @@ impl BackendPlan for Rabbitmq {
             channel: plain(connection, Layout::of_lease(&name)),
             name,
         }))
+    }
+
+    fn chosen_names(&self, object: &Admitted) -> Vec<ChosenName> {
+        let needs_grant = object.get("spec.rabbitmqClusterReference.connectionSecret").is_none();
+        let fields = [
+            ("queue", "spec.rabbitmqResourcesConfig.queueName"),
+            ("exchange", "spec.rabbitmqResourcesConfig.exchangeName"),
+            ("virtual host", "spec.rabbitmqResourcesConfig.vhost"),
+            ("virtual host", "spec.vhost"),
+        ];
+        let chosen = fields.map(|(what, field)| ChosenName {
+            what,
+            name: object.text(field).into(),
+            needs_grant,
+        });
+        chosen.into_iter().filter(|chosen| !["", "/"].contains(&&*chosen.name)).collect()
+    }
+
+    fn default_secrets(&self) -> &'static [&'static str] {
+        &[DEFAULT_SECRET]
     }
 
     fn failure_reason(&self) -> &'static str {
@@ -191,7 +212,10 @@ fn referred(
         .connection_secret
         .as_ref()
         .map_or(format!("{}-default-user", cluster.name), |named| named.name.clone());
-    match namespace == user || namespace == knative_config::key("").namespace {
+    // In a cluster, only a reference that stands in Knative's namespace can name a Secret there.
+    let is_offered = namespace == knative_config::key("").namespace
+        && (resolver.addresses.cluster.is_none() || from == namespace);
+    match namespace == user || is_offered {
         true => from_secret(&secret(namespace, &name, resolver.lookup)?, resolver),
         false => Err(format!("the Secret {namespace}/{name} is in another namespace; copy it to {user}, and name that").into()),
     }

@@ -62,11 +62,18 @@ impl Runtime {
 impl Backlogs for Runtime {
     async fn is_drained(&self, group: &[Admitted]) -> bool {
         // A subscriber that is not closed yet could be caught up now, and still get more events.
-        if group.iter().any(|object| self.awaits_closing(object)) {
+        let is_lagging = |object: &Admitted| {
+            self.host.as_ref().is_some_and(|host| host.laggard(&object.key()).is_some())
+        };
+        if group.iter().any(|object| self.awaits_closing(object) || is_lagging(object)) {
             return false;
         }
         for (endpoint, id) in self.subscribers_within(group.iter().map(|object| &**object)) {
             let is_drained = match self.channel(&endpoint) {
+                // In a cluster a removal is one for all replicas.
+                Some(channel) if self.host.is_some() => {
+                    channel.is_drained_everywhere(&id).await.unwrap_or(false)
+                }
                 Some(channel) => channel.is_drained(&id).await.unwrap_or(false),
                 None => !self.may_hold_events(&endpoint).await,
             };

@@ -22,8 +22,10 @@ impl Runtime {
         context: &Context,
     ) -> Result<Arc<Channel>, ApplyError> {
         let endpoint = owner.key();
+        self.leave_if_outdated(&endpoint, context).await;
         let opened = async {
             let backend = backend?;
+            self.check_disk(backend)?;
             let log = match self.channel(&endpoint) {
                 Some(open) if !backend.is_shared => return Ok(open),
                 _ => self.open_log(owner, backend, context).await?,
@@ -51,9 +53,20 @@ impl Runtime {
         opened
     }
 
+    fn check_disk(&self, backend: &Backend) -> Result<(), PlanError> {
+        let is_replicated =
+            self.settings.addresses.cluster.as_ref().is_some_and(|cluster| cluster.is_replicated);
+        if is_replicated && !backend.is_shared && !backend.is_volatile {
+            let usual = self.settings.default_backend;
+            return Err(format!("on {backend} its events would go with a pod's disk; delete it, and make it again on {usual}").into());
+        }
+        Ok(())
+    }
+
     pub(super) fn warn_of_open_access(&self, endpoint: &Key) {
+        // In a cluster every endpoint is open to other pods until a policy covers it, as on Knative.
         let listen = self.settings.addresses.listen;
-        if !listen.ip().is_loopback() {
+        if !listen.ip().is_loopback() && self.host.is_none() {
             tracing::warn!(
                 resource = %endpoint,
                 %listen,

@@ -7,11 +7,15 @@ use std::sync::{Arc, OnceLock};
 use async_trait::async_trait;
 use leat_broker::{JobState, JobTracker};
 use leat_cluster::Cache;
+use leat_cluster::Host;
 use leat_dispatcher::{Outcome, Request, Retryability, Target};
+use leat_plan::kubernetes::event_job;
 use leat_plan::serving::job_key;
 use leat_resources::{Key, Lookup};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+
+const MAX_SECRET_BYTES: usize = 1024 * 1024;
 
 /// The Jobs that attempts are waiting for. The JobSink's controller makes them, and their agent takes the
 /// events from here.
@@ -74,6 +78,8 @@ pub(super) struct JobTarget {
     pub url: String,
     pub cache: Cache,
     pub requests: Arc<JobRequests>,
+    /// In a cluster, the attempt makes its Job itself.
+    pub host: Option<Arc<dyn Host>>,
 }
 
 #[async_trait]
@@ -99,6 +105,20 @@ impl Target for JobTarget {
             Outcome::failed(&self.url, format!("job/{}: {why}", key.name), Retryability::Permanent)
         };
         let outcome = async {
+            if let Some((host, sink)) = self.host.as_ref().zip(self.cache.get(&self.sink)) {
+                if asked.event.len() > MAX_SECRET_BYTES {
+                    return failed(
+                        "the event is larger than the 1 MiB that a Secret can hand to it",
+                    );
+                }
+                // A Job that replaces another must not share its Secret, which goes with that one.
+                let secret = format!("{}-{:x}", key.name, jiff::Timestamp::now().as_millisecond());
+                let job = event_job(&sink, &key, &secret);
+                if let Err(why) = host.start_job(job, &asked.event, asked.replaces.as_deref()).await
+                {
+                    return Outcome::Unavailable(format!("cannot make job/{}: {why}", key.name));
+                }
+            }
             loop {
                 let sequence = self.cache.sequence();
                 let job = self

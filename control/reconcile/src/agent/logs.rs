@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use leat_channel::{Health, Log};
 use leat_plan::{PlanError, SharedOutbox, channel_name, path_of, plan_for, shared_outbox};
+use leat_resources::kinds::JOB_SINK;
 use leat_resources::{Admitted, Backend, Key, Role};
 
 use super::error::ApplyError;
@@ -21,8 +22,9 @@ impl Runtime {
         context: &Context,
     ) -> Result<Arc<dyn Log>, ApplyError> {
         let (endpoint, plan) = (owner.key(), plan_for(backend));
-        let has_outbox =
-            backend.is_shared && owner.kind.has(Role::Source) && owner.kind.backend.is_none();
+        let has_outbox = backend.is_shared
+            && (owner.kind.has(Role::Source) || owner.kind == &JOB_SINK)
+            && owner.kind.backend.is_none();
         let spec = match has_outbox.then(|| self.shared_outbox(owner, context)).flatten() {
             Some(outbox) => plan.outbox(&outbox.name, owner, context.resolver())?,
             None if has_outbox => return Err(PlanError::from("its sink has just changed").into()),

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use leat_broker::{Channel, EventType, Stall};
 use leat_channel::{SubscriberId, Warning, WarningKind};
 use leat_dispatcher::Reachability;
+use leat_plan::{OUTBOX, SharedOutbox};
 use leat_plan::{PlanError, plan_for};
+use leat_resources::kinds::EVENT_TYPE;
 use leat_resources::knative_config::creates_event_types;
+use leat_resources::settings::CHANNEL;
 use leat_resources::{Admitted, Backend, ConditionState, Key, Role, Status};
 
 use super::Runtime;
@@ -42,7 +45,12 @@ impl Runtime {
         owner: &Admitted,
         context: &Context,
     ) -> Option<Vec<EventType>> {
-        let is_on = owner.kind.has(Role::HoldsEvents) && creates_event_types(context);
+        let is_served = context
+            .addresses
+            .cluster
+            .as_ref()
+            .is_none_or(|cluster| cluster.served.includes(&EVENT_TYPE));
+        let is_on = is_served && owner.kind.has(Role::HoldsEvents) && creates_event_types(context);
         let seen = self.channel(&owner.key())?.note_types(is_on).await;
         is_on.then(|| context.observe(seen))
     }
@@ -68,6 +76,20 @@ impl Runtime {
                 warning,
             }
         })
+    }
+
+    /// Records where a shared outbox is, and watches over it.
+    pub(super) fn report_outbox(
+        &self,
+        status: &mut Status,
+        (owner, outbox): (&Key, SharedOutbox),
+        is_open: bool,
+        context: &Context,
+    ) {
+        status.annotate(CHANNEL.name, outbox.backend.name);
+        status.annotate(OUTBOX, outbox.name);
+        self.watch_health(owner, is_open, context);
+        self.report_warnings(status, owner, context);
     }
 
     /// Reports what is wrong with parts of a shared channel, which stays Ready meanwhile.

@@ -14,10 +14,11 @@ use leat_plan::{
     PlanError, SubscriptionPlan, channel_of, flow_of, is_closed, subscriber_id,
     subscriber_identity, subscriber_spec,
 };
-use leat_resources::kinds::{BROKER, SUBSCRIPTION, TRIGGER};
-use leat_resources::{Admitted, Backend, Key, Kind, Lookup, Object};
+
+use leat_resources::{Admitted, Backend, Key, Lookup, Object};
 
 use super::Runtime;
+use super::outdated::{OUTDATED, has_subscribers, subscribing_kind};
 
 /// The version of a subscriber that has its filter, but not yet its final route.
 const UNROUTED: u64 = 0;
@@ -47,6 +48,7 @@ impl Runtime {
                 (subscriber_id(other), version_of(other, is_closed(other, &self.cache)));
             other_id == id || channel.version(&other_id) != Some(version)
         });
+        self.record_rules(channel, changed.iter().map(|changed| &**changed)).await;
         let subscription = |other: &Admitted| {
             let plan = SubscriptionPlan::of(other, self.resolver());
             let (route, version) = (self.route_of(other, &plan), version_of(other, plan.is_closed));
@@ -76,7 +78,11 @@ impl Runtime {
             route.controls.is_paused = true;
             subscription(object, self.backend_of(endpoint), plan, route, UNROUTED)
         };
-        if endpoint.kind != &BROKER && !endpoint.kind.is_backing_channel() {
+        if !has_subscribers(endpoint) {
+            return Ok(());
+        }
+        if self.is_outdated(endpoint, channel).await {
+            tracing::warn!(resource = %endpoint, "its deliveries are left to other replicas, since {OUTDATED}");
             return Ok(());
         }
         let declared = declared(endpoint, &self.cache);
@@ -170,16 +176,21 @@ impl Runtime {
         // Replies are held too, since one that is on its way would also overtake the older events.
         let unless_held = |target| held.as_ref().unwrap_or(target);
         Route {
-            reply: plan.reply.as_ref().map(|reply| self.target(unless_held(reply))),
-            dead_letter_sink: plan.dead_letter_sink.as_ref().map(|sink| self.target(sink)),
+            reply: plan.reply.as_ref().map(|reply| self.target(unless_held(reply), &plan.identity)),
+            dead_letter_sink: plan
+                .dead_letter_sink
+                .as_ref()
+                .map(|sink| self.target(sink, &plan.identity)),
             has_no_path: plan.has_no_path,
             policy: plan.policy.clone(),
             concurrency: plan.concurrency,
             order: plan.order,
             controls: plan.controls.clone(),
             identity: plan.identity.as_str().into(),
-            ..self
-                .route(self.target_with(unless_held(&plan.subscriber), &plan.access), &object.key())
+            ..self.route(
+                self.target_with(unless_held(&plan.subscriber), &plan.identity, &plan.access),
+                &object.key(),
+            )
         }
     }
 }
@@ -194,10 +205,6 @@ fn declared(endpoint: &Key, cache: &Cache) -> Vec<Admitted> {
     let mut all = cache.subscribers(subscribing_kind(endpoint), endpoint);
     all.retain(|object| channel_of(object, cache).as_ref() == Some(endpoint));
     all
-}
-
-fn subscribing_kind(endpoint: &Key) -> &'static Kind {
-    if endpoint.kind == &BROKER { &TRIGGER } else { &SUBSCRIPTION }
 }
 
 fn subscription(

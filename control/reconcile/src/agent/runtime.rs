@@ -2,11 +2,15 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
+use async_trait::async_trait;
 use http::HeaderValue;
 use leat_broker::{Channel, DataPlane};
 use leat_channel::{ChannelSpec, Log, Providers, StorageSettings};
+use leat_cluster::Host;
 use leat_cluster::{Cache, Cluster, LocalState};
+use leat_dispatcher::TokenIssuer;
 use leat_dispatcher::{
     AddressRule, ConnectOptions, Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route,
     Target, Unresolved,
@@ -43,6 +47,7 @@ pub struct Runtime {
     pub providers: Arc<Providers>,
     pub settings: Settings,
     pub(super) local: Arc<dyn LocalState>,
+    pub host: Option<Arc<dyn Host>>,
     pub(super) shared_logs: Mutex<HashMap<Key, SharedLog>>,
     pub(super) outboxes: Mutex<HashMap<Key, Arc<Outbox>>>,
     pub(super) job_requests: Arc<JobRequests>,
@@ -71,6 +76,7 @@ impl Runtime {
             serving,
             providers: Arc::new(Providers::new(&settings.storage)),
             local: cluster.local.clone(),
+            host: cluster.host.clone(),
             shared_logs: Mutex::default(),
             outboxes: Mutex::default(),
             job_requests: Arc::default(),
@@ -120,11 +126,17 @@ impl Runtime {
         }
     }
 
-    pub(super) fn target(&self, resolved: &Resolved) -> Arc<dyn Target> {
-        self.target_with(resolved, &SinkAccess::default())
+    /// `sender` is the identity in whose name events go there.
+    pub(super) fn target(&self, resolved: &Resolved, sender: &str) -> Arc<dyn Target> {
+        self.target_with(resolved, sender, &SinkAccess::default())
     }
 
-    pub(super) fn target_with(&self, resolved: &Resolved, access: &SinkAccess) -> Arc<dyn Target> {
+    pub(super) fn target_with(
+        &self,
+        resolved: &Resolved,
+        sender: &str,
+        access: &SinkAccess,
+    ) -> Arc<dyn Target> {
         let mut options: ConnectOptions = access.connect.clone();
         let target = match resolved {
             Ok(Address::Internal { endpoint, url }) => {
@@ -132,7 +144,7 @@ impl Runtime {
             }
             Err(why) => return Arc::new(Unresolved(why.to_string())),
             Ok(Address::Served { name, url }) => self.serving.target(name, url),
-            Ok(Address::External { url, ca_certs }) => {
+            Ok(Address::External { url, ca_certs, .. }) => {
                 options.ca_certs = options
                     .ca_certs
                     .into_iter()
@@ -141,13 +153,37 @@ impl Runtime {
                 self.http.target(url, &options)
             }
         };
-        match &access.oauth {
-            Some(client) => self.http.with_oauth(target, client, &options),
-            None => target,
+        if let Some(client) = &access.oauth {
+            return self.http.with_oauth(target, client, &options);
+        }
+        match (&self.host, resolved) {
+            (Some(host), Ok(Address::External { audience: Some(audience), .. })) => {
+                let issuer = AccountTokens {
+                    host: host.clone(),
+                    identity: sender.into(),
+                    audience: audience.clone(),
+                };
+                self.http.with_token(target, format!("{sender} {audience}"), issuer)
+            }
+            _ => target,
         }
     }
 }
 
 pub(super) fn namespace_header(sender: &Key) -> HeaderValue {
     sender.namespace.parse().unwrap_or(HeaderValue::from_static(""))
+}
+
+#[derive(Debug)]
+struct AccountTokens {
+    host: Arc<dyn Host>,
+    identity: String,
+    audience: String,
+}
+
+#[async_trait]
+impl TokenIssuer for AccountTokens {
+    async fn issue(&self) -> Result<(String, Duration), String> {
+        self.host.token(&self.identity, &self.audience).await
+    }
 }

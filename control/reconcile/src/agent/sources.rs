@@ -7,10 +7,10 @@ use leat_broker::Channel;
 use leat_channel::{LeaseSpec, LogError, SubscriberSpec};
 use leat_dispatcher::{Order, Route};
 use leat_filter::Filter;
-use leat_plan::{OUTBOX, PlanError, Resolved, SharedOutbox};
+use leat_plan::identity_of;
+use leat_plan::{PlanError, Resolved, SharedOutbox};
 use leat_platform::vital;
 use leat_resources::kinds::sources::SourceSpec;
-use leat_resources::settings::CHANNEL;
 use leat_resources::{Admitted, Backend, ConditionState, Key, Object, Role, Status};
 use leat_sources::ping::{Parser, Ping, Pinger};
 use leat_sources::{Outbox, SINK};
@@ -87,18 +87,15 @@ impl Sources {
         };
         let connected = async {
             let outbox = runtime.open_channel(object, Ok(backend), context).await?;
-            let route = adjust(runtime.route(runtime.target(&sink), &key));
+            let route = adjust(runtime.route(runtime.target(&sink, &identity_of(&key)), &key));
             outbox.subscribe(&subscriber, Filter::EVERYTHING, route).await?;
             Ok::<_, ApplyError>(outbox)
         };
         let outbox = connected.await;
         let mut status = delivery_status(object, &sink, runtime, context);
         status.mark("Deployed", context.condition_or_retry(&outbox, "DeploymentUnavailable"));
-        if let Some(SharedOutbox { backend, name }) = shared {
-            status.annotate(CHANNEL.name, backend.name);
-            status.annotate(OUTBOX, name);
-            runtime.watch_health(&key, outbox.is_ok(), context);
-            runtime.report_warnings(&mut status, &key, context);
+        if let Some(shared) = shared {
+            runtime.report_outbox(&mut status, (&key, shared), outbox.is_ok(), context);
         }
         (status, outbox.ok())
     }

@@ -17,7 +17,16 @@ pub(super) async fn set_children(
     writer: &dyn Writer,
 ) -> Result<(), WriteError> {
     if owner.is_draining() {
-        return Ok(());
+        // Leat's own store marks the children along with their owner. In a cluster the user marks only the owner.
+        let live = cache
+            .children(owner)
+            .into_iter()
+            .filter(|child| child.kind.is_eventing() && !child.is_draining());
+        let drain = |child: Admitted| Write::DrainChild {
+            owner: owner.object().clone(),
+            child: child.key(),
+        };
+        return writer.write(live.map(drain).collect()).await;
     }
     let (reference, by) = (owner.as_owner(), || owner.object().clone());
     let mut dropped: Vec<_> = (cache.children(owner).iter())

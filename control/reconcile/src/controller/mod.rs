@@ -5,6 +5,7 @@ mod children;
 pub(crate) mod kinds;
 mod leadership;
 pub(crate) mod removal;
+pub(crate) mod replicas;
 pub(crate) mod status;
 
 pub(crate) use self::leadership::Leadership;

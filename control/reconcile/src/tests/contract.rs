@@ -11,17 +11,10 @@ use leat_resources::{ConditionState, Key, Lookup, Object, Status, now};
 use serde_json::json;
 
 use super::minimal_store::{MinimalStore, object};
+use super::real_cluster::RealCluster;
 use super::rig::PATIENCE;
-
-/// A store, with the writes that a user makes.
-trait Subject: Sized {
-    async fn new() -> Self;
-    fn connect(&self) -> Cluster;
-    async fn put(&self, object: Object);
-    async fn delete(&self, key: &Key);
-    /// Stops and starts whatever of the store belongs to Leat's process.
-    async fn restart(self) -> Self;
-}
+use super::rig::until;
+use super::subject::Subject;
 
 struct Own(Store, tempfile::TempDir);
 
@@ -81,9 +74,22 @@ impl Subject for MinimalStore {
 }
 
 macro_rules! on_each_store {
-    ($($case:ident),* $(,)?) => {
-        mod own { $(#[tokio::test] async fn $case() { super::$case::<super::Own>().await })* }
-        mod minimal { $(#[tokio::test] async fn $case() { super::$case::<super::MinimalStore>().await })* }
+    ($($case:ident),* ; where_leat_runs_programs: $($local:ident),*) => {
+        mod own {
+            $(#[tokio::test] async fn $case() { super::$case::<super::Own>().await })*
+            $(#[tokio::test] async fn $local() { super::$local::<super::Own>().await })*
+        }
+        mod minimal {
+            $(#[tokio::test] async fn $case() { super::$case::<super::MinimalStore>().await })*
+            $(#[tokio::test] async fn $local() { super::$local::<super::MinimalStore>().await })*
+        }
+        mod kubernetes {
+            $(
+                #[tokio::test]
+                #[ignore = "needs Kubernetes"]
+                async fn $case() { super::$case::<super::RealCluster>().await }
+            )*
+        }
     };
 }
 
@@ -94,8 +100,8 @@ on_each_store!(
     a_deletion_is_listed_until_it_is_cleaned_up_after,
     a_child_is_written_only_for_its_living_owner,
     a_drained_child_goes_only_while_it_is_draining,
-    a_pod_is_stored_with_its_status,
-    the_lease_has_one_holder_and_passes_its_note_on,
+    the_lease_has_one_holder_and_passes_its_note_on;
+    where_leat_runs_programs: a_pod_is_stored_with_its_status
 );
 
 fn broker(name: &str) -> Object {
@@ -210,7 +216,7 @@ async fn a_deletion_is_listed_until_it_is_cleaned_up_after<S: Subject>() {
     let cluster = store.connect();
     assert_eq!(cluster.cache.get(&object.key()), None);
     let deleted = cluster.cache.deleted(&BROKER, Some(&object.key())).pop().unwrap();
-    write(&cluster, Write::RemoveFinalizer(deleted.clone())).await.unwrap();
+
     cluster.local.forget(&deleted).await.unwrap();
     assert_eq!(cluster.cache.deleted(&BROKER, None), []);
     assert_eq!(store.restart().await.connect().cache.deleted(&BROKER, None), []);
@@ -235,7 +241,8 @@ async fn a_child_is_written_only_for_its_living_owner<S: Subject>() {
     write(&cluster, Write::Spec { object: child.object().clone(), spec }).await.unwrap();
     assert_eq!(cluster.cache.children(&owner)[0].get("spec.delivery.retry"), Some(&json!(3)));
     write(&cluster, Write::Delete(owner.clone())).await.unwrap();
-    assert_eq!((cluster.cache.children(&owner), cluster.cache.get(&child.key())), (vec![], None));
+    assert_eq!(cluster.cache.get(&owner.key()), None);
+    until(&cluster.cache, || cluster.cache.get(&child.key()).is_none()).await;
 }
 
 async fn a_drained_child_goes_only_while_it_is_draining<S: Subject>() {

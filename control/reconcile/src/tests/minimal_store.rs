@@ -46,7 +46,13 @@ impl MinimalStore {
         let number = state.caches.len();
         state.caches.push(cache.clone());
         let replica = Arc::new(Replica { store: self.clone(), number, cache: cache.clone() });
-        Cluster { cache, writer: replica.clone(), lease: self.lease.candidate(), local: replica }
+        Cluster {
+            cache,
+            writer: replica.clone(),
+            lease: self.lease.candidate(),
+            local: replica,
+            host: None,
+        }
     }
 
     pub fn put(&self, object: Object) {
@@ -123,9 +129,7 @@ impl State {
 
     fn make(&mut self, write: Write) -> Result<(), WriteError> {
         let (key, uid) = (write.subject().key(), write.subject().metadata.uid.clone());
-        if let Write::RemoveFinalizer(_) = write {
-            self.terminating.remove(&uid);
-        }
+
         let current = self.objects.get(&key).filter(|current| current.metadata.uid == uid);
         let Some(mut current) = current.map(|current| Object::clone(current)) else {
             return Ok(());
@@ -162,7 +166,7 @@ impl State {
             Write::DeleteDrained(_) if current.is_draining() => self.delete(&key, false),
             Write::DeleteDrained(_) => return Err(WriteError::Conflict(key)),
             Write::AddFinalizer(_) => drop(self.finalized.insert(uid)),
-            Write::Event { .. } | Write::RemoveFinalizer(_) => {}
+            Write::Event { .. } | Write::Bind { .. } => {}
         }
         Ok(())
     }
@@ -185,7 +189,8 @@ impl Writer for Replica {
 #[async_trait]
 impl LocalState for Replica {
     async fn forget(&self, deleted: &Arc<Object>) -> Result<(), WriteError> {
-        let _one_at_a_time = self.store.state.lock();
+        let mut state = self.store.state.lock();
+        state.terminating.remove(&deleted.metadata.uid);
         self.cache.update(vec![Update::Forgotten(deleted.metadata.uid.clone())]);
         Ok(())
     }

@@ -32,6 +32,7 @@ pub async fn runtime(cluster: &Cluster, folder: &Path) -> Arc<Runtime> {
     let settings = Settings {
         addresses: Addresses {
             oidc_issuers: Vec::new(),
+            cluster: None,
             plain_listen: None,
             listen: "127.0.0.1:1".parse().unwrap(),
             servers: Default::default(),

@@ -10,6 +10,10 @@ use crate::{Backend, Context, FieldPath, Kind, Metadata, Object, Report, Status}
 const CLUSTER_METADATA: [&str; 4] =
     ["managedFields", "finalizers", "selfLink", "deletionGracePeriodSeconds"];
 
+/// In a cluster, admission moves a kind's [`template`](Kind::template) to this field of the content, so that the
+/// typed spec never has to fit it.
+pub const TEMPLATE: &str = "template";
+
 /// Applies defaults to a document and validates it. The object may be stored only if the report has
 /// no errors.
 pub fn admit(kind: &'static Kind, document: Value, context: &Context<'_>) -> (Object, Report) {
@@ -39,6 +43,11 @@ pub(super) fn default_and_validate(
     }
     // The order in which the fields were written must make no difference to anything.
     document.sort_all_objects();
+    let field = kind.template.filter(|_| context.defaults.is_in_cluster);
+    let template = field.and_then(|field| document.get_mut("spec")?.as_object_mut()?.remove(field));
+    if let Some(field) = field.filter(|_| !template.as_ref().is_some_and(Value::is_object)) {
+        report.error(FieldPath::spec().field(field), "is required");
+    }
     structure::check(&mut document, kind.schema(), context.strict, &mut report);
     let mut content =
         if let Value::Object(fields) = document { fields } else { Default::default() };
@@ -64,6 +73,7 @@ pub(super) fn default_and_validate(
     {
         report.error(FieldPath::default(), error.to_string());
     }
+    object.content.extend(template.map(|template| (TEMPLATE.to_owned(), template)));
     (object, report)
 }
 

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 use super::admit::{admit, default_and_validate};
+use crate::Status;
 use crate::{Context, Defaults, Kind, Object, Report, Setting, Severity};
 
 /// A resource that has passed admission. Only this type gives a typed spec and settings, so nothing
@@ -59,6 +60,19 @@ impl Admitted {
     /// the status has changed.
     pub fn read_newer(&self, stored: &Arc<Object>) -> Result<Self, Refusal> {
         if is_written_alike(self, stored) { Ok(Self(stored.clone())) } else { Self::read(stored) }
+    }
+
+    /// Returns a copy with the status of a later version, whose declaration is the same.
+    #[must_use]
+    pub fn with_status(&self, status: Status, resource_version: &str) -> Self {
+        let mut later = Object {
+            kind: self.kind,
+            metadata: self.metadata.clone(),
+            content: self.content.clone(),
+            status,
+        };
+        resource_version.clone_into(&mut later.metadata.resource_version);
+        Self(Arc::new(later))
     }
 
     pub fn object(&self) -> &Arc<Object> {

@@ -7,7 +7,7 @@ mod recognition;
 mod settings;
 pub(crate) mod structure;
 
-pub use self::admit::{admit, adopt_export};
+pub use self::admit::{TEMPLATE, admit, adopt_export};
 pub use self::admitted::{Admitted, Refusal};
 pub use self::recognition::{Recognition, recognise};
 pub use self::settings::all_settings;

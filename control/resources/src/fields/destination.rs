@@ -16,7 +16,7 @@ pub struct Destination {
     /// Certificates in PEM to trust for HTTPS, beside the system's.
     #[serde(rename = "CACerts")]
     pub ca_certs: Option<String>,
-    /// Ignored: Leat issues no OIDC tokens.
+    /// In a cluster, each delivery has a service account's token for this audience.
     pub audience: Option<String>,
 }
 
@@ -31,7 +31,7 @@ pub struct Reference {
     pub name: String,
     /// That of the referring resource unless given.
     pub namespace: String,
-    /// Ignored: each resource has one address.
+    /// In a cluster, the name of one of its status.addresses.
     pub address: Option<String>,
 }
 

@@ -13,5 +13,6 @@ pub use delivery::{BackoffPolicy, Delivery, Format};
 pub use destination::{Destination, Reference};
 pub use duration::IsoDuration;
 pub(crate) use filters::{FilterSpec, compile_attributes, compile_filters};
+pub use names::is_subdomain;
 pub use schedule::Schedule;
 pub use selector::Selector;

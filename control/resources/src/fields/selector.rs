@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
@@ -64,6 +65,22 @@ impl Selector {
                 Some(_) => {}
             }
         }
+    }
+}
+
+/// Writes kubectl's syntax.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let term = |Requirement { key, operator, values }: &Requirement| match operator {
+            Some(Operator::In) => format!("{key} in ({})", values.join(",")),
+            Some(Operator::NotIn) => format!("{key} notin ({})", values.join(",")),
+            Some(Operator::DoesNotExist) => format!("!{key}"),
+            Some(Operator::Exists) | None => key.clone(),
+        };
+        let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
+        f.write_str(
+            &Vec::from_iter(labels.chain(self.match_expressions.iter().map(term))).join(","),
+        )
     }
 }
 

@@ -9,6 +9,10 @@ use crate::{Column, Context, FieldPath, Kind, Object, Report, Role};
 
 const COVERABLE: [Role; 2] = [Role::Ingress, Role::Processor];
 
+/// A cluster can hold a policy that has never been valid. What stands in for it has this annotation, and admits
+/// nobody.
+pub const INVALID: &str = "cluster.leat.dev/invalid";
+
 pub static EVENT_POLICY: Kind = Kind {
     group: GROUP,
     versions: &["v1alpha1"],

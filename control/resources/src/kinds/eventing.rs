@@ -20,6 +20,8 @@ use crate::{
 
 pub(super) const GROUP: &str = "eventing.knative.dev";
 pub const CLASS: &str = "eventing.knative.dev/broker.class";
+/// The class that asks for Leat where another controller serves Brokers too.
+pub const LEAT_CLASS: &str = "Leat";
 const BROKER_LABEL: &str = "eventing.knative.dev/broker";
 const DEPENDENCY: &str = "knative.dev/dependency";
 
@@ -42,6 +44,7 @@ pub static BROKER: Kind = Kind {
         Column {
             wide: true,
             ..Column::new("Class", |o| o.annotation(CLASS).unwrap_or_default().into())
+                .at(r".metadata.annotations.eventing\.knative\.dev/broker\.class")
         },
     ],
     immutable: &["spec.config"],
@@ -75,7 +78,7 @@ fn admit_broker(object: &mut Object, context: &Context<'_>, report: &mut Report)
         report.immutable(FieldPath::annotation(CLASS));
     }
     let others = Backend::all().flat_map(|backend| backend.broker_classes).copied();
-    let classes = [CHANNEL_BASED_CLASS].into_iter().chain(others);
+    let classes = [CHANNEL_BASED_CLASS, LEAT_CLASS].into_iter().chain(others);
     if classes.clone().all(|known| known != class) && object.annotation(CHANNEL.name).is_none() {
         let hint = did_you_mean(&class, classes);
         let message =
@@ -106,8 +109,9 @@ pub static TRIGGER: Kind = Kind {
     plural: "triggers",
     roles: &[Role::Subscriber],
     columns: &[
-        Column::new("Broker", |o| o.text("spec.broker").into()),
-        Column::new("Subscriber_URI", |o| o.status.text("subscriberUri").into()),
+        Column::new("Broker", |o| o.text("spec.broker").into()).at(".spec.broker"),
+        Column::new("Subscriber_URI", |o| o.status.text("subscriberUri").into())
+            .at(".status.subscriberUri"),
         Column::AGE,
         Column::READY,
         Column::REASON,
@@ -203,12 +207,14 @@ pub static EVENT_TYPE: Kind = Kind {
     name: "EventType",
     plural: "eventtypes",
     columns: &[
-        Column::new("Type", |o| described_attribute(o, "type")),
-        Column::new("Source", |o| described_attribute(o, "source")),
-        Column::new("Schema", |o| o.text("spec.schema").into()),
-        Column::new("Reference Name", |o| o.text("spec.reference.name").into()),
-        Column::new("Reference Kind", |o| o.text("spec.reference.kind").into()),
-        Column::new("Description", |o| o.text("spec.description").into()),
+        Column::new("Type", |o| described_attribute(o, "type")).at(".spec.type"),
+        Column::new("Source", |o| described_attribute(o, "source")).at(".spec.source"),
+        Column::new("Schema", |o| o.text("spec.schema").into()).at(".spec.schema"),
+        Column::new("Reference Name", |o| o.text("spec.reference.name").into())
+            .at(".spec.reference.name"),
+        Column::new("Reference Kind", |o| o.text("spec.reference.kind").into())
+            .at(".spec.reference.kind"),
+        Column::new("Description", |o| o.text("spec.description").into()).at(".spec.description"),
         Column::READY,
         Column::REASON,
     ],

@@ -34,6 +34,7 @@ pub static JOB_SINK: Kind = Kind {
         Role::RunsPrograms,
     ],
     content: Content::spec::<JobSinkSpec>(),
+    template: Some("job"),
     admit: admit_sink,
     ..Kind::USUAL
 };
@@ -157,10 +158,12 @@ impl JobSpec {
     }
 }
 
-fn admit_sink(sink: &mut Object, _: &Context<'_>, report: &mut Report) {
+fn admit_sink(sink: &mut Object, context: &Context<'_>, report: &mut Report) {
     // The name is a label's value on each Job.
     check_label_value(&sink.metadata.name, "metadata.name".into(), report);
-    sink.spec_if_valid::<JobSinkSpec>().job.check(&"spec.job".into(), report);
+    if !context.defaults.is_in_cluster {
+        sink.spec_if_valid::<JobSinkSpec>().job.check(&"spec.job".into(), report);
+    }
 }
 
 fn admit_job(job: &mut Object, context: &Context<'_>, report: &mut Report) {

@@ -8,6 +8,7 @@ pub mod event_policy;
 pub mod event_transform;
 pub mod eventing;
 pub mod flows;
+pub mod foreign;
 pub mod inert;
 pub mod jobs;
 pub mod kafka;

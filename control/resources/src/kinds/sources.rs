@@ -59,7 +59,7 @@ pub static PING_SOURCE: Kind = Kind {
     roles: &[Role::HoldsEvents, Role::Source],
     columns: &[
         Column::SINK,
-        Column::new("Schedule", |o| o.text("spec.schedule").into()),
+        Column::new("Schedule", |o| o.text("spec.schedule").into()).at(".spec.schedule"),
         Column::AGE,
         Column::READY,
         Column::REASON,
@@ -141,7 +141,7 @@ pub static API_SERVER_SOURCE: Kind = Kind {
     ..Kind::USUAL
 };
 
-/// Sends an event whenever one of Leat's own resources is added, updated or deleted.
+/// Sends an event whenever a resource is added, updated or deleted.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct ApiServerSpec {
@@ -155,8 +155,8 @@ pub struct ApiServerSpec {
     pub namespace_selector: Option<Selector>,
     /// Filters on the events, as in a Trigger.
     filters: Vec<FilterSpec>,
-    /// Ignored.
-    service_account_name: String,
+    /// In a cluster, the account whose rights it watches with; default unless given.
+    pub service_account_name: String,
     #[serde(flatten)]
     pub source: SourceSpec,
 }
@@ -239,12 +239,15 @@ pub static CONTAINER_SOURCE: Kind = Kind {
     roles: &[Role::Source, Role::RunsPrograms],
     columns: &[Column::SINK, Column::AGE, Column::READY, Column::REASON],
     content: Content::spec::<ContainerSourceSpec>(),
-    admit: |object, _, report| {
+    template: Some("template"),
+    admit: |object, context, report| {
         let (spec, path): (ContainerSourceSpec, _) =
             (object.spec_if_valid(), FieldPath::from("spec.template"));
         spec.source.check(report);
-        spec.template.metadata.check(&path.field("metadata"), report);
-        spec.template.spec.check(Contract::Plain, &path.field("spec"), report);
+        if !context.defaults.is_in_cluster {
+            spec.template.metadata.check(&path.field("metadata"), report);
+            spec.template.spec.check(Contract::Plain, &path.field("spec"), report);
+        }
         if object.metadata.name.len() > 63 {
             report.error("metadata.name".into(), "may have 63 characters at most");
         }
@@ -302,11 +305,28 @@ impl Subject {
     }
 }
 
-fn admit_sink_binding(object: &mut Object, _: &Context<'_>, report: &mut Report) {
+fn admit_sink_binding(object: &mut Object, context: &Context<'_>, report: &mut Report) {
     let (SinkBindingSpec { subject, source }, path) =
         (object.spec_if_valid(), FieldPath::from("spec.subject"));
     source.check(report);
-    if !subject.type_name.find().is_some_and(|kind| [&DEPLOYMENT, &KNATIVE_SERVICE].contains(&kind))
+    if context.defaults.is_in_cluster {
+        subject.type_name.check(&path, report);
+        let TypeName { api_version, kind } = &subject.type_name;
+        let is_job = api_version.starts_with("batch/") && kind == "Job";
+        if is_job || !api_version.contains('/') {
+            let why = format!(
+                "Kubernetes does not let a {kind}'s pods be changed; bind what makes it, such as a Deployment or a CronJob"
+            );
+            report.error(path.field("kind"), why);
+        }
+        // The earlier subjects would keep their variables.
+        if context.previous.is_some_and(|previous| previous.text("spec.subject.kind") != kind) {
+            report.immutable(path.field("kind"));
+        }
+    } else if !subject
+        .type_name
+        .find()
+        .is_some_and(|kind| [&DEPLOYMENT, &KNATIVE_SERVICE].contains(&kind))
     {
         report.incomplete(
             path.clone(),

@@ -15,7 +15,7 @@ pub static WEBHOOK_SOURCE: Kind = Kind {
     plural: "webhooksources",
     roles: &[Role::HoldsEvents, Role::Source, Role::Webhook],
     columns: &[
-        Column::new("URL", |o| o.status.text("address.url").into()),
+        Column::new("URL", |o| o.status.text("address.url").into()).at(".status.address.url"),
         Column::SINK,
         Column::AGE,
         Column::READY,

@@ -4,15 +4,24 @@ mod security;
 mod topics;
 
 use leat_channel::backends::kafka::Cluster;
+use leat_channel::backends::kafka::topic_name;
 use leat_channel::{ChannelSpec, LeaseSpec};
+use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::kafka::KAFKA;
+use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, GROUP, TOPIC};
 use leat_resources::kinds::kafka::names::{GROUP_IN_USE, TOPIC_IN_USE, group_of};
+use leat_resources::kinds::kafka::{KafkaSourceSpec, usual_group};
 use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE};
 use leat_resources::{Admitted, Backend, ConditionState, Object, Status};
 
 use self::topics::{default_cluster, leader_topic, outbox_topic, spec_of};
 use super::BackendPlan;
+use crate::ChosenName;
 use crate::{PlanError, Resolver};
+
+/// The topics and consumer groups that Leat and Knative name begin so.
+const RESERVED: [&str; 5] =
+    ["knative-broker", "knative-messaging-kafka.", "knative-trigger", "kafka.", "leat-"];
 
 pub(super) struct Kafka;
 
@@ -56,6 +65,47 @@ impl BackendPlan for Kafka {
             name,
             channel: ChannelSpec::Kafka(leader_topic(cluster).into()),
         }))
+    }
+
+    fn chosen_names(&self, object: &Admitted) -> Vec<ChosenName> {
+        let annotated = [("topic", &TOPIC), ("topic", &EXTERNAL_TOPIC), ("consumer group", &GROUP)];
+        let mut names = Vec::from_iter(
+            annotated
+                .into_iter()
+                .filter_map(|(what, setting)| Some((what, object.setting(setting)?))),
+        );
+        if object.kind == &KAFKA_SINK {
+            names.push(("topic", object.text("spec.topic").to_owned()));
+        } else if object.kind == &KAFKA_SOURCE {
+            let spec: KafkaSourceSpec = object.spec();
+            names.extend(spec.topics().into_iter().map(|topic| ("topic", topic)));
+            names.extend(
+                (spec.consumer_group != usual_group(object))
+                    .then_some(("consumer group", spec.consumer_group)),
+            );
+        }
+        // With servers of its own a resource has its own credentials, but they may be the same servers.
+        let is_on_leats =
+            object.get("spec.bootstrapServers").and_then(|servers| servers.get(0)).is_none();
+        let chosen = |(what, name): (_, String)| {
+            let is_reserved =
+                RESERVED.iter().any(|start| name.starts_with(start)) || name.contains(".leat-");
+            ChosenName { what, needs_grant: is_on_leats || is_reserved, name }
+        };
+        names.into_iter().map(chosen).collect()
+    }
+
+    /// Knative joins a namespace and a name with `-`, which either may contain.
+    fn exclusive_name(&self, object: &Object) -> Option<(&'static str, String)> {
+        let (annotation, start) = match object.kind {
+            kind if kind == &BROKER => (TOPIC.name, "knative-broker"),
+            kind if kind == &TRIGGER => (GROUP.name, "knative-trigger"),
+            _ => return None,
+        };
+        Some((
+            annotation,
+            topic_name(&format!("{start}.{}.{}", object.metadata.namespace, object.metadata.name)),
+        ))
     }
 
     fn ingress_hosts(&self) -> &'static [(&'static str, &'static str)] {

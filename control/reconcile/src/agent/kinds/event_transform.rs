@@ -3,6 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_broker::processors::{ReplyRule, Transform, TransformSink, Work};
 use leat_channel::LogError;
+use leat_plan::identity_of;
 use leat_plan::{PlanError, SinkAccess, path_of};
 use leat_resources::kinds::event_transform::{EventTransformSpec, ReplySpec};
 use leat_resources::{Admitted, ConditionState, Object, Status};
@@ -35,7 +36,7 @@ impl Agent for EventTransform {
                 _ => ReplyRule::PassBack,
             };
             let sink = sink.as_ref().map(|sink| TransformSink {
-                target: runtime.target_with(sink, &access),
+                target: runtime.target_with(sink, &identity_of(&object.key()), &access),
                 credentials: access.credentials.clone(),
             });
             let transform = Transform::new(

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_channel::{FeedSpec, LogError};
 use leat_dispatcher::{Order, Route};
+use leat_plan::identity_of;
 use leat_plan::{controls, feed_concurrency, feed_of, policy};
 use leat_resources::fields::Delivery;
 use leat_resources::kinds::sources::SourceSpec;
@@ -57,7 +58,9 @@ impl Agent for FeedSource {
             dead_letter_sink.map(|sink| context.resolver().resolve(sink, object));
         let concurrency = feed_concurrency(object);
         let adjust = |route| Route {
-            dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
+            dead_letter_sink: dead_letter_sink
+                .as_ref()
+                .map(|sink| runtime.target(sink, &identity_of(&key))),
             has_no_path: spec.source.sink.has_no_path(),
             policy: policy(spec.delivery.as_ref()),
             concurrency,

@@ -2,8 +2,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use leat_channel::LogError;
+use leat_channel::SubscriberSpec;
 use leat_dispatcher::Route;
 use leat_filter::Filter;
+use leat_plan::SharedOutbox;
 use leat_resources::settings::MAX_CONCURRENCY;
 use leat_resources::{Admitted, Object};
 use leat_sources::SINK;
@@ -33,29 +35,43 @@ impl Agent for JobSink {
             url,
             cache: runtime.cache.clone(),
             requests: requests.clone(),
+            host: context.host.clone(),
         });
+        // In a cluster any replica can start a Job, so the events need not stay on one's disk.
+        let shared = context.host.as_ref().and_then(|_| runtime.shared_outbox(sink, context));
+        let (backend, subscriber) = match &shared {
+            Some(SharedOutbox { backend, name }) => {
+                (*backend, SubscriberSpec::in_group(SINK, name.clone()))
+            }
+            None => (runtime.private_backend(&key).await, SINK.into()),
+        };
         let open = async {
-            let channel = runtime
-                .open_channel(sink, Ok(runtime.private_backend(&key).await), context)
-                .await?;
+            let channel = runtime.open_channel(sink, Ok(backend), context).await?;
             channel.set_job_tracker(target.clone());
             let concurrency = sink.setting(&MAX_CONCURRENCY).unwrap_or(USUAL_CONCURRENCY);
             channel
                 .subscribe(
-                    &SINK.into(),
+                    &subscriber,
                     Filter::EVERYTHING,
                     Route { concurrency, ..runtime.route(target, &key) },
                 )
                 .await?;
             Ok::<_, ApplyError>(())
         };
-        let mut status =
-            addressable(sink, &context.condition_or_retry(&open.await, "ChannelFailure"), context);
+        let open = context.condition_or_retry(&open.await, "ChannelFailure");
+        let mut status = addressable(sink, &open, context);
+        if let Some(shared) = shared {
+            runtime.report_outbox(&mut status, (&key, shared), open.is_true(), context);
+        }
         report_tokens(&mut status, sink, context);
         JobSinkReport {
             status,
             awaited: requests.jobs(),
-            wanted: context.observe(move || requests.of(&key)),
+            wanted: if context.host.is_some() {
+                Vec::new()
+            } else {
+                context.observe(move || requests.of(&key))
+            },
         }
     }
 

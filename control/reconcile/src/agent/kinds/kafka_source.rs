@@ -10,6 +10,7 @@ use leat_channel::backends::kafka::{EVENT_TYPE, RecordDecoder};
 use leat_channel::{LogError, Start, SubscriberSpec};
 use leat_dispatcher::{DEFAULT_CONCURRENCY, Order, Route};
 use leat_filter::Filter;
+use leat_plan::identity_of;
 use leat_plan::{controls, policy};
 use leat_resources::kinds::kafka::{InitialOffset, KAFKA, KafkaSourceSpec, Ordering};
 use leat_resources::settings::{HIGHEST_CONCURRENCY, MAX_CONCURRENCY};
@@ -55,8 +56,9 @@ impl Agent for KafkaSource {
         let dead_letter_sink =
             delivery.dead_letter_sink.as_ref().map(|sink| context.resolver().resolve(sink, object));
         let window = (DEFAULT_CONCURRENCY * spec.consumers as usize).min(HIGHEST_CONCURRENCY);
+        let identity = identity_of(&object.key());
         let route = Route {
-            dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink)),
+            dead_letter_sink: dead_letter_sink.as_ref().map(|sink| runtime.target(sink, &identity)),
             has_no_path: spec.source.sink.has_no_path(),
             policy: policy(spec.delivery.as_ref()),
             concurrency: object.setting(&MAX_CONCURRENCY).unwrap_or(window),
@@ -66,7 +68,7 @@ impl Agent for KafkaSource {
             } else {
                 Order::Unordered
             },
-            ..runtime.route(runtime.target(&sink), &object.key())
+            ..runtime.route(runtime.target(&sink, &identity), &object.key())
         };
         // Undelivered events stay in the topics, so a KafkaSource has nothing to drain.
         let consuming = if spec.consumers == 0 || object.is_draining() {

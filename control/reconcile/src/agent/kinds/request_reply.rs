@@ -3,6 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_broker::processors::{self, CurrentWatch, Work};
 use leat_channel::LogError;
+use leat_plan::identity_of;
 use leat_plan::path_of;
 use leat_resources::fields::IsoDuration;
 use leat_resources::kinds::BROKER;
@@ -26,7 +27,10 @@ impl Agent for RequestReply {
         let (ready, runtime) =
             (context.readiness(&broker, "BrokerDoesNotExist"), Arc::downgrade(&self.0));
         let work = processors::RequestReply {
-            broker: self.0.target(&context.resolver().resolve(&spec.broker(), object)),
+            broker: self.0.target(
+                &context.resolver().resolve(&spec.broker(), object),
+                &identity_of(&object.key()),
+            ),
             log: Box::new(move || Some(runtime.upgrade()?.channel(&broker)?.log().clone())),
             correlation_attribute: spec.correlation_attribute,
             reply_attribute: spec.reply_attribute,

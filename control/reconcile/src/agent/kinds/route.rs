@@ -136,7 +136,10 @@ impl Route {
             .overridden(&route.metadata.namespace, route.label(labels::SERVICE));
         let url = elsewhere.cloned().or_else(|| public_url(route, tag, context.resolver()));
         let shown = |url| {
-            Address::External { url, ca_certs: None }.shown().trim_end_matches('/').to_owned()
+            Address::External { url, ca_certs: None, audience: None }
+                .shown()
+                .trim_end_matches('/')
+                .to_owned()
         };
         url.map_or_else(|| cluster_url(route, tag), shown)
     }

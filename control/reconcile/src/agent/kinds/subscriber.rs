@@ -8,13 +8,17 @@ use leat_channel::LogError;
 use leat_plan::{
     JOINED, SubscriptionPlan, channel_of, plan_for, subscriber_id, subscriber_identity,
 };
+use leat_resources::fields::Reference;
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::eventing::dependency;
+use leat_resources::kinds::foreign::{self, Summary};
 use leat_resources::{Admitted, ConditionState, Object, Status, parent_of};
 use serde_json::{Map, Value};
 
 use crate::agent::Runtime;
+use crate::agent::outdated::OUTDATED;
 use crate::agent::routing::is_routed;
+use crate::conditions::{IDENTITY_CREATED, is_ready_as_declared};
 use crate::conditions::{report_dead_letter_sink, without_oidc};
 use crate::context::Context;
 use crate::reconciler::Agent;
@@ -51,7 +55,7 @@ impl Agent for Subscriber {
                 status.annotate(JOINED, "true");
             }
         }
-        status.mark("OIDCIdentityCreated", without_oidc());
+        status.mark(IDENTITY_CREATED, without_oidc());
         observed.report(&mut status, REACHABLE);
         // A channel that was reopened has to be subscribed to again.
         let runtime = self.0.clone();
@@ -73,6 +77,7 @@ impl Agent for Subscriber {
                 if pending.iter().all(|object| object.metadata.uid != deleted.metadata.uid) {
                     return Ok(());
                 }
+                self.0.record_rules(&channel, [deleted].into_iter()).await;
                 editor.delete(&subscriber_identity(deleted, self.0.backend_of(&endpoint))).await
             }
             None if self.0.is_on_disk(&endpoint).await => Err(LogError::new(format!(
@@ -87,7 +92,7 @@ impl Subscriber {
     /// Subscribes even with a target unresolved, so that events wait for it.
     async fn subscribe(
         &self,
-        object: &Object,
+        object: &Admitted,
         plan: &SubscriptionPlan,
         context: &Context,
     ) -> ConditionState {
@@ -104,7 +109,25 @@ impl Subscriber {
                 "there is no open channel to subscribe to",
             );
         };
+        if runtime.is_outdated(&endpoint, &channel).await {
+            context.retry();
+            return ConditionState::unknown("NotSubscribed", OUTDATED);
+        }
         let subscribed = runtime.subscribe(object, plan, (&endpoint, &channel)).await;
+        // The replica that serves a partition may be one that the API server no longer hears from.
+        let is_edited = object.metadata.generation > Some(1) && !is_ready_as_declared(object);
+        if subscribed.is_ok()
+            && is_edited
+            && channel.log().is_shared()
+            && context.host.as_ref().is_some_and(|host| *host.leadership().borrow())
+            && channel.has_stored_filter(&subscriber_id(object)).await != Ok(true)
+        {
+            context.retry();
+            return ConditionState::unknown(
+                "NotSubscribed",
+                "some partition has yet to get its new filter",
+            );
+        }
         context.condition_or_retry(&subscribed, "NotSubscribed")
     }
 }
@@ -127,6 +150,13 @@ fn trigger_status(
     report_dead_letter_sink(&mut status, plan.dead_letter_sink.as_ref());
     status.mark("SubscriptionReady", subscribed);
     let dependency = dependency(trigger).map_or(ConditionState::TRUE, |reference| {
+        if let Some(cluster) = &context.addresses.cluster
+            && reference
+                .key(&trigger.metadata.namespace)
+                .is_none_or(|key| !cluster.served.includes(key.kind))
+        {
+            return foreign_readiness(&reference, trigger, context);
+        }
         let missing = "DependencyDoesNotExist";
         let unknown_kind =
             || ConditionState::failed(missing, format!("Leat has no kind {:?}", reference.kind));
@@ -163,4 +193,20 @@ fn subscription_status(
     status.mark("AddedToChannel", subscribed);
     status.set("physicalSubscription", Value::Object(physical));
     status
+}
+
+fn foreign_readiness(reference: &Reference, trigger: &Object, context: &Context) -> ConditionState {
+    let (Reference { kind, name, .. }, namespace) =
+        (reference, reference.namespace_or(&trigger.metadata.namespace));
+    match Summary::find(&foreign::key(&reference.api_version(), kind, namespace, name), context) {
+        None => ConditionState::failed(
+            "DependencyDoesNotExist",
+            format!("{kind} {namespace}/{name} does not exist"),
+        ),
+        Some(Summary { is_ready: true, .. }) => ConditionState::TRUE,
+        Some(Summary { error, .. }) => ConditionState::unknown(
+            "DependencyNotReady",
+            error.unwrap_or(format!("{kind} {namespace}/{name} is not ready")),
+        ),
+    }
 }

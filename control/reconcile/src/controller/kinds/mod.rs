@@ -1,5 +1,6 @@
 //! The controller of each kind that has children, or whose status follows from other resources.
 
+mod backing_channel;
 mod channel;
 mod configuration;
 mod container_source;
@@ -12,6 +13,7 @@ mod sink_binding;
 mod subscriber;
 mod workload;
 
+pub(crate) use self::backing_channel::BackingChannel;
 pub(crate) use self::channel::Channel;
 pub(crate) use self::configuration::Configuration;
 pub(crate) use self::container_source::ContainerSource;

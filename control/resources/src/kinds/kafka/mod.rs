@@ -14,5 +14,5 @@ pub use self::client_settings::check_client_setting;
 pub use self::servers::parse_servers;
 pub use self::sink::{ContentMode, KAFKA_SINK, KafkaSinkSpec};
 pub use self::source::{
-    FromSecret, InitialOffset, KAFKA_SOURCE, KEY_TYPE, KafkaSourceSpec, Net, Ordering,
+    FromSecret, InitialOffset, KAFKA_SOURCE, KEY_TYPE, KafkaSourceSpec, Net, Ordering, usual_group,
 };

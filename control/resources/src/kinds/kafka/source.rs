@@ -24,10 +24,12 @@ pub static KAFKA_SOURCE: Kind = Kind {
     roles: &[Role::HoldsEvents, Role::Source, Role::Consumer],
     backend: Some(&KAFKA),
     columns: &[
-        Column::new("Topics", |o| o.get("spec.topics").map(Value::to_string).unwrap_or_default()),
+        Column::new("Topics", |o| o.get("spec.topics").map(Value::to_string).unwrap_or_default())
+            .at(".spec.topics"),
         Column::new("BootstrapServers", |o| {
             o.get("spec.bootstrapServers").map(Value::to_string).unwrap_or_default()
-        }),
+        })
+        .at(".spec.bootstrapServers"),
         Column::READY,
         Column::REASON,
         Column::AGE,
@@ -120,16 +122,19 @@ impl KafkaSourceSpec {
     }
 }
 
+/// Knative picks a random consumer group. Leat derives it from the source's key, since every replica must use the
+/// same one.
+pub fn usual_group(source: &Object) -> String {
+    format!(
+        "knative-kafka-source-{}",
+        Uuid::new_v5(&Uuid::NAMESPACE_URL, source.key().to_string().as_bytes())
+    )
+}
+
 fn admit_source(object: &mut Object, context: &Context<'_>, report: &mut Report) {
-    // Knative picks a random consumer group. Leat derives it from the source's key, since every
-    // replica must use the same one.
-    let derived = Uuid::new_v5(&Uuid::NAMESPACE_URL, object.key().to_string().as_bytes());
     let group = context.previous.and_then(|previous| previous.get("spec.consumerGroup")).cloned();
     let delivery = json!({"retry": 10, "backoffPolicy": "exponential", "backoffDelay": "PT0.3S"});
-    object.default_spec(
-        "consumerGroup",
-        group.unwrap_or(format!("knative-kafka-source-{derived}").into()),
-    );
+    object.default_spec("consumerGroup", group.unwrap_or(usual_group(object).into()));
     object.default_spec("consumers", 1);
     object.default_spec("initialOffset", "latest");
     object.default_spec("ordering", "ordered");

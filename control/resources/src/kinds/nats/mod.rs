@@ -9,7 +9,7 @@ pub use self::channel::{NATS, NATS_CHANNEL, NatsChannelSpec};
 pub use self::stream::StreamSettings;
 
 pub use self::config::{
-    BROKER_DEFAULTS, BROKER_SERVER, CHANNEL_SERVER, SERVER_KEY, ServerConfig, broker_stream,
-    parse_urls,
+    BROKER_CONFIG, BROKER_DEFAULTS, BROKER_SERVER, CHANNEL_SERVER, SERVER_KEY, ServerConfig,
+    broker_stream, parse_urls,
 };
 pub use self::source::{DeliverPolicy, NATS_SOURCE, NatsSourceSpec};

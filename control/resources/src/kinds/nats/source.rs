@@ -15,8 +15,8 @@ pub static NATS_SOURCE: Kind = Kind {
     plural: "natssources",
     roles: &[Role::HoldsEvents, Role::Source, Role::Consumer],
     columns: &[
-        Column::new("Stream", |o| o.text("spec.stream").into()),
-        Column::new("Subject", |o| o.text("spec.subject").into()),
+        Column::new("Stream", |o| o.text("spec.stream").into()).at(".spec.stream"),
+        Column::new("Subject", |o| o.text("spec.subject").into()).at(".spec.subject"),
         Column::READY,
         Column::REASON,
         Column::AGE,

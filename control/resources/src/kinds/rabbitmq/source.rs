@@ -14,7 +14,8 @@ pub static RABBITMQ_SOURCE: Kind = Kind {
     plural: "rabbitmqsources",
     roles: &[Role::HoldsEvents, Role::Source, Role::Consumer],
     columns: &[
-        Column::new("Queue", |o| o.text("spec.rabbitmqResourcesConfig.queueName").into()),
+        Column::new("Queue", |o| o.text("spec.rabbitmqResourcesConfig.queueName").into())
+            .at(".spec.rabbitmqResourcesConfig.queueName"),
         Column::READY,
         Column::REASON,
         Column::AGE,

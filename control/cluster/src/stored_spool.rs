@@ -6,28 +6,40 @@ use std::{fmt, io};
 use async_trait::async_trait;
 use leat_event::Event;
 use leat_platform::Database;
+use leat_platform::Stopped;
 use leat_resources::Object;
 use leat_sources::{Loss, Spool, SpoolError, SpoolState};
+use tokio::sync::oneshot;
 use tokio::sync::watch;
 
-use super::spools::{Spools, event_key};
-use super::writer::Job;
-use super::{Store, StoreError};
+use crate::spools::{Published, Spools, event_key};
 
 const PAGE_EVENTS: u64 = 256;
 const PAGE_BYTES: usize = 1024 * 1024;
 
-impl Store {
-    /// Returns the source's spool, which lasts until the source has been deleted and cleaned up
-    /// after.
-    pub(super) fn stored_spool(&self, source: Arc<Object>) -> Arc<dyn Spool> {
-        let state = self.spools.lock().entry(source.metadata.uid.clone()).or_default().subscribe();
-        Arc::new(StoredSpool { store: self.clone(), source, state })
-    }
+pub type SpoolChange = Box<dyn FnOnce(&mut Spools, &Object) + Send>;
+
+/// The thread that owns the database in which the spools lie.
+#[async_trait]
+pub trait SpoolKeeper: Send + Sync {
+    /// Makes the change durably, unless the source has been deleted.
+    async fn change(&self, source: Arc<Object>, change: SpoolChange) -> Result<(), SpoolError>;
+
+    async fn read(&self, read: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>);
+}
+
+/// Returns the source's spool, which lasts until the source has been deleted and cleaned up after.
+pub fn stored_spool(
+    keeper: Arc<dyn SpoolKeeper>,
+    all: &Published,
+    source: Arc<Object>,
+) -> Arc<dyn Spool> {
+    let state = all.lock().entry(source.metadata.uid.clone()).or_default().subscribe();
+    Arc::new(StoredSpool { keeper, source, state })
 }
 
 struct StoredSpool {
-    store: Store,
+    keeper: Arc<dyn SpoolKeeper>,
     source: Arc<Object>,
     state: watch::Receiver<SpoolState>,
 }
@@ -37,12 +49,11 @@ impl StoredSpool {
         &self,
         change: impl FnOnce(&mut Spools, &Object) -> T + Send + 'static,
     ) -> Result<T, SpoolError> {
-        let source = self.source.clone();
-        let written = self.store.write(move |transaction| {
-            transaction.current(&source).ok_or_else(|| StoreError::NotFound(source.key()))?;
-            Ok(change(&mut transaction.working.spools, &source))
-        });
-        written.await.map_err(|error: StoreError| SpoolError::Unavailable(error.to_string()))
+        let (done, result) = oneshot::channel();
+        let change =
+            move |spools: &mut Spools, source: &Object| drop(done.send(change(spools, source)));
+        self.keeper.change(self.source.clone(), Box::new(change)).await?;
+        result.await.map_err(|_| SpoolError::Unavailable(Stopped.to_string()))
     }
 }
 
@@ -76,13 +87,9 @@ impl Spool for StoredSpool {
             }
             Ok::<_, io::Error>(events)
         };
-        let job = |done: tokio::sync::oneshot::Sender<_>| {
-            Job::Read(Box::new(move |database| drop(done.send(read(database)))))
-        };
-        let read =
-            self.store.writer.ask(job).await.map_err(|stopped| {
-                SpoolError::Unavailable(StoreError::from(stopped).to_string())
-            })?;
+        let (done, result) = oneshot::channel();
+        self.keeper.read(Box::new(move |database| drop(done.send(read(database))))).await;
+        let read = result.await.map_err(|_| SpoolError::Unavailable(Stopped.to_string()))?;
         read.map_err(|cause| {
             SpoolError::Unavailable(format!(
                 "cannot read the resource store: {cause}; check the disk"

@@ -1,5 +1,5 @@
-//! The sources' spools, in which events wait to enter an outbox. They are part of the store, so
-//! that a change and the event that reports it become durable together. Only their counts are kept
+//! The sources' spools, in which events wait to enter an outbox. They lie in the store's database, so
+//! that a cause and its event become durable together. Only their counts are kept
 //! in memory.
 
 use std::collections::{BTreeSet, HashMap};
@@ -19,11 +19,11 @@ const EVENT: &str = "spooled/";
 const MAX_MEBIBYTES: u64 = 256;
 
 /// The durable state of each spool, by its source's uid.
-pub(super) type Published = Arc<Mutex<HashMap<String, watch::Sender<SpoolState>>>>;
+pub type Published = Arc<Mutex<HashMap<String, watch::Sender<SpoolState>>>>;
 
 /// The spools as the transactions so far have left them.
 #[derive(Debug, Default)]
-pub(super) struct Spools {
+pub struct Spools {
     pub published: Published,
     unsaved: HashMap<String, SpoolState>,
     /// The events to write at the next commit, by key. `None` removes the event.
@@ -62,7 +62,7 @@ impl Spools {
 
     pub fn lose(&mut self, source: &Object, count: u64, cause: String) {
         let state = self.change(source);
-        let records = state.loss.as_ref().map_or(0, |loss| loss.records) + count;
+        let records = state.loss.as_ref().map_or(0, |loss| loss.records) + count.max(1);
         state.loss = Some(Loss { noticed_at: Timestamp::now(), cause: cause.clone(), records });
         let source = source.key().to_string();
         self.losses.log(move |times| tracing::error!(source, cause, times, "lost an event"));
@@ -134,7 +134,7 @@ impl Spools {
     }
 }
 
-pub(super) fn event_key(uid: &str, number: u64) -> String {
+pub(crate) fn event_key(uid: &str, number: u64) -> String {
     format!("{EVENT}{uid}/{number:016x}")
 }
 
