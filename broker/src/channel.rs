@@ -38,6 +38,8 @@ pub struct ChannelOptions {
     pub is_broker: bool,
     /// Whether the channel's events are lost when the process ends.
     pub volatile: bool,
+    /// Whether all replicas follow one set of resources. Otherwise a subscriber that drains here may be wanted there.
+    pub has_common_rules: bool,
     /// This field and the next two are initial values, which can be changed while the channel runs.
     pub admits_producers: bool,
     pub dedup_window: Option<Duration>,
@@ -96,7 +98,8 @@ impl Channel {
     /// Starts the channel. It receives no events until it is added to a
     /// [`DataPlane`](crate::DataPlane).
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
-        let router = Arc::new(Router::new(log.clone(), options.label.clone()));
+        let router =
+            Arc::new(Router::new(log.clone(), options.label.clone(), options.has_common_rules));
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(vital::spawn(trim(
                 log.clone(),
@@ -378,13 +381,6 @@ impl Channel {
         Ok(is_done_here().await?
             && self.router.others_are_done(&subscription).await?
             && is_done_here().await?)
-    }
-
-    /// Like [`is_drained`](Self::is_drained), but never leaves a backlog to another replica.
-    pub async fn is_drained_everywhere(&self, id: &SubscriberId) -> Result<bool, LogError> {
-        let Some(subscription) = self.subscription(id) else { return Ok(false) };
-        Ok(self.is_drained(id).await?
-            && self.router.all_have_stored_their_end(&subscription).await?)
     }
 
     /// Whether the subscriber's filter is in force in every partition, whichever replica serves that.

@@ -53,6 +53,7 @@ pub(crate) fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
         label: "test".into(),
         is_broker: false,
         volatile: false,
+        has_common_rules: false,
         admits_producers: true,
         dedup_window: None,
         guard: None,

@@ -64,7 +64,7 @@ impl Cursor {
         &mut self,
         FilterChange { filter, replaces_another, .. }: &FilterChange,
         boundary: Offset,
-        is_shared: bool,
+        others_may_differ: bool,
     ) -> Result<(), SubscribeError> {
         // A draining subscriber that is reopened takes the records that it had left for other
         // replicas, unless they went to it under another name.
@@ -72,7 +72,7 @@ impl Cursor {
         let boundary = returns_at.unwrap_or(boundary.max(self.offered));
         self.history.change(filter.clone(), boundary, self.saved_next)?;
         self.offered = self.offered.min(boundary);
-        self.ceiling = (is_shared && **filter == Filter::NOTHING).then_some(boundary);
+        self.ceiling = (others_may_differ && **filter == Filter::NOTHING).then_some(boundary);
         Ok(())
     }
 }

@@ -38,6 +38,8 @@ pub(crate) struct PartitionReader {
     log: Arc<dyn Log>,
     state: StateWriter,
     channel: String,
+    /// Whether another replica may still want a subscriber that drains here.
+    others_may_differ: bool,
     pub partition: Partition,
     unmatched: Arc<Counter>,
     filtering: Arc<RwLock<()>>,
@@ -56,7 +58,7 @@ pub(crate) struct PartitionReader {
 
 impl PartitionReader {
     pub(super) fn start(
-        (log, state): (Arc<dyn Log>, StateWriter),
+        (log, state, has_common_rules): (Arc<dyn Log>, StateWriter, bool),
         channel: String,
         start: Position,
         unmatched: Arc<Counter>,
@@ -65,6 +67,7 @@ impl PartitionReader {
         halted: CancellationToken,
     ) -> Arc<Self> {
         let reader = Arc::new(Self {
+            others_may_differ: log.is_shared() && !has_common_rules,
             log,
             state,
             channel,
@@ -120,7 +123,7 @@ impl PartitionReader {
         };
         for (offset, change) in changes {
             // If the change is refused, the error is reported when the subscription is saved.
-            let _ = cursor.change_filter(change, offset, is_shared);
+            let _ = cursor.change_filter(change, offset, self.others_may_differ);
         }
         cursors.insert(id.clone(), cursor);
         true
@@ -162,7 +165,7 @@ impl PartitionReader {
             // A partition that came back during the edit has no position in it.
             let offset = Some(change.offset_in(self.partition)).filter(|at| *at != Offset::MAX);
             let offset = offset.unwrap_or(cursor.offered);
-            cursor.change_filter(change, offset, self.log.is_shared())?;
+            cursor.change_filter(change, offset, self.others_may_differ)?;
             cursor.catching_up.get_or_insert_with(|| self.catch_up(id));
             cursors.reindex();
         }

@@ -26,6 +26,7 @@ pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
     pub(super) state: StateWriter,
     pub(super) channel: String,
+    pub(super) has_common_rules: bool,
     pub unmatched: Arc<Counter>,
     pub subscriptions: Subscriptions,
     /// Readers hold this lock while they filter a page, and an edit takes it for writing to pause
@@ -39,13 +40,14 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    pub fn new(log: Arc<dyn Log>, channel: String) -> Self {
+    pub fn new(log: Arc<dyn Log>, channel: String, has_common_rules: bool) -> Self {
         let (unmatched, subscriptions, filtering, readers, successions, takeovers, halted) =
             Default::default();
         Self {
             state: StateWriter::new(log.clone()),
             log,
             channel,
+            has_common_rules,
             unmatched,
             subscriptions,
             filtering,
@@ -195,7 +197,7 @@ impl Router {
             Position { partition, offset: self.log.end(partition).await.unwrap_or(fallback) };
         let new = || {
             PartitionReader::start(
-                (self.log.clone(), self.state.clone()),
+                (self.log.clone(), self.state.clone(), self.has_common_rules),
                 self.channel.clone(),
                 start,
                 self.unmatched.clone(),

@@ -45,9 +45,13 @@ impl Router {
     /// Whether the partitions that other processes hold have nothing left for this one to take over.
     ///
     /// A process that has died keeps its partitions until its session ends. One that holds them for
-    /// longer than that is alive, and delivers their backlog itself.
+    /// longer than that is alive, and delivers their backlog itself. Under common rules that is not enough, since a
+    /// removal is then one for all.
     pub async fn others_are_done(&self, subscription: &Subscription) -> Result<bool, LogError> {
         let (log, id) = (&self.log, subscription.subscriber.id());
+        if log.is_shared() && self.has_common_rules {
+            return self.all_have_stored_their_end(subscription).await;
+        }
         let is_stable =
             subscription.assigned_at.lock().is_some_and(|at| at.elapsed() > log.takeover_time());
         if !log.is_shared() || is_stable {
@@ -70,13 +74,10 @@ impl Router {
     }
 
     /// Whether the stored state of each partition says that the subscriber has nothing left there.
-    pub async fn all_have_stored_their_end(
+    async fn all_have_stored_their_end(
         &self,
         subscription: &Subscription,
     ) -> Result<bool, LogError> {
-        if !self.log.is_shared() {
-            return Ok(true);
-        }
         let (filter, ends) = (subscription.filter(), self.log.ends().await?);
         let states = self.log.subscriber_states(subscription.subscriber.id()).await?;
         Ok(states.iter().all(|(partition, state)| {

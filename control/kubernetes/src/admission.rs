@@ -47,7 +47,7 @@ impl Admission {
     ) -> Result<(Admitted, Option<String>), String> {
         let (mut document, unchecked) = (stored.clone(), unchecked(kind, stored));
         document["metadata"]["deletionTimestamp"] = json!(draining_since(stored)?);
-        let assigned = assign_names(&unchecked, &mut document);
+        assign_names(&unchecked, &mut document);
         let pinned: Map<String, Value> = note(stored, DEFAULTS)
             .and_then(|json| serde_json::from_str(json).ok())
             .unwrap_or_default();
@@ -72,7 +72,7 @@ impl Admission {
         let errors =
             || Vec::from_iter(report.of(Severity::Error).map(ToString::to_string)).join("; ");
         let admitted = admitted.ok_or_else(errors)?;
-        self.cluster.check(&admitted, &assigned).map_err(|why| why.to_string())?;
+        self.cluster.check(&admitted).map_err(|why| why.to_string())?;
 
         let filled = DEFAULTED_FIELDS.into_iter().filter(|field| stored["spec"][field].is_null());
         let filled =
@@ -203,8 +203,8 @@ fn draining_since(document: &Value) -> Result<Option<Timestamp>, String> {
 }
 
 /// Gives a resource the topic or the consumer group that its status names, which is how Leat takes over from Knative,
-/// or else one that is its own. Returns those names, whether or not the author has chosen others.
-fn assign_names(object: &Object, document: &mut Value) -> Vec<String> {
+/// or else one that is its own.
+fn assign_names(object: &Object, document: &mut Value) {
     let mut bare = json!({
         "metadata": {"namespace": object.metadata.namespace, "uid": object.metadata.uid},
         "spec": {"channel": document["spec"]["channel"]},
@@ -214,14 +214,12 @@ fn assign_names(object: &Object, document: &mut Value) -> Vec<String> {
     let adopted = bare["metadata"]["annotations"].as_object().into_iter().flatten();
     let adopted =
         adopted.filter_map(|(setting, name)| Some((setting.as_str(), name.as_str()?.to_owned())));
-    let mut names = Vec::new();
+
     for (setting, name) in adopted
         .chain(exclusive_names(object).into_iter().map(|(setting, name)| (setting as &str, name)))
     {
         if annotation(document, setting).is_none() {
             annotate(document, setting, Some(&name));
         }
-        names.push(name);
     }
-    names
 }

@@ -10,9 +10,9 @@ use tokio::sync::watch;
 
 use crate::api::{Api, ApiError};
 use crate::bindings;
-use crate::collection::{items, meta};
+use crate::collection::meta;
 use crate::members::Members;
-use crate::mirror::{FINALIZER, Mirror, key_of};
+use crate::mirror::{FINALIZER, Mirror, has_finalizer, is_leats_to_remove, key_of};
 use crate::tracking::Phase;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -25,6 +25,7 @@ pub(crate) async fn keep_removing(
     api: &Api,
     mirror: &Mirror,
     members: &Members,
+    served: Served,
     is_leader: watch::Receiver<bool>,
 ) {
     let (mut here, mut elsewhere) = (mirror.progressed.subscribe(), members.changed.subscribe());
@@ -35,7 +36,7 @@ pub(crate) async fn keep_removing(
             let held = tracking
                 .objects
                 .iter()
-                .filter(|(_, known)| known.phase == Phase::Deleted && known.has_finalizer);
+                .filter(|(_, known)| known.phase == Phase::Deleted && known.is_held);
             cleaned.extend(
                 held.filter(|(_, known)| !tracking.pending.contains_key(&known.uid))
                     .map(|(key, known)| (key.clone(), known.uid.clone())),
@@ -45,7 +46,7 @@ pub(crate) async fn keep_removing(
         let removals = stream::iter(cleaned).for_each_concurrent(
             CONCURRENT_REMOVALS,
             |(key, uid)| async move {
-                if let Err(error) = release(api, &key, &uid).await {
+                if let Err(error) = release(api, &key, &uid, served).await {
                     tracing::warn!(resource = %key, %error, "cannot remove its finalizer");
                     tokio::time::sleep(INTERVAL).await;
                 }
@@ -61,7 +62,7 @@ pub(crate) async fn keep_removing(
     }
 }
 
-async fn release(api: &Api, key: &Key, uid: &str) -> Result<(), ApiError> {
+async fn release(api: &Api, key: &Key, uid: &str, served: Served) -> Result<(), ApiError> {
     if key.kind == &SINK_BINDING
         && let Some(binding) =
             api.get(&api.path(key)).await?.filter(|binding| meta(binding, "uid") == uid)
@@ -71,15 +72,20 @@ async fn release(api: &Api, key: &Key, uid: &str) -> Result<(), ApiError> {
             if [403, 404].contains(&error.code()) { Ok(()) } else { Err(error) }
         })?;
     }
-    remove_finalizer(api, key, uid).await
+    remove_finalizers(api, key, uid, |name| is_leats_to_remove(name, served)).await
 }
 
-async fn remove_finalizer(api: &Api, key: &Key, uid: &str) -> Result<(), ApiError> {
+async fn remove_finalizers(
+    api: &Api,
+    key: &Key,
+    uid: &str,
+    is_meant: impl Fn(&Value) -> bool,
+) -> Result<(), ApiError> {
     let remove = |document: &mut Value| {
         if meta(document, "uid") == uid
             && let Some(Value::Array(all)) = document.pointer_mut("/metadata/finalizers")
         {
-            all.retain(|name| name != FINALIZER);
+            all.retain(|name| !is_meant(name));
         }
         Ok(())
     };
@@ -107,12 +113,13 @@ pub async fn remove_all_finalizers(
                 .await
                 .or_else(|error| if error.code() == 404 { Ok(None) } else { Err(error) })?
             {
-                let held = Vec::from_iter(page.iter().filter(|document| {
-                    items(&document["metadata"]["finalizers"]).any(|name| name == FINALIZER)
-                }));
+                let held = Vec::from_iter(page.iter().filter(|document| has_finalizer(document)));
                 count += held.len();
                 let remove = async |document: &Value| {
-                    remove_finalizer(api, &key_of(kind, document), meta(document, "uid")).await
+                    remove_finalizers(api, &key_of(kind, document), meta(document, "uid"), |name| {
+                        name == FINALIZER
+                    })
+                    .await
                 };
                 stream::iter(held)
                     .map(Ok)

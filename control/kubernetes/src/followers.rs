@@ -26,7 +26,8 @@ use crate::mirror::Mirror;
 use crate::summaries::{item_of, summary_of};
 
 static KINDS: [&Kind; 3] = [&CONFIG_MAP, &SECRET, &FOREIGN];
-const MOST_WATCHES: usize = 256;
+/// The cluster's kinds bound the other watches.
+const MOST_KINDS: usize = 64;
 const CONCURRENT_FETCHES: usize = 8;
 /// What nobody has been interested in at two sweeps in a row is dropped.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -59,6 +60,7 @@ struct Watch {
     stale: HashSet<Key>,
     wake: Arc<Notify>,
     error: Option<ApiError>,
+    is_defined: bool,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -115,12 +117,15 @@ impl Followers {
         let name =
             WatchName { held_as: key.kind, group: group.into(), kind: kind.into(), namespace };
         let mut watches = self.watches.lock();
-        let foreign = watches.keys().filter(|name| name.held_as == &FOREIGN);
-        if !watches.contains_key(&name) && key.kind == &FOREIGN && foreign.count() >= MOST_WATCHES {
+        if key.kind == &FOREIGN
+            && !watches.contains_key(&name)
+            && kinds_named_in(&key.namespace, &watches) >= MOST_KINDS
+        {
             tracing::warn!(
+                namespace = key.namespace,
                 group,
                 kind,
-                "references name more than {MOST_WATCHES} kinds, so this one is not looked up"
+                "references into it name more than {MOST_KINDS} kinds that the cluster lacks, so this one is not looked up"
             );
             return None;
         }
@@ -132,6 +137,7 @@ impl Followers {
                 stale: HashSet::new(),
                 wake,
                 error: None,
+                is_defined: false,
                 _task: AbortOnDropHandle::new(task),
             }
         });
@@ -215,6 +221,7 @@ impl Followers {
             }
             _ => self.api.discover(&format!("{}/", name.group), &name.kind).await?.0,
         };
+        self.with_watch(name, |watch| watch.is_defined = true);
         let watched = collection.within(name.namespace.as_deref()).metadata();
         let mut version = self.api.current_version(&watched).await?;
         self.with_watch(name, |watch| {
@@ -325,8 +332,11 @@ impl Followers {
     /// Lets the plans that wait go on without what the API server will not give. What was known before stays, since
     /// a server that is starting refuses everything for a moment.
     async fn settle_unknown(&self, name: &WatchName, error: &ApiError) {
-        let is_final =
-            [403, 404].contains(&error.code()) && (name.held_as == &FOREIGN || self.is_narrowed);
+        let is_final = if name.held_as == &FOREIGN {
+            error.code() != 0
+        } else {
+            error.code() == 403 && self.is_narrowed
+        };
         let keys: Vec<_> = self.with_watch(name, |watch| {
             watch.error = Some(error.clone());
             watch.keys.keys().cloned().collect()
@@ -369,4 +379,14 @@ async fn run(followers: Weak<Followers>, name: WatchName, wake: Arc<Notify>) {
 
 fn stored(key: &Key, content: Content) -> Update {
     Update::Stored(Object { content: content.into(), ..Object::new(key) }.into())
+}
+
+/// Counts the kinds that are asked for in that namespace, and not known to exist.
+fn kinds_named_in(namespace: &str, watches: &HashMap<WatchName, Watch>) -> usize {
+    watches
+        .values()
+        .filter(|watch| {
+            !watch.is_defined && watch.keys.keys().any(|key| key.namespace == namespace)
+        })
+        .count()
 }

@@ -141,6 +141,18 @@ impl SpoolKeeper for Mirror {
     }
 }
 
+pub(crate) fn has_finalizer(document: &Value) -> bool {
+    items(&document["metadata"]["finalizers"]).any(|name| name == FINALIZER)
+}
+
+/// Where Leat has replaced Knative's controllers, nothing else would remove their finalizers.
+pub(crate) fn is_leats_to_remove(finalizer: &Value, served: Served) -> bool {
+    let name = finalizer.as_str().unwrap_or_default();
+    name == FINALIZER
+        || (served == Served::Eventing
+            && (name.ends_with(".knative.dev") || name == "imc-dispatcher"))
+}
+
 pub(crate) fn key_of(kind: &'static Kind, document: &Value) -> Key {
     Key::new(kind, meta(document, "namespace"), meta(document, "name"))
 }
@@ -272,8 +284,9 @@ impl Mirroring {
         let document = &saved.document;
         let (key, version, digest) =
             (key_of(kind, document), version_of(document), admission::digest(document));
-        let has_finalizer =
-            items(&document["metadata"]["finalizers"]).any(|name| name == FINALIZER);
+        let (has_finalizer, served) = (has_finalizer(document), self.admission.cluster.served);
+        let is_held =
+            items(&document["metadata"]["finalizers"]).any(|name| is_leats_to_remove(name, served));
         let first = Tracked {
             uid: meta(document, "uid").to_owned(),
             version,
@@ -281,13 +294,20 @@ impl Mirroring {
             digest,
             seen: Instant::now(),
             has_finalizer,
+            is_held,
             phase: if saved.is_deleted { Phase::Deleted } else { Phase::Foreign },
             in_force: None,
             notes: Vec::new(),
         };
         let is_redeclared = known.as_ref().is_none_or(|known| known.digest != digest);
-        let mut tracked =
-            Tracked { version, digest, seen: first.seen, has_finalizer, ..known.unwrap_or(first) };
+        let mut tracked = Tracked {
+            version,
+            digest,
+            seen: first.seen,
+            has_finalizer,
+            is_held,
+            ..known.unwrap_or(first)
+        };
         let was_served = matches!(tracked.phase, Phase::Valid | Phase::Invalid(_));
         let is_deleted = document["metadata"]["deletionTimestamp"].is_string();
 
@@ -295,8 +315,10 @@ impl Mirroring {
             if was_served || (is_deleted && has_finalizer && tracked.phase != Phase::Deleted) {
                 let in_force =
                     tracked.in_force.take().or_else(|| self.judge(kind, &mut saved, None).0);
-                let mut last = in_force
-                    .map_or_else(|| unchecked(kind, &saved.document), |last| Object::clone(&last));
+                // What has never been valid must not decide what is cleaned up.
+                let mut last =
+                    in_force.map_or_else(|| Object::new(&key), |last| Object::clone(&last));
+                last.metadata.uid.clone_from(&tracked.uid);
                 last.metadata.resource_version = version.to_string();
                 self.announce_deletion(last.into());
                 tracked.declared_at = version;
@@ -394,6 +416,13 @@ impl Mirroring {
 
     /// Whether another controller serves the resource.
     fn is_foreign(&self, kind: &'static Kind, document: &Value) -> bool {
+        let known = self
+            .tracking
+            .lock()
+            .objects
+            .get(&key_of(kind, document))
+            .map(|known| known.phase.clone());
+        let is_served = matches!(known, Some(Phase::Valid | Phase::Invalid(_)));
         let owners = || items(&document["metadata"]["ownerReferences"]);
         match self.admission.cluster.served {
             // Knative makes a channel for each Broker and a Subscription for each Trigger, which Leat has no use for.
@@ -405,7 +434,12 @@ impl Mirroring {
                 };
                 kind.group == "messaging.knative.dev" && owners().any(is_part)
             }
-            Served::Brokers if kind == &BROKER => annotation(document, CLASS) != Some(LEAT_CLASS),
+            // Another class on a Broker that Leat serves is a bad edit, which must not cost it its events.
+            Served::Brokers if kind == &BROKER => {
+                annotation(document, CLASS) != Some(LEAT_CLASS)
+                    && !is_served
+                    && !has_finalizer(document)
+            }
             Served::Brokers if kind == &TRIGGER => {
                 let (tracking, broker) =
                     (self.tracking.lock(), parent_of(&unchecked(kind, document)));
@@ -414,9 +448,7 @@ impl Mirroring {
                     Some(Phase::Foreign) => true,
                     Some(Phase::Valid | Phase::Invalid(_)) => false,
                     // A Trigger has no class, so one without a Broker stays with whoever has served it.
-                    Some(Phase::Deleted) | None => {
-                        items(&document["metadata"]["finalizers"]).all(|name| name != FINALIZER)
-                    }
+                    Some(Phase::Deleted) | None => !is_served && !has_finalizer(document),
                 }
             }
             Served::Brokers => false,

@@ -291,8 +291,14 @@ impl Store {
         }
         let store = self.clone();
         self.spawn(async move {
-            finalizers::keep_removing(&store.api, &store.mirror, &store.members, store.leadership())
-                .await
+            finalizers::keep_removing(
+                &store.api,
+                &store.mirror,
+                &store.members,
+                store.options.cluster.served,
+                store.leadership(),
+            )
+            .await
         });
         Ok(())
     }

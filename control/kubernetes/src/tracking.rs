@@ -26,6 +26,8 @@ pub(crate) struct Tracked {
     pub digest: u64,
     pub seen: Instant,
     pub has_finalizer: bool,
+    /// Whether it has any finalizer that Leat has to remove after a deletion.
+    pub is_held: bool,
     pub phase: Phase,
     /// What the cache gives for it.
     pub in_force: Option<Admitted>,

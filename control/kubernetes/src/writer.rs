@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
 use leat_cluster::{Write, WriteError, Writer};
 use leat_plan::kubernetes::EVENT_VOLUME;
+use leat_plan::{WITH_CHANNEL, channel_of};
 use leat_resources::kinds::{JOB, SECRET, SERVICE, SINK_BINDING};
 use leat_resources::{Key, Lookup, Object, Role, Status};
 use serde_json::{Value, json};
@@ -32,15 +34,16 @@ pub(crate) struct ApiWriter {
 #[async_trait]
 impl Writer for ApiWriter {
     async fn write(&self, writes: Vec<Write>) -> Result<(), WriteError> {
+        let now = Timestamp::now();
         for write in writes {
-            self.make(write).await?;
+            self.make(write, now).await?;
         }
         Ok(())
     }
 }
 
 impl ApiWriter {
-    async fn make(&self, write: Write) -> Result<(), WriteError> {
+    async fn make(&self, write: Write, now: Timestamp) -> Result<(), WriteError> {
         let subject = write.subject().clone();
         let Some(known) = self.mirror.tracking.lock().current(&subject).cloned() else {
             return Ok(());
@@ -54,8 +57,7 @@ impl ApiWriter {
             Write::ApplyChild { child, .. } => self.apply_child(&subject, &child).await,
             Write::CreateChild { child, .. } => self.create(&child).await.map(drop),
             Write::DrainChild { child, .. } => {
-                self.drain(&subject, child, draining_since.unwrap_or_else(jiff::Timestamp::now))
-                    .await
+                self.drain(&subject, child, draining_since.unwrap_or(now)).await
             }
             Write::Pod { .. } => {
                 Err(WriteError::Refused("in a cluster, only Kubernetes makes Pods".into()))
@@ -225,18 +227,20 @@ impl ApiWriter {
         if self.update(&key, apply).await? { Ok(()) } else { self.create(child).await.map(drop) }
     }
 
-    async fn drain(
-        &self,
-        owner: &Object,
-        child: Key,
-        since: jiff::Timestamp,
-    ) -> Result<(), WriteError> {
+    async fn drain(&self, owner: &Object, child: Key, since: Timestamp) -> Result<(), WriteError> {
         let mut unmarked =
             Vec::from_iter(self.mirror.cache.get(&child).filter(|child| child.is_owned_by(owner)));
         while let Some(child) = unmarked.pop() {
             if child.kind.is_eventing() && !child.is_draining() {
-                self.change(&child, |document| annotate(document, DRAIN, Some(&since.to_string())))
-                    .await?;
+                // What has the same time is removed together, and an earlier attempt may have marked the channel.
+                let channel = channel_of(&child, &self.mirror.cache)
+                    .and_then(|key| self.mirror.cache.get(&key));
+                let with_channel = channel.and_then(|channel| channel.metadata.deletion_timestamp);
+                let mark = |document: &mut Value| {
+                    annotate(document, DRAIN, Some(&with_channel.unwrap_or(since).to_string()));
+                    annotate(document, WITH_CHANNEL, with_channel.map(|_| "true"));
+                };
+                self.change(&child, mark).await?;
                 unmarked.extend(self.mirror.cache.children(&child));
             }
         }
@@ -365,7 +369,11 @@ fn shape(document: &mut Value, child: &Object) {
             (present, wanted) => *present = wanted,
         }
     }
-    earlier.split(' ').skip(1).chain([DRAIN]).for_each(|name| annotate(document, name, None));
+    earlier
+        .split(' ')
+        .skip(1)
+        .chain([DRAIN, WITH_CHANNEL])
+        .for_each(|name| annotate(document, name, None));
     child
         .metadata
         .annotations

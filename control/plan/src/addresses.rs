@@ -10,6 +10,7 @@ use leat_resources::{InvalidValue, Key, Kind, Role};
 use url::{Host, Url};
 
 use crate::Grant;
+use crate::{ChosenName, PlanError};
 
 #[derive(Debug, Clone)]
 pub struct Addresses {
@@ -150,5 +151,24 @@ pub(super) fn endpoint_of(path: &str) -> Option<Key> {
             (kind != &BROKER).then(|| Key::new(kind, namespace, name))
         }
         _ => None,
+    }
+}
+
+impl InCluster {
+    pub(crate) fn check_names(
+        &self,
+        namespace: &str,
+        chosen: impl IntoIterator<Item = ChosenName>,
+    ) -> Result<(), PlanError> {
+        let mut refused = chosen.into_iter().filter(|chosen| {
+            chosen.needs_grant
+                && !self.grants.iter().any(|grant| grant.allows(namespace, &chosen.name))
+        });
+        refused.next().map_or(Ok(()), |chosen| {
+            Err(format!(
+                "the {} {:?} may be another namespace's; whoever runs Leat can allow it with --grant {namespace}={}",
+                chosen.what, chosen.name, chosen.name
+            ).into())
+        })
     }
 }

@@ -39,7 +39,8 @@ pub use self::error::PlanError;
 pub use self::event_types::event_type_for;
 pub use self::feeds::{feed_concurrency, feed_of};
 pub use self::flows::{
-    DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of, without_passwords,
+    DRAINED, FlowParts, OPENED, WITH_CHANNEL, flow_of, is_part_of_flow, is_step_of, next_number,
+    parts_of, without_passwords,
 };
 pub use self::grant::{ChosenName, Grant};
 pub use self::lease::ping_lease;

@@ -24,14 +24,20 @@ pub fn shared_outbox(
     installation: Option<&str>,
     resolver: Resolver<'_>,
 ) -> Option<SharedOutbox> {
-    if let Some((backend, name)) = source.backend().zip(source.status.annotation(OUTBOX)) {
-        return Some(SharedOutbox { backend, name: name.to_owned() });
-    }
-    let backend = Some(default).filter(|backend| backend.is_shared)?;
     let name = format!(
         "leat-outbox.{}.{}.{}",
         source.kind.plural, source.metadata.namespace, source.metadata.name
     );
+    // In a cluster an author may be able to write the status, and must not get another source's outbox that way.
+    let is_own = |recorded: &&str| {
+        resolver.addresses.cluster.is_none() || recorded.starts_with(&format!("{name}@"))
+    };
+    if let Some((backend, name)) =
+        source.backend().zip(source.status.annotation(OUTBOX).filter(is_own))
+    {
+        return Some(SharedOutbox { backend, name: name.to_owned() });
+    }
+    let backend = Some(default).filter(|backend| backend.is_shared)?;
     if let Some(installation) = installation {
         return Some(SharedOutbox { backend, name: format!("{name}@{installation}") });
     }

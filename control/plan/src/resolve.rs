@@ -11,6 +11,7 @@ use leat_resources::{Admitted, Key, Kind, Object, Role, did_you_mean};
 use leat_serving::Place;
 use url::{Position, Url};
 
+use crate::OPENED;
 use crate::addresses::endpoint_of;
 use crate::backends::ingress_prefix;
 use crate::policies_of;
@@ -178,6 +179,14 @@ impl Resolver<'_> {
                 .map(|_| format!("http://{name}.{namespace}.svc.cluster.local")),
             Some(key) => {
                 let found = self.find(&key, from)?;
+                if self.addresses.cluster.is_some()
+                    && key.kind.has(Role::Flow)
+                    && found.status.annotation(OPENED).is_none()
+                {
+                    return Err(
+                        format!("{key} is still being made; events wait until it is").into()
+                    );
+                }
                 let entry = entry_of(&found).filter(|_| key.kind.has(Role::Addressable));
                 Ok(self
                     .addresses

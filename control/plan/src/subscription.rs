@@ -81,12 +81,16 @@ pub fn subscriber_spec(object: &Admitted, backend: &Backend) -> SubscriberSpec {
 /// Whether a Trigger or a Subscription takes no new events. One that is removed together with its
 /// channel stays open: only replies still arrive there, and those are part of the backlog.
 pub fn is_closed(subscriber: &Object, lookup: &dyn Lookup) -> bool {
-    subscriber.metadata.deletion_timestamp.is_some_and(|draining_since| {
-        let channel = channel_of(subscriber, lookup).and_then(|key| lookup.get(&key));
-        channel
-            .and_then(|channel| channel.metadata.deletion_timestamp)
-            .is_none_or(|since| since > draining_since)
-    })
+    subscriber
+        .metadata
+        .deletion_timestamp
+        .filter(|_| subscriber.annotation(flows::WITH_CHANNEL).is_none())
+        .is_some_and(|draining_since| {
+            let channel = channel_of(subscriber, lookup).and_then(|key| lookup.get(&key));
+            channel
+                .and_then(|channel| channel.metadata.deletion_timestamp)
+                .is_none_or(|since| since > draining_since)
+        })
 }
 
 /// The order that a subscriber or a flow keeps. The default depends on the kind of `channel`.

@@ -7,8 +7,7 @@ use leat_resources::{Admitted, Object, Role, Served, knative_config};
 use crate::{InCluster, PlanError, backends};
 
 impl InCluster {
-    /// `assigned` has the names on a backend's server that the resource was given, and did not choose.
-    pub fn check(&self, object: &Admitted, assigned: &[String]) -> Result<(), PlanError> {
+    pub fn check(&self, object: &Admitted) -> Result<(), PlanError> {
         let namespace = &object.metadata.namespace;
         if self.served == Served::Brokers && object.kind.has(Role::Channel) {
             return Err("Leat serves no Subscriptions here, so nothing would get its events; that takes --kubernetes eventing".into());
@@ -22,20 +21,7 @@ impl InCluster {
                 return Err(format!("spec.config: must be in {namespace} or in {knatives}").into());
             }
         }
-        let chosen = backends::ALL
-            .iter()
-            .flat_map(|plan| plan.chosen_names(object))
-            .filter(|chosen| !assigned.contains(&chosen.name));
-        let mut refused = chosen.filter(|chosen| {
-            chosen.needs_grant
-                && !self.grants.iter().any(|grant| grant.allows(namespace, &chosen.name))
-        });
-        refused.next().map_or(Ok(()), |chosen| {
-            Err(format!(
-                "the {} {:?} may be another namespace's; whoever runs Leat can allow it with --grant {namespace}={}",
-                chosen.what, chosen.name, chosen.name
-            ).into())
-        })
+        self.check_names(namespace, backends::ALL.iter().flat_map(|plan| plan.chosen_names(object)))
     }
 }
 

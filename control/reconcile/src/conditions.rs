@@ -12,6 +12,7 @@ pub(crate) const TARGETS_HEALTHY: &str = "TargetsHealthy";
 pub(crate) const ROLLOUT_HEALTHY: &str = "RolloutHealthy";
 pub(crate) const ENDPOINT_PRESENT: &str = "EndpointPresent";
 pub(crate) const IDENTITY_CREATED: &str = "OIDCIdentityCreated";
+pub(crate) const ADDED_TO_CHANNEL: &str = "AddedToChannel";
 const ADDRESSABLE: &str = "Addressable";
 const DEAD_LETTER_SINK_RESOLVED: &str = "DeadLetterSinkResolved";
 

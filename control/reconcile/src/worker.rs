@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use leat_cluster::Host;
+use leat_cluster::Write;
 use leat_cluster::{Cache, Change, Extent, LocalState};
 use leat_plan::Addresses;
 use leat_platform::Backoff;
+use leat_resources::Role;
 use leat_resources::kinds::{CONFIGURATION, ROUTE};
 use leat_resources::{Key, Lookup};
 use parking_lot::Mutex;
@@ -125,8 +127,11 @@ impl Worker {
     fn enqueue_affected(&self, change: Change, dependencies: &Dependencies, queue: &mut Queue) {
         let Change { key, extent } = change;
         // Other resources read only the readiness from a status, except that a Configuration and a
-        // Route also name Revisions there.
-        if extent >= Extent::Readiness || [&CONFIGURATION, &ROUTE].contains(&key.kind) {
+        // Route also name Revisions there, and a flow says whether it has opened.
+        if extent >= Extent::Readiness
+            || (self.host.is_some() && key.kind.has(Role::Flow))
+            || [&CONFIGURATION, &ROUTE].contains(&key.kind)
+        {
             dependencies.readers_of(&key).for_each(|reader| queue.add(reader.clone()));
         }
         if key.kind == self.reconciler.kind()
@@ -168,6 +173,14 @@ impl Worker {
             object.take_if(|object| object.metadata.uid == deleted.metadata.uid);
             self.reconciler.clean_up(&deleted, context).await?;
 
+            // A shared backend deletes a subscriber's state only for the last replica that leaves it. The leader
+            // therefore cleans up once more after all others, of which some may have died.
+            if let Some(host) = self.host.clone().filter(|_| writer.is_some() && object.is_none()) {
+                if replicas::laggard(key, &host, context).await.is_some() {
+                    return Ok(());
+                }
+                self.reconciler.clean_up(&deleted, context).await?;
+            }
             self.local.forget(&deleted).await?;
         }
         let mut status = match &object {
@@ -184,7 +197,9 @@ impl Worker {
             if !context.wants_retry() {
                 host.note_applied(object);
             }
-            if let Some(status) = &mut status {
+            if let Some((status, writer)) = status.as_mut().zip(writer) {
+                // After an installation that was removed, the status may be as it should be and the finalizer gone.
+                writer.write(vec![Write::AddFinalizer(object.object().clone())]).await?;
                 replicas::complete(status, object, host, context).await;
             }
         }

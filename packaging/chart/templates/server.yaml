@@ -8,6 +8,9 @@
 {{- if and (gt (int .Values.replicas) 1) (not $isShared) }}
 {{- fail (printf "several replicas cannot share events on %s; set channel to kafka, nats or rabbitmq" .Values.channel) }}
 {{- end }}
+{{- if and $isShared (eq (dig "spec" "strategy" "type" "" (lookup "apps/v1" "Deployment" .Release.Namespace .Release.Name)) "Recreate") }}
+{{- fail "the Brokers here keep their events on Leat's volume; drain and delete them, uninstall, and install with the new channel" }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -216,7 +216,7 @@ impl Server {
     }
 
     pub async fn drained(&self) {
-        self.leat("status --wait-drained").await.ok();
+        self.leat("status --wait-drained --timeout 80s").await.ok();
     }
 
     pub async fn metrics(&self) -> String {

@@ -100,6 +100,12 @@ async fn nothing_invalid_routes_on_any_replica() {
         &["spec.broker", "cannot be changed in place"],
     );
 
+    cluster
+        .kubectl("annotate --overwrite broker/default eventing.knative.dev/broker.class=leat")
+        .await
+        .ok();
+    cluster.readiness("broker/default", "False", "last valid version stays in force").await;
+
     // The second start is on a new disk, so only the cluster can tell what was valid.
     for (number, is_new) in [(0, false), (2, true)] {
         replica.stop(Signal::TERM).await.ok();
@@ -115,7 +121,7 @@ async fn nothing_invalid_routes_on_any_replica() {
     }
     assert_eq!(sink.numbers("/edited"), [1, 3].into());
     assert!(sink.received("/never").is_empty() && sink.received("/typo").is_empty());
-    cluster.apply(&filtered("never", "")).await;
+    cluster.apply(&(leat_broker() + &filtered("never", ""))).await;
     cluster.ready("trigger/never").await;
 }
 

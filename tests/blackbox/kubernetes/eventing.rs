@@ -219,3 +219,22 @@ async fn a_job_sink_makes_a_job_for_each_event_and_keeps_the_event_until_that_ha
     redrive.wait().await.ok();
     assert_eq!(replica.dead_letters().await, [Value::Null; 0]);
 }
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
+async fn what_knative_has_left_keeps_its_consumer_group_and_can_be_deleted() {
+    let cluster = Kubernetes::start(&["serves=eventing"]).await;
+    let kafka = annotated(&broker(""), "eventing.knative.dev/broker.class", "Kafka");
+    let left = trigger("t", "http://a", "")
+        .replace("metadata: {", "metadata: {finalizers: [kafka.triggers.eventing.knative.dev], ");
+    cluster.apply(&(kafka + &left)).await;
+    let status = json!({"status": {"annotations": {"group.id": "knative-trigger-default-t"}}});
+    cluster
+        .merge("/apis/eventing.knative.dev/v1/namespaces/default/triggers/t/status", status)
+        .await;
+
+    let _replica = cluster.replica(&[]).await;
+    let trigger = cluster.readiness("trigger/t", "False", "no Kafka is named").await;
+    assert_eq!(trigger["status"]["annotations"]["group.id"], "knative-trigger-default-t");
+    cluster.kubectl("delete trigger/t --timeout=80s").await.ok();
+}

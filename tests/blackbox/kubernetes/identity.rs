@@ -103,6 +103,17 @@ async fn an_author_reaches_nothing_of_another_namespace() {
     };
     let to_bank = "broker: default, subscriber: {ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default, namespace: bank}}";
     let to_secret = "broker: default, subscriber: {ref: {apiVersion: v1, kind: Secret, name: key, namespace: bank}}";
+    let copying = "stream: {config: {sources: [{name: LEAT_brokers_bank_default_0}]}}";
+    let nats_channel = resource("messaging.knative.dev", "NatsJetStreamChannel", "copy", copying);
+    let template = format!(
+        "{{apiVersion: messaging.knative.dev/v1alpha1, kind: NatsJetStreamChannel, spec: {{{copying}}}}}"
+    );
+    let nats_broker = format!(
+        "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: c}}, data: {{channel-template-spec: '{template}'}}}}\n"
+    ) + &named(
+        "copy",
+        broker("config: {apiVersion: v1, kind: ConfigMap, name: c}"),
+    );
     let cases = [
         (
             "broker/topic",
@@ -133,10 +144,12 @@ async fn an_author_reaches_nothing_of_another_namespace() {
         ),
         ("kafkasource/granted", source("granted", "topics: [orders-eu]"), "no Kafka is named"),
         (
-            "natssource/n",
-            resource("leat.dev", "NatsSource", "n", "stream: PAYMENTS, sink: {uri: 'http://a'}"),
+            "natssource/feed",
+            resource("leat.dev", "NatsSource", "feed", "stream: PAYMENTS, sink: {uri: 'http://a'}"),
             "--grant",
         ),
+        ("natsjetstreamchannel/copy", nats_channel.replacen("/v1,", "/v1alpha1,", 1), "--grant"),
+        ("broker/copy", nats_broker, "--grant"),
         (
             "trigger/secret",
             resource("eventing.knative.dev", "Trigger", "secret", to_secret),
@@ -167,6 +180,18 @@ async fn an_author_reaches_nothing_of_another_namespace() {
     for (resource, _, cause) in &cases {
         cluster.readiness(resource, "False", cause).await;
     }
+    // Knative's own roles let an author write the status.
+    let forged =
+        json!({"status": {"annotations": {"default.topic": "knative-broker.bank.default"}}});
+    cluster
+        .merge("/apis/eventing.knative.dev/v1/namespaces/default/brokers/topic/status", forged)
+        .await;
+    cluster
+        .kubectl("patch broker/topic --type=merge -p {\"spec\":{\"delivery\":{\"retry\":1}}}")
+        .await
+        .ok();
+    cluster.readiness("broker/topic", "False", "--grant").await;
+
     replica.post([1], "t").await;
     assert!(sink.received("/bank").is_empty());
     cluster

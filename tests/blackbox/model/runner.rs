@@ -192,13 +192,24 @@ impl Run {
         let paths = paths.await;
         self.paths.extend(paths);
         for change in changes {
-            match change {
-                Change::Readdress(part) => self.note_disruption(began, Some(*part)),
-                Change::Rename(_) | Change::RenameBack(_) if self.cluster.is_some() => {
-                    self.note_disruption(began, None)
-                }
-                _ => {}
+            if let Change::Readdress(part) = change {
+                self.note_disruption(began, Some(*part));
             }
+        }
+        // In a cluster, a new subscriber's partitions are shared out once the second replica has joined, which cuts
+        // attempts short. A new name or a flow's new first step also subscribes before the old one is closed.
+        let may_subscribe = |change: &Change| match change {
+            Change::Remove(part) => {
+                before.holder_of(*part).is_some_and(|id| before.holders[&id].kind.is_flow())
+            }
+            Change::RemoveHolder(_)
+            | Change::Refilter(..)
+            | Change::Readdress(_)
+            | Change::Pause(..) => false,
+            _ => true,
+        };
+        if self.cluster.is_some() && changes.iter().any(may_subscribe) {
+            self.note_disruption(began, None);
         }
     }
 

@@ -7,6 +7,7 @@ use leat_channel::{ChannelSpec, FeedSpec, LeaseSpec};
 use leat_resources::kinds::NATS_SOURCE;
 use leat_resources::kinds::core::decode_base64;
 use leat_resources::kinds::nats::BROKER_CONFIG;
+use leat_resources::kinds::nats::StreamSettings;
 use leat_resources::kinds::nats::{
     BROKER_SERVER, CHANNEL_SERVER, DeliverPolicy, NATS, NatsChannelSpec, NatsSourceSpec,
     SERVER_KEY, ServerConfig, broker_stream, parse_urls,
@@ -15,7 +16,6 @@ use leat_resources::kinds::{BROKER, NATS_CHANNEL};
 use leat_resources::settings::{STREAM_REPLICAS, STREAM_RETENTION};
 use leat_resources::{Admitted, Backend, ConditionState, Status, knative_config};
 use serde::Deserialize;
-use serde_json::Value;
 
 use super::BackendPlan;
 use super::secrets::{entry, required, secret, tls, unescaped};
@@ -68,28 +68,19 @@ impl BackendPlan for Nats {
     }
 
     fn chosen_names(&self, object: &Admitted) -> Vec<ChosenName> {
-        let annotated = object
-            .annotation(BROKER_CONFIG.name)
-            .and_then(|text| serde_json::from_str::<Value>(text).ok());
-        let streams = [
-            object.get("spec.stream.config"),
-            annotated.as_ref().and_then(|config| config.get("stream")),
-        ];
-        let subjects = streams
-            .into_iter()
-            .flatten()
-            .filter_map(|stream| stream["additionalSubjects"].as_array())
-            .flatten();
-        let mut names =
-            Vec::from_iter(subjects.filter_map(|subject| Some(("subject", subject.as_str()?))));
-        names.push(("stream", object.text("spec.stream.overrideName")));
-        if object.kind == &NATS_SOURCE {
-            names.extend([
-                ("stream", object.text("spec.stream")),
-                ("subject", object.text("spec.subject")),
-            ]);
+        if object.kind == &NATS_CHANNEL {
+            let stream = object.spec::<NatsChannelSpec>().stream;
+            return names_in(&stream.config, &stream.override_name);
+        }
+        if object.kind != &NATS_SOURCE {
+            return object
+                .setting(&BROKER_CONFIG)
+                .map(|config| names_in(&config.stream, ""))
+                .unwrap_or_default();
         }
         let is_on_leats = object.text("spec.url").is_empty();
+        let names =
+            [("stream", object.text("spec.stream")), ("subject", object.text("spec.subject"))];
         let chosen = |(what, name): (_, &str)| ChosenName {
             what,
             name: name.into(),
@@ -127,6 +118,19 @@ impl BackendPlan for Nats {
     }
 }
 
+/// The streams and subjects that a channel would take or read from.
+fn names_in(settings: &StreamSettings, own_stream: &str) -> Vec<ChosenName> {
+    let config = serde_json::json!(settings.to_api());
+    let listed = |field: &str| config[field].as_array().into_iter().flatten();
+    let streams = listed("sources")
+        .filter_map(|source| source["name"].as_str())
+        .chain([own_stream])
+        .map(|name| ("stream", name));
+    let subjects = listed("subjects").filter_map(|subject| Some(("subject", subject.as_str()?)));
+    let names = streams.chain(subjects).filter(|(_, name)| !name.is_empty());
+    names.map(|(what, name)| ChosenName { what, name: name.into(), needs_grant: true }).collect()
+}
+
 fn plain(connection: Connection, layout: Layout) -> ChannelSpec {
     ChannelSpec::Nats(
         Spec { connection, layout, first_stream: None, config: StreamConfig::new() }.into(),
@@ -146,6 +150,15 @@ fn spec_of(owner: &Admitted, resolver: Resolver<'_>) -> Result<Spec, PlanError> 
             _ => None,
         },
     };
+    // A Broker's template is in a ConfigMap, which admission does not see.
+    if let Some((cluster, NatsChannelSpec { stream, .. })) =
+        resolver.addresses.cluster.as_ref().zip(channel.as_ref())
+    {
+        cluster.check_names(
+            &owner.metadata.namespace,
+            names_in(&stream.config, &stream.override_name),
+        )?;
+    }
     let (servers, mut config, first_stream) = match channel {
         Some(NatsChannelSpec { stream, .. }) => (
             [CHANNEL_SERVER, BROKER_SERVER],

@@ -16,4 +16,7 @@ mod sequence;
 pub use self::fields::without_passwords;
 pub(crate) use self::names::{fan_out_name, step_name};
 pub(crate) use self::parts::predecessor;
-pub use self::parts::{DRAINED, FlowParts, flow_of, is_step_of, next_number, parts_of};
+pub use self::parts::{
+    DRAINED, FlowParts, OPENED, WITH_CHANNEL, flow_of, is_part_of_flow, is_step_of, next_number,
+    parts_of,
+};

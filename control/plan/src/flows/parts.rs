@@ -16,6 +16,13 @@ const NEXT_NUMBER: &str = "flows.leat.dev/next-number";
 /// dead letters can be reached.
 pub const DRAINED: &str = "flows.leat.dev/drained";
 
+/// In a cluster a flow's parts are made one by one. This status annotation says that all of its first ones have
+/// subscribed, so that it can be sent to.
+pub const OPENED: &str = "flows.leat.dev/opened";
+/// In a cluster this annotation marks a Subscription that drains together with its channel. A replica may see the
+/// channel's own mark only later.
+pub const WITH_CHANNEL: &str = "cluster.leat.dev/drains-with-channel";
+
 #[derive(Debug, Default)]
 pub struct FlowParts {
     /// A Sequence has a channel and a Subscription for each step. A Parallel has one channel, then
@@ -63,6 +70,13 @@ pub fn flow_of(part: &Object, lookup: &dyn Lookup) -> Option<Admitted> {
         let kind = Kind::with(Role::Flow).find(|kind| kind.name == owner.kind)?;
         let flow = lookup.get(&Key::new(kind, &part.metadata.namespace, &owner.name))?;
         part.is_owned_by(&flow).then_some(flow)
+    })
+}
+
+/// This does not need the flow, which a cache may get later than its parts.
+pub fn is_part_of_flow(part: &Object) -> bool {
+    part.metadata.owner_references.iter().any(|owner| {
+        Kind::find(&owner.api_version, &owner.kind).is_some_and(|kind| kind.has(Role::Flow))
     })
 }
 

@@ -70,10 +70,6 @@ impl Backlogs for Runtime {
         }
         for (endpoint, id) in self.subscribers_within(group.iter().map(|object| &**object)) {
             let is_drained = match self.channel(&endpoint) {
-                // In a cluster a removal is one for all replicas.
-                Some(channel) if self.host.is_some() => {
-                    channel.is_drained_everywhere(&id).await.unwrap_or(false)
-                }
                 Some(channel) => channel.is_drained(&id).await.unwrap_or(false),
                 None => !self.may_hold_events(&endpoint).await,
             };

@@ -114,6 +114,7 @@ impl Runtime {
             label: endpoint.to_string(),
             is_broker: endpoint.kind == &BROKER,
             volatile: backend.is_volatile,
+            has_common_rules: self.host.is_some(),
             admits_producers: admits_producers(owner),
             dedup_window: dedup_window(owner),
             guard: guard(owner, self.resolver()),

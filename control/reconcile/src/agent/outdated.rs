@@ -25,16 +25,20 @@ impl Runtime {
     /// the edit to report.
     pub(super) async fn record_rules(
         &self,
-        channel: &Channel,
+        (endpoint, channel): (&Key, &Channel),
         subscribers: impl Iterator<Item = &Object>,
     ) {
+        let Some(host) = self.host.as_ref().filter(|_| channel.log().is_shared()) else { return };
         let latest =
             subscribers.filter_map(|object| object.metadata.resource_version.parse().ok()).max();
-        if self.host.is_some() && channel.log().is_shared() && latest > recorded(channel).await {
-            let _ = channel
-                .log()
-                .save_metadata(METADATA_KEY, latest.map(|version: u64| version.to_string()))
-                .await;
+        let (recorded, position) =
+            (recorded(channel).await, Some(host.position(&subscribers_of(endpoint))));
+        // A version that the leader has never seen is from an earlier cluster, or from before a restore.
+        let is_foreign = recorded > position && host.is_live() && *host.leadership().borrow();
+        if let Some(version) =
+            if is_foreign { position } else { latest.filter(|_| latest > recorded) }
+        {
+            let _ = channel.log().save_metadata(METADATA_KEY, Some(version.to_string())).await;
         }
     }
 
@@ -44,8 +48,7 @@ impl Runtime {
         else {
             return false;
         };
-        let subscribers = Key { kind: subscribing_kind(endpoint), ..endpoint.clone() };
-        recorded(channel).await > Some(host.position(&subscribers))
+        recorded(channel).await > Some(host.position(&subscribers_of(endpoint)))
     }
 
     /// Closes a channel whose subscribers are outdated, so that it opens again without them.
@@ -76,4 +79,8 @@ pub(super) fn has_subscribers(endpoint: &Key) -> bool {
 
 pub(super) fn subscribing_kind(endpoint: &Key) -> &'static Kind {
     if endpoint.kind == &BROKER { &TRIGGER } else { &SUBSCRIPTION }
+}
+
+fn subscribers_of(endpoint: &Key) -> Key {
+    Key::new(subscribing_kind(endpoint), &endpoint.namespace, "")
 }

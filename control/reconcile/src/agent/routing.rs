@@ -11,7 +11,7 @@ use leat_channel::{LogError, SubscriberId, SubscriberSpec};
 use leat_cluster::Cache;
 use leat_dispatcher::Route;
 use leat_plan::{
-    PlanError, SubscriptionPlan, channel_of, flow_of, is_closed, subscriber_id,
+    PlanError, SubscriptionPlan, channel_of, is_closed, is_part_of_flow, subscriber_id,
     subscriber_identity, subscriber_spec,
 };
 
@@ -48,7 +48,7 @@ impl Runtime {
                 (subscriber_id(other), version_of(other, is_closed(other, &self.cache)));
             other_id == id || channel.version(&other_id) != Some(version)
         });
-        self.record_rules(channel, changed.iter().map(|changed| &**changed)).await;
+        self.record_rules((endpoint, channel), changed.iter().map(|changed| &**changed)).await;
         let subscription = |other: &Admitted| {
             let plan = SubscriptionPlan::of(other, self.resolver());
             let (route, version) = (self.route_of(other, &plan), version_of(other, plan.is_closed));
@@ -90,11 +90,7 @@ impl Runtime {
         let all: Vec<_> = declared.iter().map(unrouted).collect();
         // A flow's first channel can exist before its first step. It stays sealed until then, so
         // that the step misses no event.
-        if all.is_empty()
-            && self
-                .cache
-                .get(endpoint)
-                .is_some_and(|holder| flow_of(&holder, &self.cache).is_some())
+        if all.is_empty() && self.cache.get(endpoint).is_some_and(|holder| is_part_of_flow(&holder))
         {
             channel.seal(true).await;
         }

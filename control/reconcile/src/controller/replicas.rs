@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use leat_cluster::Host;
 use leat_plan::identity_of;
+use leat_resources::Key;
 use leat_resources::{Admitted, ConditionState, Status};
 use serde_json::json;
 
@@ -21,6 +22,19 @@ pub(crate) async fn complete(
     context: &Context,
 ) {
     let key = object.key();
+    // These name where the events are, also for Knative. They must outlast a pass in which the server was away.
+    for (name, value) in object
+        .status
+        .fields
+        .get("annotations")
+        .and_then(|all| all.as_object())
+        .into_iter()
+        .flatten()
+    {
+        if let Some(value) = value.as_str().filter(|_| status.annotation(name).is_none()) {
+            status.annotate(name, value);
+        }
+    }
     if object.kind.sends() {
         status.set("auth", json!({"serviceAccountName": identity_of(&key).rsplit(':').next()}));
         if status.condition(IDENTITY_CREATED).is_some() {
@@ -35,14 +49,21 @@ pub(crate) async fn complete(
     if !object.is_draining() && (!would_be_ready || is_ready_as_declared(object)) {
         return;
     }
-    let mut changes = host.replicas();
-    let caught_up =
-        async { while host.laggard(&key).is_some() && changes.changed().await.is_ok() {} };
-    let _ = tokio::time::timeout(PATIENCE, caught_up).await;
-    let host = host.clone();
-    if let Some(replica) = context.observe(move || host.laggard(&key)) {
+    if let Some(replica) = laggard(&key, host, context).await {
         let message =
             format!("the replica {replica} has yet to put it in force; see that one's log");
         status.mark("ReplicasCurrent", ConditionState::unknown("AwaitingReplica", message));
     }
+}
+
+/// Names a replica that is slow to follow, and has the resource reconciled again once it has.
+pub(crate) async fn laggard(key: &Key, host: &Arc<dyn Host>, context: &Context) -> Option<String> {
+    let mut changes = host.replicas();
+    let caught_up =
+        async { while host.laggard(key).is_some() && changes.changed().await.is_ok() {} };
+    let _ = tokio::time::timeout(PATIENCE, caught_up).await;
+    let (host, key, found) = (host.clone(), key.clone(), host.laggard(key)?);
+    let named = found.clone();
+    context.recheck_when(move || host.laggard(&key).as_ref() != Some(&named));
+    Some(found)
 }

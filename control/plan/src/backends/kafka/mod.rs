@@ -8,7 +8,7 @@ use leat_channel::backends::kafka::topic_name;
 use leat_channel::{ChannelSpec, LeaseSpec};
 use leat_resources::kinds::TRIGGER;
 use leat_resources::kinds::kafka::KAFKA;
-use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, GROUP, TOPIC};
+use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, GROUP, TOPIC, topic_of};
 use leat_resources::kinds::kafka::names::{GROUP_IN_USE, TOPIC_IN_USE, group_of};
 use leat_resources::kinds::kafka::{KafkaSourceSpec, usual_group};
 use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE};
@@ -74,6 +74,18 @@ impl BackendPlan for Kafka {
                 .into_iter()
                 .filter_map(|(what, setting)| Some((what, object.setting(setting)?))),
         );
+        // An author may be able to write the status too, so the names that are taken over from there count as chosen,
+        // unless Leat or Knative would give them to this very resource.
+        let mut bare = Object::clone(object);
+        bare.metadata.annotations.clear();
+        let usual = [
+            topic_name(&topic_of(&bare)),
+            group_of(&bare),
+            self.exclusive_name(&bare).unwrap_or_default().1,
+        ];
+        names.retain(|(_, name)| {
+            !usual.contains(name) && !name.ends_with(&format!(".{}", object.metadata.uid))
+        });
         if object.kind == &KAFKA_SINK {
             names.push(("topic", object.text("spec.topic").to_owned()));
         } else if object.kind == &KAFKA_SOURCE {

@@ -43,7 +43,11 @@ impl Agent for Flow {
         let present = present_parts(flow, context);
         let mut parts = parts_of(flow, &present);
         let is_shared = |entry: &Key| entry.kind.backend.is_some_and(|backend| backend.is_shared);
-        let obstacle = match entry_of(flow).filter(is_shared).filter(|_| !flow.is_draining()) {
+        // In a cluster the replicas have the same parts anyway.
+        let obstacle = match entry_of(flow)
+            .filter(is_shared)
+            .filter(|_| !flow.is_draining() && context.host.is_none())
+        {
             Some(entry) => self.agree_on_parts(flow, &present, &entry, &mut parts).await.err(),
             None => None,
         };

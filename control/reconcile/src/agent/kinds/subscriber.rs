@@ -18,6 +18,7 @@ use serde_json::{Map, Value};
 use crate::agent::Runtime;
 use crate::agent::outdated::OUTDATED;
 use crate::agent::routing::is_routed;
+use crate::conditions::ADDED_TO_CHANNEL;
 use crate::conditions::{IDENTITY_CREATED, is_ready_as_declared};
 use crate::conditions::{report_dead_letter_sink, without_oidc};
 use crate::context::Context;
@@ -77,7 +78,7 @@ impl Agent for Subscriber {
                 if pending.iter().all(|object| object.metadata.uid != deleted.metadata.uid) {
                     return Ok(());
                 }
-                self.0.record_rules(&channel, [deleted].into_iter()).await;
+                self.0.record_rules((&endpoint, &channel), [deleted].into_iter()).await;
                 editor.delete(&subscriber_identity(deleted, self.0.backend_of(&endpoint))).await
             }
             None if self.0.is_on_disk(&endpoint).await => Err(LogError::new(format!(
@@ -190,7 +191,7 @@ fn subscription_status(
     let mut status = Status::default();
     status.mark("ReferencesResolved", resolved);
     status.mark("ChannelReady", channel);
-    status.mark("AddedToChannel", subscribed);
+    status.mark(ADDED_TO_CHANNEL, subscribed);
     status.set("physicalSubscription", Value::Object(physical));
     status
 }

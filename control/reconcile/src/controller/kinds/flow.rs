@@ -2,11 +2,14 @@
 
 use async_trait::async_trait;
 use leat_cluster::{Write, Writer};
+use leat_plan::OPENED;
 use leat_plan::entry_of;
+use leat_resources::ConditionState;
 use leat_resources::kinds::{SEQUENCE, SUBSCRIPTION};
 use leat_resources::{Admitted, Lookup, Object, Status};
 use serde_json::{Value, json};
 
+use crate::conditions::ADDED_TO_CHANNEL;
 use crate::conditions::addressable;
 use crate::context::Context;
 use crate::controller::children::{Part, inspect_parts, set_children};
@@ -36,6 +39,22 @@ impl Controller for Flow {
             "SubscriptionsReady",
             Part::all_ready(subscriptions.iter().copied(), "SubscriptionsNotReady"),
         );
+        if context.host.is_some() && flow.status.annotation(OPENED).is_none() {
+            let has_subscribed = |part: &&Part| {
+                let stored = context.get(&part.key);
+                stored.is_some_and(|stored| {
+                    stored
+                        .status
+                        .condition_state(ADDED_TO_CHANNEL)
+                        .is_some_and(ConditionState::is_true)
+                })
+            };
+            if subscriptions.iter().all(has_subscribed) {
+                status.annotate(OPENED, "true")
+            } else {
+                context.retry()
+            }
+        }
         if flow.kind == &SEQUENCE {
             status.set(
                 "channelStatuses",

@@ -37,7 +37,7 @@ settings! {
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct BrokerConfig {
-    pub(super) stream: StreamSettings,
+    pub stream: StreamSettings,
     consumer: Map<String, Value>,
     ingress: Map<String, Value>,
     filter: Map<String, Value>,
