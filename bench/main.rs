@@ -7,6 +7,7 @@ mod control;
 mod failures;
 mod instructions;
 mod kafka;
+mod kubernetes;
 mod latency;
 mod load;
 mod peer;
@@ -24,7 +25,7 @@ use anyhow::{Result, bail};
 
 use self::rig::{RIG_CORE, Rig, SUBJECT_CORE};
 
-const PARTS: [&str; 20] = [
+const PARTS: [&str; 21] = [
     "instructions",
     "relay",
     "peer",
@@ -40,6 +41,7 @@ const PARTS: [&str; 20] = [
     "backlog-10m",
     "idle",
     "control",
+    "kubernetes",
     "trace",
     "serving",
     "kafka",
@@ -84,6 +86,7 @@ async fn main() -> Result<()> {
             "backlog-10m" => backlog::run(rig, 10).await?,
             "idle" => control::idle(rig).await?,
             "control" => control::run(rig).await?,
+            "kubernetes" => kubernetes::run(rig).await?,
             "trace" => trace::run(rig).await?,
             "serving" => serving::run(rig).await?,
             "kafka" => kafka::run(rig).await?,

@@ -24,7 +24,7 @@ use clap::{CommandFactory, Parser};
 
 use self::client::operations;
 
-/// Knative in one binary: a durable CloudEvents broker with no Kubernetes underneath.
+/// Knative in one binary: a durable CloudEvents broker, with or without Kubernetes.
 #[derive(Debug, Parser)]
 #[command(name = "leat", version, max_term_width = 100)]
 enum Command {

@@ -45,3 +45,8 @@ groups:
         for: 5m
         annotations:
           summary: "A {{ $labels.kind }} is not Ready; run `leat doctor`"
+      - alert: LeatCutOffFromCluster
+        expr: leat_cluster_connected == 0
+        for: 5m
+        annotations:
+          summary: "{{ $labels.instance }} routes by the last known rules; see its log"
