@@ -24,5 +24,14 @@ pub async fn run(rig: &Rig) -> Result<()> {
         ensure!(String::from_utf8(trace.stdout)?.contains("delivered"), "the event was not found");
     }
     println!("| `leat trace` among 1M retained events | {:.2} s |", median(times));
+    for terms in ["--filter=id = 'needle'", "--text=needle"] {
+        let mut times = Vec::new();
+        for _ in 0..5 {
+            let (started, search) = (Instant::now(), client(&["search", terms])?);
+            times.push(started.elapsed().as_secs_f64());
+            ensure!(search.status.success(), "the event was not found");
+        }
+        println!("| `leat search {terms}` among them | {:.2} s |", median(times));
+    }
     Ok(())
 }

@@ -50,6 +50,8 @@ enum Command {
     Delete(client::delete::Options),
     /// Show each subscriber's backlog, retries and dead letters
     Status(operations::status::Options),
+    /// Find retained events and dead letters by their content
+    Search(operations::search::Options),
     /// Show what has become of an event
     Trace(operations::trace::Options),
     /// Say which Triggers would take an event, and why the others would not
@@ -61,6 +63,8 @@ enum Command {
     Dlq(operations::dlq::Command),
     /// Deliver retained events again to one subscriber
     Replay(operations::replay::Options),
+    /// List or cancel redrives and replays
+    Jobs(operations::jobs::Options),
     /// Have a subscriber's events wait
     Pause(operations::pause::Options),
     /// Deliver to a paused subscriber again
@@ -134,6 +138,8 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Describe(options) => block_on(client::describe::run(options)),
         Command::Delete(options) => block_on(client::delete::run(options)),
         Command::Status(options) => block_on(operations::status::run(options)),
+        Command::Search(options) => block_on(operations::search::run(options)),
+        Command::Jobs(options) => block_on(operations::jobs::run(options)),
         Command::Trace(options) => block_on(operations::trace::run(options)),
         Command::Explain(options) => block_on(operations::explain::run(*options)),
         Command::Tail(options) => block_on(operations::tail::run(options)),

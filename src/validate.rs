@@ -13,6 +13,9 @@ pub struct Options {
     /// A file, a folder (read recursively), or - for standard input; may be repeated
     #[arg(short = 'f', long, required = true, value_name = "PATH")]
     filename: Vec<PathBuf>,
+    /// Fail on a warning too
+    #[arg(long)]
+    strict: bool,
     #[command(flatten)]
     addresses: AddressOptions,
 }
@@ -22,6 +25,10 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let resources = manifests.check(&options.addresses.at(options.addresses.listen)).len();
     report(&manifests.diagnostics)?;
     let warnings = manifests.diagnostics.count(Severity::Warning);
+    ensure!(
+        !options.strict || warnings == 0,
+        "the manifests have {warnings} warning(s), which --strict refuses"
+    );
     let idle = match &manifests.idle[..] {
         [] => String::new(),
         idle => format!("; these will not run: {}", Printable(&idle.join(", "))),

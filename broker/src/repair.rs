@@ -1,6 +1,7 @@
 //! Deliveries that an operator asks for. Each goes straight to one subscriber and is not appended
 //! to the log, so no other subscriber sees it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::Channel;
-use crate::inspect::{DeadLetterScan, Scan};
+use crate::inspect::{DeadLetterScan, DeliveryState, Query, Scan, SubscriberSnapshot, by_progress};
 use crate::routing::{FilterHistory, Filters, room_to_parse};
 
 /// Dead letters that were delivered are removed from the queue in groups of at most this many.
@@ -31,6 +32,15 @@ pub struct Repair {
     /// The least time between two events.
     pub interval: Duration,
     pub is_dry_run: bool,
+    /// If this is not empty, a redrive takes only the dead letters whose source and id are here, and sends these
+    /// events in their place.
+    pub mended: HashMap<(String, String), Event>,
+    /// A replay sends only the events that match this.
+    pub query: Query,
+    /// Whether a replay sends only the events for which the subscriber has never been tried.
+    pub wants_missed: bool,
+    /// How many events such a replay has left out because their filter is no longer known.
+    pub unknown: Counter,
     /// Once this is cancelled, no new delivery starts, and those under way are finished.
     pub stopping: CancellationToken,
     /// Once this is cancelled, the deliveries under way are given up too. Their dead letters stay
@@ -61,12 +71,18 @@ impl Repair {
             let read = async move { (letters.next(&*log).await, letters) };
             let read = AbortOnDropHandle::new(tokio::spawn(read)).await;
             let (page, letters) = read.map_err(|error| LogError::new(error.to_string()))?;
-            let page = page?;
+            let mut page = page?;
+            if let Some(page) = page.as_mut().filter(|_| !self.mended.is_empty()) {
+                page.retain_mut(|(_, letter)| self.mend(letter));
+            }
             self.passed.add(letters.seen - seen);
             Ok(page.map(|page| (page, letters)))
         });
         let send = |(number, DeadLetter { event, failed_delivery }): (u64, DeadLetter)| async move {
-            let outcome = match (failed_delivery.lacks_data, failed_delivery.attempts) {
+            let outcome = match (
+                failed_delivery.lacks_data && self.mended.is_empty(),
+                failed_delivery.attempts,
+            ) {
                 (true, _) => Err(Failure::plain(
                     "",
                     "its data was too large to keep, and is only in its topic",
@@ -103,6 +119,13 @@ impl Repair {
         Ok(())
     }
 
+    /// Returns whether there is a mended event for the dead letter.
+    fn mend(&self, DeadLetter { event, .. }: &mut DeadLetter) -> bool {
+        let Some(mended) = self.mended.get(&source_and_id(event)) else { return false };
+        *event = mended.clone().caused_by(event);
+        true
+    }
+
     /// Delivers again the scanned events that the subscriber's current filter matches, except those
     /// that it has yet to get anyway.
     pub async fn replay(
@@ -128,12 +151,16 @@ impl Repair {
             let is_past =
                 |offset| snapshot.as_ref().is_some_and(|snapshot| snapshot.is_past(offset));
             records.retain(|record| is_past(record.offset) && record.defect.is_none());
+            let mut records = self.query.select(records).await;
             let mut wanted = Vec::new();
             while !records.is_empty() && !self.stopping.is_cancelled() {
                 let filters = Filters::Histories(vec![(history.clone(), Offset::ZERO)]);
                 let matches = filters.apply(records).await;
                 wanted.extend(matches.iter().map(|(_, record)| (partition, record.into_owned())));
                 records = matches.rest;
+            }
+            if let Some(snapshot) = snapshot.filter(|_| self.wants_missed) {
+                wanted = self.missed(snapshot, wanted).await?;
             }
             Ok(Some((wanted, scan)))
         });
@@ -145,6 +172,29 @@ impl Repair {
                 ))
             };
         self.send_all(pages, to, send).try_for_each(|_| std::future::ready(Ok(()))).await
+    }
+
+    /// Keeps the records that came before the subscriber, or that its filter of the time did not match.
+    async fn missed(
+        &self,
+        snapshot: SubscriberSnapshot,
+        mut records: Vec<(Partition, Record)>,
+    ) -> Result<Vec<(Partition, Record)>, LogError> {
+        let judge = move || {
+            let mut unknown = 0;
+            records.retain(|(_, record)| {
+                let state = by_progress(&snapshot, record);
+                unknown += u64::from(matches!(state, DeliveryState::FilterForgotten(_)));
+                matches!(
+                    state,
+                    DeliveryState::TooEarly | DeliveryState::NotMatched(..) | DeliveryState::Closed
+                )
+            });
+            (records, unknown)
+        };
+        let (missed, unknown) = unblock(judge).await?;
+        self.unknown.add(unknown);
+        Ok(missed)
     }
 
     fn send_all<'a, T: Send + 'a, R: Send + 'a, F: Future<Output = Option<R>> + Send + 'a>(
@@ -190,4 +240,9 @@ impl Repair {
 async fn matches(filter: Option<Arc<Filter>>, event: &Event) -> bool {
     let (event, _memory) = (event.clone(), room_to_parse(event.stored_len()).await);
     unblock(move || filter.is_some_and(|filter| filter.matches(&event))).await.unwrap_or(false)
+}
+
+/// These two attributes identify an event.
+pub fn source_and_id(event: &Event) -> (String, String) {
+    (event.text("source").unwrap_or_default().into_owned(), event.id().into_owned())
 }

@@ -326,6 +326,7 @@ impl Deliverer {
                 channel: &*self.subscriber.storage.events,
                 is_draining: controls.is_draining,
                 is_redrive: !self.waits_for_target,
+                is_replay: self.is_replay,
             }),
             identity: Some(identity),
             caller_token: None,

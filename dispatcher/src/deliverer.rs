@@ -18,4 +18,5 @@ pub(crate) struct Deliverer {
     /// Whether a delivery waits for a target that is unavailable. Otherwise an unavailable target
     /// is a failure.
     pub waits_for_target: bool,
+    pub is_replay: bool,
 }

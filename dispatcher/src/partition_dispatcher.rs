@@ -52,6 +52,7 @@ impl PartitionDispatcher {
             started_at: Timestamp::now(),
             stopping: stopping.clone(),
             waits_for_target: true,
+            is_replay: false,
         };
         let ended = stopped.clone().drop_guard();
         let task = vital::spawn(async move {

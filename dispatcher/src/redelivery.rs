@@ -46,8 +46,14 @@ impl Subscriber {
         record: &Record,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Arc<Failure>>> {
-        let (deliverer, mut parked) =
-            (Deliverer { waits_for_target: true, ..self.deliverer(partition, stopping) }, None);
+        let (deliverer, mut parked) = (
+            Deliverer {
+                waits_for_target: true,
+                is_replay: true,
+                ..self.deliverer(partition, stopping)
+            },
+            None,
+        );
         let mut replies = Replies::default();
         loop {
             let next = deliverer.advance(record, parked.as_ref(), &mut replies).await?;
@@ -73,6 +79,7 @@ impl Subscriber {
             started_at: Timestamp::now(),
             stopping: stopping.clone(),
             waits_for_target: false,
+            is_replay: false,
         }
     }
 }

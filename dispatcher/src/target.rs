@@ -108,6 +108,7 @@ pub struct Sender<'a> {
     pub is_draining: bool,
     /// Whether the event is a dead letter that is being redriven.
     pub is_redrive: bool,
+    pub is_replay: bool,
 }
 
 impl<'a> Request<'a> {

@@ -41,6 +41,8 @@ static ENVIRONMENT: LazyLock<Arc<Env>> = LazyLock::new(|| {
 /// it, and the other filters share the result.
 pub struct Candidate<'a> {
     pub event: &'a Event,
+    /// Whether an expression that fails on the event counts that among its errors.
+    pub(crate) is_counted: bool,
     data: Mutex<Option<Arc<ParsedData>>>,
 }
 
@@ -64,7 +66,12 @@ struct Compiled {
 
 impl<'a> Candidate<'a> {
     pub fn new(event: &'a Event) -> Self {
-        Self { event, data: Mutex::default() }
+        Self { event, is_counted: true, data: Mutex::default() }
+    }
+
+    /// For answering a question about the event, which must not show in a filter's count of errors.
+    pub fn uncounted(event: &'a Event) -> Self {
+        Self { is_counted: false, ..Self::new(event) }
     }
 
     #[cfg(test)]
@@ -181,7 +188,7 @@ impl DataExpression {
             Ok(is_match) => is_match.into(),
             Err(EvaluationError::OverBudget) => Verdict::OverBudget,
             Err(EvaluationError::Failed(_)) => {
-                self.0.errors.fetch_add(1, Ordering::Relaxed);
+                self.0.errors.fetch_add(candidate.is_counted.into(), Ordering::Relaxed);
                 Verdict::NoMatch
             }
         }

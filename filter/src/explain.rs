@@ -3,6 +3,7 @@
 
 use leat_event::Event;
 
+use crate::Verdict;
 use crate::{Candidate, Filter};
 
 /// The clause that rejected an event.
@@ -35,7 +36,7 @@ impl Filter {
                     error: result.err().map(|error| error.to_string()),
                 });
             }
-            _ if self.matches(event) => return None,
+            _ if self.judge(&Candidate::uncounted(event)) == Verdict::Match => return None,
             _ => None,
         };
         let mut names = Vec::new();

@@ -55,7 +55,8 @@ impl Filter {
                 Verdict::OverBudget => Verdict::OverBudget,
                 verdict => (verdict == Verdict::NoMatch).into(),
             },
-            Self::Cesql(expression) => expression.matches(event).into(),
+            Self::Cesql(expression) if candidate.is_counted => expression.matches(event).into(),
+            Self::Cesql(expression) => matches!(expression.evaluate_bool(event), Ok(true)).into(),
             Self::Data(expression) => expression.judge(candidate),
         }
     }

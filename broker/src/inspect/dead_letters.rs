@@ -4,7 +4,9 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use leat_channel::{DeadLetter, FailedDelivery, Log, LogError, Partition, SubscriberId};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
+use super::Text;
 use crate::Channel;
 use crate::routing::FilterHistory;
 
@@ -15,7 +17,11 @@ const PAGE_DEAD_LETTERS: usize = 4096;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Selection {
+    /// See [`name_of_letter`].
+    pub letters: Vec<String>,
     pub ids: Vec<String>,
+    /// A part of an attribute or of the data.
+    pub text: Option<String>,
     pub types: Vec<String>,
     /// The HTTP statuses of the failures. Zero stands for no response at all.
     pub statuses: Vec<u16>,
@@ -24,8 +30,26 @@ pub struct Selection {
     pub until: Option<Timestamp>,
 }
 
+/// Returns a name that only this dead letter has, on every replica. An event's id would not do, since
+/// it can come from several sources, and more than once.
+pub fn name_of_letter(DeadLetter { event, failed_delivery }: &DeadLetter) -> String {
+    let FailedDelivery { subscriber, position, stored_at, .. } = failed_delivery;
+    let parts = serde_json::json!([
+        subscriber,
+        position.partition,
+        position.offset,
+        stored_at,
+        event.text("source"),
+        event.id()
+    ]);
+    format!(
+        "{:016x}",
+        Uuid::new_v5(&Uuid::NAMESPACE_URL, parts.to_string().as_bytes()).as_u64_pair().0
+    )
+}
+
 impl Selection {
-    fn includes(&self, DeadLetter { event, failed_delivery }: &DeadLetter) -> bool {
+    fn includes(&self, letter @ DeadLetter { event, failed_delivery }: &DeadLetter) -> bool {
         let allows = |wanted: &[String], name: &str| {
             wanted.is_empty()
                 || event.text(name).is_some_and(|actual| wanted.iter().any(|one| *one == actual))
@@ -36,6 +60,7 @@ impl Selection {
                 || self.statuses.contains(&failed_delivery.failure.status.unwrap_or(0)))
             && self.since.is_none_or(|since| failed_delivery.dead_lettered_at >= since)
             && self.until.is_none_or(|until| failed_delivery.dead_lettered_at < until)
+            && (self.letters.is_empty() || self.letters.contains(&name_of_letter(letter)))
     }
 }
 
@@ -78,6 +103,10 @@ impl DeadLetterScan {
         });
         self.seen += page.len() as u64;
         page.retain(|(_, letter)| self.selection.includes(letter));
+        if let Some(text) = &self.selection.text {
+            let text = Text::new(text).map_err(LogError::new)?;
+            page.retain(|(_, letter)| text.is_in(&letter.event));
+        }
         if let Some((incarnation, wants_earlier)) = &self.incarnation {
             page.retain(|(_, letter)| {
                 incarnation.follows(&letter.failed_delivery) == *wants_earlier

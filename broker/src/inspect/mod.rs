@@ -3,12 +3,15 @@
 
 mod backlog;
 mod dead_letters;
+mod query;
 mod scan;
 mod snapshot;
 mod trace;
 
 pub use backlog::{Backlog, Effort};
-pub use dead_letters::{DeadLetterScan, Incarnation, Selection};
+pub use dead_letters::{DeadLetterScan, Incarnation, Selection, name_of_letter};
+pub use query::{Query, Text};
 pub use scan::{Scan, follow};
 pub(crate) use snapshot::SubscriberSnapshot;
+pub(crate) use trace::by_progress;
 pub use trace::{DeliveryState, TracedArrival};

@@ -48,6 +48,23 @@ impl Scan {
         self
     }
 
+    /// Splits off the newest offsets of one partition, at most `most` of them.
+    pub fn split_newest(&mut self, most: u64) -> Option<(Partition, Self)> {
+        let (partition, offsets) = self.left.pop_back()?;
+        let start = offsets.end - most.min(offsets.end - offsets.start);
+        if start > offsets.start {
+            self.left.push_back((partition, offsets.start..start));
+        }
+        Some((
+            partition,
+            Self { log: self.log.clone(), left: [(partition, start..offsets.end)].into() },
+        ))
+    }
+
+    pub fn skip(&mut self, partition: Partition) {
+        self.left.retain(|(other, _)| *other != partition);
+    }
+
     /// How many offsets are still to be read.
     pub fn left(&self) -> u64 {
         self.left.iter().map(|(_, offsets)| offsets.end - offsets.start).sum()
@@ -59,7 +76,7 @@ impl Scan {
         while let Some((partition, records)) = self.next().await? {
             if let Some(first) = records.first() {
                 oldest = Some(first.stored_at.min(oldest.unwrap_or(Timestamp::MAX)));
-                self.left.retain(|(other, _)| *other != partition);
+                self.skip(partition);
             }
         }
         Ok(oldest)

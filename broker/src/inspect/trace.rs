@@ -178,22 +178,24 @@ impl TracedArrival {
 
 /// Works out a delivery's state from the subscriber's progress alone. `Delivered` here means only
 /// that the event is settled; it may have been dead-lettered.
-fn by_progress(snapshot: &SubscriberSnapshot, record: &Record) -> DeliveryState {
+pub(crate) fn by_progress(snapshot: &SubscriberSnapshot, record: &Record) -> DeliveryState {
     let (offset, history) = (record.offset, &snapshot.history);
     if let Some(parked) = snapshot.parked.get(&offset) {
         return DeliveryState::Parked(parked.clone());
     }
-    let filter = history.at(offset);
-    let is_rejected = history.judge(record, &Candidate::new(&record.event)) == Verdict::NoMatch;
+    let (known, candidate) = (history.known_at(offset), Candidate::uncounted(&record.event));
+    let filter = known.unwrap_or(history.current());
+    let is_rejected = match record.defect {
+        Some(_) => *filter == Filter::NOTHING,
+        None => filter.judge(&candidate) == Verdict::NoMatch,
+    };
     match is_rejected.then(|| filter.explain(&record.event)).flatten() {
         _ if snapshot.following.contains(&offset) => DeliveryState::WaitingOnKey,
         _ if snapshot.in_flight.contains(&offset) => DeliveryState::InFlight,
         _ if offset < history.began() => DeliveryState::TooEarly,
-        _ if offset < history.forgotten => {
-            DeliveryState::FilterForgotten(history.current().matches(&record.event))
-        }
+        _ if known.is_none() => DeliveryState::FilterForgotten(!is_rejected),
         Some(_) if *filter == Filter::NOTHING => DeliveryState::Closed,
-        Some(mismatch) => DeliveryState::NotMatched(mismatch, offset < history.since()),
+        Some(mismatch) => DeliveryState::NotMatched(mismatch, offset < history.changed_at()),
         None if snapshot.is_past(offset) => DeliveryState::Delivered,
         None => DeliveryState::Waiting,
     }

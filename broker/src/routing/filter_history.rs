@@ -13,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use crate::SubscribeError;
 
 pub(super) const MAX_EARLIER: usize = 256;
+/// Filters that no longer apply are kept while the whole history, as a JSON string, is within this size. A
+/// longer one would not fit in a commit on Kafka.
+const ROOM_WITH_PAST: usize = 1024;
 
 /// A filter, and the position from which it applies.
 #[derive(Debug, Clone)]
@@ -108,9 +111,12 @@ pub(crate) struct FilterHistory {
     /// When the subscriber was created, if its history goes back that far.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     began_at: Option<Timestamp>,
-    /// The filters that applied below this offset are no longer kept.
+    /// The filters that applied below this offset will not be applied again, and are kept only in `past`.
     #[serde(default)]
     pub forgotten: Offset,
+    /// The latest of those filters, oldest first, each with its offsets. They say what became of settled events.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    past: Vec<(Arc<Filter>, Offset, Offset)>,
 }
 
 impl FilterHistory {
@@ -132,7 +138,14 @@ impl FilterHistory {
     }
 
     pub fn of(current: Arc<Filter>) -> Self {
-        Self { earlier: Vec::new(), current, began: None, began_at: None, forgotten: Offset::ZERO }
+        Self {
+            earlier: Vec::new(),
+            current,
+            began: None,
+            began_at: None,
+            forgotten: Offset::ZERO,
+            past: Vec::new(),
+        }
     }
 
     pub fn to_stored(&self) -> String {
@@ -169,6 +182,16 @@ impl FilterHistory {
         earlier.map_or(&self.current, |(filter, _)| filter)
     }
 
+    /// Returns the filter by which the record at `offset` was or will be judged, if that is still known.
+    pub fn known_at(&self, offset: Offset) -> Option<&Filter> {
+        if offset >= self.forgotten {
+            return Some(self.at(offset));
+        }
+        let mut past = self.past.iter();
+        past.find(|(_, from, until)| (*from..*until).contains(&offset))
+            .map(|(filter, ..)| &**filter)
+    }
+
     pub fn judge(&self, record: &Record, candidate: &Candidate<'_>) -> Verdict {
         let filter = self.at(record.offset);
         if record.defect.is_some() { takes_defects(filter).into() } else { filter.judge(candidate) }
@@ -182,8 +205,25 @@ impl FilterHistory {
     /// event again.
     pub fn forget_below(&mut self, saved: Offset) {
         let over = self.earlier.partition_point(|(_, until)| *until <= saved);
-        self.forgotten =
-            self.earlier.drain(..over).next_back().map_or(self.forgotten, |dropped| dropped.1);
+        for (filter, until) in Vec::from_iter(self.earlier.drain(..over)) {
+            self.retire(filter, until);
+        }
+        self.trim_past();
+    }
+
+    fn retire(&mut self, filter: Arc<Filter>, until: Offset) {
+        if until > self.forgotten {
+            self.past.push((filter, self.forgotten, until));
+            self.forgotten = until;
+        }
+    }
+
+    fn trim_past(&mut self) {
+        while !self.past.is_empty()
+            && serde_json::json!(self.to_stored()).to_string().len() > ROOM_WITH_PAST
+        {
+            self.past.remove(0);
+        }
     }
 
     /// Applies `filter` from `boundary` on. No record below `saved` will ever be filtered again.
@@ -200,9 +240,10 @@ impl FilterHistory {
             }
             self.earlier.push((self.current.clone(), boundary));
         } else if boundary > self.since() {
-            self.forgotten = self.forgotten.max(boundary);
+            self.retire(self.current.clone(), boundary);
         }
         self.current = filter;
+        self.trim_past();
         Ok(())
     }
 }

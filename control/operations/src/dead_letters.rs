@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use leat_broker::inspect::{DeadLetterScan, Incarnation, Selection};
+use leat_broker::inspect::{DeadLetterScan, Incarnation, Selection, name_of_letter};
 use leat_channel::{DeadLetter, FailedDelivery, Fate, FateKind, Log, SubscriberId};
 use leat_resources::Key;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
+use crate::dead_letter_summary::Summary;
+use crate::jobs::Job;
 use crate::names::{short_name, subscriber_name};
 use crate::open_channels::DeadLetterQueue;
-use crate::running::Job;
 use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter};
 
@@ -33,26 +34,60 @@ pub(crate) struct Request {
     pub earlier: bool,
     /// The most dead letters that a list returns.
     pub limit: Option<u64>,
+    /// How many to pass over before the first that is listed.
+    pub skip: u64,
+    /// Makes a list read on past its limit, to count the dead letters by cause and by type.
+    pub summary: bool,
     pub with_events: bool,
+    pub with_text: bool,
     /// Makes a purge or a redrive only count the dead letters.
     pub dry_run: bool,
     /// The highest rate of a redrive, such as `100/s`.
     pub rate: Option<String>,
     pub cancel: bool,
+    /// Whether a redrive goes on when its client has gone.
+    pub detach: bool,
+    /// Events in JSON that a redrive sends in place of the dead letters with their source and id. Each is in a
+    /// string, so that its numbers are stored as they were written.
+    pub mended: Vec<String>,
 }
 
 impl Operations {
-    pub(crate) async fn list_dead_letters(&self, request: Request, reporter: &Reporter) -> Outcome {
+    pub(crate) async fn list_dead_letters(
+        &self,
+        mut request: Request,
+        reporter: &Reporter,
+    ) -> Outcome {
+        // A redrive or a purge with this bound acts on what was counted, and on nothing that fails later.
+        let until =
+            request.summary.then(|| *request.select.until.get_or_insert_with(Timestamp::now));
+        let (mut summary, mut skip, mut is_cut) = (Summary::default(), request.skip, false);
         let (mut traversal, mut left) =
             (Traversal::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
         let unknown = self.closed_channels(request.namespace.as_deref());
         while let Some((channel, letters)) = traversal.next(reporter).await? {
-            for (_, DeadLetter { event, failed_delivery: failed }) in letters {
-                let Some(fewer) = left.checked_sub(1) else {
+            for (_, letter) in letters {
+                if request.summary {
+                    summary.add(&channel, &letter);
+                }
+                if skip > 0 {
+                    skip -= 1;
+                    continue;
+                }
+                is_cut = left == 0;
+                if is_cut && request.summary {
+                    continue;
+                } else if is_cut {
                     return Ok(json!({"more": true, "unknown": unknown}));
-                };
-                left = fewer;
+                }
+                left -= 1;
+                let (name, DeadLetter { event, failed_delivery: failed }) =
+                    (name_of_letter(&letter), letter);
+                let text = request
+                    .with_text
+                    .then(|| json!({"readable": views::readable(&event, views::READABLE_BYTES)}));
                 let fields = json!({
+                    "letter": name,
                     "namespace": channel.namespace,
                     "subscriber": subscriber_name(&channel, &failed.subscriber),
                     "channel": short_name(&channel),
@@ -62,7 +97,7 @@ impl Operations {
                 });
                 let fields = merged(
                     merged(views::identity(&event), views::failed_delivery(&failed)),
-                    fields,
+                    merged(fields, text.unwrap_or_default()),
                 );
                 let mut sent = pin!(
                     reporter.item(views::with_event(fields, request.with_events.then_some(&event)))
@@ -75,7 +110,11 @@ impl Operations {
                 }
             }
         }
-        Ok(json!({"more": false, "unknown": unknown}))
+        let result = json!({"more": is_cut, "unknown": unknown});
+        Ok(match until {
+            Some(until) => merged(merged(result, summary.into_json()), json!({"until": until})),
+            None => result,
+        })
     }
 
     /// The result includes `until`, so that a later purge can remove exactly what a dry run

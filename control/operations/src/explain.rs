@@ -4,8 +4,8 @@
 
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_filter::cesql::Expression;
-use leat_filter::{DataExpression, Filter};
+
+use leat_filter::Filter;
 use leat_platform::unblock;
 use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
 use leat_resources::kinds::{BROKER, EVENT_POLICY, EVENT_TRANSFORM, TRIGGER};
@@ -15,6 +15,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::controls::shaping;
+use crate::terms::{cesql, data_filter};
 use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter, short_name};
 use leat_plan::PlanError;
@@ -36,12 +37,14 @@ pub(crate) struct Request {
 }
 
 /// Returns one item for each Trigger and each EventPolicy of the Broker, or of every Broker in the
-/// namespace. This blocks.
+/// namespace. Unless the resources are a server's (`is_live`), a Trigger's Broker may be declared elsewhere.
+/// This blocks.
 pub fn explain(
     event: &Event,
     namespace: &str,
     broker: Option<&str>,
     lookup: &dyn Lookup,
+    is_live: bool,
 ) -> Result<Vec<Value>, PlanError> {
     let broker = broker.map(|name| Key::new(&BROKER, namespace, name));
     let mut triggers = lookup.list(&TRIGGER, Some(namespace));
@@ -58,7 +61,14 @@ pub fn explain(
             "subscriber": short_name(&trigger.key()),
             "channel": parent_of(trigger).as_ref().map(short_name),
         });
-        let item = merged(match_result(&filter_of(trigger), event), names);
+        let verdict =
+            match parent_of(trigger).filter(|broker| is_live && lookup.get(broker).is_none()) {
+                Some(missing) => {
+                    json!({"matches": false, "clause": format!("{missing} does not exist")})
+                }
+                None => match_result(&filter_of(trigger), event),
+            };
+        let item = merged(verdict, names);
         match item["matches"] == true {
             true => merged(item, sequel(trigger, event, lookup)),
             false => item,
@@ -141,34 +151,32 @@ fn match_result(filter: &Filter, event: &Event) -> Value {
     merged(json!({"matches": mismatch.is_none()}), mismatch.unwrap_or_default())
 }
 
-pub(crate) fn cesql(source: &str) -> Outcome<Filter> {
-    Ok(Filter::Cesql(
-        Expression::parse(source).map_err(|why| format!("the filter is not valid CESQL: {why}"))?,
-    ))
-}
-
 impl Operations {
     pub(crate) async fn explain(&self, request: Request, reporter: &Reporter) -> Outcome {
         let event = leat_event::json::decode(request.event.get().as_bytes())?;
         let tried = request.cesql.as_deref().map(cesql).transpose()?;
-        let data = request.data_filter.as_deref().map(DataExpression::parse).transpose();
-        let data = data.map_err(|why| format!("the data filter {why}"))?.map(Filter::Data);
+        let data = request.data_filter.as_deref().map(data_filter).transpose()?;
         let namespace = request.namespace.unwrap_or("default".into());
         let (cache, broker) = (self.cache.clone(), request.broker);
         // Filters may be slow.
         let evaluate = move || {
+            // In binary mode every attribute is a header, and so a string.
+            let typed = event
+                .attributes()
+                .filter(|(_, value)| !matches!(value, leat_event::Value::String(_)));
+            let typed = Vec::from_iter(typed.map(|(name, _)| name.to_owned()));
             let given =
                 [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
             let items = match &request.transform {
                 Some(name) => explain_transform(&event, &namespace, name, &cache),
-                None => explain(&event, &namespace, broker.as_deref(), &cache),
+                None => explain(&event, &namespace, broker.as_deref(), &cache, true),
             };
-            (items, given)
+            (items, given, typed)
         };
-        let (items, [tried, data]) = unblock(evaluate).await?;
+        let (items, [tried, data], typed) = unblock(evaluate).await?;
         for item in items? {
             reporter.item(item).await;
         }
-        Ok(json!({"cesql": tried, "dataFilter": data}))
+        Ok(json!({"cesql": tried, "dataFilter": data, "typedAttributes": typed}))
     }
 }

@@ -15,6 +15,7 @@ use leat_resources::{Admitted, Key, Object, Role};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::dead_letters;
 use crate::names::short_name;
 use crate::open_channels::Scope;
 use crate::views::merged;
@@ -53,13 +54,28 @@ impl Operations {
 
     pub(crate) async fn graph(&self, scope: Scope) -> Outcome {
         let namespace = scope.namespace.as_deref();
-        let mut rows = HashMap::new();
+        let (mut rows, mut unknown) = (HashMap::new(), self.closed_channels(namespace));
         for open_channel in self.open_channels(namespace) {
-            for row in open_channel.rows(Effort::Quick).await.unwrap_or_default() {
+            let read = open_channel.rows(Effort::Quick).await;
+            unknown.extend(read.as_ref().err().map(|why| format!("{}: {why}", open_channel.key)));
+            for row in read.unwrap_or_default() {
                 rows.insert(
                     format!("{}/{}", open_channel.key.namespace, row.name),
                     row.to_json(&open_channel),
                 );
+            }
+        }
+        let mut orphans = 0;
+        for key in self.deleted_channels(namespace).await {
+            let count = async {
+                match self.queue(&key).await? {
+                    Some(queue) => dead_letters::count(&*queue.log, None).await,
+                    None => Ok(0),
+                }
+            };
+            match count.await {
+                Ok(count) => orphans += count,
+                Err(why) => unknown.push(format!("{key}: {why}")),
             }
         }
         let (mut nodes, mut edges) = (BTreeMap::new(), Vec::new());
@@ -97,10 +113,16 @@ impl Operations {
                 merged(self.node(&object), json!({"id": id, "status": rows.get(&id)})),
             );
         }
-        let namespaces = self.cache.list(&kinds::NAMESPACE, None);
+        let mut namespaces = self.cache.list(&kinds::NAMESPACE, None);
+        // In a cluster the caller may have rights in one namespace only.
+        namespaces.retain(|_| self.runtime.host.is_none() || namespace.is_none());
         Ok(json!({
             "nodes": nodes.into_values().collect::<Value>(),
             "edges": edges,
+            "unknown": unknown,
+            "deadInDeleted": orphans,
+            "jobs": self.repairs.all(namespace),
+            "activity": namespace.map(|namespace| self.activity.of(namespace)),
             "subscribers": BTreeMap::from_iter(rows).into_values().collect::<Value>(),
             "namespaces": namespaces.iter().map(|namespace| namespace.metadata.name.as_str()).collect::<Value>(),
         }))
@@ -141,6 +163,10 @@ impl Operations {
             "ready": ready.is_none_or(|ready| ready.is_true()),
             "message": ready.map(|ready| &ready.message),
             "intake": ingress,
+            "resource": short_name(&key),
+            "settling": ready.is_some_and(|ready| json!(ready.status) == "Unknown"),
+            "trouble": object.status.conditions.iter().find(|condition| json!(condition.state.status) == "False").map(|condition| &condition.state.message),
+            "askedTraffic": object.get("spec.traffic"),
             "policies": object.status.fields.get("policies"),
             "url": object.status.fields.get("url").or(object.status.fields.get("address").map(|address| &address["url"])),
             "traffic": object.status.field::<Vec<_>>("traffic").into_iter().map(target).collect::<Value>(),

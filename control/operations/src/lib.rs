@@ -1,11 +1,14 @@
 //! The operations that a running server offers besides its resources: finding out where events are,
 //! and repairing deliveries.
 
+mod activity;
 mod controls;
+mod dead_letter_summary;
 mod dead_letters;
 mod doctor;
 mod explain;
 mod graph;
+mod jobs;
 mod losses;
 mod metrics;
 mod names;
@@ -16,7 +19,10 @@ mod prometheus;
 mod redrive_claim;
 mod repairs;
 mod reporter;
-mod running;
+mod resource;
+mod search;
+mod terms;
+
 mod status;
 mod tail;
 mod trace;

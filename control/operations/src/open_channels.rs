@@ -112,6 +112,28 @@ impl Operations {
         ))?)
     }
 
+    /// Returns the open and the deleted channels in which to look for an event, and why others cannot be read.
+    /// `within` names a channel or a flow.
+    pub(crate) async fn channels_to_search(
+        &self,
+        namespace: Option<&str>,
+        within: Option<&str>,
+    ) -> Outcome<(Vec<OpenChannel>, Vec<Key>, Vec<String>)> {
+        let Some(name) = within else {
+            return Ok((
+                self.open_channels(namespace),
+                self.deleted_channels(namespace).await,
+                self.closed_channels(namespace),
+            ));
+        };
+        let namespace = namespace.unwrap_or("default");
+        let open_channels = match self.flow_channels(namespace, name) {
+            Some(parts) => parts,
+            None => vec![self.find_channel(namespace, name)?],
+        };
+        Ok((open_channels, Vec::new(), Vec::new()))
+    }
+
     /// The open channels of a Sequence or a Parallel, those that drain included.
     pub(crate) fn flow_channels(&self, namespace: &str, name: &str) -> Option<Vec<OpenChannel>> {
         let flow = self.named(Role::Flow, namespace, name)?;

@@ -8,7 +8,8 @@ use leat_reconcile::Runtime;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
-use crate::running::Running;
+use crate::activity::Activity;
+use crate::jobs::Jobs;
 use crate::{Finding, Outcome, Reporter, parse};
 
 static SLOTS: Semaphore = Semaphore::const_new(64);
@@ -25,15 +26,26 @@ pub struct Operations {
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) declarations: Box<dyn Declarations>,
     pub(crate) stop: CancellationToken,
-    pub(crate) repairs: Running,
+    pub(crate) repairs: Jobs,
+    pub(crate) activity: Activity,
     /// This is held while a deleted channel's folder is open, since a folder can be open only once.
     pub(crate) deleted_channel_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Operations {
     /// The operations that change nothing, which the read-only token may run.
-    pub const READING: [&str; 7] =
-        ["status", "graph", "trace", "explain", "tail", "doctor", "dead-letters"];
+    pub const READING: [&str; 10] = [
+        "search",
+        "jobs",
+        "resource",
+        "status",
+        "graph",
+        "trace",
+        "explain",
+        "tail",
+        "doctor",
+        "dead-letters",
+    ];
 
     /// Also resumes, in the background, the redrives and purges that a stop or a crash interrupted.
     pub fn start(
@@ -42,9 +54,17 @@ impl Operations {
         stop: CancellationToken,
     ) -> Arc<Self> {
         let (cache, (repairs, deleted_channel_lock)) = (runtime.cache.clone(), Default::default());
-        let operations =
-            Arc::new(Self { cache, runtime, declarations, stop, repairs, deleted_channel_lock });
+        let operations = Arc::new(Self {
+            cache,
+            runtime,
+            declarations,
+            stop,
+            repairs,
+            activity: Activity::new(),
+            deleted_channel_lock,
+        });
         tokio::spawn(operations.clone().resume_redrives());
+        tokio::spawn(operations.clone().record_activity());
         tokio::spawn(operations.clone().check_deleted_channels());
         operations
     }
@@ -73,6 +93,9 @@ impl Operations {
                 "status" => self.status(parse(request)?, reporter).await,
                 "graph" => self.graph(parse(request)?).await,
                 "trace" => self.trace(parse(request)?, reporter).await,
+                "search" => self.search(parse(request)?, reporter).await,
+                "jobs" => self.jobs(parse(request)?, reporter).await,
+                "resource" => self.resource(&parse(request)?),
                 "explain" => self.explain(parse(request)?, reporter).await,
                 "tail" => self.tail(parse(request)?, reporter).await,
                 "doctor" => self.doctor(parse(request)?, reporter).await,
@@ -86,6 +109,7 @@ impl Operations {
             "purge" => self.purge(parse(request)?, reporter).await,
             "acknowledge" => self.acknowledge(parse(request)?, reporter).await,
             "redrive" => self.redrive(parse(request)?, reporter).await,
+            "cancel" => self.cancel(parse(request)?).await,
             "replay" => self.replay(parse(request)?, reporter).await,
             _ => reporter
                 .cancellation

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_broker::inspect::{DeadLetterScan, Incarnation, Scan};
-use leat_broker::repair::Repair;
+use leat_broker::repair::{Repair, source_and_id};
 use leat_channel::{Health, Log};
 use leat_dispatcher::Subscriber;
 use leat_platform::files::{create_private_dir, remove_durably, replace_private};
@@ -18,11 +18,12 @@ use serde_json::json;
 use tokio::time::sleep;
 use uuid::Uuid;
 
+use crate::jobs::{self, Job};
 use crate::open_channels::OpenChannel;
 use crate::redrive_claim::RedriveClaim;
 use crate::reporter::PROGRESS_INTERVAL;
-use crate::running::Job;
-use crate::views::{self, merged};
+use crate::terms::Terms;
+use crate::views::merged;
 use crate::{Operations, Outcome, Reporter, dead_letters};
 
 /// How often a resumed redrive looks for its subscriber. After a start, a subscriber on Kafka may
@@ -39,8 +40,14 @@ const STOPPING_GRACE: Duration = Duration::from_secs(1);
 pub(crate) struct ReplayRequest {
     namespace: Option<String>,
     subscriber: String,
-    since: Timestamp,
+    since: Option<Timestamp>,
     until: Option<Timestamp>,
+    #[serde(default)]
+    select: Terms,
+    #[serde(default)]
+    missed: bool,
+    #[serde(default)]
+    detach: bool,
     rate: Option<String>,
     #[serde(default)]
     dry_run: bool,
@@ -53,22 +60,32 @@ impl Operations {
         if to.route().controls.is_paused && !request.dry_run {
             return Err(format!("{} is paused; see `leat resume`", request.subscriber).into());
         }
-        let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
-        let _listed = self.repairs.list(
-            Job::Replay,
-            &open_channel.key.namespace,
-            &request.subscriber,
-            &repair,
-        )?;
-        let log = open_channel.channel.log();
-        let scan = Scan::new(log.clone(), Some(request.since), request.until).await?;
+        if request.since.is_none() && request.select.is_empty() && !request.missed {
+            return Err("say what to replay, with --since, --id, a filter or --missed".into());
+        }
+        let repair = Arc::new(Repair {
+            query: request.select.query()?,
+            wants_missed: request.missed,
+            ..self.prepare(request.rate.as_deref(), request.dry_run, request.detach, reporter)?
+        });
+        let (log, until) =
+            (open_channel.channel.log(), request.until.unwrap_or_else(Timestamp::now));
+        let scan = Scan::new(log.clone(), request.since, request.until).await?;
         let (total, first) =
             (scan.left(), Scan::new(log.clone(), None, None).await?.first().await?);
+        let job = (Job::Replay, &*open_channel.key.namespace, &*request.subscriber);
+        let listed =
+            (!request.dry_run).then(|| self.repairs.list(job, &repair, total)).transpose()?;
+        if request.detach {
+            reporter.item(json!({"started": true})).await;
+        }
         let work = async { Ok(repair.replay(&open_channel.channel, &to, scan).await?) };
-        Ok(merged(
-            self.watch(&repair, (&open_channel, &to), total, reporter, work).await?,
-            json!({"oldest": first}),
-        ))
+        let outcome = self.watch(&repair, (&open_channel, &to), total, reporter, work).await;
+        if let Some(listed) = listed {
+            listed.end(&outcome);
+        }
+        let undecided = repair.unknown.get() + repair.query.unjudged.get();
+        Ok(merged(outcome?, json!({"oldest": first, "until": until, "undecided": undecided})))
     }
 
     pub(crate) async fn redrive(
@@ -79,7 +96,10 @@ impl Operations {
         let name = request.subscriber.clone().ok_or("name a subscriber, such as trigger/orders")?;
         let namespace = request.namespace.get_or_insert("default".into()).clone();
         if request.cancel {
-            return self.cancel_redrive(&namespace, &name).await;
+            return match self.cancel_redrive(&namespace, &name).await? {
+                true => Ok(json!({})),
+                false => Err(format!("{name} is not being redriven").into()),
+            };
         }
         if self.flow_channels(&namespace, &name).is_some() {
             return Err(
@@ -87,8 +107,17 @@ impl Operations {
             );
         }
         let (open_channel, to) = self.subscriber(&namespace, &name)?;
-        let repair = prepare(request.rate.as_deref(), request.dry_run, reporter)?;
-        request.select.until.get_or_insert_with(Timestamp::now);
+        if to.route().controls.is_paused && !request.dry_run {
+            return Err(format!("{name} is paused; see `leat resume`").into());
+        }
+        let mended = request.mended.iter().map(|json| {
+            leat_event::json::decode(json.as_bytes()).map(|event| (source_and_id(&event), event))
+        });
+        let repair = Arc::new(Repair {
+            mended: mended.collect::<Result<_, _>>()?,
+            ..self.prepare(request.rate.as_deref(), request.dry_run, request.detach, reporter)?
+        });
+        let until = *request.select.until.get_or_insert_with(Timestamp::now);
         // A subscriber that was recreated on another channel still has dead letters in the old
         // channel.
         let (mut holders, mut total) = (Vec::new(), 0);
@@ -127,14 +156,14 @@ impl Operations {
                     left += page.len();
                 }
             }
-            Ok(merged(result, json!({"earlier": left})))
+            Ok(merged(result, json!({"earlier": left, "until": until})))
         };
         if request.dry_run {
             return work.await;
         }
 
-        let (_listed, job) = (
-            self.repairs.list(Job::Redrive, &namespace, &name, &repair)?,
+        let (listed, job) = (
+            self.repairs.list((Job::Redrive, &namespace, &name), &repair, total)?,
             format!("{namespace}/{name}"),
         );
         let claim = claim(open_channel.channel.log(), to.id()).await?;
@@ -149,6 +178,9 @@ impl Operations {
         .await
         {
             tracing::warn!(subscriber = job, %error, "this redrive will not go on after a restart");
+        }
+        if request.detach {
+            reporter.item(json!({"started": true})).await;
         }
         let outcome = match claim {
             None => work.await,
@@ -166,20 +198,18 @@ impl Operations {
         if !self.stop.is_cancelled() || repair.abandoned.is_cancelled() {
             let _ = unblock(move || remove_durably(&path)).await;
         }
+        listed.end(&outcome);
         outcome
     }
 
-    /// Returns once the redrive has ended and no restart can resume it.
-    async fn cancel_redrive(&self, namespace: &str, name: &str) -> Outcome {
+    /// Returns whether there was a redrive, once that has ended and no restart can resume it.
+    pub(crate) async fn cancel_redrive(&self, namespace: &str, name: &str) -> Outcome<bool> {
         let was_running = self.repairs.abandon(Job::Redrive, namespace, name).await;
         let path = self.redrive_file(namespace, name);
         let was_due = unblock(move || remove_durably(&path)).await?.map_err(|error| {
             format!("it has stopped, but would go on after a restart: {error}; cancel it again")
         })?;
-        if !was_running && !was_due {
-            return Err(format!("{name} is not being redriven").into());
-        }
-        Ok(json!({}))
+        Ok(was_running || was_due)
     }
 
     pub(crate) async fn resume_redrives(self: Arc<Self>) {
@@ -280,30 +310,23 @@ impl Operations {
         }
         if repair.stopping.is_cancelled() {
             let delivered = repair.delivered.get();
-            return Err(format!("it was stopped after {delivered} event(s), by --cancel, a purge, rotate-tokens, or its subscriber's going").into());
+            return Err(format!("it was stopped after {delivered} event(s), by a cancel, a purge, rotate-tokens, or its subscriber's going").into());
         }
-        let last_failure = repair
-            .last_failure
-            .lock()
-            .take()
-            .map(|(id, failure)| merged(views::failure(&failure, 1), json!({"id": id})));
-        Ok(json!({
-            "selected": repair.selected.get(),
-            "delivered": repair.delivered.get(),
-            "failed": repair.failed.get(),
-            "lastFailure": last_failure,
-        }))
+        Ok(jobs::counts(repair))
     }
-}
 
-fn prepare(rate: Option<&str>, is_dry_run: bool, reporter: &Reporter) -> Outcome<Arc<Repair>> {
-    let interval = rate.map(RATE_LIMIT.parse).transpose()?.unwrap_or_default();
-    Ok(Arc::new(Repair {
-        interval,
-        is_dry_run,
-        stopping: reporter.cancellation.child_token(),
-        ..Repair::default()
-    }))
+    fn prepare(
+        &self,
+        rate: Option<&str>,
+        is_dry_run: bool,
+        is_detached: bool,
+        reporter: &Reporter,
+    ) -> Outcome<Repair> {
+        let interval = rate.map(RATE_LIMIT.parse).transpose()?.unwrap_or_default();
+        let stopping = if is_detached && !is_dry_run { &self.stop } else { &reporter.cancellation }
+            .child_token();
+        Ok(Repair { interval, is_dry_run, stopping, ..Repair::default() })
+    }
 }
 
 /// Claims a subscriber's redrive, if other replicas could run it too.

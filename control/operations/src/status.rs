@@ -127,6 +127,8 @@ impl Row {
             "delivered": subscriber.map_or(0, |subscriber| subscriber.metrics.delivered.get()),
             "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),
             "paused": self.is_paused(),
+            "failing": self.last_error().is_some() && subscriber.and_then(|subscriber| subscriber.last_failure()).is_some_and(|at| at.elapsed() < RECENT_ERROR_AGE),
+            "stall": subscriber.and_then(|subscriber| open_channel.channel.stall(subscriber.id())).map(|stall| stall.cause),
             "controls": self.controls,
             "error": self.storage_error(open_channel).or_else(|| self.last_error()),
         })

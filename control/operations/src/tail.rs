@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::{Operations, Outcome, Reporter, explain, views};
+use crate::{Operations, Outcome, Reporter, terms, views};
 
 /// How soon a follower notices that its channel has gone.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -37,7 +37,7 @@ impl Operations {
         };
         let types = (!request.types.is_empty())
             .then(|| Filter::Any(request.types.into_iter().map(of_type).collect()));
-        let cesql = request.cesql.as_deref().map(explain::cesql).transpose()?;
+        let cesql = request.cesql.as_deref().map(terms::cesql).transpose()?;
         let filter = Filter::All(types.into_iter().chain(cesql).collect());
         let mut pages = pin!(follow(open_channel.channel.log().clone()).await?);
         reporter.item(json!({"following": request.channel})).await;

@@ -14,30 +14,24 @@ use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter, controls};
 
 #[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Request {
     id: String,
     namespace: Option<String>,
-    /// Limits the search to this channel.
+    /// Limits the search to this channel, or to the channels of this flow.
     channel: Option<String>,
     since: Option<Timestamp>,
+    /// Leaves out every other subscriber, and the channels that this one does not read.
+    subscriber: Option<String>,
+    #[serde(default)]
+    with_text: bool,
 }
 
 impl Operations {
     pub(crate) async fn trace(&self, request: Request, reporter: &Reporter) -> Outcome {
         let namespace = request.namespace.as_deref();
-        let (open_channels, deleted_channels, mut unknown) = match &request.channel {
-            Some(name) => (
-                vec![self.find_channel(namespace.unwrap_or("default"), name)?],
-                Vec::new(),
-                Vec::new(),
-            ),
-            None => (
-                self.open_channels(namespace),
-                self.deleted_channels(namespace).await,
-                self.closed_channels(namespace),
-            ),
-        };
+        let (open_channels, deleted_channels, mut unknown) =
+            self.channels_to_search(namespace, request.channel.as_deref()).await?;
         let mut scans = Vec::new();
         for open_channel in open_channels {
             match Scan::new(open_channel.channel.log().clone(), request.since, None).await {
@@ -65,10 +59,23 @@ impl Operations {
             TracedArrival::add_dead_letters(&mut arrivals, &request.id, &*queue.log).await?;
             found.extend(arrivals.into_iter().map(|arrival| (key.clone(), arrival)));
         }
+        if let Some(wanted) = &request.subscriber {
+            found.retain_mut(|(key, arrival)| {
+                arrival.deliveries.retain(|id, _| subscriber_name(key, id) == *wanted);
+                !arrival.deliveries.is_empty()
+            });
+            if found.is_empty() {
+                self.subscriber(namespace.unwrap_or("default"), wanted)?;
+            }
+        }
         found.sort_by_key(|(_, arrival)| arrival.stored_at);
         let count = found.len();
         for (key, arrival) in found {
-            reporter.item(describe(&key, self.runtime.channel(&key).as_deref(), arrival)).await;
+            let text = request.with_text.then(
+                || json!({"readable": views::readable(&arrival.event, views::READABLE_BYTES)}),
+            );
+            let fields = describe(&key, self.runtime.channel(&key).as_deref(), arrival);
+            reporter.item(merged(fields, text.unwrap_or_default())).await;
         }
         Ok(json!({
             "found": count,

@@ -8,12 +8,15 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
+/// How much of an event's data is given to a reader who asks for that one event.
+pub(crate) const READABLE_BYTES: usize = 256 * 1024;
+
 /// Fields with an event added. The event stays raw JSON, so that the bytes of its data are
 /// unchanged.
 #[derive(Serialize)]
 pub(crate) struct WithEvent {
     #[serde(flatten)]
-    fields: Value,
+    pub fields: Value,
     #[serde(skip_serializing_if = "Option::is_none")]
     event: Option<Box<RawValue>>,
 }
@@ -22,6 +25,21 @@ pub(crate) fn with_event(fields: Value, event: Option<&Event>) -> WithEvent {
     let event =
         event.and_then(|event| serde_json::from_slice(&leat_event::json::encode_line(event)).ok());
     WithEvent { fields, event }
+}
+
+/// An event for people to read: its attributes, and up to `most` bytes of its data as it was sent. Data
+/// that is not text is left out.
+pub(crate) fn readable(event: &Event, most: usize) -> Value {
+    let attributes =
+        event.attributes().map(|(name, value)| (name.to_owned(), Value::from(value.into_text())));
+    let data = event.data().map_or(&[][..], |data| data);
+    let text = str::from_utf8(data).ok().map(|text| {
+        text.char_indices()
+            .take_while(|(at, _)| *at < most)
+            .map(|(_, letter)| letter)
+            .collect::<String>()
+    });
+    json!({"attributes": Map::from_iter(attributes), "text": text, "bytes": data.len(), "cut": data.len() > most})
 }
 
 pub(crate) fn identity(event: &Event) -> Value {

@@ -18,6 +18,7 @@ use crate::{Outcome, Request, Retryability};
 const MAX_REDIRECTS: usize = 5;
 const PREFER: HeaderName = HeaderName::from_static("prefer");
 const NAMESPACE: HeaderName = HeaderName::from_static("kn-namespace");
+const REPLAY: HeaderName = HeaderName::from_static("leat-replay");
 /// The `url` crate leaves these characters in a path or query, and the `http` crate may refuse
 /// them.
 const UNSAFE_IN_PATH: &AsciiSet = &CONTROLS.add(b'`').add(b'^').add(b'\\');
@@ -75,6 +76,9 @@ impl Exchange {
         }
         if !request.is_external {
             headers.insert(NAMESPACE, request.namespace.clone());
+        }
+        if request.is_for_subscriber && request.sender.is_some_and(|sender| sender.is_replay) {
+            headers.insert(REPLAY, HeaderValue::from_static("true"));
         }
         let only = request.batch.is_none().then_some(request.event);
         request.credentials.inspect(|credentials| credentials.apply(only, &body, &mut headers));

@@ -38,7 +38,16 @@ struct LocalConsole {
 
 pub async fn run(Options { everywhere, common }: Options) -> anyhow::Result<()> {
     let client = common.connect.connect().await?;
-    let print = |session: Value| {
+    let print = |mut session: Value| {
+        // The page takes its first namespace, and whether it may act, from its link.
+        let mut url = session["url"].as_str().unwrap_or_default().to_owned();
+        if client.namespace != "default" {
+            url += &format!("&ns={}", client.namespace);
+        }
+        if session["readOnly"] == true {
+            url += "&read-only";
+        }
+        session["url"] = url.into();
         writeln!(
             io::stdout(),
             "{}",

@@ -1,13 +1,17 @@
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use anyhow::{bail, ensure};
 use jiff::Timestamp;
 use leat_resources::kinds::TRIGGER;
 use serde_json::{Value, json};
 
 use super::replay::Pace;
+use super::replay::print_start;
 use super::text::{age, escape_json, failure, header, plain, print_table, subscriber, time};
 use super::{Answer, Client, Common, Everywhere, name_of};
+use crate::events::read_events;
 use crate::units;
 
 #[derive(Debug, clap::Subcommand)]
@@ -31,6 +35,9 @@ pub enum Command {
         /// Stop the subscriber's redrive that is under way
         #[arg(long, conflicts_with = "Pace")]
         cancel: bool,
+        /// Mended events, as export prints them: each is sent in place of the dead letters with its source and id, and no other is sent
+        #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with = "cancel")]
+        mended: Option<PathBuf>,
     },
     /// Delete dead letters for good
     Purge {
@@ -51,6 +58,12 @@ pub struct Selection {
     /// Only the event with this id; may be repeated
     #[arg(long = "id", value_name = "ID")]
     ids: Vec<String>,
+    /// Only the dead letter with this name, as show and -o json give it; may be repeated
+    #[arg(long = "letter", value_name = "NAME")]
+    letters: Vec<String>,
+    /// Only events that have this text in an attribute or in their data, in any case
+    #[arg(long, allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    text: Option<String>,
     /// Only events of this type; may be repeated
     #[arg(short = 't', long = "type", value_name = "TYPE")]
     types: Vec<String>,
@@ -80,24 +93,49 @@ pub async fn run(command: Command) -> anyhow::Result<()> {
         Command::Show(selection) => show(&selection).await,
         Command::Export(selection) => export(&selection).await,
         Command::Purge { selection, yes } => purge(&selection, yes).await,
-        Command::Redrive { selection, pace, cancel } => {
-            let (client, mut request) = selection.request().await?;
-            (request["rate"], request["dryRun"]) = (json!(pace.rate), json!(pace.dry_run));
-            request["cancel"] = cancel.into();
-            let mut answer = Answer::to(&client, "redrive", request).await?;
-            answer.all().await?;
-            if cancel {
-                return Ok(writeln!(io::stdout(), "stopped")?);
-            }
-            if let Some(earlier @ 1..) = answer.result["earlier"].as_u64() {
-                eprintln!(
-                    "{earlier} dead letter(s) belong to an earlier subscriber of this name, and \
-                     stay; add --earlier to send them to this one."
-                );
-            }
-            pace.print_summary(&answer.result, "stay in the list", &selection.common)
+        Command::Redrive { selection, pace, cancel, mended } => {
+            redrive(&selection, &pace, cancel, mended.as_deref()).await
         }
     }
+}
+
+async fn redrive(
+    selection: &Selection,
+    pace: &Pace,
+    cancel: bool,
+    mended: Option<&Path>,
+) -> anyhow::Result<()> {
+    let mended = mended
+        .map(|path| read_events(path).with_context(|| format!("cannot use {}", path.display())));
+    let mended = mended.transpose()?.unwrap_or_default();
+    let (client, mut request) = selection.request().await?;
+    (request["rate"], request["dryRun"]) = (json!(pace.rate), json!(pace.dry_run));
+    (request["cancel"], request["detach"]) = (cancel.into(), pace.detach.into());
+    request["mended"] = mended
+        .iter()
+        .map(|event| String::from_utf8_lossy(&leat_event::json::encode(event)).into_owned())
+        .collect();
+    let mut answer = Answer::to(&client, "redrive", request).await?;
+    if pace.detach {
+        return print_start(answer, &selection.common).await;
+    }
+    answer.all().await?;
+    if cancel {
+        return Ok(writeln!(io::stdout(), "stopped")?);
+    }
+    if let Some(earlier @ 1..) = answer.result["earlier"].as_u64() {
+        eprintln!(
+            "{earlier} dead letter(s) belong to an earlier subscriber of this name, and stay; add \
+             --earlier to send them to this one."
+        );
+    }
+    pace.print_summary(&answer.result, "stay in the list", &selection.common)?;
+    ensure!(
+        answer.result["selected"].as_u64() >= Some(mended.len() as u64),
+        "some of the {} event(s) in the file have no dead letter; keep each one's source and id",
+        mended.len()
+    );
+    Ok(())
 }
 
 impl Selection {
@@ -107,7 +145,7 @@ impl Selection {
             "namespace": self.everywhere.namespace(&client, self.subscriber.is_some())?,
             "subscriber": self.subscriber.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
             "earlier": self.earlier,
-            "select": {"ids": self.ids, "types": self.types, "statuses": self.statuses, "since": self.since, "until": self.until},
+            "select": {"letters": self.letters, "text": self.text, "ids": self.ids, "types": self.types, "statuses": self.statuses, "since": self.since, "until": self.until},
         });
         Ok((client, request))
     }
@@ -172,6 +210,7 @@ async fn show(selection: &Selection) -> anyhow::Result<()> {
                     plain(&dead_letter["channel"])
                 ),
             ),
+            row("Letter", plain(&dead_letter["letter"])),
             row("Arrived", time(&dead_letter["arrivedAt"])),
             row(
                 "Dead-lettered",

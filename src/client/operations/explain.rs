@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
@@ -27,6 +28,9 @@ pub struct Options {
     /// Show what this EventTransform makes of the event, instead of the Triggers
     #[arg(long, value_name = "NAME", conflicts_with = "broker")]
     transform: Option<String>,
+    /// Fail unless exactly these Triggers match; an empty list expects none
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', conflicts_with = "transform")]
+    expect: Option<Vec<String>>,
     /// Manifests to judge by, instead of a server's resources; may be repeated
     #[arg(short = 'f', long, value_name = "PATH")]
     filename: Vec<PathBuf>,
@@ -57,6 +61,28 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     } else {
         offline(&options, &event)?
     };
+    print(&options, &items)?;
+    options.expect.map_or(Ok(()), |expected| check(&expected, &items))
+}
+
+fn check(expected: &[String], items: &[Value]) -> anyhow::Result<()> {
+    let names = expected.iter().map(|name| name.trim().trim_start_matches("trigger/"));
+    let expected = BTreeSet::from_iter(names.filter(|name| !name.is_empty()));
+    let matching = items.iter().filter(|item| item["matches"] == true);
+    let matching = BTreeSet::from_iter(
+        matching.filter_map(|item| item["subscriber"].as_str()?.strip_prefix("trigger/")),
+    );
+    let missing =
+        expected.difference(&matching).map(|name| format!("{name} was expected to match"));
+    let surplus = matching
+        .difference(&expected)
+        .map(|name| format!("{name} matches, and was not expected to"));
+    let differences = Vec::from_iter(missing.chain(surplus));
+    anyhow::ensure!(differences.is_empty(), differences.join("; "));
+    Ok(())
+}
+
+fn print(options: &Options, items: &[Value]) -> anyhow::Result<()> {
     if options.common.wants_json() {
         return Ok(writeln!(
             io::stdout(),
@@ -125,7 +151,7 @@ fn offline(options: &Options, event: &Event) -> anyhow::Result<Vec<Value>> {
     let namespace = connect.namespace.as_deref().unwrap_or("default");
     match &options.transform {
         Some(name) => explain_transform(event, namespace, name, &objects),
-        None => explain(event, namespace, options.broker.as_deref(), &objects),
+        None => explain(event, namespace, options.broker.as_deref(), &objects, false),
     }
     .map_err(|why| anyhow!(why))
 }

@@ -5,8 +5,10 @@ pub mod console;
 pub mod dlq;
 pub mod doctor;
 pub mod explain;
+pub mod jobs;
 pub mod pause;
 pub mod replay;
+pub mod search;
 pub mod status;
 pub mod tail;
 mod text;
@@ -14,6 +16,7 @@ pub mod trace;
 
 use leat_operations::short_name;
 use leat_resources::Kind;
+use serde_json::{Value, json};
 
 use self::answer::Answer;
 use super::{Client, ConnectOptions, key_of};
@@ -52,6 +55,29 @@ impl Everywhere {
             "a name cannot be combined with -A; use -n"
         );
         Ok((!self.all_namespaces).then_some(&client.namespace))
+    }
+}
+
+/// Selects events by their content. An event has to meet all that is given.
+#[derive(Debug, clap::Args)]
+struct Terms {
+    /// Only the event with this id; may be repeated
+    #[arg(long = "id", value_name = "ID")]
+    ids: Vec<String>,
+    /// Only events whose attributes meet this, such as "subject = '4711'"
+    #[arg(long, value_name = "CESQL")]
+    filter: Option<String>,
+    /// Only events whose JSON data meets this, such as "data.order == 4711"
+    #[arg(long, value_name = "CEL")]
+    data_filter: Option<String>,
+    /// Only events that have this text in an attribute or in their data, in any case
+    #[arg(long, allow_hyphen_values = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    text: Option<String>,
+}
+
+impl Terms {
+    fn to_json(&self) -> Value {
+        json!({"ids": self.ids, "cesql": self.filter, "dataFilter": self.data_filter, "text": self.text})
     }
 }
 

@@ -2,7 +2,7 @@ use std::io::{self, Write};
 
 use anyhow::ensure;
 use jiff::Timestamp;
-use leat_resources::kinds::BROKER;
+use leat_resources::kinds::{BROKER, TRIGGER};
 use serde_json::{Value, json};
 
 use super::text::{failure, mismatch, plain, print_table, time};
@@ -19,6 +19,9 @@ pub struct Options {
     /// Look only at what arrived from then on: an age such as 10m, or a time
     #[arg(long, value_name = "WHEN", value_parser = units::moment)]
     since: Option<Timestamp>,
+    /// Show only this subscriber, such as trigger/orders
+    #[arg(long, value_name = "SUBSCRIBER")]
+    to: Option<String>,
     #[command(flatten)]
     everywhere: Everywhere,
     #[command(flatten)]
@@ -29,9 +32,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = options.common.connect.connect().await?;
     let request = json!({
         "id": options.id,
-        "namespace": options.everywhere.namespace(&client, options.channel.is_some())?,
+        "namespace": options.everywhere.namespace(&client, options.channel.is_some() || options.to.is_some())?,
         "channel": options.channel.map(|word| name_of(&word, &BROKER, &client)).transpose()?,
         "since": options.since,
+        "subscriber": options.to.as_ref().map(|word| name_of(word, &TRIGGER, &client)).transpose()?,
     });
     let mut answer = Answer::to(&client, "trace", request).await?;
     if options.common.wants_json() {

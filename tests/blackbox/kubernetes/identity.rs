@@ -103,7 +103,7 @@ async fn an_author_reaches_nothing_of_another_namespace() {
     };
     let to_bank = "broker: default, subscriber: {ref: {apiVersion: eventing.knative.dev/v1, kind: Broker, name: default, namespace: bank}}";
     let to_secret = "broker: default, subscriber: {ref: {apiVersion: v1, kind: Secret, name: key, namespace: bank}}";
-    let copying = "stream: {config: {sources: [{name: LEAT_brokers_bank_default_0}]}}";
+    let copying = "stream: {config: {sources: [{name: PAYMENTS}]}}";
     let nats_channel = resource("messaging.knative.dev", "NatsJetStreamChannel", "copy", copying);
     let template = format!(
         "{{apiVersion: messaging.knative.dev/v1alpha1, kind: NatsJetStreamChannel, spec: {{{copying}}}}}"

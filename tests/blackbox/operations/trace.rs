@@ -1,7 +1,7 @@
 use super::*;
 
 #[tokio::test]
-async fn it_tells_each_state_and_says_what_it_no_longer_knows() {
+async fn it_tells_each_state_also_after_a_filter_has_changed() {
     let ((sink, _), hung) = (switchable(500), Sink::answering(|_| std::future::pending::<()>()));
     let picky = |kind: &str| {
         trigger("picky", &sink.at("/ok"), &format!("filter: {{attributes: {{type: {kind}}}}}"))
@@ -47,10 +47,7 @@ async fn it_tells_each_state_and_says_what_it_no_longer_knows() {
     server.stop(rustix::process::Signal::TERM).await;
     server.start_again().await;
     server.post([3], "a").await;
-    assert_has(
-        &server.traced(1, "trigger/picky").await.to_string(),
-        &["unknown", "the filter has changed since; today's would not match"],
-    );
+    assert_eq!(server.traced(1, "trigger/picky").await["state"], "delivered");
     assert_eq!(server.traced(3, "trigger/picky").await["actual"], json!({"type": "a"}));
     assert_eq!(server.traced(1, "trigger/sunk").await["state"], "dead-lettered");
 }

@@ -30,7 +30,8 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
     match (&method, &segments[..]) {
         (&Method::POST, ["leat", "v1", "sessions"]) => {
             let url = format!("{}/#token={}", api.console_url, api.sessions.open(role));
-            return Ok(Json(json!({"url": url})).into_response());
+            let is_read_only = role.must_be_admin().is_err();
+            return Ok(Json(json!({"url": url, "readOnly": is_read_only})).into_response());
         }
         (&Method::POST, ["leat", "v1", "rotate-tokens"]) => {
             role.must_be_admin()?;

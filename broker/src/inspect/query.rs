@@ -1,0 +1,91 @@
+//! Selects events by what an operator knows of them.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use leat_channel::{Offset, Record};
+use leat_event::Event;
+use leat_filter::Filter;
+use leat_platform::metrics::Counter;
+use regex::bytes::{Regex, RegexBuilder};
+
+use crate::routing::{FilterHistory, Filters};
+
+const MAX_TEXT_BYTES: usize = 1024;
+
+/// Text to look for in an event's attributes and data, in any case.
+#[derive(Debug, Clone)]
+pub struct Text(Regex);
+
+/// An event has to meet every part that is set.
+#[derive(Debug, Default)]
+pub struct Query {
+    pub ids: Vec<String>,
+    pub text: Option<Text>,
+    pub filter: Option<Arc<Filter>>,
+    /// How many events were left out because the filter took too long for them.
+    pub unjudged: Counter,
+}
+
+impl Text {
+    /// The text is also found as JSON encoders escape it, such as `M\u00fcller` and `a\/b`.
+    pub fn new(text: &str) -> Result<Self, String> {
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(format!("the text passes the limit of {MAX_TEXT_BYTES} bytes"));
+        }
+        let mut pattern = String::new();
+        for letter in text.chars() {
+            let literal = regex::escape(&letter.to_string());
+            match letter {
+                '/' | '"' | '\\' => _ = write!(pattern, r"\\?{literal}"),
+                ' '..='~' if !"<>&'+".contains(letter) => pattern += &literal,
+                _ => {
+                    let cases = letter.to_lowercase().chain(letter.to_uppercase());
+                    let escapes = Vec::from_iter(cases.chain([letter]).map(json_escape));
+                    _ = write!(pattern, "(?:{literal}|{})", escapes.join("|"));
+                }
+            }
+        }
+        let built = RegexBuilder::new(&pattern).case_insensitive(true).build();
+        built.map(Self).map_err(|error| format!("the text cannot be searched for: {error}"))
+    }
+
+    /// The time of arrival is passed over, since its digits would match a number by chance.
+    pub fn is_in(&self, event: &Event) -> bool {
+        let mut attributes = event.attributes().filter(|(name, _)| *name != "knativearrivaltime");
+        attributes.any(|(_, value)| self.0.is_match(value.into_text().as_bytes()))
+            || event.data().is_some_and(|data| self.0.is_match(data))
+    }
+}
+
+fn json_escape(letter: char) -> String {
+    let mut units = [0; 2];
+    Vec::from_iter(letter.encode_utf16(&mut units).iter().map(|unit| format!(r"\\u{unit:04x}")))
+        .concat()
+}
+
+impl Query {
+    /// Returns the records that match, in their order.
+    pub async fn select(&self, mut records: Vec<Record>) -> Vec<Record> {
+        records.retain(|Record { event, .. }| {
+            (self.ids.is_empty() || self.ids.iter().any(|id| *id == event.id()))
+                && self.text.as_ref().is_none_or(|text| text.is_in(event))
+        });
+        let Some(filter) = &self.filter else { return records };
+        // Every filter takes a record with a defect, while a search is to judge its wrapping event.
+        records.iter_mut().for_each(|record| record.defect = None);
+        let (history, mut selected) = (FilterHistory::of(filter.clone()), Vec::new());
+        while !records.is_empty() {
+            let matches =
+                Filters::Histories(vec![(history.clone(), Offset::ZERO)]).apply(records).await;
+            for (_, record) in matches.iter() {
+                match record.defect {
+                    Some(_) => self.unjudged.add(1),
+                    None => selected.push(record.into_owned()),
+                }
+            }
+            records = matches.rest;
+        }
+        selected
+    }
+}
