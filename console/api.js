@@ -2,29 +2,38 @@
 
 /** @typedef {Record<string, any>} Json */
 
+import { addressOf } from "./address.js";
+
 const TOKEN = "leat-token";
+const READ_ONLY = "leat-read-only";
 
 export class SignedOut extends Error {}
 
 /** Moves the token out of the address, so that it stays in no history. */
 export function takeToken() {
-  const token = /^#token=(\w+)$/.exec(location.hash)?.[1];
-  if (token) {
-    sessionStorage.setItem(TOKEN, token);
-    history.replaceState(null, "", "#/");
-  }
+  const given = new URLSearchParams(location.hash.slice(1));
+  const token = given.get("token");
+  if (!token) return;
+  localStorage.setItem(TOKEN, token);
+  localStorage.setItem(READ_ONLY, String(given.has("read-only")));
+  history.replaceState(null, "", addressOf("", "", { ns: given.get("ns") ?? "default" }));
 }
+
+/** This only decides what is offered. The server judges each request by its token. */
+export const isReadOnly = () => localStorage.getItem(READ_ONLY) === "true";
 
 /**
  * @param {string} operation
  * @param {Json | string} request
  * @param {(done: number, total: number) => void} [onProgress]
+ * @param {AbortSignal} [signal]
  * @returns {Promise<{items: Json[], result: Json}>}
  */
-export async function call(operation, request, onProgress) {
+export async function call(operation, request, onProgress, signal) {
   const response = await fetch(`leat/v1/${operation}`, {
     method: "POST",
-    headers: { authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` },
+    signal,
+    headers: { authorization: `Bearer ${localStorage.getItem(TOKEN)}` },
     body: typeof request === "string" ? request : JSON.stringify(request),
   });
   if (!response.ok || !response.body) {

@@ -1,6 +1,9 @@
 // The only place that makes elements. A string always becomes text, never markup.
 
 /** @import {Json} from "./api.js" */
+import { addressOf } from "./address.js";
+import { listen, patchChildren } from "./patch.js";
+
 /** @typedef {Node | string | null | undefined | false} Child */
 /** @typedef {Record<string, string | number | boolean | ((event: Event) => unknown) | undefined>} Attributes */
 
@@ -13,7 +16,7 @@
  */
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (typeof value === "function") element.addEventListener(name.slice(2), value);
+    if (typeof value === "function") listen(element, name.slice(2), value);
     else if (value !== undefined && value !== false) element.setAttribute(name, String(value));
   }
   for (const child of children) if (child) element.append(child);
@@ -29,16 +32,16 @@ export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
 /**
- * Replaces the children, and leaves the focus on the link that had it.
+ * Makes the children equal to these. Those that are there are kept where they can be, so nothing may hold on
+ * to the ones that are passed.
  * @param {Element} parent
  * @param {Child[]} children
  */
 export function show(parent, ...children) {
-  const links = () => [...parent.querySelectorAll("a")];
-  const focused = links().findIndex((link) => link === document.activeElement);
-  parent.replaceChildren();
-  fill(parent, {}, children);
-  links()[focused]?.focus({ preventScroll: true });
+  const shown = children.flatMap((child) =>
+    child ? [typeof child === "string" ? new Text(child) : child] : [],
+  );
+  patchChildren(parent, shown);
 }
 
 /** @type {(title: string, ...children: Child[]) => HTMLElement} */
@@ -55,17 +58,40 @@ export const badge = (text, tone) => h("span", { class: `badge ${tone}` }, text)
 /** @type {(text: string) => HTMLElement} */
 export const code = (text) => h("code", {}, text);
 
-/** @type {(text: string, page: string, subject?: string) => HTMLElement} */
-export const link = (text, page, subject = "") =>
-  h("a", { href: `#/${page}/${encodeURIComponent(subject)}` }, text);
+/** @type {(text: string, page: string, subject?: string, params?: import("./address.js").Changes) => HTMLElement} */
+export const link = (text, page, subject, params) =>
+  h("a", { href: addressOf(page, subject, params) }, text);
 
-/** @type {(titles: string[], rows: Child[][]) => HTMLElement} */
-export const table = (titles, rows) =>
+/** @type {(text: string) => HTMLElement} */
+export const problem = (text) => h("p", { class: "card bad", role: "alert" }, text);
+
+/** @type {(unknown: string[]) => HTMLElement[]} */
+export const gaps = (unknown) =>
+  unknown.map((why) => h("p", { class: "card warn" }, `Nothing is known of ${why}`));
+
+/** An answer that is not refreshed says when it was given. */
+export const dated = () => h("p", { class: "dim" }, `As of ${new Date().toLocaleTimeString()}`);
+
+/**
+ * A row with a key keeps its elements when it moves.
+ * @type {(titles: string[], rows: Child[][], keys?: string[]) => HTMLElement}
+ */
+export const table = (titles, rows, keys) =>
   h(
     "table",
     {},
     h("thead", {}, h("tr", {}, ...titles.map((title) => h("th", { scope: "col" }, title)))),
-    h("tbody", {}, ...rows.map((cells) => h("tr", {}, ...cells.map((cell) => h("td", {}, cell))))),
+    h(
+      "tbody",
+      {},
+      ...rows.map((cells, row) =>
+        h(
+          "tr",
+          { "data-key": keys?.[row] },
+          ...cells.map((cell, column) => h("td", { "data-title": titles[column] }, cell)),
+        ),
+      ),
+    ),
   );
 
 /** @type {(submit: () => unknown, attributes: Attributes, ...children: Child[]) => HTMLElement} */
@@ -83,9 +109,9 @@ export const form = (submit, attributes, ...children) =>
  */
 export async function run(place, work) {
   const bar = h("progress", { "aria-label": "Working" });
-  show(place, bar);
+  place.replaceChildren(bar);
   const outcome = await work((done, total) => (bar.value = done / (total || 1))).catch((error) => [
-    h("p", { class: "card bad", role: "alert" }, error.message),
+    problem(error.message),
   ]);
   // A later run has the last word.
   if (bar.parentNode === place) show(place, ...outcome);
@@ -97,6 +123,9 @@ export const number = (value) =>
     notation: value < 10_000 ? "standard" : "compact",
     maximumFractionDigits: value < 10 || value >= 10_000 ? 1 : 0,
   });
+
+/** @type {(value: number) => string} */
+export const exact = (value) => value.toLocaleString("en");
 
 /** @type {(time: string | null) => string} */
 export function age(time) {
@@ -114,7 +143,7 @@ export function age(time) {
 
 /** @type {(fields: Json) => string} */
 export const failure = ({ error, response }) =>
-  response && response !== error ? `${error}: ${response.slice(0, 200)}` : error;
+  response && response !== error ? `${error}: ${response}` : error;
 
 /** @type {(fields: Json) => string} */
 export function mismatch({ clause, actual, error }) {

@@ -2,10 +2,14 @@
 
 /** @import {Json} from "./api.js" */
 /** @import {Pulse} from "./pulse.js" */
+import { addressOf } from "./address.js";
 import { number, svg } from "./dom.js";
+import { health } from "./health.js";
 
 const [WIDTH, HEIGHT, COLUMN, ROW, PADDING] = [196, 56, 256, 68, 6];
 const NAME_LENGTH = 22;
+/** A long name loses its middle, since names and addresses tend to differ at their ends. */
+const KEPT_START = 8;
 
 /**
  * Each node stands right of all that lead to it, but for the edges that close a loop.
@@ -39,18 +43,9 @@ function columns(nodes, edges) {
     .map(([, ids]) => ids);
 }
 
-/** @type {(node: Json) => [tone: string, words: string]} */
-function health({ ready, status }) {
-  if (ready === false) return ["bad", "not ready"];
-  if (status?.error) return ["bad", "failing"];
-  if (status?.dead) return ["warn", `${number(status.dead)} dead`];
-  if (status?.paused) return ["warn", "paused"];
-  return [ready ? "good" : "dim", ""];
-}
-
 /** @type {(node: Json, rate: number, x: number, y: number) => SVGElement} */
 function box(node, rate, x, y) {
-  const [tone, words] = health(node);
+  const { tone, words } = health(node);
   const name = node.name.replace(/^https?:\/\//, "");
   const standing = node.status?.delayed === node.status?.backlog ? "delayed" : "waiting";
   const backlog = node.status?.backlog && `${number(node.status.backlog)} ${standing}`;
@@ -59,12 +54,15 @@ function box(node, rate, x, y) {
     backlog,
     words,
   ].filter(Boolean);
-  const letters =
-    node.status?.dead && `#/dead-letters/${encodeURIComponent(node.status.subscriber)}`;
-  const href = letters || (node.kind === "Service" && "#/services/");
+  const href = node.resource && addressOf("resource", node.resource);
   return svg(
     href ? "a" : "g",
-    { class: tone, transform: `translate(${x} ${y})`, href: href || undefined },
+    {
+      class: tone,
+      "data-key": node.id,
+      transform: `translate(${x} ${y})`,
+      href: href || undefined,
+    },
     svg(
       "title",
       {},
@@ -84,7 +82,9 @@ function box(node, rate, x, y) {
     svg(
       "text",
       { class: "name", x: 10, y: 32 },
-      name.length > NAME_LENGTH ? `${name.slice(0, NAME_LENGTH - 1)}…` : name,
+      name.length > NAME_LENGTH
+        ? `${name.slice(0, KEPT_START)}…${name.slice(KEPT_START + 1 - NAME_LENGTH)}`
+        : name,
     ),
     svg("text", { class: "dim", x: 10, y: 48 }, facts.join(" · ")),
   );

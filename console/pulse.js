@@ -1,18 +1,36 @@
-// Turns successive graphs, which have only totals, into rates and a short history.
+// Turns successive graphs, which have only totals, into rates and a history of what waits.
 
 /** @import {Json} from "./api.js" */
-/** @typedef {{at: number, stored: number, delivered: number, failed: number, backlog: number, dead: number}} Sample */
+/** @typedef {{at: number, backlog: number, dead: number}} Sample */
 
-export const HISTORY_MS = 120_000;
+export const HOUR_MS = 3_600_000;
 
 /** @type {(items: Json[], pick: (item: Json) => number) => number} */
 const sum = (items, pick) => items.reduce((total, item) => total + pick(item), 0);
 
+/**
+ * A node's counters, each under a name of its own. A Service has one for each Revision, since a change of its
+ * traffic brings others with their old counts.
+ * @param {Json} node
+ * @returns {Map<string, number>}
+ */
+function counters({ id, intake, status, traffic = [] }) {
+  /** @type {Map<string, number>} */
+  const all = new Map();
+  if (status) all.set(`${id} delivered`, status.delivered);
+  else if (intake) all.set(`${id} taken`, intake.fromProducers + intake.fromWithin);
+  for (const { revisionName, requests } of traffic) all.set(`${id} ${revisionName}`, requests);
+  return all;
+}
+
 export class Pulse {
   /** @type {Json} */
-  graph = { nodes: [], edges: [], subscribers: [], namespaces: [] };
+  graph = { nodes: [], edges: [], subscribers: [], namespaces: [], jobs: [], unknown: [] };
   /** @type {Sample[]} */
   history = [];
+  /** What the namespace has counted since the server started. */
+  stored = { total: 0, rate: 0 };
+  delivered = { total: 0, rate: 0 };
   /** @type {Map<string, number>} */
   #totals = new Map();
   /** @type {Map<string, number>} */
@@ -20,32 +38,40 @@ export class Pulse {
 
   /** @param {Json} graph */
   note(graph) {
-    const at = performance.now();
+    const [at, earlier] = [Date.now(), this.#totals];
     const seconds = (at - (this.history.at(-1)?.at ?? 0)) / 1000;
-    /** @type {Map<string, number>} */
-    const totals = new Map();
-    for (const { id, intake, status, traffic } of graph.nodes) {
-      const stored = intake ? intake.fromProducers + intake.fromWithin : 0;
-      totals.set(id, status?.delivered ?? stored + sum(traffic ?? [], (target) => target.requests));
-      totals.set(`${id} stored`, stored);
-      totals.set(`${id} failed`, status?.failedAttempts ?? 0);
+    [this.#totals, this.#rates, this.graph] = [new Map(), new Map(), graph];
+    /** @type {Json[]} */
+    const nodes = graph.nodes;
+    for (const node of nodes) {
+      for (const [name, total] of counters(node)) {
+        const rise = Math.max(0, total - (earlier.get(name) ?? total));
+        this.#totals.set(name, total);
+        this.#rates.set(node.id, this.rate(node.id) + rise / seconds);
+      }
     }
-    this.#rates = new Map(
-      [...totals].map(([key, total]) => [
-        key,
-        Math.max(0, total - (this.#totals.get(key) ?? total)) / seconds,
-      ]),
+    // An event that passes through a source's outbox into a channel is counted only there.
+    const stores = nodes.filter((node) => node.stores && node.intake);
+    const ids = new Set(stores.map(({ id }) => id));
+    const feeders = new Set(
+      /** @type {Json[]} */ (graph.edges).filter(({ to }) => ids.has(to)).map(({ from }) => from),
     );
-    this.#totals = totals;
-    this.graph = graph;
-    this.history = this.history.filter((sample) => at - sample.at <= HISTORY_MS);
+    const senders = nodes.filter(
+      ({ id, status, isSource }) => status && !(isSource && feeders.has(id)),
+    );
+    this.stored = {
+      total: sum(stores, ({ intake }) => intake.fromProducers + intake.fromWithin),
+      rate: sum(stores, ({ id }) => this.rate(id)),
+    };
+    this.delivered = {
+      total: sum(senders, ({ status }) => status.delivered),
+      rate: sum(senders, ({ id }) => this.rate(id)),
+    };
+    this.history = this.history.filter((sample) => at - sample.at <= HOUR_MS);
     this.history.push({
       at,
-      stored: sum(graph.nodes, ({ id }) => this.rate(`${id} stored`)),
-      delivered: sum(graph.nodes, ({ id, status }) => (status ? this.rate(id) : 0)),
-      failed: sum(graph.nodes, ({ id }) => this.rate(`${id} failed`)),
       backlog: sum(graph.subscribers, (row) => row.backlog),
-      dead: sum(graph.subscribers, (row) => row.dead),
+      dead: sum(graph.subscribers, (row) => row.dead) + graph.deadInDeleted,
     });
   }
 

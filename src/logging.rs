@@ -9,7 +9,7 @@ use tracing_subscriber::EnvFilter;
 const BUFFERED_LINES: usize = 8192;
 /// Leat reports what these clients meet, with the resource that it concerns. Their own lines could hold
 /// credentials and events.
-const QUIET: &str = "async_nats=off,lapin=off,amq_protocol=off";
+const QUIET: &str = "async_nats=off,lapin=off,amq_protocol=off,kube_client=off";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

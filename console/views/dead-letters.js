@@ -1,134 +1,327 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
-import { call } from "../api.js";
-import { age, empty, failure, form, h, link, run, table } from "../dom.js";
+import { remember } from "../address.js";
+import { call, isReadOnly } from "../api.js";
+import { confirmed } from "../confirm.js";
+import {
+  age,
+  card,
+  dated,
+  empty,
+  exact,
+  failure,
+  form,
+  gaps,
+  h,
+  link,
+  problem,
+  show,
+  table,
+} from "../dom.js";
+import { eventText } from "../events.js";
+import { jobsCard } from "../jobs.js";
 
-const MOST_ROWS = 200;
+/** @typedef {{subscriber: string, select: Json}} Part */
+
+const PAGE_ROWS = 50;
+const MOST_CAUSES = 10;
 
 /** @type {View} */
-export function deadLetters({ namespace, subject, pulse }) {
-  const owners = /** @type {Json[]} */ (pulse.graph.subscribers)
-    .filter((row) => row.dead > 0)
-    .map((row) => row.subscriber);
-  const options = [...new Set([...owners, subject])]
-    .filter(Boolean)
-    .map((name) => h("option", { selected: name === subject }, name));
-  const subscriber = h("select", { onchange: list }, h("option", { value: "" }, "All"), ...options);
-  const type = h("input", { type: "search", placeholder: "Any" });
-  const [outcome, letters] = [
-    h("div", { class: "stack", role: "status" }),
-    h("div", { class: "stack" }),
-  ];
-  const all = h(
-    "button",
-    { id: "redrive-all", type: "button", class: "primary", onclick: () => redrive(selection()) },
-    "Redrive all that match",
+export function deadLetters({ namespace, subject, params, pulse }) {
+  const subscriber = h(
+    "select",
+    { id: "subscriber", onchange: () => list(0) },
+    h("option", {}, subject),
   );
+  const type = h(
+    "select",
+    { id: "type", onchange: () => list(0) },
+    h("option", {}, params.get("type")),
+  );
+  const status = h("input", {
+    id: "status",
+    type: "number",
+    min: 0,
+    max: 999,
+    placeholder: "Any",
+    value: params.get("status") ?? "",
+  });
+  const text = h("input", {
+    id: "text",
+    type: "search",
+    placeholder: "In an attribute or the data",
+    value: params.get("text") ?? "",
+  });
+  const [outcome, jobs, letters] = [1, 2, 3].map(() => h("div", { class: "stack" }));
+  outcome.role = "status";
 
-  /** @returns {Json} */
-  function selection() {
-    return {
-      namespace,
-      subscriber: subscriber.value || undefined,
-      select: { types: type.value ? [type.value] : [] },
-    };
+  /** What is on the screen, with the selection that gave it. Every action goes by this, and never by the form. */
+  let listed = {
+    select: /** @type {Json} */ ({}),
+    page: Math.max(0, Math.trunc(Number(params.get("page")) || 0)),
+    items: /** @type {Json[]} */ ([]),
+    result: /** @type {Json} */ ({}),
+    stamp: dated(),
+  };
+  const [chosen, busy, types] = [new Set(), new Set(), new Set()];
+  /** @type {Map<string, Json | string>} */
+  const opened = new Map();
+  let [asked, jobStates, turn] = [0, "", Promise.resolve()];
+
+  /** @type {(select: HTMLSelectElement, any: string, names: Iterable<string>) => void} */
+  function offer(select, any, names) {
+    const { value } = select;
+    const all = [...new Set([...names, value])].filter(Boolean).sort();
+    show(
+      select,
+      h("option", { value: "" }, any),
+      ...all.map((name) => h("option", { value: name, "data-key": name }, name)),
+    );
+    select.value = value;
   }
 
-  /** @param {Json} request */
-  async function redrive(request) {
-    await run(outcome, async (onProgress) => {
-      const { selected, delivered, failed, lastFailure } = (
-        await call("redrive", request, onProgress)
-      ).result;
-      const rest = failed
-        ? ` ${failed} failed and stay here; the last: ${failure(lastFailure)}`
-        : "";
-      return [
-        h(
-          "p",
-          { class: `card ${failed ? "bad" : "good"}` },
-          `Delivered ${delivered} of ${selected}.${rest}`,
+  /** @param {number} page */
+  async function list(page) {
+    const ticket = ++asked;
+    remember(
+      { type: type.value, status: status.value, text: text.value.trim(), page: page || undefined },
+      subscriber.value,
+    );
+    const select = {
+      types: type.value ? [type.value] : [],
+      statuses: status.value ? [Number(status.value)] : [],
+      text: text.value.trim() || undefined,
+    };
+    const request = {
+      namespace,
+      subscriber: subscriber.value || undefined,
+      select,
+      summary: true,
+      skip: page * PAGE_ROWS,
+      limit: PAGE_ROWS,
+    };
+    try {
+      const { items, result } = await call("dead-letters", request);
+      if (ticket !== asked) return;
+      if (!items.length && page > 0)
+        return list(Math.max(0, Math.ceil(result.total / PAGE_ROWS) - 1));
+      listed = { select: { ...select, until: result.until }, page, items, result, stamp: dated() };
+      for (const names of [chosen, opened]) {
+        for (const name of names.keys())
+          if (!items.some(({ letter }) => letter === name)) names.delete(name);
+      }
+      Object.keys(result.types).forEach((name) => types.add(name));
+      offer(type, "Any", types);
+      draw();
+    } catch (error) {
+      if (ticket === asked) show(letters, problem(/** @type {Error} */ (error).message));
+    }
+  }
+
+  /**
+   * Actions take turns, since a subscriber has one redrive at a time.
+   * @param {() => Promise<unknown>} action
+   */
+  function inTurn(action) {
+    show(outcome);
+    turn = turn
+      .then(action)
+      .catch((error) => show(outcome, problem(error.message)))
+      .then(() => list(listed.page));
+  }
+
+  /** @type {(operation: string, parts: Part[], extra: Json) => Promise<number>} */
+  async function applyTo(operation, parts, extra) {
+    let count = 0;
+    for (const part of parts)
+      count += (await call(operation, { namespace, ...part, ...extra })).result.selected;
+    return count;
+  }
+
+  /** @type {(rows: Json[]) => Part[]} */
+  const partsOf = (rows) =>
+    [...Map.groupBy(rows, (row) => row.subscriber)].map(([subscriber, own]) => ({
+      subscriber,
+      select: own[0].letter ? { letters: own.map(({ letter }) => letter) } : listed.select,
+    }));
+
+  /** @param {"redrive" | "purge"} operation */
+  async function askAndApply(operation) {
+    const parts = partsOf(
+      chosen.size ? listed.items.filter(({ letter }) => chosen.has(letter)) : listed.result.causes,
+    );
+    const count = `${exact(await applyTo(operation, parts, { dryRun: true }))} dead letter(s)`;
+    if (operation === "redrive") {
+      if (await confirmed(`Send ${count} again?`, "Redrive"))
+        inTurn(() =>
+          Promise.all(parts.map((part) => applyTo(operation, [part], { detach: true }))),
+        );
+    } else if (await confirmed(`Delete ${count} for good?`, "Purge")) {
+      inTurn(async () =>
+        show(
+          outcome,
+          h("p", { class: "card" }, `Purged ${exact(await applyTo(operation, parts, {}))}.`),
         ),
-      ];
-    });
-    await list();
+      );
+    }
   }
 
   /** @param {Json} letter */
   function row(letter) {
-    const request = { namespace, subscriber: letter.subscriber, select: { ids: [letter.id] } };
-    const body = h("div");
-    const load = async () => {
-      const { items } = await call("dead-letters", { ...request, withEvents: true, limit: 5 });
-      return items.map(({ event }) => h("pre", { tabindex: 0 }, JSON.stringify(event, null, 2)));
-    };
-    const details = h(
-      "details",
-      { ontoggle: () => body.firstChild ?? run(body, load) },
-      h("summary", {}, letter.type),
-      body,
-    );
-    const button = h(
-      "button",
-      { onclick: () => redrive(request), "aria-label": `Redrive ${letter.id}` },
-      "Redrive",
-    );
+    const name = letter.letter;
+    async function load() {
+      if (opened.has(name)) return;
+      const request = { namespace, ...partsOf([letter])[0], withText: true };
+      opened.set(
+        name,
+        await call("dead-letters", request).then(
+          ({ items }) => items[0]?.readable ?? "It has left the queue.",
+          (error) => error.message,
+        ),
+      );
+      draw();
+    }
+    function redrive() {
+      if (busy.has(name)) return;
+      busy.add(name);
+      inTurn(() =>
+        applyTo("redrive", partsOf([letter]), { detach: true, earlier: letter.earlier }),
+      );
+      turn = turn.then(() => void (busy.delete(name), draw()));
+      draw();
+    }
+    const toggle = () => (chosen.delete(name) || chosen.add(name), draw());
+    const content = opened.get(name);
     return [
-      link(letter.id, "trace", letter.id),
-      details,
-      letter.subscriber,
+      h(
+        "span",
+        { class: "choice" },
+        h("input", {
+          type: "checkbox",
+          checked: chosen.has(name),
+          onchange: toggle,
+          "aria-label": `Choose ${letter.id}`,
+        }),
+        link(letter.id, "trace", letter.id),
+      ),
+      h(
+        "details",
+        { ontoggle: load },
+        h("summary", {}, letter.type),
+        typeof content === "object" ? eventText(content) : content,
+      ),
+      letter.subscriber + (letter.earlier ? " (earlier)" : ""),
       age(letter.deadLetteredAt),
       failure(letter),
-      button,
+      h(
+        "button",
+        {
+          class: "redrive",
+          onclick: redrive,
+          disabled: isReadOnly() || busy.has(name),
+          "aria-label": `Redrive ${letter.id}`,
+        },
+        "Redrive",
+      ),
     ];
   }
 
-  async function list() {
-    all.disabled = !subscriber.value;
-    all.title = all.disabled ? "Choose a subscriber first" : "";
-    await run(letters, async (onProgress) => {
-      const { items, result } = await call(
-        "dead-letters",
-        { ...selection(), limit: MOST_ROWS },
-        onProgress,
+  function draw() {
+    const { items, result, page, stamp } = listed;
+    const unknown = gaps(result.unknown);
+    if (!items.length) {
+      const advice =
+        "An event comes here when its attempts run out and no dead-letter sink takes it.";
+      return show(letters, ...unknown, empty("No dead letters", advice), stamp.cloneNode(true));
+    }
+    const causes = /** @type {Json[]} */ (result.causes).slice(0, MOST_CAUSES).map((cause) => [
+      link(`${exact(cause.count)} of ${cause.subscriber}`, "dead-letters", cause.subscriber, {
+        type: listed.select.types[0],
+        text: listed.select.text,
+        status: cause.status ?? 0,
+      }),
+      String(cause.status ?? "no answer"),
+      failure(cause),
+    ]);
+    const which = chosen.size ? `${chosen.size} chosen` : `all ${exact(result.total)}`;
+    /** @type {(operation: "redrive" | "purge", title: string) => HTMLElement} */
+    const action = (operation, title) =>
+      h(
+        "button",
+        {
+          id: `${operation}-all`,
+          class: operation === "redrive" && "primary",
+          disabled: isReadOnly(),
+          onclick: () =>
+            askAndApply(operation).catch((error) => show(outcome, problem(error.message))),
+        },
+        `${title} ${which}`,
       );
-      const unknown = result.unknown.map((/** @type {string} */ why) =>
-        h("p", { class: "warn" }, `Nothing is known of ${why}`),
-      );
-      if (!items.length)
-        return [
-          ...unknown,
-          empty(
-            "No dead letters",
-            "An event comes here when its attempts run out and no dead-letter sink takes it.",
-          ),
-        ];
-      const more = result.more && h("p", { class: "dim" }, `These are the oldest ${MOST_ROWS}.`);
-      return [
-        ...unknown,
-        h(
-          "section",
-          { class: "card" },
-          table(["Id", "Event", "Subscriber", "Age", "Last error", "Action"], items.map(row)),
-          more,
-        ),
-      ];
-    });
+    const first = page * PAGE_ROWS;
+    const bar = h(
+      "div",
+      { class: "row" },
+      h(
+        "h2",
+        {},
+        `${exact(first + 1)} to ${exact(first + items.length)} of ${exact(result.total)}, oldest first`,
+      ),
+      h("button", { id: "previous", disabled: !page, onclick: () => list(page - 1) }, "Previous"),
+      h("button", { id: "next", disabled: !result.more, onclick: () => list(page + 1) }, "Next"),
+      action("redrive", "Redrive"),
+      action("purge", "Purge"),
+    );
+    const rows = table(
+      ["Id", "Event", "Subscriber", "Age", "Error", "Action"],
+      items.map(row),
+      items.map(({ letter }) => letter),
+    );
+    const byCause =
+      result.causes.length > MOST_CAUSES
+        ? `The ${MOST_CAUSES} largest of ${result.causes.length} causes`
+        : "By cause";
+    show(
+      letters,
+      ...unknown,
+      card(byCause, table(["Dead letters", "Status", "Latest error"], causes)),
+      h("section", { class: "card" }, bar, rows),
+      stamp.cloneNode(true),
+    );
   }
 
-  list();
+  function refresh() {
+    const redrives = /** @type {Json[]} */ (pulse.graph.jobs).filter(
+      ({ job }) => job === "redrive",
+    );
+    show(jobs, jobsCard(redrives));
+    offer(
+      subscriber,
+      "All",
+      /** @type {Json[]} */ (pulse.graph.subscribers)
+        .filter((row) => row.dead > 0)
+        .map((row) => row.subscriber),
+    );
+    // The list is read when the page opens, and again when a redrive has ended, whoever began it.
+    const states = `ended ${redrives.map((job) => job.endedAt).filter(Boolean)}`;
+    if (states !== jobStates) list(listed.page);
+    jobStates = states;
+  }
+
   const fields = [
     h("label", {}, "Subscriber", subscriber),
-    h("label", { class: "wide" }, "Type", type),
-    h("button", {}, "Refresh"),
-    all,
+    h("label", {}, "Type", type),
+    h("label", {}, "Status", status),
+    h("label", { class: "wide" }, "Text", text),
+    h("button", { id: "refresh" }, "Refresh"),
   ];
   return {
     content: [
       h("h1", {}, "Dead letters"),
-      form(list, { class: "card row" }, ...fields),
+      form(() => list(0), { class: "card row" }, ...fields),
       outcome,
+      jobs,
       letters,
     ],
+    refresh,
   };
 }

@@ -1,113 +1,172 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
+import { remember } from "../address.js";
 import { call } from "../api.js";
-import { chart } from "../chart.js";
-import { age, badge, card, code, empty, h, link, number, run, show, table } from "../dom.js";
+import { activityChart, backlogChart } from "../chart.js";
+import {
+  age,
+  badge,
+  card,
+  code,
+  dated,
+  empty,
+  exact,
+  gaps,
+  h,
+  link,
+  number,
+  run,
+  show,
+  table,
+} from "../dom.js";
+import { latestEvents } from "../events.js";
 import { graph } from "../graph.js";
+import { health, needsAttention, worstFirst } from "../health.js";
+import { jobsCard } from "../jobs.js";
 
-const MOST_NODES = 80;
+const MOST_NODES = 12;
+const MOST_TROUBLES = 20;
 const MOST_ROWS = 100;
 
-/** @type {(title: string, value: number, tone?: string) => HTMLElement} */
-const tile = (title, value, tone) =>
+/** @type {(title: string, value: string, note: string, tone?: string | false) => HTMLElement} */
+const tile = (title, value, note, tone) =>
   h(
     "div",
     { class: "card" },
     h("span", { class: "dim" }, title),
-    h("strong", { class: value > 0 && tone }, number(value)),
+    h("strong", { class: tone }, value),
+    h("span", { class: "dim" }, note),
   );
 
+/** @type {(shown: number, all: number) => HTMLElement | false} */
+const rest = (shown, all) =>
+  shown < all &&
+  h("p", { class: "dim" }, `${exact(all - shown)} more are not shown; find them by name.`);
+
 /** @type {(rows: Json[]) => HTMLElement} */
-function subscribers(rows) {
-  const worstFirst = rows.toSorted(
-    (one, other) => other.dead + other.backlog - one.dead - one.backlog,
-  );
-  return table(
+export const subscriberTable = (rows) =>
+  table(
     ["Subscriber", "Backlog", "Oldest", "In flight", "Retrying", "Dead", "Note"],
-    worstFirst
-      .slice(0, MOST_ROWS)
-      .map((row) => [
-        row.subscriber,
-        (row.estimated ? "~" : "") + number(row.backlog),
-        age(row.oldest),
-        number(row.inFlight),
-        number(row.retrying),
-        row.dead ? link(number(row.dead), "dead-letters", row.subscriber) : "0",
-        h(
-          "span",
-          { class: row.error ? "bad" : "dim" },
-          [...(row.controls ?? []), row.error].filter(Boolean).join("; "),
-        ),
-      ]),
+    rows.map((row) => [
+      row.exists ? link(row.subscriber, "resource", row.subscriber) : `${row.subscriber} (deleted)`,
+      (row.estimated ? "~" : "") + exact(row.backlog),
+      age(row.oldest),
+      exact(row.inFlight),
+      exact(row.retrying),
+      row.dead ? link(exact(row.dead), "dead-letters", row.subscriber) : "0",
+      h(
+        "span",
+        { class: row.failing ? "bad" : "dim" },
+        [...row.controls, row.error].filter(Boolean).join("; "),
+      ),
+    ]),
+    rows.map((row) => row.subscriber),
+  );
+
+/** @type {(nodes: Json[]) => HTMLElement | false} */
+function troubles(nodes) {
+  const shown = nodes.slice(0, MOST_TROUBLES);
+  const rows = shown.map((node) => {
+    const { tone, words, cause } = health(node);
+    const dead =
+      node.status?.dead > 0 &&
+      link(`${exact(node.status.dead)} dead letter(s)`, "dead-letters", node.resource);
+    return [link(node.resource, "resource", node.resource), badge(words, tone), cause, dead];
+  });
+  return (
+    rows.length > 0 &&
+    card(
+      "Needs attention",
+      table(
+        ["Resource", "State", "Cause", "Queue"],
+        rows,
+        shown.map(({ id }) => id),
+      ),
+      rest(shown.length, nodes.length),
+    )
   );
 }
 
-/** @type {(namespace: string) => Promise<HTMLElement[]>} */
-async function examine(namespace) {
-  const { items: findings, result } = await call("doctor", { namespace });
+async function examine() {
+  const { items: findings, result } = await call("doctor", {});
   const items = [...findings, ...result.warnings];
-  const rows = items.map(({ resource, plane, cause, next }) => [
+  const rows = items.map(({ namespace, resource, plane, cause, next }) => [
     resource,
+    namespace,
     badge(`${plane} plane`, "warn"),
     cause,
     next,
   ]);
-  return [
-    card(
-      "Doctor",
-      items.length
-        ? table(["Resource", "Plane", "Cause", "Next step"], rows)
-        : empty("Nothing is wrong"),
-    ),
-  ];
+  const verdict = items.length
+    ? table(["Resource", "Namespace", "Plane", "Cause", "Next step"], rows)
+    : empty("Nothing is wrong");
+  return [card("Doctor", verdict, dated())];
+}
+
+/**
+ * Returns the first of the nodes that have a resource, each with all its neighbours unless it has a crowd of them.
+ * @param {Json[]} ranked
+ * @param {Json} all
+ */
+function neighbourhood(ranked, { nodes, edges }) {
+  const chosen = new Set(ranked.slice(0, MOST_NODES).map(({ id }) => id));
+  const shown = new Set(chosen);
+  for (const { from, to, role } of /** @type {Json[]} */ (edges)) {
+    if (chosen.has(role === "feed" ? to : from)) shown.add(from).add(to);
+  }
+  return /** @type {Json[]} */ (nodes).filter(({ id }) => shown.has(id));
 }
 
 /** @type {View} */
-export function overview({ namespace, pulse }) {
-  const [tiles, findings, picture, charts, rows] = ["tiles", "stack", "", "columns", "stack"].map(
-    (name) => h("div", { class: name }),
-  );
+export function overview({ namespace, params, pulse }) {
+  const [tiles, findings, trouble, picture, charts, events, rows] = [
+    "tiles",
+    "stack",
+    "stack",
+    "",
+    "columns",
+    "stack",
+    "stack",
+  ].map((name) => h("div", { class: name }));
   const search = h("input", {
     type: "search",
     placeholder: "Find by name",
     "aria-label": "Find by name",
-    oninput: refresh,
+    value: params.get("find") ?? "",
+    oninput: () => (remember({ find: search.value }), refresh()),
   });
+  const refreshEvents = latestEvents(events, namespace);
 
   function refresh() {
-    const { nodes, edges, subscribers: all } = /** @type {Record<string, Json[]>} */ (pulse.graph);
-    const { stored, delivered, backlog, dead } = pulse.history.at(-1) ?? {
-      stored: 0,
-      delivered: 0,
-      backlog: 0,
-      dead: 0,
-    };
-    const failing = nodes.filter((node) => node.ready === false || node.status?.error).length;
+    const { nodes, subscribers, unknown, jobs, activity } = pulse.graph;
+    const { backlog, dead } = pulse.history.at(-1) ?? { backlog: 0, dead: 0 };
+    const ranked = worstFirst(nodes);
+    const failing = ranked.filter((node) => health(node).tone === "bad").length;
+    const sign = unknown.length
+      ? "≥ "
+      : subscribers.some((/** @type {Json} */ row) => row.estimated)
+        ? "~"
+        : "";
+    const partly = unknown.length ? "some channels are unknown" : "";
+    const since = `since ${new Date(activity.since).toLocaleString()}`;
     show(
       tiles,
-      tile("Stored a second", stored),
-      tile("Delivered a second", delivered),
-      tile("Backlog", backlog),
-      tile("Dead letters", dead, "warn"),
-      tile("Failing", failing, "bad"),
+      tile("Stored", exact(pulse.stored.total), `${number(pulse.stored.rate)}/s; ${since}`),
+      tile("Delivered", exact(pulse.delivered.total), `${number(pulse.delivered.rate)}/s`),
+      tile("Backlog", sign + exact(backlog), partly),
+      tile("Dead letters", (unknown.length ? sign : "") + exact(dead), partly, dead > 0 && "warn"),
+      tile("Failing", exact(failing), "", failing > 0 && "bad"),
     );
 
-    const found = new Set(
-      nodes
-        .filter((node) => node.name.includes(search.value))
-        .slice(0, MOST_NODES)
-        .map((node) => node.id),
+    const wanted = search.value.trim().toLowerCase();
+    const found = ranked.filter((node) =>
+      (node.resource ?? node.name).toLowerCase().includes(wanted),
     );
-    const near = new Set(
-      edges
-        .filter(({ from, to }) => found.has(from) || found.has(to))
-        .flatMap(({ from, to }) => [from, to]),
-    );
-    const shown = [
-      ...nodes.filter(({ id }) => found.has(id)),
-      ...nodes.filter(({ id }) => near.has(id) && !found.has(id)),
-    ].slice(0, 2 * MOST_NODES);
-    const nothing = search.value
+    const running = jobs.filter((/** @type {Json} */ job) => job.state === "running");
+    show(trouble, ...gaps(unknown), troubles(found.filter(needsAttention)), jobsCard(running));
+
+    const shown = neighbourhood(found, pulse.graph);
+    const nothing = wanted
       ? empty("No name has that")
       : empty(
           "Nothing is declared here",
@@ -115,54 +174,35 @@ export function overview({ namespace, pulse }) {
           code("leat apply -f FILE"),
           ".",
         );
-    const rest =
-      shown.length > 0 &&
-      shown.length < nodes.length &&
-      h("p", { class: "dim" }, `${shown.length} of ${nodes.length} are shown.`);
-    show(picture, shown.length ? graph(shown, pulse) : nothing, rest);
-
     show(
-      charts,
-      chart("Events a second", pulse.history, [
-        ["stored", "accent"],
-        ["delivered", "good"],
-        ["failed", "bad"],
-      ]),
-      chart("Events that wait", pulse.history, [
-        ["backlog", "accent"],
-        ["dead", "warn"],
-      ]),
+      picture,
+      shown.length ? graph(shown, pulse) : nothing,
+      shown.length > 0 && rest(shown.length, nodes.length),
     );
+    show(charts, activityChart(activity), backlogChart(pulse.history));
+
+    const rank = new Map(ranked.map((node, place) => [node.resource, place]));
+    const listed = /** @type {Json[]} */ (subscribers)
+      .filter((row) => row.subscriber.includes(wanted))
+      .sort((one, other) => (rank.get(one.subscriber) ?? -1) - (rank.get(other.subscriber) ?? -1));
     show(
       rows,
-      all.length > 0 &&
+      listed.length > 0 &&
         card(
           "Subscribers",
-          subscribers(all.filter((row) => row.subscriber.includes(search.value))),
+          subscriberTable(listed.slice(0, MOST_ROWS)),
+          rest(MOST_ROWS, listed.length),
         ),
     );
+    refreshEvents(pulse.stored.total);
   }
 
   const doctor = h(
     "button",
-    { id: "doctor", onclick: () => run(findings, () => examine(namespace)) },
+    { id: "doctor", onclick: () => run(findings, examine) },
     "Run the doctor",
   );
-  const flow = h(
-    "section",
-    { class: "card" },
-    h("div", { class: "row" }, h("h2", {}, "Flow"), search),
-    picture,
-  );
-  return {
-    content: [
-      h("div", { class: "row" }, h("h1", {}, "Overview"), doctor),
-      findings,
-      tiles,
-      flow,
-      charts,
-      rows,
-    ],
-    refresh,
-  };
+  const flow = h("section", { class: "card" }, h("h2", {}, "Flow"), picture);
+  const heading = h("div", { class: "row" }, h("h1", {}, "Overview"), search, doctor);
+  return { content: [heading, findings, tiles, trouble, flow, charts, events, rows], refresh };
 }

@@ -1,36 +1,52 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
-import { badge, card, code, empty, h, number, show, table } from "../dom.js";
+import { badge, code, empty, h, link, number, show, table } from "../dom.js";
+import { health, worstFirst } from "../health.js";
 
 const TONES = ["accent", "warn", "good", "dim"];
 
 /** @type {(service: Json) => HTMLElement} */
-function service({ name, url, ready, message, traffic }) {
-  const targets = /** @type {Json[]} */ (traffic);
+export function serviceCard(service) {
+  const { id, name, resource, url, traffic, askedTraffic } = service;
+  // A Revision can be named more than once, as for two tags.
+  const revisions = [
+    ...Map.groupBy(/** @type {Json[]} */ (traffic), (target) => target.revisionName).values(),
+  ];
+  const percent = (/** @type {Json[]} */ targets) =>
+    targets.reduce((sum, target) => sum + target.percent, 0);
   const tone = (/** @type {number} */ place) => TONES[place % TONES.length];
-  const shares = targets.map(({ percent }, place) => {
+  const shares = revisions.map((targets, place) => {
     const share = h("span", { class: tone(place) });
-    share.style.flex = percent;
-    return percent > 0 && share;
+    share.style.flex = String(percent(targets));
+    return percent(targets) > 0 && share;
   });
-  const rows = targets.map((target, place) => [
-    h(
-      "span",
-      { class: tone(place) },
-      `● ${target.revisionName}${target.latestRevision ? " (latest)" : ""}`,
-    ),
-    `${target.percent}%`,
-    target.tag,
-    target.replicas ? number(target.replicas) : "none running",
-    number(target.requests),
-    number(target.errors),
-  ]);
-  return card(
-    name,
-    h("p", {}, ready ? badge("ready", "good") : badge("not ready", "bad"), " ", url && code(url)),
-    message && h("p", { class: "bad" }, message),
+  const rows = revisions.map((targets, place) => {
+    const [{ revisionName, replicas, requests, errors }] = targets;
+    const latest = targets.some((target) => target.latestRevision) ? " (latest)" : "";
+    return [
+      h("span", { class: tone(place) }, `● ${revisionName}${latest}`),
+      `${percent(targets)}%`,
+      targets.flatMap((target) => target.tag || []).join(", "),
+      replicas ? number(replicas) : "none running",
+      number(requests),
+      number(errors),
+    ];
+  });
+  const state = health(service);
+  const asked = /** @type {Json[]} */ (askedTraffic ?? []).map(
+    (target) => `${target.revisionName || "the latest"} ${target.percent ?? 0}%`,
+  );
+  return h(
+    "section",
+    { class: "card", "data-key": id },
+    h("h2", {}, link(name, "resource", resource)),
+    h("p", {}, badge(state.words || "ready", state.tone), " ", url && code(url)),
+    state.cause && h("p", { class: state.tone }, state.cause),
+    state.cause &&
+      asked.length > 0 &&
+      h("p", {}, `The split that was asked for: ${asked.join(", ")}.`),
     h("div", { class: "split", "aria-hidden": "true" }, ...shares),
-    table(["Revision", "Traffic", "Tag", "Instances", "Requests", "Errors"], rows),
+    table(["Revision", "Traffic", "Tags", "Instances", "Requests", "Errors"], rows),
   );
 }
 
@@ -41,7 +57,7 @@ export function services({ pulse }) {
     const all = /** @type {Json[]} */ (pulse.graph.nodes).filter((node) => node.kind === "Service");
     show(
       cards,
-      ...all.map(service),
+      ...worstFirst(all).map(serviceCard),
       !all.length &&
         empty("No Services here", "A Knative Service that you apply shows its traffic split here."),
     );

@@ -1,7 +1,23 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
+import { remember } from "../address.js";
 import { call } from "../api.js";
-import { badge, card, empty, failure, form, h, mismatch, run, show, table } from "../dom.js";
+import {
+  badge,
+  card,
+  dated,
+  empty,
+  failure,
+  form,
+  gaps,
+  h,
+  link,
+  mismatch,
+  run,
+  show,
+  table,
+} from "../dom.js";
+import { eventText } from "../events.js";
 
 /** @type {Record<string, string>} */
 const TONES = {
@@ -29,18 +45,33 @@ const details = (delivery) =>
     .join("; ");
 
 /** @type {(sighting: Json) => HTMLElement} */
-const sighting = ({ channel, arrivedAt, type, source, retained, deliveries }) =>
+const sighting = ({
+  channel,
+  arrivedAt,
+  type,
+  source,
+  retained,
+  repeatsDropped,
+  readable,
+  deliveries,
+}) =>
   card(
     `Arrived in ${channel}, ${new Date(arrivedAt).toLocaleString()}`,
-    h("p", { class: "dim" }, `${type} from ${source}`),
+    h("details", {}, h("summary", {}, `${type} from ${source}`), eventText(readable)),
     table(
       ["Subscriber", "State", "Details"],
       deliveries.map((/** @type {Json} */ own) => [
-        own.subscriber,
+        link(own.subscriber, "resource", own.subscriber),
         badge(own.state, TONES[own.state] ?? "dim"),
         details(own),
       ]),
     ),
+    repeatsDropped > 0 &&
+      h(
+        "p",
+        { class: "warn" },
+        `It came ${repeatsDropped} more time(s), and was dropped as a repeat.`,
+      ),
     !retained &&
       h(
         "p",
@@ -55,16 +86,25 @@ export function trace({ namespace, subject }) {
   const results = h("div", { class: "stack", "aria-live": "polite" });
   const search = () =>
     run(results, async (onProgress) => {
-      history.replaceState(null, "", `#/trace/${encodeURIComponent(id.value)}`);
-      const { items, result } = await call("trace", { namespace, id: id.value }, onProgress);
-      const unknown = result.unknown.map((/** @type {string} */ why) =>
-        h("p", { class: "warn" }, `Nothing is known of ${why}`),
+      remember({}, id.value.trim());
+      const { items, result } = await call(
+        "trace",
+        { namespace, id: id.value.trim(), withText: true },
+        onProgress,
       );
+      const more =
+        result.more &&
+        h(
+          "p",
+          { class: "card warn" },
+          "The id was used more often; these are its latest arrivals, and its dead letters.",
+        );
       const nothing = empty(
         "No such event",
         `It is not among the ${result.searched} that are retained here: it never arrived, or has aged out.`,
       );
-      return [...unknown, ...(items.length ? items.map(sighting) : [nothing])];
+      const timeline = h("div", { class: "stack timeline" }, ...items.map(sighting));
+      return [...gaps(result.unknown), more, items.length ? timeline : nothing, dated()];
     });
   if (subject) search();
   else

@@ -8,6 +8,7 @@ use leat_resources::kinds::{EVENT, SECRET};
 use serde_json::{Map, Value};
 
 use super::get::align;
+use super::selection::items_of;
 use super::{Client, ConnectOptions, Selection};
 
 #[derive(Debug, clap::Args)]
@@ -34,9 +35,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 async fn events_of(object: &Object, client: &Client) -> anyhow::Result<Vec<Object>> {
     let selector = format!("involvedObject.uid={}", object.metadata.uid);
-    let mut list =
-        client.json(client.collection(&EVENT, None).query(&[("fieldSelector", selector)])).await?;
-    let mut events: Vec<Object> = serde_json::from_value(list["items"].take())?;
+    let namespace = object.kind.namespaced.then_some(&*object.metadata.namespace);
+    let list = client
+        .json(client.collection(&EVENT, namespace).query(&[("fieldSelector", selector)]))
+        .await?;
+    let mut events = items_of(&EVENT, list)?;
     events.sort_by_key(|event| event.metadata.resource_version.parse::<u64>().ok());
     Ok(events)
 }

@@ -77,19 +77,16 @@ impl Selection {
             };
             let has_twin = |object: &Object| is_twin(&(object.kind, Some(&object.metadata.name)));
             let request = self.request(client, target);
-            let mut answer = if targets[index..].iter().any(is_twin) || objects.iter().any(has_twin)
-            {
+            let answer = if targets[index..].iter().any(is_twin) || objects.iter().any(has_twin) {
                 let Some(found) = client.json_if_found(request).await? else { continue };
                 found
             } else {
                 client.json(request).await?
             };
-            let items = if target.1.is_some() {
-                Value::Array(vec![answer])
-            } else {
-                answer["items"].take()
-            };
-            objects.extend(serde_json::from_value::<Vec<Object>>(items)?);
+            objects.extend(match target.1 {
+                Some(_) => vec![serde_json::from_value(answer)?],
+                None => items_of(target.0, answer)?,
+            });
         }
         Ok(objects)
     }
@@ -131,4 +128,17 @@ fn kinds_called(word: &str) -> anyhow::Result<Vec<&'static Kind>> {
         did_you_mean(name, kinds::ALL.iter().map(|kind| kind.plural))
     );
     Ok(found)
+}
+
+/// Reads a list. Kubernetes leaves the kind out of the items of its own kinds.
+pub(super) fn items_of(kind: &Kind, mut list: Value) -> serde_json::Result<Vec<Object>> {
+    let items: Vec<serde_json::Map<String, Value>> = serde_json::from_value(list["items"].take())?;
+    let complete = |mut item: serde_json::Map<String, Value>| {
+        item.extend([
+            ("apiVersion".into(), kind.api_version().into()),
+            ("kind".into(), kind.name.into()),
+        ]);
+        serde_json::from_value(item.into())
+    };
+    items.into_iter().map(complete).collect()
 }

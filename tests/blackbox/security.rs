@@ -156,7 +156,7 @@ async fn the_read_only_token_changes_nothing_and_rotation_ends_every_old_one() {
         assert_has(&server.leat(&reader(words)).await.refused(), &["read-only"]);
     }
     let link = server.leat(&reader("console")).await.ok();
-    let (base, token) = link.trim().split_once("/#token=").unwrap();
+    let (base, token) = link.trim().trim_end_matches("&read-only").split_once("/#token=").unwrap();
     let console = |operation: &str| {
         server.http.post(format!("{base}/leat/v1/{operation}")).bearer_auth(token).json(&json!({}))
     };

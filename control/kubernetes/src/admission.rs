@@ -63,7 +63,7 @@ impl Admission {
         let find =
             |key: &_| config_maps.iter().find(|found| found.key() == *key).map(|found| &**found);
         let mut defaults = Defaults::new(self.default_backend, find);
-        defaults.is_in_cluster = true;
+        defaults.adapt_to_cluster();
         let (admitted, report) = Admitted::new(
             kind,
             document,
@@ -133,13 +133,17 @@ pub(crate) fn declaration(document: &Value) -> Value {
     json!({"labels": metadata["labels"], "annotations": metadata["annotations"], "spec": document["spec"]})
 }
 
-/// Returns the document as it would be with another [`declaration`].
+/// Returns the document as it would be with another [`declaration`]. It keeps its own mark to drain, so that what is
+/// invalid can be drained too.
 pub(crate) fn redeclared(document: &Value, declaration: &Value) -> Value {
     let mut other = document.clone();
     other["spec"] = declaration["spec"].clone();
     for field in ["labels", "annotations"] {
         other["metadata"][field] =
             Some(&declaration[field]).filter(|all| all.is_object()).cloned().unwrap_or(json!({}));
+    }
+    if draining_since(document).is_ok() {
+        annotate(&mut other, DRAIN, annotation(document, DRAIN));
     }
     other
 }

@@ -396,7 +396,14 @@ impl Mirroring {
             last_valid.as_ref().map(|declaration| (LAST_VALID, declaration.to_string())),
         );
         notes.extend(admission::note(document, DEFAULTS).map(|json| (DEFAULTS, json.to_owned())));
-        let in_force = earlier
+        let remarked =
+            last_valid.as_ref().zip(earlier.as_ref()).and_then(|(declaration, earlier)| {
+                let restored = admission::redeclared(document, declaration);
+                let (now, _) = self.admission.admit(kind, &restored, Some(earlier)).ok()?;
+                (now.is_draining() != earlier.is_draining()).then_some(now)
+            });
+        let in_force = remarked
+            .or(earlier)
             .filter(|_| last_valid.is_some())
             .or_else(|| self.admission.stand_in(kind, document));
         (in_force, Some(message), notes)

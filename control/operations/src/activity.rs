@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use leat_resources::Role;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -61,12 +62,13 @@ impl Operations {
                 let sample = latest
                     .entry(key.namespace.clone())
                     .or_insert(Sample { at, ..Sample::default() });
-                let stats = &channel.ingress_stats;
+                // An event that passes through a source's outbox into a channel is counted only there.
+                let (stats, is_source) = (&channel.ingress_stats, key.kind.has(Role::Source));
                 let stored = rise(
                     hasher.hash_one(key),
                     [stats.from_producers.get(), stats.from_within.get(), 0],
                 );
-                sample.stored += stored.iter().sum::<u64>();
+                sample.stored += if is_source { 0 } else { stored.iter().sum() };
                 for subscriber in
                     channel.subscribers().iter().filter_map(|id| channel.subscriber(id))
                 {
@@ -76,7 +78,8 @@ impl Operations {
                     let counters = [metrics.delivered.get(), metrics.failed.get(), given_up];
                     let [delivered, failed, given_up] =
                         rise(hasher.hash_one((key, subscriber.id())), counters);
-                    sample.delivered += delivered;
+                    let is_on_its_way = is_source && subscriber.route().subscriber.is_channel();
+                    sample.delivered += if is_on_its_way { 0 } else { delivered };
                     sample.failed += failed;
                     sample.given_up += given_up;
                 }

@@ -164,6 +164,8 @@ impl Operations {
             "message": ready.map(|ready| &ready.message),
             "intake": ingress,
             "resource": short_name(&key),
+            "isSource": key.kind.has(Role::Source),
+            "stores": key.kind.has(Role::HoldsEvents) && !key.kind.has(Role::Source),
             "settling": ready.is_some_and(|ready| json!(ready.status) == "Unknown"),
             "trouble": object.status.conditions.iter().find(|condition| json!(condition.state.status) == "False").map(|condition| &condition.state.message),
             "askedTraffic": object.get("spec.traffic"),

@@ -190,6 +190,8 @@ impl Search<'_> {
                 "namespace": channel.namespace,
                 "channel": short_name(channel),
                 "arrivedAt": record.stored_at,
+                "partition": partition,
+                "offset": record.offset,
                 "retained": is_retained,
                 "preview": views::readable(&record.event, PREVIEW_BYTES),
             });

@@ -10,6 +10,7 @@ use leat_resources::kinds::{CHANNEL, CONFIG_MAP, PARALLEL, RABBITMQ_BROKER_CONFI
 use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role, knative_config, settings};
 use serde::Deserialize;
 
+use crate::Resolver;
 use crate::backends::rabbitmq::CLUSTER_KIND;
 use crate::{PlanError, flows};
 
@@ -43,7 +44,7 @@ pub(super) fn backing_channel(owner: &Object, name: &str) -> Option<Key> {
 /// The backend that a Broker asks for; `None` leaves it to the server.
 pub fn broker_backend(
     broker: &Admitted,
-    lookup: &dyn Lookup,
+    Resolver { lookup, addresses }: Resolver<'_>,
 ) -> Result<Option<&'static Backend>, PlanError> {
     if let Some(chosen) = broker.setting(&settings::CHANNEL).or(backend_by_class(broker)) {
         return Ok(Some(chosen));
@@ -54,7 +55,12 @@ pub fn broker_backend(
         return Ok(Some(&RABBITMQ));
     }
     let Some(config_map) = broker_config(broker, lookup)? else { return Ok(None) };
-    Ok(knative_config::broker_channel(&config_map)?.backend())
+    // In a cluster, this ConfigMap comes from Knative's installer, so nobody has chosen to lose events.
+    let is_stock =
+        addresses.cluster.is_some() && knative_config::is_default_for_brokers(&config_map.key());
+    Ok(knative_config::broker_channel(&config_map)?
+        .backend()
+        .filter(|backend| !(is_stock && backend.is_volatile)))
 }
 
 /// The ConfigMap that a Broker's `spec.config` names. It is `None` if the Broker names none, or

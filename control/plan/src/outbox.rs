@@ -49,8 +49,7 @@ pub fn shared_outbox(
     };
     let channel = resolver.lookup.get(&endpoint)?;
     // A Broker that has not reached its server yet does not name its backend.
-    let asked =
-        || broker_backend(&channel, resolver.lookup).ok().map(|asked| asked.unwrap_or(default));
+    let asked = || broker_backend(&channel, resolver).ok().map(|asked| asked.unwrap_or(default));
     let sinks = channel.backend().or_else(|| (channel.kind == &BROKER).then(asked)?);
     let lease = plan_for(sinks?).lease(&name, Some(&channel), resolver)?.ok()?;
     Some(SharedOutbox { backend, name: lease.name })

@@ -36,7 +36,7 @@ pub fn dangling_references(object: &Admitted, resolver: Resolver<'_>) -> Vec<(Fi
     }
     let mut backend = object.kind.backend;
     if object.kind == &BROKER {
-        match broker_backend(object, resolver.lookup) {
+        match broker_backend(object, resolver) {
             Ok(asked) => backend = asked,
             Err(why) => dangling.push(("spec.config".into(), why.to_string())),
         }

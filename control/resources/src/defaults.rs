@@ -16,6 +16,19 @@ pub struct Defaults {
 }
 
 impl Defaults {
+    /// Knative's installer makes the in-memory channel the cluster's default. Nobody has chosen that, and it would
+    /// lose events, so the server's own default applies instead.
+    pub fn adapt_to_cluster(&mut self) {
+        self.is_in_cluster = true;
+        if let Some(scopes) = self.channels.as_object_mut()
+            && scopes
+                .get("clusterDefault")
+                .is_some_and(|template| template["kind"] == "InMemoryChannel")
+        {
+            scopes.remove("clusterDefault");
+        }
+    }
+
     pub(crate) fn broker_class(&self, namespace: &str) -> &str {
         let mut classes =
             scopes(&self.brokers, namespace).filter_map(|scope| scope["brokerClass"].as_str());

@@ -52,6 +52,8 @@ metadata:
 aggregationRule:
   clusterRoleSelectors:
     - matchLabels: {duck.knative.dev/addressable: "true"}
+      # If the role below counted, its deletion in an uninstall would have Kubernetes make this one again.
+      matchExpressions: [{key: app.kubernetes.io/name, operator: NotIn, values: [leat]}]
     - matchLabels: {duck.knative.dev/source: "true"}
 {{- include "leat.bindings" (dict "root" . "role" (print $name ".resolver") "account" .Release.Name) }}
 ---
@@ -60,6 +62,7 @@ kind: ClusterRole
 metadata:
   name: {{ $name }}.view
   labels:
+    app.kubernetes.io/name: leat
     duck.knative.dev/addressable: "true"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules: {{- include "leat.servedRules" (dict "root" . "verbs" "get, list, watch" "subresource" "") | indent 2 }}

@@ -41,6 +41,7 @@ pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()>
             let [plane, namespace, resource, cause, next] =
                 ["plane", "namespace", "resource", "cause", "next"]
                     .map(|name| plain(&finding[name]));
+            let next = if client.is_for_cluster() { for_cluster(&next) } else { next };
             let in_namespace = if matches!(&*namespace, "default" | "") {
                 String::new()
             } else {
@@ -64,4 +65,12 @@ pub async fn run(Options { acknowledge, common }: Options) -> anyhow::Result<()>
     }
     ensure!(answer.result["findings"] == 0, "{} finding(s)", answer.result["findings"]);
     Ok(())
+}
+
+/// Adds `--cluster` to each `leat` command that a text quotes.
+fn for_cluster(text: &str) -> String {
+    let with_flag = |part: &str| {
+        if part.starts_with("leat ") { format!("{part} --cluster") } else { part.to_owned() }
+    };
+    Vec::from_iter(text.split('`').map(with_flag)).join("`")
 }

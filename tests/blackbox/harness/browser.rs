@@ -99,6 +99,28 @@ impl Browser {
         self.post("/actions", json!({"actions": [keyboard]})).await;
     }
 
+    /// Waits for the element, and clicks it.
+    pub async fn click(&self, selector: &str) {
+        let script = format!(
+            "(found => found && (found.click(), true))(document.querySelector({selector:?}))"
+        );
+        until(selector, async || (self.eval(&script).await == true).then_some(())).await;
+    }
+
+    pub async fn reload(&self) {
+        self.post("/refresh", json!({})).await;
+    }
+
+    pub async fn set_width(&self, width: u32) {
+        let params =
+            json!({"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": false});
+        self.post(
+            "/goog/cdp/execute",
+            json!({"cmd": "Emulation.setDeviceMetricsOverride", "params": params}),
+        )
+        .await;
+    }
+
     /// Returns the errors in the browser's console since the last call.
     pub async fn errors(&self) -> Value {
         self.post("/se/log", json!({"type": "browser"})).await

@@ -260,4 +260,12 @@ async fn a_backlog_drains_on_request_and_goes_with_a_deletion_that_no_replica_sa
         (sink.numbers("/drained"), sink.numbers("/deleted")),
         ((0..20).collect(), [21].into())
     );
+
+    cluster
+        .kubectl(r#"patch trigger/deleted --type=merge -p {"spec":{"filters":[{"cesql":"=="}]}}"#)
+        .await
+        .ok();
+    cluster.readiness("trigger/deleted", "False", "cesql").await;
+    cluster.kubectl("annotate trigger/deleted cluster.leat.dev/drain=true").await.ok();
+    cluster.gone("trigger/deleted").await;
 }

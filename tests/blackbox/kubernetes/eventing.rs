@@ -238,3 +238,43 @@ async fn what_knative_has_left_keeps_its_consumer_group_and_can_be_deleted() {
     assert_eq!(trigger["status"]["annotations"]["group.id"], "knative-trigger-default-t");
     cluster.kubectl("delete trigger/t --timeout=80s").await.ok();
 }
+
+#[tokio::test]
+#[ignore = "needs Kubernetes"]
+async fn knatives_installed_defaults_put_no_events_in_memory() {
+    let cluster = Kubernetes::start(&["serves=eventing"]).await;
+    let memory = "{apiVersion: messaging.knative.dev/v1, kind: InMemoryChannel}";
+    let config_map = |name: &str, entry: &str| {
+        format!(
+            "---\n{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}, namespace: knative-eventing}}, data: {{{entry}}}}}\n"
+        )
+    };
+    cluster.kubectl("create namespace knative-eventing").await.ok();
+    cluster.apply(&[
+config_map("config-br-default-channel", &format!("channel-template-spec: '{memory}'")),
+config_map("default-ch-webhook", &format!("default-ch-config: '{{clusterDefault: {memory}}}'")),
+broker("config: {apiVersion: v1, kind: ConfigMap, name: config-br-default-channel, namespace: knative-eventing}"),
+resource("messaging.knative.dev", "Channel", "plain", ""),
+resource("messaging.knative.dev", "Channel", "left", &format!("channelTemplate: {memory}")),
+].concat()).await;
+    let replica = cluster.replica(&[]).await;
+    assert_eq!(
+        cluster.ready("broker/default").await["status"]["annotations"]["leat.dev/channel"],
+        "sled"
+    );
+    cluster.ready("sledchannel/plain").await;
+    cluster.ready("channel/left").await;
+
+    cluster.route_operations(&replica).await;
+    let warned = until("the warning", async || {
+        Some(replica.leat("doctor").await.stdout).filter(|text| text.contains("is in memory"))
+    })
+    .await;
+    assert_has(&warned, &["warning, data plane: inmemorychannel/left"]);
+    cluster.apply(&trigger("t", "http://a", "").replace("broker: default", "broker: none")).await;
+    until("its Event", async || {
+        replica.leat("describe trigger/t").await.ok().contains("Events:\n").then_some(())
+    })
+    .await;
+    assert_has(&replica.diagnosed("trigger/t").await, &["`leat describe trigger/t --cluster`"]);
+}

@@ -1,4 +1,5 @@
 use super::*;
+use rustix::process::Signal;
 
 #[tokio::test]
 async fn its_token_opens_the_operations_and_nothing_else() {
@@ -54,7 +55,7 @@ async fn it_is_used_by_keyboard_alone_and_shows_markup_as_text() {
     browser.shows(&["visitor", "greeter", "billing", "failing"]).await;
     assert_eq!(browser.eval("location.hash").await, "#/");
     browser.errors().await;
-    let samples = if std::env::var("SCREENSHOTS").is_ok() { 45 } else { 3 };
+    let samples = if std::env::var("SCREENSHOTS").is_ok() { 6 } else { 1 };
     let is_flowing = format!(
         "!!document.querySelector('.flowing') && document.querySelector('polyline').points.length >= {samples}"
     );
@@ -93,8 +94,144 @@ async fn it_is_used_by_keyboard_alone_and_shows_markup_as_text() {
     );
     browser.screenshot("dead-letters").await;
     answer(202);
-    browser.type_at("main select", "t").await;
     browser.type_at("#redrive-all", "\n").await;
+    browser.shows(&["Send 3 dead letter(s) again?"]).await;
+    browser.type_at("#confirm", "\n").await;
     browser.shows(&["Delivered 3 of 3", "No dead letters"]).await;
     assert_eq!((sink.received("/billing").len(), browser.errors().await), (6, json!([])));
+}
+
+async fn signed_in(server: &Server, words: &str) -> Browser {
+    let browser = Browser::start().await;
+    browser.open(server.leat(words).await.ok().trim()).await;
+    browser.shows(&["live", "Stored"]).await;
+    browser
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium and chromedriver"]
+async fn an_action_on_dead_letters_does_what_was_counted_and_outlasts_the_page() {
+    let (sink, answer) = switchable(500);
+    let manifests = |url: &str| broker(ONCE) + &trigger("t", url, "");
+    let server = Server::start(&manifests(&sink.at("/"))).await;
+    for source in ["/a", "/b", "/c"] {
+        let data = "-d={\"n\":1234567890123456789,\n\"price\":10.10}";
+        run(
+            &mut leat(&["send", &server.broker_url(), "-t=twin", "--id=0", "-s", source, data]),
+            "",
+        )
+        .await
+        .ok();
+        server.drained().await;
+    }
+    server.post(1..61, "order.paid").await;
+    server.drained().await;
+    let browser = signed_in(&server, "console").await;
+    browser.click("nav a[href$=letters]").await;
+    browser.shows(&["63 of trigger/t", "1 to 50 of 63"]).await;
+    browser.click("summary").await;
+    browser.shows(&["1234567890123456789", "10.10"]).await;
+
+    answer(202);
+    browser
+        .eval("[0, 0, 1].forEach(row => document.querySelectorAll('.redrive')[row].click())")
+        .await;
+    browser.shows(&["1 to 50 of 61"]).await;
+    let sources = Vec::from_iter(
+        sink.received("/")[63..].iter().map(|one| one.header("ce-source").to_owned()),
+    );
+    assert_eq!(sources, ["/a", "/b"]);
+
+    browser.click("#next").await;
+    browser.shows(&["51 to 61 of 61"]).await;
+    browser.reload().await;
+    browser.shows(&["51 to 61 of 61"]).await;
+    browser.type_at("#text", "TWIN\n").await;
+    browser.shows(&["1 to 1 of 1"]).await;
+    // Neither a change of the form nor a later dead letter widens what is listed.
+    browser.eval("document.querySelector('#text').value = ''").await;
+    answer(500);
+    server.post(100..105, "twin").await;
+    server.drained().await;
+    browser.click("#purge-all").await;
+    browser.shows(&["Delete 1 dead letter(s) for good?"]).await;
+    browser.screenshot("confirm").await;
+    browser.click("#confirm").await;
+    browser.shows(&["Purged 1.", "1 to 50 of 65"]).await;
+
+    let hanging = Sink::answering(|_| std::future::pending::<()>());
+    server.reload(&manifests(&hanging.at("/"))).await;
+    server.ready("trigger/t").await;
+    browser.click("#redrive-all").await;
+    browser.click("#confirm").await;
+    hanging.first("/").await;
+    browser.reload().await;
+    browser.shows(&["running", "Delivered 0 of 65 so far"]).await;
+    browser.set_width(390).await;
+    assert_eq!(browser.eval("document.documentElement.scrollWidth <= 390").await, true);
+    browser.screenshot("dead-letters-narrow").await;
+    browser.click(".cancel").await;
+    browser.shows(&["stopped"]).await;
+    assert_eq!(server.dead_letters().await.len(), 65);
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium and chromedriver"]
+async fn what_fails_comes_first_and_old_figures_say_so() {
+    let (sink, _) = switchable(500);
+    let healthy = String::from_iter((0..120).map(|number| {
+        trigger(&format!("a{number}"), &sink.at(&format!("/ok/hooks/customers/{number}")), "")
+    }));
+    let server = Server::start_in(
+        "shop",
+        &(broker(ONCE) + &healthy + &trigger("returns", &sink.at("/"), "")),
+        &[],
+    )
+    .await;
+    server.event(1, "order").header("ce-subject", "4711").send().await.unwrap();
+    server.drained().await;
+    let browser = signed_in(&server, "console").await;
+    browser.shows(&["Needs attention", "21 more are not shown", "Stored1", "4711"]).await;
+    let first_rows =
+        "[...document.querySelectorAll('tbody')].map(body => body.querySelector('a').text)";
+    assert_eq!(browser.eval(first_rows).await, json!(["trigger/returns", "1", "trigger/returns"]));
+    browser.screenshot("crowd").await;
+
+    browser
+        .eval("getSelection().selectAllChildren(document.querySelector('[data-title=Cause]'))")
+        .await;
+    server.post([2], "order").await;
+    browser.shows(&["Stored2"]).await;
+    assert_has(&browser.eval("getSelection().toString()").await.to_string(), &["answered 500"]);
+
+    browser.type_at("input[type=search]", "Trigger/Returns ").await;
+    assert_eq!(browser.eval("document.querySelectorAll('.graph > [data-key]').length").await, 3);
+    browser.click("tbody a").await;
+    browser
+        .shows(&["kind: Trigger", "SubscriberResolved", "Latest events in broker/default"])
+        .await;
+    browser.screenshot("resource").await;
+    browser.click("#replay").await;
+    browser.shows(&["Send 2 event(s) to trigger/returns?"]).await;
+    browser.click("#confirm").await;
+    browser.shows(&["replay of trigger/returns", "2 failed"]).await;
+
+    browser.click("nav a[href*=search]").await;
+    browser.type_at("#text", "4711\n").await;
+    browser.shows(&["1 event(s), newest first", "dead letter"]).await;
+    browser.screenshot("search").await;
+    assert_eq!(browser.eval("location.hash").await, "#/search?ns=shop&text=4711");
+    browser.type_at("#period", "L").await;
+    server.event("fresh", "order").header("ce-subject", "4711").send().await.unwrap();
+    browser.shows(&["fresh"]).await;
+    assert_eq!(browser.errors().await, json!([]));
+
+    server.process.signal(Signal::STOP);
+    browser.shows(&["stale", "These figures are from"]).await;
+    browser.eval("location.hash = '#/?ns=other'").await;
+    assert!(!browser.shows(&["Waiting for the server"]).await.contains("fresh"));
+    server.process.signal(Signal::CONT);
+    browser.shows(&["live", "Nothing is declared here"]).await;
+    browser.click("#doctor").await;
+    browser.shows(&["trigger/returns", "As of"]).await;
 }

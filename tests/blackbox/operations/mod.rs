@@ -1,6 +1,8 @@
 mod console;
 mod dead_letters;
 mod doctor;
+mod repairs;
+mod search;
 mod story;
 mod telemetry;
 mod trace;

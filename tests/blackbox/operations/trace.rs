@@ -108,3 +108,41 @@ async fn explain_says_the_same_with_and_without_a_server_and_sends_nothing() {
     assert_has(&server.leat("explain -t t -b other").await.refused(), &["does not exist"]);
     assert_eq!(server.metric("events_stored_total", &[]).await, 0.0);
 }
+
+#[tokio::test]
+async fn it_narrows_to_one_subscriber_and_counts_no_error_of_a_filter() {
+    let sink = Sink::accepting();
+    let erring = trigger("erring", &sink.url, "filters: [{any: [{cesql: size > 5}]}]");
+    let server = Server::start(&(broker("") + &erring + &trigger("other", &sink.url, ""))).await;
+    server.post([1], "t").await;
+    server.drained().await;
+    let errors = server.metric("filter_errors_total", &["erring"]).await;
+    let trace = server.leat("trace 1 --to erring").await.ok();
+    assert!(trace.contains("not matched") && !trace.contains("other"), "{trace}");
+    assert_has(&server.leat("trace 1 --to typo").await.refused(), &["no subscriber"]);
+    assert_eq!(server.metric("filter_errors_total", &["erring"]).await, errors);
+}
+
+#[tokio::test]
+async fn a_pipeline_can_insist_on_the_matching_triggers_and_on_no_warning() {
+    let filtered = |name: &str, kind: &str| {
+        trigger(name, "http://a", &format!("filters: [{{exact: {{type: {kind}}}}}]"))
+    };
+    let homeless = filtered("homeless", "z").replace("broker: default", "broker: none");
+    let sound = broker("") + &filtered("a", "t") + &filtered("b", "t") + &filtered("c", "u");
+    let server = Server::start(&(sound.clone() + &homeless)).await;
+    for words in
+        ["-t t --expect b,trigger/a", "-t u --expect c -f manifests.yaml", "-t z --expect="]
+    {
+        server.leat(&format!("explain {words}")).await.ok();
+    }
+    assert_has(
+        &server.leat("explain -t t --expect a,c").await.refused(),
+        &["c was expected to match; b matches, and was not expected to"],
+    );
+    let validate = async |manifests: &str| {
+        run(&mut leat(&["validate", "--strict", "-f", "-"]), manifests).await
+    };
+    validate(&sound).await.ok();
+    assert_has(&validate(&(sound + &homeless)).await.refused(), &["--strict refuses"]);
+}

@@ -33,7 +33,10 @@ impl Operations {
         for object in kinds.flat_map(|kind| self.cache.list(kind, namespace)) {
             // A Revision that nothing routes to is kept only as history, so it is not checked.
             if !object.is_draining() && object.label(labels::ROUTING_STATE) != "reserve" {
-                findings.extend(self.readiness(&object));
+                let is_reported =
+                    object.status.ready().is_some_and(|ready| ready.reason == "Invalid")
+                        && self.runtime.host.is_some();
+                findings.extend(self.readiness(&object).filter(|_| !is_reported));
                 findings.extend(warnings(&object));
                 findings.extend(shortfall(&object));
                 findings.extend(mismatches(&object, &self.cache).into_iter().map(|(_, why)| {

@@ -3,6 +3,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_broker::EventType;
 use leat_channel::LogError;
+use leat_plan::Resolver;
 use leat_plan::broker_backend;
 use leat_resources::kinds::TRIGGER;
 use leat_resources::settings::CHANNEL;
@@ -25,7 +26,10 @@ impl Agent for Broker {
 
     async fn apply(&self, broker: &Admitted, context: &Context) -> Self::Report {
         let runtime = &self.0;
-        let asked = broker_backend(broker, context);
+        let asked = broker_backend(
+            broker,
+            Resolver { lookup: context, addresses: &runtime.settings.addresses },
+        );
         let wanted = asked.map(|asked| asked.unwrap_or(runtime.settings.default_backend));
         // Once a Broker holds events it keeps its backend, even if the defaults change.
         let backend = broker.backend().map_or(wanted.clone(), Ok);
