@@ -128,6 +128,7 @@ export function overview({ namespace, params, pulse }) {
     "stack",
     "stack",
   ].map((name) => h("div", { class: name }));
+  /** @type {HTMLInputElement} */
   const search = h("input", {
     type: "search",
     placeholder: "Find by name",

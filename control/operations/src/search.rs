@@ -128,14 +128,18 @@ impl Search<'_> {
         while let Some((partition, mut stretch)) = scan.split_newest(length) {
             let mut oldest = None;
             while let Some((_, records)) = stretch.next().await? {
-                oldest = oldest.or(records.first().map(|record| record.stored_at));
+                let first = records.first();
+                oldest =
+                    oldest
+                        .or(first
+                            .map(|record| (record.stored_at, channel.0, partition, record.offset)));
                 self.searched += records.len() as u64;
                 for record in self.query.select(records).await.iter().rev() {
                     self.keep(channel, partition, record, true);
                 }
                 progress(scan.left() + stretch.left());
             }
-            if oldest.zip(self.cut_at).is_some_and(|(oldest, (cut, ..))| oldest < cut) {
+            if oldest.is_some() && oldest <= self.cut_at {
                 scan.skip(partition);
             }
             length = LONGEST_STRETCH.min(2 * length);

@@ -60,7 +60,7 @@ async fn a_filter_too_long_to_remember_makes_its_events_unknown_and_not_missed()
 #[tokio::test]
 async fn one_dead_letter_of_several_with_its_id_is_mended_and_redriven() {
     let (sink, answer) = switchable(422);
-    let deduplicating = annotated(&broker(ONCE), "leat.dev/dedup-window", "1h");
+    let deduplicating = annotated(&broker(ONCE), "leat.dev/dedup-window", "PT1H");
     let server = Server::start(&(deduplicating + &trigger("t", &sink.at("/"), ""))).await;
     for source in ["/a", "/b", "/c"] {
         let words =

@@ -103,8 +103,8 @@ async fn it_works_in_memory() {
 
 async fn it_works_in_streams(on: Streams) {
     let sink = Sink::accepting();
-    let manifests =
-        annotated(&broker(""), "leat.dev/stream-partitions", "3") + &trigger("t", &sink.at("/"), "");
+    let manifests = annotated(&broker(""), "leat.dev/stream-partitions", "3")
+        + &trigger("t", &sink.at("/"), "");
     finds_and_replays_across_partitions(&on.shared().replica(&manifests).await, &sink).await;
 }
 on_streams!(it_works_in_streams);

@@ -40,7 +40,7 @@ async fn spans_continue_the_producers_trace() {
 
 #[tokio::test]
 #[ignore = "needs promtool"]
-async fn promtool_passes_the_metrics_and_the_alerts_that_use_them() {
+async fn promtool_passes_the_metrics_with_the_alerts_and_the_dashboard_that_use_them() {
     let server = Server::start(include_str!("../../../examples/serving/app.yaml")).await;
     server.post([1], "t").await;
     server.drained().await;
@@ -55,9 +55,26 @@ async fn promtool_passes_the_metrics_and_the_alerts_that_use_them() {
     .await
     .ok();
     let alerts = std::fs::read_to_string(format!("{folder}/alerts.yml")).unwrap();
+    let dashboard: serde_json::Value =
+        serde_json::from_str(include_str!("../../../examples/prometheus/dashboard.json")).unwrap();
+    let targets = dashboard["panels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .flat_map(|panel| panel["targets"].as_array().unwrap());
+    let rules = targets.enumerate().map(
+        |(number, target)| json!({"record": format!("panel{number}"), "expr": target["expr"]}),
+    );
+    let rules = json!({"groups": [{"name": "dashboard", "rules": Vec::from_iter(rules)}]})
+        .to_string()
+        .replace("$__rate_interval", "1m");
+    std::fs::write(server.path("rules.yml"), &rules).unwrap();
+    run(Command::new("promtool").args(["check", "rules"]).arg(server.path("rules.yml")), "")
+        .await
+        .ok();
     // Only a channel on Kafka has warnings.
-    for name in alerts
-        .split([' ', '(', ')', '{', '\n'])
+    for name in (alerts + &rules.replace("_bucket", ""))
+        .split([' ', '(', ')', '{', '[', '\n'])
         .filter(|word| word.starts_with("leat_") && !word.ends_with("_warnings"))
     {
         assert_has(&metrics, &[&format!("# TYPE {name} ")]);
