@@ -91,14 +91,16 @@ function box(node, rate, x, y) {
 }
 
 /**
+ * Within a column, the nodes keep their order where they can.
  * @param {Json[]} nodes
  * @param {Pulse} pulse
  */
 export function graph(nodes, pulse) {
   const byId = new Map(nodes.map((node) => [node.id, node]));
-  const edges = /** @type {Json[]} */ (pulse.graph.edges).filter(
-    ({ from, to }) => byId.has(from) && byId.has(to),
-  );
+  const rank = new Map(nodes.map(({ id }, place) => [id, place]));
+  const edges = /** @type {Json[]} */ (pulse.graph.edges)
+    .filter(({ from, to }) => byId.has(from) && byId.has(to))
+    .sort((one, other) => Number(rank.get(one.to)) - Number(rank.get(other.to)));
   const all = columns(nodes, edges);
   const rows = Math.max(...all.map((ids) => ids.length));
   const places = new Map(

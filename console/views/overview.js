@@ -104,7 +104,7 @@ async function examine() {
 }
 
 /**
- * Returns the first of the nodes that have a resource, each with all its neighbours unless it has a crowd of them.
+ * Returns the first of the ranked nodes, each with the channel that it reads and what it sends to.
  * @param {Json[]} ranked
  * @param {Json} all
  */
@@ -114,7 +114,7 @@ function neighbourhood(ranked, { nodes, edges }) {
   for (const { from, to, role } of /** @type {Json[]} */ (edges)) {
     if (chosen.has(role === "feed" ? to : from)) shown.add(from).add(to);
   }
-  return /** @type {Json[]} */ (nodes).filter(({ id }) => shown.has(id));
+  return worstFirst(/** @type {Json[]} */ (nodes).filter(({ id }) => shown.has(id)));
 }
 
 /** @type {View} */

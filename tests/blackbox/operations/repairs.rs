@@ -75,7 +75,7 @@ async fn one_dead_letter_of_several_with_its_id_is_mended_and_redriven() {
     let redrive =
         async |events: &str| run(&mut server.client_command("dlq redrive t -f -"), events).await;
     assert_has(&redrive(&export.replace("/b", "/z")).await.refused(), &["have no dead letter"]);
-    assert_has(&redrive(&export.replace("-1", "1.10")).await.ok(), &["delivered 1 of 1"]);
+    assert_has(&redrive(&export.replace(":-1}", ":1.10}")).await.ok(), &["delivered 1 of 1"]);
     let mended = sink.received("/").remove(3);
     assert_eq!((mended.header("ce-source"), &mended.body[..]), ("/b", &br#"{"n":1.10}"#[..]));
 

@@ -72,10 +72,14 @@ async fn promtool_passes_the_metrics_with_the_alerts_and_the_dashboard_that_use_
     run(Command::new("promtool").args(["check", "rules"]).arg(server.path("rules.yml")), "")
         .await
         .ok();
-    // Only a channel on Kafka has warnings.
+    // Only a channel on Kafka has warnings, and only a server in a cluster has a connection to one.
     for name in (alerts + &rules.replace("_bucket", ""))
         .split([' ', '(', ')', '{', '[', '\n'])
-        .filter(|word| word.starts_with("leat_") && !word.ends_with("_warnings"))
+        .filter(|word| {
+            word.starts_with("leat_")
+                && !word.ends_with("_warnings")
+                && !word.starts_with("leat_cluster_")
+        })
     {
         assert_has(&metrics, &[&format!("# TYPE {name} ")]);
     }
