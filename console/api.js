@@ -25,11 +25,9 @@ export const isReadOnly = () => localStorage.getItem(READ_ONLY) === "true";
 /**
  * @param {string} operation
  * @param {Json | string} request
- * @param {(done: number, total: number) => void} [onProgress]
  * @param {AbortSignal} [signal]
- * @returns {Promise<{items: Json[], result: Json}>}
  */
-export async function call(operation, request, onProgress, signal) {
+async function post(operation, request, signal) {
   const response = await fetch(`leat/v1/${operation}`, {
     method: "POST",
     signal,
@@ -43,8 +41,34 @@ export async function call(operation, request, onProgress, signal) {
     );
     throw response.status === 401 ? new SignedOut(message) : new Error(message);
   }
+  return lines(response.body);
+}
+
+/**
+ * Returns once a job has begun, and frees the connection, of which a browser has few.
+ * @param {string} operation
+ * @param {Json} request
+ */
+export async function start(operation, request) {
+  const connection = new AbortController();
+  const { value } = await (
+    await post(operation, { ...request, detach: true }, connection.signal)
+  ).next();
+  connection.abort();
+  const { error } = JSON.parse(value ?? '{"error": "the server has gone before it had begun"}');
+  if (error) throw new Error(error);
+}
+
+/**
+ * @param {string} operation
+ * @param {Json | string} request
+ * @param {(done: number, total: number) => void} [onProgress]
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<{items: Json[], result: Json}>}
+ */
+export async function call(operation, request, onProgress, signal) {
   const items = [];
-  for await (const line of lines(response.body)) {
+  for await (const line of await post(operation, request, signal)) {
     const { item, progress, result, error } = JSON.parse(line);
     if (error) throw new Error(error);
     if (result) return { items, result };

@@ -80,7 +80,7 @@ impl Repair {
         });
         let send = |(number, DeadLetter { event, failed_delivery }): (u64, DeadLetter)| async move {
             let outcome = match (
-                failed_delivery.lacks_data && self.mended.is_empty(),
+                failed_delivery.lacks_data && (self.mended.is_empty() || event.data().is_none()),
                 failed_delivery.attempts,
             ) {
                 (true, _) => Err(Failure::plain(

@@ -1,7 +1,7 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
 import { remember } from "../address.js";
-import { call, isReadOnly } from "../api.js";
+import { call, isReadOnly, start } from "../api.js";
 import { confirmed } from "../confirm.js";
 import {
   age,
@@ -21,7 +21,7 @@ import {
 import { eventText } from "../events.js";
 import { jobsCard } from "../jobs.js";
 
-/** @typedef {{subscriber: string, select: Json}} Part */
+/** @typedef {{subscriber: string, earlier?: boolean, select: Json}} Part */
 
 const PAGE_ROWS = 50;
 const MOST_CAUSES = 10;
@@ -140,22 +140,27 @@ export function deadLetters({ namespace, subject, params, pulse }) {
 
   /** @type {(rows: Json[]) => Part[]} */
   const partsOf = (rows) =>
-    [...Map.groupBy(rows, (row) => row.subscriber)].map(([subscriber, own]) => ({
-      subscriber,
+    [...Map.groupBy(rows, (row) => `${row.subscriber} ${row.earlier}`).values()].map((own) => ({
+      subscriber: own[0].subscriber,
+      earlier: own[0].earlier,
       select: own[0].letter ? { letters: own.map(({ letter }) => letter) } : listed.select,
     }));
 
   /** @param {"redrive" | "purge"} operation */
   async function askAndApply(operation) {
-    const parts = partsOf(
+    const all = partsOf(
       chosen.size ? listed.items.filter(({ letter }) => chosen.has(letter)) : listed.result.causes,
     );
+    const exists = (/** @type {Part} */ part) =>
+      /** @type {Json[]} */ (pulse.graph.subscribers).some(
+        (row) => row.exists && row.subscriber === part.subscriber,
+      );
+    const parts = operation === "purge" ? all : all.filter(exists);
     const count = `${exact(await applyTo(operation, parts, { dryRun: true }))} dead letter(s)`;
     if (operation === "redrive") {
-      if (await confirmed(`Send ${count} again?`, "Redrive"))
-        inTurn(() =>
-          Promise.all(parts.map((part) => applyTo(operation, [part], { detach: true }))),
-        );
+      const note = parts.length < all.length ? " Those of deleted subscribers stay." : "";
+      if (await confirmed(`Send ${count} again?${note}`, "Redrive"))
+        inTurn(() => Promise.all(parts.map((part) => start(operation, { namespace, ...part }))));
     } else if (await confirmed(`Delete ${count} for good?`, "Purge")) {
       inTurn(async () =>
         show(
@@ -184,9 +189,7 @@ export function deadLetters({ namespace, subject, params, pulse }) {
     function redrive() {
       if (busy.has(name)) return;
       busy.add(name);
-      inTurn(() =>
-        applyTo("redrive", partsOf([letter]), { detach: true, earlier: letter.earlier }),
-      );
+      inTurn(() => applyTo("redrive", partsOf([letter]), { detach: true }));
       turn = turn.then(() => void (busy.delete(name), draw()));
       draw();
     }

@@ -1,6 +1,6 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
-import { call, isReadOnly } from "../api.js";
+import { call, isReadOnly, start } from "../api.js";
 import { confirmed } from "../confirm.js";
 import { badge, card, exact, form, h, problem, show, table } from "../dom.js";
 import { latestEvents } from "../events.js";
@@ -13,8 +13,8 @@ const MOST_ROWS = 100;
 /** @type {Record<string, string>} */
 const TONES = { True: "good", False: "bad" };
 
-/** @type {(namespace: string, subscriber: string, now: () => number) => HTMLElement} */
-function replayCard(namespace, subscriber, now) {
+/** @type {(namespace: string, subscriber: string, graph: () => Json) => HTMLElement} */
+function replayCard(namespace, subscriber, graph) {
   const minutes = h("input", {
     id: "minutes",
     type: "number",
@@ -26,15 +26,27 @@ function replayCard(namespace, subscriber, now) {
   const missed = h("input", { type: "checkbox" });
   const outcome = h("p", { role: "status" });
   async function replay() {
-    const since = new Date(now() - Number(minutes.value) * 60_000);
-    const request = { namespace, subscriber, since, missed: missed.checked };
-    const { selected, until } = (await call("replay", { ...request, dryRun: true })).result;
-    show(outcome, !selected && "There is nothing to replay.");
+    const { activity, subscribers } = graph();
+    const since = new Date(Date.parse(activity.now) - Number(minutes.value) * 60_000);
+    // What waits now is not counted, and would be sent too once it had been delivered.
+    const waiting = /** @type {Json[]} */ (subscribers).find(
+      (row) => row.subscriber === subscriber,
+    )?.oldest;
+    const request = {
+      namespace,
+      subscriber,
+      since,
+      until: waiting ?? activity.now,
+      missed: missed.checked,
+    };
+    const { selected } = (await call("replay", { ...request, dryRun: true })).result;
+    const note = waiting ? " It ends where the backlog begins." : "";
+    show(outcome, !selected && `There is nothing to replay.${note}`);
     if (
       selected &&
-      (await confirmed(`Send ${exact(selected)} event(s) to ${subscriber}?`, "Replay"))
+      (await confirmed(`Send ${exact(selected)} event(s) to ${subscriber}?${note}`, "Replay"))
     )
-      await call("replay", { ...request, until, detach: true });
+      await start("replay", request);
   }
   const controls = [
     h("label", {}, "The last minutes", minutes),
@@ -90,7 +102,6 @@ export function resource({ namespace, subject, pulse }) {
     }
   }
 
-  const replay =
-    find()?.status && replayCard(namespace, subject, () => Date.parse(pulse.graph.activity.now));
+  const replay = find()?.status && replayCard(namespace, subject, () => pulse.graph);
   return { content: [heading, figures, declared, replay, events], refresh };
 }

@@ -36,15 +36,18 @@ impl Text {
         let mut pattern = String::new();
         for letter in text.chars() {
             let literal = regex::escape(&letter.to_string());
-            match letter {
-                '/' | '"' | '\\' => _ = write!(pattern, r"\\?{literal}"),
-                ' '..='~' if !"<>&'+".contains(letter) => pattern += &literal,
-                _ => {
-                    let cases = letter.to_lowercase().chain(letter.to_uppercase());
-                    let escapes = Vec::from_iter(cases.chain([letter]).map(json_escape));
-                    _ = write!(pattern, "(?:{literal}|{})", escapes.join("|"));
-                }
+            if matches!(letter, ' '..='~') && !"<>&'+/\"\\".contains(letter) {
+                pattern += &literal;
+                continue;
             }
+            let cases = letter.to_lowercase().chain(letter.to_uppercase()).chain([letter]);
+            let short = match letter {
+                '/' => r"\/".to_owned(),
+                _ => serde_json::json!(letter).to_string().replacen('"', "", 1),
+            };
+            let short = regex::escape(short.strip_suffix('"').unwrap_or(&short));
+            let escapes = Vec::from_iter(cases.map(json_escape));
+            _ = write!(pattern, "(?:{literal}|{short}|{})", escapes.join("|"));
         }
         let built = RegexBuilder::new(&pattern).case_insensitive(true).build();
         built.map(Self).map_err(|error| format!("the text cannot be searched for: {error}"))

@@ -10,6 +10,7 @@ mod explain;
 mod graph;
 mod jobs;
 mod losses;
+mod mending;
 mod metrics;
 mod names;
 mod open_channels;

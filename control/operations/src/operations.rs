@@ -13,6 +13,8 @@ use crate::jobs::Jobs;
 use crate::{Finding, Outcome, Reporter, parse};
 
 static SLOTS: Semaphore = Semaphore::const_new(64);
+/// Redrives and replays have slots of their own, since they last long and must not shut out their own cancelling.
+static JOB_SLOTS: Semaphore = Semaphore::const_new(64);
 
 /// Knows what the resources are meant to be, if they come from somewhere such as files.
 #[async_trait]
@@ -77,7 +79,8 @@ impl Operations {
         request: Vec<u8>,
         cancellation: CancellationToken,
     ) -> Option<mpsc::Receiver<Vec<u8>>> {
-        let slot = SLOTS.try_acquire().ok()?;
+        let slots = if matches!(&*name, "redrive" | "replay") { &JOB_SLOTS } else { &SLOTS };
+        let slot = slots.try_acquire().ok()?;
         let (reporter, lines) = Reporter::new(cancellation);
         tokio::spawn(async move {
             let outcome = self.run(&name, &request, &reporter).await;

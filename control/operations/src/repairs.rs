@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use leat_broker::inspect::{DeadLetterScan, Incarnation, Scan};
-use leat_broker::repair::{Repair, source_and_id};
+use leat_broker::repair::Repair;
 use leat_channel::{Health, Log};
 use leat_dispatcher::Subscriber;
 use leat_platform::files::{create_private_dir, remove_durably, replace_private};
@@ -24,7 +24,7 @@ use crate::redrive_claim::RedriveClaim;
 use crate::reporter::PROGRESS_INTERVAL;
 use crate::terms::Terms;
 use crate::views::merged;
-use crate::{Operations, Outcome, Reporter, dead_letters};
+use crate::{Operations, Outcome, Reporter, dead_letters, mending};
 
 /// How often a resumed redrive looks for its subscriber. After a start, a subscriber on Kafka may
 /// take a while to appear.
@@ -110,11 +110,8 @@ impl Operations {
         if to.route().controls.is_paused && !request.dry_run {
             return Err(format!("{name} is paused; see `leat resume`").into());
         }
-        let mended = request.mended.iter().map(|json| {
-            leat_event::json::decode(json.as_bytes()).map(|event| (source_and_id(&event), event))
-        });
         let repair = Arc::new(Repair {
-            mended: mended.collect::<Result<_, _>>()?,
+            mended: mending::parse(&request.mended)?,
             ..self.prepare(request.rate.as_deref(), request.dry_run, request.detach, reporter)?
         });
         let until = *request.select.until.get_or_insert_with(Timestamp::now);
@@ -139,6 +136,11 @@ impl Operations {
                 None => (!earlier).then_some(all),
             }
         };
+        let scans = holders.iter().filter_map(|(incarnation, channel)| {
+            Some((letters(incarnation, request.earlier)?, &**channel.log()))
+        });
+        let scans = Vec::from_iter(scans);
+        mending::check(&repair.mended, scans).await?;
         let work = async {
             for (incarnation, channel) in &holders {
                 if let Some(letters) = letters(incarnation, request.earlier) {

@@ -1,7 +1,7 @@
 //! One resource as the console shows it.
 
 use leat_resources::kinds::KNATIVE_SERVICE;
-use leat_resources::redaction::masked;
+use leat_resources::redaction::without_passwords;
 use leat_resources::{Key, Lookup, Role};
 use serde::Deserialize;
 use serde_json::json;
@@ -28,6 +28,7 @@ impl Operations {
         let object = service
             .or_else(|| SHOWN.into_iter().find_map(|role| self.named(role, namespace, name)));
         let object = object.ok_or(format!("{name} does not exist in {namespace}"))?;
+        let object = without_passwords(&object);
         let annotations = object
             .metadata
             .annotations
@@ -45,7 +46,7 @@ impl Operations {
             "spec": object.get("spec"),
         });
         Ok(
-            json!({"yaml": masked(&serde_saphyr::to_string(&manifest)?), "conditions": object.status.conditions}),
+            json!({"yaml": serde_saphyr::to_string(&manifest)?, "conditions": object.status.conditions}),
         )
     }
 }

@@ -97,8 +97,13 @@ impl Operations {
             }
         }
         for channel @ (_, key) in keys.iter().enumerate().filter(|_| !request.only_retained) {
-            let Some(queue) = self.queue(key).await? else { continue };
-            if let Err(why) = search.dead_letters(channel, &*queue.log).await {
+            let searched = match self.queue(key).await {
+                Ok(Some(queue)) => {
+                    search.dead_letters(channel, &*queue.log).await.map_err(Into::into)
+                }
+                other => other.map(drop),
+            };
+            if let Err(why) = searched {
                 unknown.push(format!("the dead letters of {key}: {why}"));
             }
         }

@@ -3,7 +3,7 @@ use rustix::process::Signal;
 
 #[tokio::test]
 async fn its_token_opens_the_operations_and_nothing_else() {
-    let server = Server::start(&broker("")).await;
+    let server = Server::start(&(broker("") + &trigger("t", "http://ann:two words@a/", ""))).await;
     let link = server.leat("console").await.ok();
     let (base, token) = link.trim().split_once("/#token=").unwrap();
     let status = async |path: &str, token: &str| {
@@ -14,6 +14,16 @@ async fn its_token_opens_the_operations_and_nothing_else() {
         [200, 401]
     );
     assert_eq!(status("/api/v1/namespaces/default/secrets", token).await, 404);
+    let request = server.http.post(format!("{base}/leat/v1/resource")).bearer_auth(token);
+    let shown = request
+        .json(&json!({"namespace": "default", "name": "trigger/t"}))
+        .send()
+        .await
+        .unwrap()
+        .text()
+        .await
+        .unwrap();
+    assert!(shown.contains("kind: Trigger") && !shown.contains("words"), "{shown}");
     let renewal = server
         .http
         .post(format!("{base}/leat/v1/sessions"))
@@ -211,6 +221,8 @@ async fn what_fails_comes_first_and_old_figures_say_so() {
         .shows(&["kind: Trigger", "SubscriberResolved", "Latest events in broker/default"])
         .await;
     browser.screenshot("resource").await;
+    // The replay ends where the backlog begins, so the page must have seen that empty.
+    until("no backlog", async || (browser.eval("document.querySelector('[data-title=Dead]').textContent + document.querySelector('[data-title=Backlog]').textContent").await == "20").then_some(())).await;
     browser.click("#replay").await;
     browser.shows(&["Send 2 event(s) to trigger/returns?"]).await;
     browser.click("#confirm").await;

@@ -109,3 +109,26 @@ async fn detached_jobs_go_on_without_their_client_and_are_listed_and_cancelled()
     assert_has(&server.leat("jobs").await.ok(), &["trigger/t", "stopped after 1 event(s)"]);
     assert_has(&server.leat("jobs --cancel t").await.refused(), &["no such job"]);
 }
+
+#[tokio::test]
+async fn a_mended_event_takes_the_place_of_no_other_that_has_its_id() {
+    let (sink, answer) = switchable(422);
+    let server = Server::start(&(broker(ONCE) + &trigger("t", &sink.at("/"), ""))).await;
+    for body in ["one", "two"] {
+        server.event(1, "t").header("content-type", "text/plain").body(body).send().await.unwrap();
+    }
+    server.drained().await;
+    answer(202);
+    let export = server.leat("dlq export").await.ok();
+    let first = export.lines().next().unwrap();
+    for events in [&export, first] {
+        assert_has(
+            &run(&mut server.client_command("dlq redrive t -f -"), events).await.refused(),
+            &["with --letter"],
+        );
+    }
+    let letter = server.dead_letters().await[0]["letter"].take();
+    let words = format!("dlq redrive t -f - --letter {}", letter.as_str().unwrap());
+    assert_has(&run(&mut server.client_command(&words), first).await.ok(), &["delivered 1 of 1"]);
+    assert_eq!(server.dead_letters().await.len(), 1);
+}

@@ -23,7 +23,13 @@ impl Server {
 #[tokio::test]
 async fn it_finds_by_attributes_data_and_text_newest_first() {
     let server = Server::start(&broker("")).await;
-    server.post_order(1, "4711", r#"{"name": "M\u00fcller", "url": "a\/b", "total": 10.10}"#).await;
+    server
+        .post_order(
+            1,
+            "4711",
+            r#"{"name": "M\u00fcller", "url": "a\/b", "note": "x\ny \u0022z\"", "total": 10.10}"#,
+        )
+        .await;
     server.post_batch(10..3000, "noise").await;
     let between = jiff::Timestamp::now().to_string();
     server.post_order(2, "4711", r#"{"name": "MÜLLER", "total": 200}"#).await;
@@ -38,6 +44,7 @@ async fn it_finds_by_attributes_data_and_text_newest_first() {
         (&["--text", "müller", "--in", "default"], &[2, 1]),
         (&["--text", "a/b"], &[1]),
         (&["--text", "a.b"], &[]),
+        (&["--text", "x\ny \"z\""], &[1]),
         (&["--id=3", "--id=20"], &[3, 20]),
         (&["--limit=4"], &[3, 2, 2999, 2998]),
     ] {
