@@ -56,6 +56,7 @@ async fn it_is_used_by_keyboard_alone_and_shows_markup_as_text() {
         .send()
         .await
         .unwrap();
+    server.dead_lettered(1).await;
     server.post(1..3, "invoice.due").await;
     server.drained().await;
 
