@@ -11,9 +11,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::open_channels::Scope;
+use crate::Outcome;
 use crate::views::{self, merged};
-use crate::{Operations, Outcome, Reporter};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_ENDED: usize = 100;
@@ -23,15 +22,6 @@ const MAX_ENDED: usize = 100;
 pub(crate) enum Job {
     Redrive,
     Replay,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct CancelRequest {
-    namespace: Option<String>,
-    subscriber: String,
-    /// With `None`, both kinds are cancelled.
-    job: Option<Job>,
 }
 
 /// Identifies a job by its kind, its namespace and its subscriber.
@@ -171,31 +161,4 @@ pub(crate) fn counts(repair: &Repair) -> Value {
         "failed": repair.failed.get(),
         "lastFailure": last_failure.map(|(id, failure)| merged(views::failure(&failure, 1), json!({"id": id}))),
     })
-}
-
-impl Operations {
-    pub(crate) async fn jobs(&self, scope: Scope, reporter: &Reporter) -> Outcome {
-        for job in self.repairs.all(scope.namespace.as_deref()) {
-            reporter.item(job).await;
-        }
-        Ok(json!({}))
-    }
-
-    pub(crate) async fn cancel(&self, request: CancelRequest) -> Outcome {
-        let (namespace, name) =
-            (request.namespace.as_deref().unwrap_or("default"), &request.subscriber);
-        let mut cancelled = Vec::new();
-        if request.job != Some(Job::Redrive)
-            && self.repairs.abandon(Job::Replay, namespace, name).await
-        {
-            cancelled.push(Job::Replay);
-        }
-        if request.job != Some(Job::Replay) && self.cancel_redrive(namespace, name).await? {
-            cancelled.push(Job::Redrive);
-        }
-        if cancelled.is_empty() {
-            return Err(format!("{name} has no such job here; see `leat jobs`").into());
-        }
-        Ok(json!({"cancelled": cancelled}))
-    }
 }

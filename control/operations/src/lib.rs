@@ -8,6 +8,7 @@ mod dead_letters;
 mod doctor;
 mod explain;
 mod graph;
+mod job_control;
 mod jobs;
 mod losses;
 mod mending;
@@ -21,6 +22,7 @@ mod redrive_claim;
 mod repairs;
 mod reporter;
 mod resource;
+mod sampler;
 mod search;
 mod terms;
 
