@@ -1,16 +1,21 @@
 //! Cuts a failing script down to the steps that its fault needs.
 
+use std::time::{Duration, Instant};
+
 use super::oracle::Fault;
 use super::runner::{Backend, play};
 use super::script::Step;
 
 /// How often each candidate is played, since a fault that needs a race does not show every time.
 const TRIES: usize = 2;
+/// A run with real servers can take minutes, and the failure is not reported until the shrinking ends.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 struct Shrinker<'a> {
     backend: &'a Backend,
     fault: Fault,
     runs_left: u64,
+    began: Instant,
 }
 
 /// Drops ever shorter stretches of steps, and then single changes, for as long as the fault stays.
@@ -20,7 +25,7 @@ pub async fn shrink(
     backend: &Backend,
     runs: u64,
 ) -> Vec<Step> {
-    let mut shrinker = Shrinker { backend, fault, runs_left: runs };
+    let mut shrinker = Shrinker { backend, fault, runs_left: runs, began: Instant::now() };
     let mut length = script.len().div_ceil(2);
     while length > 0 {
         // Steps are dropped from the end first, since those after the fault are the least likely to
@@ -47,7 +52,8 @@ pub async fn shrink(
 impl Shrinker<'_> {
     async fn try_out(&mut self, script: &mut Vec<Step>, candidate: Vec<Step>) {
         for _ in 0..TRIES {
-            let Some(fewer) = self.runs_left.checked_sub(1) else { return };
+            let has_time = self.began.elapsed() < TIME_LIMIT;
+            let Some(fewer) = self.runs_left.checked_sub(1).filter(|_| has_time) else { return };
             self.runs_left = fewer;
             let violations = play(&candidate, self.backend).await.err().unwrap_or_default();
             if violations.iter().any(|(fault, _)| *fault == self.fault) {
