@@ -12,6 +12,7 @@ use leat_event::Event;
 use leat_resources::{Admitted, Key, Object};
 use tokio::sync::watch;
 
+use crate::Write;
 use crate::WriteError;
 
 #[async_trait]
@@ -51,6 +52,9 @@ pub trait Host: Debug + Send + Sync {
         event: &[u8],
         replaces: Option<&str>,
     ) -> Result<(), WriteError>;
+
+    /// Makes a write that follows from what only this replica has seen, so that it cannot be left to the leader.
+    async fn write(&self, write: Write) -> Result<(), WriteError>;
 
     /// Watches what an ApiServerSource names in those namespaces, from the bookmark on and with the rights of its
     /// service account. The stream has no end.

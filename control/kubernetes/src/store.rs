@@ -12,6 +12,7 @@ use futures_util::stream::BoxStream;
 use leat_cluster::{
     Bookmark, Cache, Cluster, Host, Interest, LocalState, Sighting, WriteError, stored_spool,
 };
+use leat_cluster::{Write, Writer};
 use leat_plan::{InCluster, default_keys};
 use leat_platform::tls::Identity;
 use leat_platform::vital;
@@ -427,6 +428,10 @@ impl Host for Store {
         replaces: Option<&str>,
     ) -> Result<(), WriteError> {
         self.writer.start_job(job, event, replaces).await
+    }
+
+    async fn write(&self, write: Write) -> Result<(), WriteError> {
+        self.writer.write(vec![write]).await
     }
 
     fn watch(

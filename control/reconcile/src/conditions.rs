@@ -1,7 +1,9 @@
 //! The parts of a status that several kinds have.
 
+use leat_cluster::Write;
 use leat_plan::{PolicyPlan, Resolved, audience_of, entry_of, policies_of, tokens};
 use leat_resources::kinds::messaging::BackingSpec;
+use leat_resources::settings::PAUSED;
 use leat_resources::{Admitted, ConditionState, Status, Truth};
 use serde_json::json;
 
@@ -109,4 +111,10 @@ pub(crate) fn sink_status(sink: &Resolved) -> Status {
 pub(crate) fn is_ready_as_declared(object: &Admitted) -> bool {
     object.status.observed_generation == object.metadata.generation
         && object.status.ready().is_some_and(ConditionState::is_true)
+}
+
+/// The write that follows from [`ENDPOINT_PRESENT`].
+pub(crate) fn pause(subscriber: &Admitted) -> Write {
+    let annotations = vec![(PAUSED.name, "true".into())];
+    Write::Metadata { object: subscriber.object().clone(), labels: Vec::new(), annotations }
 }

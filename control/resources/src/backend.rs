@@ -61,7 +61,9 @@ impl Kind {
 impl Object {
     /// The backend that holds the resource's events, if its kind or its status says which.
     pub fn backend(&self) -> Option<&'static Backend> {
-        self.kind.backend.or_else(|| Backend::named(self.status.annotation(CHANNEL.name)?).ok())
+        let stated =
+            self.status.annotation(CHANNEL.name).and_then(|name| Backend::named(name).ok());
+        self.kind.backend.filter(|own| !own.is_volatile).or(stated).or(self.kind.backend)
     }
 }
 

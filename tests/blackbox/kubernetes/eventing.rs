@@ -263,14 +263,12 @@ resource("messaging.knative.dev", "Channel", "left", &format!("channelTemplate: 
         "sled"
     );
     cluster.ready("sledchannel/plain").await;
-    cluster.ready("channel/left").await;
+    assert_eq!(
+        cluster.ready("inmemorychannel/left").await["status"]["annotations"]["leat.dev/channel"],
+        "sled"
+    );
 
     cluster.route_operations(&replica).await;
-    let warned = until("the warning", async || {
-        Some(replica.leat("doctor").await.stdout).filter(|text| text.contains("is in memory"))
-    })
-    .await;
-    assert_has(&warned, &["warning, data plane: inmemorychannel/left"]);
     cluster.apply(&trigger("t", "http://a", "").replace("broker: default", "broker: none")).await;
     until("its Event", async || {
         replica.leat("describe trigger/t").await.ok().contains("Events:\n").then_some(())

@@ -19,7 +19,7 @@ impl Pair {
                 .await;
         let namespace = format!("n{:x}", fastrand::u64(..));
         cluster.kubectl(&format!("create namespace {namespace}")).await.ok();
-        let flags = [flag, &format!("--installation={namespace}")];
+        let flags = [flag, &format!("--installation={namespace}"), "--external-allow=127.0.0.1"];
         let (leader, follower) = (
             cluster.replica_for(&namespace, &flags).await,
             cluster.replica_for(&namespace, &flags).await,
@@ -103,6 +103,49 @@ async fn every_replica_routes_and_ready_waits_for_all(backend: &str, flag: &str)
     pair.post(140..180, "b").await;
     sink.gets("/", 140..180).await;
     assert_eq!(sink.numbers("/").range(120..140).count(), 0);
+
+    // What Knative has left on its in-memory channel outlasts the replica that took the event.
+    let channel =
+        "channel: {apiVersion: messaging.knative.dev/v1, kind: InMemoryChannel, name: left}";
+    let spec = format!("{channel}, subscriber: {{uri: '{}'}}", sink.at("/left"));
+    let subscription =
+        with(&resource("messaging.knative.dev", "Subscription", "s", &spec), &[("paused", "true")]);
+    pair.apply(&(resource("messaging.knative.dev", "InMemoryChannel", "left", "") + &subscription))
+        .await;
+    pair.readiness("subscription/s", "True", "").await;
+    let posted = event(&pair.leader.http, &pair.leader.url_of("inmemorychannels", "left"), 1, "t")
+        .send()
+        .await;
+    assert_eq!(posted.unwrap().status(), 202);
+    pair.leader.stop(Signal::TERM).await.ok();
+    pair.follower.leat("resume subscription/s").await.ok();
+    sink.gets("/left", [1]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Kubernetes and NATS"]
+async fn a_410_pauses_a_subscriber_whichever_replica_gets_it() {
+    let pair = Pair::start("nats", &Streams::Nats.shared().flags()[1]).await;
+    let sink = Sink::answering(|_| async { reqwest::StatusCode::GONE });
+    let names = Vec::from_iter((0..8).map(|number| format!("t{number}")));
+    let outside = |name: &String| {
+        with(
+            &trigger(name, &sink.at("/"), &format!("filters: [{{exact: {{type: {name}}}}}]")),
+            &[("external", "true")],
+        )
+    };
+    pair.apply(&(broker("") + &String::from_iter(names.iter().map(outside)))).await;
+    // Each Trigger gets one event, which only the replica that has its partition tries to deliver.
+    for (name, number) in names.iter().zip(0..) {
+        pair.readiness(&format!("trigger/{name}"), "True", "").await;
+        pair.post(number..number + 1, name).await;
+    }
+    for name in names {
+        let words = format!("trigger/{name} -n {}", pair.namespace);
+        let paused = pair.cluster.field(&words, "/metadata/annotations/leat.dev~1paused");
+        assert_eq!(paused.await, "true");
+    }
+    assert!(pair.follower.process.stderr().contains("410"));
 }
 
 #[tokio::test]

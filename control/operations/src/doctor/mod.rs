@@ -57,21 +57,7 @@ impl Operations {
                 Finding::data(&open_channel.key, "replicas", warning.cause, warning.next)
             })
         });
-        // What Knative has left on its in-memory channel stays there, while its owner may think it has become durable.
-        let expects_durable =
-            self.runtime.host.is_some() && !self.runtime.settings.default_backend.is_volatile;
-        let in_memory = open_channels.iter().filter(|open_channel| {
-            expects_durable
-                && self
-                    .cache
-                    .get(&open_channel.key)
-                    .and_then(|object| object.backend())
-                    .is_some_and(|backend| backend.is_volatile)
-        });
-        let in_memory = in_memory.map(|open_channel| Finding::data(&open_channel.key, "volatile",
-"it is in memory, so a replica that stops loses the events that it holds, and counts only its own",
-"drain it or its flow, and declare that again without a channelTemplate"));
-        let warnings = Vec::from_iter(risks.chain(in_memory));
+        let warnings = Vec::from_iter(risks);
         let subscribers: usize =
             open_channels.iter().map(|open_channel| open_channel.channel.subscribers().len()).sum();
         let services = self.cache.list(&leat_resources::kinds::KNATIVE_SERVICE, namespace).len();

@@ -19,7 +19,10 @@ pub(super) fn layout(owner: &Admitted, usual_partitions: u32) -> Layout {
     let (namespace, name) = (&owner.metadata.namespace, &owner.metadata.name);
     let prefix =
         owner.setting(&STREAM_PREFIX).map(|given| format!("of.{given}.")).unwrap_or_default();
-    let plural = if owner.kind.is_backing_channel() { "channels" } else { owner.kind.plural };
+    // In a cluster an InMemoryChannel is in streams too, and must not share those of a namesake.
+    let is_own_kind = owner.kind.backend.is_some_and(|backend| backend.is_shared);
+    let plural =
+        if is_own_kind && owner.kind.is_backing_channel() { "channels" } else { owner.kind.plural };
     let name = format!("{prefix}{plural}.{namespace}.{name}");
     let partitions =
         owner.setting(&STREAM_PARTITIONS).map_or(usual_partitions, |count| count as u32);

@@ -75,17 +75,19 @@ impl BackendPlan for Kafka {
                 .filter_map(|(what, setting)| Some((what, object.setting(setting)?))),
         );
         // An author may be able to write the status too, so the names that are taken over from there count as chosen,
-        // unless Leat or Knative would give them to this very resource.
+        // unless no resource of another namespace could have been given them.
         let mut bare = Object::clone(object);
         bare.metadata.annotations.clear();
-        let usual = [
-            topic_name(&topic_of(&bare)),
-            group_of(&bare),
-            self.exclusive_name(&bare).unwrap_or_default().1,
-        ];
-        names.retain(|(_, name)| {
-            !usual.contains(name) && !name.ends_with(&format!(".{}", object.metadata.uid))
-        });
+        let exclusive = self.exclusive_name(&bare).map(|(_, name)| name);
+        let has_hyphen =
+            [&bare.metadata.namespace, &bare.metadata.name].iter().any(|part| part.contains('-'));
+        let knatives = [topic_name(&topic_of(&bare)), group_of(&bare)];
+        let is_own = |name: &String| {
+            exclusive.as_ref() == Some(name)
+                || (knatives.contains(name) && !(exclusive.is_some() && has_hyphen))
+                || name.ends_with(&format!(".{}", object.metadata.uid))
+        };
+        names.retain(|(_, name)| !is_own(name));
         if object.kind == &KAFKA_SINK {
             names.push(("topic", object.text("spec.topic").to_owned()));
         } else if object.kind == &KAFKA_SOURCE {

@@ -6,6 +6,7 @@ use leat_channel::backends::kafka::{
     Cluster, KeyType, RecordDecoder, Role, Spec, TopicConfig, topic_name,
 };
 use leat_event::http::Format;
+use leat_resources::kinds::IN_MEMORY_CHANNEL;
 use leat_resources::kinds::eventing::backend_by_class;
 use leat_resources::kinds::kafka::names::{
     CLIENT_SETTINGS, DETECT_EVENTS, EXTERNAL_TOPIC, topic_of,
@@ -33,6 +34,9 @@ pub(super) fn spec_of(object: &Admitted, resolver: Resolver<'_>) -> Result<Spec,
     let mut spec = match object.kind {
         kind if kind == &BROKER => broker(object, resolver),
         kind if kind == &KAFKA_CHANNEL => channel(object, &object.spec(), resolver),
+        kind if kind == &IN_MEMORY_CHANNEL => {
+            channel(object, &KafkaChannelSpec::default(), resolver)
+        }
         kind if kind == &KAFKA_SINK => sink(object, resolver),
         kind if kind == &KAFKA_SOURCE => source(object, resolver),
         kind => Err(PlanError::Invalid(format!("a {} has no topic", kind.name))),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use leat_broker::EventType;
 use leat_channel::LogError;
+use leat_resources::settings::CHANNEL;
 use leat_resources::{Admitted, Backend, Object, Role, Status};
 
 use crate::agent::Runtime;
@@ -23,7 +24,18 @@ impl Agent for BackingChannel {
     type Report = (Status, Option<Vec<EventType>>);
 
     async fn apply(&self, object: &Admitted, context: &Context) -> Self::Report {
-        let (mut status, _) = self.runtime.open_endpoint(object, Ok(self.backend), context).await;
+        // Knative writes InMemoryChannel into whatever names no channel, so in a cluster nobody need have chosen to lose events.
+        let backend = match self.backend.is_volatile && context.host.is_some() {
+            true => object
+                .backend()
+                .filter(|used| !used.is_volatile)
+                .unwrap_or(self.runtime.settings.default_backend),
+            false => self.backend,
+        };
+        let (mut status, _) = self.runtime.open_endpoint(object, Ok(backend), context).await;
+        if backend != self.backend {
+            status.annotate(CHANNEL.name, backend.name);
+        }
         if object.kind.has(Role::Channel) {
             report_own_dead_letter_sink(&mut status, object, context);
         }

@@ -19,6 +19,7 @@ use crate::agent::Runtime;
 use crate::agent::outdated::OUTDATED;
 use crate::agent::routing::is_routed;
 use crate::conditions::ADDED_TO_CHANNEL;
+use crate::conditions::{ENDPOINT_PRESENT, pause};
 use crate::conditions::{IDENTITY_CREATED, is_ready_as_declared};
 use crate::conditions::{report_dead_letter_sink, without_oidc};
 use crate::context::Context;
@@ -58,6 +59,13 @@ impl Agent for Subscriber {
         }
         status.mark(IDENTITY_CREATED, without_oidc());
         observed.report(&mut status, REACHABLE);
+        // The controller stores the pause after a 410, but it sees only the leader's deliveries.
+        if status.condition(ENDPOINT_PRESENT).is_some()
+            && let Some(host) = context.host.as_ref().filter(|host| !*host.leadership().borrow())
+            && host.write(pause(object)).await.is_err()
+        {
+            context.retry();
+        }
         // A channel that was reopened has to be subscribed to again.
         let runtime = self.0.clone();
         context.recheck_when(move || {

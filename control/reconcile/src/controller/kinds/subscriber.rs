@@ -1,9 +1,9 @@
 use async_trait::async_trait;
-use leat_cluster::{Write, Writer};
-use leat_resources::settings::PAUSED;
+use leat_cluster::Writer;
 use leat_resources::{Admitted, Status};
 
 use crate::conditions::ENDPOINT_PRESENT;
+use crate::conditions::pause;
 use crate::context::Context;
 use crate::reconciler::Controller;
 
@@ -21,16 +21,10 @@ impl Controller for Subscriber {
         context: &Context,
         writer: &dyn Writer,
     ) -> Status {
-        if status.condition(ENDPOINT_PRESENT).is_some() {
-            let annotations = vec![(PAUSED.name, "true".into())];
-            let pause = Write::Metadata {
-                object: object.object().clone(),
-                labels: Vec::new(),
-                annotations,
-            };
-            if writer.write(vec![pause]).await.is_err() {
-                context.retry();
-            }
+        if status.condition(ENDPOINT_PRESENT).is_some()
+            && writer.write(vec![pause(object)]).await.is_err()
+        {
+            context.retry();
         }
         status
     }

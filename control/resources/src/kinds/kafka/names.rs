@@ -59,6 +59,9 @@ pub fn topic_of(channel: &Object) -> String {
     match channel.annotation(EXTERNAL_TOPIC.name).or(channel.annotation(TOPIC.name)) {
         Some(given) => given.to_owned(),
         None if channel.kind == &BROKER => format!("knative-broker-{namespace}-{name}"),
+        None if channel.kind.name == "InMemoryChannel" => {
+            format!("leat-channel.{namespace}.{name}")
+        }
         None => format!("knative-messaging-kafka.{namespace}.{name}"),
     }
 }
