@@ -1,24 +1,22 @@
 /** @import {Json} from "./api.js" */
-/** @import {Sample} from "./pulse.js" */
+
 import { card, h, number, svg } from "./dom.js";
-import { HOUR_MS } from "./pulse.js";
 
 /** @typedef {{at: number} & Record<string, number>} Point */
 
 const [WIDTH, HEIGHT, LEFT, MARGIN] = [620, 130, 44, 10];
 const MINUTE_MS = 60_000;
-/** No line is drawn across a longer time without an answer from the server. */
-const GAP_MS = 6000;
+const HOUR_MS = 60 * MINUTE_MS;
 
 /** @type {(known: number) => number} */
 const spanFor = (known) =>
   [2, 10, 30].map((minutes) => minutes * MINUTE_MS).find((span) => span >= known) ?? HOUR_MS;
 
 /**
- * Draws what the server has counted. It keeps no sample of an interval in which nothing happened.
+ * Draws what the server has counted. It keeps no sample of an interval in which nothing happened or waited.
  * @param {Json} activity
  */
-export function activityChart({ since, now, seconds, samples }) {
+export function activityCharts({ since, now, seconds, samples }) {
   const [start, end] = [Date.parse(since), Date.parse(now)];
   const span = spanFor(end - start);
   const step = seconds * 1000 * (span > 10 * MINUTE_MS ? 6 : 1);
@@ -28,43 +26,45 @@ export function activityChart({ since, now, seconds, samples }) {
   /** @type {Point[]} */
   const points = [];
   for (let at = newest; at >= Math.max(start, end - span) - 1000; at -= step)
-    points.push({ at, stored: 0, delivered: 0, failed: 0, givenUp: 0 });
+    points.push({ at, stored: 0, delivered: 0, failed: 0, givenUp: 0, backlog: 0, dead: 0 });
   for (const sample of samples) {
-    const place = Math.floor((newest - Date.parse(sample.at) + seconds * 500) / step);
-    for (const field of points[place] ? ["stored", "delivered", "failed", "givenUp"] : [])
-      points[place][field] += sample[field] / (step / 1000);
+    const point = points[Math.floor((newest - Date.parse(sample.at) + seconds * 500) / step)];
+    if (!point) continue;
+    for (const field of ["stored", "delivered", "failed", "givenUp"])
+      point[field] += sample[field] / (step / 1000);
+    for (const field of ["backlog", "dead"]) point[field] = Math.max(point[field], sample[field]);
+    point.unknown ||= Number(sample.isPartial);
   }
-  return chart(
-    "Events a second",
-    [points.reverse()],
-    [end, span],
-    [
-      ["stored", "stored", "accent"],
-      ["delivered", "delivered", "good"],
-      ["failed", "failed attempts", "bad"],
-      ["givenUp", "given up", "warn"],
-    ],
-  );
-}
-
-/** @param {Sample[]} history */
-export function backlogChart(history) {
+  points.reverse();
+  // No line is drawn where some channel could not be counted, or before the first count.
   /** @type {Point[][]} */
-  const stretches = [];
-  history.forEach((sample, place) => {
-    if (!place || sample.at - history[place - 1].at > GAP_MS) stretches.push([]);
-    stretches.at(-1)?.push(sample);
-  });
-  const [start, end] = [history[0]?.at ?? 0, history.at(-1)?.at ?? 0];
-  return chart(
-    "Events that wait, since this page was opened",
-    stretches,
-    [end, spanFor(end - start)],
-    [
-      ["backlog", "backlog", "accent"],
-      ["dead", "dead letters", "warn"],
-    ],
-  );
+  const counted = [[]];
+  for (const point of points) {
+    if (point.unknown || point.at < start + seconds * 500) counted.push([]);
+    else counted.at(-1)?.push(point);
+  }
+  return [
+    chart(
+      "Events a second",
+      [points],
+      [end, span],
+      [
+        ["stored", "stored", "accent"],
+        ["delivered", "delivered", "good"],
+        ["failed", "failed attempts", "bad"],
+        ["givenUp", "given up", "warn"],
+      ],
+    ),
+    chart(
+      `Events that wait, counted every ${seconds} s`,
+      counted,
+      [end, span],
+      [
+        ["backlog", "backlog", "accent"],
+        ["dead", "dead letters", "warn"],
+      ],
+    ),
+  ];
 }
 
 /**
@@ -112,7 +112,11 @@ function chart(title, stretches, [end, span], series) {
       "div",
       { class: "row" },
       ...series.map(([field, label, tone]) =>
-        h("span", { class: tone }, `● ${label} ${number(points.at(-1)?.[field] ?? 0)}`),
+        h(
+          "span",
+          { class: tone },
+          `● ${label} ${points.length ? number(points[points.length - 1][field]) : "–"}`,
+        ),
       ),
     ),
   );

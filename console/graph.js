@@ -93,12 +93,13 @@ function box(node, rate, x, y) {
 /**
  * Within a column, the nodes keep their order where they can.
  * @param {Json[]} nodes
+ * @param {Json[]} allEdges
  * @param {Pulse} pulse
  */
-export function graph(nodes, pulse) {
+export function graph(nodes, allEdges, pulse) {
   const byId = new Map(nodes.map((node) => [node.id, node]));
   const rank = new Map(nodes.map(({ id }, place) => [id, place]));
-  const edges = /** @type {Json[]} */ (pulse.graph.edges)
+  const edges = allEdges
     .filter(({ from, to }) => byId.has(from) && byId.has(to))
     .sort((one, other) => Number(rank.get(one.to)) - Number(rank.get(other.to)));
   const all = columns(nodes, edges);

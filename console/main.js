@@ -61,14 +61,14 @@ function open() {
   show(namespaces, ...names.map((name) => h("option", {}, name)));
   namespaces.value = namespace;
   // Nothing is shown of a namespace until the server has answered for it.
-  page = pulse.history.length ? view({ namespace, subject, params, pulse }) : undefined;
+  page = pulse.latest ? view({ namespace, subject, params, pulse }) : undefined;
   replacePage(...(page?.content ?? [empty("Waiting for the server")]));
   page?.refresh?.();
 }
 
 /** @param {string} [cause] */
 function markStale(cause) {
-  const last = pulse.history.at(-1)?.at;
+  const last = pulse.latest?.at;
   const since = last ? `These figures are from ${new Date(last).toLocaleTimeString()}. ` : "";
   document.body.classList.toggle("stale", Boolean(cause));
   show(

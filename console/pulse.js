@@ -1,9 +1,7 @@
-// Turns successive graphs, which have only totals, into rates and a history of what waits.
+// Turns successive graphs, which have only totals, into rates.
 
 /** @import {Json} from "./api.js" */
 /** @typedef {{at: number, backlog: number, dead: number}} Sample */
-
-export const HOUR_MS = 3_600_000;
 
 /** @type {(items: Json[], pick: (item: Json) => number) => number} */
 const sum = (items, pick) => items.reduce((total, item) => total + pick(item), 0);
@@ -26,8 +24,8 @@ function counters({ id, intake, status, traffic = [] }) {
 export class Pulse {
   /** @type {Json} */
   graph = { nodes: [], edges: [], subscribers: [], namespaces: [], jobs: [], unknown: [] };
-  /** @type {Sample[]} */
-  history = [];
+  /** @type {Sample | undefined} */
+  latest;
   /** What the namespace has counted since the server started. */
   stored = { total: 0, rate: 0 };
   delivered = { total: 0, rate: 0 };
@@ -39,7 +37,7 @@ export class Pulse {
   /** @param {Json} graph */
   note(graph) {
     const [at, earlier] = [Date.now(), this.#totals];
-    const seconds = (at - (this.history.at(-1)?.at ?? 0)) / 1000;
+    const seconds = (at - (this.latest?.at ?? 0)) / 1000;
     [this.#totals, this.#rates, this.graph] = [new Map(), new Map(), graph];
     /** @type {Json[]} */
     const nodes = graph.nodes;
@@ -67,12 +65,11 @@ export class Pulse {
       total: sum(senders, ({ status }) => status.delivered),
       rate: sum(senders, ({ id }) => this.rate(id)),
     };
-    this.history = this.history.filter((sample) => at - sample.at <= HOUR_MS);
-    this.history.push({
+    this.latest = {
       at,
       backlog: sum(graph.subscribers, (row) => row.backlog),
       dead: sum(graph.subscribers, (row) => row.dead) + graph.deadInDeleted,
-    });
+    };
   }
 
   /**

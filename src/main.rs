@@ -10,6 +10,7 @@ mod logging;
 mod poster;
 mod pull;
 mod remove_finalizers;
+mod restore;
 mod send;
 mod serve;
 mod signals;
@@ -42,6 +43,8 @@ enum Command {
     Pull(pull::Options),
     /// Create or update resources on a running server
     Apply(client::apply::Options),
+    /// Show what applying manifests would change, and which events each Trigger would gain or lose
+    Diff(operations::diff::Options),
     /// List resources
     Get(client::get::Options),
     /// Show resources in full, with their conditions and Events
@@ -54,6 +57,8 @@ enum Command {
     Search(operations::search::Options),
     /// Show what has become of an event
     Trace(operations::trace::Options),
+    /// List one subscriber's attempts, each with its time, status and duration
+    History(operations::history::Options),
     /// Say which Triggers would take an event, and why the others would not
     Explain(Box<operations::explain::Options>),
     /// Print a Broker's or a Channel's events as they arrive
@@ -65,6 +70,8 @@ enum Command {
     Replay(operations::replay::Options),
     /// List or cancel redrives and replays
     Jobs(operations::jobs::Options),
+    /// Remove the events that match from everything that the server keeps
+    Erase(operations::erase::Options),
     /// Have a subscriber's events wait
     Pause(operations::pause::Options),
     /// Deliver to a paused subscriber again
@@ -81,6 +88,10 @@ enum Command {
     Rollback(client::traffic::RollbackOptions),
     /// Replace the API's tokens, and sign every console out
     RotateTokens(client::ConnectOptions),
+    /// Copy a running server's data folder into a file
+    Backup(client::backup::Options),
+    /// Make a data folder from a backup
+    Restore(restore::Options),
     /// Check a data folder for damage, without changing it
     Verify(verify::Options),
     /// Print the CustomResourceDefinitions that a cluster needs
@@ -139,6 +150,11 @@ fn run(command: Command) -> anyhow::Result<()> {
         Command::Delete(options) => block_on(client::delete::run(options)),
         Command::Status(options) => block_on(operations::status::run(options)),
         Command::Search(options) => block_on(operations::search::run(options)),
+        Command::History(options) => block_on(operations::history::run(options)),
+        Command::Diff(options) => block_on(operations::diff::run(options)),
+        Command::Erase(options) => block_on(operations::erase::run(options)),
+        Command::Backup(options) => block_on(client::backup::run(options)),
+        Command::Restore(options) => restore::run(options),
         Command::Jobs(options) => block_on(operations::jobs::run(options)),
         Command::Trace(options) => block_on(operations::trace::run(options)),
         Command::Explain(options) => block_on(operations::explain::run(*options)),

@@ -49,23 +49,25 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         } else {
             String::new()
         };
-        let replies = post(&client, &options.url, event, format)
+        let (is_repeat, replies) = post(&client, &options.url, event, format)
             .await
             .with_context(|| format!("cannot send event {:?}{progress}", event.id()))?;
         // Sending goes on even if nobody reads this.
-        let _ = writeln!(io::stdout(), "sent {}", Printable(&event.id()));
+        let note =
+            if is_repeat { ", which was dropped as a repeat within the dedup-window" } else { "" };
+        let _ = writeln!(io::stdout(), "sent {}{note}", Printable(&event.id()));
         let _ = Printer::Text("Reply".into()).print(&replies).await;
     }
     Ok(())
 }
 
-/// Returns the replies, such as the answer of a RequestReply.
+/// Returns whether it was dropped as a repeat, and the replies, such as the answer of a RequestReply.
 async fn post(
     client: &reqwest::Client,
     url: &Url,
     event: &Event,
     format: Format,
-) -> anyhow::Result<Vec<Event>> {
+) -> anyhow::Result<(bool, Vec<Event>)> {
     let sent = event_request(client, url, event, format).send().await;
     let response =
         sent.map_err(|error| anyhow!("{}; is `leat serve` running there?", no_answer(url, error)))?;
@@ -73,12 +75,16 @@ async fn post(
         return Err(refusal(response).await);
     }
     if response.status() != 200 || !leat_event::http::claims_event(response.headers()) {
-        return Ok(Vec::new());
+        return Ok((response.headers().contains_key(leat_broker::ingress::REPEATS), Vec::new()));
     }
     let headers = response.headers().clone();
     let body = axum::body::Body::new(axum::http::Response::from(response).into_body());
     let body = axum::body::to_bytes(body, MAX_REPLY_BYTES)
         .await
         .context("it was sent, but its reply cannot be read")?;
-    leat_event::http::decode(&headers, body).context("it was sent, but its reply is not valid")
+    Ok((
+        false,
+        leat_event::http::decode(&headers, body)
+            .context("it was sent, but its reply is not valid")?,
+    ))
 }

@@ -1,7 +1,7 @@
 //! `leat verify`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use leat_apiserver::store::Store;
@@ -19,44 +19,75 @@ pub struct Options {
     data_dir: PathBuf,
 }
 
+/// What a check has found in the resources, or in one channel.
+#[derive(Debug, serde::Serialize)]
+pub struct Part {
+    pub name: String,
+    summary: String,
+    #[serde(skip)]
+    pub is_readable: bool,
+    pub problems: Vec<String>,
+}
+
 pub fn run(Options { data_dir }: Options) -> anyhow::Result<()> {
     ensure!(
         Folder::is_marked(&data_dir),
         "{} is no data folder, or has lost its format.json; pass --data-dir",
         data_dir.display()
     );
-    let (_lock, mut problems) = (Folder::open(&data_dir, FORMAT_VERSION)?, 0);
-    let mut report = |part: &str, summary: String, found: Vec<String>| {
-        problems += found.len();
-        writeln!(io::stdout(), "{}: {summary}", Printable(part))?;
-        found
-            .iter()
-            .try_for_each(|problem| writeln!(io::stdout(), "  problem: {}", Printable(problem)))
+    let parts = check(&data_dir)?;
+    print(&parts)?;
+    let problems: usize = parts.iter().map(|part| part.problems.len()).sum();
+    ensure!(problems == 0, "{problems} problem(s); docs/deploying.md says what to do about each");
+    Ok(writeln!(io::stdout(), "Nothing is damaged.")?)
+}
+
+pub fn check(data_dir: &Path) -> anyhow::Result<Vec<Part>> {
+    let (_lock, mut parts) = (Folder::open(data_dir, FORMAT_VERSION)?, Vec::new());
+    let mut report = |name: &str, summary: Result<String, &str>, problems: Vec<String>| {
+        let is_readable = summary.is_ok();
+        parts.push(Part {
+            name: name.into(),
+            summary: summary.unwrap_or_else(Into::into),
+            is_readable,
+            problems,
+        });
     };
     match Store::verify(&data_dir.join(RESOURCES)) {
-        Ok(0) => report(RESOURCES, "none".into(), vec!["even the default namespace is missing; restore a backup, or apply the manifests again".into()]),
-        Ok(count) => report(RESOURCES, count.to_string(), Vec::new()),
-        Err(cause) => report(RESOURCES, "unreadable".into(), vec![format!("{cause}; restore a backup")]),
-    }?;
-    let folders = ChannelFolders::new(&data_dir);
-    let unlisted = "cannot list the channels; check the permissions";
-    for folder in folders.missing().context(unlisted)? {
+        Ok(0) => report(RESOURCES, Err("none"), vec!["even the default namespace is missing; restore a backup, or apply the manifests again".into()]),
+        Ok(count) => report(RESOURCES, Ok(count.to_string()), Vec::new()),
+        Err(cause) => report(RESOURCES, Err("unreadable"), vec![format!("{cause}; restore a backup")]),
+    }
+    let folders = ChannelFolders::new(data_dir);
+    for folder in folders.missing().context("cannot list the channels; check the permissions")? {
         let problem = "its folder is missing, with all its events and dead letters";
-        let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
-        report(&name, "missing".into(), vec![problem.into()])?;
+        report(
+            &folder.strip_prefix(data_dir)?.to_string_lossy(),
+            Ok("missing".into()),
+            vec![problem.into()],
+        );
     }
     for (folder, inspection) in folders.verify()? {
-        let name = folder.strip_prefix(&data_dir)?.to_string_lossy();
+        let name = folder.strip_prefix(data_dir)?.to_string_lossy();
         match inspection {
             Ok(Inspection { events, dead_letters, subscribers, problems }) => {
                 let summary = format!(
                     "{events} event(s), {dead_letters} dead letter(s), {subscribers} subscriber(s)"
                 );
-                report(&name, summary, problems)?;
+                report(&name, Ok(summary), problems);
             }
-            Err(why) => report(&name, "unreadable".into(), vec![why.to_string()])?,
+            Err(why) => report(&name, Err("unreadable"), vec![why.to_string()]),
         }
     }
-    ensure!(problems == 0, "{problems} problem(s); docs/deploying.md says what to do about each");
-    Ok(writeln!(io::stdout(), "Nothing is damaged.")?)
+    Ok(parts)
+}
+
+pub fn print(parts: &[Part]) -> io::Result<()> {
+    for Part { name, summary, problems, .. } in parts {
+        writeln!(io::stdout(), "{}: {summary}", Printable(name))?;
+        problems
+            .iter()
+            .try_for_each(|problem| writeln!(io::stdout(), "  problem: {}", Printable(problem)))?;
+    }
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! A log with its subscribers: the one mechanism behind Brokers and Channels.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use leat_channel::{
-    AppendError, Health, Log, LogError, SubscriberId, SubscriberSpec, Warning, WarningKind,
+    AppendError, Health, Log, LogError, Offset, SubscriberId, SubscriberSpec, Warning, WarningKind,
 };
 use leat_dispatcher::{PartitionDispatcher, Reachability, Route, Subscriber};
 use leat_event::Event;
@@ -20,11 +21,10 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::access::Guard;
 use crate::dedup::Dedup;
 use crate::ingress::Wrapper;
-use crate::routing::FilterHistory;
-use crate::routing::{EditState, Editor, Router, Subscription, SubscriptionConfig};
+use crate::routing::{EditState, Editor, FilterHistory, Router, Subscription, SubscriptionConfig};
 use crate::seen_types::{EventType, SeenTypes};
 use crate::stall::Stalls;
-use crate::{Arrival, IngressStats, SubscribeError};
+use crate::{Arrival, History, IngressStats, Place, SubscribeError};
 
 const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const DRAIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -40,6 +40,8 @@ pub struct ChannelOptions {
     pub volatile: bool,
     /// Whether all replicas follow one set of resources. Otherwise a subscriber that drains here may be wanted there.
     pub has_common_rules: bool,
+    /// Without this, the channel keeps no history.
+    pub place: Option<Place>,
     /// This field and the next two are initial values, which can be changed while the channel runs.
     pub admits_producers: bool,
     pub dedup_window: Option<Duration>,
@@ -98,8 +100,13 @@ impl Channel {
     /// Starts the channel. It receives no events until it is added to a
     /// [`DataPlane`](crate::DataPlane).
     pub fn start(log: Arc<dyn Log>, options: ChannelOptions) -> Arc<Self> {
-        let router =
-            Arc::new(Router::new(log.clone(), options.label.clone(), options.has_common_rules));
+        let history = options.place.clone().map(|place| History::new(place, log.clone()));
+        let router = Arc::new(Router::new(
+            log.clone(),
+            history,
+            options.label.clone(),
+            options.has_common_rules,
+        ));
         Arc::new(Self {
             trimmer: AbortOnDropHandle::new(vital::spawn(trim(
                 log.clone(),
@@ -145,6 +152,10 @@ impl Channel {
         &self.log
     }
 
+    pub fn history(&self) -> Option<&History> {
+        self.router.history.as_ref()
+    }
+
     /// How many events have matched no subscriber.
     pub fn unmatched(&self) -> u64 {
         self.router.unmatched.get()
@@ -152,6 +163,22 @@ impl Channel {
 
     pub fn health(&self) -> Health {
         self.log.health()
+    }
+
+    /// Whether some partition is with another replica.
+    pub async fn is_served_elsewhere(&self) -> bool {
+        let is_assigned = self
+            .router
+            .subscriptions
+            .lock()
+            .values()
+            .any(|subscription| subscription.is_assigned());
+        is_assigned
+            && self
+                .log
+                .known_ends()
+                .await
+                .is_ok_and(|ends| ends.len() > self.router.readers().len())
     }
 
     /// The log's warnings, without those about order if no subscriber keeps one, and without advice.
@@ -243,11 +270,16 @@ impl Channel {
         self.gate.read().await.dedup.clone()
     }
 
-    pub async fn append(
+    pub async fn append(&self, events: Vec<Event>, arrival: Arrival) -> Result<(), AppendError> {
+        self.append_new(events, arrival).await.map(drop)
+    }
+
+    /// Works like [`append`](Self::append), and returns how many of the events were dropped as repeats.
+    pub async fn append_new(
         &self,
         mut events: Vec<Event>,
         arrival: Arrival,
-    ) -> Result<(), AppendError> {
+    ) -> Result<usize, AppendError> {
         let (gate, origin) = (self.gate.read().await, arrival.origin());
         if gate.is_sealed {
             return Err(AppendError::Closed);
@@ -276,7 +308,7 @@ impl Channel {
         if let (Some(seen), Ok(_)) = (&gate.seen_types, &dropped) {
             events.iter().for_each(|event| seen.lock().note(event));
         }
-        dropped.map(drop)
+        dropped
     }
 
     /// Thins the log, and returns whether that has made room. A task does it, so that a producer who
@@ -284,6 +316,12 @@ impl Channel {
     async fn make_room(&self) -> bool {
         let router = self.router.clone();
         matches!(vital::spawn(async move { router.thin(true).await }).await, Ok(Ok(true)))
+    }
+
+    /// Erases the records at those offsets of a log that can do so. No subscriber gets one of them afterwards.
+    pub async fn erase(&self, offsets: BTreeSet<Offset>) -> Result<(), LogError> {
+        let _no_edit = self.editing.lock().await;
+        self.router.erase(offsets).await
     }
 
     /// Waits for the exclusive right to change the channel's subscribers.
@@ -456,6 +494,9 @@ impl Channel {
         self.trimmer.abort();
         self.stall_watch.lock().take();
         self.router.halt().await;
+        if let Some(history) = self.history() {
+            history.close().await;
+        }
     }
 
     fn subscription(&self, id: &SubscriberId) -> Option<Arc<Subscription>> {
@@ -473,6 +514,11 @@ async fn trim(log: Arc<dyn Log>, router: Arc<Router>, channel: String) {
         };
         if let Err(error) = log.trim().await.and(Box::pin(thin).await) {
             tracing::warn!(channel, %error, "cannot drop expired events");
+        }
+        if let Some(history) = &router.history
+            && let Err(error) = Box::pin(history.trim()).await
+        {
+            tracing::warn!(channel, %error, "cannot drop its expired history");
         }
     }
 }

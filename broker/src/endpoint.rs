@@ -14,7 +14,7 @@ use crate::access::{Claim, Guard, Issuers};
 use crate::problem::Problem;
 use crate::processors::Processor;
 use crate::waits::{Party, Waits};
-use crate::{Arrival, Channel};
+use crate::{Arrival, Channel, lineage};
 
 /// This many hops are enough for ten of the longest Sequences in a row.
 const MAX_HOPS: u16 = 1000;
@@ -155,6 +155,8 @@ impl LocalTarget {
             let refusal = |error| self.failure(Problem::not_stored(channel.label(), &error));
             return stored.map_or_else(refusal, |()| Outcome::Accepted(Vec::new()));
         };
+        let event =
+            event.with_lineage(sender.cause.map(|cause| lineage::following(sender.id, cause)));
         // A transform's result that returns to its own channel is a reply in all but name.
         let arrival = match request.is_for_subscriber && !(is_own && request.depth > 0) {
             true => Arrival::Forwarded,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use leat_channel::{
-    DeadLetter, Failure, Fate, FateKind, LogError, Offset, Partition, Record, UNDECODABLE,
-    UNDECODABLE_MESSAGE,
+    DeadLetter, FailedDelivery, Failure, Fate, FateKind, LogError, Offset, Partition, Record,
+    UNDECODABLE, UNDECODABLE_MESSAGE,
 };
 use leat_dispatcher::{Pacer, Subscriber};
 use leat_event::Event;
@@ -103,7 +103,16 @@ impl Repair {
                     "",
                     "the filter does not match it within its budget; change the filter, or purge it",
                 )),
-                _ => to.try_once(&event, &self.stopping).await?,
+                _ => {
+                    let FailedDelivery { position, stored_at, .. } = failed_delivery;
+                    let record = Record {
+                        offset: position.offset,
+                        stored_at,
+                        event: event.clone(),
+                        defect: None,
+                    };
+                    to.try_once(position.partition, &record, &self.stopping).await?
+                }
             };
             let is_delivered = self.count(&event, outcome.map_err(Arc::new));
             is_delivered.then(|| (Some(number), Fate::new(FateKind::Redriven, failed_delivery)))

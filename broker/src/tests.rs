@@ -50,6 +50,7 @@ pub(crate) fn new_log() -> Arc<MemoryLog> {
 
 pub(crate) fn open(plane: &DataPlane, log: &Arc<MemoryLog>) -> Arc<Channel> {
     let options = ChannelOptions {
+        place: None,
         label: "test".into(),
         is_broker: false,
         volatile: false,

@@ -17,11 +17,13 @@ mod subscriber_state;
 mod warning;
 
 pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledProvider};
-pub use backends::{ChannelSpec, Feed, FeedSpec, LeaseSpec, Providers, StorageSettings};
+pub use backends::{
+    ChannelSpec, Feed, FeedSpec, HISTORY_RETENTION, LeaseSpec, Providers, StorageSettings,
+};
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};
 pub use log::{
-    Audience, DeadLetterStore, EventStore, FolderUsage, Health, Log, Origin, Ownership,
+    Audience, DeadLetterStore, EventStore, FolderUsage, Health, Log, Origin, Ownership, Retention,
     SubscriberStore, Usage,
 };
 pub use loss::Loss;

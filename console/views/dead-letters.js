@@ -215,7 +215,7 @@ export function deadLetters({ namespace, subject, params, pulse }) {
       ),
       letter.subscriber + (letter.earlier ? " (earlier)" : ""),
       age(letter.deadLetteredAt),
-      failure(letter),
+      letter.lastRedrive ? `in a redrive, ${failure(letter.lastRedrive)}` : failure(letter),
       h(
         "button",
         {

@@ -15,9 +15,11 @@ const SAMPLE = {
 
 /** @type {(name: string, verdict: Json) => (string | HTMLElement)[]} */
 const row = (name, verdict) => [
-  name,
+  verdict.via ? `${name}, through ${verdict.via.at(-1)}` : name,
   verdict.channel ?? "",
-  verdict.matches ? badge("matches", "good") : badge("no match", "dim"),
+  verdict.matches
+    ? badge("matches", "good")
+    : badge(verdict.matches === null ? "maybe" : "no match", "dim"),
   mismatch(verdict),
 ];
 
@@ -49,6 +51,11 @@ export function filter({ namespace, params, pulse }) {
     placeholder: "data.total > 100",
     spellcheck: "false",
   });
+  const filters = h(
+    "textarea",
+    { id: "filters", rows: 3, spellcheck: "false", placeholder: "- prefix: {type: order.}" },
+    params.get("filters") ?? "",
+  );
   const results = h(
     "div",
     { class: "stack", "aria-live": "polite" },
@@ -56,13 +63,20 @@ export function filter({ namespace, params, pulse }) {
   );
   const test = () =>
     run(results, async () => {
-      remember({ broker: broker.value, event: event.value, cesql: cesql.value, data: data.value });
+      remember({
+        broker: broker.value,
+        event: event.value,
+        cesql: cesql.value,
+        data: data.value,
+        filters: filters.value,
+      });
       JSON.parse(event.value);
       // As it was typed, since parsing would round its numbers.
-      const request = `{"event":${event.value},${JSON.stringify({ namespace, broker: broker.value || undefined, cesql: cesql.value || undefined, dataFilter: data.value || undefined }).slice(1)}`;
+      const request = `{"event":${event.value},${JSON.stringify({ namespace, broker: broker.value || undefined, cesql: cesql.value || undefined, dataFilter: data.value || undefined, filters: filters.value.trim() ? filters.value : undefined }).slice(1)}`;
       const { items, result } = await call("explain", request);
       const rows = [
         ...(result.cesql ? [row("Your filter", result.cesql)] : []),
+        ...(result.filters ? [row("Your filters", result.filters)] : []),
         ...(result.dataFilter ? [row("Your data filter", result.dataFilter)] : []),
         ...items.map((item) => row(item.subscriber, item)),
       ];
@@ -75,6 +89,9 @@ export function filter({ namespace, params, pulse }) {
         );
       return [
         typed,
+        ...result.warnings.map((/** @type {string} */ warning) =>
+          h("p", { class: "card warn" }, warning),
+        ),
         rows.length
           ? card("Verdicts", table(["Filter", "Channel", "Verdict", "Why not"], rows), dated())
           : empty("There is no Trigger here"),
@@ -84,6 +101,7 @@ export function filter({ namespace, params, pulse }) {
     h("label", {}, "Sent to the Broker", broker),
     h("label", {}, "An event, in JSON", event),
     h("label", {}, "A CESQL filter to try as well", cesql),
+    h("label", {}, "A Trigger's filters, in YAML", filters),
     h("label", {}, "A data filter, in CEL", data),
     h("div", {}, h("button", { class: "primary" }, "Test")),
   ];

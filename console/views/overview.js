@@ -2,7 +2,7 @@
 /** @import {View} from "../main.js" */
 import { remember } from "../address.js";
 import { call } from "../api.js";
-import { activityChart, backlogChart } from "../chart.js";
+import { activityCharts } from "../chart.js";
 import {
   age,
   badge,
@@ -20,6 +20,7 @@ import {
   table,
 } from "../dom.js";
 import { latestEvents } from "../events.js";
+import { withWholeFlows } from "../flows.js";
 import { graph } from "../graph.js";
 import { health, needsAttention, worstFirst } from "../health.js";
 import { jobsCard } from "../jobs.js";
@@ -140,7 +141,7 @@ export function overview({ namespace, params, pulse }) {
 
   function refresh() {
     const { nodes, subscribers, unknown, jobs, activity } = pulse.graph;
-    const { backlog, dead } = pulse.history.at(-1) ?? { backlog: 0, dead: 0 };
+    const { backlog, dead } = pulse.latest ?? { backlog: 0, dead: 0 };
     const ranked = worstFirst(nodes);
     const failing = ranked.filter((node) => health(node).tone === "bad").length;
     const sign = unknown.length
@@ -160,13 +161,16 @@ export function overview({ namespace, params, pulse }) {
     );
 
     const wanted = search.value.trim().toLowerCase();
-    const found = ranked.filter((node) =>
-      (node.resource ?? node.name).toLowerCase().includes(wanted),
-    );
+    const isFound = (/** @type {Json} */ node) =>
+      [node.resource ?? node.name, ...(node.parts ?? [])].some((name) =>
+        name.toLowerCase().includes(wanted),
+      );
+    const found = ranked.filter(isFound);
     const running = jobs.filter((/** @type {Json} */ job) => job.state === "running");
     show(trouble, ...gaps(unknown), troubles(found.filter(needsAttention)), jobsCard(running));
 
-    const shown = neighbourhood(found, pulse.graph);
+    const whole = withWholeFlows(pulse.graph);
+    const shown = neighbourhood(worstFirst(whole.nodes).filter(isFound), whole);
     const nothing = wanted
       ? empty("No name has that")
       : empty(
@@ -177,10 +181,10 @@ export function overview({ namespace, params, pulse }) {
         );
     show(
       picture,
-      shown.length ? graph(shown, pulse) : nothing,
-      shown.length > 0 && rest(shown.length, nodes.length),
+      shown.length ? graph(shown, whole.edges, pulse) : nothing,
+      shown.length > 0 && rest(shown.length, whole.nodes.length),
     );
-    show(charts, activityChart(activity), backlogChart(pulse.history));
+    show(charts, ...activityCharts(activity));
 
     const rank = new Map(ranked.map((node, place) => [node.resource, place]));
     const listed = /** @type {Json[]} */ (subscribers)

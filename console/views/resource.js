@@ -1,11 +1,12 @@
 /** @import {Json} from "../api.js" */
 /** @import {View} from "../main.js" */
-import { call, isReadOnly, start } from "../api.js";
-import { confirmed } from "../confirm.js";
-import { badge, card, exact, form, h, problem, show, table } from "../dom.js";
+import { call } from "../api.js";
+import { badge, card, exact, h, problem, show, table } from "../dom.js";
 import { latestEvents } from "../events.js";
+import { withWholeFlows } from "../flows.js";
 import { health } from "../health.js";
 import { jobsCard } from "../jobs.js";
+import { historyCard, pauseButton, replayCard, sendCard } from "./actions.js";
 import { subscriberTable } from "./overview.js";
 import { serviceCard } from "./services.js";
 
@@ -13,69 +14,35 @@ const MOST_ROWS = 100;
 /** @type {Record<string, string>} */
 const TONES = { True: "good", False: "bad" };
 
-/** @type {(namespace: string, subscriber: string, graph: () => Json) => HTMLElement} */
-function replayCard(namespace, subscriber, graph) {
-  const minutes = h("input", {
-    id: "minutes",
-    type: "number",
-    min: 1,
-    max: 1e6,
-    value: 60,
-    required: true,
-  });
-  const missed = h("input", { type: "checkbox" });
-  const outcome = h("p", { role: "status" });
-  async function replay() {
-    const { activity, subscribers } = graph();
-    const since = new Date(Date.parse(activity.now) - Number(minutes.value) * 60_000);
-    // What waits now is not counted, and would be sent too once it had been delivered.
-    const waiting = /** @type {Json[]} */ (subscribers).find(
-      (row) => row.subscriber === subscriber,
-    )?.oldest;
-    const request = {
-      namespace,
-      subscriber,
-      since,
-      until: waiting ?? activity.now,
-      missed: missed.checked,
-    };
-    const { selected } = (await call("replay", { ...request, dryRun: true })).result;
-    const note = waiting ? " It ends where the backlog begins." : "";
-    show(outcome, !selected && `There is nothing to replay.${note}`);
-    if (
-      selected &&
-      (await confirmed(`Send ${exact(selected)} event(s) to ${subscriber}?${note}`, "Replay"))
-    )
-      await start("replay", request);
-  }
-  const controls = [
-    h("label", {}, "The last minutes", minutes),
-    h("label", { class: "choice" }, missed, "Only those for which it was never tried"),
-    h("button", { id: "replay", disabled: isReadOnly() }, "Count and replay"),
-  ];
-  const submit = () => replay().catch((error) => show(outcome, error.message));
-  return card("Replay", form(submit, { class: "row" }, ...controls), outcome);
-}
-
 /** @type {View} */
 export function resource({ namespace, subject, pulse }) {
   const [heading, figures, declared, events] = ["row", "stack", "columns", "stack"].map((name) =>
     h("div", { class: name }),
   );
   const refreshEvents = latestEvents(events, namespace);
-  const find = () =>
-    /** @type {Json[]} */ (pulse.graph.nodes).find((node) => node.resource === subject);
+  const notice = h("span", { class: "warn", role: "status" });
+  const isIt = (/** @type {Json} */ node) => node.resource === subject;
+  const find = () => pulse.graph.nodes.find(isIt) ?? withWholeFlows(pulse.graph).nodes.find(isIt);
 
   async function refresh() {
     const node = find();
     const { tone, words, cause } = health(node ?? {});
-    const own = (/** @type {Json} */ row) => row.subscriber === subject || row.channel === subject;
+    const own = (/** @type {Json} */ row) =>
+      row.subscriber === subject ||
+      row.channel === subject ||
+      node?.parts?.includes(row.subscriber);
     const rows = /** @type {Json[]} */ (pulse.graph.subscribers)
       .filter(own)
       .sort((one, other) => other.failing - one.failing);
     const title =
       rows.length > MOST_ROWS ? `${MOST_ROWS} of ${exact(rows.length)} subscribers` : "Deliveries";
-    show(heading, h("h1", {}, subject), node && badge(words || "ready", tone));
+    show(
+      heading,
+      h("h1", {}, subject),
+      node && badge(words || "ready", tone),
+      node?.canPause &&
+        pauseButton(namespace, subject, rows.length > 0 && rows.every((row) => row.paused), notice),
+    );
     show(
       figures,
       cause && h("p", { class: `card ${tone}` }, cause),
@@ -83,7 +50,7 @@ export function resource({ namespace, subject, pulse }) {
       rows.length > 0 && card(title, subscriberTable(rows.slice(0, MOST_ROWS))),
       jobsCard(pulse.graph.jobs.filter(own)),
     );
-    const channel = node?.status?.channel ?? (node?.stores && subject);
+    const channel = node?.parts ? subject : (node?.status?.channel ?? (node?.stores && subject));
     if (channel) refreshEvents(pulse.stored.total, channel);
     try {
       const { conditions, yaml } = (await call("resource", { namespace, name: subject })).result;
@@ -102,6 +69,12 @@ export function resource({ namespace, subject, pulse }) {
     }
   }
 
-  const replay = find()?.status && replayCard(namespace, subject, () => pulse.graph);
-  return { content: [heading, figures, declared, replay, events], refresh };
+  const { status, parts, stores, isSource } = find() ?? {};
+  const isSubscriber = status && !parts;
+  const actions = [
+    isSubscriber && !isSource && historyCard(namespace, subject),
+    isSubscriber && replayCard(namespace, subject, () => pulse.graph),
+    stores && !parts && sendCard(namespace, subject),
+  ];
+  return { content: [heading, notice, figures, declared, ...actions, events], refresh };
 }

@@ -35,8 +35,11 @@ const TONES = {
 const details = (delivery) =>
   [
     delivery.clause && mismatch(delivery),
-    "attempts" in delivery &&
-      `after ${delivery.attempts} attempt(s), ${delivery.destination} ${failure(delivery)}`,
+    delivery.deliveredAt
+      ? `at ${new Date(delivery.deliveredAt).toLocaleTimeString()}, by attempt ${delivery.attempts}`
+      : "attempts" in delivery &&
+        `after ${delivery.attempts} attempt(s), ${delivery.destination} ${failure(delivery)}`,
+    delivery.earlierError && `before that: ${delivery.earlierError}`,
     delivery.due && `next at ${new Date(delivery.due).toLocaleTimeString()}`,
     ...(delivery.controls ?? []),
     delivery.note,
@@ -44,8 +47,18 @@ const details = (delivery) =>
     .filter(Boolean)
     .join("; ");
 
+/** @type {(attempt: Json) => HTMLElement} */
+const attempt = (tried) =>
+  h(
+    "div",
+    { class: "dim" },
+    `${new Date(tried.at).toLocaleTimeString()}, ${tried.kind}: ${failure(tried) ?? tried.status ?? tried.outcome}, in ${tried.milliseconds.toFixed(1)} ms`,
+  );
+
 /** @type {(sighting: Json) => HTMLElement} */
 const sighting = ({
+  id,
+  causedBy,
   channel,
   arrivedAt,
   type,
@@ -57,13 +70,21 @@ const sighting = ({
 }) =>
   card(
     `Arrived in ${channel}, ${new Date(arrivedAt).toLocaleString()}`,
-    h("details", {}, h("summary", {}, `${type} from ${source}`), eventText(readable)),
+    causedBy &&
+      h(
+        "p",
+        { class: "dim" },
+        "It follows from ",
+        link(causedBy.id, "trace", causedBy.id),
+        `, through ${causedBy.subscriber} of ${causedBy.channel}.`,
+      ),
+    h("details", {}, h("summary", {}, `${id}: ${type} from ${source}`), eventText(readable)),
     table(
       ["Subscriber", "State", "Details"],
       deliveries.map((/** @type {Json} */ own) => [
         link(own.subscriber, "resource", own.subscriber),
         badge(own.state, TONES[own.state] ?? "dim"),
-        details(own),
+        h("div", {}, details(own), ...(own.history ?? []).map(attempt)),
       ]),
     ),
     repeatsDropped > 0 &&
@@ -97,7 +118,7 @@ export function trace({ namespace, subject }) {
         h(
           "p",
           { class: "card warn" },
-          "The id was used more often; these are its latest arrivals, and its dead letters.",
+          "There is more; these are the latest arrivals of the id, its dead letters, and the first of what followed.",
         );
       const nothing = empty(
         "No such event",

@@ -1,10 +1,11 @@
 //! One attempt at the subscriber: waiting for its turn, sending, and forwarding the replies.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use leat_channel::Failure;
+use leat_channel::{Failure, Record};
 use leat_event::kafka::PARTITION_KEY;
 use leat_event::{Event, json};
 use leat_platform::telemetry::{self, Span, SpanKind};
@@ -14,10 +15,12 @@ use tokio::time::{Instant, timeout};
 
 use crate::controls::Permit;
 use crate::deliverer::Deliverer;
+use crate::recording::Tried;
 use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
 use crate::{
-    Outcome, Policy, RateTurn, ReplyMemory, Request, Retryability, Route, Sender, in_span, span_for,
+    AttemptKind, Outcome, Policy, RateTurn, ReplyMemory, Request, Retryability, Route, Sender,
+    in_span, span_for,
 };
 
 /// How often to look again at something that is unavailable.
@@ -81,14 +84,17 @@ impl Deliverer {
     pub async fn attempt(
         &self,
         event: &Event,
+        tried: &[Tried<'_>],
         batch: Option<&Batch>,
-        is_retry: bool,
         replies: &mut Replies,
     ) -> Option<Result<(), AttemptError>> {
         let mut span = (telemetry::is_on() && batch.is_none()).then(|| self.span(event)).flatten();
         let traced = span.as_ref().map(|span| in_span(event, span));
+        let is_retry =
+            self.kind == AttemptKind::Redrive || tried.iter().any(|(_, failed)| failed.is_some());
         let purpose = Purpose::Deliver { is_retry, batch };
-        let attempt = self.hand_over(traced.as_ref().unwrap_or(event), purpose, replies).await?;
+        let attempt =
+            self.hand_over(traced.as_ref().unwrap_or(event), tried, purpose, replies).await?;
         match &attempt {
             Ok(()) => self.subscriber.note_success(batch.map_or(1, |batch| batch.count)),
             Err(AttemptError::Dropped(_)) => {
@@ -118,18 +124,21 @@ impl Deliverer {
     async fn hand_over(
         &self,
         event: &Event,
+        tried: &[Tried<'_>],
         purpose: Purpose<'_>,
         replies: &mut Replies,
     ) -> Option<Result<(), AttemptError>> {
         let memory = ReplyMemory::new(&self.subscriber.reply_allowance);
         if !replies.are_pending() {
-            replies.events = match self.send(event, purpose, Some(&memory)).await? {
+            replies.events = match self.send(event, tried, purpose, Some(&memory)).await? {
                 Ok(events) => events.into_iter().map(|reply| self.as_reply(reply, event)).collect(),
                 Err(error) => return Some(Err(error)),
             };
         }
         while let Some(reply) = replies.events.front() {
-            if let Err(mut error) = Box::pin(self.send(reply, Purpose::ForwardReply, None)).await? {
+            if let Err(mut error) =
+                Box::pin(self.send(reply, tried, Purpose::ForwardReply, None)).await?
+            {
                 if let AttemptError::Failed(failure, _) = &mut error {
                     failure.message.insert_str(0, "cannot forward the reply: ");
                 }
@@ -155,6 +164,7 @@ impl Deliverer {
     async fn send(
         &self,
         event: &Event,
+        tried: &[Tried<'_>],
         purpose: Purpose<'_>,
         reply_memory: Option<&ReplyMemory<'_>>,
     ) -> Option<Result<Vec<Event>, AttemptError>> {
@@ -163,7 +173,7 @@ impl Deliverer {
             let current = self.subscriber.current();
             let Route { subscriber, reply, controls, policy, .. } = &current.route;
             if is_delivery
-                && self.waits_for_target
+                && self.waits_for_target()
                 && *order.get_or_insert(current.route.order) != current.route.order
             {
                 return Some(Err(AttemptError::Rescheduled(Duration::ZERO)));
@@ -196,7 +206,7 @@ impl Deliverer {
             let (mut slot, mut permit, mut rate_turn) =
                 (is_free.then(|| self.subscriber.slots.try_take()).flatten(), None, None);
             if let (Purpose::Deliver { is_retry, .. }, None) = (purpose, &slot) {
-                if controls.is_paused && !self.waits_for_target {
+                if controls.is_paused && !self.waits_for_target() {
                     return refusal("it is paused; see `leat resume`".into());
                 }
                 let turn =
@@ -209,12 +219,18 @@ impl Deliverer {
                     }
                 };
             }
-            let started = Instant::now();
+            let (started, status) = (Instant::now(), AtomicU16::new(0));
             let sent = target.deliver(Request {
                 batch: batch.as_ref(),
                 rate_turn: rate_turn.as_ref(),
                 reply_memory,
-                ..self.request(&current, event, is_delivery)
+                status: Some(&status),
+                ..self.request(
+                    &current,
+                    event,
+                    tried.first().map(|(record, _)| *record),
+                    is_delivery,
+                )
             });
             let (address, grace) = if is_delivery {
                 (&current.subscriber, Duration::ZERO)
@@ -233,6 +249,11 @@ impl Deliverer {
                 self.subscriber.metrics.attempt_time.observe(started.elapsed());
             }
             let held_for = permit.and_then(|permit| permit.holds(&outcome, policy.retry_after_max));
+            if is_delivery && (controls.keeps_history || self.is_notable(tried, &outcome)) {
+                let answer = (&outcome, status.load(Ordering::Relaxed));
+                Box::pin(self.record(tried, answer, started.elapsed(), controls.keeps_history))
+                    .await;
+            }
             match outcome {
                 Outcome::Accepted(replies) => return Some(Ok(replies)),
                 Outcome::Dropped(_) if !is_delivery => return Some(Ok(Vec::new())),
@@ -252,7 +273,7 @@ impl Deliverer {
                 }
                 Outcome::Unavailable(_) if self.stopping.is_cancelled() => return None,
                 Outcome::Unavailable(_) if current.tightened.is_cancelled() => {}
-                Outcome::Unavailable(why) if !self.waits_for_target => return refusal(why),
+                Outcome::Unavailable(why) if !self.waits_for_target() => return refusal(why),
                 Outcome::Unavailable(why) => {
                     self.subscriber.note_waiting(why);
                     let news = async {
@@ -275,7 +296,7 @@ impl Deliverer {
         let (subscriber, controls) = (&self.subscriber, &current.route.controls);
         let granted = async {
             let mut permit = None;
-            if controls.holds_when_down && self.waits_for_target {
+            if controls.holds_when_down && self.waits_for_target() {
                 match subscriber.breaker.admit(is_retry).await {
                     Ok(admitted) => permit = Some(admitted),
                     Err(due) => return Turn::NotBefore(due),
@@ -300,6 +321,7 @@ impl Deliverer {
         &'a self,
         current: &'a ActiveRoute,
         event: &'a Event,
+        cause: Option<&'a Record>,
         is_for_subscriber: bool,
     ) -> Request<'a> {
         let Route {
@@ -325,8 +347,9 @@ impl Deliverer {
                 id: &self.subscriber.id,
                 channel: &*self.subscriber.storage.events,
                 is_draining: controls.is_draining,
-                is_redrive: !self.waits_for_target,
-                is_replay: self.is_replay,
+                is_redrive: !self.waits_for_target(),
+                is_replay: self.kind == AttemptKind::Replay,
+                cause,
             }),
             identity: Some(identity),
             caller_token: None,
@@ -337,6 +360,7 @@ impl Deliverer {
             tightened: &current.tightened,
             rate_turn: None,
             reply_memory: None,
+            status: None,
         }
     }
 }

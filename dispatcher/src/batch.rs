@@ -15,6 +15,7 @@ use crate::allowance::Need;
 use crate::attempt::{AttemptError, Batch};
 use crate::deliverer::Deliverer;
 use crate::delivery::{Job, StepOutcome, remaining};
+use crate::recording::Tried;
 use crate::replies::Replies;
 use crate::subscriber::ActiveRoute;
 use crate::{Order, Retryability};
@@ -134,13 +135,13 @@ impl Deliverer {
     async fn attempt_batch(
         &self,
         cause: &Event,
+        tried: &[Tried<'_>],
         batch: &Batch,
-        is_retry: bool,
     ) -> Option<(Result<(), AttemptError>, bool)> {
         let mut replies = Replies::default();
         loop {
             let (failure, retryability) =
-                match self.attempt(cause, Some(batch), is_retry, &mut replies).await? {
+                match self.attempt(cause, tried, Some(batch), &mut replies).await? {
                     Err(AttemptError::Failed(failure, retryability)) if replies.are_pending() => {
                         (failure, retryability)
                     }
@@ -184,7 +185,9 @@ impl Deliverer {
             let batch =
                 Batch::of(&Vec::from_iter(part.iter().map(|member| &*member.json)), current);
             let spent = part.iter().filter_map(|member| Some(member.job.failed()?.attempts)).max();
-            let (attempt, is_reply) = self.attempt_batch(cause, &batch, spent.is_some()).await?;
+            let tried =
+                Vec::from_iter(part.iter().map(|member| (&member.record, member.job.failed())));
+            let (attempt, is_reply) = self.attempt_batch(cause, &tried, &batch).await?;
             if let Err(AttemptError::Failed(failure, retryability)) = &attempt
                 && part.len() > 1
                 && !is_reply

@@ -96,7 +96,7 @@ impl Deliverer {
             .with_extension("knativeerrordest", destination)
             .with_extension("knativeerrorcode", &status.unwrap_or(500).to_string())
             .with_extension("knativeerrordata", response);
-        let sent = sink.deliver(self.request(&current, &letter, false));
+        let sent = sink.deliver(self.request(&current, &letter, Some(record), false));
         let Some(outcome) = current.dead_letter_sink.unless_moved(sink, Duration::ZERO, sent).await
         else {
             return Box::pin(self.offer_dead_letter(record, parked)).await;

@@ -201,7 +201,7 @@ impl Deliverer {
             }
             _ => {}
         }
-        let attempt = self.attempt(&record.event, None, parked.is_some(), replies).await?;
+        let attempt = self.attempt(&record.event, &[(record, parked)], None, replies).await?;
         if let Err(AttemptError::Dropped(why)) = &attempt {
             let attempts = parked.map_or(0, |parked| parked.attempts).saturating_add(1);
             Box::pin(self.record_fate(FateKind::Dropped, record, attempts, why.clone().into()))

@@ -12,12 +12,14 @@ mod controls;
 mod dead_letters;
 mod deliverer;
 mod delivery;
+mod history;
 mod http;
 mod metrics;
 mod next;
 mod partition_dispatcher;
 mod policy;
 mod queue;
+mod recording;
 mod redelivery;
 mod replies;
 mod retry_pages;
@@ -34,6 +36,7 @@ pub use self::http::{
     SendError, TokenIssuer, Transport, is_retryable,
 };
 pub use controls::{BatchLimits, Controls, Credentials, Pacer, RateTurn, Schedule};
+pub use history::{Attempt, AttemptKind, AttemptOutcome, AttemptStore};
 pub use metrics::SubscriberMetrics;
 pub use partition_dispatcher::{DispatcherSnapshot, PartitionDispatcher};
 pub use policy::{BackoffPolicy, Policy, Retryability};

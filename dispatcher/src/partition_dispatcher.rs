@@ -8,10 +8,10 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio_util::sync::CancellationToken;
 
-use crate::Subscriber;
 use crate::deliverer::Deliverer;
 use crate::queue::{DeliveryQueue, Unsettled};
 use crate::scheduler::Scheduler;
+use crate::{AttemptKind, Subscriber};
 
 /// Delivers one subscriber's events from one partition. Dropping it abandons the deliveries under
 /// way without an outcome, so they are made again.
@@ -51,8 +51,7 @@ impl PartitionDispatcher {
             partition,
             started_at: Timestamp::now(),
             stopping: stopping.clone(),
-            waits_for_target: true,
-            is_replay: false,
+            kind: AttemptKind::Delivery,
         };
         let ended = stopped.clone().drop_guard();
         let task = vital::spawn(async move {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use leat_channel::{Failure, Parked, Partition, Record};
-use leat_event::Event;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -13,7 +12,7 @@ use crate::attempt::AttemptError;
 use crate::deliverer::Deliverer;
 use crate::next::Next;
 use crate::replies::Replies;
-use crate::{Order, Subscriber};
+use crate::{AttemptKind, Order, Subscriber};
 
 impl Subscriber {
     /// How many redeliveries may be under way at once.
@@ -25,11 +24,15 @@ impl Subscriber {
     /// Makes one attempt. Returns `None` if it was stopped before the attempt was made.
     pub async fn try_once(
         self: &Arc<Self>,
-        event: &Event,
+        partition: Partition,
+        record: &Record,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Failure>> {
-        let deliverer = self.deliverer(Partition::FIRST, stopping);
-        match deliverer.attempt(event, None, true, &mut Replies::default()).await? {
+        let deliverer = self.deliverer(AttemptKind::Redrive, partition, stopping);
+        match deliverer
+            .attempt(&record.event, &[(record, None)], None, &mut Replies::default())
+            .await?
+        {
             Ok(()) | Err(AttemptError::Dropped(_)) => Some(Ok(())),
             Err(AttemptError::Failed(failure, _) | AttemptError::Held(failure, _)) => {
                 Some(Err(failure))
@@ -46,14 +49,8 @@ impl Subscriber {
         record: &Record,
         stopping: &CancellationToken,
     ) -> Option<Result<(), Arc<Failure>>> {
-        let (deliverer, mut parked) = (
-            Deliverer {
-                waits_for_target: true,
-                is_replay: true,
-                ..self.deliverer(partition, stopping)
-            },
-            None,
-        );
+        let (deliverer, mut parked) =
+            (self.deliverer(AttemptKind::Replay, partition, stopping), None);
         let mut replies = Replies::default();
         loop {
             let next = deliverer.advance(record, parked.as_ref(), &mut replies).await?;
@@ -70,6 +67,7 @@ impl Subscriber {
 
     fn deliverer(
         self: &Arc<Self>,
+        kind: AttemptKind,
         partition: Partition,
         stopping: &CancellationToken,
     ) -> Deliverer {
@@ -78,8 +76,7 @@ impl Subscriber {
             partition,
             started_at: Timestamp::now(),
             stopping: stopping.clone(),
-            waits_for_target: false,
-            is_replay: false,
+            kind,
         }
     }
 }

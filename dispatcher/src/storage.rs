@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
+use crate::AttemptStore;
 use async_trait::async_trait;
 use leat_channel::{
     DeadLetterStore, EventStore, LogError, Offset, Parked, ParkedFrom, Partition, Position,
@@ -14,6 +15,7 @@ pub struct Storage {
     pub events: Arc<dyn EventStore>,
     pub dead_letters: Arc<dyn DeadLetterStore>,
     pub retries: Arc<dyn RetryStore>,
+    pub attempts: Option<Arc<dyn AttemptStore>>,
 }
 
 /// Takes a subscriber's retries. The dispatcher does not write subscriber state itself, but hands

@@ -79,7 +79,8 @@ pub struct Subscriber {
     pub(crate) pacer: Pacer,
     pub(crate) breaker: Breaker,
     reachability: Mutex<Reachability>,
-    last_failure: Mutex<Option<Instant>>,
+    /// When an attempt has last failed, and with which status.
+    last_failure: Mutex<Option<(Instant, Option<u16>)>>,
     settled_at_parked_limit: Mutex<Option<u64>>,
     storage_error: Mutex<Option<(Instant, String)>>,
     /// Mirrors `reachability`, so that a success takes no lock.
@@ -284,7 +285,12 @@ impl Subscriber {
     }
 
     pub fn last_failure(&self) -> Option<Instant> {
-        *self.last_failure.lock()
+        self.last_failure.lock().map(|(at, _)| at)
+    }
+
+    /// Whether the last failure had a status that finds fault with the event, and not with the sink or its access.
+    pub fn has_refused_an_event(&self) -> bool {
+        matches!(*self.last_failure.lock(), Some((_, Some(400 | 413 | 415 | 422))))
     }
 
     pub fn reachability(&self) -> Reachability {
@@ -316,9 +322,9 @@ impl Subscriber {
         self.metrics.delayed.add((!is_failing).into());
     }
 
-    pub(crate) fn note_failure(&self, Failure { destination, message, .. }: &Failure) {
+    pub(crate) fn note_failure(&self, Failure { destination, message, status, .. }: &Failure) {
         self.metrics.failed.add(1);
-        *self.last_failure.lock() = Some(Instant::now());
+        *self.last_failure.lock() = Some((Instant::now(), *status));
         self.set_reachability(Reachability::Failing(format!("{destination}: {message}")));
     }
 

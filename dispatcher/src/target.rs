@@ -1,12 +1,13 @@
 use std::fmt::Debug;
 use std::pin::pin;
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU16;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use http::HeaderValue;
-use leat_channel::{EventStore, Failure, SubscriberId};
+use leat_channel::{EventStore, Failure, Record, SubscriberId};
 use leat_event::Event;
 use leat_event::http::Format;
 use parking_lot::Mutex;
@@ -98,6 +99,8 @@ pub struct Request<'a> {
     /// inside their target do not start in a burst.
     pub rate_turn: Option<&'a Mutex<Option<RateTurn>>>,
     pub reply_memory: Option<&'a ReplyMemory<'a>>,
+    /// A target that speaks HTTP notes the status of the answer here.
+    pub status: Option<&'a AtomicU16>,
 }
 
 /// The subscriber that makes a request, and the channel that it reads.
@@ -109,6 +112,8 @@ pub struct Sender<'a> {
     /// Whether the event is a dead letter that is being redriven.
     pub is_redrive: bool,
     pub is_replay: bool,
+    /// The record that is being delivered, or the first of a batch.
+    pub cause: Option<&'a Record>,
 }
 
 impl<'a> Request<'a> {
@@ -137,6 +142,7 @@ impl<'a> Request<'a> {
             tightened: &NEVER,
             rate_turn: None,
             reply_memory: None,
+            status: None,
         }
     }
 

@@ -102,7 +102,7 @@ impl Draft {
             limits::check(Fields(&self.fields), is_extended)?;
         }
         let Self { fields, data, implied_json, ttl, .. } = self;
-        Ok(Event { fields: fields.into(), data, implied_json, ttl, hops: 0 })
+        Ok(Event { fields: fields.into(), data, implied_json, ttl, hops: 0, lineage: None })
     }
 
     pub(crate) fn received() -> Self {

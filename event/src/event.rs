@@ -1,6 +1,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::num::NonZeroU64;
 
 use bytes::Bytes;
 
@@ -20,6 +21,29 @@ pub struct Event {
     pub(crate) implied_json: bool,
     pub(crate) ttl: u8,
     pub(crate) hops: u16,
+    pub(crate) lineage: Option<Lineage>,
+}
+
+/// Says which delivery has put an event into its channel, so that a trace can follow replies and hops. Both
+/// fields are digests, and no sink sees them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Lineage {
+    /// Stands for the event that came from outside, and is the same in all that follows from it.
+    pub root: NonZeroU64,
+    pub delivery: NonZeroU64,
+}
+
+impl Lineage {
+    pub(crate) fn to_number(self) -> u128 {
+        u128::from(self.root.get()) << 64 | u128::from(self.delivery.get())
+    }
+
+    pub(crate) fn from_number(number: u128) -> Option<Self> {
+        Some(Self {
+            root: NonZeroU64::new((number >> 64) as u64)?,
+            delivery: NonZeroU64::new(number as u64)?,
+        })
+    }
 }
 
 impl Event {
@@ -76,6 +100,15 @@ impl Event {
     #[must_use]
     pub fn with_hops(self, hops: u16) -> Self {
         Self { hops, ..self }
+    }
+
+    pub fn lineage(&self) -> Option<Lineage> {
+        self.lineage
+    }
+
+    #[must_use]
+    pub fn with_lineage(self, lineage: Option<Lineage>) -> Self {
+        Self { lineage, ..self }
     }
 
     #[must_use]
@@ -161,7 +194,7 @@ impl Event {
         Self { fields: fields.into(), ..self }
     }
 
-    /// Marks this event as a reply to `cause`: it inherits the TTL, the hop count, and the trace
+    /// Marks this event as a reply to `cause`: it inherits the TTL, the hop count, the lineage, and the trace
     /// headers that it does not set itself. The trace headers by themselves are kept within an
     /// event's limits, since a chain of replies could otherwise gather them without end.
     #[must_use]
@@ -178,7 +211,13 @@ impl Event {
                 inherited.write(&mut fields);
             }
         }
-        Self { fields: fields.into(), ttl: cause.ttl, hops: cause.hops, ..self }
+        Self {
+            fields: fields.into(),
+            ttl: cause.ttl,
+            hops: cause.hops,
+            lineage: cause.lineage,
+            ..self
+        }
     }
 
     pub(crate) fn fields(&self) -> Fields<'_> {

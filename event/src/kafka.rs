@@ -5,6 +5,7 @@
 //! ```text
 //! leat_ttl        the TTL that guards against loops, once it is below its maximum
 //! leat_hops       the channels that it has passed since the last Broker, if any
+//! leat_lineage    in hexadecimal, the delivery within Leat that it comes from, if any
 //! leat_as_<name>  "boolean", "integer", or "header " and the bytes as they stood in HTTP
 //! ```
 
@@ -16,7 +17,7 @@ use crate::draft::TTL;
 use crate::field::{Field, Form};
 use crate::http::{Format, STRUCTURED, is_context, is_envelope, nests_an_event};
 use crate::limits::MAX_FIELDS;
-use crate::{Draft, Event, InvalidEvent, json, percent};
+use crate::{Draft, Event, InvalidEvent, Lineage, json, percent};
 
 pub const CONTENT_TYPE: &str = "content-type";
 /// The extension that becomes the record's key.
@@ -26,6 +27,7 @@ pub const MAX_TOPIC_LEN: usize = 249;
 const ATTRIBUTE: &str = "ce_";
 const TTL_HEADER: &str = "leat_ttl";
 const HOPS: &str = "leat_hops";
+const LINEAGE: &str = "leat_lineage";
 const FORM: &str = "leat_as_";
 
 /// A record's header. A null value is an empty one.
@@ -65,6 +67,9 @@ pub fn encode(event: &Event, format: Format, mut add: impl FnMut(&str, &[u8])) -
     if event.hops > 0 {
         add("", HOPS, event.hops.to_string().as_bytes());
     }
+    if let Some(lineage) = event.lineage {
+        add("", LINEAGE, format!("{:x}", lineage.to_number()).as_bytes());
+    }
     if !binary {
         add("", CONTENT_TYPE, STRUCTURED.as_bytes());
         return Some(json::encode(event).into());
@@ -88,9 +93,11 @@ fn lost_form(field: Field<'_>, text: &str) -> Option<Cow<'static, [u8]>> {
 
 /// Decodes a record. It is stored already, so the limits on what a sender may post do not apply.
 pub fn decode(headers: &[Header<'_>], value: Option<&[u8]>) -> Result<Event, InvalidEvent> {
-    let hops = headers.iter().find(|(name, _)| *name == HOPS);
-    let hops = hops.and_then(|(_, bytes)| str::from_utf8(bytes).ok()?.parse().ok());
-    Ok(decode_content(headers, value)?.with_hops(hops.unwrap_or(0)))
+    let text = |wanted| str::from_utf8(headers.iter().find(|(name, _)| *name == wanted)?.1).ok();
+    let hops = text(HOPS).and_then(|text| text.parse().ok());
+    let lineage =
+        text(LINEAGE).and_then(|text| Lineage::from_number(u128::from_str_radix(text, 16).ok()?));
+    Ok(decode_content(headers, value)?.with_hops(hops.unwrap_or(0)).with_lineage(lineage))
 }
 
 /// Whether a record says that it is a CloudEvent, even if it is malformed.

@@ -21,7 +21,7 @@ mod value;
 pub use display::Printable;
 pub use draft::{Draft, check_extension_name};
 pub use error::InvalidEvent;
-pub use event::Event;
+pub use event::{Event, Lineage};
 pub use limits::{MAX_ATTRIBUTE_BYTES, MAX_ATTRIBUTES};
 pub use percent::to_text;
 pub use value::Value;

@@ -147,8 +147,11 @@ pub fn replace_private(path: &Path, content: &[u8]) -> io::Result<()> {
     let mut file = private_file().truncate(true).open(&partial)?;
     file.write_all(content)?;
     file.sync_all()?;
-    fs::rename(&partial, path)?;
-    sync_parent(path)
+    rename_durably(&partial, path)
+}
+
+pub fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to).and_then(|()| sync_parent(to))
 }
 
 /// Removes a file for good, and says whether it was there.

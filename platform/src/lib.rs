@@ -17,6 +17,7 @@ pub mod oauth;
 pub mod proxy;
 pub mod signatures;
 pub mod telemetry;
+pub mod time;
 pub mod tls;
 pub mod tokens;
 pub mod trust;

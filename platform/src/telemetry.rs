@@ -1,4 +1,4 @@
-//! Spans that go out by OTLP over HTTP, when the standard `OTEL_*` variables ask for them.
+//! Spans that go out by OTLP, when the standard `OTEL_*` variables ask for them.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -7,7 +7,8 @@ use opentelemetry::propagation::TextMapPropagator;
 pub use opentelemetry::trace::SpanKind;
 use opentelemetry::trace::{Span as _, Status, TraceContextExt, Tracer, TracerProvider};
 use opentelemetry::{Context, KeyValue};
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
@@ -44,17 +45,23 @@ pub fn start() -> Result<Option<ExporterGuard>, String> {
     if !is_wanted || setting("SDK_DISABLED").is_some_and(|text| text.eq_ignore_ascii_case("true")) {
         return Ok(None);
     }
-    if otlp("PROTOCOL").is_some_and(|protocol| protocol == "grpc") {
-        return Err(
-            "OTLP over gRPC is not supported; use http/protobuf, usually at port 4318".into()
-        );
-    }
+    let over_http = |protocol| SpanExporter::builder().with_http().with_protocol(protocol).build();
     // The crate's own default is JSON, while the specification's is protobuf.
-    let is_json =
-        otlp("PROTOCOL").is_some_and(|name| name.trim().eq_ignore_ascii_case("http/json"));
-    let protocol = if is_json { Protocol::HttpJson } else { Protocol::HttpBinary };
-    let exporter = SpanExporter::builder().with_http().with_protocol(protocol);
-    let exporter = exporter.build().map_err(|error| error.to_string())?;
+    let exporter = match otlp("PROTOCOL").unwrap_or_default().trim().to_lowercase().as_str() {
+        "" | "http/protobuf" => over_http(Protocol::HttpBinary),
+        "http/json" => over_http(Protocol::HttpJson),
+        "grpc" if otlp("ENDPOINT").is_some_and(|url| url.starts_with("https:")) => {
+            SpanExporter::builder()
+                .with_tonic()
+                .with_tls_config(ClientTlsConfig::new().with_native_roots())
+                .build()
+        }
+        "grpc" => SpanExporter::builder().with_tonic().build(),
+        other => {
+            return Err(format!("the protocol is {other:?}; use http/protobuf, http/json or grpc"));
+        }
+    };
+    let exporter = exporter.map_err(|error| error.to_string())?;
     let mut resource = Resource::builder();
     if setting("SERVICE_NAME").is_none()
         && setting("RESOURCE_ATTRIBUTES").is_none_or(|all| !all.contains("service.name="))

@@ -28,6 +28,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let documents: Vec<_> = manifests.documents.iter().map(|document| &document.value).collect();
     let request = json!({"documents": documents, "dryRun": options.dry_run});
     let answer = client.json(client.operation("apply")?.json(&request)).await?;
+    if answer["shared"] == true && !options.dry_run {
+        super::warn_of_other_replicas();
+    }
     let note = if options.dry_run { " (dry run)" } else { "" };
     for (index, document) in manifests.documents.iter().enumerate() {
         let outcome = answer["outcomes"][index].as_str().unwrap_or_default();

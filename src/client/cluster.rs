@@ -10,7 +10,7 @@ use serde_json::Value;
 use tokio::sync::OnceCell;
 
 /// What only a server with its own store does.
-const STANDALONE: [&str; 2] = ["apply", "rotate-tokens"];
+const STANDALONE: [&str; 3] = ["backup", "apply", "rotate-tokens"];
 
 pub struct Cluster {
     api: Api,

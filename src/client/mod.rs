@@ -1,6 +1,7 @@
 //! The commands that talk to a running server's API. They follow kubectl's conventions.
 
 pub mod apply;
+pub mod backup;
 mod cluster;
 mod connection;
 pub mod delete;
@@ -20,6 +21,13 @@ use leat_resources::Key;
 pub use self::connection::ConnectOptions;
 use self::connection::{Client, Lines};
 use self::selection::{Selection, key_of};
+
+/// Says that a change has reached one replica only.
+fn warn_of_other_replicas() {
+    eprintln!(
+        "warning: this changes only this server; if other replicas share its channels, do the same through each of them"
+    );
+}
 
 /// Reads manifests. With `-n`, those that name no namespace get that one.
 fn load(paths: &[PathBuf], connect: &ConnectOptions, client: &Client) -> Manifests {

@@ -1,5 +1,6 @@
 //! Joins the API server and the operations, which do not know each other.
 
+use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,6 +13,8 @@ use leat_reconcile::Runtime;
 use leat_resources::Object;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
+
+use crate::data_folder::RESOURCES;
 
 pub struct ServedOperations {
     pub operations: Arc<Operations>,
@@ -31,6 +34,14 @@ impl api::Operations for ServedOperations {
         cancellation: CancellationToken,
     ) -> Option<mpsc::Receiver<Vec<u8>>> {
         self.operations.clone().spawn(name.to_owned(), request.into(), cancellation)
+    }
+
+    async fn backup(&self) -> io::Result<(u64, mpsc::Receiver<io::Result<Vec<u8>>>)> {
+        self.operations.clone().backup(RESOURCES).await
+    }
+
+    fn may_have_other_replicas(&self) -> bool {
+        self.operations.may_have_other_replicas()
     }
 
     async fn undelivered(&self, to_delete: &[Arc<Object>]) -> Undelivered {

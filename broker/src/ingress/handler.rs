@@ -18,6 +18,8 @@ use crate::Arrival;
 use crate::channel::IngressPolicy;
 use crate::endpoint::Endpoint;
 
+/// This header of an answer says how many of the events a dedup window has dropped.
+pub const REPEATS: &str = "leat-repeats";
 const ALLOWED: HeaderValue = HeaderValue::from_static("POST, OPTIONS");
 
 impl Ingress {
@@ -76,24 +78,28 @@ impl Ingress {
             jobs.filter(|_| events.len() == 1).map(|jobs| status_path(&*jobs, &events[0]));
         let stored = match memory.bytes() {
             // For small bodies, the length of the channel's queue is bound enough.
-            ..=LARGE_BYTES => channel.append(events, Arrival::Posted).await,
+            ..=LARGE_BYTES => channel.append_new(events, Arrival::Posted).await,
             // The channel's queue keeps the events if the producer disconnects, so a task holds
             // their memory reservation until they are stored.
             _ => {
                 let channel = channel.clone();
                 let store =
-                    async move { (channel.append(events, Arrival::Posted).await, memory).0 };
+                    async move { (channel.append_new(events, Arrival::Posted).await, memory).0 };
                 tokio::spawn(store).await.unwrap_or(Err(AppendError::Closed))
             }
         };
-        if let Err(error) = stored {
+        let repeats = stored.map_err(|error| {
             spans.iter_mut().for_each(|span| span.fail(&error.to_string()));
-            return Err(Problem::not_stored(channel.label(), &error));
-        }
-        Ok(match location {
+            Problem::not_stored(channel.label(), &error)
+        })?;
+        let mut response = match location {
             None => success.into_response(),
             Some(path) => (success, [(LOCATION, path)]).into_response(),
-        })
+        };
+        if repeats > 0 {
+            response.headers_mut().insert(REPEATS, repeats.into());
+        }
+        Ok(response)
     }
 }
 

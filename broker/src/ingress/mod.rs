@@ -11,6 +11,7 @@ mod reader;
 mod state;
 
 pub use self::answers::ResponseMetrics;
+pub use self::handler::REPEATS;
 
 pub use self::reader::{Content, EventReader, Wrapper};
 pub use self::state::{Ingress, Insider};

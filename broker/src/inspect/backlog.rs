@@ -1,8 +1,9 @@
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
-use leat_channel::{LogError, Offset, Position, SubscriberId};
+use leat_channel::{Failure, LogError, Offset, ParkedFrom, Position, SubscriberId};
 use leat_dispatcher::{Controls, Schedule};
 use leat_filter::Filter;
 use tokio::task::yield_now;
@@ -50,6 +51,31 @@ pub enum Effort {
 impl Channel {
     pub async fn backlog(&self, id: &SubscriberId, effort: Effort) -> Result<Backlog, LogError> {
         self.backlog_below(&self.log.known_ends().await?, id, effort).await
+    }
+
+    /// Returns the failure of one of the subscriber's stored retries.
+    pub async fn stored_failure(
+        &self,
+        id: &SubscriberId,
+    ) -> Result<Option<Arc<Failure>>, LogError> {
+        for (partition, _) in self
+            .log
+            .subscriber_states(id)
+            .await?
+            .into_iter()
+            .filter(|(_, state)| state.parked.count > state.parked.delayed)
+        {
+            let page = self
+                .log
+                .parked(id, partition, ParkedFrom::Offset(Offset::ZERO), PAGE_RECORDS)
+                .await?;
+            let failed =
+                page.into_iter().map(|(_, parked)| parked).filter(|parked| !parked.is_delayed());
+            if let Some(latest) = failed.max_by_key(|parked| parked.parked_at) {
+                return Ok(Some(latest.failure));
+            }
+        }
+        Ok(None)
     }
 
     /// Returns the backlog of every subscriber, sorted by id.

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_channel::{DeadLetter, FailedDelivery, Log, LogError, Partition, SubscriberId};
+use leat_channel::{DeadLetter, FailedDelivery, Log, LogError, Partition, Position, SubscriberId};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -26,7 +26,9 @@ pub struct Selection {
     /// The HTTP statuses of the failures. Zero stands for no response at all.
     pub statuses: Vec<u16>,
     /// `since` and `until` bound the time at which the event was dead-lettered.
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     pub since: Option<Timestamp>,
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     pub until: Option<Timestamp>,
 }
 
@@ -138,11 +140,16 @@ impl Incarnation {
     /// alone: a new replica creates its resources anew, and a channel can be replaced while its
     /// subscriber stays.
     pub fn follows(&self, failed_delivery: &FailedDelivery) -> bool {
-        failed_delivery.dead_lettered_at.as_second() <= self.created.as_second()
+        self.began_after(failed_delivery.position, failed_delivery.dead_lettered_at)
+    }
+
+    /// Works like [`follows`](Self::follows), for anything that was done at `time` with the record at `position`.
+    pub fn began_after(&self, position: Position, time: Timestamp) -> bool {
+        time.as_second() <= self.created.as_second()
             && self
                 .history
-                .get(&failed_delivery.position.partition)
-                .is_none_or(|history| history.postdate(failed_delivery))
+                .get(&position.partition)
+                .is_none_or(|history| history.postdate(position.offset, time))
     }
 }
 

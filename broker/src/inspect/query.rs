@@ -1,9 +1,10 @@
 //! Selects events by what an operator knows of them.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::sync::Arc;
 
-use leat_channel::{Offset, Record};
+use leat_channel::{DeadLetter, Offset, Record};
 use leat_event::Event;
 use leat_filter::Filter;
 use leat_platform::metrics::Counter;
@@ -68,6 +69,20 @@ fn json_escape(letter: char) -> String {
 }
 
 impl Query {
+    /// Works like [`select`](Self::select), for dead letters with their numbers.
+    pub async fn select_letters(&self, letters: Vec<(u64, DeadLetter)>) -> Vec<(u64, DeadLetter)> {
+        // Each record has its letter's number for an offset, since several letters can share theirs.
+        let record = |(number, letter): &(u64, DeadLetter)| Record {
+            offset: Offset::new(*number),
+            stored_at: letter.failed_delivery.stored_at,
+            event: letter.event.clone(),
+            defect: None,
+        };
+        let selected = self.select(letters.iter().map(record).collect()).await;
+        let numbers = BTreeSet::from_iter(selected.iter().map(|record| record.offset.get()));
+        letters.into_iter().filter(|(number, _)| numbers.contains(number)).collect()
+    }
+
     /// Returns the records that match, in their order.
     pub async fn select(&self, mut records: Vec<Record>) -> Vec<Record> {
         records.retain(|Record { event, .. }| {

@@ -1,6 +1,6 @@
 //! What has become of an event, for each subscriber.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use leat_channel::{
@@ -54,8 +54,7 @@ pub enum DeliveryState {
 }
 
 impl Channel {
-    /// Traces the event with that `id`. The caller passes the log's records with the id as `found`,
-    /// and this function looks for its dead letters.
+    /// Traces the records in `found`, and the dead letters that have that `id` or the id of one of those.
     pub async fn trace(
         &self,
         id: &str,
@@ -135,7 +134,7 @@ impl Channel {
 
 impl TracedArrival {
     /// The most arrivals that are traced in the log, since an id can be used any number of times.
-    /// As many again may be found among the dead letters.
+    /// As many again may follow from those, or be found among the dead letters.
     pub const MOST: usize = 100;
 
     pub async fn add_dead_letters(
@@ -143,16 +142,22 @@ impl TracedArrival {
         id: &str,
         log: &dyn Log,
     ) -> Result<(), LogError> {
+        let ids = BTreeSet::from_iter(
+            arrivals.iter().map(|arrival| arrival.event.id().into_owned()).chain([id.to_owned()]),
+        );
         let mut letters = DeadLetterScan::new(
             None,
-            Selection { ids: vec![id.to_owned()], ..Selection::default() },
+            Selection { ids: ids.into_iter().collect(), ..Selection::default() },
         );
         while let Some(page) = letters.next(log).await? {
             for (_, letter) in page {
                 let FailedDelivery { position, stored_at, .. } = letter.failed_delivery;
                 let is_same_arrival =
                     |arrival: &Self| (arrival.position, arrival.stored_at) == (position, stored_at);
-                if !arrivals.iter().any(is_same_arrival) && arrivals.len() < 2 * Self::MOST {
+                if !arrivals.iter().any(is_same_arrival)
+                    && arrivals.len() < 3 * Self::MOST
+                    && letter.event.id() == id
+                {
                     let deliveries = BTreeMap::new();
                     arrivals.push(Self {
                         position,

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use leat_channel::{FailedDelivery, Offset, Partition, Position, Record, ResumeState};
+use leat_channel::{Offset, Partition, Position, Record, ResumeState};
 use leat_filter::{Candidate, Filter, Verdict};
 use serde::{Deserialize, Serialize};
 
@@ -161,10 +161,8 @@ impl FilterHistory {
     }
 
     /// Whether the delivery was given up by an earlier subscriber of the same name.
-    pub fn postdate(&self, failed_delivery: &FailedDelivery) -> bool {
-        self.began_at.map_or(failed_delivery.position.offset < self.began(), |time| {
-            failed_delivery.dead_lettered_at < time
-        })
+    pub fn postdate(&self, offset: Offset, time: Timestamp) -> bool {
+        self.began_at.map_or(offset < self.began(), |began| time < began)
     }
 
     /// The offset at which the last of the kept earlier filters ends, or zero if none is kept.

@@ -9,6 +9,7 @@ mod audience;
 mod cursor;
 mod cursors;
 mod edit;
+mod erasure;
 mod filter_history;
 mod journal;
 mod matching;

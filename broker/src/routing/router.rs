@@ -5,8 +5,7 @@ use futures_util::future::join_all;
 use leat_channel::{
     Checkpoint, Log, LogError, Offset, Partition, Position, ResumeState, SubscriberId,
 };
-use leat_dispatcher::PartitionDispatcher;
-use leat_dispatcher::Storage;
+use leat_dispatcher::{PartitionDispatcher, Storage};
 use leat_platform::Backoff;
 use leat_platform::metrics::Counter;
 use parking_lot::Mutex;
@@ -18,6 +17,7 @@ use super::state_writer::StateWriter;
 use super::subscription::{Subscription, Subscriptions};
 use super::succession::Successions;
 use super::takeover::Takeovers;
+use crate::History;
 
 /// The partition readers and the subscriptions of one channel. A reader runs while some
 /// subscription is assigned its partition.
@@ -25,6 +25,7 @@ use super::takeover::Takeovers;
 pub(crate) struct Router {
     pub(super) log: Arc<dyn Log>,
     pub(super) state: StateWriter,
+    pub history: Option<History>,
     pub(super) channel: String,
     pub(super) has_common_rules: bool,
     pub unmatched: Arc<Counter>,
@@ -36,15 +37,21 @@ pub(crate) struct Router {
     pub(super) successions: Arc<Successions>,
     takeovers: Takeovers,
     locating: tokio::sync::Mutex<()>,
-    halted: CancellationToken,
+    pub(super) halted: CancellationToken,
 }
 
 impl Router {
-    pub fn new(log: Arc<dyn Log>, channel: String, has_common_rules: bool) -> Self {
+    pub fn new(
+        log: Arc<dyn Log>,
+        history: Option<History>,
+        channel: String,
+        has_common_rules: bool,
+    ) -> Self {
         let (unmatched, subscriptions, filtering, readers, successions, takeovers, halted) =
             Default::default();
         Self {
             state: StateWriter::new(log.clone()),
+            history,
             log,
             channel,
             has_common_rules,
@@ -81,7 +88,8 @@ impl Router {
     /// Returns what a subscriber's dispatchers may use of the log.
     pub(super) fn storage(&self) -> Storage {
         let retries = Arc::new(self.state.clone());
-        Storage { events: self.log.clone(), dead_letters: self.log.clone(), retries }
+        let attempts = self.history.clone().map(|history| Arc::new(history) as _);
+        Storage { events: self.log.clone(), dead_letters: self.log.clone(), retries, attempts }
     }
 
     async fn leave(&self, subscription: &Subscription) {

@@ -10,9 +10,8 @@ use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use leat_platform::vital;
 
-use super::FilterHistory;
 use super::filter_history::{FilterChange, MAX_EARLIER, WantedFilters};
-use super::{Router, Subscription};
+use super::{FilterHistory, Router, Subscription};
 use crate::SubscribeError;
 
 impl Router {
@@ -130,7 +129,7 @@ impl Router {
         saved.await.into_iter().collect()
     }
 
-    async fn apply(&self, subscription: &Subscription, change: Ownership) {
+    pub(super) async fn apply(&self, subscription: &Subscription, change: Ownership) {
         let (is_present, id) = (subscription.is_present.lock().await, subscription.subscriber.id());
         if !*is_present {
             return;

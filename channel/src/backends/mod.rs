@@ -2,6 +2,7 @@
 
 pub mod foreign;
 mod group_lease;
+mod history;
 pub mod kafka;
 pub(crate) mod local;
 pub mod nats;
@@ -16,6 +17,7 @@ use leat_platform::Lease;
 use leat_platform::files::Disk;
 
 pub use self::foreign::{Feed, Mapping};
+pub use self::history::HISTORY_RETENTION;
 use self::kafka::KafkaProvider;
 use self::local::{Limits, MemoryProvider, SledProvider};
 use self::nats::Nats;
@@ -116,6 +118,29 @@ impl Providers {
             ChannelSpec::Nats(spec) => self.nats.open(name, spec).await,
             ChannelSpec::Rabbitmq(spec) => self.rabbitmq.open(name, spec).await,
         }
+    }
+
+    /// Opens the log that holds the history of the channel with that name and spec.
+    pub async fn open_history(
+        &self,
+        name: &ChannelName,
+        spec: &ChannelSpec,
+    ) -> Result<Arc<dyn Log>, LogError> {
+        let name = history::name(name);
+        let spec = match spec {
+            // A history that has gone is no loss to report, so its folder gets no marker.
+            ChannelSpec::Sled => return self.disk.open_folder(&name).await,
+            ChannelSpec::Memory => ChannelSpec::Memory,
+            ChannelSpec::Kafka(spec) => ChannelSpec::Kafka(history::on_kafka(spec).into()),
+            ChannelSpec::Nats(spec) => ChannelSpec::Nats(history::on_nats(spec).into()),
+            ChannelSpec::Rabbitmq(spec) => ChannelSpec::Rabbitmq(history::on_rabbitmq(spec).into()),
+        };
+        self.open(&name, &spec).await
+    }
+
+    /// The history must not be open.
+    pub async fn destroy_history(&self, name: &ChannelName) -> Result<(), LogError> {
+        self.destroy(&history::name(name)).await
     }
 
     /// See [`Provider::destroy`]. Nothing says which backend a closed channel is on, so each is

@@ -4,6 +4,8 @@ mod dead_letters;
 mod events;
 mod subscribers;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -51,6 +53,19 @@ pub struct FolderUsage {
     pub ceiling: u64,
 }
 
+/// How long a server keeps the events that Leat cannot erase.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Retention {
+    /// Where they are, such as "the Kafka topic orders".
+    pub place: String,
+    /// The time after which the server may delete an event, if there is one and it is known.
+    pub time: Option<Duration>,
+    /// What else the deletion waits for, or why there is no time.
+    pub condition: String,
+    /// When the data of a purged dead letter leaves the server.
+    pub of_dead_letters: &'static str,
+}
+
 /// Tells a log which of the events that its subscribers have not read are meant for them.
 #[async_trait]
 pub trait Audience: Send + Sync {
@@ -88,6 +103,19 @@ pub trait Log: EventStore + SubscriberStore + DeadLetterStore {
     /// Returns whether that has made room.
     async fn thin(&self, _audience: &dyn Audience) -> Result<bool, LogError> {
         Ok(false)
+    }
+
+    /// Removes the records at those offsets for good, with what is recorded of their fates, and the data of the
+    /// dead letters that have left the queue. No subscriber may have one of them in flight or parked.
+    ///
+    /// A log that has a [`retention`](Self::retention) cannot do this.
+    async fn erase(&self, _offsets: Arc<BTreeSet<Offset>>) -> Result<(), LogError> {
+        Err(LogError::new("its server cannot erase single events"))
+    }
+
+    /// This is `None` for a log that can [`erase`](Self::erase).
+    async fn retention(&self) -> Option<Retention> {
+        None
     }
 
     /// How full the log is, or `None` if an outside system manages its space.

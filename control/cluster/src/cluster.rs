@@ -1,12 +1,11 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_platform::Lease;
+use leat_platform::{Database, Lease};
 use leat_resources::Object;
 use leat_sources::Spool;
 
-use crate::Host;
-use crate::{Cache, WriteError, Writer};
+use crate::{Cache, Host, WriteError, Writer};
 
 /// One replica's access to a store of resources.
 pub struct Cluster {
@@ -29,4 +28,7 @@ pub trait LocalState: Send + Sync {
     /// Returns the spool in which a source's events wait to enter its outbox. It lasts until the
     /// source is forgotten. Leat's own store fills an ApiServerSource's spool itself.
     fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool>;
+
+    /// Runs `work` on the database that holds the resources and the spools. No write is made meanwhile.
+    async fn with_database(&self, work: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>);
 }

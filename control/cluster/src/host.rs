@@ -12,8 +12,7 @@ use leat_event::Event;
 use leat_resources::{Admitted, Key, Object};
 use tokio::sync::watch;
 
-use crate::Write;
-use crate::WriteError;
+use crate::{Write, WriteError};
 
 #[async_trait]
 pub trait Host: Debug + Send + Sync {

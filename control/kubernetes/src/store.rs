@@ -10,17 +10,16 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use futures_util::stream::BoxStream;
 use leat_cluster::{
-    Bookmark, Cache, Cluster, Host, Interest, LocalState, Sighting, WriteError, stored_spool,
+    Bookmark, Cache, Cluster, Host, Interest, LocalState, Sighting, SpoolKeeper, Write, WriteError,
+    Writer, stored_spool,
 };
-use leat_cluster::{Write, Writer};
 use leat_plan::{InCluster, default_keys};
 use leat_platform::tls::Identity;
-use leat_platform::vital;
-use leat_resources::Lookup;
+use leat_platform::{Database, vital};
 use leat_resources::kinds::{
     BROKER, DEPLOYMENT, EVENT_POLICY, JOB, RABBITMQ_BROKER_CONFIG, SECRET, TRIGGER,
 };
-use leat_resources::{Admitted, Backend, Key, Object, Served};
+use leat_resources::{Admitted, Backend, Key, Lookup, Object, Served};
 use leat_sources::Spool;
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -361,6 +360,10 @@ impl LocalState for Store {
 
     fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool> {
         stored_spool(Arc::new(self.mirror.clone()), &self.mirror.spools, source.clone())
+    }
+
+    async fn with_database(&self, work: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>) {
+        self.mirror.read(work).await;
     }
 }
 

@@ -20,9 +20,13 @@ pub(crate) struct Sample {
     pub delivered: u64,
     pub failed: u64,
     pub given_up: u64,
+    /// This field and the next are what stood at the end. They fall short if `is_partial` is set.
+    pub backlog: u64,
+    pub dead: u64,
+    pub is_partial: bool,
 }
 
-/// An interval in which nothing happened has no sample.
+/// An interval in which nothing happened and nothing waited has no sample.
 pub(crate) struct Activity {
     since: Timestamp,
     samples: Mutex<HashMap<String, VecDeque<Sample>>>,
@@ -41,7 +45,14 @@ impl Activity {
     /// Takes each namespace's sample of the interval that ended at `at`.
     pub fn add(&self, at: Timestamp, mut latest: HashMap<String, Sample>) {
         latest.retain(|_, sample| {
-            sample.stored + sample.delivered + sample.failed + sample.given_up > 0
+            sample.stored
+                + sample.delivered
+                + sample.failed
+                + sample.given_up
+                + sample.backlog
+                + sample.dead
+                > 0
+                || sample.is_partial
         });
         let mut all = self.samples.lock();
         for (namespace, sample) in latest {

@@ -8,11 +8,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use leat_broker::inspect::{DeadLetterScan, Incarnation, Selection, name_of_letter};
 use leat_channel::{DeadLetter, FailedDelivery, Fate, FateKind, Log, SubscriberId};
+use leat_dispatcher::{Attempt, AttemptKind, AttemptOutcome};
 use leat_resources::Key;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::timeout;
 
+use crate::attempts::Attempts;
 use crate::dead_letter_summary::Summary;
 use crate::jobs::Job;
 use crate::names::{short_name, subscriber_name};
@@ -20,6 +22,8 @@ use crate::open_channels::DeadLetterQueue;
 use crate::views::{self, merged};
 use crate::{Operations, Outcome, Reporter};
 
+/// A failed redrive is looked for among this many of the latest entries of a history.
+const RECENT_ATTEMPTS: u64 = 50_000;
 const STALLED_READER: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -65,7 +69,11 @@ impl Operations {
         let (mut traversal, mut left) =
             (Traversal::new(self, &request).await, request.limit.unwrap_or(u64::MAX));
         let unknown = self.closed_channels(request.namespace.as_deref());
+        let mut redrives = (None, Attempts::default());
         while let Some((channel, letters)) = traversal.next(reporter).await? {
+            if !letters.is_empty() && redrives.0.as_ref() != Some(&channel) {
+                redrives = (Some(channel.clone()), self.failed_redrives(&channel).await);
+            }
             for (_, letter) in letters {
                 if request.summary {
                     summary.add(&channel, &letter);
@@ -94,6 +102,7 @@ impl Operations {
                     "arrivedAt": failed.stored_at,
                     "earlier": traversal.is_earlier(&channel, &failed).await?,
                     "lacksData": failed.lacks_data,
+                "lastRedrive": redrives.1.of(&failed.subscriber, failed.position, failed.stored_at).first().map(views::attempt),
                 });
                 let fields = merged(
                     merged(views::identity(&event), views::failed_delivery(&failed)),
@@ -115,6 +124,17 @@ impl Operations {
             Some(until) => merged(merged(result, summary.into_json()), json!({"until": until})),
             None => result,
         })
+    }
+
+    /// The dead letters can be listed without these, so a failure to read them is passed over.
+    async fn failed_redrives(&self, key: &Key) -> Attempts {
+        let Some(channel) = self.runtime.channel(key) else { return Attempts::default() };
+        let is_one = |attempt: &Attempt| {
+            attempt.kind == AttemptKind::Redrive && attempt.outcome == AttemptOutcome::Failed
+        };
+        Attempts::read(&channel, (None, RECENT_ATTEMPTS), |_| true, is_one)
+            .await
+            .unwrap_or_default()
     }
 
     /// The result includes `until`, so that a later purge can remove exactly what a dry run

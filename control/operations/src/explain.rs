@@ -2,26 +2,24 @@
 //! This needs only the resources, so it also works
 //! without a server.
 
-use jiff::Timestamp;
 use leat_event::Event;
 
 use leat_filter::Filter;
 use leat_platform::unblock;
-use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
+use leat_resources::kinds::eventing::filter_of;
 use leat_resources::kinds::{BROKER, EVENT_POLICY, EVENT_TRANSFORM, TRIGGER};
-use leat_resources::{Admitted, Key, Lookup, parent_of};
+use leat_resources::{Admitted, Context, Key, Lookup, Severity, parent_of};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::controls::shaping;
+use crate::flows::Walk;
 use crate::terms::{cesql, data_filter};
-use crate::views::{self, merged};
+use crate::verdict::{match_result, names, transformed};
+use crate::views::merged;
 use crate::{Operations, Outcome, Reporter, short_name};
 use leat_plan::PlanError;
 use leat_resources::kinds::event_policy::EventPolicySpec;
-use leat_resources::kinds::event_transform::EventTransformSpec;
-use leat_transform::Plain;
 
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -34,9 +32,11 @@ pub(crate) struct Request {
     cesql: Option<String>,
     #[serde(rename = "dataFilter")]
     data_filter: Option<String>,
+    /// The same for the `filters` of a Trigger, in YAML.
+    filters: Option<String>,
 }
 
-/// Returns one item for each Trigger and each EventPolicy of the Broker, or of every Broker in the
+/// Returns one item for each Trigger, for what the event would reach through those, and for each EventPolicy of the Broker, or of every Broker in the
 /// namespace. Unless the resources are a server's (`is_live`), a Trigger's Broker may be declared elsewhere.
 /// This blocks.
 pub fn explain(
@@ -56,25 +56,17 @@ pub fn explain(
     {
         return Err(PlanError::Invalid(format!("{key} does not exist")));
     }
-    let items = triggers.iter().map(|trigger| {
-        let names = json!({
-            "subscriber": short_name(&trigger.key()),
-            "channel": parent_of(trigger).as_ref().map(short_name),
-        });
-        let verdict =
-            match parent_of(trigger).filter(|broker| is_live && lookup.get(broker).is_none()) {
-                Some(missing) => {
-                    json!({"matches": false, "clause": format!("{missing} does not exist")})
-                }
-                None => match_result(&filter_of(trigger), event),
-            };
-        let item = merged(verdict, names);
-        match item["matches"] == true {
-            true => merged(item, sequel(trigger, event, lookup)),
-            false => item,
+    let mut walk = Walk { lookup, namespace, items: Vec::new(), followed: 0 };
+    for trigger in &triggers {
+        match parent_of(trigger).filter(|broker| is_live && lookup.get(broker).is_none()) {
+            Some(missing) => walk.items.push(merged(
+                json!({"matches": false, "clause": format!("{missing} does not exist")}),
+                names(trigger),
+            )),
+            None => walk.trigger(trigger, event, &[]),
         }
-    });
-    let mut items = Vec::from_iter(items);
+    }
+    let mut items = walk.items;
     let mut brokers = lookup.list(&BROKER, Some(namespace));
     brokers.retain(|candidate| broker.as_ref().is_none_or(|key| *key == candidate.key()));
     for policy in lookup.list(&EVENT_POLICY, Some(namespace)) {
@@ -106,55 +98,16 @@ pub fn explain_transform(
     )])
 }
 
-/// What becomes of an event that the Trigger matches.
-fn sequel(trigger: &Admitted, event: &Event, lookup: &dyn Lookup) -> Value {
-    let controls = leat_plan::controls(trigger);
-    let due =
-        controls.schedule.as_ref().map(|schedule| match schedule.due(event, Timestamp::now()) {
-            Ok(due) => format!("it would go out at {due:.0}"),
-            Err(why) => format!("it would be a dead letter, since {why}"),
-        });
-    let notes = json!({"notes": Vec::from_iter(shaping(&controls).chain(due))});
-    let subscriber = trigger
-        .spec::<TriggerSpec>()
-        .subscriber
-        .reference
-        .and_then(|reference| reference.key(&trigger.metadata.namespace));
-    let transform =
-        subscriber.filter(|key| key.kind == &EVENT_TRANSFORM).and_then(|key| lookup.get(&key));
-    merged(
-        notes,
-        transform.map(|transform| transformed(&transform, &arrived(event))).unwrap_or_default(),
-    )
-}
-
-/// Each result is JSON in a string, so that no reader rounds its numbers.
-fn transformed(transform: &Admitted, event: &Event) -> Value {
-    let spec: EventTransformSpec = transform.spec();
-    let plain = if spec.sink.is_some() { Plain::IsData } else { Plain::IsRefused };
-    let text =
-        |event: &Event| String::from_utf8_lossy(&leat_event::json::encode(event)).into_owned();
-    match spec.jsonata.compile().and_then(|expression| expression.transform(event, plain)) {
-        Ok(events) => {
-            json!({"transform": {"name": transform.metadata.name, "results": Vec::from_iter(events.iter().map(text))}})
-        }
-        Err(why) => json!({"transform": {"name": transform.metadata.name, "error": why}}),
-    }
-}
-
-fn arrived(event: &Event) -> Event {
-    event.clone().with_extension("knativearrivaltime", &Timestamp::now().to_string())
-}
-
-fn match_result(filter: &Filter, event: &Event) -> Value {
-    let mismatch = filter.explain(&arrived(event)).map(views::mismatch);
-    merged(json!({"matches": mismatch.is_none()}), mismatch.unwrap_or_default())
-}
-
 impl Operations {
     pub(crate) async fn explain(&self, request: Request, reporter: &Reporter) -> Outcome {
         let event = leat_event::json::decode(request.event.get().as_bytes())?;
         let tried = request.cesql.as_deref().map(cesql).transpose()?;
+        let (listed, mut warnings) = request.filters.as_deref().map(compile).transpose()?.unzip();
+        if let Some(source) = &request.cesql {
+            warnings
+                .get_or_insert_default()
+                .extend(compile(&json!([{"cesql": source}]).to_string())?.1);
+        }
         let data = request.data_filter.as_deref().map(data_filter).transpose()?;
         let namespace = request.namespace.unwrap_or("default".into());
         let (cache, broker) = (self.cache.clone(), request.broker);
@@ -165,18 +118,41 @@ impl Operations {
                 .attributes()
                 .filter(|(_, value)| !matches!(value, leat_event::Value::String(_)));
             let typed = Vec::from_iter(typed.map(|(name, _)| name.to_owned()));
-            let given =
-                [tried, data].map(|given| given.map(|filter| match_result(&filter, &event)));
+            let given = [tried, data, listed]
+                .map(|given| given.map(|filter| match_result(&filter, &event)));
             let items = match &request.transform {
                 Some(name) => explain_transform(&event, &namespace, name, &cache),
                 None => explain(&event, &namespace, broker.as_deref(), &cache, true),
             };
             (items, given, typed)
         };
-        let (items, [tried, data], typed) = unblock(evaluate).await?;
+        let (items, [tried, data, listed], typed) = unblock(evaluate).await?;
         for item in items? {
             reporter.item(item).await;
         }
-        Ok(json!({"cesql": tried, "dataFilter": data, "typedAttributes": typed}))
+        Ok(
+            json!({"cesql": tried, "dataFilter": data, "filters": listed, "warnings": warnings.unwrap_or_default(), "typedAttributes": typed}),
+        )
     }
+}
+
+/// Admits a Trigger with those filters, and returns its filter and the warnings.
+fn compile(yaml: &str) -> Outcome<(Filter, Vec<String>)> {
+    let filters: Value = serde_saphyr::from_str(yaml)
+        .map_err(|why| format!("the filters are not valid YAML: {why}"))?;
+    let filters = filters.get("filters").cloned().unwrap_or(filters);
+    let filters = if filters.is_object() { json!([filters]) } else { filters };
+    let spec = json!({"broker": "b", "subscriber": {"uri": "http://s"}, "filters": filters});
+    let context =
+        Context { defaults: &Default::default(), find: &|_| None, previous: None, strict: true };
+    let (trigger, report) = Admitted::new(
+        &TRIGGER,
+        json!({"metadata": {"name": "t", "namespace": "n"}, "spec": spec}),
+        &context,
+    );
+    let problems = |severity| Vec::from_iter(report.of(severity).map(ToString::to_string));
+    Ok((
+        filter_of(&trigger.ok_or_else(|| problems(Severity::Error).join("; "))?),
+        problems(Severity::Warning),
+    ))
 }

@@ -6,20 +6,19 @@ use std::collections::{BTreeMap, HashMap};
 use leat_broker::inspect::Effort;
 use leat_plan::serving::entrance_name;
 use leat_plan::{Address, Resolved, SubscriptionPlan, channel_of, entry_of, path_of};
-use leat_resources::Lookup;
 use leat_resources::fields::Destination;
 use leat_resources::kinds::request_reply::RequestReplySpec;
 use leat_resources::kinds::serving::TrafficTarget;
 use leat_resources::kinds::{self, KNATIVE_SERVICE, REVISION, TRIGGER};
-use leat_resources::{Admitted, Key, Object, Role};
+use leat_resources::settings::PAUSED;
+use leat_resources::{Admitted, Key, Kind, Lookup, Object, Role};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::dead_letters;
 use crate::names::short_name;
 use crate::open_channels::Scope;
 use crate::views::merged;
-use crate::{Operations, Outcome};
+use crate::{Operations, Outcome, dead_letters};
 
 impl Operations {
     /// Returns the addresses that a subscriber, a source or a processor sends to, each with its role.
@@ -128,6 +127,13 @@ impl Operations {
         }))
     }
 
+    /// The Sequence or the Parallel that the resource is a part of.
+    fn flow_of(&self, part: &Object) -> Option<Key> {
+        let owner = part.metadata.owner_references.first()?;
+        let kind = Kind::with(Role::Flow).find(|kind| kind.name == owner.kind)?;
+        Some(Key::new(kind, &part.metadata.namespace, &owner.name))
+    }
+
     fn node(&self, object: &Object) -> Value {
         let (key, ready) = (object.key(), object.status.ready());
         let ingress = self.runtime.channel(&key).map(|channel| {
@@ -164,7 +170,9 @@ impl Operations {
             "message": ready.map(|ready| &ready.message),
             "intake": ingress,
             "resource": short_name(&key),
-            "isSource": key.kind.has(Role::Source),
+        "flow": self.flow_of(object).as_ref().map(short_name),
+            "canPause": key.kind.takes(&PAUSED),
+        "isSource": key.kind.has(Role::Source),
             "stores": key.kind.has(Role::HoldsEvents) && !key.kind.has(Role::Source),
             "settling": ready.is_some_and(|ready| json!(ready.status) == "Unknown"),
             "trouble": object.status.conditions.iter().find(|condition| json!(condition.state.status) == "False").map(|condition| &condition.state.message),

@@ -2,12 +2,19 @@
 //! and repairing deliveries.
 
 mod activity;
+mod attempts;
+mod backup;
 mod controls;
 mod dead_letter_summary;
 mod dead_letters;
+mod diff;
 mod doctor;
+mod erasure;
+mod erasure_notes;
 mod explain;
+mod flows;
 mod graph;
+mod history;
 mod job_control;
 mod jobs;
 mod losses;
@@ -20,17 +27,21 @@ mod outcome;
 mod prometheus;
 mod redrive_claim;
 mod repairs;
+mod replicas;
 mod reporter;
 mod resource;
 mod sampler;
 mod search;
+mod send;
 mod terms;
 
 mod status;
 mod tail;
 mod trace;
+mod verdict;
 mod views;
 
+pub use self::backup::ARCHIVE_ROOT;
 pub use self::doctor::Finding;
 pub use self::explain::{explain, explain_transform};
 pub use self::names::short_name;

@@ -1,10 +1,13 @@
 //! Runs an operation by its name.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use leat_cluster::Cache;
 use leat_reconcile::Runtime;
+use leat_resources::Key;
 use tokio::sync::{Semaphore, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -30,13 +33,20 @@ pub struct Operations {
     pub(crate) stop: CancellationToken,
     pub(crate) repairs: Jobs,
     pub(crate) activity: Activity,
+    /// A backup holds this too, since its links would keep erased events in the data folder.
+    pub(crate) erasing: Arc<tokio::sync::Mutex<()>>,
+    /// When each shared channel was last seen to have other rules on another replica.
+    pub(crate) disputes: parking_lot::Mutex<HashMap<Key, Instant>>,
     /// This is held while a deleted channel's folder is open, since a folder can be open only once.
     pub(crate) deleted_channel_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Operations {
     /// The operations that change nothing, which the read-only token may run.
-    pub const READING: [&str; 10] = [
+    pub const READING: [&str; 13] = [
+        "history",
+        "diff",
+        "erasures",
         "search",
         "jobs",
         "resource",
@@ -63,10 +73,14 @@ impl Operations {
             stop,
             repairs,
             activity: Activity::new(),
+            erasing: Arc::default(),
+            disputes: Default::default(),
             deleted_channel_lock,
         });
         tokio::spawn(operations.clone().resume_redrives());
         tokio::spawn(operations.clone().record_activity());
+        tokio::spawn(operations.clone().compare_replicas());
+        tokio::spawn(operations.clone().remove_unfinished_backup());
         tokio::spawn(operations.clone().check_deleted_channels());
         operations
     }
@@ -97,6 +111,9 @@ impl Operations {
                 "graph" => self.graph(parse(request)?).await,
                 "trace" => self.trace(parse(request)?, reporter).await,
                 "search" => self.search(parse(request)?, reporter).await,
+                "history" => self.history(parse(request)?, reporter).await,
+                "diff" => self.diff(parse(request)?, reporter).await,
+                "erasures" => self.erasures(parse(request)?, reporter).await,
                 "jobs" => self.jobs(parse(request)?, reporter).await,
                 "resource" => self.resource(&parse(request)?),
                 "explain" => self.explain(parse(request)?, reporter).await,
@@ -112,6 +129,8 @@ impl Operations {
             "purge" => self.purge(parse(request)?, reporter).await,
             "acknowledge" => self.acknowledge(parse(request)?, reporter).await,
             "redrive" => self.redrive(parse(request)?, reporter).await,
+            "erase" => self.erase(parse(request)?, reporter).await,
+            "send" => self.send(parse(request)?).await,
             "cancel" => self.cancel(parse(request)?).await,
             "replay" => self.replay(parse(request)?, reporter).await,
             _ => reporter

@@ -40,7 +40,9 @@ const STOPPING_GRACE: Duration = Duration::from_secs(1);
 pub(crate) struct ReplayRequest {
     namespace: Option<String>,
     subscriber: String,
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     since: Option<Timestamp>,
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     until: Option<Timestamp>,
     #[serde(default)]
     select: Terms,

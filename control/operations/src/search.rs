@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use leat_broker::inspect::{DeadLetterScan, Query, Scan, Selection};
-use leat_channel::{Log, LogError, Offset, Partition, Position, Record};
+use leat_channel::{DeadLetter, Log, LogError, Offset, Partition, Position, Record};
 use leat_resources::Key;
 use serde::Deserialize;
 use serde_json::json;
@@ -29,7 +29,9 @@ pub(crate) struct Request {
     /// Limits the search to this channel, or to the channels of this flow.
     channel: Option<String>,
     select: Terms,
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     since: Option<Timestamp>,
+    #[serde(default, deserialize_with = "leat_platform::time::optional_moment")]
     until: Option<Timestamp>,
     limit: Option<usize>,
     with_events: bool,
@@ -162,19 +164,12 @@ impl Search<'_> {
         let mut letters = DeadLetterScan::new(None, Selection::default());
         while let Some(mut page) = letters.next(log).await? {
             page.retain(|(_, letter)| arrivals.contains(&letter.failed_delivery.stored_at));
-            // Each record has its place in the page for an offset, since several letters can share theirs.
-            let records = page.iter().enumerate().map(|(place, (_, letter))| Record {
-                offset: Offset::ZERO + place as u64,
-                stored_at: letter.failed_delivery.stored_at,
-                event: letter.event.clone(),
-                defect: None,
-            });
-            for record in self.query.select(records.collect()).await {
-                let failed = &page[(record.offset - Offset::ZERO) as usize].1.failed_delivery;
+            for (_, DeadLetter { event, failed_delivery: failed }) in
+                self.query.select_letters(page).await
+            {
                 let Position { partition, offset } = failed.position;
-                if let Some(found) =
-                    self.keep(channel, partition, &Record { offset, ..record }, false)
-                {
+                let record = Record { offset, stored_at: failed.stored_at, event, defect: None };
+                if let Some(found) = self.keep(channel, partition, &record, false) {
                     found.dead_for.push(subscriber_name(channel.1, &failed.subscriber));
                 }
             }

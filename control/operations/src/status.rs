@@ -1,5 +1,6 @@
 //! Reports each subscriber's backlog and state.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +32,8 @@ pub(crate) struct Row {
     pub backlog: Backlog,
     pub dead: u64,
     pub controls: Vec<String>,
+    /// The error of a retry from before the start, or from another replica.
+    stored_error: Option<String>,
 }
 
 impl OpenChannel {
@@ -62,7 +65,17 @@ impl OpenChannel {
         let dedup = window.map(|window| {
             format!("its channel drops repeats within {window:#} ({repeats} so far)")
         });
+        let mut stored_errors = HashMap::new();
+        for (id, _) in backlogs.iter().filter(|(id, backlog)| {
+            backlog.retrying > 0 && self.channel.reachability(id) == Reachability::Untried
+        }) {
+            if let Ok(Some(failure)) = self.channel.stored_failure(id).await {
+                stored_errors
+                    .insert(id.clone(), format!("{}: {}", failure.destination, failure.message));
+            }
+        }
         let rows = backlogs.into_iter().map(|(id, backlog)| Row {
+            stored_error: stored_errors.remove(&id),
             name: subscriber_name(&self.key, &id),
             controls: controls::in_force(&self.channel, &id)
                 .into_iter()
@@ -81,7 +94,8 @@ impl Row {
     pub fn last_error(&self) -> Option<String> {
         match self.subscriber.as_ref()?.reachability() {
             Reachability::Failing(why) => Some(why),
-            Reachability::Untried | Reachability::Reachable => None,
+            Reachability::Untried => self.stored_error.clone(),
+            Reachability::Reachable => None,
         }
     }
 
@@ -127,7 +141,7 @@ impl Row {
             "delivered": subscriber.map_or(0, |subscriber| subscriber.metrics.delivered.get()),
             "failedAttempts": subscriber.map_or(0, |subscriber| subscriber.metrics.failed.get()),
             "paused": self.is_paused(),
-            "failing": self.last_error().is_some() && subscriber.and_then(|subscriber| subscriber.last_failure()).is_some_and(|at| at.elapsed() < RECENT_ERROR_AGE),
+            "failing": self.stored_error.is_some() || self.last_error().is_some() && subscriber.and_then(|subscriber| subscriber.last_failure()).is_some_and(|at| at.elapsed() < RECENT_ERROR_AGE),
             "stall": subscriber.and_then(|subscriber| open_channel.channel.stall(subscriber.id())).map(|stall| stall.cause),
             "controls": self.controls,
             "error": self.storage_error(open_channel).or_else(|| self.last_error()),
@@ -192,6 +206,12 @@ impl Operations {
         // counted to one that already was. So nothing counts as drained if any event moved.
         is_drained &= unknown.is_empty() && moved() == moved_before;
         let mut result = json!({"drained": is_drained, "unknown": unknown});
+        if name.is_some()
+            && self.runtime.host.is_none()
+            && open_channels.iter().any(|open| open.channel.log().is_shared())
+        {
+            result["shared"] = true.into();
+        }
         if lagging.is_some() {
             result["lagging"] = true.into();
         }

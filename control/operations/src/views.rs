@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use leat_channel::{FailedDelivery, Failure};
+use leat_dispatcher::{Attempt, AttemptOutcome};
 use leat_event::Event;
 use leat_filter::Mismatch;
 use serde::Serialize;
@@ -62,6 +63,22 @@ pub(crate) fn failed_delivery(failed: &FailedDelivery) -> Value {
         failure(&failed.failure, failed.attempts),
         json!({"deadLetteredAt": failed.dead_lettered_at}),
     )
+}
+
+pub(crate) fn attempt(attempt: &Attempt) -> Value {
+    let failed = attempt.failure.as_ref().filter(|_| attempt.outcome == AttemptOutcome::Failed);
+    let failed = failed.map(|failed| failure(failed, attempt.number)).unwrap_or_default();
+    json!({
+        "at": attempt.at,
+        "arrivedAt": attempt.stored_at,
+        "attempt": attempt.number,
+        "kind": attempt.kind,
+        "outcome": attempt.outcome,
+        "status": attempt.status,
+        "milliseconds": attempt.microseconds as f64 / 1000.0,
+        "error": failed["error"],
+        "response": failed["response"],
+    })
 }
 
 pub(crate) fn mismatch(Mismatch { clause, actual, error }: Mismatch) -> Value {

@@ -5,13 +5,12 @@ use leat_dispatcher::{BackoffPolicy, Controls, DEFAULT_CONCURRENCY, Order, Polic
 use leat_event::http::Format;
 use leat_filter::Filter;
 use leat_resources::fields::{self, Delivery, IsoDuration};
-use leat_resources::kinds::eventing::CLASS;
-use leat_resources::kinds::eventing::{TriggerSpec, filter_of};
+use leat_resources::kinds::eventing::{CLASS, TriggerSpec, filter_of};
 use leat_resources::kinds::messaging::{BackingSpec, SubscriptionSpec};
 use leat_resources::kinds::rabbitmq::{BROKER_CLASS, PARALLELISM};
 use leat_resources::kinds::{PULL_SINK, TRIGGER};
 use leat_resources::settings::{
-    self, BATCH_SIZE, DELIVER_AT, DELIVERY_ORDER, EXTERNAL, MAX_CONCURRENCY, ORDER, START,
+    self, BATCH_SIZE, DELIVER_AT, DELIVERY_ORDER, EXTERNAL, HISTORY, MAX_CONCURRENCY, ORDER, START,
 };
 use leat_resources::{Admitted, Backend, Key, Lookup, Object, Role, parent_of};
 
@@ -183,6 +182,10 @@ impl SubscriptionPlan {
             controls: Controls {
                 credentials: access.credentials.clone(),
                 is_external,
+                keeps_history: object
+                    .setting(&HISTORY)
+                    .or(parent.as_ref().and_then(|parent| parent.setting(&HISTORY)))
+                    .unwrap_or(is_external),
                 ignores_replies: is_external || !routes_replies(object),
                 replies_return: object.kind == &TRIGGER,
                 // The flow's next part orders by the partition key, and few steps copy it to their

@@ -104,6 +104,8 @@ settings! {
         kinds: &["Broker"],
         parse: flag,
     };
+    /// Whether every attempt is recorded. An outside endpoint has this unless it says otherwise.
+    HISTORY: bool = Setting { name: "leat.dev/history", roles: &[Subscriber, Flow], kinds: &["Broker"], parse: flag };
     DELAY: Duration = Setting {
         name: "leat.dev/delay",
         roles: &[Subscriber],

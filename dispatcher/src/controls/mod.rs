@@ -43,6 +43,8 @@ pub struct Controls {
     pub batch: Option<BatchLimits>,
     /// Whether the subscriber is someone else's endpoint.
     pub is_external: bool,
+    /// Whether every attempt is recorded.
+    pub keeps_history: bool,
     /// Whether the subscriber is no longer declared, and only finishes its backlog.
     pub is_draining: bool,
 }

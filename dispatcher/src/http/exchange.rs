@@ -1,5 +1,7 @@
 //! Posts an event to a URL, and turns the response into an outcome.
 
+use std::sync::atomic::Ordering;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HOST, LOCATION, USER_AGENT};
@@ -138,6 +140,7 @@ impl Exchange {
             if request.takes_bare_reply {
                 leat_event::http::mark_bare(&mut head.headers, &Uuid::new_v4().to_string());
             }
+            request.status.inspect(|status| status.store(head.status.as_u16(), Ordering::Relaxed));
             let accepted = head.status.is_success();
             if accepted && request.wants_reply && leat_event::http::claims_event(&head.headers) {
                 let replies = Box::pin(response::replies(

@@ -358,7 +358,7 @@ impl RetryStore for Retries {
 
 fn storage(log: &Arc<MemoryLog>) -> Storage {
     let retries = Arc::new(Retries(log.clone()));
-    Storage { events: log.clone(), dead_letters: log.clone(), retries }
+    Storage { events: log.clone(), dead_letters: log.clone(), retries, attempts: None }
 }
 
 /// Starts a dispatcher with no limit on parked deliveries, and feeds it all the rig's events.

@@ -22,6 +22,7 @@ use self::backend::Backend;
 pub use self::transaction::Transaction;
 use self::transaction::{TABLE, to_io};
 use crate::files::{Disk, Files};
+use redb::ReadableTable;
 
 const DATA: &str = "data.redb";
 const COMMITS: &str = "commits";
@@ -75,6 +76,32 @@ impl Database {
             }
         }
         look(&mut Self::new(copy))
+    }
+
+    /// Copies the last commit into another folder, where it opens as after a crash.
+    pub fn copy_to(&mut self, folder: &Path) -> io::Result<()> {
+        self.transact(|_| ())?;
+        crate::files::create_private_dir(folder)?;
+        fs::copy(self.path.join(DATA), folder.join(DATA)).map(drop)
+    }
+
+    /// Writes the file anew, since its free pages still hold what has been removed.
+    pub fn rewrite(&mut self) -> io::Result<()> {
+        let old = self.open.take().map_or_else(|| self.reopen(), Ok)?;
+        let fill = |new: &redb::Database| -> Result<(), redb::Error> {
+            let (reading, writing) = (old.begin_write()?, new.begin_write()?);
+            let mut table = writing.open_table(TABLE)?;
+            for entry in reading.open_table(TABLE)?.iter()? {
+                let (key, value) = entry?;
+                table.insert(key.value(), value.value())?;
+            }
+            drop(table);
+            Ok(writing.commit()?)
+        };
+        let partial = self.make_partial(|new| fill(new).map_err(to_io))?;
+        drop(old);
+        self.files.rename(&partial, &self.path.join(DATA))?;
+        self.transact(|_| ())
     }
 
     pub fn get(&mut self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
@@ -156,18 +183,25 @@ impl Database {
         let (data, exists) = (self.path.join(DATA), |name| self.path.join(name).try_exists());
         crate::files::create_private_dir(&self.path)?;
         if !exists(DATA)? {
-            // redb refuses a file whose creation was cut short, so it gets its name only when whole.
-            let partial = data.with_added_extension("partial");
-            self.files.open(&partial)?.truncate(0)?;
-            let (new, mut file) = (self.open_file(&partial)?, self.files.open(&partial)?);
-            format_1::copy(&self.path, &new)?;
-            drop(new);
-            file.sync()?;
+            let partial = self.make_partial(|new| format_1::copy(&self.path, new))?;
             self.files.rename(&partial, &data)?;
         }
         let database = self.open_file(&data)?;
         format_1::remove(&self.path)?;
         Ok(database)
+    }
+
+    /// Makes and syncs a database under a name of its own, since redb refuses a file whose creation was cut short.
+    fn make_partial(
+        &self,
+        fill: impl FnOnce(&redb::Database) -> io::Result<()>,
+    ) -> io::Result<PathBuf> {
+        let partial = self.path.join(DATA).with_added_extension("partial");
+        self.files.open(&partial)?.truncate(0)?;
+        let (new, mut file) = (self.open_file(&partial)?, self.files.open(&partial)?);
+        fill(&new)?;
+        drop(new);
+        file.sync().map(|()| partial)
     }
 
     fn open_file(&self, path: &Path) -> io::Result<redb::Database> {

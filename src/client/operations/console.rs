@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
-use leat_apiserver::api::{ApiError, read_operation, serve_console};
+use leat_apiserver::api::{ApiError, Pause, read_operation, serve_console};
 use leat_platform::tokens::{bearer, is_same};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
@@ -97,6 +97,11 @@ impl LocalConsole {
             name.bytes().all(|byte| byte.is_ascii_lowercase() || byte == b'-'),
             "there is no operation {name:?}"
         );
+        if name == Pause::NAME {
+            let pause =
+                Pause::parse(request).map_err(|_| anyhow::anyhow!("that cannot be paused"))?;
+            return super::pause::store(&self.client, &pause).await.map(|_| Pause::answer(false));
+        }
         let mut fields: BTreeMap<String, Box<RawValue>> = serde_json::from_slice(request)?;
         if fields.get("namespace").is_none_or(|given| given.get() == "null") {
             fields.insert("namespace".into(), to_raw_value(&self.namespace)?);

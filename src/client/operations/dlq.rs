@@ -1,15 +1,15 @@
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
-use anyhow::{bail, ensure};
+use anyhow::{Context, ensure};
 use jiff::Timestamp;
 use leat_resources::kinds::TRIGGER;
 use serde_json::{Value, json};
 
-use super::replay::Pace;
-use super::replay::print_start;
-use super::text::{age, escape_json, failure, header, plain, print_table, subscriber, time};
+use super::replay::{Pace, print_start};
+use super::text::{
+    age, confirm, escape_json, failure, header, plain, print_table, subscriber, time,
+};
 use super::{Answer, Client, Common, Everywhere, name_of};
 use crate::events::read_events;
 use crate::units;
@@ -179,7 +179,10 @@ async fn list(selection: &Selection, limit: Option<u64>) -> anyhow::Result<()> {
             plain(&dead_letter["type"]),
             age(&dead_letter["deadLetteredAt"]),
             plain(&dead_letter["attempts"]),
-            failure(dead_letter),
+            match &dead_letter["lastRedrive"] {
+                Value::Null => failure(dead_letter),
+                redrive => format!("in a redrive, {}", failure(redrive)),
+            },
         ]
     };
     print_table(
@@ -223,6 +226,17 @@ async fn show(selection: &Selection) -> anyhow::Result<()> {
             row("Destination", plain(&dead_letter["destination"])),
             row("Error", plain(&dead_letter["error"])),
             row("Response", plain(&dead_letter["response"])),
+            row(
+                "Last redrive",
+                [
+                    time(&dead_letter["lastRedrive"]["at"]),
+                    plain(&dead_letter["lastRedrive"]["error"]),
+                    plain(&dead_letter["lastRedrive"]["response"]),
+                ]
+                .join(" ")
+                .trim_end()
+                .into(),
+            ),
             row(
                 "Event",
                 if dead_letter["lacksData"] == true {
@@ -272,14 +286,4 @@ async fn purge(selection: &Selection, is_sure: bool) -> anyhow::Result<()> {
         format!("purged {} dead letter(s)", result["purged"])
     };
     Ok(writeln!(io::stdout(), "{text}")?)
-}
-
-fn confirm(what: &str) -> anyhow::Result<()> {
-    ensure!(io::stdin().is_terminal(), "this would delete {what} for good; pass --yes to do so");
-    eprint!("Delete {what} for good? [y/N] ");
-    match io::stdin().lines().next().transpose()?.unwrap_or_default().trim().to_lowercase().as_str()
-    {
-        "y" | "yes" => Ok(()),
-        _ => bail!("nothing was purged"),
-    }
 }

@@ -94,8 +94,15 @@ fn print(options: &Options, items: &[Value]) -> anyhow::Result<()> {
         eprintln!("There is no Trigger to match it against.");
     }
     let row = |item: &Value| {
-        let matches = if item["matches"] == true { "yes" } else { "no" };
-        vec![plain(&item["subscriber"]), plain(&item["channel"]), matches.into(), mismatch(item)]
+        let matches =
+            item["matches"].as_bool().map_or("maybe", |matches| if matches { "yes" } else { "no" });
+        let indent = "  ".repeat(item["via"].as_array().map_or(0, Vec::len));
+        vec![
+            indent + &plain(&item["subscriber"]),
+            plain(&item["channel"]),
+            matches.into(),
+            mismatch(item),
+        ]
     };
     if options.transform.is_none() {
         print_table(

@@ -2,9 +2,12 @@
 
 mod answer;
 pub mod console;
+pub mod diff;
 pub mod dlq;
 pub mod doctor;
+pub mod erase;
 pub mod explain;
+pub mod history;
 pub mod jobs;
 pub mod pause;
 pub mod replay;
@@ -16,6 +19,7 @@ pub mod trace;
 
 use leat_operations::short_name;
 use leat_resources::Kind;
+use leat_resources::kinds::BROKER;
 use serde_json::{Value, json};
 
 use self::answer::Answer;
@@ -55,6 +59,26 @@ impl Everywhere {
             "a name cannot be combined with -A; use -n"
         );
         Ok((!self.all_namespaces).then_some(&client.namespace))
+    }
+}
+
+/// Where to look for events.
+#[derive(Debug, clap::Args)]
+struct Within {
+    /// Look only in this Broker, or in this KIND/NAME
+    #[arg(long = "in", value_name = "CHANNEL")]
+    channel: Option<String>,
+    #[command(flatten)]
+    everywhere: Everywhere,
+}
+
+impl Within {
+    /// Returns a request with its `namespace` and its `channel`.
+    fn request(&self, client: &Client) -> anyhow::Result<Value> {
+        Ok(json!({
+            "namespace": self.everywhere.namespace(client, self.channel.is_some())?,
+            "channel": self.channel.as_ref().map(|word| name_of(word, &BROKER, client)).transpose()?,
+        }))
     }
 }
 

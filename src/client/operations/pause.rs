@@ -2,15 +2,17 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use leat_apiserver::api::Pause;
 use leat_operations::short_name;
 use leat_resources::kinds::TRIGGER;
 use leat_resources::settings::PAUSED;
 use reqwest::Method;
 use reqwest::header::CONTENT_TYPE;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::Answer;
+use crate::client::connection::Client;
 use crate::client::{ConnectOptions, key_of};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -34,10 +36,7 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
         "a {} cannot be paused; name a Trigger, a Subscription, a flow, or a source that reads Kafka, NATS or RabbitMQ",
         key.kind.name
     );
-    let patch = json!({"metadata": {"annotations": {PAUSED.name: is_paused.then_some("true")}}});
-    let request =
-        client.resource(Method::PATCH, &key).header(CONTENT_TYPE, "application/merge-patch+json");
-    let patched = client.json(request.body(patch.to_string())).await?;
+    let patched = store(&client, &Pause::new(key.clone(), is_paused)).await?;
     let owner = &patched["metadata"]["ownerReferences"][0];
     if let Some((kind, name)) = owner["kind"].as_str().zip(owner["name"].as_str())
         && !is_paused
@@ -57,20 +56,34 @@ pub async fn run(options: Options, is_paused: bool) -> anyhow::Result<()> {
         while let Ok(mut answer) =
             Answer::to(&client, "status", &request).await.map(Answer::without_warnings)
             && let Ok(rows) = answer.all().await
-            && (rows.iter().any(|row| row["exists"] == true && row["paused"] != is_paused)
-                || answer.result["lagging"] == true)
         {
+            if rows.iter().all(|row| row["exists"] != true || row["paused"] == is_paused)
+                && answer.result["lagging"] != true
+            {
+                return answer.result["shared"] == true;
+            }
             sleep(POLL_INTERVAL).await;
         }
+        false
     };
-    timeout(TIMEOUT, in_force)
+    let is_shared = timeout(TIMEOUT, in_force)
         .await
         .ok()
         .context("the change is stored, but not yet in force; see `leat doctor`")?;
+    if is_shared {
+        crate::client::warn_of_other_replicas();
+    }
     Ok(writeln!(
         io::stdout(),
         "{} {}",
         short_name(&key),
         if is_paused { "paused" } else { "resumed" }
     )?)
+}
+
+/// Returns the resource as it is afterwards.
+pub(super) async fn store(client: &Client, Pause { key, patch }: &Pause) -> anyhow::Result<Value> {
+    let request =
+        client.resource(Method::PATCH, key).header(CONTENT_TYPE, "application/merge-patch+json");
+    client.json(request.body(patch.to_string())).await
 }

@@ -1,19 +1,17 @@
 use anyhow::ensure;
 use jiff::Timestamp;
-use leat_resources::kinds::BROKER;
 use serde_json::{Value, json};
 
 use super::text::{header, plain, print_table, time};
-use super::{Answer, Common, Everywhere, Terms, name_of};
+use super::{Answer, Common, Terms, Within};
 use crate::units;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
     #[command(flatten)]
     terms: Terms,
-    /// Look only in this Broker, or in this KIND/NAME
-    #[arg(long = "in", value_name = "CHANNEL")]
-    channel: Option<String>,
+    #[command(flatten)]
+    within: Within,
     /// Look only at what arrived from then on: an age such as 10m, or a time
     #[arg(long, value_name = "WHEN", value_parser = units::moment)]
     since: Option<Timestamp>,
@@ -23,28 +21,23 @@ pub struct Options {
     /// The most to list, up to 10000
     #[arg(long, value_name = "N", default_value_t = 100)]
     limit: u64,
-    #[command(flatten)]
-    everywhere: Everywhere,
+
     #[command(flatten)]
     common: Common,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = options.common.connect.connect().await?;
-    let request = json!({
-        "namespace": options.everywhere.namespace(&client, options.channel.is_some())?,
-        "channel": options.channel.map(|word| name_of(&word, &BROKER, &client)).transpose()?,
-        "select": options.terms.to_json(),
-        "since": options.since,
-        "until": options.until,
-        "limit": options.limit,
-        "withEvents": options.common.wants_json(),
-    });
+    let mut request = options.within.request(&client)?;
+    (request["select"], request["limit"]) = (options.terms.to_json(), options.limit.into());
+    (request["since"], request["until"]) = (json!(options.since), json!(options.until));
+    request["withEvents"] = options.common.wants_json().into();
     let mut answer = Answer::to(&client, "search", request).await?;
     if options.common.wants_json() {
         answer.print_json().await?;
     } else if let found @ [_, ..] = &answer.all().await?[..] {
-        let rows = found.iter().map(|arrival| cells(arrival, options.everywhere.all_namespaces));
+        let rows =
+            found.iter().map(|arrival| cells(arrival, options.within.everywhere.all_namespaces));
         print_table(
             [header("ARRIVED,CHANNEL,ID,TYPE,SUBJECT,DEAD LETTER OF,DATA")].into_iter().chain(rows),
         )?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, IsTerminal, Write};
 
+use anyhow::{bail, ensure};
 use leat_event::Printable;
 use serde_json::Value;
 
@@ -76,4 +77,15 @@ pub(super) fn subscriber(fields: &Value, is_qualified: bool) -> String {
 
 pub(super) fn header(titles: &str) -> Vec<String> {
     titles.split(',').map(str::to_owned).collect()
+}
+
+/// Asks before something is deleted.
+pub(super) fn confirm(what: &str) -> anyhow::Result<()> {
+    ensure!(io::stdin().is_terminal(), "this would delete {what} for good; pass --yes to do so");
+    eprint!("Delete {what} for good? [y/N] ");
+    match io::stdin().lines().next().transpose()?.unwrap_or_default().trim().to_lowercase().as_str()
+    {
+        "y" | "yes" => Ok(()),
+        _ => bail!("nothing was deleted"),
+    }
 }

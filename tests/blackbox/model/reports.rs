@@ -98,7 +98,8 @@ pub fn check_trace(record: &Record, number: u32, trace: &Value) -> Vec<Violation
             });
         let is_inconclusive = state == "unknown" || (is_renamed && state == "not matched");
         if state != truth && (is_unchanged || !is_inconclusive) {
-            let what = format!("event {number} was {truth} at {name}, and trace has {state}");
+            let what =
+                format!("event {number} was {truth} at {name}, and trace has {state}: {trace}");
             violations.push((Fault::Misreported, what));
         }
     }

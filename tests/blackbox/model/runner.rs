@@ -333,7 +333,12 @@ impl Run {
         let letters = HashSet::from_iter(letters.iter().map(letter));
         violations.extend(Oracle::judge(&self.history.lock(), &letters));
         for number in self.sample_to_trace() {
-            let trace = self.server.json(&format!("trace {number}")).await;
+            // A trace that says that it could not read some channel makes no claim about that.
+            let trace = until("a trace that has read every channel", async || {
+                Some(self.server.json(&format!("trace {number}")).await)
+                    .filter(|trace| trace["unknown"].as_array().is_none_or(Vec::is_empty))
+            })
+            .await;
             violations.extend(check_trace(&self.history.lock(), number, &trace));
         }
         violations.sort_by_key(|(fault, _)| *fault);

@@ -1,10 +1,10 @@
 //! What became of one subscriber's latest dead letters, in memory, for tracing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-use crate::{Fate, FateLookup, Offset};
+use crate::{Failure, Fate, FateLookup, Offset};
 
 pub(super) const KEPT: usize = 10_000;
 
@@ -20,6 +20,13 @@ impl Fates {
         self.kept.insert(offset, fate);
         if self.kept.len() > KEPT {
             self.kept.pop_first();
+        }
+    }
+
+    /// Drops the sinks' responses. The fates stay, since their number tells whether earlier ones were evicted.
+    pub fn blank(&mut self, offsets: &BTreeSet<Offset>) {
+        for (_, fate) in self.kept.iter_mut().filter(|(offset, _)| offsets.contains(offset)) {
+            fate.failed_delivery.failure = Failure::plain("", "").into();
         }
     }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use uuid::Uuid;
 use walkdir::{DirEntry, WalkDir};
 
-use super::sled::{Inspection, verify};
+use super::sled::{DAMAGED, Inspection, verify};
 use crate::{ChannelName, LogError};
 
 const CHANNELS: &str = "channels";
@@ -64,6 +64,26 @@ impl ChannelFolders {
             folders.into_iter().filter_map(|folder| Some((name_of(&folder)?, folder))).collect();
         let inspections = verify(&self.root, &channels)?;
         Ok(channels.into_iter().map(|(_, folder)| folder).zip(inspections).collect())
+    }
+
+    /// Lists the folders in which damaged data has been set aside. This blocks.
+    pub(super) fn damaged(&self) -> Vec<PathBuf> {
+        let entries = [self.root.clone(), self.root.join(CHANNELS)]
+            .into_iter()
+            .flat_map(std::fs::read_dir)
+            .flatten()
+            .flatten();
+        let whole = entries.filter(|entry| {
+            [DAMAGED, UNREADABLE]
+                .iter()
+                .any(|start| entry.file_name().to_string_lossy().starts_with(start))
+        });
+        let pieces = self
+            .all()
+            .flatten()
+            .map(|folder| folder.join(DAMAGED))
+            .filter(|folder| folder.exists());
+        whole.map(|entry| entry.path()).chain(pieces).collect()
     }
 
     pub(super) fn root(&self) -> &Path {

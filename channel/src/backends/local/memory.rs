@@ -1,6 +1,6 @@
 //! The in-memory backend: bounded like the others, and gone when the process ends.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -364,6 +364,15 @@ impl Log for MemoryLog {
             !(start..end).contains(&record.offset) || needed.offsets.contains(&record.offset)
         });
         Ok(needed.bytes < needed.of_bytes)
+    }
+
+    async fn erase(&self, offsets: Arc<BTreeSet<Offset>>) -> Result<(), LogError> {
+        let State { records, stragglers, subscribers, .. } = &mut *self.state.lock();
+        for cache in [records, stragglers] {
+            cache.retain(|record| !offsets.contains(&record.offset));
+        }
+        subscribers.fates.values_mut().for_each(|fates| fates.blank(&offsets));
+        Ok(())
     }
 
     fn usage(&self) -> Option<Usage> {

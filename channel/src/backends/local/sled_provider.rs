@@ -1,6 +1,7 @@
 //! Opens the channels in the data folder, and tells one that has lost its folder from one that is
 //! new. A folder outlasts its channel for as long as it holds dead letters.
 
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -101,6 +102,32 @@ impl SledProvider {
             Store::open(root, self.limits, self.total_quota, self.files.clone()).await.map(Arc::new)
         };
         self.store.get_or_try_init(open).await
+    }
+
+    /// Returns `None` if the data folder has never had a channel.
+    async fn store_if_used(&self) -> io::Result<Option<&Arc<Store>>> {
+        let is_used = tokio::fs::try_exists(self.folders.root().join(Store::STATE)).await?;
+        if is_used { self.store().await.map(Some).map_err(io::Error::other) } else { Ok(None) }
+    }
+
+    /// Drops what the files that all channels share still hold of erased events. Returns the folders of damaged data,
+    /// which cannot be searched.
+    pub async fn scrub(&self) -> Result<Vec<PathBuf>, LogError> {
+        let failed = |cause| LogError::io("erase from", self.folders.root(), &cause);
+        if let Some(store) = self.store_if_used().await.map_err(failed)? {
+            store.scrub().await.map_err(failed)?;
+        }
+        let folders = self.folders.clone();
+        Ok(unblock(move || folders.damaged()).await?)
+    }
+
+    /// Gives the folder `to` a consistent copy of every channel, laid out as in a data folder. Its segments are hard
+    /// links that may grow, so the result has the length up to which each belongs to the copy.
+    pub async fn snapshot(&self, to: PathBuf) -> io::Result<HashMap<PathBuf, u64>> {
+        let Some(store) = self.store_if_used().await? else { return Ok(HashMap::new()) };
+        let folders = self.folders.clone();
+        let list = move || Ok(folders.all().collect::<Result<_, _>>()?);
+        store.snapshot(self.folders.root().into(), list, to).await
     }
 
     /// Lists the channels that have a folder.

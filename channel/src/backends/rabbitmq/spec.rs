@@ -11,6 +11,8 @@ pub struct Spec {
     pub layout: Layout,
     /// How long a new stream keeps events, delivered or not.
     pub retention: Duration,
+    /// The size beyond which a new stream loses its oldest events.
+    pub max_bytes: Option<u64>,
     /// How many nodes get a copy of a new stream. `None` leaves it to the server.
     pub replicas: Option<u32>,
 }

@@ -11,6 +11,8 @@ pub struct Layout {
     /// A lease has a state, and no events.
     pub holds_events: bool,
     pub dedup_window: Option<Duration>,
+    /// Leat trims no event before this time.
+    pub least_retention: Duration,
 }
 
 impl Layout {
@@ -22,7 +24,13 @@ impl Layout {
         if legal != name {
             legal += &format!("-{:08x}", crc32fast::hash(name.as_bytes()));
         }
-        Self { name: legal, partitions, holds_events: true, dedup_window: None }
+        Self {
+            name: legal,
+            partitions,
+            holds_events: true,
+            dedup_window: None,
+            least_retention: Duration::ZERO,
+        }
     }
 
     pub fn of_lease(name: &str) -> Self {

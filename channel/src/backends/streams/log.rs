@@ -26,7 +26,8 @@ use super::{Outgoing, Refusal, record};
 use crate::{
     AppendError, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate, FateLookup, Health,
     Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, ParkedFrom, Partition, Position,
-    ResumeState, Start, SubscriberId, SubscriberSpec, SubscriberStore, Warning, WarningKind,
+    ResumeState, Retention, Start, SubscriberId, SubscriberSpec, SubscriberStore, Warning,
+    WarningKind,
 };
 
 /// How long opening waits for the server. It goes on trying afterwards.
@@ -392,6 +393,26 @@ impl DeadLetterStore for StreamLog {
 
 #[async_trait]
 impl Log for StreamLog {
+    async fn retention(&self) -> Option<Retention> {
+        let Settings { streams, layout, .. } = &*self.settings;
+        let (time, condition) = match streams.max_age() {
+            Some(age) => (
+                age,
+                "the server deletes whole segments of 32 MiB once a later one has begun, and a policy may set another age",
+            ),
+            None => (
+                self.settings.retention_of_settled(),
+                "it can take a tenth longer, and every subscriber must have settled what came before",
+            ),
+        };
+        let of_dead_letters = match streams.max_age() {
+            Some(_) => "the channel has no dead letter left",
+            None => "the channel has no older dead letter left",
+        };
+        let place = format!("the {} streams of {}", streams.server(), layout.name());
+        Some(Retention { place, time: Some(time), condition: condition.into(), of_dead_letters })
+    }
+
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
         Ok(self.up_to_date().await?.replica.view().state.metadata.get(key).cloned())
     }

@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -35,6 +36,11 @@ impl Purpose {
 pub trait Streams: Debug + Send + Sync {
     /// The server's name in messages, such as "NATS".
     fn server(&self) -> &'static str;
+
+    /// The age at which the server deletes events, if it does not let Leat trim them.
+    fn max_age(&self) -> Option<Duration> {
+        None
+    }
 
     /// Returns a handle, and makes no request.
     fn stream(&self, purpose: Purpose) -> Arc<dyn Stream>;

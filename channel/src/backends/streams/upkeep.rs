@@ -42,6 +42,14 @@ pub(super) struct Settings {
     pub retention: Duration,
 }
 
+impl Settings {
+    pub fn retention_of_settled(&self) -> Duration {
+        self.retention
+            .max(self.layout.least_retention)
+            .max(self.layout.dedup_window.unwrap_or_default())
+    }
+}
+
 /// The parts of a log whose server has been reached.
 pub(super) struct Open {
     pub replica: Arc<Replica>,
@@ -279,8 +287,7 @@ impl Open {
 
     /// Drops the settled events that are older than the retention, or with `needs_room` all of them.
     pub async fn trim_events(&self, needs_room: bool) -> Result<(), LogError> {
-        let Settings { retention, layout, .. } = &*self.settings;
-        let retention = (*retention).max(layout.dedup_window.unwrap_or_default());
+        let retention = self.settings.retention_of_settled();
         for (partition, log) in self.numbered().filter(|(_, log)| log.stream.can_drop()) {
             let (known, ids) = (
                 log.known(),

@@ -12,9 +12,14 @@ use axum::http::header::{
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_platform::tokens::bearer;
+use leat_resources::settings::PAUSED;
+use leat_resources::{Key, kinds};
+use serde::Deserialize;
+use serde_json::{Value, json};
 use url::Url;
 
 use super::{Api, ApiError, operations};
+use crate::store::Transaction;
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
                       base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
@@ -33,12 +38,14 @@ const FILES: &[(&str, &str)] = files![
     "confirm.js",
     "dom.js",
     "events.js",
+    "flows.js",
     "graph.js",
     "health.js",
     "jobs.js",
     "main.js",
     "patch.js",
     "pulse.js",
+    "views/actions.js",
     "views/resource.js",
     "views/search.js",
     "views/dead-letters.js",
@@ -57,19 +64,71 @@ fn is_for_this_machine(request: &Request) -> bool {
     url.is_some_and(|url| url.domain().is_none_or(|name| name == "localhost"))
 }
 
+/// The one change to a resource that the console can make.
+pub struct Pause {
+    pub key: Key,
+    /// A JSON merge patch.
+    pub patch: Value,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PauseRequest {
+    namespace: String,
+    /// Such as `trigger/orders`.
+    name: String,
+    paused: bool,
+}
+
+impl Pause {
+    pub const NAME: &str = "pause";
+
+    pub fn new(key: Key, is_paused: bool) -> Self {
+        Self {
+            key,
+            patch: json!({"metadata": {"annotations": {PAUSED.name: is_paused.then_some("true")}}}),
+        }
+    }
+
+    pub fn parse(request: &[u8]) -> Result<Self, ApiError> {
+        let PauseRequest { namespace, name, paused } = serde_json::from_slice(request)
+            .map_err(|error| ApiError::bad_request(format!("the request is not valid: {error}")))?;
+        let key = name.split_once('/').and_then(|(singular, name)| {
+            let kind = kinds::ALL
+                .iter()
+                .find(|kind| kind.takes(&PAUSED) && kind.singular() == singular)?;
+            Some(Key::new(kind, &namespace, name))
+        });
+        Ok(Self::new(
+            key.ok_or_else(|| ApiError::bad_request(format!("{name} cannot be paused")))?,
+            paused,
+        ))
+    }
+
+    pub fn answer(may_have_other_replicas: bool) -> Response {
+        format!("{}\n", json!({"result": {"shared": may_have_other_replicas}})).into_response()
+    }
+}
+
 impl Api {
     pub async fn console(self: Arc<Self>, request: Request) -> Response {
         let run = |name: String, request: Request| async move {
             let cancellation = self.cancellation();
             let role = bearer(request.headers()).and_then(|token| self.sessions.role_of(token));
-            operations::serve(
-                self,
-                role.ok_or_else(ApiError::signed_out)?,
-                &cancellation,
-                &name,
-                request,
-            )
-            .await
+            let role = role.ok_or_else(ApiError::signed_out)?;
+            if name != Pause::NAME {
+                return operations::serve(self, role, &cancellation, &name, request).await;
+            }
+            role.must_be_admin()?;
+            let Pause { key, patch } =
+                Pause::parse(&operations::read_operation(request, &cancellation).await?)?;
+            let pause = move |transaction: &mut Transaction<'_>| {
+                let mut live = transaction.require(&key)?.to_json();
+                json_patch::merge(&mut live, &patch);
+                Ok::<_, ApiError>(transaction.put_patched(&key, live).map(drop)?)
+            };
+            self.store.write(pause).await?;
+            Ok(Pause::answer(self.operations.may_have_other_replicas()))
         };
         serve_console(request, run).await
     }

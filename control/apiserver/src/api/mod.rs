@@ -26,10 +26,10 @@ mod table;
 mod watch;
 mod write;
 
-pub use self::console::serve_console;
+pub use self::console::{Pause, serve_console};
 use self::credentials::Role;
 pub use self::credentials::{Credentials, KUBECONFIG};
 pub use self::error::ApiError;
-pub use self::operations::{read_operation, run_operation};
+pub use self::operations::{ARCHIVE_BYTES, read_operation, run_operation};
 use self::request::ResourceRequest;
 pub use self::state::{Api, Operations, Undelivered};

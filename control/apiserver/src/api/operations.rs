@@ -3,8 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::body::Body;
-use axum::body::Bytes;
+use axum::body::{Body, Bytes};
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
@@ -12,9 +11,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use tokio_util::sync::CancellationToken;
 
-use super::Operations;
 use super::body::{MAX_BODY_BYTES, read_body};
-use super::{Api, ApiError, Role};
+use super::{Api, ApiError, Operations, Role};
 
 pub(super) async fn serve(
     api: Arc<Api>,
@@ -57,4 +55,26 @@ pub fn run_operation(
         Some((Ok::<_, Infallible>(lines.recv().await?), (lines, listening)))
     });
     Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines)).into_response())
+}
+
+/// This header of a backup says about how many bytes it has.
+pub const ARCHIVE_BYTES: &str = "leat-archive-bytes";
+
+/// Answers with a tar archive. A failure on the way breaks the connection.
+pub(super) async fn backup(api: &Api) -> Result<Response, ApiError> {
+    let failed = |cause| {
+        ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "ServiceUnavailable",
+            format!("cannot make a backup: {cause}"),
+        )
+    };
+    let (bytes, chunks) = api.operations.backup().await.map_err(failed)?;
+    let chunks = stream::unfold(chunks, async |mut chunks| Some((chunks.recv().await?, chunks)));
+    Ok((
+        [(CONTENT_TYPE, "application/x-tar")],
+        [(ARCHIVE_BYTES, bytes.to_string())],
+        Body::from_stream(chunks),
+    )
+        .into_response())
 }

@@ -42,6 +42,11 @@ async fn handle(State(api): State<Arc<Api>>, request: Request) -> Result<Respons
             let body = read_body(request, apply::MAX_APPLY_BYTES, &cancellation).await?;
             return apply::serve(&api, body).await;
         }
+        // It has the Secrets and the tokens, so it is no operation that a session of the console could run.
+        (&Method::POST, ["leat", "v1", "backup"]) => {
+            role.must_be_admin()?;
+            return operations::backup(&api).await;
+        }
         (&Method::POST, ["leat", "v1", name]) => {
             return operations::serve(api, role, &cancellation, name, request).await;
         }

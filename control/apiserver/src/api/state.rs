@@ -1,5 +1,6 @@
 //! What the API's handlers share.
 
+use std::io;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -28,6 +29,12 @@ pub trait Operations: Send + Sync {
         request: Bytes,
         cancellation: CancellationToken,
     ) -> Option<mpsc::Receiver<Vec<u8>>>;
+
+    /// Returns about how many bytes an archive of the data folder has, and its chunks.
+    async fn backup(&self) -> io::Result<(u64, mpsc::Receiver<io::Result<Vec<u8>>>)>;
+
+    /// Whether replicas with stores of their own may serve some of the channels too.
+    fn may_have_other_replicas(&self) -> bool;
 
     /// Counts the events that would be lost if these resources were deleted.
     async fn undelivered(&self, to_delete: &[Arc<Object>]) -> Undelivered;

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use leat_cluster::{Cluster, LocalState, Write, WriteError, Writer};
-use leat_cluster::{SpoolChange, SpoolKeeper, stored_spool};
+use leat_cluster::{
+    Cluster, LocalState, SpoolChange, SpoolKeeper, Write, WriteError, Writer, stored_spool,
+};
 use leat_platform::Database;
 use leat_resources::Object;
 use leat_resources::kinds::JOB;
-use leat_sources::Spool;
-use leat_sources::SpoolError;
+use leat_sources::{Spool, SpoolError};
 use tokio::sync::oneshot;
 
-use super::StoreError;
 use super::writer::Job;
-use super::{Applier, Expect, Store, Transaction};
+use super::{Applier, Expect, Store, StoreError, Transaction};
 
 impl Store {
     pub fn cluster(&self) -> Cluster {
@@ -50,6 +49,10 @@ impl LocalState for Store {
 
     fn spool(&self, source: &Arc<Object>) -> Arc<dyn Spool> {
         stored_spool(Arc::new(self.clone()), &self.spools, source.clone())
+    }
+
+    async fn with_database(&self, work: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>) {
+        self.read(work).await;
     }
 }
 

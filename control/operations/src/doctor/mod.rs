@@ -24,11 +24,22 @@ use leat_resources::redaction::masked;
 const RECHECK_DELAY: Duration = Duration::from_millis(1500);
 
 impl Operations {
+    fn differing_replicas(&self, namespace: Option<&str>) -> Vec<Finding> {
+        let cause = "another replica has other Triggers or Subscriptions for it, so an event's fate depends on its partition";
+        let next =
+            "give every replica the same files, and make each pause or apply through every one";
+        let disputes = self.disputes.lock();
+        let keys =
+            disputes.keys().filter(|key| namespace.is_none_or(|wanted| wanted == key.namespace));
+        keys.map(|key| Finding::control(key, "rules", cause, next)).collect()
+    }
+
     pub(super) async fn doctor(&self, scope: Scope, reporter: &Reporter) -> Outcome {
         let namespace = scope.namespace.as_deref();
         let control = async || {
             let mut findings = self.examine_resources(namespace);
             findings.extend(self.declarations.differences(namespace).await);
+            findings.extend(self.differing_replicas(namespace));
             findings
         };
         let lasting = async {

@@ -58,6 +58,21 @@ pub(super) fn deliveries(
     {
         add("storage", warning.cause, warning.next);
     }
+    if let Some(why) = channel
+        .history()
+        .and_then(|history| history.failure())
+        .filter(|_| subscriber.is_some_and(|subscriber| subscriber.route().controls.keeps_history))
+    {
+        add(
+            "history",
+            format!("its attempts are not being recorded: {why}"),
+            "see to that storage; deliveries go on".into(),
+        );
+    }
+    // A sink that has refused one event may well be right, so the finding is that about the dead letter.
+    let is_refusal = row.dead > 0
+        && row.backlog.retrying == 0
+        && subscriber.is_some_and(|subscriber| subscriber.has_refused_an_event());
     let stall = subscriber.and_then(|subscriber| channel.stall(subscriber.id()));
     if let Some((Stall { cause, .. }, next)) = stall.clone().zip(stall.as_ref().and_then(remedy)) {
         add("stall", format!("{} event(s) stand still: {cause}", row.backlog.events), next.into());
@@ -94,7 +109,9 @@ pub(super) fn deliveries(
             format!("its events wait: {why}"),
             "see to that; they go on by themselves".into(),
         );
-    } else if let Some(why) = row.last_error().filter(|_| !is_explained && row.has_recent_error()) {
+    } else if let Some(why) =
+        row.last_error().filter(|_| !is_explained && !is_refusal && row.has_recent_error())
+    {
         add(
             "sink",
             format!("its last delivery failed: {why}"),
@@ -138,7 +155,14 @@ pub(super) fn deliveries(
         };
         add(
             "deadLetters",
-            format!("it has {} dead letter(s)", row.dead),
+            format!(
+                "it has {} dead letter(s){}",
+                row.dead,
+                row.last_error()
+                    .filter(|_| is_refusal)
+                    .map(|why| format!("; the last was refused: {why}"))
+                    .unwrap_or_default()
+            ),
             format!("see {}, then {then}", row_command("dlq list")),
         );
     }

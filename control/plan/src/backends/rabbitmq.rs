@@ -19,8 +19,7 @@ use url::Url;
 use super::BackendPlan;
 use super::secrets::{entry, required, secret, tls, unescaped};
 use super::streams::{BROKER_PARTITIONS, FRAGMENT, layout, lease_name, outbox_layout};
-use crate::ChosenName;
-use crate::{PlanError, Resolver};
+use crate::{ChosenName, PlanError, Resolver};
 
 const EVENT_TYPE: &str = "dev.knative.rabbitmq.event";
 /// The Secret in Knative's namespace that says where RabbitMQ is, for a resource that names none.
@@ -107,7 +106,8 @@ impl BackendPlan for Rabbitmq {
 
 fn plain(connection: Connection, layout: Layout) -> ChannelSpec {
     ChannelSpec::Rabbitmq(
-        Spec { connection, layout, retention: USUAL_RETENTION, replicas: None }.into(),
+        Spec { connection, layout, retention: USUAL_RETENTION, max_bytes: None, replicas: None }
+            .into(),
     )
 }
 
@@ -123,6 +123,7 @@ fn spec_of(owner: &Admitted, resolver: Resolver<'_>) -> Result<Spec, PlanError> 
             default_connection(resolver)?
         },
         retention: owner.setting(&STREAM_RETENTION).unwrap_or(USUAL_RETENTION),
+        max_bytes: None,
         replicas: owner.setting(&STREAM_REPLICAS).map(|count| count as u32),
         layout,
     })

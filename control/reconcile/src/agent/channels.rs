@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use leat_broker::{Channel, ChannelOptions};
+use leat_broker::{Channel, ChannelOptions, Place};
 use leat_channel::{Log, LogError};
-use leat_plan::{PlanError, channel_name, dedup_window, entry_of, guard, path_of};
+use leat_plan::{PlanError, channel_name, dedup_window, entry_of, guard, path_of, plan_for};
 use leat_resources::kinds::BROKER;
 use leat_resources::{Admitted, Backend, Key, Object, Role};
 
 use super::Runtime;
 use super::error::ApplyError;
+use super::outdated::has_subscribers;
 use crate::context::Context;
 
 impl Runtime {
@@ -82,6 +83,9 @@ impl Runtime {
         self.providers.disk.stop_expecting(&name).await?;
         let was_open = self.channel(endpoint).is_some();
         self.plane.remove(&path_of(endpoint)).await?;
+        if has_subscribers(endpoint) {
+            self.providers.destroy_history(&name).await?;
+        }
         if was_open { Ok(()) } else { self.providers.destroy(&name).await }
     }
 
@@ -110,11 +114,20 @@ impl Runtime {
         backend: &Backend,
     ) -> Result<Arc<Channel>, LogError> {
         let endpoint = &owner.key();
+        let spec = match self.shared_logs.lock().get(endpoint) {
+            Some(open) => Some(open.spec.clone()),
+            None => plan_for(backend).channel(owner, self.resolver()).ok(),
+        };
         let options = ChannelOptions {
             label: endpoint.to_string(),
             is_broker: endpoint.kind == &BROKER,
             volatile: backend.is_volatile,
             has_common_rules: self.host.is_some(),
+            place: spec.filter(|_| has_subscribers(endpoint)).map(|spec| Place {
+                providers: self.providers.clone(),
+                name: channel_name(endpoint),
+                spec,
+            }),
             admits_producers: admits_producers(owner),
             dedup_window: dedup_window(owner),
             guard: guard(owner, self.resolver()),

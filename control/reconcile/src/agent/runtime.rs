@@ -8,12 +8,10 @@ use async_trait::async_trait;
 use http::HeaderValue;
 use leat_broker::{Channel, DataPlane};
 use leat_channel::{ChannelSpec, Log, Providers, StorageSettings};
-use leat_cluster::Host;
-use leat_cluster::{Cache, Cluster, LocalState};
-use leat_dispatcher::TokenIssuer;
+use leat_cluster::{Cache, Cluster, Host, LocalState};
 use leat_dispatcher::{
     AddressRule, ConnectOptions, Controls, DEFAULT_CONCURRENCY, HttpClient, Order, Policy, Route,
-    Target, Unresolved,
+    Target, TokenIssuer, Unresolved,
 };
 use leat_plan::serving::Planner;
 use leat_plan::{Address, Addresses, Resolved, Resolver, SinkAccess, identity_of, path_of};
@@ -46,7 +44,7 @@ pub struct Runtime {
     pub serving: Serving,
     pub providers: Arc<Providers>,
     pub settings: Settings,
-    pub(super) local: Arc<dyn LocalState>,
+    pub local: Arc<dyn LocalState>,
     pub host: Option<Arc<dyn Host>>,
     pub(super) shared_logs: Mutex<HashMap<Key, SharedLog>>,
     pub(super) outboxes: Mutex<HashMap<Key, Arc<Outbox>>>,

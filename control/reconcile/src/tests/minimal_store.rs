@@ -7,7 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use jiff::Timestamp;
 use leat_cluster::{Cache, Cluster, LocalState, Update, Write, WriteError, Writer};
-use leat_platform::LocalLease;
+use leat_platform::{Database, LocalLease};
 use leat_resources::{Key, Object};
 use leat_sources::Spool;
 use parking_lot::Mutex;
@@ -197,6 +197,10 @@ impl LocalState for Replica {
 
     fn spool(&self, _: &Arc<Object>) -> Arc<dyn Spool> {
         panic!("this store has no spools, so its tests cannot have a source")
+    }
+
+    async fn with_database(&self, _: Box<dyn for<'a> FnOnce(&'a mut Database) + Send>) {
+        panic!("this store has no database")
     }
 }
 

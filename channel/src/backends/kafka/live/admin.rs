@@ -1,17 +1,20 @@
 //! Creates topics, reads their settings, and deletes consumer groups.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use leat_platform::unblock;
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 
 use super::client::{Client, ClientErrors, PROBE_TIMEOUT, REQUEST_TIMEOUT};
 use super::errors::cause_of;
 use super::topics::{Found, OWN_TOPIC_RIGHTS, Topics};
-use crate::LogError;
 use crate::backends::kafka::TopicConfig;
+use crate::{LogError, Retention};
 
 const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 const CLEANUP_POLICY: &str = "cleanup.policy";
@@ -139,14 +142,43 @@ impl Topics {
     /// Returns `None` if Kafka does not tell, as when Leat lacks DescribeConfigs. The broker then
     /// still refuses what the topic does not take.
     pub async fn settings(self: &Arc<Self>, topic: &str) -> Option<TopicSettings> {
-        let (admin, wanted) = (self.admin().await.ok()?, ResourceSpecifier::Topic(topic));
-        let described =
-            admin.describe_configs([&wanted], &admin_options()).await.ok()?.pop()?.ok()?;
+        let described = self.describe(topic).await?;
         let value = |name: &str| described.get(name)?.value.as_deref();
         (!described.entries.is_empty()).then(|| TopicSettings {
             size_limit: value(MAX_MESSAGE_BYTES).and_then(|limit| limit.parse().ok()),
             is_compacted: value(CLEANUP_POLICY).is_some_and(|policy| policy.contains("compact")),
         })
+    }
+
+    pub async fn retention(self: &Arc<Self>) -> Retention {
+        let (topics, mut longest) = (&self.spec.topics, Some([Duration::ZERO; 2]));
+        for topic in topics {
+            let described = self.describe(topic).await;
+            let value = |name: &str| described.as_ref()?.get(name)?.value.as_deref();
+            let time = |name: &str| value(name)?.parse().ok().map(Duration::from_millis);
+            let deletes = value(CLEANUP_POLICY).is_some_and(|policy| policy.contains("delete"));
+            let own = time("retention.ms").zip(time("segment.ms")).filter(|_| deletes);
+            longest =
+                longest.zip(own).map(|([time, roll], own)| [time.max(own.0), roll.max(own.1)]);
+        }
+        let condition = match longest {
+            Some([_, roll]) => format!(
+                "Kafka deletes whole segments, which can add {} hours (segment.ms)",
+                roll.as_secs().div_ceil(3600)
+            ),
+            None => "its retention.ms sets no limit, or Leat may not read its settings".into(),
+        };
+        Retention {
+            place: format!("the Kafka topic {}", topics.join(", ")),
+            time: longest.map(|[time, _]| time),
+            condition,
+            of_dead_letters: "Kafka has compacted their topic, usually within a minute",
+        }
+    }
+
+    async fn describe(self: &Arc<Self>, topic: &str) -> Option<ConfigResource> {
+        let (admin, wanted) = (self.admin().await.ok()?, ResourceSpecifier::Topic(topic));
+        admin.describe_configs([&wanted], &admin_options()).await.ok()?.pop()?.ok()
     }
 
     async fn admin(self: &Arc<Self>) -> Result<Client<AdminClient<ClientErrors>>, LogError> {

@@ -42,8 +42,7 @@ use async_trait::async_trait;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use leat_event::Event;
-use leat_platform::unblock;
-use leat_platform::vital;
+use leat_platform::{unblock, vital};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -62,7 +61,7 @@ use super::{Decoder, Role, Spec};
 use crate::{
     AppendError, Checkpoint, DeadLetter, DeadLetterStore, EventStore, Fate, FateLookup, Health,
     Log, LogError, Loss, Offset, Origin, Ownership, Page, Parked, ParkedFrom, Partition, Position,
-    ResumeState, SubscriberId, SubscriberSpec, SubscriberStore, Warning,
+    ResumeState, Retention, SubscriberId, SubscriberSpec, SubscriberStore, Warning,
 };
 
 /// Once a session has ended, its partitions have moved within this time.
@@ -365,6 +364,10 @@ impl DeadLetterStore for KafkaLog {
 
 #[async_trait]
 impl Log for KafkaLog {
+    async fn retention(&self) -> Option<Retention> {
+        Some(self.topics.retention().await)
+    }
+
     async fn metadata(&self, key: &str) -> Result<Option<String>, LogError> {
         self.check()?;
         Ok(self.state_topic.get(&[format!("metadata {key}")]).await?.pop().flatten())

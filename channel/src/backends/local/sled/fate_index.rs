@@ -1,5 +1,6 @@
 //! What became of one subscriber's latest dead letters, in the state database.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use jiff::Timestamp;
@@ -63,6 +64,31 @@ impl FateIndex {
             _ if offset < self.whole_from => FateLookup::Forgotten,
             _ => FateLookup::NeverFailed,
         })
+    }
+
+    /// Adds the offsets that have a fate.
+    pub fn list(
+        txn: &Transaction<'_>,
+        number: u32,
+        offsets: &mut BTreeSet<Offset>,
+    ) -> io::Result<()> {
+        txn.scan(&[&of_subscriber(number), FATE], |key, _| {
+            offset_in(key).map(|offset| _ = offsets.insert(offset))
+        })
+    }
+
+    pub fn remove(
+        &mut self,
+        txn: &mut Transaction<'_>,
+        number: u32,
+        offsets: &BTreeSet<Offset>,
+    ) -> io::Result<()> {
+        let mut own = BTreeSet::new();
+        Self::list(txn, number, &mut own)?;
+        for offset in own.intersection(offsets) {
+            self.subtract(txn.remove(&[&of_subscriber(number), FATE, &of_offset(*offset)])?);
+        }
+        Ok(())
     }
 
     /// Notes that fates below `offset` were dropped before this index was made.

@@ -148,17 +148,29 @@ impl Journal {
     /// an event.
     pub fn retire(&self, shrinks: bool) -> io::Result<()> {
         let mut spare = self.spare.lock();
-        if spare.len > 0 || spare.file.is_none() {
-            self.finish(&mut spare, true)?;
-        }
-        {
-            let mut active = self.active.lock();
-            spare.number = active.number + 1;
-            std::mem::swap(&mut *active, &mut *spare);
-            self.is_due.store(false, Ordering::Relaxed);
-        }
+        self.rotate(&mut spare)?;
         let shrinks = (shrinks && spare.len < USUAL_BYTES / 8) || spare.len > 2 * USUAL_BYTES;
         self.finish(&mut spare, shrinks)
+    }
+
+    /// Retires both generations, and leaves no byte of any earlier write in their files.
+    pub fn wipe(&self) -> io::Result<()> {
+        let mut spare = self.spare.lock();
+        GENERATIONS
+            .iter()
+            .try_for_each(|_| self.rotate(&mut spare).and_then(|()| self.finish(&mut spare, true)))
+    }
+
+    /// Makes the spare generation the active one, and the other way round.
+    fn rotate(&self, spare: &mut Generation) -> io::Result<()> {
+        if spare.len > 0 || spare.file.is_none() {
+            self.finish(spare, true)?;
+        }
+        let mut active = self.active.lock();
+        spare.number = active.number + 1;
+        std::mem::swap(&mut *active, spare);
+        self.is_due.store(false, Ordering::Relaxed);
+        Ok(())
     }
 
     fn finish(&self, generation: &mut Generation, shrinks: bool) -> io::Result<()> {

@@ -7,7 +7,7 @@ pub(super) const EVENTS: &str = "events";
 pub(super) const DEAD_LETTERS: &str = "dead-letters";
 pub(super) const STATE: &str = "state";
 pub(super) const JOURNAL: &str = "journal";
-pub(super) const DAMAGED: &str = "damaged";
+pub const DAMAGED: &str = "damaged";
 
 /// The file name of the segment whose first offset is `base`.
 pub(super) fn segment_name(base: Offset) -> String {

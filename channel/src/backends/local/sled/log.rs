@@ -1,6 +1,6 @@
 //! One channel's log in the [`Store`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
@@ -22,7 +22,7 @@ use super::state_writer::Effect;
 use super::store::Store;
 use super::stored_states::StoredStates;
 use super::thinner::Thinner;
-use super::{folder, format_1, keys};
+use super::{eraser, folder, format_1, keys};
 use crate::backends::local::limits::{Limits, QUOTA_REACHED, RetryRoom};
 use crate::backends::local::retained::own;
 use crate::record_cache::{RecordCache, weight};
@@ -494,6 +494,23 @@ impl Log for SledLog {
 
     async fn thin(&self, audience: &dyn Audience) -> Result<bool, LogError> {
         self.thinner.thin(self, &self.store, &self.shared, audience).await
+    }
+
+    /// A fate has the start of a sink's response, which may quote the event. So the fates of all the events that are
+    /// gone are removed, since nothing else tells which of them were meant.
+    async fn erase(&self, offsets: Arc<BTreeSet<Offset>>) -> Result<(), LogError> {
+        let _no_thinning = self.thinner.pause().await;
+        let (shared, journal) = (self.shared.clone(), self.store.journal.clone());
+        let erase = move || {
+            eraser::erase(&shared, &journal, &offsets)
+                .map_err(|cause| LogError::io("erase events from", &shared.path, &cause))
+        };
+        self.store.chore(erase).await?;
+        let (shared, fated) =
+            (self.shared.clone(), self.inspect(|txn, states| states.fated(txn)).await?);
+        let vacant = self.store.chore(move || eraser::vacant(&shared, fated)).await?;
+        self.change(move |txn, working| working.states.remove_fates(txn, &vacant)).await?;
+        self.erase_letters().await
     }
 
     fn usage(&self) -> Option<Usage> {

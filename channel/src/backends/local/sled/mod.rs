@@ -27,6 +27,7 @@
 mod append_batcher;
 mod damage;
 mod dead_letters;
+mod eraser;
 mod event_writer;
 mod fate_index;
 mod folder;
@@ -42,6 +43,7 @@ mod retry_index;
 mod segment_reader;
 mod segment_writer;
 mod shared;
+mod snapshot;
 mod space;
 mod state_writer;
 mod store;
@@ -50,6 +52,7 @@ mod survey;
 mod thinner;
 mod verify;
 
+pub use self::layout::DAMAGED;
 pub use self::log::SledLog;
 pub use self::store::Store;
 pub use self::verify::{Inspection, verify};

@@ -24,7 +24,13 @@ type Access<'a, 'b> = Result<(&'a mut Transaction<'b>, &'a mut Working), LogErro
 type Work = Box<dyn for<'a, 'b> FnOnce(Access<'a, 'b>) -> Answer + Send>;
 
 #[derive(Debug)]
-pub(super) struct StateWriter(Worker<Job>);
+pub(super) struct StateWriter(Worker<Task>);
+
+enum Task {
+    InTransaction(Job),
+    /// This runs between two transactions.
+    OnDatabase(Box<dyn FnOnce(&mut Database) + Send>),
+}
 
 struct Job {
     channel: Arc<Shared>,
@@ -56,7 +62,7 @@ impl StateWriter {
             std::fs::rename(&path, aside)?;
         }
         let mut thread = Thread { database, path, limits };
-        Ok(Self(Worker::spawn("leat-state", move |jobs| thread.run(jobs))?))
+        Ok(Self(Worker::spawn("leat-state", move |tasks| thread.serve(tasks))?))
     }
 
     /// Runs `work` in a transaction, and returns once that is durable. It runs even if the caller is
@@ -82,9 +88,20 @@ impl StateWriter {
                     drop(done.send(result.and_then(|value| saved.map(|()| value))));
                 })
             });
-            Job { channel, effect, work }
+            Task::InTransaction(Job { channel, effect, work })
         };
         self.0.ask(job).await?
+    }
+
+    /// Runs `work` while no transaction is open. Every channel's state waits meanwhile.
+    pub async fn with_database<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Database) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let task = |done: tokio::sync::oneshot::Sender<_>| {
+            Task::OnDatabase(Box::new(move |database| drop(done.send(work(database)))))
+        };
+        self.0.ask(task).await.map_err(io::Error::other)?
     }
 
     pub async fn stop(&self) {
@@ -113,6 +130,17 @@ struct Thread {
 }
 
 impl Thread {
+    fn serve(&mut self, tasks: Vec<Task>) {
+        let mut jobs = Vec::with_capacity(tasks.len());
+        for task in tasks {
+            match task {
+                Task::InTransaction(job) => jobs.push(job),
+                Task::OnDatabase(work) => work(&mut self.database),
+            }
+        }
+        self.run(jobs);
+    }
+
     fn run(&mut self, jobs: Vec<Job>) {
         let (mut jobs, mut answers, mut changed) = (jobs.into_iter(), Vec::new(), HashMap::new());
         let limits = self.limits;
@@ -197,8 +225,8 @@ fn publish(
     letters.as_mut().map_or(Ok(()), |letters| letters.publish())
 }
 
-impl std::fmt::Debug for Job {
+impl std::fmt::Debug for Task {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Job")
+        f.write_str("Task")
     }
 }

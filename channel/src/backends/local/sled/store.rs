@@ -1,13 +1,15 @@
 //! What all the channels of a data folder share: the journal, the state database, and the two
 //! threads that write them.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use leat_platform::files::Files;
-use leat_platform::{Folder, LogThrottle, unblock, vital};
+use leat_platform::{Database, Folder, LogThrottle, unblock, vital};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::{sleep, timeout};
@@ -18,6 +20,7 @@ use super::event_writer::EventWriter;
 use super::journal::Journal;
 use super::layout::{FORMAT_VERSION, JOURNAL, STATE};
 use super::shared::{OpenChannels, Shared};
+use super::snapshot;
 use super::space::{Pressure, Space};
 use super::state_writer::StateWriter;
 use crate::LogError;
@@ -112,6 +115,27 @@ impl Store {
         let journal = self.journal.clone();
         // What is left in the journal is written again at the next start.
         let _ = unblock(move || journal.retire(true).and_then(|()| journal.retire(true))).await;
+    }
+
+    /// Drops the bytes that the journal and the state database still hold of what has been removed.
+    pub async fn scrub(&self) -> io::Result<()> {
+        let journal = self.journal.clone();
+        unblock(move || journal.wipe()).await.map_err(io::Error::other)??;
+        self.state.with_database(Database::rewrite).await
+    }
+
+    /// See [`SledProvider::snapshot`](crate::SledProvider::snapshot).
+    pub async fn snapshot(
+        &self,
+        root: PathBuf,
+        folders: impl FnOnce() -> io::Result<Vec<PathBuf>> + Send + 'static,
+        to: PathBuf,
+    ) -> io::Result<HashMap<PathBuf, u64>> {
+        let (journal, channels) = (self.journal.clone(), self.channels.clone());
+        let take = move |database: &mut Database| {
+            snapshot::take(database, (&journal, &channels), (&root, &folders()?), &to)
+        };
+        self.state.with_database(take).await
     }
 
     pub(super) fn register(&self, channel: &Arc<Shared>) -> Result<(), LogError> {

@@ -2,7 +2,7 @@
 //!
 //! Thanks to the offset in the channel's head, a checkpoint writes only for subscribers that are busy.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 
 use jiff::Timestamp;
@@ -250,6 +250,31 @@ impl StoredStates {
             return Ok(FateLookup::NeverFailed);
         };
         row.fates.fate(txn, row.number, offset, stored_at)
+    }
+
+    /// The offsets for which some subscriber has a fate.
+    pub fn fated(&self, txn: &Transaction<'_>) -> io::Result<BTreeSet<Offset>> {
+        let mut offsets = BTreeSet::new();
+        self.subscribers
+            .values()
+            .try_for_each(|known| FateIndex::list(txn, known.row.number, &mut offsets))?;
+        Ok(offsets)
+    }
+
+    pub fn remove_fates(
+        &mut self,
+        txn: &mut Transaction<'_>,
+        offsets: &BTreeSet<Offset>,
+    ) -> io::Result<()> {
+        let ids = Vec::from_iter(
+            self.subscribers
+                .iter()
+                .filter(|(_, known)| known.row.fates.bytes > 0)
+                .map(|(id, _)| id.clone()),
+        );
+        ids.iter().try_for_each(|id| {
+            self.change_row(id, |row| row.fates.remove(txn, row.number, offsets))
+        })
     }
 
     pub fn checkpoint(

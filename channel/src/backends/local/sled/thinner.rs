@@ -29,6 +29,11 @@ impl Thinner {
             || held.iter().any(|(.., written)| *written <= expiry)
     }
 
+    /// No segment is thinned until the result is dropped.
+    pub async fn pause(&self) -> impl Send + '_ {
+        self.0.lock().await
+    }
+
     /// Thins the oldest segment in which that frees a quarter, and returns whether there was one.
     pub async fn thin(
         &self,

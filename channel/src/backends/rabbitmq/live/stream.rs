@@ -48,6 +48,10 @@ impl Streams for RabbitStreams {
         "RabbitMQ"
     }
 
+    fn max_age(&self) -> Option<Duration> {
+        Some(self.spec.retention)
+    }
+
     fn stream(&self, purpose: Purpose) -> Arc<dyn Stream> {
         // The server deletes only whole segments, which have 500 MB by default.
         let (segment, limit) = match purpose {
@@ -57,6 +61,8 @@ impl Streams for RabbitStreams {
             Purpose::State => (4 * MIB, Some(("max-length-bytes", STATE_BYTES.to_string()))),
             Purpose::DeadLetters(_) => (32 * MIB, None),
         };
+        let size = self.spec.max_bytes.filter(|_| matches!(purpose, Purpose::Events(_)));
+        let size = size.map(|bytes| ("max-length-bytes", bytes.to_string()));
         let replicas = self.spec.replicas.map(|count| ("initial-cluster-size", count.to_string()));
         let usual = [
             ("stream-max-segment-size-bytes", segment.to_string()),
@@ -65,6 +71,7 @@ impl Streams for RabbitStreams {
         let arguments = usual
             .into_iter()
             .chain(limit)
+            .chain(size)
             .chain(replicas)
             .map(|(name, value)| (name.to_owned(), value));
         Arc::new(RabbitStream {

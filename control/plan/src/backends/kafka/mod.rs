@@ -3,21 +3,18 @@
 mod security;
 mod topics;
 
-use leat_channel::backends::kafka::Cluster;
-use leat_channel::backends::kafka::topic_name;
+use leat_channel::backends::kafka::{Cluster, topic_name};
 use leat_channel::{ChannelSpec, LeaseSpec};
-use leat_resources::kinds::TRIGGER;
-use leat_resources::kinds::kafka::KAFKA;
-use leat_resources::kinds::kafka::names::{EXTERNAL_TOPIC, GROUP, TOPIC, topic_of};
-use leat_resources::kinds::kafka::names::{GROUP_IN_USE, TOPIC_IN_USE, group_of};
-use leat_resources::kinds::kafka::{KafkaSourceSpec, usual_group};
-use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE};
+use leat_resources::kinds::kafka::names::{
+    EXTERNAL_TOPIC, GROUP, GROUP_IN_USE, TOPIC, TOPIC_IN_USE, group_of, topic_of,
+};
+use leat_resources::kinds::kafka::{KAFKA, KafkaSourceSpec, usual_group};
+use leat_resources::kinds::{BROKER, KAFKA_SINK, KAFKA_SOURCE, TRIGGER};
 use leat_resources::{Admitted, Backend, ConditionState, Object, Status};
 
 use self::topics::{default_cluster, leader_topic, outbox_topic, spec_of};
 use super::BackendPlan;
-use crate::ChosenName;
-use crate::{PlanError, Resolver};
+use crate::{ChosenName, PlanError, Resolver};
 
 /// The topics and consumer groups that Leat and Knative name begin so.
 const RESERVED: [&str; 5] =

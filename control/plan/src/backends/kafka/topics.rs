@@ -6,7 +6,6 @@ use leat_channel::backends::kafka::{
     Cluster, KeyType, RecordDecoder, Role, Spec, TopicConfig, topic_name,
 };
 use leat_event::http::Format;
-use leat_resources::kinds::IN_MEMORY_CHANNEL;
 use leat_resources::kinds::eventing::backend_by_class;
 use leat_resources::kinds::kafka::names::{
     CLIENT_SETTINGS, DETECT_EVENTS, EXTERNAL_TOPIC, topic_of,
@@ -15,7 +14,9 @@ use leat_resources::kinds::kafka::{
     BROKER_CONFIG, CHANNEL_CONFIG, ContentMode, InitialOffset, KAFKA, KEY_TYPE, KafkaChannelSpec,
     KafkaSinkSpec, KafkaSourceSpec, check_client_setting, parse_servers,
 };
-use leat_resources::kinds::{BROKER, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, SECRET};
+use leat_resources::kinds::{
+    BROKER, IN_MEMORY_CHANNEL, KAFKA_CHANNEL, KAFKA_SINK, KAFKA_SOURCE, SECRET,
+};
 use leat_resources::{Admitted, Key, Object, knative_config};
 use serde::Deserialize;
 

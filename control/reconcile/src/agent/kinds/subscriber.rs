@@ -18,10 +18,10 @@ use serde_json::{Map, Value};
 use crate::agent::Runtime;
 use crate::agent::outdated::OUTDATED;
 use crate::agent::routing::is_routed;
-use crate::conditions::ADDED_TO_CHANNEL;
-use crate::conditions::{ENDPOINT_PRESENT, pause};
-use crate::conditions::{IDENTITY_CREATED, is_ready_as_declared};
-use crate::conditions::{report_dead_letter_sink, without_oidc};
+use crate::conditions::{
+    ADDED_TO_CHANNEL, ENDPOINT_PRESENT, IDENTITY_CREATED, is_ready_as_declared, pause,
+    report_dead_letter_sink, without_oidc,
+};
 use crate::context::Context;
 use crate::reconciler::Agent;
 

@@ -2,8 +2,7 @@ use async_trait::async_trait;
 use leat_cluster::Writer;
 use leat_resources::{Admitted, Status};
 
-use crate::conditions::ENDPOINT_PRESENT;
-use crate::conditions::pause;
+use crate::conditions::{ENDPOINT_PRESENT, pause};
 use crate::context::Context;
 use crate::reconciler::Controller;
 
