@@ -45,7 +45,14 @@ impl Server for Rabbitmq {
             tls: None,
         };
         ChannelSpec::Rabbitmq(
-            Spec { connection, layout, retention: ROOMY.retention, replicas: None }.into(),
+            Spec {
+                connection,
+                layout,
+                retention: ROOMY.retention,
+                replicas: None,
+                max_bytes: None,
+            }
+            .into(),
         )
     }
 }

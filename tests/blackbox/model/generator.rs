@@ -177,3 +177,16 @@ impl Generator {
         self.random.u8(..whole) < share
     }
 }
+
+/// Inserts the steps that only a local channel can take.
+pub fn add_erasures(script: &mut Vec<Step>, seed: u64, with_restores: bool) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    for turn in 0..script.len() / 10 {
+        let step = if with_restores && turn % 3 == 0 {
+            Step::Restore
+        } else {
+            Step::Erase(random.usize(..20))
+        };
+        script.insert(random.usize(1..script.len()), step);
+    }
+}

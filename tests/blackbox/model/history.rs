@@ -123,6 +123,8 @@ pub struct Record {
     pub limits_retries: bool,
     /// Whether an edit reaches the subscribers of a holder one by one.
     pub has_piecemeal_edits: bool,
+    /// Nothing is demanded of these events.
+    pub erased: HashSet<u32>,
     /// The parts whose sinks answer 503.
     pub failing: BTreeSet<Id>,
 }

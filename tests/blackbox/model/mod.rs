@@ -48,8 +48,12 @@ async fn explore(backend: Backend, usual_steps: u64) {
     let mut total = Counts::default();
     for seed in first..first + setting("SEEDS", 1) {
         let mut script = generator::generate(seed, steps, setting("KILL_PERCENT", 10) as u8);
-        if let Backend::Cluster(_) = backend {
-            script = cluster::adapted(script);
+        match backend {
+            Backend::Cluster(_) => script = cluster::adapted(script),
+            Backend::Memory | Backend::Sled => {
+                generator::add_erasures(&mut script, seed, matches!(backend, Backend::Sled))
+            }
+            Backend::Kafka(_) | Backend::Streams(_) => {}
         }
         let counts = check(script, &backend, &format!("SEED={seed}")).await;
         total = Counts {

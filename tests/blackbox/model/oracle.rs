@@ -406,6 +406,9 @@ impl<'a> Oracle<'a> {
     }
 
     fn report(&mut self, fault: Fault, message: &Message, what: String) {
+        if self.record.erased.contains(&message.number) {
+            return;
+        }
         let mut text = format!("event {} ({}) {what}", message.number, message.trail);
         if self.violations.iter().all(|(known, _)| *known != fault) {
             text += &self.record.story_of(message.number);

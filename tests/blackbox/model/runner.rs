@@ -164,6 +164,8 @@ impl Run {
                     self.redrives.push(Process::spawn(&mut redrive));
                 }
             }
+            Step::Erase(back) => self.erase(*back).await,
+            Step::Restore => self.restore().await,
             Step::Settle => return self.settle().await,
         }
         Ok(())
@@ -277,10 +279,42 @@ impl Run {
             starting.wait().await;
             self.counts.kills += 1;
         }
+        self.start_after_kill(&before, began).await;
+    }
+
+    /// Other events can be repeated, if their attempts are under way for too long or their replies wait.
+    async fn erase(&mut self, back: usize) {
+        let (number, began) = {
+            let mut record = self.history.lock();
+            let Some(number) = record.posts.len().checked_sub(back + 1) else { return };
+            record.posts[number].is_accepted = false;
+            record.erased.insert(number as u32);
+            (number, record.tick())
+        };
+        self.under_load(&self.topology, self.server.leat(&format!("erase --id {number} --yes")))
+            .await
+            .ok();
+        self.server.leat(&format!("search --id {number}")).await.refused();
+        self.note_disruption(began, None);
+    }
+
+    async fn restore(&mut self) {
+        let began = self.history.lock().tick();
+        self.server.leat("backup copy").await.ok();
+        self.server.stop(Signal::KILL).await;
+        self.counts.kills += 1;
+        std::fs::remove_dir_all(self.server.path("leat-data")).unwrap();
+        let said = self.server.leat("restore copy").await.ok();
+        assert!(!said.contains("problem"), "{said}");
+        let before = self.topology.clone();
+        self.start_after_kill(&before, began).await;
+    }
+
+    async fn start_after_kill(&mut self, before: &Topology, began: Tick) {
         self.server.start_again().await;
         self.api = Api::of(&self.server);
         self.pull_base.send_replace(self.server.url_of("pullsinks", ""));
-        let paths = self.confirm(&before).await;
+        let paths = self.confirm(before).await;
         self.paths.extend(paths);
         self.note_disruption(began, None);
     }

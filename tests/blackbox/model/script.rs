@@ -23,6 +23,10 @@ pub enum Step {
     Mend(Id),
     /// Starts a redrive of the part's dead letters, and does not wait for it.
     Redrive(Id),
+    /// Erases the event that was posted so many events ago.
+    Erase(usize),
+    /// Makes a backup, and goes on from that.
+    Restore,
     /// Mends and resumes everything, waits for every backlog, and asks the oracle.
     Settle,
 }

@@ -32,6 +32,9 @@ async fn its_token_opens_the_operations_and_nothing_else() {
         .await
         .unwrap();
     assert_has(&renewal.text().await.unwrap(), &["no operation"]);
+    let backup =
+        server.http.post(format!("{base}/leat/v1/backup")).bearer_auth(token).send().await.unwrap();
+    assert_has(&backup.text().await.unwrap(), &["no operation"]);
 }
 
 #[tokio::test]
@@ -247,4 +250,99 @@ async fn what_fails_comes_first_and_old_figures_say_so() {
     browser.shows(&["live", "Nothing is declared here"]).await;
     browser.click("#doctor").await;
     browser.shows(&["trigger/returns", "As of"]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs Chromium and chromedriver"]
+async fn a_flow_is_one_thing_and_a_test_event_can_be_paused_and_followed() {
+    let sink = Sink::accepting();
+    let server = Server::start(
+        &pipeline(&sink)
+            .replace("name: invoices}", "name: invoices, annotations: {leat.dev/history: 'true'}}"),
+    )
+    .await;
+    server.ready("trigger/orders").await;
+    let browser = signed_in(&server, "console").await;
+    let boxes = browser
+        .eval(
+            "[...document.querySelectorAll('.graph .name')].map((name) => name.textContent).join()",
+        )
+        .await
+        .to_string();
+    assert!(boxes.contains("billing") && !boxes.contains("sequence"), "{boxes}");
+
+    browser.eval("location.hash = '#/resource/sequence%2Fbilling'").await;
+    browser.click("#pause").await;
+    browser.shows(&["Resume"]).await;
+    browser.eval("location.hash = '#/resource/broker%2Fdefault'").await;
+    browser.shows(&["Send a test event"]).await;
+    browser.eval(r#"document.querySelector('#test-event').value = '{"specversion": "1.0", "id": "7", "source": "/", "type": "order"}'"#).await;
+    browser.click("#send").await;
+    browser.click("#confirm").await;
+    browser.shows(&["Sent 7"]).await;
+    browser.screenshot("broker").await;
+    // The server has counted it, so a page that is opened later shows it too.
+    browser.eval("location.hash = '#/'").await;
+    browser.shows(&["● backlog 1"]).await;
+    browser.reload().await;
+    browser.shows(&["● backlog 1"]).await;
+    browser.screenshot("flow").await;
+    assert!(sink.received("/ok").is_empty());
+
+    browser.eval("location.hash = '#/resource/sequence%2Fbilling'").await;
+    browser.shows(&["Resume"]).await;
+    browser.click("#pause").await;
+    sink.gets("/ok", [17]).await;
+    server.drained().await;
+    browser.eval("location.hash = '#/trace/7'").await;
+    browser
+        .shows(&["17: invoice", "It follows from 7, through trigger/orders", "delivery: 202"])
+        .await;
+    browser.screenshot("followed").await;
+    browser.eval("location.hash = '#/resource/trigger%2Finvoices'").await;
+    browser.click("#history").await;
+    browser.shows(&["202", " ms"]).await;
+    browser.screenshot("history").await;
+
+    browser.eval("location.hash = '#/filter'").await;
+    browser.type_at("#filters", "- prefix: {type: refund}").await;
+    browser.type_at("#cesql", "TRUE AND TRUE OR FALSE\n").await;
+    browser.shows(&["Your filtersno match", "add parentheses"]).await;
+    assert_eq!(browser.errors().await, json!([]));
+}
+
+#[cfg(feature = "kafka")]
+#[tokio::test]
+#[ignore = "needs Chromium, chromedriver and Kafka"]
+async fn on_kafka_it_shows_and_repairs_what_either_of_two_replicas_did() {
+    let ((sink, answer), kafka) = (switchable(500), Kafka::shared());
+    let manifests = broker(ONCE) + &with(&trigger("t", &sink.at("/"), ""), &[("history", "true")]);
+    let (here, there) = (kafka.replica(&manifests).await, kafka.replica(&manifests).await);
+    let mut posted = 0;
+    until("both to deliver", async || {
+        there.post(posted..posted + 5, "order").await;
+        posted += 5;
+        there.drained().await;
+        let failed =
+            async |server: &Server| server.metric("deliveries_total", &["failed"]).await > 0.0;
+        (failed(&here).await && failed(&there).await).then_some(())
+    })
+    .await;
+    let browser = signed_in(&here, "console").await;
+    browser.shows(&[&format!("Dead letters{posted}"), "Backlog0"]).await;
+
+    browser.click("nav a[href*=letters]").await;
+    answer(202);
+    browser.click("#redrive-all").await;
+    browser.shows(&[&format!("Send {posted} dead letter(s) again?")]).await;
+    browser.click("#confirm").await;
+    browser.shows(&[&format!("Delivered {posted} of {posted}"), "No dead letters"]).await;
+    assert!(there.dead_letters().await.is_empty());
+    assert!(there.items("history t --limit 10000").await.len() as u32 >= 2 * posted);
+
+    browser.eval(&format!("location.hash = '#/resource/trigger%2Ft?ns={}'", kafka.namespace)).await;
+    browser.click("#pause").await;
+    browser.shows(&["Resume", "do the same on any other replica"]).await;
+    there.diagnosed("another replica has other Triggers").await;
+    assert_eq!(browser.errors().await, json!([]));
 }

@@ -80,3 +80,17 @@ async fn it_finds_a_revision_that_has_not_taken_over() {
         ["control ready service/app", "control revision configuration/app"]
     );
 }
+
+on_streams!(replicas_whose_rules_differ_are_found_by_each);
+async fn replicas_whose_rules_differ_are_found_by_each(on: Streams) {
+    let (tenant, sink) = (on.shared(), Sink::accepting());
+    let manifests = broker("") + &trigger("t", &sink.at("/"), "");
+    let replicas = [tenant.replica(&manifests).await, tenant.replica(&manifests).await];
+    assert_has(&replicas[0].leat("pause t").await.stderr, &["only this server"]);
+    for replica in &replicas {
+        replica.diagnosed("another replica has other Triggers").await;
+    }
+    assert_has(&replicas[0].apply(&manifests).await.stderr, &["only this server"]);
+    replicas[0].leat("resume t").await.ok();
+    replicas[0].diagnosed("Nothing is wrong").await;
+}

@@ -132,3 +132,21 @@ async fn a_mended_event_takes_the_place_of_no_other_that_has_its_id() {
     assert_has(&run(&mut server.client_command(&words), first).await.ok(), &["delivered 1 of 1"]);
     assert_eq!(server.dead_letters().await.len(), 1);
 }
+
+#[tokio::test]
+async fn send_says_when_it_was_a_repeat_and_the_api_takes_an_age() {
+    let server = Server::start(&with(&broker(""), &[("dedup-window", "PT1H")])).await;
+    let send = format!("send {} -t t --id 1", server.broker_url());
+    assert_eq!(server.leat(&send).await.ok(), "sent 1\n");
+    assert_has(&server.leat(&send).await.ok(), &["dropped as a repeat"]);
+    let api = Api::of(&server);
+    for (since, found) in
+        [("1h", "\"found\":1"), ("0s", "\"found\":0"), ("soon", "expected an age")]
+    {
+        let answer = api
+            .request(reqwest::Method::POST, "/leat/v1/search")
+            .json(&serde_json::json!({"since": since}))
+            .send();
+        assert_has(&answer.await.unwrap().text().await.unwrap(), &[found]);
+    }
+}

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{ONCE, switchable};
+use super::{ONCE, on_every_backend, switchable};
 use crate::harness::*;
 
 impl Server {
@@ -12,19 +12,13 @@ impl Server {
         assert_eq!(output.status.success(), !items.is_empty());
         items.iter().map(|item| item["id"].as_str().unwrap().parse().unwrap()).collect()
     }
-
-    async fn post_order(&self, id: u32, subject: &str, body: &'static str) {
-        let request = self.event(id, "order").header("ce-subject", subject);
-        let response = request.header("content-type", "application/json").body(body).send().await;
-        assert_eq!(response.unwrap().status(), 202);
-    }
 }
 
 #[tokio::test]
 async fn it_finds_by_attributes_data_and_text_newest_first() {
     let server = Server::start(&broker("")).await;
     server
-        .post_order(
+        .post_about(
             1,
             "4711",
             r#"{"name": "M\u00fcller", "url": "a\/b", "note": "x\ny \u0022z\"", "total": 10.10}"#,
@@ -32,8 +26,8 @@ async fn it_finds_by_attributes_data_and_text_newest_first() {
         .await;
     server.post_batch(10..3000, "noise").await;
     let between = jiff::Timestamp::now().to_string();
-    server.post_order(2, "4711", r#"{"name": "MÜLLER", "total": 200}"#).await;
-    server.post_order(3, "4712", "not json").await;
+    server.post_about(2, "4711", r#"{"name": "MÜLLER", "total": 200}"#).await;
+    server.post_about(3, "4712", "not json").await;
 
     for (arguments, ids) in [
         (&["--filter", "subject = '4711'"][..], &[2, 1][..]),
@@ -70,8 +64,8 @@ async fn it_finds_a_dead_letter_once_and_after_its_broker_has_gone() {
     server.apply(&(broker(ONCE) + &triggers)).await.ok();
     server.ready("trigger/a").await;
     server.ready("trigger/b").await;
-    server.post_order(1, "4711", "{}").await;
-    server.post_order(2, "4712", "{}").await;
+    server.post_about(1, "4711", "{}").await;
+    server.post_about(2, "4712", "{}").await;
     server.drained().await;
     let facts = async || {
         let found = server.json("search --text 4711").await;
@@ -100,28 +94,12 @@ async fn finds_and_replays_across_partitions(server: &Server, sink: &Sink) {
     );
 }
 
-#[tokio::test]
-async fn it_works_in_memory() {
+on_every_backend!(it_works);
+async fn it_works(start: impl AsyncFn(&str) -> Server) {
     let sink = Sink::accepting();
-    let manifests =
-        annotated(&broker(""), "leat.dev/channel", "memory") + &trigger("t", &sink.at("/"), "");
-    finds_and_replays_across_partitions(&Server::start(&manifests).await, &sink).await;
-}
-
-async fn it_works_in_streams(on: Streams) {
-    let sink = Sink::accepting();
-    let manifests = annotated(&broker(""), "leat.dev/stream-partitions", "3")
-        + &trigger("t", &sink.at("/"), "");
-    finds_and_replays_across_partitions(&on.shared().replica(&manifests).await, &sink).await;
-}
-on_streams!(it_works_in_streams);
-
-#[cfg(feature = "kafka")]
-#[tokio::test]
-#[ignore = "needs Kafka"]
-async fn it_works_on_kafka() {
-    let (kafka, sink) = (Kafka::shared(), Sink::accepting());
-    let manifests =
-        annotated(&broker(""), "leat.dev/channel", "kafka") + &trigger("t", &sink.at("/"), "");
-    finds_and_replays_across_partitions(&kafka.replica(&manifests).await, &sink).await;
+    finds_and_replays_across_partitions(
+        &start(&(broker("") + &trigger("t", &sink.at("/"), ""))).await,
+        &sink,
+    )
+    .await;
 }

@@ -109,3 +109,27 @@ async fn trace_flags_and_state_follow_w3c_and_spans_leave_as_protobuf() {
         "application/x-protobuf"
     );
 }
+
+#[tokio::test]
+async fn spans_leave_by_grpc() {
+    let collector =
+        Sink::answering(|_| async { [("content-type", "application/grpc"), ("grpc-status", "0")] });
+    let mut server = Server::start(&broker("")).await;
+    server
+        .restart_with(&[
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc"),
+        ])
+        .await;
+    server.post([4711], "t").await;
+    server.stop(Signal::TERM).await.ok();
+    let export = collector
+        .first(&collector.at("/opentelemetry.proto.collector.trace.v1.TraceService/Export"))
+        .await;
+    let (prefix, message) = export.body.split_at(5);
+    assert_eq!(
+        (export.header("content-type"), &prefix[1..]),
+        ("application/grpc", &(message.len() as u32).to_be_bytes()[..])
+    );
+    assert_has(&String::from_utf8_lossy(message), &["receive /default/default", "4711"]);
+}
