@@ -53,6 +53,14 @@ impl Kafka {
         Server::start_in(&self.namespace, manifests, &["--kafka-bootstrap", &self.bootstrap]).await
     }
 
+    /// Starts a replica whose Brokers and Channels are all on Kafka.
+    pub async fn for_all(&self, manifests: &str) -> Server {
+        let flags = ["--kafka-bootstrap", &self.bootstrap, "--default-channel=kafka"];
+        let server = Server::start_in(&self.namespace, manifests, &flags).await;
+        server.ready("broker/default").await;
+        server
+    }
+
     pub fn config(&self) -> ClientConfig {
         ClientConfig::new().set("bootstrap.servers", &self.bootstrap).clone()
     }

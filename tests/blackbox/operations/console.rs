@@ -317,7 +317,7 @@ async fn a_flow_is_one_thing_and_a_test_event_can_be_paused_and_followed() {
 async fn on_kafka_it_shows_and_repairs_what_either_of_two_replicas_did() {
     let ((sink, answer), kafka) = (switchable(500), Kafka::shared());
     let manifests = broker(ONCE) + &with(&trigger("t", &sink.at("/"), ""), &[("history", "true")]);
-    let (here, there) = (kafka.replica(&manifests).await, kafka.replica(&manifests).await);
+    let (here, there) = (kafka.for_all(&manifests).await, kafka.for_all(&manifests).await);
     let mut posted = 0;
     until("both to deliver", async || {
         there.post(posted..posted + 5, "order").await;

@@ -157,7 +157,7 @@ async fn it_takes_the_event_from_every_backlog_in_memory() {
 
 #[tokio::test]
 async fn it_empties_whole_segments_under_load_and_reaches_a_deleted_broker() {
-    let (sink, _answer) = switchable(400);
+    let (sink, answer) = switchable(400);
     let flags = ["--disk-quota=4MiB"];
     let mut server =
         Server::start_with(&(broker("") + &trigger("t", &sink.at("/"), "")), &flags).await;
@@ -184,6 +184,8 @@ async fn it_empties_whole_segments_under_load_and_reaches_a_deleted_broker() {
         .await;
     assert_eq!(traces_in(&server.path("leat-data")), Vec::<PathBuf>::new());
     sink.gets("/ok", 0..posted).await;
+    // The restart brings back the Trigger of the manifest file.
+    answer(202);
     server.crash_and_restart().await;
     server.post([posted], "t").await;
     sink.gets("/ok", [posted]).await;
@@ -237,7 +239,7 @@ async fn in_streams_it_purges_and_says_what_remains(on: Streams) {
 #[ignore = "needs Kafka"]
 async fn on_kafka_it_purges_and_says_what_remains() {
     on_a_server_it_purges_and_says_what_remains(
-        async |manifests: &str| Kafka::shared().replica(manifests).await,
+        async |manifests: &str| Kafka::shared().for_all(manifests).await,
         7,
     )
     .await;

@@ -134,7 +134,7 @@ macro_rules! on_every_backend {
             #[tokio::test]
             #[ignore = "needs Kafka"]
             async fn on_kafka() {
-                super::$name(async |manifests: &str| Kafka::shared().replica(manifests).await)
+                super::$name(async |manifests: &str| Kafka::shared().for_all(manifests).await)
                     .await;
             }
         }

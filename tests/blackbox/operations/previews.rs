@@ -93,9 +93,9 @@ async fn diff_shows_the_fields_and_the_events_that_would_change(
     assert_eq!(
         Value::from_iter(changes.chain(effects)),
         json!([
+            ["secret/s", "configured"],
             ["trigger/edited", "configured"],
             ["trigger/new", "created"],
-            ["secret/s", "configured"],
             ["trigger/old", "removed"],
             ["trigger/edited", 2, 3],
             ["trigger/new", 2, 0],
