@@ -22,8 +22,12 @@ export function confirmed(question, verb) {
   );
   document.body.append(dialog);
   dialog.showModal();
+  // The question is about the page that has asked it.
+  const cancel = () => dialog.close();
+  addEventListener("hashchange", cancel);
   return new Promise((resolve) =>
     dialog.addEventListener("close", () => {
+      removeEventListener("hashchange", cancel);
       dialog.remove();
       resolve(dialog.returnValue === "yes");
     }),

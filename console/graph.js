@@ -6,8 +6,10 @@ import { addressOf } from "./address.js";
 import { number, svg } from "./dom.js";
 import { health } from "./health.js";
 
-const [WIDTH, HEIGHT, COLUMN, ROW, PADDING] = [196, 56, 256, 68, 6];
-const NAME_LENGTH = 22;
+const [WIDTH, HEIGHT, COLUMN, ROW, PADDING] = [196, 56, 256, 68, 18];
+/** An edge that closes a loop keeps this far from the boxes. */
+const CLEARANCE = 16;
+const NAME_LENGTH = 21;
 /** A long name loses its middle, since names and addresses tend to differ at their ends. */
 const KEPT_START = 8;
 
@@ -108,7 +110,7 @@ export function graph(nodes, allEdges, pulse) {
     all.flatMap((ids, column) =>
       ids.map((id, row) => [
         id,
-        [PADDING + column * COLUMN, PADDING + (row + (rows - ids.length) / 2) * ROW],
+        [PADDING + column * COLUMN, 1 + (row + (rows - ids.length) / 2) * ROW],
       ]),
     ),
   );
@@ -117,7 +119,10 @@ export function graph(nodes, allEdges, pulse) {
     const [x1, y1, x2, y2] = [fromX + WIDTH, fromY + HEIGHT / 2, toX - 1, toY + HEIGHT / 2];
     const bend = Math.max(30, (x2 - x1) / 2);
     const isFlowing = role !== "deadLetterSink" && pulse.rate(role === "feed" ? to : from) > 0;
-    const d = `M${x1} ${y1}C${x1 + bend} ${y1} ${x2 - bend} ${y2} ${x2} ${y2}`;
+    const d =
+      x2 > x1
+        ? `M${x1} ${y1}C${x1 + bend} ${y1} ${x2 - bend} ${y2} ${x2} ${y2}`
+        : `M${x1} ${y1}h${CLEARANCE}V${rows * ROW - 2}H${x2 - CLEARANCE}V${y2}H${x2}`;
     return svg("path", { d, class: isFlowing ? "flowing" : role, "marker-end": "url(#arrow)" });
   });
   const boxes = [...places].map(([id, [x, y]]) => box(byId.get(id) ?? {}, pulse.rate(id), x, y));

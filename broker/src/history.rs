@@ -5,6 +5,7 @@
 //! an [`Attempt`]. This is a stored format.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -43,6 +44,7 @@ struct Shared {
     /// When and why the recording has last failed.
     failure: Mutex<Option<(Instant, LogError)>>,
     retention: Arc<Duration>,
+    is_written: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -64,13 +66,21 @@ struct Entry {
 impl History {
     pub(crate) fn new(place: Place, events: Arc<dyn Log>) -> Self {
         let (state, retention) = (State::Unopened(false).into(), HISTORY_RETENTION.into());
-        Self(Arc::new(Shared { place, events, state, failure: Mutex::default(), retention }))
+        Self(Arc::new(Shared {
+            place,
+            events,
+            state,
+            failure: Mutex::default(),
+            retention,
+            is_written: AtomicBool::default(),
+        }))
     }
 
     /// Returns the log, unless nothing has ever been recorded.
     pub async fn log(&self) -> Result<Option<Arc<dyn Log>>, LogError> {
-        let is_open = matches!(*self.0.state.lock().await, State::Open(_));
-        if is_open || self.0.events.metadata(MARK).await?.is_some() {
+        if self.0.is_written.load(Ordering::Relaxed)
+            || self.0.events.metadata(MARK).await?.is_some()
+        {
             self.open().await.map(Some)
         } else {
             Ok(None)
@@ -135,13 +145,17 @@ impl Shared {
         let log = self.place.providers.open_history(&self.place.name, &self.place.spec).await?;
         log.extend_retention(Arc::downgrade(&self.retention));
         *state = State::Open(log.clone());
-        // Without the mark, the history is still read by each process that has written to it.
-        if self.events.metadata(MARK).await == Ok(None)
+        log.health().into_result().map(|()| log)
+    }
+
+    /// Without the mark, the history is still read by each process that has written to it.
+    async fn mark(&self) {
+        if !self.is_written.swap(true, Ordering::Relaxed)
+            && self.events.metadata(MARK).await == Ok(None)
             && let Err(error) = self.events.save_metadata(MARK, Some("1".into())).await
         {
             tracing::debug!(channel = %self.place.name, %error, "cannot note that it has a history");
         }
-        log.health().into_result().map(|()| log)
     }
 }
 
@@ -169,9 +183,9 @@ impl AttemptStore for History {
             };
         let entries = attempts.into_iter().filter_map(entry).collect();
         let append = async {
-            self.open()
-                .await?
-                .append(entries, Origin::Internal)
+            let log = self.open().await?;
+            self.0.mark().await;
+            log.append(entries, Origin::Internal)
                 .await
                 .map_err(|error| LogError::new(error.to_string()))
         };

@@ -4,6 +4,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -127,8 +128,9 @@ pub struct Failure {
     pub destination: String,
     /// The HTTP status, if there was a response.
     pub status: Option<u16>,
+    /// This reaches the log and the resources' status, where no erasure follows, so it must not quote the event's data.
     pub message: String,
-    /// The start of the response's body, in base64.
+    /// The start of the response's body, or other words that may quote the event, in base64.
     pub response: String,
 }
 
@@ -137,6 +139,15 @@ impl Failure {
     pub(crate) fn size(&self) -> u64 {
         (size_of::<Self>() + self.destination.len() + self.message.len() + self.response.len())
             as u64
+    }
+
+    /// Works like [`plain`](Self::plain), with details that may quote the event.
+    pub fn quoting(message: &str, details: &str) -> Self {
+        Self { response: BASE64_STANDARD.encode(details), ..Self::plain("", message) }
+    }
+
+    pub fn decoded_response(&self) -> Vec<u8> {
+        BASE64_STANDARD.decode(&self.response).unwrap_or_default()
     }
 
     /// Describes a failure that has no HTTP response.

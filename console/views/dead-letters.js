@@ -157,11 +157,13 @@ export function deadLetters({ namespace, subject, params, pulse }) {
       );
     const parts = operation === "purge" ? all : all.filter(exists);
     const count = `${exact(await applyTo(operation, parts, { dryRun: true }))} dead letter(s)`;
+    const names = new Set(parts.map((part) => part.subscriber));
+    const whose = names.size === 1 ? [...names][0] : `${names.size} subscribers`;
     if (operation === "redrive") {
       const note = parts.length < all.length ? " Those of deleted subscribers stay." : "";
-      if (await confirmed(`Send ${count} again?${note}`, "Redrive"))
+      if (await confirmed(`Send ${count} again? They go to ${whose}.${note}`, "Redrive"))
         inTurn(() => Promise.all(parts.map((part) => start(operation, { namespace, ...part }))));
-    } else if (await confirmed(`Delete ${count} for good?`, "Purge")) {
+    } else if (await confirmed(`Delete ${count} for good? They are of ${whose}.`, "Purge")) {
       inTurn(async () =>
         show(
           outcome,

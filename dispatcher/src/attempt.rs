@@ -243,7 +243,11 @@ impl Deliverer {
                 matches!(outcome, Outcome::Accepted(_) | Outcome::Dropped(_))
                     || !address.is_retired()
             };
-            let Some(outcome) = outcome.filter(counts) else { continue };
+            let Some(mut outcome) = outcome.filter(counts) else { continue };
+            // The response may quote one event of a batch, and would outlast its erasure under the others.
+            if let (Outcome::Failed(failure, _), [_, _, ..]) = (&mut outcome, tried) {
+                failure.response.clear();
+            }
             drop((slot, rate_turn));
             if is_delivery && !matches!(outcome, Outcome::Unavailable(_)) {
                 self.subscriber.metrics.attempt_time.observe(started.elapsed());

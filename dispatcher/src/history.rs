@@ -14,6 +14,8 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "camelCase")]
 pub struct Attempt {
     pub subscriber: SubscriberId,
+    /// When the subscriber's resource was made, on the replica that made the attempt.
+    pub created: Option<Timestamp>,
     /// This field and the next say which of the channel's records it was for.
     pub position: Position,
     pub stored_at: Timestamp,

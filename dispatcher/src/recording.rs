@@ -45,12 +45,14 @@ impl Deliverer {
         };
         let Some(store) = &self.subscriber.storage.attempts else { return };
         let at = Timestamp::now().checked_sub(took).unwrap_or_default();
+        let created = self.subscriber.current().route.controls.created;
         let attempt = |(record, failed): &Tried<'_>| {
             let before = failed.map(|failed| {
                 Arc::new(Failure { response: String::new(), ..Failure::clone(&failed.failure) })
             });
             let attempt = Attempt {
                 subscriber: self.subscriber.id.clone(),
+                created,
                 position: self.position(record.offset),
                 stored_at: record.stored_at,
                 at,

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use indicatif::{ProgressBar, ProgressStyle};
-use leat_apiserver::api::ARCHIVE_BYTES;
+use leat_apiserver::api::{ARCHIVE_BYTES, CHANNELS_LEFT_OUT};
 use leat_event::Printable;
 use leat_platform::files::rename_durably;
 use reqwest::Response;
@@ -38,15 +38,21 @@ pub async fn run(Options { file, output, connect }: Options) -> anyhow::Result<(
     );
     let (archive, partial) =
         (client.send(client.operation("backup")?).await?, file.with_added_extension("partial"));
+    let left_out = number(&archive, CHANNELS_LEFT_OUT);
     let saved =
         async { anyhow::Ok((save(archive, &partial).await?, rename_durably(&partial, &file)?).0) }
             .await;
     let bytes = saved
         .inspect_err(|_| _ = std::fs::remove_file(&partial))
         .with_context(|| format!("cannot write {}", file.display()))?;
+    if left_out > 0 {
+        eprintln!(
+            "warning: it has no events of {left_out} channel(s) that are in memory, or on Kafka, NATS or RabbitMQ"
+        );
+    }
     let name = file.to_string_lossy();
     let text = match output {
-        Some(_) => json!({"file": name, "bytes": bytes}).to_string(),
+        Some(_) => json!({"file": name, "bytes": bytes, "channelsLeftOut": left_out}).to_string(),
         None => format!(
             "wrote {bytes} bytes to {}; it holds the Secrets and the API's tokens",
             Printable(&name)
@@ -55,11 +61,13 @@ pub async fn run(Options { file, output, connect }: Options) -> anyhow::Result<(
     Ok(writeln!(io::stdout(), "{text}")?)
 }
 
+fn number(archive: &Response, header: &str) -> u64 {
+    archive.headers().get(header).and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0)
+}
+
 /// Returns the size of the file, which is synced.
 async fn save(mut archive: Response, path: &Path) -> anyhow::Result<u64> {
-    let total =
-        archive.headers().get(ARCHIVE_BYTES).and_then(|value| value.to_str().ok()?.parse().ok());
-    let bar = ProgressBar::new(total.unwrap_or(0))
+    let bar = ProgressBar::new(number(&archive, ARCHIVE_BYTES))
         .with_style(ProgressStyle::with_template("{wide_bar} {bytes}, {eta} left")?);
     let _ = std::fs::remove_file(path);
     let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;

@@ -40,6 +40,10 @@ impl api::Operations for ServedOperations {
         self.operations.clone().backup(RESOURCES).await
     }
 
+    fn channels_not_backed_up(&self) -> usize {
+        self.operations.channels_not_backed_up()
+    }
+
     fn may_have_other_replicas(&self) -> bool {
         self.operations.may_have_other_replicas()
     }

@@ -83,7 +83,13 @@ fn replies_in(outcome: Outcome) -> Result<Vec<Event>, Problem> {
                 .status
                 .filter(|status| *status >= 400)
                 .and_then(|status| StatusCode::from_u16(status).ok());
-            Err(Problem::new(status.unwrap_or(usual), failure.message))
+            let detail = match failure.decoded_response() {
+                cause if failure.status.is_none() && !cause.is_empty() => {
+                    format!("{}: {}", failure.message, String::from_utf8_lossy(&cause))
+                }
+                _ => failure.message,
+            };
+            Err(Problem::new(status.unwrap_or(usual), detail))
         }
     }
 }

@@ -29,7 +29,7 @@ pub struct Query {
 }
 
 impl Text {
-    /// The text is also found as JSON encoders escape it, such as `M\u00fcller` and `a\/b`.
+    /// The text is also found as JSON and forms escape it, such as `M\u00fcller`, `a\/b` and `M%C3%BCller`.
     pub fn new(text: &str) -> Result<Self, String> {
         if text.len() > MAX_TEXT_BYTES {
             return Err(format!("the text passes the limit of {MAX_TEXT_BYTES} bytes"));
@@ -37,17 +37,22 @@ impl Text {
         let mut pattern = String::new();
         for letter in text.chars() {
             let literal = regex::escape(&letter.to_string());
-            if matches!(letter, ' '..='~') && !"<>&'+/\"\\".contains(letter) {
+            if letter.is_ascii_alphanumeric() || "-._".contains(letter) {
                 pattern += &literal;
                 continue;
             }
-            let cases = letter.to_lowercase().chain(letter.to_uppercase()).chain([letter]);
+            let cases = BTreeSet::from_iter(
+                letter.to_lowercase().chain(letter.to_uppercase()).chain([letter]),
+            );
             let short = match letter {
                 '/' => r"\/".to_owned(),
+                ' ' => "+".to_owned(),
                 _ => serde_json::json!(letter).to_string().replacen('"', "", 1),
             };
             let short = regex::escape(short.strip_suffix('"').unwrap_or(&short));
-            let escapes = Vec::from_iter(cases.map(json_escape));
+            let escapes = Vec::from_iter(
+                cases.into_iter().flat_map(|case| [json_escape(case), percent_escape(case)]),
+            );
             _ = write!(pattern, "(?:{literal}|{short}|{})", escapes.join("|"));
         }
         let built = RegexBuilder::new(&pattern).case_insensitive(true).build();
@@ -62,9 +67,14 @@ impl Text {
     }
 }
 
+fn percent_escape(letter: char) -> String {
+    String::from_iter(letter.to_string().bytes().map(|byte| format!("%{byte:02x}")))
+}
+
+/// JSON within a JSON string has its backslashes doubled.
 fn json_escape(letter: char) -> String {
     let mut units = [0; 2];
-    Vec::from_iter(letter.encode_utf16(&mut units).iter().map(|unit| format!(r"\\u{unit:04x}")))
+    Vec::from_iter(letter.encode_utf16(&mut units).iter().map(|unit| format!(r"\\+u{unit:04x}")))
         .concat()
 }
 
@@ -105,5 +115,25 @@ impl Query {
             records = matches.rest;
         }
         selected
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_found_however_json_or_a_form_has_escaped_it() {
+        let Text(pattern) = Text::new("A müller@x.de").unwrap();
+        for form in [
+            "a MÜLLER@x.de",
+            r"A m\u00FCller@x.de",
+            r"A m\\u00fcller\u0040x.de",
+            "A+m%C3%BCller%40x.de",
+            "a%20m%c3%9cller@x.de",
+        ] {
+            assert!(pattern.is_match(form.as_bytes()), "{form}");
+        }
+        assert!(!pattern.is_match("A muller@x.de".as_bytes()));
     }
 }

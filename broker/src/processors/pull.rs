@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use leat_channel::Failure;
 use leat_dispatcher::{Outcome, Request, Retryability, Target};
 use leat_event::Event;
 use parking_lot::Mutex;
@@ -158,9 +159,8 @@ impl PullSink {
                     Standing::LeasedUntil(until) if until > Instant::now() => until,
                     Standing::Acknowledged => return Outcome::Accepted(Vec::new()),
                     Standing::Refused(reason, retryability) => {
-                        return Outcome::failed(
-                            "",
-                            format!("its consumer refused it: {reason}"),
+                        return Outcome::Failed(
+                            Failure::quoting("its consumer refused it", &reason),
                             retryability,
                         );
                     }

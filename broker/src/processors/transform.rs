@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use leat_channel::Failure;
 use leat_dispatcher::{Credentials, Outcome, Request, Retryability, Target};
 use leat_event::Event;
 use leat_platform::memory::PARSING;
@@ -71,7 +72,10 @@ impl Transform {
         let (expression, event) = (expression.clone(), event.clone());
         let made = unblock(move || (expression.transform(&event, plain), turn, memory).0).await;
         let refusal = |cause: String| {
-            Outcome::failed("", format!("cannot transform it: {cause}"), Retryability::Permanent)
+            Outcome::Failed(
+                Failure::quoting("cannot transform it", &cause),
+                Retryability::Permanent,
+            )
         };
         let made = made.map_err(|_| Outcome::withdrawn())?.map_err(refusal)?;
         let limit = self.max_data_bytes;

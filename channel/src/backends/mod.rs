@@ -130,7 +130,10 @@ impl Providers {
         let spec = match spec {
             // A history that has gone is no loss to report, so its folder gets no marker.
             ChannelSpec::Sled => return self.disk.open_folder(&name).await,
-            ChannelSpec::Memory => ChannelSpec::Memory,
+            ChannelSpec::Memory => {
+                let limits = Limits { retention: history::HISTORY_RETENTION, ..self.memory.limits };
+                return MemoryProvider { limits }.open(&name, &()).await;
+            }
             ChannelSpec::Kafka(spec) => ChannelSpec::Kafka(history::on_kafka(spec).into()),
             ChannelSpec::Nats(spec) => ChannelSpec::Nats(history::on_nats(spec).into()),
             ChannelSpec::Rabbitmq(spec) => ChannelSpec::Rabbitmq(history::on_rabbitmq(spec).into()),

@@ -14,7 +14,7 @@ use leat_platform::{Database, unblock};
 use tokio::sync::{mpsc, oneshot};
 use walkdir::WalkDir;
 
-use crate::erasure_notes;
+use crate::erasure::notes;
 use crate::operations::Operations;
 
 /// Every path in an archive begins so.
@@ -22,7 +22,7 @@ pub const ARCHIVE_ROOT: &str = "leat-data";
 const SCRATCH: &str = "backup.partial";
 /// What the data folder has beside its databases and channels, less what a start makes anew.
 const OTHER_PARTS: [&str; 6] =
-    ["format.json", "credentials.json", erasure_notes::FILE, "stream-ids", "redrives", "snapshots"];
+    ["format.json", "credentials.json", notes::FILE, "stream-ids", "redrives", "snapshots"];
 const CHUNK_BYTES: usize = 256 * 1024;
 
 type Chunks = mpsc::Receiver<io::Result<Vec<u8>>>;
@@ -60,6 +60,15 @@ impl Operations {
             self.remove_scratch().await;
         });
         start.await.map_err(io::Error::other)?
+    }
+
+    /// How many channels keep their events elsewhere than in the data folder.
+    pub fn channels_not_backed_up(&self) -> usize {
+        let open_channels = self.open_channels(None);
+        open_channels
+            .iter()
+            .filter(|open| open.channel.is_volatile() || open.channel.log().is_shared())
+            .count()
     }
 
     pub(crate) async fn remove_unfinished_backup(self: Arc<Self>) {

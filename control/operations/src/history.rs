@@ -7,6 +7,7 @@ use leat_dispatcher::AttemptOutcome;
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::open_channels::OpenChannel;
 use crate::operations::Operations;
 use crate::outcome::Outcome;
 use crate::reporter::Reporter;
@@ -36,11 +37,25 @@ impl Operations {
             request.namespace.as_deref().unwrap_or("default"),
             SubscriberId::from(&*request.subscriber),
         );
+        if let Some(parts) = self.flow_channels(namespace, &id) {
+            let names = Vec::from_iter(
+                parts.iter().flat_map(|part| part.channel.subscribers()).map(|id| id.to_string()),
+            );
+            return Err(format!(
+                "each part of {id} has a history of its own; name one of {}",
+                names.join(", ")
+            )
+            .into());
+        }
         let present = self.subscriber(namespace, &id);
         // A subscriber that has been deleted may have been on any channel.
         let open_channels = present
             .as_ref()
             .map_or_else(|_| self.open_channels(Some(namespace)), |(own, _)| vec![own.clone()]);
+        let last_holder = match present {
+            Ok(_) => None,
+            Err(_) => last_created(&open_channels, &id).await?,
+        };
         let (limit, mut found, mut is_cut, mut gap) =
             (request.limit.unwrap_or(USUAL_LIMIT), 0, false, None);
         'channels: for open_channel in open_channels {
@@ -62,6 +77,10 @@ impl Operations {
                 for (attempt, entry) in page {
                     // An earlier subscriber of this name may have been someone else's.
                     let is_own = attempt.subscriber == id
+                        && last_holder.is_none_or(|created| {
+                            attempt.created == Some(created)
+                                || attempt.at.as_second() > created.as_second()
+                        })
                         && !incarnation.as_ref().is_some_and(|present| {
                             present.began_after(attempt.position, attempt.at)
                         });
@@ -86,10 +105,28 @@ impl Operations {
         }
         let is_on = match present {
             Ok((_, subscriber)) => subscriber.route().controls.keeps_history,
-            Err(missing) if found == 0 => return Err(missing),
+            Err(missing) if last_holder.is_none() => return Err(missing),
             Err(_) => false,
         };
         let unknown = Vec::from_iter(gap.map(|why| format!("its latest attempts: {why}")));
         Ok(json!({"found": found, "more": is_cut, "on": is_on, "unknown": unknown}))
     }
+}
+
+/// When the last subscriber of this name that has made an attempt was created.
+async fn last_created(
+    open_channels: &[OpenChannel],
+    id: &SubscriberId,
+) -> Outcome<Option<Timestamp>> {
+    let mut last = None;
+    for OpenChannel { channel, .. } in open_channels {
+        let Some(mut scan) = AttemptScan::new(channel, None, None).await? else { continue };
+        while let Some(page) = scan.next(|_| true).await? {
+            if let Some((newest, _)) = page.iter().find(|(attempt, _)| attempt.subscriber == *id) {
+                last = last.max(newest.created);
+                break;
+            }
+        }
+    }
+    Ok(last)
 }

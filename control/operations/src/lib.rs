@@ -10,7 +10,6 @@ mod dead_letters;
 mod diff;
 mod doctor;
 mod erasure;
-mod erasure_notes;
 mod explain;
 mod flows;
 mod graph;

@@ -24,7 +24,14 @@ impl Terms {
             && self.text.is_none()
     }
 
+    pub fn has_data_filter(&self) -> bool {
+        self.data_filter.is_some()
+    }
+
     pub fn query(self) -> Outcome<Query> {
+        if self.text.as_deref() == Some("") {
+            return Err("the text is empty, so every event would match; leave it out".into());
+        }
         let filters =
             [self.cesql.as_deref().map(cesql), self.data_filter.as_deref().map(data_filter)];
         let filters = filters.into_iter().flatten().collect::<Outcome<Vec<_>>>()?;

@@ -1,6 +1,5 @@
 //! The JSON that several operations share. Users depend on its field names.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use leat_channel::{FailedDelivery, Failure};
 use leat_dispatcher::{Attempt, AttemptOutcome};
 use leat_event::Event;
@@ -48,13 +47,12 @@ pub(crate) fn identity(event: &Event) -> Value {
 }
 
 pub(crate) fn failure(failure: &Failure, attempts: u32) -> Value {
-    let response = BASE64_STANDARD.decode(&failure.response).unwrap_or_default();
     json!({
         "attempts": attempts,
         "destination": failure.destination,
         "status": failure.status,
         "error": failure.message,
-        "response": String::from_utf8_lossy(&response),
+        "response": String::from_utf8_lossy(&failure.decoded_response()),
     })
 }
 

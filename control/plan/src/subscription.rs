@@ -186,6 +186,7 @@ impl SubscriptionPlan {
                     .setting(&HISTORY)
                     .or(parent.as_ref().and_then(|parent| parent.setting(&HISTORY)))
                     .unwrap_or(is_external),
+                created: object.metadata.creation_timestamp,
                 ignores_replies: is_external || !routes_replies(object),
                 replies_return: object.kind == &TRIGGER,
                 // The flow's next part orders by the partition key, and few steps copy it to their

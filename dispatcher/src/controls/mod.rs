@@ -45,6 +45,8 @@ pub struct Controls {
     pub is_external: bool,
     /// Whether every attempt is recorded.
     pub keeps_history: bool,
+    /// When its resource was made, which tells its recorded attempts from those of an earlier one of its name.
+    pub created: Option<jiff::Timestamp>,
     /// Whether the subscriber is no longer declared, and only finishes its backlog.
     pub is_draining: bool,
 }

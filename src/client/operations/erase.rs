@@ -40,7 +40,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         answer.all().await.map(|_| answer.result)
     };
     if !options.yes && !options.dry_run {
-        confirm(&counts(&run(true).await?))?;
+        let found = run(true).await?;
+        print_examples(&found, &mut io::stderr())?;
+        confirm(&counts(&found))?;
     }
     let (result, mut out) = (run(options.dry_run).await?, io::stdout());
     let remaining = result["remaining"].as_array().map_or(&[][..], Vec::as_slice);
@@ -53,6 +55,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             if options.dry_run { "would erase" } else { "erased" },
             counts(&result)
         )?;
+        print_examples(&result, &mut out)?;
         for part in remaining {
             let place = if part["channel"].is_null() {
                 String::new()
@@ -65,7 +68,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     for name in result["stoppedJobs"].as_array().into_iter().flatten() {
         eprintln!("warning: the redrive or replay of {} was stopped; start it again", plain(name));
     }
+    for warning in result["warnings"].as_array().into_iter().flatten() {
+        eprintln!("warning: {}", plain(warning));
+    }
     ensure!(remaining.is_empty() || options.dry_run, "not all could be erased");
+    Ok(())
+}
+
+fn print_examples(result: &Value, out: &mut impl Write) -> io::Result<()> {
+    for event in result["examples"].as_array().into_iter().flatten() {
+        let [id, kind, source] = ["id", "type", "source"].map(|name| plain(&event[name]));
+        let subject =
+            event["subject"].is_string().then(|| format!(", about {}", plain(&event["subject"])));
+        writeln!(out, "  such as {id} ({kind} from {source}{})", subject.unwrap_or_default())?;
+    }
     Ok(())
 }
 

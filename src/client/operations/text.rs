@@ -49,7 +49,7 @@ pub(super) fn time(time: &Value) -> String {
 pub(super) fn failure(fields: &Value) -> String {
     let response = Some(plain(&fields["response"]))
         .filter(|text| !text.is_empty() && fields["response"] != fields["error"]);
-    plain(&fields["error"]) + &response.map(|text| format!(": {text:.120}")).unwrap_or_default()
+    plain(&fields["error"]) + &response.map(|text| format!(": {text:.200}")).unwrap_or_default()
 }
 
 /// Describes the filter clause that an event fails, with the event's actual values.

@@ -83,7 +83,7 @@ fn print(arrival: &Value, all: &[Value], depth: usize) -> io::Result<()> {
     if depth == 0 && !cause.is_null() {
         writeln!(
             out,
-            "it follows from {}, through {}",
+            "it follows from the delivery of {} to {}, which is not shown",
             plain(&cause["id"]),
             plain(&cause["subscriber"])
         )?;

@@ -248,7 +248,13 @@ async fn the_operations_and_the_console_have_the_users_own_rights() {
     })
     .await;
     assert_has(&trace.stdout, &["trigger/t", "dead"]);
-    for words in ["status -n bank", "status -A", "dlq purge t --yes"] {
+    for words in [
+        "status -n bank",
+        "status -A",
+        "dlq purge t --yes",
+        "erase --id 1 --yes",
+        "history hidden -n bank",
+    ] {
         assert_has(&replica.leat(words).await.refused(), &["forbidden"]);
     }
 
@@ -264,8 +270,10 @@ async fn the_operations_and_the_console_have_the_users_own_rights() {
         (response.status().as_u16(), response.text().await.unwrap())
     };
     assert_eq!(call("status", json!({"namespace": "bank"})).await.0, 403);
-    assert_eq!(call("purge", json!({})).await.0, 404);
-    for operation in ["status", "graph", "doctor", "dead-letters"] {
+    for operation in ["purge", "erase", "send", "backup"] {
+        assert_eq!(call(operation, json!({})).await.0, 404);
+    }
+    for operation in ["status", "graph", "doctor", "dead-letters", "erasures"] {
         let (status, answer) = call(operation, json!({})).await;
         assert!(
             status == 200 && answer.contains(r#"{"result""#) && !answer.contains("hidden"),
@@ -303,5 +311,15 @@ async fn the_operations_and_the_console_have_the_users_own_rights() {
         replica.leat("dlq purge t --yes").await.status.success().then_some(())
     })
     .await;
+    for words in ["erase --id 1 --yes -n bank", "erase --id 1 --yes -A"] {
+        assert_has(&replica.leat(words).await.refused(), &["forbidden"]);
+    }
+    assert_has(&replica.leat("erase --id 1 --yes").await.ok(), &["erased 1 event(s)"]);
+    let widened = trigger("t", &sink.at("/"), "filters: [{exact: {type: u}}]");
+    replica.post([2], "t").await;
+    assert_has(
+        &run(&mut replica.client_command("diff -f -"), &widened).await.ok(),
+        &["trigger/t would lose 1"],
+    );
     assert_has(&replica.leat("pause t").await.ok(), &["trigger/t paused"]);
 }

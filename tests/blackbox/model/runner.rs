@@ -300,11 +300,14 @@ impl Run {
 
     async fn restore(&mut self) {
         let began = self.history.lock().tick();
-        self.server.leat("backup copy").await.ok();
+        let folder = self.server.path("");
+        let unscoped =
+            async |command: &str| run(leat(&[command, "copy"]).current_dir(&folder), "").await.ok();
+        unscoped("backup").await;
         self.server.stop(Signal::KILL).await;
         self.counts.kills += 1;
         std::fs::remove_dir_all(self.server.path("leat-data")).unwrap();
-        let said = self.server.leat("restore copy").await.ok();
+        let said = unscoped("restore").await;
         assert!(!said.contains("problem"), "{said}");
         let before = self.topology.clone();
         self.start_after_kill(&before, began).await;

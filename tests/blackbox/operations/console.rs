@@ -173,6 +173,17 @@ async fn an_action_on_dead_letters_does_what_was_counted_and_outlasts_the_page()
     browser.click("#confirm").await;
     browser.shows(&["Purged 1.", "1 to 50 of 65"]).await;
 
+    // A question does not follow to another page.
+    browser.click("#purge-all").await;
+    browser.shows(&["Delete 65 dead letter(s) for good? They are of trigger/t."]).await;
+    browser.eval("location.hash = '#/overview'").await;
+    until("the question to close", async || {
+        (browser.eval("!document.querySelector('dialog')").await == true).then_some(())
+    })
+    .await;
+    browser.eval("history.back()").await;
+    browser.shows(&["1 to 50 of 65"]).await;
+
     let hanging = Sink::answering(|_| std::future::pending::<()>());
     server.reload(&manifests(&hanging.at("/"))).await;
     server.ready("trigger/t").await;

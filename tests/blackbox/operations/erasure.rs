@@ -156,6 +156,104 @@ async fn it_takes_the_event_from_every_backlog_in_memory() {
 }
 
 #[tokio::test]
+async fn it_finds_a_quotation_that_has_outlasted_its_event_and_none_is_kept_under_another_event() {
+    let is_mended = Arc::new(AtomicU16::new(0));
+    let sink = quoting(is_mended.clone());
+    let recorded = |name: &str, more: &[(&str, &str)]| {
+        with(&trigger(name, &sink.at("/503"), ""), &[&[("history", "true")], more].concat())
+    };
+    let manifests = broker("delivery: {retry: 1000, backoffPolicy: linear, backoffDelay: PT0.05S}")
+        + &recorded("t", &[]);
+    let server =
+        Server::start_with(&manifests, &["--retention=0s", "--default-channel=memory"]).await;
+    server.post_about(1, "order-4711", ORDER).await;
+    let failures = async |name: &str| server.items(&format!("history {name} --failed")).await;
+    until("a failure", async || failures("t").await.pop()).await;
+    is_mended.store(1, Ordering::SeqCst);
+    until("the event to expire", async || {
+        (!server.leat("search --id 1").await.status.success()).then_some(())
+    })
+    .await;
+    assert_has(&json!(failures("t").await).to_string(), &[NAME]);
+    let output = server.leat("erase --data-filter has(data.customer) --yes").await;
+    assert_has(&output.stdout, &["attempt(s) that a data filter cannot judge"]);
+    output.refused();
+    server.leat("erase --text annabel --yes").await.ok();
+    assert_eq!(failures("t").await, Vec::<Value>::new());
+
+    is_mended.store(0, Ordering::SeqCst);
+    server.apply(&recorded("t", &[("batch-size", "2"), ("batch-wait", "1h")])).await.ok();
+    server.ready("trigger/t").await;
+    server.post_about(2, "order-4711", ORDER).await;
+    server.post_about(3, "other", "{}").await;
+    until("a failure", async || failures("t").await.pop()).await;
+    assert_has(
+        &server.leat("erase --id 2 --dry-run").await.ok(),
+        &["such as 2 (order from", "about order-4711"],
+    );
+    server.leat("erase --id 2 --yes").await.ok();
+    let left = json!([failures("t").await, server.items("trace 3").await]).to_string();
+    assert!(left.contains("503") && !left.contains(NAME), "{left}");
+}
+
+#[tokio::test]
+async fn a_transforms_error_quotes_the_event_only_where_an_erasure_reaches() {
+    let sink = Sink::accepting();
+    let spec = format!(
+        "jsonata: {{expression: '$number(data.customer)'}}, sink: {{uri: '{}'}}",
+        sink.at("/")
+    );
+    let transform = resource("eventing.knative.dev", "EventTransform", "x", &spec).replacen(
+        "/v1,",
+        "/v1alpha1,",
+        1,
+    );
+    let mut server = Server::start(
+        &(broker("")
+            + &transform
+            + &routing("t", ("default", "order"), &to("EventTransform", "x"))),
+    )
+    .await;
+    server.post_about(1, "order-4711", ORDER).await;
+    server.dead_lettered(1).await;
+    server.condition("trigger/t", "SubscriberReachable", "False").await;
+    assert_has(&server.leat("dlq list").await.ok(), &[NAME]);
+    assert_has(
+        &server.leat("erase -n typo --text annabel --yes").await.refused(),
+        &["typo has no channel"],
+    );
+    server.leat("erase --text annabel --yes").await.ok();
+    assert_eq!(traces_in(&server.path("leat-data")), Vec::<PathBuf>::new());
+    let said = server.leat("status -o json").await.ok() + &server.stop(Signal::TERM).await.stderr;
+    assert!(!said.contains(NAME), "{said}");
+}
+
+#[tokio::test]
+async fn it_stops_a_redrive_that_reads_from_a_former_broker() {
+    let is_mended = Arc::new(AtomicU16::new(0));
+    let sink = quoting(is_mended.clone());
+    let other = resource("eventing.knative.dev", "Broker", "other", "");
+    let server = Server::start(&(broker("") + &other + &trigger("t", &sink.at("/422"), ""))).await;
+    for id in 1..=3 {
+        server.post_about(id, "order-4711", ORDER).await;
+    }
+    server.dead_lettered(3).await;
+    server.leat("delete trigger/t").await.ok();
+    server.gone("trigger/t").await;
+    server
+        .apply(&routing("t", ("other", "order"), &format!("{{uri: '{}'}}", sink.at("/ok"))))
+        .await
+        .ok();
+    server.ready("trigger/t").await;
+    server.leat("dlq redrive t --earlier --rate 1/h --detach").await.ok();
+    assert_eq!(
+        server.json("erase --text annabel --yes").await["stoppedJobs"],
+        json!(["trigger/t"])
+    );
+    assert_eq!(server.items("jobs").await[0]["state"], "stopped");
+}
+
+#[tokio::test]
 async fn it_empties_whole_segments_under_load_and_reaches_a_deleted_broker() {
     let (sink, answer) = switchable(400);
     let flags = ["--disk-quota=4MiB"];
@@ -222,6 +320,15 @@ async fn on_a_server_it_purges_and_says_what_remains(
         (until.duration_since(jiff::Timestamp::now()).as_hours() + 1) / 24
     };
     assert_eq!((days_left(1), days_left(2), server.dead_ids("").await), (days, 14, vec![2]));
+    assert_has(
+        &run(leat(&["backup", "copy"]).current_dir(server.path("")), "").await.stderr,
+        &["no events of 1 channel(s)"],
+    );
+    assert_has(&erased["warnings"].to_string(), &["has been deleted is not searched"]);
+
+    // The note outlasts the folder of the replica that has made it.
+    std::fs::remove_file(server.path("leat-data/erasures.jsonl")).unwrap();
+    assert_eq!(server.items("erase --list").await[0]["deadLetters"], 1);
 }
 
 on_streams!(in_streams_it_purges_and_says_what_remains);

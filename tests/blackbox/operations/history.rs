@@ -116,6 +116,11 @@ async fn it_costs_nothing_while_off_and_outlasts_a_kill_a_rename_and_its_events(
     server.reload(&outside("t")).await;
     server.ready("trigger/t").await;
     assert!(ids("history t").await.is_empty());
+    server.post_batch(4..6, "t").await;
+    server.drained().await;
+    server.leat("delete trigger/t").await.ok();
+    server.gone("trigger/t").await;
+    assert_eq!(Vec::from_iter(ids("history t").await), [r#""4""#, r#""5""#]);
 
     server.leat("delete broker/default").await.ok();
     until("the history to go with its Broker", async || (!folder.exists()).then_some(())).await;

@@ -54,8 +54,8 @@ async fn an_event_waits_for_a_consumer_whose_answer_is_its_outcome(on: On) {
     .await;
     let letter = server.dead_lettered(1).await.remove(0);
     assert_eq!(
-        (&letter["attempts"], &letter["error"]),
-        (&json!(3), &json!("its consumer refused it: no stock"))
+        (&letter["attempts"], &letter["error"], &letter["response"]),
+        (&json!(3), &json!("its consumer refused it"), &json!("no stock"))
     );
     assert_eq!(call(&server, "receive", json!({"wait": 0})).await, json!({"messages": []}));
 }

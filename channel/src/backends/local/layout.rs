@@ -66,8 +66,8 @@ impl ChannelFolders {
         Ok(channels.into_iter().map(|(_, folder)| folder).zip(inspections).collect())
     }
 
-    /// Lists the folders in which damaged data has been set aside. This blocks.
-    pub(super) fn damaged(&self) -> Vec<PathBuf> {
+    /// Lists the folders in which damaged data that may be of the namespace has been set aside. This blocks.
+    pub(super) fn damaged(&self, namespace: Option<&str>) -> Vec<PathBuf> {
         let entries = [self.root.clone(), self.root.join(CHANNELS)]
             .into_iter()
             .flat_map(std::fs::read_dir)
@@ -81,6 +81,9 @@ impl ChannelFolders {
         let pieces = self
             .all()
             .flatten()
+            .filter(|folder| {
+                name_of(folder).zip(namespace).is_none_or(|(name, wanted)| name.namespace == wanted)
+            })
             .map(|folder| folder.join(DAMAGED))
             .filter(|folder| folder.exists());
         whole.map(|entry| entry.path()).chain(pieces).collect()

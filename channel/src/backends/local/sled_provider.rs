@@ -112,13 +112,13 @@ impl SledProvider {
 
     /// Drops what the files that all channels share still hold of erased events. Returns the folders of damaged data,
     /// which cannot be searched.
-    pub async fn scrub(&self) -> Result<Vec<PathBuf>, LogError> {
+    pub async fn scrub(&self, namespace: Option<&str>) -> Result<Vec<PathBuf>, LogError> {
         let failed = |cause| LogError::io("erase from", self.folders.root(), &cause);
         if let Some(store) = self.store_if_used().await.map_err(failed)? {
             store.scrub().await.map_err(failed)?;
         }
-        let folders = self.folders.clone();
-        Ok(unblock(move || folders.damaged()).await?)
+        let (folders, namespace) = (self.folders.clone(), namespace.map(str::to_owned));
+        Ok(unblock(move || folders.damaged(namespace.as_deref())).await?)
     }
 
     /// Gives the folder `to` a consistent copy of every channel, laid out as in a data folder. Its segments are hard

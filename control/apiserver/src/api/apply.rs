@@ -98,7 +98,10 @@ fn changed_fields(before: &Object, after: &Object) -> Vec<Value> {
     json_patch::diff(&old, &new).iter().map(change).collect()
 }
 
-fn parse(body: &[u8]) -> Result<(Vec<(Key, Value)>, bool, bool), ApiError> {
+type Documents = Vec<(Key, Value)>;
+
+/// Also returns whether it is a dry run, and whether the changed fields are wanted.
+fn parse(body: &[u8]) -> Result<(Documents, bool, bool), ApiError> {
     let request: Request = serde_json::from_slice(body)
         .map_err(|error| ApiError::bad_request(format!("the request is not valid: {error}")))?;
     let documents =

@@ -30,6 +30,6 @@ pub use self::console::{Pause, serve_console};
 use self::credentials::Role;
 pub use self::credentials::{Credentials, KUBECONFIG};
 pub use self::error::ApiError;
-pub use self::operations::{ARCHIVE_BYTES, read_operation, run_operation};
+pub use self::operations::{ARCHIVE_BYTES, CHANNELS_LEFT_OUT, read_operation, run_operation};
 use self::request::ResourceRequest;
 pub use self::state::{Api, Operations, Undelivered};

@@ -59,6 +59,8 @@ pub fn run_operation(
 
 /// This header of a backup says about how many bytes it has.
 pub const ARCHIVE_BYTES: &str = "leat-archive-bytes";
+/// This one says of how many channels it has no events.
+pub const CHANNELS_LEFT_OUT: &str = "leat-channels-left-out";
 
 /// Answers with a tar archive. A failure on the way breaks the connection.
 pub(super) async fn backup(api: &Api) -> Result<Response, ApiError> {
@@ -73,7 +75,10 @@ pub(super) async fn backup(api: &Api) -> Result<Response, ApiError> {
     let chunks = stream::unfold(chunks, async |mut chunks| Some((chunks.recv().await?, chunks)));
     Ok((
         [(CONTENT_TYPE, "application/x-tar")],
-        [(ARCHIVE_BYTES, bytes.to_string())],
+        [
+            (ARCHIVE_BYTES, bytes.to_string()),
+            (CHANNELS_LEFT_OUT, api.operations.channels_not_backed_up().to_string()),
+        ],
         Body::from_stream(chunks),
     )
         .into_response())

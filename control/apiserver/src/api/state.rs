@@ -33,6 +33,9 @@ pub trait Operations: Send + Sync {
     /// Returns about how many bytes an archive of the data folder has, and its chunks.
     async fn backup(&self) -> io::Result<(u64, mpsc::Receiver<io::Result<Vec<u8>>>)>;
 
+    /// How many channels keep their events elsewhere than in the data folder.
+    fn channels_not_backed_up(&self) -> usize;
+
     /// Whether replicas with stores of their own may serve some of the channels too.
     fn may_have_other_replicas(&self) -> bool;
 

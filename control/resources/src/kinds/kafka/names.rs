@@ -56,7 +56,9 @@ pub const GROUP_IN_USE: &str = "group.id";
 /// for Kafka.
 pub fn topic_of(channel: &Object) -> String {
     let (namespace, name) = (&channel.metadata.namespace, &channel.metadata.name);
-    match channel.annotation(EXTERNAL_TOPIC.name).or(channel.annotation(TOPIC.name)) {
+    // On other kinds, admission has not checked Knative's annotation.
+    let given = channel.annotation(EXTERNAL_TOPIC.name).or(channel.annotation(TOPIC.name));
+    match given.filter(|_| channel.kind.takes(&TOPIC)) {
         Some(given) => given.to_owned(),
         None if channel.kind == &BROKER => format!("knative-broker-{namespace}-{name}"),
         None if channel.kind.name == "InMemoryChannel" => {
@@ -155,5 +157,20 @@ pub(super) fn check(object: &Object, previous: Option<&Object>, report: &mut Rep
         let message =
             format!("must go on naming {used:?}, which is in use; or delete the resource first");
         report.error(FieldPath::annotation(setting.name), message);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_kind_whose_annotation_is_not_checked_cannot_choose_its_topic() {
+        let annotations = json!({EXTERNAL_TOPIC.name: "leat-outbox.pingsources.bank.tick@leat"});
+        let metadata = json!({"namespace": "shop", "name": "c", "annotations": annotations});
+        let document = json!({"apiVersion": "messaging.knative.dev/v1", "kind": "InMemoryChannel", "metadata": metadata});
+        assert_eq!(topic_of(&serde_json::from_value(document).unwrap()), "leat-channel.shop.c");
     }
 }
