@@ -80,6 +80,13 @@ async fn an_author_reaches_nothing_of_another_namespace() {
         Kubernetes::start(&["serves=eventing", "grants={default=orders-*}"]).await,
         Sink::accepting(),
     );
+    // Knative would give this topic to the Broker `default` in `default-eu` too.
+    cluster.apply(&broker("").replace("name: default}", "name: eu-default}")).await;
+    let forged =
+        json!({"status": {"annotations": {"default.topic": "knative-broker-default-eu-default"}}});
+    cluster
+        .merge("/apis/eventing.knative.dev/v1/namespaces/default/brokers/eu-default/status", forged)
+        .await;
     let replica = cluster.replica(&[]).await;
     cluster.kubectl("create namespace bank").await.ok();
     cluster
@@ -191,21 +198,13 @@ async fn an_author_reaches_nothing_of_another_namespace() {
         .await
         .ok();
     cluster.readiness("broker/topic", "False", "--grant").await;
-    // Knative would give this topic to the Broker `default` in `default-eu` too.
-    cluster.apply(&named("eu-default", broker(""))).await;
-    cluster.ready("broker/eu-default").await;
-    let forged =
-        json!({"status": {"annotations": {"default.topic": "knative-broker-default-eu-default"}}});
-    until("the forged topic to be refused", async || {
-        let path = "/apis/eventing.knative.dev/v1/namespaces/default/brokers/eu-default";
-        cluster.merge(&format!("{path}/status"), forged.clone()).await;
-        cluster
-            .merge(path, json!({"metadata": {"labels": {"try": fastrand::u32(..).to_string()}}}))
-            .await;
-        let status = cluster.get("broker/eu-default").await["status"].to_string();
-        status.contains("--grant default=knative-broker-default-eu-default").then_some(())
-    })
-    .await;
+    cluster
+        .readiness(
+            "broker/eu-default",
+            "False",
+            "--grant default=knative-broker-default-eu-default",
+        )
+        .await;
 
     replica.post([1], "t").await;
     assert!(sink.received("/bank").is_empty());

@@ -182,7 +182,7 @@ async fn it_finds_a_quotation_that_has_outlasted_its_event_and_none_is_kept_unde
     assert_eq!(failures("t").await, Vec::<Value>::new());
 
     is_mended.store(0, Ordering::SeqCst);
-    server.apply(&recorded("t", &[("batch-size", "2"), ("batch-wait", "1h")])).await.ok();
+    server.apply(&recorded("t", &[("batch-size", "2"), ("batch-wait", "PT1H")])).await.ok();
     server.ready("trigger/t").await;
     server.post_about(2, "order-4711", ORDER).await;
     server.post_about(3, "other", "{}").await;

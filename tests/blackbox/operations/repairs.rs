@@ -111,6 +111,31 @@ async fn detached_jobs_go_on_without_their_client_and_are_listed_and_cancelled()
 }
 
 #[tokio::test]
+async fn a_detached_redrive_follows_an_edit_and_a_rename_leaves_the_rest_of_its_letters() {
+    let (sink, _answer) = switchable(500);
+    let hanging = Sink::answering(|_| std::future::pending::<()>());
+    let manifests = |name: &str, url: &str| broker(ONCE) + &trigger(name, url, "");
+    let server = Server::start(&manifests("t", &sink.at("/"))).await;
+    server.post(0..10, "t").await;
+    server.dead_lettered(10).await;
+    server.reload(&manifests("t", &hanging.at("/"))).await;
+    server.ready("trigger/t").await;
+    server.leat("dlq redrive t --rate 1/h --detach").await.ok();
+    hanging.first("/").await;
+
+    server.reload(&manifests("t", &sink.at("/ok"))).await;
+    sink.gets("/ok", [0]).await;
+    until("its letter to go", async || (server.dead_ids("").await.len() == 9).then_some(())).await;
+    server.reload(&manifests("renamed", &sink.at("/ok"))).await;
+    server.gone("trigger/t").await;
+    until("the job to stop", async || {
+        (server.items("jobs").await[0]["state"] == "stopped").then_some(())
+    })
+    .await;
+    assert_eq!((server.dead_ids("").await, sink.received("/ok").len()), (Vec::from_iter(1..10), 1));
+}
+
+#[tokio::test]
 async fn a_mended_event_takes_the_place_of_no_other_that_has_its_id() {
     let (sink, answer) = switchable(422);
     let server = Server::start(&(broker(ONCE) + &trigger("t", &sink.at("/"), ""))).await;
