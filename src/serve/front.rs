@@ -40,6 +40,10 @@ impl Handler for Front {
                 if let Some(path) = self.channel_path(&request) {
                     *request.uri_mut() = path;
                 }
+                // Only a consumer's request needs this, and an extension would cost each event an allocation.
+                if request.uri().path().starts_with("/pullsinks/") {
+                    request.extensions_mut().insert(peer.hangup.clone());
+                }
                 self.ingress.handle(request.map(Body::new)).await
             }
         }

@@ -8,6 +8,7 @@ use axum::http::header::{ALLOW, CONTENT_TYPE};
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use leat_event::json;
+use leat_platform::http_server::Hangup;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::timeout;
@@ -88,8 +89,9 @@ impl Ingress {
         let answer = match action {
             "receive" => {
                 let wait = Duration::from_secs_f64(within("wait", wait, 0.0..=60.0)?);
+                let Hangup(gone) = head.extensions.get().cloned().unwrap_or_default();
                 return Ok(messages(
-                    &sink.receive(within("max", max, 1..=1000)?, wait, lease).await,
+                    &sink.receive(within("max", max, 1..=1000)?, wait, lease, &gone).await,
                 ));
             }
             "ack" => Answer::Acknowledge,

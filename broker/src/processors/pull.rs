@@ -12,6 +12,7 @@ use leat_event::Event;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 /// Without a request or a lease for this long, the consumers count as gone.
@@ -80,7 +81,13 @@ impl State {
 
 impl PullSink {
     /// Leases up to `max` events, and waits up to `wait` for the first.
-    pub(crate) async fn receive(&self, max: usize, wait: Duration, lease: Duration) -> Vec<Leased> {
+    pub(crate) async fn receive(
+        &self,
+        max: usize,
+        wait: Duration,
+        lease: Duration,
+        gone: &CancellationToken,
+    ) -> Vec<Leased> {
         let (_poll, deadline) = (Poll::start(self), Instant::now() + wait.max(10 * LINGER));
         loop {
             let mut offered = pin!(self.offered.notified());
@@ -89,7 +96,9 @@ impl PullSink {
                 sleep(LINGER).await;
             }
             let leased = self.lease(max, Instant::now() + lease);
-            if !leased.is_empty() || timeout_at(deadline, offered).await.is_err() {
+            // An event that is leased to a consumer who has gone would wait out the lease, and spend an attempt.
+            let waiting = timeout_at(deadline, gone.run_until_cancelled(offered));
+            if !leased.is_empty() || waiting.await.is_err() || gone.is_cancelled() {
                 return leased;
             }
         }

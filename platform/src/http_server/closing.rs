@@ -14,6 +14,7 @@ use std::time::Duration;
 use futures_util::task::AtomicWaker;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep, sleep};
+use tokio_util::sync::CancellationToken;
 
 /// How long a response may stay silent once its client has closed. Until something is written, a
 /// client that has gone looks the same as one that has closed only its half.
@@ -22,6 +23,10 @@ const HALF_CLOSED_PATIENCE: Duration = Duration::from_secs(5);
 const LINGER_PAUSE: Duration = Duration::from_millis(500);
 const LONGEST_LINGER: Duration = Duration::from_secs(10);
 
+/// Is cancelled once the client has closed the connection, or its half of it.
+#[derive(Debug, Clone, Default)]
+pub struct Hangup(pub CancellationToken);
+
 /// Counts a connection's requests whose responses are not complete.
 #[derive(Debug, Default)]
 pub(super) struct OpenRequests {
@@ -29,6 +34,7 @@ pub(super) struct OpenRequests {
     ended: AtomicUsize,
     reader: AtomicWaker,
     is_upgraded: AtomicBool,
+    pub hangup: Hangup,
 }
 
 /// A request counts as open until this is dropped.
@@ -96,6 +102,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for ServerStream<T> {
         let room = buffer.remaining();
         ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
         if room > 0 && buffer.remaining() == room {
+            self.requests.hangup.0.cancel();
             self.requests.reader.register(context.waker());
             if self.requests.idle_after().is_none() {
                 let timer =

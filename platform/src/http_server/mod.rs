@@ -25,6 +25,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::closing::Hangup;
 use self::closing::{OpenRequests, ServerStream};
 use crate::{LogThrottle, descriptors};
 
@@ -48,6 +49,7 @@ pub struct Peer {
     /// The peer's IP address as a header value, ready for forwarding.
     pub ip: HeaderValue,
     pub is_secure: bool,
+    pub hangup: Hangup,
 }
 
 /// Answers requests. The main listener implements this without a `Router`, since it routes by host
@@ -180,7 +182,7 @@ async fn connect(
 ) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let ip = stream.peer_addr().ok()?.ip().to_canonical().to_string().parse().ok()?;
-    let peer = Peer { ip, is_secure: tls.is_some() };
+    let peer = Peer { ip, is_secure: tls.is_some(), hangup: requests.hangup.clone() };
     let Some(tls) = tls else {
         return serve_connection(stream, handler, peer, requests, stop).await;
     };
@@ -194,9 +196,13 @@ pub async fn serve_local(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     handler: impl Handler,
 ) {
-    let peer = Peer { ip: HeaderValue::from_static("127.0.0.1"), is_secure: false };
-    serve_connection(stream, Arc::new(handler), peer, Arc::default(), CancellationToken::new())
-        .await;
+    let requests = Arc::<OpenRequests>::default();
+    let peer = Peer {
+        ip: HeaderValue::from_static("127.0.0.1"),
+        is_secure: false,
+        hangup: requests.hangup.clone(),
+    };
+    serve_connection(stream, Arc::new(handler), peer, requests, CancellationToken::new()).await;
 }
 
 async fn serve_connection(
@@ -257,8 +263,14 @@ mod tests {
             let ((mut client, stream), stop) = (tokio::io::duplex(64), CancellationToken::new());
             client.write_all(said.as_bytes()).await.unwrap();
             is_stopping.then(|| stop.cancel());
-            let (peer, started) =
-                (Peer { ip: HeaderValue::from_static("::1"), is_secure: true }, Instant::now());
+            let (peer, started) = (
+                Peer {
+                    ip: HeaderValue::from_static("::1"),
+                    is_secure: true,
+                    hangup: Hangup::default(),
+                },
+                Instant::now(),
+            );
             timeout(
                 2 * IDLE_TIMEOUT,
                 serve_connection(stream, Arc::new(Router::new()), peer, Arc::default(), stop),

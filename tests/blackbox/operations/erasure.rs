@@ -222,7 +222,9 @@ async fn a_transforms_error_quotes_the_event_only_where_an_erasure_reaches() {
         &server.leat("erase -n typo --text annabel --yes").await.refused(),
         &["typo has no channel"],
     );
-    server.leat("erase --text annabel --yes").await.ok();
+    server.leat("erase --text annabel --yes -A").await.ok();
+    let (own, all) = (server.items("erase --list").await, server.items("erase --list -A").await);
+    assert_eq!((own.len(), &own[0]["events"], &all[0]["events"]), (1, &Value::Null, &json!(1)));
     assert_eq!(traces_in(&server.path("leat-data")), Vec::<PathBuf>::new());
     let said = server.leat("status -o json").await.ok() + &server.stop(Signal::TERM).await.stderr;
     assert!(!said.contains(NAME), "{said}");

@@ -126,3 +126,25 @@ async fn without_a_token_it_is_closed_wherever_others_could_reach_it() {
         503
     );
 }
+
+#[tokio::test]
+async fn a_request_whose_consumer_has_gone_takes_no_event() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let server = Server::start(&(broker("") + &pulled("delivery: {retry: 0}"))).await;
+    let mut socket = tokio::net::TcpStream::connect(server.address("events")).await.unwrap();
+    let head =
+        "POST /pullsinks/default/inbox/receive HTTP/1.1\r\nhost: a\r\nauthorization: Bearer s3cret";
+    let request = format!("{head}\r\ncontent-length: 11\r\n\r\n{}", r#"{"wait":60}"#);
+    socket.write_all(request.as_bytes()).await.unwrap();
+    until("it to wait", async || {
+        (server.metric("pull_requests_waiting", &[]).await == 1.0).then_some(())
+    })
+    .await;
+    socket.shutdown().await.unwrap();
+    let mut answer = String::new();
+    socket.read_to_string(&mut answer).await.unwrap();
+    assert_has(&answer, &["200 OK", r#""messages":[]"#]);
+    server.post([1], "t").await;
+    receive(&server, "1", 600.0).await;
+}

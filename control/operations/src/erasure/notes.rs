@@ -45,6 +45,13 @@ impl Operations {
         for note in notes {
             if namespace.as_ref().is_none_or(|wanted| note["namespace"] == **wanted) {
                 reporter.item(note).await;
+            } else if note["namespace"].is_null() {
+                // Its counts are those of other namespaces too.
+                reporter
+                    .item(
+                        json!({"at": note["at"], "namespace": null, "complete": note["complete"]}),
+                    )
+                    .await;
             }
         }
         Ok(json!({}))

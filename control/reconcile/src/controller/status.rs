@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use leat_cluster::{Write, WriteError, Writer};
-use leat_resources::{Admitted, ConditionState, Key, Object, Refusal, Status, Truth, now};
+use leat_resources::{Admitted, ConditionState, Object, Refusal, Status, Truth, now};
 
 const RECONCILER_DOWN: &str = "ReconcilerDown";
 
@@ -13,12 +13,8 @@ pub(crate) async fn publish(
     writer: &dyn Writer,
 ) -> Result<(), WriteError> {
     if object.is_draining() {
-        let Key { kind, namespace, name } = object.key();
-        let delete = format!("leat delete {}/{name} -n {namespace}", kind.singular());
-        let message = format!(
-            "it is no longer declared, and goes once its backlog and those of what was removed \
-             with it are delivered; `{delete}` discards its own"
-        );
+        let message = "it is being removed, and goes once its backlog and those of what was removed \
+             with it are delivered; deleting it discards its own";
         mark_first(&mut status, "Declared", ConditionState::failed("Draining", message));
     }
     write(object.object(), status, writer).await
