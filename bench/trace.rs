@@ -35,14 +35,6 @@ pub async fn run(rig: &Rig) -> Result<()> {
         println!("| `leat search {terms}` among them | {:.2} s |", median(times));
     }
 
-    for (command, words) in
-        [("backup", &["backup", "copy"][..]), ("erase", &["erase", "--id=needle", "--yes"])]
-    {
-        let (started, output) = (Instant::now(), client(words)?);
-        ensure!(output.status.success(), "{command} failed");
-        println!("| `leat {command}` there | {:.1} s |", started.elapsed().as_secs_f64());
-    }
-
     let (load, mut ratios) = (Load { seconds: 1, ..Load::USUAL }, Vec::new());
     for _ in 0..ROUNDS {
         let mut counts = Vec::new();
@@ -64,6 +56,15 @@ pub async fn run(rig: &Rig) -> Result<()> {
         "| Deliveries under full load while a search runs | {:.0}% of their rate alone |",
         100.0 * median(ratios)
     );
+
+    for (command, words) in
+        [("backup", &["backup", "copy"][..]), ("erase", &["erase", "--id=needle", "--yes"])]
+    {
+        let (started, output) = (Instant::now(), client(words)?);
+        ensure!(output.status.success(), "{command} failed");
+        println!("| `leat {command}` there | {:.1} s |", started.elapsed().as_secs_f64());
+    }
+
     leat.stop()?;
     history(rig).await
 }
