@@ -42,9 +42,9 @@ pub async fn run(rig: &Rig) -> Result<()> {
             let (before, is_over) = (rig.count().await?, AtomicBool::new(!is_searched));
             std::thread::scope(|scope| {
                 scope.spawn(|| {
-                    while !is_over.load(Ordering::Relaxed)
-                        && client(&["search", "--text=needle"]).is_ok()
-                    {}
+                    while !is_over.load(Ordering::Relaxed) {
+                        client(&["search", "--text=needle"]).expect("cannot run leat search");
+                    }
                 });
                 (load.run(rig, &leat), is_over.store(true, Ordering::Relaxed)).0
             })?;
