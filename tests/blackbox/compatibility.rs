@@ -162,6 +162,19 @@ async fn the_manuals_backup_restores_the_backlog_and_the_dead_letters() {
         include_str!("../../docs/deploying.md").split("## Backup and restore").nth(1).unwrap();
     let blocks: Vec<_> =
         steps.split("```sh").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+    backup_restores(blocks[0], "true", blocks[1]).await;
+}
+
+#[tokio::test]
+async fn an_archive_of_a_stopped_servers_folder_restores_too() {
+    let archive = "leat verify && tar -czf copy.tar.gz leat-data";
+    for unpack in ["tar -xzpf copy.tar.gz", "leat restore copy.tar.gz"] {
+        backup_restores("true", archive, &format!("rm -r leat-data && {unpack} && leat verify"))
+            .await;
+    }
+}
+
+async fn backup_restores(while_running: &str, once_stopped: &str, restore: &str) {
     let mut sink = Sink::down();
     let patient = trigger("t", &sink.at("/"), "delivery: {retry: 1000, backoffMax: PT0.2S}");
     let mut server = Server::start(
@@ -170,10 +183,11 @@ async fn the_manuals_backup_restores_the_backlog_and_the_dead_letters() {
     .await;
     server.post(0..20, "t").await;
     server.leat("status dead --wait-drained").await.ok();
+    shell(&server, while_running).await.ok();
     server.stop(Signal::TERM).await.ok();
-    shell(&server, blocks[0]).await.ok();
+    shell(&server, once_stopped).await.ok();
     fs::remove_dir_all(server.path("leat-data/channels")).unwrap();
-    shell(&server, blocks[1]).await.ok();
+    shell(&server, restore).await.ok();
     sink.accept();
     server.start_again().await;
     sink.gets("/", 0..20).await;
