@@ -96,6 +96,8 @@ async fn what_is_missing_is_reported_everywhere_until_it_is_acknowledged() {
             server.stop(Signal::KILL).await;
         }
         server.start_again().await;
+        // The kill may have left retries, whose stored error the doctor reports until they are made.
+        server.drained().await;
         assert_has(&server.leat("doctor --acknowledge").await.ok(), &["is missing", "Nothing is"]);
         server.crash_and_restart().await;
         server.post([40], "t").await;
