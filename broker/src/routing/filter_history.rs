@@ -160,7 +160,7 @@ impl FilterHistory {
         self.began.unwrap_or(Offset::ZERO)
     }
 
-    /// Whether the delivery was given up by an earlier subscriber of the same name.
+    /// Whether what was done at `time` with the record at `offset` was done by an earlier subscriber of the same name.
     pub fn postdate(&self, offset: Offset, time: Timestamp) -> bool {
         self.began_at.map_or(offset < self.began(), |began| time < began)
     }

@@ -102,7 +102,7 @@ impl Operations {
                     "arrivedAt": failed.stored_at,
                     "earlier": traversal.is_earlier(&channel, &failed).await?,
                     "lacksData": failed.lacks_data,
-                "lastRedrive": redrives.1.of(&failed.subscriber, failed.position, failed.stored_at).first().map(views::attempt),
+                    "lastRedrive": redrives.1.of(&failed.subscriber, failed.position, failed.stored_at).first().map(views::attempt),
                 });
                 let fields = merged(
                     merged(views::identity(&event), views::failed_delivery(&failed)),

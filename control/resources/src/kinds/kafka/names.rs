@@ -7,7 +7,7 @@ use leat_event::kafka::{MAX_TOPIC_LEN, is_topic_char};
 use serde_json::Value;
 
 use super::client_settings::parse_client_settings;
-use crate::kinds::{BROKER, CHANNEL, SUBSCRIPTION, TRIGGER};
+use crate::kinds::{BROKER, CHANNEL, IN_MEMORY_CHANNEL, SUBSCRIPTION, TRIGGER};
 use crate::setting::settings;
 use crate::settings::flag;
 use crate::{FieldPath, InvalidValue, Kind, Object, Report, Role, Setting};
@@ -61,7 +61,7 @@ pub fn topic_of(channel: &Object) -> String {
     match given.filter(|_| channel.kind.takes(&TOPIC)) {
         Some(given) => given.to_owned(),
         None if channel.kind == &BROKER => format!("knative-broker-{namespace}-{name}"),
-        None if channel.kind.name == "InMemoryChannel" => {
+        None if channel.kind == &IN_MEMORY_CHANNEL => {
             format!("leat-channel.{namespace}.{name}")
         }
         None => format!("knative-messaging-kafka.{namespace}.{name}"),
