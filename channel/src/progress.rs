@@ -135,6 +135,9 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
+    pub const RESPONSE_BYTES: usize = 768;
+
     /// Roughly the bytes that it takes in memory.
     pub(crate) fn size(&self) -> u64 {
         (size_of::<Self>() + self.destination.len() + self.message.len() + self.response.len())
@@ -143,6 +146,7 @@ impl Failure {
 
     /// Works like [`plain`](Self::plain), with details that may quote the event.
     pub fn quoting(message: &str, details: &str) -> Self {
+        let details = &details[..details.floor_char_boundary(Self::RESPONSE_BYTES)];
         Self { response: BASE64_STANDARD.encode(details), ..Self::plain("", message) }
     }
 

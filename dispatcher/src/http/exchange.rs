@@ -124,8 +124,6 @@ impl Exchange {
 
     /// Makes one attempt, with no timeout of its own.
     pub async fn run(&self, request: Request<'_>, transport: &impl Transport) -> Outcome {
-        let retry =
-            |message: String| Outcome::failed(self.address(), message, Retryability::Retry(None));
         let (mut redirected, mut redirects) = (None, 0);
         loop {
             let path = redirected.as_ref().unwrap_or(&self.path);
@@ -153,7 +151,11 @@ impl Exchange {
                 if let (Ok(replies), StatusCode::ACCEPTED) = (&mut replies, head.status) {
                     replies.retain(|reply| !response::is_echo(reply, &request));
                 }
-                return replies.map_or_else(retry, Outcome::Accepted);
+                let failed = |failure| {
+                    let destination = self.address().to_owned();
+                    Outcome::Failed(Failure { destination, ..failure }, Retryability::Retry(None))
+                };
+                return replies.map_or_else(failed, Outcome::Accepted);
             }
             let (mut excerpt, complete) = response::skim(body).await;
             if complete {

@@ -7,14 +7,13 @@ use http::response::Parts;
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Incoming};
+use leat_channel::Failure;
 use leat_event::Event;
 use leat_platform::{gzip, unblock};
 use tokio::time::timeout;
 
 use crate::{ReplyMemory, Request, Retryability};
 
-/// In base64 this fills the 1,024 characters that `knativeerrordata` may have.
-const EXCERPT_BYTES: usize = 768;
 /// A body that is not a reply is read only so that its connection can be reused, which is worth at
 /// most this many bytes and this much time.
 const SKIM_BYTES: usize = 64 * 1024;
@@ -35,7 +34,7 @@ pub(super) async fn skim(mut body: Incoming) -> (Vec<u8>, bool) {
             let Ok(frame) = frame else { break };
             let data = frame.into_data().unwrap_or_default();
             seen += data.len();
-            excerpt.extend(data.iter().take(EXCERPT_BYTES - excerpt.len()));
+            excerpt.extend(data.iter().take(Failure::RESPONSE_BYTES - excerpt.len()));
         }
         false
     };
@@ -48,8 +47,10 @@ pub(super) async fn replies(
     mut incoming: Incoming,
     limit: usize,
     memory: Option<&ReplyMemory<'_>>,
-) -> Result<Vec<Event>, String> {
-    let too_large = || format!("the reply passes the limit of {limit} bytes; see --max-body-size");
+) -> Result<Vec<Event>, Failure> {
+    let plain = |message: String| Failure::plain("", message);
+    let too_large =
+        || plain(format!("the reply passes the limit of {limit} bytes; see --max-body-size"));
     let is_compressed = gzip::is_used(headers);
     let announced = incoming.size_hint().exact().filter(|_| matches!(is_compressed, Ok(false)));
     let most = announced.map_or(limit, |len| len.min(limit as u64) as usize);
@@ -64,7 +65,7 @@ pub(super) async fn replies(
     // The body is copied, so that the stored event does not pin the connection's buffer.
     let mut body = Vec::with_capacity(announced.map_or(0, |_| most));
     while let Some(frame) = incoming.frame().await {
-        let frame = frame.map_err(|error| format!("the reply broke off: {error}"))?;
+        let frame = frame.map_err(|error| plain(format!("the reply broke off: {error}")))?;
         let data = frame.into_data().unwrap_or_default();
         if body.len() + data.len() > limit {
             return Err(too_large());
@@ -75,11 +76,11 @@ pub(super) async fn replies(
         }
     }
     body.shrink_to_fit();
-    if !body.is_empty() && is_compressed.map_err(|error| format!("the reply's {error}"))? {
+    if !body.is_empty() && is_compressed.map_err(|error| plain(format!("the reply's {error}")))? {
         borrow().await;
         let inflated = gzip::inflate(body, limit).await;
         body = inflated
-            .map_err(|error| format!("the reply is not the gzip that it claims: {error}"))?;
+            .map_err(|error| plain(format!("the reply is not the gzip that it claims: {error}")))?;
     }
     if body.len() > limit {
         return Err(too_large());
@@ -93,9 +94,10 @@ pub(super) async fn replies(
     } else {
         let headers = headers.clone();
         let decode = move || leat_event::http::decode(&headers, body.into());
-        unblock(decode).await.map_err(|error| error.to_string())?
+        unblock(decode).await.map_err(|error| plain(error.to_string()))?
     };
-    let replies = replies.map_err(|error| format!("the reply is not a valid event: {error}"))?;
+    let replies = replies
+        .map_err(|error| Failure::quoting("the reply is not a valid event", &error.to_string()))?;
     memory.inspect(|memory| memory.shrink_to(replies.iter().map(Event::memory_len).sum()));
     Ok(replies)
 }

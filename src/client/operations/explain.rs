@@ -66,6 +66,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 fn check(expected: &[String], items: &[Value]) -> anyhow::Result<()> {
+    anyhow::ensure!(!items.is_empty(), "--expect has no Trigger to judge; check -n, -b and -f");
     let names = expected.iter().map(|name| name.trim().trim_start_matches("trigger/"));
     let expected = BTreeSet::from_iter(names.filter(|name| !name.is_empty()));
     let matching = items.iter().filter(|item| item["matches"] == true);

@@ -231,6 +231,20 @@ async fn a_transforms_error_quotes_the_event_only_where_an_erasure_reaches() {
 }
 
 #[tokio::test]
+async fn an_invalid_reply_is_quoted_only_where_an_erasure_reaches() {
+    let sink = Sink::answering(|_| async {
+        [("ce-specversion", NAME), ("ce-id", "2"), ("ce-source", "/"), ("ce-type", "t")]
+    });
+    let mut server = Server::start(&(broker(ONCE) + &trigger("t", &sink.at("/"), ""))).await;
+    server.post_about(1, "order-4711", ORDER).await;
+    assert_has(&server.dead_lettered(1).await[0].to_string(), &["not a valid event", NAME]);
+    server.condition("trigger/t", "SubscriberReachable", "False").await;
+    server.leat("erase --text annabel --yes").await.ok();
+    assert_eq!(traces_in(&server.path("leat-data")), Vec::<PathBuf>::new());
+    assert!(!server.stop(Signal::TERM).await.stderr.contains(NAME));
+}
+
+#[tokio::test]
 async fn it_stops_a_redrive_that_reads_from_a_former_broker() {
     let is_mended = Arc::new(AtomicU16::new(0));
     let sink = quoting(is_mended.clone());

@@ -137,6 +137,10 @@ async fn a_pipeline_can_insist_on_the_matching_triggers_and_on_no_warning() {
         server.leat(&format!("explain {words}")).await.ok();
     }
     assert_has(
+        &server.leat("explain -t z --expect= -n typo").await.refused(),
+        &["no Trigger to judge"],
+    );
+    assert_has(
         &server.leat("explain -t t --expect a,c").await.refused(),
         &["c was expected to match; b matches, and was not expected to"],
     );
