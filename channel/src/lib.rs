@@ -18,7 +18,8 @@ mod warning;
 
 pub use backends::local::{ChannelFolders, Inspection, Limits, MemoryLog, SledProvider};
 pub use backends::{
-    ChannelSpec, Feed, FeedSpec, HISTORY_RETENTION, LeaseSpec, Providers, StorageSettings,
+    ChannelSpec, FEED_BATCH, Feed, FeedSpec, HISTORY_RETENTION, LeaseSpec, Providers,
+    StorageSettings,
 };
 pub use dead_letter::{DeadLetter, FailedDelivery, Fate, FateKind, FateLookup};
 pub use error::{AppendError, LogError};

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use leat_broker::inspect::Effort;
 use leat_broker::{Arrival, Channel};
 use leat_channel::{
-    AppendError, DeadLetter, FailedDelivery, Failure, Feed, FeedSpec, LogError, Offset, Partition,
-    Position, Providers,
+    AppendError, DeadLetter, FEED_BATCH, FailedDelivery, Failure, Feed, FeedSpec, LogError, Offset,
+    Partition, Position, Providers,
 };
 use leat_event::Event;
 use leat_platform::{Backoff, vital};
@@ -74,24 +74,39 @@ impl Pump {
 impl Work {
     async fn run(&self, mut spec: FeedSpec, is_paused: bool, providers: &Providers) {
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
-        while let Some(feed) = self.stopping.run_until_cancelled(providers.feed(&spec)).await {
-            let pumped = match feed {
-                Ok(_) if is_paused => return self.report(Ok(())),
-                Ok(mut feed) => {
-                    spec.keep_to(&*feed);
-                    self.pump(&mut *feed).await
-                }
-                Err(error) => Err(error),
+        while !self.stopping.is_cancelled() {
+            let ended = match is_paused {
+                true => self.stopping.run_until_cancelled(providers.prepare_feed(&spec)).await,
+                false => self.connect_and_pump(&mut spec, providers).await,
             };
-            if let Err(error) = pumped {
-                self.report(Err(error));
+            match ended {
+                Some(Ok(())) => return self.report(Ok(())),
+                Some(Err(error)) => self.report(Err(error)),
+                None => return,
             }
             self.stopping.run_until_cancelled(backoff.wait()).await;
         }
     }
 
+    /// Returns `None` if the pump was stopped before it had connected.
+    async fn connect_and_pump(
+        &self,
+        spec: &mut FeedSpec,
+        providers: &Providers,
+    ) -> Option<Result<(), LogError>> {
+        Some(match self.stopping.run_until_cancelled(providers.feed(spec)).await? {
+            Ok(mut feed) => {
+                spec.keep_to(&*feed);
+                self.pump(&mut *feed).await
+            }
+            Err(error) => Err(error),
+        })
+    }
+
     async fn pump(&self, feed: &mut dyn Feed) -> Result<(), LogError> {
-        let mut unchecked = READ_AHEAD;
+        // The first batch is stored even if the outbox has enough, since it is what the last connection
+        // gave back. A quorum queue drops a message that has come back 20 times.
+        let mut unchecked = READ_AHEAD - u64::from(FEED_BATCH);
         while !self.stopping.is_cancelled() {
             self.report(Ok(()));
             if unchecked >= READ_AHEAD {
@@ -108,6 +123,7 @@ impl Work {
                 feed.acknowledge().await?;
             }
         }
+        feed.give_back().await;
         Ok(())
     }
 

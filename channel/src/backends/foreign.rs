@@ -14,6 +14,9 @@ use crate::LogError;
 /// The extension that says why a message which claims to be a CloudEvent was not read as one.
 const DECODE_ERROR: &str = "leatdecodeerror";
 
+/// The most messages that a feed asks for before it acknowledges them.
+pub const FEED_BATCH: u16 = 64;
+
 /// A connection to a queue or a consumer. The server sends again whatever was not acknowledged when
 /// the feed is dropped.
 #[async_trait]
@@ -33,6 +36,9 @@ pub trait Feed: Send {
 
     /// Acknowledges the events from the last call.
     async fn acknowledge(&mut self) -> Result<(), LogError>;
+
+    /// Gives back the messages that were sent ahead, so that the next feed gets those first.
+    async fn give_back(&mut self) {}
 }
 
 /// How a source makes events of its messages.

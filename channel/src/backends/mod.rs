@@ -16,7 +16,7 @@ use std::sync::Arc;
 use leat_platform::Lease;
 use leat_platform::files::Disk;
 
-pub use self::foreign::{Feed, Mapping};
+pub use self::foreign::{FEED_BATCH, Feed, Mapping};
 pub use self::history::HISTORY_RETENTION;
 use self::kafka::KafkaProvider;
 use self::local::{Limits, MemoryProvider, SledProvider};
@@ -172,6 +172,14 @@ impl Providers {
         match spec {
             FeedSpec::Nats(spec) => self.nats.backend.forget_feed(spec).await,
             FeedSpec::Rabbitmq(_) => Ok(()),
+        }
+    }
+
+    /// Has the server keep the messages for a source, and takes none of them.
+    pub async fn prepare_feed(&self, spec: &FeedSpec) -> Result<(), LogError> {
+        match spec {
+            FeedSpec::Nats(spec) => self.nats.backend.feed(spec).await.map(drop),
+            FeedSpec::Rabbitmq(spec) => self.rabbitmq.backend.prepare_feed(spec).await,
         }
     }
 

@@ -3,6 +3,8 @@ mod faulty_disk;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod power_loss;
+#[cfg(feature = "rabbitmq")]
+mod rabbitmq;
 mod recovery;
 mod sharing;
 mod sled;

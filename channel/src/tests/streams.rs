@@ -32,21 +32,27 @@ impl Server for Nats {
 pub(super) struct Rabbitmq;
 
 #[cfg(feature = "rabbitmq")]
-impl Server for Rabbitmq {
-    fn spec(layout: Layout) -> ChannelSpec {
+impl Rabbitmq {
+    pub fn connection() -> crate::backends::rabbitmq::Connection {
         use crate::backends::Secret;
-        use crate::backends::rabbitmq::{Connection, Node, Spec};
+        use crate::backends::rabbitmq::{Connection, Node};
         let url = std::env::var("RABBITMQ_URL").expect("see CONTRIBUTING.md");
         let amqp_port: u16 = url.rsplit(':').next().unwrap().parse().unwrap();
-        let connection = Connection {
+        Connection {
             nodes: vec![Node { host: "127.0.0.1".into(), amqp_port, stream_port: amqp_port - 120 }],
             virtual_host: "/".into(),
             login: Some(("guest".into(), Secret("guest".into()))),
             tls: None,
-        };
+        }
+    }
+}
+
+#[cfg(feature = "rabbitmq")]
+impl Server for Rabbitmq {
+    fn spec(layout: Layout) -> ChannelSpec {
         ChannelSpec::Rabbitmq(
-            Spec {
-                connection,
+            crate::backends::rabbitmq::Spec {
+                connection: Self::connection(),
                 layout,
                 retention: ROOMY.retention,
                 replicas: None,
@@ -60,7 +66,7 @@ impl Server for Rabbitmq {
 /// One replica of a channel that no other test uses.
 pub(super) struct On<S> {
     spec: ChannelSpec,
-    providers: Providers,
+    pub providers: Providers,
     log: Arc<dyn Log>,
     _folder: tempfile::TempDir,
     server: std::marker::PhantomData<S>,

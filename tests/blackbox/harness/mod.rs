@@ -10,6 +10,7 @@ mod shared;
 mod sink;
 mod streams;
 
+use std::fmt::Display;
 use std::io::Write;
 use std::time::Duration;
 
@@ -32,7 +33,10 @@ pub use self::streams::{OwnStreams, Streams, Tenant};
 /// Only a test that fails ever waits this long.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+pub async fn until<T>(
+    what: &(impl Display + ?Sized),
+    mut probe: impl AsyncFnMut() -> Option<T>,
+) -> T {
     let deadline = Instant::now() + PATIENCE;
     loop {
         if let Some(found) = probe().await {

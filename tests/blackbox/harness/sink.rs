@@ -128,9 +128,11 @@ impl Sink {
     /// Waits until each of these events has come.
     pub async fn gets(&self, path: &str, numbers: impl IntoIterator<Item = u32>) {
         let wanted: BTreeSet<_> = numbers.into_iter().collect();
-        until(&format!("events at {path}"), async || {
-            wanted.is_subset(&self.numbers(path)).then_some(())
-        })
-        .await;
+        let missing = || &wanted - &self.numbers(path);
+        let what = std::fmt::from_fn(|f| {
+            let (count, first) = (missing().len(), Vec::from_iter(missing().into_iter().take(20)));
+            write!(f, "{count} event(s) at {path}, of which the first are {first:?}")
+        });
+        until(&what, async || missing().is_empty().then_some(())).await;
     }
 }

@@ -217,6 +217,46 @@ async fn a_subject_is_kept_through_a_pause_and_a_removal_and_is_read_whole_or_no
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
+async fn pauses_and_kills_do_not_use_up_a_quorum_queues_delivery_limit() {
+    const COUNT: u32 = 2800;
+    let (tenant, mut sink) = (Streams::Rabbitmq.shared(), Sink::down());
+    let (name, amqp) = (&tenant.namespace, Amqp::connect(&tenant.url).await);
+    // The usual limit is 20.
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(2));
+    let options = QueueDeclareOptions { durable: true, ..Default::default() };
+    amqp.channel.queue_declare(name.as_str().into(), options, arguments).await.unwrap();
+    let publish = |id: u32| {
+        let properties = BasicProperties::default().with_message_id(id.to_string().into());
+        amqp.publish(("", name), properties, "")
+    };
+    futures_util::future::join_all((0..COUNT).map(publish)).await;
+
+    let source =
+        rabbitmq_source("s", &sink.url, &format!("queueName: {name}, predeclared: true"), "");
+    let source = with(&source, &[("hold-when-down", "true"), ("max-concurrency", "16")]);
+    let paused = with(&source, &[("paused", "true")]);
+    let mut server = Server::start_in(name, &paused, &[&tenant.flags()[1]]).await;
+    for _ in 0..4 {
+        server.condition("rabbitmqsource/s", "Reading", "True").await;
+        server.crash_and_restart().await;
+    }
+    server.reload(&source).await;
+    // From the second round on, the outbox is full.
+    for least in [1000.0, 64.0, 64.0, 64.0, 64.0] {
+        until("it to read", async || {
+            (server.metric("events_stored_total", &[]).await >= least).then_some(())
+        })
+        .await;
+        server.crash_and_restart().await;
+    }
+    sink.accept();
+    sink.gets("/", 0..COUNT).await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
 async fn a_message_that_is_too_large_for_the_outbox_is_a_dead_letter() {
     let (tenant, sink) = (Streams::Rabbitmq.shared(), Sink::accepting());
     let (name, amqp) = (&tenant.namespace, Amqp::connect(&tenant.url).await);

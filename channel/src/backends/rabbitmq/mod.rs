@@ -46,6 +46,16 @@ impl Rabbitmq {
         Ok(Box::new(live::QueueFeed::open(spec.clone()).await?))
     }
 
+    #[cfg(feature = "rabbitmq")]
+    pub async fn prepare_feed(&self, spec: &FeedSpec) -> Result<(), LogError> {
+        live::QueueFeed::prepare(spec).await
+    }
+
+    #[cfg(not(feature = "rabbitmq"))]
+    pub async fn prepare_feed(&self, _: &FeedSpec) -> Result<(), LogError> {
+        Err(LogError::new(LEFT_OUT))
+    }
+
     #[cfg(not(feature = "rabbitmq"))]
     pub async fn feed(&self, _: &FeedSpec) -> Result<Box<dyn Feed>, LogError> {
         Err(LogError::new(LEFT_OUT))

@@ -13,11 +13,11 @@ use tokio::time::timeout;
 use super::pull::{Place, Puller, WAIT, headers_of};
 use super::server::{ApiError, REQUEST_TIMEOUT, Server};
 use crate::LogError;
-use crate::backends::Feed;
 use crate::backends::foreign::{self, Plain};
 use crate::backends::nats::FeedSpec;
+use crate::backends::{FEED_BATCH, Feed};
 
-const BATCH: usize = 64;
+const BATCH: usize = FEED_BATCH as usize;
 /// After a crash, what was not acknowledged is sent again after this time.
 const ACK_WAIT: Duration = Duration::from_secs(10);
 const ABANDONED_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);

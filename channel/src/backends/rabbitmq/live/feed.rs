@@ -1,5 +1,6 @@
 //! What a RabbitmqSource reads: a queue, over AMQP 0-9-1.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,19 +9,21 @@ use futures_util::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::protocol::constants::REPLY_SUCCESS;
 use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::uri::{AMQPAuthority, AMQPScheme, AMQPUri, AMQPUserInfo};
 use lapin::{Channel, ConnectionProperties, Consumer, ExchangeKind};
 use leat_event::{Event, InvalidEvent, check_extension_name};
+use leat_platform::vital;
 use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::LogError;
-use crate::backends::Feed;
 use crate::backends::foreign::Plain;
 use crate::backends::rabbitmq::{Connection, FeedSpec, Node};
+use crate::backends::{FEED_BATCH, Feed};
 
-const PREFETCH: u16 = 64;
 const WAIT: Duration = Duration::from_secs(2);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The prefixes that attributes have in the headers: those of the AMQP binding, and those that
@@ -37,43 +40,29 @@ pub(crate) struct QueueFeed {
     consumer: Consumer,
     /// The tag of the last message that was returned.
     last: Option<u64>,
-    _connection: lapin::Connection,
+    _closing: DropGuard,
 }
 
 impl QueueFeed {
     pub async fn open(spec: FeedSpec) -> Result<Self, LogError> {
-        let mut error = LogError::new("no RabbitMQ node is named");
-        for node in &spec.connection.nodes {
-            let connected = timeout(CONNECT_TIMEOUT, connect(node, &spec.connection)).await;
-            match connected
-                .map_err(|_| "it does not answer".to_owned())
-                .and_then(|result| result.map_err(|error| error.to_string()))
-            {
-                Ok(connection) => {
-                    let refused = |why: String| {
-                        LogError::new(format!("cannot read the queue {}: {why}", spec.queue))
-                    };
-                    let opened = timeout(CONNECT_TIMEOUT, consume(&connection, &spec)).await;
-                    let (channel, consumer) = opened
-                        .map_err(|_| refused("RabbitMQ does not answer".into()))?
-                        .map_err(|error| refused(error.to_string()))?;
-                    return Ok(Self {
-                        spec,
-                        channel,
-                        consumer,
-                        last: None,
-                        _connection: connection,
-                    });
-                }
-                Err(why) => {
-                    error = LogError::new(format!(
-                        "cannot reach RabbitMQ at {}:{}: {why}",
-                        node.host, node.amqp_port
-                    ))
-                }
-            }
-        }
-        Err(error)
+        let consume = async |channel: Channel| {
+            channel.basic_qos(FEED_BATCH, Default::default()).await?;
+            let (queue, none) = (spec.queue.as_str().into(), FieldTable::default());
+            let consumer =
+                channel.basic_consume(queue, "".into(), Default::default(), none).await?;
+            Ok((channel, consumer))
+        };
+        let ((channel, consumer), _closing) = with_queue(&spec, consume).await?;
+        Ok(Self { spec, channel, consumer, last: None, _closing })
+    }
+
+    /// Makes sure that the queue exists, and takes no message from it.
+    pub async fn prepare(spec: &FeedSpec) -> Result<(), LogError> {
+        let look = async |channel: Channel| {
+            let options = QueueDeclareOptions { passive: true, ..Default::default() };
+            channel.queue_declare(spec.queue.as_str().into(), options, FieldTable::default()).await
+        };
+        with_queue(spec, look).await.map(drop)
     }
 
     fn event(&self, delivery: &Delivery) -> Result<Event, LogError> {
@@ -125,6 +114,58 @@ impl Feed for QueueFeed {
             .await
             .map_err(|error| self.ended(error))
     }
+
+    async fn give_back(&mut self) {
+        let _ = timeout(WAIT, self.channel.close(REPLY_SUCCESS, "OK".into())).await;
+    }
+}
+
+/// Connects, declares what the spec asks for, and calls `begin`. The connection lasts as long as the guard.
+async fn with_queue<T, F: Future<Output = lapin::Result<T>>>(
+    spec: &FeedSpec,
+    begin: impl FnOnce(Channel) -> F,
+) -> Result<(T, DropGuard), LogError> {
+    let connection = Arc::new(connect_to_any(&spec.connection).await?);
+    let closing = close_on_drop(connection.clone());
+    let begun = async {
+        declare(&connection, spec).await?;
+        begin(connection.create_channel().await?).await
+    };
+    let refused =
+        |why: String| LogError::new(format!("cannot read the queue {}: {why}", spec.queue));
+    let begun = timeout(CONNECT_TIMEOUT, begun)
+        .await
+        .map_err(|_| refused("RabbitMQ does not answer".into()))?
+        .map_err(|error| refused(error.to_string()))?;
+    Ok((begun, closing))
+}
+
+/// Dropping lapin's handles is not enough. A `basic_consume` that is cancelled leaves a consumer which
+/// has no handle and keeps the connection open, so the messages that it is sent would never come back.
+fn close_on_drop(connection: Arc<lapin::Connection>) -> DropGuard {
+    let dropped = CancellationToken::new();
+    let guard = dropped.clone().drop_guard();
+    vital::spawn(async move {
+        dropped.cancelled().await;
+        let _ = timeout(CONNECT_TIMEOUT, connection.close(REPLY_SUCCESS, "OK".into())).await;
+    });
+    guard
+}
+
+async fn connect_to_any(settings: &Connection) -> Result<lapin::Connection, LogError> {
+    let mut error = LogError::new("no RabbitMQ node is named");
+    for node in &settings.nodes {
+        let why = match timeout(CONNECT_TIMEOUT, connect(node, settings)).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it does not answer".to_owned(),
+        };
+        error = LogError::new(format!(
+            "cannot reach RabbitMQ at {}:{}: {why}",
+            node.host, node.amqp_port
+        ));
+    }
+    Err(error)
 }
 
 async fn connect(node: &Node, settings: &Connection) -> lapin::Result<lapin::Connection> {
@@ -159,10 +200,7 @@ async fn connect(node: &Node, settings: &Connection) -> lapin::Result<lapin::Con
     .await
 }
 
-async fn consume(
-    connection: &lapin::Connection,
-    spec: &FeedSpec,
-) -> lapin::Result<(Channel, Consumer)> {
+async fn declare(connection: &lapin::Connection, spec: &FeedSpec) -> lapin::Result<()> {
     let (queue, none) = (|| ShortString::from(spec.queue.as_str()), FieldTable::default);
     if let Some(name) = &spec.exchange {
         // A passive declaration of what is missing closes its channel. What exists is left as it is.
@@ -193,10 +231,7 @@ async fn consume(
             .queue_bind(queue(), exchange(), "".into(), Default::default(), none())
             .await?;
     }
-    let channel = connection.create_channel().await?;
-    channel.basic_qos(PREFETCH, Default::default()).await?;
-    let consumer = channel.basic_consume(queue(), "".into(), Default::default(), none()).await?;
-    Ok((channel, consumer))
+    Ok(())
 }
 
 /// Reads a message that claims to be a CloudEvent. Knative writes attributes without a prefix, and
