@@ -60,7 +60,7 @@ pub(super) fn on_nats(channel: &nats::Spec) -> nats::Spec {
 pub(super) fn on_rabbitmq(channel: &rabbitmq::Spec) -> rabbitmq::Spec {
     rabbitmq::Spec {
         layout: layout(&channel.layout),
-        retention: HISTORY_RETENTION,
+        max_age: Some(HISTORY_RETENTION),
         max_bytes: Some(MOST_BYTES),
         ..channel.clone()
     }

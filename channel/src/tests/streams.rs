@@ -54,7 +54,7 @@ impl Server for Rabbitmq {
             crate::backends::rabbitmq::Spec {
                 connection: Self::connection(),
                 layout,
-                retention: ROOMY.retention,
+                max_age: None,
                 replicas: None,
                 max_bytes: None,
             }
@@ -68,7 +68,7 @@ pub(super) struct On<S> {
     spec: ChannelSpec,
     pub providers: Providers,
     log: Arc<dyn Log>,
-    _folder: tempfile::TempDir,
+    pub folder: tempfile::TempDir,
     server: std::marker::PhantomData<S>,
 }
 
@@ -91,12 +91,12 @@ impl<S: Server> On<S> {
             log: open(&providers, &spec).await,
             spec,
             providers,
-            _folder: folder,
+            folder,
             server: Default::default(),
         }
     }
 
-    async fn another(&self) -> Self {
+    pub async fn another(&self) -> Self {
         Self::at(self.spec.clone(), ROOMY).await
     }
 }

@@ -53,7 +53,7 @@ async fn explore(backend: Backend, usual_steps: u64) {
             Backend::Memory | Backend::Sled => {
                 generator::add_erasures(&mut script, seed, matches!(backend, Backend::Sled))
             }
-            Backend::Kafka(_) | Backend::Streams(_) => {}
+            Backend::Kafka(_) | Backend::Streams(_) | Backend::Forgetful(_) => {}
         }
         let counts = check(script, &backend, &format!("SEED={seed}")).await;
         total = Counts {
@@ -86,6 +86,12 @@ async fn generated_on_kafka() {
 on_streams!(generated);
 async fn generated(on: Streams) {
     explore(Backend::Streams(on.shared().flags()), 40).await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn generated_while_streams_rotate() {
+    explore(Backend::Forgetful(Streams::Rabbitmq.shared().flags()), 40).await;
 }
 
 #[tokio::test]

@@ -47,6 +47,8 @@ pub enum Backend {
     Kafka(String),
     /// With the flags that choose the server.
     Streams([String; 2]),
+    /// The same without a retention, so that RabbitMQ's streams rotate all the time. Nothing can be traced.
+    Forgetful([String; 2]),
     /// Two replicas in a cluster, with the same flags.
     Cluster([String; 2]),
 }
@@ -106,6 +108,7 @@ impl Run {
             Backend::Memory => vec!["--default-channel=memory"],
             Backend::Sled => vec![DISK_QUOTA],
             Backend::Kafka(at) => vec!["--default-channel=kafka", "--kafka-bootstrap", at],
+            Backend::Forgetful([channel, url]) => vec![channel, url, "--retention=1s"],
             Backend::Streams(flags) | Backend::Cluster(flags) => {
                 flags.iter().map(String::as_str).collect()
             }
@@ -496,7 +499,8 @@ impl Run {
             (self.untraced..record.posts.len()).filter(|number| record.posts[*number].is_accepted);
         let mut random = fastrand::Rng::with_seed(self.untraced as u64);
         self.untraced = record.posts.len();
-        random.choose_multiple(numbers.map(|number| number as u32), TRACES)
+        let count = if let Backend::Forgetful(_) = self.backend { 0 } else { TRACES };
+        random.choose_multiple(numbers.map(|number| number as u32), count)
     }
 
     fn note_disruption(&self, from: Tick, part: Option<Id>) {

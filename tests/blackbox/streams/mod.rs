@@ -4,6 +4,7 @@
 mod knative;
 mod outages;
 mod replicas;
+mod rotation;
 mod security;
 mod sources;
 

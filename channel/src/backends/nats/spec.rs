@@ -64,7 +64,7 @@ impl Spec {
         let given = self
             .first_stream
             .clone()
-            .filter(|_| purpose == Purpose::Events(crate::Partition::FIRST));
+            .filter(|_| purpose == Purpose::Events(crate::Partition::FIRST, 0));
         (
             given.unwrap_or_else(|| format!("LEAT_{channel}_{suffix}")),
             format!("_leat.{channel}.{suffix}"),

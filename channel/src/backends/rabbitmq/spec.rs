@@ -9,8 +9,8 @@ use crate::backends::{Mapping, Secret, Tls};
 pub struct Spec {
     pub connection: Connection,
     pub layout: Layout,
-    /// How long a new stream keeps events, delivered or not.
-    pub retention: Duration,
+    /// The age at which a new stream loses its events, delivered or not.
+    pub max_age: Option<Duration>,
     /// The size beyond which a new stream loses its oldest events.
     pub max_bytes: Option<u64>,
     /// How many nodes get a copy of a new stream. `None` leaves it to the server.

@@ -204,7 +204,7 @@ impl DeadLetters {
             )
         };
         let below = match oldest {
-            Some(oldest) if stream.can_drop() && oldest > floor => oldest,
+            Some(oldest) if self.streams.can_drop() && oldest > floor => oldest,
             None if has_had_letters => generation_of(first_number).end,
             _ => return self.delete_previous().await,
         };

@@ -395,19 +395,18 @@ impl DeadLetterStore for StreamLog {
 impl Log for StreamLog {
     async fn retention(&self) -> Option<Retention> {
         let Settings { streams, layout, .. } = &*self.settings;
-        let (time, condition) = match streams.max_age() {
-            Some(age) => (
-                age,
-                "the server deletes whole segments of 32 MiB once a later one has begun, and a policy may set another age",
-            ),
-            None => (
-                self.settings.retention_of_settled(),
+        let settled = self.settings.retention_of_settled();
+        let (time, condition, of_dead_letters) = match streams.can_drop() {
+            true => (
+                settled,
                 "it can take a tenth longer, and every subscriber must have settled what came before",
+                "the channel has no older dead letter left",
             ),
-        };
-        let of_dead_letters = match streams.max_age() {
-            Some(_) => "the channel has no dead letter left",
-            None => "the channel has no older dead letter left",
+            false => (
+                settled.saturating_mul(2),
+                "it can take a minute longer, and a backlog delays it, since only a whole stream can be deleted",
+                "the channel has no dead letter left",
+            ),
         };
         let place = format!("the {} streams of {}", streams.server(), layout.name());
         Some(Retention { place, time: Some(time), condition: condition.into(), of_dead_letters })

@@ -19,6 +19,8 @@ mod parts;
 mod provider;
 mod record;
 mod replica;
+mod rotating;
+mod rotation;
 mod server;
 mod snapshot;
 mod state;

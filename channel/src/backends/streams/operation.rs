@@ -1,11 +1,13 @@
 //! What a replica appends to the state stream, as JSON. This is a stored format.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::rotation::{Rotation, Step};
 use crate::{FailedDelivery, Fate, Offset, Parked, Partition, Position, Progress, SubscriberId};
 
 pub(super) const VERSION: u32 = 1;
@@ -34,6 +36,9 @@ pub(super) enum Operation {
     /// Gives a new state the batch's id. The first one counts.
     Begin {
         partitions: u32,
+        /// Where the events were under an earlier state, which was lost.
+        #[serde(default)]
+        rotations: BTreeMap<Partition, Rotation>,
     },
     /// Removes the members that are earlier runs of the same replica.
     Join,
@@ -93,6 +98,12 @@ pub(super) enum Operation {
     Reset {
         partitions: Vec<(Partition, Offset)>,
         id: Uuid,
+    },
+    /// It counts only while that generation is the partition's current one.
+    Rotate {
+        partition: Partition,
+        generation: u64,
+        step: Step,
     },
     /// Reports that a replica knew the channel with another state.
     NoteReplacement,

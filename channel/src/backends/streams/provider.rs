@@ -49,7 +49,7 @@ impl<Key: Clone + PartialEq, Client> Shared<Key, Client> {
 pub(crate) struct StreamProvider<B> {
     pub backend: Arc<B>,
     identities: Arc<Identities>,
-    /// How long settled events are kept, on a server that lets Leat trim.
+    /// How long settled events are kept.
     retention: Duration,
 }
 
@@ -69,6 +69,7 @@ impl<B: Backend> Provider for StreamProvider<B> {
             layout: B::layout(spec).clone(),
             replica: self.identities.replica().await?,
             origin: self.identities.origin_of(name),
+            rotations: self.identities.rotations_of(name),
             retention: self.retention,
         };
         Ok(Arc::new(StreamLog::open(settings).await))
@@ -76,6 +77,7 @@ impl<B: Backend> Provider for StreamProvider<B> {
 
     /// The streams stay. They may be deleted afterwards without that being reported as a loss.
     async fn destroy(&self, name: &ChannelName) -> Result<(), LogError> {
+        self.identities.rotations_of(name).remove().await?;
         self.identities.origin_of(name).remove().await
     }
 

@@ -1,10 +1,11 @@
 //! This process's copy of a channel's state. One task follows the state stream, and another writes
 //! to it. An operation is done once it has been read back, since only then is it known to count.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -17,9 +18,10 @@ use uuid::Uuid;
 
 use super::monitor::Monitor;
 use super::operation::{Batch, Member, Operation, VERSION};
+use super::rotation::Rotation;
 use super::snapshot::{self, View};
 use super::{Refusal, Stream};
-use crate::{Health, LogError, Offset};
+use crate::{Health, LogError, Offset, Partition};
 
 /// A batch takes no more requests once it has this size.
 const BATCH_BYTES: usize = 128 * 1024;
@@ -35,7 +37,7 @@ pub(super) struct Replica {
     pub monitor: Arc<Monitor>,
     id: Uuid,
     view: Mutex<View>,
-    /// It has the state's epoch, which changes with who serves or owns something.
+    /// It has the state's epoch, which changes with who serves or owns something, and with rotations.
     pub epoch: watch::Sender<u64>,
     /// It has the number of this member's last batch that was read back.
     read_back: watch::Sender<u64>,
@@ -43,6 +45,11 @@ pub(super) struct Replica {
     requests: mpsc::UnboundedSender<Request>,
     /// When the last batch that was read back was begun.
     pub last_write: Mutex<Instant>,
+    /// The view has all that was written before this time. It is kept by two clocks, since the
+    /// monotonic one stands still while the machine sleeps.
+    complete_until: Mutex<Option<(Instant, SystemTime)>>,
+    /// Its holder refreshes the view on behalf of all who wait for that.
+    refreshing: tokio::sync::Mutex<()>,
     read_error: Mutex<Option<LogError>>,
     /// It is notified when a write does not come back, since the cursor may be on a server that lags.
     stuck: Notify,
@@ -63,19 +70,26 @@ impl Replica {
         stream: Arc<dyn Stream>,
         replica: Uuid,
         partitions: u32,
+        rotations: BTreeMap<Partition, Rotation>,
         monitor: Arc<Monitor>,
     ) -> Result<(Arc<Self>, mpsc::UnboundedReceiver<Request>), LogError> {
         let member = format!("{}/{:08x}", replica.simple(), fastrand::u32(..));
         stream.ensure().await?;
         let mut view = View::load(&*stream, &member).await?;
         if view.state.id.is_none() {
-            let begin = encode(Uuid::new_v4(), &member, 0, vec![Operation::Begin { partitions }])?;
+            let begin = encode(
+                Uuid::new_v4(),
+                &member,
+                0,
+                vec![Operation::Begin { partitions, rotations }],
+            )?;
             stream.append(vec![begin.into()]).await?;
             view = View::load(&*stream, &member).await?;
         }
         let id = view.state.id.ok_or_else(|| LogError::new("its state was not stored"))?;
         let (requests, queue) = mpsc::unbounded_channel();
         let (epoch, read_back, read_error, stuck, last_snapshot) = Default::default();
+        let (complete_until, refreshing) = Default::default();
         let (view, last_write) = (Mutex::new(view), Mutex::new(Instant::now()));
         let replica = Self {
             stream,
@@ -87,6 +101,8 @@ impl Replica {
             read_back,
             requests,
             last_write,
+            complete_until,
+            refreshing,
             read_error,
             stuck,
             last_snapshot,
@@ -118,6 +134,33 @@ impl Replica {
     /// Returns once this copy has everything that any replica had written before the call.
     pub async fn catch_up(&self) -> Result<(), LogError> {
         self.submit(&[]).await.map(drop)
+    }
+
+    /// Works like [`catch_up`](Self::catch_up), but writes nothing unless the view is behind.
+    pub async fn refresh(&self) -> Result<(), LogError> {
+        let called = Instant::now();
+        let _for_all = self.refreshing.lock().await;
+        if self.complete_until.lock().is_some_and(|(time, _)| time > called) {
+            return Ok(());
+        }
+        let began = (Instant::now(), SystemTime::now());
+        if self.stream.offsets().await?.end > self.view().next {
+            return self.catch_up().await;
+        }
+        self.note_complete(began);
+        Ok(())
+    }
+
+    /// How far the view may be behind.
+    pub fn age(&self) -> Duration {
+        self.complete_until.lock().map_or(Duration::MAX, |(monotonic, wall)| {
+            monotonic.elapsed().max(wall.elapsed().unwrap_or_default())
+        })
+    }
+
+    fn note_complete(&self, time: (Instant, SystemTime)) {
+        let mut until = self.complete_until.lock();
+        *until = until.max(Some(time));
     }
 
     pub fn is_full(&self) -> bool {
@@ -236,7 +279,8 @@ impl Replica {
         sequence: u64,
         operations: Vec<&RawValue>,
     ) -> Result<Vec<bool>, LogError> {
-        let (began, batch) = (Instant::now(), encode(self.id, &self.member, sequence, operations)?);
+        let began = (Instant::now(), SystemTime::now());
+        let batch = encode(self.id, &self.member, sequence, operations)?;
         let appended = self.stream.append(vec![batch.into()]).await;
         self.monitor
             .is_server_full
@@ -249,7 +293,8 @@ impl Replica {
         let own = self.view().own.clone();
         match own {
             (last, Some(counted)) if last == sequence => {
-                *self.last_write.lock() = began;
+                *self.last_write.lock() = began.0;
+                self.note_complete(began);
                 Ok(counted)
             }
             _ => Err(self.read_error.lock().clone().unwrap_or_else(|| {

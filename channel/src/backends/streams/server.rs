@@ -3,7 +3,6 @@
 use std::fmt::Debug;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -15,7 +14,8 @@ use crate::{LogError, Offset, Partition};
 /// What a stream holds for its channel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
-    Events(Partition),
+    /// The number is that of the generation. It stays zero on a server that can drop the start of a stream.
+    Events(Partition, u64),
     State,
     /// Each time that the queue is emptied, a stream with the next number replaces the last.
     DeadLetters(u64),
@@ -25,7 +25,8 @@ impl Purpose {
     /// The end of the stream's name. This is a stored format.
     pub fn suffix(self) -> String {
         match self {
-            Self::Events(partition) => partition.to_string(),
+            Self::Events(partition, 0) => partition.to_string(),
+            Self::Events(partition, generation) => format!("{partition}-{generation}"),
             Self::State => "state".into(),
             Self::DeadLetters(generation) => format!("letters{generation}"),
         }
@@ -37,10 +38,8 @@ pub trait Streams: Debug + Send + Sync {
     /// The server's name in messages, such as "NATS".
     fn server(&self) -> &'static str;
 
-    /// The age at which the server deletes events, if it does not let Leat trim them.
-    fn max_age(&self) -> Option<Duration> {
-        None
-    }
+    /// Whether [`Stream::drop_below`] does anything.
+    fn can_drop(&self) -> bool;
 
     /// Returns a handle, and makes no request.
     fn stream(&self, purpose: Purpose) -> Arc<dyn Stream>;
@@ -71,11 +70,6 @@ pub trait Stream: Debug + Send + Sync {
 
     /// Starts to read at `from`, or at the first message after it that the server still has.
     async fn open(&self, from: Offset) -> Result<Box<dyn Cursor>, LogError>;
-
-    /// Whether [`drop_below`](Self::drop_below) does anything.
-    fn can_drop(&self) -> bool {
-        false
-    }
 
     async fn drop_below(&self, _offset: Offset) -> Result<(), LogError> {
         Ok(())

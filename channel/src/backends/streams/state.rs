@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::operation::{Batch, Change, LetterKey, Member, Operation};
+use super::rotation::Rotation;
 use crate::subscriber_state::SubscriberState;
 use crate::{Checkpoint, Fate, Loss, Offset, Partition, SubscriberId};
 
@@ -25,6 +26,9 @@ pub(super) struct State {
     /// The first id, which a reset does not change.
     pub origin: Uuid,
     pub partitions: u32,
+    /// A partition that has never rotated may have no entry.
+    #[serde(default)]
+    pub rotations: BTreeMap<Partition, Rotation>,
     /// Each member, with the number of its last batch.
     pub members: BTreeMap<Member, u64>,
     pub subscribers: BTreeMap<SubscriberId, Subscriber>,
@@ -35,7 +39,8 @@ pub(super) struct State {
     pub fates_forgotten: Option<Timestamp>,
     /// The unacknowledged losses, by their cause.
     pub losses: BTreeMap<String, Loss>,
-    /// It grows with every change of who serves or owns something, and gives each grant its epoch.
+    /// It grows with every change of who serves or owns something, and with every step of a rotation. It gives
+    /// each grant its epoch.
     pub epoch: u64,
 }
 
@@ -141,8 +146,9 @@ impl State {
     /// whole batch is ignored.
     pub fn apply(&mut self, batch: Batch) -> Option<Vec<bool>> {
         let Batch { state, member, sequence, time, operations, .. } = batch;
-        if let (None, [Operation::Begin { partitions }]) = (self.id, &operations[..]) {
+        if let (None, [Operation::Begin { partitions, rotations }]) = (self.id, &operations[..]) {
             (self.id, self.origin, self.partitions) = (Some(state), state, *partitions);
+            self.rotations = rotations.clone();
             return None;
         }
         if self.id != Some(state) || self.members.get(&member) >= Some(&sequence) {
@@ -155,6 +161,10 @@ impl State {
 
     pub fn slot(&self, id: &SubscriberId, partition: Partition) -> Option<&Slot> {
         self.subscribers.get(id)?.slots.get(partition.get() as usize)
+    }
+
+    pub fn rotation(&self, partition: Partition) -> Rotation {
+        self.rotations.get(&partition).copied().unwrap_or_default()
     }
 
     fn apply_one(&mut self, operation: Operation, member: &Member, time: Timestamp) -> bool {
@@ -224,6 +234,11 @@ impl State {
             }
             Operation::LoseLetters { numbers } => self.lose_letters(numbers, time),
             Operation::Reset { partitions, id } => self.reset(&partitions, id, time),
+            Operation::Rotate { partition, generation, step } => {
+                self.epoch += 1;
+                return partition.get() < self.partitions
+                    && self.rotations.entry(partition).or_default().take(generation, step, time);
+            }
             Operation::NoteReplacement => {
                 let cause = "these are not the streams that it had: the server has lost those, or the settings now name \
                              another server, so earlier backlogs and dead letters are not here";

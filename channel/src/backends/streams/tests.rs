@@ -5,6 +5,7 @@ use serde::Deserialize;
 use uuid::Uuid;
 
 use super::operation::{Batch, Change, LetterKey, Operation};
+use super::rotation::Step;
 use super::state::{Slot, State};
 use crate::{Offset, Partition, Progress, SubscriberId};
 
@@ -43,6 +44,12 @@ fn operation(random: &mut fastrand::Rng, state: &State) -> Operation {
         },
         5 => Operation::LoseLetters { numbers: offset.get()..random.u64(..20) },
         6 => Operation::DropLetters { below: random.u64(..3) },
+        11 | 12 => Operation::Rotate {
+            partition,
+            generation: random.u64(..2),
+            step: [Step::Announce, Step::Seal, Step::Switch(offset), Step::ForgetPrevious]
+                [random.usize(..4)],
+        },
         7..=10 => {
             Operation::Serve { id, starts: vec![offset; PARTITIONS as usize], filter_history: None }
         }

@@ -1,5 +1,6 @@
 //! Opens a channel's streams, and then checks their health, stores progress and trims them.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -13,12 +14,14 @@ use uuid::Uuid;
 
 use super::dead_letters::DeadLetters;
 use super::heartbeat::keep_beating;
-use super::identities::IdFile;
+use super::identities::Memo;
 use super::memberships::Memberships;
 use super::monitor::Monitor;
 use super::operation::Operation;
 use super::partition::PartitionLog;
 use super::replica::Replica;
+use super::rotating::Rotating;
+use super::rotation::{Phase, Rotation};
 use super::{Info, Layout, Purpose, Stream, Streams};
 use crate::{Health, LogError, Offset, Partition, Warning, WarningKind};
 
@@ -37,12 +40,18 @@ pub(super) struct Settings {
     pub streams: Arc<dyn Streams>,
     pub layout: Layout,
     pub replica: Uuid,
-    pub origin: IdFile,
-    /// How long settled events are kept, on a server that lets Leat trim.
+    pub origin: Memo,
+    pub rotations: Memo,
+    /// How long settled events are kept.
     pub retention: Duration,
 }
 
 impl Settings {
+    async fn known_rotations(&self) -> Result<BTreeMap<Partition, Rotation>, LogError> {
+        let json = self.rotations.read::<String>().await?;
+        Ok(json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default())
+    }
+
     pub fn retention_of_settled(&self) -> Duration {
         self.retention
             .max(self.layout.least_retention)
@@ -56,6 +65,8 @@ pub(super) struct Open {
     pub memberships: Arc<Memberships>,
     /// A lease has none.
     pub partitions: Vec<Arc<PartitionLog>>,
+    /// It has one for each partition, if the server cannot drop the start of a stream.
+    rotating: Vec<Arc<Rotating>>,
     pub dead_letters: DeadLetters,
     /// Whether an append has been refused for lack of room since the last trim.
     pub needs_room: AtomicBool,
@@ -68,18 +79,27 @@ impl Open {
     pub async fn new(settings: &Arc<Settings>, monitor: &Arc<Monitor>) -> Result<Self, LogError> {
         let Settings { streams, layout, .. } = &**settings;
         let state = streams.stream(Purpose::State);
+        let rotations = settings.known_rotations().await?;
         let (replica, queue) =
-            Replica::load(state, settings.replica, layout.partitions, monitor.clone()).await?;
+            Replica::load(state, settings.replica, layout.partitions, rotations, monitor.clone())
+                .await?;
         let count = if layout.holds_events { replica.view().state.partitions } else { 0 };
-        let partition = |number| {
-            PartitionLog::new(
-                streams.stream(Purpose::Events(Partition::new(number))),
-                monitor.clone(),
-            )
-        };
+        let (mut partitions, mut rotating) = (Vec::new(), Vec::new());
+        for partition in (0..count).map(Partition::new) {
+            let stream = match streams.can_drop() {
+                true => streams.stream(Purpose::Events(partition, 0)),
+                false => Arc::new(
+                    rotating
+                        .push_mut(Rotating::new(streams.clone(), replica.clone(), partition))
+                        .clone(),
+                ),
+            };
+            partitions.push(PartitionLog::new(stream, monitor.clone()));
+        }
         let open = Self {
             memberships: Memberships::new(replica.clone()),
-            partitions: (0..count).map(partition).collect(),
+            partitions,
+            rotating,
             dead_letters: DeadLetters::new(streams.clone(), replica.clone()),
             needs_room: AtomicBool::new(false),
             settings: settings.clone(),
@@ -119,9 +139,12 @@ impl Open {
             };
             let is_new = log.stream.ensure().await?;
             let end = log.end().await?;
+            // A stream that was rotated in had been created before, and begins at its base.
+            let current = self.replica.view().state.rotation(partition).current;
+            let is_lost =
+                reached > end || (is_new && (reached > Offset::ZERO || current.number > 0));
             Ok::<_, LogError>(
-                (reached > end || (is_new && reached > Offset::ZERO))
-                    .then_some((partition, if is_new { Offset::ZERO } else { end })),
+                is_lost.then_some((partition, if is_new { current.base } else { end })),
             )
         };
         let mut checks = Vec::new();
@@ -163,7 +186,9 @@ impl Open {
             keep_beating(&self.replica),
             self.keep_saving(),
             self.keep_probing(),
-            self.keep_writing_snapshots()
+            self.keep_writing_snapshots(),
+            join_all(Vec::from_iter(self.rotating.iter().map(|one| one.keep_rotating()))),
+            self.keep_noting_rotations()
         );
     }
 
@@ -201,6 +226,22 @@ impl Open {
                     }
                 }
             }
+        }
+    }
+
+    async fn keep_noting_rotations(&self) {
+        let mut epochs = self.replica.epoch.subscribe();
+        let mut noted = self.settings.known_rotations().await.unwrap_or_default();
+        loop {
+            let rotations = self.replica.view().state.rotations.clone();
+            // A state that has replaced this log's own may have been begun without them.
+            if rotations != noted
+                && !matches!(*self.replica.monitor.health.borrow(), Some(Health::NeedsReopen(_)))
+            {
+                let _ = self.settings.rotations.write(serde_json::json!(rotations)).await;
+                noted = rotations;
+            }
+            let _ = epochs.changed().await;
         }
     }
 
@@ -288,7 +329,7 @@ impl Open {
     /// Drops the settled events that are older than the retention, or with `needs_room` all of them.
     pub async fn trim_events(&self, needs_room: bool) -> Result<(), LogError> {
         let retention = self.settings.retention_of_settled();
-        for (partition, log) in self.numbered().filter(|(_, log)| log.stream.can_drop()) {
+        for (partition, log) in self.numbered() {
             let (known, ids) = (
                 log.known(),
                 Vec::from_iter(self.replica.view().state.subscribers.keys().cloned()),
@@ -302,6 +343,10 @@ impl Open {
             };
             let floors = ids.iter().filter_map(floor);
             let mut below = floors.fold(known.end, Offset::min);
+            if let Some(rotating) = self.rotating.get(partition.get() as usize) {
+                rotate(rotating, log, below, ago(retention)).await?;
+                continue;
+            }
             if below <= known.start {
                 continue;
             }
@@ -331,6 +376,28 @@ impl Open {
         }
         Ok(())
     }
+}
+
+/// Deletes the previous stream once all of it is below `floor` and from before `time`. The current one
+/// takes its place once that holds for its first event, so no event stays much longer than twice the retention.
+async fn rotate(
+    rotating: &Rotating,
+    log: &PartitionLog,
+    floor: Offset,
+    time: Timestamp,
+) -> Result<(), LogError> {
+    rotating.drop_previous(floor, time).await?;
+    let (Rotation { current, phase, previous }, start) = (rotating.rotation(), log.known().start);
+    // Until the next probe, the start may still be that of a stream which was just deleted.
+    let is_first_settled = (current.base..floor).contains(&start);
+    if previous.is_none()
+        && phase == Phase::Open
+        && is_first_settled
+        && log.begins_before(time).await?
+    {
+        rotating.announce(current).await?;
+    }
+    Ok(())
 }
 
 fn ago(time: Duration) -> Timestamp {

@@ -1,7 +1,5 @@
 //! Plans the resources that are on RabbitMQ.
 
-use std::time::Duration;
-
 use leat_channel::backends::rabbitmq::{self, Connection, Node, Spec};
 use leat_channel::backends::streams::Layout;
 use leat_channel::backends::{Mapping, Secret};
@@ -24,7 +22,7 @@ use crate::{ChosenName, PlanError, Resolver};
 const EVENT_TYPE: &str = "dev.knative.rabbitmq.event";
 /// The Secret in Knative's namespace that says where RabbitMQ is, for a resource that names none.
 const DEFAULT_SECRET: &str = "rabbitmq-connection";
-const USUAL_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
+
 /// RabbitMQ's usual ports for streams lie this far below those for AMQP.
 const STREAM_PORT_DISTANCE: u16 = 120;
 
@@ -106,8 +104,7 @@ impl BackendPlan for Rabbitmq {
 
 fn plain(connection: Connection, layout: Layout) -> ChannelSpec {
     ChannelSpec::Rabbitmq(
-        Spec { connection, layout, retention: USUAL_RETENTION, max_bytes: None, replicas: None }
-            .into(),
+        Spec { connection, layout, max_age: None, max_bytes: None, replicas: None }.into(),
     )
 }
 
@@ -122,7 +119,7 @@ fn spec_of(owner: &Admitted, resolver: Resolver<'_>) -> Result<Spec, PlanError> 
         } else {
             default_connection(resolver)?
         },
-        retention: owner.setting(&STREAM_RETENTION).unwrap_or(USUAL_RETENTION),
+        max_age: owner.setting(&STREAM_RETENTION),
         max_bytes: None,
         replicas: owner.setting(&STREAM_REPLICAS).map(|count| count as u32),
         layout,

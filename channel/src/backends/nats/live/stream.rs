@@ -42,16 +42,22 @@ impl Streams for NatsStreams {
         "NATS"
     }
 
+    fn can_drop(&self) -> bool {
+        true
+    }
+
     fn stream(&self, purpose: Purpose) -> Arc<dyn Stream> {
         let ((name, subject), mut config) = (self.spec.names(purpose), self.spec.config.clone());
         config.retain(|setting, _| match (purpose, setting.as_str()) {
             (_, "num_replicas" | "placement") => true,
-            (Purpose::Events(partition), "subjects" | "sources") => partition == Partition::FIRST,
-            (purpose, _) => matches!(purpose, Purpose::Events(_)),
+            (Purpose::Events(partition, _), "subjects" | "sources") => {
+                partition == Partition::FIRST
+            }
+            (purpose, _) => matches!(purpose, Purpose::Events(..)),
         });
         let others = config.get("subjects").and_then(Value::as_array).cloned().unwrap_or_default();
         config.insert("subjects".into(), [json!(subject)].into_iter().chain(others).collect());
-        if let (Purpose::Events(_), Some(window)) = (purpose, self.spec.layout.dedup_window) {
+        if let (Purpose::Events(..), Some(window)) = (purpose, self.spec.layout.dedup_window) {
             // JetStream refuses a window that is under 100 ms, or longer than it keeps messages.
             let longest = config
                 .get("max_age")
@@ -69,7 +75,7 @@ impl Streams for NatsStreams {
             what,
             subject: subject.into(),
             config,
-            reached: matches!(purpose, Purpose::Events(_)).then(Reached::default),
+            reached: matches!(purpose, Purpose::Events(..)).then(Reached::default),
         })
     }
 }
@@ -307,10 +313,6 @@ impl Stream for NatsStream {
             from,
             received: 0,
         }))
-    }
-
-    fn can_drop(&self) -> bool {
-        true
     }
 
     async fn drop_below(&self, offset: Offset) -> Result<(), LogError> {

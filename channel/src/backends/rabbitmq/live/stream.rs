@@ -48,20 +48,22 @@ impl Streams for RabbitStreams {
         "RabbitMQ"
     }
 
-    fn max_age(&self) -> Option<Duration> {
-        Some(self.spec.retention)
+    fn can_drop(&self) -> bool {
+        false
     }
 
     fn stream(&self, purpose: Purpose) -> Arc<dyn Stream> {
         // The server deletes only whole segments, which have 500 MB by default.
         let (segment, limit) = match purpose {
-            Purpose::Events(_) => {
-                (32 * MIB, Some(("max-age", format!("{}s", self.spec.retention.as_secs().max(1)))))
+            Purpose::Events(..) => {
+                let age =
+                    self.spec.max_age.map(|age| ("max-age", format!("{}s", age.as_secs().max(1))));
+                (32 * MIB, age)
             }
             Purpose::State => (4 * MIB, Some(("max-length-bytes", STATE_BYTES.to_string()))),
             Purpose::DeadLetters(_) => (32 * MIB, None),
         };
-        let size = self.spec.max_bytes.filter(|_| matches!(purpose, Purpose::Events(_)));
+        let size = self.spec.max_bytes.filter(|_| matches!(purpose, Purpose::Events(..)));
         let size = size.map(|bytes| ("max-length-bytes", bytes.to_string()));
         let replicas = self.spec.replicas.map(|count| ("initial-cluster-size", count.to_string()));
         let usual = [
