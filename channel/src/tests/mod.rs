@@ -23,25 +23,25 @@ const ROOMY: Limits =
     Limits { quota: 1 << 30, dead_letter_quota: 1 << 20, retention: Duration::from_secs(3600) };
 
 /// `ROUNDS` in the environment asks for a longer run.
-fn rounds(usual: u64) -> u64 {
+pub(crate) fn rounds(usual: u64) -> u64 {
     std::env::var("ROUNDS").map_or(usual, |text| text.parse().unwrap())
 }
 
-fn event(number: u64) -> Event {
+pub(crate) fn event(number: u64) -> Event {
     let mut draft = Draft::new(&number.to_string(), "/test", "numbered").unwrap();
     draft.data(vec![b'x'; 1000]);
     draft.finish().unwrap()
 }
 
-fn channel(name: &str) -> ChannelName {
+pub(crate) fn channel(name: &str) -> ChannelName {
     ChannelName { plural: "brokers".into(), namespace: "default".into(), name: name.into() }
 }
 
-fn at(offset: u64) -> Position {
+pub(crate) fn at(offset: u64) -> Position {
     Position { partition: Partition::FIRST, offset: Offset::new(offset) }
 }
 
-fn numbers(records: &[Record]) -> Vec<u64> {
+pub(crate) fn numbers(records: &[Record]) -> Vec<u64> {
     records.iter().map(|record| record.event.id().parse().unwrap()).collect()
 }
 
@@ -107,7 +107,7 @@ async fn resume(log: &dyn Log, id: &str) -> ResumeState {
     }
 }
 
-fn checkpoint(id: &str, next: u64, in_flight: &[u64], released: &[u64]) -> Checkpoint {
+pub(crate) fn checkpoint(id: &str, next: u64, in_flight: &[u64], released: &[u64]) -> Checkpoint {
     let offsets = |numbers: &[u64]| numbers.iter().copied().map(Offset::new).collect();
     let progress = Progress { next: Offset::new(next), in_flight: offsets(in_flight) };
     Checkpoint { subscriber: id.into(), progress, released: offsets(released) }

@@ -9,12 +9,12 @@ use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::operation::Operation;
 use super::replica::Replica;

@@ -4,9 +4,9 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use uuid::Uuid;
 
-use super::operation::{Batch, Change, LetterKey, Operation};
-use super::rotation::Step;
-use super::state::{Slot, State};
+use crate::backends::streams::operation::{Batch, Change, LetterKey, Operation};
+use crate::backends::streams::rotation::Step;
+use crate::backends::streams::state::{Slot, State};
 use crate::{Offset, Partition, Progress, SubscriberId};
 
 const MEMBERS: [&str; 4] = ["a/1", "a/2", "b/1", "c/1"];

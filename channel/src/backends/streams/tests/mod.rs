@@ -1,0 +1,3 @@
+mod rotation;
+mod slow_server;
+mod state;
