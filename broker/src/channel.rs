@@ -507,7 +507,7 @@ impl Channel {
 async fn trim(log: Arc<dyn Log>, router: Arc<Router>, channel: String) {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
-        router.readers().iter().for_each(|reader| reader.trim_queues());
+        router.readers().iter().for_each(|reader| reader.trim());
         let thin = async {
             while log.wants_thinning() && router.thin(false).await? {}
             Ok(())

@@ -98,16 +98,18 @@ impl History {
         self.0.failure.lock().clone().filter(|(at, _)| at.elapsed() < PAUSE).map(|(_, error)| error)
     }
 
-    /// Drops the entries that have expired. A server does that by itself.
+    /// Drops the entries that have expired. A shared history is not opened for that, since opening creates it.
     pub(crate) async fn trim(&self) -> Result<(), LogError> {
-        let is_due = match &mut *self.0.state.lock().await {
-            State::Unopened(is_checked) => !std::mem::replace(is_checked, true),
-            State::Open(_) => true,
-            State::Closed => false,
+        let is_shared = self.0.events.is_shared();
+        let (open, is_due) = match &mut *self.0.state.lock().await {
+            State::Unopened(is_checked) => (None, !std::mem::replace(is_checked, true)),
+            State::Open(log) => (Some(log.clone()), true),
+            State::Closed => (None, false),
         };
-        match is_due && !self.0.events.is_shared() {
-            true if let Some(log) = self.log().await? => log.trim().await,
-            _ => Ok(()),
+        let log = if is_due && !is_shared { self.log().await? } else { open };
+        match log {
+            Some(log) => log.trim().await,
+            None => Ok(()),
         }
     }
 

@@ -20,8 +20,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::SINK;
 
-/// The outbox holds about this many undelivered events, up to twice as many. The rest stay on their
-/// server, which may have more copies of them.
+/// The outbox holds about this many undelivered events, up to twice as many and a batch for each new
+/// connection. The rest stay on their server, which may have more copies of them.
 const READ_AHEAD: u64 = 1000;
 const WAIT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -94,6 +94,11 @@ impl Work {
         spec: &mut FeedSpec,
         providers: &Providers,
     ) -> Option<Result<(), LogError>> {
+        if let Err(error) = self.outbox.log().health().into_result() {
+            return Some(Err(LogError::new(format!(
+                "its messages wait, since its outbox is unavailable: {error}"
+            ))));
+        }
         Some(match self.stopping.run_until_cancelled(providers.feed(spec)).await? {
             Ok(mut feed) => {
                 spec.keep_to(&*feed);

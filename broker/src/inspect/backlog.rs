@@ -132,6 +132,9 @@ impl Channel {
             (in_flight.first().into_iter().chain(first_parked).min().copied(), None);
         let is_reachable = self.log.is_reachable(*partition);
         let end = if end == Offset::MAX { snapshot.next } else { end };
+        // A draining subscriber gets nothing from beyond the place where it was closed.
+        let is_closed = **history.current() == Filter::NOTHING;
+        let end = if is_closed { end.min(history.changed_at().max(snapshot.next)) } else { end };
         if let Some(offset) = first.filter(|_| is_reachable) {
             oldest =
                 self.log.read(at(offset), 1).await?.records.first().map(|record| record.stored_at);

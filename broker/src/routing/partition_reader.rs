@@ -119,6 +119,7 @@ impl PartitionReader {
             saved_next,
             offered: next,
             ceiling: None,
+            changed_at: jiff::Timestamp::now(),
             catching_up: Some(self.catch_up(id)),
         };
         for (offset, change) in changes {
@@ -251,8 +252,13 @@ impl PartitionReader {
         Ok(())
     }
 
-    pub fn trim_queues(&self) {
-        self.cursors.lock().iter().for_each(|cursor| cursor.dispatcher.trim());
+    /// Lets go of the memory and the events that its subscribers no longer need.
+    pub fn trim(&self) {
+        let mut cursors = self.cursors.lock();
+        cursors.iter().for_each(|cursor| cursor.dispatcher.trim());
+        if cursors.lift_old_ceilings() {
+            self.progressed.notify_one();
+        }
     }
 
     pub async fn finish_deliveries(&self) {

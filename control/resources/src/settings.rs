@@ -179,7 +179,7 @@ settings! {
         kinds: ON_STREAMS,
         parse: |text| number_up_to(5, text),
     };
-    /// How long the server keeps an event, delivered or not.
+    /// The longest that the server keeps an event, delivered or not.
     STREAM_RETENTION: Duration = Setting {
         name: "leat.dev/stream-retention",
         roles: &[],

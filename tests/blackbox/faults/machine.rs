@@ -34,22 +34,9 @@ async fn a_clock_that_jumps_neither_strands_a_retry_nor_expires_a_backlog() {
     let mut server =
         Server::start_with(&checked(&sink, PATIENT), &["--retention=1s", "--disk-quota=1MiB"])
             .await;
-    let clock = server.path("clock");
-    let set =
-        |offset: &str| leat_platform::files::replace_private(&clock, offset.as_bytes()).unwrap();
-    let restart = async |server: &mut Server| {
-        server.stop(Signal::KILL).await;
-        let mut command = server.command();
-        command
-            .env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1")
-            .env("FAKETIME_TIMESTAMP_FILE", &clock);
-        command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
-        server.start_as(command).await;
-    };
-    set("+0");
-    restart(&mut server).await;
+    server.on_a_false_clock("+0").await;
     for offset in ["+400d", "-400d", "+400d"] {
-        set(offset);
+        server.set_clock(offset);
         checker.post_some(&server, 30).await;
     }
     let ahead: jiff::Timestamp = server.traced_as(89, "trigger/t", "retrying").await["due"]
@@ -58,8 +45,7 @@ async fn a_clock_that_jumps_neither_strands_a_retry_nor_expires_a_backlog() {
         .parse()
         .unwrap();
     assert!(ahead.duration_since(jiff::Timestamp::now()).as_hours() > 399 * 24);
-    set("-400d");
-    restart(&mut server).await;
+    server.on_a_false_clock("-400d").await;
     checker.mend(&mut sink);
     assert_eq!(checker.lost(&server).await, 0);
 }

@@ -74,6 +74,23 @@ impl Server {
         self.start_as(command).await;
     }
 
+    /// Sets the offset of the wall clock, such as `+2h`, for a server that runs [`on_a_false_clock`](Self::on_a_false_clock).
+    pub fn set_clock(&self, offset: &str) {
+        leat_platform::files::replace_private(&self.path("clock"), offset.as_bytes()).unwrap();
+    }
+
+    /// Kills the server, and starts it under libfaketime.
+    pub async fn on_a_false_clock(&mut self, offset: &str) {
+        self.stop(Signal::KILL).await;
+        self.set_clock(offset);
+        let mut command = self.command();
+        command
+            .env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1")
+            .env("FAKETIME_TIMESTAMP_FILE", self.path("clock"));
+        command.env("FAKETIME_NO_CACHE", "1").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+        self.start_as(command).await;
+    }
+
     /// Waits until `leat doctor` says this, and returns all that it says.
     pub async fn diagnosed(&self, text: &str) -> String {
         until(text, async || {

@@ -4,14 +4,17 @@ use rustix::process::Signal;
 
 use super::*;
 
-async fn exists(tenant: &Tenant, suffix: &str) -> bool {
-    let (amqp, name) = (Amqp::connect(&tenant.url).await, stream_of(tenant, suffix));
+async fn exists(tenant: &Tenant, name: &str) -> bool {
+    let amqp = Amqp::connect(&tenant.url).await;
     let options = QueueDeclareOptions { passive: true, ..Default::default() };
     amqp.channel.queue_declare(name.into(), options, Default::default()).await.is_ok()
 }
 
 async fn until_deleted(tenant: &Tenant, suffix: &str) {
-    until("the old stream to go", async || (!exists(tenant, suffix).await).then_some(())).await;
+    until("the old stream to go", async || {
+        (!exists(tenant, &stream_of(tenant, suffix)).await).then_some(())
+    })
+    .await;
 }
 
 async fn forgetful(tenant: &Tenant, subscribers: &str) -> Server {
@@ -34,15 +37,13 @@ fn manifests(subscribers: &str) -> String {
 #[ignore = "needs RabbitMQ"]
 async fn a_replica_that_was_frozen_through_a_rotation_loses_nothing_and_keeps_the_order() {
     let (tenant, sink) = (Streams::Rabbitmq.shared(), Sink::accepting());
-    let subscriber = with(&trigger("t", &sink.url, ""), &[("order", "key")]);
+    let subscriber = with(&trigger("t", &sink.url, ""), &[("order", "strict")]);
     // Its one waiting event keeps the old stream, so the frozen replica can still write there.
-    let held = trigger("held", &sink.at("/held"), "filter: {attributes: {type: held}}");
+    let held = trigger("held", &sink.at("/held"), "filter: {attributes: {id: '9'}}");
     let subscribers = subscriber.clone() + &with(&held, &[("paused", "true")]);
     let (awake, frozen) =
         (forgetful(&tenant, &subscribers).await, forgetful(&tenant, &subscribers).await);
-    post_keyed(&frozen, 0..10).await;
-    let kept = frozen.event(10, "held").header("ce-partitionkey", 0);
-    assert_eq!(kept.send().await.unwrap().status(), 202);
+    frozen.post_batch(0..10, "t").await;
 
     frozen.process.signal(Signal::STOP);
 
@@ -57,15 +58,15 @@ async fn a_replica_that_was_frozen_through_a_rotation_loses_nothing_and_keeps_th
         frozen.process.signal(Signal::CONT);
     };
     // The first of these requests waits in the frozen replica's socket.
-    tokio::join!(wake, post_patiently(&frozen, 11..20));
+    tokio::join!(wake, post_patiently(&frozen, 10..20));
     post_patiently(&awake, 20..30).await;
     sink.gets("/", 0..30).await;
     assert_in_order(&sink.received("/"));
 
-    assert!(exists(&tenant, "0").await);
+    assert!(exists(&tenant, &stream_of(&tenant, "0")).await);
     let all = manifests(&(subscriber + &held));
     tokio::join!(awake.reload(&all), frozen.reload(&all));
-    sink.gets("/held", [10]).await;
+    sink.gets("/held", [9]).await;
     until_deleted(&tenant, "0").await;
     awake.diagnosed("Nothing is wrong").await;
 }
@@ -77,7 +78,10 @@ async fn after_a_rotation_a_backlog_outlasts_the_state_and_a_deleted_stream_is_a
     let subscriber = trigger("t", &sink.url, "");
     let mut server = forgetful(&tenant, &subscriber).await;
     server.post(0..10, "t").await;
-    until("the next stream", async || exists(&tenant, "0-1").await.then_some(())).await;
+    until("the next stream", async || {
+        exists(&tenant, &stream_of(&tenant, "0-1")).await.then_some(())
+    })
+    .await;
     server.crash_and_restart().await;
     until_deleted(&tenant, "0").await;
 
@@ -97,4 +101,70 @@ async fn after_a_rotation_a_backlog_outlasts_the_state_and_a_deleted_stream_is_a
     post_patiently(&server, 20..40).await;
     sink.gets("/", 0..40).await;
     server.diagnosed("deleted or cut short").await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ and libfaketime"]
+async fn a_step_that_is_kept_for_its_dead_letters_has_no_backlog_and_keeps_no_stream() {
+    let (tenant, sink, down) = (Streams::Rabbitmq.shared(), Sink::accepting(), Sink::down());
+    let (failing, working) = (
+        format!("{{uri: '{}', delivery: {{retry: 0}}}}", down.url),
+        format!("{{uri: '{}'}}", sink.url),
+    );
+    let flow = |steps: String| {
+        resource("flows.knative.dev", "Sequence", "s", &format!("steps: [{steps}]"))
+    };
+    let mut server = tenant.start(&flow(format!("{failing}, {working}"))).await;
+    server.on_a_false_clock("+0").await;
+    let address = server.address_of("sequence/s").await;
+    assert_eq!(event(&server.http, &address, 0, "t").send().await.unwrap().status(), 202);
+    server.dead_lettered(1).await;
+    server.reload(&flow(format!("{working}, {failing}"))).await;
+    until("it to be kept", async || {
+        server
+            .get("subscription/s-kn-sequence-0")
+            .await
+            .to_string()
+            .contains("/drained")
+            .then_some(())
+    })
+    .await;
+
+    // The large ones fill a page, so that a count of what follows them would be an estimate.
+    for id in 1..4 {
+        assert_eq!(
+            event(&server.http, &address, id, "t")
+                .body(vec![0; 600_000])
+                .send()
+                .await
+                .unwrap()
+                .status(),
+            202
+        );
+    }
+    for first in (10..1500).step_by(500) {
+        let one = |id: u32| json!({"specversion": "1.0", "id": id.to_string(), "source": "/", "type": "t"});
+        let request = server.http.post(&address).header("content-type", leat_event::http::BATCH);
+        assert_eq!(
+            request
+                .json(&Vec::from_iter((first..first + 500).map(one)))
+                .send()
+                .await
+                .unwrap()
+                .status(),
+            202
+        );
+    }
+    server.drained().await;
+
+    let stream = format!("leat.channels.{}.s-kn-sequence-0.0", tenant.namespace);
+    assert!(exists(&tenant, &stream).await);
+    let mut hours = 0;
+    until("the old stream to go", async || {
+        hours += 1;
+        server.set_clock(&format!("+{hours}h"));
+        (!exists(&tenant, &stream).await).then_some(())
+    })
+    .await;
+    server.dead_lettered(1).await;
 }

@@ -404,7 +404,7 @@ impl Log for StreamLog {
             ),
             false => (
                 settled.saturating_mul(2),
-                "it can take a minute longer, and a backlog delays it, since only a whole stream can be deleted",
+                "it can take a minute longer, and Leat deletes a stream only whole, once all of it is settled and while it is in use",
                 "the channel has no dead letter left",
             ),
         };

@@ -93,8 +93,8 @@ pub(super) enum Operation {
     LoseLetters {
         numbers: Range<u64>,
     },
-    /// Takes every subscriber back to where these partitions now end, or to zero in a stream that was
-    /// replaced. The state gets a new id, so that every replica opens the channel again.
+    /// Takes every subscriber back to where these partitions now end, or to the beginning of a stream that
+    /// was replaced. The state gets a new id, so that every replica opens the channel again.
     Reset {
         partitions: Vec<(Partition, Offset)>,
         id: Uuid,

@@ -136,15 +136,17 @@ impl Replica {
         self.submit(&[]).await.map(drop)
     }
 
-    /// Works like [`catch_up`](Self::catch_up), but writes nothing unless the view is behind.
+    /// Works like [`catch_up`](Self::catch_up), but a member that is alone and up to date writes nothing. Among
+    /// others only a write will do, since a node that is cut off from its cluster still answers with its old end.
     pub async fn refresh(&self) -> Result<(), LogError> {
         let called = Instant::now();
-        let _for_all = self.refreshing.lock().await;
+        let _for_all = in_turn(&self.refreshing).await?;
         if self.complete_until.lock().is_some_and(|(time, _)| time > called) {
             return Ok(());
         }
         let began = (Instant::now(), SystemTime::now());
-        if self.stream.offsets().await?.end > self.view().next {
+        let is_alone = self.view().state.members.keys().eq([&self.member]);
+        if !is_alone || self.stream.offsets().await?.end > self.view().next {
             return self.catch_up().await;
         }
         self.note_complete(began);
@@ -316,6 +318,15 @@ fn encode(
     let (member, time) = (member.clone(), Timestamp::now());
     let batch = Batch { version: VERSION, state, member, sequence, time, operations };
     serde_json::to_vec(&batch).map_err(|error| LogError::new(error.to_string()))
+}
+
+/// Takes a lock whose holders ask the server. While that fails, each would otherwise wait for all before it.
+pub(super) async fn in_turn<T>(
+    lock: &tokio::sync::Mutex<T>,
+) -> Result<tokio::sync::MutexGuard<'_, T>, LogError> {
+    timeout(READ_BACK_TIMEOUT, lock.lock())
+        .await
+        .map_err(|_| LogError::new("the server does not answer"))
 }
 
 /// Waits for every submission, even after one has failed, and returns the first error.

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::operation::Operation;
-use super::replica::Replica;
+use super::replica::{Replica, in_turn};
 use super::rotation::{Generation, Phase, Rotation, Step};
 use super::upkeep::RETRY_INTERVAL;
 use super::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};
@@ -42,6 +42,9 @@ pub(super) struct Rotating {
     /// Its holder looks for the end of the sealed stream, on behalf of all who wait for that.
     switching: tokio::sync::Mutex<()>,
     strays: tokio::sync::Mutex<Option<Strays>>,
+    /// The generation is known to reach this offset in the partition. Reading below it needs no look at the
+    /// state, so a backlog is delivered while the server takes no writes.
+    reached: Mutex<(Generation, Offset)>,
 }
 
 /// The messages beyond the end of the previous stream. They are those that were under way when it was
@@ -63,18 +66,43 @@ impl Rotating {
     ) -> Arc<Self> {
         let first = streams.stream(Purpose::Events(partition, 0));
         let (name, current) = (first.name().to_owned(), Mutex::new((0, first)));
-        let (previous, switching, strays) = Default::default();
-        Arc::new(Self { streams, replica, partition, name, current, previous, switching, strays })
+        let (previous, switching, strays, reached) = Default::default();
+        Arc::new(Self {
+            streams,
+            replica,
+            partition,
+            name,
+            current,
+            previous,
+            switching,
+            strays,
+            reached,
+        })
     }
 
     pub fn rotation(&self) -> Rotation {
         self.replica.view().state.rotation(self.partition)
     }
 
-    /// Begins a rotation. The next stream is created first, so that a server which refuses it holds up nothing.
+    /// Begins a rotation. The next stream is created first, so that appends go on if the server refuses it.
     pub async fn announce(&self, current: Generation) -> Result<(), LogError> {
-        let next = Purpose::Events(self.partition, current.number.saturating_add(1));
-        self.streams.stream(next).ensure().await?;
+        // A replica that has slept must not create a stream that has come and gone meanwhile.
+        self.replica.refresh().await?;
+        if self.rotation().current != current {
+            return Ok(());
+        }
+        let next =
+            self.streams.stream(Purpose::Events(self.partition, current.number.saturating_add(1)));
+        match next.inspect().await? {
+            None => next.create().await?,
+            Some(info) if info.offsets.end == Offset::ZERO => {}
+            Some(_) => {
+                return Err(LogError::new(format!(
+                    "the stream {} has events from before the channel's state was lost; delete it, so that Leat can use its name",
+                    next.name()
+                )));
+            }
+        }
         self.take(current, Step::Announce).await
     }
 
@@ -154,7 +182,7 @@ impl Rotating {
     }
 
     async fn switch(&self, sealed: Generation) -> Result<(), LogError> {
-        let _for_all = self.switching.lock().await;
+        let _for_all = in_turn(&self.switching).await?;
         if self.rotation().current != sealed {
             return Ok(());
         }
@@ -164,13 +192,29 @@ impl Rotating {
 
     /// Whether all that was in the generation's stream before this call counts. If not, that stream
     /// is no longer the current one when this returns.
-    async fn counts_whole(&self, generation: Generation) -> Result<bool, LogError> {
+    async fn is_all_before_seal(&self, generation: Generation) -> Result<bool, LogError> {
         // The age is read first, so that the state is at least as recent.
         let (age, Rotation { current, phase, .. }) = (self.replica.age(), self.rotation());
         if current == generation && (phase != Phase::Open || age > RECENT) {
             Box::pin(self.replica.refresh()).await?;
         }
         Ok(self.unsealed().await?.current == generation)
+    }
+
+    /// Whether all that has been read below `end` counts.
+    async fn reaches(&self, generation: Generation, end: Offset) -> Result<bool, LogError> {
+        let (known, reached) = *self.reached.lock();
+        Ok((known == generation && end <= reached) || self.confirm(generation, end).await?)
+    }
+
+    /// Works like [`is_all_before_seal`](Self::is_all_before_seal), and remembers that the stream had come to `end`.
+    async fn confirm(&self, generation: Generation, end: Offset) -> Result<bool, LogError> {
+        let is_confirmed = self.is_all_before_seal(generation).await?;
+        if is_confirmed {
+            let mut reached = self.reached.lock();
+            *reached = (*reached).max((generation, end));
+        }
+        Ok(is_confirmed)
     }
 
     /// Returns those of the messages that the generation's stream took after its end.
@@ -184,7 +228,7 @@ impl Rotating {
             // Its end is no longer known, and a repeat is better than a loss.
             return Ok(messages);
         }
-        let mut known = self.strays.lock().await;
+        let mut known = in_turn(&self.strays).await?;
         let is_complete =
             |known: &Strays| known.generation == generation.number && known.as_of > confirmed;
         let strays = match known.take().filter(is_complete) {
@@ -252,12 +296,13 @@ impl Stream for Arc<Rotating> {
                 }
                 continue;
             };
-            if self.counts_whole(current).await? {
+            let end = current.in_partition(info.offsets.end);
+            if self.confirm(current, end).await? {
                 let start = match self.previous_of(rotation).await? {
                     Some((_, offsets)) => offsets.start,
                     None => current.in_partition(info.offsets.start),
                 };
-                info.offsets = start..current.in_partition(info.offsets.end);
+                info.offsets = start..end;
                 return Ok(Some(info));
             }
         }
@@ -280,7 +325,7 @@ impl Stream for Arc<Rotating> {
         while !messages.is_empty() {
             let generation = self.unsealed().await?.current;
             dropped += self.stream(generation).append(messages.clone()).await?;
-            if self.counts_whole(generation).await? {
+            if self.is_all_before_seal(generation).await? {
                 break;
             }
             messages = Box::pin(self.strays_among(messages, generation)).await?;
@@ -315,10 +360,11 @@ impl Reader {
             _ = self.partition.until(|now| now.current != generation), if end.is_none() => return Ok(None),
         };
         let Some(last) = messages.last() else { return Ok(Some(messages)) };
-        if end.is_none() && !self.partition.counts_whole(generation).await? {
+        let next = generation.in_partition(last.offset) + 1;
+        if end.is_none() && !self.partition.reaches(generation, next).await? {
             return Ok(None);
         }
-        self.next = (generation.in_partition(last.offset) + 1).min(end.unwrap_or(Offset::MAX));
+        self.next = next.min(end.unwrap_or(Offset::MAX));
         messages.retain_mut(|message| {
             message.offset = generation.in_partition(message.offset);
             message.offset < self.next

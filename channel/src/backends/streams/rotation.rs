@@ -25,7 +25,7 @@ pub(super) struct Rotation {
 }
 
 /// One of a partition's streams.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Generation {
     pub number: u64,
     /// The offset in the partition of the stream's first message.

@@ -121,13 +121,14 @@ impl Letters {
 }
 
 impl Slot {
-    fn cut_to(&mut self, end: Offset) {
+    /// `base` is where the current stream begins.
+    fn cut_to(&mut self, end: Offset, base: Offset) {
         let SubscriberState { progress, parked, filter_history } = &mut self.state;
         progress.next = progress.next.min(end);
         progress.in_flight.retain(|offset| *offset < end);
         *parked = parked.range(..end).map(|(offset, entry)| (*offset, entry.clone())).collect();
         // The offsets in a filter history mean nothing in a new stream.
-        filter_history.take_if(|_| end == Offset::ZERO);
+        filter_history.take_if(|_| end == base);
         self.counted = self.counted.min(end);
     }
 }
@@ -367,7 +368,8 @@ impl State {
         for subscriber in self.subscribers.values_mut() {
             for (partition, end) in partitions {
                 if let Some(slot) = subscriber.slots.get_mut(partition.get() as usize) {
-                    slot.cut_to(*end);
+                    let base = self.rotations.get(partition).map(|rotation| rotation.current.base);
+                    slot.cut_to(*end, base.unwrap_or_default());
                 }
             }
         }

@@ -19,7 +19,7 @@ use super::memberships::Memberships;
 use super::monitor::Monitor;
 use super::operation::Operation;
 use super::partition::PartitionLog;
-use super::replica::Replica;
+use super::replica::{Replica, all_applied};
 use super::rotating::Rotating;
 use super::rotation::{Phase, Rotation};
 use super::{Info, Layout, Purpose, Stream, Streams};
@@ -48,7 +48,8 @@ pub(super) struct Settings {
 
 impl Settings {
     async fn known_rotations(&self) -> Result<BTreeMap<Partition, Rotation>, LogError> {
-        let json = self.rotations.read::<String>().await?;
+        // The channel may have been on another kind of server.
+        let json = self.rotations.read::<String>().await?.filter(|_| !self.streams.can_drop());
         Ok(json.and_then(|json| serde_json::from_str(&json).ok()).unwrap_or_default())
     }
 
@@ -318,35 +319,62 @@ impl Open {
 
     pub async fn trim(&self) -> Result<(), LogError> {
         self.partitions.iter().for_each(|partition| partition.trim_caches());
-        if self.is_healthy() {
-            self.trim_events(false).await?;
-            self.forget_abandoned().await?;
-            self.dead_letters.trim().await?;
+        if !self.is_healthy() {
+            // A server whose disk is full takes no writes, but still deletes a stream.
+            let _ = self.drop_previous_streams().await;
+            return Ok(());
+        }
+        let events = self.trim_events(false).await;
+        self.forget_abandoned().await?;
+        self.dead_letters.trim().await.and(events)
+    }
+
+    /// The partition's lowest offset that some subscriber has not settled.
+    fn floor(&self, partition: Partition, log: &PartitionLog, needs_room: bool) -> Offset {
+        let ids = Vec::from_iter(self.replica.view().state.subscribers.keys().cloned());
+        let floor = |id| match needs_room {
+            true => self.memberships.floor(id, partition),
+            // Otherwise only stored progress counts, so that a crash finds no event missing.
+            false => Some(self.replica.view().state.slot(id, partition)?.state.resume(0).floor()),
+        };
+        ids.iter().filter_map(floor).fold(log.known().end, Offset::min)
+    }
+
+    async fn drop_previous_streams(&self) -> Result<(), LogError> {
+        let (time, mut drops) = (ago(self.settings.retention_of_settled()), Vec::new());
+        for ((partition, log), rotating) in self.numbered().zip(&self.rotating) {
+            drops.push(rotating.drop_previous(self.floor(partition, log, false), time));
+        }
+        all_applied(drops).await
+    }
+
+    /// Moves on from each stream whose first event is settled and older than the retention. The stream goes once
+    /// that holds for all of it, so no settled event stays much longer than twice the retention.
+    async fn rotate(&self) -> Result<(), LogError> {
+        let time = ago(self.settings.retention_of_settled());
+        for ((partition, log), rotating) in self.numbered().zip(&self.rotating) {
+            let Rotation { current, phase: Phase::Open, previous: None } = rotating.rotation()
+            else {
+                continue;
+            };
+            // Until the next probe, the start may still be that of a stream which was just deleted.
+            let settled = current.base..self.floor(partition, log, false);
+            if settled.contains(&log.known().start) && log.begins_before(time).await? {
+                rotating.announce(current).await?;
+            }
         }
         Ok(())
     }
 
     /// Drops the settled events that are older than the retention, or with `needs_room` all of them.
     pub async fn trim_events(&self, needs_room: bool) -> Result<(), LogError> {
+        if !self.settings.streams.can_drop() {
+            self.drop_previous_streams().await?;
+            return self.rotate().await;
+        }
         let retention = self.settings.retention_of_settled();
         for (partition, log) in self.numbered() {
-            let (known, ids) = (
-                log.known(),
-                Vec::from_iter(self.replica.view().state.subscribers.keys().cloned()),
-            );
-            let floor = |id| match needs_room {
-                true => self.memberships.floor(id, partition),
-                // Otherwise only stored progress counts, so that a crash finds no event missing.
-                false => {
-                    Some(self.replica.view().state.slot(id, partition)?.state.resume(0).floor())
-                }
-            };
-            let floors = ids.iter().filter_map(floor);
-            let mut below = floors.fold(known.end, Offset::min);
-            if let Some(rotating) = self.rotating.get(partition.get() as usize) {
-                rotate(rotating, log, below, ago(retention)).await?;
-                continue;
-            }
+            let (known, mut below) = (log.known(), self.floor(partition, log, needs_room));
             if below <= known.start {
                 continue;
             }
@@ -376,28 +404,6 @@ impl Open {
         }
         Ok(())
     }
-}
-
-/// Deletes the previous stream once all of it is below `floor` and from before `time`. The current one
-/// takes its place once that holds for its first event, so no event stays much longer than twice the retention.
-async fn rotate(
-    rotating: &Rotating,
-    log: &PartitionLog,
-    floor: Offset,
-    time: Timestamp,
-) -> Result<(), LogError> {
-    rotating.drop_previous(floor, time).await?;
-    let (Rotation { current, phase, previous }, start) = (rotating.rotation(), log.known().start);
-    // Until the next probe, the start may still be that of a stream which was just deleted.
-    let is_first_settled = (current.base..floor).contains(&start);
-    if previous.is_none()
-        && phase == Phase::Open
-        && is_first_settled
-        && log.begins_before(time).await?
-    {
-        rotating.announce(current).await?;
-    }
-    Ok(())
 }
 
 fn ago(time: Duration) -> Timestamp {

@@ -1,4 +1,5 @@
-//! Rotations with replicas that lag and messages that come late, in simulated time.
+//! Rotations with replicas that lag and messages that come late, in simulated time. A seed
+//! fixes the delays, but not the order of the tasks.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
