@@ -336,8 +336,14 @@ impl Channel {
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        let only =
-            SubscriptionConfig { spec: spec.clone(), filter, is_closed: false, route, version: 0 };
+        let only = SubscriptionConfig {
+            spec: spec.clone(),
+            filter,
+            is_closed: false,
+            created_if_leaving: None,
+            route,
+            version: 0,
+        };
         self.editor().await.apply_alone(only).await
     }
 
@@ -349,8 +355,14 @@ impl Channel {
         filter: Filter,
         route: Route,
     ) -> Result<(), SubscribeError> {
-        let only =
-            SubscriptionConfig { spec: spec.clone(), filter, is_closed: true, route, version: 0 };
+        let only = SubscriptionConfig {
+            spec: spec.clone(),
+            filter,
+            is_closed: true,
+            created_if_leaving: None,
+            route,
+            version: 0,
+        };
         self.editor().await.apply_alone(only).await
     }
 

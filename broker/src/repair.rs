@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
+use jiff::Timestamp;
 use leat_channel::{
     DeadLetter, FailedDelivery, Failure, Fate, FateKind, LogError, Offset, Partition, Record,
     UNDECODABLE, UNDECODABLE_MESSAGE,
@@ -41,6 +42,8 @@ pub struct Repair {
     pub wants_missed: bool,
     /// How many events such a replay has left out because their filter is no longer known.
     pub unknown: Counter,
+    /// How many offsets the log has dropped before a replay came to them.
+    pub expired: Counter,
     /// Once this is cancelled, no new delivery starts, and those under way are finished.
     pub stopping: CancellationToken,
     /// Once this is cancelled, the deliveries under way are given up too. Their dead letters stay
@@ -147,9 +150,18 @@ impl Repair {
         let snapshots = &snapshots;
         let history = &FilterHistory::of(filter.unwrap_or(Filter::NOTHING.into()));
         let pages = stream::try_unfold(scan, |mut scan| async move {
-            let left = scan.left();
+            let (left, ahead) = (scan.left(), scan.ahead());
             let Some((partition, mut records)) = scan.next().await? else { return Ok(None) };
-            self.passed.add(left - scan.left());
+            let passed = left - scan.left();
+            if let Some((_, ahead)) = ahead
+                && records.first().is_none_or(|first| first.offset > ahead.start)
+            {
+                // A gap is usual, unless the log now begins beyond it.
+                let start = channel.log.offset_at(partition, Timestamp::default()).await?;
+                let gap = records.first().map_or(passed, |first| first.offset - ahead.start);
+                self.expired.add(start.saturating_distance_from(ahead.start).min(gap));
+            }
+            self.passed.add(passed);
             let mut snapshot =
                 snapshots.iter().find(|snapshot| snapshot.partition == partition).cloned();
             if let (Some(snapshot), Some(first), Some(last)) =

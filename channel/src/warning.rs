@@ -16,7 +16,7 @@ pub enum WarningKind {
     Degraded,
     /// Events of one key may overtake each other, which matters only to ordered subscribers.
     Order,
-    /// Nothing is wrong now, but the loss of one server would lose events.
+    /// Nothing is wrong now, but events are at risk, as when they are on one server only.
     Fragile,
 }
 

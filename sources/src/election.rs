@@ -115,11 +115,11 @@ impl<'a> Election<'a> {
                 }
             }
             let mark = self.reached.borrow().filter(|mark| Some(mark.reached) > saved);
-            // The watermark is saved once the outbox is empty, or at a handover: a replica that
-            // hands over keeps running, and will deliver what its outbox holds.
+            // The watermark is saved once no tick would be lost with this replica, or at a handover: a replica
+            // that hands over keeps running, and will deliver what its outbox holds.
             if let Some(mark) = mark
                 && let Ok(note) = serde_json::to_string(&mark)
-                && (is_handing_over || self.outbox.is_empty().await)
+                && (is_handing_over || self.outbox.holds_nothing_alone().await)
                 && lease.save_note(note).await.is_ok()
             {
                 saved = Some(mark.reached);

@@ -125,8 +125,10 @@ impl Outbox {
         )
     }
 
-    /// Whether the sink has had every event so far.
-    pub(crate) async fn is_empty(&self) -> bool {
-        self.state().waiting() == 0 && self.channel.is_drained(&SINK.into()).await.unwrap_or(false)
+    /// Whether no event so far depends on this replica: the sink has had them all, or they are in a shared channel.
+    pub(crate) async fn holds_nothing_alone(&self) -> bool {
+        self.state().waiting() == 0
+            && (self.channel.log().is_shared()
+                || self.channel.is_drained(&SINK.into()).await.unwrap_or(false))
     }
 }

@@ -70,6 +70,11 @@ impl Scan {
         self.left.iter().map(|(_, offsets)| offsets.end - offsets.start).sum()
     }
 
+    /// The offsets that are read next.
+    pub fn ahead(&self) -> Option<(Partition, Range<Offset>)> {
+        self.left.front().cloned()
+    }
+
     /// When the oldest of the partitions' first records was stored.
     pub async fn first(mut self) -> Result<Option<Timestamp>, LogError> {
         let mut oldest = None;

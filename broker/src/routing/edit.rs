@@ -17,6 +17,7 @@ use tokio::sync::MutexGuard;
 
 use super::filter_history::{FilterChange, WantedFilters};
 use super::journal::{Entry, Journal};
+use super::removals::Removals;
 use super::{FilterHistory, Router};
 use crate::SubscribeError;
 
@@ -28,6 +29,8 @@ pub struct SubscriptionConfig {
     /// Whether the subscriber takes no new events. `filter` then selects its backlog, if the log
     /// has no filter history for it.
     pub is_closed: bool,
+    /// When the subscriber was created, if it is being removed. Another replica may have finished that already.
+    pub created_if_leaving: Option<Timestamp>,
     pub route: Route,
     /// The caller's version number for this configuration; see
     /// [`Channel::version`](crate::Channel::version).
@@ -64,8 +67,9 @@ impl SubscriptionConfig {
 impl Editor<'_> {
     /// Adds or updates these subscribers together, and leaves the others as they are. Every later
     /// event that matches will reach them; earlier ones keep the filters under which they arrived.
-    pub async fn apply(&mut self, all: Vec<SubscriptionConfig>) -> Result<Refusals, LogError> {
+    pub async fn apply(&mut self, mut all: Vec<SubscriptionConfig>) -> Result<Refusals, LogError> {
         self.journal().await?;
+        self.skip_removed(&mut all).await;
         let refusals = self.change(&all, !self.state.has_begun).await?;
         self.state.has_begun = true;
         if !self.router.log.is_shared() {
@@ -97,7 +101,35 @@ impl Editor<'_> {
         let mut journal = self.journal().await?.clone();
         journal.retain(|id| *id != spec.id);
         self.save_journal(journal).await?;
+        if self.others_may_differ() {
+            Removals::add(&*self.router.log, &spec.id).await;
+        }
         self.router.state.delete(spec).await
+    }
+
+    fn others_may_differ(&self) -> bool {
+        self.router.log.is_shared() && !self.router.has_common_rules
+    }
+
+    /// Has the subscribers that another replica has removed start at the end, if the log no longer knows them.
+    async fn skip_removed(&self, all: &mut [SubscriptionConfig]) {
+        let is_new = |wanted: &&mut SubscriptionConfig| {
+            wanted.created_if_leaving.is_some()
+                && self.router.subscription(&wanted.spec.id).is_none()
+        };
+        let leaving = Vec::from_iter(all.iter_mut().filter(is_new));
+        if leaving.is_empty() || !self.others_may_differ() {
+            return;
+        }
+        let removals = Removals::load(&*self.router.log).await;
+        for wanted in leaving {
+            if wanted
+                .created_if_leaving
+                .is_some_and(|created| removals.include(&wanted.spec.id, created))
+            {
+                wanted.spec.start = Start::End;
+            }
+        }
     }
 
     async fn journal(&mut self) -> Result<&Journal, LogError> {

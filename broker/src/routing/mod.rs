@@ -14,6 +14,7 @@ mod filter_history;
 mod journal;
 mod matching;
 mod partition_reader;
+mod removals;
 mod router;
 mod state_writer;
 mod subscribing;

@@ -43,17 +43,15 @@ impl Router {
 
     /// Whether the partitions that other processes hold have nothing left for this one to take over.
     ///
-    /// A process that has died keeps its partitions until its session ends. One that holds them for
-    /// longer than that is alive, and delivers their backlog itself. Under common rules that is not enough, since a
-    /// removal is then one for all.
+    /// Whoever holds a backlog may die, so this process stays until that is delivered. A process that has closed
+    /// the subscriber earlier stops short of this one's end, and so does one that has died. They differ only in that
+    /// the dead one loses its partitions after a while. Under common rules a removal is one for all, which is simpler.
     pub async fn others_are_done(&self, subscription: &Subscription) -> Result<bool, LogError> {
         let (log, id) = (&self.log, subscription.subscriber.id());
         if log.is_shared() && self.has_common_rules {
             return self.all_have_stored_their_end(subscription).await;
         }
-        let is_stable =
-            subscription.assigned_at.lock().is_some_and(|at| at.elapsed() > log.takeover_time());
-        if !log.is_shared() || is_stable {
+        if !log.is_shared() {
             return Ok(true);
         }
         let (mut last, readers) =
@@ -66,10 +64,24 @@ impl Router {
                 .iter()
                 .any(|reader| reader.partition == partition && reader.snapshot(id).is_some())
         };
-        let mut states = log.subscriber_states(id).await?.into_iter();
-        Ok(states.all(|(partition, state)| {
-            is_held_here(partition) || state.floor() >= last.offset_in(partition)
-        }))
+        let mut behind = log.subscriber_states(id).await?;
+        behind.retain(|(partition, state)| {
+            !is_held_here(*partition) && state.floor() < last.offset_in(*partition)
+        });
+        let is_idle = !subscription.subscriber.route().controls.is_paused
+            && behind
+                .iter()
+                .all(|(_, state)| state.parked.count == 0 && state.progress.in_flight.is_empty());
+        let mut idle_since = subscription.others_idle_since.lock();
+        if behind.is_empty() || !is_idle {
+            *idle_since = None;
+            return Ok(behind.is_empty());
+        }
+        let since =
+            [Some(*idle_since.get_or_insert_with(Instant::now)), *subscription.assigned_at.lock()];
+        Ok(since
+            .iter()
+            .all(|since| since.is_some_and(|since| since.elapsed() > log.takeover_time())))
     }
 
     /// Whether the stored state of each partition says that the subscriber has nothing left there.

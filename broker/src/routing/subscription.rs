@@ -26,6 +26,8 @@ pub(crate) struct Subscription {
     pub(super) is_present: tokio::sync::Mutex<bool>,
     /// When the log last completed its assignment, unless it is rebalancing now.
     pub(super) assigned_at: Mutex<Option<Instant>>,
+    /// Since when the partitions of other processes have been behind, with nothing under way.
+    pub(super) others_idle_since: Mutex<Option<Instant>>,
 }
 
 impl Subscription {
@@ -41,6 +43,7 @@ impl Subscription {
             wanted_filters: Mutex::new(wanted_filters),
             is_present: true.into(),
             assigned_at: Mutex::default(),
+            others_idle_since: Mutex::default(),
         })
     }
 

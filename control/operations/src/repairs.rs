@@ -81,7 +81,13 @@ impl Operations {
         if request.detach {
             reporter.item(json!({"started": true})).await;
         }
-        let work = async { Ok(repair.replay(&open_channel.channel, &to, scan).await?) };
+        let work = async {
+            repair.replay(&open_channel.channel, &to, scan).await?;
+            match repair.expired.get() {
+      0 => Ok(()),
+      expired => Err(format!("it delivered {} event(s), but up to {expired} others expired before it came to them; replay faster, or keep events for longer", repair.delivered.get()).into()),
+   }
+        };
         let outcome = self.watch(&repair, (&open_channel, &to), total, reporter, work).await;
         if let Some(listed) = listed {
             listed.end(&outcome);

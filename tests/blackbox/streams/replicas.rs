@@ -163,6 +163,77 @@ async fn outbox_outlasts_the_disk(namespace: &str, flags: &[&str]) {
     sink.gets("/", 0..5).await;
 }
 
+on_streams!(a_rename_outlasts_the_replica_that_held_its_backlog);
+async fn a_rename_outlasts_the_replica_that_held_its_backlog(on: Streams) {
+    let tenant = on.shared();
+    rename_while_a_replica_dies(&broker(""), async |manifests| tenant.replica(manifests).await)
+        .await;
+}
+
+#[cfg(feature = "kafka")]
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn on_kafka_a_rename_outlasts_the_replica_that_held_its_backlog() {
+    let (kafka, broker) = (Kafka::shared(), with(&broker(""), &[("channel", "kafka")]));
+    rename_while_a_replica_dies(&broker, async |manifests| kafka.replica(manifests).await).await;
+}
+
+/// One replica dies while the old name drains, and comes back after the other has finished that.
+async fn rename_while_a_replica_dies(broker: &str, replica: impl AsyncFn(&str) -> Server) {
+    let is_down = Arc::new(AtomicBool::new(false));
+    let (flag, taken) = (is_down.clone(), Arc::new(parking_lot::Mutex::new(Vec::new())));
+    let record = taken.clone();
+    let sink = Sink::answering(move |received| {
+        let is_down = flag.load(Ordering::Relaxed);
+        record.lock().extend((!is_down).then_some(received));
+        std::future::ready(if is_down { StatusCode::BAD_GATEWAY } else { StatusCode::OK })
+    });
+    let named = |name: &str| {
+        let spec = "filter: {attributes: {type: t}}, delivery: {retry: 10000, backoffMax: PT0.3S}";
+        broker.to_owned() + &with(&trigger(name, &sink.url, spec), &[("order", "key")])
+    };
+    let (mut dying, staying) = (replica(&named("old")).await, replica(&named("old")).await);
+    let first = until_shared(&[&dying, &staying], 0).await;
+    staying.drained().await;
+    is_down.store(true, Ordering::Relaxed);
+    for number in first..first + 40 {
+        let request = staying.event(number, "t").header("ce-partitionkey", number);
+        assert_eq!(request.send().await.unwrap().status(), 202);
+    }
+    for server in [&dying, &staying] {
+        server.condition("trigger/old", "SubscriberReachable", "False").await;
+        server.reload(&named("new")).await;
+        server.condition("trigger/old", "Declared", "False").await;
+    }
+    dying.stop(Signal::KILL).await;
+    is_down.store(false, Ordering::Relaxed);
+    staying.gone("trigger/old").await;
+    let numbers = || Vec::from_iter(taken.lock().iter().map(Received::number));
+    assert!((first..first + 40).all(|number| numbers().contains(&number)), "{:?}", numbers());
+
+    staying.post(first + 40..first + 60, "t").await;
+    staying.drained().await;
+    let before = numbers().len();
+    dying.start_again().await;
+    dying.gone("trigger/old").await;
+    dying.drained().await;
+    // Kafka may repeat the latest deliveries when a partition moves, but not those of the old name.
+    assert!(
+        numbers()[before..].iter().all(|number| *number >= first + 40),
+        "{:?}",
+        &numbers()[before..]
+    );
+}
+
+on_streams!(a_subscriber_that_no_replica_serves_gets_a_warning);
+async fn a_subscriber_that_no_replica_serves_gets_a_warning(on: Streams) {
+    let (tenant, sink) = (on.shared(), Sink::down());
+    let mut first = tenant.replica(&(broker("") + &trigger("t", &sink.url, ""))).await;
+    first.ready("trigger/t").await;
+    first.stop(Signal::TERM).await.ok();
+    tenant.replica(&broker("")).await.diagnosed("no replica serves trigger/t").await;
+}
+
 on_streams!(a_redrive_runs_on_one_replica_only);
 async fn a_redrive_runs_on_one_replica_only(on: Streams) {
     let tenant = on.shared();

@@ -1,5 +1,7 @@
 //! On RabbitMQ a partition moves on to a new stream, so that the old one can be deleted.
 
+use std::sync::Arc;
+
 use rustix::process::Signal;
 
 use super::*;
@@ -167,4 +169,41 @@ async fn a_step_that_is_kept_for_its_dead_letters_has_no_backlog_and_keeps_no_st
     })
     .await;
     server.dead_lettered(1).await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_replay_fails_if_its_events_expire_under_it() {
+    let (tenant, is_held) = (Streams::Rabbitmq.shared(), Arc::new(tokio::sync::RwLock::new(())));
+    let (holding, gate) = (is_held.write().await, is_held.clone());
+    let sink = Sink::answering(move |received| {
+        let gate = gate.clone();
+        async move {
+            if !received.header("leat-replay").is_empty() {
+                drop(gate.read().await);
+            }
+        }
+    });
+    let delivering =
+        with(&trigger("t", &sink.url, "delivery: {timeout: PT2M}"), &[("max-concurrency", "2")]);
+    let held = trigger("held", &sink.at("/held"), "filter: {attributes: {id: '1'}}");
+    let paused = with(&held, &[("paused", "true")]);
+    let server = forgetful(&tenant, &(delivering.clone() + &paused)).await;
+    // They fill more pages than the log keeps in memory.
+    for id in 0..80 {
+        assert_eq!(
+            server.event(id, "t").body(vec![0; 100_000]).send().await.unwrap().status(),
+            202
+        );
+    }
+    sink.gets("/", 0..80).await;
+    let expire = async {
+        let is_replay = |received: &Received| !received.header("leat-replay").is_empty();
+        until("the replay", async || sink.received("/").iter().any(is_replay).then_some(())).await;
+        server.reload(&manifests(&(delivering.clone() + &held))).await;
+        until_deleted(&tenant, "0").await;
+        drop(holding);
+    };
+    let (replayed, ()) = tokio::join!(server.leat("replay t --since 1h"), expire);
+    assert_has(&replayed.refused(), &["expired before it came to them"]);
 }

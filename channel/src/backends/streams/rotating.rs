@@ -298,9 +298,12 @@ impl Stream for Arc<Rotating> {
             };
             let end = current.in_partition(info.offsets.end);
             if self.confirm(current, end).await? {
-                let start = match self.previous_of(rotation).await? {
-                    Some((_, offsets)) => offsets.start,
-                    None => current.in_partition(info.offsets.start),
+                let start = match (self.previous_of(rotation).await, rotation.previous) {
+                    (Ok(Some((_, offsets))), _) => offsets.start,
+                    // Only its readers need the previous stream. A server that is killed while it deletes one
+                    // leaves it without a leader, until the deletion is repeated.
+                    (Err(_), Some((previous, _))) => previous.base,
+                    _ => current.in_partition(info.offsets.start),
                 };
                 info.offsets = start..end;
                 return Ok(Some(info));

@@ -23,7 +23,7 @@ use super::replica::{Replica, all_applied};
 use super::rotating::Rotating;
 use super::rotation::{Phase, Rotation};
 use super::{Info, Layout, Purpose, Stream, Streams};
-use crate::{Health, LogError, Offset, Partition, Warning, WarningKind};
+use crate::{Health, LogError, Offset, Partition, SubscriberId, Warning, WarningKind};
 
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 /// A state that is full is measured again after this many of those intervals.
@@ -32,6 +32,8 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A subscriber that no replica serves is forgotten after this time, so that it stops holding events.
 const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
+/// A subscriber that no replica has served for this long gets a warning.
+const UNSERVED_NOTICE: Duration = Duration::from_secs(20);
 /// After a long stop, the replicas get this long to serve their subscribers again.
 const RETURN_TIME: Duration = Duration::from_secs(3600);
 
@@ -290,11 +292,33 @@ impl Open {
         self.replica
             .monitor
             .warn("replicas", fragile.filter(|_| self.settings.layout.holds_events));
+        self.replica.monitor.warn("unserved", self.unserved());
         if is_suspect {
             self.replica.catch_up().await?;
         }
         self.memberships.withdraw_from_left().await?;
         Ok(Health::Good)
+    }
+
+    /// Nothing else shows a subscriber that was dropped by a replica which had lost its data folder.
+    fn unserved(&self) -> Option<Warning> {
+        let (id, _) = self.unserved_since(ago(UNSERVED_NOTICE)).filter(|_| {
+            self.opened.elapsed() > UNSERVED_NOTICE && self.settings.layout.holds_events
+        })?;
+        Some(Warning::new(
+            WarningKind::Fragile,
+            format!(
+                "no replica serves {id}, so its backlog stays on the server, and is given up after a week"
+            ),
+            "declare it again, and then remove or delete it",
+        ))
+    }
+
+    /// A subscriber that no replica has served since before `limit`, with the time at which that began.
+    fn unserved_since(&self, limit: Timestamp) -> Option<(SubscriberId, Timestamp)> {
+        self.replica.view().state.subscribers.iter().find_map(|(id, subscriber)| {
+            Some((id.clone(), subscriber.unserved_since.filter(|since| *since < limit)?))
+        })
     }
 
     fn fragility(&self, stream: &dyn Stream, info: &Info) -> Option<Warning> {
@@ -392,11 +416,7 @@ impl Open {
     }
 
     async fn forget_abandoned(&self) -> Result<(), LogError> {
-        let limit = ago(ABANDONED_AFTER);
-        let abandoned =
-            self.replica.view().state.subscribers.iter().find_map(|(id, subscriber)| {
-                Some((id.clone(), subscriber.unserved_since.filter(|since| *since < limit)?))
-            });
+        let abandoned = self.unserved_since(ago(ABANDONED_AFTER));
         if let Some((id, unserved_since)) =
             abandoned.filter(|_| self.opened.elapsed() > RETURN_TIME)
         {

@@ -211,7 +211,9 @@ fn subscription(
     version: u64,
 ) -> SubscriptionConfig {
     let SubscriptionPlan { filter, is_closed, .. } = plan;
-    SubscriptionConfig { spec: subscriber_spec(object, backend), filter, is_closed, route, version }
+    let (spec, created) = (subscriber_spec(object, backend), object.metadata.creation_timestamp);
+    let created_if_leaving = created.filter(|_| object.is_draining());
+    SubscriptionConfig { spec, filter, is_closed, created_if_leaving, route, version }
 }
 
 /// Returns a hash that changes whenever the resource itself changes in a way that affects its

@@ -121,7 +121,7 @@ pub(super) fn describe(code: u16) -> String {
         0x0e => "a frame is larger than its frame_max",
         0x0f => "it had an internal error; see its log",
         0x10 => "the user lacks the permission",
-        0x11 => "its settings conflict, as when a queue has the same name; see the server's log",
+        0x11 => "it has a disk alarm, or the settings conflict, as when a queue has the same name; see the server's log",
         0x12 => "the publisher has ended",
         _ => return format!("it answers with the code {code}"),
     }

@@ -210,11 +210,12 @@ impl Stream for RabbitStream {
 
     async fn inspect(&self) -> Result<Option<Info>, LogError> {
         let Some((connection, location)) = self.leader().await? else { return Ok(None) };
-        let action = format!("describe the stream {}", self.name);
-        let stats = frames::stats(
-            connection.require(&action, |id| frames::stats_request(id, &self.name)).await?,
-        )
-        .unwrap_or_default();
+        let asked = connection.request(REQUEST_TIMEOUT, |id| frames::stats_request(id, &self.name));
+        let stats = match asked.await? {
+            (frames::OK, body) => frames::stats(body).unwrap_or_default(),
+            (frames::NO_STREAM, _) => return Ok(None),
+            (code, _) => return Err(refusal(&format!("describe the stream {}", self.name), code)),
+        };
         // A new leader has no committed chunk for a moment, so the last one that it has written counts.
         let (Some(first), Some(last)) = (stats.get("first_chunk_id"), stats.get("last_chunk_id"))
         else {
