@@ -428,9 +428,11 @@ impl Channel {
         let Some(subscription) = self.subscription(id) else { return Ok(false) };
         // Checked on both sides, since a partition may move to or from this process meanwhile.
         let is_done_here = || self.has_nothing_left(id, PartitionDispatcher::unsettled);
-        Ok(is_done_here().await?
+        let is_drained = is_done_here().await?
             && self.router.others_are_done(&subscription).await?
-            && is_done_here().await?)
+            && is_done_here().await?;
+        subscription.note_drained(is_drained);
+        Ok(is_drained)
     }
 
     /// Whether the subscriber's filter is in force in every partition, whichever replica serves that.
@@ -519,7 +521,8 @@ impl Channel {
 async fn trim(log: Arc<dyn Log>, router: Arc<Router>, channel: String) {
     loop {
         tokio::time::sleep(TRIM_INTERVAL).await;
-        router.readers().iter().for_each(|reader| reader.trim());
+        router.readers().iter().for_each(|reader| reader.trim_queues());
+        router.lift_old_ceilings();
         let thin = async {
             while log.wants_thinning() && router.thin(false).await? {}
             Ok(())

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use jiff::{SignedDuration, Timestamp};
-
 use leat_channel::{Checkpoint, Offset, Progress};
 use leat_dispatcher::{DispatcherSnapshot, PartitionDispatcher, Subscriber};
 use leat_filter::Filter;
@@ -11,9 +9,6 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::filter_history::{FilterChange, FilterHistory};
 use crate::SubscribeError;
-
-/// No replica is taken to have a subscriber that this one closed so long ago.
-const LONGEST_ROLLOUT: SignedDuration = SignedDuration::from_hours(1);
 
 #[derive(Debug)]
 pub(super) struct Cursor {
@@ -30,8 +25,6 @@ pub(super) struct Cursor {
     /// While the subscriber drains on a shared log, its checkpoints stop at this offset. Later
     /// records are left for any replica that still wants them.
     pub ceiling: Option<Offset>,
-    /// When the filter last changed here.
-    pub changed_at: Timestamp,
     /// The task that reads for this subscriber while it does not follow the shared reader.
     pub catching_up: Option<AbortOnDropHandle<()>>,
 }
@@ -53,15 +46,6 @@ impl Cursor {
 
     fn passed(&self, head: Offset) -> Offset {
         self.unread(head).min(self.ceiling.unwrap_or(Offset::MAX))
-    }
-
-    /// Lifts the ceiling of a subscriber that has long been drained, and returns whether it did. One that is kept for
-    /// its dead letters would otherwise keep every later event on the server.
-    pub fn lift_old_ceiling(&mut self, head: Offset) -> bool {
-        let is_done = self.ceiling.is_some_and(|ceiling| self.unread(head) >= ceiling)
-            && self.dispatcher.unsettled() == 0
-            && Timestamp::now().duration_since(self.changed_at) > LONGEST_ROLLOUT;
-        self.ceiling.take_if(|_| is_done).is_some()
     }
 
     /// What `saved_next` will be once the log has `progress`. A shared log that has no room for
@@ -89,7 +73,6 @@ impl Cursor {
         self.history.change(filter.clone(), boundary, self.saved_next)?;
         self.offered = self.offered.min(boundary);
         self.ceiling = (others_may_differ && **filter == Filter::NOTHING).then_some(boundary);
-        self.changed_at = Timestamp::now();
         Ok(())
     }
 }

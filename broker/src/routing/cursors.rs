@@ -63,13 +63,6 @@ impl Cursors {
         self.cursors.values()
     }
 
-    /// Returns whether any ceiling was lifted.
-    pub fn lift_old_ceilings(&mut self) -> bool {
-        self.cursors
-            .values_mut()
-            .fold(false, |any, cursor| cursor.lift_old_ceiling(self.head) | any)
-    }
-
     pub fn insert(&mut self, id: SubscriberId, cursor: Cursor) {
         self.cursors.insert(id, cursor);
         self.reindex();

@@ -119,7 +119,6 @@ impl PartitionReader {
             saved_next,
             offered: next,
             ceiling: None,
-            changed_at: jiff::Timestamp::now(),
             catching_up: Some(self.catch_up(id)),
         };
         for (offset, change) in changes {
@@ -252,13 +251,15 @@ impl PartitionReader {
         Ok(())
     }
 
-    /// Lets go of the memory and the events that its subscribers no longer need.
-    pub fn trim(&self) {
-        let mut cursors = self.cursors.lock();
-        cursors.iter().for_each(|cursor| cursor.dispatcher.trim());
-        if cursors.lift_old_ceilings() {
+    /// Lets a closed subscriber's checkpoints pass the records that it had left for other replicas.
+    pub(super) fn lift_ceiling(&self, id: &SubscriberId) {
+        if self.cursors.lock().get_mut(id).and_then(|cursor| cursor.ceiling.take()).is_some() {
             self.progressed.notify_one();
         }
+    }
+
+    pub fn trim_queues(&self) {
+        self.cursors.lock().iter().for_each(|cursor| cursor.dispatcher.trim());
     }
 
     pub async fn finish_deliveries(&self) {

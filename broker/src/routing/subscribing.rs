@@ -101,6 +101,16 @@ impl Router {
         }))
     }
 
+    /// A closed subscriber that is kept for its dead letters would otherwise keep every later event on the server.
+    pub fn lift_old_ceilings(&self) {
+        let old = Vec::from_iter(
+            self.subscriptions.lock().values().filter(|one| one.has_long_been_drained()).cloned(),
+        );
+        for reader in self.readers() {
+            old.iter().for_each(|subscription| reader.lift_ceiling(subscription.subscriber.id()));
+        }
+    }
+
     /// Whether the log has stored the subscriber's latest filter, in every partition that this
     /// process serves.
     pub(super) fn is_saved(&self, subscription: &Subscription) -> bool {
@@ -111,6 +121,8 @@ impl Router {
 
     /// Changes the filter in memory. [`save`](Self::save) reports a partition that refuses it.
     pub(super) fn change_filter(&self, subscription: &Arc<Subscription>, change: FilterChange) {
+        subscription.note_drained(false);
+        subscription.others_idle_since.lock().take();
         let is_saved = self.is_saved(subscription);
         let mut wanted_filters = subscription.wanted_filters.lock();
         let replaced = std::mem::replace(&mut wanted_filters.latest, change);

@@ -4,12 +4,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 
+use jiff::{SignedDuration, Timestamp};
 use leat_channel::{SubscriberId, SubscriberSpec};
 use leat_dispatcher::Subscriber;
 use leat_filter::Filter;
 use parking_lot::Mutex;
 
 use super::filter_history::WantedFilters;
+
+/// After a subscriber has been drained for this long, no other replica is taken to want its events.
+const LONGEST_ROLLOUT: SignedDuration = SignedDuration::from_hours(1);
 
 pub(crate) type Subscriptions = Mutex<HashMap<SubscriberId, Arc<Subscription>>>;
 
@@ -28,6 +32,8 @@ pub(crate) struct Subscription {
     pub(super) assigned_at: Mutex<Option<Instant>>,
     /// Since when the partitions of other processes have been behind, with nothing under way.
     pub(super) others_idle_since: Mutex<Option<Instant>>,
+    /// Since when it has been found drained whenever that was asked.
+    drained_since: Mutex<Option<Timestamp>>,
 }
 
 impl Subscription {
@@ -44,6 +50,7 @@ impl Subscription {
             is_present: true.into(),
             assigned_at: Mutex::default(),
             others_idle_since: Mutex::default(),
+            drained_since: Mutex::default(),
         })
     }
 
@@ -51,6 +58,17 @@ impl Subscription {
     /// then, it may still be given one with a backlog.
     pub fn is_assigned(&self) -> bool {
         self.assigned_at.lock().is_some()
+    }
+
+    pub fn note_drained(&self, is_drained: bool) {
+        let mut since = self.drained_since.lock();
+        *since = is_drained.then(|| since.unwrap_or_else(Timestamp::now));
+    }
+
+    pub(super) fn has_long_been_drained(&self) -> bool {
+        self.drained_since
+            .lock()
+            .is_some_and(|since| Timestamp::now().duration_since(since) > LONGEST_ROLLOUT)
     }
 
     pub fn filter(&self) -> Arc<Filter> {

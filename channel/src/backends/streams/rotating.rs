@@ -19,7 +19,7 @@ use tokio::time::{Instant, sleep};
 use super::operation::Operation;
 use super::replica::{Replica, in_turn};
 use super::rotation::{Generation, Phase, Rotation, Step};
-use super::upkeep::RETRY_INTERVAL;
+
 use super::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};
 use crate::{LogError, Offset, Partition};
 
@@ -27,6 +27,7 @@ use crate::{LogError, Offset, Partition};
 const NOTICE: Duration = Duration::from_secs(5);
 /// A state is recent for this long. The rest of the notice allows for clocks that run apart.
 const RECENT: Duration = Duration::from_secs(3);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 pub(super) struct Rotating {
