@@ -349,7 +349,7 @@ async fn on_a_server_it_purges_and_says_what_remains(
 
 on_streams!(in_streams_it_purges_and_says_what_remains);
 async fn in_streams_it_purges_and_says_what_remains(on: Streams) {
-    let days = if on == Streams::Nats { 1 } else { 7 };
+    let days = if on == Streams::Nats { 1 } else { 2 };
     on_a_server_it_purges_and_says_what_remains(
         async |manifests: &str| on.shared().replica(manifests).await,
         days,
