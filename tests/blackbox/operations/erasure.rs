@@ -309,7 +309,7 @@ async fn it_empties_whole_segments_under_load_and_reaches_a_deleted_broker() {
 
 async fn on_a_server_it_purges_and_says_what_remains(
     start: impl AsyncFn(&str) -> Server,
-    days: i64,
+    days: (i64, i64),
 ) {
     let sink = quoting(Arc::default());
     let server =
@@ -335,7 +335,7 @@ async fn on_a_server_it_purges_and_says_what_remains(
             erased["remaining"][part]["until"].as_str().unwrap().parse().unwrap();
         (until.duration_since(jiff::Timestamp::now()).as_hours() + 1) / 24
     };
-    assert_eq!((days_left(1), days_left(2), server.dead_ids("").await), (days, 14, vec![2]));
+    assert_eq!(((days_left(1), days_left(2)), server.dead_ids("").await), (days, vec![2]));
     assert_has(
         &run(leat(&["backup", "copy"]).current_dir(server.path("")), "").await.stderr,
         &["no events of 1 channel(s)"],
@@ -349,7 +349,7 @@ async fn on_a_server_it_purges_and_says_what_remains(
 
 on_streams!(in_streams_it_purges_and_says_what_remains);
 async fn in_streams_it_purges_and_says_what_remains(on: Streams) {
-    let days = if on == Streams::Nats { 1 } else { 2 };
+    let days = if on == Streams::Nats { (1, 14) } else { (2, 28) };
     on_a_server_it_purges_and_says_what_remains(
         async |manifests: &str| on.shared().replica(manifests).await,
         days,
@@ -363,7 +363,7 @@ async fn in_streams_it_purges_and_says_what_remains(on: Streams) {
 async fn on_kafka_it_purges_and_says_what_remains() {
     on_a_server_it_purges_and_says_what_remains(
         async |manifests: &str| Kafka::shared().for_all(manifests).await,
-        7,
+        (7, 14),
     )
     .await;
 }

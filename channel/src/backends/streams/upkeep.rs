@@ -255,10 +255,7 @@ impl Open {
     async fn keep_probing(&self) {
         let (monitor, mut is_suspect) = (&self.replica.monitor, false);
         loop {
-            let health = match self.probe(is_suspect).await {
-                Ok(health) => health,
-                Err(error) => Health::Unavailable(error),
-            };
+            let health = self.probe(is_suspect).await.err().unwrap_or(Health::Good);
             let is_good = health == Health::Good;
             monitor.set_health(health);
             sleep(RETRY_INTERVAL).await;
@@ -268,36 +265,39 @@ impl Open {
     }
 
     /// With `is_suspect`, it also checks that the state can be written.
-    async fn probe(&self, is_suspect: bool) -> Result<Health, LogError> {
-        let ends =
-            self.partitions.iter().map(|partition| (&partition.stream, partition.known().end));
-        let all: Vec<_> = ends.chain([(&self.replica.stream, self.replica.view().next)]).collect();
-        let infos =
-            try_join_all(all.iter().map(|(stream, _)| stream.inspect()).collect::<Vec<_>>())
-                .await?;
-        let mut found = Vec::new();
-        for ((stream, known_end), info) in all.into_iter().zip(infos) {
-            match info.filter(|info| info.offsets.end >= known_end) {
-                Some(info) => found.push((stream, info)),
-                None => {
-                    let why = format!("the stream {} was deleted or cut short", stream.name());
-                    return Ok(Health::NeedsReopen(LogError::new(why)));
-                }
-            }
+    async fn probe(&self, is_suspect: bool) -> Result<(), Health> {
+        let inspect =
+            async |stream: &Arc<dyn Stream>, known_end: Offset| match stream.inspect().await {
+                Ok(Some(info)) if info.offsets.end >= known_end => Ok(info),
+                Ok(_) => Err(Health::NeedsReopen(LogError::new(format!(
+                    "the stream {} was deleted or cut short",
+                    stream.name()
+                )))),
+                Err(error) => Err(Health::Unavailable(error)),
+            };
+        // The state comes first, since a partition that rotates cannot be inspected without it.
+        let (state, known_end) = (&self.replica.stream, self.replica.view().next);
+        let of_state = inspect(state, known_end).await?;
+        let mut inspections = Vec::new();
+        for partition in &self.partitions {
+            inspections.push(inspect(&partition.stream, partition.known().end));
         }
-        for (partition, (_, info)) in self.partitions.iter().zip(&found) {
+        let infos = try_join_all(inspections).await?;
+        for (partition, info) in self.partitions.iter().zip(&infos) {
             partition.learn(&info.offsets);
         }
-        let fragile = found.iter().find_map(|(stream, info)| self.fragility(&***stream, info));
+        let streams = self.partitions.iter().map(|partition| &partition.stream).chain([state]);
+        let fragile = streams
+            .zip(infos.iter().chain([&of_state]))
+            .find_map(|(stream, info)| self.fragility(&**stream, info));
         self.replica
             .monitor
             .warn("replicas", fragile.filter(|_| self.settings.layout.holds_events));
         self.replica.monitor.warn("unserved", self.unserved());
         if is_suspect {
-            self.replica.catch_up().await?;
+            self.replica.catch_up().await.map_err(Health::Unavailable)?;
         }
-        self.memberships.withdraw_from_left().await?;
-        Ok(Health::Good)
+        self.memberships.withdraw_from_left().await.map_err(Health::Unavailable)
     }
 
     /// Nothing else shows a subscriber that was dropped by a replica which had lost its data folder.
