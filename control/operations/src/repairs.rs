@@ -84,9 +84,9 @@ impl Operations {
         let work = async {
             repair.replay(&open_channel.channel, &to, scan).await?;
             match repair.expired.get() {
-      0 => Ok(()),
-      expired => Err(format!("it delivered {} event(s), but up to {expired} others expired before it came to them; replay faster, or keep events for longer", repair.delivered.get()).into()),
-   }
+                0 => Ok(()),
+                expired => Err(format!("it delivered {} event(s), but up to {expired} others expired before it came to them; replay faster, or keep events for longer", repair.delivered.get()).into()),
+            }
         };
         let outcome = self.watch(&repair, (&open_channel, &to), total, reporter, work).await;
         if let Some(listed) = listed {

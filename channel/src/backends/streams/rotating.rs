@@ -19,7 +19,6 @@ use tokio::time::{Instant, sleep};
 use super::operation::Operation;
 use super::replica::{Replica, in_turn};
 use super::rotation::{Generation, Phase, Rotation, Step};
-
 use super::{Cursor, Info, Message, Outgoing, Purpose, Refusal, Stream, Streams};
 use crate::{LogError, Offset, Partition};
 

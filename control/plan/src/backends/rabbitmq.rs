@@ -22,7 +22,6 @@ use crate::{ChosenName, PlanError, Resolver};
 const EVENT_TYPE: &str = "dev.knative.rabbitmq.event";
 /// The Secret in Knative's namespace that says where RabbitMQ is, for a resource that names none.
 const DEFAULT_SECRET: &str = "rabbitmq-connection";
-
 /// RabbitMQ's usual ports for streams lie this far below those for AMQP.
 const STREAM_PORT_DISTANCE: u16 = 120;
 
